@@ -1,0 +1,1 @@
+"""Logs: reading, filtering, sessions and splits."""

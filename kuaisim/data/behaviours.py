@@ -1,0 +1,42 @@
+"""The kinds of feedback that a log records."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from kuaisim.errors import unknown
+from kuaisim.settings import Settings
+
+
+class Behaviours(Settings):
+    """A data set's F binary behaviours, in the order of every feedback tensor's last dimension."""
+
+    names: tuple[str, ...]
+    primary: str
+    negative: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def primary_index(self) -> int:
+        return self.names.index(self.primary)
+
+    def weights(self, by_name: Mapping[str, float]) -> Tensor:
+        """(F,) the named weights, and zero for the other behaviours."""
+        for name in by_name:
+            if name not in self.names:
+                raise unknown("behaviour", name, self.names)
+        return torch.tensor([float(by_name.get(name, 0)) for name in self.names])
+
+
+def pack(feedback: Tensor) -> Tensor:
+    """(..., F) zeros and ones -> (...) int32 codes, with behaviour f in bit f."""
+    bits = 2.0 ** torch.arange(feedback.shape[-1], device=feedback.device)
+    return (feedback.float() @ bits).int()
+
+
+def unpack(codes: Tensor, behaviours: int) -> Tensor:
+    """(...) codes -> (..., F) float zeros and ones."""
+    return (codes.unsqueeze(-1) >> torch.arange(behaviours, device=codes.device) & 1).float()

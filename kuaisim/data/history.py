@@ -1,0 +1,43 @@
+"""Users' logged rows, laid end to end."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Histories:
+    """R rows of U users, sorted by user and then by time."""
+
+    n_users: int
+    users: Tensor
+    """(R,) indices in [0, U)."""
+    items: Tensor
+    """(R,) indices in [0, N)."""
+    feedback: Tensor
+    """(R, F) booleans."""
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def select(self, rows: Tensor | slice) -> Self:
+        return type(self)(self.n_users, self.users[rows], self.items[rows], self.feedback[rows])
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """(U,) how many rows each user has."""
+        return torch.bincount(self.users, minlength=self.n_users)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """(R,) how many of the user's rows come before this one."""
+        starts = self.lengths.cumsum(0) - self.lengths
+        return torch.arange(len(self)) - starts[self.users]
+
+    @property
+    def ages(self) -> Tensor:
+        """(R,) how many of the user's rows come after this one."""
+        return self.lengths[self.users] - 1 - self.positions

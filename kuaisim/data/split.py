@@ -1,0 +1,35 @@
+"""Training, validation and test rows."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kuaisim.data.dataset import Dataset
+from kuaisim.errors import InputError
+
+HELD_OUT_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Split:
+    """Three (R,) masks that share no row and leave none out."""
+
+    train: Tensor
+    valid: Tensor
+    test: Tensor
+
+    def sizes(self) -> dict[str, int]:
+        return {part: int(mask.sum()) for part, mask in vars(self).items()}
+
+
+def split_by_days(dataset: Dataset) -> Split:
+    """The last 15% of the days that have rows are for test, and as many before for validation."""
+    days = dataset.days.unique()
+    if len(days) < 3:
+        raise InputError(
+            f"{dataset.name} has rows on {len(days)} day(s), and training, validation and test "
+            "need one each. Give a log of 3 days or more."
+        )
+    held_out = max(1, int(HELD_OUT_SHARE * len(days) + 0.5))
+    train, test = dataset.days < days[-2 * held_out], dataset.days >= days[-held_out]
+    return Split(train, ~train & ~test, test)
