@@ -30,11 +30,18 @@ Part = pd.DataFrame | Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Bundle:
-    """A folder's verified content."""
+    """A folder's content, in memory."""
 
-    about: dict[str, Any]
-    checksum: str
+    manifest: dict[str, Any]
     parts: dict[str, bytes]
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return dict(self.manifest["about"])
+
+    @property
+    def checksum(self) -> str:
+        return str(self.manifest["checksum"])
 
     def table(self, name: str) -> pd.DataFrame:
         return pd.read_parquet(io.BytesIO(self.parts[name]))
@@ -52,21 +59,24 @@ class Format:
     remake: str
     """The command that makes a new one, for error messages."""
 
-    def write(self, folder: Path, about: Mapping[str, Any], parts: Mapping[str, Part]) -> None:
+    def pack(self, about: Mapping[str, Any], parts: Mapping[str, Part]) -> Bundle:
+        contents, files = {}, {}
+        for name, part in parts.items():
+            contents[name], suffix = _encode(part)
+            sha256 = _sha256(contents[name])
+            files[name] = {"file": f"{name}-{sha256[:12]}.{suffix}", "sha256": sha256}
+        body = {"format": self._name, "version": self.version, "about": about, "files": files}
+        return Bundle(json.loads(json.dumps({**body, "checksum": digest(body)})), contents)
+
+    def write(self, folder: Path, bundle: Bundle) -> None:
         self.check_writable(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        files = {}
-        for name, part in parts.items():
-            content, suffix = _encode(part)
-            sha256 = _sha256(content)
-            files[name] = {"file": f"{name}-{sha256[:12]}.{suffix}", "sha256": sha256}
-            write_atomically(folder / files[name]["file"], content)
-        body = {"format": self._name, "version": self.version, "about": about, "files": files}
-        manifest = json.dumps({**body, "checksum": digest(body)}, indent=2) + "\n"
-        write_atomically(folder / MANIFEST, manifest.encode())
-        listed = {entry["file"] for entry in files.values()}
+        files = {name: entry["file"] for name, entry in bundle.manifest["files"].items()}
+        for name, file in files.items():
+            write_atomically(folder / file, bundle.parts[name])
+        write_atomically(folder / MANIFEST, json.dumps(bundle.manifest, indent=2).encode())
         for path in folder.iterdir():
-            if _OUR_FILE.fullmatch(path.name) and path.name not in listed:
+            if _OUR_FILE.fullmatch(path.name) and path.name not in files.values():
                 path.unlink()
 
     def check_writable(self, folder: Path) -> None:
@@ -98,7 +108,7 @@ class Format:
             parts[name] = path.read_bytes()
             if _sha256(parts[name]) != entry["sha256"]:
                 raise self._damaged(folder, f"{path.name} does not match its checksum")
-        return Bundle(manifest["about"], manifest["checksum"], parts)
+        return Bundle(manifest, parts)
 
     @property
     def _name(self) -> str:

@@ -1,0 +1,1 @@
+"""Policies, their evaluation, and the algorithms that learn them."""

@@ -1,0 +1,111 @@
+"""Scoring a policy on whole episodes of users that training never met."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.algorithms.policy import Policy, load_policy
+from kuaisim.algorithms.references import REFERENCES
+from kuaisim.bundle import local_path
+from kuaisim.determinism import derive_seed, one_thread
+from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
+from kuaisim.envs.registry import make, task_named
+from kuaisim.envs.task import MAX_USERS
+from kuaisim.errors import InputError, unknown
+from kuaisim.settings import Seed, Settings
+from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
+
+PolicyLike = Policy | Callable[[Tensor], object] | str | os.PathLike[str]
+
+
+class EvaluationSettings(Settings):
+    users: int = Field(2048, ge=2, le=MAX_USERS)
+    seed: Seed = 0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics
+    """Each name's `mean`, `low` and `high` (95%, over users)."""
+    per_user: pd.DataFrame
+    """Each episode's totals. Row i is the same user, with the same luck, for every policy."""
+    conditions: dict[str, Any]
+    """The `users`, `seed` and `env` settings that were used."""
+
+
+@one_thread()
+@torch.no_grad()
+def evaluate(
+    policy: PolicyLike,
+    simulator: SimulatorLike,
+    task: str,
+    *,
+    users: int | None = None,
+    seed: int | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Score a trained policy or its folder, a reference by name, or a function of observations.
+
+    A function gives slates, unless `action="hyper"` is among the env `settings`. What is not given
+    is as in a trained policy's own run, so that by default it repeats its logged evaluation; for
+    the others it is 2,048 users, seed 0 and the task's defaults.
+    """
+    kind, simulator = task_named(task), as_simulator(simulator)
+    chosen = {
+        name: value for name, value in (("users", users), ("seed", seed)) if value is not None
+    }
+    action = settings.pop("action", "slate") if callable(policy) else "slate"
+    if isinstance(policy, str | os.PathLike) and policy not in REFERENCES:
+        policy = _load(policy)
+    if isinstance(policy, Policy):
+        _check_catalogue(policy, simulator)
+        if policy.origin["task"] == task:
+            settings = policy.origin["env"] | settings
+        chosen = policy.origin["evaluation"] | chosen
+        action, policy = policy.action_kind, policy.act
+    cohort = EvaluationSettings.parse(chosen)
+    env_settings = kind.settings_type.parse(settings).model_dump()
+    env = make(
+        task,
+        simulator,
+        users=cohort.users,
+        # Apart from every training seed, a user's own `make(seed=...)` included.
+        seed=derive_seed(cohort.seed, "evaluation"),
+        action=action,
+        autoreset=False,
+        **env_settings,
+    )
+    rollout = Rollout.play(
+        env, policy if callable(policy) else partial(REFERENCES[str(policy)], env)
+    )
+    totals = per_user_totals(rollout, simulator)
+    conditions = {**cohort.model_dump(), "env": env_settings}
+    return Evaluation(measure(rollout, totals, simulator.n_items), totals, conditions)
+
+
+def _load(name: str | os.PathLike[str]) -> Policy:
+    path = local_path(name)
+    if isinstance(name, str) and name.isidentifier() and not path.exists():
+        raise InputError(f"{unknown('policy', name, REFERENCES)} Or give a saved policy's folder.")
+    return load_policy(path)
+
+
+def _check_catalogue(policy: Policy, simulator: Simulator) -> None:
+    ours, theirs = policy.catalogue, simulator.catalogue
+    if not (
+        ours.behaviours == theirs.behaviours
+        and ours.user_ids.equals(theirs.user_ids)
+        and ours.item_ids.equals(theirs.item_ids)
+        and torch.allclose(ours.item_vectors, theirs.item_vectors, atol=1e-3)
+    ):
+        raise InputError(
+            "the policy was trained on other users or items than this simulator's. "
+            "Use a simulator fitted to the same log with the same --min-interactions."
+        )

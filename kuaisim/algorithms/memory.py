@@ -1,0 +1,90 @@
+"""Where collected rows wait, and how many updates they are worth."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, ReplaySettings
+from kuaisim.algorithms.batch import Columns, concatenate, split, take
+from kuaisim.determinism import generator
+
+
+class Lesson(NamedTuple):
+    """A shard of rows for each learner, which cuts it into `updates` equal batches."""
+
+    shards: list[Columns]
+    updates: int
+
+
+class Memory(ABC):
+    """A plain object: copy or pickle it to save it."""
+
+    @abstractmethod
+    def add(self, columns: Columns) -> None: ...
+
+    @abstractmethod
+    def lesson(self, learners: int) -> Lesson | None:
+        """What is due since the last call, if anything."""
+
+
+class Replay(Memory):
+    """A ring buffer, sampled uniformly at a fixed ratio of updates to user-steps."""
+
+    def __init__(self, settings: ReplaySettings, seed: int) -> None:
+        self._settings = settings
+        self._generator = generator(seed, "replay")
+        self._ring: Columns = {}
+        self._added = self._updates = 0
+
+    def add(self, columns: Columns) -> None:
+        capacity, count = self._settings.replay_size, len(columns["reward"])
+        places = torch.arange(self._added, self._added + count)[-capacity:] % capacity
+        for name, column in columns.items():
+            if name not in self._ring:
+                self._ring[name] = column.new_empty(capacity, *column.shape[1:])
+            self._ring[name].index_copy_(0, places, column[-capacity:])
+        self._added += count
+
+    def lesson(self, learners: int) -> Lesson | None:
+        settings = self._settings
+        steps = (self._added - settings.warmup) / settings.users
+        updates = int(steps * settings.updates_per_step) - self._updates
+        if updates < 1:
+            return None
+        self._updates += updates
+        count = updates * learners * -(-settings.batch_size // learners)
+        held = min(self._added, settings.replay_size)
+        columns = take(self._ring, torch.randint(held, (count,), generator=self._generator))
+        columns["first"].fill_(True)
+        return Lesson(split(columns, learners), updates)
+
+
+class Fresh(Memory):
+    """Serves each row once, in one update, and never parts a user's consecutive rows."""
+
+    def __init__(self, settings: AlgorithmSettings) -> None:
+        self._least = settings.batch_size
+        self._waiting: list[Columns] = []
+
+    def add(self, columns: Columns) -> None:
+        self._waiting.append(columns)
+
+    def lesson(self, learners: int) -> Lesson | None:
+        if sum(len(part["first"]) for part in self._waiting) < self._least:
+            return None
+        columns = concatenate(self._waiting)
+        starts = columns["first"].nonzero()[:, 0]
+        if len(starts) < learners:
+            return None
+        self._waiting = []
+        cuts = [int(part[0]) for part in starts.tensor_split(learners)[1:]]
+        return Lesson(split(columns, cuts), updates=1)
+
+
+def memory_for(kind: type[Algorithm], settings: AlgorithmSettings, seed: int) -> Memory:
+    if kind.learns_from != "replay":
+        return Fresh(settings)
+    if not isinstance(settings, ReplaySettings):
+        raise TypeError(f"{kind.__name__} learns from replay: its settings must be ReplaySettings")
+    return Replay(settings, seed)

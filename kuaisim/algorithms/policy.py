@@ -1,0 +1,110 @@
+"""A trained policy: stored without pickle, and usable without Ray or the simulator."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.algorithms.base import Algorithm, Problem
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.bundle import Bundle, Format, local_path
+from kuaisim.data.history import Histories
+from kuaisim.envs.actions import ACTIONS
+from kuaisim.envs.observation import NOTHING, USER, first_observations
+from kuaisim.errors import InputError
+from kuaisim.simulator.catalogue import Catalogue
+
+FORMAT = Format("policy", version=1, remake="kuaisim run")
+
+
+class Policy:
+    """Get one from `load_policy`. It is always built from its stored form."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        about = bundle.about
+        self.origin: dict[str, Any] = about["origin"]
+        """The simulator's checksum, and the task, env and evaluation settings of its run."""
+        if about["algorithm"] not in ALGORITHMS:
+            raise InputError(f"this kuaisim has no algorithm {about['algorithm']!r}. Upgrade it.")
+        kind = ALGORITHMS[about["algorithm"]]
+        self.catalogue = Catalogue.from_stored(bundle)
+        problem = Problem(self.catalogue, about["slate_size"])
+        settings = kind.settings_type.parse(about["settings"])
+        self._algorithm = kind.build(settings, problem, seed=0).for_acting()
+        self._algorithm.load_state_dict(bundle.tensors("weights"))
+        self.action_kind = kind.action_kind
+        self._actions = ACTIONS[kind.action_kind](self.catalogue, problem.slate_size)
+        # As text, so that an id is found whether it comes as 7 or as "7".
+        self._users = self.catalogue.user_ids.astype(str)
+        self._items = self.catalogue.item_ids.astype(str)
+
+    @classmethod
+    def assemble(cls, name: str, algorithm: Algorithm, origin: Mapping[str, Any]) -> Self:
+        """From the registry's algorithm `name` as it stands."""
+        about, parts = algorithm.problem.catalogue.stored()
+        about |= {
+            "algorithm": name,
+            "settings": algorithm.settings.model_dump(),
+            "slate_size": algorithm.problem.slate_size,
+            "origin": origin,
+        }
+        weights = {
+            key: tensor
+            for key, tensor in algorithm.state_dict().items()
+            if key.split(".")[0] not in algorithm.learning_only
+        }
+        return cls(FORMAT.pack(about, {**parts, "weights": weights}))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        FORMAT.write(local_path(path), self._bundle)
+
+    @torch.no_grad()
+    def act(self, observation: Tensor) -> Tensor:
+        """The actions, of kind `action_kind`, for a batched env's observation."""
+        return self._algorithm.act(observation).action
+
+    def recommend(self, user_id: object, history: pd.DataFrame | None = None) -> list[Any]:
+        """A slate for the first request of a session, best first, in the log's own ids.
+
+        `history` has `item_id` and behaviour columns, oldest first. The primary behaviour is
+        required, and another that is absent counts as 0. Items outside the catalogue are skipped,
+        and a user outside it is served from the history alone.
+        """
+        observation = first_observations(self._history(history))
+        user = _as_text(pd.Series([user_id])).iloc[0]
+        observation[0, USER] = self._users.get_loc(user) if user in self._users else NOTHING
+        slate = self._actions.slates(self.act(observation), observation)[0]
+        return list(self.catalogue.item_ids[slate.numpy()].tolist())
+
+    def _history(self, history: pd.DataFrame | None) -> Histories:
+        behaviours = self.catalogue.behaviours
+        required = ["item_id", behaviours.primary]
+        if history is None or (isinstance(history, pd.DataFrame) and not len(history)):
+            history = pd.DataFrame(columns=required)
+        if not isinstance(history, pd.DataFrame) or not set(required) <= set(history.columns):
+            raise InputError(
+                f"history must be a DataFrame with the columns {' and '.join(required)}."
+            )
+        labels = history.reindex(columns=list(behaviours.names), fill_value=0)
+        for name, column in labels.items():
+            if len(wrong := column[~column.isin([0, 1, False, True])]):
+                raise InputError(
+                    f"history, row {wrong.index[0]}: {name} is {wrong.tolist()[0]!r}. It must be 0 or 1."
+                )
+        items = torch.tensor(self._items.get_indexer(pd.Index(_as_text(history["item_id"]))))
+        rows = Histories(1, torch.zeros_like(items), items, torch.tensor(labels.to_numpy(bool)))
+        return rows.select(items >= 0)
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """Open a policy folder written by `kuaisim run`, verifying its checksums."""
+    return Policy(FORMAT.read(local_path(path)))
+
+
+def _as_text(ids: pd.Series) -> pd.Series:
+    """pandas turns whole numbers into floats at the first chance, and 7.0 is still id 7."""
+    return ids.convert_dtypes().astype(str)

@@ -1,0 +1,70 @@
+"""The policies that every table carries. None learns, and all skip the visible history."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING
+from kuaisim.envs.ranking import top_unseen
+from kuaisim.envs.task import TaskEnv
+from kuaisim.simulator.response import select
+
+_ORACLE_SCORES = 2**19
+"""The oracle takes users in groups of about this many user-item pairs."""
+
+
+def random(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Distinct unseen items, uniformly."""
+    n_items, beyond = env.simulator.n_items, 2**40
+    barred = observation[:, ITEMS].long().sort().values
+    repeated = barred.diff(prepend=torch.full_like(barred[:, :1], NOTHING)) == 0
+    barred = barred.masked_fill(repeated, beyond)
+    slate = []
+    for luck in env.cohort.policy_noise(env.settings.slate_size).T.double():
+        barred = barred.sort().values
+        rank = (luck * (n_items - (barred < beyond).sum(1))).long()[:, None]
+        # The free item of that rank lies one further for each barred item that comes before it.
+        item = rank + (barred - torch.arange(barred.shape[1]) <= rank).sum(1, keepdim=True)
+        barred = torch.cat([barred, item.where(item < n_items, beyond)], 1)
+        slate.append(item.where(item < n_items, (luck[:, None] * n_items).long()))
+    return torch.cat(slate, 1)
+
+
+def popular(env: TaskEnv, observation: Tensor) -> Tensor:
+    """The items most shown in the training days."""
+    return _first_unseen(env.simulator.catalogue.item_counts, env, observation)
+
+
+def best_rate(env: TaskEnv, observation: Tensor) -> Tensor:
+    """The items with the highest smoothed reward in the training days."""
+    return _first_unseen(env.simulator.catalogue.item_rates @ env.reward_weights, env, observation)
+
+
+def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Greedy on the response model's own probabilities.
+
+    Strong, but no upper bound: it ignores the similarity penalty and what a slate does to the user.
+    """
+    needed = int(env.reward_weights.nonzero().max()) + 1
+    group = max(1, _ORACLE_SCORES // env.simulator.n_items)
+    slates = []
+    for first in range(0, env.users, group):
+        rows = slice(first, first + group)
+        chances = env.simulator.model.probabilities(select(env.cohort.state, rows), None, needed)
+        rewards = (chances * env.reward_weights[:needed]).sum(-1)
+        slates.append(top_unseen(rewards, observation[rows], env.settings.slate_size))
+    return torch.cat(slates)
+
+
+REFERENCES: dict[str, Callable[[TaskEnv, Tensor], Tensor]] = {
+    reference.__name__: reference for reference in (random, popular, best_rate, myopic_oracle)
+}
+
+
+def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:
+    """By (N,) scores that are the same for everyone, so only the best H + K can matter."""
+    size = env.settings.slate_size
+    best = scores.argsort(descending=True, stable=True)[: HISTORY + size]
+    seen = (observation[:, None, ITEMS] == best[:, None].int()).any(2)
+    return best[seen.argsort(stable=True)[:, :size]]

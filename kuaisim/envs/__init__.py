@@ -1,0 +1,1 @@
+"""The tasks: a cohort of simulated users stepped as tensors, and thin faces on it."""

@@ -1,0 +1,96 @@
+"""The kinds of action, their limits, and the slates that they stand for."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from kuaisim.envs.ranking import Ranker
+from kuaisim.errors import InputError
+from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+
+
+class Actions(ABC):
+    """One kind of action, for a catalogue and a slate size."""
+
+    kind: ClassVar[str]
+    space: spaces.Box | spaces.MultiDiscrete
+    """Of one user's action."""
+
+    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
+        if slate_size > catalogue.n_items:
+            raise InputError(
+                f"slate_size is {slate_size}, and there are only {catalogue.n_items} items. Lower it."
+            )
+        self.slate_size = slate_size
+
+    def slates(self, action: object, observation: Tensor) -> Tensor:
+        """Check the B users' actions, and give their (B, K) slates."""
+        try:
+            tensor = (
+                action.detach() if isinstance(action, Tensor) else torch.tensor(np.asarray(action))
+            )
+        except (TypeError, ValueError):
+            raise InputError(f"a {self.kind} action must be an array of numbers.") from None
+        expected = (len(observation), *self.space.shape)
+        if tensor.shape != expected:
+            raise InputError(
+                f"the action has shape {tuple(tensor.shape)}, and action={self.kind!r} takes "
+                f"{expected}: a row for each user. Reshape it, or make the env with another `action`."
+            )
+        return self._slates(tensor, observation)
+
+    @abstractmethod
+    def _slates(self, action: Tensor, observation: Tensor) -> Tensor: ...
+
+
+class SlateActions(Actions):
+    """K item indices."""
+
+    kind = "slate"
+
+    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
+        super().__init__(catalogue, slate_size)
+        self._last = catalogue.n_items - 1
+        self.space = spaces.MultiDiscrete([catalogue.n_items] * slate_size)
+
+    def _slates(self, action: Tensor, observation: Tensor) -> Tensor:
+        cure = "A slate holds integer indices into `simulator.item_ids`, not the log's own ids."
+        if action.is_floating_point() or action.dtype == torch.bool:
+            held = "NaN" if action.isnan().any() else f"{action.dtype} values"
+            raise InputError(f"the slates hold {held}. {cure}")
+        slates = action.to(torch.int64, copy=True)
+        _check_range(slates, 0, self._last, cure)
+        return slates
+
+
+class HyperActions(Actions):
+    """32 floats in [-1, 1]. The slate is the unseen items whose vectors best match them."""
+
+    kind = "hyper"
+
+    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
+        super().__init__(catalogue, slate_size)
+        self._ranker = Ranker(catalogue.item_vectors)
+        self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
+
+    def _slates(self, action: Tensor, observation: Tensor) -> Tensor:
+        _check_range(action, -1, 1, "Clip or squash the action, and see that it has not diverged.")
+        return self._ranker(action.float(), observation, self.slate_size)
+
+
+ACTIONS: dict[str, type[Actions]] = {"slate": SlateActions, "hyper": HyperActions}
+
+
+def _check_range(action: Tensor, low: int, high: int, cure: str) -> None:
+    least, most = action.aminmax()
+    if not low <= least.item() <= most.item() <= high:  # NaN fails every comparison.
+        row, column = (~((action >= low) & (action <= high))).nonzero()[0].tolist()
+        value = action[row, column].item()
+        raise InputError(
+            f"the action of user {row} holds {'NaN' if value != value else value}, "
+            f"outside [{low}, {high}]. {cure}"
+        )

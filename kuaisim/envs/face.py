@@ -1,0 +1,75 @@
+"""What the Gymnasium and RLlib faces share: NumPy in, NumPy out."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kuaisim.envs import observation as layout
+from kuaisim.envs.features import LIMIT, Features
+from kuaisim.envs.registry import make
+from kuaisim.envs.task import MAX_REQUESTS, Step
+from kuaisim.errors import unknown
+from kuaisim.simulator.simulator import SimulatorLike, as_simulator
+
+Array = NDArray[Any]
+
+
+class Face:
+    """A batched env, and one user's spaces."""
+
+    def __init__(
+        self,
+        task: str,
+        simulator: SimulatorLike | None,
+        *,
+        users: int,
+        autoreset: bool,
+        action: str = "hyper",
+        observation: str = "features",
+        **settings: Any,
+    ) -> None:
+        if observation not in ("features", "ids"):
+            raise unknown("observation", observation, ("features", "ids"))
+        self._seeded = "seed" in settings
+        self.env = make(
+            task,
+            as_simulator(simulator),
+            users=users,
+            action=action,
+            autoreset=autoreset,
+            **settings,
+        )
+        catalogue = self.env.simulator.catalogue
+        self._features = Features(catalogue) if observation == "features" else None
+        self.action_space = self.env.actions.space
+        if self._features is not None:
+            self.observation_space = spaces.Box(-LIMIT, LIMIT, (self._features.width,), np.float32)
+        else:
+            low, high = (
+                np.zeros(layout.WIDTH, np.int32),
+                np.full(layout.WIDTH, MAX_REQUESTS, np.int32),
+            )
+            low[layout.ITEMS] = layout.NOTHING
+            high[layout.USER], high[layout.ITEMS] = catalogue.n_users, catalogue.n_items - 1
+            high[layout.FEEDBACK] = 2 ** len(catalogue.behaviours) - 1
+            self.observation_space = spaces.Box(low, high, dtype=np.int32)
+
+    def reset(self, seed: int | None, entropy: np.random.Generator) -> Array:
+        """As Gymnasium has it: an env that was never given a seed takes a fresh one."""
+        if seed is None and not self._seeded:
+            seed = int(entropy.integers(2**63))
+        self._seeded = True
+        return self.observe(self.env.reset(seed))
+
+    def observe(self, observation: Tensor) -> Array:
+        shown: Tensor = observation if self._features is None else self._features(observation)
+        return shown.numpy()
+
+
+def details(step: Step) -> dict[str, Array]:
+    """What goes into `info`, a row for each user."""
+    names = ("slate", "feedback", "immediate_reward", "session_end", "return_day")
+    return {name: getattr(step, name).numpy() for name in names}

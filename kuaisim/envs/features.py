@@ -1,0 +1,73 @@
+"""An observation as a flat float vector, made from what a policy may know."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, embedding_bag, pad
+
+from kuaisim.data.behaviours import unpack
+from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, PROGRESS, USER
+from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+
+LIMIT = 10.0
+_PRIOR_ROWS = 3
+"""Means are shrunk as if the history had this many more rows, all neutral."""
+
+
+class Features(nn.Module):
+    """(B, WIDTH) observations -> (B, `width`) floats in [-LIMIT, LIMIT]. It has no weights.
+
+    In order: the mean vector of the history's items; the same weighted by surprise, which is the
+    primary behaviour less the item's rate of it; the mean surprise of each behaviour; progress;
+    how full the history is; and the one-hot profile.
+    """
+
+    items: Tensor
+    primary_rates: Tensor
+    patterns: Tensor
+    scales: Tensor
+    user_codes: Tensor
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        super().__init__()
+        behaviours, rates = len(catalogue.behaviours), catalogue.base_rates
+        self._primary = catalogue.behaviours.primary_index
+        self._profile_width = len(catalogue.user_attributes.names)
+        # An item's row: its vector, its rates, and a 1 that counts it. Row 0 is for the padding.
+        counted = torch.ones(catalogue.n_items, 1)
+        items = torch.cat([catalogue.item_vectors, catalogue.item_rates, counted], 1)
+        items = pad(items, (0, 0, 1, 0))
+        scales = [
+            torch.full((VECTOR_WIDTH,), 1.0),
+            torch.full((VECTOR_WIDTH,), 8.0),
+            2 / (rates * (1 - rates)).sqrt().clamp_min(0.1),
+            torch.tensor([1 / 10, 1 / 5, 1 / 5, 1 / HISTORY]),
+            torch.ones(self._profile_width),
+        ]
+        for name, tensor in {
+            "items": items,
+            "primary_rates": items[:, VECTOR_WIDTH + self._primary, None].contiguous(),
+            "patterns": unpack(torch.arange(2**behaviours), behaviours),
+            "scales": torch.cat(scales),
+            # The last row is for a user who is not in the catalogue.
+            "user_codes": pad(catalogue.user_attributes.codes.long(), (0, 0, 0, 1)),
+        }.items():
+            self.register_buffer(name, tensor, persistent=False)
+        self.width = len(self.scales)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        items, codes = observation[:, ITEMS] + 1, observation[:, FEEDBACK].contiguous()
+        surprise = (codes >> self._primary & 1) - embedding(items, self.primary_rates)[..., 0]
+        totals = embedding_bag(items, self.items, mode="sum")
+        liked = embedding_bag(items, self.items, mode="sum", per_sample_weights=surprise)
+        surprises = embedding_bag(codes, self.patterns, mode="sum") - totals[:, VECTOR_WIDTH:-1]
+        rows = totals[:, -1:]
+        sums = torch.cat([totals[:, :VECTOR_WIDTH], liked[:, :VECTOR_WIDTH], surprises], 1)
+        profile = rows.new_zeros(len(rows), self._profile_width + 1)
+        profile.scatter_(1, self.user_codes[observation[:, USER]], 1.0)
+        parts = [
+            sums / (rows + _PRIOR_ROWS),
+            observation[:, PROGRESS].float(),
+            rows,
+            profile[:, 1:],
+        ]
+        return torch.cat(parts, 1).mul_(self.scales).clamp_(-LIMIT, LIMIT)

@@ -1,0 +1,85 @@
+"""The Gymnasium faces. Each takes `simulator`, `action`, `observation` and the task's settings."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from kuaisim.envs.face import Array, Face, details
+from kuaisim.simulator.simulator import SimulatorLike
+
+
+class GymEnv(gymnasium.Env[Array, Array]):
+    """One user at a time."""
+
+    def __init__(
+        self,
+        task: str,
+        simulator: SimulatorLike | None = None,
+        render_mode: None = None,
+        **settings: Any,
+    ) -> None:
+        self._face = Face(task, simulator, users=1, autoreset=False, **settings)
+        self.observation_space = self._face.observation_space
+        self.action_space = self._face.action_space
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._face.reset(seed, self.np_random)[0], {}
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        step = self._face.env.step([action])
+        info = {name: values[0] for name, values in details(step).items()}
+        observation = self._face.observe(step.observation)[0]
+        return observation, float(step.reward), bool(step.terminated), bool(step.truncated), info
+
+
+class GymVectorEnv(VectorEnv[Array, Array, Array]):
+    """`num_envs` users in one batch. A finished one is replaced in the same step.
+
+    `info["final_obs"]` then holds what the old one last saw, where `info["_final_obs"]` is true.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        simulator: SimulatorLike | None = None,
+        num_envs: int = 1,
+        render_mode: None = None,
+        **settings: Any,
+    ) -> None:
+        self._face = Face(task, simulator, users=num_envs, autoreset=True, **settings)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.num_envs = num_envs
+        self.single_observation_space = self._face.observation_space
+        self.single_action_space = self._face.action_space
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._face.reset(seed, self.np_random), {}
+
+    def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
+        step = self._face.env.step(actions)
+        observation = self._face.observe(step.observation)
+        info = details(step)
+        info |= {f"_{name}": np.ones(self.num_envs, bool) for name in info}
+        done = step.terminated | step.truncated
+        if done.any():
+            final = observation.copy()
+            final[done.numpy()] = self._face.observe(step.final_observation[done])
+            info |= {"final_obs": final, "_final_obs": done.numpy()}
+        return (
+            observation,
+            step.reward.numpy(),
+            step.terminated.numpy(),
+            step.truncated.numpy(),
+            info,
+        )

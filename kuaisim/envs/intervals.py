@@ -1,0 +1,47 @@
+"""95% intervals."""
+
+from typing import TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import stdtrit
+
+
+class Estimate(TypedDict):
+    mean: float
+    low: float
+    high: float
+
+
+def exact(value: float) -> Estimate:
+    """For a figure that has no interval."""
+    return Estimate(mean=float(value), low=float(value), high=float(value))
+
+
+def mean_of(values: ArrayLike) -> Estimate:
+    """Student's t-interval. One value gives none."""
+    sample = np.asarray(values, float)
+    mean = float(sample.mean())
+    if len(sample) < 2:
+        return exact(mean)
+    half = float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample)))
+    return Estimate(mean=mean, low=mean - half, high=mean + half)
+
+
+def ratio(tops: ArrayLike, bottoms: ArrayLike) -> Estimate:
+    """Of sum(tops) / sum(bottoms), over the users that the entries belong to."""
+    return mean_of(_linearised(tops, bottoms))
+
+
+def paired_ratios(
+    first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, ArrayLike]
+) -> Estimate:
+    """Of the first ratio less the second, on the same users."""
+    return mean_of(_linearised(*first) - _linearised(*second))
+
+
+def _linearised(tops: ArrayLike, bottoms: ArrayLike) -> NDArray[np.float64]:
+    """The delta method: values, one a user, whose mean is the ratio and whose spread is its error."""
+    top, bottom = np.asarray(tops, float), np.asarray(bottoms, float)
+    overall = top.sum() / bottom.sum()
+    return np.asarray(overall + (top - overall * bottom) / bottom.mean())

@@ -1,0 +1,131 @@
+"""The metrics: pure functions of a rollout, so that anyone's slates can be scored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.envs.cohort import mean_similarity
+from kuaisim.envs.intervals import Estimate, exact, paired_ratios, ratio
+from kuaisim.envs.observation import USER
+from kuaisim.envs.task import TaskEnv
+from kuaisim.simulator.simulator import Simulator
+
+BATCH = 128
+"""Coverage and the maximum L-reward are of this many users at the same point of their episodes."""
+
+Metrics = dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """T requests of a fixed cohort of B users, run to the end."""
+
+    users: Tensor
+    """(B,) indices."""
+    shown: Tensor
+    """(T, B) whether the user was still there."""
+    slates: Tensor
+    """(T, B, K)"""
+    counts: Tensor
+    """(T, B, F) how many of the slate's items got each behaviour."""
+    l_rewards: Tensor
+    """(T, B)"""
+    session_ends: Tensor
+    """(T, B) by leaving or by truncation."""
+
+    @classmethod
+    def play(cls, env: TaskEnv, act: Callable[[Tensor], object]) -> Self:
+        """Run an env that was made with `autoreset=False` until everyone has left."""
+        if env.autoreset:
+            raise ValueError("a rollout needs a fixed cohort: make the env with autoreset=False")
+        observation, shown = env.reset(), torch.ones(env.users, dtype=torch.bool)
+        users, requests = observation[:, USER].long(), []
+        while shown.any():
+            step = env.step(act(observation))
+            ended = step.session_end | step.truncated
+            requests.append((shown, step.slate, step.feedback.sum(1), step.immediate_reward, ended))
+            observation, shown = step.observation, step.active
+        return cls(users, *(torch.stack(column) for column in zip(*requests, strict=True)))
+
+
+def per_user_totals(rollout: Rollout, simulator: Simulator) -> pd.DataFrame:
+    """A row for each episode. Every metric that has an interval is a ratio of two columns' sums."""
+    requests, size = rollout.shown.sum(0), rollout.slates.shape[-1]
+    totals = {
+        "sessions": rollout.session_ends.sum(0),
+        "requests": requests,
+        "items": requests * size,
+        "reward": rollout.l_rewards.double().sum(0),
+    }
+    if size > 1:
+        similarity = [mean_similarity(s, simulator.similarity).mean(1) for s in rollout.slates]
+        totals["diversity"] = ((1 - torch.stack(similarity).double()) * rollout.shown).sum(0)
+    for name, counts in zip(simulator.behaviours, rollout.counts.sum(0).T, strict=True):
+        totals[f"behaviour/{name}"] = counts.long()
+    columns = {name: values.numpy() for name, values in totals.items()}
+    return pd.DataFrame({"user_id": simulator.user_ids[rollout.users.numpy()], **columns})
+
+
+def measure(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
+    """Every metric, given the rollout's `per_user_totals`."""
+    metrics = {name: ratio(*parts) for name, parts in _ratios(totals).items()}
+    batches = _batches(rollout.shown)
+    coverage = [len(rollout.slates[request, users].unique()) for request, users in batches]
+    maxima = [rollout.l_rewards[request, users].max().item() for request, users in batches]
+    metrics |= {
+        "request/coverage": exact(sum(coverage) / len(batches)),
+        "request/max_l_reward": exact(sum(maxima) / len(batches)),
+        "request/catalogue_coverage": exact(len(rollout.slates[rollout.shown].unique()) / n_items),
+        "session/max_depth": exact(_max_depth(rollout)),
+    }
+    return dict(sorted(metrics.items()))
+
+
+def lift(totals: pd.DataFrame, baseline: pd.DataFrame) -> Metrics:
+    """Each ratio metric less the baseline's, paired by episode. Both must be of the same seed."""
+    if not totals["user_id"].equals(baseline["user_id"]):
+        raise ValueError("a paired difference needs two evaluations of the same users")
+    others = _ratios(baseline)
+    return {name: paired_ratios(parts, others[name]) for name, parts in _ratios(totals).items()}
+
+
+def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
+    columns = {
+        f"{name}_rate": (name, "items") for name in totals if str(name).startswith("behaviour/")
+    }
+    columns |= {
+        "request/avg_l_reward": ("reward", "requests"),
+        "request/ild": ("diversity", "requests"),
+        "session/avg_reward": ("reward", "requests"),
+        "session/depth": ("requests", "sessions"),
+        "session/total_reward": ("reward", "sessions"),
+    }
+    return {
+        name: (totals[top], totals[bottom])
+        for name, (top, bottom) in columns.items()
+        if top in totals
+    }
+
+
+def _batches(shown: Tensor) -> list[tuple[int, Tensor]]:
+    """Each full batch's request and users. A cohort of under `BATCH` users is one batch."""
+    size = min(BATCH, shown.shape[1])
+    return [
+        (request, users)
+        for request, present in enumerate(shown)
+        for users in present.nonzero()[:, 0].split(size)
+        if len(users) == size
+    ]
+
+
+def _max_depth(rollout: Rollout) -> int:
+    deepest, depths = 0, torch.zeros_like(rollout.users)
+    for shown, ended in zip(rollout.shown, rollout.session_ends, strict=True):
+        depths += shown
+        deepest = max(deepest, int(depths.max()))
+        depths *= ~ended
+    return deepest

@@ -1,0 +1,43 @@
+"""The batched observation: a (B, WIDTH) int32 array.
+
+Its columns are the user's index, the request's index in the session, the session's index, the
+last return gap in days, the last H items (oldest first, padded on the left with `NOTHING`), and
+those items' feedback, with behaviour f in bit f.
+"""
+
+import torch
+from torch import Tensor
+
+from kuaisim.data.behaviours import pack
+from kuaisim.data.history import Histories
+
+HISTORY = 50
+NOTHING = -1
+"""An empty place in the history, or a user who is not in the catalogue."""
+
+USER, REQUEST, SESSION, GAP = range(4)
+PROGRESS = slice(REQUEST, GAP + 1)
+ITEMS = slice(4, 4 + HISTORY)
+FEEDBACK = slice(4 + HISTORY, 4 + 2 * HISTORY)
+WIDTH = FEEDBACK.stop
+
+
+def first_observations(histories: Histories) -> Tensor:
+    """(U, WIDTH) each user as their logged history leaves them."""
+    observations = torch.zeros(histories.n_users, WIDTH, dtype=torch.int32)
+    observations[:, USER] = torch.arange(histories.n_users)
+    observations[:, ITEMS] = NOTHING
+    ages = histories.ages
+    visible = ages < HISTORY
+    rows, places = histories.select(visible), HISTORY - 1 - ages[visible]
+    observations[rows.users, ITEMS.start + places] = rows.items.int()
+    observations[rows.users, FEEDBACK.start + places] = pack(rows.feedback)
+    return observations
+
+
+def append(observation: Tensor, slates: Tensor, feedback: Tensor) -> Tensor:
+    """A new observation, whose history ends with the (B, K) slates and their (B, K, F) feedback."""
+    size = slates.shape[1]
+    items, codes = observation[:, ITEMS], observation[:, FEEDBACK]
+    head = observation[:, : ITEMS.start]
+    return torch.cat([head, items[:, size:], slates.int(), codes[:, size:], pack(feedback)], 1)

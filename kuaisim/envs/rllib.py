@@ -1,0 +1,108 @@
+"""The RLlib face: each user of a cohort is an agent."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.tune.registry import register_env
+
+from kuaisim.determinism import derive_seed
+from kuaisim.envs.face import Face, details
+from kuaisim.envs.registry import TASKS
+from kuaisim.envs.task import TaskEnv
+from kuaisim.errors import InputError
+
+ByAgent = dict[Any, Any]
+
+
+class CohortEnv(MultiAgentEnv):
+    """A fixed cohort of agents `user_0`, `user_1`... Each ends when its user leaves.
+
+    The env config holds `simulator`, and may hold `users` (64), `seed`, `action`, `observation`
+    and the task's settings. Leavers are not replaced, since RLlib's own algorithms crash on new
+    agents; and its `episode_return_mean` is the sum over the cohort.
+    """
+
+    def __init__(self, task: str, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        settings = {"simulator": None, "users": 64, **config}
+        if "seed" in settings:  # Or every runner would meet the same users.
+            place = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
+            settings["seed"] = derive_seed(settings["seed"], "env", *place)
+        self._face = Face(task, autoreset=False, **settings)
+        self.possible_agents = [f"user_{row}" for row in range(self._face.env.users)]
+        self._rows = {agent: row for row, agent in enumerate(self.possible_agents)}
+        self.agents = list(self.possible_agents)
+        self.observation_spaces = dict.fromkeys(self.agents, self._face.observation_space)
+        self.action_spaces = dict.fromkeys(self.agents, self._face.action_space)
+
+    def batched(self, seed: int) -> TaskEnv:
+        """The same task as tensors, with leavers replaced: what the columnar runner steps."""
+        env = self._face.env
+        return type(env)(
+            env.simulator,
+            env.settings,
+            users=env.users,
+            seed=seed,
+            action=env.actions.kind,
+            autoreset=True,
+        )
+
+    def reset(  # type: ignore[override]
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[ByAgent, ByAgent]:
+        super().reset(seed=seed)
+        self.agents = list(self.possible_agents)
+        observations = self._face.reset(seed, self.np_random)
+        return dict(zip(self.agents, observations, strict=True)), {}
+
+    def step(  # type: ignore[override]
+        self, action_dict: ByAgent
+    ) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        agents = self.agents
+        rows = [self._rows[agent] for agent in agents]
+        step = self._face.env.step(self._stack(action_dict, rows))
+        active = step.active.tolist()
+        self.agents = [agent for agent, row in zip(agents, rows, strict=True) if active[row]]
+
+        def by_agent(values: Any) -> ByAgent:
+            return {agent: values[row] for agent, row in zip(agents, rows, strict=True)}
+
+        terminated, truncated = (
+            by_agent(step.terminated.tolist()),
+            by_agent(step.truncated.tolist()),
+        )
+        cut_short = any(truncated.values())
+        columns = details(step)
+        infos = {
+            agent: {name: values[row] for name, values in columns.items()}
+            for agent, row in zip(agents, rows, strict=True)
+        }
+        return (
+            by_agent(self._face.observe(step.observation)),
+            by_agent(step.reward.tolist()),
+            terminated | {"__all__": not self.agents and not cut_short},
+            truncated | {"__all__": not self.agents and cut_short},
+            infos,
+        )
+
+    def _stack(self, action_dict: ByAgent, rows: list[int]) -> Any:
+        """One array for the whole cohort, with zeros for those who have left."""
+        space = self._face.action_space
+        for agent in self.agents:
+            if agent not in action_dict or np.shape(action_dict[agent]) != space.shape:
+                raise InputError(
+                    f"{agent} needs an action of shape {space.shape}. Give one to each of `agents`."
+                )
+        given = np.array([action_dict[agent] for agent in self.agents]).reshape(-1, *space.shape)
+        actions = np.zeros((len(self._rows), *space.shape), given.dtype)
+        actions[rows] = given
+        return actions
+
+
+def register_rllib() -> None:
+    """Register each task with RLlib as a multi-agent env, under its Gymnasium id."""
+    for name, task in TASKS.items():
+        register_env(task.env_id, partial(CohortEnv, name))

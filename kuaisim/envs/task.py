@@ -1,0 +1,188 @@
+"""The batched env. A task adds its reward and its endings; the dynamics are all here."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.envs.actions import ACTIONS
+from kuaisim.envs.cohort import Cohort, CohortSettings
+from kuaisim.envs.observation import GAP, REQUEST, SESSION
+from kuaisim.errors import InputError, unknown
+from kuaisim.settings import Seed, Settings
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.simulator import Simulator
+
+MAX_USERS = 100_000
+MAX_REQUESTS = 100
+"""A safety limit on a session, and the only cause of truncation."""
+
+
+class TaskSettings(CohortSettings):
+    reward_weights: dict[str, float] | None = Field(None, min_length=1)
+    """Each behaviour's weight in an item's reward; zero if not named. The task has a default."""
+
+
+class CohortSize(Settings):
+    users: int = Field(ge=1, le=MAX_USERS)
+    seed: Seed
+
+
+@dataclass(frozen=True)
+class Step:
+    """One request of B users. A user who had already left has zeros in all but the observations."""
+
+    observation: Tensor
+    """(B, WIDTH) to act on next: a new user's, where one has been replaced."""
+    reward: Tensor
+    """(B,) the task's reward."""
+    terminated: Tensor
+    truncated: Tensor
+    final_observation: Tensor
+    """(B, WIDTH) of the users who were shown this slate, after it."""
+    active: Tensor
+    """(B,) who is left for the next step."""
+    slate: Tensor
+    """(B, K)"""
+    feedback: Tensor
+    """(B, K, F) float zeros and ones."""
+    immediate_reward: Tensor
+    """(B,) the L-reward: the mean of the items' rewards."""
+    session_end: Tensor
+    return_day: Tensor
+    """(B,) days until the next session, where one ended and the task has returns; else zero."""
+
+
+class Outcome(NamedTuple):
+    """What a task makes of a request. Each is (B,)."""
+
+    reward: Tensor
+    session_end: Tensor
+    terminated: Tensor
+    return_day: Tensor
+
+
+class TaskEnv(ABC):
+    """B users stepped together. With `autoreset`, one who finishes is replaced in the same step."""
+
+    name: ClassVar[str]
+    env_id: ClassVar[str]
+    settings_type: ClassVar[type[TaskSettings]]
+    action_kinds: ClassVar[tuple[str, ...]] = ("slate", "hyper")
+    headline: ClassVar[str]
+    """The metric by which policies are ranked."""
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        settings: TaskSettings,
+        *,
+        users: int,
+        seed: int,
+        action: str,
+        autoreset: bool,
+    ) -> None:
+        if action not in self.action_kinds:
+            raise unknown("action", action, self.action_kinds)
+        size = CohortSize.parse({"users": users, "seed": seed})
+        self.simulator, self.settings = simulator, settings
+        self.users, self.autoreset = size.users, autoreset
+        self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
+        catalogue = simulator.catalogue
+        weights = settings.reward_weights or self._default_weights(catalogue)
+        self.reward_weights = catalogue.behaviours.weights(weights)
+        self.cohort = Cohort(simulator, settings, self.users)
+        self._seed, self._lap = size.seed, 0
+        self._active: Tensor | None = None
+        self._memory = self._start(self.users)
+
+    def reset(self, seed: int | None = None) -> Tensor:
+        """Start B episodes: the seed's first if one is given, and otherwise ones not yet used."""
+        if seed is not None:
+            self._seed, self._lap = CohortSize.parse({"users": self.users, "seed": seed}).seed, 0
+        elif self._active is not None:
+            self._lap = int(self.cohort.episodes.max()) // self.users + 1
+        self.cohort.begin(self._seed, self._lap)
+        self._active = torch.ones(self.users, dtype=torch.bool)
+        self._memory = self._start(self.users)
+        return self.cohort.observation.clone()
+
+    def step(self, action: object) -> Step:
+        """Show each user a slate. A refused action changes nothing."""
+        if self._active is None or not (self.autoreset or self._active.any()):
+            raise InputError("no episode is under way. Call reset() before step().")
+        cohort, present, before = self.cohort, self._active, self.cohort.observation
+        slates = self.actions.slates(action, before)
+        feedback = cohort.show(slates)
+        if not self.autoreset:
+            slates, feedback = slates * present[:, None], feedback * present[:, None, None]
+        l_reward = feedback.sum(1) @ self.reward_weights / self.settings.slate_size
+        outcome = self._settle(l_reward, feedback)
+        _progress(cohort.observation, outcome)
+        truncated = (cohort.observation[:, REQUEST] >= MAX_REQUESTS) & ~outcome.terminated
+        if not self.autoreset:
+            outcome = Outcome(*(values * present for values in outcome))
+            truncated &= present
+            cohort.observation = cohort.observation.where(present[:, None], before)
+        final_observation = cohort.observation.clone()
+
+        done = outcome.terminated | truncated
+        if not self.autoreset:
+            self._active = present & ~done
+        elif len(rows := done.nonzero()[:, 0]):
+            cohort.replace(rows)
+            self._memory = self._memory.index_copy(0, rows, self._start(len(rows)))
+        return Step(
+            observation=cohort.observation.clone(),
+            reward=outcome.reward,
+            terminated=outcome.terminated,
+            truncated=truncated,
+            final_observation=final_observation,
+            active=self._active.clone(),
+            slate=slates,
+            feedback=feedback,
+            immediate_reward=l_reward,
+            session_end=outcome.session_end,
+            return_day=outcome.return_day,
+        )
+
+    def discount(self, step: Step, gamma: float) -> Tensor:
+        """(B,) what the value of `final_observation` counts for: zero only after a termination."""
+        return gamma * ~step.terminated
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that changes as the env runs, for `restore`."""
+        own = {name: getattr(self, name) for name in _CHANGING}
+        return {**own, "cohort": self.cohort.snapshot()}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        for name in _CHANGING:
+            setattr(self, name, snapshot[name])
+        self.cohort.restore(snapshot["cohort"])
+
+    @abstractmethod
+    def _default_weights(self, catalogue: Catalogue) -> dict[str, float]: ...
+
+    @abstractmethod
+    def _start(self, users: int) -> Tensor:
+        """The task's own memory of new users, a row each."""
+
+    @abstractmethod
+    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+        """Judge a request, and replace `_memory`."""
+
+
+_CHANGING = ("_seed", "_lap", "_active", "_memory")
+
+
+def _progress(observation: Tensor, outcome: Outcome) -> None:
+    """Count the request in a new observation, or start the next session of a user who returns."""
+    observation[:, REQUEST] += 1
+    returning = outcome.session_end & ~outcome.terminated
+    if returning.any():
+        observation[returning, REQUEST] = 0
+        observation[returning, SESSION] += 1
+        observation[returning, GAP] = outcome.return_day[returning].int()

@@ -1,0 +1,1 @@
+"""Simulated users: response models, their fitting, and the saved simulator."""

@@ -1,0 +1,118 @@
+"""What a policy may know about the users and items."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.bundle import Bundle, Part
+from kuaisim.data.attributes import Attributes
+from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.dataset import Dataset
+
+VECTOR_WIDTH = 32
+PRIOR_ROWS = 20
+"""An item's rates are smoothed with this many rows at the overall rate."""
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Ids, features, and statistics of the training days alone."""
+
+    behaviours: Behaviours
+    user_ids: pd.Index
+    item_ids: pd.Index
+    user_attributes: Attributes
+    item_attributes: Attributes
+    base_rates: Tensor
+    """(F,) the share of rows with each behaviour."""
+    item_counts: Tensor
+    """(N,) how often each item was shown."""
+    item_rates: Tensor
+    """(N, F) each item's smoothed rates."""
+    item_vectors: Tensor
+    """(N, 32) principal components of the rates, the popularity and the features."""
+
+    @property
+    def n_users(self) -> int:
+        return len(self.user_ids)
+
+    @property
+    def n_items(self) -> int:
+        return len(self.item_ids)
+
+    @classmethod
+    def from_training(cls, train: Dataset) -> Self:
+        rows, n_items = train.rows, len(train.item_ids)
+        counts = torch.bincount(rows.items, minlength=n_items).float()
+        positives = torch.zeros(n_items, len(train.behaviours))
+        positives.index_add_(0, rows.items, rows.feedback.float())
+        base_rates = (positives.sum(0) + 0.5) / (len(rows) + 1)
+        rates = (positives + PRIOR_ROWS * base_rates) / (counts[:, None] + PRIOR_ROWS)
+        # An item's rates of the rarer behaviours are mostly noise.
+        commonest = base_rates.argsort(descending=True, stable=True)[:3]
+        numbers = torch.cat([rates[:, commonest].logit(), counts.log1p()[:, None]], 1)
+        numbers = (numbers - numbers.mean(0)) / numbers.std(0, correction=0).clamp_min(1e-3)
+        return cls(
+            behaviours=train.behaviours,
+            user_ids=train.user_ids,
+            item_ids=train.item_ids,
+            user_attributes=train.user_attributes,
+            item_attributes=train.item_attributes,
+            base_rates=base_rates,
+            item_counts=counts,
+            item_rates=rates,
+            item_vectors=principal_components(
+                torch.cat([numbers, train.item_attributes.one_hot()], 1)
+            ),
+        )
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Part]]:
+        """The manifest's entries and the files. Whatever is about real users is in `users`."""
+        about = {
+            "behaviours": self.behaviours.model_dump(),
+            "user_features": self.user_attributes.names,
+            "item_features": self.item_attributes.names,
+        }
+        return about, {
+            "users": _table(self.user_ids, self.user_attributes),
+            "items": _table(self.item_ids, self.item_attributes),
+            "statistics": {name: getattr(self, name) for name in _STATISTICS},
+        }
+
+    @classmethod
+    def from_stored(cls, bundle: Bundle) -> Self:
+        users, items = bundle.table("users"), bundle.table("items")
+        return cls(
+            behaviours=Behaviours.model_validate(bundle.about["behaviours"]),
+            user_ids=pd.Index(users["id"], name=None),
+            item_ids=pd.Index(items["id"], name=None),
+            user_attributes=_attributes(users, bundle.about["user_features"]),
+            item_attributes=_attributes(items, bundle.about["item_features"]),
+            **bundle.tensors("statistics"),
+        )
+
+
+_STATISTICS = ("base_rates", "item_counts", "item_rates", "item_vectors")
+
+
+def principal_components(table: Tensor) -> Tensor:
+    """(N, C) -> (N, 32), padded with zeros where C is smaller."""
+    centred = (table - table.mean(0)).double()
+    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :VECTOR_WIDTH]
+    components = torch.zeros(len(table), VECTOR_WIDTH)
+    if axes.numel():
+        signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+        components[:, : axes.shape[1]] = centred @ (axes * signs)
+    return components
+
+
+def _table(ids: pd.Index, attributes: Attributes) -> pd.DataFrame:
+    return pd.DataFrame({"id": ids, "features": list(attributes.codes.numpy())})
+
+
+def _attributes(table: pd.DataFrame, names: list[str]) -> Attributes:
+    return Attributes(torch.tensor(np.stack(table["features"].tolist())), tuple(names))

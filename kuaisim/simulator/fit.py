@@ -1,0 +1,52 @@
+"""From a data set to a simulator."""
+
+from kuaisim.data.dataset import Dataset
+from kuaisim.data.split import split_by_days
+from kuaisim.data.world import World
+from kuaisim.determinism import generator, one_thread, seeded
+from kuaisim.errors import InputError
+from kuaisim.simulator import fidelity
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.recurrent import RecurrentModel, RecurrentSettings
+from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.training import OnEpoch, train
+from kuaisim.simulator.truth import TruthModel
+
+
+@one_thread()
+def fit(dataset: Dataset, seed: int = 0, on_epoch: OnEpoch = lambda epoch, loss: None) -> Simulator:
+    """Fit the default response model. Fitting is never handed a test row."""
+    split = split_by_days(dataset)
+    training = dataset.select(split.train)
+    _check_learnable(training)
+    catalogue = Catalogue.from_training(training)
+    with seeded(seed, "fit"):
+        model = RecurrentModel(catalogue, RecurrentSettings())
+        epoch = train(model, dataset.select(~split.test), split.valid[~split.test], on_epoch)
+    report = {
+        "seed": seed,
+        "rows": split.sizes(),
+        "days": {part: dataset.select(mask).date_range() for part, mask in vars(split).items()},
+        "epoch": epoch,
+        **fidelity.on_test_rows(model, dataset, split, catalogue, generator(seed, "test rows")),
+        "drift": fidelity.drift(model, dataset, generator(seed, "drift")),
+    }
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, report)
+
+
+@one_thread()
+def true_simulator(dataset: Dataset, world: World) -> Simulator:
+    """The simulator that a perfect fit to `world`'s synthetic log would be."""
+    catalogue = Catalogue.from_training(dataset.select(split_by_days(dataset).train))
+    model = TruthModel.of(world, catalogue)
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, {})
+
+
+def _check_learnable(training: Dataset) -> None:
+    values = training.rows.feedback[:, training.behaviours.primary_index].unique()
+    if len(values) < 2:
+        raise InputError(
+            f"{training.behaviours.primary} is {int(values)} in every training row of "
+            f"{training.name}, so there is nothing to learn. Give a log of all items shown, "
+            "with and without a response."
+        )

@@ -1,0 +1,60 @@
+"""The interface between the tasks and any model of how users respond."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from kuaisim.data.history import Histories
+from kuaisim.settings import Settings
+from kuaisim.simulator.catalogue import Catalogue
+
+KAPPA = 0.8
+"""By default a request leaves this share of a state's distance from where the episode began."""
+
+State = dict[str, Tensor]
+"""A model's view of B users. Only the model knows what it holds; every tensor's rows are users."""
+
+Noise = Callable[[int], Tensor]
+"""Gives (B, n) uniform numbers that belong to these users and this request."""
+
+
+class ResponseModel(nn.Module, ABC):
+    """How users respond to a slate, and how that changes them.
+
+    A model is rebuilt from the catalogue, its settings and its `state_dict`. No method changes
+    the state that it is given.
+    """
+
+    name: ClassVar[str]
+    settings_type: ClassVar[type[Settings]] = Settings
+
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    @abstractmethod
+    def start(self, histories: Histories) -> State:
+        """The state of each of the catalogue's U users after their logged rows."""
+
+    @abstractmethod
+    def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:
+        """(B, K) items and (B, K, F) uniform numbers -> (B, K, F) float zeros and ones."""
+
+    @abstractmethod
+    def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
+        """Marginal probabilities of the first `behaviours`, which may be cheaper than all F.
+
+        (B, K, behaviours) for (B, K) items, or (B, N, behaviours) for None.
+        """
+
+    @abstractmethod
+    def advance(
+        self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
+    ) -> State:
+        """The state after a request, keeping the share `kappa` of its distance from the start."""
+
+
+def select(state: State, rows: Tensor | slice) -> State:
+    return {name: tensor[rows] for name, tensor in state.items()}

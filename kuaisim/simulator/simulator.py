@@ -1,0 +1,121 @@
+"""A simulator: a catalogue, the users' logged histories and a response model."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.nn.functional import normalize
+
+from kuaisim.bundle import Bundle, Format, local_path
+from kuaisim.data.history import Histories
+from kuaisim.determinism import one_thread, seeded
+from kuaisim.errors import InputError
+from kuaisim.simulator.catalogue import Catalogue, principal_components
+from kuaisim.simulator.registry import MODELS
+from kuaisim.simulator.response import ResponseModel
+
+FORMAT = Format("simulator", version=1, remake="kuaisim fit")
+
+
+class Simulator:
+    """Simulated users. Get one from `load_simulator`, and step it with `make`.
+
+    It is always built from its stored form, so a new one and its reloaded copy are the same.
+    """
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        about = bundle.about
+        self.name: str = about["name"]
+        self.checksum = bundle.checksum
+        self.fit_report: dict[str, Any] = about["fit"]
+        self.catalogue = Catalogue.from_stored(bundle)
+        self.histories = Histories(self.catalogue.n_users, **bundle.tensors("histories"))
+        self.similarity = bundle.tensors("similarity")["vectors"]
+        """(N, 32) unit vectors of the items' content: zero for a catalogue without features."""
+        if about["model"] not in MODELS:
+            raise InputError(f"this kuaisim has no response model {about['model']!r}. Upgrade it.")
+        kind = MODELS[about["model"]]
+        with one_thread(), seeded(0):
+            self.model = kind(self.catalogue, kind.settings_type.parse(about["model_settings"]))
+            self.model.load_state_dict(bundle.tensors("model"))
+            self.model.requires_grad_(False).eval()
+            self.start_states = self.model.start(self.histories)
+
+    @classmethod
+    def assemble(
+        cls,
+        name: str,
+        catalogue: Catalogue,
+        histories: Histories,
+        model: ResponseModel,
+        fit_report: Mapping[str, Any],
+    ) -> Self:
+        about, parts = catalogue.stored()
+        about |= {
+            "name": name,
+            "model": model.name,
+            "model_settings": model.settings.model_dump(),
+            "fit": fit_report,
+        }
+        content = principal_components(catalogue.item_attributes.one_hot())
+        parts |= {
+            "model": model.state_dict(),
+            "similarity": {"vectors": normalize(content)},
+            "histories": {
+                "users": histories.users,
+                "items": histories.items,
+                "feedback": histories.feedback,
+            },
+        }
+        return cls(FORMAT.pack(about, parts))
+
+    @property
+    def n_items(self) -> int:
+        return self.catalogue.n_items
+
+    @property
+    def behaviours(self) -> tuple[str, ...]:
+        """Their names, in the order of a feedback tensor's last dimension."""
+        return self.catalogue.behaviours.names
+
+    @property
+    def item_ids(self) -> NDArray[Any]:
+        """The log's own id of each item index."""
+        return np.asarray(self.catalogue.item_ids)
+
+    @property
+    def user_ids(self) -> NDArray[Any]:
+        """The log's own id of each user index."""
+        return np.asarray(self.catalogue.user_ids)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        FORMAT.write(local_path(path), self._bundle)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Bundle]]:
+        return type(self), (self._bundle,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """It never changes, and Gymnasium and RLlib copy their arguments freely."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Simulator {self.name}: {len(self.user_ids):,} users, {self.n_items:,} items>"
+
+
+SimulatorLike = Simulator | str | os.PathLike[str]
+
+
+def load_simulator(path: str | os.PathLike[str]) -> Simulator:
+    """Open a folder written by `kuaisim fit`, verifying its checksums."""
+    return Simulator(FORMAT.read(local_path(path)))
+
+
+def as_simulator(simulator: SimulatorLike | None) -> Simulator:
+    if isinstance(simulator, Simulator):
+        return simulator
+    if simulator is None:
+        raise InputError("no simulator was given. Set `simulator` to a folder from `kuaisim fit`.")
+    return load_simulator(simulator)

@@ -1,0 +1,49 @@
+"""A synthetic log's ground truth, as a response model."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kuaisim.data.history import Histories
+from kuaisim.data.world import TRAITS, World, true_feedback, true_probabilities
+from kuaisim.settings import Settings
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.response import Noise, ResponseModel, State
+
+
+class TruthModel(ResponseModel):
+    """Users respond exactly as they did while the log was drawn, and never change."""
+
+    name = "truth"
+
+    user_traits: Tensor
+    item_traits: Tensor
+
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        super().__init__(catalogue, settings)
+        self.register_buffer("user_traits", torch.zeros(catalogue.n_users, TRAITS))
+        self.register_buffer("item_traits", torch.zeros(catalogue.n_items, TRAITS))
+
+    @classmethod
+    def of(cls, world: World, catalogue: Catalogue) -> Self:
+        """For the users and items of `world`'s log that passed the filter."""
+        model = cls(catalogue, Settings())
+        model.user_traits = world.user_traits[catalogue.user_ids.tolist()]
+        model.item_traits = world.item_traits[catalogue.item_ids.tolist()]
+        return model
+
+    def start(self, histories: Histories) -> State:
+        return {"traits": self.user_traits}
+
+    def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:
+        return true_feedback(state["traits"], self.item_traits[slates], noise)
+
+    def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
+        items = self.item_traits[None] if slates is None else self.item_traits[slates]
+        return true_probabilities(state["traits"], items)[..., :behaviours]
+
+    def advance(
+        self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
+    ) -> State:
+        return state
