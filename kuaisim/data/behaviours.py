@@ -1,6 +1,7 @@
 """The kinds of feedback that a log records."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -33,10 +34,14 @@ class Behaviours(Settings):
 
 def pack(feedback: Tensor) -> Tensor:
     """(..., F) zeros and ones -> (...) int32 codes, with behaviour f in bit f."""
-    bits = 2.0 ** torch.arange(feedback.shape[-1], device=feedback.device)
-    return (feedback.float() @ bits).int()
+    return (feedback.float() @ _bit_values(feedback.shape[-1], feedback.device)).int()
 
 
 def unpack(codes: Tensor, behaviours: int) -> Tensor:
     """(...) codes -> (..., F) float zeros and ones."""
     return (codes.unsqueeze(-1) >> torch.arange(behaviours, device=codes.device) & 1).float()
+
+
+@cache
+def _bit_values(behaviours: int, device: torch.device) -> Tensor:
+    return 2.0 ** torch.arange(behaviours, device=device)

@@ -1,21 +1,20 @@
 """B simulated users, and what happens when each is shown a slate."""
 
+from functools import partial
 from typing import Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, embedding_bag
 
 from kuaisim.determinism import derive_seed, generator
 from kuaisim.envs import noise
+from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import HISTORY, ITEMS, append, first_observations
 from kuaisim.settings import Settings
 from kuaisim.simulator.response import KAPPA, select
 from kuaisim.simulator.simulator import Simulator
-
-# What a request's key is used for.
-_FEEDBACK, _DRIFT, _POLICY = range(3)
 
 
 class CohortSettings(Settings):
@@ -37,6 +36,9 @@ class Cohort:
         self._simulator, self._settings, self._size = simulator, settings, size
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
+        # Column j of a slate's comparison is barred from row i unless j comes before i.
+        slots = torch.arange(settings.slate_size)
+        self._not_earlier = (torch.arange(-HISTORY, settings.slate_size) >= slots[:, None]).int()
         self.begin(seed=0)
 
     def begin(self, seed: int, lap: int = 0) -> None:
@@ -44,24 +46,26 @@ class Cohort:
         self._order = torch.randperm(
             len(self._first_observations), generator=generator(seed, "users")
         )
-        self._seed_key = torch.tensor(derive_seed(seed, "noise"))
+        self._seed_key = derive_seed(seed, "noise")
         self.episodes = lap * self._size + torch.arange(self._size)
         users = self._users(self.episodes)
         self.observation = self._first_observations[users]
         self.state = select(self._simulator.start_states, users)
-        self._keys = noise.subkeys(self._seed_key, self.episodes)
+        self._keys = noise.episode_keys(self._seed_key, self.episodes)
 
     def replace(self, rows: Tensor) -> None:
         """Move these rows on to their next episodes."""
-        episodes = self.episodes[rows] + self._size
+        episodes = self.episodes.index_select(0, rows) + self._size
         users = self._users(episodes)
         self.episodes = self.episodes.index_copy(0, rows, episodes)
-        self.observation = self.observation.index_copy(0, rows, self._first_observations[users])
+        self.observation = self.observation.index_copy(
+            0, rows, self._first_observations.index_select(0, users)
+        )
         self.state = {
             name: self.state[name].index_copy(0, rows, start.index_select(0, users))
             for name, start in self._simulator.start_states.items()
         }
-        self._keys = self._keys.index_copy(0, rows, noise.subkeys(self._seed_key, episodes))
+        self._keys = self._keys.index_copy(0, rows, noise.episode_keys(self._seed_key, episodes))
 
     def show(self, slates: Tensor) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
@@ -69,21 +73,20 @@ class Cohort:
         luck = self.feedback_noise()
         feedback = model.draw(self.state, slates, luck[..., 1:])
         feedback = feedback * self._noticed(slates, luck[..., 0])[..., None]
-        self.state = model.advance(
-            self.state, slates, feedback, self._settings.kappa, lambda n: self._uniform(_DRIFT, n)
-        )
+        drift = partial(noise.uniform, self._keys, Use.DRIFT)
+        self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
-        self._keys = noise.subkeys(self._keys, -1)
+        self._keys = noise.next_request(self._keys)
         return feedback
 
     def feedback_noise(self) -> Tensor:
         """(B, K, 1 + F) the coming request's numbers: one for similarity, then each behaviour's."""
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
-        return self._uniform(_FEEDBACK, shape[1] * shape[2]).view(shape)
+        return noise.uniform(self._keys, Use.FEEDBACK, shape[1] * shape[2]).view(shape)
 
     def policy_noise(self, count: int) -> Tensor:
         """(B, count) numbers for a random policy, unrelated to the users' own."""
-        return self._uniform(_POLICY, count)
+        return noise.uniform(self._keys, Use.POLICY, count)
 
     def snapshot(self) -> dict[str, object]:
         """Nothing here is ever changed in place, so no copy is needed."""
@@ -94,37 +97,28 @@ class Cohort:
             setattr(self, name, snapshot[name])
 
     def _users(self, episodes: Tensor) -> Tensor:
-        return self._order[episodes % len(self._order)]
-
-    def _uniform(self, purpose: int, count: int) -> Tensor:
-        return noise.uniform(noise.subkeys(self._keys, purpose + 1), count)
+        return self._order.index_select(0, episodes % len(self._order))
 
     def _noticed(self, slates: Tensor, luck: Tensor) -> Tensor:
         """(B, K) false where an item gets no feedback at all."""
         similarity = mean_similarity(slates, self._simulator.similarity)
         noticed = luck >= self._settings.rho * similarity
         if self._settings.repeats == "ignored":
-            noticed &= _is_new(slates, self.observation[:, ITEMS])
+            noticed &= self._is_new(slates.int())
         return noticed
+
+    def _is_new(self, slates: Tensor) -> Tensor:
+        """(B, K) false for an item that is in the visible history or earlier in its slate."""
+        # On a CPU, integer minima vectorise far better than `==` and `any` do.
+        shown = torch.cat([self.observation[:, ITEMS], slates], 1).bitwise_and_(2**31 - 1)
+        return (slates[:, :, None] ^ shown[:, None]).bitwise_or_(self._not_earlier).amin(2) > 0
 
 
 _CHANGING = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
 
 
 def mean_similarity(slates: Tensor, vectors: Tensor) -> Tensor:
-    """(..., K) each item's mean cosine similarity to the others of its slate; zero if alone."""
+    """(B, K) each item's mean cosine similarity to the others of its slate; zero if alone."""
     items = embedding(slates, vectors)
-    others = items.sum(-2, keepdim=True) - items
-    return others.mul_(items).sum(-1) / max(1, slates.shape[-1] - 1)
-
-
-def _is_new(slates: Tensor, history: Tensor) -> Tensor:
-    """(B, K) false for an item that is in the (B, H) history or earlier in its slate."""
-    items = slates.int()
-    # Integer minima vectorise far better on a CPU than `==` and `any` do.
-    in_history = (items[:, :, None] ^ (history[:, None] & _NO_SIGN)).amin(2) == 0
-    in_slate = (items[:, :, None] == items[:, None]).tril_(-1).any(2)
-    return ~(in_history | in_slate)
-
-
-_NO_SIGN = 2**31 - 1
+    others = embedding_bag(slates, vectors, mode="sum")[:, None] - items
+    return others.mul_(items).sum(2).div_(max(1, slates.shape[1] - 1))

@@ -1,32 +1,50 @@
-"""Random numbers that are a pure function of a key and a counter.
+"""Random numbers that are a pure function of the seed, the episode, the request and their use.
 
 A user's luck must not depend on who else is in the cohort or still active, or two policies could
-not be compared in pairs. So there is no stream to consume: each number is a hash, built from
-SplitMix64's constants (Steele, Lea and Flood, 2014) in wrapping int64 arithmetic.
+not be compared in pairs. So nothing is consumed from a stream. Each number has an address, and is
+a hash of it with SplitMix64's constants (Steele, Lea and Flood, 2014), in wrapping int64.
 """
+
+from enum import IntEnum
+from functools import cache
 
 import torch
 from torch import Tensor
 
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-_FIRST = 0xBF58476D1CE4E5B9 - 2**64
-_SECOND = 0x94D049BB133111EB - 2**64
+
+def _int64(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
 
 
-def subkeys(keys: Tensor, counters: Tensor | int) -> Tensor:
-    """An unrelated int64 key for each pair of key and counter."""
-    mixed = torch.add(keys, torch.as_tensor(counters), alpha=_GOLDEN)
-    mixed = _scramble(mixed)
-    return mixed.bitwise_xor_(mixed >> 31)
+_GOLDEN = 0x9E3779B97F4A7C15
+_FIRST, _SECOND = _int64(0xBF58476D1CE4E5B9), _int64(0x94D049BB133111EB)
+# An address has room for 2^16 numbers a use, 8 uses a request and 2^12 requests an episode.
+_USE, _REQUEST, _EPISODE = 2**16 + 1, 2**19 + 9, 2**32 + 1
 
 
-def uniform(keys: Tensor, count: int) -> Tensor:
-    """(B,) keys -> (B, count) floats strictly between 0 and 1. Column i is the same for any count."""
-    counters = torch.arange(1, count + 1, device=keys.device).mul_(_GOLDEN)
-    top_bits = _scramble(keys[:, None] + counters).bitwise_right_shift_(41)
-    return top_bits.float().add_(2**22 + 0.5).div_(2**23)
+class Use(IntEnum):
+    FEEDBACK = 0
+    DRIFT = 1
+    POLICY = 2
 
 
-def _scramble(values: Tensor) -> Tensor:
-    values.bitwise_xor_(values >> 30).mul_(_FIRST)
-    return values.bitwise_xor_(values >> 27).mul_(_SECOND)
+def episode_keys(seed: int, episodes: Tensor) -> Tensor:
+    """(B,) the keys of these episodes' first requests, for a well-mixed `seed`."""
+    return (episodes * _int64(_EPISODE * _GOLDEN)).add_(seed)
+
+
+def next_request(keys: Tensor) -> Tensor:
+    return keys + _int64(_REQUEST * _GOLDEN)
+
+
+def uniform(keys: Tensor, use: Use, count: int) -> Tensor:
+    """(B, count) floats strictly between 0 and 1. Column i is the same for any count."""
+    bits = keys[:, None] + _offsets(use, count, keys.device)
+    bits.bitwise_xor_(bits >> 30).mul_(_FIRST)
+    bits.bitwise_xor_(bits >> 27).mul_(_SECOND)
+    return bits.bitwise_right_shift_(41).float().add_(2**22 + 0.5).mul_(2.0**-23)
+
+
+@cache
+def _offsets(use: Use, count: int, device: torch.device) -> Tensor:
+    return (torch.arange(count, device=device) + use * _USE) * _int64(_GOLDEN)

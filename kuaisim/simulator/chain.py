@@ -38,11 +38,14 @@ class Chain(nn.Module):
 
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         """A behaviour fires where its uniform number is below its conditional probability."""
-        margins = self._logits(scores) - (noise / (1 - noise)).log_()
-        margins = margins.flatten(0, -2).T.contiguous()
-        for cause, offsets in enumerate(self.offsets):
-            margins.addr_(offsets, margins[cause].sign().relu_())
-        return margins.sign_().relu_().T.contiguous().view_as(scores)
+        # With a row for each behaviour, every operation runs along the long dimension.
+        rows = scores.flatten(0, -2).T
+        luck = noise.flatten(0, -2).T.contiguous()
+        margins = (1 - luck).div_(luck).log_().add_(self.bias[:, None])
+        margins.addcmul_(rows, self.scale[:, None])
+        for margin, offsets in zip(margins.unbind(), self.offsets.unbind(), strict=False):
+            margins.addr_(offsets, margin.sign().relu_())
+        return margins.sign_().relu_().T.contiguous().view(scores.shape)
 
     def marginals(self, scores: Tensor) -> Tensor:
         """The exact probabilities of the behaviours, which may be the first few of the F."""

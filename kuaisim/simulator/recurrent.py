@@ -1,11 +1,12 @@
 """The default response model: a user is a set of fading averages of what they did."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, embedding_bag, logsigmoid, silu
+from torch.nn.functional import dropout, embedding, embedding_bag, linear, logsigmoid, silu
 
+from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.settings import Settings
 from kuaisim.simulator.catalogue import Catalogue
@@ -24,6 +25,20 @@ class RecurrentSettings(Settings):
     """D, of item vectors, queries and traces."""
     hidden: int = 64
     dropout: float = 0.25
+
+
+class _Tables(NamedTuple):
+    """What a rollout would otherwise compute again at every request."""
+
+    vectors: Tensor
+    biases: Tensor
+    item_added: Tensor
+    item_gated: Tensor
+    code_added: Tensor
+    """A row for each of the 2^F feedback codes, as in `code_gates`."""
+    code_gates: Tensor
+    log_decay: Tensor
+    prior_mass: Tensor
 
 
 class RecurrentModel(FittedModel):
@@ -45,8 +60,6 @@ class RecurrentModel(FittedModel):
     item_codes: Tensor
     centre: Tensor
     spread: Tensor
-    item_table: Tensor
-    evidence_table: Tensor
 
     def __init__(self, catalogue: Catalogue, settings: RecurrentSettings) -> None:
         super().__init__(catalogue, settings)
@@ -67,7 +80,7 @@ class RecurrentModel(FittedModel):
         self.decay_logits = nn.Parameter(torch.linspace(2, 5, width))
         self.log_prior_mass = nn.Parameter(torch.ones(width))
 
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = settings.dropout
         self.hidden = nn.Linear(width, settings.hidden)
         self.output = nn.Linear(settings.hidden, both, bias=False)
         self.shortcut = nn.Linear(width, both, bias=False)
@@ -81,60 +94,67 @@ class RecurrentModel(FittedModel):
             "item_codes": catalogue.item_attributes.codes,
             "centre": rates,
             "spread": (rates * (1 - rates)).sqrt().clamp_min(0.1),
-            "item_table": torch.empty(0),
-            "evidence_table": torch.empty(0),
         }.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def train(self, mode: bool = True) -> Self:
-        """Leaving training mode fills the per-item tables that a rollout looks up."""
+        """Leaving training mode fills the tables that a rollout looks up."""
         if not mode:
             with torch.no_grad():
-                self.item_table = self._items(torch.arange(len(self.item_own)))
-                self.evidence_table = self.item_evidence(self.item_table)
+                behaviours = len(self.centre)
+                items = self._items(torch.arange(len(self.item_own)))
+                tables = (
+                    *items.split([self.width, behaviours], 1),
+                    *self._item_evidence(items),
+                    *self._feedback_evidence(unpack(torch.arange(2**behaviours), behaviours)),
+                    logsigmoid(self.decay_logits),
+                    self.log_prior_mass.exp(),
+                )
+                self._tables = _Tables(*(table.contiguous() for table in tables))
         return super().train(mode)
 
     def start(self, histories: Histories) -> State:
-        log_decay = logsigmoid(self.decay_logits)
+        tables, ages = self._tables, histories.ages
         traces = torch.zeros(histories.n_users, self.width)
-        ages = histories.ages
         for first in range(0, len(histories), 65_536):  # In parts, to bound the memory.
             part = slice(first, first + 65_536)
             rows = histories.select(part)
-            evidence = self._evidence(self.evidence_table[rows.items], rows.feedback.float())
-            traces.index_add_(0, rows.users, evidence * (log_decay * ages[part, None]).exp())
-        mass = _mass(log_decay, histories.lengths[:, None])
-        means = traces / self._shrinking(mass)
+            evidence = self._summed_evidence(rows.items[:, None], rows.feedback[:, None])
+            traces.index_add_(0, rows.users, evidence * (tables.log_decay * ages[part, None]).exp())
+        mass = _mass(tables.log_decay, histories.lengths[:, None])
+        means = traces / (mass + tables.prior_mass)
         profile = self._profiles(torch.arange(histories.n_users))
         return {"means": means, "mass": mass, "origin": means, "profile": profile}
 
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        size = slates.shape[1]
-        ages = torch.arange(size, -1, -1, device=slates.device)[:, None]
-        fading = (logsigmoid(self.decay_logits) * ages).exp()
-        kept, weights = fading[0], fading[1:]
-        evidence = self._evidence(embedding(slates, self.evidence_table), feedback)
-        traces = state["means"] * self._shrinking(state["mass"]) * kept + (evidence * weights).sum(
-            1
-        )
-        mass = state["mass"] * kept + weights.sum(0)
-        means = state["origin"].lerp(traces / self._shrinking(mass), kappa)
+        """As K logged rows would, except that a slate's items come at once and weigh the same."""
+        tables, size = self._tables, slates.shape[1]
+        kept, added = (tables.log_decay * size).exp_(), _mass(tables.log_decay, size)
+        traces = (state["mass"] + tables.prior_mass).mul_(state["means"]).mul_(kept)
+        traces.addcmul_(self._summed_evidence(slates, feedback), added, value=1 / size)
+        mass = added.addcmul(state["mass"], kept)
+        means = state["origin"].lerp(traces.div_(mass + tables.prior_mass), kappa)
         return {**state, "means": means, "mass": mass}
 
     def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
-        users = self._read(state["means"], state["profile"])[:, None]
-        if slates is not None:
-            return self._match(users, embedding(slates, self.item_table))[..., :behaviours]
-        width, biases = self.width, slice(self.width, self.width + behaviours)
-        scores = (users[..., :width] * self.gates[:behaviours]) @ self.item_table[:, :width].T
-        return scores.mT.add_(self.item_table[:, biases]).add_(users[..., biases])
+        tables = self._tables
+        queries, biases = self._read(state["means"], state["profile"])
+        if slates is None:
+            scores = ((queries[:, None] * self.gates[:behaviours]) @ tables.vectors.T).mT
+            return scores.add_(tables.biases[:, :behaviours]).add_(biases[:, None, :behaviours])
+        matches = embedding(slates, tables.vectors).mul_(queries[:, None]).flatten(0, 1)
+        biases = embedding(slates, tables.biases).add_(biases[:, None]).flatten(0, 1)
+        scores = (self.gates @ matches.T).add_(biases.T)
+        return scores[:behaviours].T.unflatten(0, slates.shape)
 
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         log_decay = logsigmoid(self.decay_logits)
         items, positions = self._items(rows.items), rows.positions[:, None]
-        traces = self._evidence(self.item_evidence(items), rows.feedback.float())
+        item_added, item_gated = self._item_evidence(items)
+        code_added, code_gates = self._feedback_evidence(rows.feedback.float())
+        traces = item_added + code_added + item_gated * code_gates
         # The recurrence as a prefix scan: each pass doubles how far back a row's trace reaches.
         for power in range(int(positions.max()).bit_length()):
             reach = 2**power
@@ -143,8 +163,9 @@ class RecurrentModel(FittedModel):
             )
         last_seen = torch.arange(len(rows)) - rows.positions + past_lengths - 1
         traces = traces.index_select(0, last_seen.clamp_min(0)) * (past_lengths[:, None] > 0)
-        means = traces / self._shrinking(_mass(log_decay, past_lengths[:, None]))
-        return self._match(self._read(means, self._profiles(rows.users)), items)
+        means = traces / (_mass(log_decay, past_lengths[:, None]) + self.log_prior_mass.exp())
+        queries, biases = self._read(means, self._profiles(rows.users))
+        return (queries * items[:, : self.width]) @ self.gates.T + biases + items[:, self.width :]
 
     def log_prior(self) -> Tensor:
         vectors, biases = self.item_own[:, : self.width], self.item_own[:, self.width :]
@@ -161,31 +182,40 @@ class RecurrentModel(FittedModel):
         return features + embedding(items, self.item_own)
 
     def _profiles(self, users: Tensor) -> Tensor:
-        return embedding_bag(self.user_codes[users], self.user_features, mode="sum", padding_idx=0)
-
-    def _evidence(self, item_evidence: Tensor, feedback: Tensor) -> Tensor:
-        """The sum can say "more than this item usually gets"; the product, "for this kind"."""
-        added, gated = item_evidence.chunk(2, -1)
-        surprise = (feedback - self.centre) / self.spread
-        return torch.addcmul(
-            self.feedback_evidence(surprise) + added, self.feedback_gate(surprise), gated
+        """The hidden layer's bias, for each user."""
+        codes = self.user_codes[users]
+        return (
+            embedding_bag(codes, self.user_features, mode="sum", padding_idx=0) + self.hidden.bias
         )
 
-    def _shrinking(self, mass: Tensor) -> Tensor:
-        return mass + self.log_prior_mass.exp()
+    # A row's evidence is item_added + code_added + item_gated * code_gates. The sum can say "more
+    # than this item usually gets", and the product "for this kind of item".
 
-    def _read(self, means: Tensor, profiles: Tensor) -> Tensor:
-        means = self.dropout(means)
-        hidden = self.dropout(silu(self.hidden(means) + profiles))
-        users: Tensor = self.output(hidden) + self.shortcut(means)
-        return users
+    def _item_evidence(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        added, gated = self.item_evidence(items).chunk(2, 1)
+        return added, gated
 
-    def _match(self, users: Tensor, items: Tensor) -> Tensor:
-        width = self.width
-        taste = (users[..., :width] * items[..., :width]) @ self.gates.T
-        return taste + users[..., width:] + items[..., width:]
+    def _feedback_evidence(self, feedback: Tensor) -> tuple[Tensor, Tensor]:
+        surprise = (feedback - self.centre) / self.spread
+        return self.feedback_evidence(surprise), self.feedback_gate(surprise)
+
+    def _summed_evidence(self, slates: Tensor, feedback: Tensor) -> Tensor:
+        tables, codes = self._tables, pack(feedback)
+        total = (
+            embedding(slates, tables.item_gated).mul_(embedding(codes, tables.code_gates)).sum(1)
+        )
+        total += embedding_bag(slates, tables.item_added, mode="sum")
+        return total.add_(embedding_bag(codes, tables.code_added, mode="sum"))
+
+    def _read(self, means: Tensor, profiles: Tensor) -> tuple[Tensor, Tensor]:
+        """Each user's query and biases."""
+        means = dropout(means, self.dropout, self.training)
+        hidden = silu(profiles.addmm(means, self.hidden.weight.T))
+        hidden = dropout(hidden, self.dropout, self.training)
+        users = linear(hidden, self.output.weight).addmm(means, self.shortcut.weight.T)
+        return users[:, : self.width], users[:, self.width :]
 
 
-def _mass(log_decay: Tensor, rows: Tensor) -> Tensor:
+def _mass(log_decay: Tensor, rows: Tensor | int) -> Tensor:
     """1 + decay + ... + decay^(rows - 1)."""
     return (log_decay * rows).expm1() / log_decay.expm1()
