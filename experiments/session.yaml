@@ -1,0 +1,15 @@
+# DDPG against the references, on the session task.
+#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim run experiments/session.yaml
+name: session
+simulator: sims/kuairand
+task: session
+algorithms:
+  random: {}
+  popular: {}
+  best_rate: {}
+  myopic_oracle: {}
+  ddpg: {}
+seeds: [0, 1, 2]
+user_steps: 1_000_000
+evaluation: {every: 100_000, users: 2048}

@@ -1,0 +1,3 @@
+from kuaisim.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The one RLlib path: runners -> memory -> learners -> runners, all in columns."""

@@ -1,0 +1,129 @@
+"""The RLlib Algorithm that trains every kuaisim algorithm."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm as RLlibAlgorithm
+from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_RL_MODULE
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    ENV_RUNNER_SAMPLING_TIMER,
+    LEARNER_RESULTS,
+    LEARNER_UPDATE_TIMER,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+    SYNCH_WORKER_WEIGHTS_TIMER,
+    TIMERS,
+)
+
+from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.memory import memory_for
+from kuaisim.algorithms.rllib.config import ColumnarConfig
+from kuaisim.algorithms.rllib.wire import from_rllib, to_rllib
+
+_PROGRESS = "kuaisim_progress"
+"""The checkpoint component for what RLlib does not save: the memory, the users and generators."""
+
+
+class ColumnarAlgorithm(RLlibAlgorithm):
+    """Sample, update, push the weights. Each phase waits for the last, so a seed repeats exactly."""
+
+    config: Any
+    env_runner_group: Any
+    learner_group: Any
+
+    @classmethod
+    def get_default_config(cls) -> ColumnarConfig:
+        return ColumnarConfig(cls)
+
+    @property
+    def acting(self) -> Algorithm:
+        """The algorithm as the runners have it, with the latest weights."""
+        algorithm: Algorithm = self.env_runner_group.local_env_runner.algorithm
+        return algorithm
+
+    @property
+    def user_steps(self) -> int:
+        return int(
+            self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
+        )
+
+    def setup(self, config: Any) -> None:
+        super().setup(config)
+        recipe = self.config.recipe
+        self._memory = memory_for(recipe.kind, recipe.settings, recipe.seed)
+        self._push_weights()
+
+    def training_step(self) -> None:
+        with self.metrics.log_time((TIMERS, ENV_RUNNER_SAMPLING_TIMER)):
+            results = self._on_samplers(lambda runner: (runner.sample(), runner.get_metrics()))
+            self.metrics.aggregate([metrics for _, metrics in results], key=ENV_RUNNER_RESULTS)
+            for (batch,), _ in results:
+                self._memory.add(from_rllib(batch))
+
+        lesson = self._memory.lesson(len(self.learner_group) or 1)
+        if lesson is None:
+            return
+        with self.metrics.log_time((TIMERS, LEARNER_UPDATE_TIMER)):
+            shards = [to_rllib(shard) for shard in lesson.shards]
+            data = {"batches": shards} if self.learner_group.is_remote else {"batch": shards[0]}
+            results = self.learner_group.update(**data, updates=lesson.updates)
+            self.metrics.aggregate(results, key=LEARNER_RESULTS)
+        with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
+            self._push_weights()
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        restored = super().restore_env_runners(env_runner_group)
+        if restored:
+            life = self.user_steps + 1
+            env_runner_group.foreach_env_runner(
+                lambda runner: runner.begin_life(life),
+                remote_worker_ids=restored,
+                local_env_runner=False,
+            )
+        return restored
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> Any:
+        state = super().get_state(components, not_components=not_components, **kwargs)
+        if self._check_component(_PROGRESS, components, not_components):
+            runners = self._on_samplers(lambda r: (r.worker_index, r.collector.snapshot()))
+            learners = self.learner_group.foreach_learner(
+                lambda it: it.algorithm.generator.get_state()
+            )
+            state[_PROGRESS] = {
+                "memory": copy.deepcopy(self._memory),
+                "runners": dict(runners),
+                "learners": [result.get() for result in learners],
+            }
+        return state
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        if _PROGRESS in state:
+            progress = state[_PROGRESS]
+            self._memory = copy.deepcopy(progress["memory"])
+            self._on_samplers(partial(_restore_runner, progress["runners"]))
+            self.learner_group.foreach_learner(partial(_restore_learner, progress["learners"]))
+        self._push_weights()
+
+    def _on_samplers(self, function: Any) -> list[Any]:
+        remote = self.config.num_env_runners > 0
+        return list(self.env_runner_group.foreach_env_runner(function, local_env_runner=not remote))
+
+    def _push_weights(self) -> None:
+        """Blocking, because `sync_weights` drops an update while another is in flight."""
+        component = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
+        state = self.learner_group.get_state(component, inference_only=True)[COMPONENT_LEARNER]
+        weights = {COMPONENT_RL_MODULE: state[COMPONENT_RL_MODULE]}
+        self.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(weights))
+
+
+def _restore_runner(snapshots: dict[int, Any], runner: Any) -> None:
+    if runner.worker_index in snapshots:
+        runner.collector.restore(snapshots[runner.worker_index])
+
+
+def _restore_learner(generators: list[Any], learner: Any) -> None:
+    learner.algorithm.generator.set_state(generators[learner.rank])

@@ -1,0 +1,64 @@
+"""The AlgorithmConfig of the fast path."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
+from kuaisim.algorithms.rllib.learner import ColumnarLearner
+from kuaisim.algorithms.rllib.module import AlgorithmModule, Recipe
+from kuaisim.algorithms.rllib.runner import ColumnarRunner
+from kuaisim.envs.registry import task_named
+from kuaisim.envs.rllib import register_rllib
+from kuaisim.simulator.simulator import Simulator
+
+
+class ColumnarConfig(AlgorithmConfig):
+    """RLlib's own `seed` stays unset: it would make every torch kernel in the process slower."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class=algo_class)
+        self.recipe: Recipe | None = None
+        self.env_runner_cls = ColumnarRunner
+        self.num_env_runners = 0
+        # There are no connector states to exchange, and weights are pushed in `training_step`.
+        self.merge_env_runner_states = self.broadcast_env_runner_states = False
+        self._dont_auto_sync_env_runner_states = True
+
+    def problem(
+        self,
+        kind: type[Algorithm],
+        settings: AlgorithmSettings,
+        simulator: Simulator,
+        task: str,
+        env: Mapping[str, Any],
+        seed: int,
+    ) -> Self:
+        """Train this algorithm on the task's registered multi-agent env."""
+        register_rllib()
+        slate_size = task_named(task).settings_type.parse(env).slate_size
+        self.recipe = Recipe(kind, settings, Problem(simulator.catalogue, slate_size), seed)
+        cohort = {"users": settings.users, "action": kind.action_kind, "observation": "ids"}
+        self.environment(
+            task_named(task).env_id, env_config={"simulator": simulator, **cohort, **env}
+        )
+        return self
+
+    def workers(self, env_runners: int, learners: int, gpus_per_learner: float) -> Self:
+        """Zero runners or learners means one, inside the Algorithm's own process."""
+        self.env_runners(num_env_runners=env_runners)
+        self.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
+        # Sampling and learning take turns, so the Algorithm's process can borrow a waiting core.
+        if env_runners or (learners and not gpus_per_learner):
+            self.resources(num_cpus_for_main_process=0)
+            if not learners:
+                self.learners(num_cpus_per_learner=0)
+        return self
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(module_class=AlgorithmModule, model_config={"recipe": self.recipe})
+
+    def get_default_learner_class(self) -> type[ColumnarLearner]:
+        return ColumnarLearner

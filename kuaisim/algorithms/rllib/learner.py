@@ -1,0 +1,84 @@
+"""A Learner that takes many of an algorithm's own updates in one call."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from torch import distributed
+from torch.nn.utils import parameters_to_vector
+
+from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.batch import Batch, split
+
+REPORTED = "reported"
+"""The key, in a learner's results, of the numbers that `Algorithm.update` returned."""
+
+
+class ColumnarLearner(TorchLearner):
+    """RLlib's per-step hooks would cost more than the updates, so the loop is inside `_update`."""
+
+    @property
+    def algorithm(self) -> Algorithm:
+        algorithm: Algorithm = self.module[DEFAULT_MODULE_ID].algorithm
+        return algorithm
+
+    @property
+    def rank(self) -> int:
+        return distributed.get_rank() if self.config.num_learners > 1 else 0
+
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        self.algorithm.for_learning(config.recipe.seed, self.rank)
+        for name, optimizer in self.algorithm.optimizers.items():
+            self.register_optimizer(
+                module_id=module_id,
+                optimizer_name=name,
+                optimizer=optimizer,
+                params=_parameters(optimizer),
+            )
+
+    def update(self, *args: Any, updates: int = 1, **kwargs: Any) -> Any:
+        """Cut the batch into `updates` parts, and learn from each in turn."""
+        self._updates = updates
+        return super().update(*args, **kwargs)
+
+    def _update(self, batch: dict[str, Any]) -> tuple[Any, Any, Any]:
+        totals: dict[str, float] = defaultdict(float)
+        for columns in split(batch[DEFAULT_MODULE_ID], self._updates):
+            for name, value in self.algorithm.update(Batch.of(columns)).items():
+                totals[name] += value
+        for name, total in totals.items():
+            if not math.isfinite(total):
+                raise FloatingPointError(
+                    f"training diverged: {name} is {total}. Lower the learning rates."
+                )
+            self.metrics.log_value((REPORTED, name), total / self._updates, reduce="mean")
+        return {}, {}, {}
+
+    def _make_modules_ddp_if_necessary(self) -> None:
+        """Keep learners identical without RLlib's DDP wrapper, which only sees a `forward`."""
+        if self.config.num_learners > 1:
+            for tensor in self.algorithm.state_dict().values():
+                distributed.broadcast(tensor, src=0)
+            for optimizer in self.algorithm.optimizers.values():
+                optimizer.register_step_pre_hook(_average_gradients)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _average_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    parameters = _parameters(optimizer)
+    # A shard may leave a parameter unused, and every learner must still send the same length.
+    flat = parameters_to_vector(
+        torch.zeros_like(p) if p.grad is None else p.grad for p in parameters
+    )
+    distributed.all_reduce(flat)
+    flat /= distributed.get_world_size()
+    for parameter, mean in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.grad = mean.view_as(parameter)

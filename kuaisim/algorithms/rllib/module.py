@@ -1,0 +1,38 @@
+"""An algorithm as an RLModule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
+from ray.rllib.core.rl_module.torch import TorchRLModule
+
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What each runner and learner needs to build the same algorithm."""
+
+    kind: type[Algorithm]
+    settings: AlgorithmSettings
+    problem: Problem
+    seed: int
+
+    def __deepcopy__(self, memo: object) -> "Recipe":
+        """It never changes, and RLlib copies its config freely."""
+        return self
+
+
+class AlgorithmModule(TorchRLModule, InferenceOnlyAPI):
+    def setup(self) -> None:
+        recipe: Recipe = self.model_config["recipe"]
+        self.algorithm = recipe.kind.build(recipe.settings, recipe.problem, recipe.seed)
+        if self.inference_only:
+            self.algorithm.for_acting()
+
+    def get_non_inference_attributes(self) -> list[str]:
+        return [f"algorithm.{name}" for name in self.algorithm.learning_only]
+
+    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        return {Columns.ACTIONS: self.algorithm.act(batch[Columns.OBS]).action}

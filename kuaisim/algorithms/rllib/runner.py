@@ -1,0 +1,95 @@
+"""An EnvRunner that steps a whole cohort as tensors and returns columns, not episodes."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import ray
+from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SPACES
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.utils.checkpoints import Checkpointable
+from ray.rllib.utils.metrics import (
+    NUM_ENV_STEPS_SAMPLED,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+    NUM_EPISODES,
+)
+
+from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.rllib.module import Recipe
+from kuaisim.algorithms.rllib.wire import to_rllib
+from kuaisim.determinism import derive_seed
+from kuaisim.envs.rllib import CohortEnv
+
+
+class ColumnarRunner(EnvRunner, Checkpointable):
+    """RLlib's env steps are user-steps here."""
+
+    def __init__(
+        self, *, config: Any, env_creator: Callable[[EnvContext], CohortEnv], **kwargs: Any
+    ) -> None:
+        super().__init__(config=config, **kwargs)
+        self._env_creator = env_creator
+        self._recipe: Recipe = config.recipe
+        self._cohort = env_creator(EnvContext(config.env_config, self.worker_index or 0))
+        self._life = 0
+        spec = self.config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
+        self.module = spec.build()
+
+    @property
+    def algorithm(self) -> Algorithm:
+        algorithm: Algorithm = self.module[DEFAULT_MODULE_ID].algorithm
+        return algorithm
+
+    @cached_property
+    def collector(self) -> Collector:
+        # The local runner has the first remote one's seed: only one of the two ever samples.
+        seed = derive_seed(self._recipe.seed, "runner", self.worker_index or 1, self._life)
+        return Collector(self._cohort.batched(seed), self.algorithm, seed)
+
+    def begin_life(self, life: int) -> None:
+        """Make a restarted runner meet new users, rather than replay its first."""
+        self._life = life
+        vars(self).pop("collector", None)
+
+    def sample(self, **kwargs: Any) -> list[MultiAgentBatch]:
+        collector, steps = self.collector, self._recipe.settings.steps_per_sync
+        episodes = collector.episodes
+        batch = to_rllib(collector.collect(steps))
+        user_steps = steps * collector.env.users
+        self.metrics.log_value(NUM_ENV_STEPS_SAMPLED, user_steps, reduce="sum")
+        self.metrics.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, user_steps, reduce="lifetime_sum")
+        self.metrics.log_value(NUM_EPISODES, collector.episodes - episodes, reduce="sum")
+        return [batch]
+
+    def get_spaces(self) -> dict[str, Any]:
+        agent = self._cohort.possible_agents[0]
+        spaces = self._cohort.get_observation_space(agent), self._cohort.get_action_space(agent)
+        return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
+
+    def assert_healthy(self) -> None:
+        assert self.module is not None
+
+    def get_metrics(self) -> Any:
+        return self.metrics.reduce()
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> Any:
+        """Weights only, because RLlib copies this state to other runners."""
+        if self._check_component(COMPONENT_RL_MODULE, components, not_components):
+            return {COMPONENT_RL_MODULE: self.module.get_state()}
+        return {}
+
+    def set_state(self, state: Any) -> None:
+        if COMPONENT_RL_MODULE in state:
+            weights = state[COMPONENT_RL_MODULE]
+            self.module.set_state(
+                ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights
+            )
+
+    def get_ctor_args_and_kwargs(self) -> tuple[tuple[()], dict[str, Any]]:
+        return (), {"config": self.config, "env_creator": self._env_creator}

@@ -1,0 +1,42 @@
+"""The `kuaisim` command."""
+
+import sys
+
+import typer
+
+from kuaisim.cli import data, experiments, policies
+from kuaisim.errors import InputError
+
+app = typer.Typer(
+    help="Simulated users, fitted to real logs, for reinforcement learning in recommendation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    experiments.demo,
+    data.inspect,
+    data.fit,
+    experiments.run,
+    policies.evaluate,
+    experiments.ui,
+    policies.bench,
+    data.synthesize,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    """Exit with 2 and one message on bad input."""
+    try:
+        app(prog_name="kuaisim")
+    except InputError as error:
+        _refuse(str(error))
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        _refuse(f"cannot use {error.filename}: {error.strerror}. Give another path.")
+
+
+def _refuse(message: str) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(2)

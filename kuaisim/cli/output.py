@@ -1,0 +1,53 @@
+"""Results go to standard output, as tables or as one JSON document. All else goes to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+# Markup is off, so that a user's `[label]` or `:name:` is shown as typed.
+notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def quiet_stdout() -> redirect_stdout[Any]:
+    """For libraries that print."""
+    return redirect_stdout(sys.stderr)
+
+
+def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[RenderableType]) -> None:
+    if as_json:
+        print(json.dumps(document, indent=2, allow_nan=False))
+        return
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """The first column is names, and the others are figures."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for place, header in enumerate(headers):
+        result.add_column(header, justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*row)
+    return result
+
+
+def number(value: float | None, form: str = ".4f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def interval(estimate: Mapping[str, Any], form: str = ".3f") -> str:
+    """`mean ± half`, or the mean alone where there is no interval."""
+    half = (estimate["high"] - estimate["low"]) / 2
+    return format(estimate["mean"], form) + (f" ± {half:{form.lstrip('+')}}" if half else "")

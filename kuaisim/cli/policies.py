@@ -1,0 +1,66 @@
+"""Commands on a simulator: evaluate and bench."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kuaisim.cli.output import Json, interval, notes, quiet_stdout, show, table
+
+SimulatorOption = Annotated[str, typer.Option(help="A folder written by `kuaisim fit`.")]
+
+
+def evaluate(
+    policy: Annotated[
+        str,
+        typer.Argument(
+            help="A saved policy's folder, or random, popular, best_rate or myopic_oracle."
+        ),
+    ],
+    simulator: SimulatorOption,
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...", help="Env settings.")
+    ] = None,
+    task: str = "session",
+    users: Annotated[int | None, typer.Option(help="As in the policy's run, or 2048.")] = None,
+    seed: Annotated[int | None, typer.Option(help="As in the policy's run, or 0.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A Parquet file for each user's totals.")] = None,
+    json: Json = False,
+) -> None:
+    """Score a policy on whole episodes, with 95% intervals over users."""
+    from kuaisim.algorithms.evaluation import evaluate
+    from kuaisim.platform.experiment_file import env_overrides
+
+    env = env_overrides(task, settings or [])
+    result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
+    if out is not None:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(result.per_user.to_parquet())
+    used = result.conditions
+    given = ", ".join(f"{key}={value}" for key, value in used["env"].items() if value is not None)
+    rows = ([name, interval(estimate, ".4f")] for name, estimate in result.metrics.items())
+    heading = f"{policy} on {task}: {used['users']:,} users, seed {used['seed']}\n{given}"
+    document = {"policy": policy, "task": task, **used, "metrics": result.metrics}
+    show(document, json, [heading, table(["metric", "mean ± 95%"], rows)])
+
+
+def bench(
+    simulator: SimulatorOption,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="CPU time for each figure.")] = 5,
+    json: Json = False,
+) -> None:
+    """Measure the speed of the env and of training, on one thread. Use a quiet machine."""
+    from kuaisim.simulator.simulator import load_simulator
+
+    loaded = load_simulator(simulator)
+    notes.print("Timing a matrix product, the env, then DDPG through RLlib")
+    with quiet_stdout():
+        from kuaisim.platform.bench import bench
+
+        speeds = bench(loaded, seconds)
+    rows = [
+        ["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"],
+        ["session env, 256 users", f"{speeds['env_steps_per_s']:,.0f}", "user-steps"],
+        ["DDPG, 32 users, 128 rows a step", f"{speeds['train_steps_per_s']:,.0f}", "user-steps"],
+    ]
+    show(speeds, json, [table(["work", "per CPU-second", ""], rows)])

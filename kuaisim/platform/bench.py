@@ -1,0 +1,80 @@
+"""Speed, in user-steps per CPU-second of one thread."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
+from kuaisim.determinism import generator, one_thread
+from kuaisim.envs.registry import make
+from kuaisim.platform import cluster
+from kuaisim.simulator.simulator import Simulator
+
+_ROUNDS = 5
+_PAPER = DDPGSettings(users=32, batch_size=128, updates_per_step=1, warmup=0)
+
+
+@one_thread()
+def bench(simulator: Simulator, seconds: float) -> dict[str, float]:
+    """Each figure is the median of five rounds that together take `seconds` of CPU time."""
+    return {
+        "sgemm_gflops": _rate(_matrix_product(), seconds / 2),
+        "env_steps_per_s": _rate(_env_step(simulator), seconds),
+        "train_steps_per_s": _training_rate(simulator, seconds),
+    }
+
+
+def _matrix_product() -> Callable[[], float]:
+    """A yardstick for the machine: 1024 x 1024 in float32."""
+    left, right = torch.rand(2, 1024, 1024, generator=generator(0))
+    product = torch.empty_like(left)
+
+    def work() -> float:
+        torch.mm(left, right, out=product)
+        return 2 * 1024**3 / 1e9
+
+    return work
+
+
+def _env_step(simulator: Simulator) -> Callable[[], float]:
+    """256 users, with the drawing of random slates and the refills included."""
+    env, randomness = make("session", simulator, users=256), generator(0)
+    env.reset()
+    shape = (env.users, env.settings.slate_size)
+
+    def work() -> float:
+        env.step(torch.randint(simulator.n_items, shape, generator=randomness))
+        return env.users
+
+    return work
+
+
+def _training_rate(simulator: Simulator, seconds: float) -> float:
+    """DDPG through `Algorithm.train`, at the paper's ratio: 32 users and 128 rows a step."""
+    with cluster.connected():
+        config = ColumnarAlgorithm.get_default_config()
+        rllib = ColumnarAlgorithm(config.problem(DDPG, _PAPER, simulator, "session", {}, seed=0))
+
+        def work() -> float:
+            before = rllib.user_steps
+            rllib.train()
+            return rllib.user_steps - before
+
+        try:
+            return _rate(work, seconds)
+        finally:
+            rllib.stop()
+
+
+def _rate(work: Callable[[], float], seconds: float) -> float:
+    """After one more round to warm up. CPU time is that of every thread in this process."""
+    rates = []
+    for _ in range(1 + _ROUNDS):
+        start, done = time.process_time(), 0.0
+        while not done or time.process_time() - start < seconds / _ROUNDS:
+            done += work()
+        rates.append(done / (time.process_time() - start))
+    return statistics.median(rates[1:])

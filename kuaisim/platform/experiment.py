@@ -1,0 +1,115 @@
+"""What an experiment file may say."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from kuaisim.algorithms.evaluation import EvaluationSettings
+from kuaisim.algorithms.references import REFERENCES
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.envs.registry import task_named
+from kuaisim.errors import InputError, unknown
+from kuaisim.settings import Seed, Settings
+
+MAX_CURVE_POINTS = 1000
+
+
+class Schedule(EvaluationSettings):
+    every: int = Field(100_000, ge=1)
+    """User-steps between the points of the learning curve."""
+
+
+class Resources(Settings):
+    """Of one trial. Zero runners or learners means one, inside the trial's own process."""
+
+    env_runners: int = Field(0, ge=0, le=10_000)
+    learners: int = Field(0, ge=0, le=10_000)
+    gpus_per_learner: float | Literal["auto"] = "auto"
+
+    @field_validator("gpus_per_learner", mode="plain")
+    @classmethod
+    def _share_or_whole(cls, value: object) -> object:
+        if value == "auto" or (
+            isinstance(value, int | float) and value >= 0 and (value < 1 or value % 1 == 0)
+        ):
+            return value
+        raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
+
+
+class Entry(NamedTuple):
+    """One line under `algorithms`, with its defaults filled in."""
+
+    algorithm: str
+    settings: dict[str, Any]
+
+
+class Experiment(Settings):
+    name: str
+    simulator: str | None = None
+    data: str | None = None
+    """In place of `simulator`: a log, which is fitted once and kept in `storage`."""
+    task: str
+    env: dict[str, Any] | None = None
+    algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
+    """The key is a label, and also the algorithm unless `algorithm` names one."""
+    seeds: list[Seed] = Field([0], min_length=1, max_length=1000)
+    user_steps: int = Field(1_000_000, ge=1)
+    evaluation: Schedule = Schedule()
+    resources: Resources = Resources()
+    storage: str = "runs"
+    tracking: str | None = None
+
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        return task_named(self.task).settings_type.parse(self.env, "env").model_dump()
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return {label: self._entry(label, given or {}) for label, given in self.algorithms.items()}
+
+    def _entry(self, label: str, given: dict[str, Any]) -> Entry:
+        name = str(given.get("algorithm", label))
+        known = [*REFERENCES, *(key for key, kind in ALGORITHMS.items() if self.task in kind.tasks)]
+        if name not in known:
+            raise InputError(f"algorithms.{label}: {unknown('algorithm', name, known)}")
+        kind = ALGORITHMS[name].settings_type if name in ALGORITHMS else Settings
+        settings = {key: value for key, value in given.items() if key != "algorithm"}
+        return Entry(name, kind.parse(settings, f"algorithms.{label}").model_dump())
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, name: str) -> str:
+        if (
+            not (0 < len(name.encode()) <= 200 and name.isprintable())
+            or name[0] in ". "
+            or set(name) & set("/\\")
+        ):
+            raise InputError(
+                f"{name!r} cannot name a folder. Use up to 200 characters, with no slash, "
+                "and start with neither a dot nor a space."
+            )
+        return name
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise InputError(
+                f"{seeds} repeats a seed, which would narrow the intervals. Remove it."
+            )
+        return seeds
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.simulator) == bool(self.data):
+            raise InputError(
+                "give either `simulator` (a folder from `kuaisim fit`) or `data` (a log), "
+                "in the file or as simulator=PATH after it."
+            )
+        if self.user_steps > MAX_CURVE_POINTS * self.evaluation.every:
+            raise InputError(
+                f"evaluation.every: that makes over {MAX_CURVE_POINTS} evaluations a run. "
+                f"Raise it to at least {-(-self.user_steps // MAX_CURVE_POINTS)}."
+            )
+        _ = self.env_settings, self.entries
+        return self
