@@ -22,6 +22,7 @@ _BOOTSTRAP = "ray_bootstrap_config.yaml"
 @contextmanager
 def connected() -> Iterator[None]:
     """Use the Ray that is there. Otherwise start one that lasts as long as the block."""
+    logging.getLogger("ray.rllib.algorithms.algorithm_config").setLevel(logging.ERROR)
     if ray.is_initialized():
         yield
     elif _cluster_is_there():

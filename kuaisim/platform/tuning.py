@@ -1,6 +1,7 @@
 """Running jobs as Tune trials, and passing what they report to MLflow and to the user."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 from ray import tune
@@ -10,6 +11,13 @@ from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import Point
 from kuaisim.platform.tracking import Tracker
 from kuaisim.platform.trial import Job, Trial
+
+
+_TUNE_VARIABLES = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # The newer output prints tables even at verbose=0.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Or Ctrl-C becomes a normal return.
+}
 
 
 class Watcher(Protocol):
@@ -29,7 +37,7 @@ def run_jobs(
         Trial,
         param_space={"job": tune.grid_search(list(jobs))},
         tune_config=tune.TuneConfig(
-            reuse_actors=True, trial_name_creator=_trial_id, trial_dirname_creator=_trial_id
+            reuse_actors=True, trial_dirname_creator=attrgetter("trial_id")
         ),
         run_config=tune.RunConfig(
             storage_path=folder,
@@ -39,17 +47,12 @@ def run_jobs(
         ),
     )
     try:
-        # Left to itself, Tune turns Ctrl-C into a normal return.
-        with environment(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="1"):
+        with environment(**_TUNE_VARIABLES):
             tuner.fit()
     finally:
         for run_id in relay.open_runs.values():
             tracker.abandon(run_id, error=None)
     return relay.failures
-
-
-def _trial_id(trial: Any) -> str:
-    return str(trial.config["job"].spec.id)
 
 
 class _Relay(tune.Callback):
@@ -75,9 +78,10 @@ class _Relay(tune.Callback):
         del self.open_runs[job.spec.id]
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        spec, error = trial.config["job"].spec, str(trial.get_error())
-        self.failures[spec.id] = error.strip().splitlines()[-1]
-        self._tracker.abandon(self._run(spec), error)
+        spec, error = trial.config["job"].spec, trial.get_error()
+        cause = getattr(error, "cause", error)  # Ray wraps what the trial raised.
+        self.failures[spec.id] = f"{type(cause).__name__}: {cause}".splitlines()[0]
+        self._tracker.abandon(self._run(spec), str(error))
         del self.open_runs[spec.id]
 
     def _run(self, spec: TrialSpec) -> str:

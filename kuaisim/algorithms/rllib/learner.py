@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -56,6 +56,9 @@ class ColumnarLearner(TorchLearner):
                 )
             self.metrics.log_value((REPORTED, name), total / self._updates, reduce="mean")
         return {}, {}, {}
+
+    def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("an algorithm's losses are inside its own `update`")
 
     def _make_modules_ddp_if_necessary(self) -> None:
         """Keep learners identical without RLlib's DDP wrapper, which only sees a `forward`."""
