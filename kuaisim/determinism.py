@@ -25,7 +25,7 @@ def generator(seed: int, *purpose: str | int) -> torch.Generator:
 
 @contextmanager
 def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
-    """Seed what can only use torch's global generator (layers' initial weights), then put it back."""
+    """Seed torch's global generator, which initial weights and dropout use, then put it back."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, *purpose))
         yield

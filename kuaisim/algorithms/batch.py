@@ -24,7 +24,7 @@ class Batch:
     reward: Tensor
     immediate_reward: Tensor
     discount: Tensor
-    """(R,) the weight of the next observation's value: zero after a termination, not a truncation."""
+    """(R,) the weight of the next state's value: zero after a termination, not a truncation."""
     next_observation: Tensor
     terminated: Tensor
     truncated: Tensor

@@ -12,7 +12,7 @@ from kuaisim.envs.task import TaskEnv
 
 
 class Collector:
-    """Gives rows grouped by user and in order of time, in the units that the algorithm learns from."""
+    """Gives rows by user and then by time, in the units that the algorithm learns from."""
 
     def __init__(self, env: TaskEnv, algorithm: Algorithm, seed: int) -> None:
         self.env, self._algorithm = env, algorithm

@@ -13,7 +13,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.bundle import Bundle, Format, local_path
 from kuaisim.data.history import Histories
 from kuaisim.envs.actions import ACTIONS
-from kuaisim.envs.observation import NOTHING, USER, first_observations
+from kuaisim.envs.observation import USER, first_observations
 from kuaisim.errors import InputError
 from kuaisim.simulator.catalogue import Catalogue
 
@@ -75,8 +75,8 @@ class Policy:
         and a user outside it is served from the history alone.
         """
         observation = first_observations(self._history(history))
-        user = _as_text(pd.Series([user_id])).iloc[0]
-        observation[0, USER] = self._users.get_loc(user) if user in self._users else NOTHING
+        # An unknown id gets -1, which is also the observation's mark for an unknown user.
+        observation[0, USER] = int(self._users.get_indexer(_as_text(pd.Series([user_id])))[0])
         slate = self._actions.slates(self.act(observation), observation)[0]
         return list(self.catalogue.item_ids[slate.numpy()].tolist())
 
@@ -92,10 +92,9 @@ class Policy:
         labels = history.reindex(columns=list(behaviours.names), fill_value=0)
         for name, column in labels.items():
             if len(wrong := column[~column.isin([0, 1, False, True])]):
-                raise InputError(
-                    f"history, row {wrong.index[0]}: {name} is {wrong.tolist()[0]!r}. It must be 0 or 1."
-                )
-        items = torch.tensor(self._items.get_indexer(pd.Index(_as_text(history["item_id"]))))
+                row, value = wrong.index[0], wrong.tolist()[0]
+                raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
+        items = torch.tensor(self._items.get_indexer(_as_text(history["item_id"])))
         rows = Histories(1, torch.zeros_like(items), items, torch.tensor(labels.to_numpy(bool)))
         return rows.select(items >= 0)
 
@@ -105,6 +104,6 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     return Policy(FORMAT.read(local_path(path)))
 
 
-def _as_text(ids: pd.Series) -> pd.Series:
+def _as_text(ids: pd.Series) -> pd.Index:
     """pandas turns whole numbers into floats at the first chance, and 7.0 is still id 7."""
-    return ids.convert_dtypes().astype(str)
+    return pd.Index(ids.convert_dtypes().astype(str))

@@ -80,7 +80,7 @@ def _inspection(summary: Mapping[str, Any], least: int) -> Iterator[RenderableTy
         ["", *counts], ([name, *(f"{of[c]:,}" for c in counts)] for name, of in stages.items())
     )
     yield f"{summary['sessions']:,} sessions (a user's rows of one date)."
-    yield f"{summary['duplicate_rows']:,} of the rows read are exact duplicates; they count as rows."
+    yield f"{summary['duplicate_rows']:,} of the rows read are exact duplicates, and are kept."
     if any((bare := summary["without_features"]).values()):
         yield f"{bare['users']:,} users and {bare['items']:,} items have no row of features."
     if gaps := list(summary["return_gaps"].items())[:3]:

@@ -1,4 +1,4 @@
-"""Results go to standard output, as tables or as one JSON document. All else goes to standard error."""
+"""Results go to standard output and all else to standard error."""
 
 import json
 import sys

@@ -52,7 +52,7 @@ class Dataset:
         )
 
     def past_lengths(self) -> Tensor:
-        """(R,) how many of the user's rows have an earlier timestamp: all that a prediction sees."""
+        """(R,) how many of the user's rows have an earlier timestamp: all a prediction sees."""
         positions = self.rows.positions
         first_of_its_time = (positions == 0) | (self.times != self.times.roll(1))
         index = torch.arange(len(positions))

@@ -23,7 +23,7 @@ class Actions(ABC):
     def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         if slate_size > catalogue.n_items:
             raise InputError(
-                f"slate_size is {slate_size}, and there are only {catalogue.n_items} items. Lower it."
+                f"slate_size is {slate_size}, with only {catalogue.n_items} items. Lower it."
             )
         self.slate_size = slate_size
 
@@ -39,7 +39,7 @@ class Actions(ABC):
         if tensor.shape != expected:
             raise InputError(
                 f"the action has shape {tuple(tensor.shape)}, and action={self.kind!r} takes "
-                f"{expected}: a row for each user. Reshape it, or make the env with another `action`."
+                f"{expected}, a row for each user. Reshape it, or choose another `action`."
             )
         return self._slates(tensor, observation)
 

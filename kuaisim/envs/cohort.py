@@ -22,7 +22,7 @@ class CohortSettings(Settings):
 
     slate_size: int = Field(6, ge=1, le=HISTORY)
     rho: float = Field(0.2, ge=0, le=1)
-    """An item is passed over with probability rho x its mean similarity to the rest of the slate."""
+    """An item is passed over with probability rho x its mean similarity to the others."""
     kappa: float = Field(KAPPA, ge=0, le=1)
     """The share of a user's distance from their starting state that outlasts a request."""
     repeats: Literal["ignored", "allowed"] = "ignored"

@@ -41,7 +41,7 @@ def paired_ratios(
 
 
 def _linearised(tops: ArrayLike, bottoms: ArrayLike) -> NDArray[np.float64]:
-    """The delta method: values, one a user, whose mean is the ratio and whose spread is its error."""
+    """The delta method: a value for each user, with the ratio's mean and standard error."""
     top, bottom = np.asarray(tops, float), np.asarray(bottoms, float)
     overall = top.sum() / bottom.sum()
     return np.asarray(overall + (top - overall * bottom) / bottom.mean())

@@ -42,7 +42,7 @@ def _padding(n_items: int) -> int:
 
 
 def _top(scores: Tensor, observation: Tensor, size: int, n_items: int) -> Tensor:
-    """Exact, and several times faster than `topk`: the K best lie in the K blocks of highest maximum.
+    """Exact, and faster than `topk`: the K best lie in the K blocks of highest maximum.
 
     Overwrites the padded `scores`.
     """

@@ -26,7 +26,7 @@ class CohortEnv(MultiAgentEnv):
     """
 
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         settings = {"simulator": None, "users": 64, **config}
         if "seed" in settings:  # Or every runner would meet the same users.
             place = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
@@ -50,7 +50,7 @@ class CohortEnv(MultiAgentEnv):
             autoreset=True,
         )
 
-    def reset(  # type: ignore[override]
+    def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
         super().reset(seed=seed)

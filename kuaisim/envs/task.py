@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from pydantic import Field
+from pydantic import field_validator
 from torch import Tensor
 
 from kuaisim.envs.actions import ACTIONS
@@ -22,8 +22,17 @@ MAX_REQUESTS = 100
 
 
 class TaskSettings(CohortSettings):
-    reward_weights: dict[str, float] | None = Field(None, min_length=1)
+    reward_weights: dict[str, float] | None = None
     """Each behaviour's weight in an item's reward; zero if not named. The task has a default."""
+
+    @field_validator("reward_weights")
+    @classmethod
+    def _some_reward(cls, weights: dict[str, float] | None) -> dict[str, float] | None:
+        if weights is not None and not 1e-6 <= max(map(abs, weights.values()), default=0) <= 1e6:
+            raise InputError(
+                "the largest weight must be between 1e-6 and 1e6 in size. Rescale them."
+            )
+        return weights
 
 
 class CohortSize(Settings):

@@ -84,7 +84,6 @@ def _cluster_is_there() -> bool:
     if address := os.environ.get("RAY_ADDRESS"):
         return address != "local"
     # Ray has no public way to ask. `ray start` leaves an address file, which can outlive it.
-    services.find_gcs_addresses.cache_clear()
     return services.find_bootstrap_address(None) in services.find_gcs_addresses()
 
 

@@ -99,7 +99,7 @@ class Tracker:
         self._client.set_terminated(run_id, "KILLED" if error is None else "FAILED")
 
     def mirror(self, label: str, spec: TrialSpec, result: Result) -> str:
-        """The id of a finished trial's run, which is made if it is missing and renamed if need be."""
+        """The id of a finished trial's run, which is made or renamed if need be."""
         for run in self._runs(spec):
             if run.info.status == "FINISHED":
                 if run.data.tags.get("label") != label:

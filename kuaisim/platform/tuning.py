@@ -12,7 +12,6 @@ from kuaisim.platform.storage import Point
 from kuaisim.platform.tracking import Tracker
 from kuaisim.platform.trial import Job, Trial
 
-
 _TUNE_VARIABLES = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The newer output prints tables even at verbose=0.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

@@ -13,7 +13,7 @@ MAX_CAUSES = 6
 class Chain(nn.Module):
     """Turns a model's (..., F) scores into a joint law of the behaviours.
 
-    Behaviour f's logit is scale[f] * score[f] + bias[f] + the offsets of those before it that fired.
+    A logit is scale * score + bias + the offsets of the earlier behaviours that fired.
     """
 
     allowed: Tensor

@@ -147,7 +147,7 @@ class RecurrentModel(FittedModel):
         matches = embedding(slates, tables.vectors).mul_(queries[:, None]).flatten(0, 1)
         biases = embedding(slates, tables.biases).add_(biases[:, None]).flatten(0, 1)
         scores = (self.gates @ matches.T).add_(biases.T)
-        return scores[:behaviours].T.unflatten(0, slates.shape)
+        return scores[:behaviours].T.view(*slates.shape, behaviours)
 
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         log_decay = logsigmoid(self.decay_logits)

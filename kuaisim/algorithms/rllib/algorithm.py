@@ -26,9 +26,10 @@ _PROGRESS = "kuaisim_progress"
 
 
 class ColumnarAlgorithm(RLlibAlgorithm):
-    """Sample, update, push the weights. Each phase waits for the last, so a seed repeats exactly."""
+    """Sample, update, push the weights. Each waits for the last, so a seed repeats exactly."""
 
     config: Any
+    metrics: Any
     env_runner_group: Any
     learner_group: Any
 

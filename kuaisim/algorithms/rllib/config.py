@@ -21,10 +21,13 @@ class ColumnarConfig(AlgorithmConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
         self.recipe: Recipe | None = None
-        self.env_runner_cls = ColumnarRunner
-        self.num_env_runners = 0
         # There are no connector states to exchange, and weights are pushed in `training_step`.
-        self.merge_env_runner_states = self.broadcast_env_runner_states = False
+        self.env_runners(
+            env_runner_cls=ColumnarRunner,
+            num_env_runners=0,
+            merge_env_runner_states=False,
+            broadcast_env_runner_states=False,
+        )
         self._dont_auto_sync_env_runner_states = True
 
     def problem(

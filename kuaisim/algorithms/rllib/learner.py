@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -12,6 +12,7 @@ from torch.nn.utils import parameters_to_vector
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.batch import Batch, split
+from kuaisim.algorithms.rllib.module import AlgorithmModule
 
 REPORTED = "reported"
 """The key, in a learner's results, of the numbers that `Algorithm.update` returned."""
@@ -22,8 +23,7 @@ class ColumnarLearner(TorchLearner):
 
     @property
     def algorithm(self) -> Algorithm:
-        algorithm: Algorithm = self.module[DEFAULT_MODULE_ID].algorithm
-        return algorithm
+        return cast(AlgorithmModule, self.module[DEFAULT_MODULE_ID]).algorithm
 
     @property
     def rank(self) -> int:
@@ -44,7 +44,7 @@ class ColumnarLearner(TorchLearner):
         self._updates = updates
         return super().update(*args, **kwargs)
 
-    def _update(self, batch: dict[str, Any]) -> tuple[Any, Any, Any]:
+    def _update(self, batch: dict[str, Any], **kwargs: Any) -> tuple[Any, Any, Any]:
         totals: dict[str, float] = defaultdict(float)
         for columns in split(batch[DEFAULT_MODULE_ID], self._updates):
             for name, value in self.algorithm.update(Batch.of(columns)).items():

@@ -25,6 +25,8 @@ class Recipe:
 
 
 class AlgorithmModule(TorchRLModule, InferenceOnlyAPI):
+    model_config: Any
+
     def setup(self) -> None:
         recipe: Recipe = self.model_config["recipe"]
         self.algorithm = recipe.kind.build(recipe.settings, recipe.problem, recipe.seed)

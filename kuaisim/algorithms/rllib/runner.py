@@ -37,7 +37,7 @@ class ColumnarRunner(EnvRunner, Checkpointable):
         self._cohort = env_creator(EnvContext(config.env_config, self.worker_index or 0))
         self._life = 0
         spec = self.config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
-        self.module = spec.build()
+        self.module: Any = spec.build()
 
     @property
     def algorithm(self) -> Algorithm:

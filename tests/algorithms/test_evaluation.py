@@ -1,0 +1,89 @@
+import pytest
+import scipy.stats
+import torch
+
+import kuaisim
+from kuaisim.algorithms.references import REFERENCES
+from kuaisim.envs.metrics import lift
+from kuaisim.envs.observation import ITEMS, USER
+
+
+def test_the_references_rank_as_they_should(any_simulator):
+    random, best_rate, oracle = (
+        kuaisim.evaluate(name, any_simulator, "session", users=256).per_user
+        for name in ("random", "best_rate", "myopic_oracle")
+    )
+    assert lift(best_rate, random)["session/total_reward"]["low"] > 1
+    assert lift(oracle, best_rate)["session/total_reward"]["low"] > 1
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("size", [1, 6, 10])
+def test_references_show_distinct_unseen_items(simulator, name, size):
+    env = kuaisim.make("session", simulator, users=32, slate_size=size)
+    observation = env.reset()
+    for _ in range(12):
+        slates = REFERENCES[name](env, observation)
+        assert not (slates[:, :, None] == observation[:, None, ITEMS]).any()
+        assert all(len(set(slate)) == size for slate in slates.tolist())
+        observation = env.step(slates).observation
+
+
+def test_random_is_uniform_over_the_unseen(simulator):
+    env = kuaisim.make("session", simulator, users=5000)
+    observation = env.reset()[:1].expand(5000, -1)
+    counts = torch.bincount(REFERENCES["random"](env, observation).flatten())
+    seen = set(observation[0, ITEMS].tolist())
+    unseen = [item for item in range(simulator.n_items) if item not in seen]
+    assert scipy.stats.chisquare(counts[unseen]).pvalue > 0.001
+
+
+@pytest.mark.parametrize("name", ["best_rate", "myopic_oracle"])
+def test_references_follow_the_reward_weights(truth, name):
+    def like_rate(**settings):
+        evaluation = kuaisim.evaluate(name, truth, "session", users=256, **settings)
+        return evaluation.metrics["behaviour/is_like_rate"]
+
+    assert like_rate(reward_weights={"is_like": 1})["mean"] > like_rate()["mean"]
+
+
+def test_the_cohort_size_moves_no_user_and_no_metric(simulator):
+    small, large = (kuaisim.evaluate("random", simulator, "session", users=n) for n in (512, 2048))
+    assert small.per_user["reward"].equals(large.per_user["reward"][:512])
+    for name in ("request/coverage", "request/max_l_reward", "session/depth", "request/ild"):
+        assert small.metrics[name]["mean"] == pytest.approx(large.metrics[name]["mean"], rel=0.03)
+
+
+def test_evaluation_meets_other_users_than_an_env_with_the_same_seed(simulator):
+    trained_on = kuaisim.make("session", simulator, users=64, seed=0).reset()[:, USER]
+    evaluated = kuaisim.evaluate("popular", simulator, "session", users=64, seed=0).per_user
+    assert (simulator.user_ids[trained_on] == evaluated["user_id"]).mean() < 0.1
+
+
+def test_showing_the_same_items_for_ever_pays_only_if_repeats_are_allowed(simulator):
+    def total(repeats):
+        def same_six(observation):
+            return torch.arange(6).expand(len(observation), -1)
+
+        evaluation = kuaisim.evaluate(same_six, simulator, "session", users=64, repeats=repeats)
+        return evaluation.metrics["session/total_reward"]["mean"]
+
+    assert total("ignored") < 1 < 2 < total("allowed")
+
+
+def test_a_slate_of_one_has_no_diversity(simulator):
+    metrics = kuaisim.evaluate("random", simulator, "session", users=8, slate_size=1).metrics
+    assert "request/ild" not in metrics
+
+
+@pytest.mark.parametrize(
+    ("policy", "task", "message"),
+    [
+        ("best_rat", "session", "Did you mean 'best_rate'"),
+        ("runs/nothing", "session", "is not a policy"),
+        ("random", "sesion", "Did you mean 'session'"),
+    ],
+)
+def test_unknown_names_are_refused(simulator, policy, task, message):
+    with pytest.raises(kuaisim.InputError, match=message):
+        kuaisim.evaluate(policy, simulator, task)

@@ -1,0 +1,90 @@
+"""The collector and the memories, for each kind of experience."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kuaisim
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Problem, ReplaySettings
+from kuaisim.algorithms.batch import Batch, concatenate
+from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.memory import Fresh, Replay
+from kuaisim.envs.observation import REQUEST
+
+
+def collector_for(simulator, unit):
+    class Counting(Algorithm):
+        """Counts each user's requests in its exploration state."""
+
+        learns_from = unit
+
+        def act(self, observation, exploration=None):
+            count = exploration.state.setdefault("count", torch.zeros(len(observation)))
+            count.add_(1).masked_fill_(exploration.starting, 0)
+            slates = torch.randint(200, (len(observation), 6), generator=exploration.generator)
+            return Decision(slates, {"count": count})
+
+        make_optimizers = update = None
+
+    algorithm = Counting(AlgorithmSettings(gamma=0.7), Problem(simulator.catalogue, 6))
+    return Collector(kuaisim.make("session", simulator, users=5), algorithm, seed=0)
+
+
+@pytest.mark.parametrize("unit", ["replay", "steps", "sessions", "episodes"])
+def test_rows_follow_each_user_with_their_extras(simulator, unit):
+    collector = collector_for(simulator, unit)
+    batch = Batch.of(concatenate([collector.collect(7) for _ in range(8)]))
+    follows = ~batch.first[1:]
+    assert follows.float().mean() > 0.7
+    assert torch.equal(batch.observation[1:][follows], batch.next_observation[:-1][follows])
+    assert torch.equal(batch.extras["count"].int(), batch.observation[:, REQUEST])
+    assert torch.equal(batch.discount, 0.7 * ~batch.terminated)
+    assert batch.terminated.sum() == collector.episodes
+    if unit in ("sessions", "episodes"):
+        assert torch.equal(batch.first, batch.observation[:, REQUEST] == 0)
+        assert torch.equal(batch.terminated, batch.first.roll(-1))
+    else:
+        assert len(batch) == 5 * 7 * 8
+
+
+def test_a_restored_collector_continues_the_same(simulator):
+    collector, other = (collector_for(simulator, "sessions") for _ in range(2))
+    collector.collect(17)
+    snapshot, expected = collector.snapshot(), collector.collect(20)
+    other.restore(snapshot)
+    torch.testing.assert_close(other.collect(20), expected, atol=0, rtol=0)
+
+
+def test_fresh_rows_are_served_once_and_sessions_stay_whole(simulator):
+    collector, memory = (
+        collector_for(simulator, "sessions"),
+        Fresh(AlgorithmSettings(batch_size=30)),
+    )
+    memory.add(collector.collect(3))
+    assert memory.lesson(3) is None
+    memory.add(columns := collector.collect(30))
+    shards = memory.lesson(3).shards
+    assert all(shard["first"][0] and shard["terminated"][-1] for shard in shards)
+    assert torch.equal(concatenate(shards)["observation"], columns["observation"])
+    assert memory.lesson(3) is None
+
+
+@given(st.lists(st.integers(1, 50), min_size=1), st.sampled_from([0.25, 1, 2]), st.integers(1, 3))
+def test_replay_serves_the_latest_rows_at_its_ratio(sizes, ratio, learners):
+    settings = ReplaySettings(
+        users=4, batch_size=6, replay_size=30, warmup=8, updates_per_step=ratio
+    )
+    memory, added, updates = Replay(settings, seed=0), 0, 0
+    for size in sizes:
+        numbers = torch.arange(added, added := added + size)
+        memory.add({"reward": numbers, "twice": 2 * numbers, "first": numbers < 0})
+        if lesson := memory.lesson(learners):
+            updates += lesson.updates
+            assert [len(s["reward"]) for s in lesson.shards] == [
+                6 * lesson.updates // learners
+            ] * learners
+            rows = concatenate(lesson.shards)
+            assert max(0, added - 30) <= rows["reward"].min() <= rows["reward"].max() < added
+            assert torch.equal(rows["twice"], 2 * rows["reward"])
+    assert updates == max(0, int((added - 8) / 4 * ratio))

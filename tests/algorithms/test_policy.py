@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import safetensors.torch
+
+import kuaisim
+from kuaisim.algorithms.base import Problem
+from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.policy import Policy
+from kuaisim.envs.observation import USER
+from kuaisim.simulator.simulator import Simulator
+
+ORIGIN = {"task": "session", "env": {"slate_size": 4}, "evaluation": {"users": 40, "seed": 3}}
+
+
+@pytest.fixture(scope="module")
+def renamed(truth):
+    """Ids that are not the indices."""
+    old = truth.catalogue
+    catalogue = replace(old, user_ids=old.user_ids + 5000, item_ids=old.item_ids * 10 + 7)
+    return Simulator.assemble("renamed", catalogue, truth.histories, truth.model, {})
+
+
+@pytest.fixture(scope="module")
+def ddpg(renamed):
+    return DDPG.build(DDPGSettings(), Problem(renamed.catalogue, 4), seed=5)
+
+
+@pytest.fixture(scope="module")
+def folder(ddpg, tmp_path_factory):
+    Policy.assemble("ddpg", ddpg, ORIGIN).save(folder := tmp_path_factory.mktemp("policy"))
+    return folder
+
+
+def history_of(simulator, user):
+    rows = simulator.histories.select(simulator.histories.users == user)
+    table = pd.DataFrame(rows.feedback.numpy(), columns=simulator.behaviours)
+    return table.assign(item_id=simulator.item_ids[rows.items])
+
+
+def test_a_saved_policy_acts_as_its_algorithm_under_its_own_settings(ddpg, folder, renamed):
+    def act(observation):
+        return ddpg.act(observation).action
+
+    live = kuaisim.evaluate(act, renamed, "session", users=40, seed=3, action="hyper", slate_size=4)
+    assert kuaisim.evaluate(folder, renamed, "session").metrics == live.metrics
+    assert kuaisim.evaluate(folder, renamed, "session", users=9).conditions["users"] == 9
+    weights = safetensors.torch.load_file(next(folder.glob("weights-*")))
+    assert {name.split(".")[0] for name in weights} == {"encoder", "actor"}
+
+
+def test_it_recommends_what_it_would_show_in_the_simulator(folder, renamed):
+    policy = kuaisim.load_policy(folder)
+    env = kuaisim.make("session", renamed, users=5, action="hyper", slate_size=4)
+    observation = env.reset()
+    slates = env.step(policy.act(observation)).slate
+    for user, slate in zip(observation[:, USER].tolist(), slates, strict=True):
+        user_id, history = renamed.user_ids[user], history_of(renamed, user)
+        expected = renamed.item_ids[slate].tolist()
+        assert policy.recommend(user_id, history) == expected
+        assert policy.recommend(str(user_id), history.astype({"item_id": str})) == expected
+        assert policy.recommend(float(user_id), history.astype(float)) == expected
+
+
+def test_it_serves_strangers_and_skips_unknown_items(folder, renamed):
+    policy = kuaisim.load_policy(folder)
+    slate = policy.recommend("nobody")
+    assert len(set(slate) & set(renamed.item_ids)) == 4
+    assert policy.recommend("nobody", pd.DataFrame({"item_id": [-5], "is_click": [1]})) == slate
+    assert not set(slate) & set(
+        policy.recommend("nobody", pd.DataFrame({"item_id": slate, "is_click": 1}))
+    )
+
+
+@pytest.mark.parametrize(
+    ("history", "message"),
+    [
+        (pd.DataFrame({"item_id": [7]}), "columns item_id and is_click"),
+        ([7, 17], "must be a DataFrame"),
+        (pd.DataFrame({"item_id": [7, 17], "is_click": [1, 2]}), "row 1: is_click is 2"),
+        (pd.DataFrame({"item_id": [7], "is_click": [None]}), "row 0: is_click is None"),
+    ],
+)
+def test_a_bad_history_is_refused(folder, history, message):
+    with pytest.raises(kuaisim.InputError, match=message):
+        kuaisim.load_policy(folder).recommend(5000, history)
+
+
+def test_another_logs_simulator_is_refused(folder, truth):
+    with pytest.raises(kuaisim.InputError, match="other users or items"):
+        kuaisim.evaluate(folder, truth, "session")

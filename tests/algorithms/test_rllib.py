@@ -1,0 +1,115 @@
+"""The fast path, on a real Ray."""
+
+from contextlib import contextmanager
+
+import pytest
+import ray
+import torch
+
+from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.learner import REPORTED
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+
+SETTINGS = DDPGSettings(users=16, batch_size=32, warmup=128, replay_size=600)
+
+
+@contextmanager
+def training(simulator, runners=0, learners=0, seed=0, settings=SETTINGS):
+    config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
+    algorithm = config.problem(DDPG, settings, simulator, "session", {}, seed).build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+def weights_after(algorithm, iterations):
+    for _ in range(iterations):
+        algorithm.train()
+    return {name: tensor.clone() for name, tensor in algorithm.acting.state_dict().items()}
+
+
+def equal(first, second):
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_it_counts_user_steps_and_reports_losses(simulator):
+    with training(simulator) as algorithm:
+        results = [algorithm.train() for _ in range(3)]
+        assert results[-1]["num_env_steps_sampled_lifetime"] == algorithm.user_steps == 3 * 8 * 16
+        assert results[-1]["learners"][REPORTED]["critic_loss"] > 0
+        assert not hasattr(algorithm.acting, "critic")
+
+
+def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
+    runs = []
+    for arguments in ({}, {"runners": 1, "learners": 1}, {"seed": 1}):
+        with training(simulator, **arguments) as algorithm:
+            runs.append(weights_after(algorithm, 6))
+    assert equal(runs[0], runs[1])
+    assert not equal(runs[0], runs[2])
+
+
+def test_a_checkpoint_continues_bit_for_bit(simulator, tmp_path):
+    with training(simulator) as algorithm:
+        halfway = weights_after(algorithm, 6)
+        algorithm.save_to_path(tmp_path)
+        unbroken = weights_after(algorithm, 4)
+    with training(simulator) as algorithm:
+        algorithm.restore_from_path(tmp_path)
+        assert equal(weights_after(algorithm, 0), halfway)
+        assert equal(weights_after(algorithm, 4), unbroken)
+        assert algorithm.user_steps == 10 * 8 * 16
+
+
+def test_two_learners_stay_identical(simulator):
+    with training(simulator, learners=2) as algorithm:
+        assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 4))
+        states = algorithm.learner_group.foreach_learner(lambda it: it.algorithm.state_dict())
+        first, second = (result.get() for result in states)
+        assert equal(first, second)
+
+
+def test_runners_have_their_own_users_and_a_restarted_one_gets_new_ones(simulator):
+    def users(algorithm):
+        return algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: runner.collector.env.cohort.observation[:, 0].tolist(),
+            local_env_runner=False,
+        )
+
+    with training(simulator, runners=2) as algorithm:
+        first, second = users(algorithm)
+        assert first != second
+        algorithm.train()
+        assert algorithm.user_steps == 2 * 8 * 16
+
+        group = algorithm.env_runner_group
+        actors = group.foreach_env_runner(
+            lambda _: ray.get_runtime_context().current_actor, local_env_runner=False
+        )
+        ray.kill(actors[0], no_restart=False)
+        for _ in range(2000):
+            algorithm.train()
+            if group.num_remote_worker_restarts() and group.num_healthy_remote_workers() == 2:
+                break
+        assert len(restarted := users(algorithm)) == 2
+        assert restarted[0] != first
+        weights = group.foreach_env_runner(lambda runner: runner.algorithm.state_dict())
+        assert equal(weights[0], weights[1])
+
+
+@pytest.mark.parametrize(
+    ("workers", "needed"),
+    [
+        ((0, 0, 0), {"CPU": 1}),
+        ((2, 0, 0), {"CPU": 2}),
+        ((1, 1, 0), {"CPU": 2}),
+        ((0, 0, 0.25), {"CPU": 1, "GPU": 0.25}),
+        ((3, 2, 1), {"CPU": 3, "GPU": 2}),
+    ],
+)
+def test_what_a_trial_asks_for(workers, needed):
+    config = ColumnarAlgorithm.get_default_config().workers(*workers)
+    assert ColumnarAlgorithm.default_resource_request(config.to_dict()).required_resources == needed

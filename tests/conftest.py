@@ -1,0 +1,94 @@
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Before anything imports Ray or MLflow: keep both on this machine, and out of the real home.
+# Ray asks the cloud metadata addresses where it runs unless the home holds this file.
+_home = Path(tempfile.mkdtemp(prefix="kuaisim-tests-"))
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+(_home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+os.environ.update(
+    HOME=str(_home),
+    RAY_ADDRESS="local",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    DO_NOT_TRACK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+for _name in ("MLFLOW_TRACKING_URI", "KUAISIM_STORAGE"):
+    os.environ.pop(_name, None)
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def synthetic():
+    from kuaisim.data.synthetic import SyntheticLog
+
+    return SyntheticLog(users=1500, items=300, seed=1)
+
+
+@pytest.fixture(scope="session")
+def log_folder(synthetic, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs") / "synthetic"
+    synthetic.write(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dataset(log_folder):
+    from kuaisim.data.kuairand import read_kuairand
+    from kuaisim.data.prepare import prepare
+
+    return prepare(read_kuairand(log_folder))
+
+
+@pytest.fixture(scope="session")
+def simulator(dataset):
+    from kuaisim.simulator.fit import fit
+
+    return fit(dataset)
+
+
+@pytest.fixture(scope="session")
+def truth(dataset, synthetic):
+    from kuaisim.simulator.fit import true_simulator
+
+    return true_simulator(dataset, synthetic.world())
+
+
+@pytest.fixture(params=["simulator", "truth"])
+def any_simulator(request):
+    """One for each response model."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def simulator_folder(simulator, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sims") / "synthetic"
+    simulator.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ray_running():
+    import ray
+
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
+    yield
+    ray.shutdown()

@@ -1,0 +1,89 @@
+"""The session task for one user, written slowly and plainly from its specification.
+
+It takes the fitted weights and the random numbers, and shares no code with the fast step.
+"""
+
+from fractions import Fraction
+
+import numpy as np
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+class PlainUser:
+    def __init__(self, simulator, user, settings):
+        self.settings = settings
+        self.w = w = {name: t.double().numpy() for name, t in simulator.model.state_dict().items()}
+        self.catalogue, self.similarity = simulator.catalogue, simulator.similarity.double().numpy()
+        self.decay, self.prior = sigmoid(w["decay_logits"]), np.exp(w["log_prior_mass"])
+        codes = self.catalogue.user_attributes.codes[user].tolist()
+        self.profile = sum(w["user_features"][code] for code in codes if code)
+
+        log = simulator.histories.select(simulator.histories.users == user)
+        self.history = list(zip(log.items.tolist(), log.feedback.int().tolist(), strict=True))
+        trace = self.mass = 0
+        for item, feedback in self.history:
+            trace = self.decay * trace + self.evidence(item, feedback)
+            self.mass = self.decay * self.mass + 1
+        self.origin = self.means = trace / (self.mass + self.prior)
+        self.temper, self.requests = Fraction(settings.initial_temper), 0
+
+    def item(self, item):
+        codes = self.catalogue.item_attributes.codes[item].tolist()
+        return self.w["item_own"][item] + sum(self.w["item_features"][c] for c in codes if c)
+
+    def evidence(self, item, feedback):
+        w, rates = self.w, self.catalogue.base_rates.double().numpy()
+        surprise = (feedback - rates) / np.maximum(np.sqrt(rates * (1 - rates)), 0.1)
+        added, gated = np.split(w["item_evidence.weight"] @ self.item(item), 2)
+        of_feedback = w["feedback_evidence.weight"] @ surprise + w["feedback_evidence.bias"]
+        return added + of_feedback + gated * (w["feedback_gate.weight"] @ surprise)
+
+    def respond(self, item, luck):
+        w, vector = self.w, self.item(item)
+        hidden = w["hidden.weight"] @ self.means + w["hidden.bias"] + self.profile
+        user = w["output.weight"] @ (hidden * sigmoid(hidden)) + w["shortcut.weight"] @ self.means
+        feedback = []
+        for f, number in enumerate(luck):
+            score = (w["gates"][f] * user[:32]) @ vector[:32] + user[32 + f] + vector[32 + f]
+            logit = w["chain.scale"][f] * score + w["chain.bias"][f]
+            logit += sum(w["chain.links"][g, f] for g, fired in enumerate(feedback) if fired)
+            feedback.append(int(number < sigmoid(logit)))
+        return feedback
+
+    def step(self, slate, luck):
+        """Returns the feedback, the reward and whether the user leaves."""
+        settings, feedback = self.settings, []
+        visible = [item for item, _ in self.history[-50:]]
+        for slot, item in enumerate(slate):
+            others = slate[:slot] + slate[slot + 1 :]
+            cosines = [self.similarity[item] @ self.similarity[other] for other in others]
+            bored = luck[slot][0] < settings.rho * max(np.mean(cosines or [0]), 0)
+            repeated = settings.repeats == "ignored" and item in visible + slate[:slot]
+            feedback.append([0] * 7 if bored or repeated else self.respond(item, luck[slot][1:]))
+
+        shown = list(zip(slate, feedback, strict=True))
+        evidence = np.mean([self.evidence(*pair) for pair in shown], axis=0)
+        trace = self.means * (self.mass + self.prior)
+        for _ in slate:
+            trace, self.mass = self.decay * trace + evidence, self.decay * self.mass + 1
+        self.means = self.origin + settings.kappa * (trace / (self.mass + self.prior) - self.origin)
+        self.history += shown
+        self.requests += 1
+
+        weights = settings.reward_weights or {"is_click": 1}
+        weights = [Fraction(weights.get(name, 0)) for name in self.catalogue.behaviours.names]
+        reward = sum(w * y for row in feedback for w, y in zip(weights, row, strict=True)) / len(
+            slate
+        )
+        self.temper += min(max(reward - 2, -2), 0)
+        return feedback, float(reward), self.temper < 1
+
+    def observation(self, user):
+        recent = self.history[-50:]
+        padding = 50 - len(recent)
+        items = [-1] * padding + [item for item, _ in recent]
+        codes = [0] * padding + [sum(y * 2**f for f, y in enumerate(row)) for _, row in recent]
+        return [user, self.requests, 0, 0, *items, *codes]

@@ -1,0 +1,66 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+
+from kuaisim.envs.intervals import mean_of, paired_ratios, ratio
+from kuaisim.envs.metrics import Rollout, measure, per_user_totals
+
+
+def test_every_metric_by_hand():
+    # Items 0 and 1 are alike, and 2 and 3 are alike. The second user leaves after one request.
+    similarity = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1], [0, 1]])
+    simulator = SimpleNamespace(
+        similarity=similarity, behaviours=("a", "b"), user_ids=np.array([70, 80])
+    )
+    rollout = Rollout(
+        users=torch.tensor([1, 0]),
+        shown=torch.tensor([[True, True], [True, False], [True, False]]),
+        slates=torch.tensor([[[0, 1], [1, 2]], [[2, 3], [4, 4]], [[0, 3], [4, 4]]]),
+        counts=torch.tensor([[[2, 1], [1, 0]], [[0, 0], [0, 0]], [[1, 0], [0, 0]]]),
+        l_rewards=torch.tensor([[1, 0.5], [0, 0], [0.5, 0]]),
+        session_ends=torch.tensor([[False, True], [False, False], [True, False]]),
+    )
+    totals = per_user_totals(rollout, simulator)
+    assert totals["user_id"].tolist() == [80, 70]
+    metrics = measure(rollout, totals, n_items=5)
+    assert {name: estimate["mean"] for name, estimate in metrics.items()} == pytest.approx(
+        {
+            "behaviour/a_rate": 4 / 8,
+            "behaviour/b_rate": 1 / 8,
+            "request/avg_l_reward": 2 / 4,
+            "request/max_l_reward": 1,
+            "request/coverage": 3,
+            "request/catalogue_coverage": 4 / 5,
+            "request/ild": 2 / 4,
+            "session/total_reward": 1,
+            "session/avg_reward": 2 / 4,
+            "session/depth": 2,
+            "session/max_depth": 3,
+        }
+    )
+    assert metrics["request/coverage"] == {"mean": 3, "low": 3, "high": 3}
+
+
+def test_the_interval_of_a_mean_is_students():
+    values = [9.1, 9.6, 9.4]
+    expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    assert (mean_of(values)["low"], mean_of(values)["high"]) == pytest.approx(expected)
+
+
+def test_the_interval_of_a_ratio_covers_the_truth_19_times_in_20():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(1000):
+        requests = rng.integers(1, 20, 200)
+        estimate = ratio(rng.binomial(requests, rng.beta(2, 3, 200)), requests)
+        covered += estimate["low"] < 0.4 < estimate["high"]
+    assert 930 < covered < 970
+
+
+def test_pairing_finds_a_difference_that_users_spread_would_hide():
+    base, ones = np.random.default_rng(0).normal(10, 3, 100), np.ones(100)
+    better = base + np.random.default_rng(1).normal(0.1, 0.1, 100)
+    assert ratio(better, ones)["low"] < base.mean()
+    assert paired_ratios((better, ones), (base, ones))["low"] > 0

@@ -1,0 +1,91 @@
+"""The multi-agent face, under RLlib's own PPO, runner and networks."""
+
+import numpy as np
+import pytest
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.env.env_context import EnvContext
+
+import kuaisim
+from kuaisim.envs.features import Features
+from kuaisim.envs.metrics import lift
+from kuaisim.envs.rllib import CohortEnv
+
+
+def test_agents_leave_one_by_one_as_in_the_batched_env(simulator):
+    env = CohortEnv("session", {"simulator": simulator, "users": 12, "observation": "ids"})
+    batched = kuaisim.make("session", simulator, users=12, seed=5, action="hyper", autoreset=False)
+    seen, _ = env.reset(seed=5)
+    assert np.array_equal(list(seen.values()), batched.reset())
+    actions, sizes = np.random.default_rng(0).uniform(-1, 1, (12, 32)).astype(np.float32), set()
+    while acting := list(env.agents):
+        rows = [int(agent.removeprefix("user_")) for agent in acting]
+        seen, rewards, terminated, _, _ = env.step(dict(zip(acting, actions[rows], strict=True)))
+        step = batched.step(actions)
+        assert list(seen) == acting
+        assert np.array_equal(list(seen.values()), step.observation[rows])
+        assert list(rewards.values()) == step.reward[rows].tolist()
+        assert env.agents == [agent for agent in acting if not terminated[agent]]
+        assert terminated["__all__"] == (not env.agents)
+        sizes.add(len(acting))
+    assert len(sizes) > 2
+
+
+def test_runners_with_one_seed_meet_different_users(simulator):
+    def first(worker):
+        config = EnvContext({"simulator": simulator, "seed": 0}, worker_index=worker)
+        return np.array(list(CohortEnv("session", config).reset()[0].values()))
+
+    assert np.array_equal(first(1), first(1))
+    assert not np.array_equal(first(1), first(2))
+
+
+def test_a_missing_action_is_named(simulator):
+    env = CohortEnv("session", {"simulator": simulator, "users": 2})
+    env.reset()
+    with pytest.raises(kuaisim.InputError, match=r"user_1 needs an action of shape \(32,\)"):
+        env.step({"user_0": np.zeros(32)})
+
+
+def stock_ppo(simulator_folder, policies, mapping):
+    kuaisim.register_rllib()
+    return (
+        PPOConfig()
+        .environment("KuaiSim/Session-v0", env_config={"simulator": str(simulator_folder)})
+        .env_runners(num_env_runners=0, batch_mode="complete_episodes")
+        .multi_agent(policies=policies, policy_mapping_fn=mapping, count_steps_by="agent_steps")
+        .training(
+            train_batch_size_per_learner=2000, minibatch_size=256, num_epochs=4, lr=1e-3, gamma=0.5
+        )
+        .debugging(seed=0)
+        .build_algo()
+    )
+
+
+def lift_over_random(module, simulator):
+    features = Features(simulator.catalogue)
+
+    def act(observation):
+        outputs = module.forward_inference({"obs": features(observation)})
+        return outputs["action_dist_inputs"][:, :32].clamp(-1, 1)
+
+    learned = kuaisim.evaluate(act, simulator, "session", users=512, action="hyper")
+    random = kuaisim.evaluate("random", simulator, "session", users=512)
+    return lift(learned.per_user, random.per_user)["session/total_reward"]
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("policies", [["shared"], ["a", "b"]])
+def test_stock_ppo_learns_to_beat_random(ray_running, simulator, simulator_folder, policies):
+    def mapping(agent, episode, **kwargs):
+        return policies[int(agent.removeprefix("user_")) % len(policies)]
+
+    ppo = stock_ppo(simulator_folder, set(policies), mapping)
+    try:
+        for _ in range(8):
+            ppo.train()
+        for policy in policies:
+            assert lift_over_random(ppo.get_module(policy), simulator)["low"] > 1
+    finally:
+        ppo.stop()
+        torch.use_deterministic_algorithms(False)  # RLlib's seed turned this on for the process.
