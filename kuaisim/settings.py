@@ -14,7 +14,7 @@ class Settings(BaseModel):
     """The base of every group of settings."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
     )
 
     @classmethod
@@ -31,6 +31,8 @@ class Settings(BaseModel):
                 problem = str(first["ctx"]["error"])
             elif first["type"] in ("model_type", "dict_type"):
                 problem = f"expected `key: value` pairs, not {first['input']!r}."
+            elif first["type"] == "string_type":
+                problem = f"expected text, and this reads as {first['input']!r}. Put it in quotes."
             else:
                 problem = f"{first['msg']}, not {first['input']!r}."
             raise InputError(f"{key}: {problem}" if key else problem) from None

@@ -76,7 +76,7 @@ def ui(
     show({"url": address}, json, [f"Compare the runs at {address}"])
     if not is_server(uri):
         notes.print("Starting MLflow. Ctrl-C stops it.")
-        serve(uri, port)
+        serve(uri, Storage(storage), port)
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:

@@ -1,17 +1,21 @@
 """Typed columns from a CSV file, however it was saved. DuckDB does the reading."""
 
+import csv
 import glob
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 import pandas as pd
+import pyarrow
 
 from kuaisim.errors import InputError
 
 _HEADER_WITHIN = 20
 """A title may stand above the header, which must be among this many first rows."""
+_LONGEST_HEADER = 100_000
 
 
 @dataclass(frozen=True)
@@ -54,72 +58,86 @@ class Table:
     """How many rows repeat an earlier one in every column of the file."""
 
 
+@dataclass(frozen=True)
+class _Header:
+    lines_above: int
+    separator: str
+    names: list[str]
+
+
 def read_table(path: Path, columns: Mapping[str, Kind]) -> Table:
     """Read the named columns. Headers match in any case and spacing, and blank rows are skipped."""
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-        _load(database, path)
-        header_row, header = _find_header(database, path, columns)
-        cells = [f'trim("{column}")' for column in header]
+        try:
+            header = _find_header(path, columns)
+            _load(database, path, header)
+        except (duckdb.Error, csv.Error, UnicodeDecodeError, OSError) as error:
+            cause = " ".join(str(error).partition("Possible")[0].split())[:300]
+            raise InputError(
+                f"{path} cannot be read ({cause}). Save it whole, as CSV in UTF-8."
+            ) from None
+        cells = [f"trim(c{place})" for place in range(len(header.names))]
         database.execute(
-            f"CREATE VIEW body AS SELECT rowid - {header_row} AS place, * FROM cells "
-            f"WHERE rowid > {header_row} AND concat({', '.join(cells)}) <> ''"
+            "CREATE VIEW body AS SELECT rowid + 1 AS place, * FROM cells "
+            f"WHERE concat({', '.join(cells)}) <> ''"
         )
-        _check_row_lengths(database, path, header)
-        texts = {name: cell for cell, name in zip(cells, header.values(), strict=True)}
+        _check_row_lengths(database, path, len(cells))
+        texts = dict(zip(header.names, cells, strict=True))
         values = [f'{kind.sql.format(texts[name])} AS "{name}"' for name, kind in columns.items()]
         rows = database.sql(f"SELECT {', '.join(values)} FROM body").df()
         for name, kind in columns.items():
             if rows[name].hasnans:
                 _check_values(database, path, name, texts[name], kind)
-        distinct = database.sql(f"SELECT count(DISTINCT ({', '.join(cells)})) FROM body")
+        distinct = database.sql(f"SELECT count(DISTINCT row({', '.join(cells)})) FROM body")
         return Table(rows, len(rows) - distinct.fetchall()[0][0])
 
 
-def _load(database: duckdb.DuckDBPyConnection, path: Path) -> None:
-    """Every cell as text. With a `nullstr` that no cell holds, NULL means that the row ended."""
-    try:
-        database.execute("SET enable_progress_bar = false")
-        database.execute(
-            "CREATE TABLE cells AS FROM read_csv(?, header = false, all_varchar = true, skip = 0, "
-            "null_padding = true, nullstr = chr(1), quote = '\"', escape = '\"', comment = '', "
-            "hive_partitioning = false, parallel = false)",
-            [glob.escape(str(path))],
-        )
-    except duckdb.Error as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(
-            f"{path} cannot be read ({cause}). Save it whole, as CSV in UTF-8."
-        ) from None
+def _find_header(path: Path, wanted: Mapping[str, Kind]) -> _Header:
+    """The line and separator that name the most wanted columns.
 
-
-def _find_header(
-    database: duckdb.DuckDBPyConnection, path: Path, wanted: Mapping[str, Kind]
-) -> tuple[int, dict[str, str]]:
-    """The header's row, and the name that it gives each of DuckDB's columns."""
-    top = database.sql(f"FROM cells LIMIT {_HEADER_WITHIN}")
-    rows = [["_".join((cell or "").lower().split()) for cell in row] for row in top.fetchall()]
-    if not rows:
+    DuckDB's own guess goes by the rows' lengths, which a title or one wrong row upsets.
+    """
+    with io.TextIOWrapper(pyarrow.input_stream(path), encoding="utf-8-sig") as stream:
+        lines = [stream.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
+    if not "".join(lines).strip():
         raise InputError(f"{path} is empty. Download or export it again.")
-    names = max(rows, key=lambda row: len(wanted.keys() & set(row)))
-    if missing := [name for name in wanted if name not in names]:
+    candidates = (
+        _Header(above, separator, ["_".join(cell.lower().split()) for cell in cells])
+        for above, line in enumerate(lines)
+        for separator in ",;\t|"
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    )
+    header = max(candidates, key=lambda candidate: len(wanted.keys() & set(candidate.names)))
+    if missing := [name for name in wanted if name not in header.names]:
         raise InputError(
             f"{path} has no column {', '.join(missing)}. "
             f"Its header row must name: {', '.join(wanted)}."
         )
-    if twice := [name for name in wanted if names.count(name) > 1]:
+    if twice := [name for name in wanted if header.names.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]}. Remove one.")
-    return rows.index(names), dict(zip(top.columns, names, strict=True))
+    while not header.names[-1]:
+        header.names.pop()
+    return header
 
 
-def _check_row_lengths(
-    database: duckdb.DuckDBPyConnection, path: Path, header: Mapping[str, str]
-) -> None:
-    columns = list(header)
-    last = max(place for place, name in enumerate(header.values()) if name)
-    beyond = " OR ".join(f"trim(\"{column}\") <> ''" for column in columns[last + 1 :]) or "false"
-    short = f'"{columns[last]}" IS NULL'
+def _load(database: duckdb.DuckDBPyConnection, path: Path, header: _Header) -> None:
+    """Every cell as text. With a `nullstr` that no cell holds, NULL means that the row ended."""
+    # One spare column, to catch a row that is too long.
+    columns = {f"c{place}": "VARCHAR" for place in range(len(header.names) + 1)}
+    database.execute("SET enable_progress_bar = false")
+    database.execute(
+        "CREATE TABLE cells AS FROM read_csv(?, delim = ?, skip = ?, columns = ?, header = false, "
+        "auto_detect = false, null_padding = true, nullstr = chr(1), quote = '\"', escape = '\"', "
+        "hive_partitioning = false, parallel = false)",
+        [glob.escape(str(path)), header.separator, header.lines_above + 1, columns],
+    )
+
+
+def _check_row_lengths(database: duckdb.DuckDBPyConnection, path: Path, width: int) -> None:
+    short = f"c{width - 1} IS NULL"
     found = database.sql(
-        f"SELECT place, {short} FROM body WHERE {short} OR {beyond} ORDER BY place LIMIT 1"
+        f"SELECT place, {short} FROM body WHERE {short} OR trim(c{width}) <> '' "
+        "ORDER BY place LIMIT 1"
     ).fetchall()
     if found:
         place, is_short = found[0]

@@ -13,6 +13,7 @@ from kuaisim.errors import InputError
 from kuaisim.platform.experiment import Experiment
 
 _MAX_BYTES = 1_000_000
+_TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking")
 _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}
 
 
@@ -44,12 +45,18 @@ def _apply(override: str, config: DictConfig) -> str:
     if not (key and equals):
         raise InputError(f"{override!r} is not an override. Write key=value, with no spaces.")
     try:
-        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-        assert isinstance(parsed, dict)
-        OmegaConf.update(config, key, parsed["value"], merge=False)
+        OmegaConf.update(config, key, _value(key, text), merge=False)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise InputError(f"the override {override!r} cannot be used: {_cause(error)}.") from None
     return key
+
+
+def _value(key: str, text: str) -> object:
+    if key in _TEXT_KEYS and text != "null":
+        return text  # As YAML, 007 would be 7.
+    parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    assert isinstance(parsed, dict)
+    return parsed["value"]
 
 
 def _read(path: Path) -> DictConfig:

@@ -95,7 +95,7 @@ def run_experiment(
                 seed=spec.seed,
                 trial=spec.id,
                 run_id=tracker.mirror(labels[spec.id], spec, result),
-                policy=spec.algorithm if spec.is_reference else str(folder.policy),
+                policy=spec.algorithm if spec.is_reference else str(folder.checked_policy()),
                 metrics=result.metrics,
                 lift_over_best_rate=lift(per_user, references[BASELINE].per_user),
                 seconds=result.seconds,

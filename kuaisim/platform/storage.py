@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
+from urllib.parse import quote
 
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from kuaisim.algorithms.policy import FORMAT as POLICY_FORMAT
 from kuaisim.bundle import local_path, write_atomically
 from kuaisim.envs.metrics import Metrics
 from kuaisim.errors import InputError
@@ -72,6 +74,13 @@ class TrialFolder:
             f"kuaisim reads up to version {RESULT_VERSION}. Upgrade kuaisim."
         )
 
+    def checked_policy(self) -> Path:
+        try:
+            POLICY_FORMAT.read(self.policy)
+        except InputError:
+            raise self._damaged(self.policy) from None
+        return self.policy
+
     def read_per_user(self, user_steps: int) -> pd.DataFrame:
         try:
             return pd.read_parquet(self.per_user(user_steps))
@@ -96,6 +105,10 @@ class Storage:
     @property
     def database(self) -> Path:
         return self.root / "mlflow.db"
+
+    @property
+    def database_uri(self) -> str:
+        return f"sqlite:///{quote(str(self.database))}"
 
     def artifacts(self, experiment: str) -> Path:
         return self.root / experiment / "artifacts"

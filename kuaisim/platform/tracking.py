@@ -18,7 +18,7 @@ TRIAL_TAG = "kuaisim.trial"
 
 
 def tracking_uri(given: str | None, storage: Storage) -> str:
-    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{storage.database}"
+    return given or os.environ.get("MLFLOW_TRACKING_URI") or storage.database_uri
 
 
 def is_server(uri: str) -> bool:

@@ -16,7 +16,7 @@ HOST = "127.0.0.1"
 def locate(name: str | None, storage: Storage, tracking: str | None, port: int) -> tuple[str, str]:
     """The tracking URI, and the address of an experiment's curves: by default the latest one's."""
     uri = tracking_uri(tracking, storage)
-    if uri == f"sqlite:///{storage.database}" and not storage.database.exists():
+    if uri == storage.database_uri and not storage.database.exists():
         raise InputError(
             f"{storage.root} holds no runs. Run an experiment first, or give its --storage."
         )
@@ -32,9 +32,10 @@ def locate(name: str | None, storage: Storage, tracking: str | None, port: int) 
     return uri, f"{server}/#/experiments/{experiments[name]}/runs?{query}"
 
 
-def serve(uri: str, port: int) -> NoReturn:
+def serve(uri: str, storage: Storage, port: int) -> NoReturn:
     """Become the server, so that signals reach it. One worker and no jobs keep it under 0.5 GB."""
     arguments = ["--backend-store-uri", uri, "--host", HOST, "--port", str(port), "--workers", "1"]
+    arguments += ["--artifacts-destination", str(storage.root / "served-artifacts")]
     variables = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     sys.stdout.flush()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

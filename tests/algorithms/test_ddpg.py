@@ -19,7 +19,7 @@ from tests.helpers import train_without_ray
 
 
 class DelayedReward(SessionEnv):
-    """Two requests. In the first, a bait item pays 0.3 at once, and any other pays 1 in the second."""
+    """Two requests. In the first, bait pays 0.3 at once, and other items pay 1 in the second."""
 
     def step(self, action):
         self.slates = self.actions.slates(action, self.cohort.observation)

@@ -1,0 +1,184 @@
+"""The command line, as a user meets it."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import kuaisim
+from kuaisim.cli.app import main
+from tests.helpers import command, kuaisim_json
+
+REWARD = "session/total_reward"
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """In this process, which is quicker. Returns the exit code and both streams."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kuaisim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, kuaisim.cli.app; print({'torch', 'pandas', 'ray', 'mlflow'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    assert "evaluate" in subprocess.check_output(command("--help"), text=True)
+
+
+def test_synthesize_inspect_fit_and_evaluate(cli):
+    def document(*arguments):
+        code, out, err = cli(*arguments, "--json")
+        assert code == 0, err
+        return json.loads(out)
+
+    rows = document("synthesize", "[b]log", "--users", 60, "--items", 80)["rows"]
+    summary = document("inspect", "[b]log", "--min-interactions", 8)
+    assert summary["rows"] + summary["dropped"]["rows"] == rows > summary["rows"]
+    assert "[b]log, 2022-04-08 to 2022-04-21" in cli("inspect", "[b]log")[1]
+
+    code, out, _ = cli("fit", "[b]log", "--out", "sim", "--min-interactions", 8, "--seed", 2)
+    report = kuaisim.load_simulator("sim").fit_report
+    assert (code, report["seed"], sum(report["rows"].values())) == (0, 2, summary["rows"])
+    assert f"{report['auc']['is_click']:.4f}" in out
+    assert f"{report['two_means_auc']['is_click']:.4f}" in out
+
+    scored = document(
+        "evaluate",
+        "random",
+        "--simulator",
+        "sim",
+        "--task",
+        "session",
+        "--seed",
+        3,
+        "env.rho=0",
+        "--out",
+        "a/u.parquet",
+    )
+    expected = kuaisim.evaluate("random", "sim", "session", seed=3, rho=0)
+    assert scored["metrics"] == expected.metrics
+    pd.testing.assert_frame_equal(pd.read_parquet("a/u.parquet"), expected.per_user)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("inspect nowhere", "nowhere does not exist"),
+        ("inspect {log} --min-interactions 9999", "Use --min-interactions"),
+        ("fit {log} --out e.yaml", "e.yaml is not a folder"),
+        ("fit {log} --out s3://bucket/x", "only local paths"),
+        ("evaluate random --simulator damaged", "the simulator in damaged is damaged"),
+        ("evaluate {sim} --simulator {sim}", "is not a policy"),
+        ("evaluate random --simulator {sim} --users 1", "users: "),
+        ("bench --simulator nowhere", "nowhere is not a simulator"),
+        ("run none.yaml", "no experiment file none.yaml"),
+        ("run e.yaml seed=1", "Did you mean 'seeds'"),
+        ("run e.yaml", "is damaged"),
+        ("run e.yaml simulator={sim} storage=e.yaml", "storage: cannot write"),
+        ("synthesize x --users 0", "users: "),
+        ("ui", "holds no runs"),
+    ],
+)
+def test_bad_input_gets_one_message_and_exit_code_2(
+    cli, log_folder, simulator_folder, arguments, message
+):
+    Path("e.yaml").write_text("{name: e, task: session, simulator: damaged, algorithms: {ddpg: }}")
+    next(shutil.copytree(simulator_folder, Path("damaged")).glob("model-*")).write_bytes(b"x")
+    code, out, err = cli(*arguments.format(log=log_folder, sim=simulator_folder).split(), "--json")
+    assert (code, out) == (2, "")
+    assert message in err
+    assert len(err.splitlines()) == 1
+
+
+def test_a_killed_fit_leaves_the_earlier_simulator_whole(log_folder, simulator, tmp_path):
+    simulator.save(tmp_path)
+    arguments = command("fit", log_folder, "--out", tmp_path, "--seed", 1)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "epoch 1/" in line)
+        process.kill()
+    assert kuaisim.load_simulator(tmp_path).checksum == simulator.checksum
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, kuaisim_json("demo", cwd=folder)
+
+
+@pytest.mark.ray
+def test_the_demo_learns_and_a_second_one_only_prints(demo):
+    folder, document = demo
+    ddpg = document["runs"][0]
+    assert ddpg["algorithm"] == "ddpg"
+    assert ddpg["lift_over_best_rate"][REWARD]["low"] > 0
+    assert [path.name for path in folder.iterdir()] == ["runs"]
+
+    again = subprocess.run(command("demo"), cwd=folder, capture_output=True, text=True, check=True)
+    assert "Fitting" not in again.stderr
+    assert "4 of 4 runs were already finished" in again.stdout
+    assert f"{ddpg['metrics'][REWARD]['mean']:.2f} ±" in again.stdout
+
+
+@pytest.mark.ray
+def test_ui_serves_the_runs_and_takes_new_ones(demo, simulator_folder):
+    folder, document = demo
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server, opener = (
+        f"http://127.0.0.1:{port}",
+        urllib.request.build_opener(urllib.request.ProxyHandler({})),
+    )
+
+    def status(run):
+        with opener.open(f"{server}/api/2.0/mlflow/runs/get?run_id={run['run_id']}") as response:
+            return json.load(response)["run"]["info"]["status"]
+
+    arguments = command("ui", "demo", "--port", port)
+    with subprocess.Popen(
+        arguments, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as ui:
+        try:
+            assert f"{server}/#/experiments/" in ui.stdout.readline()
+            for _ in range(240):
+                try:
+                    status(document["runs"][0])
+                    break
+                except OSError:
+                    time.sleep(0.5)
+            assert status(document["runs"][0]) == "FINISHED"
+
+            text = "{name: served, task: session, algorithms: {random: , wild: {algorithm: ddpg, critic_lr: 1e30}}}"
+            (folder / "e.yaml").write_text(text)
+            arguments = command(
+                "run", "e.yaml", f"simulator={simulator_folder}", f"tracking={server}", "--json"
+            )
+            done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
+            assert done.returncode == 1
+            assert "Failed: wild seed 0: FloatingPointError" in done.stderr
+            assert [status(run) for run in json.loads(done.stdout)["runs"]] == ["FINISHED"]
+            assert sorted(path.name for path in folder.iterdir()) == ["e.yaml", "runs"]
+        finally:
+            os.killpg(ui.pid, signal.SIGTERM)
+
+
+@pytest.mark.ray
+def test_bench_reports_its_three_figures(simulator_folder):
+    speeds = kuaisim_json("bench", "--simulator", simulator_folder, "--seconds", 0.2)
+    assert set(speeds) == {"sgemm_gflops", "env_steps_per_s", "train_steps_per_s"}
+    assert min(speeds.values()) > 0

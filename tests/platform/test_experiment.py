@@ -1,0 +1,170 @@
+from pathlib import Path
+
+import pytest
+
+from kuaisim import InputError
+from kuaisim.platform.experiment_file import env_overrides, load_experiment
+from kuaisim.platform.plan import plan
+from kuaisim.platform.storage import Storage
+
+TEXT = """\
+name: trial
+simulator: sims/a
+task: session
+algorithms:
+  best_rate:
+  ddpg: {actor_lr: 3e-4}
+  myopic: {algorithm: ddpg, gamma: 0}
+user_steps: 250_000
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=TEXT):
+        (tmp_path / "e.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_experiment(tmp_path / "e.yaml", overrides)
+
+    return load
+
+
+def ids(experiment, checksum="abc"):
+    return [spec.id for _, spec in plan(experiment, checksum)]
+
+
+def test_labels_defaults_and_the_grid(load):
+    trials = plan(load("seeds=[4,5]"), "abc")
+    assert [(label, spec.algorithm, spec.seed) for label, spec in trials[3:]] == [
+        ("ddpg", "ddpg", 5),
+        ("myopic", "ddpg", 4),
+        ("myopic", "ddpg", 5),
+    ]
+    last = trials[-1][1]
+    assert (last.settings["gamma"], last.settings["users"], last.env["slate_size"]) == (0, 256, 6)
+    assert last.grid == [0, 100_000, 200_000, 250_000]
+
+
+def test_every_shipped_file_loads():
+    files = list((Path(__file__).parents[2] / "experiments").glob("*.yaml"))
+    assert files
+    assert [load_experiment(file).name for file in files] == [file.stem for file in files]
+
+
+def test_overrides_replace_what_is_at_their_key(load):
+    experiment = load(
+        "algorithms={ddpg: null}", "algorithms.ddpg.tau=1e-3", "env.rho=0", "data=logs"
+    )
+    assert list(experiment.entries) == ["ddpg"]
+    assert (experiment.entries["ddpg"].settings["tau"], experiment.env_settings["rho"]) == (1e-3, 0)
+    assert (experiment.simulator, experiment.data) == (None, "logs")
+    assert env_overrides("session", ["env.rho=0"]) == {"rho": 0}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + TEXT.replace("\n", "\r\n"),
+        TEXT.encode("utf-16"),
+        "---\n# A comment\n" + TEXT + "evaluation:\nenv:\n",
+        TEXT.replace("250_000", "2.5e5"),
+        TEXT.replace("250_000", "'250000'"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(load, text):
+    assert ids(load(text=text)) == ids(load())
+
+
+@pytest.mark.parametrize("name", ["${oc.env:HOME}", "007", "1.10", "no", "2024-01-02", "[a] 'b'"])
+def test_names_and_paths_stay_as_typed(load, name):
+    assert load(f"name={name}").name == name
+    assert load(f"simulator={name}").simulator == name
+    experiment = load(text=TEXT.replace("trial", f'"{name}"').replace("myopic", f'"{name}"'))
+    assert experiment.name == list(experiment.entries)[-1] == name
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seeds=[1]",
+        "env.rho=0.1",
+        "user_steps=9",
+        "evaluation.seed=1",
+        "algorithms.myopic.tau=0.5",
+        "resources.env_runners=2",
+    ],
+)
+def test_what_decides_a_result_changes_the_trial(load, change):
+    assert ids(load(change))[-1] != ids(load())[-1]
+    assert ids(load(), "another simulator")[-1] != ids(load())[-1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "name=x",
+        "simulator=moved",
+        "storage=x",
+        "env.rho=0.2",
+        "env.initial_temper=20",
+        "algorithms.myopic.updates_per_step=1",
+        "resources.env_runners=1",
+    ],
+)
+def test_nothing_else_does(load, change):
+    assert ids(load(change)) == ids(load())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=1", "e.yaml: unknown key 'seed'. Did you mean 'seeds'"),
+        ("env.roh=1", "env: unknown key 'roh'. Did you mean 'rho'"),
+        ("evaluation.user=1", "evaluation: unknown key 'user'"),
+        ("algorithms.ddpg.actor_rl=1", "algorithms.ddpg: unknown key 'actor_rl'.*'actor_lr'"),
+        ("algorithms.best_rate.gamma=1", "algorithms.best_rate: unknown key 'gamma'"),
+        ("algorithms.dpdg={}", "unknown algorithm 'dpdg'. Did you mean 'ddpg'"),
+        ("algorithms.ddpg.gamma=.nan", "algorithms.ddpg.gamma: .*finite"),
+        ("algorithms=[ddpg]", "algorithms: expected `key: value` pairs"),
+        ("task=sesion", "Did you mean 'session'"),
+        ("seeds=[1,1]", "repeats a seed"),
+        ("user_steps=1,000", "user_steps: .*integer"),
+        ("evaluation.every=1", "at least 250"),
+        ("resources.gpus_per_learner=1.5", "a fraction of one GPU or a whole number"),
+        ("name=../up", "cannot name a folder"),
+        ("simulator=null", "either `simulator`"),
+        ("seeds", "is not an override"),
+        ("seeds=[0,", "cannot be used"),
+    ],
+)
+def test_bad_values_name_the_key_and_the_cure(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT + "task: session\n", "line 9: .*duplicate key"),
+        (TEXT.replace("  ddpg", "\tddpg"), "not valid YAML: line 6"),
+        ("- a\n", "`key: value` lines"),
+        (TEXT.replace("trial", "007"), "name: .*reads as 7. Put it in quotes"),
+        ("", "name: this key is required"),
+        ("#" * 2_000_000, "over 1 MB"),
+    ],
+    ids=range(6),
+)
+def test_bad_files_name_the_line(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(text=text)
+
+
+def test_relative_storage_is_under_the_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("KUAISIM_STORAGE", str(tmp_path))
+    assert Storage("runs").root == tmp_path / "runs"
+    assert Storage("/elsewhere").root == Path("/elsewhere")
+
+
+def test_a_second_driver_is_refused(tmp_path):
+    with Storage(tmp_path).claim("a"), pytest.raises(InputError, match="another process"):  # noqa: SIM117
+        with Storage(tmp_path).claim("a"):
+            pass

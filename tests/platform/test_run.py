@@ -1,0 +1,169 @@
+"""Experiments on a real Ray, recorded in a real MLflow database."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import scipy.stats
+from mlflow import MlflowClient
+
+import kuaisim
+from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.run import run_experiment
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+
+REWARD = "session/total_reward"
+NAME = 'it\'s [b] "mine" 100%'
+
+
+@pytest.fixture(scope="module")
+def storage(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs") / "a b%20?"
+
+
+@pytest.fixture(scope="module")
+def run(simulator_folder, storage):
+    def run(rerun=False, watch=lambda *report: None, **changes):
+        values = {
+            "name": NAME,
+            "simulator": str(simulator_folder),
+            "task": "session",
+            "env": {"slate_size": 4},
+            "algorithms": {"mine": {"algorithm": "ddpg"}, "best_rate": {}},
+            "seeds": [0, 1],
+            "user_steps": 30_000,
+            "evaluation": {"every": 20_000, "users": 256},
+            "storage": str(storage),
+        }
+        return run_experiment(Experiment.parse(values | changes), simulator_folder, watch, rerun)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def report(run):
+    return run()
+
+
+@pytest.fixture
+def client(report, storage):
+    from kuaisim.platform.storage import Storage
+
+    assert (storage / "mlflow.db").exists()
+    return MlflowClient(Storage(storage).database_uri)
+
+
+def live_runs(client, name=NAME):
+    return client.search_runs([client.get_experiment_by_name(name).experiment_id])
+
+
+def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_path):
+    assert [(run.label, run.seed) for run in report.runs] == [
+        ("mine", 0),
+        ("mine", 1),
+        ("best_rate", 0),
+        ("best_rate", 1),
+    ]
+    assert {run.info.run_id for run in live_runs(client)} == {run.run_id for run in report.runs}
+    run = report.runs[1]
+    logged = client.get_run(run.run_id)
+    assert (logged.info.status, logged.info.run_name) == ("FINISHED", "mine seed 1")
+    expected = {
+        "simulator_checksum": simulator.checksum,
+        "env.slate_size": "4",
+        "settings.gamma": "0.9",
+    }
+    assert expected.items() <= logged.data.params.items()
+    finals = [logged.data.metrics[f"final/{REWARD}{end}"] for end in ("", "_low", "_high")]
+    assert finals == list(run.metrics[REWARD].values())
+    assert logged.data.metrics["train/critic_loss"] > 0
+
+    curve = client.get_metric_history(run.run_id, REWARD)
+    assert [point.step for point in curve] == [0, 20_000, 30_000]
+    assert curve[0].value + 1 < curve[-1].value == run.metrics[REWARD]["mean"]
+
+    artifacts = Path(client.download_artifacts(run.run_id, "", tmp_path))
+    for policy in (run.policy, artifacts / "policy"):
+        again = kuaisim.evaluate(policy, simulator, "session")
+        assert again.metrics == run.metrics
+    pd.testing.assert_frame_equal(
+        again.per_user, pd.read_parquet(artifacts / "evaluations/30000.parquet")
+    )
+
+
+def test_the_leaderboard_has_the_references_and_intervals_over_seeds(report):
+    rows = {row.label: row for row in report.leaderboard}
+    assert set(rows) == {"mine", "random", "popular", "best_rate", "myopic_oracle"}
+    assert report.leaderboard[0].label == "myopic_oracle"
+    assert (rows["random"].gap_closed, rows["myopic_oracle"].gap_closed) == (0, 1)
+    means = [run.metrics[REWARD]["mean"] for run in report.runs[:2]]
+    low = scipy.stats.ttest_1samp(means, 0).confidence_interval().low
+    assert rows["mine"].metrics[REWARD]["low"] == pytest.approx(low)
+    best_rate = rows["best_rate"].metrics[REWARD]
+    assert rows["mine"].lift_over_best_rate[REWARD]["low"] == pytest.approx(low - best_rate["mean"])
+    assert best_rate["low"] < best_rate["mean"]
+
+
+def test_only_missing_trials_run(run, report, client):
+    ran = set()
+    renamed = {"ddpg": {}, "best_rate": {}}
+    more = run(
+        seeds=[0, 1, 2], algorithms=renamed, watch=lambda label, spec, *_: ran.add(spec.seed)
+    )
+    assert ran == {2}
+    assert [r.run_id for r in more.runs if r.reused] == [r.run_id for r in report.runs]
+    assert client.get_run(report.runs[0].run_id).info.run_name == "ddpg seed 0"
+
+
+def test_a_run_lost_from_mlflow_is_logged_again_from_storage(run, report, client):
+    client.delete_run(report.runs[2].run_id)
+    again = run().runs[2]
+    assert again.reused
+    assert again.run_id != report.runs[2].run_id
+    assert len(client.get_metric_history(again.run_id, REWARD)) == 3
+
+
+def test_a_rerun_on_remote_workers_gives_the_same_numbers(run, report, client):
+    before = len(live_runs(client))
+    resources = {"env_runners": 1, "learners": 1}
+    (again,) = run(rerun=True, seeds=[1], algorithms={"ddpg": {}}, resources=resources).runs
+    assert not again.reused
+    assert again.metrics == report.runs[1].metrics != report.runs[0].metrics
+    assert len(live_runs(client)) == before
+
+
+def test_a_diverged_trial_fails_and_the_others_finish(run, client):
+    wild = {"algorithm": "ddpg", "critic_lr": 1e30}
+    report = run(name="mixed", seeds=[0], algorithms={"wild": wild, "random": {}})
+    assert [(failure.label, "diverged" in failure.error) for failure in report.failures] == [
+        ("wild", True)
+    ]
+    assert [run.label for run in report.runs] == ["random"]
+    assert sorted(run.info.status for run in live_runs(client, "mixed")) == ["FAILED", "FINISHED"]
+
+
+def test_a_deleted_policy_is_not_offered(run, report):
+    shutil.rmtree(report.runs[0].policy)
+    with pytest.raises(kuaisim.InputError, match="missing or damaged. Delete"):
+        run()
+    shutil.rmtree(Path(report.runs[0].policy).parent)
+    assert run().runs[0].metrics == report.runs[0].metrics
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"resources": {"env_runners": 64}},
+            "needs 64 CPUs, and the cluster has 4. Lower resources",
+        ),
+        ({"resources": {"gpus_per_learner": 64}}, "needs 64 GPUs"),
+        ({"env": {"reward_weights": {"clik": 1}}}, "env: unknown behaviour 'clik'"),
+        ({"tracking": "nonsense://here"}, "tracking: MLflow cannot be used"),
+    ],
+)
+def test_what_cannot_run_is_refused(run, changes, message):
+    with pytest.raises(kuaisim.InputError, match=message):
+        run(name="refused", **changes)

@@ -1,0 +1,102 @@
+"""The figures that the docs give for KuaiRand-Pure, 25 April to 8 May."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import kuaisim
+from kuaisim.data.kuairand import read_kuairand
+from kuaisim.data.prepare import prepare
+from kuaisim.data.summary import summarise
+from kuaisim.simulator.fit import fit
+from tests.helpers import generator, kuaisim_json, scramble_test_days
+
+pytestmark = [
+    pytest.mark.real_data,
+    pytest.mark.skipif(not os.environ.get("KUAISIM_DATA"), reason="KUAISIM_DATA is not set"),
+]
+
+
+@pytest.fixture(scope="module")
+def log():
+    log = read_kuairand(Path(os.environ["KUAISIM_DATA"]) / "KuaiRand-Pure")
+    if len(log.rows) != 228_329:
+        pytest.skip("these figures are of the standard log from 25 April to 8 May")
+    return log
+
+
+@pytest.fixture(scope="module")
+def real(log):
+    return fit(prepare(log))
+
+
+@pytest.mark.parametrize(
+    ("least", "counts"),
+    [(1, (228_329, 25_156, 6_361)), (5, (200_825, 15_989, 4_151)), (10, (134_062, 7_678, 2_576))],
+)
+def test_the_filters_counts(log, least, counts):
+    summary = summarise(log, prepare(log, least))
+    assert (summary["rows"], summary["users"], summary["items"]) == counts
+
+
+def test_sessions_rates_and_gaps(log):
+    summary = summarise(log, prepare(log))
+    assert (summary["sessions"], summary["duplicate_rows"]) == (99_908, 5_460)
+    rates = [0.4403, 0.3076, 0.0172, 0.0026, 0.0008, 0.0013, 0.0009]
+    assert [round(rate, 4) for rate in summary["rates"].values()] == rates
+    assert [round(summary["return_gaps"][days], 3) for days in "123"] == [0.596, 0.199, 0.094]
+    with pytest.raises(kuaisim.InputError, match="no rows"):
+        prepare(log, 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "two_means", "tolerance"),
+    [("is_click", 0.720, 0.05), ("long_view", 0.719, 0.08), ("is_like", 0.845, 0.25)],
+)
+def test_it_beats_two_means_and_is_calibrated(real, name, two_means, tolerance):
+    report = real.fit_report
+    assert report["rows"] == {"train": 151_388, "valid": 23_698, "test": 25_739}
+    assert report["two_means_auc"][name] == pytest.approx(two_means, abs=0.003)
+    assert report["auc"][name] > max(two_means, report["two_means_auc"][name])
+    assert report["simulated_rate"][name] == pytest.approx(
+        report["logged_rate"][name], rel=tolerance
+    )
+    assert report["simulated_primary_given"]["long_view"] > 0.98
+
+
+def test_scrambled_test_labels_cannot_be_predicted(log):
+    auc = fit(scramble_test_days(prepare(log))).fit_report["auc"]
+    assert [auc["is_click"], auc["long_view"]] == pytest.approx([0.5, 0.5], abs=0.01)
+    assert auc["is_like"] == pytest.approx(0.5, abs=0.04)
+
+
+def test_users_stay_themselves_in_the_env_at_every_request(real):
+    env = kuaisim.make("session", real, users=2048, rho=0, initial_temper=1000)
+    env.reset()
+    items, randomness = real.histories.items, generator()
+    probes = items[torch.randint(len(items), (200,), generator=randomness)].expand(2048, -1)
+
+    def propensities():
+        return real.model.probabilities(env.cohort.state, probes, 1).mean((1, 2))
+
+    start = propensities()
+    for _ in range(30):
+        env.step(items[torch.randint(len(items), (2048, 6), generator=randomness)])
+        now = propensities()
+        assert now.mean() == pytest.approx(start.mean(), rel=0.15)
+        assert torch.corrcoef(torch.stack([start, now]))[0, 1] > 0.8
+
+
+@pytest.mark.ray
+def test_the_shipped_experiment_trains_ddpg_past_best_rate(real, tmp_path):
+    real.save(tmp_path / "sim")
+    file = Path(__file__).parents[1] / "experiments/session.yaml"
+    runs = kuaisim_json("run", file, "simulator=sim", "seeds=[0]", cwd=tmp_path)["runs"]
+    ddpg = next(run for run in runs if run["algorithm"] == "ddpg")
+    assert ddpg["lift_over_best_rate"]["session/total_reward"]["low"] > 0
+    again = kuaisim_json(
+        "evaluate", ddpg["policy"], "--simulator", "sim", "--task", "session", cwd=tmp_path
+    )
+    assert again["metrics"] == ddpg["metrics"]
