@@ -28,6 +28,8 @@ class AlgorithmSettings(Settings):
     """Steps that a runner takes before it gets new weights."""
     batch_size: int = Field(256, ge=1, le=1_000_000)
     """Rows of an update, over all learners. Without replay, the least that is worth one."""
+    weight_averaging: float = Field(0.1, ge=0, le=1)
+    """The policy's weights are averaged over about this last share of training. 0 turns it off."""
 
 
 class ReplaySettings(AlgorithmSettings):

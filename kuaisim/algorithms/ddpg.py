@@ -17,7 +17,7 @@ class DDPGSettings(ReplaySettings):
     """Also of the state encoder, which only the critic trains."""
     tau: float = Field(0.01, gt=0, le=1)
     """How far the targets move towards the networks in an update."""
-    noise: float = Field(0.15, ge=0)
+    noise: float = Field(0.2, ge=0)
     """The standard deviation of exploration, in each of the unit action's dimensions."""
 
 

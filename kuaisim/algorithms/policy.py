@@ -43,8 +43,14 @@ class Policy:
         self._items = self.catalogue.item_ids.astype(str)
 
     @classmethod
-    def assemble(cls, name: str, algorithm: Algorithm, origin: Mapping[str, Any]) -> Self:
-        """From the registry's algorithm `name` as it stands."""
+    def assemble(
+        cls,
+        name: str,
+        algorithm: Algorithm,
+        weights: Mapping[str, Tensor],
+        origin: Mapping[str, Any],
+    ) -> Self:
+        """From the registry's algorithm `name`, with these weights in place of its own."""
         about, parts = algorithm.problem.catalogue.stored()
         about |= {
             "algorithm": name,
@@ -54,7 +60,7 @@ class Policy:
         }
         weights = {
             key: tensor
-            for key, tensor in algorithm.state_dict().items()
+            for key, tensor in weights.items()
             if key.split(".")[0] not in algorithm.learning_only
         }
         return cls(FORMAT.pack(about, {**parts, "weights": weights}))

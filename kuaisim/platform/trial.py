@@ -122,7 +122,7 @@ class Trial(tune.Trainable):
             "env": spec.env,
             "evaluation": spec.cohort,
         }
-        return Policy.assemble(spec.algorithm, rllib.acting, origin)
+        return Policy.assemble(spec.algorithm, rllib.acting, rllib.policy_weights, origin)
 
     def _evaluate(self, policy: Policy | str, points: list[int]) -> Evaluation:
         spec = self._job.spec

@@ -1,7 +1,9 @@
 """Running jobs as Tune trials, and passing what they report to MLflow and to the user."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Protocol
 
 from ray import tune
@@ -31,6 +33,7 @@ def run_jobs(
     jobs: Sequence[Job], labels: Mapping[str, str], tracker: Tracker, watch: Watcher, folder: str
 ) -> dict[str, str]:
     """Run them all, whichever fail. Returns each failure's cause, by trial id like `labels`."""
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # Failures are reported by the caller.
     relay = _Relay(labels, tracker, watch)
     tuner = tune.Tuner(
         Trial,
@@ -77,10 +80,10 @@ class _Relay(tune.Callback):
         del self.open_runs[job.spec.id]
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        spec, error = trial.config["job"].spec, trial.get_error()
-        cause = getattr(error, "cause", error)  # Ray wraps what the trial raised.
-        self.failures[spec.id] = f"{type(cause).__name__}: {cause}".splitlines()[0]
-        self._tracker.abandon(self._run(spec), str(error))
+        # The driver's own copy: `trial.get_error` reads one that is not yet in storage.
+        spec, traceback = trial.config["job"].spec, Path(trial.error_file).read_text()
+        self.failures[spec.id] = traceback.strip().splitlines()[-1]
+        self._tracker.abandon(self._run(spec), traceback)
         del self.open_runs[spec.id]
 
     def _run(self, spec: TrialSpec) -> str:

@@ -29,7 +29,8 @@ def ddpg(renamed):
 
 @pytest.fixture(scope="module")
 def folder(ddpg, tmp_path_factory):
-    Policy.assemble("ddpg", ddpg, ORIGIN).save(folder := tmp_path_factory.mktemp("policy"))
+    folder = tmp_path_factory.mktemp("policy")
+    Policy.assemble("ddpg", ddpg, ddpg.state_dict(), ORIGIN).save(folder)
     return folder
 
 

@@ -56,11 +56,13 @@ def test_a_checkpoint_continues_bit_for_bit(simulator, tmp_path):
     with training(simulator) as algorithm:
         halfway = weights_after(algorithm, 6)
         algorithm.save_to_path(tmp_path)
-        unbroken = weights_after(algorithm, 4)
+        unbroken, averaged = weights_after(algorithm, 4), algorithm.policy_weights
     with training(simulator) as algorithm:
         algorithm.restore_from_path(tmp_path)
         assert equal(weights_after(algorithm, 0), halfway)
         assert equal(weights_after(algorithm, 4), unbroken)
+        assert equal(algorithm.policy_weights, averaged)
+        assert not equal(averaged, unbroken)
         assert algorithm.user_steps == 10 * 8 * 16
 
 

@@ -36,7 +36,8 @@ def cli(monkeypatch, capsys, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, kuaisim.cli.app; print({'torch', 'pandas', 'ray', 'mlflow'} & set(sys.modules))"
+    heavy = {"torch", "pandas", "ray", "mlflow"}
+    script = f"import sys, kuaisim.cli.app; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
     assert "evaluate" in subprocess.check_output(command("--help"), text=True)
 
@@ -163,7 +164,8 @@ def test_ui_serves_the_runs_and_takes_new_ones(demo, simulator_folder):
                     time.sleep(0.5)
             assert status(document["runs"][0]) == "FINISHED"
 
-            text = "{name: served, task: session, algorithms: {random: , wild: {algorithm: ddpg, critic_lr: 1e30}}}"
+            wild = "{algorithm: ddpg, critic_lr: 1e30}"
+            text = f"name: served\ntask: session\nalgorithms:\n  random:\n  wild: {wild}"
             (folder / "e.yaml").write_text(text)
             arguments = command(
                 "run", "e.yaml", f"simulator={simulator_folder}", f"tracking={server}", "--json"

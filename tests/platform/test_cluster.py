@@ -19,7 +19,8 @@ def home():
 
 with connected():
     (node,) = ray.nodes()
-    seen = {"address": node["NodeManagerAddress"], "resources": node["Resources"], "home": ray.get(home.remote())}
+    seen = {"address": node["NodeManagerAddress"], "resources": node["Resources"]}
+    seen["home"] = ray.get(home.remote())
 print(json.dumps({**seen, "running": ray.is_initialized(), "own_home": os.environ["HOME"]}))
 """
 

@@ -146,7 +146,7 @@ def test_a_diverged_trial_fails_and_the_others_finish(run, client):
 
 def test_a_deleted_policy_is_not_offered(run, report):
     shutil.rmtree(report.runs[0].policy)
-    with pytest.raises(kuaisim.InputError, match="missing or damaged. Delete"):
+    with pytest.raises(kuaisim.InputError, match=r"missing or damaged\. Delete"):
         run()
     shutil.rmtree(Path(report.runs[0].policy).parent)
     assert run().runs[0].metrics == report.runs[0].metrics

@@ -15,7 +15,9 @@ from ray.rllib.utils.metrics import (
     SYNCH_WORKER_WEIGHTS_TIMER,
     TIMERS,
 )
+from torch import Tensor
 
+from kuaisim.algorithms.averaging import WeightAverage
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.memory import memory_for
 from kuaisim.algorithms.rllib.config import ColumnarConfig
@@ -44,6 +46,11 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         return algorithm
 
     @property
+    def policy_weights(self) -> dict[str, Tensor]:
+        """What is evaluated and exported."""
+        return self._average.weights
+
+    @property
     def user_steps(self) -> int:
         return int(
             self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
@@ -53,7 +60,9 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         super().setup(config)
         recipe = self.config.recipe
         self._memory = memory_for(recipe.kind, recipe.settings, recipe.seed)
+        self._average = WeightAverage(recipe.settings.weight_averaging)
         self._push_weights()
+        self._average.add(self.acting.state_dict())
 
     def training_step(self) -> None:
         with self.metrics.log_time((TIMERS, ENV_RUNNER_SAMPLING_TIMER)):
@@ -72,6 +81,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             self.metrics.aggregate(results, key=LEARNER_RESULTS)
         with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
             self._push_weights()
+        self._average.add(self.acting.state_dict())
 
     def restore_env_runners(self, env_runner_group: Any) -> list[int]:
         restored = super().restore_env_runners(env_runner_group)
@@ -95,6 +105,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             )
             state[_PROGRESS] = {
                 "memory": copy.deepcopy(self._memory),
+                "average": copy.deepcopy(self._average),
                 "runners": dict(runners),
                 "learners": [result.get() for result in learners],
             }
@@ -104,7 +115,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         super().set_state(state)
         if _PROGRESS in state:
             progress = state[_PROGRESS]
-            self._memory = copy.deepcopy(progress["memory"])
+            self._memory, self._average = copy.deepcopy((progress["memory"], progress["average"]))
             self._on_samplers(partial(_restore_runner, progress["runners"]))
             self.learner_group.foreach_learner(partial(_restore_learner, progress["learners"]))
         self._push_weights()
