@@ -31,6 +31,8 @@ class Settings(BaseModel):
                 problem = str(first["ctx"]["error"])
             elif first["type"] in ("model_type", "dict_type"):
                 problem = f"expected `key: value` pairs, not {first['input']!r}."
+            elif first["input"] is None:
+                problem = "this key has no value. Give one, or remove the key."
             elif first["type"] == "string_type":
                 problem = f"expected text, and this reads as {first['input']!r}. Put it in quotes."
             else:

@@ -61,7 +61,8 @@ def read_kuairand(folder: Path) -> RawLog:
 
 def _users(path: Path) -> pd.DataFrame:
     users = _features(path, "user_id", dict.fromkeys(USER_FEATURES, CATEGORY))
-    return users.replace({"is_live_streamer": {"-124": "0"}})
+    streams = users["is_live_streamer"]  # The real file has -124 for no.
+    return users.assign(is_live_streamer=streams.mask(streams.notna() & (streams != "1"), "0"))
 
 
 def _videos(path: Path) -> pd.DataFrame:

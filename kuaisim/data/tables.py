@@ -3,9 +3,11 @@
 import csv
 import glob
 import io
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import duckdb
 import pandas as pd
@@ -92,12 +94,16 @@ def read_table(path: Path, columns: Mapping[str, Kind]) -> Table:
         return Table(rows, len(rows) - distinct.fetchall()[0][0])
 
 
+def _open(path: Path) -> io.TextIOWrapper:
+    return io.TextIOWrapper(pyarrow.input_stream(path), encoding="utf-8-sig")
+
+
 def _find_header(path: Path, wanted: Mapping[str, Kind]) -> _Header:
     """The line and separator that name the most wanted columns.
 
     DuckDB's own guess goes by the rows' lengths, which a title or one wrong row upsets.
     """
-    with io.TextIOWrapper(pyarrow.input_stream(path), encoding="utf-8-sig") as stream:
+    with _open(path) as stream:
         lines = [stream.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
     if not "".join(lines).strip():
         raise InputError(f"{path} is empty. Download or export it again.")
@@ -125,12 +131,18 @@ def _load(database: duckdb.DuckDBPyConnection, path: Path, header: _Header) -> N
     # One spare column, to catch a row that is too long.
     columns = {f"c{place}": "VARCHAR" for place in range(len(header.names) + 1)}
     database.execute("SET enable_progress_bar = false")
-    database.execute(
-        "CREATE TABLE cells AS FROM read_csv(?, delim = ?, skip = ?, columns = ?, header = false, "
-        "auto_detect = false, null_padding = true, nullstr = chr(1), quote = '\"', escape = '\"', "
-        "hive_partitioning = false, parallel = false)",
-        [glob.escape(str(path)), header.separator, header.lines_above + 1, columns],
-    )
+    with TemporaryDirectory(prefix="kuaisim-") as folder:
+        # A copy with one kind of line end. DuckDB takes a mixture only in its lax mode, in which
+        # a stray quote swallows rows without an error.
+        copy = Path(folder) / "table.csv"
+        with _open(path) as text, copy.open("w", encoding="utf-8") as stream:
+            shutil.copyfileobj(text, stream)
+        database.execute(
+            "CREATE TABLE cells AS FROM read_csv(?, delim = ?, skip = ?, columns = ?, "
+            "header = false, auto_detect = false, null_padding = true, nullstr = chr(1), "
+            "quote = '\"', escape = '\"', hive_partitioning = false, parallel = false)",
+            [glob.escape(str(copy)), header.separator, header.lines_above + 1, columns],
+        )
 
 
 def _check_row_lengths(database: duckdb.DuckDBPyConnection, path: Path, width: int) -> None:

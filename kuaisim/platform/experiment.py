@@ -1,6 +1,7 @@
 """What an experiment file may say."""
 
 from typing import Any, Literal, NamedTuple, Self
+from unicodedata import category
 
 from pydantic import Field, field_validator, model_validator
 
@@ -80,7 +81,8 @@ class Experiment(Settings):
     @classmethod
     def _folder_name(cls, name: str) -> str:
         if (
-            not (0 < len(name.encode()) <= 200 and name.isprintable())
+            not 0 < len(name.encode(errors="replace")) <= 200
+            or {category(character) for character in name} & {"Cc", "Cs", "Zl", "Zp"}
             or name[0] in ". "
             or set(name) & set("/\\")
         ):

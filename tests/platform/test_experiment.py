@@ -74,7 +74,9 @@ def test_a_file_as_people_save_it_reads_the_same(load, text):
     assert ids(load(text=text)) == ids(load())
 
 
-@pytest.mark.parametrize("name", ["${oc.env:HOME}", "007", "1.10", "no", "2024-01-02", "[a] 'b'"])
+@pytest.mark.parametrize(
+    "name", ["${oc.env:HOME}", "007", "1.10", "no", "2024-01-02", "[a] 'b'", "a\u200db"]
+)
 def test_names_and_paths_stay_as_typed(load, name):
     assert load(f"name={name}").name == name
     assert load(f"simulator={name}").simulator == name
@@ -149,9 +151,10 @@ def test_bad_values_name_the_key_and_the_cure(load, override, message):
         ("- a\n", "`key: value` lines"),
         (TEXT.replace("trial", "007"), "name: .*reads as 7. Put it in quotes"),
         ("", "name: this key is required"),
+        (TEXT.replace(" trial", ""), "name: this key has no value"),
         ("#" * 2_000_000, "over 1 MB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_files_name_the_line(load, text, message):
     with pytest.raises(InputError, match=message):
