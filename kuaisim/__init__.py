@@ -29,12 +29,13 @@ _HOMES = {
     "register_rllib": "kuaisim.envs.rllib",
 }
 
-gymnasium.register(
-    "KuaiSim/Session-v0",
-    entry_point="kuaisim.envs.gym:GymEnv",
-    vector_entry_point="kuaisim.envs.gym:GymVectorEnv",
-    kwargs={"task": "session"},
-)
+for _task in ("listwise", "session", "retention"):
+    gymnasium.register(
+        f"KuaiSim/{_task.capitalize()}-v0",
+        entry_point="kuaisim.envs.gym:GymEnv",
+        vector_entry_point="kuaisim.envs.gym:GymVectorEnv",
+        kwargs={"task": _task},
+    )
 
 
 def __getattr__(name: str) -> object:

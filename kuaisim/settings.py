@@ -3,11 +3,29 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from kuaisim.errors import InputError, unknown
+from kuaisim.plugins import load_class
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+def _some_reward(weights: dict[str, float] | None) -> dict[str, float] | None:
+    if weights is not None and not 1e-6 <= max(map(abs, weights.values()), default=0) <= 1e6:
+        raise InputError("the largest weight must be between 1e-6 and 1e6 in size. Rescale them.")
+    return weights
+
+
+RewardWeights = Annotated[dict[str, float] | None, AfterValidator(_some_reward)]
 
 
 class Settings(BaseModel):
@@ -49,3 +67,14 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise unknown("key", key, cls.model_fields)
         return values
+
+
+def plugin_of(key: str, base: type) -> Any:
+    """A validator for a key that may name a user's own subclass of `base`."""
+
+    def check(name: str | None) -> str | None:
+        if name is not None:
+            load_class(name, base)
+        return name
+
+    return field_validator(key)(check)

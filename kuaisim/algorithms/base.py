@@ -1,18 +1,20 @@
 """What an algorithm is: plain torch that acts and updates, and knows nothing of Ray."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.batch import Batch, Columns
 from kuaisim.determinism import generator, seeded
+from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.envs.task import MAX_USERS
-from kuaisim.settings import Settings
-from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.settings import RewardWeights, Settings
+from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 Experience = Literal["replay", "steps", "sessions", "episodes"]
 
@@ -21,7 +23,9 @@ class AlgorithmSettings(Settings):
     """How experience is gathered and served. An algorithm's own settings extend these."""
 
     gamma: float = Field(0.9, ge=0, le=1)
-    """The discount."""
+    """The discount, as the task applies it. The listwise task has none."""
+    reward: RewardWeights = None
+    """Behaviours' weights to train on in place of the env's. Users and metrics do not change."""
     users: int = Field(256, ge=1, le=MAX_USERS)
     """Stepped together on each runner."""
     steps_per_sync: int = Field(8, ge=1, le=1000)
@@ -32,7 +36,13 @@ class AlgorithmSettings(Settings):
     """The policy's weights are averaged over about this last share of training. 0 turns it off."""
 
 
-class ReplaySettings(AlgorithmSettings):
+class NetworkSettings(AlgorithmSettings):
+    """For an algorithm that encodes its observations with `make_encoder`."""
+
+    encoder: Literal["pooled", "transformer"] = "pooled"
+
+
+class ReplaySettings(NetworkSettings):
     """For an algorithm that learns from replay."""
 
     updates_per_step: float = Field(1, gt=0, le=100)
@@ -49,6 +59,15 @@ class Problem:
 
     catalogue: Catalogue
     slate_size: int
+    action: str
+    """slate, hyper or fusion."""
+    reward_weights: Tensor
+    """(F,) each behaviour's weight in the item rewards that it trains on."""
+
+    @property
+    def action_width(self) -> int:
+        fusion = len(self.catalogue.behaviours)
+        return {"slate": self.slate_size, "hyper": VECTOR_WIDTH, "fusion": fusion}[self.action]
 
 
 @dataclass
@@ -72,12 +91,22 @@ class Algorithm(nn.Module, ABC):
     """Networks, how they act, and how they learn."""
 
     action_kind: ClassVar[str]
+    """slate, hyper or fusion; or vector, for whichever of the last two is the task's own."""
     learns_from: ClassVar[Experience]
     """Replayed requests, fresh steps of the present policy, or whole sessions or episodes."""
-    tasks: ClassVar[tuple[str, ...]]
-    settings_type: ClassVar[type[AlgorithmSettings]]
+    tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
+    """Of these, it fits the ones that take its kind of action."""
+    settings_type: ClassVar[type[AlgorithmSettings]] = NetworkSettings
+    task_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """By task, the defaults that differ from those of `settings_type`."""
+    reads_feedback: ClassVar[bool] = True
+    """False if it learns from `Batch.reward` alone, which in retention no weights change."""
+    one_discount: ClassVar[bool] = False
+    """True to have `gamma` at every request, in place of the task's own discounts."""
     learning_only: ClassVar[tuple[str, ...]] = ()
     """The submodules that acting does without. Runners and exported policies leave them out."""
+
+    _scaled_weights: Tensor
 
     def __init__(self, settings: AlgorithmSettings, problem: Problem) -> None:
         super().__init__()
@@ -85,6 +114,30 @@ class Algorithm(nn.Module, ABC):
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         self.generator = torch.Generator()
         """For whatever `update` draws."""
+        weights = problem.reward_weights / problem.reward_weights.abs().sum()
+        self.register_buffer("_scaled_weights", weights, persistent=False)
+
+    @classmethod
+    def fits(cls, task: str) -> bool:
+        return task in cls.tasks and cls.action_kind in ("vector", *task_named(task).action_kinds)
+
+    @classmethod
+    def least_settings(cls) -> type[AlgorithmSettings]:
+        return ReplaySettings if cls.learns_from == "replay" else AlgorithmSettings
+
+    @classmethod
+    def settings_for(cls, task: str, given: Mapping[str, Any], where: str = "") -> AlgorithmSettings:
+        return cls.settings_type.parse({**cls.task_defaults.get(task, {}), **given}, where)
+
+    @classmethod
+    def problem_for(
+        cls, settings: AlgorithmSettings, catalogue: Catalogue, task: str, env: Mapping[str, Any]
+    ) -> Problem:
+        kind = task_named(task)
+        parsed = kind.settings_type.parse(env)
+        action = kind.vector_action if cls.action_kind == "vector" else cls.action_kind
+        weights = kind.weights(catalogue, settings.reward or parsed.reward_weights)
+        return Problem(catalogue, parsed.slate_size, action, weights)
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, problem: Problem, seed: int) -> Self:
@@ -102,6 +155,14 @@ class Algorithm(nn.Module, ABC):
         self.generator = generator(seed, "updates", learner)
         return self.train()
 
+    def noise(self, like: Tensor) -> Tensor:
+        """Standard Gaussian numbers for `update`, of this tensor's shape and on its device."""
+        return torch.randn(like.shape, generator=self.generator).to(like.device)
+
+    def scaled_rewards(self, feedback: Tensor) -> Tensor:
+        """(R, K, F) feedback -> (R, K) item rewards, from the least possible at 0 to the most at 1."""
+        return feedback @ self._scaled_weights - self._scaled_weights.clamp_max(0).sum()
+
     @abstractmethod
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """They become `self.optimizers`. With several learners, `step` averages the gradients."""
@@ -113,3 +174,26 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from one batch. The numbers are averaged, and logged as `train/<name>`."""
+
+
+class StockAlgorithm(Algorithm):
+    """One whose losses are those of an RLlib learner. It still acts without Ray."""
+
+    reads_feedback = False
+    one_discount = True
+
+    @classmethod
+    @abstractmethod
+    def learner_config(cls, settings: Any, problem: Problem) -> dict[str, Any]:
+        """What RLlib's learner reads from its AlgorithmConfig."""
+
+    @abstractmethod
+    def minibatches(self, batch: Batch) -> Iterator[Columns]:
+        """The columns of each gradient step, under RLlib's names."""
+
+    @abstractmethod
+    def outputs(self, columns: Columns) -> Columns:
+        """What RLlib's loss needs of the networks, under its names."""
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        raise NotImplementedError(f"{type(self).__name__} is updated by RLlib's learner")

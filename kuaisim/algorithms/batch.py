@@ -37,6 +37,23 @@ class Batch:
     def __len__(self) -> int:
         return len(self.reward)
 
+    def sums_ahead(self, values: Tensor, factors: Tensor | float) -> Tensor:
+        """(R,) each row's value, plus its factor times this sum for the same user's next row.
+
+        With `reward` and `discount`, these are the returns to the end of what the batch holds.
+        """
+        factors = factors * ~self.first.roll(-1)
+        reach = 1
+        while factors.any():  # Each pass doubles how far ahead a row's sum reaches.
+            values = values + factors * values.roll(-reach)
+            factors, reach = factors * factors.roll(-reach), 2 * reach
+        return values
+
+    def advantages(self, values: Tensor, next_values: Tensor, gae_lambda: float) -> Tensor:
+        """(R,) generalised advantage estimates (Schulman et al., 2016)."""
+        errors = self.reward + self.discount * next_values - values
+        return self.sums_ahead(errors, gae_lambda * self.discount)
+
     @classmethod
     def of(cls, columns: Mapping[str, Tensor]) -> Self:
         fields = {name: rows for name, rows in columns.items() if not name.startswith(EXTRA)}

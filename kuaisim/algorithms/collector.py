@@ -61,9 +61,14 @@ class Collector:
         self._exploration = Exploration(randomness, snapshot["starting"], state)
 
     def _step(self) -> Columns:
-        observation = self._observation
-        decision = self._algorithm.act(observation, self._exploration)
+        observation, algorithm = self._observation, self._algorithm
+        decision = algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
+        reward, immediate_reward, gamma = step.reward, step.immediate_reward, algorithm.settings.gamma
+        if algorithm.settings.reward is not None:
+            immediate_reward = step.feedback.mean(1) @ algorithm.problem.reward_weights
+            reward = reward if self.env.tier == "retention" else immediate_reward
+        discount = gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
         self._observation = step.observation
         self._exploration.starting = step.terminated | step.truncated
         self.episodes += int(self._exploration.starting.sum())
@@ -75,9 +80,9 @@ class Collector:
             **{EXTRA + name: column.clone() for name, column in decision.extras.items()},
             "slate": step.slate,
             "feedback": step.feedback.bool(),
-            "reward": step.reward,
-            "immediate_reward": step.immediate_reward,
-            "discount": self.env.discount(step, self._algorithm.settings.gamma),
+            "reward": reward,
+            "immediate_reward": immediate_reward,
+            "discount": discount,
             "next_observation": step.final_observation,
             "terminated": step.terminated,
             "truncated": step.truncated,

@@ -2,12 +2,13 @@
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
-from torch.nn.functional import mse_loss, normalize
+from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
 from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.networks import PooledEncoder, Targets, adam, descend, mlp
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, explore
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
@@ -21,28 +22,6 @@ class DDPGSettings(ReplaySettings):
     """The standard deviation of exploration, in each of the unit action's dimensions."""
 
 
-class Actor(nn.Module):
-    """Only a hyper-action's direction decides the slate, so this gives unit vectors."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.layers = mlp(width, 64, VECTOR_WIDTH)
-
-    def forward(self, state: Tensor) -> Tensor:
-        return normalize(self.layers(state))
-
-
-class Critic(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.layers = mlp(width + VECTOR_WIDTH, 128, 64, 1)
-
-    def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        # Scaled so that the action's entries are as large as the state's.
-        value: Tensor = self.layers(torch.cat([state, action * VECTOR_WIDTH**0.5], 1))
-        return value[:, 0]
-
-
 class DDPG(Algorithm):
     action_kind = "hyper"
     learns_from = "replay"
@@ -54,8 +33,8 @@ class DDPG(Algorithm):
 
     def __init__(self, settings: DDPGSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder = PooledEncoder(problem.catalogue)
-        self.actor, self.critic = Actor(self.encoder.width), Critic(self.encoder.width)
+        self.encoder = make_encoder(settings, problem)
+        self.actor, self.critic = Actor(VECTOR_WIDTH), Critic(VECTOR_WIDTH)
         self.targets = Targets(
             settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
         )
@@ -68,10 +47,7 @@ class DDPG(Algorithm):
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         action = self.actor(self.encoder(observation))
-        if exploration is not None:
-            noise = torch.randn(action.shape, generator=exploration.generator)
-            action = normalize(action + self.settings.noise * noise)
-        return Decision(action.clamp(-1, 1))  # Rounding can put a unit vector's entry past 1.
+        return Decision(explore(action, self.settings.noise, exploration))
 
     def update(self, batch: Batch) -> dict[str, float]:
         targets = self.targets

@@ -53,21 +53,22 @@ def evaluate(
 ) -> Evaluation:
     """Score a trained policy or its folder, a reference by name, or a function of observations.
 
-    A function gives slates, unless `action="hyper"` is among the env `settings`. What is not given
-    is as in a trained policy's own run, so that by default it repeats its logged evaluation; for
-    the others it is 2,048 users, seed 0 and the task's defaults.
+    A function gives slates, or in the retention task fusion weights, unless `action` is among the
+    env `settings`. What is not given is as in a trained policy's own run, so that by default it
+    repeats its logged evaluation; for the others it is 2,048 users, seed 0 and the task's defaults.
     """
     kind, simulator = task_named(task), as_simulator(simulator)
     chosen = {
         name: value for name, value in (("users", users), ("seed", seed)) if value is not None
     }
-    action = settings.pop("action", "slate") if callable(policy) else "slate"
-    if isinstance(policy, str | os.PathLike) and policy not in REFERENCES:
-        policy = _load(policy)
+    action = settings.pop("action", None) if callable(policy) else None
+    references = REFERENCES[task].policies
+    if isinstance(policy, str | os.PathLike) and policy not in references:
+        policy = _load(policy, task)
     if isinstance(policy, Policy):
-        _check_catalogue(policy, simulator)
-        if policy.origin["task"] == task:
-            settings = policy.origin["env"] | settings
+        own = policy.origin["env"] if policy.origin["task"] == task else {}
+        settings = own | {"slate_size": policy.slate_size} | settings
+        _check_fit(policy, simulator, task, settings["slate_size"])
         chosen = policy.origin["evaluation"] | chosen
         action, policy = policy.action_kind, policy.act
     cohort = EvaluationSettings.parse(chosen)
@@ -83,21 +84,31 @@ def evaluate(
         **env_settings,
     )
     rollout = Rollout.play(
-        env, policy if callable(policy) else partial(REFERENCES[str(policy)], env)
+        env, policy if callable(policy) else partial(references[str(policy)], env)
     )
-    totals = per_user_totals(rollout, simulator)
+    totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
     conditions = {**cohort.model_dump(), "env": env_settings}
     return Evaluation(measure(rollout, totals, simulator.n_items), totals, conditions)
 
 
-def _load(name: str | os.PathLike[str]) -> Policy:
+def _load(name: str | os.PathLike[str], task: str) -> Policy:
     path = local_path(name)
     if isinstance(name, str) and name.isidentifier() and not path.exists():
-        raise InputError(f"{unknown('policy', name, REFERENCES)} Or give a saved policy's folder.")
+        problem = unknown(f"policy for the {task} task", name, REFERENCES[task].policies)
+        raise InputError(f"{problem} Or give a saved policy's folder.")
     return load_policy(path)
 
 
-def _check_catalogue(policy: Policy, simulator: Simulator) -> None:
+def _check_fit(policy: Policy, simulator: Simulator, task: str, slate_size: object) -> None:
+    if policy.action_kind not in task_named(task).action_kinds:
+        raise InputError(
+            f"the policy gives {policy.action_kind} actions, which the {task} task does not take. "
+            f"Evaluate it on the {policy.origin['task']} task."
+        )
+    if policy.action_kind == "slate" and slate_size != policy.slate_size:
+        raise InputError(
+            f"the policy gives slates of {policy.slate_size} items. Leave slate_size unset."
+        )
     ours, theirs = policy.catalogue, simulator.catalogue
     if not (
         ours.behaviours == theirs.behaviours

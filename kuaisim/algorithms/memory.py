@@ -85,6 +85,5 @@ class Fresh(Memory):
 def memory_for(kind: type[Algorithm], settings: AlgorithmSettings, seed: int) -> Memory:
     if kind.learns_from != "replay":
         return Fresh(settings)
-    if not isinstance(settings, ReplaySettings):
-        raise TypeError(f"{kind.__name__} learns from replay: its settings must be ReplaySettings")
+    assert isinstance(settings, ReplaySettings)
     return Replay(settings, seed)

@@ -6,10 +6,13 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from kuaisim.envs.features import Features
-from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.algorithms.base import Exploration
+
+STATE = 64
+"""The width of an encoded observation."""
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -20,14 +23,40 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-2])
 
 
-class PooledEncoder(nn.Sequential):
-    """(B, WIDTH) observations -> (B, `width`) states, from means over the history."""
+def transformer(width: int) -> nn.TransformerEncoder:
+    """2 layers of 4 heads, on (B, length, width) tokens."""
+    layer = nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True, norm_first=True)
+    return nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), enable_nested_tensor=False)
 
-    width = 64
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        features = Features(catalogue)
-        super().__init__(features, mlp(features.width, 128, self.width), nn.LayerNorm(self.width))
+class Actor(nn.Module):
+    """Only the direction of a hyper-action or of fusion weights matters, so it gives unit vectors."""
+
+    def __init__(self, action_width: int) -> None:
+        super().__init__()
+        self.layers = mlp(STATE, 64, action_width)
+
+    def forward(self, state: Tensor) -> Tensor:
+        return normalize(self.layers(state))
+
+
+class Critic(nn.Module):
+    def __init__(self, action_width: int) -> None:
+        super().__init__()
+        self.layers = mlp(STATE + action_width, 128, 64, 1)
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        # Scaled so that a unit action's entries are as large as the state's.
+        value: Tensor = self.layers(torch.cat([state, action * action.shape[1] ** 0.5], 1))
+        return value[:, 0]
+
+
+def explore(action: Tensor, noise: float, exploration: Exploration | None) -> Tensor:
+    """A unit action, with Gaussian noise of this standard deviation when exploring."""
+    if exploration is not None:
+        draw = torch.randn(action.shape, generator=exploration.generator)
+        action = normalize(action + noise * draw)
+    return action.clamp(-1, 1)  # Rounding can put a unit vector's entry past 1.
 
 
 class Targets(nn.ModuleDict):

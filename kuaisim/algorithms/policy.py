@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import pandas as pd
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Problem
-from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.bundle import Bundle, Format, local_path
 from kuaisim.data.history import Histories
-from kuaisim.envs.actions import ACTIONS
+from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
 from kuaisim.envs.observation import USER, first_observations
 from kuaisim.errors import InputError
 from kuaisim.simulator.catalogue import Catalogue
@@ -28,16 +29,21 @@ class Policy:
         about = bundle.about
         self.origin: dict[str, Any] = about["origin"]
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
-        if about["algorithm"] not in ALGORITHMS:
-            raise InputError(f"this kuaisim has no algorithm {about['algorithm']!r}. Upgrade it.")
-        kind = ALGORITHMS[about["algorithm"]]
+        kind = algorithm_named(about["algorithm"])
         self.catalogue = Catalogue.from_stored(bundle)
-        problem = Problem(self.catalogue, about["slate_size"])
-        settings = kind.settings_type.parse(about["settings"])
+        self.slate_size: int = about["slate_size"]
+        self.action_kind: str = about["action"]
+        weights = torch.tensor(about["reward_weights"])
+        problem = Problem(self.catalogue, self.slate_size, self.action_kind, weights)
+        settings = kind.settings_type.parse(about["settings"], about["algorithm"])
         self._algorithm = kind.build(settings, problem, seed=0).for_acting()
-        self._algorithm.load_state_dict(bundle.tensors("weights"))
-        self.action_kind = kind.action_kind
-        self._actions = ACTIONS[kind.action_kind](self.catalogue, problem.slate_size)
+        try:
+            self._algorithm.load_state_dict(bundle.tensors("weights"))
+        except RuntimeError:
+            raise InputError(
+                f"the networks of {about['algorithm']} have changed since this policy was saved. "
+                "Restore that version of its source, or train it again."
+            ) from None
         # As text, so that an id is found whether it comes as 7 or as "7".
         self._users = self.catalogue.user_ids.astype(str)
         self._items = self.catalogue.item_ids.astype(str)
@@ -50,12 +56,14 @@ class Policy:
         weights: Mapping[str, Tensor],
         origin: Mapping[str, Any],
     ) -> Self:
-        """From the registry's algorithm `name`, with these weights in place of its own."""
+        """From the algorithm that `name` stands for, with these weights in place of its own."""
         about, parts = algorithm.problem.catalogue.stored()
         about |= {
             "algorithm": name,
             "settings": algorithm.settings.model_dump(),
             "slate_size": algorithm.problem.slate_size,
+            "action": algorithm.problem.action,
+            "reward_weights": algorithm.problem.reward_weights.tolist(),
             "origin": origin,
         }
         weights = {
@@ -78,13 +86,20 @@ class Policy:
 
         `history` has `item_id` and behaviour columns, oldest first. The primary behaviour is
         required, and another that is absent counts as 0. Items outside the catalogue are skipped,
-        and a user outside it is served from the history alone.
+        and a user outside it is served from the history alone. Fusion weights rank the whole
+        catalogue here, not a pool.
         """
         observation = first_observations(self._history(history))
         # An unknown id gets -1, which is also the observation's mark for an unknown user.
         observation[0, USER] = int(self._users.get_indexer(_as_text(pd.Series([user_id])))[0])
-        slate = self._actions.slates(self.act(observation), observation)[0]
-        return list(self.catalogue.item_ids[slate.numpy()].tolist())
+        slate = self._actions.slates(self.act(observation), observation, lambda n: torch.zeros(1, n))
+        return list(self.catalogue.item_ids[slate[0].numpy()].tolist())
+
+    @cached_property
+    def _actions(self) -> Actions:
+        if self.action_kind == "fusion":
+            return FusionActions(self.catalogue, self.slate_size, pool=self.catalogue.n_items)
+        return ACTIONS[self.action_kind](self.catalogue, self.slate_size)
 
     def _history(self, history: pd.DataFrame | None) -> Histories:
         behaviours = self.catalogue.behaviours

@@ -1,10 +1,12 @@
 """The policies that every table carries. None learns, and all skip the visible history."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING
 from kuaisim.envs.ranking import top_unseen
 from kuaisim.envs.task import TaskEnv
@@ -21,7 +23,7 @@ def random(env: TaskEnv, observation: Tensor) -> Tensor:
     repeated = barred.diff(prepend=torch.full_like(barred[:, :1], NOTHING)) == 0
     barred = barred.masked_fill(repeated, beyond)
     slate = []
-    for luck in env.cohort.policy_noise(env.settings.slate_size).T.double():
+    for luck in env.cohort.luck(Use.POLICY, env.settings.slate_size).T.double():
         barred = barred.sort().values
         rank = (luck * (n_items - (barred < beyond).sum(1))).long()[:, None]
         # The free item of that rank lies one further for each barred item that comes before it.
@@ -57,9 +59,45 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
     return torch.cat(slates)
 
 
-REFERENCES: dict[str, Callable[[TaskEnv, Tensor], Tensor]] = {
-    reference.__name__: reference for reference in (random, popular, best_rate, myopic_oracle)
-}
+def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Fresh uniform fusion weights at each request."""
+    return 2 * env.cohort.luck(Use.POLICY, len(env.simulator.behaviours)) - 1
+
+
+def uniform(env: TaskEnv, observation: Tensor) -> Tensor:
+    """The same fusion weight for every behaviour."""
+    return torch.ones(env.users, len(env.simulator.behaviours))
+
+
+def click_only(env: TaskEnv, observation: Tensor) -> Tensor:
+    """The ranker's score of the primary behaviour alone."""
+    behaviours = env.simulator.catalogue.behaviours
+    return behaviours.weights({behaviours.primary: 1}).expand(env.users, -1)
+
+
+@dataclass(frozen=True)
+class References:
+    """A task's references. Each gives the task's default kind of action."""
+
+    policies: dict[str, Callable[[TaskEnv, Tensor], Tensor]]
+    baselines: tuple[str, ...]
+    """Those against which a leaderboard shows paired differences."""
+    gap: tuple[str, str] | None
+    """Those at 0% and 100% of the gap that a policy can close."""
+
+
+_OF_SLATES = References(
+    {policy.__name__: policy for policy in (random, popular, best_rate, myopic_oracle)},
+    baselines=("best_rate",),
+    gap=("random", "myopic_oracle"),
+)
+_OF_WEIGHTS = References(
+    {"random": random_weights, "uniform": uniform, "click_only": click_only},
+    baselines=("uniform", "click_only"),
+    gap=None,
+)
+REFERENCES = {"listwise": _OF_SLATES, "session": _OF_SLATES, "retention": _OF_WEIGHTS}
+REFERENCE_NAMES = frozenset({*_OF_SLATES.policies, *_OF_WEIGHTS.policies})
 
 
 def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:

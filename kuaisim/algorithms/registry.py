@@ -1,6 +1,43 @@
 """The algorithms that an experiment can name."""
 
+from kuaisim.algorithms.a2c import A2C
 from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.cem import CEM
+from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.ddpg import DDPG
+from kuaisim.algorithms.hac import HAC
+from kuaisim.algorithms.listcvae import ListCVAE
+from kuaisim.algorithms.ppo import PPO
+from kuaisim.algorithms.prm import PRM
+from kuaisim.algorithms.rlur import RLUR
+from kuaisim.algorithms.sac import SAC
+from kuaisim.algorithms.td3 import TD3
+from kuaisim.envs.registry import TASKS
+from kuaisim.errors import InputError
+from kuaisim.plugins import is_plugin, load_class
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"ddpg": DDPG}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    kind.__name__.lower(): kind
+    for kind in (CF, ListCVAE, PRM, DDPG, TD3, A2C, HAC, CEM, RLUR, PPO, SAC)
+}
+
+
+def algorithm_named(name: str) -> type[Algorithm]:
+    """One of ours, or a user's own as `package.module:Class`."""
+    if not is_plugin(name):
+        if name not in ALGORITHMS:
+            raise InputError(f"this kuaisim has no algorithm {name!r}. Upgrade it.")
+        return ALGORITHMS[name]
+    kind: type[Algorithm] = load_class(name, Algorithm)
+    for attribute, choices in {
+        "action_kind": ("slate", "hyper", "fusion", "vector"),
+        "learns_from": ("replay", "steps", "sessions", "episodes"),
+    }.items():
+        if getattr(kind, attribute, None) not in choices:
+            raise InputError(f"{name} must set {attribute} to one of: {', '.join(choices)}.")
+    if not set(kind.tasks) <= set(TASKS):
+        raise InputError(f"{name} must set tasks to a tuple of some of: {', '.join(TASKS)}.")
+    needed = kind.least_settings()
+    if not issubclass(kind.settings_type, needed):
+        raise InputError(f"{name} must set settings_type to {needed.__name__} or a subclass of it.")
+    return kind

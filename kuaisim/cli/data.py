@@ -116,4 +116,13 @@ def _fidelity(report: Mapping[str, Any], primary: str) -> Iterator[RenderableTyp
         f"{drift['propensity_before']:.3f} to {drift['propensity_after']:.3f};\n"
         f"its correlation across users with the start is {number(drift['correlation'], '.2f')}."
     )
+    returns = report["returns"]
+    yield (
+        f"Returns, on a held-out fifth of the users: log-likelihood "
+        f"{number(returns['log_likelihood'])} a session, against "
+        f"{number(returns['constant_log_likelihood'])} for a constant hazard each day;\n"
+        f"simulated return days are {number(returns['total_variation'], '.3f')} in total variation "
+        f"from the logged ones.\nThe log puts lambda at {returns['fitted_lambda']:.3f}; "
+        "the retention task assumes 1 unless env.lambda_ is set."
+    )
     yield f"Saved to {report['simulator']} (checksum {report['checksum'][:12]})."

@@ -24,6 +24,11 @@ class Behaviours(Settings):
     def primary_index(self) -> int:
         return self.names.index(self.primary)
 
+    @property
+    def positives(self) -> dict[str, float]:
+        """The weights that count an item's positive behaviours."""
+        return {name: 1 for name in self.names if name not in self.negative}
+
     def weights(self, by_name: Mapping[str, float]) -> Tensor:
         """(F,) the named weights, and zero for the other behaviours."""
         for name in by_name:

@@ -8,9 +8,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from kuaisim.envs.fusion import POOL, Pools
+from kuaisim.envs.observation import REQUEST
 from kuaisim.envs.ranking import Ranker
 from kuaisim.errors import InputError
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+from kuaisim.simulator.response import Noise, State, replace
 
 
 class Actions(ABC):
@@ -26,8 +29,10 @@ class Actions(ABC):
                 f"slate_size is {slate_size}, with only {catalogue.n_items} items. Lower it."
             )
         self.slate_size = slate_size
+        self.memory: State = {}
+        """What is kept from one request to the next. It is replaced, never changed in place."""
 
-    def slates(self, action: object, observation: Tensor) -> Tensor:
+    def slates(self, action: object, observation: Tensor, noise: Noise) -> Tensor:
         """Check the B users' actions, and give their (B, K) slates."""
         try:
             tensor = (
@@ -41,10 +46,10 @@ class Actions(ABC):
                 f"the action has shape {tuple(tensor.shape)}, and action={self.kind!r} takes "
                 f"{expected}, a row for each user. Reshape it, or choose another `action`."
             )
-        return self._slates(tensor, observation)
+        return self._slates(tensor, observation, noise)
 
     @abstractmethod
-    def _slates(self, action: Tensor, observation: Tensor) -> Tensor: ...
+    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor: ...
 
 
 class SlateActions(Actions):
@@ -57,7 +62,7 @@ class SlateActions(Actions):
         self._last = catalogue.n_items - 1
         self.space = spaces.MultiDiscrete([catalogue.n_items] * slate_size)
 
-    def _slates(self, action: Tensor, observation: Tensor) -> Tensor:
+    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
         cure = "A slate holds integer indices into `simulator.item_ids`, not the log's own ids."
         if action.is_floating_point() or action.dtype == torch.bool:
             held = "NaN" if action.isnan().any() else f"{action.dtype} values"
@@ -77,12 +82,40 @@ class HyperActions(Actions):
         self._ranker = Ranker(catalogue.item_vectors)
         self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
 
-    def _slates(self, action: Tensor, observation: Tensor) -> Tensor:
-        _check_range(action, -1, 1, "Clip or squash the action, and see that it has not diverged.")
+    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+        _check_range(action, -1, 1, _CLIP)
         return self._ranker(action.float(), observation, self.slate_size)
 
 
-ACTIONS: dict[str, type[Actions]] = {"slate": SlateActions, "hyper": HyperActions}
+class FusionActions(Actions):
+    """F floats in [-1, 1]. They weigh the ranker's scores of a pool that is drawn each session."""
+
+    kind = "fusion"
+
+    def __init__(self, catalogue: Catalogue, slate_size: int, pool: int = POOL) -> None:
+        super().__init__(catalogue, slate_size)
+        if len(catalogue.behaviours) < 2:
+            raise InputError(
+                "fusion weights need two behaviours or more, and this simulator has one. "
+                "Fit it to a log with more."
+            )
+        self._pools = Pools(catalogue, pool)
+        self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
+
+    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+        _check_range(action, -1, 1, _CLIP)
+        rows = (observation[:, REQUEST] == 0).nonzero()[:, 0]
+        if len(rows):
+            fresh = self._pools.draw(observation[rows], noise(1 + self._pools.size)[rows])
+            everyone = len(rows) == len(observation)
+            self.memory = fresh if everyone else replace(self.memory, rows, fresh)
+        return self._pools.top(self.memory, action.float(), observation, self.slate_size)
+
+
+ACTIONS: dict[str, type[Actions]] = {
+    kind.kind: kind for kind in (SlateActions, HyperActions, FusionActions)
+}
+_CLIP = "Clip or squash the action, and see that it has not diverged."
 
 
 def _check_range(action: Tensor, low: int, high: int, cure: str) -> None:

@@ -73,7 +73,7 @@ class Cohort:
         luck = self.feedback_noise()
         feedback = model.draw(self.state, slates, luck[..., 1:])
         feedback = feedback * self._noticed(slates, luck[..., 0])[..., None]
-        drift = partial(noise.uniform, self._keys, Use.DRIFT)
+        drift = partial(self.luck, Use.DRIFT)
         self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
         self._keys = noise.next_request(self._keys)
@@ -82,11 +82,11 @@ class Cohort:
     def feedback_noise(self) -> Tensor:
         """(B, K, 1 + F) the coming request's numbers: one for similarity, then each behaviour's."""
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
-        return noise.uniform(self._keys, Use.FEEDBACK, shape[1] * shape[2]).view(shape)
+        return self.luck(Use.FEEDBACK, shape[1] * shape[2]).view(shape)
 
-    def policy_noise(self, count: int) -> Tensor:
-        """(B, count) numbers for a random policy, unrelated to the users' own."""
-        return noise.uniform(self._keys, Use.POLICY, count)
+    def luck(self, use: Use, count: int) -> Tensor:
+        """(B, count) uniform numbers of the coming request, unrelated to those of other uses."""
+        return noise.uniform(self._keys, use, count)
 
     def snapshot(self) -> dict[str, object]:
         """Nothing here is ever changed in place, so no copy is needed."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kuaisim.envs import observation as layout
 from kuaisim.envs.features import LIMIT, Features
-from kuaisim.envs.registry import make
+from kuaisim.envs.registry import make, task_named
 from kuaisim.envs.task import MAX_REQUESTS, Step
 from kuaisim.errors import unknown
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
@@ -27,7 +27,7 @@ class Face:
         *,
         users: int,
         autoreset: bool,
-        action: str = "hyper",
+        action: str | None = None,
         observation: str = "features",
         **settings: Any,
     ) -> None:
@@ -38,12 +38,14 @@ class Face:
             task,
             as_simulator(simulator),
             users=users,
-            action=action,
+            action=action or task_named(task).vector_action,
             autoreset=autoreset,
             **settings,
         )
         catalogue = self.env.simulator.catalogue
-        self._features = Features(catalogue) if observation == "features" else None
+        self._features = (
+            Features(catalogue, self.env.settings.slate_size) if observation == "features" else None
+        )
         self.action_space = self.env.actions.space
         if self._features is not None:
             self.observation_space = spaces.Box(-LIMIT, LIMIT, (self._features.width,), np.float32)

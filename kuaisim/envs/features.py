@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag, pad
 
 from kuaisim.data.behaviours import unpack
-from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, PROGRESS, USER
+from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, PROGRESS, REQUEST, USER
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 LIMIT = 10.0
@@ -17,8 +17,9 @@ class Features(nn.Module):
     """(B, WIDTH) observations -> (B, `width`) floats in [-LIMIT, LIMIT]. It has no weights.
 
     In order: the mean vector of the history's items; the same weighted by surprise, which is the
-    primary behaviour less the item's rate of it; the mean surprise of each behaviour; progress;
-    how full the history is; and the one-hot profile.
+    primary behaviour less the item's rate of it; the mean surprise of each behaviour. Then the
+    context: how much of each behaviour this session has had so far; progress; how full the history
+    is; and the one-hot profile.
     """
 
     items: Tensor
@@ -26,8 +27,9 @@ class Features(nn.Module):
     patterns: Tensor
     scales: Tensor
     user_codes: Tensor
+    requests_ago: Tensor
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         super().__init__()
         behaviours, rates = len(catalogue.behaviours), catalogue.base_rates
         self._primary = catalogue.behaviours.primary_index
@@ -40,6 +42,7 @@ class Features(nn.Module):
             torch.full((VECTOR_WIDTH,), 1.0),
             torch.full((VECTOR_WIDTH,), 8.0),
             2 / (rates * (1 - rates)).sqrt().clamp_min(0.1),
+            torch.full((behaviours,), 1 / (2 * slate_size)),
             torch.tensor([1 / 10, 1 / 5, 1 / 5, 1 / HISTORY]),
             torch.ones(self._profile_width),
         ]
@@ -47,12 +50,14 @@ class Features(nn.Module):
             "items": items,
             "primary_rates": items[:, VECTOR_WIDTH + self._primary, None].contiguous(),
             "patterns": unpack(torch.arange(2**behaviours), behaviours),
+            "requests_ago": torch.arange(HISTORY).flip(0).int() // slate_size,
             "scales": torch.cat(scales),
             # The last row is for a user who is not in the catalogue.
             "user_codes": pad(catalogue.user_attributes.codes.long(), (0, 0, 0, 1)),
         }.items():
             self.register_buffer(name, tensor, persistent=False)
         self.width = len(self.scales)
+        self.context = slice(2 * VECTOR_WIDTH + behaviours, self.width)
 
     def forward(self, observation: Tensor) -> Tensor:
         items, codes = observation[:, ITEMS] + 1, observation[:, FEEDBACK].contiguous()
@@ -60,12 +65,14 @@ class Features(nn.Module):
         totals = embedding_bag(items, self.items, mode="sum")
         liked = embedding_bag(items, self.items, mode="sum", per_sample_weights=surprise)
         surprises = embedding_bag(codes, self.patterns, mode="sum") - totals[:, VECTOR_WIDTH:-1]
+        this_session = codes * (self.requests_ago < observation[:, REQUEST, None])
         rows = totals[:, -1:]
         sums = torch.cat([totals[:, :VECTOR_WIDTH], liked[:, :VECTOR_WIDTH], surprises], 1)
         profile = rows.new_zeros(len(rows), self._profile_width + 1)
         profile.scatter_(1, self.user_codes[observation[:, USER]], 1.0)
         parts = [
             sums / (rows + _PRIOR_ROWS),
+            embedding_bag(this_session, self.patterns, mode="sum"),
             observation[:, PROGRESS].float(),
             rows,
             profile[:, 1:],

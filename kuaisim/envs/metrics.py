@@ -11,7 +11,8 @@ from torch import Tensor
 from kuaisim.envs.cohort import mean_similarity
 from kuaisim.envs.intervals import Estimate, exact, paired_ratios, ratio
 from kuaisim.envs.observation import USER
-from kuaisim.envs.task import TaskEnv
+from kuaisim.envs.task import TaskEnv, Tier
+from kuaisim.simulator.returns import CHURN
 from kuaisim.simulator.simulator import Simulator
 
 BATCH = 128
@@ -36,6 +37,8 @@ class Rollout:
     """(T, B)"""
     session_ends: Tensor
     """(T, B) by leaving or by truncation."""
+    return_days: Tensor
+    """(T, B) zero where no session ended, or the task has no returns."""
 
     @classmethod
     def play(cls, env: TaskEnv, act: Callable[[Tensor], object]) -> Self:
@@ -47,20 +50,32 @@ class Rollout:
         while shown.any():
             step = env.step(act(observation))
             ended = step.session_end | step.truncated
-            requests.append((shown, step.slate, step.feedback.sum(1), step.immediate_reward, ended))
+            counts, l_rewards = step.feedback.sum(1), step.immediate_reward
+            requests.append((shown, step.slate, counts, l_rewards, ended, step.return_day))
             observation, shown = step.observation, step.active
         return cls(users, *(torch.stack(column) for column in zip(*requests, strict=True)))
 
 
-def per_user_totals(rollout: Rollout, simulator: Simulator) -> pd.DataFrame:
+def per_user_totals(
+    rollout: Rollout, simulator: Simulator, tier: Tier, retention_window: int = 1
+) -> pd.DataFrame:
     """A row for each episode. Every metric that has an interval is a ratio of two columns' sums."""
     requests, size = rollout.shown.sum(0), rollout.slates.shape[-1]
     totals = {
-        "sessions": rollout.session_ends.sum(0),
         "requests": requests,
         "items": requests * size,
         "reward": rollout.l_rewards.double().sum(0),
     }
+    if tier != "request":
+        totals["sessions"] = rollout.session_ends.sum(0)
+    if tier == "retention":
+        days = rollout.return_days
+        totals |= {
+            "gaps": (days > 0).sum(0),
+            "return_days": days.sum(0),
+            "retained": ((days > 0) & (days <= retention_window)).sum(0),
+            "churned": (days == CHURN).sum(0),
+        }
     if size > 1:
         similarity = [mean_similarity(s, simulator.similarity).mean(1) for s in rollout.slates]
         totals["diversity"] = ((1 - torch.stack(similarity).double()) * rollout.shown).sum(0)
@@ -80,8 +95,9 @@ def measure(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
         "request/coverage": exact(sum(coverage) / len(batches)),
         "request/max_l_reward": exact(sum(maxima) / len(batches)),
         "request/catalogue_coverage": exact(len(rollout.slates[rollout.shown].unique()) / n_items),
-        "session/max_depth": exact(_max_depth(rollout)),
     }
+    if "sessions" in totals:
+        metrics["session/max_depth"] = exact(_max_depth(rollout))
     return dict(sorted(metrics.items()))
 
 
@@ -90,7 +106,11 @@ def lift(totals: pd.DataFrame, baseline: pd.DataFrame) -> Metrics:
     if not totals["user_id"].equals(baseline["user_id"]):
         raise ValueError("a paired difference needs two evaluations of the same users")
     others = _ratios(baseline)
-    return {name: paired_ratios(parts, others[name]) for name, parts in _ratios(totals).items()}
+    return {
+        name: paired_ratios(parts, others[name])
+        for name, parts in _ratios(totals).items()
+        if name in others
+    }
 
 
 def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
@@ -100,10 +120,16 @@ def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
     columns |= {
         "request/avg_l_reward": ("reward", "requests"),
         "request/ild": ("diversity", "requests"),
-        "session/avg_reward": ("reward", "requests"),
-        "session/depth": ("requests", "sessions"),
-        "session/total_reward": ("reward", "sessions"),
+        "retention/churn": ("churned", "gaps"),
+        "retention/return_day": ("return_days", "gaps"),
+        "retention/user_retention": ("retained", "gaps"),
     }
+    if "sessions" in totals:
+        columns |= {
+            "session/avg_reward": ("reward", "requests"),
+            "session/depth": ("requests", "sessions"),
+            "session/total_reward": ("reward", "sessions"),
+        }
     return {
         name: (totals[top], totals[bottom])
         for name, (top, bottom) in columns.items()

@@ -26,6 +26,8 @@ class Use(IntEnum):
     FEEDBACK = 0
     DRIFT = 1
     POLICY = 2
+    ENDINGS = 3
+    POOL = 4
 
 
 def episode_keys(seed: int, episodes: Tensor) -> Tensor:
@@ -43,6 +45,12 @@ def uniform(keys: Tensor, use: Use, count: int) -> Tensor:
     bits.bitwise_xor_(bits >> 30).mul_(_FIRST)
     bits.bitwise_xor_(bits >> 27).mul_(_SECOND)
     return bits.bitwise_right_shift_(41).float().add_(2**22 + 0.5).mul_(2.0**-23)
+
+
+def of_observation(observation: Tensor, count: int) -> Tensor:
+    """(B, count) uniform numbers that depend on each row alone, for a policy that must repeat."""
+    columns = _offsets(Use.POLICY, observation.shape[1], observation.device)
+    return uniform((observation * (columns ^ columns >> 31)).sum(1), Use.POLICY, count)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The K best items that a user has not just seen."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from kuaisim.envs.observation import ITEMS
@@ -18,21 +18,30 @@ def top_unseen(scores: Tensor, observation: Tensor, size: int) -> Tensor:
     """
     n_items = scores.shape[-1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
-    return _top(scores.contiguous(), observation, size, n_items)
+    return _top(scores.contiguous(), observation[:, ITEMS].long(), size, n_items)
 
 
-class Ranker:
+class Ranker(nn.Module):
     """`top_unseen` for scores that are dot products with fixed (N, D) item vectors."""
 
-    def __init__(self, item_vectors: Tensor) -> None:
-        self._n_items = len(item_vectors)
-        self._vectors = pad(item_vectors.T, (0, _padding(self._n_items))).contiguous()
-        self._group = max(32, _CACHED_SCORES // self._vectors.shape[1])
+    vectors: Tensor
 
-    def __call__(self, queries: Tensor, observation: Tensor, size: int) -> Tensor:
-        groups = zip(queries.split(self._group), observation.split(self._group), strict=True)
+    def __init__(self, item_vectors: Tensor) -> None:
+        super().__init__()
+        self._n_items = len(item_vectors)
+        vectors = pad(item_vectors, (0, 0, 0, _padding(self._n_items))).T
+        self.register_buffer("vectors", vectors, persistent=False)
+        self._group = max(32, _CACHED_SCORES // vectors.shape[1])
+
+    def forward(
+        self, queries: Tensor, observation: Tensor, size: int, barred: Tensor | None = None
+    ) -> Tensor:
+        """`barred` is more items for each user to skip."""
+        seen = observation[:, ITEMS].long()
+        seen = seen if barred is None else torch.cat([seen, barred], 1)
+        groups = zip(queries.split(self._group), seen.split(self._group), strict=True)
         return torch.cat(
-            [_top(part @ self._vectors, seen, size, self._n_items) for part, seen in groups]
+            [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
         )
 
 
@@ -41,13 +50,13 @@ def _padding(n_items: int) -> int:
     return _BLOCK - n_items % _BLOCK
 
 
-def _top(scores: Tensor, observation: Tensor, size: int, n_items: int) -> Tensor:
+def _top(scores: Tensor, seen: Tensor, size: int, n_items: int) -> Tensor:
     """Exact, and faster than `topk`: the K best lie in the K blocks of highest maximum.
 
     Overwrites the padded `scores`.
     """
     users, width = scores.shape
-    scores.scatter_(1, observation[:, ITEMS].long() % width, torch.finfo(scores.dtype).min)
+    scores.scatter_(1, seen % width, torch.finfo(scores.dtype).min)
     scores[:, n_items:] = -torch.inf
     blocks = width // _BLOCK
     if blocks <= size:

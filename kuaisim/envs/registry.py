@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from kuaisim.envs.listwise import ListwiseEnv
+from kuaisim.envs.retention import RetentionEnv
 from kuaisim.envs.session import SessionEnv
 from kuaisim.envs.task import TaskEnv
 from kuaisim.errors import unknown
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
-TASKS: dict[str, type[TaskEnv]] = {SessionEnv.name: SessionEnv}
+TASKS: dict[str, type[TaskEnv]] = {
+    kind.name: kind for kind in (ListwiseEnv, SessionEnv, RetentionEnv)
+}
 
 
 def task_named(name: str) -> type[TaskEnv]:
@@ -22,13 +26,16 @@ def make(
     *,
     users: int = 256,
     seed: int = 0,
-    action: str = "slate",
+    action: str | None = None,
     autoreset: bool = True,
     **settings: Any,
 ) -> TaskEnv:
-    """The batched env of a task. `settings` are those under `env:` in an experiment file."""
+    """The batched env of a task. `settings` are those under `env:` in an experiment file.
+
+    By default an action is a slate, or in the retention task, fusion weights.
+    """
     kind = task_named(task)
-    parsed = kind.settings_type.parse(settings)
+    parsed, action = kind.settings_type.parse(settings), action or kind.action_kinds[0]
     return kind(
         as_simulator(simulator), parsed, users=users, seed=seed, action=action, autoreset=autoreset
     )

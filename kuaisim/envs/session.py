@@ -1,17 +1,28 @@
 """The session task."""
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.envs.leave import LeaveRule, Temper
+from kuaisim.envs.leave import LeaveRule, Temper, check_leavers
+from kuaisim.envs.noise import Use
 from kuaisim.envs.task import Outcome, TaskEnv, TaskSettings
+from kuaisim.plugins import load_class
+from kuaisim.settings import plugin_of
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.response import State
 
 
 class SessionSettings(TaskSettings):
     initial_temper: float = Field(20, ge=1)
     """How much disappointment a user puts up with."""
+    leave: str | None = None
+    """One's own `LeaveRule` in place of the temper, as package.module:Class."""
+
+    _leave_rule = plugin_of("leave", LeaveRule)
 
 
 class SessionEnv(TaskEnv):
@@ -28,21 +39,27 @@ class SessionEnv(TaskEnv):
     name = "session"
     env_id = "KuaiSim/Session-v0"
     settings_type = SessionSettings
+    tier = "session"
     headline = "session/total_reward"
 
     settings: SessionSettings
 
-    @property
+    @classmethod
+    def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
+        return super().weights(catalogue, given or {catalogue.behaviours.primary: 1})
+
+    @cached_property
     def _leave(self) -> LeaveRule:
-        return Temper(self.settings.initial_temper)
+        kind = load_class(self.settings.leave, LeaveRule) if self.settings.leave else Temper
+        return kind(self.simulator, self.settings)
 
-    def _default_weights(self, catalogue: Catalogue) -> dict[str, float]:
-        return {catalogue.behaviours.primary: 1}
-
-    def _start(self, users: int) -> Tensor:
-        return self._leave.start(users)
+    def _start(self, users: Tensor) -> State:
+        return {"leave": self._leave.start(users)}
 
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        self._memory, leaves = self._leave.step(self._memory, l_reward, feedback)
+        luck = self.cohort.luck(Use.ENDINGS, 1)[:, 0]
+        mood, leaves = self._leave.step(self._memory["leave"].clone(), l_reward, feedback, luck)
+        check_leavers(self._leave, leaves, self.users)
+        self._memory = {"leave": mood}
         no_return = torch.zeros(self.users, dtype=torch.int64)
         return Outcome(l_reward.clone(), leaves, leaves.clone(), no_return)

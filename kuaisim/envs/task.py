@@ -1,38 +1,35 @@
 """The batched env. A task adds its reward and its endings; the dynamics are all here."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor
 
 from kuaisim.envs.actions import ACTIONS
 from kuaisim.envs.cohort import Cohort, CohortSettings
-from kuaisim.envs.observation import GAP, REQUEST, SESSION
+from kuaisim.envs.noise import Use
+from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.errors import InputError, unknown
-from kuaisim.settings import Seed, Settings
+from kuaisim.settings import RewardWeights, Seed, Settings
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.response import State, replace
 from kuaisim.simulator.simulator import Simulator
 
 MAX_USERS = 100_000
 MAX_REQUESTS = 100
-"""A safety limit on a session, and the only cause of truncation."""
+"""A safety limit on a session. In the session task it truncates, and nothing else ever does."""
+
+Tier = Literal["request", "session", "retention"]
 
 
 class TaskSettings(CohortSettings):
-    reward_weights: dict[str, float] | None = None
+    reward_weights: RewardWeights = None
     """Each behaviour's weight in an item's reward; zero if not named. The task has a default."""
-
-    @field_validator("reward_weights")
-    @classmethod
-    def _some_reward(cls, weights: dict[str, float] | None) -> dict[str, float] | None:
-        if weights is not None and not 1e-6 <= max(map(abs, weights.values()), default=0) <= 1e6:
-            raise InputError(
-                "the largest weight must be between 1e-6 and 1e6 in size. Rescale them."
-            )
-        return weights
 
 
 class CohortSize(Settings):
@@ -81,8 +78,14 @@ class TaskEnv(ABC):
     env_id: ClassVar[str]
     settings_type: ClassVar[type[TaskSettings]]
     action_kinds: ClassVar[tuple[str, ...]] = ("slate", "hyper")
+    """The first is the batched env's default."""
+    vector_action: ClassVar[str] = "hyper"
+    """The kind that is a vector of floats: the default of the Gymnasium and RLlib faces."""
+    tier: ClassVar[Tier]
+    """It reports the metrics of this tier, and of the shorter ones."""
     headline: ClassVar[str]
     """The metric by which policies are ranked."""
+    lower_is_better: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -100,13 +103,16 @@ class TaskEnv(ABC):
         self.simulator, self.settings = simulator, settings
         self.users, self.autoreset = size.users, autoreset
         self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
-        catalogue = simulator.catalogue
-        weights = settings.reward_weights or self._default_weights(catalogue)
-        self.reward_weights = catalogue.behaviours.weights(weights)
+        self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
         self.cohort = Cohort(simulator, settings, self.users)
         self._seed, self._lap = size.seed, 0
         self._active: Tensor | None = None
-        self._memory = self._start(self.users)
+        self._memory = self._start(self.cohort.observation[:, USER].long())
+
+    @classmethod
+    def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
+        """(F,) each behaviour's weight in an item's reward."""
+        return catalogue.behaviours.weights(given or catalogue.behaviours.positives)
 
     def reset(self, seed: int | None = None) -> Tensor:
         """Start B episodes: the seed's first if one is given, and otherwise ones not yet used."""
@@ -116,7 +122,7 @@ class TaskEnv(ABC):
             self._lap = int(self.cohort.episodes.max()) // self.users + 1
         self.cohort.begin(self._seed, self._lap)
         self._active = torch.ones(self.users, dtype=torch.bool)
-        self._memory = self._start(self.users)
+        self._memory = self._start(self.cohort.observation[:, USER].long())
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:
@@ -124,7 +130,7 @@ class TaskEnv(ABC):
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
-        slates = self.actions.slates(action, before)
+        slates = self.actions.slates(action, before, partial(cohort.luck, Use.POOL))
         feedback = cohort.show(slates)
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
@@ -143,7 +149,9 @@ class TaskEnv(ABC):
             self._active = present & ~done
         elif len(rows := done.nonzero()[:, 0]):
             cohort.replace(rows)
-            self._memory = self._memory.index_copy(0, rows, self._start(len(rows)))
+            if self._memory:
+                users = cohort.observation[:, USER].index_select(0, rows).long()
+                self._memory = replace(self._memory, rows, self._start(users))
         return Step(
             observation=cohort.observation.clone(),
             reward=outcome.reward,
@@ -165,19 +173,17 @@ class TaskEnv(ABC):
     def snapshot(self) -> dict[str, Any]:
         """All that changes as the env runs, for `restore`."""
         own = {name: getattr(self, name) for name in _CHANGING}
-        return {**own, "cohort": self.cohort.snapshot()}
+        return {**own, "cohort": self.cohort.snapshot(), "actions": self.actions.memory}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         for name in _CHANGING:
             setattr(self, name, snapshot[name])
         self.cohort.restore(snapshot["cohort"])
+        self.actions.memory = snapshot["actions"]
 
-    @abstractmethod
-    def _default_weights(self, catalogue: Catalogue) -> dict[str, float]: ...
-
-    @abstractmethod
-    def _start(self, users: int) -> Tensor:
-        """The task's own memory of new users, a row each."""
+    def _start(self, users: Tensor) -> State:
+        """The task's own memory of the new users with these indices, a row each."""
+        return {}
 
     @abstractmethod
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from kuaisim.bundle import Bundle, Part
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import Dataset
+from kuaisim.simulator.ranker import PlatformRanker
 
 VECTOR_WIDTH = 32
 PRIOR_ROWS = 20
@@ -35,6 +37,9 @@ class Catalogue:
     """(N, F) each item's smoothed rates."""
     item_vectors: Tensor
     """(N, 32) principal components of the rates, the popularity and the features."""
+    user_sessions: Tensor
+    """(U,) on how many days each user came."""
+    ranker: PlatformRanker
 
     @property
     def n_users(self) -> int:
@@ -56,6 +61,9 @@ class Catalogue:
         commonest = base_rates.argsort(descending=True, stable=True)[:3]
         numbers = torch.cat([rates[:, commonest].logit(), counts.log1p()[:, None]], 1)
         numbers = (numbers - numbers.mean(0)) / numbers.std(0, correction=0).clamp_min(1e-3)
+        without_row = (positives + PRIOR_ROWS * base_rates)[rows.items] - rows.feedback.float()
+        without_row /= counts[rows.items, None] - 1 + PRIOR_ROWS
+        visitors = torch.tensor(train.sessions()["user"].to_numpy())
         return cls(
             behaviours=train.behaviours,
             user_ids=train.user_ids,
@@ -68,6 +76,10 @@ class Catalogue:
             item_vectors=principal_components(
                 torch.cat([numbers, train.item_attributes.one_hot()], 1)
             ),
+            user_sessions=visitors.bincount(minlength=rows.n_users),
+            ranker=PlatformRanker.fit(
+                train, content_vectors(train.item_attributes), rates, without_row
+            ),
         )
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Part]]:
@@ -78,9 +90,12 @@ class Catalogue:
             "item_features": self.item_attributes.names,
         }
         return about, {
-            "users": _table(self.user_ids, self.user_attributes),
+            "users": _table(self.user_ids, self.user_attributes).assign(
+                sessions=self.user_sessions.numpy()
+            ),
             "items": _table(self.item_ids, self.item_attributes),
             "statistics": {name: getattr(self, name) for name in _STATISTICS},
+            "ranker": vars(self.ranker),
         }
 
     @classmethod
@@ -92,11 +107,18 @@ class Catalogue:
             item_ids=pd.Index(items["id"], name=None),
             user_attributes=_attributes(users, bundle.about["user_features"]),
             item_attributes=_attributes(items, bundle.about["item_features"]),
+            user_sessions=torch.tensor(users["sessions"].to_numpy()),
+            ranker=PlatformRanker(**bundle.tensors("ranker")),
             **bundle.tensors("statistics"),
         )
 
 
 _STATISTICS = ("base_rates", "item_counts", "item_rates", "item_vectors")
+
+
+def content_vectors(items: Attributes) -> Tensor:
+    """(N, 32) unit vectors of the items' features alone: zero where there are none."""
+    return normalize(principal_components(items.one_hot()))
 
 
 def principal_components(table: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from kuaisim.errors import InputError
 from kuaisim.simulator import fidelity
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.recurrent import RecurrentModel, RecurrentSettings
+from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.training import OnEpoch, train
 from kuaisim.simulator.truth import TruthModel
@@ -15,7 +16,7 @@ from kuaisim.simulator.truth import TruthModel
 
 @one_thread()
 def fit(dataset: Dataset, seed: int = 0, on_epoch: OnEpoch = lambda epoch, loss: None) -> Simulator:
-    """Fit the default response model. Fitting is never handed a test row."""
+    """Fit the default models. The return model alone sees the test days, and only their dates."""
     split = split_by_days(dataset)
     training = dataset.select(split.train)
     _check_learnable(training)
@@ -23,6 +24,7 @@ def fit(dataset: Dataset, seed: int = 0, on_epoch: OnEpoch = lambda epoch, loss:
     with seeded(seed, "fit"):
         model = RecurrentModel(catalogue, RecurrentSettings())
         epoch = train(model, dataset.select(~split.test), split.valid[~split.test], on_epoch)
+    returns, return_report = fit_returns(dataset, catalogue, seed)
     report = {
         "seed": seed,
         "rows": split.sizes(),
@@ -30,16 +32,18 @@ def fit(dataset: Dataset, seed: int = 0, on_epoch: OnEpoch = lambda epoch, loss:
         "epoch": epoch,
         **fidelity.on_test_rows(model, dataset, split, catalogue, generator(seed, "test rows")),
         "drift": fidelity.drift(model, dataset, generator(seed, "drift")),
+        "returns": return_report,
     }
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, report)
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, report)
 
 
 @one_thread()
 def true_simulator(dataset: Dataset, world: World) -> Simulator:
-    """The simulator that a perfect fit to `world`'s synthetic log would be."""
+    """The simulator that a perfect fit of the responses in `world`'s synthetic log would be."""
     catalogue = Catalogue.from_training(dataset.select(split_by_days(dataset).train))
     model = TruthModel.of(world, catalogue)
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, {})
+    returns, _ = fit_returns(dataset, catalogue, seed=0)
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
 
 
 def _check_learnable(training: Dataset) -> None:

@@ -58,3 +58,8 @@ class ResponseModel(nn.Module, ABC):
 
 def select(state: State, rows: Tensor | slice) -> State:
     return {name: tensor[rows] for name, tensor in state.items()}
+
+
+def replace(state: State, rows: Tensor, new: State) -> State:
+    """A copy of `state`, with `new` at these rows."""
+    return {name: old.index_copy(0, rows, new[name].to(old.dtype)) for name, old in state.items()}

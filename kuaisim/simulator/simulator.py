@@ -1,4 +1,4 @@
-"""A simulator: a catalogue, the users' logged histories and a response model."""
+"""A simulator: a catalogue, the users' logged histories, a response model and a return model."""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.nn.functional import normalize
 
 from kuaisim.bundle import Bundle, Format, local_path
 from kuaisim.data.history import Histories
 from kuaisim.determinism import one_thread, seeded
 from kuaisim.errors import InputError
-from kuaisim.simulator.catalogue import Catalogue, principal_components
+from kuaisim.simulator.catalogue import Catalogue, content_vectors
 from kuaisim.simulator.registry import MODELS
 from kuaisim.simulator.response import ResponseModel
+from kuaisim.simulator.returns import ReturnModel
 
 FORMAT = Format("simulator", version=1, remake="kuaisim fit")
 
@@ -43,6 +43,8 @@ class Simulator:
             self.model.load_state_dict(bundle.tensors("model"))
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
+        self.returns = ReturnModel(self.catalogue).requires_grad_(False)
+        self.returns.load_state_dict(bundle.tensors("returns"))
 
     @classmethod
     def assemble(
@@ -51,6 +53,7 @@ class Simulator:
         catalogue: Catalogue,
         histories: Histories,
         model: ResponseModel,
+        returns: ReturnModel,
         fit_report: Mapping[str, Any],
     ) -> Self:
         about, parts = catalogue.stored()
@@ -60,10 +63,10 @@ class Simulator:
             "model_settings": model.settings.model_dump(),
             "fit": fit_report,
         }
-        content = principal_components(catalogue.item_attributes.one_hot())
         parts |= {
             "model": model.state_dict(),
-            "similarity": {"vectors": normalize(content)},
+            "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
+            "returns": returns.state_dict(),
             "histories": {
                 "users": histories.users,
                 "items": histories.items,

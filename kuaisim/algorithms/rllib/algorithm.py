@@ -21,6 +21,7 @@ from kuaisim.algorithms.averaging import WeightAverage
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.memory import memory_for
 from kuaisim.algorithms.rllib.config import ColumnarConfig
+from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.wire import from_rllib, to_rllib
 
 _PROGRESS = "kuaisim_progress"
@@ -78,7 +79,8 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             shards = [to_rllib(shard) for shard in lesson.shards]
             data = {"batches": shards} if self.learner_group.is_remote else {"batch": shards[0]}
             results = self.learner_group.update(**data, updates=lesson.updates)
-            self.metrics.aggregate(results, key=LEARNER_RESULTS)
+            reported = [{REPORTED: result.get(REPORTED, {})} for result in results]
+            self.metrics.aggregate(reported, key=LEARNER_RESULTS)
         with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
             self._push_weights()
         self._average.add(self.acting.state_dict())

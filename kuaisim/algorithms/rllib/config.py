@@ -6,10 +6,11 @@ from typing import Any, Self
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, StockAlgorithm
 from kuaisim.algorithms.rllib.learner import ColumnarLearner
-from kuaisim.algorithms.rllib.module import AlgorithmModule, Recipe
+from kuaisim.algorithms.rllib.module import Recipe
 from kuaisim.algorithms.rllib.runner import ColumnarRunner
+from kuaisim.algorithms.rllib.stock import classes_for
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.rllib import register_rllib
 from kuaisim.simulator.simulator import Simulator
@@ -21,6 +22,7 @@ class ColumnarConfig(AlgorithmConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
         self.recipe: Recipe | None = None
+        self._module_class, self._own_learner_class = classes_for(Algorithm)
         # There are no connector states to exchange, and weights are pushed in `training_step`.
         self.env_runners(
             env_runner_cls=ColumnarRunner,
@@ -41,9 +43,12 @@ class ColumnarConfig(AlgorithmConfig):
     ) -> Self:
         """Train this algorithm on the task's registered multi-agent env."""
         register_rllib()
-        slate_size = task_named(task).settings_type.parse(env).slate_size
-        self.recipe = Recipe(kind, settings, Problem(simulator.catalogue, slate_size), seed)
-        cohort = {"users": settings.users, "action": kind.action_kind, "observation": "ids"}
+        problem = kind.problem_for(settings, simulator.catalogue, task, env)
+        self.recipe, self.gamma = Recipe(kind, settings, problem, seed), settings.gamma
+        self._module_class, self._own_learner_class = classes_for(kind)
+        if issubclass(kind, StockAlgorithm):
+            vars(self).update(kind.learner_config(settings, problem))
+        cohort = {"users": settings.users, "action": problem.action, "observation": "ids"}
         self.environment(
             task_named(task).env_id, env_config={"simulator": simulator, **cohort, **env}
         )
@@ -61,7 +66,7 @@ class ColumnarConfig(AlgorithmConfig):
         return self
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
-        return RLModuleSpec(module_class=AlgorithmModule, model_config={"recipe": self.recipe})
+        return RLModuleSpec(module_class=self._module_class, model_config={"recipe": self.recipe})
 
     def get_default_learner_class(self) -> type[ColumnarLearner]:
-        return ColumnarLearner
+        return self._own_learner_class

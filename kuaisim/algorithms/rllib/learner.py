@@ -1,6 +1,7 @@
 """A Learner that takes many of an algorithm's own updates in one call."""
 
 import math
+from abc import abstractmethod
 from collections import defaultdict
 from typing import Any, NoReturn, cast
 
@@ -45,20 +46,20 @@ class ColumnarLearner(TorchLearner):
         return super().update(*args, **kwargs)
 
     def _update(self, batch: dict[str, Any], **kwargs: Any) -> tuple[Any, Any, Any]:
-        totals: dict[str, float] = defaultdict(float)
+        numbers = defaultdict(list)
         for columns in split(batch[DEFAULT_MODULE_ID], self._updates):
-            for name, value in self.algorithm.update(Batch.of(columns)).items():
-                totals[name] += value
-        for name, total in totals.items():
-            if not math.isfinite(total):
+            for name, value in self.learn(Batch.of(columns)).items():
+                numbers[name].append(float(value))
+        for name, values in numbers.items():
+            if not math.isfinite(total := sum(values)):
                 raise FloatingPointError(
                     f"training diverged: {name} is {total}. Lower the learning rates."
                 )
-            self.metrics.log_value((REPORTED, name), total / self._updates, reduce="mean")
+            self.metrics.log_value((REPORTED, name), total / len(values), reduce="mean")
         return {}, {}, {}
 
-    def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("an algorithm's losses are inside its own `update`")
+    @abstractmethod
+    def learn(self, batch: Batch) -> dict[str, float]: ...
 
     def _make_modules_ddp_if_necessary(self) -> None:
         """Keep learners identical without RLlib's DDP wrapper, which only sees a `forward`."""
@@ -67,6 +68,16 @@ class ColumnarLearner(TorchLearner):
                 distributed.broadcast(tensor, src=0)
             for optimizer in self.algorithm.optimizers.values():
                 optimizer.register_step_pre_hook(_average_gradients)
+
+
+class OwnLearner(ColumnarLearner):
+    """For an algorithm that has its own update rule."""
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        return self.algorithm.update(batch)
+
+    def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("an algorithm's losses are inside its own `update`")
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -1,0 +1,107 @@
+"""A2C (Mnih et al., 2016) with a Plackett-Luce policy over slates."""
+
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import STATE, adam, descend, mlp
+from kuaisim.algorithms.scorer import ItemScorer
+from kuaisim.envs.observation import ITEMS
+from kuaisim.envs.ranking import top_unseen
+
+_BARRED = -1e4
+"""The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
+
+
+class A2CSettings(NetworkSettings):
+    steps_per_sync: int = Field(2, ge=1, le=1000)
+    """Also the most steps that a return looks ahead before it bootstraps."""
+    lr: float = Field(1e-3, gt=0)
+    item_lr: float = Field(3e-3, gt=0)
+    """Of the learned part of the items' vectors."""
+    gae_lambda: float = Field(0.5, ge=0, le=1)
+    entropy: float = Field(1e-3, ge=0)
+    """The weight of the bonus for the entropy of the slate."""
+
+
+class A2C(Algorithm):
+    action_kind = "slate"
+    learns_from = "steps"
+    tasks = ("session",)
+    settings_type = A2CSettings
+    learning_only = ("value",)
+
+    settings: A2CSettings
+
+    def __init__(self, settings: A2CSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.value = mlp(STATE, 64, 1)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        optimizer = adam([self.encoder, self.scorer.head, self.value], self.settings.lr)
+        optimizer.add_param_group({"params": [self.scorer.own], "lr": self.settings.item_lr})
+        return {"all": optimizer}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        scores = self.scorer.queries(self.encoder(observation)) @ self.scorer.items().T
+        if exploration is not None:  # The top K with Gumbel noise are K draws without replacement.
+            scores -= torch.rand(scores.shape, generator=exploration.generator).log_().neg_().log_()
+        return Decision(top_unseen(scores, observation, self.problem.slate_size))
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        settings = self.settings
+        state = self.encoder(batch.observation)
+        value = self.value(state)[:, 0]
+        with torch.no_grad():
+            next_value = self.value(self.encoder(batch.next_observation))[:, 0]
+            advantage = batch.advantages(value, next_value, settings.gae_lambda)
+        value_loss = mse_loss(value, value.detach() + advantage)
+
+        # The slate's entropy is the mean surprise, so its bonus is a reward for surprising slates.
+        log_chance = self.log_chance(state, batch.observation, batch.slate)
+        surprise = -log_chance.detach()
+        entropy = surprise.mean()
+        policy_loss = -((advantage + settings.entropy * (surprise - entropy)) * log_chance).mean()
+        descend(self.optimizers["all"], policy_loss + value_loss)
+        return {
+            "policy_loss": policy_loss.item(),
+            "value_loss": value_loss.item(),
+            "entropy": entropy.item(),
+        }
+
+    def log_chance(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
+        """(B,) the log-probability of drawing each slate, in its order."""
+        shown, seen = self.scorer(state, slates), observation[:, ITEMS].long()
+        barred = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)
+        rest = _LogTotal.apply(self.scorer.queries(state), self.scorer.items(), barred)
+        # Draw k is from the slate's items k to K and the rest of the catalogue.
+        totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
+        return (shown - totals).sum(1)
+
+
+class _LogTotal(torch.autograd.Function):
+    """logsumexp of `queries @ items.T` without the barred items, holding one (B, N) tensor.
+
+    Autograd would make six, and they are most of an update's cost.
+    """
+
+    @staticmethod
+    def forward(context: Any, queries: Tensor, items: Tensor, barred: Tensor) -> Tensor:
+        weights = (queries @ items.T).scatter_(1, barred, _BARRED)
+        highest = weights.amax(1, keepdim=True)
+        totals = weights.sub_(highest).clamp_min_(-60).exp_().sum(1, keepdim=True)
+        context.save_for_backward(queries, items, weights, totals)
+        return (highest + totals.log())[:, 0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        queries, items, weights, totals = context.saved_tensors
+        scale = gradient[:, None] / totals
+        return weights @ items * scale, weights.T @ (queries * scale), None

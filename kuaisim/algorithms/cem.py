@@ -1,0 +1,79 @@
+"""The cross-entropy method: one Gaussian over the fusion weights, the same for every user."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.networks import descend
+from kuaisim.envs import noise
+
+
+class CEMSettings(AlgorithmSettings):
+    batch_size: int = Field(30_000, ge=1, le=1_000_000)
+    """The user-steps of whole episodes that make a generation."""
+    population: int = Field(20, ge=2, le=10_000)
+    """Draws in a generation."""
+    elite: float = Field(0.2, gt=0, le=1)
+    """The share of the draws that is kept."""
+    step_size: float = Field(0.3, gt=0, le=1)
+    """How far the mean and the variance move towards those of the kept draws."""
+    least_spread: float = Field(0.2, ge=0)
+    """The floor of each weight's standard deviation, which starts at 1."""
+
+
+class CEM(Algorithm):
+    action_kind = "fusion"
+    learns_from = "episodes"
+    tasks = ("retention",)
+    settings_type = CEMSettings
+    reads_feedback = False
+
+    settings: CEMSettings
+    generation: Tensor
+
+    def __init__(self, settings: CEMSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.mean = nn.Parameter(torch.zeros(problem.action_width))
+        self.variance = nn.Parameter(torch.ones(problem.action_width))
+        # It starts anywhere, so that each seed has its own draws.
+        self.register_buffer("generation", torch.randint(2**30, ()))
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"all": torch.optim.SGD(self.parameters(), self.settings.step_size)}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        if exploration is None:
+            return Decision(_direction(self.mean.expand(len(observation), -1)))
+        population, held = self.settings.population, exploration.state
+        members = torch.randint(population, (len(observation),), generator=exploration.generator)
+        # A function of the generation, so that all runners try the same few draws.
+        keys = noise.episode_keys(0, self.generation * population + members)
+        steps = torch.special.ndtri(noise.uniform(keys, noise.Use.POLICY, len(self.mean)))
+        fresh = self.mean + self.variance.clamp_min(self.settings.least_spread**2).sqrt() * steps
+        held["draw"] = fresh.where(exploration.starting[:, None], held.get("draw", fresh))
+        return Decision(_direction(held["draw"]), {"draw": held["draw"]})
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        totals = batch.sums_ahead(batch.reward, 1)[batch.first]
+        draws, members = batch.extras["draw"][batch.first].unique(dim=0, return_inverse=True)
+        # Shrunk towards the mean, or a draw left over from the last generation, with its few
+        # episodes, would often win by luck.
+        gains = torch.zeros_like(draws[:, 0]).index_add_(0, members, totals - totals.mean())
+        gains /= members.bincount() + len(totals) / self.settings.population
+        kept = max(1, round(self.settings.elite * min(self.settings.population, len(draws))))
+        elite = draws[gains.topk(kept).indices]
+
+        # A plain gradient step on this moves both part of the way, and alike on every learner.
+        mean_gap = self.mean - elite.mean(0)
+        variance_gap = self.variance - elite.var(0, correction=min(1, kept - 1))
+        descend(self.optimizers["all"], (mean_gap.square() + variance_gap.square()).sum() / 2)
+        self.generation += 1
+        return {"episode_reward": totals.mean().item(), "spread": self.variance.mean().sqrt().item()}
+
+
+def _direction(weights: Tensor) -> Tensor:
+    """Scaled into [-1, 1], which changes no ranking."""
+    return normalize(weights, p=torch.inf).clamp(-1, 1)

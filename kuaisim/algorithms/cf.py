@@ -1,0 +1,48 @@
+"""Collaborative filtering: score each item alone, and show the best."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import adam, descend
+from kuaisim.algorithms.scorer import ItemScorer
+from kuaisim.envs.ranking import Ranker
+
+
+class CFSettings(ReplaySettings):
+    lr: float = Field(1e-3, gt=0)
+    noise: float = Field(0.2, ge=0)
+    """The standard deviation of exploration, on each item's logit."""
+
+
+class CF(Algorithm):
+    action_kind = "slate"
+    learns_from = "replay"
+    tasks = ("listwise",)
+    settings_type = CFSettings
+
+    settings: CFSettings
+
+    def __init__(self, settings: CFSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"all": adam([self], self.settings.lr)}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        if exploration is None:
+            items = self.scorer.items()
+        else:
+            items = self.scorer.explored(self.settings.noise, exploration.generator)
+        queries = self.scorer.queries(self.encoder(observation))
+        return Decision(Ranker(items)(queries, observation, self.problem.slate_size))
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        scores = self.scorer(self.encoder(batch.observation), batch.slate)
+        loss = binary_cross_entropy_with_logits(scores, self.scaled_rewards(batch.feedback))
+        return {"loss": descend(self.optimizers["all"], loss)}

@@ -1,0 +1,107 @@
+"""HAC (Liu et al., 2023): DDPG whose critic judges the slate that was really shown."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import (
+    binary_cross_entropy_with_logits,
+    embedding,
+    embedding_bag,
+    mse_loss,
+    normalize,
+)
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.ddpg import DDPGSettings
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import STATE, Actor, Critic, Targets, adam, descend, explore, mlp
+from kuaisim.envs.ranking import Ranker
+from kuaisim.simulator.catalogue import VECTOR_WIDTH
+
+
+class HACSettings(DDPGSettings):
+    alignment: float = Field(0.1, ge=0)
+    """The weight of the distance from a hyper-action to what is inferred from its slate."""
+    supervision: float = Field(1, ge=0)
+    """The weight of the cross-entropy between the shown items' scores and their rewards."""
+
+
+class Inverse(nn.Module):
+    """g: a (B, K) slate -> the hyper-action that would have chosen it."""
+
+    vectors: Tensor
+
+    def __init__(self, item_vectors: Tensor) -> None:
+        super().__init__()
+        self.layers = mlp(VECTOR_WIDTH, 64, VECTOR_WIDTH)
+        self.register_buffer("vectors", item_vectors, persistent=False)
+
+    def forward(self, slates: Tensor) -> Tensor:
+        pooled = embedding_bag(slates, self.vectors, mode="mean")
+        return normalize(pooled + self.layers(pooled))
+
+
+class HAC(Algorithm):
+    action_kind = "hyper"
+    learns_from = "replay"
+    tasks = ("session",)
+    settings_type = HACSettings
+    learning_only = ("critic", "targets", "inverse", "calibration", "ranker")
+
+    settings: HACSettings
+
+    def __init__(self, settings: HACSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        vectors = problem.catalogue.item_vectors
+        self.encoder, self.actor = make_encoder(settings, problem), Actor(VECTOR_WIDTH)
+        self.critic, self.inverse = Critic(VECTOR_WIDTH), Inverse(vectors)
+        # A unit action's scores need a scale and a level before they can be logits.
+        self.calibration, self.ranker = nn.Linear(STATE, 2), Ranker(vectors)
+        self.targets = Targets(
+            settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
+        )
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {
+            "actor": adam([self.actor, self.inverse, self.calibration], self.settings.actor_lr),
+            "critic": adam([self.encoder, self.critic], self.settings.critic_lr),
+        }
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        action = self.actor(self.encoder(observation))
+        return Decision(explore(action, self.settings.noise, exploration))
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        settings, targets = self.settings, self.targets
+        next_state = targets["encoder"](batch.next_observation)
+        next_value = targets["critic"](next_state, targets["actor"](next_state))
+        y = batch.reward + batch.discount * next_value
+
+        state = self.encoder(batch.observation)
+        value = self.critic(state, self.inverse(batch.slate).detach())
+        critic_loss = descend(self.optimizers["critic"], mse_loss(value, y))
+
+        state = state.detach()
+        action = self.actor(state)
+        actor_loss = -self.critic(state, action).mean()
+
+        noisy = normalize(action + settings.noise * self.noise(action))
+        slates = self.ranker(noisy.detach(), batch.observation, self.problem.slate_size)
+        alignment = (self.inverse(slates) - noisy).square().sum(1).mean()
+
+        scores = (embedding(batch.slate, self.inverse.vectors) * action[:, None]).sum(2)
+        log_scale, level = self.calibration(state).chunk(2, 1)
+        supervision = binary_cross_entropy_with_logits(
+            scores * log_scale.exp() + level, self.scaled_rewards(batch.feedback)
+        )
+        others = settings.alignment * alignment + settings.supervision * supervision
+        descend(self.optimizers["actor"], actor_loss + others)
+
+        targets.follow()
+        return {
+            "critic_loss": critic_loss,
+            "actor_loss": actor_loss.item(),
+            "alignment_loss": alignment.item(),
+            "supervision_loss": supervision.item(),
+        }

@@ -1,0 +1,107 @@
+"""ListCVAE (Jiang et al., 2019): generate a whole slate, given the reward that it should earn."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.distributions import Normal, kl_divergence
+from torch.nn.functional import embedding
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import STATE, adam, descend, mlp
+from kuaisim.envs import noise
+from kuaisim.envs.ranking import Ranker
+from kuaisim.simulator.catalogue import VECTOR_WIDTH
+
+LATENT, CONDITION = 32, 16
+
+
+class ListCVAESettings(ReplaySettings):
+    lr: float = Field(1e-3, gt=0)
+    beta: float = Field(1, ge=0)
+    """The weight of KL(posterior || prior), against the slate's reconstruction."""
+    negatives: int = Field(100, ge=1, le=100_000)
+    """Of the sampled softmax."""
+    quantile: float = Field(0.95, gt=0, lt=1)
+    """Acting asks for this quantile of the L-rewards seen."""
+
+
+class ListCVAE(Algorithm):
+    action_kind = "slate"
+    learns_from = "replay"
+    tasks = ("listwise",)
+    settings_type = ListCVAESettings
+    learning_only = ("posterior",)
+
+    settings: ListCVAESettings
+    vectors: Tensor
+
+    def __init__(self, settings: ListCVAESettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        given, slate = STATE + CONDITION, problem.slate_size * VECTOR_WIDTH
+        self.encoder, self.condition = make_encoder(settings, problem), nn.Linear(1, CONDITION)
+        self.posterior = mlp(given + slate, 128, 2 * LATENT)
+        self.prior = mlp(given, 64, 2 * LATENT)
+        self.decoder = mlp(given + LATENT, 128, slate)
+        self.wanted = nn.Parameter(torch.zeros(()))
+        """The L-reward that acting asks for."""
+        self.register_buffer("vectors", problem.catalogue.item_vectors, persistent=False)
+        self.ranker = Ranker(self.vectors)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        networks = [self.encoder, self.condition, self.posterior, self.prior, self.decoder]
+        reach = self.problem.reward_weights.abs().max().item()
+        return {
+            "networks": adam(networks, self.settings.lr),
+            "wanted": torch.optim.Adam([self.wanted], 0.01 * reach),
+        }
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        users, size = len(observation), self.problem.slate_size
+        if exploration is None:  # The draw is the method's variety, so evaluation keeps it.
+            draw = torch.special.ndtri(noise.of_observation(observation, LATENT))
+        else:
+            draw = torch.randn(users, LATENT, generator=exploration.generator)
+        given = self._given(observation, self.wanted.expand(users))
+        prior = _gaussian(self.prior(given))
+        slots = self._decode(given, prior.loc + prior.scale * draw)
+        slate = observation.new_empty(users, 0, dtype=torch.int64)
+        for queries in slots.unbind(1):
+            slate = torch.cat([slate, self.ranker(queries, observation, 1, barred=slate)], 1)
+        return Decision(slate)
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        settings, rewards = self.settings, batch.immediate_reward
+        given, shown = self._given(batch.observation, rewards), embedding(batch.slate, self.vectors)
+        posterior = _gaussian(self.posterior(torch.cat([given, shown.flatten(1)], 1)))
+        kl = kl_divergence(posterior, _gaussian(self.prior(given))).sum(1).mean()
+
+        slots = self._decode(given, posterior.loc + posterior.scale * self.noise(posterior.loc))
+        others = torch.randint(len(self.vectors), (settings.negatives,), generator=self.generator)
+        positive = (slots * shown).sum(2)
+        negative = (slots @ self.vectors[others].T).logsumexp(2)
+        reconstruction = (positive.logaddexp(negative) - positive).sum(1).mean()
+        descend(self.optimizers["networks"], reconstruction + settings.beta * kl)
+
+        # The pinball loss is least at the quantile. As a gradient, all learners agree on it.
+        excess = rewards - self.wanted
+        descend(self.optimizers["wanted"], (excess.relu() + (settings.quantile - 1) * excess).mean())
+        return {
+            "reconstruction_loss": reconstruction.item(),
+            "kl": kl.item(),
+            "wanted_reward": self.wanted.item(),
+        }
+
+    def _given(self, observation: Tensor, rewards: Tensor) -> Tensor:
+        return torch.cat([self.encoder(observation), self.condition(rewards[:, None])], 1)
+
+    def _decode(self, given: Tensor, latent: Tensor) -> Tensor:
+        """(B, K, 32) a query for each slot."""
+        slots: Tensor = self.decoder(torch.cat([given, latent], 1))
+        return slots.view(len(given), -1, VECTOR_WIDTH)
+
+
+def _gaussian(outputs: Tensor) -> Normal:
+    mean, log_spread = outputs.chunk(2, 1)
+    return Normal(mean, log_spread.clamp(-6, 3).exp(), validate_args=False)

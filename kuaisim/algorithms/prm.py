@@ -1,0 +1,93 @@
+"""PRM (Pei et al., 2019): a transformer re-ranks the candidates of a first stage."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.cf import CFSettings
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import adam, descend, transformer
+from kuaisim.algorithms.scorer import ItemScorer
+from kuaisim.envs.observation import ITEMS
+from kuaisim.envs.ranking import Ranker
+
+
+class PRMSettings(CFSettings):
+    candidates: int = Field(50, ge=1, le=1000)
+    """That the first stage passes on: never fewer than a slate, nor more than there are."""
+    width: int = Field(16, ge=4, le=1024, multiple_of=4)
+    """Of the re-ranker."""
+    reranker_lr: float = Field(1e-3, gt=0)
+    reranker_rows: int = Field(32, ge=1)
+    """The re-ranker learns from this many of a learner's rows. Each costs it a whole list."""
+
+
+class Reranker(nn.Module):
+    """Gives each candidate a change to its first-stage score, having seen all the others."""
+
+    def __init__(self, candidates: int, item_width: int, width: int) -> None:
+        super().__init__()
+        self.tokens = nn.Linear(2 * item_width, width)
+        self.positions = nn.Parameter(0.1 * torch.randn(candidates, width))
+        self.layers, self.head = transformer(width), nn.Linear(width, 1, bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, items: Tensor, queries: Tensor) -> Tensor:
+        """(B, C, D) items in the first stage's order, and its (B, D) queries -> (B, C) scores."""
+        personalised = items * queries[:, None]
+        tokens = self.tokens(torch.cat([items, personalised], 2)) + self.positions
+        scores: Tensor = personalised.sum(2) + self.head(self.layers(tokens))[..., 0]
+        return scores
+
+
+class PRM(Algorithm):
+    action_kind = "slate"
+    learns_from = "replay"
+    tasks = ("listwise",)
+    settings_type = PRMSettings
+
+    settings: PRMSettings
+
+    def __init__(self, settings: PRMSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self._count = min(max(settings.candidates, problem.slate_size), problem.catalogue.n_items)
+        self.reranker = Reranker(self._count, self.scorer.own.shape[1], settings.width)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {
+            "first_stage": adam([self.encoder, self.scorer], self.settings.lr),
+            "reranker": adam([self.reranker], self.settings.reranker_lr),
+        }
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        items = explored = self.scorer.items()
+        if exploration is not None:
+            explored = self.scorer.explored(self.settings.noise, exploration.generator)
+        queries = self.scorer.queries(self.encoder(observation))
+        candidates = Ranker(explored)(queries, observation, self._count)
+        scores = self.reranker(items[candidates], queries) + (explored - items)[:, -1][candidates]
+        # In a small catalogue, the first stage has to fill its list with seen items.
+        seen = (candidates[:, :, None].int() ^ observation[:, None, ITEMS]).abs_().amin(2) == 0
+        places = scores.masked_fill(seen, -torch.inf).topk(self.problem.slate_size).indices
+        return Decision(candidates.gather(1, places), {"candidates": candidates, "places": places})
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        state, rewards = self.encoder(batch.observation), self.scaled_rewards(batch.feedback)
+        first_loss = binary_cross_entropy_with_logits(self.scorer(state, batch.slate), rewards)
+
+        # The list stays in the first stage's order: with the shown items first, position would
+        # give the label away. The softmax is over those shown, as the others have no label.
+        rows = slice(self.settings.reranker_rows)
+        with torch.no_grad():
+            items = self.scorer.items(batch.extras["candidates"][rows])
+            queries = self.scorer.queries(state[rows])
+        scores = self.reranker(items, queries).gather(1, batch.extras["places"][rows])
+        list_loss = -(rewards[rows] * scores.log_softmax(1)).sum(1).mean()
+        return {
+            "first_stage_loss": descend(self.optimizers["first_stage"], first_loss),
+            "list_loss": descend(self.optimizers["reranker"], list_loss),
+        }

@@ -1,0 +1,70 @@
+"""TD3 (Fujimoto et al., 2018) on hyper-actions or fusion weights."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss, normalize
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.ddpg import DDPGSettings
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, explore
+
+
+class TD3Settings(DDPGSettings):
+    target_noise: float = Field(0.05, ge=0)
+    """The standard deviation of the noise on a target action, which is clipped at 2.5 of them."""
+    policy_delay: int = Field(2, ge=1)
+    """The actor and the targets move once in this many updates."""
+
+
+class TD3(Algorithm):
+    action_kind = "vector"
+    learns_from = "replay"
+    tasks = ("session", "retention")
+    settings_type = TD3Settings
+    reads_feedback = False
+    learning_only = ("critics", "targets", "updates")
+
+    settings: TD3Settings
+    updates: Tensor
+
+    def __init__(self, settings: TD3Settings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
+        self.critics = nn.ModuleList(Critic(problem.action_width) for _ in range(2))
+        self.targets = Targets(
+            settings.tau, encoder=self.encoder, actor=self.actor, critics=self.critics
+        )
+        self.register_buffer("updates", torch.tensor(0))
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {
+            "actor": adam([self.actor], self.settings.actor_lr),
+            "critic": adam([self.encoder, self.critics], self.settings.critic_lr),
+        }
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        action = self.actor(self.encoder(observation))
+        return Decision(explore(action, self.settings.noise, exploration))
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        settings, targets = self.settings, self.targets
+        next_state = targets["encoder"](batch.next_observation)
+        noise = settings.target_noise * self.noise(batch.action).clamp(-2.5, 2.5)
+        next_action = normalize(targets["actor"](next_state) + noise)
+        next_values = [critic(next_state, next_action) for critic in targets["critics"].children()]
+        y = batch.reward + batch.discount * torch.minimum(*next_values)
+
+        state = self.encoder(batch.observation)
+        first, second = (mse_loss(critic(state, batch.action), y) for critic in self.critics)
+        losses = {"critic_loss": descend(self.optimizers["critic"], first + second)}
+
+        self.updates += 1
+        if self.updates % settings.policy_delay == 0:
+            state = state.detach()
+            value = self.critics[0](state, self.actor(state))
+            losses["actor_loss"] = descend(self.optimizers["actor"], -value.mean())
+            targets.follow()
+        return losses

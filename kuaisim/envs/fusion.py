@@ -1,0 +1,52 @@
+"""A pool of candidates for each user, ranked by a weighted sum of the platform ranker's scores."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kuaisim.envs.observation import FEEDBACK, ITEMS
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.response import State
+
+POOL = 256
+_GROUP = 32
+"""Users are scored in groups of this many, whose pools stay in the CPU's cache."""
+
+
+class Pools:
+    """A pool is one item from each of P stretches of the catalogue, turned by a random offset.
+
+    So its items are distinct, every item is equally likely to be in it, and an item's place in
+    it is found without a search.
+    """
+
+    def __init__(self, catalogue: Catalogue, size: int) -> None:
+        self._ranker, self._primary = catalogue.ranker, catalogue.behaviours.primary_index
+        self._n_items = catalogue.n_items
+        self.size = min(size, self._n_items)
+        edges = torch.arange(self.size + 1) * self._n_items // self.size
+        self._starts, self._lengths = edges[:-1], edges.diff()
+        self._stretches = torch.arange(self.size).repeat_interleave(self._lengths)
+
+    def draw(self, observation: Tensor, luck: Tensor) -> State:
+        """From (B, 1 + P) uniform numbers: the (B, P) `items` and their (B, F, P) `scores`."""
+        offsets = (luck[:, :1].double() * self._n_items).long()
+        within = (luck[:, 1:].double() * self._lengths).long()
+        items = within.add_(self._starts).add_(offsets).remainder_(self._n_items)
+        groups = zip(observation.split(_GROUP), items.split(_GROUP), strict=True)
+        scores = torch.cat([self._standardised_scores(*group) for group in groups])
+        return {"offsets": offsets, "items": items, "scores": scores}
+
+    def top(self, pools: State, weights: Tensor, observation: Tensor, size: int) -> Tensor:
+        """(B, size) items, best first. Seen ones are used only where too few others are left."""
+        fused = pad((weights[:, None] @ pools["scores"])[:, 0], (0, 1), value=-torch.inf)
+        seen = observation[:, ITEMS].long()
+        places = self._stretches[(seen - pools["offsets"]) % self._n_items]
+        places = places.where(pools["items"].gather(1, places) == seen, self.size)
+        fused.scatter_(1, places, torch.finfo(fused.dtype).min)
+        return pools["items"].gather(1, fused[:, :-1].topk(size).indices)
+
+    def _standardised_scores(self, observation: Tensor, items: Tensor) -> Tensor:
+        primary = (observation[:, FEEDBACK] >> self._primary & 1).float()
+        scores = self._ranker.scores(observation[:, ITEMS], primary, items)
+        return torch.layer_norm(scores, [self.size], eps=1e-8)

@@ -1,0 +1,41 @@
+"""The listwise task."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.envs.observation import REQUEST
+from kuaisim.envs.task import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
+
+
+class ListwiseSettings(TaskSettings):
+    requests: int = Field(5, ge=1, le=MAX_REQUESTS)
+    """In an episode."""
+
+
+class ListwiseEnv(TaskEnv):
+    """Show the best slate now. Each request is judged alone: the discount is zero.
+
+    Action: a slate of K item indices, or a hyper-action of 32 floats in [-1, 1].
+    Observation: the user, their progress and their last 50 items with feedback.
+    Reward: the L-reward, by default the mean number of positive behaviours of an item.
+    Start: a real user's profile and whole logged history.
+    End: termination after 5 requests.
+    Arguments: those of `ListwiseSettings`.
+    """
+
+    name = "listwise"
+    env_id = "KuaiSim/Listwise-v0"
+    settings_type = ListwiseSettings
+    tier = "request"
+    headline = "request/avg_l_reward"
+
+    settings: ListwiseSettings
+
+    def discount(self, step: Step, gamma: float) -> Tensor:
+        return torch.zeros(self.users)
+
+    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+        last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests
+        no_return = torch.zeros(self.users, dtype=torch.int64)
+        return Outcome(l_reward.clone(), last, last.clone(), no_return)

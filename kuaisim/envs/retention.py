@@ -1,0 +1,102 @@
+"""The retention task."""
+
+from functools import cached_property
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.envs.comeback import FittedReturn, ReturnRule, checked_days
+from kuaisim.envs.leave import FixedLength, LeaveRule, check_leavers
+from kuaisim.envs.noise import Use
+from kuaisim.envs.observation import REQUEST, SESSION, USER
+from kuaisim.envs.task import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
+from kuaisim.plugins import load_class
+from kuaisim.settings import plugin_of
+from kuaisim.simulator.response import State
+from kuaisim.simulator.returns import CHURN, HORIZON
+
+
+class RetentionSettings(TaskSettings):
+    sessions: int = Field(6, ge=1, le=MAX_REQUESTS)
+    """In an episode, unless the user churns."""
+    requests: int = Field(5, ge=1, le=MAX_REQUESTS)
+    """In a session, unless `leave` names a rule."""
+    lambda_: float = Field(1, ge=-100, le=100)
+    """What a unit of a session's mean L-reward adds to the logit of each day's hazard."""
+    retention_window: int = Field(1, ge=1, le=HORIZON)
+    """`retention/user_retention` counts the returns within this many days."""
+    leave: str | None = None
+    """One's own `LeaveRule`, as package.module:Class."""
+    returns: str | None = None
+    """One's own `ReturnRule`, likewise."""
+
+    _leave_rule = plugin_of("leave", LeaveRule)
+    _return_rule = plugin_of("returns", ReturnRule)
+
+
+class RetentionEnv(TaskEnv):
+    """Bring a user back soon, session after session.
+
+    Action: F fusion weights in [-1, 1], one for each behaviour's score of the platform's ranker.
+        Slates and hyper-actions work too, and choose from the whole catalogue.
+    Observation: the user, their progress, their last gap and their last 50 items with feedback.
+    Reward: (11 - return day) / 10 at a session's end, and otherwise 0. Churn is day 11.
+    Start: a real user's profile, whole logged history and logged gaps.
+    End: termination after 6 sessions of 5 requests, or at churn.
+    Arguments: those of `RetentionSettings`.
+    """
+
+    name = "retention"
+    env_id = "KuaiSim/Retention-v0"
+    settings_type = RetentionSettings
+    action_kinds = ("fusion", "slate", "hyper")
+    vector_action = "fusion"
+    tier = "retention"
+    headline = "retention/return_day"
+    lower_is_better = True
+
+    settings: RetentionSettings
+
+    def discount(self, step: Step, gamma: float) -> Tensor:
+        """1 inside a session, and `gamma` from one to the next."""
+        return torch.where(step.session_end, gamma, 1.0) * ~step.terminated
+
+    @cached_property
+    def _leave(self) -> LeaveRule:
+        kind = load_class(self.settings.leave, LeaveRule) if self.settings.leave else FixedLength
+        return kind(self.simulator, self.settings)
+
+    @cached_property
+    def _returns(self) -> ReturnRule:
+        name = self.settings.returns
+        kind = load_class(name, ReturnRule) if name else FittedReturn
+        return kind(self.simulator, self.settings)
+
+    def _start(self, users: Tensor) -> State:
+        return {
+            "leave": self._leave.start(users),
+            "returns": self._returns.start(users),
+            "reward": torch.zeros(len(users)),
+        }
+
+    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+        memory, observation = self._memory, self.cohort.observation
+        luck = self.cohort.luck(Use.ENDINGS, 2)
+        mood, leaves = self._leave.step(memory["leave"].clone(), l_reward, feedback, luck[:, 0])
+        check_leavers(self._leave, leaves, self.users)
+        # The safety limit ends only the session here, so that every session has a return day.
+        leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
+        habit, earned = memory["returns"], memory["reward"] + l_reward
+        return_day = torch.zeros(self.users, dtype=torch.int64)
+        if len(rows := leaves.nonzero()[:, 0]):
+            users = observation[rows, USER].long()
+            mean = earned[rows] / (observation[rows, REQUEST] + 1)
+            changed, days = self._returns.step(habit[rows], users, mean, luck[rows, 1])
+            return_day[rows] = checked_days(self._returns, days, len(rows))
+            habit = habit.index_copy(0, rows, changed.to(habit.dtype))
+            mood = mood.index_copy(0, rows, self._leave.start(users).to(mood.dtype))
+        self._memory = {"leave": mood, "returns": habit, "reward": earned * ~leaves}
+        last = observation[:, SESSION] + 1 >= self.settings.sessions
+        reward = (CHURN - return_day) / HORIZON * leaves
+        return Outcome(reward, leaves, leaves & (last | (return_day == CHURN)), return_day)

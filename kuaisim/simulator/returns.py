@@ -1,0 +1,59 @@
+"""The return model: after a session, the hazard of coming back on each of the next ten days."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag
+
+from kuaisim.simulator.catalogue import Catalogue
+
+HORIZON = 10
+CHURN = HORIZON + 1
+"""The return day of a user who is not back within the horizon."""
+
+ACTIVITY = 3
+"""A user's past activity is the number of their gaps, the sum of them, and the last one."""
+
+
+class ReturnModel(nn.Module):
+    """A logistic hazard, from the user's profile and past gaps.
+
+    Over the days, each effect is a level, an extra for day 1 and a slope in log(day). So the late
+    days, on which few sessions are at risk, share one smooth tail.
+    """
+
+    user_codes: Tensor
+    days: Tensor
+    logged_activity: Tensor
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        super().__init__()
+        self.profile = nn.Parameter(torch.zeros(len(catalogue.user_attributes.names) + 1, 1))
+        self.effects = nn.Parameter(torch.zeros(4, 3))
+        days = torch.arange(1.0, HORIZON + 1)
+        shapes = torch.stack([torch.ones(HORIZON), (days == 1).float(), days.log()])
+        self.register_buffer("days", shapes, persistent=False)
+        self.register_buffer("user_codes", catalogue.user_attributes.codes, persistent=False)
+        # Of each user, at the end of the log.
+        self.register_buffer("logged_activity", torch.zeros(catalogue.n_users, ACTIVITY))
+
+    def forward(self, users: Tensor, activity: Tensor) -> Tensor:
+        """(B,) users and their (B, ACTIVITY) -> (B, HORIZON) logits of the hazards."""
+        gaps, days, last = activity.unbind(1)
+        rate = (gaps + 1) / (days + 2)
+        features = [torch.ones_like(gaps), rate.logit(), last.clamp_min(1).log(), 1 / (1 + gaps)]
+        profile = embedding_bag(self.user_codes[users], self.profile, mode="sum", padding_idx=0)
+        return torch.stack(features, 1) @ self.effects @ self.days + profile
+
+
+def draw_day(hazards: Tensor, luck: Tensor) -> Tensor:
+    """(B, HORIZON) hazards and (B,) uniform numbers -> (B,) days from 1 to CHURN.
+
+    One number decides the day, so with the same luck, higher hazards never give a later one.
+    """
+    still_away = (1 - hazards).cumprod(1)
+    return 1 + (still_away >= luck[:, None]).sum(1)
+
+
+def after_gap(activity: Tensor, days: Tensor) -> Tensor:
+    """The (B, ACTIVITY) of users who came back after (B,) days."""
+    return torch.stack([activity[:, 0] + 1, activity[:, 1] + days, days.float()], 1)
