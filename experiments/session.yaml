@@ -1,4 +1,4 @@
-# DDPG against the references, on the session task.
+# Every baseline of the session task.
 #   kuaisim fit KuaiRand-Pure --out sims/kuairand
 #   kuaisim run experiments/session.yaml
 name: session
@@ -10,6 +10,11 @@ algorithms:
   best_rate: {}
   myopic_oracle: {}
   ddpg: {}
+  td3: {}
+  a2c: {}
+  hac: {}
+  ppo: {}
+  sac: {}
 seeds: [0, 1, 2]
 user_steps: 1_000_000
 evaluation: {every: 100_000, users: 2048}

@@ -126,7 +126,9 @@ class Algorithm(nn.Module, ABC):
         return ReplaySettings if cls.learns_from == "replay" else AlgorithmSettings
 
     @classmethod
-    def settings_for(cls, task: str, given: Mapping[str, Any], where: str = "") -> AlgorithmSettings:
+    def settings_for(
+        cls, task: str, given: Mapping[str, Any], where: str = ""
+    ) -> AlgorithmSettings:
         return cls.settings_type.parse({**cls.task_defaults.get(task, {}), **given}, where)
 
     @classmethod
@@ -160,7 +162,7 @@ class Algorithm(nn.Module, ABC):
         return torch.randn(like.shape, generator=self.generator).to(like.device)
 
     def scaled_rewards(self, feedback: Tensor) -> Tensor:
-        """(R, K, F) feedback -> (R, K) item rewards, from the least possible at 0 to the most at 1."""
+        """(R, K, F) feedback -> (R, K) item rewards: 0 is the least possible, and 1 the most."""
         return feedback @ self._scaled_weights - self._scaled_weights.clamp_max(0).sum()
 
     @abstractmethod

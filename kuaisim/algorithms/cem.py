@@ -71,7 +71,10 @@ class CEM(Algorithm):
         variance_gap = self.variance - elite.var(0, correction=min(1, kept - 1))
         descend(self.optimizers["all"], (mean_gap.square() + variance_gap.square()).sum() / 2)
         self.generation += 1
-        return {"episode_reward": totals.mean().item(), "spread": self.variance.mean().sqrt().item()}
+        return {
+            "episode_reward": totals.mean().item(),
+            "spread": self.variance.mean().sqrt().item(),
+        }
 
 
 def _direction(weights: Tensor) -> Tensor:

@@ -23,7 +23,6 @@ class Collector:
         self._exploration = Exploration(generator(seed, "exploration"), starting=everyone)
         self._unfinished: list[Columns] = []
 
-    @torch.no_grad()
     def collect(self, steps: int) -> Columns:
         """Take `steps` steps. A session or episode that is wanted whole waits for its end."""
         columns = concatenate([*self._unfinished, *(self._step() for _ in range(steps))])
@@ -60,15 +59,22 @@ class Collector:
         randomness = torch.Generator().set_state(snapshot["generator"])
         self._exploration = Exploration(randomness, snapshot["starting"], state)
 
+    @torch.inference_mode()
     def _step(self) -> Columns:
         observation, algorithm = self._observation, self._algorithm
         decision = algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
-        reward, immediate_reward, gamma = step.reward, step.immediate_reward, algorithm.settings.gamma
+        reward, immediate_reward, gamma = (
+            step.reward,
+            step.immediate_reward,
+            algorithm.settings.gamma,
+        )
         if algorithm.settings.reward is not None:
             immediate_reward = step.feedback.mean(1) @ algorithm.problem.reward_weights
             reward = reward if self.env.tier == "retention" else immediate_reward
-        discount = gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
+        discount = (
+            gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
+        )
         self._observation = step.observation
         self._exploration.starting = step.terminated | step.truncated
         self.episodes += int(self._exploration.starting.sum())

@@ -27,6 +27,7 @@ class DDPG(Algorithm):
     learns_from = "replay"
     tasks = ("session",)
     settings_type = DDPGSettings
+    reads_feedback = False
     learning_only = ("critic", "targets")
 
     settings: DDPGSettings

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.algorithms.policy import Policy, load_policy
-from kuaisim.algorithms.references import REFERENCES
+from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
 from kuaisim.bundle import local_path
 from kuaisim.determinism import derive_seed, one_thread
 from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
@@ -89,6 +89,13 @@ def evaluate(
     totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
     conditions = {**cohort.model_dump(), "env": env_settings}
     return Evaluation(measure(rollout, totals, simulator.n_items), totals, conditions)
+
+
+def own_task(name: str) -> str:
+    """That of a saved policy's run. For a reference, the session task if it is one of its."""
+    if name in REFERENCE_NAMES:
+        return "session" if name in REFERENCES["session"].policies else "retention"
+    return str(_load(name, "session").origin["task"])
 
 
 def _load(name: str | os.PathLike[str], task: str) -> Policy:

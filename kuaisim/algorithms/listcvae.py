@@ -11,6 +11,7 @@ from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.networks import STATE, adam, descend, mlp
 from kuaisim.envs import noise
+from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.ranking import Ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
@@ -23,6 +24,8 @@ class ListCVAESettings(ReplaySettings):
     """The weight of KL(posterior || prior), against the slate's reconstruction."""
     negatives: int = Field(100, ge=1, le=100_000)
     """Of the sampled softmax."""
+    candidates: int = Field(200, ge=1)
+    """When exploring, each slot is drawn from this many items."""
     quantile: float = Field(0.95, gt=0, lt=1)
     """Acting asks for this quantile of the L-rewards seen."""
 
@@ -58,7 +61,7 @@ class ListCVAE(Algorithm):
         }
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        users, size = len(observation), self.problem.slate_size
+        users = len(observation)
         if exploration is None:  # The draw is the method's variety, so evaluation keeps it.
             draw = torch.special.ndtri(noise.of_observation(observation, LATENT))
         else:
@@ -66,10 +69,28 @@ class ListCVAE(Algorithm):
         given = self._given(observation, self.wanted.expand(users))
         prior = _gaussian(self.prior(given))
         slots = self._decode(given, prior.loc + prior.scale * draw)
+        if exploration is not None:
+            return Decision(self._sample(slots, observation, exploration.generator))
         slate = observation.new_empty(users, 0, dtype=torch.int64)
         for queries in slots.unbind(1):
             slate = torch.cat([slate, self.ranker(queries, observation, 1, barred=slate)], 1)
         return Decision(slate)
+
+    def _sample(self, slots: Tensor, observation: Tensor, generator: torch.Generator) -> Tensor:
+        """Draw each slot from its softmax over some candidates, of which no two slots share any.
+
+        The model imitates its own slates. If those were its likeliest items, it would soon know
+        no others.
+        """
+        n_items, size = len(self.vectors), slots.shape[1]
+        count = min(self.settings.candidates, n_items // size)
+        items = torch.randperm(n_items, generator=generator)[: size * count].view(size, count)
+        logits = slots.transpose(0, 1) @ self.vectors[items].mT
+        logits -= torch.rand(logits.shape, generator=generator).log_().neg_().log_()
+        seen = torch.zeros(len(slots), n_items + 1, dtype=torch.bool)
+        seen.scatter_(1, observation[:, ITEMS].long() + 1, True)
+        logits.masked_fill_(seen[:, items + 1].transpose(0, 1), -torch.inf)
+        return items.gather(1, logits.argmax(2)).T
 
     def update(self, batch: Batch) -> dict[str, float]:
         settings, rewards = self.settings, batch.immediate_reward
@@ -86,7 +107,9 @@ class ListCVAE(Algorithm):
 
         # The pinball loss is least at the quantile. As a gradient, all learners agree on it.
         excess = rewards - self.wanted
-        descend(self.optimizers["wanted"], (excess.relu() + (settings.quantile - 1) * excess).mean())
+        descend(
+            self.optimizers["wanted"], (excess.relu() + (settings.quantile - 1) * excess).mean()
+        )
         return {
             "reconstruction_loss": reconstruction.item(),
             "kl": kl.item(),

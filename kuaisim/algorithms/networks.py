@@ -30,7 +30,7 @@ def transformer(width: int) -> nn.TransformerEncoder:
 
 
 class Actor(nn.Module):
-    """Only the direction of a hyper-action or of fusion weights matters, so it gives unit vectors."""
+    """Gives unit vectors: only the direction of a hyper-action or of fusion weights matters."""
 
     def __init__(self, action_width: int) -> None:
         super().__init__()

@@ -92,7 +92,9 @@ class Policy:
         observation = first_observations(self._history(history))
         # An unknown id gets -1, which is also the observation's mark for an unknown user.
         observation[0, USER] = int(self._users.get_indexer(_as_text(pd.Series([user_id])))[0])
-        slate = self._actions.slates(self.act(observation), observation, lambda n: torch.zeros(1, n))
+        slate = self._actions.slates(
+            self.act(observation), observation, lambda n: torch.zeros(1, n)
+        )
         return list(self.catalogue.item_ids[slate[0].numpy()].tolist())
 
     @cached_property

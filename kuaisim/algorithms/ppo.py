@@ -44,7 +44,9 @@ class PPO(StockAlgorithm):
     def __init__(self, settings: PPOSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
-        self.log_spread = nn.Parameter(torch.full((problem.action_width,), math.log(settings.noise)))
+        self.log_spread = nn.Parameter(
+            torch.full((problem.action_width,), math.log(settings.noise))
+        )
         self.value = mlp(STATE, 64, 1)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:

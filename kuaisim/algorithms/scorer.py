@@ -9,7 +9,7 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 
 class ItemScorer(nn.Module):
-    """z(s) . e_i, where e_i is the catalogue's vector, a learned change to it, and a learned bias."""
+    """z(s) . e_i, where e_i is the catalogue's vector with a learned change and a learned bias."""
 
     vectors: Tensor
 

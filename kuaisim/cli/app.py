@@ -1,6 +1,7 @@
 """The `kuaisim` command."""
 
 import sys
+from pathlib import Path
 
 import typer
 
@@ -29,6 +30,8 @@ for command in (
 
 def main() -> None:
     """Exit with 2 and one message on bad input."""
+    # For plug-ins, as under `python -m`. It comes last, so that it shadows nothing installed.
+    sys.path.append(str(Path.cwd()))
     try:
         app(prog_name="kuaisim")
     except InputError as error:

@@ -1,20 +1,17 @@
 """Commands on experiments: run, demo and ui."""
 
-import shlex
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import RenderableType
 
-from kuaisim.cli.output import Json, interval, notes, number, quiet_stdout, show, table
+from kuaisim.cli.leaderboard import leaderboard
+from kuaisim.cli.output import Json, notes, quiet_stdout, show
 from kuaisim.cli.progress import fit_aloud, trial_progress
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
-    from kuaisim.platform.run import Report
 
 StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
 
@@ -89,45 +86,9 @@ def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
         from kuaisim.platform.run import run_experiment
 
         report = run_experiment(experiment, simulator, watch, rerun)
-    show(asdict(report), json, _leaderboard(report, experiment, headline))
+    show(asdict(report), json, leaderboard(report, experiment))
     for failure in report.failures:
         notes.print(f"Failed: {failure.label} seed {failure.seed}: {failure.error}", soft_wrap=True)
     if report.failures:
         notes.print("Each traceback is in its MLflow run, as error.txt.")
         raise typer.Exit(1)
-
-
-def _leaderboard(
-    report: "Report", experiment: "Experiment", headline: str
-) -> Iterator[RenderableType]:
-    others = {"session/depth": ".2f", "request/coverage": ".0f", "request/ild": ".3f"}
-    rows = (
-        [
-            row.label,
-            interval(row.metrics[headline], ".2f"),
-            interval(row.lift_over_best_rate[headline], "+.2f"),
-            number(row.gap_closed, ".0%"),
-            *(
-                number(row.metrics[m]["mean"] if m in row.metrics else None, f)
-                for m, f in others.items()
-            ),
-        ]
-        for row in report.leaderboard
-    )
-    names = [name.split("/")[1].replace("_", " ") for name in (headline, *others)]
-    yield table([report.name, names[0], "vs best_rate", "gap closed", *names[1:]], rows)
-    yield "95% intervals: over seeds for a learner with several, and otherwise over users."
-    yield "Gap closed runs from random (0%) to myopic_oracle (100%).\n"
-    if reused := sum(run.reused for run in report.runs):
-        yield f"{reused} of {len(report.runs)} runs were already finished."
-    yield from (
-        f"Policy of {run.label} seed {run.seed}: {run.policy}"
-        for run in report.runs
-        if run.policy != run.algorithm
-    )
-    command = ["kuaisim", "ui", report.name]
-    if experiment.tracking:
-        command += ["--tracking", experiment.tracking]
-    elif experiment.storage != "runs":
-        command += ["--storage", experiment.storage]
-    yield f"See the curves with: {shlex.join(command)}"

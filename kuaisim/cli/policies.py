@@ -14,23 +14,28 @@ def evaluate(
     policy: Annotated[
         str,
         typer.Argument(
-            help="A saved policy's folder, or random, popular, best_rate or myopic_oracle."
+            help="A saved policy's folder, or a reference: random, popular, best_rate or "
+            "myopic_oracle; for retention, random, uniform or click_only."
         ),
     ],
     simulator: SimulatorOption,
     settings: Annotated[
         list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...", help="Env settings.")
     ] = None,
-    task: str = "session",
+    task: Annotated[
+        str | None,
+        typer.Option(help="listwise, session or retention. As in the policy's run, or session."),
+    ] = None,
     users: Annotated[int | None, typer.Option(help="As in the policy's run, or 2048.")] = None,
     seed: Annotated[int | None, typer.Option(help="As in the policy's run, or 0.")] = None,
     out: Annotated[Path | None, typer.Option(help="A Parquet file for each user's totals.")] = None,
     json: Json = False,
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
-    from kuaisim.algorithms.evaluation import evaluate
+    from kuaisim.algorithms.evaluation import evaluate, own_task
     from kuaisim.platform.experiment_file import env_overrides
 
+    task = task or own_task(policy)
     env = env_overrides(task, settings or [])
     result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
     if out is not None:
@@ -49,18 +54,21 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="CPU time for each figure.")] = 5,
     json: Json = False,
 ) -> None:
-    """Measure the speed of the env and of training, on one thread. Use a quiet machine."""
+    """Measure the speed of the envs and of training, on one thread. Use a quiet machine."""
     from kuaisim.simulator.simulator import load_simulator
 
     loaded = load_simulator(simulator)
-    notes.print("Timing a matrix product, the env, then DDPG through RLlib")
+    notes.print("Timing a matrix product, the three envs, then DDPG through RLlib")
     with quiet_stdout():
         from kuaisim.platform.bench import bench
 
         speeds = bench(loaded, seconds)
-    rows = [
-        ["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"],
-        ["session env, 256 users", f"{speeds['env_steps_per_s']:,.0f}", "user-steps"],
-        ["DDPG, 32 users, 128 rows a step", f"{speeds['train_steps_per_s']:,.0f}", "user-steps"],
-    ]
+    work = {
+        "listwise_env_steps_per_s": "listwise env, 256 users",
+        "env_steps_per_s": "session env, 256 users",
+        "retention_env_steps_per_s": "retention env, 256 users",
+        "train_steps_per_s": "DDPG, 32 users, 128 rows a step",
+    }
+    rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]
+    rows += ([name, f"{speeds[key]:,.0f}", "user-steps"] for key, name in work.items())
     show(speeds, json, [table(["work", "per CPU-second", ""], rows)])

@@ -154,7 +154,8 @@ def _check_row_lengths(database: duckdb.DuckDBPyConnection, path: Path, width: i
     if found:
         place, is_short = found[0]
         problem = (
-            "fewer cells than the header. If the file was cut off, download or export it again"
+            "fewer cells than the header. Close any open quote in it, or if the file was cut off, "
+            "download or export it again"
             if is_short
             else "more cells than the header. Put quotes around a cell that holds the separator"
         )

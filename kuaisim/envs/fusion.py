@@ -9,7 +9,7 @@ from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State
 
 POOL = 256
-_GROUP = 32
+_GROUP = 64
 """Users are scored in groups of this many, whose pools stay in the CPU's cache."""
 
 
@@ -27,12 +27,13 @@ class Pools:
         edges = torch.arange(self.size + 1) * self._n_items // self.size
         self._starts, self._lengths = edges[:-1], edges.diff()
         self._stretches = torch.arange(self.size).repeat_interleave(self._lengths)
+        self._twice = torch.arange(self._n_items).repeat(2)  # Quicker than a remainder.
 
     def draw(self, observation: Tensor, luck: Tensor) -> State:
         """From (B, 1 + P) uniform numbers: the (B, P) `items` and their (B, F, P) `scores`."""
         offsets = (luck[:, :1].double() * self._n_items).long()
-        within = (luck[:, 1:].double() * self._lengths).long()
-        items = within.add_(self._starts).add_(offsets).remainder_(self._n_items)
+        within = (luck[:, 1:] * self._lengths.float()).long()
+        items = self._twice.take(within.add_(self._starts).add_(offsets))
         groups = zip(observation.split(_GROUP), items.split(_GROUP), strict=True)
         scores = torch.cat([self._standardised_scores(*group) for group in groups])
         return {"offsets": offsets, "items": items, "scores": scores}
@@ -41,7 +42,7 @@ class Pools:
         """(B, size) items, best first. Seen ones are used only where too few others are left."""
         fused = pad((weights[:, None] @ pools["scores"])[:, 0], (0, 1), value=-torch.inf)
         seen = observation[:, ITEMS].long()
-        places = self._stretches[(seen - pools["offsets"]) % self._n_items]
+        places = self._stretches.take(seen - pools["offsets"])  # A negative index wraps round.
         places = places.where(pools["items"].gather(1, places) == seen, self.size)
         fused.scatter_(1, places, torch.finfo(fused.dtype).min)
         return pools["items"].gather(1, fused[:, :-1].topk(size).indices)

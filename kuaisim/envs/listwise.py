@@ -38,4 +38,4 @@ class ListwiseEnv(TaskEnv):
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests
         no_return = torch.zeros(self.users, dtype=torch.int64)
-        return Outcome(l_reward.clone(), last, last.clone(), no_return)
+        return Outcome(l_reward, last, last, no_return)

@@ -29,7 +29,7 @@ class Ranker(nn.Module):
     def __init__(self, item_vectors: Tensor) -> None:
         super().__init__()
         self._n_items = len(item_vectors)
-        vectors = pad(item_vectors, (0, 0, 0, _padding(self._n_items))).T
+        vectors = pad(item_vectors, (0, 0, 0, _padding(self._n_items))).T.contiguous()
         self.register_buffer("vectors", vectors, persistent=False)
         self._group = max(32, _CACHED_SCORES // vectors.shape[1])
 
@@ -56,7 +56,7 @@ def _top(scores: Tensor, seen: Tensor, size: int, n_items: int) -> Tensor:
     Overwrites the padded `scores`.
     """
     users, width = scores.shape
-    scores.scatter_(1, seen % width, torch.finfo(scores.dtype).min)
+    scores.scatter_(1, seen.where(seen >= 0, width - 1), torch.finfo(scores.dtype).min)
     scores[:, n_items:] = -torch.inf
     blocks = width // _BLOCK
     if blocks <= size:

@@ -62,4 +62,4 @@ class SessionEnv(TaskEnv):
         check_leavers(self._leave, leaves, self.users)
         self._memory = {"leave": mood}
         no_return = torch.zeros(self.users, dtype=torch.int64)
-        return Outcome(l_reward.clone(), leaves, leaves.clone(), no_return)
+        return Outcome(l_reward, leaves, leaves, no_return)

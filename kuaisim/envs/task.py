@@ -127,6 +127,11 @@ class TaskEnv(ABC):
 
     def step(self, action: object) -> Step:
         """Show each user a slate. A refused action changes nothing."""
+        # Copies, which are the caller's to change, and which autograd accepts.
+        return Step(*(values.clone() for values in vars(self._step(action)).values()))
+
+    @torch.inference_mode()  # The step is many small operations, and this makes each cheaper.
+    def _step(self, action: object) -> Step:
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
@@ -142,7 +147,7 @@ class TaskEnv(ABC):
             outcome = Outcome(*(values * present for values in outcome))
             truncated &= present
             cohort.observation = cohort.observation.where(present[:, None], before)
-        final_observation = cohort.observation.clone()
+        final_observation = cohort.observation
 
         done = outcome.terminated | truncated
         if not self.autoreset:
@@ -153,12 +158,12 @@ class TaskEnv(ABC):
                 users = cohort.observation[:, USER].index_select(0, rows).long()
                 self._memory = replace(self._memory, rows, self._start(users))
         return Step(
-            observation=cohort.observation.clone(),
+            observation=cohort.observation,
             reward=outcome.reward,
             terminated=outcome.terminated,
             truncated=truncated,
             final_observation=final_observation,
-            active=self._active.clone(),
+            active=self._active,
             slate=slates,
             feedback=feedback,
             immediate_reward=l_reward,

@@ -22,7 +22,9 @@ def bench(simulator: Simulator, seconds: float) -> dict[str, float]:
     """Each figure is the median of five rounds that together take `seconds` of CPU time."""
     return {
         "sgemm_gflops": _rate(_matrix_product(), seconds / 2),
-        "env_steps_per_s": _rate(_env_step(simulator), seconds),
+        "env_steps_per_s": _rate(_env_step(simulator, "session"), seconds),
+        "listwise_env_steps_per_s": _rate(_env_step(simulator, "listwise"), seconds),
+        "retention_env_steps_per_s": _rate(_env_step(simulator, "retention"), seconds),
         "train_steps_per_s": _training_rate(simulator, seconds),
     }
 
@@ -39,14 +41,17 @@ def _matrix_product() -> Callable[[], float]:
     return work
 
 
-def _env_step(simulator: Simulator) -> Callable[[], float]:
-    """256 users, with the drawing of random slates and the refills included."""
-    env, randomness = make("session", simulator, users=256), generator(0)
+def _env_step(simulator: Simulator, task: str) -> Callable[[], float]:
+    """256 users, with the drawing of random slates or fusion weights and the refills included."""
+    env, randomness = make(task, simulator, users=256), generator(0)
     env.reset()
-    shape = (env.users, env.settings.slate_size)
+    shape = (env.users, *env.actions.space.shape)
 
     def work() -> float:
-        env.step(torch.randint(simulator.n_items, shape, generator=randomness))
+        if env.actions.kind == "slate":
+            env.step(torch.randint(simulator.n_items, shape, generator=randomness))
+        else:
+            env.step(2 * torch.rand(shape, generator=randomness) - 1)
         return env.users
 
     return work

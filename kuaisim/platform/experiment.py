@@ -5,11 +5,13 @@ from unicodedata import category
 
 from pydantic import Field, field_validator, model_validator
 
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.evaluation import EvaluationSettings
-from kuaisim.algorithms.references import REFERENCES
-from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.envs.registry import task_named
+from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
+from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
+from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.errors import InputError, unknown
+from kuaisim.plugins import is_plugin
 from kuaisim.settings import Seed, Settings
 
 MAX_CURVE_POINTS = 1000
@@ -69,13 +71,38 @@ class Experiment(Settings):
         return {label: self._entry(label, given or {}) for label, given in self.algorithms.items()}
 
     def _entry(self, label: str, given: dict[str, Any]) -> Entry:
-        name = str(given.get("algorithm", label))
-        known = [*REFERENCES, *(key for key, kind in ALGORITHMS.items() if self.task in kind.tasks)]
-        if name not in known:
-            raise InputError(f"algorithms.{label}: {unknown('algorithm', name, known)}")
-        kind = ALGORITHMS[name].settings_type if name in ALGORITHMS else Settings
-        settings = {key: value for key, value in given.items() if key != "algorithm"}
-        return Entry(name, kind.parse(settings, f"algorithms.{label}").model_dump())
+        name, where = str(given.get("algorithm", label)), f"algorithms.{label}"
+        values = {key: value for key, value in given.items() if key != "algorithm"}
+        if name in REFERENCES[self.task].policies:
+            return Entry(name, Settings.parse(values, where).model_dump())
+        try:
+            kind = self._learner(name)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        settings = kind.settings_for(self.task, values, where)
+        if settings.reward and self.task == "retention" and not kind.reads_feedback:
+            raise InputError(
+                f"{where}.reward: on the retention task {name} learns from return days alone, "
+                "so these weights would change nothing. Remove them, or use rlur."
+            )
+        return Entry(name, settings.model_dump())
+
+    def _learner(self, name: str) -> type[Algorithm]:
+        fitting = [key for key, kind in ALGORITHMS.items() if kind.fits(self.task)]
+        fitting += REFERENCES[self.task].policies
+        if name in REFERENCE_NAMES:
+            tasks = [task for task in TASKS if name in REFERENCES[task].policies]
+        elif name in ALGORITHMS or is_plugin(name):
+            kind = algorithm_named(name)
+            tasks = [task for task in TASKS if kind.fits(task)]
+            if self.task in tasks:
+                return kind
+        else:
+            raise unknown("algorithm", name, fitting)
+        raise InputError(
+            f"{name} does not fit the {self.task} task; it is for {' and '.join(tasks) or 'none'}. "
+            f"These do fit: {', '.join(fitting)}."
+        )
 
     @field_validator("name")
     @classmethod

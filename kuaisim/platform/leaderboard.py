@@ -1,5 +1,6 @@
 """Runs side by side, with the references."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,7 @@ import pandas as pd
 from kuaisim.algorithms.references import REFERENCES
 from kuaisim.envs.intervals import mean_of
 from kuaisim.envs.metrics import Metrics, lift
-
-FLOOR, BASELINE, CEILING = "random", "best_rate", "myopic_oracle"
+from kuaisim.envs.registry import task_named
 
 
 @dataclass(frozen=True)
@@ -29,32 +29,39 @@ class Row:
     seeds: int
     """How many the intervals are over. With 1, as for a reference, they are over users."""
     metrics: Metrics
-    lift_over_best_rate: Metrics
+    lift: dict[str, Metrics]
+    """The paired difference from each of the task's baselines."""
     gap_closed: float | None
-    """On the headline metric: 0 is `random` and 1 is `myopic_oracle`."""
+    """On the headline metric: 0 is `random` and 1 is `myopic_oracle`. Retention has no oracle."""
 
 
-def leaderboard(
-    scores: Sequence[Score], references: Mapping[str, Score], headline: str
-) -> list[Row]:
+def lifts(per_user: pd.DataFrame, references: Mapping[str, Score], task: str) -> dict[str, Metrics]:
+    return {name: lift(per_user, references[name].per_user) for name in REFERENCES[task].baselines}
+
+
+def leaderboard(scores: Sequence[Score], references: Mapping[str, Score], task: str) -> list[Row]:
     """Best first. `references` are added where the scores lack them."""
-    groups: dict[tuple[str, str], list[Score]] = {}
+    kind, groups = task_named(task), defaultdict(list)
     for score in scores:
-        groups.setdefault((score.label, score.algorithm), []).append(score)
+        groups[score.label, score.algorithm].append(score)
     listed = {score.algorithm for score in scores}
     groups |= {(name, name): [score] for name, score in references.items() if name not in listed}
-    floor, ceiling = (references[name].metrics[headline]["mean"] for name in (FLOOR, CEILING))
+    ends = [references[name].metrics[kind.headline]["mean"] for name in REFERENCES[task].gap or ()]
 
     rows = []
     for (label, algorithm), group in groups.items():
-        runs = group[:1] if algorithm in REFERENCES else group  # A seed does not change those.
+        runs = group[:1] if algorithm in references else group  # A seed does not change those.
         metrics = _over_seeds([run.metrics for run in runs])
-        lifts = _over_seeds([lift(run.per_user, references[BASELINE].per_user) for run in runs])
-        closed = (
-            (metrics[headline]["mean"] - floor) / (ceiling - floor) if ceiling > floor else None
-        )
-        rows.append(Row(label, algorithm, len(runs), metrics, lifts, closed))
-    return sorted(rows, key=lambda row: -row.metrics[headline]["mean"])
+        each = [lifts(run.per_user, references, task) for run in runs]
+        paired = {name: _over_seeds([run[name] for run in each]) for name in each[0]}
+        closed = _gap_closed(metrics[kind.headline]["mean"], *ends) if ends else None
+        rows.append(Row(label, algorithm, len(runs), metrics, paired, closed))
+    sign = 1 if kind.lower_is_better else -1
+    return sorted(rows, key=lambda row: sign * row.metrics[kind.headline]["mean"])
+
+
+def _gap_closed(value: float, floor: float, ceiling: float) -> float | None:
+    return (value - floor) / (ceiling - floor) if ceiling > floor else None
 
 
 def _over_seeds(runs: Sequence[Metrics]) -> Metrics:

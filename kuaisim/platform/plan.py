@@ -3,10 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kuaisim.algorithms.references import REFERENCES
+from kuaisim.algorithms.references import REFERENCE_NAMES
 from kuaisim.determinism import digest
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.experiment import Experiment
+from kuaisim.plugins import is_plugin, source_digest
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class TrialSpec:
     env_runners: int
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
+    plugin_sources: dict[str, str]
+    """A digest of each class of the user's own, by the key that names it."""
 
     @property
     def id(self) -> str:
@@ -32,7 +35,7 @@ class TrialSpec:
 
     @property
     def is_reference(self) -> bool:
-        return self.algorithm in REFERENCES
+        return self.algorithm in REFERENCE_NAMES
 
     @property
     def grid(self) -> list[int]:
@@ -46,24 +49,24 @@ class TrialSpec:
 
 def plan(experiment: Experiment, simulator_checksum: str) -> list[tuple[str, TrialSpec]]:
     """Each label with each seed. Two labels with the same settings share their trials."""
-    resources = experiment.resources
-    return [
-        (
-            label,
-            TrialSpec(
+    resources, env, trials = experiment.resources, experiment.env_settings, []
+    for label, (algorithm, settings) in experiment.entries.items():
+        learns, named = algorithm not in REFERENCE_NAMES, {"algorithm": algorithm, **env}
+        sources = {key: source_digest(name) for key, name in named.items() if is_plugin(name)}
+        for seed in experiment.seeds:
+            spec = TrialSpec(
                 simulator_checksum=simulator_checksum,
                 task=experiment.task,
                 env_id=task_named(experiment.task).env_id,
-                env=experiment.env_settings,
+                env=env,
                 algorithm=algorithm,
                 settings=settings,
                 seed=seed,
                 user_steps=experiment.user_steps,
                 evaluation=experiment.evaluation.model_dump(),
-                env_runners=1 if algorithm in REFERENCES else max(1, resources.env_runners),
-                learners=1 if algorithm in REFERENCES else max(1, resources.learners),
-            ),
-        )
-        for label, (algorithm, settings) in experiment.entries.items()
-        for seed in experiment.seeds
-    ]
+                env_runners=max(1, resources.env_runners) if learns else 1,
+                learners=max(1, resources.learners) if learns else 1,
+                plugin_sources=sources,
+            )
+            trials.append((label, spec))
+    return trials

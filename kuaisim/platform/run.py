@@ -1,17 +1,17 @@
 """Running an experiment: only the trials that storage does not have yet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kuaisim.algorithms.evaluation import evaluate
 from kuaisim.algorithms.references import REFERENCES
-from kuaisim.envs.metrics import Metrics, lift
-from kuaisim.envs.registry import make, task_named
+from kuaisim.envs.metrics import Metrics
+from kuaisim.envs.registry import make
 from kuaisim.errors import InputError
 from kuaisim.platform import cluster
 from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.leaderboard import BASELINE, Row, Score, leaderboard
+from kuaisim.platform.leaderboard import Row, Score, leaderboard, lifts
 from kuaisim.platform.plan import TrialSpec, plan
 from kuaisim.platform.storage import Storage
 from kuaisim.platform.tracking import Tracker, tracking_uri
@@ -30,7 +30,8 @@ class Run:
     policy: str
     """What `evaluate` takes: the exported policy's folder, or a reference's name."""
     metrics: Metrics
-    lift_over_best_rate: Metrics
+    lift: dict[str, Metrics]
+    """The paired difference from each of the task's baselines, with an interval over users."""
     seconds: float
     reused: bool
 
@@ -57,10 +58,7 @@ def run_experiment(
     experiment: Experiment, simulator_folder: Path, watch: Watcher, rerun: bool = False
 ) -> Report:
     simulator = load_simulator(simulator_folder)
-    try:
-        make(experiment.task, simulator, users=1, **experiment.env_settings)
-    except InputError as error:
-        raise InputError(f"env: {error}") from None
+    _check_against(simulator, experiment)
     name, storage = experiment.name, Storage(experiment.storage)
     trials = plan(experiment, simulator.checksum)
     labels = {spec.id: label for label, spec in reversed(trials)}
@@ -78,7 +76,7 @@ def run_experiment(
                 jobs = _jobs(experiment, simulator_folder, missing)
                 errors = run_jobs(jobs, labels, tracker, watch, str(storage.tune(name)))
 
-        references = _references(experiment, simulator)
+        references = _references(experiment, simulator, [spec for _, spec in trials])
         runs, failures, scores = [], [], []
         for label, spec in trials:
             folder = storage.trial(name, spec.id)
@@ -97,13 +95,25 @@ def run_experiment(
                 run_id=tracker.mirror(labels[spec.id], spec, result),
                 policy=spec.algorithm if spec.is_reference else str(folder.checked_policy()),
                 metrics=result.metrics,
-                lift_over_best_rate=lift(per_user, references[BASELINE].per_user),
+                lift=lifts(per_user, references, experiment.task),
                 seconds=result.seconds,
                 reused=spec.id not in missing,
             )
             runs.append(run)
-    rows = leaderboard(scores, references, task_named(experiment.task).headline)
+    rows = leaderboard(scores, references, experiment.task)
     return Report(name, experiment.task, str(simulator_folder), runs, failures, rows)
+
+
+def _check_against(simulator: Simulator, experiment: Experiment) -> None:
+    """What the file alone could not tell, such as the behaviours' names, before Ray starts."""
+    where = "env"
+    try:
+        make(experiment.task, simulator, users=1, **experiment.env_settings)
+        for label, entry in experiment.entries.items():
+            where = f"algorithms.{label}.reward"
+            simulator.catalogue.behaviours.weights(entry.settings.get("reward") or {})
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _jobs(experiment: Experiment, simulator: Path, specs: Mapping[str, TrialSpec]) -> list[Job]:
@@ -118,10 +128,18 @@ def _jobs(experiment: Experiment, simulator: Path, specs: Mapping[str, TrialSpec
     return sorted(jobs, key=lambda job: job.spec.is_reference)  # The long ones first.
 
 
-def _references(experiment: Experiment, simulator: Simulator) -> dict[str, Score]:
+def _references(
+    experiment: Experiment, simulator: Simulator, specs: Sequence[TrialSpec]
+) -> dict[str, Score]:
+    """All of the task's: from storage where the experiment ran one as a trial."""
+    storage, scores = Storage(experiment.storage), {}
+    folders = {spec.algorithm: storage.trial(experiment.name, spec.id) for spec in specs}
     cohort = experiment.evaluation.model_dump(exclude={"every"})
-    scores = {}
-    for name in REFERENCES:
-        evaluation = evaluate(name, simulator, experiment.task, **cohort, **experiment.env_settings)
-        scores[name] = Score(name, name, evaluation.metrics, evaluation.per_user)
+    for name in REFERENCES[experiment.task].policies:
+        if name in folders and (result := folders[name].result()):
+            metrics, per_user = result.metrics, folders[name].read_per_user(experiment.user_steps)
+        else:
+            fresh = evaluate(name, simulator, experiment.task, **cohort, **experiment.env_settings)
+            metrics, per_user = fresh.metrics, fresh.per_user
+        scores[name] = Score(name, name, metrics, per_user)
     return scores

@@ -10,7 +10,7 @@ from ray.rllib.utils.metrics import LEARNER_RESULTS
 
 from kuaisim.algorithms.evaluation import Evaluation, evaluate
 from kuaisim.algorithms.policy import Policy
-from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
@@ -98,7 +98,7 @@ class Trial(tune.Trainable):
             raise RuntimeError(f"{job.simulator} was refitted during the run. Run it again.")
         job.folder.clear()
         if not spec.is_reference:
-            kind = ALGORITHMS[spec.algorithm]
+            kind = algorithm_named(spec.algorithm)
             settings = kind.settings_type.parse(spec.settings)
             config = job.rllib_config()
             config.problem(kind, settings, self._simulator, spec.task, spec.env, spec.seed)

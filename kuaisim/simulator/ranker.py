@@ -27,7 +27,7 @@ class PlatformRanker:
     """
 
     item_scores: Tensor
-    """(F, N)"""
+    """(N, F)"""
     match_weights: Tensor
     """(F,)"""
     content: Tensor
@@ -49,27 +49,26 @@ class PlatformRanker:
         shown = content[rows.items[chosen]]
         match, keenness = (taste * shown).sum(1), _sum(surprises, past, weights)
 
-        item_scores, match_weights = rates.logit().T.contiguous(), torch.zeros(rates.shape[1])
+        item_scores, match_weights = rates.logit(), torch.zeros(rates.shape[1])
         for f, labels in enumerate(rows.feedback[chosen].T):
             if labels.min() == labels.max():
                 continue
-            # The user's keenness moves no ranking. It is here so that the rest is not blamed for it.
+            # The user's keenness moves no ranking. It is here to keep it out of the other slopes.
             odds = without_row[chosen, f].logit()
             table = torch.column_stack([keenness[:, f], match, odds - odds.mean(), shown])
             fitted = LogisticRegression(solver="newton-cholesky").fit(table.double(), labels)
             slopes = torch.tensor(fitted.coef_[0]).float()
-            item_scores[f], match_weights[f] = slopes[2] * item_scores[f], slopes[1]
-            item_scores[f] += content @ slopes[3:]
+            item_scores[:, f] = slopes[2] * item_scores[:, f] + content @ slopes[3:]
+            match_weights[f] = slopes[1]
         return cls(item_scores, match_weights, content, rates[:, primary].contiguous())
 
     def scores(self, history: Tensor, primary: Tensor, items: Tensor) -> Tensor:
         """(B, F, P) for (B, P) items, given (B, H) items, -1 for none, and their primary labels."""
         known, history = history >= 0, history.clamp_min(0)
-        surprise = (primary - self.primary_rates[history]) * known
+        surprise = (primary - self.primary_rates.take(history.long())) * known
         taste = _sum(self.content, history, surprise) / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
-        match = taste[:, None] @ embedding(items, self.content).mT
-        own = self.item_scores.index_select(1, items.flatten()).view(-1, *items.shape)
-        return (match * self.match_weights[:, None]).add_(own.transpose(0, 1))
+        match = (taste @ self.content.T).gather(1, items)[:, None]
+        return (match * self.match_weights[:, None]).add_(embedding(items, self.item_scores).mT)
 
 
 def _sum(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:

@@ -38,7 +38,11 @@ class Sessions:
         table, behaviours = dataset.sessions(), dataset.behaviours
         gaps = table["gap"].clip(upper=CHURN)
         last = gaps.groupby(table["user"]).shift().fillna(0)
-        before = [last.groupby(table["user"]).cumcount(), last.groupby(table["user"]).cumsum(), last]
+        before = [
+            last.groupby(table["user"]).cumcount(),
+            last.groupby(table["user"]).cumsum(),
+            last,
+        ]
         days_left = torch.tensor((table["day"].max() - table["day"]).to_numpy())
         gap, days = torch.tensor(gaps.fillna(CHURN).to_numpy())[:, None], torch.arange(1, CHURN)
 
@@ -125,9 +129,13 @@ _MEASURES = (
 
 
 def _replay(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
-    """(HORIZON,) counts of gaps, as each user runs freely from their first day to the log's last."""
+    """(HORIZON,) counts of gaps, with each user run freely from their first day to the last."""
     first = sessions.select(sessions.activity[:, 0] == 0)
-    users, days_left, activity = first.users, first.days_left, torch.zeros(len(first.users), ACTIVITY)
+    users, days_left, activity = (
+        first.users,
+        first.days_left,
+        torch.zeros(len(first.users), ACTIVITY),
+    )
     counts, randomness = torch.zeros(CHURN), generator(seed, "replay of returns")
     while len(users):
         luck = torch.rand(len(users), generator=randomness)

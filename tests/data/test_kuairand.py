@@ -99,7 +99,7 @@ def test_gzip_reads_the_same(tmp_path):
         (LOG.replace("20220426", "20220431"), "date is '20220431'"),
         (LOG[:-3], "row 5 below the header, has fewer cells.*cut off"),
         (LOG.replace("0,8,", "0,0,8,"), "row 2 below the header, has more cells"),
-        (LOG.replace(",1\n0,8", ',"1\n0,8'), "unterminated quote"),
+        (LOG.replace(",1\n0,8", ',"1\n0,8'), "Close any open quote"),
         (HEADER, "no rows"),
         ("", "is empty"),
         (LOG.encode("utf-16"), "UTF-8"),

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, cast
 
+import torch
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -33,7 +34,7 @@ class PPOModule(StockModule, ValueFunctionAPI):
 
 
 class StockLearner(ColumnarLearner):
-    """The losses and gradients are RLlib's. Its checks of each gradient, 4 ms a step, are not run."""
+    """The losses and gradients are RLlib's. Its checks of the gradients, 4 ms a step, are not."""
 
     reported: ClassVar[tuple[str, ...]]
     """Which of the learner's own metrics go to MLflow."""
@@ -46,7 +47,8 @@ class StockLearner(ColumnarLearner):
             self.compute_gradients(self.compute_losses(fwd_out=outputs, batch=rows))
             for optimizer in algorithm.optimizers.values():
                 optimizer.step()
-        return {name: float(self.metrics.peek((DEFAULT_MODULE_ID, name))) for name in self.reported}
+        latest = {name: self.metrics.peek((DEFAULT_MODULE_ID, name)) for name in self.reported}
+        return {name: torch.as_tensor(value).item() for name, value in latest.items()}
 
 
 class PPOLearner(StockLearner, PPOTorchLearner):

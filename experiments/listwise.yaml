@@ -1,0 +1,17 @@
+# Every baseline of the listwise task.
+#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim run experiments/listwise.yaml
+name: listwise
+simulator: sims/kuairand
+task: listwise
+algorithms:
+  random: {}
+  popular: {}
+  best_rate: {}
+  myopic_oracle: {}
+  cf: {}
+  listcvae: {}
+  prm: {}
+seeds: [0, 1, 2]
+user_steps: 200_000
+evaluation: {every: 50_000, users: 2048}

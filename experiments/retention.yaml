@@ -1,0 +1,18 @@
+# Every baseline of the retention task.
+#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim run experiments/retention.yaml
+name: retention
+simulator: sims/kuairand
+task: retention
+algorithms:
+  random: {}
+  uniform: {}
+  click_only: {}
+  cem: {}
+  td3: {}
+  rlur: {}
+  ppo: {}
+  sac: {}
+seeds: [0, 1, 2]
+user_steps: 600_000
+evaluation: {every: 200_000, users: 8192}
