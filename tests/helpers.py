@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import torch
 
-from kuaisim.algorithms.base import Problem
+from kuaisim.algorithms.base import StockAlgorithm
 from kuaisim.algorithms.batch import Batch, split
 from kuaisim.algorithms.collector import Collector
 from kuaisim.algorithms.memory import memory_for
+from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.data.split import split_by_days
+from kuaisim.envs.registry import TASKS
+from kuaisim.simulator.simulator import Simulator
 
 
 def random_slates(env, generator):
@@ -19,21 +22,50 @@ def random_slates(env, generator):
     return torch.randint(env.simulator.n_items, shape, generator=generator)
 
 
+def random_actions(env, generator):
+    if env.actions.kind == "slate":
+        return random_slates(env, generator)
+    return 2 * torch.rand(env.users, *env.actions.space.shape, generator=generator) - 1
+
+
 def generator(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
+def untrained(kind, simulator, task, seed=0, env=None, **settings):
+    settings = kind.settings_for(task, settings)
+    return kind.build(
+        settings, kind.problem_for(settings, simulator.catalogue, task, env or {}), seed
+    )
+
+
 def train_without_ray(kind, env, user_steps, seed=0, **settings):
-    settings = kind.settings_type.parse({"users": env.users, **settings})
-    problem = Problem(env.simulator.catalogue, env.settings.slate_size)
-    algorithm = kind.build(settings, problem, seed).for_learning(seed)
+    """No cluster starts, though PPO and SAC need RLlib's learner as a library."""
+    given = env.settings.model_dump()
+    algorithm = untrained(kind, env.simulator, env.name, seed, given, users=env.users, **settings)
+    settings, learn = algorithm.settings, algorithm.for_learning(seed).update
+    if issubclass(kind, StockAlgorithm):
+        from kuaisim.algorithms.rllib.config import ColumnarConfig
+
+        config = ColumnarConfig().problem(kind, settings, env.simulator, env.name, given, seed)
+        learner = config.build_learner(spaces={"default_policy": (env.actions.space,) * 2})
+        algorithm, learn = learner.algorithm, learner.learn
     collector, memory = Collector(env, algorithm, seed), memory_for(kind, settings, seed)
     for _ in range(user_steps // (env.users * settings.steps_per_sync)):
         memory.add(collector.collect(settings.steps_per_sync))
         if lesson := memory.lesson(learners=1):
             for columns in split(lesson.shards[0], lesson.updates):
-                algorithm.update(Batch.of(columns))
+                learn(Batch.of(columns))
     return algorithm
+
+
+def altered(simulator, histories=None, **catalogue):
+    """A copy with other parts of its catalogue."""
+    catalogue = replace(simulator.catalogue, **catalogue)
+    histories = simulator.histories if histories is None else histories
+    return Simulator.assemble(
+        "altered", catalogue, histories, simulator.model, simulator.returns, {}
+    )
 
 
 def command(*arguments):
@@ -52,3 +84,6 @@ def scramble_test_days(dataset):
     feedback = dataset.rows.feedback.clone()
     feedback[test] = feedback[test[torch.randperm(len(test), generator=generator())]]
     return replace(dataset, rows=replace(dataset.rows, feedback=feedback))
+
+
+BASELINES = [(name, task) for task in TASKS for name, kind in ALGORITHMS.items() if kind.fits(task)]

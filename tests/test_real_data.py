@@ -89,13 +89,27 @@ def test_users_stay_themselves_in_the_env_at_every_request(real):
         assert torch.corrcoef(torch.stack([start, now]))[0, 1] > 0.8
 
 
+def test_the_return_model_agrees_with_held_out_users(real):
+    report = real.fit_report["returns"]
+    assert report["log_likelihood"] > report["constant_log_likelihood"]
+    assert report["total_variation"] < 0.03
+
+
 @pytest.mark.ray
 def test_the_shipped_experiment_trains_ddpg_past_best_rate(real, tmp_path):
     real.save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"
-    runs = kuaisim_json("run", file, "simulator=sim", "seeds=[0]", cwd=tmp_path)["runs"]
+    runs = kuaisim_json(
+        "run",
+        file,
+        "simulator=sim",
+        "seeds=[0]",
+        "algorithms={ddpg: }",
+        "evaluation.every=1e6",
+        cwd=tmp_path,
+    )["runs"]
     ddpg = next(run for run in runs if run["algorithm"] == "ddpg")
-    assert ddpg["lift_over_best_rate"]["session/total_reward"]["low"] > 0
+    assert ddpg["lift"]["best_rate"]["session/total_reward"]["low"] > 0
     again = kuaisim_json(
         "evaluate", ddpg["policy"], "--simulator", "sim", "--task", "session", cwd=tmp_path
     )

@@ -19,14 +19,16 @@ LATENT, CONDITION = 32, 16
 
 
 class ListCVAESettings(ReplaySettings):
+    replay_size: int = Field(20_000, ge=1, le=10_000_000)
+    """Small, since the model improves one step each time that the replay turns over."""
     lr: float = Field(1e-3, gt=0)
-    beta: float = Field(1, ge=0)
-    """The weight of KL(posterior || prior), against the slate's reconstruction."""
+    beta: float = Field(0.4, ge=0)
+    """The weight of KL(posterior || prior). Lower gives more variety, and less reward."""
     negatives: int = Field(100, ge=1, le=100_000)
     """Of the sampled softmax."""
     candidates: int = Field(200, ge=1)
     """When exploring, each slot is drawn from this many items."""
-    quantile: float = Field(0.95, gt=0, lt=1)
+    quantile: float = Field(0.98, gt=0, lt=1)
     """Acting asks for this quantile of the L-rewards seen."""
 
 

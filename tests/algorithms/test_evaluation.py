@@ -3,27 +3,27 @@ import scipy.stats
 import torch
 
 import kuaisim
-from kuaisim.algorithms.references import REFERENCES
+from kuaisim.algorithms.references import REFERENCES, random
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import ITEMS, USER
 
 
 def test_the_references_rank_as_they_should(any_simulator):
-    random, best_rate, oracle = (
+    chance, best_rate, oracle = (
         kuaisim.evaluate(name, any_simulator, "session", users=256).per_user
         for name in ("random", "best_rate", "myopic_oracle")
     )
-    assert lift(best_rate, random)["session/total_reward"]["low"] > 1
+    assert lift(best_rate, chance)["session/total_reward"]["low"] > 1
     assert lift(oracle, best_rate)["session/total_reward"]["low"] > 1
 
 
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("name", REFERENCES["session"].policies)
 @pytest.mark.parametrize("size", [1, 6, 10])
 def test_references_show_distinct_unseen_items(simulator, name, size):
     env = kuaisim.make("session", simulator, users=32, slate_size=size)
     observation = env.reset()
     for _ in range(12):
-        slates = REFERENCES[name](env, observation)
+        slates = REFERENCES["session"].policies[name](env, observation)
         assert not (slates[:, :, None] == observation[:, None, ITEMS]).any()
         assert all(len(set(slate)) == size for slate in slates.tolist())
         observation = env.step(slates).observation
@@ -32,7 +32,7 @@ def test_references_show_distinct_unseen_items(simulator, name, size):
 def test_random_is_uniform_over_the_unseen(simulator):
     env = kuaisim.make("session", simulator, users=5000)
     observation = env.reset()[:1].expand(5000, -1)
-    counts = torch.bincount(REFERENCES["random"](env, observation).flatten())
+    counts = torch.bincount(random(env, observation).flatten())
     seen = set(observation[0, ITEMS].tolist())
     unseen = [item for item in range(simulator.n_items) if item not in seen]
     assert scipy.stats.chisquare(counts[unseen]).pvalue > 0.001
@@ -81,9 +81,31 @@ def test_a_slate_of_one_has_no_diversity(simulator):
     [
         ("best_rat", "session", "Did you mean 'best_rate'"),
         ("runs/nothing", "session", "is not a policy"),
+        ("best_rate", "retention", "Choose from: random, uniform, click_only"),
         ("random", "sesion", "Did you mean 'session'"),
     ],
 )
 def test_unknown_names_are_refused(simulator, policy, task, message):
     with pytest.raises(kuaisim.InputError, match=message):
         kuaisim.evaluate(policy, simulator, task)
+
+
+def test_the_retention_references_rank_as_they_should(truth):
+    chance, click_only = (
+        kuaisim.evaluate(name, truth, "retention", users=256).per_user
+        for name in ("random", "click_only")
+    )
+    assert lift(click_only, chance)["retention/return_day"]["high"] < 0
+
+
+@pytest.mark.parametrize(
+    ("task", "tiers"),
+    [
+        ("listwise", {"behaviour", "request"}),
+        ("session", {"behaviour", "request", "session"}),
+        ("retention", {"behaviour", "request", "session", "retention"}),
+    ],
+)
+def test_a_task_reports_its_own_tier_and_the_shorter_ones(simulator, task, tiers):
+    metrics = kuaisim.evaluate("random", simulator, task, users=8).metrics
+    assert {name.split("/")[0] for name in metrics} == tiers

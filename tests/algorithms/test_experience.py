@@ -6,18 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kuaisim
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Problem, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, ReplaySettings
 from kuaisim.algorithms.batch import Batch, concatenate
 from kuaisim.algorithms.collector import Collector
 from kuaisim.algorithms.memory import Fresh, Replay
 from kuaisim.envs.observation import REQUEST
+from tests.helpers import untrained
 
 
-def collector_for(simulator, unit):
+def collector_for(simulator, unit, task="session", **settings):
     class Counting(Algorithm):
         """Counts each user's requests in its exploration state."""
 
-        learns_from = unit
+        action_kind, learns_from = "slate", unit
 
         def act(self, observation, exploration=None):
             count = exploration.state.setdefault("count", torch.zeros(len(observation)))
@@ -27,8 +28,8 @@ def collector_for(simulator, unit):
 
         make_optimizers = update = None
 
-    algorithm = Counting(AlgorithmSettings(gamma=0.7), Problem(simulator.catalogue, 6))
-    return Collector(kuaisim.make("session", simulator, users=5), algorithm, seed=0)
+    algorithm = untrained(Counting, simulator, task, gamma=0.7, **settings)
+    return Collector(kuaisim.make(task, simulator, users=5, action="slate"), algorithm, seed=0)
 
 
 @pytest.mark.parametrize("unit", ["replay", "steps", "sessions", "episodes"])
@@ -46,6 +47,24 @@ def test_rows_follow_each_user_with_their_extras(simulator, unit):
         assert torch.equal(batch.terminated, batch.first.roll(-1))
     else:
         assert len(batch) == 5 * 7 * 8
+
+
+@pytest.mark.parametrize(("unit", "longest"), [("sessions", 5), ("episodes", 30)])
+def test_sessions_and_episodes_differ_in_the_retention_task(simulator, unit, longest):
+    batch = Batch.of(collector_for(simulator, unit, "retention").collect(33))
+    assert batch.sums_ahead(torch.ones(len(batch)), 1).max() == longest
+    assert batch.discount[~batch.session_end].unique().tolist() == [1]
+    assert batch.discount[batch.session_end].unique().tolist() == pytest.approx([0, 0.7])
+
+
+def test_an_algorithms_own_weights_change_its_rewards_and_not_the_users(simulator):
+    plain, own = (
+        Batch.of(collector_for(simulator, "steps", reward=weights).collect(30))
+        for weights in (None, {"long_view": 2})
+    )
+    assert torch.equal(own.next_observation, plain.next_observation)
+    assert torch.equal(own.terminated, plain.terminated)
+    torch.testing.assert_close(own.reward, 2 * own.feedback[..., 1].mean(1))
 
 
 def test_a_restored_collector_continues_the_same(simulator):

@@ -1,15 +1,14 @@
-from dataclasses import replace
-
 import pandas as pd
 import pytest
 import safetensors.torch
+import torch
 
 import kuaisim
-from kuaisim.algorithms.base import Problem
-from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.policy import Policy
+from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.observation import USER
-from kuaisim.simulator.simulator import Simulator
+from tests.helpers import BASELINES, altered, train_without_ray, untrained
 
 ORIGIN = {"task": "session", "env": {"slate_size": 4}, "evaluation": {"users": 40, "seed": 3}}
 
@@ -18,13 +17,12 @@ ORIGIN = {"task": "session", "env": {"slate_size": 4}, "evaluation": {"users": 4
 def renamed(truth):
     """Ids that are not the indices."""
     old = truth.catalogue
-    catalogue = replace(old, user_ids=old.user_ids + 5000, item_ids=old.item_ids * 10 + 7)
-    return Simulator.assemble("renamed", catalogue, truth.histories, truth.model, {})
+    return altered(truth, user_ids=old.user_ids + 5000, item_ids=old.item_ids * 10 + 7)
 
 
 @pytest.fixture(scope="module")
 def ddpg(renamed):
-    return DDPG.build(DDPGSettings(), Problem(renamed.catalogue, 4), seed=5)
+    return untrained(DDPG, renamed, "session", seed=5, env={"slate_size": 4})
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +89,30 @@ def test_a_bad_history_is_refused(folder, history, message):
 def test_another_logs_simulator_is_refused(folder, truth):
     with pytest.raises(kuaisim.InputError, match="other users or items"):
         kuaisim.evaluate(folder, truth, "session")
+
+
+@pytest.mark.parametrize("size", [1, 6, 10])
+@pytest.mark.parametrize(("name", "task"), BASELINES)
+def test_every_baseline_trains_saves_and_recommends(renamed, tmp_path, name, task, size):
+    kind = ALGORITHMS[name]
+    fresh = untrained(kind, renamed, task, env={"slate_size": size})
+    env = kuaisim.make(task, renamed, users=7, slate_size=size, action=fresh.problem.action)
+    eager = {"warmup": 0} if kind.learns_from == "replay" else {}
+    trained = train_without_ray(kind, env, 7 * (32 if name == "cem" else 8), batch_size=9, **eager)
+    origin = {"task": task, "env": {"slate_size": size}, "evaluation": {}}
+    Policy.assemble(name, trained, trained.state_dict(), origin).save(tmp_path)
+
+    policy, observation = kuaisim.load_policy(tmp_path), env.reset()
+    assert not all(map(torch.equal, trained.parameters(), fresh.parameters()))
+    torch.testing.assert_close(policy.act(observation), trained.act(observation).action)
+    slate = policy.recommend("nobody")
+    assert len(set(slate) & set(renamed.item_ids)) == size
+    history = pd.DataFrame({"item_id": slate, "is_click": 1})
+    assert not set(slate) & set(policy.recommend(5000, history))
+
+
+def test_fusion_weights_are_refused_where_there_is_nothing_to_fuse(renamed):
+    cem = untrained(ALGORITHMS["cem"], renamed, "retention")
+    policy = Policy.assemble("cem", cem, cem.state_dict(), ORIGIN | {"task": "retention"})
+    with pytest.raises(kuaisim.InputError, match="Evaluate it on the retention task"):
+        kuaisim.evaluate(policy, renamed, "session")

@@ -6,19 +6,22 @@ import pytest
 import ray
 import torch
 
-from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
+from tests.helpers import BASELINES
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
 
-SETTINGS = DDPGSettings(users=16, batch_size=32, warmup=128, replay_size=600)
-
 
 @contextmanager
-def training(simulator, runners=0, learners=0, seed=0, settings=SETTINGS):
+def training(simulator, runners=0, learners=0, seed=0, name="ddpg", task="session"):
+    kind, small = ALGORITHMS[name], {"users": 16, "batch_size": 32}
+    if kind.learns_from == "replay":
+        small |= {"warmup": 128, "replay_size": 600}
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
-    algorithm = config.problem(DDPG, settings, simulator, "session", {}, seed).build_algo()
+    settings = kind.settings_for(task, small)
+    algorithm = config.problem(kind, settings, simulator, task, {}, seed).build_algo()
     try:
         yield algorithm
     finally:
@@ -52,23 +55,26 @@ def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
     assert not equal(runs[0], runs[2])
 
 
-def test_a_checkpoint_continues_bit_for_bit(simulator, tmp_path):
-    with training(simulator) as algorithm:
+@pytest.mark.parametrize(("name", "task"), BASELINES)
+def test_a_checkpoint_continues_bit_for_bit(simulator, tmp_path, name, task):
+    with training(simulator, name=name, task=task) as algorithm:
         halfway = weights_after(algorithm, 6)
         algorithm.save_to_path(tmp_path)
         unbroken, averaged = weights_after(algorithm, 4), algorithm.policy_weights
-    with training(simulator) as algorithm:
+    with training(simulator, name=name, task=task) as algorithm:
         algorithm.restore_from_path(tmp_path)
         assert equal(weights_after(algorithm, 0), halfway)
         assert equal(weights_after(algorithm, 4), unbroken)
         assert equal(algorithm.policy_weights, averaged)
         assert not equal(averaged, unbroken)
-        assert algorithm.user_steps == 10 * 8 * 16
+        assert algorithm.user_steps == 10 * algorithm.acting.settings.steps_per_sync * 16
 
 
-def test_two_learners_stay_identical(simulator):
-    with training(simulator, learners=2) as algorithm:
-        assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 4))
+# One for each way of stepping: replay, whole episodes, and each of RLlib's own learners.
+@pytest.mark.parametrize("name", ["rlur", "cem", "ppo", "sac"])
+def test_two_learners_stay_identical(simulator, name):
+    with training(simulator, learners=2, name=name, task="retention") as algorithm:
+        assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 5))
         states = algorithm.learner_group.foreach_learner(lambda it: it.algorithm.state_dict())
         first, second = (result.get() for result in states)
         assert equal(first, second)

@@ -25,6 +25,7 @@ REWARD = "session/total_reward"
 def cli(monkeypatch, capsys, tmp_path):
     """In this process, which is quicker. Returns the exit code and both streams."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["kuaisim", *map(str, arguments)])
@@ -87,6 +88,8 @@ def test_synthesize_inspect_fit_and_evaluate(cli):
         ("evaluate random --simulator damaged", "the simulator in damaged is damaged"),
         ("evaluate {sim} --simulator {sim}", "is not a policy"),
         ("evaluate random --simulator {sim} --users 1", "users: "),
+        ("evaluate uniform --simulator {sim} --task session", "Choose from: random, popular"),
+        ("evaluate uniform --simulator {sim} env.sessions=0", "env.sessions: "),
         ("bench --simulator nowhere", "nowhere is not a simulator"),
         ("run none.yaml", "no experiment file none.yaml"),
         ("run e.yaml seed=1", "Did you mean 'seeds'"),
@@ -127,7 +130,7 @@ def test_the_demo_learns_and_a_second_one_only_prints(demo):
     folder, document = demo
     ddpg = document["runs"][0]
     assert ddpg["algorithm"] == "ddpg"
-    assert ddpg["lift_over_best_rate"][REWARD]["low"] > 0
+    assert ddpg["lift"]["best_rate"][REWARD]["low"] > 0
     assert [path.name for path in folder.iterdir()] == ["runs"]
 
     again = subprocess.run(command("demo"), cwd=folder, capture_output=True, text=True, check=True)
@@ -180,7 +183,13 @@ def test_ui_serves_the_runs_and_takes_new_ones(demo, simulator_folder):
 
 
 @pytest.mark.ray
-def test_bench_reports_its_three_figures(simulator_folder):
+def test_bench_reports_its_figures(simulator_folder):
     speeds = kuaisim_json("bench", "--simulator", simulator_folder, "--seconds", 0.2)
-    assert set(speeds) == {"sgemm_gflops", "env_steps_per_s", "train_steps_per_s"}
+    assert set(speeds) == {
+        "sgemm_gflops",
+        "env_steps_per_s",
+        "listwise_env_steps_per_s",
+        "retention_env_steps_per_s",
+        "train_steps_per_s",
+    }
     assert min(speeds.values()) > 0

@@ -9,12 +9,11 @@ from gymnasium.utils.env_checker import check_env
 import kuaisim
 from kuaisim.envs.registry import TASKS
 
-IDS = [task.env_id for task in TASKS.values()]
+IDS = [(task.env_id, action) for task in TASKS.values() for action in task.action_kinds]
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("env_id", IDS)
-@pytest.mark.parametrize("action", ["hyper", "slate"])
+@pytest.mark.parametrize(("env_id", "action"), IDS)
 @pytest.mark.parametrize("observation", ["features", "ids"])
 def test_check_env(simulator_folder, env_id, action, observation):
     env = gymnasium.make(env_id, simulator=simulator_folder, action=action, observation=observation)
@@ -29,11 +28,14 @@ def test_check_env(simulator_folder, env_id, action, observation):
     assert not truncated
 
 
-def test_the_faces_are_the_batched_env(simulator):
+@pytest.mark.parametrize("task", TASKS.values())
+def test_the_faces_are_the_batched_env(simulator, task):
     arguments = {"simulator": simulator, "observation": "ids", "rho": 0.5}
-    vector = gymnasium.make_vec("KuaiSim/Session-v0", 5, **arguments)
-    single = gymnasium.make("KuaiSim/Session-v0", **arguments)
-    batched = kuaisim.make("session", simulator, users=5, seed=4, action="hyper", rho=0.5)
+    vector = gymnasium.make_vec(task.env_id, 5, **arguments)
+    single = gymnasium.make(task.env_id, **arguments)
+    batched = kuaisim.make(
+        task.name, simulator, users=5, seed=4, action=task.vector_action, rho=0.5
+    )
     first = batched.reset().numpy()
     assert np.array_equal(vector.reset(seed=4)[0], first)
     assert np.array_equal(single.reset(seed=4)[0], first[0])

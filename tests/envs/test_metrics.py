@@ -22,8 +22,9 @@ def test_every_metric_by_hand():
         counts=torch.tensor([[[2, 1], [1, 0]], [[0, 0], [0, 0]], [[1, 0], [0, 0]]]),
         l_rewards=torch.tensor([[1, 0.5], [0, 0], [0.5, 0]]),
         session_ends=torch.tensor([[False, True], [False, False], [True, False]]),
+        return_days=torch.tensor([[0, 11], [0, 0], [2, 0]]),
     )
-    totals = per_user_totals(rollout, simulator)
+    totals = per_user_totals(rollout, simulator, "retention", retention_window=2)
     assert totals["user_id"].tolist() == [80, 70]
     metrics = measure(rollout, totals, n_items=5)
     assert {name: estimate["mean"] for name, estimate in metrics.items()} == pytest.approx(
@@ -39,6 +40,9 @@ def test_every_metric_by_hand():
             "session/avg_reward": 2 / 4,
             "session/depth": 2,
             "session/max_depth": 3,
+            "retention/return_day": 13 / 2,
+            "retention/user_retention": 1 / 2,
+            "retention/churn": 1 / 2,
         }
     )
     assert metrics["request/coverage"] == {"mean": 3, "low": 3, "high": 3}

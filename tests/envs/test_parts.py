@@ -57,13 +57,14 @@ def test_features_by_hand(simulator):
     observation[0, ITEMS.stop - 2 : ITEMS.stop] = torch.tensor([0, 9])
     observation[0, FEEDBACK.stop - 1] = 0b11
     observation[1, USER] = NOTHING
-    known, stranger = Features(catalogue)(observation)
+    known, stranger = Features(catalogue, slate_size=6)(observation)
 
     vectors, rates = catalogue.item_vectors[[0, 9]], catalogue.item_rates[[0, 9]]
     surprise = torch.tensor([0.0, 1.0]) - rates[:, 0]
     torch.testing.assert_close(known[:32], vectors.sum(0) / 5)
     torch.testing.assert_close(known[32:64], 8 * surprise @ vectors / 5)
     assert known[64].sign() == surprise.sum().sign()
-    torch.testing.assert_close(known[71:75], torch.tensor([0.5, 0, 0, 2 / 50]))
-    assert torch.equal(known[75:], catalogue.user_attributes.one_hot()[observation[0, USER]])
-    assert stranger.nonzero().tolist() == [[71]]
+    torch.testing.assert_close(known[71:78], torch.tensor([1, 1, 0, 0, 0, 0, 0]) / 12)
+    torch.testing.assert_close(known[78:82], torch.tensor([0.5, 0, 0, 2 / 50]))
+    assert torch.equal(known[82:], catalogue.user_attributes.one_hot()[observation[0, USER]])
+    assert stranger.nonzero().tolist() == [[78]]

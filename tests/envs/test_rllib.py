@@ -9,7 +9,11 @@ from ray.rllib.env.env_context import EnvContext
 import kuaisim
 from kuaisim.envs.features import Features
 from kuaisim.envs.metrics import lift
+from kuaisim.envs.registry import TASKS
 from kuaisim.envs.rllib import CohortEnv
+
+SHORTER = {"retention": {"requests": 1, "lambda_": 3}}
+"""So that a few thousand steps are enough to learn from."""
 
 
 def test_agents_leave_one_by_one_as_in_the_batched_env(simulator):
@@ -47,11 +51,12 @@ def test_a_missing_action_is_named(simulator):
         env.step({"user_0": np.zeros(32)})
 
 
-def stock_ppo(simulator_folder, policies, mapping):
+def stock_ppo(simulator_folder, task, policies, mapping):
     kuaisim.register_rllib()
+    env = {"simulator": str(simulator_folder), **SHORTER.get(task.name, {})}
     return (
         PPOConfig()
-        .environment("KuaiSim/Session-v0", env_config={"simulator": str(simulator_folder)})
+        .environment(task.env_id, env_config=env)
         .env_runners(num_env_runners=0, batch_mode="complete_episodes")
         .multi_agent(policies=policies, policy_mapping_fn=mapping, count_steps_by="agent_steps")
         .training(
@@ -62,30 +67,43 @@ def stock_ppo(simulator_folder, policies, mapping):
     )
 
 
-def lift_over_random(module, simulator):
-    features = Features(simulator.catalogue)
+def lift_over_random(module, simulator, task):
+    features = Features(simulator.catalogue, slate_size=6)
 
     def act(observation):
         outputs = module.forward_inference({"obs": features(observation)})
-        return outputs["action_dist_inputs"][:, :32].clamp(-1, 1)
+        return outputs["action_dist_inputs"].chunk(2, 1)[0].clamp(-1, 1)
 
-    learned = kuaisim.evaluate(act, simulator, "session", users=512, action="hyper")
-    random = kuaisim.evaluate("random", simulator, "session", users=512)
-    return lift(learned.per_user, random.per_user)["session/total_reward"]
+    given = {"users": 512, **SHORTER.get(task.name, {})}
+    learned = kuaisim.evaluate(act, simulator, task.name, action=task.vector_action, **given)
+    random = kuaisim.evaluate("random", simulator, task.name, **given)
+    return lift(learned.per_user, random.per_user)[task.headline]
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("policies", [["shared"], ["a", "b"]])
-def test_stock_ppo_learns_to_beat_random(ray_running, simulator, simulator_folder, policies):
+@pytest.mark.parametrize(
+    ("name", "policies", "margin"),
+    [
+        ("session", ["shared"], 1),
+        ("session", ["a", "b"], 1),
+        ("listwise", ["shared"], 0.1),
+        ("retention", ["shared"], 0.1),
+    ],
+)
+def test_stock_ppo_learns_to_beat_random(
+    ray_running, simulator, simulator_folder, name, policies, margin
+):
     def mapping(agent, episode, **kwargs):
         return policies[int(agent.removeprefix("user_")) % len(policies)]
 
-    ppo = stock_ppo(simulator_folder, set(policies), mapping)
+    task = TASKS[name]
+    ppo = stock_ppo(simulator_folder, task, set(policies), mapping)
     try:
         for _ in range(8):
             ppo.train()
         for policy in policies:
-            assert lift_over_random(ppo.get_module(policy), simulator)["low"] > 1
+            gain = lift_over_random(ppo.get_module(policy), simulator, task)
+            assert (-gain["high"] if task.lower_is_better else gain["low"]) > margin
     finally:
         ppo.stop()
         torch.use_deterministic_algorithms(False)  # RLlib's seed turned this on for the process.

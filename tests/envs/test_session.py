@@ -8,8 +8,9 @@ import torch
 import kuaisim
 from kuaisim.envs.leave import Temper
 from kuaisim.envs.observation import ITEMS, REQUEST, USER
+from kuaisim.envs.session import SessionSettings
 from tests.envs.plain import PlainUser
-from tests.helpers import generator, random_slates
+from tests.helpers import generator, random_actions, random_slates
 
 
 def same(first, second):
@@ -51,14 +52,14 @@ def test_the_fast_step_agrees_with_a_plain_one(simulator, settings):
 
 
 def test_a_temper_of_exactly_one_stays_whatever_the_rounding():
-    rule = Temper(20)
+    rule = Temper(None, SessionSettings())
     for sixths in ([5] * 12 + [4, 4, 4, 6], [1] * 6 + [2] * 3 + [3, 3]):
-        state = rule.start(1)
+        state = rule.start(torch.zeros(1))
         for clicks in sixths:
-            state, leaves = rule.step(state, torch.tensor([clicks / 6]), None)
+            state, leaves = rule.step(state, torch.tensor([clicks / 6]), None, None)
         assert state.item() == pytest.approx(1)
         assert not leaves
-        assert rule.step(state, torch.tensor([1.0]), None)[1]
+        assert rule.step(state, torch.tensor([1.0]), None, None)[1]
 
 
 def test_only_the_safety_limit_truncates(simulator):
@@ -107,10 +108,11 @@ def test_seeds_and_resets(simulator):
     assert not torch.equal(env.reset(seed=2), first)
 
 
-def test_a_snapshot_or_a_pickle_continues_the_same(simulator):
-    env = kuaisim.make("session", simulator, users=16)
+@pytest.mark.parametrize("task", ["listwise", "session", "retention"])
+def test_a_snapshot_or_a_pickle_continues_the_same(simulator, task):
+    env = kuaisim.make(task, simulator, users=16)
     env.reset()
-    slates = [random_slates(env, generator(request)) for request in range(30)]
+    slates = [random_actions(env, generator(request)) for request in range(35)]
     for slate in slates[:8]:
         env.step(slate)
     snapshot, twin = env.snapshot(), pickle.loads(pickle.dumps(env))

@@ -6,6 +6,7 @@ from kuaisim import InputError
 from kuaisim.platform.experiment_file import env_overrides, load_experiment
 from kuaisim.platform.plan import plan
 from kuaisim.platform.storage import Storage
+from tests.helpers import BASELINES
 
 TEXT = """\
 name: trial
@@ -44,10 +45,25 @@ def test_labels_defaults_and_the_grid(load):
     assert last.grid == [0, 100_000, 200_000, 250_000]
 
 
-def test_every_shipped_file_loads():
-    files = list((Path(__file__).parents[2] / "experiments").glob("*.yaml"))
-    assert files
-    assert [load_experiment(file).name for file in files] == [file.stem for file in files]
+@pytest.mark.parametrize("task", ["listwise", "session", "retention"])
+def test_the_shipped_files_hold_every_baseline(task):
+    experiment = load_experiment(Path(__file__).parents[2] / "experiments" / f"{task}.yaml")
+    assert experiment.name == experiment.task == task
+    assert {name for name, its_task in BASELINES if its_task == task} < set(experiment.entries)
+
+
+@pytest.mark.parametrize(
+    ("task", "algorithms", "message"),
+    [
+        ("listwise", "{ddpg: }", "it is for session. These do fit: cf, listcvae, prm, random"),
+        ("session", "{rlur: }", "These do fit: ddpg, td3, a2c, hac, ppo, sac, random"),
+        ("retention", "{best_rate: }", "for listwise and session. .*: td3, cem, rlur, ppo, sac"),
+        ("retention", "{cem: {reward: {is_like: 1}}}", "would change nothing"),
+    ],
+)
+def test_an_algorithm_on_the_wrong_task_is_refused(load, task, algorithms, message):
+    with pytest.raises(InputError, match=message):
+        load(f"task={task}", f"algorithms={algorithms}")
 
 
 def test_overrides_replace_what_is_at_their_key(load):

@@ -102,7 +102,7 @@ def test_the_leaderboard_has_the_references_and_intervals_over_seeds(report):
     low = scipy.stats.ttest_1samp(means, 0).confidence_interval().low
     assert rows["mine"].metrics[REWARD]["low"] == pytest.approx(low)
     best_rate = rows["best_rate"].metrics[REWARD]
-    assert rows["mine"].lift_over_best_rate[REWARD]["low"] == pytest.approx(low - best_rate["mean"])
+    assert rows["mine"].lift["best_rate"][REWARD]["low"] == pytest.approx(low - best_rate["mean"])
     assert best_rate["low"] < best_rate["mean"]
 
 
@@ -134,6 +134,15 @@ def test_a_rerun_on_remote_workers_gives_the_same_numbers(run, report, client):
     assert len(live_runs(client)) == before
 
 
+def test_retention_is_ranked_by_the_earliest_return_against_both_baselines(run, client):
+    report = run(name="returns", task="retention", seeds=[0], algorithms={"rlur": {}})
+    days = [row.metrics["retention/return_day"]["mean"] for row in report.leaderboard]
+    assert (report.leaderboard[-1].label, days) == ("random", sorted(days))
+    assert set(report.runs[0].lift) == {"uniform", "click_only"}
+    logged = client.get_run(report.runs[0].run_id).data.metrics
+    assert {"retention/churn", "session/depth", "request/ild", "train/actor_loss"} <= set(logged)
+
+
 def test_a_diverged_trial_fails_and_the_others_finish(run, client):
     wild = {"algorithm": "ddpg", "critic_lr": 1e30}
     report = run(name="mixed", seeds=[0], algorithms={"wild": wild, "random": {}})
@@ -161,6 +170,10 @@ def test_a_deleted_policy_is_not_offered(run, report):
         ),
         ({"resources": {"gpus_per_learner": 64}}, "needs 64 GPUs"),
         ({"env": {"reward_weights": {"clik": 1}}}, "env: unknown behaviour 'clik'"),
+        (
+            {"algorithms": {"ddpg": {"reward": {"like": 1}}}},
+            "algorithms.ddpg.reward: unknown behaviour 'like'",
+        ),
         ({"tracking": "nonsense://here"}, "tracking: MLflow cannot be used"),
     ],
 )

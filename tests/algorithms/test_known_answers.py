@@ -1,0 +1,184 @@
+"""Each learner on a tiny task whose best policy is known."""
+
+import pytest
+import torch
+
+import kuaisim
+from examples.reinforce import Reinforce
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.envs.listwise import ListwiseEnv
+from kuaisim.envs.metrics import lift
+from kuaisim.envs.noise import Use
+from kuaisim.envs.observation import FEEDBACK, REQUEST, USER
+from kuaisim.envs.retention import RetentionEnv, RetentionSettings
+from kuaisim.envs.session import SessionEnv, SessionSettings
+from kuaisim.envs.task import Outcome
+from tests.helpers import altered, train_without_ray
+
+QUICK = {"batch_size": 128, "tau": 0.05}
+
+
+def is_even(items):
+    return items % 2 == 0
+
+
+@pytest.fixture(scope="module")
+def planted(truth):
+    """Users with no history, and items whose first coordinate says whether they are even."""
+    vectors = 0.1 * truth.catalogue.item_vectors
+    vectors[:, 0] = is_even(torch.arange(truth.n_items)) * 2.0 - 1
+    return altered(truth, truth.histories.select(slice(0)), item_vectors=vectors)
+
+
+class DelayedReward(SessionEnv):
+    """Two requests. In the first, even items pay 0.3 at once, and odd ones pay 1 in the second."""
+
+    def _start(self, users):
+        return {"owed": torch.zeros(len(users))}
+
+    def _settle(self, l_reward, feedback):
+        observation = self.cohort.observation
+        second = observation[:, REQUEST] == 1
+        bait = is_even(observation[:, FEEDBACK.start - 6 : FEEDBACK.start]).float().mean(1)
+        reward = torch.where(second, self._memory["owed"], 0.3 * bait)
+        self._memory = {"owed": 1 - bait}
+        return Outcome(reward, second, second, torch.zeros(self.users, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(("gamma", "bait_share"), [(0.9, 0), (0, 1)])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ddpg", {**QUICK, "noise": 0.3}),
+        ("td3", {**QUICK, "noise": 0.3}),
+        ("hac", {**QUICK, "noise": 0.3}),
+        ("sac", QUICK),
+        ("a2c", {"batch_size": 128, "gae_lambda": 0}),
+        ("ppo", {"gae_lambda": 0}),
+        ("reinforce", {}),
+    ],
+)
+def test_a_session_learner_waits_for_a_late_reward_unless_it_is_myopic(
+    planted, name, settings, gamma, bait_share
+):
+    kind = ALGORITHMS.get(name, Reinforce)
+    action = "slate" if name == "a2c" else "hyper"
+    env = DelayedReward(planted, SessionSettings(), users=64, seed=0, action=action, autoreset=True)
+    algorithm = train_without_ray(kind, env, 25_000, gamma=gamma, **settings)
+    observation = env.reset()
+    action = algorithm.act(observation).action
+    assert is_even(env.step(action).slate).float().mean() == pytest.approx(bait_share, abs=0.05)
+    if name == "ddpg":
+        value = algorithm.critic(algorithm.encoder(observation), action).mean().item()
+        assert value == pytest.approx(0.3 if bait_share else gamma, abs=0.15)
+
+
+class LateReturn(RetentionEnv):
+    """Two requests, of which only the first has a say in the return day."""
+
+    def _settle(self, l_reward, feedback):
+        first = self.cohort.observation[:, REQUEST] == 0
+        return super()._settle(2 * l_reward * first, feedback)
+
+
+@pytest.mark.parametrize("lambda_", [3, -3])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("cem", {"batch_size": 4000}),
+        ("td3", QUICK),
+        ("rlur", {**QUICK, "immediate_weight": 0.05}),
+        ("sac", QUICK),
+        ("ppo", {"gae_lambda": 0}),
+    ],
+)
+def test_a_retention_learner_gives_up_clicks_only_where_they_drive_users_away(
+    truth, name, settings, lambda_
+):
+    rules = RetentionSettings(sessions=1, requests=2, lambda_=lambda_)
+    env = LateReturn(truth, rules, users=128, seed=0, action="fusion", autoreset=True)
+    algorithm = train_without_ray(ALGORITHMS[name], env, 50_000, **settings)
+
+    def first_reward(policy):
+        scored = kuaisim.evaluate(policy, truth, "retention", users=512, sessions=1, requests=1)
+        return scored.metrics["request/avg_l_reward"]["mean"]
+
+    learned = first_reward(lambda seen: algorithm.act(seen).action)
+    random, greedy = first_reward("random"), first_reward("click_only")
+    assert (learned - random) / (greedy - random) * lambda_ / abs(lambda_) > 0.6
+
+
+class TwoTastes(ListwiseEnv):
+    """Users of one kind click only even items, and the others only odd ones."""
+
+    def __init__(self, simulator, action="slate"):
+        super().__init__(
+            simulator, self.settings_type(rho=0), users=64, seed=0, action=action, autoreset=True
+        )
+        self.kinds = simulator.catalogue.user_attributes.one_hot()[:, 0] > 0
+        show = self.cohort.show
+
+        def planted(slates):
+            liked = self.liked(self.cohort.observation, slates)
+            clicked = liked & (self.cohort.luck(Use.DRIFT, 6) < 0.9)
+            return torch.zeros_like(show(slates)) + clicked[..., None] * torch.eye(7)[0]
+
+        self.cohort.show = planted
+
+    def liked(self, observation, slates):
+        return is_even(slates) == self.kinds[observation[:, USER], None]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("cf", {}),
+        ("prm", {"candidates": 12}),
+        ("listcvae", {"replay_size": 5000, "lr": 3e-3}),
+    ],
+)
+def test_a_listwise_learner_finds_each_users_planted_preference(planted, name, settings):
+    env = TwoTastes(planted)
+    assert 0.2 < env.kinds.float().mean() < 0.8
+    algorithm = train_without_ray(ALGORITHMS[name], env, 30_000, batch_size=128, **settings)
+    observation = env.reset()
+    assert env.liked(observation, algorithm.act(observation).action).float().mean() > 0.95
+
+
+def test_prms_reranker_finds_what_a_frozen_first_stage_cannot(planted):
+    env = TwoTastes(planted)
+    env.kinds.fill_(True)
+    prm = train_without_ray(ALGORITHMS["prm"], env, 15_000, lr=1e-12, noise=1, reranker_rows=16)
+    observation = env.reset()
+    with torch.no_grad():
+        prm.scorer.head.weight[0] = 0  # So the first stage is blind to the planted coordinate.
+    decision = prm.act(observation)
+    assert is_even(decision.extras["candidates"]).float().mean() < 0.7
+    assert is_even(decision.action).float().mean() > 0.95
+
+
+def test_the_transformer_encoder_learns(planted):
+    env = TwoTastes(planted)
+    cf = train_without_ray(
+        ALGORITHMS["cf"], env, 8000, batch_size=32, encoder="transformer", lr=3e-3
+    )
+    observation = env.reset()
+    assert env.liked(observation, cf.act(observation).action).float().mean() > 0.9
+
+
+def test_ddpg_learns_personal_tastes_past_best_rate(truth):
+    env = kuaisim.make("session", truth, action="hyper")
+    ddpg = train_without_ray(ALGORITHMS["ddpg"], env, 200_000)
+    learned = kuaisim.evaluate(lambda seen: ddpg.act(seen).action, truth, "session", action="hyper")
+    best_rate = kuaisim.evaluate("best_rate", truth, "session")
+    assert lift(learned.per_user, best_rate.per_user)["session/total_reward"]["low"] > 0
+
+
+def test_other_reward_weights_change_what_is_learned(truth):
+    def click_rate(**settings):
+        env = kuaisim.make("listwise", truth, users=64)
+        cf = train_without_ray(ALGORITHMS["cf"], env, 30_000, **settings)
+        scored = kuaisim.evaluate(lambda seen: cf.act(seen).action, truth, "listwise", users=512)
+        return scored.metrics["behaviour/is_click_rate"]["mean"]
+
+    assert click_rate(reward={"is_click": -1}) < click_rate() / 2

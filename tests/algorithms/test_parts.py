@@ -1,0 +1,150 @@
+"""The pieces of the update rules that have an exact answer."""
+
+from dataclasses import replace
+from itertools import permutations
+
+import pytest
+import scipy.stats
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kuaisim
+from kuaisim.algorithms.base import Exploration, NetworkSettings
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.rlur import ReturnTimes
+from kuaisim.envs.observation import FEEDBACK, ITEMS
+from tests.helpers import generator, untrained
+
+
+def batch_for(algorithm, simulator, task, steps=5):
+    env = kuaisim.make(task, simulator, users=11, action=algorithm.problem.action)
+    return Batch.of(Collector(env, algorithm, 0).collect(steps))
+
+
+def changed(before, after):
+    return {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
+
+
+@given(st.lists(st.tuples(st.booleans(), st.floats(-1, 1), st.floats(0, 1)), min_size=1))
+def test_sums_ahead_are_the_plain_recursion(rows):
+    first, values, factors = (torch.tensor(column) for column in zip(*rows, strict=True))
+    first[0] = True
+    expected = values.tolist()
+    for row in reversed(range(len(rows) - 1)):
+        expected[row] += 0 if first[row + 1] else factors[row].item() * expected[row + 1]
+    batch = Batch(**dict.fromkeys(Batch.__dataclass_fields__) | {"first": first})
+    assert batch.sums_ahead(values, factors).tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ddpg", "hac"])
+def test_the_actors_loss_moves_neither_critic_nor_encoder(truth, name):
+    def weights_after_an_update(actor_lr):
+        algorithm = untrained(ALGORITHMS[name], truth, "session", actor_lr=actor_lr).for_learning(0)
+        algorithm.update(batch_for(algorithm, truth, "session"))
+        return algorithm.state_dict()
+
+    moved = changed(weights_after_an_update(1e-9), weights_after_an_update(0.1))
+    assert "actor" in moved
+    assert not moved & {"critic", "encoder"}
+
+
+def test_td3s_actor_and_targets_move_every_second_update(truth):
+    td3 = untrained(ALGORITHMS["td3"], truth, "session").for_learning(0)
+    batch = batch_for(td3, truth, "session")
+    for also in (set(), {"actor", "targets"}):
+        before = {name: tensor.clone() for name, tensor in td3.state_dict().items()}
+        td3.update(batch)
+        assert changed(before, td3.state_dict()) == {"encoder", "critics", "updates", *also}
+
+
+def test_hacs_critic_judges_the_slate_and_not_the_action(truth):
+    def loss(**changes):
+        hac = untrained(ALGORITHMS["hac"], truth, "session").for_learning(0)
+        return hac.update(replace(batch_for(hac, truth, "session"), **changes))["critic_loss"]
+
+    assert loss() == loss(action=torch.zeros(55, 32)) != loss(slate=torch.arange(6).expand(55, -1))
+
+
+def test_a2c_draws_slates_with_the_chances_that_it_learns_from(truth):
+    a2c = untrained(ALGORITHMS["a2c"], truth, "session", env={"slate_size": 2})
+    observation = kuaisim.make("session", truth, users=1).reset()
+    observation[:, ITEMS.stop - 1] = 4
+    free = [item for item in range(60) if item not in observation[0, ITEMS]][:3]
+    a2c.scorer.own.data[[4, *free], -1] = torch.tensor([40, 30, 31, 30.5])
+    slates = torch.tensor(list(permutations(free, 2)))
+    with torch.no_grad():
+        six = observation.expand(6, -1)
+        chances = a2c.log_chance(a2c.encoder(six), six, slates).double().exp()
+        drawn = a2c.act(observation.expand(6000, -1), Exploration(generator(), None)).action
+    assert chances.sum() == pytest.approx(1, abs=1e-4)
+    counts = (drawn[:, None] == slates).all(2).sum(0)
+    assert scipy.stats.chisquare(counts, 6000 * chances / chances.sum()).pvalue > 0.001
+
+
+def test_a2cs_gradient_is_autograds(truth):
+    a2c = untrained(ALGORITHMS["a2c"], truth, "session")
+    batch = batch_for(a2c, truth, "session")
+    state = a2c.encoder(batch.observation).detach()
+    scores = a2c.scorer.queries(state) @ a2c.scorer.items().T
+    barred = (batch.observation[:, ITEMS, None] == torch.arange(truth.n_items)).any(1)
+    plain = 0
+    for items in batch.slate.T[..., None]:
+        plain += scores.masked_fill(barred, -torch.inf).log_softmax(1).gather(1, items)[:, 0]
+        barred = barred.scatter(1, items, True)
+    fast, weights = a2c.log_chance(state, batch.observation, batch.slate), batch.reward - 0.3
+    gradients = [torch.autograd.grad(it @ weights, a2c.scorer.parameters()) for it in (fast, plain)]
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_cem_holds_each_draw_for_a_whole_episode(truth):
+    cem = untrained(ALGORITHMS["cem"], truth, "retention")
+    batch = batch_for(cem, truth, "retention", steps=65)
+    follows = ~batch.first[1:]
+    assert torch.equal(batch.action[1:][follows], batch.action[:-1][follows])
+    assert len(batch.action.unique(dim=0)) > 5
+
+
+def test_rlurs_return_reward_falls_with_the_day_and_churn_never_pays(truth):
+    times = ReturnTimes(truth.catalogue, beta=0.6, alpha=3)
+    optimizer = torch.optim.Adam(times.parameters(), 0.05)
+    users, days = torch.zeros(10, dtype=torch.int64), torch.tensor([1] * 5 + [2] * 3 + [5, 11])
+    for _ in range(300):
+        optimizer.zero_grad()
+        times(users, days)[1].backward()
+        optimizer.step()
+    rewards, _ = times(users[:5], torch.tensor([1, 2, 10, 11, 0]))
+    # 80% of the days come before T_beta = 3, so a day is normalised by (1 - 0.8) x 3.
+    assert rewards.tolist() == pytest.approx([1 - 1 / 0.6 / 3, 0, 0, 0, 0], abs=0.02)
+
+
+def test_rlur_has_an_actor_for_each_activity_and_distrusts_stale_samples(truth):
+    rlur = untrained(ALGORITHMS["rlur"], truth, "retention")
+    batch = batch_for(rlur, truth, "retention")
+    before = rlur.act(batch.observation).action
+    rlur.actors.high.layers[-1].bias.data += 1
+    after = rlur.act(batch.observation).action
+    sessions = truth.catalogue.user_sessions
+    active = sessions[batch.observation[:, 0]] > sessions.median()
+    assert 0 < active.sum() < len(active)
+    assert torch.equal((before != after).any(1), active)
+    assert rlur.trust(before, batch).min() > 0.99
+    assert rlur.trust(-before, batch).max() < 0.01
+
+
+def test_the_transformer_sees_order_and_ignores_padding(truth):
+    problem = untrained(ALGORITHMS["cf"], truth, "listwise").problem
+    observation = kuaisim.make("session", truth, users=1).reset().repeat(4, 1)
+    observation[:, ITEMS], observation[:, FEEDBACK] = -1, 0
+    observation[:3, ITEMS.stop - 3 : ITEMS.stop] = torch.tensor([[5, 6, 7], [6, 5, 7], [5, 6, 7]])
+    encoder = make_encoder(NetworkSettings(encoder="transformer"), problem)
+    states = encoder(observation)
+    assert states.isfinite().all()
+    assert not torch.allclose(states[0], states[1], atol=1e-5)
+    encoder.positions.data[1:40] = 9
+    with torch.no_grad():  # Acting takes torch's fused path, which must agree.
+        torch.testing.assert_close(encoder.eval()(observation), states, atol=1e-4, rtol=0)
