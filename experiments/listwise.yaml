@@ -13,5 +13,5 @@ algorithms:
   listcvae: {}
   prm: {}
 seeds: [0, 1, 2]
-user_steps: 200_000
+user_steps: 300_000
 evaluation: {every: 50_000, users: 2048}

@@ -80,10 +80,11 @@ class A2C(Algorithm):
         """(B,) the log-probability of drawing each slate, in its order."""
         shown, seen = self.scorer(state, slates), observation[:, ITEMS].long()
         barred = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)
-        rest = _LogTotal.apply(self.scorer.queries(state), self.scorer.items(), barred)
+        queries, items = self.scorer.queries(state), self.scorer.items()
+        rest: Tensor = _LogTotal.apply(queries, items, barred)  # type: ignore[no-untyped-call]
         # Draw k is from the slate's items k to K and the rest of the catalogue.
         totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
-        return (shown - totals).sum(1)
+        return torch.sum(shown - totals, 1)
 
 
 class _LogTotal(torch.autograd.Function):

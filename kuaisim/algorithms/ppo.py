@@ -36,7 +36,9 @@ class PPO(StockAlgorithm):
     learns_from = "steps"
     tasks = ("session", "retention")
     settings_type = PPOSettings
-    task_defaults: ClassVar = {"retention": {"gamma": 0.95}}
+    task_defaults: ClassVar = {
+        "retention": {"gae_lambda": 0.9, "steps_per_sync": 10, "lr": 1e-3, "noise": 0.3}
+    }
     learning_only = ("value",)
 
     settings: PPOSettings

@@ -26,7 +26,8 @@ from kuaisim.simulator.returns import CHURN
 class RLURSettings(TD3Settings):
     gamma: float = Field(0.95, ge=0, le=1)
     """From one session to the next."""
-    noise: float = Field(0.2, gt=0)
+    updates_per_step: float = Field(0.5, gt=0, le=100)
+    noise: float = Field(0.4, gt=0)
     immediate_gamma: float = Field(0.5, ge=0, le=1)
     """The immediate critic's discount, from one request of a session to the next."""
     retention_weight: float = Field(1, ge=0)

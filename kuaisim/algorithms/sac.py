@@ -35,7 +35,18 @@ class SAC(StockAlgorithm):
     learns_from = "replay"
     tasks = ("session", "retention")
     settings_type = SACSettings
-    task_defaults: ClassVar = {"retention": {"gamma": 0.95}}
+    task_defaults: ClassVar = {
+        "retention": {
+            "gamma": 0.5,
+            "batch_size": 1024,
+            "updates_per_step": 0.25,
+            "tau": 0.05,
+            "actor_lr": 3e-4,
+            "initial_alpha": 3e-3,
+            "target_entropy": 0.5,
+            "replay_size": 300_000,
+        }
+    }
     learning_only = ("critics", "targets", "log_alpha")
 
     settings: SACSettings

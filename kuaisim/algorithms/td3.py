@@ -1,5 +1,7 @@
 """TD3 (Fujimoto et al., 2018) on hyper-actions or fusion weights."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -24,6 +26,15 @@ class TD3(Algorithm):
     learns_from = "replay"
     tasks = ("session", "retention")
     settings_type = TD3Settings
+    task_defaults: ClassVar = {
+        "retention": {
+            "gamma": 0.5,
+            "noise": 0.4,
+            "tau": 0.05,
+            "policy_delay": 4,
+            "replay_size": 300_000,
+        }
+    }
     reads_feedback = False
     learning_only = ("critics", "targets", "updates")
 

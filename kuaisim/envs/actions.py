@@ -84,7 +84,7 @@ class HyperActions(Actions):
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
         _check_range(action, -1, 1, _CLIP)
-        return self._ranker(action.float(), observation, self.slate_size)
+        return self._ranker.forward(action.float(), observation, self.slate_size)
 
 
 class FusionActions(Actions):

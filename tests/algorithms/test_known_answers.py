@@ -87,9 +87,9 @@ class LateReturn(RetentionEnv):
     [
         ("cem", {"batch_size": 4000}),
         ("td3", QUICK),
-        ("rlur", {**QUICK, "immediate_weight": 0.05}),
-        ("sac", QUICK),
-        ("ppo", {"gae_lambda": 0}),
+        ("rlur", {**QUICK, "immediate_weight": 0}),
+        ("sac", {**QUICK, "updates_per_step": 0.5}),
+        ("ppo", {"steps_per_sync": 4}),
     ],
 )
 def test_a_retention_learner_gives_up_clicks_only_where_they_drive_users_away(
@@ -97,15 +97,16 @@ def test_a_retention_learner_gives_up_clicks_only_where_they_drive_users_away(
 ):
     rules = RetentionSettings(sessions=1, requests=2, lambda_=lambda_)
     env = LateReturn(truth, rules, users=128, seed=0, action="fusion", autoreset=True)
-    algorithm = train_without_ray(ALGORITHMS[name], env, 50_000, **settings)
+    algorithm = train_without_ray(ALGORITHMS[name], env, 80_000, **settings)
 
     def first_reward(policy):
         scored = kuaisim.evaluate(policy, truth, "retention", users=512, sessions=1, requests=1)
         return scored.metrics["request/avg_l_reward"]["mean"]
 
     learned = first_reward(lambda seen: algorithm.act(seen).action)
-    random, greedy = first_reward("random"), first_reward("click_only")
-    assert (learned - random) / (greedy - random) * lambda_ / abs(lambda_) > 0.6
+    clicks = torch.eye(7)[0].expand(512, -1) * lambda_ / abs(lambda_)
+    random, best = first_reward("random"), first_reward(lambda seen: clicks)
+    assert (learned - random) / (best - random) > 0.6
 
 
 class TwoTastes(ListwiseEnv):
@@ -134,13 +135,13 @@ class TwoTastes(ListwiseEnv):
     [
         ("cf", {}),
         ("prm", {"candidates": 12}),
-        ("listcvae", {"replay_size": 5000, "lr": 3e-3}),
+        ("listcvae", {"updates_per_step": 2.5}),
     ],
 )
 def test_a_listwise_learner_finds_each_users_planted_preference(planted, name, settings):
     env = TwoTastes(planted)
     assert 0.2 < env.kinds.float().mean() < 0.8
-    algorithm = train_without_ray(ALGORITHMS[name], env, 30_000, batch_size=128, **settings)
+    algorithm = train_without_ray(ALGORITHMS[name], env, 40_000, batch_size=128, **settings)
     observation = env.reset()
     assert env.liked(observation, algorithm.act(observation).action).float().mean() > 0.95
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kuaisim
+from kuaisim.envs import noise
 from kuaisim.envs.fusion import Pools
 from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import FEEDBACK, GAP, ITEMS, REQUEST, SESSION, USER
@@ -33,7 +34,8 @@ def test_returns_and_endings_agree_with_a_plain_account(simulator, lambda_):
     logged = simulator.catalogue.base_rates[:6].sum().item()
     gaps, rewards, endings = [[] for _ in range(20)], [[] for _ in range(20)], set()
     for _ in range(70):
-        luck = env.cohort.luck(Use.ENDINGS, 2)[:, 1]
+        # Endings are drawn once the request has been counted.
+        luck = noise.uniform(noise.next_request(env.cohort._keys), Use.ENDINGS, 2)[:, 1]
         step = env.step(random_actions(env, randomness))
         for row, user in enumerate(observation[:, USER].tolist()):
             progress = [len(rewards[row]), len(gaps[row]), gaps[row][-1] if gaps[row] else 0]

@@ -7,8 +7,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, StockAlgorithm
-from kuaisim.algorithms.rllib.learner import ColumnarLearner
-from kuaisim.algorithms.rllib.module import Recipe
+from kuaisim.algorithms.rllib.learner import ColumnarLearner, OwnLearner
+from kuaisim.algorithms.rllib.module import AlgorithmModule, Recipe
 from kuaisim.algorithms.rllib.runner import ColumnarRunner
 from kuaisim.algorithms.rllib.stock import classes_for
 from kuaisim.envs.registry import task_named
@@ -22,7 +22,8 @@ class ColumnarConfig(AlgorithmConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
         self.recipe: Recipe | None = None
-        self._module_class, self._own_learner_class = classes_for(Algorithm)
+        self._module_class = AlgorithmModule
+        self._own_learner_class: type[ColumnarLearner] = OwnLearner
         # There are no connector states to exchange, and weights are pushed in `training_step`.
         self.env_runners(
             env_runner_cls=ColumnarRunner,

@@ -55,7 +55,7 @@ class PPOLearner(StockLearner, PPOTorchLearner):
     reported = ("policy_loss", "vf_loss", "entropy")
 
 
-class SACLearner(StockLearner, SACTorchLearner):
+class SACLearner(StockLearner, SACTorchLearner):  # type: ignore[misc]
     reported = ("policy_loss", "qf_loss", "alpha_value")
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
