@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint wheel
 
 install: .venv/installed
 
@@ -13,6 +13,10 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/kuaisim demo
+
+wheel: install
+	rm -rf build dist
+	$(BIN)/pip wheel --no-deps --wheel-dir dist .
 
 lint: install
 	$(BIN)/ruff check .

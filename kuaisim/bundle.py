@@ -21,6 +21,7 @@ from torch import Tensor
 
 from kuaisim.determinism import digest
 from kuaisim.errors import InputError
+from kuaisim.location import Location, PathLike
 
 MANIFEST = "manifest.json"
 _OUR_FILE = re.compile(r"\w+-[0-9a-f]{12}\.(safetensors|parquet)|\.[\w.-]+\.partial")
@@ -68,26 +69,27 @@ class Format:
         body = {"format": self._name, "version": self.version, "about": about, "files": files}
         return Bundle(json.loads(json.dumps({**body, "checksum": digest(body)})), contents)
 
-    def write(self, folder: Path, bundle: Bundle) -> None:
+    def write(self, folder: PathLike | Location, bundle: Bundle) -> None:
+        folder = Location.of(folder)
         self.check_writable(folder)
-        folder.mkdir(parents=True, exist_ok=True)
         files = {name: entry["file"] for name, entry in bundle.manifest["files"].items()}
         for name, file in files.items():
-            write_atomically(folder / file, bundle.parts[name])
-        write_atomically(folder / MANIFEST, json.dumps(bundle.manifest, indent=2).encode())
-        for path in folder.iterdir():
-            if _OUR_FILE.fullmatch(path.name) and path.name not in files.values():
-                path.unlink()
+            (folder / file).write(bundle.parts[name])
+        (folder / MANIFEST).write(json.dumps(bundle.manifest, indent=2).encode())
+        for name in folder.names():
+            if _OUR_FILE.fullmatch(name) and name not in files.values():
+                (folder / name).delete()
 
-    def check_writable(self, folder: Path) -> None:
+    def check_writable(self, folder: Location) -> None:
         """Refuse a place where writing would fail, or would mix with or replace other things."""
-        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"{nearest} is not a folder that can be written to. Choose another.")
-        if nearest != folder:
-            return
+        if local := folder.local:
+            nearest = next(path for path in (local, *local.absolute().parents) if path.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise InputError(
+                    f"{nearest} is not a folder that can be written to. Choose another."
+                )
         manifest = _parse_manifest(folder)
-        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        names = {name for name in folder.names() if not name.startswith(".")}
         ours = {name for name in names if _OUR_FILE.fullmatch(name)}
         if manifest is not None:
             free = manifest.get("format") == self._name
@@ -98,25 +100,28 @@ class Format:
                 f"{folder} holds something other than a {self.kind}. Choose a new or empty folder."
             )
 
-    def read(self, folder: Path) -> Bundle:
+    def read(self, folder: PathLike | Location) -> Bundle:
+        folder = Location.of(folder)
         manifest = self._manifest(folder)
         parts = {}
         for name, entry in manifest["files"].items():
-            path = folder / Path(entry["file"]).name
-            if not path.is_file():
-                raise self._damaged(folder, f"{path.name} is missing")
-            parts[name] = path.read_bytes()
-            if _sha256(parts[name]) != entry["sha256"]:
-                raise self._damaged(folder, f"{path.name} does not match its checksum")
+            file = Path(entry["file"]).name
+            if (content := (folder / file).read()) is None:
+                raise self._damaged(folder, f"{file} is missing")
+            if _sha256(content) != entry["sha256"]:
+                raise self._damaged(folder, f"{file} does not match its checksum")
+            parts[name] = content
         return Bundle(manifest, parts)
 
     @property
     def _name(self) -> str:
         return f"kuaisim-{self.kind}"
 
-    def _manifest(self, folder: Path) -> dict[str, Any]:
+    def _manifest(self, folder: Location) -> dict[str, Any]:
         if not (folder / MANIFEST).is_file():
-            cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            cause = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
+            if folder.is_temporary:
+                cause += ", and a job's upload skips what .gitignore and .rayignore name"
             raise InputError(
                 f"{folder} is not a {self.kind}: {cause}. "
                 f"Check the path, or make one with `{self.remake}`."
@@ -140,28 +145,11 @@ class Format:
             raise self._damaged(folder, f"{MANIFEST} does not match its checksum")
         return manifest
 
-    def _damaged(self, folder: Path, cause: str) -> InputError:
+    def _damaged(self, folder: Location, cause: str) -> InputError:
         return InputError(
             f"the {self.kind} in {folder} is damaged: {cause}. "
             f"Copy it again, or make it anew with `{self.remake}`."
         )
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """A path as a user typed it."""
-    if "://" in str(path):
-        raise InputError(f"{path} is a URI, and only local paths are supported. Give a folder.")
-    return Path(path).expanduser()
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace a file so that a reader finds the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(path)
 
 
 def _encode(part: Part) -> tuple[bytes, str]:
@@ -171,10 +159,10 @@ def _encode(part: Part) -> tuple[bytes, str]:
     return safetensors.torch.save(tensors), "safetensors"
 
 
-def _parse_manifest(folder: Path) -> dict[str, Any] | None:
+def _parse_manifest(folder: Location) -> dict[str, Any] | None:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, ValueError):
+        manifest = json.loads((folder / MANIFEST).read() or b"")
+    except (json.JSONDecodeError, UnicodeDecodeError):
         return None
     return manifest if isinstance(manifest, dict) else None
 

@@ -24,10 +24,15 @@ def generator(seed: int, *purpose: str | int) -> torch.Generator:
 
 
 @contextmanager
-def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
+def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch's global generator, which initial weights and dropout use, then put it back."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, *purpose))
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        for randomness in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[i] for i in gpus),
+        ):
+            randomness.manual_seed(derive_seed(seed, *purpose))
         yield
 
 

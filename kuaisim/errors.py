@@ -15,3 +15,8 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listed = f"Choose from: {', '.join(valid)}." if valid else "There are none to give here."
     return InputError(f"unknown {what} {name!r}.{hint} {listed}")
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__

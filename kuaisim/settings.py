@@ -51,6 +51,8 @@ class Settings(BaseModel):
                 problem = f"expected `key: value` pairs, not {first['input']!r}."
             elif first["input"] is None:
                 problem = "this key has no value. Give one, or remove the key."
+            elif isinstance(first["input"], list) and key.startswith(("env.", "algorithms.")):
+                problem = f"expected one value. To try each, write {{grid: {first['input']}}}."
             elif first["type"] == "string_type":
                 problem = f"expected text, and this reads as {first['input']!r}. Put it in quotes."
             else:

@@ -4,8 +4,9 @@ import pandas as pd
 import pytest
 import torch
 
-from kuaisim import InputError, bundle
+from kuaisim import InputError
 from kuaisim.bundle import Format
+from kuaisim.location import Location
 
 THING = Format("thing", version=2, remake="kuaisim make-thing")
 
@@ -30,16 +31,16 @@ def test_what_is_written_is_read(folder):
 
 @pytest.mark.parametrize("writes_done", [0, 1, 2])
 def test_an_interrupted_write_leaves_the_old_content(folder, monkeypatch, writes_done):
-    write, calls = bundle.write_atomically, iter(range(10))
+    write, calls = Location.write, iter(range(10))
 
-    def interrupted(path, content):
+    def interrupted(file, content):
         if next(calls) == writes_done:
-            path.with_name(f".{path.name}.partial").write_bytes(content[:5])
+            file.local.with_name(f".{file.local.name}.0a1b.partial").write_bytes(content[:5])
             raise KeyboardInterrupt
-        write(path, content)
+        write(file, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(bundle, "write_atomically", interrupted)
+        patch.setattr(Location, "write", interrupted)
         with pytest.raises(KeyboardInterrupt):
             THING.write(folder, packed(2))
     assert THING.read(folder) == packed(1)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from kuaisim.algorithms.policy import Policy, load_policy
 from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
-from kuaisim.bundle import local_path
 from kuaisim.determinism import derive_seed, one_thread
 from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
 from kuaisim.envs.registry import make, task_named
@@ -99,11 +99,10 @@ def own_task(name: str) -> str:
 
 
 def _load(name: str | os.PathLike[str], task: str) -> Policy:
-    path = local_path(name)
-    if isinstance(name, str) and name.isidentifier() and not path.exists():
+    if isinstance(name, str) and name.isidentifier() and not Path(name).exists():
         problem = unknown(f"policy for the {task} task", name, REFERENCES[task].policies)
         raise InputError(f"{problem} Or give a saved policy's folder.")
-    return load_policy(path)
+    return load_policy(name)
 
 
 def _check_fit(policy: Policy, simulator: Simulator, task: str, slate_size: object) -> None:

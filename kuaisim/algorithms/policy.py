@@ -1,6 +1,5 @@
 """A trained policy: stored without pickle, and usable without Ray or the simulator."""
 
-import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -11,11 +10,12 @@ from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.registry import algorithm_named
-from kuaisim.bundle import Bundle, Format, local_path
+from kuaisim.bundle import Bundle, Format
 from kuaisim.data.history import Histories
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
 from kuaisim.envs.observation import USER, first_observations
 from kuaisim.errors import InputError
+from kuaisim.location import Location, PathLike
 from kuaisim.simulator.catalogue import Catalogue
 
 FORMAT = Format("policy", version=1, remake="kuaisim run")
@@ -73,8 +73,8 @@ class Policy:
         }
         return cls(FORMAT.pack(about, {**parts, "weights": weights}))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        FORMAT.write(local_path(path), self._bundle)
+    def save(self, path: PathLike | Location) -> None:
+        FORMAT.write(path, self._bundle)
 
     @torch.no_grad()
     def act(self, observation: Tensor) -> Tensor:
@@ -122,9 +122,9 @@ class Policy:
         return rows.select(items >= 0)
 
 
-def load_policy(path: str | os.PathLike[str]) -> Policy:
-    """Open a policy folder written by `kuaisim run`, verifying its checksums."""
-    return Policy(FORMAT.read(local_path(path)))
+def load_policy(path: PathLike) -> Policy:
+    """Open a policy's folder or URI, written by `kuaisim run`, verifying its checksums."""
+    return Policy(FORMAT.read(path))
 
 
 def _as_text(ids: pd.Series) -> pd.Index:

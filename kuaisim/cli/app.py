@@ -20,6 +20,7 @@ for command in (
     data.inspect,
     data.fit,
     experiments.run,
+    experiments.sweep,
     policies.evaluate,
     experiments.ui,
     policies.bench,

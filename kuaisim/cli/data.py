@@ -19,10 +19,10 @@ SeedOption = Annotated[int, typer.Option(min=0, help="The same seed gives the sa
 
 def inspect(data: Data, min_interactions: MinInteractions = 5, json: Json = False) -> None:
     """Show what is read from a log, what is dropped and what is kept."""
-    from kuaisim.bundle import local_path
     from kuaisim.data.kuairand import read_kuairand
     from kuaisim.data.prepare import prepare
     from kuaisim.data.summary import summarise
+    from kuaisim.location import local_path
 
     log = read_kuairand(local_path(data))
     summary = summarise(log, prepare(log, min_interactions))
@@ -31,19 +31,23 @@ def inspect(data: Data, min_interactions: MinInteractions = 5, json: Json = Fals
 
 def fit(
     data: Data,
-    out: Annotated[str, typer.Option(help="The folder for the simulator.")],
+    out: Annotated[str, typer.Option(help="The folder or URI for the simulator.")],
     min_interactions: MinInteractions = 5,
     seed: SeedOption = 0,
+    device: Annotated[str, typer.Option(help="Where to train: cpu, cuda or cuda:N.")] = "cpu",
     json: Json = False,
 ) -> None:
     """Fit a simulator to a log, save it, and show how well it agrees with the test days."""
-    from kuaisim.bundle import local_path
     from kuaisim.data.kuairand import read_kuairand
     from kuaisim.data.prepare import prepare
+    from kuaisim.devices import device_named
+    from kuaisim.location import Location, local_path
     from kuaisim.simulator.simulator import FORMAT
 
-    FORMAT.check_writable(local_path(out))
-    simulator = fit_aloud(prepare(read_kuairand(local_path(data)), min_interactions), seed)
+    device_named(device)
+    Location.of(out).check_lasting("Give --out an absolute path or a URI.")
+    FORMAT.check_writable(Location.of(out))
+    simulator = fit_aloud(prepare(read_kuairand(local_path(data)), min_interactions), seed, device)
     simulator.save(out)
     report = {"simulator": out, "checksum": simulator.checksum, **simulator.fit_report}
     show(report, json, _fidelity(report, simulator.catalogue.behaviours.primary))
@@ -59,8 +63,8 @@ def synthesize(
     json: Json = False,
 ) -> None:
     """Write a synthetic log in KuaiRand's layout."""
-    from kuaisim.bundle import local_path
     from kuaisim.data.synthetic import SyntheticLog
+    from kuaisim.location import local_path
 
     size = {"users": users, "items": items, "days": days, "rows_per_session": rows_per_session}
     rows = SyntheticLog.parse({**size, "seed": seed}).write(local_path(out))

@@ -1,43 +1,60 @@
-"""Commands on experiments: run, demo and ui."""
+"""Commands on experiments: run, sweep, demo and ui."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import RenderableType
 
-from kuaisim.cli.leaderboard import leaderboard
+from kuaisim.cli.leaderboard import leaderboard, search_results
 from kuaisim.cli.output import Json, notes, quiet_stdout, show
-from kuaisim.cli.progress import fit_aloud, trial_progress
+from kuaisim.cli.progress import TrialProgress
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
+    from kuaisim.platform.run import Report
 
 StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
+File = Annotated[str, typer.Argument(help="An experiment file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="As in simulator=sims/kuairand seeds=[0,1]."),
+]
+Rerun = Annotated[bool, typer.Option("--rerun", help="Redo finished trials too.")]
 
 
-def run(
-    file: Annotated[Path, typer.Argument(help="An experiment file.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="As in simulator=sims/kuairand seeds=[0,1]."),
-    ] = None,
-    rerun: Annotated[bool, typer.Option("--rerun", help="Redo finished trials too.")] = False,
-    json: Json = False,
-) -> None:
+def run(file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False) -> None:
     """Train every algorithm on every seed, record each in MLflow, and rank them."""
     from kuaisim.platform.experiment_file import load_experiment
 
     _run(load_experiment(file, overrides or []), rerun, json)
 
 
+def sweep(
+    file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False
+) -> None:
+    """Search the file's spaces with Tune, then train the best settings on fresh seeds."""
+    from kuaisim.platform.experiment_file import load_experiment
+
+    experiment = load_experiment(file, overrides or [])
+    with _watching(experiment) as watcher:
+        from kuaisim.platform.sweep import run_sweep
+
+        report = run_sweep(experiment, watcher, rerun)
+    _conclude(report, json, chain(search_results(report), leaderboard(report, experiment)))
+
+
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
     """From a synthetic log to a simulator, a trained policy and a leaderboard, offline."""
     from kuaisim.data.synthetic import SyntheticLog
+    from kuaisim.location import local_path
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.storage import Storage
 
-    log = Storage(storage).root / "demo" / "synthetic"
+    log = local_path(str(Storage(storage).experiment("demo") / "synthetic"))
     notes.print(f"Wrote a synthetic log of {SyntheticLog().write(log):,} rows")
     experiment = Experiment.parse(
         {
@@ -77,18 +94,29 @@ def ui(
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
-    from kuaisim.envs.registry import task_named
-    from kuaisim.platform.source import simulator_folder
-
-    headline = task_named(experiment.task).headline
-    simulator = simulator_folder(experiment, fit_aloud)
-    with quiet_stdout(), trial_progress(headline) as watch:
+    with _watching(experiment) as watcher:
         from kuaisim.platform.run import run_experiment
 
-        report = run_experiment(experiment, simulator, watch, rerun)
-    show(asdict(report), json, leaderboard(report, experiment))
+        report = run_experiment(experiment, watcher, rerun)
+    _conclude(report, json, leaderboard(report, experiment))
+
+
+@contextmanager
+def _watching(experiment: "Experiment") -> Iterator[TrialProgress]:
+    from kuaisim.envs.registry import task_named
+
+    try:
+        with quiet_stdout(), TrialProgress(task_named(experiment.task).headline) as watcher:
+            yield watcher
+    except KeyboardInterrupt:
+        notes.print("Interrupted. The same command continues from here.")
+        raise typer.Exit(130) from None
+
+
+def _conclude(report: "Report", json: bool, parts: Iterable[RenderableType]) -> None:
+    show(asdict(report), json, parts)
     for failure in report.failures:
-        notes.print(f"Failed: {failure.label} seed {failure.seed}: {failure.error}", soft_wrap=True)
+        notes.print(f"Failed: {failure.name}: {failure.error}", soft_wrap=True)
     if report.failures:
         notes.print("Each traceback is in its MLflow run, as error.txt.")
         raise typer.Exit(1)

@@ -1,7 +1,8 @@
-"""What `run` prints."""
+"""What `run` and `sweep` print."""
 
 import shlex
 from collections.abc import Iterator
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.leaderboard import Row
     from kuaisim.platform.run import Report
+    from kuaisim.platform.sweep import SweepReport
 
 _VARIETY = {"request/coverage": ".0f", "request/ild": ".3f"}
 _COLUMNS = {
@@ -27,11 +29,16 @@ _COLUMNS = {
 
 
 def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[RenderableType]:
-    rows = [_cells(row, report.task) for row in report.leaderboard]
-    labelled = zip(report.leaderboard, rows, strict=True)
-    yield table([report.name, *rows[0]], ([row.label, *of.values()] for row, of in labelled))
+    from kuaisim.platform.spaces import describe
+
+    if not report.leaderboard:
+        return
+    for cell, group in groupby(report.leaderboard, key=lambda row: row.env_cell):
+        rows = [(row.label, _cells(row, report.task)) for row in group]
+        title = " ".join([report.name, *describe(cell)])
+        yield table([title, *rows[0][1]], ([label, *of.values()] for label, of in rows))
     yield "95% intervals: over seeds for a learner with several, and otherwise over users."
-    if "gap closed" in rows[0]:
+    if report.leaderboard[0].gap_closed is not None:
         yield "Gap closed runs from random (0%) to myopic_oracle (100%)."
     if report.task == "retention":
         yield "A lower return day is better."
@@ -49,6 +56,27 @@ def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[Renderab
     elif experiment.storage != "runs":
         command += ["--storage", experiment.storage]
     yield f"See the curves with: {shlex.join(command)}"
+
+
+def search_results(report: "SweepReport") -> Iterator[RenderableType]:
+    from kuaisim.platform.spaces import describe
+
+    headline = next(iter(_COLUMNS[report.task]))
+    for label in dict.fromkeys(trial.label for trial in report.trials):
+        trials = [trial for trial in report.trials if trial.label == label]
+        rows = (
+            [
+                f"{it.number}{' (best)' if it == report.best.get(label) else ''}",
+                *(text.partition("=")[2] for text in describe(it.values)),
+                it.state,
+                f"{it.user_steps:,}",
+                number(it.score, ".3f"),
+            ]
+            for it in trials
+        )
+        yield table([label, *trials[0].values, "", "user-steps", _heading(headline)], rows)
+    if report.experiment_file:
+        yield f"The best settings are in {report.experiment_file}. On fresh seeds and users:"
 
 
 def _cells(row: "Row", task: str) -> dict[str, str]:

@@ -1,20 +1,19 @@
 """Commands on a simulator: evaluate and bench."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kuaisim.cli.output import Json, interval, notes, quiet_stdout, show, table
 
-SimulatorOption = Annotated[str, typer.Option(help="A folder written by `kuaisim fit`.")]
+SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
 
 
 def evaluate(
     policy: Annotated[
         str,
         typer.Argument(
-            help="A saved policy's folder, or a reference: random, popular, best_rate or "
+            help="A saved policy's folder or URI, or a reference: random, popular, best_rate or "
             "myopic_oracle; for retention, random, uniform or click_only."
         ),
     ],
@@ -28,19 +27,21 @@ def evaluate(
     ] = None,
     users: Annotated[int | None, typer.Option(help="As in the policy's run, or 2048.")] = None,
     seed: Annotated[int | None, typer.Option(help="As in the policy's run, or 0.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A Parquet file for each user's totals.")] = None,
+    out: Annotated[str | None, typer.Option(help="A Parquet file for each user's totals.")] = None,
     json: Json = False,
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
     from kuaisim.algorithms.evaluation import evaluate, own_task
+    from kuaisim.location import Location
     from kuaisim.platform.experiment_file import env_overrides
 
+    if out is not None:
+        Location.of(out).check_lasting("Give --out an absolute path or a URI.")
     task = task or own_task(policy)
     env = env_overrides(task, settings or [])
     result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
     if out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(result.per_user.to_parquet())
+        Location.of(out).write(result.per_user.to_parquet())
     used = result.conditions
     given = ", ".join(f"{key}={value}" for key, value in used["env"].items() if value is not None)
     rows = ([name, interval(estimate, ".4f")] for name, estimate in result.metrics.items())

@@ -46,7 +46,7 @@ class Actions(ABC):
                 f"the action has shape {tuple(tensor.shape)}, and action={self.kind!r} takes "
                 f"{expected}, a row for each user. Reshape it, or choose another `action`."
             )
-        return self._slates(tensor, observation, noise)
+        return self._slates(tensor.to(observation.device), observation, noise)
 
     @abstractmethod
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor: ...

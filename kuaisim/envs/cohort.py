@@ -43,9 +43,9 @@ class Cohort:
 
     def begin(self, seed: int, lap: int = 0) -> None:
         """Start every row on its episode number `lap`."""
-        self._order = torch.randperm(
-            len(self._first_observations), generator=generator(seed, "users")
-        )
+        everyone = self._first_observations  # Shuffled on the CPU, so that devices agree.
+        order = torch.randperm(len(everyone), generator=generator(seed, "users"), device="cpu")
+        self._order = order.to(everyone.device)
         self._seed_key = derive_seed(seed, "noise")
         self.episodes = lap * self._size + torch.arange(self._size)
         users = self._users(self.episodes)

@@ -11,7 +11,7 @@ from kuaisim.envs import observation as layout
 from kuaisim.envs.features import LIMIT, Features
 from kuaisim.envs.registry import make, task_named
 from kuaisim.envs.task import MAX_REQUESTS, Step
-from kuaisim.errors import unknown
+from kuaisim.errors import InputError, unknown
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 Array = NDArray[Any]
@@ -33,6 +33,8 @@ class Face:
     ) -> None:
         if observation not in ("features", "ids"):
             raise unknown("observation", observation, ("features", "ids"))
+        if "device" in settings:
+            raise InputError("this face gives NumPy arrays. For a `device`, use `kuaisim.make`.")
         self._seeded = "seed" in settings
         self.env = make(
             task,

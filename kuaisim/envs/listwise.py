@@ -33,7 +33,7 @@ class ListwiseEnv(TaskEnv):
     settings: ListwiseSettings
 
     def discount(self, step: Step, gamma: float) -> Tensor:
-        return torch.zeros(self.users)
+        return torch.zeros_like(step.reward)
 
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests

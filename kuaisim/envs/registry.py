@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from kuaisim.devices import device_named, on
 from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.retention import RetentionEnv
 from kuaisim.envs.session import SessionEnv
@@ -28,14 +31,17 @@ def make(
     seed: int = 0,
     action: str | None = None,
     autoreset: bool = True,
+    device: str | torch.device = "cpu",
     **settings: Any,
 ) -> TaskEnv:
     """The batched env of a task. `settings` are those under `env:` in an experiment file.
 
-    By default an action is a slate, or in the retention task, fusion weights.
+    By default an action is a slate, or in the retention task, fusion weights. The env computes on
+    `device`, and gives its tensors there.
     """
     kind = task_named(task)
     parsed, action = kind.settings_type.parse(settings), action or kind.action_kinds[0]
-    return kind(
-        as_simulator(simulator), parsed, users=users, seed=seed, action=action, autoreset=autoreset
-    )
+    place = device_named(device)
+    placed = as_simulator(simulator).to(place)
+    with on(place):
+        return kind(placed, parsed, users=users, seed=seed, action=action, autoreset=autoreset)

@@ -28,9 +28,12 @@ class CohortEnv(MultiAgentEnv):
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         settings = {"simulator": None, "users": 64, **config}
-        if "seed" in settings:  # Or every runner would meet the same users.
-            place = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
-            settings["seed"] = derive_seed(settings["seed"], "env", *place)
+        # RLlib checks each copy by resetting it with seed 42. Were that all that decided the users,
+        # every runner would meet the same ones.
+        place = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
+        self._identity = (settings.get("seed", 0), *place)
+        if "seed" in settings:
+            settings["seed"] = derive_seed(*self._identity)
         self._face = Face(task, autoreset=False, **settings)
         self.possible_agents = [f"user_{row}" for row in range(self._face.env.users)]
         self._rows = {agent: row for row, agent in enumerate(self.possible_agents)}
@@ -55,6 +58,8 @@ class CohortEnv(MultiAgentEnv):
     ) -> tuple[ByAgent, ByAgent]:
         super().reset(seed=seed)
         self.agents = list(self.possible_agents)
+        if seed is not None and any(self._identity):
+            seed = derive_seed(seed, *self._identity)
         observations = self._face.reset(seed, self.np_random)
         return dict(zip(self.agents, observations, strict=True)), {}
 

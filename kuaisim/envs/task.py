@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from kuaisim.devices import on
 from kuaisim.envs.actions import ACTIONS
 from kuaisim.envs.cohort import Cohort, CohortSettings
 from kuaisim.envs.noise import Use
@@ -101,6 +102,7 @@ class TaskEnv(ABC):
             raise unknown("action", action, self.action_kinds)
         size = CohortSize.parse({"users": users, "seed": seed})
         self.simulator, self.settings = simulator, settings
+        self.device = simulator.similarity.device
         self.users, self.autoreset = size.users, autoreset
         self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
         self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
@@ -120,15 +122,18 @@ class TaskEnv(ABC):
             self._seed, self._lap = CohortSize.parse({"users": self.users, "seed": seed}).seed, 0
         elif self._active is not None:
             self._lap = int(self.cohort.episodes.max()) // self.users + 1
-        self.cohort.begin(self._seed, self._lap)
-        self._active = torch.ones(self.users, dtype=torch.bool)
-        self._memory = self._start(self.cohort.observation[:, USER].long())
+        with on(self.device):
+            self.cohort.begin(self._seed, self._lap)
+            self._active = torch.ones(self.users, dtype=torch.bool)
+            self._memory = self._start(self.cohort.observation[:, USER].long())
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:
         """Show each user a slate. A refused action changes nothing."""
+        with on(self.device):
+            step = self._step(action)
         # Copies, which are the caller's to change, and which autograd accepts.
-        return Step(*(values.clone() for values in vars(self._step(action)).values()))
+        return Step(*(values.clone() for values in vars(step).values()))
 
     @torch.inference_mode()  # The step is many small operations, and this makes each cheaper.
     def _step(self, action: object) -> Step:

@@ -1,9 +1,9 @@
-"""Finding or starting Ray, and checking that a trial fits it."""
+"""Finding or starting Ray."""
 
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,58 +11,33 @@ import ray
 from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-from kuaisim.errors import InputError
-from kuaisim.platform.experiment import Resources
+from kuaisim.errors import InputError, first_line
 
-_GPU_SHARE = 0.25
-"""The networks are small, so `auto` lets this many trials' learners share a GPU."""
-_BOOTSTRAP = "ray_bootstrap_config.yaml"
+BOOTSTRAP = "ray_bootstrap_config.yaml"
+"""In the home folder of a head node, this is the launcher's YAML."""
 
 
 @contextmanager
-def connected() -> Iterator[None]:
-    """Use the Ray that is there. Otherwise start one that lasts as long as the block."""
+def connected() -> Iterator[bool]:
+    """Use the Ray that is there, or start one for the block. Gives whether it was there."""
     logging.getLogger("ray.rllib.algorithms.algorithm_config").setLevel(logging.ERROR)
     if ray.is_initialized():
-        yield
+        yield True
     elif _cluster_is_there():
         try:
             ray.init(logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError) as error:
             raise InputError(
-                f"cannot connect to the Ray cluster: {str(error).splitlines()[0]} "
+                f"cannot connect to the Ray cluster: {first_line(error)}. "
                 "Check RAY_ADDRESS, or set RAY_ADDRESS=local to run on this machine alone."
             ) from None
         try:
-            yield
+            yield True
         finally:
             ray.shutdown()
     else:
         with _embedded():
-            yield
-
-
-def gpus_per_learner(resources: Resources) -> float:
-    if resources.gpus_per_learner != "auto":
-        return resources.gpus_per_learner
-    if ray.cluster_resources().get("GPU", 0) < max(1, resources.learners):
-        return 0
-    return 1 if resources.learners > 1 else _GPU_SHARE  # NCCL wants a GPU for each learner.
-
-
-def check_fits(needed: Mapping[str, float]) -> None:
-    """Tune would wait for ever, and say nothing."""
-    have = ray.cluster_resources()
-    cures = {
-        "CPU": "resources.env_runners or resources.learners",
-        "GPU": "resources.gpus_per_learner",
-    }
-    for name, amount in needed.items():
-        if amount > have.get(name, 0):
-            raise InputError(
-                f"a trial needs {amount:g} {name}s, and the cluster has {have.get(name, 0):g}. "
-                f"Lower {cures[name]}, or use a larger cluster."
-            )
+            yield False
 
 
 @contextmanager
@@ -117,6 +92,6 @@ def _mirror_home(mirror: Path) -> None:
     Without that file Ray asks the cloud metadata addresses where it runs, usage stats or not.
     """
     for entry in Path.home().glob("*"):
-        if entry.name not in (_BOOTSTRAP, "ray_results"):
+        if entry.name not in (BOOTSTRAP, "ray_results"):
             (mirror / entry.name).symlink_to(entry)
-    (mirror / _BOOTSTRAP).write_text("provider: {type: local}\n")
+    (mirror / BOOTSTRAP).write_text("provider: {type: local}\n")

@@ -11,6 +11,7 @@ from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.errors import InputError, unknown
+from kuaisim.platform.spaces import Key, Space, Values, filled, spaces_in
 from kuaisim.plugins import is_plugin
 from kuaisim.settings import Seed, Settings
 
@@ -23,13 +24,16 @@ class Schedule(EvaluationSettings):
 
 
 class Resources(Settings):
-    """Of one trial. Zero runners or learners means one, inside the trial's own process."""
-
     env_runners: int = Field(0, ge=0, le=10_000)
+    """Of one trial. Zero runners or learners means one, inside the trial's own process."""
     learners: int = Field(0, ge=0, le=10_000)
     gpus_per_learner: float | Literal["auto"] = "auto"
+    max_concurrent: int | None = Field(None, ge=1)
+    """The most trials at once. By default, as many as the cluster holds."""
+    checkpoint_seconds: float = Field(60, ge=0)
+    """A trial saves itself this often, so an interruption costs no more."""
 
-    @field_validator("gpus_per_learner", mode="plain")
+    @field_validator("gpus_per_learner", mode="before")
     @classmethod
     def _share_or_whole(cls, value: object) -> object:
         if value == "auto" or (
@@ -37,6 +41,19 @@ class Resources(Settings):
         ):
             return value
         raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
+
+
+class Sweep(Settings):
+    """How `kuaisim sweep` searches. `kuaisim run` ignores it."""
+
+    search: Literal["random", "grid", "optuna"] = "random"
+    trials: int | None = Field(None, ge=1, le=1000)
+    """For each searched label. By default 20, or every cell of a larger grid."""
+    minutes: float | None = Field(None, gt=0)
+    """The limit on the whole search, over all the commands that continue it."""
+    asha: bool = True
+    """Whether to stop the trials that fall behind."""
+    seed: Seed = 0
 
 
 class Entry(NamedTuple):
@@ -61,6 +78,29 @@ class Experiment(Settings):
     resources: Resources = Resources()
     storage: str = "runs"
     tracking: str | None = None
+    user: str | None = Field(None, max_length=200)
+    """Who is recorded as running it. By default, the login name of the driver's process."""
+    sweep: Sweep = Sweep()
+
+    def spaces(self, label: str | None = None) -> dict[Key, Space]:
+        """The env's search spaces, and those of this label if one is given."""
+        spaces = dict(spaces_in(self.env, ("env",)))
+        if label is not None:
+            spaces.update(spaces_in(self.algorithms[label], ("algorithms", label)))
+        return spaces
+
+    def only(self, label: str, values: Values, **changes: Any) -> Self:
+        """One label's experiment, with a value in place of each of its search spaces."""
+        document = self.model_dump(exclude={"algorithms"})
+        document["algorithms"] = {label: self.algorithms[label]}
+        return self.parse(filled(document, values) | changes)
+
+    def corners(self, label: str) -> list[Self]:
+        """The label's experiment at the first value of each space, then with each space varied."""
+        spaces = self.spaces(label)
+        first = {key: space.probes[0] for key, space in spaces.items()}
+        changes = [{key: value} for key, space in spaces.items() for value in space.probes[1:]]
+        return [self.only(label, first | change) for change in ({}, *changes)]
 
     @property
     def env_settings(self) -> dict[str, Any]:
@@ -140,5 +180,8 @@ class Experiment(Settings):
                 f"evaluation.every: that makes over {MAX_CURVE_POINTS} evaluations a run. "
                 f"Raise it to at least {-(-self.user_steps // MAX_CURVE_POINTS)}."
             )
-        _ = self.env_settings, self.entries
+        if any(self.spaces(label) for label in self.algorithms):
+            _ = [self.corners(label) for label in self.algorithms]
+        else:
+            _ = self.env_settings, self.entries
         return self

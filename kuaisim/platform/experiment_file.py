@@ -1,7 +1,7 @@
 """Reading an experiment file, with `key=value` overrides."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,17 +9,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from kuaisim.envs.registry import task_named
-from kuaisim.errors import InputError
+from kuaisim.errors import InputError, first_line
+from kuaisim.location import Location, PathLike
 from kuaisim.platform.experiment import Experiment
 
 _MAX_BYTES = 1_000_000
-_TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking")
+_TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user")
 _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}
 
 
-def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+def load_experiment(path: PathLike, overrides: Sequence[str] = ()) -> Experiment:
     """Text such as `${name}` stays as it is."""
-    config = _read(path)
+    config = _read(Location.of(path))
     for override in overrides:
         key = _apply(override, config)
         if key in _OTHER_SOURCE and not override.endswith("=null"):
@@ -28,6 +29,11 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
         return Experiment.parse(OmegaConf.to_container(config))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def as_yaml(document: dict[str, Any]) -> str:
+    """Text that `load_experiment` reads as this content."""
+    return OmegaConf.to_yaml(OmegaConf.create(document))
 
 
 def env_overrides(task: str, overrides: Sequence[str]) -> dict[str, Any]:
@@ -59,14 +65,13 @@ def _value(key: str, text: str) -> object:
     return parsed["value"]
 
 
-def _read(path: Path) -> DictConfig:
-    if not path.is_file():
+def _read(path: Location) -> DictConfig:
+    if (content := path.read(_MAX_BYTES + 1)) is None:
         raise InputError(f"there is no experiment file {path}. Check the path.")
-    if path.stat().st_size > _MAX_BYTES:
+    if len(content) > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, too large for an experiment file. Check the path.")
     try:
-        with path.open("rb") as stream:  # As bytes, so that YAML's own rules pick the encoding.
-            config = OmegaConf.load(stream)
+        config = OmegaConf.load(io.BytesIO(content))  # YAML's own rules pick the encoding.
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise InputError(f"{path} is not valid YAML: {_cause(error)}. Correct it there.") from None
     if not isinstance(config, DictConfig):
@@ -77,4 +82,4 @@ def _read(path: Path) -> DictConfig:
 def _cause(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return str(error).splitlines()[0]
+    return first_line(error)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -33,13 +34,17 @@ class Row:
     """The paired difference from each of the task's baselines."""
     gap_closed: float | None
     """On the headline metric: 0 is `random` and 1 is `myopic_oracle`. Retention has no oracle."""
+    env_cell: dict[str, Any]
+    """Its values of the env's grid, if there is one."""
 
 
 def lifts(per_user: pd.DataFrame, references: Mapping[str, Score], task: str) -> dict[str, Metrics]:
     return {name: lift(per_user, references[name].per_user) for name in REFERENCES[task].baselines}
 
 
-def leaderboard(scores: Sequence[Score], references: Mapping[str, Score], task: str) -> list[Row]:
+def leaderboard(
+    scores: Sequence[Score], references: Mapping[str, Score], task: str, env_cell: dict[str, Any]
+) -> list[Row]:
     """Best first. `references` are added where the scores lack them."""
     kind, groups = task_named(task), defaultdict(list)
     for score in scores:
@@ -55,7 +60,7 @@ def leaderboard(scores: Sequence[Score], references: Mapping[str, Score], task: 
         each = [lifts(run.per_user, references, task) for run in runs]
         paired = {name: _over_seeds([run[name] for run in each]) for name in each[0]}
         closed = _gap_closed(metrics[kind.headline]["mean"], *ends) if ends else None
-        rows.append(Row(label, algorithm, len(runs), metrics, paired, closed))
+        rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
     sign = 1 if kind.lower_is_better else -1
     return sorted(rows, key=lambda row: sign * row.metrics[kind.headline]["mean"])
 

@@ -1,13 +1,18 @@
 """An experiment as trials, each identified by what decides its result."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kuaisim.algorithms.references import REFERENCE_NAMES
 from kuaisim.determinism import digest
-from kuaisim.envs.registry import task_named
+from kuaisim.envs.registry import make, task_named
+from kuaisim.errors import InputError
 from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.spaces import Key, Space, cells, describe, named
 from kuaisim.plugins import is_plugin, source_digest
+from kuaisim.simulator.simulator import Simulator
+
+MAX_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
@@ -47,26 +52,79 @@ class TrialSpec:
         return {key: self.evaluation[key] for key in ("users", "seed")}
 
 
-def plan(experiment: Experiment, simulator_checksum: str) -> list[tuple[str, TrialSpec]]:
-    """Each label with each seed. Two labels with the same settings share their trials."""
-    resources, env, trials = experiment.resources, experiment.env_settings, []
-    for label, (algorithm, settings) in experiment.entries.items():
-        learns, named = algorithm not in REFERENCE_NAMES, {"algorithm": algorithm, **env}
-        sources = {key: source_digest(name) for key, name in named.items() if is_plugin(name)}
-        for seed in experiment.seeds:
-            spec = TrialSpec(
-                simulator_checksum=simulator_checksum,
-                task=experiment.task,
-                env_id=task_named(experiment.task).env_id,
-                env=env,
-                algorithm=algorithm,
-                settings=settings,
-                seed=seed,
-                user_steps=experiment.user_steps,
-                evaluation=experiment.evaluation.model_dump(),
-                env_runners=max(1, resources.env_runners) if learns else 1,
-                learners=max(1, resources.learners) if learns else 1,
-                plugin_sources=sources,
-            )
-            trials.append((label, spec))
+class Planned(NamedTuple):
+    label: str
+    spec: TrialSpec
+    env_cell: dict[str, Any]
+    """Its values of the env's grid. Trials of different ones are not comparable."""
+
+
+def plan(experiment: Experiment, simulator_checksum: str) -> list[Planned]:
+    """Each cell of each label, with each seed. Labels with the same settings share their trials."""
+    grids = {label: cells(_grid_of(experiment, label)) for label in experiment.algorithms}
+    if (count := sum(map(len, grids.values())) * len(experiment.seeds)) > MAX_TRIALS:
+        raise InputError(
+            f"that makes {count:,} trials, and the limit is {MAX_TRIALS:,}. "
+            "Use fewer seeds, algorithms or grid values."
+        )
+    trials = []
+    for label, grid in grids.items():
+        for cell in grid:
+            name = " ".join([label, *describe(named(cell))])
+            env_cell = named({key: value for key, value in cell.items() if key[0] == "env"})
+            specs = specs_of(experiment.only(label, cell), simulator_checksum)
+            trials += [Planned(name, spec, env_cell) for spec in specs]
     return trials
+
+
+def specs_of(single: Experiment, simulator_checksum: str) -> list[TrialSpec]:
+    """For each seed of an experiment that has one label and no search spaces."""
+    ((algorithm, settings),) = single.entries.values()
+    resources, env = single.resources, single.env_settings
+    learns, names = algorithm not in REFERENCE_NAMES, {"algorithm": algorithm, **env}
+    sources = {key: source_digest(name) for key, name in names.items() if is_plugin(name)}
+    return [
+        TrialSpec(
+            simulator_checksum=simulator_checksum,
+            task=single.task,
+            env_id=task_named(single.task).env_id,
+            env=env,
+            algorithm=algorithm,
+            settings=settings,
+            seed=seed,
+            user_steps=single.user_steps,
+            evaluation=single.evaluation.model_dump(),
+            env_runners=max(1, resources.env_runners) if learns else 1,
+            learners=max(1, resources.learners) if learns else 1,
+            plugin_sources=sources,
+        )
+        for seed in single.seeds
+    ]
+
+
+def check_against(simulator: Simulator, experiment: Experiment) -> None:
+    """What the file alone could not tell, such as the behaviours' names."""
+    checked = []
+    for label in experiment.algorithms:
+        for single in experiment.corners(label):
+            where = "env"
+            try:
+                if (env := single.env_settings) not in checked:
+                    make(single.task, simulator, users=1, **env)
+                    checked.append(env)
+                where = f"algorithms.{label}.reward"
+                reward = single.entries[label].settings.get("reward")
+                simulator.catalogue.behaviours.weights(reward or {})
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None
+
+
+def _grid_of(experiment: Experiment, label: str) -> dict[Key, Space]:
+    spaces = experiment.spaces(label)
+    for key, space in spaces.items():
+        if space.kind != "grid":
+            raise InputError(
+                f"{'.'.join(key)}: {space.kind} is a space to search. Use `kuaisim sweep`, "
+                "or write {grid: [...]} to run every value."
+            )
+    return spaces

@@ -1,24 +1,23 @@
-"""Where experiments keep their results."""
+"""Where experiments keep their results. All that a command needs to continue is here."""
 
+import io
 import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import quote
+from uuid import uuid4
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from kuaisim.algorithms.policy import FORMAT as POLICY_FORMAT
-from kuaisim.bundle import local_path, write_atomically
 from kuaisim.envs.metrics import Metrics
 from kuaisim.errors import InputError
+from kuaisim.location import Location, StorageError
 
-RESULT_VERSION = 1
+ATTEMPT_TAG = "kuaisim.attempt"
 
 
 class Point(TypedDict):
@@ -36,108 +35,142 @@ class Result:
     curve: list[Point]
     metrics: Metrics
     seconds: float
+    runners: list[str]
+    """The node on which each ended."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """A versioned JSON file."""
+
+    file: Location
+    kind: str
+    cure: str
+    """For a damaged one."""
+    version: int = 1
+
+    def write(self, **content: Any) -> None:
+        header = {"format": f"kuaisim-{self.kind}", "version": self.version}
+        self.file.write(json.dumps(header | content, indent=1).encode())
+
+    def read(self, *keys: str) -> dict[str, Any] | None:
+        if (content := self.file.read()) is None:
+            return None
+        try:
+            document = json.loads(content)
+            if document["version"] <= self.version:
+                return {key: document[key] for key in keys}
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.file} is damaged. {self.cure}") from None
+        raise InputError(
+            f"{self.file} has format kuaisim-{self.kind} version {document['version']}, and this "
+            f"kuaisim reads up to version {self.version}. Upgrade kuaisim."
+        )
 
 
 @dataclass(frozen=True)
 class TrialFolder:
     """`result.json` is written last: a trial is finished when it is there."""
 
-    path: Path
+    path: Location
 
     @property
-    def policy(self) -> Path:
+    def policy(self) -> Location:
         return self.path / "policy"
 
-    def per_user(self, user_steps: int) -> Path:
-        return self.path / "evaluations" / f"{user_steps}.parquet"
+    @property
+    def checkpoint(self) -> Location:
+        """Only the latest is kept, and only until the trial ends."""
+        return self.path / "checkpoint"
+
+    def open(self, tags: Mapping[str, str]) -> None:
+        """Begin an attempt with these MLflow tags, unless there is one to continue."""
+        if not self.tags():
+            self._document("origin").write(tags={**tags, ATTEMPT_TAG: uuid4().hex})
+
+    def tags(self) -> dict[str, str]:
+        return dict((self._document("origin").read("tags") or {}).get("tags", {}))
 
     def clear(self) -> None:
-        self._result.unlink(missing_ok=True)
-        shutil.rmtree(self.path, ignore_errors=True)
-        self.per_user(0).parent.mkdir(parents=True, exist_ok=True)
+        self._document("result").file.delete()
+        self.path.delete()
+
+    def record(self, curve: list[Point], per_user: pd.DataFrame) -> None:
+        """The curve so far, and its last point's evaluation."""
+        self._per_user(curve[-1]["user_steps"]).write(per_user.to_parquet())
+        self._document("progress").write(curve=curve)
+
+    def curve(self) -> list[Point]:
+        """As far as it has got."""
+        stored = self._document("progress").read("curve") or self._document("result").read("curve")
+        return stored["curve"] if stored else []
 
     def finish(self, result: Result) -> None:
-        document = {"format": "kuaisim-result", "version": RESULT_VERSION, **asdict(result)}
-        write_atomically(self._result, json.dumps(document, indent=1).encode())
+        self._document("result").write(**asdict(result))
+        self._document("progress").file.delete()
+        self.checkpoint.delete()
 
     def result(self) -> Result | None:
-        if not self._result.exists():
-            return None
-        try:
-            document = json.loads(self._result.read_bytes())
-            if document["version"] <= RESULT_VERSION:
-                return Result(**{name: document[name] for name in Result.__dataclass_fields__})
-        except (ValueError, KeyError, TypeError):
-            raise self._damaged(self._result) from None
-        raise InputError(
-            f"{self._result} has format kuaisim-result version {document['version']}, and this "
-            f"kuaisim reads up to version {RESULT_VERSION}. Upgrade kuaisim."
-        )
+        stored = self._document("result").read(*Result.__dataclass_fields__)
+        return Result(**stored) if stored else None
 
-    def checked_policy(self) -> Path:
+    def checked_policy(self) -> Location:
         try:
             POLICY_FORMAT.read(self.policy)
+        except StorageError:
+            raise
         except InputError:
             raise self._damaged(self.policy) from None
         return self.policy
 
     def read_per_user(self, user_steps: int) -> pd.DataFrame:
+        content = self._per_user(user_steps).read()
         try:
-            return pd.read_parquet(self.per_user(user_steps))
+            return pd.read_parquet(io.BytesIO(content or b""))
         except (OSError, ValueError):
-            raise self._damaged(self.per_user(user_steps)) from None
+            raise self._damaged(self._per_user(user_steps)) from None
+
+    def _per_user(self, user_steps: int) -> Location:
+        return self.path / "evaluations" / f"{user_steps}.parquet"
+
+    def _document(self, kind: str) -> Document:
+        return Document(self.path / f"{kind}.json", kind, self._cure)
 
     @property
-    def _result(self) -> Path:
-        return self.path / "result.json"
+    def _cure(self) -> str:
+        return f"Delete {self.path} to redo that trial."
 
-    def _damaged(self, file: Path) -> InputError:
-        return InputError(f"{file} is missing or damaged. Delete {self.path} to redo that trial.")
+    def _damaged(self, file: Location) -> InputError:
+        return InputError(f"{file} is missing or damaged. {self._cure}")
 
 
 class Storage:
     """One folder for any number of experiments. A relative one is under KUAISIM_STORAGE, if set."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        base = local_path(os.environ.get("KUAISIM_STORAGE", ""))
-        self.root = (base / local_path(path)).resolve()
+    def __init__(self, path: str) -> None:
+        root = Location.of(path)
+        if root.local is not None and not root.local.is_absolute():
+            root = Location.of(os.environ.get("KUAISIM_STORAGE", "")) / os.path.normpath(root.path)
+        self.root = root.resolve()
+        self.root.check_lasting(
+            "Set `storage`, or KUAISIM_STORAGE on the cluster, to a shared folder or a URI."
+        )
 
     @property
-    def database(self) -> Path:
-        return self.root / "mlflow.db"
+    def database(self) -> Path | None:
+        """MLflow's, unless another is given. Remote storage cannot hold one."""
+        return (self.root / "mlflow.db").local
 
     @property
     def database_uri(self) -> str:
         return f"sqlite:///{quote(str(self.database))}"
 
-    def artifacts(self, experiment: str) -> Path:
-        return self.root / experiment / "artifacts"
+    def experiment(self, name: str) -> Location:
+        return self.root / name
 
     def trial(self, experiment: str, trial_id: str) -> TrialFolder:
         return TrialFolder(self.root / experiment / "trials" / trial_id)
 
-    def tune(self, experiment: str) -> Path:
-        return self.root / experiment / "tune"
-
-    def fitted(self, key: str) -> Path:
-        """For a simulator that an experiment's `data` asked for."""
+    def simulator(self, key: str) -> Location:
+        """For one that an experiment's `data` asked for, or that was copied for the workers."""
         return self.root / "simulators" / key
-
-    @contextmanager
-    def claim(self, experiment: str) -> Iterator[None]:
-        """Two drivers would clear each other's trials, so the second is refused."""
-        folder = self.root / experiment
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"storage: cannot write to {folder} ({error.strerror}). Choose another."
-            ) from None
-        try:
-            lock = FileLock(folder / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"{experiment} is being run by another process. Wait for it, or change `name`."
-            ) from None
-        with lock:
-            yield

@@ -1,127 +1,122 @@
-"""Each trial as one MLflow run."""
+"""Keeping MLflow in step with storage, in the background, whether or not it is up."""
 
 import os
-import time
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable
+from threading import Condition, Thread
+from types import TracebackType
+from typing import Self
+from urllib.parse import unquote
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from mlflow.exceptions import MlflowException
 
-import kuaisim
-from kuaisim.errors import InputError
-from kuaisim.platform.plan import TrialSpec
-from kuaisim.platform.storage import Point, Result, Storage
+from kuaisim.errors import InputError, first_line
+from kuaisim.location import Location
+from kuaisim.platform.mirror import Entry, Mirror
+from kuaisim.platform.storage import Storage
 
-TRIAL_TAG = "kuaisim.trial"
+_RETRY_SECONDS = 5
 
 
 def tracking_uri(given: str | None, storage: Storage) -> str:
-    return given or os.environ.get("MLFLOW_TRACKING_URI") or storage.database_uri
+    uri = given or os.environ.get("MLFLOW_TRACKING_URI") or storage.database_uri
+    if storage.database is None and not is_server(uri):
+        raise InputError(
+            f"storage is remote ({storage.root}), and MLflow's database cannot live there. "
+            "Set `tracking` or MLFLOW_TRACKING_URI to the http address of an MLflow server."
+        )
+    if uri.startswith("sqlite:///"):
+        Location(unquote(uri.removeprefix("sqlite:///"))).check_lasting(
+            "Set `tracking` to an MLflow server, or to a database at an absolute path."
+        )
+    return uri
 
 
 def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
-def connect(uri: str) -> MlflowClient:
-    """A client that is known to work."""
+def connect(uri: str, may_be_down: bool = False) -> MlflowClient:
+    """A client that is known to work, unless its server is down and that is allowed."""
     try:
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)
     except Exception as error:  # noqa: BLE001 - each store and database driver has its own.
-        raise InputError(
-            f"tracking: MLflow cannot be used ({str(error).strip().splitlines()[0][:200]}). "
-            "Give the address of a running server or a database URI such as sqlite:///mlflow.db, "
-            "in `tracking` or MLFLOW_TRACKING_URI."
-        ) from None
+        if not (may_be_down and is_server(uri) and _is_outage(error)):
+            raise InputError(
+                f"tracking: MLflow cannot be used ({first_line(error)}). Give the address of a "
+                "running server or a database URI such as sqlite:///mlflow.db, in `tracking` or "
+                "MLFLOW_TRACKING_URI."
+            ) from None
     return client
 
 
 class Tracker:
-    """Storage holds the results, and MLflow mirrors them: a lost run is logged again from there."""
+    """Training never waits for MLflow. What cannot be logged now is logged later, from storage."""
 
-    def __init__(self, uri: str, storage: Storage, experiment: str, simulator_name: str) -> None:
-        self._client = connect(uri)
-        self._storage, self._experiment, self._simulator_name = storage, experiment, simulator_name
-        found = self._client.get_experiment_by_name(experiment)
-        if found is None:
-            # A server keeps artifacts itself. A database would put them in the working directory.
-            location = None if is_server(uri) else storage.artifacts(experiment).as_uri()
-            self._id = self._client.create_experiment(experiment, location)
-        else:
-            self._id = found.experiment_id
-            if found.lifecycle_stage == "deleted":
-                self._client.restore_experiment(self._id)
+    def __init__(self, uri: str, storage: Storage, name: str, say: Callable[[str], None]) -> None:
+        # A server keeps artifacts itself. A database would put them in the working directory.
+        artifacts = None if is_server(uri) else (storage.experiment(name) / "artifacts").local
+        self._mirror = Mirror(connect(uri, may_be_down=True), name, artifacts)
+        self._say = say
+        self._due: dict[str, Entry] = {}
+        self._changed = Condition()
+        self._closing = self._down = False
+        self._thread = Thread(target=self._work, daemon=True)
 
-    def begin(self, label: str, spec: TrialSpec) -> str:
-        """Open the trial's run, in place of any earlier attempt's. Returns its id."""
-        for run in self._runs(spec):
-            self._client.delete_run(run.info.run_id)
-        tags = {
-            TRIAL_TAG: spec.id,
-            "kuaisim.version": kuaisim.__version__,
-            "label": label,
-            "algorithm": spec.algorithm,
-            "task": spec.task,
-            "simulator": self._simulator_name,
-        }
-        run = self._client.create_run(self._id, tags=tags, run_name=_run_name(label, spec))
-        params = [Param(key, str(value)) for key, value in _flatten(asdict(spec))]
-        self._client.log_batch(run.info.run_id, params=params)
-        return str(run.info.run_id)
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
 
-    def log(self, run_id: str, points: Iterable[Point]) -> None:
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(name, value, now, point["user_steps"])
-            for point in points
-            for name, value in point["values"].items()
-        ]
-        if metrics:
-            self._client.log_batch(run_id, metrics=metrics)
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+        if self._due:
+            self._say(
+                f"MLflow is behind on {len(self._due)} run(s). Their results are in storage, "
+                "and the same command logs them once MLflow answers."
+            )
 
-    def finish(self, run_id: str, spec: TrialSpec, result: Result) -> None:
-        values = {"train/seconds": result.seconds}
-        for name, estimate in result.metrics.items():
-            values[f"final/{name}"] = estimate["mean"]
-            values[f"final/{name}_low"] = estimate["low"]
-            values[f"final/{name}_high"] = estimate["high"]
-        self.log(run_id, [Point(user_steps=spec.user_steps, values=values)])
-        self._client.log_artifacts(run_id, str(self._storage.trial(self._experiment, spec.id).path))
-        self._client.set_terminated(run_id, "FINISHED")
+    def update(self, entry: Entry) -> None:
+        with self._changed:
+            self._due[entry.spec.id] = entry
+            self._changed.notify()
 
-    def abandon(self, run_id: str, error: str | None) -> None:
-        """Close the run of a trial that failed, or with no `error`, was interrupted."""
-        if error is not None:
-            self._client.log_text(run_id, error, "error.txt")
-        self._client.set_terminated(run_id, "KILLED" if error is None else "FAILED")
+    def run_id(self, trial: str) -> str | None:
+        """None while MLflow has not been reached."""
+        return self._mirror.run_ids.get(trial)
 
-    def mirror(self, label: str, spec: TrialSpec, result: Result) -> str:
-        """The id of a finished trial's run, which is made or renamed if need be."""
-        for run in self._runs(spec):
-            if run.info.status == "FINISHED":
-                if run.data.tags.get("label") != label:
-                    self._client.set_tag(run.info.run_id, "label", label)
-                    self._client.update_run(run.info.run_id, name=_run_name(label, spec))
-                return str(run.info.run_id)
-        run_id = self.begin(label, spec)
-        self.log(run_id, result.curve)
-        self.finish(run_id, spec, result)
-        return run_id
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._due or self._closing)
+                last, entries, self._due = self._closing, self._due, {}
+            left = self._sync(entries)
+            with self._changed:
+                self._due = left | self._due
+                if last:
+                    return
+                if left:
+                    self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
 
-    def _runs(self, spec: TrialSpec) -> list[Run]:
-        return list(self._client.search_runs([self._id], f"tags.`{TRIAL_TAG}` = '{spec.id}'"))
+    def _sync(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Returns those that are still to do."""
+        left = dict(entries)
+        for trial, entry in entries.items():
+            try:
+                self._mirror.sync(entry)
+                del left[trial]
+            except Exception as error:  # noqa: BLE001 - no fault of MLflow's may stop training.
+                if not self._down:
+                    self._say(f"Cannot log to MLflow for now: {first_line(error)}.")
+                self._down = True
+                if _is_outage(error):  # The others would each wait for the same answer.
+                    break
+        self._down = bool(left)
+        return left
 
 
-def _run_name(label: str, spec: TrialSpec) -> str:
-    return f"{label} seed {spec.seed}"
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _is_outage(error: Exception) -> bool:
+    return isinstance(error, MlflowException) and error.get_http_status_code() >= 500

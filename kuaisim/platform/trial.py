@@ -1,11 +1,13 @@
 """One trial as a Tune Trainable: train to each point of the grid, evaluate, and store."""
 
 import time
+import traceback
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from socket import gethostname
 from typing import Any
 
 from ray import tune
+from ray.exceptions import RayError, RayTaskError
 from ray.rllib.utils.metrics import LEARNER_RESULTS
 
 from kuaisim.algorithms.evaluation import Evaluation, evaluate
@@ -14,6 +16,9 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.location import Location, StorageError
+from kuaisim.platform import checkpoint
+from kuaisim.platform.capacity import not_shared
 from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import Point, Result, TrialFolder
 from kuaisim.simulator.simulator import load_simulator
@@ -26,11 +31,12 @@ class Job:
     """A trial, and where and on what it runs."""
 
     spec: TrialSpec
-    simulator: Path
+    simulator: Location
     folder: TrialFolder
     env_runners: int
     learners: int
     gpus_per_learner: float
+    checkpoint_seconds: float
 
     def rllib_config(self) -> ColumnarConfig:
         config = ColumnarAlgorithm.get_default_config()
@@ -45,7 +51,10 @@ class Job:
 
 
 class Trial(tune.Trainable):
-    """Each `step` reports `user_steps`, and the curve's new `points`."""
+    """Each `step` reports `user_steps` and the curve's new `points`, or an `error`.
+
+    It continues from its folder's checkpoint, so Tune needs none of its own to restart it.
+    """
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -53,11 +62,12 @@ class Trial(tune.Trainable):
         return job.resources()
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Nothing here can fail: Tune reports an error in `step` far more clearly."""
+        """Nothing here can fail: an error in `step` is reported far more clearly."""
         self._job: Job = config["job"]
         self._rllib: ColumnarAlgorithm | None = None
         self._curve: list[Point] = []
         self._reported: dict[str, float] = {}
+        self._began = self._saved = time.monotonic()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Reusing the process spares each trial the import of torch and RLlib."""
@@ -70,39 +80,68 @@ class Trial(tune.Trainable):
             self._rllib.stop()
 
     def step(self) -> dict[str, Any]:
-        spec, known = self._job.spec, len(self._curve)
+        """Tune restarts a trial that raises, so only a fault that may pass is raised."""
+        try:
+            return self._step()
+        except Exception as error:
+            if self._may_pass(error):
+                raise
+            return {"done": True, "error": traceback.format_exc()}
+
+    def _may_pass(self, error: Exception) -> bool:
+        if isinstance(error, RayTaskError):  # When one learner dies, the others' all-reduce fails.
+            return self._job.learners > 1 and isinstance(error.cause, RuntimeError)
+        return isinstance(error, RayError | StorageError)
+
+    def _step(self) -> dict[str, Any]:
+        spec, folder, known = self._job.spec, self._job.folder, len(self._curve)
         if not known:
             self._begin()
-        if self._rllib is None:
-            evaluation = self._evaluate(spec.algorithm, spec.grid)
-            user_steps = spec.user_steps
-        else:
-            self._train(self._rllib, until=spec.grid[known])
-            user_steps = self._rllib.user_steps
-            if due := [point for point in spec.grid[known:] if point <= user_steps]:
-                policy = self._policy(self._rllib)
-                evaluation = self._evaluate(policy, due)
-                if due[-1] == spec.user_steps:
-                    policy.save(self._job.folder.policy)
-        done = len(self._curve) == len(spec.grid)
-        if done:
-            seconds = time.monotonic() - self._began
-            self._job.folder.finish(Result(asdict(spec), self._curve, evaluation.metrics, seconds))
-        return {"user_steps": user_steps, "points": self._curve[known:], "done": done}
+        if (rllib := self._rllib) is None:
+            self._finish(self._evaluate(spec.algorithm, spec.grid), runners=[])
+            return {"user_steps": spec.user_steps, "points": self._curve, "done": True}
+
+        ahead = spec.grid[len(self._curve) :]
+        self._train(rllib, until=ahead[0])
+        due = [point for point in ahead if point <= rllib.user_steps]
+        if due:
+            policy = self._policy(rllib)
+            evaluation = self._evaluate(policy, due)
+        if done := due == ahead:
+            policy.save(folder.policy)
+            self._finish(evaluation, rllib.runner_nodes())
+        elif time.monotonic() - self._saved >= self._job.checkpoint_seconds:
+            own = {"curve": self._curve, "reported": self._reported, "seconds": self._seconds}
+            checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **own})
+            self._saved = time.monotonic()
+        return {"user_steps": rllib.user_steps, "points": self._curve[known:], "done": done}
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def _begin(self) -> None:
         job, spec = self._job, self._job.spec
-        self._began = time.monotonic()
+        if not job.folder.tags():  # The node joined after the driver had checked the others.
+            raise not_shared(job.folder.path, gethostname())
         self._simulator = load_simulator(job.simulator)
-        if self._simulator.checksum != spec.simulator_checksum:
-            raise RuntimeError(f"{job.simulator} was refitted during the run. Run it again.")
-        job.folder.clear()
-        if not spec.is_reference:
-            kind = algorithm_named(spec.algorithm)
-            settings = kind.settings_type.parse(spec.settings)
-            config = job.rllib_config()
-            config.problem(kind, settings, self._simulator, spec.task, spec.env, spec.seed)
-            self._rllib = ColumnarAlgorithm(config)
+        if spec.is_reference:
+            return
+        kind = algorithm_named(spec.algorithm)
+        settings = kind.settings_type.parse(spec.settings)
+        config = job.rllib_config()
+        config.problem(kind, settings, self._simulator, spec.task, spec.env, spec.seed)
+        self._rllib = ColumnarAlgorithm(config)
+        self._saved = time.monotonic()
+        if state := checkpoint.load(job.folder.checkpoint):
+            self._rllib.set_state(state["rllib"])
+            self._curve, self._reported = state["curve"], state["reported"]
+            self._began -= state["seconds"]
+
+    def _finish(self, evaluation: Evaluation, runners: list[str]) -> None:
+        trial = asdict(self._job.spec)
+        result = Result(trial, self._curve, evaluation.metrics, self._seconds, runners)
+        self._job.folder.finish(result)
 
     def _train(self, rllib: ColumnarAlgorithm, until: int) -> None:
         deadline = time.monotonic() + _REPORT_SECONDS
@@ -116,6 +155,10 @@ class Trial(tune.Trainable):
 
     def _policy(self, rllib: ColumnarAlgorithm) -> Policy:
         spec = self._job.spec
+        if not all(tensor.isfinite().all() for tensor in rllib.policy_weights.values()):
+            raise FloatingPointError(
+                "training diverged: a weight is not finite. Lower the learning rates."
+            )
         origin = {
             "simulator_checksum": spec.simulator_checksum,
             "task": spec.task,
@@ -127,7 +170,7 @@ class Trial(tune.Trainable):
     def _evaluate(self, policy: Policy | str, points: list[int]) -> Evaluation:
         spec = self._job.spec
         evaluation = evaluate(policy, self._simulator, spec.task, **spec.cohort, **spec.env)
-        evaluation.per_user.to_parquet(self._job.folder.per_user(points[-1]))
         values = {name: estimate["mean"] for name, estimate in evaluation.metrics.items()}
         self._curve += [Point(user_steps=point, values=values | self._reported) for point in points]
+        self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation

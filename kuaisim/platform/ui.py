@@ -16,7 +16,7 @@ HOST = "127.0.0.1"
 def locate(name: str | None, storage: Storage, tracking: str | None, port: int) -> tuple[str, str]:
     """The tracking URI, and the address of an experiment's curves: by default the latest one's."""
     uri = tracking_uri(tracking, storage)
-    if uri == storage.database_uri and not storage.database.exists():
+    if uri == storage.database_uri and not (storage.root / "mlflow.db").is_file():
         raise InputError(
             f"{storage.root} holds no runs. Run an experiment first, or give its --storage."
         )

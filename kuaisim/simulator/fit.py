@@ -1,9 +1,12 @@
 """From a data set to a simulator."""
 
+import torch
+
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.split import split_by_days
 from kuaisim.data.world import World
 from kuaisim.determinism import generator, one_thread, seeded
+from kuaisim.devices import CPU, moved, on
 from kuaisim.errors import InputError
 from kuaisim.simulator import fidelity
 from kuaisim.simulator.catalogue import Catalogue
@@ -15,15 +18,26 @@ from kuaisim.simulator.truth import TruthModel
 
 
 @one_thread()
-def fit(dataset: Dataset, seed: int = 0, on_epoch: OnEpoch = lambda epoch, loss: None) -> Simulator:
-    """Fit the default models. The return model alone sees the test days, and only their dates."""
+def fit(
+    dataset: Dataset,
+    seed: int = 0,
+    on_epoch: OnEpoch = lambda epoch, loss: None,
+    device: torch.device = CPU,
+) -> Simulator:
+    """Fit the default models. The return model alone sees the test days, and only their dates.
+
+    The response model is trained on `device`, and all else on the CPU.
+    """
     split = split_by_days(dataset)
     training = dataset.select(split.train)
     _check_learnable(training)
     catalogue = Catalogue.from_training(training)
-    with seeded(seed, "fit"):
-        model = RecurrentModel(catalogue, RecurrentSettings())
-        epoch = train(model, dataset.select(~split.test), split.valid[~split.test], on_epoch)
+    known, valid = dataset.select(~split.test), split.valid[~split.test]
+    with seeded(seed, "fit", device=device):
+        model = RecurrentModel(catalogue, RecurrentSettings()).to(device)
+        with on(device):
+            epoch = train(model, moved(known, device), valid.to(device), on_epoch)
+    model.to(CPU).eval()
     returns, return_report = fit_returns(dataset, catalogue, seed)
     report = {
         "seed": seed,

@@ -1,16 +1,18 @@
 """A simulator: a catalogue, the users' logged histories, a response model and a return model."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from kuaisim.bundle import Bundle, Format, local_path
+from kuaisim.bundle import Bundle, Format
 from kuaisim.data.history import Histories
 from kuaisim.determinism import one_thread, seeded
+from kuaisim.devices import moved, on
 from kuaisim.errors import InputError
+from kuaisim.location import Location, PathLike
 from kuaisim.simulator.catalogue import Catalogue, content_vectors
 from kuaisim.simulator.registry import MODELS
 from kuaisim.simulator.response import ResponseModel
@@ -94,8 +96,20 @@ class Simulator:
         """The log's own id of each user index."""
         return np.asarray(self.catalogue.user_ids)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        FORMAT.write(local_path(path), self._bundle)
+    def to(self, device: torch.device) -> Self:
+        """The same users, with their models and the catalogue on the device."""
+        if device == self.similarity.device:
+            return self
+        copy = type(self)(self._bundle)
+        for name in ("catalogue", "histories", "similarity", "start_states"):
+            setattr(copy, name, moved(getattr(copy, name), device))
+        with on(device):
+            copy.model.to(device).eval()
+            copy.returns.to(device)
+        return copy
+
+    def save(self, path: PathLike | Location) -> None:
+        FORMAT.write(path, self._bundle)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Bundle]]:
         return type(self), (self._bundle,)
@@ -108,12 +122,12 @@ class Simulator:
         return f"<Simulator {self.name}: {len(self.user_ids):,} users, {self.n_items:,} items>"
 
 
-SimulatorLike = Simulator | str | os.PathLike[str]
+SimulatorLike = Simulator | PathLike
 
 
-def load_simulator(path: str | os.PathLike[str]) -> Simulator:
-    """Open a folder written by `kuaisim fit`, verifying its checksums."""
-    return Simulator(FORMAT.read(local_path(path)))
+def load_simulator(path: PathLike | Location) -> Simulator:
+    """Open a folder or URI written by `kuaisim fit`, verifying its checksums."""
+    return Simulator(FORMAT.read(path))
 
 
 def as_simulator(simulator: SimulatorLike | None) -> Simulator:

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 import pytest
-import ray
 import torch
+from ray import cloudpickle
 
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
@@ -56,13 +56,13 @@ def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
 
 
 @pytest.mark.parametrize(("name", "task"), BASELINES)
-def test_a_checkpoint_continues_bit_for_bit(simulator, tmp_path, name, task):
+def test_a_checkpoint_continues_bit_for_bit(simulator, name, task):
     with training(simulator, name=name, task=task) as algorithm:
         halfway = weights_after(algorithm, 6)
-        algorithm.save_to_path(tmp_path)
+        saved = cloudpickle.dumps(algorithm.get_state())
         unbroken, averaged = weights_after(algorithm, 4), algorithm.policy_weights
     with training(simulator, name=name, task=task) as algorithm:
-        algorithm.restore_from_path(tmp_path)
+        algorithm.set_state(cloudpickle.loads(saved))
         assert equal(weights_after(algorithm, 0), halfway)
         assert equal(weights_after(algorithm, 4), unbroken)
         assert equal(algorithm.policy_weights, averaged)
@@ -80,32 +80,15 @@ def test_two_learners_stay_identical(simulator, name):
         assert equal(first, second)
 
 
-def test_runners_have_their_own_users_and_a_restarted_one_gets_new_ones(simulator):
-    def users(algorithm):
-        return algorithm.env_runner_group.foreach_env_runner(
+def test_runners_have_their_own_users(simulator):
+    with training(simulator, runners=2) as algorithm:
+        first, second = algorithm.env_runner_group.foreach_env_runner(
             lambda runner: runner.collector.env.cohort.observation[:, 0].tolist(),
             local_env_runner=False,
         )
-
-    with training(simulator, runners=2) as algorithm:
-        first, second = users(algorithm)
         assert first != second
         algorithm.train()
         assert algorithm.user_steps == 2 * 8 * 16
-
-        group = algorithm.env_runner_group
-        actors = group.foreach_env_runner(
-            lambda _: ray.get_runtime_context().current_actor, local_env_runner=False
-        )
-        ray.kill(actors[0], no_restart=False)
-        for _ in range(2000):
-            algorithm.train()
-            if group.num_remote_worker_restarts() and group.num_healthy_remote_workers() == 2:
-                break
-        assert len(restarted := users(algorithm)) == 2
-        assert restarted[0] != first
-        weights = group.foreach_env_runner(lambda runner: runner.algorithm.state_dict())
-        assert equal(weights[0], weights[1])
 
 
 @pytest.mark.parametrize(

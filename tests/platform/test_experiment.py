@@ -5,7 +5,6 @@ import pytest
 from kuaisim import InputError
 from kuaisim.platform.experiment_file import env_overrides, load_experiment
 from kuaisim.platform.plan import plan
-from kuaisim.platform.storage import Storage
 from tests.helpers import BASELINES
 
 TEXT = """\
@@ -30,12 +29,12 @@ def load(tmp_path):
 
 
 def ids(experiment, checksum="abc"):
-    return [spec.id for _, spec in plan(experiment, checksum)]
+    return [spec.id for _, spec, _ in plan(experiment, checksum)]
 
 
 def test_labels_defaults_and_the_grid(load):
     trials = plan(load("seeds=[4,5]"), "abc")
-    assert [(label, spec.algorithm, spec.seed) for label, spec in trials[3:]] == [
+    assert [(label, spec.algorithm, spec.seed) for label, spec, _ in trials[3:]] == [
         ("ddpg", "ddpg", 5),
         ("myopic", "ddpg", 4),
         ("myopic", "ddpg", 5),
@@ -177,13 +176,50 @@ def test_bad_files_name_the_line(load, text, message):
         load(text=text)
 
 
-def test_relative_storage_is_under_the_variable(monkeypatch, tmp_path):
-    monkeypatch.setenv("KUAISIM_STORAGE", str(tmp_path))
-    assert Storage("runs").root == tmp_path / "runs"
-    assert Storage("/elsewhere").root == Path("/elsewhere")
+def test_a_grid_runs_every_cell_on_every_seed(load):
+    grids = ("env.rho={grid: [0, 0.5]}", "algorithms.myopic.tau={grid: [0.1, 0.2, 0.3]}")
+    trials = plan(load("seeds=[0,1]", *grids), "abc")
+    assert len({trial.spec.id for trial in trials}) == 2 * 2 * (1 + 1 + 3)
+    label, spec, env_cell = trials[-1]
+    assert (label, env_cell) == ("myopic env.rho=0.5 tau=0.3", {"env.rho": 0.5})
+    assert spec.id == ids(load("seeds=[1]", "env.rho=0.5", "algorithms.myopic.tau=0.3"))[-1]
 
 
-def test_a_second_driver_is_refused(tmp_path):
-    with Storage(tmp_path).claim("a"), pytest.raises(InputError, match="another process"):  # noqa: SIM117
-        with Storage(tmp_path).claim("a"):
-            pass
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ("{loguniform: [0.1, 1]}", "ddpg.tau: unknown search space .* mean 'log_uniform'"),
+        ("{log_uniform: [0, 1]}", "two positive numbers"),
+        ("{uniform: [0.5, 0.1]}", "the lower first"),
+        ("{integer: [0.5, 1]}", "two whole numbers"),
+        ("{grid: []}", "a list of 1 to 1000"),
+        ("{choice: 3}", "a list of 1 to 1000"),
+        ("{grid: [0.1, 0.1]}", "repeats a value"),
+        ("{uniform: [0.1, 2]}", "ddpg.tau: .*less than or equal to 1"),
+        ("{choice: [0.1, fast, 0.2]}", "ddpg.tau: .*not 'fast'"),
+        ("[0.1, 0.2]", r"ddpg.tau: .*\{grid: "),
+    ],
+)
+def test_a_bad_search_space_is_refused_before_any_trial(load, space, message):
+    with pytest.raises(InputError, match=message):
+        load(f"algorithms.ddpg.tau={space}")
+
+
+def test_a_whole_setting_cannot_be_drawn_from_a_continuous_space(load):
+    with pytest.raises(InputError, match=r"ddpg.users: .*integer"):
+        load("algorithms.ddpg.users={uniform: [64, 128]}")
+
+
+def test_a_grid_past_the_limit_is_refused(load):
+    grid = {"grid": list(range(1, 41))}
+    with pytest.raises(InputError, match="users, warmup has over 1000 cells"):
+        ids(load(f"algorithms.ddpg.users={grid}", f"algorithms.ddpg.warmup={grid}"))
+    with pytest.raises(InputError, match="limit is 10,000"):
+        ids(load(f"algorithms.ddpg.users={grid}", f"seeds={list(range(300))}"))
+
+
+@pytest.mark.parametrize("task", ["listwise", "session", "retention"])
+def test_a_sweep_is_shipped_for_each_task(task):
+    experiment = load_experiment(Path(__file__).parents[2] / "experiments" / f"{task}-sweep.yaml")
+    assert experiment.task == task
+    assert all(experiment.spaces(label) for label in experiment.algorithms)

@@ -10,7 +10,10 @@ from mlflow import MlflowClient
 
 import kuaisim
 from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.origin import source_checksum
 from kuaisim.platform.run import run_experiment
+from kuaisim.platform.storage import Storage
+from tests.platform.helpers import Watcher
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
 
@@ -25,7 +28,7 @@ def storage(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(simulator_folder, storage):
-    def run(rerun=False, watch=lambda *report: None, **changes):
+    def run(rerun=False, watch=None, **changes):
         values = {
             "name": NAME,
             "simulator": str(simulator_folder),
@@ -36,8 +39,9 @@ def run(simulator_folder, storage):
             "user_steps": 30_000,
             "evaluation": {"every": 20_000, "users": 256},
             "storage": str(storage),
+            "user": "a tester",
         }
-        return run_experiment(Experiment.parse(values | changes), simulator_folder, watch, rerun)
+        return run_experiment(Experiment.parse(values | changes), Watcher(watch), rerun)
 
     return run
 
@@ -49,10 +53,8 @@ def report(run):
 
 @pytest.fixture
 def client(report, storage):
-    from kuaisim.platform.storage import Storage
-
     assert (storage / "mlflow.db").exists()
-    return MlflowClient(Storage(storage).database_uri)
+    return MlflowClient(Storage(str(storage)).database_uri)
 
 
 def live_runs(client, name=NAME):
@@ -76,6 +78,8 @@ def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_pa
         "settings.gamma": "0.9",
     }
     assert expected.items() <= logged.data.params.items()
+    assert logged.data.tags["mlflow.user"] == "a tester"
+    assert logged.data.tags["kuaisim.source"] == source_checksum()
     finals = [logged.data.metrics[f"final/{REWARD}{end}"] for end in ("", "_low", "_high")]
     assert finals == list(run.metrics[REWARD].values())
     assert logged.data.metrics["train/critic_loss"] > 0
@@ -151,6 +155,23 @@ def test_a_diverged_trial_fails_and_the_others_finish(run, client):
     ]
     assert [run.label for run in report.runs] == ["random"]
     assert sorted(run.info.status for run in live_runs(client, "mixed")) == ["FAILED", "FINISHED"]
+
+
+def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run):
+    seen = []
+    report = run(
+        name="grid",
+        seeds=[0],
+        env={"rho": {"grid": [0, 1]}},
+        algorithms={"ddpg": {}},
+        resources={"max_concurrent": 1},
+        watch=lambda name, *_: seen.append(name),
+    )
+    assert seen == sorted(seen)  # One after the other, though the cluster has room for both.
+    oracles = [row for row in report.leaderboard if row.label == "myopic_oracle"]
+    assert [row.env_cell for row in oracles] == [{"env.rho": 0}, {"env.rho": 1}]
+    assert oracles[0].metrics[REWARD]["low"] > oracles[1].metrics[REWARD]["high"]
+    assert [run.label for run in report.runs] == ["ddpg env.rho=0", "ddpg env.rho=1"]
 
 
 def test_a_deleted_policy_is_not_offered(run, report):

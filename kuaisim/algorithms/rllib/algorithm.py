@@ -2,8 +2,10 @@
 
 import copy
 from functools import partial
+from socket import gethostname
 from typing import Any
 
+import ray
 from ray.rllib.algorithms.algorithm import Algorithm as RLlibAlgorithm
 from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_RL_MODULE
 from ray.rllib.utils.metrics import (
@@ -57,6 +59,12 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
         )
 
+    def runner_nodes(self) -> list[str]:
+        """Where each runner is: its host's name, and the start of its Ray node's id."""
+        return self._on_samplers(
+            lambda _: f"{gethostname()} {ray.get_runtime_context().get_node_id()[:8]}"
+        )
+
     def setup(self, config: Any) -> None:
         super().setup(config)
         recipe = self.config.recipe
@@ -84,17 +92,6 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
             self._push_weights()
         self._average.add(self.acting.state_dict())
-
-    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
-        restored = super().restore_env_runners(env_runner_group)
-        if restored:
-            life = self.user_steps + 1
-            env_runner_group.foreach_env_runner(
-                lambda runner: runner.begin_life(life),
-                remote_worker_ids=restored,
-                local_env_runner=False,
-            )
-        return restored
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any

@@ -32,6 +32,8 @@ class ColumnarConfig(AlgorithmConfig):
             broadcast_env_runner_states=False,
         )
         self._dont_auto_sync_env_runner_states = True
+        # A restarted runner has lost its users. Going back to a checkpoint changes no number.
+        self.fault_tolerance(restart_failed_env_runners=False)
 
     def problem(
         self,
@@ -59,6 +61,7 @@ class ColumnarConfig(AlgorithmConfig):
         """Zero runners or learners means one, inside the Algorithm's own process."""
         self.env_runners(num_env_runners=env_runners)
         self.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
+        self.resources(placement_strategy="SPREAD" if env_runners else "PACK")
         # Sampling and learning take turns, so the Algorithm's process can borrow a waiting core.
         if env_runners or (learners and not gpus_per_learner):
             self.resources(num_cpus_for_main_process=0)

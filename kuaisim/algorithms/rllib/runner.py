@@ -35,7 +35,6 @@ class ColumnarRunner(EnvRunner, Checkpointable):
         self._env_creator = env_creator
         self._recipe: Recipe = config.recipe
         self._cohort = env_creator(EnvContext(config.env_config, self.worker_index or 0))
-        self._life = 0
         spec = self.config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
         self.module: Any = spec.build()
 
@@ -47,13 +46,8 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     @cached_property
     def collector(self) -> Collector:
         # The local runner has the first remote one's seed: only one of the two ever samples.
-        seed = derive_seed(self._recipe.seed, "runner", self.worker_index or 1, self._life)
+        seed = derive_seed(self._recipe.seed, "runner", self.worker_index or 1, 0)
         return Collector(self._cohort.batched(seed), self.algorithm, seed)
-
-    def begin_life(self, life: int) -> None:
-        """Make a restarted runner meet new users, rather than replay its first."""
-        self._life = life
-        vars(self).pop("collector", None)
 
     def sample(self, **kwargs: Any) -> list[MultiAgentBatch]:
         collector, steps = self.collector, self._recipe.settings.steps_per_sync

@@ -1,0 +1,156 @@
+"""A file or folder: a local path, or a URI that pyarrow reads, such as s3://bucket/folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote, urlsplit
+from uuid import uuid4
+
+from pyarrow import ArrowInvalid, fs
+
+from kuaisim.errors import InputError, first_line
+
+PathLike = str | os.PathLike[str]
+
+
+class StorageError(InputError, OSError):
+    """A location cannot be read or written, perhaps only for now."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """Get one from `of`. It pickles as text, so each process uses its own credentials."""
+
+    path: str
+    """As its filesystem names it."""
+    uri: str | None = None
+    """The URI at or under which it lies, if it is not local."""
+
+    @classmethod
+    def of(cls, given: "PathLike | Location") -> "Location":
+        """From what a user typed."""
+        if isinstance(given, Location):
+            return given
+        text = os.fspath(given)
+        if text.startswith("file://"):
+            return cls(unquote(urlsplit(text).path))
+        return cls(_open(text)[1], text) if "://" in text else cls(str(Path(text).expanduser()))
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(Path(self.path, name).as_posix(), self.uri)
+
+    def __str__(self) -> str:
+        if self.uri is None:
+            return self.path
+        start, mark, options = self.uri.partition("?")
+        below = self.path.removeprefix(_open(self.uri)[1].rstrip("/"))
+        return f"{start.rstrip('/')}{quote(below)}{mark}{options}"
+
+    @property
+    def local(self) -> Path | None:
+        return Path(self.path) if self.uri is None else None
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether it is in a Ray job's copy of its working directory."""
+        return self.local is not None and "working_dir_files" in self.local.resolve().parts
+
+    def resolve(self) -> Self:
+        return self if self.local is None else type(self)(str(self.local.resolve()))
+
+    def is_file(self) -> bool:
+        with self._using() as (filesystem, path):
+            return bool(filesystem.get_file_info(path).type == fs.FileType.File)
+
+    def exists(self) -> bool:
+        with self._using() as (filesystem, path):
+            return bool(filesystem.get_file_info(path).type != fs.FileType.NotFound)
+
+    def names(self) -> list[str]:
+        """Of what a folder holds: nothing, if it is absent."""
+        with self._using() as (filesystem, path):
+            found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
+            return [info.base_name for info in found]
+
+    def read(self, most: int | None = None) -> bytes | None:
+        """A file's content, or that many bytes of it, if there is such a file."""
+        if not self.is_file():
+            return None
+        with self._using() as (filesystem, path), filesystem.open_input_file(path) as stream:
+            return bytes(stream.read(most))
+
+    def write(self, content: bytes) -> None:
+        """Replace a file so that a reader finds the old content or the new, never a part."""
+        with self._using() as (filesystem, path):
+            target = Path(path)
+            partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}.partial")
+            if self.uri is None:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with partial.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(target)
+            elif filesystem.type_name in ("s3", "gcs"):  # An object appears only when it is whole.
+                with filesystem.open_output_stream(path, compression=None) as stream:
+                    stream.write(content)
+            else:
+                filesystem.create_dir(target.parent.as_posix())
+                with filesystem.open_output_stream(partial.as_posix(), compression=None) as stream:
+                    stream.write(content)
+                filesystem.move(partial.as_posix(), path)
+
+    def delete(self) -> None:
+        """A file, or a folder with all that it holds, if it is there."""
+        is_file = self.is_file()
+        with self._using() as (filesystem, path), suppress(FileNotFoundError):
+            (filesystem.delete_file if is_file else filesystem.delete_dir)(path)
+
+    def download(self, folder: Path) -> None:
+        """Copy what a folder holds into a local one."""
+        for name in self.names():
+            if (content := (self / name).read()) is None:
+                (self / name).download(folder / name)
+            else:
+                Location.of(folder / name).write(content)
+
+    def check_lasting(self, cure: str) -> None:
+        if self.is_temporary:
+            raise InputError(
+                f"{self.path} is in this job's temporary folder, from which nothing comes back. "
+                + cure
+            )
+
+    @contextmanager
+    def _using(self) -> Iterator[tuple[fs.FileSystem, str]]:
+        try:
+            if self.uri is None:
+                yield fs.LocalFileSystem(), str(Path(self.path).absolute())
+            else:
+                yield _open(self.uri)[0], self.path
+        except (OSError, ArrowInvalid) as error:
+            cure = "the address and the credentials" if self.uri else "the path and its permissions"
+            raise StorageError(f"cannot use {self} ({first_line(error)}). Check {cure}.") from None
+
+
+def local_path(path: PathLike) -> Path:
+    """For what cannot be a URI."""
+    if "://" in str(path):
+        raise InputError(f"{path} is a URI, and a local path is needed here. Give a folder.")
+    return Path(path).expanduser()
+
+
+@cache
+def _open(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri)
+    except (OSError, ValueError, NotImplementedError, ImportError) as error:
+        raise StorageError(
+            f"cannot use {uri} ({first_line(error)}). "
+            "Give a local path, or a URI that pyarrow reads, such as s3://bucket/folder."
+        ) from None
+    return filesystem, path

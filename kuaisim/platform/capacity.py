@@ -1,0 +1,134 @@
+"""What a cluster can hold, now or once it has grown, and what its nodes can see."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from uuid import uuid4
+
+import ray
+import yaml
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kuaisim.errors import InputError
+from kuaisim.location import Location
+from kuaisim.platform.cluster import BOOTSTRAP
+from kuaisim.platform.experiment import Resources
+
+_GPU_SHARE = 0.25
+"""The networks are small, so `auto` lets four trials' learners share a GPU."""
+JOIN_SECONDS = 180
+"""How long to wait for a node that should be there. `ray up` returns before its workers join."""
+_CURES = {"CPU": "resources.env_runners or resources.learners", "GPU": "resources.gpus_per_learner"}
+
+Amounts = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    scalable: Sequence[Amounts] = ()
+    """The nodes of the cluster at its largest, where the launcher's YAML gives their sizes."""
+    expected: int = 1
+    """How many nodes the launcher's YAML lists by address."""
+
+    @classmethod
+    def of_launcher(cls, config: Mapping[str, Any]) -> Self:
+        nodes = []
+        for name, kind in config.get("available_node_types", {}).items():
+            workers = min(kind.get("max_workers", 0), config.get("max_workers", 0))
+            if kind.get("resources"):
+                nodes += [kind["resources"]] * (workers + (name == config.get("head_node_type")))
+        listed = len(config.get("provider", {}).get("worker_ips", ()))
+        return cls(nodes, 1 + min(listed, config.get("max_workers", listed)))
+
+    @classmethod
+    def here(cls) -> Self:
+        """For a driver on the head node, as a job's is."""
+        file = Path.home() / BOOTSTRAP
+        return cls.of_launcher(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else cls()
+
+    def shortfall(self, bundles: Sequence[Amounts], present: Sequence[Amounts] = ()) -> str | None:
+        """Why a trial can never be placed, if so. By default `present` is the nodes that are up."""
+        options = [present or [node["Resources"] for node in _alive()], self.scalable]
+        if any(_fits(bundles, nodes) for nodes in options):
+            return None
+        for name, cure in _CURES.items():
+            needed, most = _total(bundles, name), max(_total(nodes, name) for nodes in options)
+            if needed > most:
+                return (
+                    f"a trial needs {needed:g} {name}s, and the cluster "
+                    f"{'can scale to' if self.scalable else 'has'} {most:g}. "
+                    f"Lower {cure}, or use a larger cluster."
+                )
+        return (
+            "a trial's learners do not fit the cluster's nodes: each needs its GPUs on one node. "
+            f"Lower {_CURES['GPU']}, or use larger nodes."
+        )
+
+    def check(self, bundles: Sequence[Amounts]) -> None:
+        """Tune would wait for ever, and say nothing."""
+        deadline = time.monotonic() + JOIN_SECONDS
+        while problem := self.shortfall(bundles):
+            if len(_alive()) >= self.expected or time.monotonic() > deadline:
+                raise InputError(problem)
+            time.sleep(1)
+
+
+def gpus_per_learner(resources: Resources) -> float:
+    """`auto` uses GPUs that are up, and never makes a cloud start one."""
+    if resources.gpus_per_learner != "auto":
+        return resources.gpus_per_learner
+    if ray.cluster_resources().get("GPU", 0) < max(1, resources.learners):
+        return 0
+    return 1 if resources.learners > 1 else _GPU_SHARE  # NCCL wants a GPU for each learner.
+
+
+def check_shared(folder: Location) -> None:
+    """Every other node must see a file that this one writes in the folder."""
+    here = ray.get_runtime_context().get_node_id()
+    if not (others := [node for node in _alive() if node["NodeID"] != here]):
+        return
+    (probe := folder / f".probe-{uuid4().hex}").write(b"")
+    look: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: probe.is_file())
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
+    answers = [look.options(scheduling_strategy=place).remote() for place in places]
+    try:
+        for node, answer in zip(others, answers, strict=True):
+            try:
+                if not ray.get(answer):
+                    raise not_shared(folder, node["NodeManagerHostname"])
+            except RayTaskError as error:
+                raise InputError(f"on node {node['NodeManagerHostname']}: {error.cause}") from None
+            except RayError:  # The node has just gone.
+                continue
+    finally:
+        probe.delete()
+
+
+def not_shared(folder: Location, host: str) -> InputError:
+    return InputError(
+        f"node {host} cannot see {folder}, and a run on several nodes needs shared storage. Set "
+        "`storage` or KUAISIM_STORAGE to a URI such as s3://bucket/runs, or to a folder that every "
+        "node mounts."
+    )
+
+
+def _alive() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _total(parts: Sequence[Amounts], name: str) -> float:
+    return sum(part.get(name, 0) for part in parts)
+
+
+def _fits(bundles: Sequence[Amounts], nodes: Sequence[Amounts]) -> bool:
+    """First fit, with the bundles that need GPUs first."""
+    free = [dict(node) for node in nodes]
+    for bundle in sorted(bundles, key=lambda bundle: -bundle.get("GPU", 0)):
+        roomy = (n for n in free if all(n.get(k, 0) >= v - 1e-6 for k, v in bundle.items()))
+        if (node := next(roomy, None)) is None:
+            return False
+        node.update({name: node.get(name, 0) - amount for name, amount in bundle.items()})
+    return True

@@ -1,0 +1,32 @@
+"""A trial's state between two iterations. It is a pickle, for continuing one's own runs only."""
+
+from pickle import UnpicklingError
+from typing import Any
+
+import ray
+import torch
+from ray import cloudpickle
+
+from kuaisim.location import Location
+from kuaisim.platform.origin import source_checksum
+
+
+def save(file: Location, state: dict[str, Any]) -> None:
+    file.write(_header() + cloudpickle.dumps(state))
+
+
+def load(file: Location) -> dict[str, Any] | None:
+    """None if there is none, or other code wrote it: the trial then starts afresh."""
+    content, header = file.read(), _header()
+    if content is None or not content.startswith(header):
+        return None
+    try:
+        state: dict[str, Any] = cloudpickle.loads(memoryview(content)[len(header) :])
+    except (UnpicklingError, EOFError):  # It was cut short in a copy.
+        return None
+    return state
+
+
+def _header() -> bytes:
+    release = torch.__version__.partition("+")[0]
+    return f"kuaisim {source_checksum()} ray {ray.__version__} torch {release}\n".encode()

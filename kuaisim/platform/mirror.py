@@ -1,0 +1,122 @@
+"""One trial's folder as one MLflow run."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from kuaisim.envs.registry import task_named
+from kuaisim.platform.plan import TrialSpec
+from kuaisim.platform.storage import ATTEMPT_TAG, Point, Result, TrialFolder
+
+TRIAL_TAG = "kuaisim.trial"
+_POINTS_A_CALL = 10
+"""MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
+
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a trial's run should show, beyond what its folder holds."""
+
+    name: str
+    spec: TrialSpec
+    folder: TrialFolder
+    status: Status
+    tags: Mapping[str, str] = field(default_factory=dict)
+    error: str | None = None
+    """The traceback of a failure."""
+
+
+class Mirror:
+    def __init__(self, client: MlflowClient, experiment: str, artifacts: Path | None) -> None:
+        self._client, self._experiment, self._artifacts = client, experiment, artifacts
+        self.run_ids: dict[str, str] = {}
+
+    def sync(self, entry: Entry) -> None:
+        """Add what the run lacks. Cut off anywhere and repeated, it logs nothing twice."""
+        client, spec = self._client, entry.spec
+        run = self._run(entry)
+        run_id = self.run_ids[spec.id] = run.info.run_id
+        tags = {"mlflow.runName": entry.name, **entry.tags}
+        tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
+        params = () if run.data.params else _flatten(asdict(spec))
+        if tags or params:
+            client.log_batch(
+                run_id,
+                params=[Param(key, str(value)) for key, value in params],
+                tags=[RunTag(key, value) for key, value in tags.items()],
+            )
+        headline = task_named(spec.task).headline
+        complete = f"final/{headline}" in run.data.metrics
+        if not complete:
+            logged = {metric.step for metric in client.get_metric_history(run_id, headline)}
+            self._log(run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged])
+            if entry.status == "FINISHED" and (result := entry.folder.result()):
+                self._finish(run_id, entry, result)
+        if run.info.status != entry.status:
+            if entry.error is not None:
+                client.log_text(run_id, entry.error, "error.txt")
+            if entry.status == "RUNNING":
+                client.update_run(run_id, entry.status)
+            else:
+                client.set_terminated(run_id, entry.status)
+
+    @cached_property
+    def _experiment_id(self) -> str:
+        found = self._client.get_experiment_by_name(self._experiment)
+        if found is None:
+            location = self._artifacts.as_uri() if self._artifacts else None
+            return str(self._client.create_experiment(self._experiment, location))
+        if found.lifecycle_stage == "deleted":
+            self._client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+    def _run(self, entry: Entry) -> Run:
+        """That of the folder's attempt. Those of attempts that were redone are deleted."""
+        spec, origin, ours = entry.spec, entry.folder.tags(), None
+        query = f"tags.`{TRIAL_TAG}` = '{spec.id}'"
+        for run in self._client.search_runs([self._experiment_id], query):
+            if ours is None and run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG):
+                ours = run
+            else:
+                self._client.delete_run(run.info.run_id)
+        tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
+        return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
+
+    def _log(self, run_id: str, points: Sequence[Point]) -> None:
+        now = int(time.time() * 1000)
+        for first in range(0, len(points), _POINTS_A_CALL):
+            metrics = [
+                Metric(name, value, now, point["user_steps"])
+                for point in points[first : first + _POINTS_A_CALL]
+                for name, value in point["values"].items()
+            ]
+            self._client.log_batch(run_id, metrics=metrics)
+
+    def _finish(self, run_id: str, entry: Entry, result: Result) -> None:
+        """The final metrics come last, since they mark the run as complete."""
+        with TemporaryDirectory(prefix="kuaisim-") as copy:
+            entry.folder.path.download(Path(copy))
+            self._client.log_artifacts(run_id, copy)
+        values = {"train/seconds": result.seconds}
+        for name, estimate in result.metrics.items():
+            values[f"final/{name}"] = estimate["mean"]
+            values[f"final/{name}_low"] = estimate["low"]
+            values[f"final/{name}_high"] = estimate["high"]
+        self._log(run_id, [Point(user_steps=entry.spec.user_steps, values=values)])
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,53 @@
+"""Who ran a trial, and with what code."""
+
+import getpass
+import hashlib
+import json
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import kuaisim
+from kuaisim.determinism import digest
+
+_PACKAGE = Path(kuaisim.__file__).parent
+
+
+def origin_tags(user: str | None) -> dict[str, str]:
+    """As MLflow tags."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata", {})
+    tags = {
+        "mlflow.user": user or _login(),
+        "mlflow.source.git.commit": _commit(),
+        "kuaisim.version": kuaisim.__version__,
+        "kuaisim.source": source_checksum(),
+        "ray.job": job.get("job_submission_id"),
+    }
+    return {name: value for name, value in tags.items() if value}
+
+
+@cache
+def source_checksum() -> str:
+    """Of the package's code. Unlike a commit, it is there in a job, and shows uncommitted edits."""
+    files = {
+        path.relative_to(_PACKAGE).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in _PACKAGE.rglob("*.py")
+    }
+    return digest(files)[:16]
+
+
+def _login() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return None
+
+
+def _commit() -> str | None:
+    """Of the working directory, which holds the experiment file and any plug-ins."""
+    try:
+        done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+    except FileNotFoundError:
+        return None
+    return None if done.returncode else done.stdout.strip()

@@ -1,0 +1,124 @@
+"""Choosing a sweep's next settings, and which trials to stop. Neither needs any saved state."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+
+from kuaisim.determinism import derive_seed
+from kuaisim.errors import InputError
+from kuaisim.platform.experiment import Sweep
+from kuaisim.platform.spaces import Key, Space, Values, cells
+
+_DEFAULT_TRIALS = 20
+_RANDOM_FIRST = 5
+"""Optuna's model takes over from random draws after this many scores."""
+_DRAWS = 30
+"""If this many draws in a row were all tried before, the space counts as exhausted."""
+_REDUCTION = 2
+
+
+class Search:
+    """Of one label's spaces. Trials take the cells of a `grid` in turn, and draw the rest."""
+
+    def __init__(self, spaces: Mapping[Key, Space], settings: Sweep, label: str) -> None:
+        self._kind, self._seed = settings.search, derive_seed(settings.seed, "search", label)
+        whole = settings.search == "grid"
+        for key, space in spaces.items():
+            if whole and space.options is None:
+                raise InputError(
+                    f"{'.'.join(key)}: a grid search cannot cover {space.kind}. "
+                    "List its values as {grid: [...]}, or choose another sweep.search."
+                )
+        self._drawn = {key: it for key, it in spaces.items() if not whole and it.kind != "grid"}
+        self._cells = cells({key: it for key, it in spaces.items() if key not in self._drawn})
+        self.limit = settings.trials or max(_DEFAULT_TRIALS, len(self._cells))
+
+    def propose(self, tried: Sequence[tuple[Values, float | None]]) -> Values | None:
+        """New values, given each earlier trial's and its score, if any. Higher is better."""
+        known = [values for values, _ in tried]
+        if len(known) >= self.limit:
+            return None
+        cell = self._cells[len(known) % len(self._cells)]
+        proposals = (cell | draw for draw in islice(self._draws(tried), _DRAWS))
+        return next((values for values in proposals if values not in known), None)
+
+    def _draws(self, tried: Sequence[tuple[Values, float | None]]) -> Iterator[Values]:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        seed = derive_seed(self._seed, len(tried)) % 2**32
+        names = {key: repr(key) for key in self._drawn}
+        laws = {names[key]: _distribution(space) for key, space in self._drawn.items()}
+
+        def draw(study: optuna.Study) -> Values:
+            params = study.ask(laws).params
+            return {key: _value(space, params[names[key]]) for key, space in self._drawn.items()}
+
+        if self._kind == "optuna":
+            sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_FIRST, seed=seed)
+            study = optuna.create_study(direction="maximize", sampler=sampler)
+            for values, score in tried:
+                if score is not None:
+                    params = {names[k]: _param(it, values[k]) for k, it in self._drawn.items()}
+                    study.add_trial(
+                        optuna.create_trial(params=params, distributions=laws, value=score)
+                    )
+            yield draw(study)
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+        while True:
+            yield draw(study)
+
+
+class Halving:
+    """Tune's ASHA, for one label. Tune cannot restore it, so it is told the stored curves again."""
+
+    def __init__(self, user_steps: int, every: int) -> None:
+        """The worse half stops at an eighth of the budget, a quarter and a half."""
+        self._asha = ASHAScheduler(
+            time_attr="user_steps",
+            metric="score",
+            mode="max",
+            max_t=user_steps,
+            grace_period=min(user_steps, max(every, user_steps // _REDUCTION**3)),
+            reduction_factor=_REDUCTION,
+        )
+
+    def keeps(self, trial_id: str, user_steps: int, score: float) -> bool:
+        nobody: Any = None
+        trial: Any = SimpleNamespace(trial_id=trial_id)
+        self._asha.on_trial_add(nobody, trial)
+        result = {"user_steps": user_steps, "score": score}
+        return self._asha.on_trial_result(nobody, trial, result) == TrialScheduler.CONTINUE
+
+
+def _distribution(space: Space) -> BaseDistribution:
+    if space.kind == "choice":  # By position, since an option may be a mapping.
+        return CategoricalDistribution(range(len(space.given)))
+    low, high = space.given
+    if space.kind == "integer":
+        return IntDistribution(low, high)
+    return FloatDistribution(low, high, log=space.kind == "log_uniform")
+
+
+def _value(space: Space, param: Any) -> Any:
+    if space.kind == "choice":
+        return space.given[param]
+    if space.kind == "integer":
+        return param
+    low, high = space.given
+    scale = min(high - low, param) if space.kind == "log_uniform" else high - low
+    digits = 2 - math.floor(math.log10(scale))
+    return float(min(max(round(param, digits), low), high))  # Short enough to read and to type.
+
+
+def _param(space: Space, value: Any) -> Any:
+    return space.given.index(value) if space.kind == "choice" else value

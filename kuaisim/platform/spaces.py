@@ -1,0 +1,115 @@
+"""Search spaces: a value of an experiment file written as, say, `{uniform: [0, 1]}`."""
+
+import copy
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Self
+
+from kuaisim.errors import InputError, unknown
+
+MAX_CELLS = 1000
+_LISTS, _RANGES = ("choice", "grid"), ("uniform", "log_uniform", "integer")
+
+Key = tuple[str, ...]
+"""A place in the file, such as ("algorithms", "ddpg", "gamma")."""
+Values = dict[Key, Any]
+
+
+@dataclass(frozen=True)
+class Space:
+    kind: str
+    given: tuple[Any, ...]
+    """The options, or the two ends of a range."""
+
+    @classmethod
+    def parse(cls, kind: str, given: object) -> Self:
+        if kind not in (*_LISTS, *_RANGES):
+            raise unknown("search space", kind, (*_LISTS, *_RANGES))
+        if not isinstance(given, list) or not 0 < len(given) <= MAX_CELLS:
+            raise InputError(f"{kind} takes a list of 1 to {MAX_CELLS} values, in [brackets].")
+        if kind in _LISTS and any(given.count(value) > 1 for value in given):
+            raise InputError(f"{kind} repeats a value. Remove it.")
+        numbers = (int,) if kind == "integer" else (int, float)
+        floor = 0 if kind == "log_uniform" else -math.inf
+        if kind in _RANGES and not (
+            len(given) == 2
+            and all(type(end) in numbers for end in given)
+            and floor < given[0] < given[1] < math.inf
+        ):
+            which = {"integer": "whole ", "log_uniform": "positive "}.get(kind, "")
+            raise InputError(f"{kind} takes two {which}numbers, the lower first, not {given}.")
+        return cls(kind, tuple(given))
+
+    @property
+    def options(self) -> tuple[Any, ...] | range | None:
+        """All its values, unless it is continuous."""
+        if self.kind == "integer":
+            return range(self.given[0], self.given[1] + 1)
+        return self.given if self.kind in _LISTS else None
+
+    @property
+    def probes(self) -> tuple[Any, ...]:
+        """Values such that if a setting takes these, it takes all."""
+        if self.kind in _LISTS:
+            return self.given
+        low, high = self.given
+        return low, high, low + (1 if self.kind == "integer" else (high - low) / math.pi)
+
+
+def spaces_in(values: object, key: Key) -> Iterator[tuple[Key, Space]]:
+    """Those among the settings under `key`. No setting is a list, so a list marks one."""
+    if not isinstance(values, Mapping):
+        return
+    for name, value in values.items():
+        if not isinstance(value, Mapping):
+            continue
+        place, (kind, given) = (*key, name), next(iter(value.items()), ("", None))
+        if len(value) == 1 and (kind in (*_LISTS, *_RANGES) or isinstance(given, list)):
+            try:
+                yield place, Space.parse(kind, given)
+            except InputError as error:
+                raise InputError(f"{'.'.join(map(str, place))}: {error}") from None
+        else:
+            yield from spaces_in(value, place)
+
+
+def cells(spaces: Mapping[Key, Space]) -> list[Values]:
+    """Every combination of the spaces' options. No spaces make one empty cell."""
+    options = [space.options or () for space in spaces.values()]
+    if math.prod(len(values[: MAX_CELLS + 1]) for values in options) > MAX_CELLS:
+        raise InputError(
+            f"the grid over {', '.join(map(short_name, spaces))} has over {MAX_CELLS} cells. "
+            "List fewer values, or search it at random with `kuaisim sweep`."
+        )
+    return [dict(zip(spaces, cell, strict=True)) for cell in product(*options)]
+
+
+def filled(document: Mapping[str, Any], values: Values) -> dict[str, Any]:
+    """A copy of a file's content with these values in their places."""
+    result = copy.deepcopy(dict(document))
+    for (*parents, name), value in values.items():
+        place = result
+        for parent in parents:
+            place = place[parent]
+        place[name] = value
+    return result
+
+
+def short_name(key: Key) -> str:
+    """`gamma` for an algorithm's setting, and `env.rho` for the env's."""
+    return ".".join(map(str, key[2:] if key[0] == "algorithms" else key))
+
+
+def named(values: Values) -> dict[str, Any]:
+    return {short_name(key): value for key, value in values.items()}
+
+
+def describe(values: Mapping[str, Any]) -> list[str]:
+    """As overrides would give them."""
+    return [
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in values.items()
+    ]

@@ -1,0 +1,97 @@
+"""A sweep: search, write the best settings as an experiment file, and run that on fresh seeds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kuaisim.algorithms.references import REFERENCE_NAMES
+from kuaisim.errors import InputError
+from kuaisim.platform.driver import Failure, Watcher, driving
+from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.experiment_file import as_yaml
+from kuaisim.platform.run import Report, run_trials
+from kuaisim.platform.search import Search
+from kuaisim.platform.searching import Candidate, Searching
+from kuaisim.platform.spaces import Values, filled
+
+
+@dataclass(frozen=True)
+class SweepReport(Report):
+    """Its runs are those of the best settings."""
+
+    trials: list[Candidate]
+    best: dict[str, Candidate]
+    """By label."""
+    experiment_file: str | None
+    """None if no trial of the search got a score."""
+
+
+def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> SweepReport:
+    searches = _searches(experiment)
+    with driving(experiment, watcher) as driver:
+        searching = Searching(driver, searches, rerun)
+        searching.run()
+        best = {label: found for label in searches if (found := searching.best(label))}
+        failures = [
+            Failure(it.name, it.label, searching.seed(it.label), it.trial, error)
+            for it in searching.candidates
+            if (error := it.error or searching.lost.get(it.trial))
+        ]
+        failures += [
+            Failure(f"the search of {label}", label, searching.seed(label), "", _NO_SCORE)
+            for label in searches
+            if label not in best
+        ]
+        report, file = (
+            Report(experiment.name, experiment.task, str(driver.source), [], [], []),
+            None,
+        )
+        if best:
+            document = _best_file(experiment, searching, best, searches)
+            file = driver.storage.experiment(experiment.name) / "best.yaml"
+            file.write(as_yaml(document).encode())
+            report = run_trials(driver, Experiment.parse(document), rerun)
+    report = report.with_run_ids(driver)
+    report.failures[:0] = failures
+    return SweepReport(
+        **vars(report),
+        trials=searching.candidates,
+        best=best,
+        experiment_file=str(file) if file else None,
+    )
+
+
+_NO_SCORE = "no trial got a score. Mend the failures, or raise sweep.minutes."
+
+
+def _searches(experiment: Experiment) -> dict[str, Search]:
+    """For each learner that has a space to search."""
+    searches = {}
+    for label in experiment.algorithms:
+        spaces = experiment.spaces(label)
+        names = {corner.entries[label].algorithm for corner in experiment.corners(label)}
+        if spaces and not names & REFERENCE_NAMES:
+            searches[label] = Search(spaces, experiment.sweep, label)
+        elif spaces != experiment.spaces():
+            raise InputError(f"algorithms.{label}: a reference cannot be searched. List it alone.")
+    if not searches:
+        raise InputError(
+            "no learner has a search space. Write one in place of a setting's value, as in "
+            "`gamma: {uniform: [0, 0.99]}`, or use `kuaisim run`."
+        )
+    return searches
+
+
+def _best_file(
+    experiment: Experiment,
+    searching: Searching,
+    best: dict[str, Candidate],
+    searches: dict[str, Search],
+) -> dict[str, Any]:
+    """Each label's own best settings, in the env of the best trial of all."""
+    values: Values = {}
+    for candidate in (*best.values(), searching.best()):
+        values |= searching.values(candidate) if candidate else {}
+    document = filled(experiment.model_dump(exclude_unset=True, exclude={"sweep", "user"}), values)
+    for label in searches.keys() - best.keys():
+        del document["algorithms"][label]
+    return {key: value for key, value in document.items() if value is not None}

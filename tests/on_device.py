@@ -1,0 +1,74 @@
+"""Prints how far a device's results are from the CPU's. Run by test_devices.py."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import kuaisim
+from kuaisim.algorithms.base import StockAlgorithm
+from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.data.kuairand import read_kuairand
+from kuaisim.data.prepare import prepare
+from kuaisim.devices import CPU, device_named, moved
+from kuaisim.envs.registry import TASKS
+from kuaisim.simulator.fit import fit
+from tests.helpers import BASELINES, generator, random_actions, untrained
+
+
+def env_gap(simulator, task, action, device):
+    """The share of feedback that differs over 32 steps, refills included."""
+    envs = [kuaisim.make(task, simulator, users=16, action=action, device=d) for d in (CPU, device)]
+    randomness, gaps = generator(), []
+    assert [env.reset().device for env in envs] == [CPU, device]
+    for _ in range(32):
+        actions = random_actions(envs[0], randomness)
+        ours, theirs = (env.step(actions) for env in envs)
+        assert {tensor.device for tensor in vars(theirs).values()} == {device}
+        gaps.append((ours.feedback - theirs.feedback.cpu()).abs().mean().item())
+    return max(gaps)
+
+
+def update_gap(simulator, name, task, encoder, device):
+    """The largest difference in what four updates report, or in what a stock loss is given."""
+    kind, reports = ALGORITHMS[name], []
+    given = {"encoder": encoder} if "encoder" in kind.settings_type.model_fields else {}
+    actor = untrained(kind, simulator, task, **given)
+    env = kuaisim.make(task, simulator, users=4, action=actor.problem.action)
+    columns = Collector(env, actor, seed=0).collect(32 if name == "cem" else 6)
+    for place in (CPU, device):
+        algorithm = untrained(kind, simulator, task, **given).to(place).for_learning(0)
+        batch = Batch.of(moved(columns, place))
+        if issubclass(kind, StockAlgorithm):
+            outputs = [algorithm.outputs(rows) for rows in algorithm.minibatches(batch)]
+            reports.append([value.mean().item() for value in outputs[0].values()])
+        else:
+            reports.append([value for _ in range(4) for value in algorithm.update(batch).values()])
+    return max(abs(ours - theirs) / (1 + abs(ours)) for ours, theirs in zip(*reports, strict=True))
+
+
+def main(log, device_name):
+    torch.set_num_threads(1)
+    dataset = prepare(read_kuairand(Path(log)))
+    if device_name == "second":  # Before autograd first runs, and counts the devices.
+        from tests.second_device import Factories
+    simulator = fit(dataset)
+    if device_name == "second":
+        Factories().__enter__()
+    device = device_named(device_name)
+    gaps = {
+        f"env {task} {action}": env_gap(simulator, task, action, device)
+        for task, kind in TASKS.items()
+        for action in kind.action_kinds
+    }
+    updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
+    gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
+    aucs = [it.fit_report["auc"]["is_click"] for it in (simulator, fit(dataset, device=device))]
+    print(json.dumps({**gaps, "fit": abs(aucs[0] - aucs[1])}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

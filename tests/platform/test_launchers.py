@@ -1,0 +1,79 @@
+"""The files in cluster/, checked offline. These use private parts of Ray's launcher."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import botocore.session
+import pytest
+import yaml
+from botocore.validate import validate_parameters
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from kuaisim.platform.capacity import Capacity
+
+FOLDER = Path(__file__).parents[2] / "cluster"
+
+
+def prepared(name):
+    text = re.sub(r"<[\w .]+>", "filled", (FOLDER / f"{name}.yaml").read_text())
+    return prepare_config(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize("name", ["local", "aws", "gcp"])
+def test_it_is_valid_pinned_and_private(name):
+    config = prepared(name)
+    validate_config(config)
+    assert config["auth_mode"] == "token"
+    for role in ("head", "worker"):
+        assert config[f"{role}_setup_commands"] == config["setup_commands"]
+    assert "cluster/install.sh" in config["setup_commands"][0]
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert "0.0.0.0" not in yaml.safe_dump(config)
+
+
+@pytest.mark.parametrize("name", ["aws", "gcp"])
+def test_a_clouds_workers_scale_from_zero(name):
+    kinds = prepared(name)["available_node_types"]
+    assert [kind["min_workers"] for kind in kinds.values()] == [0, 0, 0]
+    assert kinds["learner"]["resources"]["GPU"] == 1
+
+
+def test_ec2_knows_each_nodes_settings():
+    ec2 = botocore.session.get_session().get_service_model("ec2")
+    shape = ec2.operation_model("RunInstances").input_shape
+    for kind in prepared("aws")["available_node_types"].values():
+        validate_parameters({**kind["node_config"], "MinCount": 1, "MaxCount": 1}, shape)
+        assert kind["node_config"]["InstanceType"] in shape.members["InstanceType"].enum
+
+
+@pytest.mark.parametrize(
+    ("bundles", "problem"),
+    [
+        ([{"CPU": 1}] * 144, None),
+        ([{"CPU": 1}] * 140 + [{"GPU": 1}] * 2, None),
+        ([{"CPU": 1}] * 145, "needs 145 CPUs, and the cluster can scale to 144"),
+        ([{"GPU": 1}] * 3, "needs 3 GPUs, and the cluster can scale to 2"),
+        ([{"GPU": 2}], "each needs its GPUs on one node"),
+    ],
+)
+def test_a_trial_is_checked_against_what_the_cluster_can_scale_to(bundles, problem):
+    found = Capacity.of_launcher(prepared("aws")).shortfall(bundles, present=[{"CPU": 0}])
+    assert found is None if problem is None else problem in found
+
+
+def test_listed_workers_are_waited_for():
+    assert Capacity.of_launcher(prepared("local")) == Capacity(scalable=[], expected=2)
+
+
+def test_configure_sets_the_variables_once_and_as_text(tmp_path):
+    script = shutil.copytree(FOLDER, tmp_path / "kuaisim/cluster") / "configure.sh"
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    for storage in ("first", "s3://b/a b?x=$y&z"):
+        subprocess.run(["bash", script, storage, "http://m"], env=environment, check=True)
+    show = '. ~/.bashrc; echo "$KUAISIM_STORAGE $MLFLOW_TRACKING_URI"'
+    shown = subprocess.check_output(["bash", "-c", show], env=environment, text=True)
+    assert shown == "s3://b/a b?x=$y&z http://m\n"
+    assert (tmp_path / ".bashrc").read_text().count("environment") == 1

@@ -1,0 +1,37 @@
+import pytest
+
+from kuaisim import InputError
+from kuaisim.location import Location
+from kuaisim.platform import checkpoint
+from kuaisim.platform.claim import claim
+from kuaisim.platform.storage import Storage
+from kuaisim.platform.tracking import tracking_uri
+
+
+def test_relative_storage_is_under_the_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("KUAISIM_STORAGE", str(tmp_path))
+    assert Storage("runs").root.local == tmp_path / "runs"
+    assert Storage("/elsewhere").root == Location("/elsewhere")
+    assert Storage((tmp_path / "a b").as_uri()).root.local == tmp_path / "a b"
+
+
+def test_a_second_driver_is_refused(tmp_path):
+    folder = Location.of(tmp_path)
+    with claim(folder, "a"), pytest.raises(InputError, match="another process"), claim(folder, "a"):
+        pass
+
+
+def test_a_database_in_a_jobs_folder_is_refused(monkeypatch, tmp_path):
+    (tmp_path / "working_dir_files").mkdir()
+    monkeypatch.chdir(tmp_path / "working_dir_files")
+    with pytest.raises(InputError, match=r"temporary folder.*Set `tracking`"):
+        tracking_uri("sqlite:///mlflow.db", Storage(str(tmp_path)))
+
+
+@pytest.mark.parametrize("change", [lambda it: it[:-5], lambda it: it.replace(b"ray ", b"ray 1")])
+def test_a_checkpoint_that_is_cut_short_or_of_other_code_is_not_used(tmp_path, change):
+    file = Location.of(tmp_path / "checkpoint")
+    checkpoint.save(file, {"curve": [1, 2]})
+    assert checkpoint.load(file) == {"curve": [1, 2]}
+    file.write(change(file.read()))
+    assert checkpoint.load(file) is None

@@ -1,0 +1,123 @@
+"""Sweeps on a real Ray."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+
+from kuaisim.cli.leaderboard import search_results
+from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.experiment_file import load_experiment
+from kuaisim.platform.run import run_experiment
+from kuaisim.platform.storage import Storage
+from kuaisim.platform.sweep import run_sweep
+from tests.platform.helpers import Watcher, runs_of
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+
+GOOD, DIVERGES, IDLE = 1e-3, 1e30, 1e-9
+
+
+@pytest.fixture(scope="module")
+def storage(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture(scope="module")
+def sweep(simulator_folder, storage):
+    def sweep(watch=None, **changes):
+        values = {
+            "name": "sweep",
+            "simulator": str(simulator_folder),
+            "task": "listwise",
+            "algorithms": {"cf": {"lr": {"grid": [GOOD, DIVERGES, IDLE]}}, "random": None},
+            "user_steps": 24_000,
+            "evaluation": {"every": 6000, "users": 128},
+            "resources": {"max_concurrent": 1, "checkpoint_seconds": 0},
+            "storage": storage,
+        }
+        return run_sweep(Experiment.parse(values | changes), Watcher(watch))
+
+    return sweep
+
+
+@pytest.fixture(scope="module")
+def report(sweep):
+    return sweep()
+
+
+def test_a_poor_trial_is_stopped_a_diverged_one_fails_and_the_best_is_retrained(report, storage):
+    states = {trial.values["lr"]: trial.state for trial in report.trials}
+    assert states == {GOOD: "finished", DIVERGES: "failed", IDLE: "stopped"}
+    assert report.trials[2].user_steps <= 12_000
+    assert [(it.name, "diverged" in it.error) for it in report.failures] == [("cf trial 2", True)]
+    assert report.best == {"cf": report.trials[0]}
+    assert [(run.label, run.seed) for run in report.runs] == [("cf", 0), ("random", 0)]
+    assert "best.yaml" in list(search_results(report))[-1]
+    assert json.loads(json.dumps(asdict(report)))["best"]["cf"]["values"] == {"lr": GOOD}
+
+    runs = {run.info.run_name: run for run in runs_of(Storage(storage).database_uri, "sweep")}
+    assert len(runs) == 5
+    stopped, searched, final = runs["cf trial 3"], runs["cf trial 1"], runs["cf seed 0"]
+    assert (stopped.info.status, stopped.data.tags["stopped_early"]) == ("FINISHED", "true")
+    assert not any(name.startswith("final/") for name in stopped.data.metrics)
+    assert runs["cf trial 2"].info.status == "FAILED"
+    for seed in ("seed", "evaluation.seed"):
+        assert searched.data.params[seed] != final.data.params[seed]
+    assert not list(Storage(storage).root.local.rglob("checkpoint"))
+
+
+def test_the_written_file_is_ready_to_run(report):
+    experiment = load_experiment(report.experiment_file)
+    assert experiment.algorithms == {"cf": {"lr": GOOD}, "random": None}
+    again = run_experiment(experiment, Watcher()).runs
+    assert [(run.reused, run.run_id) for run in again] == [(True, r.run_id) for r in report.runs]
+
+
+def test_a_finished_sweep_only_prints(sweep, report):
+    again = sweep(watch=lambda *_: pytest.fail("a trial ran"))
+    assert (again.trials, again.best, again.failures) == (
+        report.trials,
+        report.best,
+        report.failures,
+    )
+
+
+def test_an_interrupted_sweep_continues_and_remembers_its_rungs(sweep, report, storage):
+    def interrupt(name, spec, user_steps, points):
+        if name == "cf trial 3":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep(name="interrupted", watch=interrupt)
+    ran = set()
+    again = sweep(name="interrupted", watch=lambda name, *_: ran.add(name))
+    assert ran == {"cf trial 3", "cf seed 0", "random seed 0"}
+    assert again.trials == report.trials
+    statuses = [run.info.status for run in runs_of(Storage(storage).database_uri, "interrupted")]
+    assert sorted(statuses) == ["FAILED"] + 4 * ["FINISHED"]
+
+
+def test_optuna_searches_the_env_too_and_a_raised_limit_continues(sweep):
+    given = {
+        "name": "optuna",
+        "task": "retention",
+        "algorithms": {"cem": {"elite": {"uniform": [0.1, 0.5]}}},
+        "env": {"sessions": 1, "lambda_": {"choice": [0, 5]}},
+        "user_steps": 2000,
+    }
+    first = sweep(**given, sweep={"search": "optuna", "trials": 2})
+    more = sweep(**given, sweep={"search": "optuna", "trials": 4})
+    assert (len(more.trials), more.trials[:2]) == (4, first.trials)
+    assert more.best["cem"].score == min(trial.score for trial in more.trials)
+    written = load_experiment(more.experiment_file)
+    assert written.env["lambda_"] == more.best["cem"].values["env.lambda_"]
+
+
+def test_the_limit_on_time_ends_the_search(sweep):
+    report = sweep(
+        name="timed", user_steps=10**8, evaluation={"every": 10**8}, sweep={"minutes": 0.02}
+    )
+    assert {trial.state for trial in report.trials} == {"stopped"}
+    assert (report.best, report.runs) == ({}, [])
+    assert "raise sweep.minutes" in report.failures[0].error

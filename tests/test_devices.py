@@ -1,0 +1,48 @@
+"""`fit`, the envs and each update rule, off the CPU."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import pytest
+import torch
+
+import kuaisim
+from kuaisim.data.synthetic import SyntheticLog
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+def python(*arguments):
+    root = Path(__file__).parents[1]
+    return subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "tolerance"), [("second", 1e-5), pytest.param("cuda", 0.02, marks=NO_GPU)]
+)
+def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance):
+    SyntheticLog(users=400, items=120).write(tmp_path)
+    done = python("-m", "tests.on_device", tmp_path, device)
+    assert done.returncode == 0, done.stderr
+    gaps = json.loads(done.stdout)
+    assert {name: gap for name, gap in gaps.items() if not gap < tolerance} == {}
+
+
+def test_the_second_device_refuses_a_misplaced_tensor():
+    script = "from tests.second_device import *; Factories().__enter__()\n"
+    done = python("-c", script + "torch.ones(2, device=DEVICE) + torch.ones(2)")
+    assert "mixes the CPU with the device" in done.stderr
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
+def test_a_device_that_is_not_there_is_refused(simulator, device):
+    with pytest.raises(kuaisim.InputError, match="cannot be used here"):
+        kuaisim.make("session", simulator, device=device)
+
+
+def test_the_numpy_faces_take_no_device(simulator):
+    with pytest.raises(kuaisim.InputError, match=r"use `kuaisim\.make`"):
+        gymnasium.make("KuaiSim/Session-v0", simulator=simulator, device="cpu")
