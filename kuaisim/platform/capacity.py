@@ -1,7 +1,9 @@
 """What a cluster can hold, now or once it has grown, and what its nodes can see."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -58,7 +60,7 @@ class Capacity:
             needed, most = _total(bundles, name), max(_total(nodes, name) for nodes in options)
             if needed > most:
                 return (
-                    f"a trial needs {needed:g} {name}s, and the cluster "
+                    f"a trial needs {math.ceil(needed)} {name}s, and the cluster "
                     f"{'can scale to' if self.scalable else 'has'} {most:g}. "
                     f"Lower {cure}, or use a larger cluster."
                 )
@@ -93,7 +95,10 @@ def check_shared(folder: Location) -> None:
     (probe := folder / f".probe-{uuid4().hex}").write(b"")
     look: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: probe.is_file())
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
-    answers = [look.options(scheduling_strategy=place).remote() for place in places]
+    # A node on this disk unpacks a job's working directory anew, so go back into it by name.
+    with chdir(Path.cwd()):
+        answers = [look.options(scheduling_strategy=place).remote() for place in places]
+        ray.wait(answers, num_returns=len(answers))
     try:
         for node, answer in zip(others, answers, strict=True):
             try:

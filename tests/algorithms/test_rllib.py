@@ -103,4 +103,7 @@ def test_runners_have_their_own_users(simulator):
 )
 def test_what_a_trial_asks_for(workers, needed):
     config = ColumnarAlgorithm.get_default_config().workers(*workers)
-    assert ColumnarAlgorithm.default_resource_request(config.to_dict()).required_resources == needed
+    request = ColumnarAlgorithm.default_resource_request(config.to_dict())
+    assert request.required_resources == pytest.approx(needed, abs=0.01)
+    assert request.required_resources["CPU"] <= needed["CPU"]
+    assert not request.head_bundle_is_empty

@@ -15,6 +15,9 @@ from kuaisim.envs.registry import task_named
 from kuaisim.envs.rllib import register_rllib
 from kuaisim.simulator.simulator import Simulator
 
+_SLIVER: Any = 0.001
+"""Of a CPU. RLlib's annotations ask for whole ones, and Ray takes fractions."""
+
 
 class ColumnarConfig(AlgorithmConfig):
     """RLlib's own `seed` stays unset: it would make every torch kernel in the process slower."""
@@ -63,10 +66,12 @@ class ColumnarConfig(AlgorithmConfig):
         self.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
         self.resources(placement_strategy="SPREAD" if env_runners else "PACK")
         # Sampling and learning take turns, so the Algorithm's process can borrow a waiting core.
+        # It must still ask for some: Tune drops an empty bundle, and RLlib then miscounts the rest.
         if env_runners or (learners and not gpus_per_learner):
-            self.resources(num_cpus_for_main_process=0)
-            if not learners:
-                self.learners(num_cpus_per_learner=0)
+            self.resources(num_cpus_for_main_process=_SLIVER)
+            self.env_runners(num_cpus_per_env_runner=1 - _SLIVER)
+            on_cpu = learners and not gpus_per_learner
+            self.learners(num_cpus_per_learner=1 - _SLIVER if on_cpu else 0)
         return self
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
