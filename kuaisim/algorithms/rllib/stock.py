@@ -48,6 +48,7 @@ class StockLearner(ColumnarLearner):
             for optimizer in algorithm.optimizers.values():
                 optimizer.step()
         latest = {name: self.metrics.peek((DEFAULT_MODULE_ID, name)) for name in self.reported}
+        self.metrics.reduce()  # Until then it holds each step's losses, and with them their graphs.
         return {name: torch.as_tensor(value).item() for name, value in latest.items()}
 
 

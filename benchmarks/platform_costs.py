@@ -1,0 +1,98 @@
+"""What each part of the platform costs, for DDPG with its defaults. Use a quiet machine.
+
+python benchmarks/platform_costs.py sims/kuairand
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+
+import torch
+from ray import cloudpickle
+
+import kuaisim
+from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.wire import from_rllib, to_rllib
+from kuaisim.cli.progress import TrialProgress
+from kuaisim.platform import cluster, mirror, tracking
+from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.run import run_experiment
+
+
+def milliseconds(work, repeats=200):
+    """The median, by the wall clock."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
+@contextmanager
+def training(simulator, runners, learners):
+    config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
+    rllib = ColumnarAlgorithm(config.problem(DDPG, DDPGSettings(), simulator, "session", {}, 0))
+    try:
+        for _ in range(5):
+            rllib.train()
+        yield rllib
+    finally:
+        rllib.stop()
+
+
+def parts(rllib):
+    def sample():
+        return [from_rllib(batch) for (batch,) in rllib._on_samplers(lambda it: it.sample())]
+
+    def update():
+        rllib.learner_group.update(batch=to_rllib(rows), updates=8)
+
+    rows = sample()[0]
+    return {
+        "sample": milliseconds(sample),
+        "sample, inside a runner": rllib._on_samplers(lambda it: milliseconds(it.sample, 50))[0],
+        "8 updates": milliseconds(update),
+        "sync": milliseconds(rllib._push_weights),
+        "iteration": milliseconds(rllib.train, 100),
+        "checkpoint": milliseconds(lambda: cloudpickle.dumps(rllib.get_state()), 3),
+    }
+
+
+def tracking_share(simulator_folder):
+    """All the time spent in MLflow, background or not, in a run with a new database."""
+    spent = {"connect": 0.0, "sync": 0.0}
+
+    def time_calls(owner, name):
+        original = getattr(owner, name)
+
+        def timed(*args, **kwargs):
+            start = time.perf_counter()
+            result = original(*args, **kwargs)
+            spent[name] += time.perf_counter() - start
+            return result
+
+        setattr(owner, name, timed)
+
+    time_calls(tracking, "connect")
+    time_calls(mirror.Mirror, "sync")
+    with tempfile.TemporaryDirectory() as storage:
+        values = {"name": "cost", "task": "session", "algorithms": {"ddpg": {}}}
+        experiment = Experiment.parse(values | {"simulator": simulator_folder, "storage": storage})
+        (run,) = run_experiment(experiment, TrialProgress("session/total_reward")).runs
+    return (
+        f"{spent['sync']:.2f} s of a {run.seconds:.0f} s run; {spent['connect']:.1f} s to connect"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with cluster.connected():
+        for runners, learners in ((0, 0), (1, 0), (2, 0), (0, 1)):
+            with training(kuaisim.load_simulator(sys.argv[1]), runners, learners) as rllib:
+                costs = ", ".join(f"{name} {ms:.1f} ms" for name, ms in parts(rllib).items())
+            print(f"env_runners {runners}, learners {learners}: {costs}")
+        print("tracking:", tracking_share(sys.argv[1]))
