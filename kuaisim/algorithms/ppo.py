@@ -37,7 +37,14 @@ class PPO(StockAlgorithm):
     tasks = ("session", "retention")
     settings_type = PPOSettings
     task_defaults: ClassVar = {
-        "retention": {"gae_lambda": 0.9, "steps_per_sync": 10, "lr": 1e-3, "noise": 0.3}
+        # With less noise, an actor that starts out against clicks can stay there.
+        "retention": {
+            "gamma": 0.7,
+            "gae_lambda": 0.9,
+            "steps_per_sync": 10,
+            "lr": 1e-3,
+            "noise": 0.6,
+        }
     }
     learning_only = ("value",)
 
