@@ -1,6 +1,7 @@
 """A file or folder: a local path, or a URI that pyarrow reads, such as s3://bucket/folder."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pyarrow import ArrowInvalid, fs
 from kuaisim.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
+_MISTYPED = re.compile(r"[a-z0-9]{2,}:/(?!/)|file://(?!/)")
 
 
 class StorageError(InputError, OSError):
@@ -36,9 +38,14 @@ class Location:
         if isinstance(given, Location):
             return given
         text = os.fspath(given)
+        if _MISTYPED.match(text):
+            raise InputError(
+                f"{text} is neither a path nor a URI. Write it as s3://bucket/folder, "
+                "file:///folder or a plain path."
+            )
         if text.startswith("file://"):
             return cls(unquote(urlsplit(text).path))
-        return cls(_open(text)[1], text) if "://" in text else cls(str(Path(text).expanduser()))
+        return cls(_open(text)[1], text) if "://" in text else cls(str(local_path(text)))
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(Path(self.path, name).as_posix(), self.uri)
@@ -141,7 +148,7 @@ def local_path(path: PathLike) -> Path:
     """For what cannot be a URI."""
     if "://" in str(path):
         raise InputError(f"{path} is a URI, and a local path is needed here. Give a folder.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises on ~nobody.
 
 
 @cache

@@ -40,7 +40,7 @@ def sweep(
     from kuaisim.platform.experiment_file import load_experiment
 
     experiment = load_experiment(file, overrides or [])
-    with _watching(experiment) as watcher:
+    with _watching(experiment, rerun) as watcher:
         from kuaisim.platform.sweep import run_sweep
 
         report = run_sweep(experiment, watcher, rerun)
@@ -94,7 +94,7 @@ def ui(
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
-    with _watching(experiment) as watcher:
+    with _watching(experiment, rerun) as watcher:
         from kuaisim.platform.run import run_experiment
 
         report = run_experiment(experiment, watcher, rerun)
@@ -102,14 +102,14 @@ def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
 
 
 @contextmanager
-def _watching(experiment: "Experiment") -> Iterator[TrialProgress]:
+def _watching(experiment: "Experiment", rerun: bool) -> Iterator[TrialProgress]:
     from kuaisim.envs.registry import task_named
 
     try:
         with quiet_stdout(), TrialProgress(task_named(experiment.task).headline) as watcher:
             yield watcher
     except KeyboardInterrupt:
-        notes.print("Interrupted. The same command continues from here.")
+        notes.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
         raise typer.Exit(130) from None
 
 

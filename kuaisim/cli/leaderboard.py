@@ -1,5 +1,6 @@
 """What `run` and `sweep` print."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from itertools import groupby
@@ -30,6 +31,7 @@ _COLUMNS = {
 
 def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[RenderableType]:
     from kuaisim.platform.spaces import describe
+    from kuaisim.platform.tracking import is_server
 
     if not report.leaderboard:
         return
@@ -51,8 +53,9 @@ def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[Renderab
         if run.policy != run.algorithm
     )
     command = ["kuaisim", "ui", report.name]
-    if experiment.tracking:
-        command += ["--tracking", experiment.tracking]
+    inherited = os.environ.get("MLFLOW_TRACKING_URI", "")  # A job's reader has another shell.
+    if tracking := experiment.tracking or (is_server(inherited) and inherited):
+        command += ["--tracking", tracking]
     elif experiment.storage != "runs":
         command += ["--storage", experiment.storage]
     yield f"See the curves with: {shlex.join(command)}"
@@ -94,4 +97,4 @@ def _cells(row: "Row", task: str) -> dict[str, str]:
 
 
 def _heading(metric: str) -> str:
-    return metric.split("/")[1].replace("l_reward", "L-reward").replace("_", " ")
+    return metric.split("/")[1].replace("_l_", "_L-").replace("_", " ")

@@ -79,7 +79,7 @@ class Capacity:
 
 
 def gpus_per_learner(resources: Resources) -> float:
-    """`auto` uses GPUs that are up, and never makes a cloud start one."""
+    """`auto` asks for GPUs only if some are up, so it never starts a cloud's first."""
     if resources.gpus_per_learner != "auto":
         return resources.gpus_per_learner
     if ray.cluster_resources().get("GPU", 0) < max(1, resources.learners):

@@ -3,12 +3,10 @@
 from pickle import UnpicklingError
 from typing import Any
 
-import ray
-import torch
 from ray import cloudpickle
 
 from kuaisim.location import Location
-from kuaisim.platform.origin import source_checksum
+from kuaisim.platform.origin import code_version
 
 
 def save(file: Location, state: dict[str, Any]) -> None:
@@ -28,5 +26,4 @@ def load(file: Location) -> dict[str, Any] | None:
 
 
 def _header() -> bytes:
-    release = torch.__version__.partition("+")[0]
-    return f"kuaisim {source_checksum()} ray {ray.__version__} torch {release}\n".encode()
+    return f"{code_version()}\n".encode()

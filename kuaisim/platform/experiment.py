@@ -42,6 +42,14 @@ class Resources(Settings):
             return value
         raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
 
+    @model_validator(mode="after")
+    def _a_gpu_each(self) -> Self:
+        if self.learners > 1 and self.gpus_per_learner != "auto" and 0 < self.gpus_per_learner < 1:
+            raise InputError(
+                "several learners cannot share a GPU. Give gpus_per_learner 1, or use one learner."
+            )
+        return self
+
 
 class Sweep(Settings):
     """How `kuaisim sweep` searches. `kuaisim run` ignores it."""

@@ -5,17 +5,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from socket import gethostname
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
+from kuaisim.determinism import digest
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import ATTEMPT_TAG, Point, Result, TrialFolder
 
 TRIAL_TAG = "kuaisim.trial"
+_FOLDER_TAG = "kuaisim.folder"
+"""Tells apart the runs of people who share MLflow and an experiment's name, but not storage."""
 _POINTS_A_CALL = 10
 """MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
 
@@ -45,7 +49,7 @@ class Mirror:
         client, spec = self._client, entry.spec
         run = self._run(entry)
         run_id = self.run_ids[spec.id] = run.info.run_id
-        tags = {"mlflow.runName": entry.name, **entry.tags}
+        tags = {"mlflow.runName": entry.name, _FOLDER_TAG: _folder_key(entry), **entry.tags}
         tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
         params = () if run.data.params else _flatten(asdict(spec))
         if tags or params:
@@ -80,13 +84,13 @@ class Mirror:
         return str(found.experiment_id)
 
     def _run(self, entry: Entry) -> Run:
-        """That of the folder's attempt. Those of attempts that were redone are deleted."""
+        """That of the folder's attempt. Those of its earlier attempts are deleted."""
         spec, origin, ours = entry.spec, entry.folder.tags(), None
         query = f"tags.`{TRIAL_TAG}` = '{spec.id}'"
         for run in self._client.search_runs([self._experiment_id], query):
             if ours is None and run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG):
                 ours = run
-            else:
+            elif run.data.tags.get(_FOLDER_TAG) == _folder_key(entry):
                 self._client.delete_run(run.info.run_id)
         tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
@@ -112,6 +116,11 @@ class Mirror:
             values[f"final/{name}_low"] = estimate["low"]
             values[f"final/{name}_high"] = estimate["high"]
         self._log(run_id, [Point(user_steps=entry.spec.user_steps, values=values)])
+
+
+def _folder_key(entry: Entry) -> str:
+    folder = entry.folder.path
+    return digest([gethostname() if folder.local else None, folder.path])[:16]
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:

@@ -6,11 +6,13 @@ import json
 import os
 import subprocess
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import kuaisim
 from kuaisim.determinism import digest
 
+CODE_TAG = "kuaisim.code"
 _PACKAGE = Path(kuaisim.__file__).parent
 
 
@@ -21,20 +23,21 @@ def origin_tags(user: str | None) -> dict[str, str]:
         "mlflow.user": user or _login(),
         "mlflow.source.git.commit": _commit(),
         "kuaisim.version": kuaisim.__version__,
-        "kuaisim.source": source_checksum(),
+        CODE_TAG: code_version(),
         "ray.job": job.get("job_submission_id"),
     }
     return {name: value for name, value in tags.items() if value}
 
 
 @cache
-def source_checksum() -> str:
-    """Of the package's code. Unlike a commit, it is there in a job, and shows uncommitted edits."""
+def code_version() -> str:
+    """With a checksum of the source. Unlike a commit, that is there in a job, and shows edits."""
     files = {
         path.relative_to(_PACKAGE).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
         for path in _PACKAGE.rglob("*.py")
     }
-    return digest(files)[:16]
+    libraries = (f"{name} {version(name).partition('+')[0]}" for name in ("ray", "torch"))
+    return f"source {digest(files)[:16]}, {', '.join(libraries)}"
 
 
 def _login() -> str | None:

@@ -111,7 +111,7 @@ class _Missing(Agenda):
     def ended(self, job: Job) -> None:
         self._track(job.spec.id, "FINISHED")
 
-    def failed(self, job: Job, error: str, own_fault: bool) -> None:
+    def failed(self, job: Job, error: str) -> None:
         self.errors[job.spec.id] = cause(error)
         self._track(job.spec.id, "FAILED", error)
 

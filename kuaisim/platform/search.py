@@ -42,14 +42,15 @@ class Search:
                 )
         self._drawn = {key: it for key, it in spaces.items() if not whole and it.kind != "grid"}
         self._cells = cells({key: it for key, it in spaces.items() if key not in self._drawn})
-        self.limit = settings.trials or max(_DEFAULT_TRIALS, len(self._cells))
+        self.cells = len(self._cells)
+        self.limit = settings.trials or max(_DEFAULT_TRIALS, self.cells)
 
     def propose(self, tried: Sequence[tuple[Values, float | None]]) -> Values | None:
         """New values, given each earlier trial's and its score, if any. Higher is better."""
         known = [values for values, _ in tried]
         if len(known) >= self.limit:
             return None
-        cell = self._cells[len(known) % len(self._cells)]
+        cell = self._cells[len(known) % self.cells]
         proposals = (cell | draw for draw in islice(self._draws(tried), _DRAWS))
         return next((values for values in proposals if values not in known), None)
 

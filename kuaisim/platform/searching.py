@@ -17,7 +17,8 @@ from kuaisim.platform.storage import Document, Point
 from kuaisim.platform.trial import Job
 from kuaisim.platform.tuning import Agenda
 
-State = Literal["running", "finished", "stopped", "failed"]
+State = Literal["running", "finished", "stopped", "paused", "failed"]
+"""ASHA stops a trial for good. The limit on time pauses it, until that limit is raised."""
 _STATUS: dict[State, Status] = {"running": "RUNNING", "failed": "FAILED"}
 _SAVE_SECONDS = 10
 
@@ -49,7 +50,8 @@ class Searching(Agenda):
         self._driver, self._searches = driver, searches
         self._task = task_named(experiment.task)
         self._sign = -1 if self._task.lower_is_better else 1
-        if experiment.sweep.search == "optuna":  # A draw made early knows fewer scores.
+        # A draw made early knows fewer scores, and Tune starts waiting trials in any order.
+        if experiment.sweep.search == "optuna" or experiment.sweep.minutes:
             self.lookahead = 1
         every = experiment.evaluation.every
         self._halvings = {label: Halving(experiment.user_steps, every) for label in searches}
@@ -63,13 +65,19 @@ class Searching(Agenda):
         self.candidates = [Candidate(**trial) for trial in stored["trials"]] if stored else []
         self._specs = {it.trial: self._spec(it.label, self.values(it)) for it in self.candidates}
         self._live: dict[str, Candidate] = {}
+        for candidate in self.candidates:
+            # Divergence would only repeat. Any other failure may have been mended.
+            unsettled = candidate.state in ("paused", "failed")
+            if unsettled and "diverged" not in (candidate.error or "") and not self.out_of_time():
+                candidate.state, candidate.error = "running", None
         self._waiting = [it for it in self.candidates if self._catch_up(it)]
-        self.lost: dict[str, str] = {}
-        """Why a trial that is to be tried again failed this time."""
 
     def run(self) -> None:
+        any_spec = self._only_spec(self._experiment.corners(next(iter(self._searches)))[0])
+        if self._rerun:  # Before anything is cleared.
+            self._driver.check_fits(any_spec)
         if not self.out_of_time() and (self._waiting or self._add()):
-            self._driver.check_fits(self._specs[self._waiting[0].trial])
+            self._driver.check_fits(any_spec)
             self._began = time.monotonic()
             try:
                 self._driver.work_through(self)
@@ -77,7 +85,7 @@ class Searching(Agenda):
                 self._save()
         if self.out_of_time():
             for candidate in (*self._live.values(), *self._waiting):
-                self._end(candidate)
+                self._end(candidate, "paused")
         self._save()
 
     def best(self, label: str | None = None) -> Candidate | None:
@@ -104,11 +112,11 @@ class Searching(Agenda):
 
     def progressed(self, job: Job, user_steps: int, points: Sequence[Point]) -> bool:
         candidate = self._live[job.spec.id]
+        self._driver.watcher.show(candidate.name, job.spec, user_steps, points)
         wanted = self._score(candidate, points)
         if points:
             self._track(candidate)
-        self._driver.watcher.show(candidate.name, job.spec, user_steps, points)
-        if time.monotonic() - self._saved > _SAVE_SECONDS:
+        if wanted and (points or time.monotonic() - self._saved > _SAVE_SECONDS):
             self._save()
         return wanted
 
@@ -116,14 +124,10 @@ class Searching(Agenda):
         self._end(self._live.pop(job.spec.id))
         self._save()
 
-    def failed(self, job: Job, error: str, own_fault: bool) -> None:
+    def failed(self, job: Job, error: str) -> None:
         candidate = self._live.pop(job.spec.id)
-        candidate.score = None
-        if own_fault:
-            candidate.state, candidate.error = "failed", cause(error)
-            job.folder.checkpoint.delete()
-        else:
-            self.lost[candidate.trial] = cause(error)
+        candidate.state, candidate.score, candidate.error = "failed", None, cause(error)
+        job.folder.checkpoint.delete()
         self._save()
         self._driver.track(candidate.name, job.spec, "FAILED", self._tags(candidate), error)
 
@@ -168,9 +172,14 @@ class Searching(Agenda):
     def _catch_up(self, candidate: Candidate) -> bool:
         """With what its folder holds. Returns whether it has more to do."""
         folder = self._driver.folder(self._specs[candidate.trial])
-        wanted = self._score(candidate, folder.curve())
+        finished = folder.result() is not None
+        # ASHA has already judged these, or it is too late to.
+        known = [
+            it for it in folder.curve() if finished or it["user_steps"] <= candidate.user_steps
+        ]
+        self._score(candidate, known)
         if candidate.state == "running":
-            if wanted and folder.result() is None:
+            if not finished:
                 return True
             self._end(candidate)
         else:
@@ -187,9 +196,9 @@ class Searching(Agenda):
                 candidate.user_steps, candidate.score = steps, score
         return wanted or not self._experiment.sweep.asha
 
-    def _end(self, candidate: Candidate) -> None:
+    def _end(self, candidate: Candidate, unfinished: State = "stopped") -> None:
         folder = self._driver.folder(self._specs[candidate.trial])
-        candidate.state = "finished" if folder.result() else "stopped"
+        candidate.state = "finished" if folder.result() else unfinished
         folder.checkpoint.delete()
         self._track(candidate)
 
@@ -198,10 +207,11 @@ class Searching(Agenda):
 
     def _track(self, candidate: Candidate) -> None:
         spec, status = self._specs[candidate.trial], _STATUS.get(candidate.state, "FINISHED")
-        self._driver.track(candidate.name, spec, status, self._tags(candidate), candidate.error)
+        if candidate.state != "paused" or self._driver.folder(spec).curve():
+            self._driver.track(candidate.name, spec, status, self._tags(candidate), candidate.error)
 
     def _tags(self, candidate: Candidate) -> dict[str, str]:
-        early = str(candidate.state == "stopped").lower()
+        early = str(candidate.state in ("stopped", "paused")).lower()
         return {"label": candidate.label, "stage": "search", "stopped_early": early}
 
     def _spec(self, label: str, values: Values) -> TrialSpec:

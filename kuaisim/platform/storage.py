@@ -16,6 +16,7 @@ from kuaisim.algorithms.policy import FORMAT as POLICY_FORMAT
 from kuaisim.envs.metrics import Metrics
 from kuaisim.errors import InputError
 from kuaisim.location import Location, StorageError
+from kuaisim.platform.origin import CODE_TAG
 
 ATTEMPT_TAG = "kuaisim.attempt"
 
@@ -84,8 +85,9 @@ class TrialFolder:
         return self.path / "checkpoint"
 
     def open(self, tags: Mapping[str, str]) -> None:
-        """Begin an attempt with these MLflow tags, unless there is one to continue."""
-        if not self.tags():
+        """Begin an attempt with these MLflow tags, unless the same code has one under way."""
+        if self.tags().get(CODE_TAG) != tags[CODE_TAG] or not self.curve():
+            self.clear()
             self._document("origin").write(tags={**tags, ATTEMPT_TAG: uuid4().hex})
 
     def tags(self) -> dict[str, str]:

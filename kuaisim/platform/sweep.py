@@ -27,14 +27,19 @@ class SweepReport(Report):
 
 def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> SweepReport:
     searches = _searches(experiment)
+    for label, search in searches.items():
+        if search.limit < search.cells:
+            watcher.say(
+                f"sweep.trials covers only {search.limit} of {label}'s {search.cells} cells."
+            )
     with driving(experiment, watcher) as driver:
         searching = Searching(driver, searches, rerun)
         searching.run()
         best = {label: found for label in searches if (found := searching.best(label))}
         failures = [
-            Failure(it.name, it.label, searching.seed(it.label), it.trial, error)
+            Failure(it.name, it.label, searching.seed(it.label), it.trial, it.error)
             for it in searching.candidates
-            if (error := it.error or searching.lost.get(it.trial))
+            if it.error
         ]
         failures += [
             Failure(f"the search of {label}", label, searching.seed(label), "", _NO_SCORE)

@@ -1,11 +1,12 @@
 """Keeping MLflow in step with storage, in the background, whether or not it is up."""
 
 import os
+import re
 from collections.abc import Callable
 from threading import Condition, Thread
 from types import TracebackType
 from typing import Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -26,14 +27,15 @@ def tracking_uri(given: str | None, storage: Storage) -> str:
             "Set `tracking` or MLFLOW_TRACKING_URI to the http address of an MLflow server."
         )
     if uri.startswith("sqlite:///"):
-        Location(unquote(uri.removeprefix("sqlite:///"))).check_lasting(
-            "Set `tracking` to an MLflow server, or to a database at an absolute path."
-        )
+        file = Location.of(unquote(uri.removeprefix("sqlite:///")))
+        file.check_lasting("Set `tracking` to a server, or to a database at an absolute path.")
+        if uri.startswith("sqlite:///~"):  # No shell expands it there.
+            return f"sqlite:///{quote(file.path)}"
     return uri
 
 
 def is_server(uri: str) -> bool:
-    return uri.startswith(("http://", "https://"))
+    return re.match(r"https?://[^/]", uri) is not None
 
 
 def connect(uri: str, may_be_down: bool = False) -> MlflowClient:

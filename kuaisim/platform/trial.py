@@ -18,7 +18,6 @@ from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.location import Location, StorageError
 from kuaisim.platform import checkpoint
-from kuaisim.platform.capacity import not_shared
 from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import Point, Result, TrialFolder
 from kuaisim.simulator.simulator import load_simulator
@@ -51,7 +50,7 @@ class Job:
 
 
 class Trial(tune.Trainable):
-    """Each `step` reports `user_steps` and the curve's new `points`, or an `error`.
+    """Each `step` reports `user_steps` and the curve's new `points`, or why it cannot.
 
     It continues from its folder's checkpoint, so Tune needs none of its own to restart it.
     """
@@ -96,6 +95,8 @@ class Trial(tune.Trainable):
     def _step(self) -> dict[str, Any]:
         spec, folder, known = self._job.spec, self._job.folder, len(self._curve)
         if not known:
+            if not folder.tags():
+                return {"done": True, "unseen_on": gethostname()}
             self._begin()
         if (rllib := self._rllib) is None:
             self._finish(self._evaluate(spec.algorithm, spec.grid), runners=[])
@@ -122,8 +123,6 @@ class Trial(tune.Trainable):
 
     def _begin(self) -> None:
         job, spec = self._job, self._job.spec
-        if not job.folder.tags():  # The node joined after the driver had checked the others.
-            raise not_shared(job.folder.path, gethostname())
         self._simulator = load_simulator(job.simulator)
         if spec.is_reference:
             return

@@ -12,7 +12,8 @@ from typing import Any, Self
 from ray import tune
 from ray.tune.search import Searcher
 
-from kuaisim.platform.capacity import JOIN_SECONDS, Capacity
+from kuaisim.errors import InputError
+from kuaisim.platform.capacity import JOIN_SECONDS, Capacity, not_shared
 from kuaisim.platform.cluster import environment
 from kuaisim.platform.storage import Point
 from kuaisim.platform.trial import Job, Trial
@@ -45,8 +46,8 @@ class Agenda(ABC):
         """It finished, or was told not to go on."""
 
     @abstractmethod
-    def failed(self, job: Job, error: str, own_fault: bool) -> None:
-        """`error` is a traceback. Unless it is the job's `own_fault`, another try may succeed."""
+    def failed(self, job: Job, error: str) -> None:
+        """`error` is a traceback."""
 
     def out_of_time(self) -> bool:
         return False
@@ -56,6 +57,7 @@ def run_jobs(agenda: Agenda, capacity: Capacity, max_concurrent: int | None) -> 
     """Until none is left, whichever fail."""
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The agenda reports failures.
     live: dict[str, Job] = {}
+    referee = _Referee(agenda, live, capacity)
     with (
         TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as scratch,
         environment(**_TUNE_VARIABLES, TUNE_MAX_PENDING_TRIALS_PG=str(agenda.lookahead)),
@@ -72,12 +74,14 @@ def run_jobs(agenda: Agenda, capacity: Capacity, max_concurrent: int | None) -> 
             run_config=tune.RunConfig(
                 storage_path=scratch,
                 verbose=0,
-                stop=_Referee(agenda, live, capacity),
+                stop=referee,
                 callbacks=[_Losses(agenda, live)],
                 failure_config=tune.FailureConfig(max_failures=_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
+    if referee.refusal is not None:
+        raise referee.refusal
 
 
 class _Relay:
@@ -110,11 +114,22 @@ class _Referee(_Relay, tune.Stopper):
     def __init__(self, agenda: Agenda, live: dict[str, Job], capacity: Capacity) -> None:
         super().__init__(agenda, live)
         self._capacity, self._heard = capacity, time.monotonic()
+        self.refusal: InputError | None = None
+        """What ends the whole command. Raised inside Tune, it would come out wrapped."""
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        try:
+            return self._ends(trial_id, result)
+        except InputError as error:
+            self.refusal = error
+            return True
+
+    def _ends(self, trial_id: str, result: dict[str, Any]) -> bool:
         job, self._heard = self._live[trial_id], time.monotonic()
+        if "unseen_on" in result:  # The node joined after the driver had checked the others.
+            raise not_shared(job.folder.path, result["unseen_on"])
         if "error" in result:
-            self._agenda.failed(job, result["error"], own_fault=True)
+            self._agenda.failed(job, result["error"])
         else:
             wanted = self._agenda.progressed(job, result["user_steps"], result["points"])
             if wanted and not result["done"]:
@@ -130,9 +145,9 @@ class _Referee(_Relay, tune.Stopper):
             problems = [self._capacity.shortfall(job.resources().bundles) for job in jobs]
             if jobs and all(problems):
                 for job, problem in zip(jobs, problems, strict=True):
-                    self._agenda.failed(job, f"nodes were lost: {problem}", own_fault=False)
+                    self._agenda.failed(job, f"nodes were lost: {problem}")
                 return True
-        return self._agenda.out_of_time()
+        return self.refusal is not None or self._agenda.out_of_time()
 
 
 class _Losses(_Relay, tune.Callback):
@@ -141,4 +156,4 @@ class _Losses(_Relay, tune.Callback):
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # The driver's own copy: `trial.get_error` reads one that is not yet in Tune's storage.
         if job := self._live.pop(trial.trial_id, None):
-            self._agenda.failed(job, Path(trial.error_file).read_text(), own_fault=False)
+            self._agenda.failed(job, Path(trial.error_file).read_text())

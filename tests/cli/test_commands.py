@@ -140,6 +140,7 @@ def test_the_demo_learns_and_a_second_one_only_prints(demo):
 
     again = subprocess.run(command("demo"), cwd=folder, capture_output=True, text=True, check=True)
     assert "Fitting" not in again.stderr
+    assert " total reward " in again.stdout
     assert "4 of 4 runs were already finished" in again.stdout
     assert f"{ddpg['metrics'][REWARD]['mean']:.2f} ±" in again.stdout
 

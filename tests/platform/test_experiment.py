@@ -147,6 +147,7 @@ def test_nothing_else_does(load, change):
         ("user_steps=1,000", "user_steps: .*integer"),
         ("evaluation.every=1", "at least 250"),
         ("resources.gpus_per_learner=1.5", "a fraction of one GPU or a whole number"),
+        ("resources={learners: 2, gpus_per_learner: 0.5}", "cannot share a GPU"),
         ("name=../up", "cannot name a folder"),
         ("simulator=null", "either `simulator`"),
         ("seeds", "is not an override"),

@@ -18,7 +18,7 @@ from kuaisim.location import Location
 from kuaisim.platform.capacity import check_shared
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.run import run_experiment
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.storage import Storage, TrialFolder
 from tests.platform.helpers import Watcher, assert_whole, free_port, runs_of
 
 pytestmark = pytest.mark.ray
@@ -108,6 +108,15 @@ def test_storage_that_another_node_cannot_see_is_refused(cluster, tmp_path, monk
     with pytest.raises(kuaisim.InputError, match=r"cannot see .* needs shared storage"):
         check_shared(Location("/proc/self/cwd/runs"))
     assert not list(tmp_path.rglob(".probe*"))
+
+
+def test_a_node_that_joins_later_is_checked_at_its_first_trial(cluster, simulator_folder, tmp_path):
+    values = {"name": "late", "simulator": str(simulator_folder), "storage": str(tmp_path)}
+    experiment = Experiment.parse(values | {"task": "session", "algorithms": {"random": {}}})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TrialFolder, "open", lambda *_: None)  # So the node finds nothing there.
+        with pytest.raises(kuaisim.InputError, match="needs shared storage"):
+            run_experiment(experiment, Watcher())
 
 
 def test_stock_remote_runners_roll_out_the_multi_agent_env(cluster, simulator_folder):

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 
 import kuaisim
 from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.origin import source_checksum
+from kuaisim.platform.origin import code_version
 from kuaisim.platform.run import run_experiment
 from kuaisim.platform.storage import Storage
 from tests.platform.helpers import Watcher
@@ -79,7 +79,7 @@ def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_pa
     }
     assert expected.items() <= logged.data.params.items()
     assert logged.data.tags["mlflow.user"] == "a tester"
-    assert logged.data.tags["kuaisim.source"] == source_checksum()
+    assert logged.data.tags["kuaisim.code"] == code_version()
     finals = [logged.data.metrics[f"final/{REWARD}{end}"] for end in ("", "_low", "_high")]
     assert finals == list(run.metrics[REWARD].values())
     assert logged.data.metrics["train/critic_loss"] > 0
@@ -172,6 +172,15 @@ def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run):
     assert [row.env_cell for row in oracles] == [{"env.rho": 0}, {"env.rho": 1}]
     assert oracles[0].metrics[REWARD]["low"] > oracles[1].metrics[REWARD]["high"]
     assert [run.label for run in report.runs] == ["ddpg env.rho=0", "ddpg env.rho=1"]
+
+
+def test_a_run_from_other_storage_is_left_alone(run, report, client, storage, tmp_path):
+    before = {it.info.run_id for it in live_runs(client)}
+    shutil.copytree(storage / NAME / "trials", tmp_path / NAME / "trials")
+    for file in tmp_path.rglob("origin.json"):
+        file.write_text(file.read_text().replace('attempt": "', 'attempt": "theirs'))
+    theirs = run(storage=str(tmp_path), tracking=client.tracking_uri, seeds=[0]).runs
+    assert {it.info.run_id for it in live_runs(client)} - {it.run_id for it in theirs} == before
 
 
 def test_a_deleted_policy_is_not_offered(run, report):

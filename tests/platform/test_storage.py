@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import pandas as pd
 import pytest
 
 from kuaisim import InputError
@@ -35,3 +38,25 @@ def test_a_checkpoint_that_is_cut_short_or_of_other_code_is_not_used(tmp_path, c
     assert checkpoint.load(file) == {"curve": [1, 2]}
     file.write(change(file.read()))
     assert checkpoint.load(file) is None
+
+
+def test_an_attempt_is_continued_only_by_the_code_that_began_it(tmp_path):
+    folder = Storage(str(tmp_path)).trial("e", "t")
+    folder.open({"kuaisim.code": "old", "mlflow.user": "queued it"})
+    folder.open({"kuaisim.code": "old", "mlflow.user": "began it"})
+    folder.record([{"user_steps": 0, "values": {}}], pd.DataFrame())
+    folder.open({"kuaisim.code": "old", "mlflow.user": "continued it"})
+    assert (folder.tags()["mlflow.user"], len(folder.curve())) == ("began it", 1)
+    folder.open({"kuaisim.code": "new", "mlflow.user": "redid it"})
+    assert (folder.tags()["mlflow.user"], folder.curve()) == ("redid it", [])
+
+
+@pytest.mark.parametrize("text", ["s3:/bucket/x", "file://runs/x", "ftp://host/x"])
+def test_a_mistyped_uri_is_not_taken_for_a_path(text):
+    with pytest.raises(InputError, match="s3://bucket/folder"):
+        Storage(text)
+
+
+def test_a_tilde_is_the_home_folder_where_it_can_be():
+    assert Storage("~no-such-user/x").root.local == Path.cwd() / "~no-such-user/x"
+    assert tracking_uri("sqlite:///~/m.db", Storage("x")) == f"sqlite:///{Path.home()}/m.db"

@@ -1,10 +1,12 @@
 """Sweeps on a real Ray."""
 
 import json
+import shutil
 from dataclasses import asdict
 
 import pytest
 
+import kuaisim
 from kuaisim.cli.leaderboard import search_results
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.experiment_file import load_experiment
@@ -25,7 +27,7 @@ def storage(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sweep(simulator_folder, storage):
-    def sweep(watch=None, **changes):
+    def sweep(watch=None, rerun=False, **changes):
         values = {
             "name": "sweep",
             "simulator": str(simulator_folder),
@@ -36,7 +38,7 @@ def sweep(simulator_folder, storage):
             "resources": {"max_concurrent": 1, "checkpoint_seconds": 0},
             "storage": storage,
         }
-        return run_sweep(Experiment.parse(values | changes), Watcher(watch))
+        return run_sweep(Experiment.parse(values | changes), Watcher(watch), rerun)
 
     return sweep
 
@@ -114,10 +116,32 @@ def test_optuna_searches_the_env_too_and_a_raised_limit_continues(sweep):
     assert written.env["lambda_"] == more.best["cem"].values["env.lambda_"]
 
 
-def test_the_limit_on_time_ends_the_search(sweep):
-    report = sweep(
-        name="timed", user_steps=10**8, evaluation={"every": 10**8}, sweep={"minutes": 0.02}
-    )
-    assert {trial.state for trial in report.trials} == {"stopped"}
+def test_the_limit_on_time_pauses_the_search_until_it_is_raised(sweep):
+    given = {"name": "timed", "algorithms": {"cf": {"lr": {"grid": [GOOD, IDLE]}}}}
+    report = sweep(**given, sweep={"minutes": 1e-3})
+    assert {trial.state for trial in report.trials} == {"paused"}
     assert (report.best, report.runs) == ({}, [])
     assert "raise sweep.minutes" in report.failures[0].error
+    more = sweep(**given, sweep={"minutes": 60})
+    assert ([trial.state for trial in more.trials], more.failures) == (["finished", "stopped"], [])
+
+
+def test_a_refused_rerun_clears_nothing(sweep, report, storage):
+    before = sorted(Storage(storage).root.local.glob("sweep/*/**/*.json"))
+    with pytest.raises(kuaisim.InputError, match="needs 64 CPUs"):
+        sweep(rerun=True, resources={"env_runners": 64})
+    assert sorted(Storage(storage).root.local.glob("sweep/*/**/*.json")) == before
+
+
+def test_what_a_later_command_takes_up(sweep, report, storage):
+    """A failure that may pass, and a trial that ASHA let through before a better one came."""
+    own = Storage(storage).root.local / "later"
+    shutil.copytree(own.with_name("sweep") / "trials", own / "trials")
+    (journal,) = shutil.copytree(own.with_name("sweep") / "sweeps", own / "sweeps").iterdir()
+    document = json.loads(journal.read_text())
+    document["trials"][1]["error"] = "MemoryError"
+    document["trials"][2]["state"] = "running"
+    journal.write_text(json.dumps(document))
+    ran = set()
+    sweep(name="later", watch=lambda name, *_: ran.add(name))
+    assert ran == {"cf trial 2", "cf trial 3"}
