@@ -16,6 +16,7 @@ from pyarrow import ArrowInvalid, fs
 from kuaisim.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
+_PARTIAL = ".partial"
 _MISTYPED = re.compile(r"[a-z0-9]{2,}:/(?!/)|file://(?!/)")
 
 
@@ -94,7 +95,7 @@ class Location:
         """Replace a file so that a reader finds the old content or the new, never a part."""
         with self._using() as (filesystem, path):
             target = Path(path)
-            partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}.partial")
+            partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}{_PARTIAL}")
             if self.uri is None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with partial.open("wb") as file:
@@ -116,6 +117,12 @@ class Location:
         is_file = self.is_file()
         with self._using() as (filesystem, path), suppress(FileNotFoundError):
             (filesystem.delete_file if is_file else filesystem.delete_dir)(path)
+
+    def delete_partials(self) -> None:
+        """What killed writers left in a folder. Nobody else may be writing there."""
+        for name in self.names():
+            if name.endswith(_PARTIAL):
+                (self / name).delete()
 
     def download(self, folder: Path) -> None:
         """Copy what a folder holds into a local one."""

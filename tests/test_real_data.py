@@ -85,7 +85,7 @@ def test_users_stay_themselves_in_the_env_at_every_request(real):
     for _ in range(30):
         env.step(items[torch.randint(len(items), (2048, 6), generator=randomness)])
         now = propensities()
-        assert now.mean() == pytest.approx(start.mean(), rel=0.15)
+        assert now.mean().item() == pytest.approx(start.mean().item(), rel=0.15)
         assert torch.corrcoef(torch.stack([start, now]))[0, 1] > 0.8
 
 

@@ -22,7 +22,8 @@ class CohortEnv(MultiAgentEnv):
 
     The env config holds `simulator`, and may hold `users` (64), `seed`, `action`, `observation`
     and the task's settings. Leavers are not replaced, since RLlib's own algorithms crash on new
-    agents; and its `episode_return_mean` is the sum over the cohort.
+    agents; and its `episode_return_mean` is the sum over the cohort. As RLlib requires, an agent
+    is in `agents` up to and including the step in which it ends.
     """
 
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
@@ -37,7 +38,7 @@ class CohortEnv(MultiAgentEnv):
         self._face = Face(task, autoreset=False, **settings)
         self.possible_agents = [f"user_{row}" for row in range(self._face.env.users)]
         self._rows = {agent: row for row, agent in enumerate(self.possible_agents)}
-        self.agents = list(self.possible_agents)
+        self.agents = self._staying = list(self.possible_agents)
         self.observation_spaces = dict.fromkeys(self.agents, self._face.observation_space)
         self.action_spaces = dict.fromkeys(self.agents, self._face.action_space)
 
@@ -57,7 +58,7 @@ class CohortEnv(MultiAgentEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
         super().reset(seed=seed)
-        self.agents = list(self.possible_agents)
+        self.agents = self._staying = list(self.possible_agents)
         if seed is not None and any(self._identity):
             seed = derive_seed(seed, *self._identity)
         observations = self._face.reset(seed, self.np_random)
@@ -66,11 +67,11 @@ class CohortEnv(MultiAgentEnv):
     def step(  # type: ignore[override]
         self, action_dict: ByAgent
     ) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        agents = self.agents
+        agents = self._staying
         rows = [self._rows[agent] for agent in agents]
         step = self._face.env.step(self._stack(action_dict, rows))
         active = step.active.tolist()
-        self.agents = [agent for agent, row in zip(agents, rows, strict=True) if active[row]]
+        self.agents, self._staying = agents, [a for a in agents if active[self._rows[a]]]
 
         def by_agent(values: Any) -> ByAgent:
             return {agent: values[row] for agent, row in zip(agents, rows, strict=True)}
@@ -88,20 +89,20 @@ class CohortEnv(MultiAgentEnv):
         return (
             by_agent(self._face.observe(step.observation)),
             by_agent(step.reward.tolist()),
-            terminated | {"__all__": not self.agents and not cut_short},
-            truncated | {"__all__": not self.agents and cut_short},
+            terminated | {"__all__": not self._staying and not cut_short},
+            truncated | {"__all__": not self._staying and cut_short},
             infos,
         )
 
     def _stack(self, action_dict: ByAgent, rows: list[int]) -> Any:
         """One array for the whole cohort, with zeros for those who have left."""
         space = self._face.action_space
-        for agent in self.agents:
+        for agent in self._staying:
             if agent not in action_dict or np.shape(action_dict[agent]) != space.shape:
                 raise InputError(
-                    f"{agent} needs an action of shape {space.shape}. Give one to each of `agents`."
+                    f"{agent} needs an action of shape {space.shape}. Give one until it ends."
                 )
-        given = np.array([action_dict[agent] for agent in self.agents]).reshape(-1, *space.shape)
+        given = np.array([action_dict[agent] for agent in self._staying]).reshape(-1, *space.shape)
         actions = np.zeros((len(self._rows), *space.shape), given.dtype)
         actions[rows] = given
         return actions

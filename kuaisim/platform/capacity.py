@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -95,10 +94,7 @@ def check_shared(folder: Location) -> None:
     (probe := folder / f".probe-{uuid4().hex}").write(b"")
     look: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: probe.is_file())
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
-    # A node on this disk unpacks a job's working directory anew, so go back into it by name.
-    with chdir(Path.cwd()):
-        answers = [look.options(scheduling_strategy=place).remote() for place in places]
-        ray.wait(answers, num_returns=len(answers))
+    answers = [look.options(scheduling_strategy=place).remote() for place in places]
     try:
         for node, answer in zip(others, answers, strict=True):
             try:

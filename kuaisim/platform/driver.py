@@ -1,9 +1,10 @@
 """What `run` and `sweep` share: an experiment's storage, simulator, tracker and cluster."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from kuaisim.data.dataset import Dataset
@@ -103,8 +104,11 @@ class Driver:
 
     @cached_property
     def _capacity(self) -> Capacity:
-        was_there = self._exits.enter_context(cluster.connected())
-        check_shared(self.storage.experiment(self.experiment.name))
+        # Once a job connects, another node on this disk deletes its working directory and unpacks
+        # it anew. That is over when the node has answered, so go back in by name.
+        with chdir(Path.cwd()):
+            was_there = self._exits.enter_context(cluster.connected())
+            check_shared(self.storage.experiment(self.experiment.name))
         return Capacity.here() if was_there else Capacity()
 
     @cached_property

@@ -53,7 +53,10 @@ def _apply(override: str, config: DictConfig) -> str:
     try:
         OmegaConf.update(config, key, _value(key, text), merge=False)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
-        raise InputError(f"the override {override!r} cannot be used: {_cause(error)}.") from None
+        raise InputError(
+            f"the override {override!r} cannot be used: {_cause(error)}. Write the value as YAML, "
+            "with a space after each colon, as in 'algorithms={ddpg: {gamma: 0}}'."
+        ) from None
     return key
 
 

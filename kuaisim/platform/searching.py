@@ -127,7 +127,7 @@ class Searching(Agenda):
     def failed(self, job: Job, error: str) -> None:
         candidate = self._live.pop(job.spec.id)
         candidate.state, candidate.score, candidate.error = "failed", None, cause(error)
-        job.folder.checkpoint.delete()
+        job.folder.tidy()
         self._save()
         self._driver.track(candidate.name, job.spec, "FAILED", self._tags(candidate), error)
 
@@ -199,7 +199,7 @@ class Searching(Agenda):
     def _end(self, candidate: Candidate, unfinished: State = "stopped") -> None:
         folder = self._driver.folder(self._specs[candidate.trial])
         candidate.state = "finished" if folder.result() else unfinished
-        folder.checkpoint.delete()
+        folder.tidy()
         self._track(candidate)
 
     def _merit(self, candidate: Candidate) -> float | None:

@@ -110,7 +110,13 @@ class TrialFolder:
     def finish(self, result: Result) -> None:
         self._document("result").write(**asdict(result))
         self._document("progress").file.delete()
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Drop what only a trial under way needs, and what a killed one left half-written."""
         self.checkpoint.delete()
+        for folder in (self.path, self.path / "evaluations"):
+            folder.delete_partials()
 
     def result(self) -> Result | None:
         stored = self._document("result").read(*Result.__dataclass_fields__)

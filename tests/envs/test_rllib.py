@@ -5,6 +5,7 @@ import pytest
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.env_context import EnvContext
+from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 
 import kuaisim
 from kuaisim.envs.features import Features
@@ -22,17 +23,30 @@ def test_agents_leave_one_by_one_as_in_the_batched_env(simulator):
     seen, _ = env.reset(seed=5)
     assert np.array_equal(list(seen.values()), batched.reset())
     actions, sizes = np.random.default_rng(0).uniform(-1, 1, (12, 32)).astype(np.float32), set()
-    while acting := list(env.agents):
+    acting = list(env.agents)
+    while acting:
         rows = [int(agent.removeprefix("user_")) for agent in acting]
         seen, rewards, terminated, _, _ = env.step(dict(zip(acting, actions[rows], strict=True)))
         step = batched.step(actions)
-        assert list(seen) == acting
+        assert list(seen) == env.agents == acting
         assert np.array_equal(list(seen.values()), step.observation[rows])
         assert list(rewards.values()) == step.reward[rows].tolist()
-        assert env.agents == [agent for agent in acting if not terminated[agent]]
-        assert terminated["__all__"] == (not env.agents)
+        acting = [agent for agent in acting if not terminated[agent]]
+        assert terminated["__all__"] == (not acting)
         sizes.add(len(acting))
     assert len(sizes) > 2
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [("session", {"initial_temper": 1}), ("retention", {"requests": 1, "sessions": 1})],
+)
+def test_rllibs_check_passes_when_users_leave_at_once(simulator, task, settings):
+    env = CohortEnv(task, {"simulator": simulator, **settings})
+    check_multiagent_environments(env)
+    env.reset()
+    *_, terminated, cut, _ = env.step({a: env.action_spaces[a].sample() for a in env.agents})
+    assert terminated["__all__"] or cut["__all__"]
 
 
 def test_runners_with_one_seed_meet_different_users(simulator):

@@ -60,3 +60,11 @@ def test_a_mistyped_uri_is_not_taken_for_a_path(text):
 def test_a_tilde_is_the_home_folder_where_it_can_be():
     assert Storage("~no-such-user/x").root.local == Path.cwd() / "~no-such-user/x"
     assert tracking_uri("sqlite:///~/m.db", Storage("x")) == f"sqlite:///{Path.home()}/m.db"
+
+
+def test_an_ended_trial_keeps_nothing_half_written(tmp_path):
+    folder = Storage(str(tmp_path)).trial("e", "t")
+    for name in ("checkpoint", ".checkpoint.0a.partial", "evaluations/.0.parquet.0a.partial", "a"):
+        (folder.path / name).write(b"")
+    folder.tidy()
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a"]
