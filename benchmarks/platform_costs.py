@@ -62,6 +62,23 @@ def parts(rllib):
     }
 
 
+def second_runner(rllib, repeats=200):
+    """The sampling rate of two runners over that of one, timed in turns as the machine drifts."""
+
+    def sample(workers):
+        batches = rllib.env_runner_group.foreach_env_runner(
+            lambda it: it.sample(), local_env_runner=False, remote_worker_ids=workers
+        )
+        return [from_rllib(batch) for (batch,) in batches]
+
+    def ratio(alone):
+        return (
+            2 * milliseconds(lambda: sample([alone]), 1) / milliseconds(lambda: sample([1, 2]), 1)
+        )
+
+    return statistics.median(ratio(1 + turn % 2) for turn in range(repeats))
+
+
 def tracking_share(simulator_folder):
     """All the time spent in MLflow, background or not, in a run with a new database."""
     spent = {"connect": 0.0, "sync": 0.0}
@@ -94,5 +111,7 @@ if __name__ == "__main__":
         for runners, learners in ((0, 0), (1, 0), (2, 0), (0, 1)):
             with training(kuaisim.load_simulator(sys.argv[1]), runners, learners) as rllib:
                 costs = ", ".join(f"{name} {ms:.1f} ms" for name, ms in parts(rllib).items())
-            print(f"env_runners {runners}, learners {learners}: {costs}")
+                print(f"env_runners {runners}, learners {learners}: {costs}")
+                if runners == 2:
+                    print(f"a second runner: {second_runner(rllib):.2f} times the sampling rate")
         print("tracking:", tracking_share(sys.argv[1]))
