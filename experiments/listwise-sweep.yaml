@@ -1,5 +1,5 @@
 # Tune a learner of the listwise task, then train its best settings on fresh seeds.
-#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim fit kuairand-pure --out sims/kuairand
 #   kuaisim sweep experiments/listwise-sweep.yaml
 name: listwise-sweep
 simulator: sims/kuairand

@@ -1,5 +1,5 @@
 # Every baseline of the listwise task.
-#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim fit kuairand-pure --out sims/kuairand
 #   kuaisim run experiments/listwise.yaml
 name: listwise
 simulator: sims/kuairand

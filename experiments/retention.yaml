@@ -1,5 +1,5 @@
 # Every baseline of the retention task.
-#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim fit kuairand-pure --out sims/kuairand
 #   kuaisim run experiments/retention.yaml
 name: retention
 simulator: sims/kuairand

@@ -1,5 +1,5 @@
 # Tune a learner of the session task, then train its best settings on fresh seeds.
-#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim fit kuairand-pure --out sims/kuairand
 #   kuaisim sweep experiments/session-sweep.yaml
 name: session-sweep
 simulator: sims/kuairand

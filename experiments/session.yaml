@@ -1,5 +1,5 @@
 # Every baseline of the session task.
-#   kuaisim fit KuaiRand-Pure --out sims/kuairand
+#   kuaisim fit kuairand-pure --out sims/kuairand
 #   kuaisim run experiments/session.yaml
 name: session
 simulator: sims/kuairand

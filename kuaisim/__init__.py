@@ -12,17 +12,30 @@ import gymnasium
 from kuaisim.errors import InputError
 
 if TYPE_CHECKING:
+    from kuaisim.algorithms.comparison import compare
     from kuaisim.algorithms.evaluation import evaluate
     from kuaisim.algorithms.policy import load_policy
     from kuaisim.envs.registry import make
     from kuaisim.envs.rllib import register_rllib
+    from kuaisim.simulator.fit_log import fit
     from kuaisim.simulator.simulator import load_simulator
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "evaluate", "load_policy", "load_simulator", "make", "register_rllib"]
+__all__ = [
+    "InputError",
+    "compare",
+    "evaluate",
+    "fit",
+    "load_policy",
+    "load_simulator",
+    "make",
+    "register_rllib",
+]
 
 _HOMES = {
+    "compare": "kuaisim.algorithms.comparison",
     "evaluate": "kuaisim.algorithms.evaluation",
+    "fit": "kuaisim.simulator.fit_log",
     "load_policy": "kuaisim.algorithms.policy",
     "load_simulator": "kuaisim.simulator.simulator",
     "make": "kuaisim.envs.registry",

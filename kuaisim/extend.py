@@ -1,4 +1,4 @@
-"""All that one's own algorithm, leave rule or return rule needs. These names are public."""
+"""All that one's own algorithm, ranker, leave rule or return rule needs. These names are public."""
 
 from kuaisim.algorithms.base import (
     Algorithm,
@@ -12,6 +12,7 @@ from kuaisim.algorithms.base import (
 from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.networks import STATE
+from kuaisim.algorithms.rankers import Requests
 from kuaisim.envs.comeback import ReturnRule
 from kuaisim.envs.leave import LeaveRule
 from kuaisim.simulator.returns import draw_day
@@ -27,6 +28,7 @@ __all__ = [
     "NetworkSettings",
     "Problem",
     "ReplaySettings",
+    "Requests",
     "ReturnRule",
     "draw_day",
     "make_encoder",

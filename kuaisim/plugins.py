@@ -1,4 +1,4 @@
-"""Users' own classes, named as `package.module:Class`."""
+"""Users' own classes and functions, named as `package.module:name`."""
 
 import ast
 import hashlib
@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -25,10 +25,19 @@ def is_plugin(name: object) -> bool:
 
 def load_class(name: str, base: type) -> Any:
     """The named subclass of `base`, from a module that Python can import."""
+    kind = load(name, "class", lambda value: _extends(value, base))
+    if not _extends(kind, base):
+        raise InputError(f"{name} must be a subclass of kuaisim.extend.{base.__name__}.")
+    if inspect.isabstract(kind):
+        raise InputError(f"{name} must define {' and '.join(sorted(kind.__abstractmethods__))}.")
+    return kind
+
+
+def load(name: str, what: str, suits: Callable[[object], bool]) -> Any:
+    """Whatever has the name. If nothing has, the error lists the module's members that suit."""
     if not (match := _NAME.fullmatch(name)) or match[1].endswith(".py"):
-        raise InputError(
-            f"{name!r} does not name a class. Write package.module:Class, with dots and no .py."
-        )
+        form = f"package.module:{'Class' if what == 'class' else 'name'}"
+        raise InputError(f"{name!r} does not name a {what}. Write {form}, with dots and no .py.")
     try:
         module = import_module(match[1])
     except Exception as error:  # noqa: BLE001 - a user's module can raise anything.
@@ -37,14 +46,9 @@ def load_class(name: str, base: type) -> Any:
             "install it, or run from the folder that holds it."
         ) from None
     if not hasattr(module, match[2]):
-        own = [key for key, value in vars(module).items() if _extends(value, base)]
-        raise unknown(f"class in {match[1]}", match[2], own)
-    kind = getattr(module, match[2])
-    if not _extends(kind, base):
-        raise InputError(f"{name} must be a subclass of kuaisim.extend.{base.__name__}.")
-    if inspect.isabstract(kind):
-        raise InputError(f"{name} must define {' and '.join(sorted(kind.__abstractmethods__))}.")
-    return kind
+        own = [key for key, value in vars(module).items() if suits(value)]
+        raise unknown(f"{what} in {match[1]}", match[2], own)
+    return getattr(module, match[2])
 
 
 def source_digest(name: str) -> str:

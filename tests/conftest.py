@@ -52,10 +52,10 @@ def log_folder(synthetic, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def dataset(log_folder):
-    from kuaisim.data.kuairand import read_kuairand
     from kuaisim.data.prepare import prepare
+    from kuaisim.data.readers.registry import read_log
 
-    return prepare(read_kuairand(log_folder))
+    return prepare(read_log(log_folder))
 
 
 @pytest.fixture(scope="session")

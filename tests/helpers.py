@@ -12,7 +12,7 @@ from kuaisim.algorithms.batch import Batch, split
 from kuaisim.algorithms.collector import Collector
 from kuaisim.algorithms.memory import memory_for
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.data.split import split_by_days
+from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.simulator import Simulator
 
@@ -68,6 +68,17 @@ def altered(simulator, histories=None, **catalogue):
     )
 
 
+def as_frame(log):
+    """A RawLog's rows, in its own ids."""
+    rows = log.rows
+    ids = {
+        "user_id": rows.user_ids[rows.table["user"]],
+        "item_id": rows.item_ids[rows.table["item"]],
+    }
+    labels = dict(zip(log.behaviours.names, rows.feedback.T, strict=True))
+    return rows.table.drop(columns=["user", "item"]).assign(**ids, **labels)
+
+
 def command(*arguments):
     return [sys.executable, "-m", "kuaisim", *map(str, arguments)]
 
@@ -80,7 +91,7 @@ def kuaisim_json(*arguments, **options):
 
 
 def scramble_test_days(dataset):
-    test = split_by_days(dataset).test.nonzero()[:, 0]
+    test = split_rows(dataset).test.nonzero()[:, 0]
     feedback = dataset.rows.feedback.clone()
     feedback[test] = feedback[test[torch.randperm(len(test), generator=generator())]]
     return replace(dataset, rows=replace(dataset.rows, feedback=feedback))

@@ -11,8 +11,8 @@ from kuaisim.algorithms.base import StockAlgorithm
 from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.data.kuairand import read_kuairand
 from kuaisim.data.prepare import prepare
+from kuaisim.data.readers.registry import read_log
 from kuaisim.devices import CPU, device_named, moved
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.fit import fit
@@ -52,7 +52,7 @@ def update_gap(simulator, name, task, encoder, device):
 
 def main(log, device_name):
     torch.set_num_threads(1)
-    dataset = prepare(read_kuairand(Path(log)))
+    dataset = prepare(read_log(Path(log)))
     if device_name == "second":  # Before autograd first runs, and counts the devices.
         from tests.second_device import Factories
     simulator = fit(dataset)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.data.kuairand import read_kuairand
 from kuaisim.data.prepare import prepare
+from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
 from kuaisim.simulator.fit import fit
 from tests.helpers import generator, kuaisim_json, scramble_test_days
@@ -21,7 +21,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def log():
-    log = read_kuairand(Path(os.environ["KUAISIM_DATA"]) / "KuaiRand-Pure")
+    log = read_log(Path(os.environ["KUAISIM_DATA"]) / "KuaiRand-Pure")
     if len(log.rows) != 228_329:
         pytest.skip("these figures are of the standard log from 25 April to 8 May")
     return log

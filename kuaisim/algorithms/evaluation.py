@@ -13,6 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.algorithms.policy import Policy, load_policy
+from kuaisim.algorithms.rankers import OwnRanker, is_code, is_fixed, is_ranker, load_ranker
 from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
 from kuaisim.determinism import derive_seed, one_thread
 from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
@@ -22,7 +23,8 @@ from kuaisim.errors import InputError, unknown
 from kuaisim.settings import Seed, Settings
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
-PolicyLike = Policy | Callable[[Tensor], object] | str | os.PathLike[str]
+Resolved = Policy | OwnRanker | Callable[[Tensor], object] | str
+PolicyLike = Resolved | pd.DataFrame | os.PathLike[str]
 
 
 class EvaluationSettings(Settings):
@@ -38,6 +40,8 @@ class Evaluation:
     """Each episode's totals. Row i is the same user, with the same luck, for every policy."""
     conditions: dict[str, Any]
     """The `users`, `seed` and `env` settings that were used."""
+    notes: list[str]
+    """Where a ranker's slates were not its own choice."""
 
 
 @one_thread()
@@ -51,9 +55,10 @@ def evaluate(
     seed: int | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Score a trained policy or its folder, a reference by name, or a function of observations.
+    """Score a policy: a trained one or its folder, a reference's name, a ranker's
+    `package.module:function`, a table of scores or its file, or a function of observations.
 
-    A function gives slates, or in the retention task fusion weights, unless `action` is among the
+    The last gives slates, or in the retention task fusion weights, unless `action` is among the
     env `settings`. What is not given is as in a trained policy's own run, so that by default it
     repeats its logged evaluation; for the others it is 2,048 users, seed 0 and the task's defaults.
     """
@@ -62,10 +67,10 @@ def evaluate(
         name: value for name, value in (("users", users), ("seed", seed)) if value is not None
     }
     action = settings.pop("action", None) if callable(policy) else None
-    references = REFERENCES[task].policies
-    if isinstance(policy, str | os.PathLike) and policy not in references:
-        policy = _load(policy, task)
-    if isinstance(policy, Policy):
+    policy = resolve(policy, simulator, task)
+    if isinstance(policy, OwnRanker):
+        action = "slate"
+    elif isinstance(policy, Policy):
         own = policy.origin["env"] if policy.origin["task"] == task else {}
         settings = own | {"slate_size": policy.slate_size} | settings
         _check_fit(policy, simulator, task, settings["slate_size"])
@@ -83,25 +88,48 @@ def evaluate(
         autoreset=False,
         **env_settings,
     )
-    rollout = Rollout.play(
-        env, policy if callable(policy) else partial(references[str(policy)], env)
-    )
+    notes: Callable[[], list[str]] = list
+    if isinstance(policy, OwnRanker):
+        notes, policy = policy.notes, partial(policy.slates, env)
+    elif isinstance(policy, str):
+        policy = partial(REFERENCES[task].policies[policy], env)
+    rollout = Rollout.play(env, policy)
     totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
     conditions = {**cohort.model_dump(), "env": env_settings}
-    return Evaluation(measure(rollout, totals, simulator.n_items), totals, conditions)
+    return Evaluation(measure(rollout, totals, simulator.n_items), totals, conditions, notes())
 
 
-def own_task(name: str) -> str:
-    """That of a saved policy's run. For a reference, the session task if it is one of its."""
-    if name in REFERENCE_NAMES:
-        return "session" if name in REFERENCES["session"].policies else "retention"
-    return str(_load(name, "session").origin["task"])
+def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
+    """Load whatever has to be loaded. Only a reference is still a name."""
+    if isinstance(policy, pd.DataFrame):
+        return load_ranker(policy, simulator.catalogue)
+    if not isinstance(policy, str | os.PathLike):
+        return policy
+    if isinstance(policy, str) and policy in REFERENCES[task].policies:
+        return policy
+    if is_ranker(os.fspath(policy)):
+        return load_ranker(os.fspath(policy), simulator.catalogue)
+    return _load(policy, task)
+
+
+def own_task(*names: str) -> str:
+    """That of the first saved policy's run. With none, the session task if all can do that."""
+    for name in names:
+        if not is_fixed(name):
+            return str(_load(name, "session").origin["task"])
+    others = REFERENCE_NAMES - {*REFERENCES["session"].policies}
+    return "retention" if others & {*names} else "session"
 
 
 def _load(name: str | os.PathLike[str], task: str) -> Policy:
     if isinstance(name, str) and name.isidentifier() and not Path(name).exists():
         problem = unknown(f"policy for the {task} task", name, REFERENCES[task].policies)
-        raise InputError(f"{problem} Or give a saved policy's folder.")
+        raise InputError(
+            f"{problem} Or give a saved policy's folder, a ranker as package.module:function, "
+            "or a CSV or Parquet table of scores."
+        )
+    if isinstance(name, str) and is_code(name):
+        raise InputError(f"{name} is a class. Name a function, or train it with `kuaisim run`.")
     return load_policy(name)
 
 

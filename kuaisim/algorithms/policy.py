@@ -11,6 +11,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.bundle import Bundle, Format
+from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
 from kuaisim.envs.observation import USER, first_observations
@@ -44,9 +45,6 @@ class Policy:
                 f"the networks of {about['algorithm']} have changed since this policy was saved. "
                 "Restore that version of its source, or train it again."
             ) from None
-        # As text, so that an id is found whether it comes as 7 or as "7".
-        self._users = self.catalogue.user_ids.astype(str)
-        self._items = self.catalogue.item_ids.astype(str)
 
     @classmethod
     def assemble(
@@ -91,7 +89,7 @@ class Policy:
         """
         observation = first_observations(self._history(history))
         # An unknown id gets -1, which is also the observation's mark for an unknown user.
-        observation[0, USER] = int(self._users.get_indexer(_as_text(pd.Series([user_id])))[0])
+        observation[0, USER] = self.catalogue.user_indices([user_id])[0]
         slate = self._actions.slates(
             self.act(observation), observation, lambda n: torch.zeros(1, n)
         )
@@ -108,16 +106,23 @@ class Policy:
         required = ["item_id", behaviours.primary]
         if history is None or (isinstance(history, pd.DataFrame) and not len(history)):
             history = pd.DataFrame(columns=required)
-        if not isinstance(history, pd.DataFrame) or not set(required) <= set(history.columns):
+        if isinstance(history, pd.DataFrame):
+            history = history.set_axis(plain_names(history.columns, required), axis=1)
+        if not (
+            isinstance(history, pd.DataFrame)
+            and set(required) <= set(history.columns)
+            and history.columns.is_unique
+        ):
             raise InputError(
-                f"history must be a DataFrame with the columns {' and '.join(required)}."
+                f"history must be a DataFrame with the columns {' and '.join(required)}, "
+                "and no column twice."
             )
         labels = history.reindex(columns=list(behaviours.names), fill_value=0)
         for name, column in labels.items():
             if len(wrong := column[~column.isin([0, 1, False, True])]):
                 row, value = wrong.index[0], wrong.tolist()[0]
                 raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
-        items = torch.tensor(self._items.get_indexer(_as_text(history["item_id"])))
+        items = self.catalogue.item_indices(history["item_id"])
         rows = Histories(1, torch.zeros_like(items), items, torch.tensor(labels.to_numpy(bool)))
         return rows.select(items >= 0)
 
@@ -125,8 +130,3 @@ class Policy:
 def load_policy(path: PathLike) -> Policy:
     """Open a policy's folder or URI, written by `kuaisim run`, verifying its checksums."""
     return Policy(FORMAT.read(path))
-
-
-def _as_text(ids: pd.Series) -> pd.Index:
-    """pandas turns whole numbers into floats at the first chance, and 7.0 is still id 7."""
-    return pd.Index(ids.convert_dtypes().astype(str))

@@ -17,11 +17,13 @@ app = typer.Typer(
 )
 for command in (
     experiments.demo,
+    data.download,
     data.inspect,
     data.fit,
     experiments.run,
     experiments.sweep,
     policies.evaluate,
+    policies.compare,
     experiments.ui,
     policies.bench,
     data.synthesize,

@@ -1,32 +1,41 @@
-"""Commands on a simulator: evaluate and bench."""
+"""Commands on a simulator: evaluate, compare and bench."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
+from rich.console import RenderableType
 
+from kuaisim.cli.comparison import comparison, heading
 from kuaisim.cli.output import Json, interval, notes, quiet_stdout, show, table
 
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
+PolicyName = Annotated[
+    str,
+    typer.Argument(
+        help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
+        "of user_id, item_id and score; or a reference: random, popular, best_rate or "
+        "myopic_oracle, and for retention, random, uniform or click_only."
+    ),
+]
+EnvSettings = Annotated[
+    list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...", help="Env settings.")
+]
+Task = Annotated[
+    str | None,
+    typer.Option(help="listwise, session or retention. As in the policy's run, or session."),
+]
+Users = Annotated[int | None, typer.Option(help="As in the policy's run, or 2048.")]
+Seed = Annotated[int | None, typer.Option(help="As in the policy's run, or 0.")]
 
 
 def evaluate(
-    policy: Annotated[
-        str,
-        typer.Argument(
-            help="A saved policy's folder or URI, or a reference: random, popular, best_rate or "
-            "myopic_oracle; for retention, random, uniform or click_only."
-        ),
-    ],
+    policy: PolicyName,
     simulator: SimulatorOption,
-    settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...", help="Env settings.")
-    ] = None,
-    task: Annotated[
-        str | None,
-        typer.Option(help="listwise, session or retention. As in the policy's run, or session."),
-    ] = None,
-    users: Annotated[int | None, typer.Option(help="As in the policy's run, or 2048.")] = None,
-    seed: Annotated[int | None, typer.Option(help="As in the policy's run, or 0.")] = None,
+    settings: EnvSettings = None,
+    task: Task = None,
+    users: Users = None,
+    seed: Seed = None,
     out: Annotated[str | None, typer.Option(help="A Parquet file for each user's totals.")] = None,
     json: Json = False,
 ) -> None:
@@ -37,17 +46,43 @@ def evaluate(
 
     if out is not None:
         Location.of(out).check_lasting("Give --out an absolute path or a URI.")
-    task = task or own_task(policy)
-    env = env_overrides(task, settings or [])
-    result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
+    with quiet_stdout():  # A ranker may print.
+        task = task or own_task(policy)
+        env = env_overrides(task, settings or [])
+        result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
     if out is not None:
         Location.of(out).write(result.per_user.to_parquet())
-    used = result.conditions
-    given = ", ".join(f"{key}={value}" for key, value in used["env"].items() if value is not None)
     rows = ([name, interval(estimate, ".4f")] for name, estimate in result.metrics.items())
-    heading = f"{policy} on {task}: {used['users']:,} users, seed {used['seed']}\n{given}"
-    document = {"policy": policy, "task": task, **used, "metrics": result.metrics}
-    show(document, json, [heading, table(["metric", "mean ± 95%"], rows)])
+    parts: list[RenderableType] = [
+        heading(policy, task, result.conditions),
+        table(["metric", "mean ± 95%"], rows),
+    ]
+    document = {"policy": policy, "task": task, **result.conditions, "metrics": result.metrics}
+    show(document | {"notes": result.notes}, json, [*parts, *result.notes])
+
+
+def compare(
+    a: PolicyName,
+    b: Annotated[str, typer.Argument(help="The challenger, in any of the same forms.")],
+    simulator: SimulatorOption,
+    settings: EnvSettings = None,
+    task: Task = None,
+    users: Users = None,
+    seed: Seed = None,
+    json: Json = False,
+) -> None:
+    """Give the paired lift of B over A, then again with each assumption weaker and stronger."""
+    from kuaisim.algorithms.comparison import compare
+    from kuaisim.algorithms.evaluation import own_task
+    from kuaisim.platform.experiment_file import env_overrides
+
+    with quiet_stdout():
+        task = task or own_task(a, b)
+        env = env_overrides(task, settings or [])
+        result = compare(a, b, simulator, task, users=users, seed=seed, **env)
+    document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}
+    document |= document.pop("conditions")
+    show(document, json, comparison(result, a, b, task))
 
 
 def bench(

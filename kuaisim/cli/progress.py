@@ -26,6 +26,8 @@ def fit_aloud(dataset: "Dataset", seed: int = 0, device: str = "cpu") -> "Simula
     from kuaisim.simulator.fit import fit
     from kuaisim.simulator.training import EPOCHS
 
+    for note in dataset.notes:
+        notes.print(note, soft_wrap=True)
     notes.print(f"Fitting to {len(dataset.rows):,} rows of {dataset.name}")
     return fit(
         dataset,
@@ -75,5 +77,5 @@ class TrialProgress:
             score = f"{self._headline} {points[-1]['values'][self._headline]:.3f}"
             progress.update(self._bars[spec.id], score=score)
             if progress.disable:
-                at = "" if spec.is_reference else f" at {points[-1]['user_steps']:,} user-steps"
+                at = "" if spec.is_fixed else f" at {points[-1]['user_steps']:,} user-steps"
                 self.say(f"  {name}{at}: {score}")

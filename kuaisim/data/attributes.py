@@ -10,6 +10,9 @@ from torch import Tensor
 
 MAX_VALUES = 256
 """A column keeps this many of its commonest values; the rest count as empty."""
+MAX_NAMES = 4096
+"""With over 16 columns, each keeps fewer, so that there are no more than this in all."""
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Attributes:
         for column, cells in table.reset_index(drop=True).items():
             values = cells.explode().dropna().astype(str)
             counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-            kept = counts.index[:MAX_VALUES]
+            kept = counts.index[: min(MAX_VALUES, MAX_NAMES // table.shape[1])]
             values = values[values.isin(kept)]
             if values.empty:
                 continue
@@ -39,7 +42,7 @@ class Attributes:
         codes = np.hstack(blocks) if blocks else np.zeros((len(table), 1), np.int32)
         return cls(torch.from_numpy(codes), tuple(names))
 
-    def one_hot(self) -> Tensor:
+    def one_hot(self, rows: slice = _ALL) -> Tensor:
         """(rows, len(names)) floats."""
-        table = torch.zeros(len(self.codes), len(self.names) + 1)
-        return table.scatter_(1, self.codes.long(), 1.0)[:, 1:]
+        codes = self.codes[rows].long()
+        return torch.zeros(len(codes), len(self.names) + 1).scatter_(1, codes, 1.0)[:, 1:]

@@ -6,8 +6,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kuaisim.errors import unknown
+from kuaisim.errors import InputError, unknown
 from kuaisim.settings import Settings
+
+MAX_BEHAVIOURS = 16
+"""Models keep a table with a row for each pattern of feedback."""
 
 
 class Behaviours(Settings):
@@ -35,6 +38,14 @@ class Behaviours(Settings):
             if name not in self.names:
                 raise unknown("behaviour", name, self.names)
         return torch.tensor([float(by_name.get(name, 0)) for name in self.names])
+
+
+def check_count(behaviours: int) -> None:
+    if behaviours > MAX_BEHAVIOURS:
+        raise InputError(
+            f"the log has {behaviours} behaviours, and the limit is {MAX_BEHAVIOURS}. "
+            "Choose some under `behaviours` in a YAML description."
+        )
 
 
 def pack(feedback: Tensor) -> Tensor:

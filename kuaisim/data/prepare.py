@@ -1,57 +1,95 @@
 """From a raw log to a Dataset: filter, index and sort."""
 
 from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from pydantic import Field
 
 from kuaisim.data.attributes import Attributes
-from kuaisim.data.dataset import Dataset, RawLog
+from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
 from kuaisim.data.history import Histories
+from kuaisim.data.readers.rows import Cut
 from kuaisim.errors import InputError
 
 MIN_INTERACTIONS = 5
+MAX_ITEMS = 2_000_000
+UNTIMED = (
+    "The log has no timestamps. So it has no sessions and no return model, and the retention task "
+    "needs a return rule of your own. Each user's rows are taken in an arbitrary order."
+)
 
 
-def prepare(log: RawLog, min_interactions: int = MIN_INTERACTIONS) -> Dataset:
+class Preparation(Cut):
+    """All that decides which rows are fitted, and which are held out."""
+
+    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
+    split: SplitRule | None = None
+    """By default, the one that suits the data set."""
+
+
+def prepare(
+    log: RawLog, min_interactions: int = MIN_INTERACTIONS, split: SplitRule | None = None
+) -> Dataset:
     """Keep the users and items that have `min_interactions` rows among each other."""
-    rows = log.rows[_core_of(log, min_interactions)]
-    names = list(log.behaviours.names)
-    # Rows that share a timestamp are ordered by content, so the order in the file decides nothing.
-    rows = rows.sort_values(["user_id", "time", "item_id", "day", *names])
-    users, user_ids = pd.factorize(rows["user_id"], sort=True)
-    items, item_ids = pd.factorize(rows["item_id"], sort=True)
-    feedback = torch.tensor(rows[names].to_numpy(bool)).contiguous()
-    return Dataset(
+    table, kept = log.rows.table, _core_of(log, min_interactions)
+    user_ids = log.rows.user_ids[np.bincount(table["user"].to_numpy()[kept]).nonzero()[0]]
+    item_ids = log.rows.item_ids[np.bincount(table["item"].to_numpy()[kept]).nonzero()[0]]
+    if len(item_ids) > MAX_ITEMS:
+        raise InputError(
+            f"{log.name} has {len(item_ids):,} items after the filter, and the limit is "
+            f"{MAX_ITEMS:,}. Use --max-items, or raise --min-interactions."
+        )
+    timed = "time" in table
+    if split == "days" and not timed:
+        raise InputError(f"{log.name} has no timestamps, so no days. Use --split last_share.")
+    dataset = Dataset(
         name=log.name,
         behaviours=log.behaviours,
         user_ids=user_ids,
         item_ids=item_ids,
         user_attributes=Attributes.encode(log.user_features.reindex(user_ids)),
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
-        rows=Histories(len(user_ids), torch.tensor(users), torch.tensor(items), feedback),
-        times=torch.tensor(rows["time"].to_numpy(np.int64)),
-        days=torch.tensor(rows["day"].to_numpy(np.int64)),
+        timed=timed,
+        split=split or (log.split if timed else "last_share"),
+        notes=log.notes if timed else (*log.notes, UNTIMED),
+        **_sorted(log.rows, user_ids, item_ids),
     )
+    check_learnable(dataset, "row")
+    if log.unbiased is None:
+        return dataset
+    rows = _sorted(log.unbiased, user_ids, item_ids)
+    return replace(dataset, unbiased=replace(dataset, timed="time" in log.unbiased.table, **rows))
 
 
-def core(users: NDArray[np.intp], items: NDArray[np.intp], least: int) -> NDArray[np.intp]:
+def check_learnable(dataset: Dataset, rows: str) -> None:
+    labels = dataset.rows.feedback[:, dataset.behaviours.primary_index]
+    if labels.all() or not labels.any():
+        cause = "it is a log of positives only" if labels.any() else "there is nothing to learn"
+        raise InputError(
+            f"{dataset.behaviours.primary} is {int(labels.any())} in every {rows} of "
+            f"{dataset.name}, so {cause}. Give a log of all items shown, with and without a "
+            "response, or choose other `behaviours` in a YAML description."
+        )
+
+
+def core(users: NDArray[Any], items: NDArray[Any], least: int) -> NDArray[np.intp]:
     """The rows left by dropping users and items with fewer than `least`, until none has."""
     rows = np.arange(len(users))
     while True:
-        enough = (np.bincount(users)[users] >= least) & (np.bincount(items)[items] >= least)
+        enough = (np.bincount(users) >= least)[users] & (np.bincount(items) >= least)[items]
         if enough.all():
             return rows
         rows, users, items = rows[enough], users[enough], items[enough]
 
 
-def _core_of(log: RawLog, least: int) -> NDArray[np.bool_]:
-    users, items = pd.factorize(log.rows["user_id"])[0], pd.factorize(log.rows["item_id"])[0]
-    kept = np.zeros(len(users), bool)
-    kept[core(users, items, least)] = True
-    if not kept.any():
+def _core_of(log: RawLog, least: int) -> NDArray[np.intp]:
+    users, items = log.rows.table["user"].to_numpy(), log.rows.table["item"].to_numpy()
+    if not len(kept := core(users, items, least)):
         limits = range(1, min(least, len(users) + 1))
         highest = bisect_left(limits, True, key=lambda limit: not len(core(users, items, limit)))
         raise InputError(
@@ -59,3 +97,30 @@ def _core_of(log: RawLog, least: int) -> NDArray[np.bool_]:
             f"interactions are dropped. Use --min-interactions {highest} or lower."
         )
     return kept
+
+
+def _sorted(rows: Rows, user_ids: pd.Index, item_ids: pd.Index) -> dict[str, Any]:
+    """A Dataset's fields for the rows of these users and items."""
+    table = rows.table
+    users = user_ids.get_indexer(rows.user_ids)[table["user"]]
+    items = item_ids.get_indexer(rows.item_ids)[table["item"]]
+    if "time" in table:
+        times, days = table["time"].to_numpy(np.int64), table["day"].to_numpy(np.int64)
+    else:
+        pairs = pd.util.hash_array(users * len(item_ids) + items)
+        times, days = (pairs >> 24).astype(np.int64), np.zeros(len(table), np.int64)
+    # Rows that share a timestamp are ordered by content, so the order in the file decides nothing.
+    labels = np.packbits(rows.feedback, axis=1).T[::-1]
+    order = np.lexsort([*labels, days, items, times, users])
+    order = order[((users >= 0) & (items >= 0))[order]]
+
+    def ordered(values: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(values[order]).contiguous()
+
+    day = ordered(days)
+    return {
+        "rows": Histories(len(user_ids), ordered(users), ordered(items), ordered(rows.feedback)),
+        "times": ordered(times),
+        "days": day,
+        "session_keys": ordered(table["session"].to_numpy()) if "session" in table else day,
+    }

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from scipy.special import expit
 
-from kuaisim.data.kuairand import BEHAVIOURS, USER_FEATURES
+from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
 from kuaisim.data.world import World, true_feedback
 from kuaisim.determinism import derive_seed
 from kuaisim.errors import InputError

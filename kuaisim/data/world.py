@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kuaisim.data.kuairand import BEHAVIOURS
+from kuaisim.data.readers.kuairand import BEHAVIOURS
 
 TOPICS = 12
 GROUPS = 7

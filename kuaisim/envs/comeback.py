@@ -37,18 +37,23 @@ class FittedReturn(ReturnRule):
 
     def __init__(self, simulator: Simulator, settings: Any) -> None:
         super().__init__(simulator, settings)
-        catalogue = simulator.catalogue
+        if simulator.returns is None:
+            raise InputError(
+                f"{simulator.name} has no timestamps, so its simulator has no return model. Use "
+                "the listwise or session task, or name a return rule of your own in env.returns."
+            )
+        self._model, catalogue = simulator.returns, simulator.catalogue
         weights = settings.reward_weights or catalogue.behaviours.positives
         self._logged_reward = catalogue.base_rates @ catalogue.behaviours.weights(weights)
 
     def start(self, users: Tensor) -> Tensor:
-        return self.simulator.returns.logged_activity[users]
+        return self._model.logged_activity[users]
 
     def step(
         self, state: Tensor, users: Tensor, l_reward: Tensor, luck: Tensor
     ) -> tuple[Tensor, Tensor]:
         effect = self.settings.lambda_ * (l_reward - self._logged_reward)
-        days = draw_day((self.simulator.returns(users, state) + effect[:, None]).sigmoid(), luck)
+        days = draw_day((self._model(users, state) + effect[:, None]).sigmoid(), luck)
         return after_gap(state, days), days
 
 

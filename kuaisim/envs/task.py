@@ -176,6 +176,13 @@ class TaskEnv(ABC):
             return_day=outcome.return_day,
         )
 
+    @property
+    def active(self) -> Tensor:
+        """(B,) who the next step is for."""
+        if self._active is None:
+            raise InputError("no episode is under way. Call reset() first.")
+        return self._active.clone()
+
     def discount(self, step: Step, gamma: float) -> Tensor:
         """(B,) what the value of `final_observation` counts for: zero only after a termination."""
         return gamma * ~step.terminated

@@ -16,7 +16,7 @@ from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.mirror import Entry, Status
 from kuaisim.platform.origin import origin_tags
 from kuaisim.platform.plan import TrialSpec, check_against
-from kuaisim.platform.source import copy_for_workers, simulator_folder
+from kuaisim.platform.source import copy_for_workers, simulator_folder, table_for_workers
 from kuaisim.platform.storage import Point, Storage, TrialFolder
 from kuaisim.platform.tracking import Tracker, tracking_uri
 from kuaisim.platform.trial import Job
@@ -27,7 +27,7 @@ from kuaisim.simulator.simulator import Simulator, load_simulator
 class Watcher(Protocol):
     """Shows the user how things are getting on."""
 
-    def fit(self, dataset: Dataset) -> Simulator: ...
+    def fit(self, dataset: Dataset, seed: int) -> Simulator: ...
 
     def say(self, text: str) -> None: ...
 
@@ -73,7 +73,7 @@ class Driver:
     def start(self, spec: TrialSpec) -> Job:
         """The job that does a trial, or continues it."""
         self.folder(spec).open(self._origin)
-        return self._job(spec)
+        return replace(self._job(spec), table=table_for_workers(spec, self.storage))
 
     def work_through(self, agenda: Agenda) -> None:
         try:
@@ -128,7 +128,8 @@ def driving(experiment: Experiment, watcher: Watcher) -> Iterator[Driver]:
     uri = tracking_uri(experiment.tracking, storage)
     source = simulator_folder(experiment, storage, watcher.fit)
     simulator = load_simulator(source)
-    check_against(simulator, experiment)
+    for note in check_against(simulator, experiment):
+        watcher.say(note)
     with (
         claim(storage.experiment(name), name),
         Tracker(uri, storage, name, watcher.say) as tracker,

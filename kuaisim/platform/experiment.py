@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.evaluation import EvaluationSettings
+from kuaisim.algorithms.rankers import is_ranker
 from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.envs.registry import TASKS, task_named
@@ -14,6 +15,7 @@ from kuaisim.errors import InputError, unknown
 from kuaisim.platform.spaces import Key, Space, Values, filled, spaces_in
 from kuaisim.plugins import is_plugin
 from kuaisim.settings import Seed, Settings
+from kuaisim.simulator.fit_log import FitSettings
 
 MAX_CURVE_POINTS = 1000
 
@@ -76,6 +78,8 @@ class Experiment(Settings):
     simulator: str | None = None
     data: str | None = None
     """In place of `simulator`: a log, which is fitted once and kept in `storage`."""
+    fit: FitSettings = FitSettings()
+    """For `data`: the options of `kuaisim fit`."""
     task: str
     env: dict[str, Any] | None = None
     algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
@@ -121,12 +125,13 @@ class Experiment(Settings):
     def _entry(self, label: str, given: dict[str, Any]) -> Entry:
         name, where = str(given.get("algorithm", label)), f"algorithms.{label}"
         values = {key: value for key, value in given.items() if key != "algorithm"}
-        if name in REFERENCES[self.task].policies:
-            return Entry(name, Settings.parse(values, where).model_dump())
         try:
-            kind = self._learner(name)
+            fixed = name in REFERENCES[self.task].policies or is_ranker(name)
+            kind = None if fixed else self._learner(name)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        if kind is None:
+            return Entry(name, Settings.parse(values, where).model_dump())
         settings = kind.settings_for(self.task, values, where)
         if settings.reward and self.task == "retention" and not kind.reads_feedback:
             raise InputError(

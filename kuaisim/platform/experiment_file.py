@@ -1,6 +1,5 @@
 """Reading an experiment file, with `key=value` overrides."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +8,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from kuaisim.envs.registry import task_named
-from kuaisim.errors import InputError, first_line
+from kuaisim.errors import InputError
 from kuaisim.location import Location, PathLike
 from kuaisim.platform.experiment import Experiment
+from kuaisim.yaml_file import cause, read_yaml
 
-_MAX_BYTES = 1_000_000
 _TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user")
 _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}
 
 
 def load_experiment(path: PathLike, overrides: Sequence[str] = ()) -> Experiment:
     """Text such as `${name}` stays as it is."""
-    config = _read(Location.of(path))
+    config = read_yaml(Location.of(path), "experiment file")
     for override in overrides:
         key = _apply(override, config)
         if key in _OTHER_SOURCE and not override.endswith("=null"):
@@ -54,7 +53,7 @@ def _apply(override: str, config: DictConfig) -> str:
         OmegaConf.update(config, key, _value(key, text), merge=False)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise InputError(
-            f"the override {override!r} cannot be used: {_cause(error)}. Write the value as YAML, "
+            f"the override {override!r} cannot be used: {cause(error)}. Write the value as YAML, "
             "with a space after each colon, as in 'algorithms={ddpg: {gamma: 0}}'."
         ) from None
     return key
@@ -66,23 +65,3 @@ def _value(key: str, text: str) -> object:
     parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     assert isinstance(parsed, dict)
     return parsed["value"]
-
-
-def _read(path: Location) -> DictConfig:
-    if (content := path.read(_MAX_BYTES + 1)) is None:
-        raise InputError(f"there is no experiment file {path}. Check the path.")
-    if len(content) > _MAX_BYTES:
-        raise InputError(f"{path} is over 1 MB, too large for an experiment file. Check the path.")
-    try:
-        config = OmegaConf.load(io.BytesIO(content))  # YAML's own rules pick the encoding.
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise InputError(f"{path} is not valid YAML: {_cause(error)}. Correct it there.") from None
-    if not isinstance(config, DictConfig):
-        raise InputError(f"{path} holds a list. An experiment file is `key: value` lines.")
-    return config
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return first_line(error)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from kuaisim.algorithms.rankers import is_fixed
 from kuaisim.algorithms.references import REFERENCES
 from kuaisim.envs.intervals import mean_of
 from kuaisim.envs.metrics import Metrics, lift
@@ -55,7 +56,7 @@ def leaderboard(
 
     rows = []
     for (label, algorithm), group in groups.items():
-        runs = group[:1] if algorithm in references else group  # A seed does not change those.
+        runs = group[:1] if is_fixed(algorithm) else group  # A seed does not change those.
         metrics = _over_seeds([run.metrics for run in runs])
         each = [lifts(run.per_user, references, task) for run in runs]
         paired = {name: _over_seeds([run[name] for run in each]) for name in each[0]}

@@ -3,13 +3,14 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from kuaisim.algorithms.references import REFERENCE_NAMES
+from kuaisim.algorithms.evaluation import evaluate
+from kuaisim.algorithms.rankers import digest_of, is_fixed, is_ranker, is_score_table
 from kuaisim.determinism import digest
 from kuaisim.envs.registry import make, task_named
 from kuaisim.errors import InputError
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.spaces import Key, Space, cells, describe, named
-from kuaisim.plugins import is_plugin, source_digest
+from kuaisim.plugins import is_plugin
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000
@@ -32,15 +33,16 @@ class TrialSpec:
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
     plugin_sources: dict[str, str]
-    """A digest of each class of the user's own, by the key that names it."""
+    """A digest of each of the user's classes, functions and tables, by the key that names it."""
 
     @property
     def id(self) -> str:
         return digest(asdict(self))[:16]
 
     @property
-    def is_reference(self) -> bool:
-        return self.algorithm in REFERENCE_NAMES
+    def is_fixed(self) -> bool:
+        """A reference or a ranker, which is only evaluated."""
+        return is_fixed(self.algorithm)
 
     @property
     def grid(self) -> list[int]:
@@ -81,8 +83,9 @@ def specs_of(single: Experiment, simulator_checksum: str) -> list[TrialSpec]:
     """For each seed of an experiment that has one label and no search spaces."""
     ((algorithm, settings),) = single.entries.values()
     resources, env = single.resources, single.env_settings
-    learns, names = algorithm not in REFERENCE_NAMES, {"algorithm": algorithm, **env}
-    sources = {key: source_digest(name) for key, name in names.items() if is_plugin(name)}
+    learns, names = not is_fixed(algorithm), {"algorithm": algorithm, **env}
+    own = {key: name for key, name in names.items() if is_plugin(name) or is_score_table(str(name))}
+    sources = {key: digest_of(name) for key, name in own.items()}
     return [
         TrialSpec(
             simulator_checksum=simulator_checksum,
@@ -102,9 +105,9 @@ def specs_of(single: Experiment, simulator_checksum: str) -> list[TrialSpec]:
     ]
 
 
-def check_against(simulator: Simulator, experiment: Experiment) -> None:
-    """What the file alone could not tell, such as the behaviours' names."""
-    checked = []
+def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
+    """What the file alone could not tell, such as the behaviours' names. Gives rankers' notes."""
+    checked, notes = [], {}
     for label in experiment.algorithms:
         for single in experiment.corners(label):
             where = "env"
@@ -115,8 +118,12 @@ def check_against(simulator: Simulator, experiment: Experiment) -> None:
                 where = f"algorithms.{label}.reward"
                 reward = single.entries[label].settings.get("reward")
                 simulator.catalogue.behaviours.weights(reward or {})
+                where, name = f"algorithms.{label}", single.entries[label].algorithm
+                if is_ranker(name) and name not in notes:
+                    notes[name] = evaluate(name, simulator, single.task, users=128, **env).notes
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
+    return [note for each in notes.values() for note in each]
 
 
 def _grid_of(experiment: Experiment, label: str) -> dict[Key, Space]:

@@ -89,14 +89,14 @@ class _Missing(Agenda):
             if rerun or driver.folder(spec).result() is None
         }
         self.errors: dict[str, str] = {}
-        for spec in {spec.is_reference: spec for spec in self.missing.values()}.values():
+        for spec in {spec.is_fixed: spec for spec in self.missing.values()}.values():
             driver.check_fits(spec)
         for trial_id, (_, spec, _) in self._trials.items():
             if rerun:
                 driver.folder(spec).clear()
             elif trial_id not in self.missing:
                 self._track(trial_id, "FINISHED")
-        self._queue = iter(sorted(self.missing.values(), key=lambda spec: spec.is_reference))
+        self._queue = iter(sorted(self.missing.values(), key=lambda spec: spec.is_fixed))
 
     def next_job(self) -> Job | None:
         spec = next(self._queue, None)
@@ -140,7 +140,7 @@ def _add_cell(report: Report, driver: Driver, cell: Sequence[Planned], agenda: _
 
     references = _references(driver, cell[0], scores)
     for (spec, result), score in zip(finished, scores, strict=True):
-        policy = spec.algorithm if spec.is_reference else driver.folder(spec).checked_policy()
+        policy = spec.algorithm if spec.is_fixed else driver.folder(spec).checked_policy()
         run = Run(
             algorithm=spec.algorithm,
             label=score.label,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kuaisim.algorithms.references import REFERENCE_NAMES
+from kuaisim.algorithms.rankers import is_fixed
 from kuaisim.errors import InputError
 from kuaisim.platform.driver import Failure, Watcher, driving
 from kuaisim.platform.experiment import Experiment
@@ -74,7 +74,7 @@ def _searches(experiment: Experiment) -> dict[str, Search]:
     for label in experiment.algorithms:
         spaces = experiment.spaces(label)
         names = {corner.entries[label].algorithm for corner in experiment.corners(label)}
-        if spaces and not names & REFERENCE_NAMES:
+        if spaces and not any(map(is_fixed, names)):
             searches[label] = Search(spaces, experiment.sweep, label)
         elif spaces != experiment.spaces():
             raise InputError(f"algorithms.{label}: a reference cannot be searched. List it alone.")

@@ -36,13 +36,15 @@ class Job:
     learners: int
     gpus_per_learner: float
     checkpoint_seconds: float
+    table: str | None = None
+    """Where every node can read the table of scores, if that is what is evaluated."""
 
     def rllib_config(self) -> ColumnarConfig:
         config = ColumnarAlgorithm.get_default_config()
         return config.workers(self.env_runners, self.learners, self.gpus_per_learner)
 
     def resources(self) -> tune.PlacementGroupFactory:
-        if self.spec.is_reference:
+        if self.spec.is_fixed:
             return tune.PlacementGroupFactory([{"CPU": 1}])
         request: Any = ColumnarAlgorithm.default_resource_request(self.rllib_config().to_dict())
         assert isinstance(request, tune.PlacementGroupFactory)
@@ -99,7 +101,7 @@ class Trial(tune.Trainable):
                 return {"done": True, "unseen_on": gethostname()}
             self._begin()
         if (rllib := self._rllib) is None:
-            self._finish(self._evaluate(spec.algorithm, spec.grid), runners=[])
+            self._finish(self._evaluate(self._job.table or spec.algorithm, spec.grid), runners=[])
             return {"user_steps": spec.user_steps, "points": self._curve, "done": True}
 
         ahead = spec.grid[len(self._curve) :]
@@ -124,7 +126,7 @@ class Trial(tune.Trainable):
     def _begin(self) -> None:
         job, spec = self._job, self._job.spec
         self._simulator = load_simulator(job.simulator)
-        if spec.is_reference:
+        if spec.is_fixed:
             return
         kind = algorithm_named(spec.algorithm)
         settings = kind.settings_type.parse(spec.settings)

@@ -1,6 +1,8 @@
 """What a policy may know about the users and items."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +20,8 @@ from kuaisim.simulator.ranker import PlatformRanker
 VECTOR_WIDTH = 32
 PRIOR_ROWS = 20
 """An item's rates are smoothed with this many rows at the overall rate."""
+_PART = 8192
+"""Items whose one-hot features are in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,18 @@ class Catalogue:
     def n_items(self) -> int:
         return len(self.item_ids)
 
+    def user_indices(self, ids: Iterable[object]) -> Tensor:
+        """Of the log's own ids, as text or as numbers; -1 for one that is not here."""
+        return torch.tensor(self._texts[0].get_indexer(_as_text(ids)))
+
+    def item_indices(self, ids: Iterable[object]) -> Tensor:
+        """As `user_indices`."""
+        return torch.tensor(self._texts[1].get_indexer(_as_text(ids)))
+
+    @cached_property
+    def _texts(self) -> tuple[pd.Index, pd.Index]:
+        return self.user_ids.astype(str), self.item_ids.astype(str)
+
     @classmethod
     def from_training(cls, train: Dataset) -> Self:
         rows, n_items = train.rows, len(train.item_ids)
@@ -63,7 +79,7 @@ class Catalogue:
         numbers = (numbers - numbers.mean(0)) / numbers.std(0, correction=0).clamp_min(1e-3)
         without_row = (positives + PRIOR_ROWS * base_rates)[rows.items] - rows.feedback.float()
         without_row /= counts[rows.items, None] - 1 + PRIOR_ROWS
-        visitors = torch.tensor(train.sessions()["user"].to_numpy())
+        visitors = torch.tensor(train.visits()["user"].to_numpy())
         return cls(
             behaviours=train.behaviours,
             user_ids=train.user_ids,
@@ -73,9 +89,7 @@ class Catalogue:
             base_rates=base_rates,
             item_counts=counts,
             item_rates=rates,
-            item_vectors=principal_components(
-                torch.cat([numbers, train.item_attributes.one_hot()], 1)
-            ),
+            item_vectors=principal_components(numbers, train.item_attributes),
             user_sessions=visitors.bincount(minlength=rows.n_users),
             ranker=PlatformRanker.fit(
                 train, content_vectors(train.item_attributes), rates, without_row
@@ -118,18 +132,33 @@ _STATISTICS = ("base_rates", "item_counts", "item_rates", "item_vectors")
 
 def content_vectors(items: Attributes) -> Tensor:
     """(N, 32) unit vectors of the items' features alone: zero where there are none."""
-    return normalize(principal_components(items.one_hot()))
+    return normalize(principal_components(torch.zeros(len(items.codes), 0), items))
 
 
-def principal_components(table: Tensor) -> Tensor:
-    """(N, C) -> (N, 32), padded with zeros where C is smaller."""
-    centred = (table - table.mean(0)).double()
-    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :VECTOR_WIDTH]
-    components = torch.zeros(len(table), VECTOR_WIDTH)
+def principal_components(numbers: Tensor, items: Attributes) -> Tensor:
+    """Of (N, C) numbers beside the one-hot features: (N, 32), padded with zeros if need be."""
+    parts = [slice(first, first + _PART) for first in range(0, len(numbers), _PART)]
+
+    def tables() -> Iterator[Tensor]:
+        return (torch.cat([numbers[part], items.one_hot(part)], 1) for part in parts)
+
+    mean = torch.stack([table.mean(0) * (len(table) / len(numbers)) for table in tables()]).sum(0)
+    products = torch.zeros(len(mean), len(mean), dtype=torch.float64)
+    for table in tables():
+        centred = (table - mean).double()
+        products += centred.T @ centred
+    axes = torch.linalg.eigh(products).eigenvectors.flip(1)[:, :VECTOR_WIDTH]
+    components = torch.zeros(len(numbers), VECTOR_WIDTH)
     if axes.numel():
-        signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-        components[:, : axes.shape[1]] = centred @ (axes * signs)
+        axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+        for part, table in zip(parts, tables(), strict=True):
+            components[part, : axes.shape[1]] = (table - mean).double() @ axes
     return components
+
+
+def _as_text(ids: Any) -> pd.Index:
+    """pandas turns whole numbers into floats at the first chance, and 7.0 is still id 7."""
+    return pd.Index(pd.Series(ids).convert_dtypes().astype(str))
 
 
 def _table(ids: pd.Index, attributes: Attributes) -> pd.DataFrame:

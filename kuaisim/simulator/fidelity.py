@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from kuaisim.data.dataset import Dataset
+from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
 from kuaisim.simulator.baseline import two_means
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.fitted import FittedModel
 from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
-from kuaisim.simulator.training import predict
+from kuaisim.simulator.training import predict, predict_rows
 
 _DRIFT_USERS, _DRIFT_REQUESTS, _DRIFT_SLATE, _DRIFT_PROBES = 2048, 30, 6, 200
 
@@ -27,7 +29,7 @@ def on_test_rows(
     """Each measure by behaviour, or None where the rows cannot define it."""
     logged = dataset.rows.feedback[split.test].float()
     scores = predict(model, dataset)[split.test]
-    marginals = torch.cat([model.chain.marginals(part) for part in scores.split(16_384)])
+    marginals = _marginals(model, scores)
     drawn = model.chain.draw(scores, torch.rand(scores.shape, generator=generator))
     primary = dataset.behaviours.primary_index
     measures = {
@@ -38,10 +40,36 @@ def on_test_rows(
         "logged_primary_given": logged[:, primary] @ logged / logged.sum(0),
         "simulated_primary_given": drawn[:, primary] @ drawn / drawn.sum(0),
     }
-    return {
-        measure: dict(zip(dataset.behaviours.names, map(_number, values), strict=True))
-        for measure, values in measures.items()
+    return _by_behaviour(measures, dataset)
+
+
+def on_unbiased_rows(model: FittedModel, dataset: Dataset) -> dict[str, Any] | None:
+    """Each is predicted from its user's earlier rows of the log, or without a time, from all."""
+    if dataset.unbiased is None or not len(dataset.unbiased.rows):
+        return None
+    log, extra = dataset.rows, dataset.unbiased.rows
+    users = torch.cat([log.users, extra.users])
+    is_logged, past_lengths = torch.arange(len(users)) < len(log), log.lengths[extra.users]
+    if dataset.timed and dataset.unbiased.timed:
+        # By user and time. A logged row of the same time comes after, so it is not counted.
+        times = torch.cat([dataset.times, dataset.unbiased.times])
+        order = torch.from_numpy(np.lexsort([is_logged, times, users]))
+        so_far = is_logged[order].cumsum(0)[order.argsort()][len(log) :]
+        past_lengths = so_far - (log.lengths.cumsum(0) - log.lengths)[extra.users]
+
+    # After all of their users' logged rows, where none of those can see them.
+    order = users.argsort(stable=True)
+    items, feedback = torch.cat([log.items, extra.items]), torch.cat([log.feedback, extra.feedback])
+    joined = Histories(log.n_users, users[order], items[order], feedback[order])
+    seen = torch.cat([torch.zeros_like(log.users), past_lengths])[order]
+    marginals = _marginals(model, predict_rows(model, joined, seen)[~is_logged[order]])
+    logged = extra.feedback.float()
+    measures = {
+        "auc": _aucs(logged, marginals),
+        "logged_rate": logged.mean(0),
+        "simulated_rate": marginals.mean(0),
     }
+    return {"rows": len(extra), **_by_behaviour(measures, dataset)}
 
 
 def drift(model: ResponseModel, dataset: Dataset, generator: torch.Generator) -> dict[str, Any]:
@@ -77,6 +105,17 @@ def drift(model: ResponseModel, dataset: Dataset, generator: torch.Generator) ->
         "correlation": _number(
             torch.cosine_similarity(before - before.mean(), after - after.mean(), 0)
         ),
+    }
+
+
+def _marginals(model: FittedModel, scores: Tensor) -> Tensor:
+    return torch.cat([model.chain.marginals(part) for part in scores.split(16_384)])
+
+
+def _by_behaviour(measures: dict[str, Tensor], dataset: Dataset) -> dict[str, Any]:
+    return {
+        measure: dict(zip(dataset.behaviours.names, map(_number, values), strict=True))
+        for measure, values in measures.items()
     }
 
 

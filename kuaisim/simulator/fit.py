@@ -3,11 +3,11 @@
 import torch
 
 from kuaisim.data.dataset import Dataset
-from kuaisim.data.split import split_by_days
+from kuaisim.data.prepare import check_learnable
+from kuaisim.data.split import split_rows
 from kuaisim.data.world import World
 from kuaisim.determinism import generator, one_thread, seeded
 from kuaisim.devices import CPU, moved, on
-from kuaisim.errors import InputError
 from kuaisim.simulator import fidelity
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.recurrent import RecurrentModel, RecurrentSettings
@@ -24,13 +24,13 @@ def fit(
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
 ) -> Simulator:
-    """Fit the default models. The return model alone sees the test days, and only their dates.
+    """Fit the default models. The return model alone sees the test rows, and only their dates.
 
     The response model is trained on `device`, and all else on the CPU.
     """
-    split = split_by_days(dataset)
+    split = split_rows(dataset)
     training = dataset.select(split.train)
-    _check_learnable(training)
+    check_learnable(training, "training row")
     catalogue = Catalogue.from_training(training)
     known, valid = dataset.select(~split.test), split.valid[~split.test]
     with seeded(seed, "fit", device=device):
@@ -38,15 +38,20 @@ def fit(
         with on(device):
             epoch = train(model, moved(known, device), valid.to(device), on_epoch)
     model.to(CPU).eval()
-    returns, return_report = fit_returns(dataset, catalogue, seed)
+    returns, return_report = (
+        fit_returns(dataset, catalogue, seed) if dataset.timed else (None, None)
+    )
     report = {
         "seed": seed,
+        "split": dataset.split,
         "rows": split.sizes(),
         "days": {part: dataset.select(mask).date_range() for part, mask in vars(split).items()},
         "epoch": epoch,
         **fidelity.on_test_rows(model, dataset, split, catalogue, generator(seed, "test rows")),
+        "unbiased": fidelity.on_unbiased_rows(model, dataset),
         "drift": fidelity.drift(model, dataset, generator(seed, "drift")),
         "returns": return_report,
+        "notes": dataset.notes,
     }
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, report)
 
@@ -54,17 +59,7 @@ def fit(
 @one_thread()
 def true_simulator(dataset: Dataset, world: World) -> Simulator:
     """The simulator that a perfect fit of the responses in `world`'s synthetic log would be."""
-    catalogue = Catalogue.from_training(dataset.select(split_by_days(dataset).train))
+    catalogue = Catalogue.from_training(dataset.select(split_rows(dataset).train))
     model = TruthModel.of(world, catalogue)
     returns, _ = fit_returns(dataset, catalogue, seed=0)
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
-
-
-def _check_learnable(training: Dataset) -> None:
-    values = training.rows.feedback[:, training.behaviours.primary_index].unique()
-    if len(values) < 2:
-        raise InputError(
-            f"{training.behaviours.primary} is {int(values)} in every training row of "
-            f"{training.name}, so there is nothing to learn. Give a log of all items shown, "
-            "with and without a response."
-        )

@@ -35,7 +35,7 @@ class Sessions:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        table, behaviours = dataset.sessions(), dataset.behaviours
+        table, behaviours = dataset.visits(), dataset.behaviours
         gaps = table["gap"].clip(upper=CHURN)
         last = gaps.groupby(table["user"]).shift().fillna(0)
         before = [

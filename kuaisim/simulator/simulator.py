@@ -45,8 +45,11 @@ class Simulator:
             self.model.load_state_dict(bundle.tensors("model"))
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
-        self.returns = ReturnModel(self.catalogue).requires_grad_(False)
-        self.returns.load_state_dict(bundle.tensors("returns"))
+        self.returns: ReturnModel | None = None
+        """None for a log without timestamps."""
+        if "returns" in bundle.parts:
+            self.returns = ReturnModel(self.catalogue).requires_grad_(False)
+            self.returns.load_state_dict(bundle.tensors("returns"))
 
     @classmethod
     def assemble(
@@ -55,7 +58,7 @@ class Simulator:
         catalogue: Catalogue,
         histories: Histories,
         model: ResponseModel,
-        returns: ReturnModel,
+        returns: ReturnModel | None,
         fit_report: Mapping[str, Any],
     ) -> Self:
         about, parts = catalogue.stored()
@@ -68,13 +71,14 @@ class Simulator:
         parts |= {
             "model": model.state_dict(),
             "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
-            "returns": returns.state_dict(),
             "histories": {
                 "users": histories.users,
                 "items": histories.items,
                 "feedback": histories.feedback,
             },
         }
+        if returns is not None:
+            parts["returns"] = returns.state_dict()
         return cls(FORMAT.pack(about, parts))
 
     @property
@@ -105,7 +109,8 @@ class Simulator:
             setattr(copy, name, moved(getattr(copy, name), device))
         with on(device):
             copy.model.to(device).eval()
-            copy.returns.to(device)
+            if copy.returns is not None:
+                copy.returns.to(device)
         return copy
 
     def save(self, path: PathLike | Location) -> None:

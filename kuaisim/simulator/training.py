@@ -40,7 +40,9 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
         {"params": [p for p in learned if p not in layers], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, _LEARNING_RATE, fused=True)
-    batches = max(_BATCHES, len(rows) // _BATCH_ROWS)
+    # A step also costs in proportion to the catalogue, so a large one gets larger batches.
+    batch_rows = max(_BATCH_ROWS, len(known.item_ids) // 4)
+    batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, EPOCHS * batches)
 
     best_loss, best_epoch, best_weights = math.inf, 0, model.state_dict()
@@ -67,11 +69,15 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
     return best_epoch
 
 
-@torch.no_grad()
 def predict(model: FittedModel, dataset: Dataset) -> Tensor:
     """(R, F) each row's scores, from its user's rows with an earlier timestamp."""
+    return predict_rows(model, dataset.rows, dataset.past_lengths())
+
+
+@torch.no_grad()
+def predict_rows(model: FittedModel, rows: Histories, past_lengths: Tensor) -> Tensor:
+    """As the model's `row_scores`, for any number of rows."""
     model.eval()
-    rows, past_lengths = dataset.rows, dataset.past_lengths()
     parts = _whole_users(rows, rows.lengths.cumsum(0) // _BATCH_ROWS)
     return torch.cat([model.row_scores(rows.select(part), past_lengths[part]) for part in parts])
 

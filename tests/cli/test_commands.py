@@ -78,6 +78,29 @@ def test_synthesize_inspect_fit_and_evaluate(cli):
     pd.testing.assert_frame_equal(pd.read_parquet("a/u.parquet"), expected.per_user)
 
 
+def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
+    cli, log_folder, simulator_folder
+):
+    log = pd.read_csv(next(log_folder.glob("data/log_*")))
+    log[["user_id", "video_id", "is_click", "is_hate"]].to_csv("[i]mine.csv")
+    Path("log.yaml").write_text(
+        "log: '[i]mine.csv'\ncolumns: {item_id: video_id, timestamp: null}\nnegative: is_hate"
+    )
+    for arguments in (["inspect"], ["fit", "--out", "sim"]):
+        code, *streams = cli(*arguments, "log.yaml", "--max-users", 300)
+        assert code == 0, streams
+        for said in ("[i]mine.csv", "primary behaviour is is_click", "no timestamps"):
+            assert said in "".join(streams)
+
+    pair = ("compare", "popular", "examples.ranker:second_chance", "--simulator", "sim")
+    code, out, _ = cli(*pair, "--users", 200, "env.slate_size=2", "--json")
+    expected = kuaisim.compare(*pair[1:3], "sim", "session", users=200, slate_size=2)
+    assert (code, json.loads(out)["lift"]) == (0, expected.lift)
+    out = cli(*pair[:-1], simulator_folder, "--users", 256, "--task", "listwise")[1]
+    assert "WORSE" in next(line for line in out.splitlines() if "avg_l_reward" in line)
+    assert "With repeats=allowed, the lift changes sign in" in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -88,6 +111,9 @@ def test_synthesize_inspect_fit_and_evaluate(cli):
         ("fit {log} --out working_dir_files/x", "this job's temporary folder"),
         ("fit {log} --out x --device cuda:99", "device 'cuda:99' cannot be used"),
         ("inspect s3://bucket/x", "a local path is needed"),
+        ("download kuairand", "unknown data set 'kuairand'"),
+        ("compare random none.csv --simulator {sim}", "no table of scores none.csv"),
+        ("compare random own:rank --simulator {sim}", "cannot import own"),
         ("sweep e.yaml", "no learner has a search space"),
         ("run e.yaml env.rho.uniform=[0,1]", "Use `kuaisim sweep`"),
         ("run e.yaml env.rho={{uniform:[0,1]}}", "a space after each colon"),

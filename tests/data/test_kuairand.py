@@ -4,7 +4,9 @@ import pandas as pd
 import pytest
 
 from kuaisim import InputError
-from kuaisim.data.kuairand import USER_FEATURES, read_kuairand
+from kuaisim.data.readers.kuairand import USER_FEATURES
+from kuaisim.data.readers.registry import read_log
+from tests.helpers import as_frame
 
 LOG = """\
 user_id,video_id,date,time_ms,is_click,is_like,is_follow,is_comment,is_forward,is_hate,long_view,tab
@@ -32,13 +34,14 @@ def write(folder, log=LOG, videos=VIDEOS, name="log_standard_a_pure.csv"):
 
 
 def test_rows_and_features(tmp_path):
-    log = read_kuairand(write(tmp_path))
-    assert log.rows["item_id"].tolist() == [7, 8, 7, 7, 7]
-    assert log.rows["is_hate"].tolist() == [False, False, True, True, True]
-    assert log.rows["time"][0] == 1650882384975
+    log = read_log(write(tmp_path))
+    rows = as_frame(log)
+    assert rows["item_id"].tolist() == [7, 8, 7, 7, 7]
+    assert rows["is_hate"].tolist() == [False, False, True, True, True]
+    assert rows["time"][0] == 1650882384975
     # The second row's time falls on the 25th in UTC, and its `date` decides.
-    assert log.rows["day"][:2].tolist() == [19107, 19108]
-    assert log.duplicates == 1
+    assert rows["day"][:2].tolist() == [19107, 19108]
+    assert log.rows.duplicates == 1
     assert log.item_features.loc[7, ["tag", "music_type", "video_duration"]].tolist() == [
         ["39", "2"],
         "9",
@@ -52,7 +55,7 @@ def test_either_level_of_the_archive_and_every_part(tmp_path):
     write(write(tmp_path), name="log_standard_b_pure.csv")
     write(tmp_path, gzip.compress(LOG.encode()), name="log_standard_b_pure.csv.gz")
     write(tmp_path, name="log_random_pure.csv")
-    assert len(read_kuairand(tmp_path).rows) == len(read_kuairand(tmp_path / "data").rows) == 10
+    assert len(read_log(tmp_path).rows) == len(read_log(tmp_path / "data").rows) == 10
 
 
 HEADER, BODY = LOG.split("\n", 1)
@@ -75,15 +78,15 @@ SAVED_OTHERWISE = {
 
 @pytest.mark.parametrize("form", SAVED_OTHERWISE)
 def test_a_file_as_people_save_it_reads_the_same(tmp_path, form):
-    clean = read_kuairand(write(tmp_path / "clean"))
-    other = read_kuairand(write(tmp_path / "it's [1] x=y", SAVED_OTHERWISE[form]))
-    pd.testing.assert_frame_equal(other.rows, clean.rows)
-    assert other.duplicates == clean.duplicates
+    clean = read_log(write(tmp_path / "clean"))
+    other = read_log(write(tmp_path / "it's [1] x=y", SAVED_OTHERWISE[form]))
+    pd.testing.assert_frame_equal(as_frame(other), as_frame(clean))
+    assert other.rows.duplicates == clean.rows.duplicates
 
 
 def test_gzip_reads_the_same(tmp_path):
     folder = write(tmp_path, gzip.compress(LOG.encode()), name="log_standard_pure.csv.gz")
-    assert len(read_kuairand(folder).rows) == 5
+    assert len(read_log(folder).rows) == 5
 
 
 @pytest.mark.parametrize(
@@ -107,17 +110,17 @@ def test_gzip_reads_the_same(tmp_path):
 )
 def test_a_wrong_file_is_named_with_its_row_and_cause(tmp_path, log, message):
     with pytest.raises(InputError, match=f"log_standard_a_pure.csv.*{message}"):
-        read_kuairand(write(tmp_path, log))
+        read_log(write(tmp_path, log))
 
 
 def test_conflicting_features_are_refused(tmp_path):
     with pytest.raises(InputError, match="two different rows for video_id 9"):
-        read_kuairand(write(tmp_path, videos=VIDEOS + "9,AD,Web,5.0,9,2\n"))
+        read_log(write(tmp_path, videos=VIDEOS + "9,AD,Web,5.0,9,2\n"))
 
 
 def test_missing_things_are_named(tmp_path):
     with pytest.raises(InputError, match="nowhere does not exist"):
-        read_kuairand(tmp_path / "nowhere")
+        read_log(tmp_path / "nowhere")
     (write(tmp_path) / "data/user_features_pure.csv").unlink()
     with pytest.raises(InputError, match="has no user_features_"):
-        read_kuairand(tmp_path)
+        read_log(tmp_path)

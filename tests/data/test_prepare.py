@@ -11,18 +11,22 @@ from hypothesis import strategies as st
 from kuaisim import InputError
 from kuaisim.data.attributes import MAX_VALUES, Attributes
 from kuaisim.data.behaviours import Behaviours, pack, unpack
-from kuaisim.data.dataset import RawLog
+from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.prepare import core, prepare
-from kuaisim.data.split import split_by_days
+from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 
-ROWS = st.lists(st.tuples(*[st.integers(0, 4)] * 4, st.booleans()), min_size=1, max_size=40)
+ROWS = st.lists(st.tuples(*[st.integers(0, 4)] * 4, st.booleans()), max_size=40).map(
+    lambda rows: [*rows, (0, 0, 0, 0, True), (0, 0, 0, 0, False)]
+)
 
 
 def raw(rows):
-    table = pd.DataFrame(rows, columns=["user_id", "item_id", "time", "day", "click"])
-    behaviours = Behaviours(names=("click",), primary="click")
-    return RawLog("tiny", (), behaviours, table, 0, pd.DataFrame(), pd.DataFrame())
+    table = pd.DataFrame(rows, columns=["user", "item", "time", "day", "click"])
+    ids, behaviours = pd.RangeIndex(5), Behaviours(names=("click",), primary="click")
+    read = {"rows": len(rows), "users": table["user"].nunique(), "items": table["item"].nunique()}
+    found = Rows(ids, ids, table, table[["click"]].to_numpy(bool), read, {}, 0)
+    return RawLog("tiny", (), behaviours, found, pd.DataFrame(), pd.DataFrame(), "a day")
 
 
 @given(ROWS, st.integers(1, 4))
@@ -71,16 +75,32 @@ def test_the_summary_accounts_for_every_row():
 
 @pytest.mark.parametrize(("days", "held_out"), [(3, 1), (9, 1), (10, 2), (14, 2), (30, 5)])
 def test_the_last_days_are_held_out(days, held_out):
-    data = prepare(raw([(0, 0, day, 2 * day, True) for day in range(days)]), 1)
-    split = split_by_days(data)
+    data = prepare(raw([(0, 0, day, 2 * day, day == 0) for day in range(days)]), 1)
+    split = split_rows(data)
     assert split.sizes() == {"train": days - 2 * held_out, "valid": held_out, "test": held_out}
     assert data.days[split.train].max() < data.days[split.valid].min()
     assert data.days[split.valid].max() < data.days[split.test].min()
 
 
+@given(ROWS, st.sampled_from(["last_rows", "last_share"]))
+def test_each_users_last_rows_are_held_out(rows, rule):
+    data = prepare(raw(rows + [(0, 0, 5 + time, 0, True) for time in range(20)]), 1, rule)
+    split = split_rows(data)
+    for user, count in enumerate(data.rows.lengths.tolist()):
+        held = min(5, count // 3) if rule == "last_rows" else int(0.15 * count + 0.5)
+        parts = (split.valid + 2 * split.test)[data.rows.users == user]
+        assert parts.tolist() == [0] * (count - 2 * held) + [1] * held + [2] * held
+
+
+def test_a_catalogue_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("kuaisim.data.prepare.MAX_ITEMS", 2)
+    with pytest.raises(InputError, match=r"3 items after the filter.*--max-items"):
+        prepare(raw([(0, item, 0, 0, item == 0) for item in range(3)]), 1)
+
+
 def test_two_days_cannot_be_split(dataset):
     with pytest.raises(InputError, match="3 days or more"):
-        split_by_days(replace(dataset, days=dataset.days % 2))
+        split_rows(replace(dataset, days=dataset.days % 2))
 
 
 def test_attributes_hold_lists_and_gaps():

@@ -41,6 +41,6 @@ def test_tastes_are_personal(synthetic):
 
 
 def test_loyal_users_return_sooner(synthetic, dataset):
-    gaps = dataset.sessions().dropna().groupby("user")["gap"].mean()
+    gaps = dataset.visits().dropna().groupby("user")["gap"].mean()
     loyalty = synthetic.world().loyalty[dataset.user_ids[gaps.index]]
     assert np.corrcoef(loyalty, gaps)[0, 1] < -0.4

@@ -6,13 +6,13 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import kuaisim
-from kuaisim.data.split import split_by_days
+from kuaisim.data.split import split_rows
 from kuaisim.simulator.fit import fit
 from tests.helpers import generator, scramble_test_days
 
 
 def test_it_learns_personal_taste_and_stays_below_the_truth(simulator, truth, dataset):
-    report, rows = simulator.fit_report, dataset.rows.select(split_by_days(dataset).test)
+    report, rows = simulator.fit_report, dataset.rows.select(split_rows(dataset).test)
     state = {"traits": truth.start_states["traits"][rows.users]}
     best = roc_auc_score(
         rows.feedback[:, 0], truth.model.probabilities(state, rows.items[:, None], 1).flatten()

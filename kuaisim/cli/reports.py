@@ -1,0 +1,89 @@
+"""What `inspect` and `fit` print."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import RenderableType
+
+from kuaisim.cli.output import number, table
+
+_SPLITS = {
+    "days": "the test days",
+    "last_rows": "each user's last 5 rows",
+    "last_share": "the last 15% of each user's rows",
+}
+_RATES = {"logged_rate": "logged\nrate", "simulated_rate": "simulated\nrate"}
+
+
+def inspection(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
+    timed = summary["sessions"] is not None
+    yield summary["name"] + f", {summary['first_day']} to {summary['last_day']}" * timed
+    yield from (f"  {file}" for file in summary["files"])
+    counts = ("rows", "users", "items")
+    read, dropped, kept = (
+        [f"{stage[count]:,}" for count in counts]
+        for stage in (summary["read"], summary["dropped"], summary)
+    )
+    reasons = ([f"  {reason}", f"{rows:,}"] for reason, rows in summary["dropped_rows"].items())
+    yield table(["", *counts], [["read", *read], ["dropped", *dropped], *reasons, ["kept", *kept]])
+    if timed:
+        yield f"{summary['sessions']:,} sessions ({summary['session_rule']})."
+    yield f"{summary['duplicate_rows']:,} of the rows read are exact duplicates, and are kept."
+    if any((bare := summary["without_features"]).values()):
+        yield f"{bare['users']:,} users and {bare['items']:,} items have no row of features."
+    if gaps := list(summary["return_gaps"].items())[:3]:
+        shares = ", ".join(f"{days} d {share:.1%}" for days, share in gaps)
+        yield f"Return gaps: {shares}; mean {summary['mean_return_gap']:.2f} days."
+    if extra := summary["unbiased"]:
+        why = "".join(f"; {reason}: {rows:,}" for reason, rows in extra["dropped_rows"].items())
+        yield f"Of {extra['read']:,} unbiased rows, {extra['rows']:,} will judge a fit{why}."
+    yield from summary["notes"]
+    marks = {summary["primary"]: " (primary)"} | dict.fromkeys(summary["negative"], " (negative)")
+    rates = summary["rates"].items()
+    yield table(
+        ["behaviour", "rate"], ([name + marks.get(name, ""), number(r)] for name, r in rates)
+    )
+
+
+def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[RenderableType]:
+    days = report["days"]
+    yield table(
+        ["", "rows", *(("from", "to") if days["train"] else ())],
+        ([part, f"{rows:,}", *(days[part] or ())] for part, rows in report["rows"].items()),
+    )
+    yield f"On {_SPLITS[report['split']]}:"
+    yield _by_behaviour(
+        report,
+        auc="AUC",
+        two_means_auc="two-means\nAUC",
+        **_RATES,
+        logged_primary_given=f"logged with\n{primary}",
+        simulated_primary_given=f"drawn with\n{primary}",
+    )
+    if unbiased := report["unbiased"]:
+        yield f"On {unbiased['rows']:,} unbiased rows, whose items no recommender chose:"
+        yield _by_behaviour(unbiased, auc="AUC", **_RATES)
+    drift = report["drift"]
+    yield (
+        f"Over {drift['items']} simulated items, the mean {primary} propensity goes from "
+        f"{drift['propensity_before']:.3f} to {drift['propensity_after']:.3f};\n"
+        f"its correlation across users with the start is {number(drift['correlation'], '.2f')}."
+    )
+    if returns := report["returns"]:
+        yield (
+            f"Returns, on a held-out fifth of the users: log-likelihood "
+            f"{number(returns['log_likelihood'])} a session, against "
+            f"{number(returns['constant_log_likelihood'])} for a constant hazard each day;\n"
+            f"simulated return days are {number(returns['total_variation'], '.3f')} in total "
+            f"variation from the logged ones.\nThe log puts lambda at "
+            f"{returns['fitted_lambda']:.3f}; "
+            "the retention task assumes 1 unless env.lambda_ is set."
+        )
+    else:
+        yield "There is no return model, since the log has no timestamps."
+    yield f"Saved to {report['simulator']} (checksum {report['checksum'][:12]})."
+
+
+def _by_behaviour(report: Mapping[str, Any], **columns: str) -> RenderableType:
+    rows = ([name, *(number(report[key][name]) for key in columns)] for name in report["auc"])
+    return table(["behaviour", *columns.values()], rows)

@@ -1,0 +1,89 @@
+"""Unpacking an archive that anyone may have made."""
+
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import IO, NamedTuple
+
+from kuaisim.errors import InputError, first_line
+
+MAX_BYTES = 100 * 10**9
+MAX_RATIO = 100
+"""Real logs shrink to no less than a twentieth."""
+_ANY_RATIO_BYTES = 100 * 10**6
+MAX_MEMBERS = 100_000
+
+
+class Allowance:
+    """How much a packed file may unpack to."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._spent = path, 0
+        self._most = min(MAX_BYTES, max(_ANY_RATIO_BYTES, MAX_RATIO * path.stat().st_size))
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+        if self._spent > self._most:
+            raise InputError(
+                f"{self._path} unpacks to over {self._most / 1e9:.1f} GB, and the limit is "
+                f"{MAX_RATIO} times a file's own size, up to {MAX_BYTES // 10**9} GB. "
+                "If you trust it, unpack it yourself."
+            )
+
+
+class _Member(NamedTuple):
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None] | None
+    """None for anything but a plain file."""
+
+
+def is_archive(path: Path) -> bool:
+    return path.is_file() and path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))
+
+
+def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> None:
+    """Write the wanted plain files under the folder. It never makes a link."""
+    allowance = Allowance(archive)
+    try:
+        for count, member in enumerate(_members(archive), 1):
+            allowance.spend(member.size)
+            inside = PureWindowsPath(member.name)  # It knows both kinds of slash, and drives.
+            if inside.anchor or ".." in inside.parts:
+                raise InputError(
+                    f"{archive} holds {member.name!r}, which lies outside its folder. "
+                    "Get the archive from a source that you trust."
+                )
+            if count > MAX_MEMBERS:
+                raise InputError(f"{archive} holds over {MAX_MEMBERS:,} files. Unpack it yourself.")
+            path = Path(*inside.parts)
+            if member.open and wanted(path) and (content := member.open()):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                with content, (folder / path).open("wb") as file:
+                    shutil.copyfileobj(content, file)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as e:
+        raise InputError(
+            f"{archive} cannot be unpacked ({first_line(e)}). If it was cut off, download it "
+            "again. If the disk is full, set TMPDIR to a larger one."
+        ) from None
+
+
+def _members(archive: Path) -> Iterator[_Member]:
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for info in zipped.infolist():
+                opener = None if info.is_dir() else partial(zipped.open, info)
+                yield _Member(info.filename, info.file_size, opener)
+    else:
+        with tarfile.open(archive) as tar:
+            for entry in tar:
+                extract = partial(tar.extractfile, entry) if entry.isfile() else None
+                yield _Member(entry.name, entry.size, extract)
+            # tarfile takes a cut at a header for the end. Reading on, gzip finds that it was cut.
+            assert tar.fileobj is not None
+            while rest := tar.fileobj.read(2**20):
+                yield _Member("", len(rest), None)

@@ -1,0 +1,1 @@
+"""One reader for each layout of log. Each gives a RawLog."""

@@ -1,0 +1,159 @@
+"""What a user may say about their own log, in a YAML file or as keywords."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self, cast
+from zoneinfo import available_timezones
+
+import duckdb
+import pandas as pd
+from omegaconf import OmegaConf
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator
+
+from kuaisim.data.behaviours import check_count
+from kuaisim.data.files.kinds import LABEL, Kind, Operator, literal, threshold
+from kuaisim.data.files.sources import Source, plain_name
+from kuaisim.data.files.table import Column
+from kuaisim.errors import InputError, first_line
+from kuaisim.location import Location, local_path
+from kuaisim.settings import Settings
+from kuaisim.yaml_file import read_yaml
+
+_RULE = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
+
+
+def _source(given: object) -> Source:
+    if isinstance(given, pd.DataFrame):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return local_path(given)
+    raise InputError(f"expected a path or a DataFrame, not {given!r:.80}.")
+
+
+def _name(given: str) -> str:
+    if not (name := plain_name(given)):
+        raise InputError(f"{given!r} names nothing. Use letters or digits.")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Names = Annotated[list[Name], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Given = Annotated[Source, PlainValidator(_source)]
+
+
+class Columns(Settings):
+    user_id: Name = "user_id"
+    item_id: Name = "item_id"
+    timestamp: Name | None = "timestamp"
+    """Null for a log that has none."""
+
+
+class FeatureTable(Settings):
+    file: Given
+    id: Name | None = None
+    """Its column of ids, if that is not named as the log's is."""
+    columns: Names | None = None
+    """By default, all but those that differ in most rows, as titles do."""
+    lists: dict[Name, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+    """The separator in a column of lists. `a|b` and `[a, b]` need none."""
+
+
+class Description(Settings):
+    log: Given
+    columns: Columns = Columns()
+    behaviours: dict[Name, str] | None = Field(None, min_length=1)
+    """Each is a 0/1 column, or a rule such as `rating >= 4`. By default, all the 0/1 columns."""
+    primary: Name | None = None
+    """By default, the commonest that is not negative."""
+    negative: Names = Field(default_factory=list)
+    user_features: FeatureTable | None = None
+    item_features: FeatureTable | None = None
+    time_format: str | None = None
+    """For strptime, where the timestamps are ambiguous."""
+    time_zone: str = "UTC"
+    """Of the calendar, and of the timestamps that name no zone."""
+    idle_minutes: float | None = Field(None, gt=0)
+    """A gap that ends a session. By default a session is a user's rows of one day."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """The paths in the file start from its own folder."""
+        values = OmegaConf.to_container(read_yaml(Location.of(path), "description of a log"))
+        try:
+            given = cls.parse(values)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        tables = {"user_features": given.user_features, "item_features": given.item_features}
+        moved = {
+            key: table.model_copy(update={"file": path.parent / cast(Path, table.file)})
+            for key, table in tables.items()
+            if table
+        }
+        return given.model_copy(update={"log": path.parent / cast(Path, given.log), **moved})
+
+    @property
+    def rules(self) -> dict[str, Column]:
+        return {name: _column(rule) for name, rule in (self.behaviours or {}).items()}
+
+    @field_validator("behaviours", mode="before")
+    @classmethod
+    def _as_rules(cls, given: Any) -> Any:
+        """A list names columns, and so does a key with nothing after it."""
+        if isinstance(given, str | list | tuple):
+            given = dict.fromkeys([given] if isinstance(given, str) else map(str, given))
+            if rules := [name for name in given if re.search("[<>=]", name)]:
+                raise InputError(f"give {rules[0]!r} a name, as in {{like: rating >= 4}}.")
+        if not isinstance(given, dict):
+            return given
+        check_count(len(given))
+        if len({*map(plain_name, given), "user_id", "item_id"}) < len(given) + 2:
+            raise InputError("give each its own name, other than user_id and item_id.")
+        return {name: name if rule is None else rule for name, rule in given.items()}
+
+    @field_validator("behaviours")
+    @classmethod
+    def _sound_rules(cls, rules: dict[str, str] | None) -> dict[str, str] | None:
+        for rule in (rules or {}).values():
+            _column(rule)
+        return rules
+
+    @field_validator("user_features", "item_features", mode="before")
+    @classmethod
+    def _as_table(cls, given: Any) -> Any:
+        return given if given is None or isinstance(given, dict) else {"file": given}
+
+    @field_validator("time_format")
+    @classmethod
+    def _known_codes(cls, form: str | None) -> str | None:
+        try:
+            with duckdb.connect() as database:
+                database.execute(f"SELECT try_strptime('', {literal(form or '%Y')})")
+        except duckdb.Error as error:
+            raise InputError(f"{first_line(error)}. Write it as in '%d/%m/%Y %H:%M'.") from None
+        return form
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        if name != "UTC" and name not in available_timezones():
+            raise InputError(f"unknown zone {name!r}. Give UTC, or a name such as Asia/Shanghai.")
+        return name
+
+
+def _column(rule: str) -> Column:
+    if not re.search("[<>=!]", rule):
+        return Column(_name(rule), LABEL)
+    if match := _RULE.fullmatch(rule):
+        name, operator, value = _name(match[1]), cast(Operator, match[2]), match[3].strip()
+        number = pd.to_numeric(value, errors="coerce")
+        if math.isfinite(number):
+            return Column(name, threshold(operator, number))
+        if operator in ("=", "==", "!="):
+            text = literal(value.strip("'\"").lower())
+            return Column(name, Kind(f"lower({{}}) {operator} {text}", "any text"))
+    raise InputError(
+        f"{rule!r} is not a rule. Compare one column with one value, as in `rating >= 4` or "
+        "`event == purchase`."
+    )

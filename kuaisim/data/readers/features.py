@@ -1,0 +1,51 @@
+"""Tables of users' or items' features."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from kuaisim.data.files.kinds import Kind
+from kuaisim.data.files.sources import Layout, Source
+from kuaisim.data.files.table import Column, Table, open_table
+from kuaisim.data.readers.rows import is_among
+from kuaisim.errors import InputError
+
+BINS = 16
+
+
+def read_features(
+    source: Source,
+    key: Column,
+    kinds: Mapping[str, Kind],
+    among: pd.Index | None = None,
+    layout: Layout | None = None,
+) -> pd.DataFrame:
+    with open_table([source], [key.name, *kinds], layout=layout) as table:
+        return features_of(table, key, kinds, among)
+
+
+def features_of(
+    table: Table, key: Column, kinds: Mapping[str, Kind], among: pd.Index | None
+) -> pd.DataFrame:
+    """Indexed by id: all of them, or only those `among`."""
+    table.check(key)
+    where = "true" if among is None else is_among(table, table.value(key), among)
+    columns = {key.name: key} | {name: Column(name, kind) for name, kind in kinds.items()}
+    features = table.frame(columns, where).drop_duplicates().set_index(key.name)
+    if not features.index.is_unique:
+        twice = features.index[features.index.duplicated()][0]
+        raise InputError(
+            f"{table.origin} has two different rows for {key.name} {twice}. Remove one."
+        )
+    return features
+
+
+def binned(numbers: pd.Series) -> pd.Series:
+    """Into 16 categories of about equal size."""
+    share_lower = (numbers.rank(method="min") - 1) / numbers.count()
+    return (share_lower * BINS // 1).astype("Int64")
+
+
+def listed_numbers(cells: pd.Series) -> pd.Series:
+    """From text such as `39,2` or `[27, 9]`."""
+    return cells.astype("string").str.findall(r"[^][,\s]+")

@@ -1,0 +1,56 @@
+"""The reader for KuaiRec (Gao et al., CIKM 2022)."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.dataset import RawLog, Rows
+from kuaisim.data.files.kinds import CATEGORY, DAY, TIME, threshold
+from kuaisim.data.files.table import Column, open_table
+from kuaisim.data.readers.features import listed_numbers, read_features
+from kuaisim.data.readers.folders import csv_files, the_file
+from kuaisim.data.readers.kuairand import USER, VIDEO, read_users
+from kuaisim.data.readers.rows import Cut, Schema, read_rows
+
+_WATCH_RATIOS = {
+    "like": threshold(">", 2),  # The paper's positive.
+    "finished": threshold(">=", 1),
+    "half_watched": threshold(">=", 0.5),
+}
+_UNTIMED = Schema(
+    USER,
+    VIDEO,
+    {name: Column("watch_ratio", kind) for name, kind in _WATCH_RATIOS.items()},
+    time=None,
+    time_zone="Asia/Shanghai",
+)
+
+
+def read_kuairec(folder: Path, cut: Cut) -> RawLog:
+    """The big matrix is the log, and the small one judges it. Alone, the small one is the log."""
+    log, *judge = csv_files(folder, "big_matrix") + csv_files(folder, "small_matrix")
+    video_file, user_files = the_file(folder, "item_categories"), csv_files(folder, "user_features")
+    rows = _rows(log, cut)
+    tags = read_features(video_file, VIDEO, {"feat": CATEGORY})["feat"]
+    return RawLog(
+        name=folder.name,
+        files=tuple(path.name for path in (log, *judge, *user_files, video_file)),
+        behaviours=Behaviours(names=tuple(_WATCH_RATIOS), primary="like"),
+        rows=rows,
+        user_features=read_users(user_files[0]) if user_files else pd.DataFrame(),
+        item_features=listed_numbers(tags).to_frame("tag"),
+        session_rule="a user's rows of one date",
+        unbiased=_rows(judge[0], Cut(), among=rows) if judge else None,
+    )
+
+
+def _rows(path: Path, cut: Cut, among: Rows | None = None) -> Rows:
+    with open_table([path], ["user_id", "video_id", "watch_ratio"], ["timestamp", "date"]) as table:
+        timed = "timestamp" in table.names and table.ask(
+            f"FROM body WHERE {table.cell('timestamp')} <> '' LIMIT 1"
+        )
+        day = Column("date", DAY) if "date" in table.names else None
+        schema = replace(_UNTIMED, time=Column("timestamp", TIME.or_nothing), day=day)
+        return read_rows(table, schema if timed else _UNTIMED, cut, among)

@@ -1,0 +1,54 @@
+"""The reader for MovieLens-1M (Harper and Konstan, 2015)."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.dataset import RawLog
+from kuaisim.data.files.kinds import CATEGORY, TIME, WHOLE, threshold
+from kuaisim.data.files.sources import Layout
+from kuaisim.data.files.table import Column, open_table
+from kuaisim.data.readers.features import read_features
+from kuaisim.data.readers.rows import Cut, Schema, read_rows
+from kuaisim.errors import InputError
+
+_FIELDS = {
+    "ratings.dat": ("user", "movie", "rating", "timestamp"),
+    "users.dat": ("user", "gender", "age", "occupation", "zip"),
+    "movies.dat": ("movie", "title", "genres"),
+}
+_LEAST_RATINGS = {"click": 3, "like": 4, "star": 5}
+_SCHEMA = Schema(
+    Column("user", WHOLE),
+    Column("movie", WHOLE),
+    {name: Column("rating", threshold(">=", least)) for name, least in _LEAST_RATINGS.items()},
+    Column("timestamp", TIME),
+)
+
+
+def read_movielens(folder: Path, cut: Cut) -> RawLog:
+    for name in _FIELDS:
+        if not (folder / name).is_file():
+            raise InputError(f"{folder} has no {name}. Unpack the whole archive there.")
+    layouts = {name: Layout(fields, "::", "latin-1") for name, fields in _FIELDS.items()}
+
+    def features(name: str, key: Column, *columns: str) -> pd.DataFrame:
+        kinds = dict.fromkeys(columns, CATEGORY)
+        return read_features(folder / name, key, kinds, layout=layouts[name]).astype("string")
+
+    ratings = layouts["ratings.dat"]
+    with open_table([folder / "ratings.dat"], ratings.names, layout=ratings) as table:
+        rows = read_rows(table, _SCHEMA, cut)
+    movies = features("movies.dat", _SCHEMA.item, "title", "genres")
+    decades = movies["title"].str.extract(r"\((\d{3})\d\)$")[0] + "0s"
+    return RawLog(
+        name=folder.name,
+        files=tuple(_FIELDS),
+        behaviours=Behaviours(names=tuple(_LEAST_RATINGS), primary="click"),
+        rows=rows,
+        user_features=features("users.dat", _SCHEMA.user, "gender", "age", "occupation"),
+        item_features=pd.DataFrame({"genre": movies["genres"].str.split("|"), "decade": decades}),
+        session_rule="a user's rows of one UTC day",
+        split="last_rows",  # Most ratings fall in the first year, so the last days have few.
+    )

@@ -1,0 +1,158 @@
+"""What every reader does with a table of rows: cut it to size, type it and account for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from kuaisim.data.dataset import Rows
+from kuaisim.data.files.sources import Source
+from kuaisim.data.files.table import Column, Table
+from kuaisim.errors import InputError
+from kuaisim.settings import Settings
+
+MAX_ROWS = 100_000_000
+MAX_UNCUT_BYTES = 10 * 10**9
+_CUT_IT = "Cut it to size with --max-users, and --max-items if need be."
+_DAY_MS = 86_400_000
+
+
+class Cut(Settings):
+    max_users: int | None = Field(None, ge=1, le=MAX_ROWS)
+    """Keep a sample of this many users. A hash of the id picks them, so it is always the same."""
+    max_items: int | None = Field(None, ge=1, le=MAX_ROWS)
+    """Keep the items that those users were shown most."""
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.max_users or self.max_items)
+
+    def check_size(self, sources: Sequence[Source]) -> None:
+        """Before anything is read."""
+        size = sum(source.stat().st_size for source in sources if isinstance(source, Path))
+        if size > MAX_UNCUT_BYTES and not self.applies:
+            raise InputError(
+                f"the log takes {size / 1e9:.0f} GB, and the limit for a whole one is "
+                f"{MAX_UNCUT_BYTES // 10**9} GB. {_CUT_IT}"
+            )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Where a table has each thing. Without a `day`, it is that of `time` in the zone."""
+
+    user: Column
+    item: Column
+    behaviours: Mapping[str, Column]
+    time: Column | None
+    """If its kind is optional, the rows without one are dropped."""
+    day: Column | None = None
+    time_zone: str = "UTC"
+    idle_minutes: float | None = None
+    """A gap that ends a session. By default a session is a user's rows of one day."""
+
+
+def read_rows(table: Table, schema: Schema, cut: Cut, among: Rows | None = None) -> Rows:
+    """With `among`, only the rows of its users and items are kept."""
+    user, item = table.value(schema.user), table.value(schema.item)
+    ((total, users, items, whole),) = table.ask(
+        f"SELECT count(*), count(DISTINCT u), count(DISTINCT i), least(count(u), count(i)) "
+        f"FROM (SELECT {user} AS u, {item} AS i FROM body)"
+    )
+    if not total:
+        raise InputError(f"{table.origin} has a header but no rows. Download or export it again.")
+    if whole < total:
+        table.check(schema.user)
+        table.check(schema.item)
+    ((lines,),) = table.ask("SELECT count(*) FROM cells")
+    where, left, dropped = "true", total, {"empty": lines - total}
+
+    def keep(reason: str, condition: str) -> None:
+        nonlocal where, left
+        where = f"{where} AND {condition}"
+        ((kept,),) = table.ask(f"SELECT count(*) FROM body WHERE {where}")
+        dropped[reason], left = left - kept, kept
+
+    def keep_first(reason: str, value: str, order: str, most: int) -> None:
+        table.ask(
+            f'CREATE TABLE "{reason}" AS SELECT id FROM (SELECT {value} AS id FROM body '
+            f"WHERE {where}) GROUP BY id ORDER BY {order} md5(id::VARCHAR) LIMIT {most}"
+        )
+        keep(reason, f'{value} IN (FROM "{reason}")')
+
+    if schema.time and schema.time.kind.optional:
+        keep("no timestamp", f"{table.cell(schema.time.name)} <> ''")
+    if among is not None:
+        keep("other users", is_among(table, user, among.user_ids))
+        keep("other items", is_among(table, item, among.item_ids))
+    if cut.max_users:
+        keep_first("beyond --max-users", user, "", cut.max_users)
+    if cut.max_items:
+        keep_first("beyond --max-items", item, "count(*) DESC,", cut.max_items)
+    if left > MAX_ROWS:
+        raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_CUT_IT}")
+
+    columns = {"user": schema.user, "item": schema.item, "time": schema.time, "day": schema.day}
+    found = table.frame(
+        {k: v for k, v in columns.items() if v}, where, content="content", at="rowid"
+    )
+    # A filter may change the order of the rows, and differently in each query.
+    feedback = table.frame(
+        {f"b{n}": c for n, c in enumerate(schema.behaviours.values())}, where, at="rowid"
+    )
+    found, feedback = (part.sort_values("at", ignore_index=True) for part in (found, feedback))
+    codes, user_ids = index_ids(found.pop("user"), schema.user.name in table.typed_as_text)
+    item_codes, item_ids = index_ids(found.pop("item"), schema.item.name in table.typed_as_text)
+    rows = pd.DataFrame({"user": codes, "item": item_codes})
+    if schema.time:
+        rows["time"] = found["time"]
+        rows["day"] = found["day"] if schema.day else _days(rows["time"], schema.time_zone)
+        if schema.idle_minutes:
+            rows = _with_sessions(rows, schema.idle_minutes)
+    return Rows(
+        user_ids=user_ids,
+        item_ids=item_ids,
+        table=rows,
+        feedback=feedback.drop(columns="at").to_numpy(bool),
+        read={"rows": lines, "users": users, "items": items},
+        dropped={reason: count for reason, count in dropped.items() if count},
+        duplicates=len(found) - found["content"].nunique(),
+    )
+
+
+def is_among(table: Table, value: str, ids: pd.Index) -> str:
+    """SQL for whether the value is one of the ids."""
+    name = f"ids_{id(ids)}"
+    table.lend(name, pd.DataFrame({"id": ids.astype(str)}))
+    return f"{value}::VARCHAR IN (FROM {name})"
+
+
+def index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
+    """Each row's index into the sorted ids. Those are whole numbers if that changes none of them.
+
+    Text is sorted by length first, so that digits fall in the same order as text or as numbers.
+    """
+    codes, ids = pd.factorize(values)
+    if ids.dtype.kind == "i":
+        order = ids.argsort()
+    else:
+        order = np.lexsort([ids.argsort().argsort(), np.array(ids.str.len())])
+        if not as_text and ids.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():
+            ids = ids.astype(np.int64)
+    return order.argsort().astype(np.int32)[codes], ids[order]
+
+
+def _days(times: pd.Series, time_zone: str) -> pd.Series:
+    local = pd.to_datetime(times, unit="ms", utc=True).dt.tz_convert(time_zone).dt.tz_localize(None)
+    return local.dt.as_unit("ms").astype(np.int64) // _DAY_MS
+
+
+def _with_sessions(rows: pd.DataFrame, idle_minutes: float) -> pd.DataFrame:
+    """A session's rows all take the day on which it began."""
+    ordered = rows.sort_values(["user", "time"])
+    begins = ordered["user"].diff().ne(0) | (ordered["time"].diff() > idle_minutes * 60_000)
+    sessions = begins.cumsum()
+    return rows.assign(session=sessions, day=ordered["day"].groupby(sessions).transform("first"))
