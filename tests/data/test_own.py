@@ -155,6 +155,7 @@ MANY = [f"b{number}" for number in range(17)]
         (LOG.replace(TIMES[1], "2022-02-30"), "row 2 .*'2022-02-30'"),
         (LOG.replace(TIMES[1], ""), "row 2 .*timestamp is empty"),
         (LOG.replace(TIMES[1], "1.65088E+12"), "row 2 .*plain digits"),
+        (timed(lambda time: 44676.5), "row 1 .*spreadsheet's day number"),
         (LOG.replace(TIMES[3], "16510"), "row 4 .*decades before.*cut off"),
         (LOG.replace(",0,0,", ",0,1,"), "click is 1 in every row of log.csv.*positives only"),
         (frame().iloc[:, :3].to_csv(index=False), "no column of zeros and ones.*positives only"),
@@ -291,6 +292,8 @@ def test_feature_tables_become_categories(tmp_path):
     assert pd.isna(found.item_features.loc["001", "price"])
     assert "are not used: shop_id, title" in found.notes[-1]
 
+    with pytest.raises(InputError, match=r"row 2: price is '1,234\.5'\. It must be a number"):
+        read_log(log, described={"item_features": items.replace("NA", "1,234.5")})
     table = {"file": items.rename(columns={"item_id": "sku"}), "id": "sku", "columns": "shop_id"}
     found = read_log(log, described={"item_features": table | {"lists": {"words": " "}}})
     assert found.item_features.loc["031"].to_dict() == {"shop_id": ["14"], "words": ["p", "q"]}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import duckdb
 import pandas as pd
@@ -49,7 +50,7 @@ class Opened:
 
 def plain_name(name: object) -> str:
     """Headers match in any case, spacing and punctuation."""
-    return "_".join(re.findall(r"[^\W_]+", str(name).lower()))
+    return "_".join(re.findall(r"[^\W_]+", normalize("NFKC", str(name)).lower()))
 
 
 def is_table(path: Path) -> bool:

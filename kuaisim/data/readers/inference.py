@@ -38,9 +38,14 @@ def time_column(table: Table, name: str, stated: str | None) -> Column:
     """A format is taken from the values only where one alone reads them all."""
     column = Column(name, time_in([stated]) if stated else _time_kind(table, name))
     time = table.value(column)
-    ((first, middle),) = table.ask(
-        f"SELECT min(t), approx_quantile(t, 0.5) FROM (SELECT {time} AS t FROM body)"
+    ((first, middle, last),) = table.ask(
+        f"SELECT min(t), approx_quantile(t, 0.5), max(t) FROM (SELECT {time} AS t FROM body)"
     )
+    if first is not None and 25_000 < first / 1000 <= last / 1000 < 60_000:
+        cure = (
+            "That looks like a spreadsheet's day number. Format the column as a date, and save it."
+        )
+        table.refuse(name, "true", cure)
     if first is not None and first < _1980 and middle > _1990:
         cure = "That is decades before the other rows. Correct it, or see if the file was cut off."
         table.refuse(name, f"{time} < {_1980}", cure)

@@ -11,7 +11,10 @@ from kuaisim.errors import InputError
 MAX_FEATURES = 100
 _MISSING = "('', 'na', 'n/a', 'nan', 'null', 'none', '-')"
 """How people leave a number out."""
-_MEASURE = Kind(f"coalesce({NUMBER.sql}, 'NaN')", "a number, or nothing")
+_MEASURE = Kind(
+    f"CASE WHEN lower({{}}) IN {_MISSING} THEN 'NaN' ELSE {NUMBER.sql} END",
+    f"{NUMBER.expected}, or nothing. If the column holds categories, put `code` in its name",
+)
 
 
 def read_own_features(
@@ -55,13 +58,16 @@ def read_own_features(
 
 
 def _is_measure(table: Table, name: str) -> bool:
-    """Numbers with many values, unless they are named as ids or codes."""
+    """Many values, most of them numbers, unless they are named as ids or codes."""
     cell = table.cell(name)
+    numeral = (
+        rf"{NUMBER.of(cell)} NOTNULL OR regexp_full_match({cell}, '-?\d+(\D\d{{3}})+([.,]\d+)?')"
+    )
     ((values, numbers),) = table.ask(
-        f"SELECT count(DISTINCT {cell}), count(DISTINCT {cell}) FILTER ({NUMBER.of(cell)} NOTNULL) "
+        f"SELECT count(DISTINCT {cell}), count(DISTINCT {cell}) FILTER ({numeral}) "
         f"FROM body WHERE lower({cell}) NOT IN {_MISSING}"
     )
-    return bool(numbers == values > BINS) and not {"id", "code"} & {*name.split("_")}
+    return bool(numbers > max(BINS, 0.8 * values)) and not {"id", "code"} & {*name.split("_")}
 
 
 def _split(cells: pd.Series, separator: str | None) -> pd.Series:
