@@ -15,6 +15,7 @@ from kuaisim.simulator.returns import ACTIVITY, CHURN, HORIZON, ReturnModel, aft
 
 _PROFILE_SPREAD, _EFFECT_SPREAD = 0.1, 3.0
 """Standard deviations of the Gaussian priors."""
+_ENOUGH_SESSIONS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class Sessions:
     def select(self, rows: Tensor) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
+    def sample(self, seed: int) -> Self:
+        """As many as a model with a few hundred weights can use."""
+        order = torch.randperm(len(self.users), generator=generator(seed, "sessions"))
+        return self.select(order[:_ENOUGH_SESSIONS].sort().values)
+
     def log_likelihood(self, logits: Tensor) -> Tensor:
         """Of (S, HORIZON) hazards' logits, summed."""
         return -binary_cross_entropy_with_logits(
@@ -77,11 +83,11 @@ def fit_returns(
     sessions, model = Sessions.of(dataset), ReturnModel(catalogue)
     held_out = torch.randperm(catalogue.n_users, generator=generator(seed, "returns")) % 5 == 4
     training = sessions.select(~held_out[sessions.users])
-    _train(model, training)
+    _train(model, training.sample(seed))
     last = sessions.users.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
     model.logged_activity[sessions.users[last]] = sessions.activity[last]
     report = _check(model, training, sessions.select(held_out[sessions.users]), seed)
-    return model, {**report, "fitted_lambda": _satisfaction_effect(model, sessions)}
+    return model, {**report, "fitted_lambda": _satisfaction_effect(model, sessions.sample(seed))}
 
 
 def _train(model: ReturnModel, sessions: Sessions) -> None:

@@ -78,8 +78,10 @@ def predict(model: FittedModel, dataset: Dataset) -> Tensor:
 def predict_rows(model: FittedModel, rows: Histories, past_lengths: Tensor) -> Tensor:
     """As the model's `row_scores`, for any number of rows."""
     model.eval()
-    parts = _whole_users(rows, rows.lengths.cumsum(0) // _BATCH_ROWS)
-    return torch.cat([model.row_scores(rows.select(part), past_lengths[part]) for part in parts])
+    scores = torch.empty(rows.feedback.shape)
+    for part in _whole_users(rows, rows.lengths.cumsum(0) // _BATCH_ROWS):
+        scores[part] = model.row_scores(rows.select(part), past_lengths[part])
+    return scores
 
 
 def _whole_users(rows: Histories, groups: Tensor) -> Iterator[Tensor]:

@@ -23,6 +23,8 @@ MAX_COLUMNS = 1000
 _HEADER_WITHIN = 20
 """A title may stand above the header, which must be among this many first rows."""
 _LONGEST_HEADER = 100_000
+# The plain `trim` leaves tabs, and the other takes as long as all the rest of the reading.
+_TRIMMED = "coalesce(trim(CASE WHEN contains({0}, '\t') THEN trim({0}, ' \t') ELSE {0} END), '')"
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _typed(database: duckdb.DuckDBPyConnection, source: str, names: list[str]) -
                 f"CASE WHEN {cell} = trunc({cell}) AND abs({cell}) < 2 ** 53 "
                 f"THEN {cell}::BIGINT::VARCHAR WHEN NOT isnan({cell}) THEN {text} END"
             )
-        cells.append(f"coalesce(trim({text}), '')")
+        cells.append(_TRIMMED.format(f"({text})"))
     texts = {name for name, kind in zip(names, kinds, strict=True) if kind in ("varchar", "enum")}
     return Opened(relation, names, cells, texts)
 
@@ -129,7 +131,7 @@ def _text(path: Path, wanted: Collection[str], scratch: Path, layout: Layout | N
     return Opened(
         relation,
         names,
-        cells=[f"coalesce(trim(c{place}, ' \t\xa0'), '')" for place in range(width)],
+        cells=[_TRIMMED.format(f"c{place}") for place in range(width)],
         semicolons=separator == ";",
         misshapen=f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' "
         f"WHEN trim(c{width}) <> '' THEN 'more' END",
