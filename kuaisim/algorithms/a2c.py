@@ -15,6 +15,7 @@ from kuaisim.algorithms.scorer import ItemScorer
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.ranking import top_unseen
 
+_SCORES_AT_ONCE = 2**24
 _BARRED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
 
@@ -50,10 +51,14 @@ class A2C(Algorithm):
         return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        groups = observation.split(max(1, _SCORES_AT_ONCE // self.problem.catalogue.n_items))
+        return Decision(torch.cat([self._slates(group, exploration) for group in groups]))
+
+    def _slates(self, observation: Tensor, exploration: Exploration | None) -> Tensor:
         scores = self.scorer.queries(self.encoder(observation)) @ self.scorer.items().T
         if exploration is not None:  # The top K with Gumbel noise are K draws without replacement.
             scores -= torch.rand(scores.shape, generator=exploration.generator).log_().neg_().log_()
-        return Decision(top_unseen(scores, observation, self.problem.slate_size))
+        return top_unseen(scores, observation, self.problem.slate_size)
 
     def update(self, batch: Batch) -> dict[str, float]:
         settings = self.settings
