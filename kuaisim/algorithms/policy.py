@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
+from warnings import warn
 
 import pandas as pd
 import torch
@@ -123,6 +124,9 @@ class Policy:
                 row, value = wrong.index[0], wrong.tolist()[0]
                 raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
         items = self.catalogue.item_indices(history["item_id"])
+        if len(items) and (items < 0).all():
+            example = self.catalogue.item_ids[:1].tolist()[0]
+            warn(f"no item of the history is known. Ids look like {example!r}.", stacklevel=3)
         rows = Histories(1, torch.zeros_like(items), items, torch.tensor(labels.to_numpy(bool)))
         return rows.select(items >= 0)
 

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.data.files.kinds import ID, NUMBER
+from kuaisim.data.files.kinds import NUMBER
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING, USER
@@ -72,7 +72,7 @@ class ScoreTable:
 
 def table_content(name: str) -> bytes:
     if (content := Location.of(name).read()) is None:
-        raise InputError(f"there is no table of scores {name}. Check the path.")
+        raise InputError(f"there is no table of scores {name}. Give the path of one file.")
     return content
 
 
@@ -101,7 +101,7 @@ def _rows(source: Source) -> pd.DataFrame:
                     f"{table.origin} has no column {key}_id. "
                     "A table of scores has user_id, item_id and score."
                 )
-            columns[key] = Column(name, ID)
+            columns[key] = table.ids(name)
         rows = table.frame(columns).drop_duplicates()
         if len(twice := rows[rows.duplicated(["user", "item"])]):
             user, item = twice[["user", "item"]].iloc[0]

@@ -57,7 +57,7 @@ def prepare(
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
         timed=timed,
         split=split or (log.split if timed else "last_share"),
-        notes=log.notes if timed else (*log.notes, UNTIMED),
+        notes=(*log.notes, *_never(log), *[UNTIMED] * (not timed)),
         **_sorted(log.rows, user_ids, item_ids),
     )
     check_learnable(dataset, "row")
@@ -86,6 +86,12 @@ def core(users: NDArray[Any], items: NDArray[Any], least: int) -> NDArray[np.int
         if enough.all():
             return rows
         rows, users, items = rows[enough], users[enough], items[enough]
+
+
+def _never(log: RawLog) -> list[str]:
+    happened = zip(log.behaviours.names, log.rows.feedback.T, strict=True)
+    never = ", ".join(name for name, labels in happened if not labels.any())
+    return [f"No row has {never}. If some should, check the column or the rule."] * bool(never)
 
 
 def _core_of(log: RawLog, least: int) -> NDArray[np.intp]:

@@ -158,7 +158,7 @@ def principal_components(numbers: Tensor, items: Attributes) -> Tensor:
 
 def _as_text(ids: Any) -> pd.Index:
     """pandas turns whole numbers into floats at the first chance, and 7.0 is still id 7."""
-    return pd.Index(pd.Series(ids).convert_dtypes().astype(str))
+    return pd.Index(pd.Series(ids).convert_dtypes().astype(str).str.strip())
 
 
 def _table(ids: pd.Index, attributes: Attributes) -> pd.DataFrame:

@@ -66,7 +66,8 @@ def test_it_serves_strangers_and_skips_unknown_items(folder, renamed):
     policy = kuaisim.load_policy(folder)
     slate = policy.recommend("nobody")
     assert len(set(slate) & set(renamed.item_ids)) == 4
-    assert policy.recommend("nobody", pd.DataFrame({"item_id": [-5], "is_click": [1]})) == slate
+    with pytest.warns(UserWarning, match="no item of the history is known"):
+        assert policy.recommend("nobody", pd.DataFrame({"item_id": [-5], "is_click": [1]})) == slate
     assert not set(slate) & set(
         policy.recommend("nobody", pd.DataFrame({"item_id": slate, "is_click": 1}))
     )

@@ -119,6 +119,12 @@ def test_movielens_behaviours_features_and_split(small, tmp_path):
     )
     assert prepare(log).split == "last_rows"
 
+    shutil.unpack_archive(tmp_path / "ml-1m.zip", tmp_path)
+    ratings = tmp_path / "ml-1m/ratings.dat"
+    ratings.write_bytes(ratings.read_bytes()[:-1])
+    with pytest.raises(kuaisim.InputError, match=rf"ratings\.dat, row {len(source)}.*cut off"):
+        read_log(ratings.parent)
+
 
 def test_an_unbiased_row_is_judged_as_a_logged_one_at_its_time_would_be(simulator, dataset):
     test = dataset.days >= dataset.days.max() - 1

@@ -14,6 +14,7 @@ from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.readers.rows import Cut
 from kuaisim.data.summary import summarise
+from tests.data.official import pack
 from tests.helpers import as_frame
 
 LOG = """\
@@ -94,6 +95,8 @@ SAVED_OTHERWISE = {
     "an offset": timed(lambda time: time.tz_convert("Asia/Shanghai").isoformat()),
     "slashes": strftime("%Y/%m/%d %H:%M"),
     "digits": strftime("%Y%m%d%H%M%S"),
+    "digits to the minute": strftime("%Y%m%d%H%M.0"),
+    "a line break in a cell": LOG.replace("12.25", '"a, b\nc"'),
     "day first": strftime("%d.%m.%Y %H:%M"),
     "month first": strftime("%-m/%d/%y %-I:%M %p"),
 }
@@ -116,7 +119,17 @@ def test_gzip_parquet_a_folder_and_a_dataframe_read_the_same(read, tmp_path):
     typed[:2].to_parquet(parts / "a.parquet")
     frame()[2:].iloc[:, ::-1].to_csv(parts.parent / "b.csv", index=False, sep=";")
     (parts / "._a.csv").write_text("\0")
-    assert_clean(read_log(parts.parent))
+    (parts.parent / "c.txt").write_text(LOG)
+    assert_clean(log := read_log(parts.parent))
+    assert log.notes[:2] == (
+        "These are in the folder, and are not read: c.txt.",
+        "A folder's name, such as day=1, is not read as a column.",
+    )
+    assert_clean(read_log(typed.assign(band=pd.cut(typed["seconds"], 2))))
+    assert_clean(read(gzip.compress(LOG.encode()), "LOG.CSV.GZ"))
+    assert_clean(
+        read(pack(tmp_path / "a.zip", {"a.csv": LOG}).read_bytes(), "a.zip", "primary: click")
+    )
 
 
 def test_numbers_come_back_as_numbers_and_text_as_text(read):
@@ -124,6 +137,9 @@ def test_numbers_come_back_as_numbers_and_text_as_text(read):
     assert read(numbered.to_csv()).rows.user_ids.tolist() == [9, 10]
     assert read_log(numbered.astype({"user_id": float})).rows.user_ids.tolist() == [9, 10]
     assert read_log(numbered.astype({"user_id": str})).rows.user_ids.tolist() == ["9", "10"]
+    assert read(numbered.astype({"user_id": float}).to_csv()).rows.user_ids.tolist() == [9, 10]
+    for ids in ([3, -1], [1, 2**64 - 1], ["1", "1.0"]):
+        assert read(numbered.assign(user_id=ids * 2).to_csv()).rows.user_ids.tolist() == ids
 
 
 IDS = st.text(st.characters(exclude_categories=["C", "Z"]) | st.sampled_from("\"',; "), min_size=1)
@@ -150,7 +166,9 @@ MANY = [f"b{number}" for number in range(17)]
         (LOG.replace("\n7,b", "\n,b"), "log.csv, row 2 below the header: user_id is empty"),
         (LOG.replace("\n7,b", "\n1.23457E+18,b"), "row 2 .*digits lost"),
         (LOG[:-8], "log.csv, row 4 below the header, has fewer cells.*cut off"),
-        (strftime("03/04/2022"), "row 1 .*'03/04/2022'.*day or its month first.*time_format"),
+        (strftime("03/04/2022"), "row 1 .*'03/04/2022'.*two orders.*time_format"),
+        (strftime("%y-%m-%d"), "row 1 .*'22-04-25'.*two orders"),
+        (LOG.replace(",1.5", ',"Al').replace("12.25", '12"'), "row 1 .*hold the rows after it"),
         (LOG.replace(TIMES[1], "03/04/22"), "row 2 .*'03/04/22'. It must be a time"),
         (LOG.replace(TIMES[1], "2022-02-30"), "row 2 .*'2022-02-30'"),
         (LOG.replace(TIMES[1], ""), "row 2 .*timestamp is empty"),
@@ -235,6 +253,12 @@ def test_the_session_rules(read, rule, days, sessions):
     assert summarise(log, prepare(log, 1))["sessions"] == sessions
 
 
+def test_a_rule_that_never_holds_is_pointed_out(read):
+    log = read(yaml="behaviours:\n- quiet: like == false\n- typo: item_id == bb")
+    assert log.rows.feedback.sum(0).tolist() == [3, 0]
+    assert prepare(log, 1).notes[-1].startswith("No row has typo.")
+
+
 def test_a_time_without_a_zone_is_in_the_stated_one(read):
     utc, local = (as_frame(read(yaml=f"time_zone: {zone}")) for zone in ("UTC", "Asia/Shanghai"))
     assert set(utc["time"] - local["time"]) == {8 * 3_600_000}
@@ -267,6 +291,9 @@ def test_a_log_without_times_is_said_to_have_none_and_its_order_decides_nothing(
         ("time_zone: Beijing", "time_zone: unknown zone 'Beijing'"),
         ("time_format: '%d/%m/%Y'", "row 1 .*a time written as %d/%m/%Y"),
         ("time_format: '%Q'", "time_format"),
+        ("time_zone: localtime", "unknown zone"),
+        ("columns: {user_id: item_id}", "same column"),
+        ("columns: {timestamp: null}\nidle_minutes: 5", "needs a timestamp"),
         ("item_features: nowhere.csv", "nowhere.csv does not exist"),
     ],
 )

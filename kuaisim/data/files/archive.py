@@ -47,7 +47,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> None:
-    """Write the wanted plain files under the folder. It never makes a link."""
+    """Write the plain files under the folder, leaving the unwanted empty. It makes no link."""
     allowance = Allowance(archive)
     try:
         for count, member in enumerate(_members(archive), 1):
@@ -61,10 +61,11 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> None:
             if count > MAX_MEMBERS:
                 raise InputError(f"{archive} holds over {MAX_MEMBERS:,} files. Unpack it yourself.")
             path = Path(*inside.parts)
-            if member.open and wanted(path) and (content := member.open()):
+            if member.open and (content := member.open()):
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 with content, (folder / path).open("wb") as file:
-                    shutil.copyfileobj(content, file)
+                    if wanted(path):
+                        shutil.copyfileobj(content, file)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as e:
         raise InputError(
             f"{archive} cannot be unpacked ({first_line(e)}). If it was cut off, download it "

@@ -79,7 +79,8 @@ def time_in(formats: list[str]) -> Kind:
     """As `TIME`, for text in any of these strptime formats."""
     listed = ", ".join(map(literal, formats))
     return Kind(
-        f"epoch_ms(try_strptime({{}}, [{listed}])::TIMESTAMPTZ)", f"a time written as {formats[0]}"
+        f"epoch_ms(try_strptime({_PLAIN}, [{listed}])::TIMESTAMPTZ)",
+        f"a time written as {formats[0]}",
     )
 
 

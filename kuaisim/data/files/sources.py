@@ -47,7 +47,7 @@ class Opened:
     """The columns that their source declares to be text, even if they hold only digits."""
     semicolons: bool = False
     misshapen: str = "NULL"
-    """SQL for whether a row has 'fewer' or 'more' cells than the header."""
+    """SQL for whether a row has 'fewer' or 'more' cells than the header, or holds other 'rows'."""
 
 
 def plain_name(name: object) -> str:
@@ -70,8 +70,11 @@ def open_source(
     if isinstance(source, pd.DataFrame):
         indexed = [name for name in source.index.names if name and name not in source.columns]
         frame = source.reset_index(indexed) if indexed else source
-        database.register("frame", frame.set_axis([f"c{n}" for n in range(frame.shape[1])], axis=1))
-        return _typed(database, "frame", plain_names(frame.columns, wanted))
+        names = plain_names(frame.columns, wanted)
+        frame = frame.set_axis([f"c{place}" for place in range(frame.shape[1])], axis=1)
+        foreign = {name: "string" for name, kind in frame.dtypes.items() if _is_foreign(kind)}
+        database.register("frame", frame.astype(foreign))
+        return _typed(database, "frame", names)
     if source.suffix.lower() in (".parquet", ".pq"):
         path = literal(glob.escape(str(source)))
         relation = f"read_parquet({path}, hive_partitioning = false)"
@@ -100,11 +103,12 @@ def _typed(database: duckdb.DuckDBPyConnection, source: str, names: list[str]) -
 
 def _text(path: Path, wanted: Collection[str], scratch: Path, layout: Layout | None) -> Opened:
     encoding = layout.encoding if layout else "utf-8-sig"
+    packing = "gzip" if path.suffix.lower() == ".gz" else "detect"
     # A copy with one kind of line end. DuckDB takes a mixture only in its lax mode, in which a
     # stray quote swallows rows without an error.
     copy = scratch / "rows.csv"
     with (
-        io.TextIOWrapper(pyarrow.input_stream(path), encoding) as text,
+        io.TextIOWrapper(pyarrow.input_stream(path, packing), encoding) as text,
         copy.open("w", encoding="utf-8") as stream,
     ):
         lines = [text.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
@@ -134,7 +138,21 @@ def _text(path: Path, wanted: Collection[str], scratch: Path, layout: Layout | N
         cells=[_TRIMMED.format(f"c{place}") for place in range(width)],
         semicolons=separator == ";",
         misshapen=f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' "
-        f"WHEN trim(c{width}) <> '' THEN 'more' END",
+        f"WHEN trim(c{width}) <> '' THEN 'more' WHEN {_swallows(width, separator)} THEN 'rows' END",
+    )
+
+
+def _swallows(width: int, separator: str) -> str:
+    """SQL for whether a cell holds the end of its own row, and the start of a later one.
+
+    Two stray quotes in one column make that, and leave a file that is valid CSV.
+    """
+    text = f"[^{separator[0]}\\n]*"
+    cell = f"(?:{text}[{separator[0]}])"
+    return " OR ".join(
+        f"(contains(c{place}, chr(10)) AND regexp_full_match(c{place}, "
+        f"'(?s){cell}{{{width - 1 - place}}}{text}\\n(?:.*\\n)?{cell}{{{place}}}{text}'))"
+        for place in range(width)
     )
 
 
@@ -160,5 +178,16 @@ def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[s
 def plain_names(header: Collection[object], wanted: Collection[str]) -> list[str]:
     """With userId as user_id, if that is wanted."""
     spellings = {name.replace("_", ""): name for name in wanted}
-    names = [plain_name(cell) for cell in header]
+    names = [plain_name(cell) or _numbered(cell, place) for place, cell in enumerate(header, 1)]
     return [n if n in wanted else spellings.get(n.replace("_", ""), n) for n in names]
+
+
+def _numbered(cell: object, place: int) -> str:
+    """For a header such as `%`. One that is blank stays so, and is not read."""
+    return f"column_{place}" if str(cell).strip() else ""
+
+
+def _is_foreign(kind: object) -> bool:
+    """DuckDB knows no periods and no intervals."""
+    kind = kind.categories.dtype if isinstance(kind, pd.CategoricalDtype) else kind
+    return isinstance(kind, pd.PeriodDtype | pd.IntervalDtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import duckdb
 import pandas as pd
 
-from kuaisim.data.files.kinds import Kind, literal
+from kuaisim.data.files.kinds import ID, Kind, literal
 from kuaisim.data.files.sources import MAX_COLUMNS, Layout, Opened, Source, open_source
 from kuaisim.errors import InputError
 
@@ -18,6 +18,8 @@ _MISSHAPEN = {
     "fewer": "fewer cells than the header. Close any open quote in it, or if the file was cut off, "
     "download or export it again",
     "more": "more cells than the header. Put quotes around a cell that holds the separator",
+    "rows": "a quoted cell that seems to hold the rows after it. Remove the stray quote, or if the "
+    "cell is meant so, its line breaks",
 }
 
 
@@ -69,6 +71,17 @@ class Table:
                 self.check(column, where)
         frame: pd.DataFrame = found.rename_columns([*columns, *others]).to_pandas()
         return frame
+
+    def ids(self, name: str) -> Column:
+        """A column of any text. Where a file has 7.0 and the like in every row, they are floats."""
+        cell = self.cell(name)
+        if name not in self.typed_as_text:
+            self.ask(
+                f"UPDATE cells SET {cell} = left({cell}, -2) WHERE source IN (SELECT source FROM "
+                f"body WHERE {cell} <> '' GROUP BY source HAVING bool_and(suffix({cell}, '.0') "
+                f"AND regexp_full_match({cell}, '-?(0|[1-9][0-9]*)[.]0')))"
+            )
+        return Column(name, ID)
 
     def check(self, column: Column, where: str = "true") -> None:
         given = f"{self.cell(column.name)} <> ''" if column.kind.optional else "true"

@@ -10,7 +10,14 @@ from zoneinfo import available_timezones
 import duckdb
 import pandas as pd
 from omegaconf import OmegaConf
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 from kuaisim.data.behaviours import check_count
 from kuaisim.data.files.kinds import LABEL, Kind, Operator, literal, threshold
@@ -48,6 +55,12 @@ class Columns(Settings):
     item_id: Name = "item_id"
     timestamp: Name | None = "timestamp"
     """Null for a log that has none."""
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len({self.user_id, self.item_id, self.timestamp}) < 3:
+            raise InputError("two of them are the same column. Give each its own.")
+        return self
 
 
 class FeatureTable(Settings):
@@ -101,6 +114,8 @@ class Description(Settings):
     @classmethod
     def _as_rules(cls, given: Any) -> Any:
         """A list names columns, and so does a key with nothing after it."""
+        if isinstance(given, list) and given and all(isinstance(it, dict) for it in given):
+            given = {name: rule for pair in given for name, rule in pair.items()}
         if isinstance(given, str | list | tuple):
             given = dict.fromkeys([given] if isinstance(given, str) else map(str, given))
             if rules := [name for name in given if re.search("[<>=]", name)]:
@@ -124,6 +139,12 @@ class Description(Settings):
     def _as_table(cls, given: Any) -> Any:
         return given if given is None or isinstance(given, dict) else {"file": given}
 
+    @model_validator(mode="after")
+    def _needs_times(self) -> Self:
+        if self.idle_minutes and not self.columns.timestamp:
+            raise InputError("idle_minutes needs a timestamp column. Name one, or remove it.")
+        return self
+
     @field_validator("time_format")
     @classmethod
     def _known_codes(cls, form: str | None) -> str | None:
@@ -137,7 +158,7 @@ class Description(Settings):
     @field_validator("time_zone")
     @classmethod
     def _known_zone(cls, name: str) -> str:
-        if name != "UTC" and name not in available_timezones():
+        if name != "UTC" and name not in available_timezones() - {"localtime", "Factory"}:
             raise InputError(f"unknown zone {name!r}. Give UTC, or a name such as Asia/Shanghai.")
         return name
 
@@ -151,6 +172,8 @@ def _column(rule: str) -> Column:
         if math.isfinite(number):
             return Column(name, threshold(operator, number))
         if operator in ("=", "==", "!="):
+            if value.lower() in ("true", "false"):
+                return Column(name, Kind(f"{LABEL.sql} {operator} {value}", LABEL.expected))
             text = literal(value.strip("'\"").lower())
             return Column(name, Kind(f"lower({{}}) {operator} {text}", "any text"))
     raise InputError(

@@ -1,21 +1,21 @@
 """What a user's log shows of itself: which columns are behaviours, and how times are written."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kuaisim.data.files.kinds import LABEL, TIME, Kind, time_in
 from kuaisim.data.files.table import Column, Table
 
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f")
-_DIGITS = [["%Y%m%d"], ["%Y%m%d%H%M%S"]]
-_ORDERS = [
-    [
-        mark.join([*order, year]) + clock
-        for year in ("%y", "%Y")
-        for mark in "/.-"
-        for clock in _CLOCKS
-    ]
-    for order in (("%d", "%m"), ("%m", "%d"))
-]
+_DIGITS = [["%Y%m%d" + clock] for clock in ("", "%H", "%H%M", "%H%M%S")]
+_DATES = (
+    ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y", "%d.%m.%y", "%d.%m.%Y"),
+    ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%y", "%m-%d-%Y", "%m.%d.%y", "%m.%d.%Y"),
+    ("%y/%m/%d", "%y-%m-%d"),
+)
+_ORDERS = [[date + clock for date in dates for clock in _CLOCKS] for dates in _DATES]
+_TIME = replace(TIME, expected=f"{TIME.expected}, unless a YAML description gives `time_format`")
 _1980, _1990 = 315_532_800_000, 631_152_000_000
 
 
@@ -54,25 +54,25 @@ def time_column(table: Table, name: str, stated: str | None) -> Column:
 
 def _time_kind(table: Table, name: str) -> Kind:
     cell = table.cell(name)
-
-    def reading(kinds: list[Kind], rows: str) -> list[Kind]:
-        unread = f"FROM ({rows}) WHERE {{}} IS NULL LIMIT 1"
-        return [kind for kind in kinds if not table.ask(unread.format(kind.of(cell)))]
-
     rows = f"FROM body WHERE {cell} <> ''"
-    if table.ask(
-        f"FROM ({rows} LIMIT 1) WHERE regexp_full_match({cell}, '(19|20)\\d{{6}}(\\d{{6}})?')"
-    ):
-        return next(iter(reading([*map(time_in, _DIGITS)], rows)), TIME)
-    if not table.ask(
-        f"FROM ({rows} LIMIT 1) WHERE regexp_matches({cell}, '^\\d\\d?[-/.]\\d\\d?[-/.]')"
-    ):
-        return TIME
-    kinds = reading([*map(time_in, _ORDERS)], rows)
-    if len(kinds) != 1:
+    first = next((text for (text,) in table.ask(f"SELECT {cell} {rows} LIMIT 1")), "")
+
+    def reading_all(families: list[list[str]]) -> list[Kind]:
+        kinds = map(time_in, families)
+        return [
+            kind for kind in kinds if not table.ask(f"{rows} AND {kind.of(cell)} ISNULL LIMIT 1")
+        ]
+
+    if re.fullmatch(r"(19|20)(\d\d){3,6}(\.0+)?", first):
+        return next(iter(reading_all(_DIGITS)), _TIME)
+    if not re.match(r"\d\d?[-/.]\d\d?[-/.]", first):
+        return _TIME
+    if len(kinds := reading_all(_ORDERS)) != 1:
         cause = (
-            "may have its day or its month first" if kinds else "fits no one format with the rest"
+            "Its day, month and year can be read in two orders"
+            if kinds
+            else "No one format reads all rows"
         )
-        cure = f"It {cause}. Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
-        table.refuse(name, f"{cell} <> ''", cure)
+        cure = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
+        table.refuse(name, f"{cell} <> ''", f"{cause}. {cure}")
     return kinds[0]

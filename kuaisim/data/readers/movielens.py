@@ -1,15 +1,17 @@
 """The reader for MovieLens-1M (Harper and Konstan, 2015)."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog
-from kuaisim.data.files.kinds import CATEGORY, TIME, WHOLE, threshold
+from kuaisim.data.files.kinds import CATEGORY, NUMBER, WHOLE, Kind, threshold
 from kuaisim.data.files.sources import Layout
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import read_features
+from kuaisim.data.readers.inference import time_column
 from kuaisim.data.readers.rows import Cut, Schema, read_rows
 from kuaisim.errors import InputError
 
@@ -23,8 +25,9 @@ _SCHEMA = Schema(
     Column("user", WHOLE),
     Column("movie", WHOLE),
     {name: Column("rating", threshold(">=", least)) for name, least in _LEAST_RATINGS.items()},
-    Column("timestamp", TIME),
+    time=None,
 )
+_STARS = Kind(f"CASE WHEN {NUMBER.sql} BETWEEN 0.5 AND 5 THEN true END", "up to 5 stars")
 
 
 def read_movielens(folder: Path, cut: Cut) -> RawLog:
@@ -39,7 +42,8 @@ def read_movielens(folder: Path, cut: Cut) -> RawLog:
 
     ratings = layouts["ratings.dat"]
     with open_table([folder / "ratings.dat"], ratings.names, layout=ratings) as table:
-        rows = read_rows(table, _SCHEMA, cut)
+        table.check(Column("rating", _STARS))
+        rows = read_rows(table, replace(_SCHEMA, time=time_column(table, "timestamp", None)), cut)
     movies = features("movies.dat", _SCHEMA.item, "title", "genres")
     decades = movies["title"].str.extract(r"\((\d{3})\d\)$")[0] + "0s"
     return RawLog(

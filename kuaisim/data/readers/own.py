@@ -7,7 +7,7 @@ import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours, check_count
 from kuaisim.data.dataset import RawLog, Rows
-from kuaisim.data.files.kinds import ID, LABEL
+from kuaisim.data.files.kinds import LABEL
 from kuaisim.data.files.sources import Source, is_table, plain_name
 from kuaisim.data.files.table import Column, MissingColumnError, Table, open_table
 from kuaisim.data.readers.description import Description, FeatureTable
@@ -22,14 +22,16 @@ def read_own(given: Description, cut: Cut) -> RawLog:
     sources, users, items = _sources(given)
     cut.check_size(sources)
     columns, rules = given.columns, given.rules
-    notes: list[str] = []
+    paths = [*sources, *(table.file for table in (users, items) if table)]
+    files = [path for path in paths if isinstance(path, Path)]
+    notes = _unread(given.log, files)
     fixed = [name for name in (columns.user_id, columns.item_id, columns.timestamp) if name]
     required = list(dict.fromkeys([*fixed, *(column.name for column in rules.values())]))
     try:
         with open_table(sources, required, () if rules else None, None, given.time_zone) as table:
             schema = Schema(
-                Column(columns.user_id, ID),
-                Column(columns.item_id, ID),
+                table.ids(columns.user_id),
+                table.ids(columns.item_id),
                 rules or _found_behaviours(table, fixed, notes),
                 time_column(table, columns.timestamp, given.time_format)
                 if columns.timestamp
@@ -47,10 +49,9 @@ def read_own(given: Description, cut: Cut) -> RawLog:
     if not given.primary and len(behaviours) > 1:
         notes.append(f"The primary behaviour is {behaviours.primary}, the commonest.")
 
-    paths = [*sources, *(table.file for table in (users, items) if table)]
     return RawLog(
         name=given.log.name if isinstance(given.log, Path) else "DataFrame",
-        files=tuple(path.name for path in paths if isinstance(path, Path)),
+        files=tuple(path.name for path in files),
         behaviours=behaviours,
         rows=rows,
         user_features=read_own_features(users, columns.user_id, rows.user_ids, notes),
@@ -90,6 +91,22 @@ def _sources(given: Description) -> tuple[list[Source], FeatureTable | None, Fea
             "CSV or Parquet files."
         )
     return parts, tables["user"], tables["item"]
+
+
+def _unread(log: Source, files: list[Path]) -> list[str]:
+    """Notes on what a folder holds besides the files."""
+    if not (isinstance(log, Path) and log.is_dir()):
+        return []
+    entries = [it for it in sorted(log.rglob("[!.]*")) if it.is_file() or it.is_symlink()]
+    read, notes = {file.resolve() for file in files}, []
+    if others := [str(it.relative_to(log)) for it in entries if it.resolve() not in read]:
+        more = f" and {len(others) - 10:,} more" * (len(others) > 10)
+        notes.append(f"These are in the folder, and are not read: {', '.join(others[:10])}{more}.")
+    if keyed := [
+        part for it in entries for part in it.relative_to(log).parent.parts if "=" in part
+    ]:
+        notes.append(f"A folder's name, such as {keyed[0]}, is not read as a column.")
+    return notes
 
 
 def _found_behaviours(table: Table, fixed: list[str], notes: list[str]) -> dict[str, Column]:

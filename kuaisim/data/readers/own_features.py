@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from kuaisim.data.files.kinds import CATEGORY, ID, NUMBER, Kind
-from kuaisim.data.files.table import Column, MissingColumnError, Table, open_table
+from kuaisim.data.files.kinds import CATEGORY, NUMBER, Kind
+from kuaisim.data.files.table import MissingColumnError, Table, open_table
 from kuaisim.data.readers.description import FeatureTable
 from kuaisim.data.readers.features import BINS, binned, features_of
 from kuaisim.errors import InputError
@@ -35,7 +35,7 @@ def read_own_features(
                 )
             numeric = [n for n in names if n not in given.lists and _is_measure(table, n)]
             kinds = {name: _MEASURE if name in numeric else CATEGORY for name in names}
-            features, origin = features_of(table, Column(key, ID), kinds, ids), table.origin
+            features, origin = features_of(table, table.ids(key), kinds, ids), table.origin
     except MissingColumnError as error:
         raise InputError(
             f"{error} Rename it, or give the table an `id` in a YAML description."

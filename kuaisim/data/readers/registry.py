@@ -1,7 +1,8 @@
 """Telling which reader a log needs."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -39,7 +40,7 @@ _NEVER_READ = ("video_features_statistic", "item_daily_features")
 def read_log(data: Data, cut: Cut = _WHOLE, described: Mapping[str, Any] | None = None) -> RawLog:
     """An official data set's name, archive or folder; or one's own log, or its description."""
     if described or not isinstance(data, str | os.PathLike):
-        return read_own(Description.parse({**(described or {}), "log": data}), cut)
+        return _read_described(Description.parse({**(described or {}), "log": data}), cut)
     path = local_path(data)
     if not path.exists():
         if str(data).lower() not in ARCHIVES:
@@ -48,10 +49,11 @@ def read_log(data: Data, cut: Cut = _WHOLE, described: Mapping[str, Any] | None 
                 f"download: {', '.join(ARCHIVES)}."
             )
         path = download(str(data))
-    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        return read_own(Description.read(path), cut)
+    if _is_description(path):
+        return _read_described(Description.read(path), cut)
     if is_archive(path):
-        return _read_archive(path, cut)
+        with _unpacked(path) as folder:
+            return read_log(folder, cut)
     if not (official := _official(path)):
         return read_own(Description(log=path), cut)
     (reader, folder), *others = official
@@ -74,7 +76,25 @@ def _official(path: Path) -> list[tuple[Reader, Path]]:
     return list(found)
 
 
-def _read_archive(archive: Path, cut: Cut) -> RawLog:
+def _is_description(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
+
+
+def _read_described(given: Description, cut: Cut) -> RawLog:
+    if isinstance(given.log, Path) and _is_description(given.log):
+        raise InputError(
+            f"{given.log} is a description. Put the other keys in it, and give it alone."
+        )
+    if isinstance(given.log, Path) and is_archive(given.log):
+        with _unpacked(given.log) as folder:
+            return read_own(given.model_copy(update={"log": folder}), cut)
+    return read_own(given, cut)
+
+
+@contextmanager
+def _unpacked(archive: Path) -> Iterator[Path]:
+    """A message about a file in the folder names it as in the archive."""
+
     def wanted(inside: Path) -> bool:
         readable = is_table(inside) or inside.suffix == ".dat"
         return readable and not is_hidden(inside) and not inside.name.startswith(_NEVER_READ)
@@ -83,6 +103,6 @@ def _read_archive(archive: Path, cut: Cut) -> RawLog:
         (folder := Path(scratch).resolve() / archive.name.partition(".")[0]).mkdir(exist_ok=True)
         unpack(archive, folder, wanted)
         try:
-            return read_log(folder, cut)
+            yield folder
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None

@@ -140,8 +140,9 @@ def index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
         order = ids.argsort()
     else:
         order = np.lexsort([ids.argsort().argsort(), np.array(ids.str.len())])
-        if not as_text and ids.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():
-            ids = ids.astype(np.int64)
+        if not as_text and ids.str.fullmatch(r"0|-?[1-9][0-9]{0,19}").all():
+            numbers = pd.Index([*map(int, ids)])
+            ids = numbers if numbers.dtype.kind in "iu" else ids
     return order.argsort().astype(np.int32)[codes], ids[order]
 
 
