@@ -306,7 +306,7 @@ def test_feature_tables_become_categories(tmp_path):
     items = pd.DataFrame({"item_id": [f"{n:03}" for n in range(32)], "price": range(32)})
     items = items.assign(title="The " + items["item_id"], genres="a | b", tags="['x y', 'z']")
     items = items.assign(words="p q", shop_id=items["price"] % 17 // 1).astype({"price": str})
-    items.loc[1, "price"] = "NA"
+    items.loc[1, "price"] = "unknown"
     log = items[["item_id"]].assign(user_id=1, timestamp=5, click=[0, 1] * 16)
     log.to_csv(tmp_path / "log.csv", index=False)
     items.to_csv(tmp_path / "items.csv", index=False)
@@ -317,10 +317,11 @@ def test_feature_tables_become_categories(tmp_path):
     last = {"genres": ["a", "b"], "price": 15, "tags": ["x y", "z"], "words": ["p q"]}
     assert found.item_features.loc["031"].to_dict() == last
     assert pd.isna(found.item_features.loc["001", "price"])
+    assert found.notes[-2].startswith("price has no number in 1 row")
     assert "are not used: shop_id, title" in found.notes[-1]
 
     with pytest.raises(InputError, match=r"row 2: price is '1,234\.5'\. It must be a number"):
-        read_log(log, described={"item_features": items.replace("NA", "1,234.5")})
+        read_log(log, described={"item_features": items.replace("unknown", "1,234.5")})
     table = {"file": items.rename(columns={"item_id": "sku"}), "id": "sku", "columns": "shop_id"}
     found = read_log(log, described={"item_features": table | {"lists": {"words": " "}}})
     assert found.item_features.loc["031"].to_dict() == {"shop_id": ["14"], "words": ["p", "q"]}

@@ -12,7 +12,7 @@ MAX_FEATURES = 100
 _MISSING = "('', 'na', 'n/a', 'nan', 'null', 'none', '-')"
 """How people leave a number out."""
 _MEASURE = Kind(
-    f"CASE WHEN lower({{}}) IN {_MISSING} THEN 'NaN' ELSE {NUMBER.sql} END",
+    f"CASE WHEN regexp_matches({{}}, '[0-9]') THEN {NUMBER.sql} ELSE 'NaN' END",
     f"{NUMBER.expected}, or nothing. If the column holds categories, put `code` in its name",
 )
 
@@ -48,6 +48,8 @@ def read_own_features(
 
     for name in names:
         cells = features[name]
+        if name in numeric and (gaps := cells.isna().sum()):
+            notes.append(f"{name} has no number in {gaps:,} row(s) of {origin}, and is left empty.")
         features[name] = binned(cells) if name in numeric else _split(cells, given.lists.get(name))
     unique = [] if given.columns else [name for name in names if _is_a_name(features[name])]
     if unique:
