@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from zipfile import ZipFile
 
 import botocore.session
 import pytest
 import yaml
 from botocore.validate import validate_parameters
+from ray._private.runtime_env.packaging import create_package
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from kuaisim.platform.capacity import Capacity
@@ -77,3 +79,16 @@ def test_configure_sets_the_variables_once_and_as_text(tmp_path):
     shown = subprocess.check_output(["bash", "-c", show], env=environment, text=True)
     assert shown == "s3://b/a b?x=$y&z http://m\n"
     assert (tmp_path / ".bashrc").read_text().count("environment") == 1
+
+
+@pytest.mark.parametrize("gitignore", [True, False])
+def test_a_job_from_the_repository_uploads_the_project_and_no_secret(tmp_path, gitignore):
+    project = ["experiments/session.yaml", "kuaisim/data/prepare.py"]
+    for name in (*project, "sims/a/manifest.json", ".env", ".venv/a", "data/a.csv", "runs/a"):
+        (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "root" / name).write_text("a")
+    for name in (".gitignore", ".rayignore"):
+        shutil.copy(Path(__file__).parents[2] / name, tmp_path / "root")
+    create_package(str(tmp_path / "root"), tmp_path / "a.zip", include_gitignore=gitignore)
+    uploaded = {name for name in ZipFile(tmp_path / "a.zip").namelist() if name[-1] != "/"}
+    assert uploaded == {*project, *["sims/a/manifest.json"] * (not gitignore)}
