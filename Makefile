@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# `make test MARKS=` runs the slow tests too.
+MARKS ?= not slow
 
 .PHONY: install demo test lint wheel
 
@@ -25,4 +27,4 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m '$(MARKS)'

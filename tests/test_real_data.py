@@ -96,6 +96,7 @@ def test_the_return_model_agrees_with_held_out_users(real):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_the_shipped_experiment_trains_ddpg_past_best_rate(real, tmp_path):
     real.save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"

@@ -71,7 +71,10 @@ def test_a_checkpoint_continues_bit_for_bit(simulator, name, task):
 
 
 # One for each way of stepping: replay, whole episodes, and each of RLlib's own learners.
-@pytest.mark.parametrize("name", ["rlur", "cem", "ppo", "sac"])
+@pytest.mark.parametrize(
+    "name",
+    ["rlur", "ppo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cem", "sac"))],
+)
 def test_two_learners_stay_identical(simulator, name):
     with training(simulator, learners=2, name=name, task="retention") as algorithm:
         assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 5))

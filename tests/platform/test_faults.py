@@ -87,7 +87,7 @@ def test_ctrl_c_then_kill_9_then_the_same_command(values, unbroken, tmp_path):
     assert_whole(uri, "stopped", [run["trial"]], STEPS)
 
 
-@pytest.mark.parametrize("checkpoint_seconds", [0, 1e6])
+@pytest.mark.parametrize("checkpoint_seconds", [0, pytest.param(1e6, marks=pytest.mark.slow)])
 def test_a_killed_runner(values, unbroken, checkpoint_seconds):
     """With no checkpoint the trial starts again, and reports its early points twice."""
     killed, name = [], f"runner {checkpoint_seconds}"

@@ -100,6 +100,7 @@ def test_an_interrupted_sweep_continues_and_remembers_its_rungs(sweep, report, s
     assert sorted(statuses) == ["FAILED"] + 4 * ["FINISHED"]
 
 
+@pytest.mark.slow
 def test_optuna_searches_the_env_too_and_a_raised_limit_continues(sweep):
     given = {
         "name": "optuna",
@@ -116,6 +117,7 @@ def test_optuna_searches_the_env_too_and_a_raised_limit_continues(sweep):
     assert written.env["lambda_"] == more.best["cem"].values["env.lambda_"]
 
 
+@pytest.mark.slow
 def test_the_limit_on_time_pauses_the_search_until_it_is_raised(sweep):
     given = {"name": "timed", "algorithms": {"cf": {"lr": {"grid": [GOOD, IDLE]}}}}
     report = sweep(**given, sweep={"minutes": 1e-3})
