@@ -24,7 +24,11 @@ from kuaisim.errors import InputError
 from kuaisim.location import Location, PathLike
 
 MANIFEST = "manifest.json"
-_OUR_FILE = re.compile(r"\w+-[0-9a-f]{12}\.(safetensors|parquet)|\.[\w.-]+\.partial")
+PAGE = "fidelity.html"
+"""It describes the folder's content, so writing over the folder removes it."""
+_OUR_FILE = re.compile(
+    rf"\w+-[0-9a-f]{{12}}\.(safetensors|parquet)|\.[\w.-]+\.partial|{re.escape(PAGE)}"
+)
 
 Part = pd.DataFrame | Mapping[str, Tensor]
 

@@ -6,11 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from threadpoolctl import threadpool_limits
 
 
 def digest(value: object) -> str:
     """The SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def tensor_digest(*tensors: torch.Tensor) -> str:
+    sums = [hashlib.sha256(tensor.contiguous().numpy().data).hexdigest() for tensor in tensors]
+    return digest([sums, [tensor.shape for tensor in tensors]])
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
@@ -38,10 +44,14 @@ def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Compute on one thread. Rounding varies with the thread count, and can flip a close draw."""
+    """Compute on one thread. Rounding varies with the thread count, and can flip a close draw.
+
+    NumPy's BLAS too: on a busy machine its threads' waiting makes a small solve far slower.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with threadpool_limits(1, "blas"):
+            yield
     finally:
         torch.set_num_threads(threads)

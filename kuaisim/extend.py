@@ -1,4 +1,4 @@
-"""All that one's own algorithm, ranker, leave rule or return rule needs. These names are public."""
+"""What one's own algorithm, ranker, rule or conversational method needs. These names are public."""
 
 from kuaisim.algorithms.base import (
     Algorithm,
@@ -13,9 +13,11 @@ from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.networks import STATE
 from kuaisim.algorithms.rankers import Requests
+from kuaisim.data.readers.kuairec_labels import Training
 from kuaisim.envs.comeback import ReturnRule
 from kuaisim.envs.leave import LeaveRule
 from kuaisim.simulator.returns import draw_day
+from kuaisim.studies.kuairec.dialogue import Dialogues, Method
 
 __all__ = [
     "STATE",
@@ -23,13 +25,16 @@ __all__ = [
     "AlgorithmSettings",
     "Batch",
     "Decision",
+    "Dialogues",
     "Exploration",
     "LeaveRule",
+    "Method",
     "NetworkSettings",
     "Problem",
     "ReplaySettings",
     "Requests",
     "ReturnRule",
+    "Training",
     "draw_day",
     "make_encoder",
 ]

@@ -19,6 +19,15 @@ from kuaisim.plugins import load_class
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
+def _distinct(seeds: list[int]) -> list[int]:
+    if len(set(seeds)) < len(seeds):
+        raise InputError(f"{seeds} repeats a seed, which would narrow the intervals. Remove it.")
+    return seeds
+
+
+Seeds = Annotated[list[Seed], Field(min_length=1, max_length=1000), AfterValidator(_distinct)]
+
+
 def _some_reward(weights: dict[str, float] | None) -> dict[str, float] | None:
     if weights is not None and not 1e-6 <= max(map(abs, weights.values()), default=0) <= 1e6:
         raise InputError("the largest weight must be between 1e-6 and 1e6 in size. Rescale them.")

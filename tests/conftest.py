@@ -1,7 +1,9 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -68,13 +70,14 @@ def simulator(dataset):
 @pytest.fixture(scope="session")
 def truth(dataset, synthetic):
     from kuaisim.simulator.fit import true_simulator
+    from kuaisim.simulator.models.truth import TruthModel
 
-    return true_simulator(dataset, synthetic.world())
+    return true_simulator(dataset, partial(TruthModel.of, synthetic.world()))
 
 
 @pytest.fixture(params=["simulator", "truth"])
 def any_simulator(request):
-    """One for each response model."""
+    """A fitted one, and one whose state is of another kind."""
     return request.getfixturevalue(request.param)
 
 
@@ -83,6 +86,34 @@ def simulator_folder(simulator, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sims") / "synthetic"
     simulator.save(folder)
     return folder
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """In this process, which is quicker. Returns the exit code and both streams."""
+    from kuaisim.cli.app import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kuaisim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("chromium is not on the PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 
@@ -13,7 +14,10 @@ from kuaisim.algorithms.collector import Collector
 from kuaisim.algorithms.memory import memory_for
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.data.split import split_rows
+from kuaisim.determinism import one_thread
 from kuaisim.envs.registry import TASKS
+from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
+from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -66,6 +70,21 @@ def altered(simulator, histories=None, **catalogue):
     return Simulator.assemble(
         "altered", catalogue, histories, simulator.model, simulator.returns, {}
     )
+
+
+def named(checksum):
+    """All that planning reads of a simulator."""
+    return SimpleNamespace(checksum=checksum, preset="calibrated")
+
+
+@one_thread()
+def unreported(dataset, **recipe):
+    """A fitted simulator without its fidelity report, which would take longer than the fit."""
+    split = split_rows(dataset)
+    catalogue = catalogue_of(dataset, split)
+    model, _ = fit_responses(dataset, split, catalogue, Recipe(**recipe))
+    returns, _ = fit_returns(dataset, catalogue, seed=0)
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
 
 
 def as_frame(log):

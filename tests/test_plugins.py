@@ -12,7 +12,7 @@ import kuaisim
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.experiment_file import load_experiment
 from kuaisim.platform.plan import plan
-from tests.helpers import kuaisim_json
+from tests.helpers import kuaisim_json, named
 
 ROOT = Path(__file__).parents[1]
 RULES = """
@@ -77,7 +77,7 @@ def test_own_rules_decide_depth_and_returns(own, simulator):
 
 def test_editing_a_plugin_or_what_it_imports_makes_a_new_trial(own):
     def trial():
-        return plan(experiment(env={"leave": "own_rules:Counted"}), "abc")[0][1].id
+        return plan(experiment(env={"leave": "own_rules:Counted"}), named("abc"))[0][1].id
 
     ids = [trial(), trial()]
     for module in ("own_rules.py", "own_numbers.py"):

@@ -63,7 +63,7 @@ def test_it_beats_two_means_and_is_calibrated(real, name, two_means, tolerance):
     assert report["simulated_rate"][name] == pytest.approx(
         report["logged_rate"][name], rel=tolerance
     )
-    assert report["simulated_primary_given"]["long_view"] > 0.98
+    assert report["simulated_given"]["long_view"]["is_click"] > 0.98
 
 
 def test_scrambled_test_labels_cannot_be_predicted(log):

@@ -114,7 +114,7 @@ def _variations(env: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     }
     if "initial_temper" in env and not env["leave"]:
         values["initial_temper"] = [2 * env["initial_temper"], max(1.0, env["initial_temper"] / 2)]
-    if "lambda_" in env and not env["returns"]:
+    if "lambda_" in env and not env["returns"] and env["preset"] != "paper":
         values["lambda_"] = [env["lambda_"] / 4, max(-100.0, min(100.0, 2 * env["lambda_"])) or 1.0]
     return ((key, value) for key in values for value in values[key] if value != env[key])
 

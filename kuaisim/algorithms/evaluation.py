@@ -71,13 +71,15 @@ def evaluate(
     if isinstance(policy, OwnRanker):
         action = "slate"
     elif isinstance(policy, Policy):
-        own = policy.origin["env"] if policy.origin["task"] == task else {}
+        own = policy.origin["env"]
+        if (policy.origin["task"], own.get("preset", "calibrated")) != (task, simulator.preset):
+            own = {}
         settings = own | {"slate_size": policy.slate_size} | settings
         _check_fit(policy, simulator, task, settings["slate_size"])
         chosen = policy.origin["evaluation"] | chosen
         action, policy = policy.action_kind, policy.act
     cohort = EvaluationSettings.parse(chosen)
-    env_settings = kind.settings_type.parse(settings).model_dump()
+    env_settings = kind.settings_on(simulator, settings).model_dump()
     env = make(
         task,
         simulator,

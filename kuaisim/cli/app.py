@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from kuaisim.cli import data, experiments, policies
+from kuaisim.cli import data, experiments, policies, studies
 from kuaisim.errors import InputError
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ for command in (
     data.synthesize,
 ):
     app.command()(command)
+app.add_typer(studies.app, name="study")
 
 
 def main() -> None:

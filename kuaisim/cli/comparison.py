@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
-from kuaisim.cli.output import interval, number, table
+from kuaisim.cli.output import table
+from kuaisim.studies.tables import interval, number
 
 if TYPE_CHECKING:
     from kuaisim.algorithms.comparison import Comparison

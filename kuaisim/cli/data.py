@@ -1,12 +1,16 @@
 """Commands on logs: download, inspect, fit and synthesize."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from kuaisim.cli import reports
-from kuaisim.cli.output import Json, show
+from kuaisim.cli.output import Json, notes, quiet_stdout, show
 from kuaisim.cli.progress import fit_aloud
+from kuaisim.errors import InputError
+
+if TYPE_CHECKING:
+    from kuaisim.simulator.simulator import Simulator
 
 _NAMES = "kuairand-pure, kuairand-1k, kuairand-27k, kuairec or ml-1m"
 Data = Annotated[
@@ -55,6 +59,17 @@ def inspect(
 def fit(
     data: Data,
     out: Annotated[str, typer.Option(help="The folder or URI for the simulator.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="The model's settings, as in epochs=4."),
+    ] = None,
+    model: Annotated[
+        str, typer.Option(help="recurrent, transformer, rl4rs, recsim, recogym or virtual_taobao.")
+    ] = "recurrent",
+    preset: Annotated[
+        Literal["calibrated", "paper"],
+        typer.Option(help="paper restores the original KuaiSim's objective and dynamics."),
+    ] = "calibrated",
     min_interactions: MinInteractions = 5,
     max_users: MaxUsers = None,
     max_items: MaxItems = None,
@@ -67,26 +82,56 @@ def fit(
     ] = None,
     seed: SeedOption = 0,
     device: Annotated[str, typer.Option(help="Where to train: cpu, cuda or cuda:N.")] = "cpu",
+    storage: Annotated[str, typer.Option(help="Where MLflow's database is kept.")] = "runs",
+    tracking: Annotated[str | None, typer.Option(help="An MLflow URI to use instead.")] = None,
     json: Json = False,
 ) -> None:
-    """Fit a simulator to a log, save it, and show how well it agrees with the test rows."""
-    from kuaisim.data.prepare import prepare
-    from kuaisim.data.readers.registry import read_log
-    from kuaisim.data.readers.rows import Cut
+    """Fit a simulator to a log, save it, and report how far it can be trusted."""
+    from kuaisim.bundle import PAGE
     from kuaisim.devices import device_named
     from kuaisim.location import Location
+    from kuaisim.platform.experiment_file import as_mapping
+    from kuaisim.simulator.fit_log import FitSettings
     from kuaisim.simulator.simulator import FORMAT
+    from kuaisim.studies.fidelity.verdicts import weaknesses
 
+    cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
+    recipe = {
+        "model": model,
+        "settings": as_mapping(settings or []),
+        "preset": preset,
+        "seed": seed,
+    }
+    options, folder = FitSettings.parse(cut | recipe | {"split": split}), Location.of(out)
     device_named(device)
-    Location.of(out).check_lasting("Give --out an absolute path or a URI.")
-    FORMAT.check_writable(Location.of(out))
-    cut = Cut.parse({"max_users": max_users, "max_items": max_items})
-    simulator = fit_aloud(prepare(read_log(data, cut), min_interactions, split), seed, device)
-    simulator.save(out)
-    primary = simulator.catalogue.behaviours.primary
-    report = {"simulator": out, "checksum": simulator.checksum, "primary": primary}
-    report |= simulator.fit_report
-    show(report, json, reports.fidelity(report, primary))
+    folder.check_lasting("Give --out an absolute path or a URI.")
+    FORMAT.check_writable(folder)
+    evidence, page = fit_aloud(options.dataset(data), options, folder, device)
+    simulator = evidence.simulator
+    report: dict[str, Any] = {
+        "simulator": out,
+        "checksum": simulator.checksum,
+        "primary": evidence.primary,
+    }
+    report |= {"page": str(folder / PAGE), "weaknesses": weaknesses(evidence)}
+    report |= {"run_id": _log(simulator, {PAGE: page}, storage, tracking)} | simulator.fit_report
+    show(report, json, reports.fidelity(report, evidence.primary))
+
+
+def _log(
+    simulator: "Simulator", files: dict[str, str], storage: str, uri: str | None
+) -> str | None:
+    """The simulator is saved by now, so a fault here is only remarked on."""
+    from kuaisim.platform.storage import Storage
+    from kuaisim.platform.tracking import FITS, log_alone
+    from kuaisim.studies.fidelity.record import fit_record
+
+    try:
+        with quiet_stdout():
+            return log_alone(fit_record(simulator, files), FITS, Storage(storage), uri, notes.print)
+    except InputError as error:
+        notes.print(f"The fit was not logged to MLflow: {error}", soft_wrap=True)
+        return None
 
 
 def synthesize(

@@ -1,7 +1,6 @@
 """Commands on experiments: run, sweep, demo and ui."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated
@@ -10,20 +9,18 @@ import typer
 from rich.console import RenderableType
 
 from kuaisim.cli.leaderboard import leaderboard, search_results
-from kuaisim.cli.output import Json, notes, quiet_stdout, show
-from kuaisim.cli.progress import TrialProgress
+from kuaisim.cli.output import Json, Rerun, StorageOption, notes, show
+from kuaisim.cli.progress import watching
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.run import Report
 
-StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
 File = Annotated[str, typer.Argument(help="An experiment file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="As in simulator=sims/kuairand seeds=[0,1]."),
 ]
-Rerun = Annotated[bool, typer.Option("--rerun", help="Redo finished trials too.")]
 
 
 def run(file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False) -> None:
@@ -40,7 +37,7 @@ def sweep(
     from kuaisim.platform.experiment_file import load_experiment
 
     experiment = load_experiment(file, overrides or [])
-    with _watching(experiment, rerun) as watcher:
+    with watching(_headline(experiment), rerun) as watcher:
         from kuaisim.platform.sweep import run_sweep
 
         report = run_sweep(experiment, watcher, rerun)
@@ -94,23 +91,17 @@ def ui(
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
-    with _watching(experiment, rerun) as watcher:
+    with watching(_headline(experiment), rerun) as watcher:
         from kuaisim.platform.run import run_experiment
 
         report = run_experiment(experiment, watcher, rerun)
     _conclude(report, json, leaderboard(report, experiment))
 
 
-@contextmanager
-def _watching(experiment: "Experiment", rerun: bool) -> Iterator[TrialProgress]:
+def _headline(experiment: "Experiment") -> str:
     from kuaisim.envs.registry import task_named
 
-    try:
-        with quiet_stdout(), TrialProgress(task_named(experiment.task).headline) as watcher:
-            yield watcher
-    except KeyboardInterrupt:
-        notes.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
-        raise typer.Exit(130) from None
+    return task_named(experiment.task).headline
 
 
 def _conclude(report: "Report", json: bool, parts: Iterable[RenderableType]) -> None:

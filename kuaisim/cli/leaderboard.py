@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kuaisim.cli.output import interval, number, table
+from kuaisim.cli.output import table
+from kuaisim.studies.tables import interval, number
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.leaderboard import Row
     from kuaisim.platform.run import Report
     from kuaisim.platform.sweep import SweepReport
+    from kuaisim.platform.venue import Venue
 
 _VARIETY = {"request/coverage": ".0f", "request/ild": ".3f"}
 _COLUMNS = {
@@ -31,13 +33,13 @@ _COLUMNS = {
 
 def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[RenderableType]:
     from kuaisim.platform.spaces import describe
-    from kuaisim.platform.tracking import is_server
 
     if not report.leaderboard:
         return
     for cell, group in groupby(report.leaderboard, key=lambda row: row.env_cell):
         rows = [(row.label, _cells(row, report.task)) for row in group]
         title = " ".join([report.name, *describe(cell)])
+        title += " (paper preset)" * (report.preset == "paper")
         yield table([title, *rows[0][1]], ([label, *of.values()] for label, of in rows))
     yield "95% intervals: over seeds for a learner with several, and otherwise over users."
     if report.leaderboard[0].gap_closed is not None:
@@ -52,13 +54,19 @@ def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[Renderab
         for run in report.runs
         if run.policy != run.algorithm
     )
-    command = ["kuaisim", "ui", report.name]
+    yield f"See the curves with: {ui_command(experiment)}"
+
+
+def ui_command(venue: "Venue") -> str:
+    from kuaisim.platform.tracking import is_server
+
+    command = ["kuaisim", "ui", venue.name]
     inherited = os.environ.get("MLFLOW_TRACKING_URI", "")  # A job's reader has another shell.
-    if tracking := experiment.tracking or (is_server(inherited) and inherited):
+    if tracking := venue.tracking or (is_server(inherited) and inherited):
         command += ["--tracking", tracking]
-    elif experiment.storage != "runs":
-        command += ["--storage", experiment.storage]
-    yield f"See the curves with: {shlex.join(command)}"
+    elif venue.storage != "runs":
+        command += ["--storage", venue.storage]
+    return shlex.join(command)
 
 
 def search_results(report: "SweepReport") -> Iterator[RenderableType]:

@@ -11,7 +11,12 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from kuaisim.studies import tables
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
+Rerun = Annotated[bool, typer.Option("--rerun", help="Redo finished work too.")]
 
 # Markup is off, so that a user's `[label]` or `:name:` is shown as typed.
 notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -22,7 +27,9 @@ def quiet_stdout() -> redirect_stdout[Any]:
     return redirect_stdout(sys.stderr)
 
 
-def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[RenderableType]) -> None:
+def show(
+    document: Mapping[str, Any], as_json: bool, parts: Iterable[RenderableType | tables.Table]
+) -> None:
     if as_json:
         print(json.dumps(document, indent=2, allow_nan=False))
         return
@@ -30,7 +37,10 @@ def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[RenderableT
     if not console.is_terminal:
         console.width = 160
     for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str))
+        if isinstance(part, tables.Table):
+            console.print(*[part.caption] * bool(part.caption), table(part.headers, part.rows))
+        else:
+            console.print(part, soft_wrap=isinstance(part, str))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
@@ -41,13 +51,3 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     for row in rows:
         result.add_row(*row)
     return result
-
-
-def number(value: float | None, form: str = ".4f") -> str:
-    return "-" if value is None else format(value, form)
-
-
-def interval(estimate: Mapping[str, Any], form: str = ".3f") -> str:
-    """`mean ± half`, or the mean alone where there is no interval."""
-    half = (estimate["high"] - estimate["low"]) / 2
-    return format(estimate["mean"], form) + (f" ± {half:{form.lstrip('+')}}" if half else "")

@@ -7,7 +7,8 @@ import typer
 from rich.console import RenderableType
 
 from kuaisim.cli.comparison import comparison, heading
-from kuaisim.cli.output import Json, interval, notes, quiet_stdout, show, table
+from kuaisim.cli.output import Json, notes, quiet_stdout, show, table
+from kuaisim.studies.tables import interval
 
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
 PolicyName = Annotated[

@@ -1,8 +1,10 @@
 """Live progress on standard error: bars on a terminal, and plain lines in a log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
+import typer
 from rich.progress import (
     BarColumn,
     Progress,
@@ -12,29 +14,49 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-from kuaisim.cli.output import notes
+from kuaisim.cli.output import notes, quiet_stdout
 
 if TYPE_CHECKING:
     from kuaisim.data.dataset import Dataset
+    from kuaisim.location import Location
     from kuaisim.platform.plan import TrialSpec
     from kuaisim.platform.storage import Point
-    from kuaisim.simulator.simulator import Simulator
+    from kuaisim.simulator.fit import Recipe
+    from kuaisim.studies.fidelity.evidence import Evidence
 
 
-def fit_aloud(dataset: "Dataset", seed: int = 0, device: str = "cpu") -> "Simulator":
+def fit_aloud(
+    dataset: "Dataset", recipe: "Recipe", folder: "Location", device: str = "cpu"
+) -> tuple["Evidence", str]:
+    """Fit a simulator, and save it with its fidelity page. Gives the page's text too."""
+    from kuaisim.bundle import PAGE
     from kuaisim.devices import device_named
     from kuaisim.simulator.fit import fit
-    from kuaisim.simulator.training import EPOCHS
+    from kuaisim.studies.fidelity.evidence import Evidence
+    from kuaisim.studies.fidelity.page import fidelity_page
+
+    def on_epoch(epoch: int, loss: float) -> None:
+        notes.print(f"  epoch {epoch}/{recipe.model_settings.epochs}: validation loss {loss:.4f}")
 
     for note in dataset.notes:
         notes.print(note, soft_wrap=True)
-    notes.print(f"Fitting to {len(dataset.rows):,} rows of {dataset.name}")
-    return fit(
-        dataset,
-        seed,
-        lambda epoch, loss: notes.print(f"  epoch {epoch}/{EPOCHS}: validation loss {loss:.4f}"),
-        device_named(device),
-    )
+    notes.print(f"Fitting {recipe.model} to {len(dataset.rows):,} rows of {dataset.name}")
+    simulator = fit(dataset, recipe, on_epoch, device_named(device))
+    simulator.save(folder)
+    page = fidelity_page(evidence := Evidence.of(simulator))
+    (folder / PAGE).write(page.encode())
+    notes.print(f"The fidelity report is {folder / PAGE}", soft_wrap=True)
+    return evidence, page
+
+
+@contextmanager
+def watching(headline: str, rerun: bool) -> Iterator["TrialProgress"]:
+    try:
+        with quiet_stdout(), TrialProgress(headline) as watcher:
+            yield watcher
+    except KeyboardInterrupt:
+        notes.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
+        raise typer.Exit(130) from None
 
 
 class TrialProgress:
@@ -65,6 +87,13 @@ class TrialProgress:
 
     def say(self, text: str) -> None:
         notes.print(text, soft_wrap=True)
+
+    def count(self, name: str, done: int, total: int) -> None:
+        if name not in self._bars:
+            self._bars[name] = self._progress.add_task(name, total=total, score="")
+        self._progress.update(self._bars[name], completed=done, score=f"{done} of {total}")
+        if self._progress.disable and (done == total or done % max(1, total // 20) == 0):
+            self.say(f"  {done} of {total} {name}")
 
     def show(
         self, name: str, spec: "TrialSpec", user_steps: int, points: Sequence["Point"]

@@ -5,7 +5,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from kuaisim.cli.output import number, table
+from kuaisim.cli.output import table
+from kuaisim.studies.tables import number
 
 _SPLITS = {
     "days": "the test days",
@@ -52,13 +53,17 @@ def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[RenderableType
         ([part, f"{rows:,}", *(days[part] or ())] for part, rows in report["rows"].items()),
     )
     yield f"On {_SPLITS[report['split']]}:"
+    given = {
+        key: {name: shares[primary] for name, shares in report[key].items()}
+        for key in ("logged_given", "simulated_given")
+    }
     yield _by_behaviour(
-        report,
+        {**report, **given},
         auc="AUC",
         two_means_auc="two-means\nAUC",
         **_RATES,
-        logged_primary_given=f"logged with\n{primary}",
-        simulated_primary_given=f"drawn with\n{primary}",
+        logged_given=f"logged with\n{primary}",
+        simulated_given=f"drawn with\n{primary}",
     )
     if unbiased := report["unbiased"]:
         yield f"On {unbiased['rows']:,} unbiased rows, whose items no recommender chose:"
@@ -75,13 +80,11 @@ def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[RenderableType
             f"{number(returns['log_likelihood'])} a session, against "
             f"{number(returns['constant_log_likelihood'])} for a constant hazard each day;\n"
             f"simulated return days are {number(returns['total_variation'], '.3f')} in total "
-            f"variation from the logged ones.\nThe log puts lambda at "
-            f"{returns['fitted_lambda']:.3f}; "
-            "the retention task assumes 1 unless env.lambda_ is set."
+            f"variation from the logged ones."
         )
-    else:
-        yield "There is no return model, since the log has no timestamps."
-    yield f"Saved to {report['simulator']} (checksum {report['checksum'][:12]})."
+    yield from ["", "Where it is poor:"] if report["weaknesses"] else ()
+    yield from (f"- {weakness}" for weakness in report["weaknesses"])
+    yield f"\nSaved to {report['simulator']} (checksum {report['checksum'][:12]})."
 
 
 def _by_behaviour(report: Mapping[str, Any], **columns: str) -> RenderableType:

@@ -34,8 +34,12 @@ class Histories:
     @cached_property
     def positions(self) -> Tensor:
         """(R,) how many of the user's rows come before this one."""
-        starts = self.lengths.cumsum(0) - self.lengths
-        return torch.arange(len(self)) - starts[self.users]
+        return torch.arange(len(self)) - self.starts[self.users]
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """(U,) the index of each user's first row."""
+        return self.lengths.cumsum(0) - self.lengths
 
     @property
     def ages(self) -> Tensor:

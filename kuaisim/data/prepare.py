@@ -9,12 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
 
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
 from kuaisim.data.history import Histories
-from kuaisim.data.readers.rows import Cut
 from kuaisim.errors import InputError
 
 MIN_INTERACTIONS = 5
@@ -23,14 +21,6 @@ UNTIMED = (
     "The log has no timestamps. So it has no sessions and no return model, and the retention task "
     "needs a return rule of your own. Each user's rows are taken in an arbitrary order."
 )
-
-
-class Preparation(Cut):
-    """All that decides which rows are fitted, and which are held out."""
-
-    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
-    split: SplitRule | None = None
-    """By default, the one that suits the data set."""
 
 
 def prepare(

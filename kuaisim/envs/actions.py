@@ -1,6 +1,7 @@
 """The kinds of action, their limits, and the slates that they stand for."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -100,6 +101,8 @@ class FusionActions(Actions):
                 "Fit it to a log with more."
             )
         self._pools = Pools(catalogue, pool)
+        self.truth: Callable[[Tensor], Tensor] | None = None
+        """Gives (B, F, P) scores of (B, P) items, to be fused in place of the ranker's."""
         self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
@@ -109,7 +112,10 @@ class FusionActions(Actions):
             fresh = self._pools.draw(observation[rows], noise(1 + self._pools.size)[rows])
             everyone = len(rows) == len(observation)
             self.memory = fresh if everyone else replace(self.memory, rows, fresh)
-        return self._pools.top(self.memory, action.float(), observation, self.slate_size)
+        pools = self.memory
+        if self.truth is not None:
+            pools = pools | {"scores": self.truth(pools["items"])}
+        return self._pools.top(pools, action.float(), observation, self.slate_size)
 
 
 ACTIONS: dict[str, type[Actions]] = {

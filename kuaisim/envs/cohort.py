@@ -1,19 +1,19 @@
 """B simulated users, and what happens when each is shown a slate."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
 from kuaisim.determinism import derive_seed, generator
-from kuaisim.envs import noise
+from kuaisim.envs import noise, paper
 from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import HISTORY, ITEMS, append, first_observations
 from kuaisim.settings import Settings
-from kuaisim.simulator.response import KAPPA, select
+from kuaisim.simulator.response import KAPPA, Preset, select
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -27,6 +27,14 @@ class CohortSettings(Settings):
     """The share of a user's distance from their starting state that outlasts a request."""
     repeats: Literal["ignored", "allowed"] = "ignored"
     """Whether an item in the visible history, or earlier in the slate, can get feedback."""
+    preset: Preset = "calibrated"
+    """It must be the simulator's, which is what an env takes if none is given."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_preset(cls, values: Any) -> Any:
+        is_paper = isinstance(values, dict) and values.get("preset") == "paper"
+        return paper.DEFAULTS | values if is_paper else values
 
 
 class Cohort:
@@ -70,9 +78,7 @@ class Cohort:
     def show(self, slates: Tensor) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
         model = self._simulator.model
-        luck = self.feedback_noise()
-        feedback = model.draw(self.state, slates, luck[..., 1:])
-        feedback = feedback * self._noticed(slates, luck[..., 0])[..., None]
+        feedback = self._respond(slates)
         drift = partial(self.luck, Use.DRIFT)
         self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
@@ -99,13 +105,17 @@ class Cohort:
     def _users(self, episodes: Tensor) -> Tensor:
         return self._order.index_select(0, episodes % len(self._order))
 
-    def _noticed(self, slates: Tensor, luck: Tensor) -> Tensor:
-        """(B, K) false where an item gets no feedback at all."""
-        similarity = mean_similarity(slates, self._simulator.similarity)
-        noticed = luck >= self._settings.rho * similarity
+    def _respond(self, slates: Tensor) -> Tensor:
+        luck, simulator = self.feedback_noise(), self._simulator
+        penalty = self._settings.rho * slate_similarity(slates, simulator)
+        if simulator.preset == "paper":  # It comes off each behaviour's probability.
+            noticed = torch.ones_like(slates, dtype=torch.bool)
+            luck = luck + penalty[..., None]
+        else:
+            noticed = luck[..., 0] >= penalty
         if self._settings.repeats == "ignored":
             noticed &= self._is_new(slates.int())
-        return noticed
+        return simulator.model.draw(self.state, slates, luck[..., 1:]) * noticed[..., None]
 
     def _is_new(self, slates: Tensor) -> Tensor:
         """(B, K) false for an item that is in the visible history or earlier in its slate."""
@@ -115,6 +125,12 @@ class Cohort:
 
 
 _CHANGING = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
+
+
+def slate_similarity(slates: Tensor, simulator: Simulator) -> Tensor:
+    """(B, K) each item's similarity to its slate, as the simulator's preset defines it."""
+    cosines = mean_similarity(slates, simulator.similarity)
+    return paper.similarity(cosines) if simulator.preset == "paper" else cosines
 
 
 def mean_similarity(slates: Tensor, vectors: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.envs.cohort import mean_similarity
+from kuaisim.envs.cohort import slate_similarity
 from kuaisim.envs.intervals import Estimate, exact, paired_ratios, ratio
 from kuaisim.envs.observation import USER
 from kuaisim.envs.task import TaskEnv, Tier
@@ -77,7 +77,7 @@ def per_user_totals(
             "churned": (days == CHURN).sum(0),
         }
     if size > 1:
-        similarity = [mean_similarity(s, simulator.similarity).mean(1) for s in rollout.slates]
+        similarity = [slate_similarity(s, simulator).mean(1) for s in rollout.slates]
         totals["diversity"] = ((1 - torch.stack(similarity).double()) * rollout.shown).sum(0)
     for name, counts in zip(simulator.behaviours, rollout.counts.sum(0).T, strict=True):
         totals[f"behaviour/{name}"] = counts.long()

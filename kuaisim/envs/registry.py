@@ -39,9 +39,8 @@ def make(
     By default an action is a slate, or in the retention task, fusion weights. The env computes on
     `device`, and gives its tensors there.
     """
-    kind = task_named(task)
-    parsed, action = kind.settings_type.parse(settings), action or kind.action_kinds[0]
-    place = device_named(device)
+    kind, place = task_named(task), device_named(device)
     placed = as_simulator(simulator).to(place)
+    parsed, action = kind.settings_on(placed, settings), action or kind.action_kinds[0]
     with on(place):
         return kind(placed, parsed, users=users, seed=seed, action=action, autoreset=autoreset)

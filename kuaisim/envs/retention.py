@@ -1,19 +1,22 @@
 """The retention task."""
 
 from functools import cached_property
+from typing import Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from kuaisim.envs.comeback import FittedReturn, ReturnRule, checked_days
 from kuaisim.envs.leave import FixedLength, LeaveRule, check_leavers
 from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import REQUEST, SESSION, USER
+from kuaisim.envs.paper import GeometricReturn
 from kuaisim.envs.task import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
+from kuaisim.errors import InputError
 from kuaisim.plugins import load_class
 from kuaisim.settings import plugin_of
-from kuaisim.simulator.response import State
+from kuaisim.simulator.response import State, select
 from kuaisim.simulator.returns import CHURN, HORIZON
 
 
@@ -33,6 +36,12 @@ class RetentionSettings(TaskSettings):
 
     _leave_rule = plugin_of("leave", LeaveRule)
     _return_rule = plugin_of("returns", ReturnRule)
+
+    @model_validator(mode="after")
+    def _lambda_counts(self) -> Self:
+        if self.preset == "paper" and self.lambda_ != 1 and not self.returns:
+            raise InputError("the paper preset's return rule has no lambda_. Remove that key.")
+        return self
 
 
 class RetentionEnv(TaskEnv):
@@ -68,8 +77,10 @@ class RetentionEnv(TaskEnv):
         return kind(self.simulator, self.settings)
 
     @cached_property
-    def _returns(self) -> ReturnRule:
+    def _returns(self) -> ReturnRule | GeometricReturn:
         name = self.settings.returns
+        if self.settings.preset == "paper" and not name:
+            return GeometricReturn(self.simulator)
         kind = load_class(name, ReturnRule) if name else FittedReturn
         return kind(self.simulator, self.settings)
 
@@ -91,10 +102,14 @@ class RetentionEnv(TaskEnv):
         return_day = torch.zeros(self.users, dtype=torch.int64)
         if len(rows := leaves.nonzero()[:, 0]):
             users = observation[rows, USER].long()
-            mean = earned[rows] / (observation[rows, REQUEST] + 1)
-            changed, days = self._returns.step(habit[rows], users, mean, luck[rows, 1])
-            return_day[rows] = checked_days(self._returns, days, len(rows))
-            habit = habit.index_copy(0, rows, changed.to(habit.dtype))
+            if isinstance(rule := self._returns, GeometricReturn):
+                state = select(self.cohort.state, rows)
+                return_day[rows] = rule.days(state, l_reward[rows], luck[rows, 1])
+            else:
+                mean = earned[rows] / (observation[rows, REQUEST] + 1)
+                changed, days = rule.step(habit[rows], users, mean, luck[rows, 1])
+                return_day[rows] = checked_days(rule, days, len(rows))
+                habit = habit.index_copy(0, rows, changed.to(habit.dtype))
             mood = mood.index_copy(0, rows, self._leave.start(users).to(mood.dtype))
         self._memory = {"leave": mood, "returns": habit, "reward": earned * ~leaves}
         last = observation[:, SESSION] + 1 >= self.settings.sessions

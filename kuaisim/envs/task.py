@@ -11,7 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.devices import on
-from kuaisim.envs.actions import ACTIONS
+from kuaisim.envs import paper
+from kuaisim.envs.actions import ACTIONS, FusionActions
 from kuaisim.envs.cohort import Cohort, CohortSettings
 from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
@@ -107,9 +108,22 @@ class TaskEnv(ABC):
         self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
         self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
         self.cohort = Cohort(simulator, settings, self.users)
+        if isinstance(self.actions, FusionActions) and settings.preset == "paper":
+            self.actions.truth = self._true_scores
         self._seed, self._lap = size.seed, 0
         self._active: Tensor | None = None
         self._memory = self._start(self.cohort.observation[:, USER].long())
+
+    @classmethod
+    def settings_on(cls, simulator: Simulator, given: Mapping[str, Any] | None) -> TaskSettings:
+        """Those given, and the defaults of the simulator's preset."""
+        settings = cls.settings_type.parse({"preset": simulator.preset, **(given or {})})
+        if settings.preset != simulator.preset:
+            raise InputError(
+                f"preset is {settings.preset}, and the simulator was fitted as {simulator.preset}. "
+                f"Fit one with `--preset {settings.preset}`, or remove the key."
+            )
+        return settings
 
     @classmethod
     def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
@@ -140,7 +154,8 @@ class TaskEnv(ABC):
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
-        slates = self.actions.slates(action, before, partial(cohort.luck, Use.POOL))
+        skipped = paper.unseen(before) if self.settings.preset == "paper" else before
+        slates = self.actions.slates(action, skipped, partial(cohort.luck, Use.POOL))
         feedback = cohort.show(slates)
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
@@ -197,6 +212,10 @@ class TaskEnv(ABC):
             setattr(self, name, snapshot[name])
         self.cohort.restore(snapshot["cohort"])
         self.actions.memory = snapshot["actions"]
+
+    def _true_scores(self, items: Tensor) -> Tensor:
+        behaviours = len(self.simulator.behaviours)
+        return self.simulator.model.probabilities(self.cohort.state, items, behaviours).mT
 
     def _start(self, users: Tensor) -> State:
         """The task's own memory of the new users with these indices, a row each."""

@@ -22,9 +22,9 @@ def bench(simulator: Simulator, seconds: float) -> dict[str, float]:
     """Each figure is the median of five rounds that together take `seconds` of CPU time."""
     return {
         "sgemm_gflops": _rate(_matrix_product(), seconds / 2),
-        "env_steps_per_s": _rate(_env_step(simulator, "session"), seconds),
-        "listwise_env_steps_per_s": _rate(_env_step(simulator, "listwise"), seconds),
-        "retention_env_steps_per_s": _rate(_env_step(simulator, "retention"), seconds),
+        "env_steps_per_s": env_rate(simulator, "session", seconds),
+        "listwise_env_steps_per_s": env_rate(simulator, "listwise", seconds),
+        "retention_env_steps_per_s": env_rate(simulator, "retention", seconds),
         "train_steps_per_s": _training_rate(simulator, seconds),
     }
 
@@ -41,7 +41,7 @@ def _matrix_product() -> Callable[[], float]:
     return work
 
 
-def _env_step(simulator: Simulator, task: str) -> Callable[[], float]:
+def env_rate(simulator: Simulator, task: str, seconds: float) -> float:
     """256 users, with the drawing of random slates or fusion weights and the refills included."""
     env, randomness = make(task, simulator, users=256), generator(0)
     env.reset()
@@ -54,7 +54,7 @@ def _env_step(simulator: Simulator, task: str) -> Callable[[], float]:
             env.step(2 * torch.rand(shape, generator=randomness) - 1)
         return env.users
 
-    return work
+    return _rate(work, seconds)
 
 
 def _training_rate(simulator: Simulator, seconds: float) -> float:

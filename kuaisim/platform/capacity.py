@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kuaisim.errors import InputError
 from kuaisim.location import Location
 from kuaisim.platform.cluster import BOOTSTRAP
-from kuaisim.platform.experiment import Resources
+from kuaisim.platform.venue import Resources
 
 _GPU_SHARE = 0.25
 """The networks are small, so `auto` lets four trials' learners share a GPU."""

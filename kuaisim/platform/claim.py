@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from threading import Event, Thread
 from uuid import uuid4
@@ -25,13 +25,18 @@ def claim(folder: Location, name: str) -> Iterator[None]:
         yield
 
 
+def turn(folder: Location) -> AbstractContextManager[None]:
+    """For a brief job, which waits for others. Two must not make one database at once."""
+    return _lock(folder.local, busy=None) if folder.local else nullcontext()
+
+
 @contextmanager
-def _lock(folder: Path, busy: InputError) -> Iterator[None]:
+def _lock(folder: Path, busy: InputError | None) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise busy from None
+        lock = FileLock(folder / ".lock").acquire(blocking=busy is None)
+    except Timeout as error:
+        raise busy or error from None
     except OSError as error:
         raise InputError(
             f"storage: cannot write to {folder} ({error.strerror}). Choose another."

@@ -1,4 +1,4 @@
-"""What `run` and `sweep` share: an experiment's storage, simulator, tracker and cluster."""
+"""What `run`, `sweep` and the studies share: the storage, simulators, tracker and cluster."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, contextmanager
@@ -13,27 +13,31 @@ from kuaisim.platform import cluster
 from kuaisim.platform.capacity import Capacity, check_shared, gpus_per_learner
 from kuaisim.platform.claim import claim
 from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.mirror import Entry, Status
+from kuaisim.platform.mirror import Entry, Record, Status
 from kuaisim.platform.origin import origin_tags
 from kuaisim.platform.plan import TrialSpec, check_against
-from kuaisim.platform.source import copy_for_workers, simulator_folder, table_for_workers
+from kuaisim.platform.source import Source, copy_for_workers, source_of, table_for_workers
 from kuaisim.platform.storage import Point, Storage, TrialFolder
 from kuaisim.platform.tracking import Tracker, tracking_uri
 from kuaisim.platform.trial import Job
 from kuaisim.platform.tuning import Agenda, run_jobs
-from kuaisim.simulator.simulator import Simulator, load_simulator
+from kuaisim.platform.venue import Venue
+from kuaisim.simulator.fit import Recipe
+from kuaisim.simulator.simulator import Simulator
 
 
 class Watcher(Protocol):
     """Shows the user how things are getting on."""
 
-    def fit(self, dataset: Dataset, seed: int) -> Simulator: ...
+    def fit(self, dataset: Dataset, recipe: Recipe, folder: Location) -> object: ...
 
     def say(self, text: str) -> None: ...
 
     def show(
         self, name: str, spec: TrialSpec, user_steps: int, points: Sequence[Point]
     ) -> None: ...
+
+    def count(self, name: str, done: int, total: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -47,28 +51,46 @@ class Failure:
 
 
 class Driver:
-    """Get one from `driving`. It joins or starts Ray only when there is something to train."""
+    """Get one from `driving`. It joins or starts Ray only when there is something to do."""
 
     def __init__(
-        self,
-        experiment: Experiment,
-        storage: Storage,
-        source: Location,
-        simulator: Simulator,
-        tracker: Tracker,
-        watcher: Watcher,
-        exits: ExitStack,
+        self, venue: Venue, storage: Storage, tracker: Tracker, watcher: Watcher, exits: ExitStack
     ) -> None:
-        self.experiment, self.storage, self.watcher = experiment, storage, watcher
-        self.source, self.simulator, self.tracker = source, simulator, tracker
-        self._exits, self._origin = exits, origin_tags(experiment.user)
+        self.venue, self.storage, self.tracker, self.watcher = venue, storage, tracker, watcher
+        self._exits, self._origin = exits, origin_tags(venue.user)
+        self._simulators: dict[str, Simulator] = {}
+        self._copies: dict[str, Location] = {}
         self._open: dict[str, Entry] = {}
+        self._capacity: Capacity | None = None
+
+    def use(self, simulator: Simulator) -> None:
+        """Trials may then name its checksum."""
+        self._simulators[simulator.checksum] = simulator
+
+    def copy(self, simulator: Simulator) -> Location:
+        """Where every node can read it."""
+        if simulator.checksum not in self._copies:
+            self._copies[simulator.checksum] = copy_for_workers(simulator, self.storage)
+        return self._copies[simulator.checksum]
+
+    def connect(self) -> Capacity:
+        if self._capacity is None:
+            # Once a job connects, another node on this disk deletes its working directory and
+            # unpacks it anew. That is over when the node has answered, so go back in by name.
+            with chdir(Path.cwd()):
+                was_there = self._exits.enter_context(cluster.connected())
+                check_shared(self.storage.experiment(self.venue.name))
+            self._capacity = Capacity.here() if was_there else Capacity()
+        return self._capacity
+
+    def record(self, record: Record) -> None:
+        self.tracker.update(replace(record, tags={**self._origin, **record.tags}))
 
     def folder(self, spec: TrialSpec) -> TrialFolder:
-        return self.storage.trial(self.experiment.name, spec.id)
+        return self.storage.trial(self.venue.name, spec.id)
 
     def check_fits(self, spec: TrialSpec) -> None:
-        self._capacity.check(self._job(spec).resources().bundles)
+        self.connect().check(self._job(spec).resources().bundles)
 
     def start(self, spec: TrialSpec) -> Job:
         """The job that does a trial, or continues it."""
@@ -77,7 +99,7 @@ class Driver:
 
     def work_through(self, agenda: Agenda) -> None:
         try:
-            run_jobs(agenda, self._capacity, self.experiment.resources.max_concurrent)
+            run_jobs(agenda, self.connect(), self.venue.resources.max_concurrent)
         except BaseException:
             for entry in self._open.values():
                 self.tracker.update(replace(entry, status="KILLED"))
@@ -91,51 +113,48 @@ class Driver:
         tags: Mapping[str, str],
         error: str | None = None,
     ) -> None:
-        tags = {**tags, "simulator": self.simulator.name}
+        simulator = self._simulators[spec.simulator_checksum]
+        tags = {**tags, "simulator": simulator.name, "model": simulator.model.name}
+        tags["preset"] = simulator.preset
+        name += " (paper)" * (simulator.preset == "paper")
         entry = self._open[spec.id] = Entry(name, spec, self.folder(spec), status, tags, error)
         if status != "RUNNING":
             del self._open[spec.id]
         self.tracker.update(entry)
 
     def _job(self, spec: TrialSpec) -> Job:
-        resources = self.experiment.resources
+        resources = self.venue.resources
         workers = (resources.env_runners, resources.learners, self._gpus)
-        return Job(spec, self._copy, self.folder(spec), *workers, resources.checkpoint_seconds)
-
-    @cached_property
-    def _capacity(self) -> Capacity:
-        # Once a job connects, another node on this disk deletes its working directory and unpacks
-        # it anew. That is over when the node has answered, so go back in by name.
-        with chdir(Path.cwd()):
-            was_there = self._exits.enter_context(cluster.connected())
-            check_shared(self.storage.experiment(self.experiment.name))
-        return Capacity.here() if was_there else Capacity()
+        copy = self.copy(self._simulators[spec.simulator_checksum])
+        return Job(spec, copy, self.folder(spec), *workers, resources.checkpoint_seconds)
 
     @cached_property
     def _gpus(self) -> float:
-        _ = self._capacity  # Connects.
-        return gpus_per_learner(self.experiment.resources)
-
-    @cached_property
-    def _copy(self) -> Location:
-        return copy_for_workers(self.simulator, self.storage)
+        self.connect()
+        return gpus_per_learner(self.venue.resources)
 
 
 @contextmanager
-def driving(experiment: Experiment, watcher: Watcher) -> Iterator[Driver]:
-    """Hold the experiment for the block. By its end, MLflow has all that it can be given."""
-    name, storage = experiment.name, Storage(experiment.storage)
-    uri = tracking_uri(experiment.tracking, storage)
-    source = simulator_folder(experiment, storage, watcher.fit)
-    simulator = load_simulator(source)
-    for note in check_against(simulator, experiment):
-        watcher.say(note)
+def driving(venue: Venue, watcher: Watcher) -> Iterator[Driver]:
+    """Hold the venue's folder for the block. By its end, MLflow has all that it can be given."""
+    name, storage = venue.name, Storage(venue.storage)
+    uri = tracking_uri(venue.tracking, storage)
     with (
         claim(storage.experiment(name), name),
         Tracker(uri, storage, name, watcher.say) as tracker,
         ExitStack() as exits,
     ):
-        yield Driver(experiment, storage, source, simulator, tracker, watcher, exits)
+        yield Driver(venue, storage, tracker, watcher, exits)
+
+
+def checked_source(experiment: Experiment, watcher: Watcher) -> Source:
+    """The experiment's simulator, once all that can be refused without Ray has been."""
+    storage = Storage(experiment.storage)
+    tracking_uri(experiment.tracking, storage)
+    source = source_of(experiment, storage, watcher.fit)
+    for note in check_against(source.simulator, experiment):
+        watcher.say(note)
+    return source
 
 
 def cause(traceback: str) -> str:

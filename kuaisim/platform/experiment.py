@@ -1,9 +1,8 @@
 """What an experiment file may say."""
 
 from typing import Any, Literal, NamedTuple, Self
-from unicodedata import category
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.evaluation import EvaluationSettings
@@ -13,8 +12,9 @@ from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.errors import InputError, unknown
 from kuaisim.platform.spaces import Key, Space, Values, filled, spaces_in
+from kuaisim.platform.venue import Venue
 from kuaisim.plugins import is_plugin
-from kuaisim.settings import Seed, Settings
+from kuaisim.settings import Seed, Seeds, Settings
 from kuaisim.simulator.fit_log import FitSettings
 
 MAX_CURVE_POINTS = 1000
@@ -23,34 +23,6 @@ MAX_CURVE_POINTS = 1000
 class Schedule(EvaluationSettings):
     every: int = Field(100_000, ge=1)
     """User-steps between the points of the learning curve."""
-
-
-class Resources(Settings):
-    env_runners: int = Field(0, ge=0, le=10_000)
-    """Of one trial. Zero runners or learners means one, inside the trial's own process."""
-    learners: int = Field(0, ge=0, le=10_000)
-    gpus_per_learner: float | Literal["auto"] = "auto"
-    max_concurrent: int | None = Field(None, ge=1)
-    """The most trials at once. By default, as many as the cluster holds."""
-    checkpoint_seconds: float = Field(60, ge=0)
-    """A trial saves itself this often, so an interruption costs no more."""
-
-    @field_validator("gpus_per_learner", mode="before")
-    @classmethod
-    def _share_or_whole(cls, value: object) -> object:
-        if value == "auto" or (
-            isinstance(value, int | float) and value >= 0 and (value < 1 or value % 1 == 0)
-        ):
-            return value
-        raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
-
-    @model_validator(mode="after")
-    def _a_gpu_each(self) -> Self:
-        if self.learners > 1 and self.gpus_per_learner != "auto" and 0 < self.gpus_per_learner < 1:
-            raise InputError(
-                "several learners cannot share a GPU. Give gpus_per_learner 1, or use one learner."
-            )
-        return self
 
 
 class Sweep(Settings):
@@ -73,8 +45,7 @@ class Entry(NamedTuple):
     settings: dict[str, Any]
 
 
-class Experiment(Settings):
-    name: str
+class Experiment(Venue):
     simulator: str | None = None
     data: str | None = None
     """In place of `simulator`: a log, which is fitted once and kept in `storage`."""
@@ -84,14 +55,9 @@ class Experiment(Settings):
     env: dict[str, Any] | None = None
     algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
     """The key is a label, and also the algorithm unless `algorithm` names one."""
-    seeds: list[Seed] = Field([0], min_length=1, max_length=1000)
+    seeds: Seeds = Field([0])
     user_steps: int = Field(1_000_000, ge=1)
     evaluation: Schedule = Schedule()
-    resources: Resources = Resources()
-    storage: str = "runs"
-    tracking: str | None = None
-    user: str | None = Field(None, max_length=200)
-    """Who is recorded as running it. By default, the login name of the driver's process."""
     sweep: Sweep = Sweep()
 
     def spaces(self, label: str | None = None) -> dict[Key, Space]:
@@ -113,10 +79,6 @@ class Experiment(Settings):
         first = {key: space.probes[0] for key, space in spaces.items()}
         changes = [{key: value} for key, space in spaces.items() for value in space.probes[1:]]
         return [self.only(label, first | change) for change in ({}, *changes)]
-
-    @property
-    def env_settings(self) -> dict[str, Any]:
-        return task_named(self.task).settings_type.parse(self.env, "env").model_dump()
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -157,30 +119,6 @@ class Experiment(Settings):
             f"These do fit: {', '.join(fitting)}."
         )
 
-    @field_validator("name")
-    @classmethod
-    def _folder_name(cls, name: str) -> str:
-        if (
-            not 0 < len(name.encode(errors="replace")) <= 200
-            or {category(character) for character in name} & {"Cc", "Cs", "Zl", "Zp"}
-            or name[0] in ". "
-            or set(name) & set("/\\")
-        ):
-            raise InputError(
-                f"{name!r} cannot name a folder. Use up to 200 characters, with no slash, "
-                "and start with neither a dot nor a space."
-            )
-        return name
-
-    @field_validator("seeds")
-    @classmethod
-    def _distinct(cls, seeds: list[int]) -> list[int]:
-        if len(set(seeds)) < len(seeds):
-            raise InputError(
-                f"{seeds} repeats a seed, which would narrow the intervals. Remove it."
-            )
-        return seeds
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if bool(self.simulator) == bool(self.data):
@@ -196,5 +134,5 @@ class Experiment(Settings):
         if any(self.spaces(label) for label in self.algorithms):
             _ = [self.corners(label) for label in self.algorithms]
         else:
-            _ = self.env_settings, self.entries
+            _ = task_named(self.task).settings_type.parse(self.env, "env"), self.entries
         return self

@@ -37,11 +37,15 @@ def as_yaml(document: dict[str, Any]) -> str:
 
 def env_overrides(task: str, overrides: Sequence[str]) -> dict[str, Any]:
     """The env settings that overrides such as `env.rho=0` give."""
+    given = as_mapping([override.removeprefix("env.") for override in overrides])
+    return task_named(task).settings_type.parse(given, "env").model_dump(exclude_unset=True)
+
+
+def as_mapping(overrides: Sequence[str]) -> Any:
     config = OmegaConf.create()
     for override in overrides:
-        _apply(override.removeprefix("env."), config)
-    settings = task_named(task).settings_type.parse(OmegaConf.to_container(config), "env")
-    return settings.model_dump(exclude_unset=True)
+        _apply(override, config)
+    return OmegaConf.to_container(config)
 
 
 def _apply(override: str, config: DictConfig) -> str:

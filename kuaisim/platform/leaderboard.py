@@ -57,9 +57,9 @@ def leaderboard(
     rows = []
     for (label, algorithm), group in groups.items():
         runs = group[:1] if is_fixed(algorithm) else group  # A seed does not change those.
-        metrics = _over_seeds([run.metrics for run in runs])
+        metrics = over_seeds([run.metrics for run in runs])
         each = [lifts(run.per_user, references, task) for run in runs]
-        paired = {name: _over_seeds([run[name] for run in each]) for name in each[0]}
+        paired = {name: over_seeds([run[name] for run in each]) for name in each[0]}
         closed = _gap_closed(metrics[kind.headline]["mean"], *ends) if ends else None
         rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
     sign = 1 if kind.lower_is_better else -1
@@ -70,7 +70,7 @@ def _gap_closed(value: float, floor: float, ceiling: float) -> float | None:
     return (value - floor) / (ceiling - floor) if ceiling > floor else None
 
 
-def _over_seeds(runs: Sequence[Metrics]) -> Metrics:
+def over_seeds(runs: Sequence[Metrics]) -> Metrics:
     if len(runs) == 1:
         return runs[0]
     return {name: mean_of([run[name]["mean"] for run in runs]) for name in runs[0]}

@@ -1,7 +1,7 @@
-"""One trial's folder as one MLflow run."""
+"""A trial's folder, or a finished piece of other work, as one MLflow run."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from kuaisim.platform.storage import ATTEMPT_TAG, Point, Result, TrialFolder
 TRIAL_TAG = "kuaisim.trial"
 _FOLDER_TAG = "kuaisim.folder"
 """Tells apart the runs of people who share MLflow and an experiment's name, but not storage."""
+_RECORD_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
 _POINTS_A_CALL = 10
 """MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
 
@@ -38,24 +39,66 @@ class Entry:
     error: str | None = None
     """The traceback of a failure."""
 
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run that is logged whole, such as a fit. It replaces one of the same `id` that differs."""
+
+    id: str
+    """Hexadecimal."""
+    name: str
+    params: Mapping[str, Any]
+    curve: Sequence[Point]
+    """A single point, for figures that have no steps."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Each artifact's text, by name."""
+
 
 class Mirror:
     def __init__(self, client: MlflowClient, experiment: str, artifacts: Path | None) -> None:
         self._client, self._experiment, self._artifacts = client, experiment, artifacts
         self.run_ids: dict[str, str] = {}
 
-    def sync(self, entry: Entry) -> None:
+    def sync(self, entry: Entry | Record) -> None:
         """Add what the run lacks. Cut off anywhere and repeated, it logs nothing twice."""
+        if isinstance(entry, Record):
+            self._sync_record(entry)
+        else:
+            self._sync_trial(entry)
+
+    def _sync_record(self, record: Record) -> None:
+        client, content = self._client, digest([record.params, record.curve, record.files])[:16]
+        query = f"tags.`{_RECORD_TAG}` = '{record.id}'"
+        for run in client.search_runs([self._experiment_id], query):
+            if (run.info.status, run.data.tags.get(_CONTENT_TAG)) == ("FINISHED", content):
+                self.run_ids[record.id] = run.info.run_id
+                return
+            client.delete_run(run.info.run_id)
+        tags = {**record.tags, _RECORD_TAG: record.id, _CONTENT_TAG: content}
+        run_id = client.create_run(self._experiment_id, tags=tags, run_name=record.name).info.run_id
+        client.log_batch(run_id, params=_params(record.params))
+        self._log(run_id, record.curve)
+        for name, text in record.files.items():
+            client.log_text(run_id, text, name)
+        client.set_terminated(run_id)
+        self.run_ids[record.id] = run_id
+
+    def _sync_trial(self, entry: Entry) -> None:
         client, spec = self._client, entry.spec
         run = self._run(entry)
         run_id = self.run_ids[spec.id] = run.info.run_id
         tags = {"mlflow.runName": entry.name, _FOLDER_TAG: _folder_key(entry), **entry.tags}
         tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
-        params = () if run.data.params else _flatten(asdict(spec))
+        params = [] if run.data.params else _params(asdict(spec))
         if tags or params:
             client.log_batch(
                 run_id,
-                params=[Param(key, str(value)) for key, value in params],
+                params=params,
                 tags=[RunTag(key, value) for key, value in tags.items()],
             )
         headline = task_named(spec.task).headline
@@ -123,9 +166,11 @@ def _folder_key(entry: Entry) -> str:
     return digest([gethostname() if folder.local else None, folder.path])[:16]
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+def _params(values: Mapping[str, Any], prefix: str = "") -> list[Param]:
+    params = []
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            params += _params(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            params.append(Param(f"{prefix}{key}", str(value)))
+    return params

@@ -9,7 +9,7 @@ from kuaisim.determinism import digest
 from kuaisim.envs.registry import make, task_named
 from kuaisim.errors import InputError
 from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.spaces import Key, Space, cells, describe, named
+from kuaisim.platform.spaces import Key, Space, Values, cells, describe, named
 from kuaisim.plugins import is_plugin
 from kuaisim.simulator.simulator import Simulator
 
@@ -60,35 +60,45 @@ class Planned(NamedTuple):
     env_cell: dict[str, Any]
     """Its values of the env's grid. Trials of different ones are not comparable."""
 
+    @property
+    def name(self) -> str:
+        return f"{self.label} seed {self.spec.seed}"
 
-def plan(experiment: Experiment, simulator_checksum: str) -> list[Planned]:
-    """Each cell of each label, with each seed. Labels with the same settings share their trials."""
-    grids = {label: cells(_grid_of(experiment, label)) for label in experiment.algorithms}
-    if (count := sum(map(len, grids.values())) * len(experiment.seeds)) > MAX_TRIALS:
+
+def grids(experiment: Experiment) -> dict[str, list[Values]]:
+    """The cells of each label."""
+    found = {label: cells(_grid_of(experiment, label)) for label in experiment.algorithms}
+    if (count := sum(map(len, found.values())) * len(experiment.seeds)) > MAX_TRIALS:
         raise InputError(
             f"that makes {count:,} trials, and the limit is {MAX_TRIALS:,}. "
             "Use fewer seeds, algorithms or grid values."
         )
+    return found
+
+
+def plan(experiment: Experiment, simulator: Simulator) -> list[Planned]:
+    """Each cell of each label, with each seed. Labels with the same settings share their trials."""
     trials = []
-    for label, grid in grids.items():
+    for label, grid in grids(experiment).items():
         for cell in grid:
             name = " ".join([label, *describe(named(cell))])
             env_cell = named({key: value for key, value in cell.items() if key[0] == "env"})
-            specs = specs_of(experiment.only(label, cell), simulator_checksum)
+            specs = specs_of(experiment.only(label, cell), simulator)
             trials += [Planned(name, spec, env_cell) for spec in specs]
     return trials
 
 
-def specs_of(single: Experiment, simulator_checksum: str) -> list[TrialSpec]:
+def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     """For each seed of an experiment that has one label and no search spaces."""
     ((algorithm, settings),) = single.entries.values()
-    resources, env = single.resources, single.env_settings
+    resources = single.resources
+    env = task_named(single.task).settings_on(simulator, single.env).model_dump()
     learns, names = not is_fixed(algorithm), {"algorithm": algorithm, **env}
     own = {key: name for key, name in names.items() if is_plugin(name) or is_score_table(str(name))}
     sources = {key: digest_of(name) for key, name in own.items()}
     return [
         TrialSpec(
-            simulator_checksum=simulator_checksum,
+            simulator_checksum=simulator.checksum,
             task=single.task,
             env_id=task_named(single.task).env_id,
             env=env,
@@ -112,7 +122,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
         for single in experiment.corners(label):
             where = "env"
             try:
-                if (env := single.env_settings) not in checked:
+                if (env := single.env or {}) not in checked:
                     make(single.task, simulator, users=1, **env)
                     checked.append(env)
                 where = f"algorithms.{label}.reward"

@@ -16,6 +16,7 @@ from kuaisim.platform.spaces import Values, named, short_name
 from kuaisim.platform.storage import Document, Point
 from kuaisim.platform.trial import Job
 from kuaisim.platform.tuning import Agenda
+from kuaisim.simulator.simulator import Simulator
 
 State = Literal["running", "finished", "stopped", "paused", "failed"]
 """ASHA stops a trial for good. The limit on time pauses it, until that limit is raised."""
@@ -45,8 +46,15 @@ class Candidate:
 class Searching(Agenda):
     """The labels take turns, so that a limit on time is shared between them."""
 
-    def __init__(self, driver: Driver, searches: dict[str, Search], rerun: bool) -> None:
-        experiment = self._experiment = driver.experiment
+    def __init__(
+        self,
+        driver: Driver,
+        experiment: Experiment,
+        simulator: Simulator,
+        searches: dict[str, Search],
+        rerun: bool,
+    ) -> None:
+        self._experiment, self._simulator = experiment, simulator
         self._driver, self._searches = driver, searches
         self._task = task_named(experiment.task)
         self._sign = -1 if self._task.lower_is_better else 1
@@ -222,7 +230,7 @@ class Searching(Agenda):
         single = single.model_copy(
             update={"seeds": [self.seed(*single.algorithms)], "evaluation": evaluation}
         )
-        return specs_of(single, self._driver.simulator.checksum)[0]
+        return specs_of(single, self._simulator)[0]
 
     def _key(self) -> str:
         """Of all that decides the search but its limits, so that raising one continues it."""

@@ -1,38 +1,46 @@
 """The simulator that an experiment asks for."""
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import kuaisim
 from kuaisim.algorithms.rankers import is_score_table
 from kuaisim.algorithms.score_table import table_content
 from kuaisim.bundle import MANIFEST
 from kuaisim.data.dataset import Dataset
-from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
-from kuaisim.determinism import digest
+from kuaisim.determinism import digest, tensor_digest
 from kuaisim.errors import InputError
 from kuaisim.location import Location
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import Storage
-from kuaisim.simulator.simulator import FORMAT, Simulator
+from kuaisim.simulator.fit import Recipe
+from kuaisim.simulator.simulator import FORMAT, Simulator, load_simulator
 
-Fitter = Callable[[Dataset, int], Simulator]
+Fitter = Callable[[Dataset, Recipe, Location], object]
+"""Fits a simulator, and saves it there."""
 
 
-def simulator_folder(experiment: Experiment, storage: Storage, fit: Fitter) -> Location:
+class Source(NamedTuple):
+    folder: Location
+    simulator: Simulator
+
+
+def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Source:
     """For `data`, fit unless this version has already fitted the same content."""
     if experiment.simulator:
-        return Location.of(experiment.simulator).resolve()
-    settings = experiment.fit
-    log = read_log(str(experiment.data), settings)
-    dataset = prepare(log, settings.min_interactions, settings.split)
-    folder = storage.simulator(_fingerprint(dataset, settings.seed))
-    if not (folder / MANIFEST).is_file():
-        fit(dataset, settings.seed).save(folder)
-    return folder
+        folder = Location.of(experiment.simulator).resolve()
+    else:
+        dataset = experiment.fit.dataset(str(experiment.data))
+        folder = storage.simulator(fit_key(fingerprint(dataset), experiment.fit))
+        if not (folder / MANIFEST).is_file():
+            fit(dataset, experiment.fit, folder)
+    return Source(folder, load_simulator(folder))
+
+
+def fit_key(dataset_fingerprint: str, recipe: Recipe) -> str:
+    return digest([kuaisim.__version__, dataset_fingerprint, recipe.identity])[:16]
 
 
 def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:
@@ -56,12 +64,10 @@ def table_for_workers(spec: TrialSpec, storage: Storage) -> str | None:
     return str(copy)
 
 
-def _fingerprint(dataset: Dataset, seed: int) -> str:
+def fingerprint(dataset: Dataset) -> str:
     """Of all that a fit learns from."""
     rows, features = dataset.rows, (dataset.user_attributes, dataset.item_attributes)
     tensors = [rows.users, rows.items, rows.feedback, dataset.times, dataset.days]
     tensors += [attributes.codes for attributes in features]
-    sums = [hashlib.sha256(tensor.contiguous().numpy().data).hexdigest() for tensor in tensors]
     names = [dataset.user_ids.tolist(), dataset.item_ids.tolist(), *(it.names for it in features)]
-    how = [kuaisim.__version__, seed, dataset.split, dataset.behaviours.model_dump()]
-    return digest([how, names, sums])[:16]
+    return digest([dataset.split, dataset.behaviours.model_dump(), names, tensor_digest(*tensors)])

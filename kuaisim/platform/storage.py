@@ -179,6 +179,10 @@ class Storage:
     def trial(self, experiment: str, trial_id: str) -> TrialFolder:
         return TrialFolder(self.root / experiment / "trials" / trial_id)
 
+    def cell(self, study: str, cell_id: str) -> Document:
+        file = self.root / study / "cells" / f"{cell_id}.json"
+        return Document(file, "cell", "Delete it to redo that cell.")
+
     def simulator(self, key: str) -> Location:
         """For one that an experiment's `data` asked for, or that was copied for the workers."""
         return self.root / "simulators" / key

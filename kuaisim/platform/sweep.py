@@ -5,7 +5,7 @@ from typing import Any
 
 from kuaisim.algorithms.rankers import is_fixed
 from kuaisim.errors import InputError
-from kuaisim.platform.driver import Failure, Watcher, driving
+from kuaisim.platform.driver import Failure, Watcher, checked_source, driving
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.experiment_file import as_yaml
 from kuaisim.platform.run import Report, run_trials
@@ -32,8 +32,10 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
             watcher.say(
                 f"sweep.trials covers only {search.limit} of {label}'s {search.cells} cells."
             )
+    source = checked_source(experiment, watcher)
     with driving(experiment, watcher) as driver:
-        searching = Searching(driver, searches, rerun)
+        driver.use(source.simulator)
+        searching = Searching(driver, experiment, source.simulator, searches, rerun)
         searching.run()
         best = {label: found for label in searches if (found := searching.best(label))}
         failures = [
@@ -46,15 +48,12 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
             for label in searches
             if label not in best
         ]
-        report, file = (
-            Report(experiment.name, experiment.task, str(driver.source), [], [], []),
-            None,
-        )
+        report, file = Report.empty(experiment, source), None
         if best:
             document = _best_file(experiment, searching, best, searches)
             file = driver.storage.experiment(experiment.name) / "best.yaml"
             file.write(as_yaml(document).encode())
-            report = run_trials(driver, Experiment.parse(document), rerun)
+            report = run_trials(driver, Experiment.parse(document), source, rerun)
     report = report.with_run_ids(driver)
     report.failures[:0] = failures
     return SweepReport(

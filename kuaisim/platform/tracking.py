@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from threading import Condition, Thread
 from types import TracebackType
 from typing import Self
@@ -13,9 +14,13 @@ from mlflow.exceptions import MlflowException
 
 from kuaisim.errors import InputError, first_line
 from kuaisim.location import Location
-from kuaisim.platform.mirror import Entry, Mirror
+from kuaisim.platform.claim import turn
+from kuaisim.platform.mirror import Entry, Mirror, Record
+from kuaisim.platform.origin import origin_tags
 from kuaisim.platform.storage import Storage
 
+FITS = "fidelity"
+"""The experiment in which `fit` logs."""
 _RETRY_SECONDS = 5
 
 
@@ -61,7 +66,7 @@ class Tracker:
         artifacts = None if is_server(uri) else (storage.experiment(name) / "artifacts").local
         self._mirror = Mirror(connect(uri, may_be_down=True), name, artifacts)
         self._say = say
-        self._due: dict[str, Entry] = {}
+        self._due: dict[str, Entry | Record] = {}
         self._changed = Condition()
         self._closing = self._down = False
         self._thread = Thread(target=self._work, daemon=True)
@@ -81,9 +86,9 @@ class Tracker:
                 "and the same command logs them once MLflow answers."
             )
 
-    def update(self, entry: Entry) -> None:
+    def update(self, entry: Entry | Record) -> None:
         with self._changed:
-            self._due[entry.spec.id] = entry
+            self._due[entry.id] = entry
             self._changed.notify()
 
     def run_id(self, trial: str) -> str | None:
@@ -103,7 +108,7 @@ class Tracker:
                 if left:
                     self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
 
-    def _sync(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+    def _sync(self, entries: dict[str, Entry | Record]) -> dict[str, Entry | Record]:
         """Returns those that are still to do."""
         left = dict(entries)
         for trial, entry in entries.items():
@@ -118,6 +123,16 @@ class Tracker:
                     break
         self._down = bool(left)
         return left
+
+
+def log_alone(
+    record: Record, name: str, storage: Storage, tracking: str | None, say: Callable[[str], None]
+) -> str | None:
+    """One run in the experiment `name`, with no driver. Gives its id, if MLflow was reached."""
+    uri = tracking_uri(tracking, storage)
+    with turn(storage.experiment(name)), Tracker(uri, storage, name, say) as tracker:
+        tracker.update(replace(record, tags={**origin_tags(None), **record.tags}))
+    return tracker.run_id(record.id)
 
 
 def _is_outage(error: Exception) -> bool:

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from kuaisim.errors import InputError, unknown
 from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import connect, is_server, tracking_uri
+from kuaisim.platform.tracking import FITS, connect, is_server, tracking_uri
 
 HOST = "127.0.0.1"
 
@@ -22,7 +22,7 @@ def locate(name: str | None, storage: Storage, tracking: str | None, port: int) 
         )
     found = connect(uri).search_experiments(order_by=["creation_time DESC"])
     experiments = {experiment.name: experiment.experiment_id for experiment in found}
-    name = name or next(iter(experiments), "")
+    name = name or min(experiments, key=lambda it: it in (FITS, "Default"), default="")
     if name not in experiments:
         raise unknown("experiment", name, experiments)
     if not is_server(uri):

@@ -4,30 +4,29 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from kuaisim.data.dataset import Dataset
-from kuaisim.data.split import Split
+from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 
 _USER_PRIOR_ROWS = 10
 
 
-def two_means(dataset: Dataset, split: Split, catalogue: Catalogue) -> Tensor:
-    """(test rows, F) a logistic regression on the item's mean and the user's running mean.
+def two_means(
+    rows: Histories, past_lengths: Tensor, valid: Tensor, judged: Tensor, catalogue: Catalogue
+) -> Tensor:
+    """(judged rows, F) a logistic regression on the item's mean and the user's running mean.
 
     It is fitted on the validation rows, since on the training rows an item's mean holds the label.
     """
-    rows, past_lengths = dataset.rows, dataset.past_lengths()
-    first = torch.arange(len(rows)) - rows.positions
-    columns = []
+    first, columns = rows.starts[rows.users], []
     for behaviour, labels in enumerate(rows.feedback.T):
-        before = labels.cumsum(0) - labels.long()
+        before = torch.cat([torch.zeros(1, dtype=torch.int64), labels.cumsum(0)])
         positives = before[first + past_lengths] - before[first]
         prior = _USER_PRIOR_ROWS * catalogue.base_rates[behaviour]
         user_mean = (positives + prior) / (past_lengths + _USER_PRIOR_ROWS)
         means = torch.stack([catalogue.item_rates[rows.items, behaviour], user_mean], 1).logit()
-        if labels[split.valid].unique().numel() < 2:
-            columns.append(means[split.test].mean(1).sigmoid())
+        if labels[valid].unique().numel() < 2:
+            columns.append(means[judged].mean(1).sigmoid())
             continue
-        fitted = LogisticRegression().fit(means[split.valid].numpy(), labels[split.valid].numpy())
-        columns.append(torch.tensor(fitted.predict_proba(means[split.test].numpy())[:, 1]).float())
+        fitted = LogisticRegression().fit(means[valid].numpy(), labels[valid].numpy())
+        columns.append(torch.tensor(fitted.predict_proba(means[judged].numpy())[:, 1]).float())
     return torch.stack(columns, 1)

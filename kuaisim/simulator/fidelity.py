@@ -1,49 +1,47 @@
-"""How well a fitted model agrees with the log."""
+"""How well a fitted model agrees with rows that it was not fitted to."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
+from kuaisim.determinism import generator
 from kuaisim.simulator.baseline import two_means
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.fitted import FittedModel
-from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
+from kuaisim.simulator.measures import auc, measures, number, user_auc
+from kuaisim.simulator.models.fitted import FittedModel
 from kuaisim.simulator.training import predict, predict_rows
 
-_DRIFT_USERS, _DRIFT_REQUESTS, _DRIFT_SLATE, _DRIFT_PROBES = 2048, 30, 6, 200
+_DRAWS, _DRAWS_A_ROW = 500_000, 20
+"""Rows are drawn again, up to either limit, so that rare behaviours meet."""
+
+
+def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> dict[str, Any]:
+    """What models and their settings are chosen by: the `loss` a row, and each `auc`."""
+    known, valid = dataset.select(~split.test), split.valid[~split.test]
+    logged, scores = known.rows.feedback[valid].float(), predict(model, known)[valid]
+    aucs = map(auc, logged.T, _marginals(model, scores).T)
+    return {
+        "loss": model.link.losses(scores, logged).sum().item() / len(logged),
+        "auc": dict(zip(dataset.behaviours.names, aucs, strict=True)),
+    }
 
 
 def on_test_rows(
-    model: FittedModel,
-    dataset: Dataset,
-    split: Split,
-    catalogue: Catalogue,
-    generator: torch.Generator,
-) -> dict[str, dict[str, float | None]]:
-    """Each measure by behaviour, or None where the rows cannot define it."""
-    logged = dataset.rows.feedback[split.test].float()
-    scores = predict(model, dataset)[split.test]
-    marginals = _marginals(model, scores)
-    drawn = model.chain.draw(scores, torch.rand(scores.shape, generator=generator))
-    primary = dataset.behaviours.primary_index
-    measures = {
-        "auc": _aucs(logged, marginals),
-        "two_means_auc": _aucs(logged, two_means(dataset, split, catalogue)),
-        "logged_rate": logged.mean(0),
-        "simulated_rate": marginals.mean(0),
-        "logged_primary_given": logged[:, primary] @ logged / logged.sum(0),
-        "simulated_primary_given": drawn[:, primary] @ drawn / drawn.sum(0),
-    }
-    return _by_behaviour(measures, dataset)
+    model: FittedModel, dataset: Dataset, split: Split, catalogue: Catalogue, seed: int
+) -> dict[str, Any]:
+    past_lengths = dataset.past_lengths()
+    return _judge(model, dataset.rows, past_lengths, split.valid, split.test, catalogue, seed)
 
 
-def on_unbiased_rows(model: FittedModel, dataset: Dataset) -> dict[str, Any] | None:
+def on_unbiased_rows(
+    model: FittedModel, dataset: Dataset, split: Split, catalogue: Catalogue, seed: int
+) -> dict[str, Any] | None:
     """Each is predicted from its user's earlier rows of the log, or without a time, from all."""
     if dataset.unbiased is None or not len(dataset.unbiased.rows):
         return None
@@ -55,78 +53,72 @@ def on_unbiased_rows(model: FittedModel, dataset: Dataset) -> dict[str, Any] | N
         times = torch.cat([dataset.times, dataset.unbiased.times])
         order = torch.from_numpy(np.lexsort([is_logged, times, users]))
         so_far = is_logged[order].cumsum(0)[order.argsort()][len(log) :]
-        past_lengths = so_far - (log.lengths.cumsum(0) - log.lengths)[extra.users]
+        past_lengths = so_far - log.starts[extra.users]
 
     # After all of their users' logged rows, where none of those can see them.
     order = users.argsort(stable=True)
     items, feedback = torch.cat([log.items, extra.items]), torch.cat([log.feedback, extra.feedback])
     joined = Histories(log.n_users, users[order], items[order], feedback[order])
-    seen = torch.cat([torch.zeros_like(log.users), past_lengths])[order]
-    marginals = _marginals(model, predict_rows(model, joined, seen)[~is_logged[order]])
-    logged = extra.feedback.float()
-    measures = {
-        "auc": _aucs(logged, marginals),
-        "logged_rate": logged.mean(0),
-        "simulated_rate": marginals.mean(0),
-    }
-    return {"rows": len(extra), **_by_behaviour(measures, dataset)}
+    seen = torch.cat([dataset.past_lengths(), past_lengths])[order]
+    valid = torch.cat([split.valid, torch.zeros(len(extra), dtype=torch.bool)])[order]
+    report = _judge(model, joined, seen, valid, ~is_logged[order], catalogue, seed)
+    return {"rows": len(extra), **report}
 
 
-def drift(model: ResponseModel, dataset: Dataset, generator: torch.Generator) -> dict[str, Any]:
-    """Whether users stay themselves while they are shown items drawn from the log.
+def session_lengths(dataset: Dataset) -> dict[str, list[int]] | None:
+    """How many `sessions` have each number of `rows`."""
+    if not dataset.timed:
+        return None
+    keys = dataset.session_keys.unique(return_inverse=True)[1]
+    lengths = (keys * dataset.rows.n_users + dataset.rows.users).unique(return_counts=True)[1]
+    rows, sessions = lengths.unique(return_counts=True)
+    return {"rows": rows.tolist(), "sessions": sessions.tolist()}
 
-    A user's propensity is their mean probability of the primary behaviour over fixed probe items.
-    """
-    users = torch.randperm(dataset.rows.n_users, generator=generator)[:_DRIFT_USERS]
-    primary = dataset.behaviours.primary_index
 
-    def logged_items(*shape: int) -> Tensor:
-        return dataset.rows.items[torch.randint(len(dataset.rows), shape, generator=generator)]
+def _judge(
+    model: FittedModel,
+    rows: Histories,
+    past_lengths: Tensor,
+    valid: Tensor,
+    judged: Tensor,
+    catalogue: Catalogue,
+    seed: int,
+) -> dict[str, Any]:
+    """Each measure by behaviour. A baseline's has its name in front, as in `two_means_auc`."""
+    names, logged = catalogue.behaviours.names, rows.feedback[judged].float()
+    users = rows.users[judged]
 
-    def noise(*shape: int) -> Tensor:
-        return torch.rand(len(users), *shape, generator=generator)
+    def predicted(seen: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = predict_rows(model, rows, seen)[judged]
+        return scores, {
+            "": _marginals(model, scores),
+            "two_means_": two_means(rows, seen, valid, judged, catalogue),
+            "item_mean_": catalogue.item_rates[rows.items[judged]],
+        }
 
-    probes = logged_items(_DRIFT_PROBES).expand(len(users), -1)
-
-    def propensities(state: State) -> Tensor:
-        return model.probabilities(state, probes, primary + 1)[..., primary].mean(1)
-
-    state = select(model.start(dataset.rows), users)
-    before = propensities(state)
-    for _ in range(_DRIFT_REQUESTS):
-        slates = logged_items(len(users), _DRIFT_SLATE)
-        feedback = model.draw(state, slates, noise(_DRIFT_SLATE, len(dataset.behaviours)))
-        state = model.advance(state, slates, feedback, KAPPA, noise)
-    after = propensities(state)
-    return {
-        "items": _DRIFT_REQUESTS * _DRIFT_SLATE,
-        "propensity_before": float(before.mean()),
-        "propensity_after": float(after.mean()),
-        "correlation": _number(
-            torch.cosine_similarity(before - before.mean(), after - after.mean(), 0)
-        ),
-    }
+    scores, predictions = predicted(past_lengths)
+    # One user's rows are compared as of their first judged one. Otherwise a click would raise the
+    # predictions of the rows after it, and so rank itself below them.
+    firsts = rows.lengths.scatter_reduce(0, users, past_lengths[judged], "amin")
+    _, at_once = predicted(firsts[rows.users].where(judged, past_lengths))
+    scores = scores.repeat(min(max(1, _DRAWS // len(scores)), _DRAWS_A_ROW), 1)
+    drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
+    report: dict[str, dict[str, Any]] = defaultdict(dict)
+    for place, name in enumerate(names):
+        labels = logged[:, place]
+        report["positives"][name] = int(labels.sum())
+        report["logged_rate"][name] = labels.mean().item()
+        report["simulated_rate"][name] = predictions[""][:, place].mean().item()
+        for prefix, chances in predictions.items():
+            found = measures(labels, chances[:, place])
+            found["user_auc"] = user_auc(labels, at_once[prefix][:, place], users)
+            for measure, value in found.items():
+                report[prefix + measure][name] = value
+        for key, feedback in (("logged_given", logged), ("simulated_given", drawn)):
+            shares = feedback[feedback[:, place] > 0].mean(0)
+            report[key][name] = dict(zip(names, map(number, shares), strict=True))
+    return dict(report)
 
 
 def _marginals(model: FittedModel, scores: Tensor) -> Tensor:
-    return torch.cat([model.chain.marginals(part) for part in scores.split(16_384)])
-
-
-def _by_behaviour(measures: dict[str, Tensor], dataset: Dataset) -> dict[str, Any]:
-    return {
-        measure: dict(zip(dataset.behaviours.names, map(_number, values), strict=True))
-        for measure, values in measures.items()
-    }
-
-
-def _aucs(labels: Tensor, predictions: Tensor) -> Tensor:
-    return torch.tensor(
-        [
-            roc_auc_score(truth, predicted) if truth.min() < truth.max() else torch.nan
-            for truth, predicted in zip(labels.T, predictions.T, strict=True)
-        ]
-    )
-
-
-def _number(value: Tensor) -> float | None:
-    return float(value) if value.isfinite() else None
+    return torch.cat([model.link.marginals(part) for part in scores.split(16_384)])

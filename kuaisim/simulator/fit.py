@@ -1,65 +1,120 @@
 """From a data set to a simulator."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
+from pydantic import model_validator
 
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.prepare import check_learnable
-from kuaisim.data.split import split_rows
-from kuaisim.data.world import World
-from kuaisim.determinism import generator, one_thread, seeded
+from kuaisim.data.split import Split, split_rows
+from kuaisim.determinism import one_thread, seeded
 from kuaisim.devices import CPU, moved, on
+from kuaisim.errors import unknown
+from kuaisim.settings import Seed, Settings
 from kuaisim.simulator import fidelity
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.recurrent import RecurrentModel, RecurrentSettings
+from kuaisim.simulator.drift import drift
+from kuaisim.simulator.models.fitted import FittedModel, FittedSettings
+from kuaisim.simulator.models.registry import FITTED
+from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.training import OnEpoch, train
-from kuaisim.simulator.truth import TruthModel
+
+
+class Recipe(Settings):
+    """How a data set is fitted."""
+
+    model: str = "recurrent"
+    settings: dict[str, Any] | None = None
+    """The model's, in place of its defaults."""
+    preset: Preset = "calibrated"
+    seed: Seed = 0
+
+    @property
+    def model_settings(self) -> FittedSettings:
+        return FITTED[self.model].settings_type.parse(self.settings, "settings")
+
+    @property
+    def identity(self) -> list[Any]:
+        """All of it that decides the result."""
+        return [self.model, self.model_settings.model_dump(), self.preset, self.seed]
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if self.model not in FITTED:
+            raise unknown("model", self.model, FITTED)
+        _ = self.model_settings
+        return self
+
+
+_DEFAULT = Recipe()
 
 
 @one_thread()
 def fit(
     dataset: Dataset,
-    seed: int = 0,
+    recipe: Recipe = _DEFAULT,
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
 ) -> Simulator:
-    """Fit the default models. The return model alone sees the test rows, and only their dates.
+    """The return model alone sees the test rows, and only their dates.
 
     The response model is trained on `device`, and all else on the CPU.
     """
-    split = split_rows(dataset)
-    training = dataset.select(split.train)
-    check_learnable(training, "training row")
-    catalogue = Catalogue.from_training(training)
-    known, valid = dataset.select(~split.test), split.valid[~split.test]
-    with seeded(seed, "fit", device=device):
-        model = RecurrentModel(catalogue, RecurrentSettings()).to(device)
-        with on(device):
-            epoch = train(model, moved(known, device), valid.to(device), on_epoch)
-    model.to(CPU).eval()
+    split, seed = split_rows(dataset), recipe.seed
+    catalogue = catalogue_of(dataset, split)
+    model, epoch = fit_responses(dataset, split, catalogue, recipe, on_epoch, device)
     returns, return_report = (
         fit_returns(dataset, catalogue, seed) if dataset.timed else (None, None)
     )
     report = {
+        "model": recipe.model,
+        "preset": recipe.preset,
         "seed": seed,
         "split": dataset.split,
         "rows": split.sizes(),
         "days": {part: dataset.select(mask).date_range() for part, mask in vars(split).items()},
         "epoch": epoch,
-        **fidelity.on_test_rows(model, dataset, split, catalogue, generator(seed, "test rows")),
-        "unbiased": fidelity.on_unbiased_rows(model, dataset),
-        "drift": fidelity.drift(model, dataset, generator(seed, "drift")),
+        "validation": fidelity.on_validation_rows(model, dataset, split),
+        **fidelity.on_test_rows(model, dataset, split, catalogue, seed),
+        "unbiased": fidelity.on_unbiased_rows(model, dataset, split, catalogue, seed),
+        "drift": drift(model, dataset, seed),
+        "session_lengths": fidelity.session_lengths(dataset),
         "returns": return_report,
         "notes": dataset.notes,
     }
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, report)
 
 
+def catalogue_of(dataset: Dataset, split: Split) -> Catalogue:
+    training = dataset.select(split.train)
+    check_learnable(training, "training row")
+    return Catalogue.from_training(training)
+
+
+def fit_responses(
+    dataset: Dataset,
+    split: Split,
+    catalogue: Catalogue,
+    recipe: Recipe,
+    on_epoch: OnEpoch = lambda epoch, loss: None,
+    device: torch.device = CPU,
+) -> tuple[FittedModel, int]:
+    """The response model, and the epoch that was kept."""
+    known, valid = dataset.select(~split.test), split.valid[~split.test]
+    with seeded(recipe.seed, "fit", device=device):
+        model = FITTED[recipe.model](catalogue, recipe.model_settings, recipe.preset).to(device)
+        with on(device):
+            epoch = train(model, moved(known, device), valid.to(device), on_epoch)
+    return model.to(CPU).eval(), epoch
+
+
 @one_thread()
-def true_simulator(dataset: Dataset, world: World) -> Simulator:
-    """The simulator that a perfect fit of the responses in `world`'s synthetic log would be."""
-    catalogue = Catalogue.from_training(dataset.select(split_rows(dataset).train))
-    model = TruthModel.of(world, catalogue)
-    returns, _ = fit_returns(dataset, catalogue, seed=0)
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
+def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]) -> Simulator:
+    """The simulator that a perfect fit of the responses would be, for a log of known truth."""
+    catalogue = catalogue_of(dataset, split_rows(dataset))
+    returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, truth(catalogue), returns, {})

@@ -64,11 +64,14 @@ class PlatformRanker:
 
     def scores(self, history: Tensor, primary: Tensor, items: Tensor) -> Tensor:
         """(B, F, P) for (B, P) items, given (B, H) items, -1 for none, and their primary labels."""
+        match = (self.taste(history, primary) @ self.content.T).gather(1, items)[:, None]
+        return (match * self.match_weights[:, None]).add_(embedding(items, self.item_scores).mT)
+
+    def taste(self, history: Tensor, primary: Tensor) -> Tensor:
+        """(B, D)"""
         known, history = history >= 0, history.clamp_min(0)
         surprise = (primary - self.primary_rates.take(history.long())) * known
-        taste = _sum(self.content, history, surprise) / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
-        match = (taste @ self.content.T).gather(1, items)[:, None]
-        return (match * self.match_weights[:, None]).add_(embedding(items, self.item_scores).mT)
+        return _sum(self.content, history, surprise) / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
 
 
 def _sum(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -12,6 +12,9 @@ from kuaisim.simulator.catalogue import Catalogue
 
 KAPPA = 0.8
 """By default a request leaves this share of a state's distance from where the episode began."""
+
+Preset = Literal["calibrated", "paper"]
+"""`paper` restores the original KuaiSim's objective and dynamics, defects included."""
 
 State = dict[str, Tensor]
 """A model's view of B users. Only the model knows what it holds; every tensor's rows are users."""
@@ -23,16 +26,16 @@ Noise = Callable[[int], Tensor]
 class ResponseModel(nn.Module, ABC):
     """How users respond to a slate, and how that changes them.
 
-    A model is rebuilt from the catalogue, its settings and its `state_dict`. No method changes
-    the state that it is given.
+    A model is rebuilt from the catalogue, its settings, its preset and its `state_dict`. No
+    method changes the state that it is given.
     """
 
     name: ClassVar[str]
     settings_type: ClassVar[type[Settings]] = Settings
 
-    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+    def __init__(self, catalogue: Catalogue, settings: Settings, preset: Preset) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.preset = settings, preset
 
     @abstractmethod
     def start(self, histories: Histories) -> State:

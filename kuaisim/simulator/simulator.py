@@ -14,8 +14,8 @@ from kuaisim.devices import moved, on
 from kuaisim.errors import InputError
 from kuaisim.location import Location, PathLike
 from kuaisim.simulator.catalogue import Catalogue, content_vectors
-from kuaisim.simulator.registry import MODELS
-from kuaisim.simulator.response import ResponseModel
+from kuaisim.simulator.models.registry import MODELS
+from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import ReturnModel
 
 FORMAT = Format("simulator", version=1, remake="kuaisim fit")
@@ -31,6 +31,7 @@ class Simulator:
         self._bundle = bundle
         about = bundle.about
         self.name: str = about["name"]
+        self.preset: Preset = about["preset"]
         self.checksum = bundle.checksum
         self.fit_report: dict[str, Any] = about["fit"]
         self.catalogue = Catalogue.from_stored(bundle)
@@ -41,7 +42,8 @@ class Simulator:
             raise InputError(f"this kuaisim has no response model {about['model']!r}. Upgrade it.")
         kind = MODELS[about["model"]]
         with one_thread(), seeded(0):
-            self.model = kind(self.catalogue, kind.settings_type.parse(about["model_settings"]))
+            settings = kind.settings_type.parse(about["model_settings"])
+            self.model = kind(self.catalogue, settings, self.preset)
             self.model.load_state_dict(bundle.tensors("model"))
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
@@ -66,6 +68,7 @@ class Simulator:
             "name": name,
             "model": model.name,
             "model_settings": model.settings.model_dump(),
+            "preset": model.preset,
             "fit": fit_report,
         }
         parts |= {

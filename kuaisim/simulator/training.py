@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
-from kuaisim.simulator.fitted import FittedModel
+from kuaisim.errors import InputError
+from kuaisim.simulator.models.fitted import FittedModel
 
-EPOCHS = 6
-_LEARNING_RATE = 3e-3
-_WEIGHT_DECAY = 0.1
 _BATCHES = 64
 """Per epoch, or more where that would put over `_BATCH_ROWS` rows in one."""
 _BATCH_ROWS = 4096
@@ -30,41 +28,45 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
     training = known.select(~valid)
     rows, past_lengths = training.rows, training.past_lengths()
     valid_feedback = known.rows.feedback[valid].float()
-    _start_at_base_rates(model, rows)
+    settings = model.settings
+    model.link.begin(rows.feedback[torch.randperm(len(rows))[:100_000]].float())
 
     layers = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
-    # A free scale would let the weights slip their priors by shrinking together.
-    learned = [parameter for parameter in model.parameters() if parameter is not model.chain.scale]
+    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [p for p in learned if p in layers], "weight_decay": _WEIGHT_DECAY},
+        {"params": [p for p in learned if p in layers], "weight_decay": settings.weight_decay},
         {"params": [p for p in learned if p not in layers], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, _LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
     # A step also costs in proportion to the catalogue, so a large one gets larger batches.
     batch_rows = max(_BATCH_ROWS, len(known.item_ids) // 4)
     batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, EPOCHS * batches)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, settings.epochs * batches)
 
     best_loss, best_epoch, best_weights = math.inf, 0, model.state_dict()
-    for epoch in range(1, EPOCHS + 1):
+    for epoch in range(1, settings.epochs + 1):
         model.train()
         for index in _whole_users(rows, torch.randperm(rows.n_users) % batches):
             batch = rows.select(index)
             scores = model.row_scores(batch, past_lengths[index])
-            loss = model.chain.loss(scores, batch.feedback.float()) / len(batch)
+            loss = model.link.losses(scores, batch.feedback.float()).sum() / len(batch)
             optimizer.zero_grad()
             (loss - model.log_prior() / len(rows)).backward()
             optimizer.step()
             schedule.step()
         scores = predict(model, known)[valid]
-        valid_loss = model.chain.loss(scores, valid_feedback).item() / len(scores)
+        valid_loss = model.link.losses(scores, valid_feedback).sum().item() / len(scores)
         on_epoch(epoch, valid_loss)
         if valid_loss < best_loss:
             best_loss, best_epoch = valid_loss, epoch
             best_weights = copy.deepcopy(model.state_dict())
 
+    if not best_epoch:
+        raise InputError("the fit diverged: its loss is not finite. Lower learning_rate.")
     model.load_state_dict(best_weights)
-    model.chain.refit(predict(model, known)[valid], valid_feedback, spread=0.1)
+    if model.preset != "paper":  # Or the objective would no longer be the original's.
+        model.refine(rows)
+    model.link.recalibrate(predict(model, known)[valid], valid_feedback)
     model.requires_grad_(False)
     return best_epoch
 
@@ -89,9 +91,3 @@ def _whole_users(rows: Histories, groups: Tensor) -> Iterator[Tensor]:
     row_groups = groups[rows.users]
     order = row_groups.argsort(stable=True)
     yield from (part for part in order.split(torch.bincount(row_groups).tolist()) if len(part))
-
-
-def _start_at_base_rates(model: FittedModel, rows: Histories) -> None:
-    """Adam's small steps would take longer than the whole fit to reach a logit of -7."""
-    feedback = rows.feedback[torch.randperm(len(rows))[:100_000]].float()
-    model.chain.refit(torch.zeros_like(feedback), feedback, spread=3.0)

@@ -15,25 +15,10 @@ import pandas as pd
 import pytest
 
 import kuaisim
-from kuaisim.cli.app import main
 from tests.helpers import command, kuaisim_json
+from tests.platform.helpers import runs_of
 
 REWARD = "session/total_reward"
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    """In this process, which is quicker. Returns the exit code and both streams."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kuaisim", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_nothing_heavy():
@@ -59,6 +44,15 @@ def test_synthesize_inspect_fit_and_evaluate(cli):
     assert (code, report["seed"], sum(report["rows"].values())) == (0, 2, summary["rows"])
     assert f"{report['auc']['is_click']:.4f}" in out
     assert f"{report['two_means_auc']['is_click']:.4f}" in out
+
+    assert "Where it is poor" in out
+    (run,) = runs_of(f"sqlite:///{Path.cwd()}/runs/mlflow.db", "fidelity")
+    assert run.data.metrics["auc/is_click"] == report["auc"]["is_click"]
+    page = Path(run.info.artifact_uri.removeprefix("file://"), "fidelity.html").read_text()
+    assert page == Path("sim/fidelity.html").read_text()
+    kuaisim.load_simulator("sim").save("sim")
+    assert not Path("sim/fidelity.html").exists()
+    assert Path(document("study", "fidelity", "sim")["page"]).read_text() == page
 
     scored = document(
         "evaluate",
@@ -86,11 +80,12 @@ def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
     Path("log.yaml").write_text(
         "log: '[i]mine.csv'\ncolumns: {item_id: video_id, timestamp: null}\nnegative: is_hate"
     )
-    for arguments in (["inspect"], ["fit", "--out", "sim"]):
+    for arguments in (["inspect"], ["fit", "--out", "sim", "--tracking", "nonsense://"]):
         code, *streams = cli(*arguments, "log.yaml", "--max-users", 300)
         assert code == 0, streams
         for said in ("[i]mine.csv", "primary behaviour is is_click", "no timestamps"):
             assert said in "".join(streams)
+    assert "The fit was not logged to MLflow" in streams[1]
 
     pair = ("compare", "popular", "examples.ranker:second_chance", "--simulator", "sim")
     code, out, _ = cli(*pair, "--users", 200, "env.slate_size=2", "--json")
@@ -110,6 +105,14 @@ def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
         ("fit {log} --out ftp://host/x", "a URI that pyarrow reads"),
         ("fit {log} --out working_dir_files/x", "this job's temporary folder"),
         ("fit {log} --out x --device cuda:99", "device 'cuda:99' cannot be used"),
+        ("fit {log} --out x --model transformr", "Did you mean 'transformer'"),
+        ("fit {log} --out x epoch=3", "Did you mean 'epochs'"),
+        ("evaluate random --simulator {sim} env.preset=paper", "fitted as calibrated"),
+        ("study fidelity nowhere", "nowhere is not a simulator"),
+        ("study simulators models=[dien]", "unknown model 'dien'"),
+        ("study kuairec {log}", "has no item_categories.csv"),
+        ("study kuairec {log} --method own:Mine", "cannot import own"),
+        ("study kuairec {log} densities=[10]", "densities.0: "),
         ("inspect s3://bucket/x", "a local path is needed"),
         ("download kuairand", "unknown data set 'kuairand'"),
         ("compare random none.csv --simulator {sim}", "no table of scores none.csv"),

@@ -10,7 +10,7 @@ import pytest
 from kuaisim import InputError
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.source import simulator_folder
+from kuaisim.platform.source import source_of
 from kuaisim.platform.storage import Storage
 from tests.data.official import kuairand, pack
 from tests.helpers import kuaisim_json
@@ -68,13 +68,13 @@ def test_the_command_gives_the_path(site):
 def test_an_experiment_names_a_data_set_and_fits_it_once(served, simulator, tmp_path):
     fitted = []
 
-    def fit(dataset, seed):
-        fitted.append((dataset.name, len(dataset.user_ids), dataset.split, seed))
-        return simulator
+    def fit(dataset, recipe, folder):
+        fitted.append((dataset.name, len(dataset.user_ids), dataset.split, recipe.seed))
+        simulator.save(folder)
 
     values = {"name": "e", "data": "kuairand-pure", "task": "session", "algorithms": {"ddpg": {}}}
     for users in (300, 300, 200):
         options = {"max_users": users, "min_interactions": 1, "split": "last_rows", "seed": 3}
         experiment = Experiment.parse(values | {"fit": options})
-        simulator_folder(experiment, Storage(str(tmp_path / "runs")), fit)
+        source_of(experiment, Storage(str(tmp_path / "runs")), fit)
     assert fitted == [("KuaiRand-Pure", users, "last_rows", 3) for users in (300, 200)]

@@ -13,6 +13,7 @@ from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.policy import Policy
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
+from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
@@ -128,7 +129,8 @@ def test_movielens_behaviours_features_and_split(small, tmp_path):
 
 def test_an_unbiased_row_is_judged_as_a_logged_one_at_its_time_would_be(simulator, dataset):
     test = dataset.days >= dataset.days.max() - 1
-    report = on_unbiased_rows(simulator.model, replace(dataset, unbiased=dataset.select(test)))
+    both = replace(dataset, unbiased=dataset.select(test))
+    report = on_unbiased_rows(simulator.model, both, split_rows(dataset), simulator.catalogue, 0)
     assert report["rows"] == simulator.fit_report["rows"]["test"]
     for measure in ("auc", "simulated_rate"):
         assert report[measure] == pytest.approx(simulator.fit_report[measure], abs=1e-5)

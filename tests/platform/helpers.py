@@ -18,6 +18,7 @@ class Watcher:
     def __init__(self, show=None):
         self.show, self.said = show or (lambda *report: None), []
         self.say, self.fit = self.said.append, None
+        self.count = lambda *progress: None
 
 
 def free_port():

@@ -5,7 +5,7 @@ import pytest
 from kuaisim import InputError
 from kuaisim.platform.experiment_file import env_overrides, load_experiment
 from kuaisim.platform.plan import plan
-from tests.helpers import BASELINES
+from tests.helpers import BASELINES, named
 
 TEXT = """\
 name: trial
@@ -29,11 +29,11 @@ def load(tmp_path):
 
 
 def ids(experiment, checksum="abc"):
-    return [spec.id for _, spec, _ in plan(experiment, checksum)]
+    return [spec.id for _, spec, _ in plan(experiment, named(checksum))]
 
 
 def test_labels_defaults_and_the_grid(load):
-    trials = plan(load("seeds=[4,5]"), "abc")
+    trials = plan(load("seeds=[4,5]"), named("abc"))
     assert [(label, spec.algorithm, spec.seed) for label, spec, _ in trials[3:]] == [
         ("ddpg", "ddpg", 5),
         ("myopic", "ddpg", 4),
@@ -70,7 +70,7 @@ def test_overrides_replace_what_is_at_their_key(load):
         "algorithms={ddpg: null}", "algorithms.ddpg.tau=1e-3", "env.rho=0", "data=logs"
     )
     assert list(experiment.entries) == ["ddpg"]
-    assert (experiment.entries["ddpg"].settings["tau"], experiment.env_settings["rho"]) == (1e-3, 0)
+    assert (experiment.entries["ddpg"].settings["tau"], experiment.env["rho"]) == (1e-3, 0)
     assert (experiment.simulator, experiment.data) == (None, "logs")
     assert env_overrides("session", ["env.rho=0"]) == {"rho": 0}
 
@@ -179,7 +179,7 @@ def test_bad_files_name_the_line(load, text, message):
 
 def test_a_grid_runs_every_cell_on_every_seed(load):
     grids = ("env.rho={grid: [0, 0.5]}", "algorithms.myopic.tau={grid: [0.1, 0.2, 0.3]}")
-    trials = plan(load("seeds=[0,1]", *grids), "abc")
+    trials = plan(load("seeds=[0,1]", *grids), named("abc"))
     assert len({trial.spec.id for trial in trials}) == 2 * 2 * (1 + 1 + 3)
     label, spec, env_cell = trials[-1]
     assert (label, env_cell) == ("myopic env.rho=0.5 tau=0.3", {"env.rho": 0.5})

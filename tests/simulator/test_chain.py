@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kuaisim.data.behaviours import unpack
-from kuaisim.simulator.chain import Chain
+from kuaisim.simulator.models.chain import Chain
 from tests.helpers import generator
 
 
@@ -15,7 +15,9 @@ def random_chain(behaviours):
 
 def joint(chain, scores):
     patterns = unpack(torch.arange(2 ** len(scores)), len(scores))
-    return patterns, torch.stack([(-chain.loss(scores[None], p[None])).exp() for p in patterns])
+    return patterns, torch.stack(
+        [(-chain.losses(scores[None], p[None]).sum()).exp() for p in patterns]
+    )
 
 
 @pytest.mark.parametrize("behaviours", [1, 2, 7, 9])

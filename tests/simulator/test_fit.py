@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import kuaisim
 from kuaisim.data.split import split_rows
-from kuaisim.simulator.fit import fit
+from kuaisim.simulator.fit import Recipe, fit
 from tests.helpers import generator, scramble_test_days
 
 
@@ -20,13 +20,22 @@ def test_it_learns_personal_taste_and_stays_below_the_truth(simulator, truth, da
     assert report["two_means_auc"]["is_click"] + 0.02 < report["auc"]["is_click"] < best
 
 
+def test_one_users_items_are_ranked_better_than_by_their_means(simulator):
+    report = simulator.fit_report
+    assert report["user_auc"]["is_click"] > report["item_mean_user_auc"]["is_click"] + 0.03
+    # A user's running mean is the same for all their items at one moment.
+    assert report["two_means_user_auc"]["is_click"] == pytest.approx(
+        report["item_mean_user_auc"]["is_click"], abs=1e-3
+    )
+
+
 def test_it_is_calibrated_and_keeps_dependence(simulator):
     report = simulator.fit_report
     for name in ("is_click", "long_view"):
         assert report["simulated_rate"][name] == pytest.approx(
             report["logged_rate"][name], rel=0.05
         )
-    assert report["simulated_primary_given"]["long_view"] > 0.98
+    assert report["simulated_given"]["long_view"]["is_click"] > 0.98
 
 
 def test_nothing_is_learned_from_the_test_days(simulator, dataset):
@@ -45,7 +54,8 @@ def small(dataset):
 
 def test_the_seed_decides_the_fit_and_nothing_else(small):
     before = torch.get_rng_state()
-    assert fit(small, seed=1).checksum == fit(small, seed=1).checksum != fit(small, seed=2).checksum
+    first, again, other = (fit(small, Recipe(seed=seed)).checksum for seed in (1, 1, 2))
+    assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
 
 

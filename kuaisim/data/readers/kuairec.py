@@ -14,8 +14,10 @@ from kuaisim.data.readers.folders import csv_files, the_file
 from kuaisim.data.readers.kuairand import USER, VIDEO, read_users
 from kuaisim.data.readers.rows import Cut, Schema, read_rows
 
+POSITIVE = Column("watch_ratio", threshold(">", 2))
+"""The paper's."""
 _WATCH_RATIOS = {
-    "like": threshold(">", 2),  # The paper's positive.
+    "like": POSITIVE.kind,
     "finished": threshold(">=", 1),
     "half_watched": threshold(">=", 0.5),
 }

@@ -5,16 +5,14 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kuaisim.data.behaviours import unpack
+from kuaisim.simulator.models.link import Link
 
 MAX_CAUSES = 6
 """Only this many first behaviours move later ones, since a marginal sums over their patterns."""
 
 
-class Chain(nn.Module):
-    """Turns a model's (..., F) scores into a joint law of the behaviours.
-
-    A logit is scale * score + bias + the offsets of the earlier behaviours that fired.
-    """
+class Chain(Link):
+    """A logit is scale * score + bias + the offsets of the earlier behaviours that fired."""
 
     allowed: Tensor
 
@@ -31,10 +29,10 @@ class Chain(nn.Module):
         """(causes, F) what the row's behaviour adds to the column's logit."""
         return self.links * self.allowed
 
-    def loss(self, scores: Tensor, feedback: Tensor) -> Tensor:
-        """The negative log-likelihood of (R, F) feedback, summed over rows and behaviours."""
+    def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
+        """Negative log-likelihoods, each given the row's earlier behaviours."""
         logits = self._logits(scores) + feedback[:, : self.causes] @ self.offsets
-        return binary_cross_entropy_with_logits(logits, feedback, reduction="sum")
+        return binary_cross_entropy_with_logits(logits, feedback, reduction="none")
 
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         """A behaviour fires where its uniform number is below its conditional probability."""
@@ -48,7 +46,6 @@ class Chain(nn.Module):
         return margins.sign_().relu_().T.contiguous().view(scores.shape)
 
     def marginals(self, scores: Tensor) -> Tensor:
-        """The exact probabilities of the behaviours, which may be the first few of the F."""
         logits, count = self._logits(scores), scores.shape[-1]
         marginals = []
         # chances[p] is the probability that the causes so far fired in the pattern with code p.
@@ -63,6 +60,16 @@ class Chain(nn.Module):
             if behaviour < min(self.causes, count - 1):
                 chances = torch.cat([chances - fires, fires])
         return torch.stack(marginals, -1)
+
+    def begin(self, feedback: Tensor) -> None:
+        """Adam's small steps would take longer than the whole fit to reach a logit of -7."""
+        self.refit(torch.zeros_like(feedback), feedback, spread=3.0)
+        # A free scale would let the model's weights slip their priors by shrinking together.
+        self.scale.requires_grad_(False)
+
+    def recalibrate(self, scores: Tensor, feedback: Tensor) -> None:
+        self.scale.requires_grad_(True)
+        self.refit(scores, feedback, spread=0.1)
 
     def refit(self, scores: Tensor, feedback: Tensor, spread: float) -> None:
         """Fit to fixed scores, with a Gaussian prior of this `spread` around the present values.
@@ -80,7 +87,7 @@ class Chain(nn.Module):
             moved = sum(
                 (now - was).square().sum() for now, was in zip(parameters, priors, strict=True)
             )
-            loss = self.loss(scores, feedback) + moved / (2 * spread**2)
+            loss = self.losses(scores, feedback).sum() + moved / (2 * spread**2)
             loss.backward()
             return loss.detach()
 

@@ -9,7 +9,7 @@ from kuaisim.data.history import Histories
 from kuaisim.data.world import TRAITS, World, true_feedback, true_probabilities
 from kuaisim.settings import Settings
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.response import Noise, ResponseModel, State
+from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
 
 
 class TruthModel(ResponseModel):
@@ -20,15 +20,15 @@ class TruthModel(ResponseModel):
     user_traits: Tensor
     item_traits: Tensor
 
-    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
-        super().__init__(catalogue, settings)
+    def __init__(self, catalogue: Catalogue, settings: Settings, preset: Preset) -> None:
+        super().__init__(catalogue, settings, preset)
         self.register_buffer("user_traits", torch.zeros(catalogue.n_users, TRAITS))
         self.register_buffer("item_traits", torch.zeros(catalogue.n_items, TRAITS))
 
     @classmethod
     def of(cls, world: World, catalogue: Catalogue) -> Self:
         """For the users and items of `world`'s log that passed the filter."""
-        model = cls(catalogue, Settings())
+        model = cls(catalogue, Settings(), "calibrated")
         model.user_traits = world.user_traits[catalogue.user_ids.tolist()]
         model.item_traits = world.item_traits[catalogue.item_ids.tolist()]
         return model

@@ -1,6 +1,6 @@
 """The default response model: a user is a set of fading averages of what they did."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,23 +8,17 @@ from torch.nn.functional import dropout, embedding, embedding_bag, linear, logsi
 
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
-from kuaisim.settings import Settings
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.fitted import FittedModel
-from kuaisim.simulator.response import Noise, State
-
-# Standard deviations of the Gaussian priors. An item's own vector is held close to zero, so that
-# it moves only where many rows support it and features explain the rest.
-_OWN_VECTOR_SPREAD = 0.07
-_OWN_BIAS_SPREAD = 0.4
-_FEATURE_SPREAD = 0.08
+from kuaisim.simulator.models.fitted import (
+    Dropout,
+    FittedModel,
+    FittedSettings,
+)
+from kuaisim.simulator.response import Noise, Preset, State
 
 
-class RecurrentSettings(Settings):
-    width: int = 32
-    """D, of item vectors, queries and traces."""
-    hidden: int = 64
-    dropout: float = 0.25
+class RecurrentSettings(FittedSettings):
+    dropout: Dropout = 0.25
 
 
 class _Tables(NamedTuple):
@@ -56,24 +50,9 @@ class RecurrentModel(FittedModel):
     name = "recurrent"
     settings_type = RecurrentSettings
 
-    user_codes: Tensor
-    item_codes: Tensor
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, catalogue: Catalogue, settings: RecurrentSettings) -> None:
-        super().__init__(catalogue, settings)
-        width, behaviours = settings.width, len(catalogue.behaviours)
-        self.width = width
-        both = width + behaviours  # A vector, then a bias for each behaviour.
-
-        features = 0.05 * torch.randn(len(catalogue.item_attributes.names) + 1, both)
-        own = 0.01 * torch.randn(catalogue.n_items, both)
-        features[:, width:] = own[:, width:] = 0
-        self.item_features, self.item_own = nn.Parameter(features), nn.Parameter(own)
-        profiles = 0.02 * torch.randn(len(catalogue.user_attributes.names) + 1, settings.hidden)
-        self.user_features = nn.Parameter(profiles)
-
+    def __init__(self, catalogue: Catalogue, settings: RecurrentSettings, preset: Preset) -> None:
+        super().__init__(catalogue, settings, preset)
+        width, behaviours, both = self.width, self.behaviours, self.item_width
         self.item_evidence = nn.Linear(both, 2 * width, bias=False)
         self.feedback_evidence = nn.Linear(behaviours, width)
         self.feedback_gate = nn.Linear(behaviours, width, bias=False)
@@ -87,31 +66,6 @@ class RecurrentModel(FittedModel):
         self.gates = nn.Parameter(0.5 + 0.3 * torch.randn(behaviours, width))
         for layer in (self.output, self.shortcut):
             nn.init.normal_(layer.weight, std=0.01)
-
-        rates = catalogue.base_rates
-        for name, tensor in {
-            "user_codes": catalogue.user_attributes.codes,
-            "item_codes": catalogue.item_attributes.codes,
-            "centre": rates,
-            "spread": (rates * (1 - rates)).sqrt().clamp_min(0.1),
-        }.items():
-            self.register_buffer(name, tensor, persistent=False)
-
-    def train(self, mode: bool = True) -> Self:
-        """Leaving training mode fills the tables that a rollout looks up."""
-        if not mode:
-            with torch.no_grad():
-                behaviours = len(self.centre)
-                items = self._items(torch.arange(len(self.item_own)))
-                tables = (
-                    *items.split([self.width, behaviours], 1),
-                    *self._item_evidence(items),
-                    *self._feedback_evidence(unpack(torch.arange(2**behaviours), behaviours)),
-                    logsigmoid(self.decay_logits),
-                    self.log_prior_mass.exp(),
-                )
-                self._tables = _Tables(*(table.contiguous() for table in tables))
-        return super().train(mode)
 
     def start(self, histories: Histories) -> State:
         tables, ages = self._tables, histories.ages
@@ -153,7 +107,7 @@ class RecurrentModel(FittedModel):
         log_decay = logsigmoid(self.decay_logits)
         items, positions = self._items(rows.items), rows.positions[:, None]
         item_added, item_gated = self._item_evidence(items)
-        code_added, code_gates = self._feedback_evidence(rows.feedback.float())
+        code_added, code_gates = self._feedback_evidence(rows.feedback)
         traces = item_added + code_added + item_gated * code_gates
         # The recurrence as a prefix scan: each pass doubles how far back a row's trace reaches.
         for power in range(int(positions.max()).bit_length()):
@@ -161,32 +115,26 @@ class RecurrentModel(FittedModel):
             traces = traces + traces.roll(reach, 0) * (
                 (positions >= reach) * (log_decay * reach).exp()
             )
-        last_seen = torch.arange(len(rows)) - rows.positions + past_lengths - 1
+        last_seen = rows.starts[rows.users] + past_lengths - 1
         traces = traces.index_select(0, last_seen.clamp_min(0)) * (past_lengths[:, None] > 0)
         means = traces / (_mass(log_decay, past_lengths[:, None]) + self.log_prior_mass.exp())
         queries, biases = self._read(means, self._profiles(rows.users))
         return (queries * items[:, : self.width]) @ self.gates.T + biases + items[:, self.width :]
 
-    def log_prior(self) -> Tensor:
-        vectors, biases = self.item_own[:, : self.width], self.item_own[:, self.width :]
-        return -0.5 * (
-            vectors.square().sum() / _OWN_VECTOR_SPREAD**2
-            + biases.square().sum() / _OWN_BIAS_SPREAD**2
-            + self.item_features.square().sum() / _FEATURE_SPREAD**2
+    def _tabulate(self, items: Tensor) -> None:
+        super()._tabulate(items)
+        tables = (
+            *items.split([self.width, self.behaviours], 1),
+            *self._item_evidence(items),
+            *self._feedback_evidence(unpack(torch.arange(2**self.behaviours), self.behaviours)),
+            logsigmoid(self.decay_logits),
+            self.log_prior_mass.exp(),
         )
-
-    def _items(self, items: Tensor) -> Tensor:
-        features = embedding_bag(
-            self.item_codes[items], self.item_features, mode="sum", padding_idx=0
-        )
-        return features + embedding(items, self.item_own)
+        self._tables = _Tables(*(table.contiguous() for table in tables))
 
     def _profiles(self, users: Tensor) -> Tensor:
         """The hidden layer's bias, for each user."""
-        codes = self.user_codes[users]
-        return (
-            embedding_bag(codes, self.user_features, mode="sum", padding_idx=0) + self.hidden.bias
-        )
+        return super()._profiles(users) + self.hidden.bias
 
     # A row's evidence is item_added + code_added + item_gated * code_gates. The sum can say "more
     # than this item usually gets", and the product "for this kind of item".
@@ -196,7 +144,7 @@ class RecurrentModel(FittedModel):
         return added, gated
 
     def _feedback_evidence(self, feedback: Tensor) -> tuple[Tensor, Tensor]:
-        surprise = (feedback - self.centre) / self.spread
+        surprise = self._surprise(feedback)
         return self.feedback_evidence(surprise), self.feedback_gate(surprise)
 
     def _summed_evidence(self, slates: Tensor, feedback: Tensor) -> Tensor:

@@ -1,0 +1,107 @@
+"""`kuaisim study`."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kuaisim.cli.leaderboard import ui_command
+from kuaisim.cli.output import Json, Rerun, notes, show
+from kuaisim.cli.progress import watching
+
+if TYPE_CHECKING:
+    from kuaisim.platform.venue import Venue
+    from kuaisim.studies.conclusion import Conclusion
+
+app = typer.Typer(help="How far simulators and sparse data can be trusted.", no_args_is_help=True)
+
+Out = Annotated[str, typer.Option(help="The storage for the page, the results and MLflow's runs.")]
+Settings = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The study's settings.")
+]
+
+
+@app.command()
+def fidelity(
+    simulator: Annotated[str, typer.Argument(help="A simulator's folder or URI.")],
+    json: Json = False,
+) -> None:
+    """Write the page that `fit` writes, for a simulator that was saved from Python."""
+    from kuaisim.bundle import PAGE
+    from kuaisim.location import Location
+    from kuaisim.simulator.simulator import load_simulator
+    from kuaisim.studies.fidelity.evidence import Evidence
+    from kuaisim.studies.fidelity.page import fidelity_page
+    from kuaisim.studies.fidelity.verdicts import weaknesses
+
+    evidence, file = Evidence.of(load_simulator(simulator)), Location.of(simulator) / PAGE
+    file.write(fidelity_page(evidence).encode())
+    found = weaknesses(evidence)
+    parts = [*(f"- {weakness}" for weakness in found), f"The fidelity report is {file}"]
+    show({"page": str(file), "weaknesses": found}, json, parts)
+
+
+@app.command()
+def simulators(
+    settings: Settings = None,
+    data: Annotated[str | None, typer.Option(help="A real log, as `fit` takes it.")] = None,
+    kuairec: Annotated[str | None, typer.Option(help="KuaiRec's folder.")] = None,
+    out: Out = "runs",
+    rerun: Rerun = False,
+    json: Json = False,
+) -> None:
+    """Compare the response models, and test whether each ranks policies as the truth does."""
+    from kuaisim.studies.simulators.results import REWARD
+    from kuaisim.studies.simulators.study import SimulatorsStudy, run_study
+
+    study = SimulatorsStudy.parse(_given(settings, out))
+    with watching(REWARD, rerun) as watcher:
+        conclusion = run_study(data, kuairec, study, watcher, rerun)
+    _conclude(conclusion, study, json)
+
+
+@app.command()
+def kuairec(
+    data: Annotated[str, typer.Argument(help="KuaiRec's folder, or one with label tables.")],
+    settings: Settings = None,
+    method: Annotated[
+        list[str] | None, typer.Option(help="Your own, as package.module:Class, beside the others.")
+    ] = None,
+    out: Out = "runs",
+    rerun: Rerun = False,
+    json: Json = False,
+) -> None:
+    """Test whether sparse, biased data picks the wrong conversational recommender."""
+    from kuaisim.studies.kuairec.study import KuaiRecStudy, run_study
+
+    given = _given(settings, out)
+    methods = [*KuaiRecStudy.parse(given).methods, *(method or ())]
+    study = KuaiRecStudy.parse(given | {"methods": methods})
+    with watching("", rerun) as watcher:
+        conclusion = run_study(data, study, watcher, rerun)
+    _conclude(conclusion, study, json)
+
+
+def _given(settings: list[str] | None, out: str) -> dict[str, Any]:
+    from kuaisim.platform.experiment_file import as_mapping
+
+    return {"storage": out, **as_mapping(settings or [])}
+
+
+def _conclude(conclusion: "Conclusion", study: "Venue", json: bool) -> None:
+    document = conclusion.document | {"failures": [asdict(it) for it in conclusion.failures]}
+    if not conclusion.failures:
+        ends = [f"The page is {document['page']}", f"See the runs with: {ui_command(study)}"]
+        show(document, json, [*conclusion.tables, *ends])
+        return
+    show(document, json, [])
+    names = defaultdict(list)
+    for failure in conclusion.failures:
+        names[failure.error].append(failure.name)
+    for error, (first, *others) in names.items():
+        notes.print(
+            f"Failed: {first}{f' and {len(others)} more' * bool(others)}: {error}", soft_wrap=True
+        )
+    notes.print("What finished is kept, and the same command does the rest.")
+    raise typer.Exit(1)

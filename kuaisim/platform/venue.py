@@ -1,0 +1,61 @@
+"""Where an experiment or a study runs and is kept. None of it changes a result's meaning."""
+
+from typing import Literal, Self
+from unicodedata import category
+
+from pydantic import Field, field_validator, model_validator
+
+from kuaisim.errors import InputError
+from kuaisim.settings import Settings
+
+
+class Resources(Settings):
+    env_runners: int = Field(0, ge=0, le=10_000)
+    """Of one trial. Zero runners or learners means one, inside the trial's own process."""
+    learners: int = Field(0, ge=0, le=10_000)
+    gpus_per_learner: float | Literal["auto"] = "auto"
+    max_concurrent: int | None = Field(None, ge=1)
+    """The most trials at once. By default, as many as the cluster holds."""
+    checkpoint_seconds: float = Field(60, ge=0)
+    """A trial saves itself this often, so an interruption costs no more."""
+
+    @field_validator("gpus_per_learner", mode="before")
+    @classmethod
+    def _share_or_whole(cls, value: object) -> object:
+        if value == "auto" or (
+            isinstance(value, int | float) and value >= 0 and (value < 1 or value % 1 == 0)
+        ):
+            return value
+        raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
+
+    @model_validator(mode="after")
+    def _a_gpu_each(self) -> Self:
+        if self.learners > 1 and self.gpus_per_learner != "auto" and 0 < self.gpus_per_learner < 1:
+            raise InputError(
+                "several learners cannot share a GPU. Give gpus_per_learner 1, or use one learner."
+            )
+        return self
+
+
+class Venue(Settings):
+    name: str
+    resources: Resources = Resources()
+    storage: str = "runs"
+    tracking: str | None = None
+    user: str | None = Field(None, max_length=200)
+    """Who is recorded as running it. By default, the login name of the driver's process."""
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, name: str) -> str:
+        if (
+            not 0 < len(name.encode(errors="replace")) <= 200
+            or {category(character) for character in name} & {"Cc", "Cs", "Zl", "Zp"}
+            or name[0] in ". "
+            or set(name) & set("/\\")
+        ):
+            raise InputError(
+                f"{name!r} cannot name a folder. Use up to 200 characters, with no slash, "
+                "and start with neither a dot nor a space."
+            )
+        return name

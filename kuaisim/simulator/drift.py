@@ -1,0 +1,59 @@
+"""Whether users stay themselves over a long rollout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kuaisim.data.dataset import Dataset
+from kuaisim.determinism import generator
+from kuaisim.simulator.measures import number
+from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
+
+_USERS, _SLATE, _PROBES = 512, 6, 64
+_REQUESTS = (0, 1, 2, 5, 10, 15, 20, 30, 50, 75, 100)
+"""After how many the users are probed. The last is the longest session that an env allows."""
+
+
+def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
+    """Users are shown items drawn from the log, with the default pull-back and with none.
+
+    A user's propensity is their mean probability of a behaviour over fixed probe items.
+    """
+    primary, names = dataset.behaviours.primary_index, dataset.behaviours.names
+    start = model.start(dataset.rows)
+    held, free = (_propensities(model, start, dataset, kappa, seed) for kappa in (KAPPA, 1.0))
+    before, after = held[0, :, primary], held[-1, :, primary]
+    return {
+        "items": _REQUESTS[-1] * _SLATE,
+        "propensity_before": float(before.mean()),
+        "propensity_after": float(after.mean()),
+        "correlation": number(torch.corrcoef(torch.stack([before, after]))[0, 1]),
+        "requests": _REQUESTS,
+        "rates": dict(zip(names, held.mean(1).T.tolist(), strict=True)),
+        "free_rates": dict(zip(names, free.mean(1).T.tolist(), strict=True)),
+    }
+
+
+def _propensities(
+    model: ResponseModel, start: State, dataset: Dataset, kappa: float, seed: int
+) -> Tensor:
+    """(probings, B, F)"""
+    rows, behaviours, randomness = dataset.rows, len(dataset.behaviours), generator(seed, "drift")
+    users = torch.randperm(rows.n_users, generator=randomness)[:_USERS]
+
+    def logged_items(count: int) -> Tensor:
+        return rows.items[torch.randint(len(rows), (len(users), count), generator=randomness)]
+
+    def noise(*shape: int) -> Tensor:
+        return torch.rand(len(users), *shape, generator=randomness).clamp_min(1e-7)
+
+    state, probes, found = select(start, users), logged_items(_PROBES)[:1], []
+    for request in range(_REQUESTS[-1] + 1):
+        if request in _REQUESTS:
+            chances = model.probabilities(state, probes.expand(len(users), -1), behaviours)
+            found.append(chances.mean(1))
+        slates = logged_items(_SLATE)
+        feedback = model.draw(state, slates, noise(_SLATE, behaviours))
+        state = model.advance(state, slates, feedback, kappa, noise)
+    return torch.stack(found)

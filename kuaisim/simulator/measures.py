@@ -1,0 +1,53 @@
+"""How good (R,) predicted probabilities of one behaviour are. None where the rows cannot say."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy
+
+_BINS, _POSITIVES_A_BIN = 10, 10
+
+
+def measures(labels: Tensor, predictions: Tensor) -> dict[str, Any]:
+    points = calibration(labels, predictions)
+    gaps = (abs(point["predicted"] - point["logged"]) * point["rows"] for point in points)
+    return {
+        "auc": auc(labels, predictions),
+        "log_loss": binary_cross_entropy(predictions.clamp(1e-7, 1 - 1e-7), labels).item(),
+        "calibration": points,
+        "calibration_error": sum(gaps) / len(labels),
+    }
+
+
+def auc(labels: Tensor, predictions: Tensor) -> float | None:
+    return float(roc_auc_score(labels, predictions)) if labels.min() < labels.max() else None
+
+
+def user_auc(labels: Tensor, predictions: Tensor, users: Tensor) -> float | None:
+    """The mean AUC of the users who have rows with and without the behaviour."""
+    ranks = pd.Series(predictions.numpy()).groupby(users.numpy()).rank().to_numpy(float)
+    positives = users.bincount(labels.double())
+    pairs = positives * (users.bincount() - positives)
+    won = users.bincount(torch.tensor(ranks) * labels) - positives * (positives + 1) / 2
+    return number((won / pairs)[pairs > 0].mean())
+
+
+def calibration(labels: Tensor, predictions: Tensor) -> list[dict[str, float]]:
+    """Up to 10 bins of as many rows each, by prediction. A rare behaviour gets fewer."""
+    count = min(_BINS, max(1, int(labels.sum()) // _POSITIVES_A_BIN))
+    # By value, so that equal predictions share a bin whatever the order of the rows.
+    edges = predictions.sort().values[torch.arange(1, count) * len(labels) // count]
+    bins = torch.bucketize(predictions.contiguous(), edges, right=True)
+    sums = (bins.bincount(values.double()).tolist() for values in (predictions, labels))
+    return [
+        {"rows": rows, "predicted": predicted / rows, "logged": logged / rows}
+        for rows, predicted, logged in zip(bins.bincount().tolist(), *sums, strict=True)
+        if rows
+    ]
+
+
+def number(value: Tensor) -> float | None:
+    return float(value) if value.isfinite() else None

@@ -1,0 +1,1 @@
+"""The response models, a file each, and what they share."""

@@ -1,0 +1,32 @@
+"""The response models, by name."""
+
+from kuaisim.simulator.models.fitted import FittedModel
+from kuaisim.simulator.models.matrix import MatrixModel
+from kuaisim.simulator.models.recogym import RecoGymModel
+from kuaisim.simulator.models.recsim import RecSimModel
+from kuaisim.simulator.models.recurrent import RecurrentModel
+from kuaisim.simulator.models.rl4rs import RL4RSModel
+from kuaisim.simulator.models.transformer import TransformerModel
+from kuaisim.simulator.models.truth import TruthModel
+from kuaisim.simulator.models.virtual_taobao import VirtualTaobaoModel
+from kuaisim.simulator.response import ResponseModel
+
+FITTED: dict[str, type[FittedModel]] = {
+    kind.name: kind
+    for kind in (
+        RecurrentModel,
+        TransformerModel,
+        RL4RSModel,
+        RecSimModel,
+        RecoGymModel,
+        VirtualTaobaoModel,
+    )
+}
+"""Those that `fit` can be asked for."""
+
+MODELS: dict[str, type[ResponseModel]] = {
+    **FITTED,
+    TruthModel.name: TruthModel,
+    MatrixModel.name: MatrixModel,
+}
+"""Those that a saved simulator can name."""

@@ -1,0 +1,1 @@
+"""The fidelity report, the comparison of simulators, and the fully-observed study."""

@@ -1,0 +1,93 @@
+"""Plots, as data. Plotly draws them in the reader's browser."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from itertools import cycle
+from typing import Any, Literal
+
+import plotly.io
+
+# Okabe and Ito's colours, which readers with a colour deficiency can tell apart, and then others.
+_COLOURS = (
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#8c564b",
+    "#7b52ab", "#9a9a00", "#e0306a", "#888888", "#00b8b8", "#274e13",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[Any]
+    y: Sequence[float | None]
+    style: Literal["line", "points", "bars", "dashes"] = "line"
+    band: tuple[Sequence[float], Sequence[float]] | None = None
+    """The lows and the highs."""
+
+    def traces(self, colour: str) -> Iterator[dict[str, Any]]:
+        x = [_plain(value) if isinstance(value, str) else value for value in self.x]
+        if self.band:
+            low, high = self.band
+            outline = {"x": x + x[::-1], "y": [*low, *reversed(high)], "mode": "none"}
+            yield outline | {"fill": "toself", "fillcolor": f"{colour}26", "hoverinfo": "skip"}
+        line = {"color": colour, "width": 1.8}
+        yield {"name": _plain(self.name), "x": x, "y": list(self.y)} | {
+            "line": {"mode": "lines+markers", "line": line, "marker": {"size": 4}},
+            "dashes": {"mode": "lines", "line": line | {"dash": "dash", "width": 1.2}},
+            "points": {"mode": "markers", "marker": {"color": colour, "size": 9, "opacity": 0.85}},
+            "bars": {"type": "bar", "marker": {"color": colour}},
+        }[self.style]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: str
+    y: str
+    series: Sequence[Series]
+    x_axis: Mapping[str, Any] = field(default_factory=dict)
+    """More of Plotly's settings."""
+    y_axis: Mapping[str, Any] = field(default_factory=dict)
+
+    def html(self, element: str, colours: Mapping[str, str]) -> str:
+        axis = {"gridcolor": "#e8ebee", "zeroline": False, "automargin": True}
+        axis |= {"exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
+        layout = {
+            "title": {"text": _plain(self.title), "font": {"size": 14}},
+            "xaxis": {"title": {"text": _plain(self.x)}, **axis, **self.x_axis},
+            "yaxis": {"title": {"text": _plain(self.y)}, **axis, **self.y_axis},
+            "font": {"family": "system-ui, sans-serif", "size": 11},
+            "margin": {"l": 55, "r": 15, "t": 45, "b": 45},
+            "hoverlabel": {"namelength": -1},
+            "showlegend": False,
+        }
+        data = [trace for series in self.series for trace in series.traces(colours[series.name])]
+        return str(
+            plotly.io.to_html(
+                {"data": data, "layout": layout},
+                config={"displaylogo": False},
+                include_plotlyjs=False,
+                full_html=False,
+                default_height="300px",
+                validate=False,
+                div_id=element,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Charts:
+    """A grid, with one legend."""
+
+    charts: Sequence[Chart]
+    columns: int = 3
+
+    @property
+    def legend(self) -> dict[str, str]:
+        names = dict.fromkeys(series.name for chart in self.charts for series in chart.series)
+        return dict(zip(names, cycle(_COLOURS)))
+
+
+def _plain(text: str) -> str:
+    """Plotly reads tags in its texts."""
+    return escape(text, quote=False)

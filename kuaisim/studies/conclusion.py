@@ -1,0 +1,47 @@
+"""What every study ends with."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kuaisim.determinism import digest
+from kuaisim.platform.driver import Driver, Failure
+from kuaisim.platform.mirror import Record
+from kuaisim.platform.storage import Point
+from kuaisim.platform.venue import Venue
+from kuaisim.studies.page import Part, render
+from kuaisim.studies.tables import Table
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    document: dict[str, Any]
+    """For `--json`."""
+    tables: list[Table]
+    """For a terminal."""
+    failures: list[Failure]
+    """With any, there are no results."""
+
+    @classmethod
+    def failed(cls, failures: list[Failure]) -> "Conclusion":
+        return cls({"page": None}, [], failures)
+
+
+def design_of(study: Venue) -> dict[str, Any]:
+    """The study's own settings."""
+    return study.model_dump(exclude=set(Venue.model_fields))
+
+
+def publish(
+    driver: Driver, title: str, parts: Iterable[Part], figures: Mapping[str, float | None]
+) -> str:
+    """Write the page into storage, and log it with the figures as the run `summary`."""
+    name, page = f"{driver.venue.name}.html", render(title, parts)
+    (file := driver.storage.root / name).write(page.encode())
+    design = design_of(driver.venue)
+    values = {key: value for key, value in figures.items() if value is not None}
+    curve, tags = [Point(user_steps=0, values=values)], {"stage": "study"}
+    driver.record(
+        Record(digest([title, design])[:16], "summary", design, curve, tags, {name: page})
+    )
+    return str(file)

@@ -1,0 +1,48 @@
+"""What a simulator's fidelity is judged on: its fit's report, and sessions played in the env."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.algorithms.evaluation import evaluate
+from kuaisim.determinism import generator
+from kuaisim.envs.cohort import CohortSettings
+from kuaisim.errors import InputError
+from kuaisim.simulator.simulator import Simulator
+
+_USERS = 512
+
+
+@dataclass(frozen=True)
+class Evidence:
+    simulator: Simulator
+    report: dict[str, Any]
+    logged_lengths: "pd.Series[int] | None"
+    """How many sessions have each number of items. None for a log without times."""
+    simulated_lengths: "pd.Series[int]"
+
+    @classmethod
+    def of(cls, simulator: Simulator) -> Self:
+        if not (report := simulator.fit_report):
+            raise InputError(f"{simulator.name} was not fitted. Give one from `kuaisim fit`.")
+        items, randomness = simulator.histories.items, generator(0, "fidelity")
+        size = min(CohortSettings().slate_size, simulator.n_items)
+
+        def as_logged(observation: Tensor) -> Tensor:
+            return items[torch.randint(len(items), (len(observation), size), generator=randomness)]
+
+        played = evaluate(as_logged, simulator, "session", users=_USERS, slate_size=size)
+        lengths = report["session_lengths"]
+        logged = pd.Series(lengths["sessions"], lengths["rows"]) if lengths else None
+        return cls(simulator, report, logged, played.per_user["items"].value_counts().sort_index())
+
+    @property
+    def primary(self) -> str:
+        return self.simulator.catalogue.behaviours.primary
+
+
+def mean_length(sessions: "pd.Series[int]") -> float:
+    return float(sessions.to_numpy() @ sessions.index.to_numpy() / sessions.sum())

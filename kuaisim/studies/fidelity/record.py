@@ -1,0 +1,34 @@
+"""A fit, as a run in MLflow."""
+
+from collections.abc import Mapping
+
+from kuaisim.platform.mirror import Record
+from kuaisim.platform.storage import Point
+from kuaisim.simulator.simulator import Simulator
+
+_MEASURES = ("auc", "user_auc", "log_loss", "calibration_error", "logged_rate", "simulated_rate")
+
+
+def fit_record(simulator: Simulator, files: Mapping[str, str]) -> Record:
+    report = simulator.fit_report
+    parts = {"": report, "unbiased_": report["unbiased"]}
+    values = {
+        f"{prefix}{measure}/{name}": value
+        for prefix, judged in parts.items()
+        for measure in (_MEASURES if judged else ())
+        for name, value in judged[measure].items()
+    }
+    values |= {f"validation_auc/{name}": it for name, it in report["validation"]["auc"].items()}
+    values["drift/correlation"] = report["drift"]["correlation"]
+    values["returns/total_variation"] = (report["returns"] or {}).get("total_variation")
+    tags = {"simulator": simulator.name, "model": report["model"], "preset": report["preset"]}
+    params = {key: report[key] for key in ("model", "preset", "seed", "split", "rows")}
+    params |= {"settings": simulator.model.settings.model_dump(), "checksum": simulator.checksum}
+    return Record(
+        id=simulator.checksum[:16],
+        name=f"{simulator.name} {report['model']}" + " (paper)" * (simulator.preset == "paper"),
+        params=params,
+        curve=[Point(user_steps=0, values={k: it for k, it in values.items() if it is not None})],
+        tags=tags | {"stage": "fit"},
+        files=files,
+    )

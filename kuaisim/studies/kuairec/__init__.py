@@ -1,0 +1,1 @@
+"""KuaiRec's study (Gao et al., 2022): does sparse, biased data pick the wrong winner?"""

@@ -1,0 +1,101 @@
+"""A method that learns when to ask, by REINFORCE."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
+
+from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.errors import InputError
+from kuaisim.studies.kuairec.dialogue import (
+    MAX_TURNS,
+    RECOMMEND,
+    SETTINGS,
+    SLATE,
+    Dialogues,
+    Openings,
+    Turn,
+    openings,
+    play,
+)
+from kuaisim.studies.kuairec.factorisation import Factorisation
+from kuaisim.studies.kuairec.methods import FactorisationOnly, best_question
+
+_FEATURES, _HIDDEN = 6, 32
+_GAMMA, _LEARNING_RATE = 0.95, 0.03
+
+
+class PolicyGradient(FactorisationOnly):
+    """A small network chooses between recommending and the question of most entropy.
+
+    Entropy is under the factorisation's own probabilities of the candidates.
+    """
+
+    rounds, dialogues = 60, 1024
+    """Of practice, and in each round."""
+
+    def __init__(self, training: Training) -> None:
+        # It practises on positives that its factorisation has not seen, as the judged ones are.
+        unseen = (torch.rand(len(training.users)) < 0.25) & (training.items < training.judged_items)
+        if not unseen.any():
+            raise InputError("too few training positives are of the small matrix's videos.")
+        users, items = training.users, training.items
+        super().__init__(replace(training, users=users[~unseen], items=items[~unseen]))
+        self.network = nn.Sequential(
+            nn.Linear(_FEATURES, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 2)
+        )
+        """The logit of asking, and the value."""
+        positives = torch.zeros(training.n_users, training.judged_items, dtype=torch.bool)
+        positives[users[unseen], items[unseen]] = True
+        self._practise(positives, training.tags[: training.judged_items])
+        self.training, self.model = training, Factorisation(training)
+
+    def ask(self, dialogues: Dialogues, scores: Tensor) -> Tensor:
+        chances = scores.where(dialogues.candidates, -torch.inf).softmax(1)
+        split, tag = best_question(dialogues, chances)
+        features = [
+            4 * split,
+            (SLATE * chances.square().sum(1)).log() / 2,  # About the log-chance of a hit now.
+            dialogues.candidates.float().sum(1).log() / 2 - 2,
+            dialogues.confirmed.sum(1) - 1,
+            dialogues.denied.sum(1) / 2,
+            torch.full_like(split, 2 * dialogues.turn / MAX_TURNS - 1),
+        ]
+        state = torch.stack(features, 1)
+        logits = self.network(state)[:, 0]
+        if self._choices is None:
+            return tag.where((logits > 0) & (split > 0), RECOMMEND)
+        asks = torch.rand_like(logits) < logits.sigmoid()
+        self._choices.append((state, asks))
+        return tag.where(asks, RECOMMEND)
+
+    def _practise(self, positives: Tensor, tags: Tensor) -> None:
+        optimizer = torch.optim.Adam(self.network.parameters(), _LEARNING_RATE)
+        count = self.rounds * self.dialogues // len(SETTINGS)
+        luck = torch.rand(count, 2).chunk(self.rounds)
+        for numbers in luck:
+            parts = (openings(positives, tags, setting, numbers) for setting in SETTINGS)
+            begun = Openings(*map(torch.cat, zip(*parts, strict=True)))
+            self._choices: list[tuple[Tensor, Tensor]] | None = []
+            with torch.no_grad():
+                turns = list(play(self, begun, tags, torch.default_generator))
+            states, asks = map(torch.cat, zip(*self._choices, strict=True))
+            returns = _returns(turns, len(begun.users))
+            logits, values = self.network(states).T
+            surprisals = binary_cross_entropy_with_logits(logits, asks.float(), reduction="none")
+            optimizer.zero_grad()
+            loss = (surprisals * (returns - values.detach())).mean() + mse_loss(values, returns)
+            loss.backward()
+            optimizer.step()
+        self._choices = None
+        self.network.requires_grad_(False)
+
+
+def _returns(turns: list[Turn], dialogues: int) -> Tensor:
+    """The discounted reward from each choice on, in the order in which they were made."""
+    ahead, returns = torch.zeros(dialogues), []
+    for turn in reversed(turns):
+        ahead[turn.rows] = turn.reward + _GAMMA * ahead[turn.rows]
+        returns.append(ahead[turn.rows])
+    return torch.cat(returns[::-1])

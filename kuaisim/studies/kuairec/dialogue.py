@@ -1,0 +1,185 @@
+"""The conversational environment, batched over dialogues."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.errors import InputError
+
+MAX_TURNS = 15
+SLATE = 10
+RECOMMEND = -1
+"""In place of a tag to ask about."""
+SETTINGS = ("single", "multi")
+_SUCCESS, _USEFUL, _WASTED, _TIMEOUT = 1.0, 0.1, -0.1, -0.3
+
+
+@dataclass(frozen=True)
+class Dialogues:
+    """What a method knows of B dialogues. They opened with the same tag, which C items have."""
+
+    turn: int
+    """How many have been taken."""
+    users: Tensor
+    """(B,) indices, as in `Training`."""
+    items: Tensor
+    """(C,) likewise."""
+    tags: Tensor
+    """(C, T) booleans."""
+    candidates: Tensor
+    """(B, C) the items that have every confirmed tag, and were not refused."""
+    confirmed: Tensor
+    """(B, T)"""
+    denied: Tensor
+    """(B, T)"""
+    generator: torch.Generator
+    """For a method's random choices, so that a study repeats."""
+
+    def select(self, rows: Tensor) -> Self:
+        own = ("users", "candidates", "confirmed", "denied")
+        return replace(self, **{name: getattr(self, name)[rows] for name in own})
+
+
+class Method(ABC):
+    """A conversational recommender. It learns in `__init__`, under a seeded global generator."""
+
+    def __init__(self, training: Training) -> None:
+        self.training = training
+
+    @abstractmethod
+    def scores(self, dialogues: Dialogues) -> Tensor:
+        """(B, C), or (C,) for everyone. The 10 candidates that score highest are recommended."""
+
+    def ask(self, dialogues: Dialogues, scores: Tensor) -> Tensor:
+        """(B,) the index of a tag to ask about, or -1 to recommend."""
+        return torch.full_like(dialogues.users, RECOMMEND)
+
+
+class Openings(NamedTuple):
+    """How each of D dialogues begins."""
+
+    users: Tensor
+    tags: Tensor
+    """(D,) the one that the user names."""
+    targets: Tensor
+    """(D, N) the items that would satisfy the user."""
+
+
+def openings(positives: Tensor, tags: Tensor, setting: str, luck: Tensor) -> Openings:
+    """Each is of a positive of the (U, N) matrix and one of its tags, drawn by (D, 2) numbers."""
+    pairs = positives.nonzero()
+    users, items = pairs[(luck[:, 0].double() * len(pairs)).long()].T
+    counts = tags[items].cumsum(1)
+    named = (counts <= luck[:, 1:] * counts[:, -1:]).sum(1)
+    if setting == "multi":
+        return Openings(users, named, positives[users])
+    return Openings(users, named, items[:, None] == torch.arange(positives.shape[1]))
+
+
+class Turn(NamedTuple):
+    """What happened in the dialogues that were still going."""
+
+    number: int
+    """From 1."""
+    rows: Tensor
+    """Their indices among the openings."""
+    hit: Tensor
+    reward: Tensor
+
+
+def play(
+    method: Method, begun: Openings, tags: Tensor, generator: torch.Generator
+) -> Iterator[Turn]:
+    """Run every dialogue to its hit or its 15th turn. `tags` is (N, T).
+
+    The user confirms a tag if a target that is still a candidate has it. A denial narrows nothing.
+    """
+    for tag in begun.tags.unique():
+        rows, items = (begun.tags == tag).nonzero()[:, 0], tags[:, tag].nonzero()[:, 0]
+        targets = begun.targets[rows][:, items]
+        confirmed = (torch.arange(tags.shape[1]) == tag).repeat(len(rows), 1)
+        known = (torch.ones_like(targets), confirmed, torch.zeros_like(confirmed))
+        dialogues = Dialogues(0, begun.users[rows], items, tags[items], *known, generator)
+        while len(rows) and dialogues.turn < MAX_TURNS:
+            dialogues, hit, reward = _take_turn(method, dialogues, targets)
+            yield Turn(dialogues.turn, rows, hit, reward)
+            going = (~hit).nonzero()[:, 0]
+            rows, targets, dialogues = rows[going], targets[going], dialogues.select(going)
+
+
+def turns_to_success(
+    method: Method, begun: Openings, tags: Tensor, generator: torch.Generator
+) -> Tensor:
+    """(D,) the turn of each dialogue's hit, or 16 for none."""
+    turns = torch.full_like(begun.users, MAX_TURNS + 1)
+    with torch.no_grad():
+        for turn in play(method, begun, tags, generator):
+            turns[turn.rows[turn.hit]] = turn.number
+    return turns
+
+
+def _take_turn(method: Method, now: Dialogues, targets: Tensor) -> tuple[Dialogues, Tensor, Tensor]:
+    scores = _scores(method, now)
+    questions = _questions(method, now, scores)
+    candidates, confirmed, denied = (
+        now.candidates.clone(),
+        now.confirmed.clone(),
+        now.denied.clone(),
+    )
+    hit, reward = torch.zeros(len(targets), dtype=torch.bool), torch.full((len(targets),), _WASTED)
+
+    asking = (questions != RECOMMEND).nonzero()[:, 0]
+    asked = questions[asking]
+    having = now.tags.T[asked] & candidates[asking]
+    yes = (having & targets[asking]).any(1)
+    reward[asking[yes & ~confirmed[asking, asked]]] = _USEFUL
+    candidates[asking[yes]] = having[yes]
+    confirmed[asking, asked], denied[asking, asked] = yes, ~yes
+
+    showing = (questions == RECOMMEND).nonzero()
+    ranked = scores[showing[:, 0]].where(candidates[showing[:, 0]], -torch.inf)
+    slates = ranked.topk(min(SLATE, len(now.items)), sorted=False).indices
+    hit[showing[:, 0]] = (targets[showing, slates] & candidates[showing, slates]).any(1)
+    candidates[showing, slates] = False
+
+    if now.turn + 1 == MAX_TURNS:
+        reward.fill_(_TIMEOUT)
+    reward[hit] = _SUCCESS
+    after = replace(
+        now, turn=now.turn + 1, candidates=candidates, confirmed=confirmed, denied=denied
+    )
+    return after, hit, reward
+
+
+def _scores(method: Method, now: Dialogues) -> Tensor:
+    scores, shape = method.scores(now), now.candidates.shape
+    if not (
+        isinstance(scores, Tensor)
+        and scores.shape in (shape, shape[1:])
+        and all(end.isfinite() for end in scores.aminmax())
+    ):
+        raise InputError(
+            f"{type(method).__name__}.scores must give a tensor of finite numbers, of shape "
+            f"{tuple(shape)} or {tuple(shape[1:])}: one for each of `dialogues.items`."
+        )
+    return scores.float().expand(shape)
+
+
+def _questions(method: Method, now: Dialogues, scores: Tensor) -> Tensor:
+    questions, last = method.ask(now, scores), now.tags.shape[1] - 1
+    if not (
+        isinstance(questions, Tensor)
+        and questions.shape == now.users.shape
+        and questions.dtype == torch.int64
+        and torch.equal(questions, questions.clamp(RECOMMEND, last))
+    ):
+        raise InputError(
+            f"{type(method).__name__}.ask must give an int64 tensor of shape ({len(now.users)},): "
+            f"a tag from 0 to {last} for each dialogue, or -1 to recommend."
+        )
+    return questions

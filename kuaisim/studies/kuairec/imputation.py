@@ -1,0 +1,72 @@
+"""Estimating the cells that were not drawn, by logistic matrix factorisation."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+Imputation = Literal["mf", "exposure_mf"]
+IMPUTATIONS: tuple[Imputation, ...] = get_args(Imputation)
+_RANK, _ROUNDS = 4, 5
+_RIDGE, _BIAS_RIDGE = 6.0, 1.0
+"""Chosen, with the rank, on a held-out tenth of the drawn cells."""
+_LEAST_PROPENSITY = 0.01
+
+
+def estimate(
+    seen: Tensor, drawn: Tensor, imputation: Imputation, generator: torch.Generator
+) -> Tensor:
+    """(U, N) probabilities of a positive, from the positives `seen` among the `drawn` cells.
+
+    The exposure-aware form weighs a cell by the inverse of the share of its item's cells that were
+    drawn (Schnabel et al., 2016).
+    """
+    weights, labels = drawn.float(), seen.float()
+    if imputation == "exposure_mf":
+        weights = weights / weights.mean(0).clamp_min(_LEAST_PROPENSITY)
+        weights *= drawn.sum() / weights.sum()
+    labels *= weights
+    rate = (labels.sum() + 0.5) / (weights.sum() + 1)
+
+    def first_factors(axis: int) -> Tensor:
+        """Each row is a vector, then a bias."""
+        rates = (labels.sum(axis) + 1) / (weights.sum(axis) + 1 / rate)
+        vectors = 0.3 * torch.randn(len(rates), _RANK, generator=generator)
+        return torch.column_stack([vectors, rates.logit() - rate.logit()])
+
+    users, items = first_factors(1), first_factors(0)
+    users[:, :_RANK] = 0
+    flipped = labels.T.contiguous(), weights.T.contiguous()
+    for _ in range(_ROUNDS):
+        users = _newton_step(users, items, labels, weights, rate.logit())
+        items = _newton_step(items, users, *flipped, rate.logit())
+    return _chances(users, items, rate.logit())
+
+
+def fill(seen: Tensor, drawn: Tensor, chances: Tensor, generator: torch.Generator) -> Tensor:
+    """A missing cell is positive with its probability. A threshold would keep only the best."""
+    return seen | (~drawn & (torch.rand(seen.shape, generator=generator) < chances))
+
+
+def _chances(rows: Tensor, columns: Tensor, base: Tensor) -> Tensor:
+    return torch.addmm(columns[:, -1] + base, rows, _inputs(columns).T).sigmoid_()
+
+
+def _inputs(factors: Tensor) -> Tensor:
+    return pad(factors[:, :-1], (0, 1), value=1)
+
+
+def _newton_step(
+    rows: Tensor, columns: Tensor, labels: Tensor, weights: Tensor, base: Tensor
+) -> Tensor:
+    """Each row's factors, moved towards its ridge logistic regression on the columns'."""
+    chances, inputs = _chances(rows, columns, base), _inputs(columns)
+    expected = chances * weights
+    ridge = torch.tensor([_RIDGE] * _RANK + [_BIAS_RIDGE])
+    gradient = expected @ inputs - labels @ inputs + ridge * rows
+    products = (inputs[:, :, None] * inputs[:, None]).flatten(1)
+    curvature = expected.addcmul_(expected, chances, value=-1) @ products
+    hessian = curvature.view(-1, _RANK + 1, _RANK + 1) + ridge.diag()
+    step: Tensor = torch.linalg.solve(hessian, gradient)
+    return rows - step.renorm(2, dim=0, maxnorm=1)  # A long step can overshoot.

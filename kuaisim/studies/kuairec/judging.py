@@ -1,0 +1,104 @@
+"""One cell of the study: the methods, judged on one partly observed matrix."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kuaisim.data.readers.kuairec_labels import Labels, Training
+from kuaisim.determinism import derive_seed, generator, one_thread, seeded
+from kuaisim.errors import InputError, unknown
+from kuaisim.plugins import is_plugin, load_class
+from kuaisim.studies.kuairec.asking import PolicyGradient
+from kuaisim.studies.kuairec.dialogue import (
+    MAX_TURNS,
+    SETTINGS,
+    Method,
+    Openings,
+    openings,
+    turns_to_success,
+)
+from kuaisim.studies.kuairec.exposure import Exposure, draw_cells, item_weights
+from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate, fill
+from kuaisim.studies.kuairec.methods import (
+    FactorisationOnly,
+    MaxEntropy,
+    Popularity,
+    Positivity,
+    Random,
+)
+
+METHODS: dict[str, type[Method]] = {
+    "random": Random,
+    "popularity": Popularity,
+    "positivity": Positivity,
+    "fm": FactorisationOnly,
+    "max_entropy": MaxEntropy,
+    "policy_gradient": PolicyGradient,
+}
+MEASURES = ("turns", "success_at_5", "success_at_10", "success_at_15")
+
+
+def method_named(name: str) -> type[Method]:
+    """One of ours, or a user's own as `package.module:Class`."""
+    if not (is_plugin(name) or name in METHODS):
+        raise InputError(f"{unknown('method', name, METHODS)} Or give package.module:Class.")
+    kind: type[Method] = load_class(name, Method) if is_plugin(name) else METHODS[name]
+    return kind
+
+
+@one_thread()
+def trained(name: str, training: Training, seed: int) -> Method:
+    with seeded(seed, "method"):
+        return method_named(name)(training)
+
+
+def judge(
+    labels: Labels,
+    methods: Mapping[str, Method],
+    *,
+    names: Sequence[str],
+    exposure: Exposure,
+    density: float,
+    repeat: int,
+    dialogues: int,
+    seed: int,
+) -> list[dict[str, Any]]:
+    """The `MEASURES` of each named method, setting and imputation. All meet the same dialogues."""
+    seed = derive_seed(seed, "repeat", repeat)
+    matrices = _matrices(labels, exposure, density, seed)
+    luck = torch.rand(dialogues, 2, generator=generator(seed, "openings"))
+    cases = [(setting, imputation) for imputation in matrices for setting in SETTINGS]
+    parts = (openings(matrices[how], labels.tags, setting, luck) for setting, how in cases)
+    begun, rows = Openings(*map(torch.cat, zip(*parts, strict=True))), []
+    for name in names:
+        with seeded(seed, "dialogues"):
+            turns = turns_to_success(methods[name], begun, labels.tags, generator(seed, "choices"))
+        found = dict(zip(cases, map(_measures, turns.split(dialogues)), strict=True))
+        rows += [
+            {"method": name, "setting": setting, "imputation": how}
+            | found.get((setting, how), found[setting, None])
+            for setting in SETTINGS
+            for how in (None, *IMPUTATIONS)
+        ]
+    return rows
+
+
+def _matrices(labels: Labels, exposure: Exposure, density: float, seed: int) -> dict[Any, Tensor]:
+    """The positives that judge, by imputation. With no cell missing, there is only None."""
+    drawn = draw_cells(item_weights(labels, exposure), len(labels.positives), density, seed)
+    matrices: dict[Any, Tensor] = {None: (seen := labels.positives & drawn)}
+    if not seen.any():
+        raise InputError(f"no positive is drawn at a density of {density}. Use higher densities.")
+    for imputation in () if drawn.all() else IMPUTATIONS:
+        randomness = generator(seed, "imputation")
+        chances = estimate(seen, drawn, imputation, randomness)
+        matrices[imputation] = fill(seen, drawn, chances, randomness)
+    return matrices
+
+
+def _measures(turns: Tensor) -> dict[str, float]:
+    """A dialogue that fails counts as 15 turns."""
+    values = (turns.clamp_max(MAX_TURNS), turns <= 5, turns <= 10, turns <= MAX_TURNS)
+    return {name: it.double().mean().item() for name, it in zip(MEASURES, values, strict=True)}

@@ -1,0 +1,124 @@
+"""The fully-observed study, as cells on the platform."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from functools import partial
+from itertools import product
+from typing import Annotated, Any
+
+import pandas as pd
+from pydantic import Field, field_validator
+
+import kuaisim
+from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.determinism import digest
+from kuaisim.platform.cells import Cell, compute
+from kuaisim.platform.driver import Watcher, driving
+from kuaisim.platform.mirror import Record
+from kuaisim.platform.storage import Point
+from kuaisim.platform.venue import Venue
+from kuaisim.plugins import is_plugin, source_digest
+from kuaisim.settings import Seed
+from kuaisim.studies.conclusion import Conclusion, design_of, publish
+from kuaisim.studies.kuairec import page
+from kuaisim.studies.kuairec.exposure import EXPOSURES, Exposure
+from kuaisim.studies.kuairec.judging import MEASURES, METHODS, judge, method_named, trained
+from kuaisim.studies.kuairec.ranking import means, rankings
+
+Density = Annotated[float, Field(ge=0.01, le=1, multiple_of=0.01)]
+
+
+class KuaiRecStudy(Venue):
+    name: str = "kuairec"
+    methods: list[str] = Field(list(METHODS), min_length=1, max_length=50)
+    exposures: list[Exposure] = Field(list(EXPOSURES), min_length=1)
+    densities: list[Density] = Field([tenths / 10 for tenths in range(1, 11)])
+    """The whole matrix is always among them."""
+    repeats: int = Field(10, ge=1, le=100)
+    dialogues: int = Field(1000, ge=1, le=20_000)
+    """Drawn for each repeat, setting and imputation."""
+    seed: Seed = 0
+
+    @field_validator("methods")
+    @classmethod
+    def _known(cls, names: list[str]) -> list[str]:
+        return list({name: method_named(name) for name in names})
+
+    @field_validator("exposures")
+    @classmethod
+    def _distinct(cls, exposures: list[Exposure]) -> list[Exposure]:
+        return list(dict.fromkeys(exposures))
+
+    @field_validator("densities")
+    @classmethod
+    def _with_the_whole(cls, densities: list[float]) -> list[float]:
+        return sorted({*densities, 1.0})
+
+
+def run_study(data: str, study: KuaiRecStudy, watcher: Watcher, rerun: bool) -> Conclusion:
+    labels = read_labels(data)
+    for note in labels.notes:
+        watcher.say(note)
+    fingerprint = labels.fingerprint
+    cells = _cells(study, fingerprint)
+
+    def shared(waiting: list[Cell]) -> list[object]:
+        methods = {}
+        for name in dict.fromkeys(name for cell in waiting for name in cell.key["names"]):
+            watcher.say(f"Training {name}")
+            methods[name] = trained(name, labels.training, study.seed)
+        return [labels, methods]
+
+    with driving(study, watcher) as driver:
+        done = compute(driver, "cells", cells, rerun, shared)
+        if done.failures:
+            return Conclusion.failed(done.failures)
+        found = pd.DataFrame(
+            {key: cell.key[key] for key in ("exposure", "density", "repeat")} | row
+            for cell, result in zip(cells, done.results, strict=True)
+            for row in result
+        )
+        rows, ranked = means(found), rankings(found)
+        for method in study.methods:
+            driver.record(_record(study, fingerprint, method, rows))
+        parts = page.parts(labels, design_of(study), rows, ranked)
+        file = publish(driver, page.TITLE, parts, page.figures(ranked))
+    document = {
+        "page": file,
+        "settings": design_of(study),
+        "cells": len(cells),
+        "reused": done.reused,
+    }
+    document |= {"rows": rows, "rankings": [asdict(ranking) for ranking in ranked]}
+    return Conclusion(document, [page.whole(rows), page.straying(ranked)], [])
+
+
+def _cells(study: KuaiRecStudy, fingerprint: str) -> list[Cell]:
+    """Ours share their cells, and a user's method has its own. So adding one redoes nothing."""
+    ours = [name for name in study.methods if not is_plugin(name)]
+    groups = [(ours, "")] * bool(ours)
+    groups += [([name], source_digest(name)) for name in study.methods if is_plugin(name)]
+    cells = []
+    for (names, source), repeat, exposure, density in product(
+        groups, range(study.repeats), study.exposures, study.densities
+    ):
+        given: dict[str, Any] = {"exposure": exposure, "density": density, "repeat": repeat}
+        given |= {"names": names, "dialogues": study.dialogues, "seed": study.seed}
+        key = given | {"labels": fingerprint, "source": source, "version": kuaisim.__version__}
+        cells.append(Cell(f"{exposure} {density} repeat {repeat}", key, partial(judge, **given)))
+    return cells
+
+
+def _record(
+    study: KuaiRecStudy, fingerprint: str, method: str, rows: list[dict[str, Any]]
+) -> Record:
+    """Its curves' step is the density, in percent."""
+    steps: dict[int, dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        if row["method"] == method:
+            where = f"{row['exposure']} {row['imputation'] or 'as drawn'}"
+            values = {f"{row['setting']} {measure}/{where}": row[measure] for measure in MEASURES}
+            steps[round(100 * row["density"])] |= values
+    params = design_of(study) | {"methods": method, "labels": fingerprint}
+    curve = [Point(user_steps=step, values=values) for step, values in steps.items()]
+    return Record(digest(params)[:16], method, params, curve, {"stage": "study"})

@@ -1,0 +1,32 @@
+"""One HTML file that needs no network. All text in it stays text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from kuaisim.studies.charts import Charts
+from kuaisim.studies.tables import Table
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+    warn: bool = False
+
+
+Part = str | Heading | Bullets | Table | Charts
+
+
+def render(title: str, parts: Iterable[Part]) -> str:
+    loader = jinja2.PackageLoader(__package__, "")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    return templates.get_template("page.html").render(
+        title=title, parts=list(parts), plotly=get_plotlyjs()
+    )

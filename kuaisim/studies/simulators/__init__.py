@@ -1,0 +1,1 @@
+"""The response models side by side, and whether each ranks policies as the truth does."""

@@ -1,0 +1,40 @@
+"""Policies of varied quality, made from the public catalogue alone."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kuaisim.determinism import generator
+from kuaisim.envs.cohort import CohortSettings
+from kuaisim.envs.observation import FEEDBACK, ITEMS
+from kuaisim.envs.ranking import Ranker
+from kuaisim.simulator.catalogue import Catalogue
+
+
+def rules(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
+    """Eight, each as `evaluate` takes it."""
+    ranker, primary = catalogue.ranker, catalogue.behaviours.primary_index
+    quality, size = ranker.item_scores[:, primary], CohortSettings().slate_size
+
+    def by(item_scores: Tensor, taste_weight: float = 0) -> Callable[[Tensor], Tensor]:
+        vectors = torch.column_stack([taste_weight * ranker.content, item_scores])
+        return partial(slates, Ranker(vectors))
+
+    def slates(top: Ranker, observation: Tensor) -> Tensor:
+        labels = (observation[:, FEEDBACK] >> primary & 1).float()
+        taste = ranker.taste(observation[:, ITEMS], labels)
+        return top.forward(torch.column_stack([taste, torch.ones(len(taste))]), observation, size)
+
+    noise = quality.std() * torch.randn(len(quality), generator=generator(0, "rules"))
+    return {
+        "worst_rate": by(-catalogue.item_rates[:, primary]),
+        "random": "random",
+        "popular": "popular",
+        "noisy_rate": by(quality + 2 * noise),
+        "taste_only": by(1e-4 * noise, 1),  # The noise parts items of the same content.
+        "best_rate": "best_rate",
+        "ranker": by(quality, float(ranker.match_weights[primary])),
+        "keen_ranker": by(quality, 4 * float(ranker.match_weights[primary])),
+    }

@@ -1,0 +1,192 @@
+"""The comparison of simulators on the platform: fits and scores as cells, and DDPG as trials."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from itertools import product
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from kuaisim.algorithms.evaluation import EvaluationSettings, evaluate
+from kuaisim.bundle import MANIFEST
+from kuaisim.data.dataset import Dataset
+from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.data.synthetic import SyntheticLog
+from kuaisim.location import Location
+from kuaisim.platform.bench import env_rate
+from kuaisim.platform.cells import Cell, compute
+from kuaisim.platform.driver import Driver, Failure, Watcher, driving
+from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.leaderboard import over_seeds
+from kuaisim.platform.missing import complete
+from kuaisim.platform.plan import Planned, plan
+from kuaisim.platform.source import copy_for_workers, fingerprint, fit_key
+from kuaisim.platform.storage import Storage
+from kuaisim.platform.venue import Venue
+from kuaisim.settings import Seeds
+from kuaisim.simulator.fit import Recipe, fit
+from kuaisim.simulator.fit_log import FitSettings
+from kuaisim.simulator.models.registry import FITTED
+from kuaisim.simulator.simulator import Simulator, load_simulator
+from kuaisim.studies.conclusion import Conclusion, design_of, publish
+from kuaisim.studies.fidelity.record import fit_record
+from kuaisim.studies.simulators import page
+from kuaisim.studies.simulators.results import LEARNER, REWARD, TRUTH, Findings, Fitted, Trust
+from kuaisim.studies.simulators.rules import rules
+from kuaisim.studies.simulators.worlds import World, kuairec_world, synthetic_world
+
+_BENCH_SECONDS = 1
+_MEASURES = ("auc", "user_auc", "log_loss", "calibration_error")
+
+Key = tuple[str, str]
+"""A world's name, and a model's."""
+
+
+class SimulatorsStudy(Venue):
+    name: str = "simulators-study"
+    models: list[str] = Field(list(FITTED), min_length=1)
+    seeds: Seeds = Field([0, 1, 2])
+    """DDPG's, on the real log. Where the truth is known, it is trained with the first alone."""
+    user_steps: int = Field(300_000, ge=1)
+    evaluation: EvaluationSettings = EvaluationSettings()
+    synthetic: SyntheticLog = SyntheticLog(users=6000, items=1000)
+    kuairec_density: float = Field(0.05, gt=0, le=1)
+
+    @field_validator("models")
+    @classmethod
+    def _known(cls, models: list[str]) -> list[str]:
+        return list({model: Recipe.parse({"model": model}) for model in models})
+
+
+def run_study(
+    data: str | None, kuairec: str | None, study: SimulatorsStudy, watcher: Watcher, rerun: bool
+) -> Conclusion:
+    labels = read_labels(kuairec) if kuairec else None
+    worlds = {"real": World(FitSettings().dataset(data))} if data else {}
+    worlds["synthetic"] = synthetic_world(study.synthetic)
+    if labels:
+        worlds["kuairec"] = kuairec_world(labels, study.kuairec_density)
+    with driving(study, watcher) as driver:
+        stages = _Stages(driver, study, worlds, rerun)
+        if failures := stages.fit() or stages.train() or stages.score():
+            return Conclusion.failed(failures)
+        found = {name: stages.findings(name) for name in worlds}
+        file = publish(driver, page.TITLE, page.parts(design_of(study), found), page.figures(found))
+    document = {"page": file, "settings": design_of(study)}
+    document |= {name: asdict(findings) for name, findings in found.items()}
+    return Conclusion(document, page.tables(found), [])
+
+
+class _Stages:
+    """Each stage gives its failures."""
+
+    def __init__(
+        self, driver: Driver, study: SimulatorsStudy, worlds: Mapping[str, World], rerun: bool
+    ) -> None:
+        self._driver, self._study, self._worlds, self._rerun = driver, study, worlds, rerun
+        self._keys: list[Key] = list(product(worlds, study.models))
+        self._fits: dict[Key, dict[str, Any]] = {}
+        self._simulators: dict[Key, Simulator] = {}
+        self._trials: dict[Key, list[Planned]] = {}
+        self._rewards: dict[Key, dict[str, float]] = {}
+
+    def fit(self) -> list[Failure]:
+        driver, cells = self._driver, []
+        datasets = {name: world.dataset for name, world in self._worlds.items()}
+        prints = {name: fingerprint(dataset) for name, dataset in datasets.items()}
+        for world, model in self._keys:
+            recipe = Recipe(model=model)
+            work = partial(_fit, world, recipe, driver.storage)
+            cells.append(Cell(f"{world} {model}", {"fit": fit_key(prints[world], recipe)}, work))
+            stored = driver.storage.cell(self._study.name, cells[-1].id)
+            if (old := stored.read("result")) and not (
+                self._folder(old["result"]) / MANIFEST
+            ).is_file():
+                stored.file.delete()
+        done = compute(driver, "fits", cells, self._rerun, lambda waiting: [datasets])
+        for key, result in zip(self._keys, done.results, strict=True):
+            if result is not None:
+                simulator = self._simulators[key] = load_simulator(self._folder(result))
+                self._fits[key] = result
+                driver.use(simulator)
+                driver.record(fit_record(simulator, files={}))
+        return done.failures
+
+    def train(self) -> list[Failure]:
+        study = self._study
+        for (world, model), simulator in self._simulators.items():
+            experiment = Experiment(
+                name=study.name,
+                resources=study.resources,
+                simulator=str(self._folder(self._fits[world, model])),
+                task="session",
+                algorithms={f"{world} {LEARNER}{model}": {"algorithm": "ddpg"}},
+                seeds=study.seeds[:1] if self._worlds[world].truth else study.seeds,
+                user_steps=study.user_steps,
+                evaluation={"every": -(-study.user_steps // 2), **study.evaluation.model_dump()},
+            )
+            self._trials[world, model] = plan(experiment, simulator)
+        trials = [trial for each in self._trials.values() for trial in each]
+        agenda = complete(self._driver, trials, self._rerun)
+        return [agenda.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
+
+    def score(self) -> list[Failure]:
+        driver, cohort, cells = self._driver, self._study.evaluation.model_dump(), {}
+        for name, world in self._worlds.items():
+            if world.truth is None:
+                continue
+            judges = {model: self._simulators[name, model] for model in self._study.models}
+            specs = {LEARNER + model: self._trials[name, model][0].spec for model in judges}
+            policies = {
+                label: str(driver.folder(it).checked_policy()) for label, it in specs.items()
+            }
+            for model, simulator in (judges | {TRUTH: world.truth}).items():
+                key = {"judge": simulator.checksum, "trials": [it.id for it in specs.values()]}
+                work = partial(_score, driver.copy(simulator), policies, cohort)
+                cells[name, model] = Cell(f"{name} {model}", key, work)
+        done = compute(driver, "scores", list(cells.values()), self._rerun)
+        self._rewards = dict(zip(cells, done.results, strict=True))
+        return done.failures
+
+    def findings(self, world: str) -> Findings:
+        dataset, models = self._worlds[world].dataset, self._study.models
+        rewards = {model: of for (name, model), of in self._rewards.items() if name == world}
+        trust = [Trust.of(it, rewards[it], rewards[TRUTH]) for it in models if rewards]
+        fitted = [self._fitted((world, model)) for model in models]
+        return Findings(dataset.name, len(dataset.rows), fitted, rewards, trust)
+
+    def _fitted(self, key: Key) -> Fitted:
+        simulator, fitted = self._simulators[key], self._fits[key]
+        report, primary = simulator.fit_report, simulator.catalogue.behaviours.primary
+        results = (self._driver.folder(trial.spec).result() for trial in self._trials[key])
+        return Fitted(
+            model=key[1],
+            simulator=str(self._folder(fitted)),
+            validation_auc=report["validation"]["auc"][primary],
+            **{measure: report[measure][primary] for measure in _MEASURES},
+            drift_correlation=report["drift"]["correlation"],
+            fit_seconds=fitted["seconds"],
+            env_steps_per_s=fitted["env_steps_per_s"],
+            ddpg=over_seeds([result.metrics for result in results if result]),
+        )
+
+    def _folder(self, fitted: Mapping[str, Any]) -> Location:
+        return self._driver.storage.simulator(fitted["checksum"][:16])
+
+
+def _fit(world: str, recipe: Recipe, storage: Storage, datasets: Mapping[str, Dataset]) -> Any:
+    began = time.process_time()
+    simulator = fit(datasets[world], recipe)
+    result = {"checksum": simulator.checksum, "seconds": time.process_time() - began}
+    copy_for_workers(simulator, storage)
+    return result | {"env_steps_per_s": env_rate(simulator, "session", _BENCH_SECONDS)}
+
+
+def _score(folder: Location, trained: Mapping[str, str], cohort: Mapping[str, Any]) -> Any:
+    simulator = load_simulator(folder)
+    return {
+        name: evaluate(policy, simulator, "session", **cohort).metrics[REWARD]["mean"]
+        for name, policy in {**rules(simulator.catalogue), **trained}.items()
+    }

@@ -1,0 +1,58 @@
+import copy
+from dataclasses import replace
+
+import pytest
+
+import kuaisim
+from kuaisim.studies.fidelity.evidence import Evidence
+from kuaisim.studies.fidelity.page import fidelity_page
+from kuaisim.studies.fidelity.verdicts import weaknesses
+
+
+@pytest.fixture(scope="module")
+def evidence(simulator):
+    return Evidence.of(simulator)
+
+
+def test_logged_sessions_are_counted_and_simulated_ones_are_far_longer(evidence, dataset):
+    assert evidence.logged_lengths.to_dict() == dataset.visits()["rows"].value_counts().to_dict()
+    assert any("Leaving is a rule" in text for text in weaknesses(evidence))
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        ("auc.is_click", 0.5, "is_click is ranked worse"),
+        ("log_loss.is_click", 2, "is_click has a higher log loss"),
+        ("simulated_rate.is_click", 0.9, "rate of is_click is 0.9000"),
+        ("calibration_error.is_click", 0.2, "is_click has the right rate but is not calibrated"),
+        ("simulated_given.long_view.is_click", 0.4, "long_view comes with is_click"),
+        ("user_auc.is_click", 0.5, "little personal taste"),
+        ("drift.rates.is_click", [0.4, 0.2], "is_click drifts from 0.4000 to 0.2000"),
+        ("drift.correlation", 0.3, "lose their identity"),
+        ("returns.total_variation", 0.2, "0.200 in total variation"),
+        ("returns.log_likelihood", -9, "no better than one hazard"),
+    ],
+)
+def test_each_weakness_is_named_only_when_it_is_there(evidence, path, value, words):
+    *above, key = path.split(".")
+    report = place = copy.deepcopy(evidence.report)
+    for name in above:
+        place = place[name]
+    place[key] = value
+    assert words not in " ".join(weaknesses(evidence))
+    assert words in " ".join(weaknesses(replace(evidence, report=report)))
+
+
+def test_a_random_exposure_log_gets_the_same_checks(evidence):
+    unbiased = evidence.report | {"rows": 77, "auc": evidence.report["auc"] | {"is_click": 0.5}}
+    page = fidelity_page(replace(evidence, report=evidence.report | {"unbiased": unbiased}))
+    assert "On the unbiased rows, is_click is ranked worse" in page
+    assert page.count("Co-occurrence:") == 2
+    assert "There is no random-exposure log" in fidelity_page(evidence)
+    assert "There is no random-exposure log" not in page
+
+
+def test_a_simulator_that_was_not_fitted_has_no_page(truth):
+    with pytest.raises(kuaisim.InputError, match="was not fitted"):
+        Evidence.of(truth)

@@ -1,0 +1,37 @@
+"""Pages, in a real browser."""
+
+from kuaisim.studies.charts import Chart, Charts, Series
+from kuaisim.studies.fidelity.evidence import Evidence
+from kuaisim.studies.fidelity.page import fidelity_page
+from kuaisim.studies.page import Bullets, Heading, render
+from kuaisim.studies.tables import Table
+
+NAME = '</script><b id="x">é & co</b>'
+
+
+def opened(browser, tmp_path, html):
+    """The page, once it has drawn with no error and no request."""
+    (file := tmp_path / "page.html").write_bytes(html.encode())
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("request", lambda request: faults.append(request.url))
+    page.goto(file.as_uri())
+    page.wait_for_selector(".main-svg")
+    assert faults == [file.as_uri()]
+    return page
+
+
+def test_users_text_stays_text(browser, tmp_path):
+    chart = Chart(NAME, "x", "y", [Series(NAME, [NAME], [1], "bars")])
+    parts = [NAME, Heading(NAME), Bullets([NAME]), Table([NAME], [[NAME]], NAME), Charts([chart])]
+    page = opened(browser, tmp_path, render(NAME, parts))
+    for place in ("h1", "p", "h2", "li", "caption", "th", "td", ".legend", ".gtitle", ".xtick"):
+        assert page.locator(place).text_content().strip() == NAME
+    assert page.locator("#x").count() == 0
+
+
+def test_the_fidelity_page_draws_every_plot_offline(browser, tmp_path, simulator):
+    page = opened(browser, tmp_path, fidelity_page(Evidence.of(simulator)))
+    titles = page.locator(".gtitle").all_text_contents()
+    assert titles == [*simulator.behaviours * 2, "Session length", "Return day"]
+    assert f"{simulator.fit_report['auc']['is_click']:.3f} / " in page.inner_text("table")
