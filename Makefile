@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # `make test MARKS=` runs the slow tests too.
 MARKS ?= not slow
+QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test_retention.py \
+	envs/test_metrics.py data/test_prepare.py simulator/test_chain.py studies/test_dialogue.py)
 
-.PHONY: install demo test lint wheel
+.PHONY: install demo quick test lint wheel
 
 install: .venv/installed
 
@@ -25,6 +27,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: install
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile $(QUICK)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m '$(MARKS)'

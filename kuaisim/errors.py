@@ -1,5 +1,6 @@
 """The one exception for bad input."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,3 +21,9 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
 def first_line(error: BaseException) -> str:
     """Of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+
+
+def with_place(error: BaseException) -> str:
+    """Of an error in a user's code, with where it was raised."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})"

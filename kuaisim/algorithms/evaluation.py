@@ -94,7 +94,7 @@ def evaluate(
     if isinstance(policy, OwnRanker):
         notes, policy = policy.notes, partial(policy.slates, env)
     elif isinstance(policy, str):
-        policy = partial(REFERENCES[task].policies[policy], env)
+        policy = partial(REFERENCES[task].act, policy, env)
     rollout = Rollout.play(env, policy)
     totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
     conditions = {**cohort.model_dump(), "env": env_settings}

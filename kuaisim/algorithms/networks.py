@@ -82,7 +82,9 @@ def adam(networks: Iterable[nn.Module], learning_rate: float) -> torch.optim.Opt
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     """One step on the optimizer's own parameters. No other gets a gradient."""
-    optimizer.zero_grad()
-    loss.backward(inputs=[p for group in optimizer.param_groups for p in group["params"]])
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for parameter in parameters:  # `zero_grad` costs a thirtieth of a small update.
+        parameter.grad = None
+    loss.backward(inputs=parameters)
     optimizer.step()
     return loss.item()

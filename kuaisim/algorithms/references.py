@@ -85,6 +85,9 @@ class References:
     gap: tuple[str, str] | None
     """Those at 0% and 100% of the gap that a policy can close."""
 
+    def act(self, name: str, env: TaskEnv, observation: Tensor) -> Tensor:
+        return self.policies[name](env, env.for_ranking(observation))
+
 
 _OF_SLATES = References(
     {policy.__name__: policy for policy in (random, popular, best_rate, myopic_oracle)},

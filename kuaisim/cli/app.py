@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     experiments.demo,
+    experiments.init,
     data.download,
     data.inspect,
     data.fit,
@@ -24,6 +25,7 @@ for command in (
     experiments.sweep,
     policies.evaluate,
     policies.compare,
+    experiments.report,
     experiments.ui,
     policies.bench,
     data.synthesize,

@@ -1,26 +1,46 @@
-"""Commands on experiments: run, sweep, demo and ui."""
+"""Commands on experiments: init, run, sweep, demo, ui and report."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from importlib import resources
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.console import RenderableType
 
-from kuaisim.cli.leaderboard import leaderboard, search_results
-from kuaisim.cli.output import Json, Rerun, StorageOption, notes, show
+from kuaisim.cli.leaderboard import address_lines, leaderboard, search_results
+from kuaisim.cli.output import Json, Rerun, StorageOption, notes, quiet_stdout, show
 from kuaisim.cli.progress import watching
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.run import Report
 
+Tracking = Annotated[str | None, typer.Option(help="The MLflow URI, if the experiment set one.")]
 File = Annotated[str, typer.Argument(help="An experiment file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="As in simulator=sims/kuairand seeds=[0,1]."),
 ]
+
+
+def init(
+    folder: Annotated[str, typer.Argument(help="It is made if need be.")] = "experiments",
+    json: Json = False,
+) -> None:
+    """Write the ready experiment and sweep files. One that is already there is left alone."""
+    from kuaisim.location import Location
+
+    written, kept = [], []
+    for source in sorted((resources.files("kuaisim") / "ready").iterdir(), key=str):
+        if (target := Location.of(folder) / source.name).exists():
+            kept.append(str(target))
+        else:
+            target.write(source.read_bytes())
+            written.append(str(target))
+    lines = [*(f"Wrote {it}" for it in written), *(f"Kept your {it}" for it in kept)]
+    show({"written": written, "kept": kept}, json, lines)
 
 
 def run(file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False) -> None:
@@ -72,22 +92,57 @@ def ui(
         str | None, typer.Argument(help="The experiment; by default the newest.")
     ] = None,
     storage: StorageOption = "runs",
-    tracking: Annotated[
-        str | None, typer.Option(help="The MLflow URI, if the experiment set one.")
-    ] = None,
+    tracking: Tracking = None,
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
     json: Json = False,
 ) -> None:
-    """Serve MLflow on 127.0.0.1, and print the address that compares an experiment's runs."""
+    """Serve MLflow on 127.0.0.1, and print the addresses of an experiment's curves and runs."""
+    from kuaisim.platform.recorded import Records
     from kuaisim.platform.storage import Storage
     from kuaisim.platform.tracking import is_server
-    from kuaisim.platform.ui import locate, serve
+    from kuaisim.platform.ui import addresses, check_free, serve
 
-    uri, address = locate(name, Storage(storage), tracking, port)
-    show({"url": address}, json, [f"Compare the runs at {address}"])
-    if not is_server(uri):
+    records = Records.of(Storage(storage), tracking)
+    found = addresses(records, name, port)
+    if not is_server(records.uri):
+        check_free(port)
+    show({"url": found.curves, **asdict(found)}, json, address_lines(found))
+    if not is_server(records.uri):
         notes.print("Starting MLflow. Ctrl-C stops it.")
-        serve(uri, Storage(storage), port)
+        serve(records.uri, Storage(storage), port)
+
+
+def report(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Experiments.")],
+    form: Annotated[
+        Literal["table", "markdown", "latex", "csv"],
+        typer.Option("--format", help="Of what is printed."),
+    ] = "table",
+    out: Annotated[
+        list[str] | None,
+        typer.Option(help="A file to write: .html, .md, .tex or .csv. It can be given again."),
+    ] = None,
+    storage: StorageOption = "runs",
+    tracking: Tracking = None,
+    json: Json = False,
+) -> None:
+    """Rank the runs that MLflow holds, with a leaderboard for each tier."""
+    from kuaisim.platform.recorded import Records
+    from kuaisim.platform.storage import Storage
+    from kuaisim.studies.report import formats
+    from kuaisim.studies.report.boards import read_report
+    from kuaisim.studies.report.tables import parts
+
+    files = [formats.checked_file(path) for path in out or ()]
+    with quiet_stdout():
+        found = read_report(Records.of(Storage(storage), tracking), names)
+    for file, write in files:
+        file.write(write(found).encode())
+        notes.print(f"Wrote {file}", soft_wrap=True)
+    if json or form == "table":
+        show({"rows": formats.rows(found)}, json, parts(found))
+    else:
+        print(formats.BY_NAME[form](found), end="")
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:

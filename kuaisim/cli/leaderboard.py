@@ -9,26 +9,22 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from kuaisim.cli.output import table
-from kuaisim.studies.tables import interval, number
+from kuaisim.studies.tables import FORMS, VARIETY, heading, interval, number
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.leaderboard import Row
     from kuaisim.platform.run import Report
     from kuaisim.platform.sweep import SweepReport
+    from kuaisim.platform.ui import Addresses
     from kuaisim.platform.venue import Venue
 
-_VARIETY = {"request/coverage": ".0f", "request/ild": ".3f"}
 _COLUMNS = {
-    "listwise": {"request/avg_l_reward": ".3f", "request/max_l_reward": ".2f", **_VARIETY},
-    "session": {"session/total_reward": ".2f", "session/depth": ".2f", **_VARIETY},
-    "retention": {
-        "retention/return_day": ".3f",
-        "retention/user_retention": ".3f",
-        "retention/churn": ".4f",
-    },
+    "listwise": ("request/avg_l_reward", "request/max_l_reward", *VARIETY),
+    "session": ("session/total_reward", "session/depth", *VARIETY),
+    "retention": ("retention/return_day", "retention/user_retention", "retention/churn"),
 }
-"""Each task's metrics and their formats. The first is its headline."""
+"""Each task's metrics. The first is its headline."""
 
 
 def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[RenderableType]:
@@ -54,7 +50,15 @@ def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[Renderab
         for run in report.runs
         if run.policy != run.algorithm
     )
-    yield f"See the curves with: {ui_command(experiment)}"
+    yield f"\nServe MLflow with: {ui_command(experiment)}"
+    if report.addresses:
+        yield from address_lines(report.addresses)
+
+
+def address_lines(addresses: "Addresses") -> Iterator[str]:
+    yield f"The curves: {addresses.curves}"
+    if addresses.side_by_side:
+        yield f"Side by side: {addresses.side_by_side}"
 
 
 def ui_command(venue: "Venue") -> str:
@@ -72,7 +76,7 @@ def ui_command(venue: "Venue") -> str:
 def search_results(report: "SweepReport") -> Iterator[RenderableType]:
     from kuaisim.platform.spaces import describe
 
-    headline = next(iter(_COLUMNS[report.task]))
+    headline = _COLUMNS[report.task][0]
     for label in dict.fromkeys(trial.label for trial in report.trials):
         trials = [trial for trial in report.trials if trial.label == label]
         rows = (
@@ -85,24 +89,21 @@ def search_results(report: "SweepReport") -> Iterator[RenderableType]:
             ]
             for it in trials
         )
-        yield table([label, *trials[0].values, "", "user-steps", _heading(headline)], rows)
+        yield table([label, *trials[0].values, "", "user-steps", heading(headline)], rows)
     if report.experiment_file:
         yield f"The best settings are in {report.experiment_file}. On fresh seeds and users:"
 
 
 def _cells(row: "Row", task: str) -> dict[str, str]:
     """By heading."""
-    (headline, form), *others = _COLUMNS[task].items()
-    cells = {_heading(headline): interval(row.metrics[headline], form)}
+    headline, *others = _COLUMNS[task]
+    form = FORMS[headline]
+    cells = {heading(headline): interval(row.metrics[headline], form)}
     for name, lift in row.lift.items():
         cells[f"vs {name}"] = interval(lift[headline], f"+{form}")
     if row.gap_closed is not None:
         cells["gap closed"] = number(row.gap_closed, ".0%")
-    for name, form in others:
+    for name in others:
         if name in row.metrics:  # A slate of one has no diversity.
-            cells[_heading(name)] = number(row.metrics[name]["mean"], form)
+            cells[heading(name)] = number(row.metrics[name]["mean"], FORMS[name])
     return cells
-
-
-def _heading(metric: str) -> str:
-    return metric.split("/")[1].replace("_l_", "_L-").replace("_", " ")

@@ -104,6 +104,7 @@ def bench(
         "listwise_env_steps_per_s": "listwise env, 256 users",
         "env_steps_per_s": "session env, 256 users",
         "retention_env_steps_per_s": "retention env, 256 users",
+        "sample_steps_per_s": "RLlib sampling, with DDPG acting",
         "train_steps_per_s": "DDPG, 32 users, 128 rows a step",
     }
     rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]

@@ -28,6 +28,18 @@ def mean_of(values: ArrayLike) -> Estimate:
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
+def unpaired(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """Welch's interval, of the first mean less the second."""
+    samples = np.asarray(first, float), np.asarray(second, float)
+    errors = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    mean = float(samples[0].mean() - samples[1].mean())
+    if not errors.any():
+        return exact(mean)
+    freedom = errors.sum() ** 2 / (errors**2 / [len(sample) - 1 for sample in samples]).sum()
+    half = float(stdtrit(freedom, 0.975) * np.sqrt(errors.sum()))
+    return Estimate(mean=mean, low=mean - half, high=mean + half)
+
+
 def ratio(tops: ArrayLike, bottoms: ArrayLike) -> Estimate:
     """Of sum(tops) / sum(bottoms), over the users that the entries belong to."""
     return mean_of(_linearised(tops, bottoms))

@@ -18,7 +18,9 @@ def top_unseen(scores: Tensor, observation: Tensor, size: int) -> Tensor:
     """
     n_items = scores.shape[-1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
-    return _top(scores.contiguous(), observation[:, ITEMS].long(), size, n_items)
+    return _top(
+        scores.contiguous(), _as_columns(observation[:, ITEMS].long(), n_items), size, n_items
+    )
 
 
 class Ranker(nn.Module):
@@ -31,7 +33,7 @@ class Ranker(nn.Module):
         self._n_items = len(item_vectors)
         vectors = pad(item_vectors, (0, 0, 0, _padding(self._n_items))).T.contiguous()
         self.register_buffer("vectors", vectors, persistent=False)
-        self._group = max(32, _CACHED_SCORES // vectors.shape[1])
+        self._group = 32 * max(1, round(_CACHED_SCORES / vectors.shape[1] / 32))
 
     def forward(
         self, queries: Tensor, observation: Tensor, size: int, barred: Tensor | None = None
@@ -39,15 +41,20 @@ class Ranker(nn.Module):
         """`barred` is more items for each user to skip."""
         seen = observation[:, ITEMS].long()
         seen = seen if barred is None else torch.cat([seen, barred], 1)
+        seen = _as_columns(seen, self._n_items)
         groups = zip(queries.split(self._group), seen.split(self._group), strict=True)
-        return torch.cat(
-            [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
-        )
+        tops = [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
+        return tops[0] if len(tops) == 1 else torch.cat(tops)
 
 
 def _padding(n_items: int) -> int:
     """To a whole number of blocks, with at least one spare column for the history's padding."""
     return _BLOCK - n_items % _BLOCK
+
+
+def _as_columns(seen: Tensor, n_items: int) -> Tensor:
+    """An empty place in a history stands for the spare column."""
+    return seen.where(seen >= 0, n_items)
 
 
 def _top(scores: Tensor, seen: Tensor, size: int, n_items: int) -> Tensor:
@@ -56,7 +63,7 @@ def _top(scores: Tensor, seen: Tensor, size: int, n_items: int) -> Tensor:
     Overwrites the padded `scores`.
     """
     users, width = scores.shape
-    scores.scatter_(1, seen.where(seen >= 0, width - 1), torch.finfo(scores.dtype).min)
+    scores.scatter_(1, seen, torch.finfo(scores.dtype).min)
     scores[:, n_items:] = -torch.inf
     blocks = width // _BLOCK
     if blocks <= size:

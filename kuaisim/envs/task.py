@@ -154,8 +154,9 @@ class TaskEnv(ABC):
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
-        skipped = paper.unseen(before) if self.settings.preset == "paper" else before
-        slates = self.actions.slates(action, skipped, partial(cohort.luck, Use.POOL))
+        slates = self.actions.slates(
+            action, self.for_ranking(before), partial(cohort.luck, Use.POOL)
+        )
         feedback = cohort.show(slates)
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
@@ -197,6 +198,10 @@ class TaskEnv(ABC):
         if self._active is None:
             raise InputError("no episode is under way. Call reset() first.")
         return self._active.clone()
+
+    def for_ranking(self, observation: Tensor) -> Tensor:
+        """With the history that a ranking should skip: none, under the paper preset."""
+        return paper.unseen(observation) if self.settings.preset == "paper" else observation
 
     def discount(self, step: Step, gamma: float) -> Tensor:
         """(B,) what the value of `final_observation` counts for: zero only after a termination."""

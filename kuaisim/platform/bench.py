@@ -15,6 +15,7 @@ from kuaisim.simulator.simulator import Simulator
 
 _ROUNDS = 5
 _PAPER = DDPGSettings(users=32, batch_size=128, updates_per_step=1, warmup=0)
+_NO_UPDATES = DDPGSettings(warmup=2**62)
 
 
 @one_thread()
@@ -25,7 +26,7 @@ def bench(simulator: Simulator, seconds: float) -> dict[str, float]:
         "env_steps_per_s": env_rate(simulator, "session", seconds),
         "listwise_env_steps_per_s": env_rate(simulator, "listwise", seconds),
         "retention_env_steps_per_s": env_rate(simulator, "retention", seconds),
-        "train_steps_per_s": _training_rate(simulator, seconds),
+        **_rllib_rates(simulator, seconds),
     }
 
 
@@ -57,21 +58,28 @@ def env_rate(simulator: Simulator, task: str, seconds: float) -> float:
     return _rate(work, seconds)
 
 
-def _training_rate(simulator: Simulator, seconds: float) -> float:
-    """DDPG through `Algorithm.train`, at the paper's ratio: 32 users and 128 rows a step."""
+def _rllib_rates(simulator: Simulator, seconds: float) -> dict[str, float]:
+    """DDPG through `Algorithm.train`: at the paper's ratio, and with 256 users and no updates."""
     with cluster.connected():
-        config = ColumnarAlgorithm.get_default_config()
-        rllib = ColumnarAlgorithm(config.problem(DDPG, _PAPER, simulator, "session", {}, seed=0))
+        return {
+            "train_steps_per_s": _training_rate(simulator, _PAPER, seconds),
+            "sample_steps_per_s": _training_rate(simulator, _NO_UPDATES, seconds),
+        }
 
-        def work() -> float:
-            before = rllib.user_steps
-            rllib.train()
-            return rllib.user_steps - before
 
-        try:
-            return _rate(work, seconds)
-        finally:
-            rllib.stop()
+def _training_rate(simulator: Simulator, settings: DDPGSettings, seconds: float) -> float:
+    config = ColumnarAlgorithm.get_default_config()
+    rllib = ColumnarAlgorithm(config.problem(DDPG, settings, simulator, "session", {}, seed=0))
+
+    def work() -> float:
+        before = rllib.user_steps
+        rllib.train()
+        return rllib.user_steps - before
+
+    try:
+        return _rate(work, seconds)
+    finally:
+        rllib.stop()
 
 
 def _rate(work: Callable[[], float], seconds: float) -> float:

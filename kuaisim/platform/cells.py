@@ -1,6 +1,5 @@
 """A study's pieces of work, as Ray tasks. Only those that storage lacks are done."""
 
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +8,8 @@ import ray
 from ray.exceptions import RayError
 
 from kuaisim.determinism import digest, one_thread
-from kuaisim.errors import InputError, first_line
-from kuaisim.platform.driver import Driver, Failure, cause
+from kuaisim.errors import InputError, first_line, with_place
+from kuaisim.platform.driver import Driver, Failure
 
 _WAITING = 200
 """The most tasks that are under way or queued, unless `max_concurrent` is lower."""
@@ -83,8 +82,7 @@ def _attempt(work: Callable[..., Any], *inputs: object) -> tuple[Any, str | None
     except InputError as error:
         return None, str(error)
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return None, f"{cause(traceback.format_exc())} ({place.filename}, line {place.lineno})"
+        return None, with_place(error)
 
 
 def _outcome(ready: Any) -> tuple[Any, str | None]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +14,7 @@ from kuaisim.platform import cluster
 from kuaisim.platform.capacity import Capacity, check_shared, gpus_per_learner
 from kuaisim.platform.claim import claim
 from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.mirror import Entry, Record, Status
+from kuaisim.platform.mirror import LISTED_TAG, Entry, Record, Status
 from kuaisim.platform.origin import origin_tags
 from kuaisim.platform.plan import TrialSpec, check_against
 from kuaisim.platform.source import Source, copy_for_workers, source_of, table_for_workers
@@ -62,6 +63,7 @@ class Driver:
         self._copies: dict[str, Location] = {}
         self._open: dict[str, Entry] = {}
         self._capacity: Capacity | None = None
+        self._began = datetime.now(UTC).isoformat(timespec="milliseconds")
 
     def use(self, simulator: Simulator) -> None:
         """Trials may then name its checksum."""
@@ -112,12 +114,14 @@ class Driver:
         status: Status,
         tags: Mapping[str, str],
         error: str | None = None,
+        attachments: Mapping[str, bytes] | None = None,
     ) -> None:
         simulator = self._simulators[spec.simulator_checksum]
         tags = {**tags, "simulator": simulator.name, "model": simulator.model.name}
-        tags["preset"] = simulator.preset
+        tags |= {"preset": simulator.preset, "seed": str(spec.seed), LISTED_TAG: self._began}
         name += " (paper)" * (simulator.preset == "paper")
-        entry = self._open[spec.id] = Entry(name, spec, self.folder(spec), status, tags, error)
+        entry = Entry(name, spec, self.folder(spec), status, tags, error, attachments or {})
+        self._open[spec.id] = entry
         if status != "RUNNING":
             del self._open[spec.id]
         self.tracker.update(entry)

@@ -60,13 +60,13 @@ def leaderboard(
         metrics = over_seeds([run.metrics for run in runs])
         each = [lifts(run.per_user, references, task) for run in runs]
         paired = {name: over_seeds([run[name] for run in each]) for name in each[0]}
-        closed = _gap_closed(metrics[kind.headline]["mean"], *ends) if ends else None
+        closed = gap_closed(metrics[kind.headline]["mean"], *ends) if ends else None
         rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
     sign = 1 if kind.lower_is_better else -1
     return sorted(rows, key=lambda row: sign * row.metrics[kind.headline]["mean"])
 
 
-def _gap_closed(value: float, floor: float, ceiling: float) -> float | None:
+def gap_closed(value: float, floor: float, ceiling: float) -> float | None:
     return (value - floor) / (ceiling - floor) if ceiling > floor else None
 
 

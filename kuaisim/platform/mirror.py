@@ -18,6 +18,11 @@ from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import ATTEMPT_TAG, Point, Result, TrialFolder
 
 TRIAL_TAG = "kuaisim.trial"
+ATTACHED_TAG = "kuaisim.attached"
+ROW_TAG = "kuaisim.row"
+"""The label without the env's cell, so that the cells of a grid can stand side by side."""
+LISTED_TAG = "kuaisim.listed"
+"""When a command last asked for the run. It tells present settings from ones since edited."""
 _FOLDER_TAG = "kuaisim.folder"
 """Tells apart the runs of people who share MLflow and an experiment's name, but not storage."""
 _RECORD_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
@@ -38,6 +43,8 @@ class Entry:
     tags: Mapping[str, str] = field(default_factory=dict)
     error: str | None = None
     """The traceback of a failure."""
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    """More artifacts, by name. They are logged once."""
 
     @property
     def id(self) -> str:
@@ -108,6 +115,12 @@ class Mirror:
             self._log(run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged])
             if entry.status == "FINISHED" and (result := entry.folder.result()):
                 self._finish(run_id, entry, result)
+        if entry.attachments and ATTACHED_TAG not in run.data.tags:
+            with TemporaryDirectory(prefix="kuaisim-") as scratch:
+                for name, content in entry.attachments.items():
+                    Path(scratch, name).write_bytes(content)
+                client.log_artifacts(run_id, scratch)
+            client.set_tag(run_id, ATTACHED_TAG, ", ".join(entry.attachments))
         if run.info.status != entry.status:
             if entry.error is not None:
                 client.log_text(run_id, entry.error, "error.txt")
@@ -136,6 +149,7 @@ class Mirror:
             elif run.data.tags.get(_FOLDER_TAG) == _folder_key(entry):
                 self._client.delete_run(run.info.run_id)
         tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
+        tags["learns"] = str(not spec.is_fixed).lower()
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
 
     def _log(self, run_id: str, points: Sequence[Point]) -> None:

@@ -1,10 +1,10 @@
 """Doing the trials that storage does not have yet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kuaisim.platform.driver import Driver, Failure, cause
-from kuaisim.platform.mirror import Status
-from kuaisim.platform.plan import Planned
+from kuaisim.platform.mirror import ROW_TAG, Status
+from kuaisim.platform.plan import Planned, TrialSpec
 from kuaisim.platform.storage import Point
 from kuaisim.platform.trial import Job
 from kuaisim.platform.tuning import Agenda
@@ -55,10 +55,20 @@ class Missing(Agenda):
         error = self._errors.get(trial.spec.id, "it did not get to run")
         return Failure(trial.name, trial.label, trial.spec.seed, trial.spec.id, error)
 
-    def _track(self, trial_id: str, status: Status, error: str | None = None) -> None:
+    def attach(self, spec: TrialSpec, files: Mapping[str, bytes]) -> None:
+        """To a finished trial's run."""
+        self._track(spec.id, "FINISHED", files=files)
+
+    def _track(
+        self,
+        trial_id: str,
+        status: Status,
+        error: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
         trial = self._trials[trial_id]
-        tags = {"label": trial.label, "stage": "run"}
-        self._driver.track(trial.name, trial.spec, status, tags, error)
+        tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row}
+        self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 
 def complete(driver: Driver, trials: Sequence[Planned], rerun: bool) -> Missing:

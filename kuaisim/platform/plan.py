@@ -61,6 +61,11 @@ class Planned(NamedTuple):
     """Its values of the env's grid. Trials of different ones are not comparable."""
 
     @property
+    def row(self) -> str:
+        """The label, less its env's cell."""
+        return self.label.replace("".join(f" {it}" for it in describe(self.env_cell)), "", 1)
+
+    @property
     def name(self) -> str:
         return f"{self.label} seed {self.spec.seed}"
 

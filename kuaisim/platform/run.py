@@ -14,7 +14,9 @@ from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.leaderboard import Row, Score, leaderboard, lifts
 from kuaisim.platform.missing import Missing, complete
 from kuaisim.platform.plan import Planned, grids, plan
+from kuaisim.platform.recorded import reference_files
 from kuaisim.platform.source import Source
+from kuaisim.platform.ui import Addresses, addresses_if_up
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -46,16 +48,21 @@ class Report:
     failures: list[Failure]
     leaderboard: list[Row]
     """By cell of the env's grid, and in each, best first."""
+    addresses: Addresses | None
+    """In MLflow. None if it could not be reached."""
 
     @staticmethod
     def empty(experiment: Experiment, source: Source) -> "Report":
         preset = source.simulator.preset
-        return Report(experiment.name, experiment.task, str(source.folder), preset, [], [], [])
+        return Report(
+            experiment.name, experiment.task, str(source.folder), preset, [], [], [], None
+        )
 
-    def with_run_ids(self, driver: Driver) -> Self:
-        """They are known once the driver is done."""
+    def with_mlflow(self, driver: Driver) -> Self:
+        """The runs' ids and the addresses, which are known once the driver is done."""
         runs = [replace(run, run_id=driver.tracker.run_id(run.trial)) for run in self.runs]
-        return replace(self, runs=runs)
+        addresses = addresses_if_up(driver.tracker.uri, self.name) if driver.tracker.is_up else None
+        return replace(self, runs=runs, addresses=addresses)
 
 
 def run_experiment(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> Report:
@@ -63,7 +70,7 @@ def run_experiment(experiment: Experiment, watcher: Watcher, rerun: bool = False
     source = checked_source(experiment, watcher)
     with driving(experiment, watcher) as driver:
         report = run_trials(driver, experiment, source, rerun)
-    return report.with_run_ids(driver)
+    return report.with_mlflow(driver)
 
 
 def run_trials(driver: Driver, experiment: Experiment, source: Source, rerun: bool) -> Report:
@@ -94,7 +101,9 @@ def _add_cell(
             report.failures.append(agenda.failure(trial))
 
     references = _references(simulator, cell[0], scores)
+    files = reference_files(references)
     for (spec, result), score in zip(finished, scores, strict=True):
+        agenda.attach(spec, files)
         policy = spec.algorithm if spec.is_fixed else driver.folder(spec).checked_policy()
         run = Run(
             algorithm=spec.algorithm,

@@ -65,9 +65,12 @@ def table_for_workers(spec: TrialSpec, storage: Storage) -> str | None:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Of all that a fit learns from."""
+    """Of all that a fit learns from, or is judged on."""
     rows, features = dataset.rows, (dataset.user_attributes, dataset.item_attributes)
     tensors = [rows.users, rows.items, rows.feedback, dataset.times, dataset.days]
+    tensors.append(dataset.session_keys)
     tensors += [attributes.codes for attributes in features]
     names = [dataset.user_ids.tolist(), dataset.item_ids.tolist(), *(it.names for it in features)]
-    return digest([dataset.split, dataset.behaviours.model_dump(), names, tensor_digest(*tensors)])
+    about = [dataset.name, dataset.split, dataset.behaviours.model_dump()]
+    unbiased = dataset.unbiased and fingerprint(dataset.unbiased)
+    return digest([about, names, tensor_digest(*tensors), unbiased])

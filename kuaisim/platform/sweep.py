@@ -54,7 +54,7 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
             file = driver.storage.experiment(experiment.name) / "best.yaml"
             file.write(as_yaml(document).encode())
             report = run_trials(driver, Experiment.parse(document), source, rerun)
-    report = report.with_run_ids(driver)
+    report = report.with_mlflow(driver)
     report.failures[:0] = failures
     return SweepReport(
         **vars(report),

@@ -65,7 +65,7 @@ class Tracker:
         # A server keeps artifacts itself. A database would put them in the working directory.
         artifacts = None if is_server(uri) else (storage.experiment(name) / "artifacts").local
         self._mirror = Mirror(connect(uri, may_be_down=True), name, artifacts)
-        self._say = say
+        self.uri, self._say = uri, say
         self._due: dict[str, Entry | Record] = {}
         self._changed = Condition()
         self._closing = self._down = False
@@ -85,6 +85,10 @@ class Tracker:
                 f"MLflow is behind on {len(self._due)} run(s). Their results are in storage, "
                 "and the same command logs them once MLflow answers."
             )
+
+    @property
+    def is_up(self) -> bool:
+        return not self._down
 
     def update(self, entry: Entry | Record) -> None:
         with self._changed:

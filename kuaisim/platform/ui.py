@@ -1,35 +1,62 @@
 """MLflow's web interface, on this machine alone."""
 
+import json
 import os
 import socket
 import sys
+from dataclasses import dataclass
 from typing import NoReturn
 from urllib.parse import urlencode
 
-from kuaisim.errors import InputError, unknown
+from mlflow.exceptions import MlflowException
+
+from kuaisim.errors import InputError
+from kuaisim.platform import view
+from kuaisim.platform.recorded import Records, of_latest_command
 from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import FITS, connect, is_server, tracking_uri
+from kuaisim.platform.tracking import is_server
 
-HOST = "127.0.0.1"
+HOST, PORT = "127.0.0.1", 5000
+_SIDE_BY_SIDE = 20
 
 
-def locate(name: str | None, storage: Storage, tracking: str | None, port: int) -> tuple[str, str]:
-    """The tracking URI, and the address of an experiment's curves: by default the latest one's."""
-    uri = tracking_uri(tracking, storage)
-    if uri == storage.database_uri and not (storage.root / "mlflow.db").is_file():
-        raise InputError(
-            f"{storage.root} holds no runs. Run an experiment first, or give its --storage."
-        )
-    found = connect(uri).search_experiments(order_by=["creation_time DESC"])
-    experiments = {experiment.name: experiment.experiment_id for experiment in found}
-    name = name or min(experiments, key=lambda it: it in (FITS, "Default"), default="")
-    if name not in experiments:
-        raise unknown("experiment", name, experiments)
-    if not is_server(uri):
-        _check_free(port)
+@dataclass(frozen=True)
+class Addresses:
+    curves: str
+    side_by_side: str | None
+    """One run of each label, or a search's trials. None for an experiment with no trials."""
+
+
+def addresses(records: Records, name: str | None, port: int = PORT) -> Addresses:
+    """Of the runs of an experiment's latest command. It saves their view in the experiment."""
+    experiment, uri = records.experiment(name), records.uri
     server = uri.rstrip("/") if is_server(uri) else f"http://{HOST}:{port}"
-    query = urlencode({"workflowType": "machine_learning", "compareRunsMode": "CHART"})
-    return uri, f"{server}/#/experiments/{experiments[name]}/runs?{query}"
+    page = f"{server}/#/experiments/{experiment.experiment_id}/runs"
+    query = {"workflowType": "machine_learning", "compareRunsMode": "CHART"}
+    if not (trials := records.trials(experiment)):
+        return Addresses(f"{page}?{urlencode(query)}", None)
+
+    latest = of_latest_command(trials)
+    stage = "search" if any(run.tags["stage"] == "search" for run in latest) else "run"
+    latest = [run for run in latest if run.tags["stage"] == stage]
+    metrics = sorted({metric for run in latest for metric in run.latest})
+    saved = view.view(metrics, stage, latest[0].listed)
+    records.client.set_experiment_tag(experiment.experiment_id, view.TAG, saved)
+
+    firsts = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]
+    compared = firsts if stage == "run" and len(firsts) > 1 else latest
+    ids = [run.run_id for run in compared[:_SIDE_BY_SIDE]]
+    chosen = {"runs": ids, "experiments": [experiment.experiment_id]}
+    side = urlencode({key: json.dumps(it, separators=(",", ":")) for key, it in chosen.items()})
+    curves = f"{page}?{urlencode(query | {'viewStateShareKey': view.KEY})}"
+    return Addresses(curves, f"{server}/#/compare-runs?{side}")
+
+
+def addresses_if_up(uri: str, name: str) -> Addresses | None:
+    try:
+        return addresses(Records(uri), name)
+    except (InputError, MlflowException):
+        return None
 
 
 def serve(uri: str, storage: Storage, port: int) -> NoReturn:
@@ -42,7 +69,7 @@ def serve(uri: str, storage: Storage, port: int) -> NoReturn:
     os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *arguments], variables)
 
 
-def _check_free(port: int) -> None:
+def check_free(port: int) -> None:
     try:
         socket.create_server((HOST, port)).close()
     except OSError:

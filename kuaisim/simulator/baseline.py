@@ -1,11 +1,11 @@
 """The two-means baseline. Only what a model gains over it can be personal taste."""
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.logistic import logistic_regression
 
 _USER_PRIOR_ROWS = 10
 
@@ -27,6 +27,6 @@ def two_means(
         if labels[valid].unique().numel() < 2:
             columns.append(means[judged].mean(1).sigmoid())
             continue
-        fitted = LogisticRegression().fit(means[valid].numpy(), labels[valid].numpy())
+        fitted = logistic_regression(means[valid], labels[valid])
         columns.append(torch.tensor(fitted.predict_proba(means[judged].numpy())[:, 1]).float())
     return torch.stack(columns, 1)

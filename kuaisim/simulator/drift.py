@@ -28,11 +28,17 @@ def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
         "items": _REQUESTS[-1] * _SLATE,
         "propensity_before": float(before.mean()),
         "propensity_after": float(after.mean()),
-        "correlation": number(torch.corrcoef(torch.stack([before, after]))[0, 1]),
+        "correlation": number(_correlation(before, after)),
         "requests": _REQUESTS,
         "rates": dict(zip(names, held.mean(1).T.tolist(), strict=True)),
         "free_rates": dict(zip(names, free.mean(1).T.tolist(), strict=True)),
     }
+
+
+def _correlation(first: Tensor, second: Tensor) -> Tensor:
+    """NaN where either is the same for everyone."""
+    first, second = first - first.mean(), second - second.mean()
+    return first @ second / (first @ first * (second @ second)).sqrt()
 
 
 def _propensities(

@@ -4,7 +4,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy
 
@@ -23,6 +22,8 @@ def measures(labels: Tensor, predictions: Tensor) -> dict[str, Any]:
 
 
 def auc(labels: Tensor, predictions: Tensor) -> float | None:
+    from sklearn.metrics import roc_auc_score  # Late, as in logistic.py.
+
     return float(roc_auc_score(labels, predictions)) if labels.min() < labels.max() else None
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
 from kuaisim.data.dataset import Dataset
 from kuaisim.determinism import generator
+from kuaisim.simulator.logistic import logistic_regression
 
 _WINDOW = 50
 _PRIOR_ROWS = 3
@@ -56,7 +56,7 @@ class PlatformRanker:
             # The user's keenness moves no ranking. It is here to keep it out of the other slopes.
             odds = without_row[chosen, f].logit()
             table = torch.column_stack([keenness[:, f], match, odds - odds.mean(), shown])
-            fitted = LogisticRegression(solver="newton-cholesky").fit(table.double(), labels)
+            fitted = logistic_regression(table.double(), labels, solver="newton-cholesky")
             slopes = torch.tensor(fitted.coef_[0]).float()
             item_scores[:, f] = slopes[2] * item_scores[:, f] + content @ slopes[3:]
             match_weights[f] = slopes[1]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -155,6 +154,8 @@ def _replay(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
 
 def _satisfaction_effect(model: ReturnModel, sessions: Sessions) -> float:
     """What the log says of lambda. It is reported, and never used."""
+    from scipy.optimize import minimize_scalar  # Late, as in logistic.py.
+
     logits = model(sessions.users, sessions.activity).double()
     excess = (sessions.l_rewards - sessions.l_rewards.mean())[:, None]
     if not (excess * sessions.at_risk).any():

@@ -1,6 +1,6 @@
 """Plots, as data. Plotly draws them in the reader's browser."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import cycle
@@ -49,7 +49,7 @@ class Chart:
     """More of Plotly's settings."""
     y_axis: Mapping[str, Any] = field(default_factory=dict)
 
-    def html(self, element: str, colours: Mapping[str, str]) -> str:
+    def html(self, element: str, grid: "Charts") -> str:
         axis = {"gridcolor": "#e8ebee", "zeroline": False, "automargin": True}
         axis |= {"exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
         layout = {
@@ -61,6 +61,7 @@ class Chart:
             "hoverlabel": {"namelength": -1},
             "showlegend": False,
         }
+        colours = grid.legend
         data = [trace for series in self.series for trace in series.traces(colours[series.name])]
         return str(
             plotly.io.to_html(
@@ -68,7 +69,7 @@ class Chart:
                 config={"displaylogo": False},
                 include_plotlyjs=False,
                 full_html=False,
-                default_height="300px",
+                default_height=f"{grid.height}px",
                 validate=False,
                 div_id=element,
             )
@@ -81,11 +82,20 @@ class Charts:
 
     charts: Sequence[Chart]
     columns: int = 3
+    height: int = 300
+    """Of each, in pixels."""
 
     @property
     def legend(self) -> dict[str, str]:
         names = dict.fromkeys(series.name for chart in self.charts for series in chart.series)
         return dict(zip(names, cycle(_COLOURS)))
+
+
+def spanning(values: Iterable[float | None]) -> dict[str, Any]:
+    """An axis that shows these, for charts that should share one."""
+    known = [value for value in values if value is not None] or [0]
+    margin = (max(known) - min(known)) / 15 or 0.1
+    return {"range": [min(known) - margin, max(known) + margin]}
 
 
 def _plain(text: str) -> str:

@@ -33,12 +33,19 @@ def design_of(study: Venue) -> dict[str, Any]:
 
 
 def publish(
-    driver: Driver, title: str, parts: Iterable[Part], figures: Mapping[str, float | None]
+    driver: Driver,
+    title: str,
+    data: str,
+    parts: Iterable[Part],
+    figures: Mapping[str, float | None],
 ) -> str:
-    """Write the page into storage, and log it with the figures as the run `summary`."""
+    """Write the page into storage, and log it with the figures as the run `summary`.
+
+    `data` is a fingerprint. MLflow keeps a summary for each, and storage the latest page.
+    """
     name, page = f"{driver.venue.name}.html", render(title, parts)
     (file := driver.storage.root / name).write(page.encode())
-    design = design_of(driver.venue)
+    design = design_of(driver.venue) | {"data": data}
     values = {key: value for key, value in figures.items() if value is not None}
     curve, tags = [Point(user_steps=0, values=values)], {"stage": "study"}
     driver.record(

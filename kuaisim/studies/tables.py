@@ -4,6 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+FORMS = {
+    "request/avg_l_reward": ".3f",
+    "request/max_l_reward": ".2f",
+    "request/coverage": ".0f",
+    "request/ild": ".3f",
+    "session/total_reward": ".2f",
+    "session/depth": ".2f",
+    "session/avg_reward": ".3f",
+    "retention/return_day": ".3f",
+    "retention/user_retention": ".3f",
+    "retention/churn": ".4f",
+}
+"""The metrics that leaderboards show, and their formats."""
+VARIETY = ("request/coverage", "request/ild")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -12,6 +27,10 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+
+
+def heading(metric: str) -> str:
+    return metric.split("/")[1].replace("_l_", "_L-").replace("_", " ").replace("ild", "ILD")
 
 
 def number(value: float | None, form: str = ".4f") -> str:

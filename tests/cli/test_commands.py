@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -26,6 +27,24 @@ def test_help_imports_nothing_heavy():
     script = f"import sys, kuaisim.cli.app; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
     assert "evaluate" in subprocess.check_output(command("--help"), text=True)
+
+
+def test_a_worker_imports_nothing_that_only_fitting_or_the_driver_needs():
+    unneeded = {"sklearn", "scipy.stats", "mlflow", "plotly", "optuna"}
+    script = f"import sys, kuaisim.platform.trial; print({unneeded} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_init_writes_the_ready_files_and_spares_edited_ones(cli):
+    Path("mine").mkdir()
+    Path("mine/session.yaml").write_text("edited")
+    assert "Kept your mine/session.yaml" in cli("init", "mine")[1]
+    ready = {
+        it.name: it.read_text() for it in (Path(__file__).parents[2] / "experiments").iterdir()
+    }
+    assert {it.name: it.read_text() for it in Path("mine").iterdir()} == ready | {
+        "session.yaml": "edited"
+    }
 
 
 def test_synthesize_inspect_fit_and_evaluate(cli):
@@ -132,6 +151,9 @@ def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
         ("run e.yaml simulator={sim} storage=e.yaml", "storage: cannot write"),
         ("synthesize x --users 0", "users: "),
         ("ui", "holds no runs"),
+        ("report e", "holds no runs"),
+        ("report e --out r.pdf", "r.pdf names no format"),
+        ("init e.yaml", "cannot use e.yaml"),
     ],
 )
 def test_bad_input_gets_one_message_and_exit_code_2(
@@ -176,7 +198,7 @@ def test_the_demo_learns_and_a_second_one_only_prints(demo):
 
 
 @pytest.mark.ray
-def test_ui_serves_the_runs_and_takes_new_ones(demo, simulator_folder):
+def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, browser):
     folder, document = demo
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -194,7 +216,8 @@ def test_ui_serves_the_runs_and_takes_new_ones(demo, simulator_folder):
         arguments, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as ui:
         try:
-            assert f"{server}/#/experiments/" in ui.stdout.readline()
+            curves, side_by_side = (ui.stdout.readline().split()[-1] for _ in range(2))
+            assert curves == document["addresses"]["curves"].replace(":5000", f":{port}")
             for _ in range(240):
                 try:
                     status(document["runs"][0])
@@ -202,6 +225,26 @@ def test_ui_serves_the_runs_and_takes_new_ones(demo, simulator_folder):
                 except OSError:
                     time.sleep(0.5)
             assert status(document["runs"][0]) == "FINISHED"
+
+            names = [f"{run['label']} seed 0" for run in document["runs"]]
+            page = browser.new_page(viewport={"width": 1800, "height": 1200})
+            page.goto(curves)
+            page.get_by_text(f"ddpg ({REWARD})").wait_for(timeout=60_000)
+            text = page.inner_text("body")
+            assert all(name in text for name in names)
+            sections = re.findall(r"^(\w+)\n\(\d+\)$", text, re.MULTILINE)
+            assert sections == ["session", "request", "behaviour", "train"]
+            page.goto(side_by_side)
+            page.get_by_text("Comparing 4 Runs").wait_for(timeout=60_000)
+            assert all(name in page.inner_text("body") for name in names)
+            page.get_by_text("behaviour/is_like_rate", exact=True).hover()
+            rows = ""
+            for _ in range(25):  # The table of metrics draws only the rows in view.
+                page.mouse.wheel(0, 200)
+                page.wait_for_timeout(100)
+                rows += page.inner_text("body")
+            assert all(f"final/{tier}/" in rows for tier in ("request", "session"))
+            page.close()
 
             wild = "{algorithm: ddpg, critic_lr: 1e30}"
             text = f"name: served\ntask: session\nalgorithms:\n  random:\n  wild: {wild}"
@@ -227,5 +270,6 @@ def test_bench_reports_its_figures(simulator_folder):
         "listwise_env_steps_per_s",
         "retention_env_steps_per_s",
         "train_steps_per_s",
+        "sample_steps_per_s",
     }
     assert min(speeds.values()) > 0

@@ -17,6 +17,7 @@ from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
+from kuaisim.platform.source import fingerprint
 from kuaisim.simulator.fidelity import on_unbiased_rows
 from tests.data.official import kuairand, kuairec, movielens, pack, tables
 from tests.helpers import as_frame, train_without_ray
@@ -130,6 +131,7 @@ def test_movielens_behaviours_features_and_split(small, tmp_path):
 def test_an_unbiased_row_is_judged_as_a_logged_one_at_its_time_would_be(simulator, dataset):
     test = dataset.days >= dataset.days.max() - 1
     both = replace(dataset, unbiased=dataset.select(test))
+    assert fingerprint(both) != fingerprint(dataset)  # Or a kept fit would lack them.
     report = on_unbiased_rows(simulator.model, both, split_rows(dataset), simulator.catalogue, 0)
     assert report["rows"] == simulator.fit_report["rows"]["test"]
     for measure in ("auc", "simulated_rate"):

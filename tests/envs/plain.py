@@ -48,8 +48,8 @@ class PlainUser:
         feedback = []
         for f, number in enumerate(luck):
             score = (w["gates"][f] * user[:32]) @ vector[:32] + user[32 + f] + vector[32 + f]
-            logit = w["chain.scale"][f] * score + w["chain.bias"][f]
-            logit += sum(w["chain.links"][g, f] for g, fired in enumerate(feedback) if fired)
+            logit = w["link.scale"][f] * score + w["link.bias"][f]
+            logit += sum(w["link.links"][g, f] for g, fired in enumerate(feedback) if fired)
             feedback.append(int(number < sigmoid(logit)))
         return feedback
 

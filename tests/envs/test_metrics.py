@@ -13,7 +13,10 @@ def test_every_metric_by_hand():
     # Items 0 and 1 are alike, and 2 and 3 are alike. The second user leaves after one request.
     similarity = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1], [0, 1]])
     simulator = SimpleNamespace(
-        similarity=similarity, behaviours=("a", "b"), user_ids=np.array([70, 80])
+        preset="calibrated",
+        similarity=similarity,
+        behaviours=("a", "b"),
+        user_ids=np.array([70, 80]),
     )
     rollout = Rollout(
         users=torch.tensor([1, 0]),

@@ -45,6 +45,10 @@ def test_a_hyper_action_may_show_the_same_slate_again(paper):
     env.reset()
     first, second = (env.step(torch.ones(4, 32)).slate for _ in range(2))
     assert torch.equal(first, second)
+    assert (
+        kuaisim.evaluate("best_rate", paper, "session", users=4).metrics["request/coverage"]["mean"]
+        == 6
+    )
 
 
 def test_fusion_weights_act_on_the_true_probabilities(paper):

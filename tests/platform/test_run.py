@@ -1,5 +1,6 @@
 """Experiments on a real Ray, recorded in a real MLflow database."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_pa
     expected = {
         "simulator_checksum": simulator.checksum,
         "env.slate_size": "4",
-        "settings.gamma": "0.9",
+        "settings.gamma": "0.5",
     }
     assert expected.items() <= logged.data.params.items()
     assert logged.data.tags["mlflow.user"] == "a tester"
@@ -108,6 +109,55 @@ def test_the_leaderboard_has_the_references_and_intervals_over_seeds(report):
     best_rate = rows["best_rate"].metrics[REWARD]
     assert rows["mine"].lift["best_rate"][REWARD]["low"] == pytest.approx(low - best_rate["mean"])
     assert best_rate["low"] < best_rate["mean"]
+
+
+@pytest.fixture
+def reported(cli, storage):
+    def reported(*arguments):
+        code, out, err = cli("report", *arguments, "--storage", storage)
+        assert code == 0, err
+        return json.loads(out)["rows"] if "--json" in arguments else out
+
+    return reported
+
+
+def test_a_report_from_mlflow_agrees_with_the_run_and_has_each_tier(report, reported):
+    rows = {row["label"]: row for row in reported(NAME, "--json")}
+    assert list(rows) == [row.label for row in report.leaderboard]
+    for row in report.leaderboard:
+        ours = rows[row.label]
+        assert (ours["metrics"], ours["seeds"]) == (row.metrics, row.seeds)
+        assert ours["gap_closed"] == row.gap_closed
+        assert list(ours["tiers"]) == ["session", "request"]
+    (leader,) = (label for label, row in rows.items() if row["vs_leader"] is None)
+    behind = rows["best_rate" if leader == "mine" else "mine"]["vs_leader"]
+    lift = next(row for row in report.leaderboard if row.label == "mine").lift["best_rate"][REWARD]
+    assert behind["high"] - behind["low"] == pytest.approx(lift["high"] - lift["low"])
+    assert behind["mean"] == pytest.approx(-abs(lift["mean"]))
+
+
+def test_names_stay_text_in_every_format(run, report, reported, browser):
+    label = "=1+1 | <b>a_b</b> & 50% \\x"
+    run(name="names", seeds=[0], algorithms={label: {"algorithm": "random"}})
+    assert "| =1+1 \\| \\<b\\>a_b\\</b\\> \\& 50% \\\\x |" in reported(
+        "names", "--format", "markdown"
+    )
+    latex = reported("names", "--format", "latex")
+    assert r"a\_b\textless{}/b\textgreater{} \& 50\% \textbackslash{}x & 1 &" in latex
+    reported("names", NAME, "--out", "r.csv", "--out", "r.html")
+    assert {f"'{label}", "mine"} < set(pd.read_csv("r.csv")["label"])
+    page = browser.new_page()
+    page.goto(Path("r.html").resolve().as_uri())
+    assert label in page.locator("td").all_text_contents()
+    assert page.locator(".gtitle").count() == 6
+    assert page.inner_text("h1") == f"names, {NAME}"
+
+
+def test_a_report_shows_a_labels_latest_settings_alone(run, reported):
+    for algorithm in ("random", "popular", "random"):
+        run(name="edited", seeds=[0], algorithms={"mine": {"algorithm": algorithm}})
+        rows = reported("edited", "--json")
+        assert [row["algorithm"] for row in rows if row["label"] == "mine"] == [algorithm]
 
 
 def test_only_missing_trials_run(run, report, client):
@@ -157,7 +207,7 @@ def test_a_diverged_trial_fails_and_the_others_finish(run, client):
     assert sorted(run.info.status for run in live_runs(client, "mixed")) == ["FAILED", "FINISHED"]
 
 
-def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run):
+def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run, reported):
     seen = []
     report = run(
         name="grid",
@@ -172,6 +222,10 @@ def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run):
     assert [row.env_cell for row in oracles] == [{"env.rho": 0}, {"env.rho": 1}]
     assert oracles[0].metrics[REWARD]["low"] > oracles[1].metrics[REWARD]["high"]
     assert [run.label for run in report.runs] == ["ddpg env.rho=0", "ddpg env.rho=1"]
+
+    boards = [row["board"] for row in reported("grid", "--json") if row["label"] == "ddpg"]
+    assert boards == ["synthetic env.rho=0.0", "synthetic env.rho=1.0"]
+    assert f"|  | {boards[0]} | {boards[1]} |" in reported("grid", "--format", "markdown")
 
 
 def test_a_run_from_other_storage_is_left_alone(run, report, client, storage, tmp_path):

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kuaisim import InputError
 from kuaisim.data.readers.kuairec_labels import Labels, Training, read_labels
 from kuaisim.determinism import seeded
 from kuaisim.simulator.measures import auc
@@ -13,6 +14,7 @@ from kuaisim.studies.kuairec.asking import PolicyGradient
 from kuaisim.studies.kuairec.exposure import EXPOSURES, draw_cells, item_weights
 from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate, fill
 from kuaisim.studies.kuairec.judging import METHODS, judge, trained
+from kuaisim.studies.kuairec.methods import Random
 from kuaisim.studies.kuairec.ranking import rankings
 from tests.helpers import generator
 from tests.studies.labels import write
@@ -89,7 +91,8 @@ def test_each_step_of_learning_saves_turns(labels, methods):
     rows = judged(labels, methods)
     turns = {row["method"]: row["turns"] for row in rows if row["setting"] == "single"}
     assert max(turns["popularity"], turns["positivity"], turns["fm"]) < turns["random"] - 1
-    assert max(turns["max_entropy"], turns["policy_gradient"]) < turns["fm"] - 0.5
+    assert turns["max_entropy"] < turns["fm"] < turns["popularity"] - 0.3
+    assert turns["policy_gradient"] < turns["max_entropy"] - 0.1
 
 
 def test_a_reversed_pair_is_found_and_a_near_tie_is_not():
@@ -106,3 +109,15 @@ def test_a_reversed_pair_is_found_and_a_near_tie_is_not():
     assert (sparse.order, sparse.tau) == (["c", "b", "a"], -1)
     assert (sparse.regret, sparse.reversals) == (pytest.approx(2.01), [("c", "a"), ("b", "a")])
     assert (whole.wrong_winner, sparse.wrong_winner) == (False, True)
+
+
+class Unready(Random):
+    def __init__(self, training):
+        self.rows = training.rows
+
+
+def test_a_method_that_cannot_train_gets_a_message_with_the_place(labels):
+    with pytest.raises(
+        InputError, match=r"Unready cannot be trained.*AttributeError.*kuairec.py, line"
+    ):
+        trained("tests.studies.test_kuairec:Unready", labels.training, 0)

@@ -39,7 +39,7 @@ def test_no_label_of_the_small_matrix_reaches_training(folder):
         ("small_positives", "user_id,video_id\n", "small_positives.csv has no positives"),
         ("small_positives", "user_id,video_id\n0,x", "must be a whole number"),
         ("small_videos", "video_id\n0\n4", r"'4'.*unknown.*item_categories.csv"),
-        ("small_videos", "video_id\n", "is not in small_videos.csv"),
+        ("small_videos", "video_id\n", "small_videos.csv has no rows"),
         ("big_positives_sample", "user_id,video_id\n0,4", r"'4'.*unknown.*item_categories.csv"),
         ("big_positives_sample", "user_id,video_id\n", "sample.csv has no positives"),
         ("big_positives_sample", "user_id,video_id\n0,0", "inside the small matrix"),

@@ -72,8 +72,9 @@ def test_the_simulators_are_judged_against_both_truths_and_nothing_is_done_twice
     small = ["models=[recurrent]", "user_steps=4096", "evaluation.users=256", "kuairec_density=0.5"]
     small += ["synthetic={users: 1000, items: 200}", "--kuairec", write(tmp_path / "KuaiRec")]
     found, _ = study("simulators", *small)
-    (trust,) = found["synthetic"]["trust"]
-    assert trust["tau"] > 0.7
+    trust, again = found["synthetic"]["trust"]
+    assert min(trust["tau"], again["tau"]) > 0.7
+    assert again["mean_error"] > 0
     for world in ("synthetic", "kuairec"):
         true, said = (found[world]["rewards"][judge] for judge in ("truth", "recurrent"))
         assert len(true) == 9

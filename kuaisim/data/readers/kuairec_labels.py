@@ -71,6 +71,8 @@ def read_labels(data: PathLike) -> Labels:
     if file := _find(folder, "small_positives"):
         listed = _needed(folder, "small_videos")
         videos = pd.Index(_ids(listed, {"video_id": tagged}, [VIDEO])["video_id"].unique())
+        if videos.empty:
+            raise InputError(f"{listed} has no rows. List every video of the small matrix.")
         small = _positives(file, known | {"video_id": (videos, listed.name)})
         outside = _positives(_needed(folder, "big_positives*"), known)
         return _assemble(small, pd.Index(small["user_id"].unique()), videos, outside, tags)

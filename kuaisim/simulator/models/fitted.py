@@ -28,19 +28,19 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class FittedSettings(Settings):
-    """A model overrides these defaults with what `benchmarks/tune_models.py` found for it."""
+    """Each model's defaults are what `benchmarks/tune_models.py` found for it."""
 
     width: Width = 32
     """D, of an item's vector."""
     hidden: Width = 64
     """The width of a profile's embedding, and of hidden layers."""
-    own_spread: Spread = 0.07
+    own_spread: Spread
     """Of an item's own vector. Near zero, it moves only where many rows support it."""
-    feature_spread: Spread = 0.08
+    feature_spread: Spread
     """Of the embeddings of items' features."""
     epochs: Epochs = 6
-    learning_rate: Rate = 3e-3
-    weight_decay: Decay = 0.1
+    learning_rate: Rate
+    weight_decay: Decay
     """Of the linear layers."""
 
 

@@ -10,15 +10,22 @@ from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.models.fitted import (
+    Decay,
     Dropout,
     FittedModel,
     FittedSettings,
+    Rate,
+    Spread,
 )
 from kuaisim.simulator.response import Noise, Preset, State
 
 
 class RecurrentSettings(FittedSettings):
-    dropout: Dropout = 0.25
+    own_spread: Spread = 0.11
+    feature_spread: Spread = 0.15
+    learning_rate: Rate = 0.032
+    weight_decay: Decay = 0.041
+    dropout: Dropout = 0.1
 
 
 class _Tables(NamedTuple):

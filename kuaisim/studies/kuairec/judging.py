@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
 
 from kuaisim.data.readers.kuairec_labels import Labels, Training
 from kuaisim.determinism import derive_seed, generator, one_thread, seeded
-from kuaisim.errors import InputError, unknown
+from kuaisim.errors import InputError, unknown, with_place
 from kuaisim.plugins import is_plugin, load_class
 from kuaisim.studies.kuairec.asking import PolicyGradient
 from kuaisim.studies.kuairec.dialogue import (
@@ -50,8 +51,17 @@ def method_named(name: str) -> type[Method]:
 
 @one_thread()
 def trained(name: str, training: Training, seed: int) -> Method:
-    with seeded(seed, "method"):
-        return method_named(name)(training)
+    try:
+        with seeded(seed, "method"):
+            method = method_named(name)(training)
+        cloudpickle.dumps(method)
+    except InputError:
+        raise
+    except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
+        raise InputError(
+            f"{name} cannot be trained and pickled: {with_place(error)}. Correct it."
+        ) from None
+    return method
 
 
 def judge(

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from kuaisim.data.readers.kuairec_labels import Labels
-from kuaisim.studies.charts import Chart, Charts, Series
+from kuaisim.studies.charts import Chart, Charts, Series, spanning
 from kuaisim.studies.kuairec.dialogue import SETTINGS
 from kuaisim.studies.kuairec.judging import MEASURES
 from kuaisim.studies.kuairec.ranking import Ranking
@@ -48,9 +48,9 @@ def parts(
         ]
     )
     yield straying(ranked)
-    yield _by_density(ranked, exposures, "tau", lambda it: it.tau, {"range": [-1.05, 1.05]})
-    yield _by_density(ranked, exposures, "error in turns", lambda it: it.turns_error["mean"], {})
-    for setting, measure in product(SETTINGS, ("turns", "success_at_5")):
+    yield _by_density(ranked, exposures, "tau", lambda it: it.tau)
+    yield _by_density(ranked, exposures, "error in turns", lambda it: it.turns_error["mean"])
+    for setting, measure in product(SETTINGS, MEASURES):
         yield Heading(f"{setting.capitalize()}-target: {_words(measure)}")
         chosen = [row for row in rows if row["setting"] == setting]
         yield _curves(chosen, exposures, measure)
@@ -110,9 +110,8 @@ def _by_density(
     exposures: Sequence[str],
     name: str,
     value: Callable[[Ranking], float | None],
-    axis: Mapping[str, Any],
 ) -> Charts:
-    charts = []
+    charts, axis = [], spanning(map(value, ranked))
     for setting, exposure in product(SETTINGS, exposures):
         series = []
         for imputation, words in _IMPUTATIONS.items():
@@ -126,9 +125,7 @@ def _by_density(
 
 
 def _curves(rows: Rows, exposures: Sequence[str], measure: str) -> Charts:
-    least, most = (end(row[measure] for row in rows) for end in (min, max))
-    axis = {"range": [least - (most - least) / 20, most + (most - least) / 20]}
-    charts = []
+    charts, axis = [], spanning(row[measure] for row in rows)
     for imputation, exposure in product(_IMPUTATIONS, exposures):
         lines = defaultdict(list)
         for row in rows:

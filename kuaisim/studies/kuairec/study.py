@@ -64,7 +64,8 @@ def run_study(data: str, study: KuaiRecStudy, watcher: Watcher, rerun: bool) -> 
 
     def shared(waiting: list[Cell]) -> list[object]:
         methods = {}
-        for name in dict.fromkeys(name for cell in waiting for name in cell.key["names"]):
+        names = dict.fromkeys(name for cell in waiting for name in cell.key["names"])
+        for name in sorted(names, key=lambda name: not is_plugin(name)):  # Theirs may fail: first.
             watcher.say(f"Training {name}")
             methods[name] = trained(name, labels.training, study.seed)
         return [labels, methods]
@@ -82,7 +83,7 @@ def run_study(data: str, study: KuaiRecStudy, watcher: Watcher, rerun: bool) -> 
         for method in study.methods:
             driver.record(_record(study, fingerprint, method, rows))
         parts = page.parts(labels, design_of(study), rows, ranked)
-        file = publish(driver, page.TITLE, parts, page.figures(ranked))
+        file = publish(driver, page.TITLE, fingerprint, parts, page.figures(ranked))
     document = {
         "page": file,
         "settings": design_of(study),
@@ -95,7 +96,7 @@ def run_study(data: str, study: KuaiRecStudy, watcher: Watcher, rerun: bool) -> 
 
 def _cells(study: KuaiRecStudy, fingerprint: str) -> list[Cell]:
     """Ours share their cells, and a user's method has its own. So adding one redoes nothing."""
-    ours = [name for name in study.methods if not is_plugin(name)]
+    ours = [name for name in METHODS if name in study.methods]
     groups = [(ours, "")] * bool(ours)
     groups += [([name], source_digest(name)) for name in study.methods if is_plugin(name)]
     cells = []

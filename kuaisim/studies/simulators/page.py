@@ -34,6 +34,7 @@ def parts(design: Mapping[str, Any], found: Mapping[str, Findings]) -> Iterator[
             "Identity kept is the correlation of propensities before and after 100 requests.",
             "A high reward in a simulator does not make it true. Where the truth is known, "
             "the same policies are scored in both, and tau is Kendall's between the two rankings.",
+            "Nearly tied policies lower tau. The truth on other users shows by how much.",
             "Regret is the true total reward that is lost by choosing the simulator's winner.",
             "Speed was measured beside other work, so it is rough.",
         ]
@@ -42,7 +43,7 @@ def parts(design: Mapping[str, Any], found: Mapping[str, Findings]) -> Iterator[
         yield Heading(f"{findings.log}: {findings.rows:,} rows")
         yield from _tables(findings)
         if findings.trust:
-            yield Charts([_against_truth(findings, trust.model) for trust in findings.trust])
+            yield Charts([_against_truth(findings, it.model) for it in findings.models])
             yield _rewards(findings)
 
 
@@ -54,7 +55,7 @@ def figures(found: Mapping[str, Findings]) -> dict[str, float | None]:
     return {
         f"{world} {measure}/{trust.model}": getattr(trust, measure)
         for world, findings in found.items()
-        for trust in findings.trust
+        for trust in findings.trust[:-1]
         for measure in ("tau", "regret")
     }
 

@@ -9,6 +9,8 @@ from kuaisim.studies.agreement import kendall_tau
 
 REWARD = "session/total_reward"
 TRUTH = "truth"
+AGAIN = "truth, other users"
+"""How well the truth agrees with itself: what sampling noise leaves for any simulator."""
 LEARNER = "ddpg in "
 """Before a model's name: the policy that was trained in it."""
 
@@ -73,4 +75,4 @@ class Findings:
     rewards: dict[str, dict[str, float]]
     """Each policy's total reward, by the model that gives it, and in the `truth` if it is known."""
     trust: list[Trust]
-    """Empty where it is not."""
+    """Empty where it is not. The last is the truth's own, on other users."""

@@ -9,11 +9,13 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+import kuaisim
 from kuaisim.algorithms.evaluation import EvaluationSettings, evaluate
 from kuaisim.bundle import MANIFEST
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.data.synthetic import SyntheticLog
+from kuaisim.determinism import digest
 from kuaisim.location import Location
 from kuaisim.platform.bench import env_rate
 from kuaisim.platform.cells import Cell, compute
@@ -33,7 +35,15 @@ from kuaisim.simulator.simulator import Simulator, load_simulator
 from kuaisim.studies.conclusion import Conclusion, design_of, publish
 from kuaisim.studies.fidelity.record import fit_record
 from kuaisim.studies.simulators import page
-from kuaisim.studies.simulators.results import LEARNER, REWARD, TRUTH, Findings, Fitted, Trust
+from kuaisim.studies.simulators.results import (
+    AGAIN,
+    LEARNER,
+    REWARD,
+    TRUTH,
+    Findings,
+    Fitted,
+    Trust,
+)
 from kuaisim.studies.simulators.rules import rules
 from kuaisim.studies.simulators.worlds import World, kuairec_world, synthetic_world
 
@@ -73,7 +83,8 @@ def run_study(
         if failures := stages.fit() or stages.train() or stages.score():
             return Conclusion.failed(failures)
         found = {name: stages.findings(name) for name in worlds}
-        file = publish(driver, page.TITLE, page.parts(design_of(study), found), page.figures(found))
+        parts, data_key = page.parts(design_of(study), found), digest(stages.prints)[:16]
+        file = publish(driver, page.TITLE, data_key, parts, page.figures(found))
     document = {"page": file, "settings": design_of(study)}
     document |= {name: asdict(findings) for name, findings in found.items()}
     return Conclusion(document, page.tables(found), [])
@@ -87,6 +98,7 @@ class _Stages:
     ) -> None:
         self._driver, self._study, self._worlds, self._rerun = driver, study, worlds, rerun
         self._keys: list[Key] = list(product(worlds, study.models))
+        self.prints = {name: fingerprint(world.dataset) for name, world in worlds.items()}
         self._fits: dict[Key, dict[str, Any]] = {}
         self._simulators: dict[Key, Simulator] = {}
         self._trials: dict[Key, list[Planned]] = {}
@@ -95,11 +107,12 @@ class _Stages:
     def fit(self) -> list[Failure]:
         driver, cells = self._driver, []
         datasets = {name: world.dataset for name, world in self._worlds.items()}
-        prints = {name: fingerprint(dataset) for name, dataset in datasets.items()}
         for world, model in self._keys:
             recipe = Recipe(model=model)
             work = partial(_fit, world, recipe, driver.storage)
-            cells.append(Cell(f"{world} {model}", {"fit": fit_key(prints[world], recipe)}, work))
+            cells.append(
+                Cell(f"{world} {model}", {"fit": fit_key(self.prints[world], recipe)}, work)
+            )
             stored = driver.storage.cell(self._study.name, cells[-1].id)
             if (old := stored.read("result")) and not (
                 self._folder(old["result"]) / MANIFEST
@@ -133,7 +146,7 @@ class _Stages:
         return [agenda.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
 
     def score(self) -> list[Failure]:
-        driver, cohort, cells = self._driver, self._study.evaluation.model_dump(), {}
+        driver, cells = self._driver, {}
         for name, world in self._worlds.items():
             if world.truth is None:
                 continue
@@ -142,8 +155,11 @@ class _Stages:
             policies = {
                 label: str(driver.folder(it).checked_policy()) for label, it in specs.items()
             }
-            for model, simulator in (judges | {TRUTH: world.truth}).items():
+            for model, simulator in (judges | dict.fromkeys((TRUTH, AGAIN), world.truth)).items():
+                cohort = self._study.evaluation.model_dump()
+                cohort["seed"] += model == AGAIN
                 key = {"judge": simulator.checksum, "trials": [it.id for it in specs.values()]}
+                key |= {"version": kuaisim.__version__, **cohort}
                 work = partial(_score, driver.copy(simulator), policies, cohort)
                 cells[name, model] = Cell(f"{name} {model}", key, work)
         done = compute(driver, "scores", list(cells.values()), self._rerun)
@@ -153,7 +169,7 @@ class _Stages:
     def findings(self, world: str) -> Findings:
         dataset, models = self._worlds[world].dataset, self._study.models
         rewards = {model: of for (name, model), of in self._rewards.items() if name == world}
-        trust = [Trust.of(it, rewards[it], rewards[TRUTH]) for it in models if rewards]
+        trust = [Trust.of(it, rewards[it], rewards[TRUTH]) for it in (*models, AGAIN) if rewards]
         fitted = [self._fitted((world, model)) for model in models]
         return Findings(dataset.name, len(dataset.rows), fitted, rewards, trust)
 

@@ -1,0 +1,34 @@
+"""Stable-Baselines3's PPO on the session task, through Gymnasium.
+
+pip install stable-baselines3
+python examples/sb3.py sims/kuairand
+"""
+
+import sys
+
+import gymnasium
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+import kuaisim
+
+
+def main(simulator, steps=20_000):
+    """Gives the total rewards of PPO and of random slates."""
+    torch.set_num_threads(1)
+    simulator = kuaisim.load_simulator(simulator)
+
+    def make():
+        return gymnasium.make("kuaisim:KuaiSim/Session-v0", simulator=simulator)
+
+    envs = make_vec_env(make, n_envs=8, seed=0)
+    model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, gamma=0.5, seed=0).learn(steps)
+    learned, _ = evaluate_policy(model, make_vec_env(make, n_envs=8, seed=100), 200)
+    random = kuaisim.evaluate("random", simulator, "session").metrics["session/total_reward"]
+    return float(learned), random["mean"]
+
+
+if __name__ == "__main__":
+    print("PPO {:.2f}, random {:.2f}".format(*main(sys.argv[1])))

@@ -1,0 +1,158 @@
+"""Reading an experiment's runs back from MLflow."""
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+from mlflow.entities import Experiment, Run
+from mlflow.exceptions import MlflowException
+
+from kuaisim.envs.intervals import Estimate
+from kuaisim.envs.metrics import Metrics
+from kuaisim.errors import InputError, first_line, unknown
+from kuaisim.platform.leaderboard import Score
+from kuaisim.platform.mirror import ATTACHED_TAG, LISTED_TAG, ROW_TAG, TRIAL_TAG
+from kuaisim.platform.storage import Storage
+from kuaisim.platform.tracking import FITS, connect, tracking_uri
+
+_CONDITIONS = (
+    *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),
+    *("plugin_sources.leave", "plugin_sources.returns"),
+)
+"""How those parameters' names start."""
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A trial's run. MLflow keeps every parameter as text."""
+
+    experiment: str
+    run_id: str
+    tags: dict[str, str]
+    params: dict[str, str]
+    latest: dict[str, float]
+    """Each metric's last value."""
+
+    @property
+    def row(self) -> str:
+        return self.tags.get(ROW_TAG) or self.tags["label"]
+
+    @property
+    def listed(self) -> str:
+        return self.tags.get(LISTED_TAG, "")
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """Runs can be ranked together if these are the same."""
+        return {k: it for k, it in self.params.items() if k.startswith(_CONDITIONS)}
+
+    @property
+    def variant(self) -> dict[str, str]:
+        """The seeds of one row have the same."""
+        return {k: it for k, it in self.params.items() if k not in ("seed", "evaluation.every")}
+
+    @property
+    def metrics(self) -> Metrics:
+        """The final ones: none if it has not finished."""
+        final = self.latest
+        return {
+            key.removeprefix("final/"): Estimate(
+                mean=mean, low=final[f"{key}_low"], high=final[f"{key}_high"]
+            )
+            for key, mean in sorted(final.items())
+            if key.startswith("final/") and {f"{key}_low", f"{key}_high"} <= final.keys()
+        }
+
+
+class Records:
+    def __init__(self, uri: str) -> None:
+        self.uri, self.client = uri, connect(uri)
+
+    @classmethod
+    def of(cls, storage: Storage, tracking: str | None) -> "Records":
+        uri = tracking_uri(tracking, storage)
+        if uri == storage.database_uri and not (storage.root / "mlflow.db").is_file():
+            raise InputError(
+                f"{storage.root} holds no runs. Run an experiment first, or give its --storage."
+            )
+        return cls(uri)
+
+    def experiment(self, name: str | None) -> Experiment:
+        """By default the newest, and if possible, not that of the fits."""
+        found = self.client.get_experiment_by_name(name) if name else None
+        if found is not None and found.lifecycle_stage == "active":
+            return found
+        every = self.client.search_experiments(order_by=["creation_time DESC"])
+        if name or not every:
+            raise unknown(
+                "experiment", name or "", [it.name for it in every if it.name != "Default"]
+            )
+        newest: Experiment = min(every, key=lambda it: it.name in (FITS, "Default"))
+        return newest
+
+    def trials(self, experiment: Experiment) -> list[Recorded]:
+        """The oldest first."""
+        return [
+            Recorded(experiment.name, it.info.run_id, it.data.tags, it.data.params, it.data.metrics)
+            for it in self._runs(experiment)
+            if TRIAL_TAG in it.data.tags and it.data.params
+        ]
+
+    def curve(self, run: Recorded, metric: str) -> dict[int, float]:
+        points = self.client.get_metric_history(run.run_id, metric)
+        return {point.step: point.value for point in points}
+
+    def score(self, run: Recorded) -> Score:
+        per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
+        return Score(run.row, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
+
+    def references(self, run: Recorded) -> dict[str, Score]:
+        """As this run was evaluated. None, if its command was interrupted."""
+        if ATTACHED_TAG not in run.tags:
+            return {}
+        metrics = json.load(self._artifact(run, "references.json"))
+        per_user = pd.read_parquet(self._artifact(run, "references.parquet"))
+        return {
+            name: Score(name, name, metrics[name], pd.DataFrame(per_user.xs(name)))
+            for name in metrics
+        }
+
+    def _runs(self, experiment: Experiment) -> Iterator[Run]:
+        order, token = ["attributes.start_time"], None
+        while True:
+            page = self.client.search_runs(
+                [experiment.experiment_id], order_by=order, page_token=token
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _artifact(self, run: Recorded, name: str) -> io.BytesIO:
+        with TemporaryDirectory(prefix="kuaisim-") as scratch:
+            try:
+                file = self.client.download_artifacts(run.run_id, name, scratch)
+            except (OSError, MlflowException) as error:
+                raise InputError(
+                    f"cannot read {name} of the run {run.run_id} ({first_line(error)}). Delete "
+                    "that run in MLflow, and run its experiment again to log it from storage."
+                ) from None
+            return io.BytesIO(Path(file).read_bytes())
+
+
+def of_latest_command(runs: list[Recorded]) -> list[Recorded]:
+    listed = max(run.listed for run in runs)
+    return [run for run in runs if run.listed == listed]
+
+
+def reference_files(references: Mapping[str, Score]) -> dict[str, bytes]:
+    """They go with each run, so that a report needs nothing but MLflow."""
+    metrics = {name: score.metrics for name, score in references.items()}
+    per_user = pd.concat({name: score.per_user for name, score in references.items()})
+    return {
+        "references.json": json.dumps(metrics).encode(),
+        "references.parquet": per_user.to_parquet(),
+    }

@@ -1,0 +1,113 @@
+"""A report as a file. In each format, a name that a user chose stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kuaisim.envs.registry import TASKS
+from kuaisim.errors import InputError
+from kuaisim.location import Location
+from kuaisim.studies.report.boards import Report
+from kuaisim.studies.report.page import html
+from kuaisim.studies.report.tables import parts
+from kuaisim.studies.tables import Table
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {
+        character: f"{{{character}}}" for character in "[]*"
+    }  # After a row's end, these are options.
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
+)
+
+
+def rows(report: Report) -> list[dict[str, Any]]:
+    """For `--json`. The `Place` on the task's own tier is also at the top level."""
+    return [
+        {"board": board.name, "task": board.task, "preset": board.preset}
+        | asdict(row)
+        | asdict(row.tiers[TASKS[board.task].tier])
+        | {"conditions": board.conditions}
+        for board in report.boards
+        for row in board.rows
+    ]
+
+
+def markdown(report: Report) -> str:
+    def text(cell: str) -> str:
+        # An underscore inside a word is no markup.
+        return re.sub(r"[][\\`*<>|&~$]|\b_+|_+\b", _backslashed, " ".join(cell.split()))
+
+    def table(part: Table) -> str:
+        lines = [[text(cell) for cell in row] for row in (part.headers, *part.rows)]
+        lines.insert(1, ["---", *["--:"] * (len(part.headers) - 1)])
+        return "\n".join(
+            [f"**{text(part.caption)}**\n", *(f"| {' | '.join(it)} |" for it in lines)]
+        )
+
+    return "\n\n".join(table(it) if isinstance(it, Table) else it for it in parts(report)) + "\n"
+
+
+def latex(report: Report) -> str:
+    def text(cell: str) -> str:
+        return " ".join(cell.split()).translate(_LATEX)
+
+    def table(part: Table) -> str:
+        head, *body = (" & ".join(map(text, row)) + r" \\" for row in (part.headers, *part.rows))
+        columns = "l" + "r" * (len(part.headers) - 1)
+        opening = [r"\begin{table}", r"\centering", rf"\caption{{{text(part.caption)}}}"]
+        inside = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
+        return "\n".join([*opening, *inside, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
+
+    written = (table(it) if isinstance(it, Table) else f"% {it}" for it in parts(report))
+    return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
+
+
+def comma_separated(report: Report) -> str:
+    """A line for each row, with every metric as numbers."""
+    lines = []
+    for row in rows(report):
+        line = {key: _inert(row[key]) for key in ("board", "task", "preset", "label", "algorithm")}
+        line |= {key: row[key] for key in ("seeds", "rank", "gap_closed", "real")}
+        for name, estimate in {"vs_leader": row["vs_leader"], **row["metrics"]}.items():
+            for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high")):
+                line[name + suffix] = estimate and estimate[end]
+        lines.append(line)
+    stream, columns = io.StringIO(), dict.fromkeys(key for line in lines for key in line)
+    writer = csv.DictWriter(stream, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return stream.getvalue()
+
+
+Writer = Callable[[Report], str]
+BY_NAME: dict[str, Writer] = {"markdown": markdown, "latex": latex, "csv": comma_separated}
+_BY_SUFFIX: dict[str, Writer] = {
+    ".html": html,
+    ".md": markdown,
+    ".tex": latex,
+    ".csv": comma_separated,
+}
+
+
+def checked_file(path: str) -> tuple[Location, Writer]:
+    file = Location.of(path)
+    file.check_lasting("Give --out an absolute path or a URI.")
+    if (suffix := Path(file.path).suffix.lower()) not in _BY_SUFFIX:
+        raise InputError(f"{path} names no format. End it with one of {', '.join(_BY_SUFFIX)}.")
+    return file, _BY_SUFFIX[suffix]
+
+
+def _backslashed(match: re.Match[str]) -> str:
+    return "".join(f"\\{character}" for character in match[0])
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = " ".join(text.split())
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,111 @@
+"""A report as a page: the leaderboards, the curves, and what each swept setting did."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from kuaisim.envs.intervals import mean_of
+from kuaisim.envs.registry import TASKS
+from kuaisim.platform.recorded import Recorded, Records
+from kuaisim.studies.charts import Chart, Charts, Series, spanning
+from kuaisim.studies.page import Bullets, Heading, Part, render
+from kuaisim.studies.report.boards import Board, Report
+from kuaisim.studies.report.standings import TIERS
+from kuaisim.studies.report.tables import NOTES, leaderboards, side_by_side
+from kuaisim.studies.tables import VARIETY, heading
+
+
+def html(report: Report) -> str:
+    return render(", ".join(report.names), _parts(report))
+
+
+def _parts(report: Report) -> Iterator[Part]:
+    yield Bullets([*NOTES, "Drag in a plot to zoom, and double-click to go back."])
+    yield from side_by_side(report)
+    for board in report.boards:
+        yield Heading(f"{board.name}, {board.task} task")
+        yield ", ".join(
+            f"{key}={it}" for key, it in sorted(board.conditions.items()) if it != "None"
+        )
+        yield from leaderboards(board)
+        curves = [_curves(report.records, board, TIERS[it].headline) for it in board.rows[0].tiers]
+        yield Charts([it for chart in curves for it in (chart, _close_up(chart))], 2, height=400)
+        yield Charts(list(_trade_offs(board)), columns=2)
+    for trials in report.searches:
+        if charts := list(_effects(trials)):
+            yield Heading(f"{trials[0].experiment}: the search of {trials[0].row}")
+            yield (
+                "Each point is a trial's last score, on the search's own users. The other settings "
+                "vary too, and a trial that was stopped early had less training."
+            )
+            yield Charts(charts, columns=min(4, max(2, len(charts))))
+
+
+def _curves(records: Records, board: Board, metric: str) -> Chart:
+    last = max(int(run.params["user_steps"]) for runs in board.runs.values() for run in runs)
+    series = []
+    for row in board.rows:
+        runs = board.runs.get(row.label, [])
+        if not runs or runs[0].tags.get("learns") == "false":
+            series.append(Series(row.label, [0, last], [row.metrics[metric]["mean"]] * 2, "dashes"))
+            continue
+        table = pd.DataFrame([records.curve(run, metric) for run in runs]).T.dropna().sort_index()
+        points = pd.DataFrame([mean_of(seeds) for seeds in table.to_numpy()])
+        # Before any training, seeds differ so widely that a band would hide all the rest.
+        points.loc[0, ["low", "high"]] = points["mean"][0]
+        band = points["low"].tolist(), points["high"].tolist()
+        series.append(Series(row.label, table.index.tolist(), points["mean"].tolist(), band=band))
+    return Chart(
+        f"{heading(metric)}, with 95% bands over seeds", "user-steps", heading(metric), series
+    )
+
+
+def _close_up(curves: Chart) -> Chart:
+    """Learners differ by far less than they gain, so this leaves out where they began."""
+    learned = [value for line in curves.series if line.style == "line" for value in line.y[1:]]
+    best = curves.series[0].y[-1]
+    return replace(curves, title=f"{curves.y}, close up", y_axis=spanning([*learned, best]))
+
+
+def _trade_offs(board: Board) -> Iterator[Chart]:
+    reward = TASKS[board.task].headline
+    for variety in VARIETY:
+        if variety in board.rows[0].metrics:
+            series = [
+                Series(
+                    it.label, [it.metrics[variety]["mean"]], [it.metrics[reward]["mean"]], "points"
+                )
+                for it in board.rows
+            ]
+            axis = {"type": "log", "dtick": "D2"} if variety == "request/coverage" else {}
+            words = heading(reward), heading(variety)
+            yield Chart(" against ".join(words), words[1], words[0], series, axis)
+
+
+def _effects(trials: list[Recorded]) -> Iterator[Chart]:
+    metric = TASKS[trials[0].params["task"]].headline
+    # A trial that failed, or was cut off before it learned, has only the score of its first point.
+    scored = [run for run in trials if metric in run.latest and _has_trained(run)]
+    table = pd.DataFrame([run.params for run in scored])
+    for key in table.columns[table.nunique() > 1]:
+        numbers = pd.to_numeric(table[key], errors="coerce")
+        values = (numbers if numbers.notna().all() else table[key]).tolist()
+        series = []
+        for name, finished in (("finished", True), ("stopped early", False)):
+            own = [place for place, run in enumerate(scored) if bool(run.metrics) == finished]
+            scores = [scored[place].latest[metric] for place in own]
+            series.append(Series(name, [values[place] for place in own], scores, "points"))
+        is_wide = numbers.notna().all() and 0 < 8 * numbers.min() < numbers.max()
+        setting = str(key).removeprefix("settings.")
+        yield Chart(
+            setting,
+            setting,
+            heading(metric),
+            series,
+            {"type": "log", "dtick": "D2"} if is_wide else {},
+        )
+
+
+def _has_trained(run: Recorded) -> bool:
+    return any(name.startswith("train/") for name in run.latest)
