@@ -237,11 +237,10 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
             page.goto(side_by_side)
             page.get_by_text("Comparing 4 Runs").wait_for(timeout=60_000)
             assert all(name in page.inner_text("body") for name in names)
-            page.get_by_text("behaviour/is_like_rate", exact=True).hover()
-            rows = ""
-            for _ in range(25):  # The table of metrics draws only the rows in view.
-                page.mouse.wheel(0, 200)
-                page.wait_for_timeout(100)
+            metrics, rows = page.get_by_text(re.compile(r"^(behaviour|final)/")), ""
+            for _ in range(15):  # The table of metrics draws only the rows in view.
+                metrics.last.evaluate("row => row.scrollIntoView()")
+                page.wait_for_timeout(200)
                 rows += page.inner_text("body")
             assert all(f"final/{tier}/" in rows for tier in ("request", "session"))
             page.close()

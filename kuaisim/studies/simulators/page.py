@@ -34,7 +34,7 @@ def parts(design: Mapping[str, Any], found: Mapping[str, Findings]) -> Iterator[
             "Identity kept is the correlation of propensities before and after 100 requests.",
             "A high reward in a simulator does not make it true. Where the truth is known, "
             "the same policies are scored in both, and tau is Kendall's between the two rankings.",
-            "Nearly tied policies lower tau. The truth on other users shows by how much.",
+            "Nearly tied policies lower tau. The truth on other users shows what noise alone does.",
             "Regret is the true total reward that is lost by choosing the simulator's winner.",
             "Speed was measured beside other work, so it is rough.",
         ]
@@ -98,8 +98,8 @@ def _against_truth(findings: Findings, model: str) -> Chart:
     true, said, own = findings.rewards[TRUTH], findings.rewards[model], LEARNER + model
     kinds = {
         "a rule": [name for name in true if not name.startswith(LEARNER)],
-        "DDPG trained here": [own],
         "DDPG trained elsewhere": [it for it in true if it.startswith(LEARNER) and it != own],
+        "DDPG trained here": [own],
     }
     series = [
         Series(kind, [true[it] for it in names], [said[it] for it in names], "points")
