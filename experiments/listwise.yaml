@@ -14,4 +14,4 @@ algorithms:
   prm: {}
 seeds: [0, 1, 2]
 user_steps: 300_000
-evaluation: {every: 37_500, users: 2048}
+evaluation: {every: 50_000, users: 2048}

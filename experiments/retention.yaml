@@ -14,5 +14,5 @@ algorithms:
   ppo: {}
   sac: {}
 seeds: [0, 1, 2]
-user_steps: 600_000
-evaluation: {every: 150_000, users: 8192}
+user_steps: 1_200_000
+evaluation: {every: 200_000, users: 8192}

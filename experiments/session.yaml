@@ -16,5 +16,5 @@ algorithms:
   ppo: {}
   sac: {}
 seeds: [0, 1, 2]
-user_steps: 500_000
-evaluation: {every: 62_500, users: 2048}
+user_steps: 1_000_000
+evaluation: {every: 100_000, users: 2048}

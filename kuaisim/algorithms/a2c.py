@@ -23,9 +23,8 @@ _BARRED = -1e4
 class A2CSettings(NetworkSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
     """Also the most steps that a return looks ahead before it bootstraps."""
-    gamma: float = Field(0.5, ge=0, le=1)
-    lr: float = Field(2.78e-3, gt=0)
-    item_lr: float = Field(4.58e-3, gt=0)
+    lr: float = Field(1e-3, gt=0)
+    item_lr: float = Field(3e-3, gt=0)
     """Of the learned part of the items' vectors."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
     entropy: float = Field(1e-3, ge=0)

@@ -13,13 +13,12 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
 class DDPGSettings(ReplaySettings):
-    gamma: float = Field(0.5, ge=0, le=1)
-    actor_lr: float = Field(2.81e-4, gt=0)
-    critic_lr: float = Field(1.77e-3, gt=0)
+    actor_lr: float = Field(3e-4, gt=0)
+    critic_lr: float = Field(1e-3, gt=0)
     """Also of the state encoder, which only the critic trains."""
     tau: float = Field(0.01, gt=0, le=1)
     """How far the targets move towards the networks in an update."""
-    noise: float = Field(0.186, ge=0)
+    noise: float = Field(0.2, ge=0)
     """The standard deviation of exploration, in each of the unit action's dimensions."""
 
 

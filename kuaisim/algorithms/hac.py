@@ -21,10 +21,6 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
 class HACSettings(DDPGSettings):
-    gamma: float = Field(0.7, ge=0, le=1)
-    actor_lr: float = Field(1.15e-3, gt=0)
-    critic_lr: float = Field(4.23e-3, gt=0)
-    noise: float = Field(0.373, ge=0)
     alignment: float = Field(0.1, ge=0)
     """The weight of the distance from a hyper-action to what is inferred from its slate."""
     supervision: float = Field(1, ge=0)

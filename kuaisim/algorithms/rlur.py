@@ -27,8 +27,6 @@ class RLURSettings(TD3Settings):
     gamma: float = Field(0.95, ge=0, le=1)
     """From one session to the next."""
     updates_per_step: float = Field(0.5, gt=0, le=100)
-    actor_lr: float = Field(3e-4, gt=0)
-    critic_lr: float = Field(1e-3, gt=0)
     noise: float = Field(0.4, gt=0)
     immediate_gamma: float = Field(0.5, ge=0, le=1)
     """The immediate critic's discount, from one request of a session to the next."""

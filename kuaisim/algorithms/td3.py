@@ -15,9 +15,6 @@ from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, e
 
 
 class TD3Settings(DDPGSettings):
-    actor_lr: float = Field(3.23e-4, gt=0)
-    critic_lr: float = Field(7.3e-4, gt=0)
-    noise: float = Field(0.18, ge=0)
     target_noise: float = Field(0.05, ge=0)
     """The standard deviation of the noise on a target action, which is clipped at 2.5 of them."""
     policy_delay: int = Field(2, ge=1)
@@ -32,8 +29,6 @@ class TD3(Algorithm):
     task_defaults: ClassVar = {
         "retention": {
             "gamma": 0.5,
-            "actor_lr": 3e-4,
-            "critic_lr": 1e-3,
             "noise": 0.4,
             "tau": 0.05,
             "policy_delay": 4,

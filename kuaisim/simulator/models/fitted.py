@@ -28,7 +28,7 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class FittedSettings(Settings):
-    """Each model's defaults are what `benchmarks/tune_models.py` found for it."""
+    """A subclass gives the defaults that are missing here."""
 
     width: Width = 32
     """D, of an item's vector."""

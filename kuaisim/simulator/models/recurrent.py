@@ -21,11 +21,11 @@ from kuaisim.simulator.response import Noise, Preset, State
 
 
 class RecurrentSettings(FittedSettings):
-    own_spread: Spread = 0.11
-    feature_spread: Spread = 0.15
-    learning_rate: Rate = 0.032
-    weight_decay: Decay = 0.041
-    dropout: Dropout = 0.1
+    own_spread: Spread = 0.07
+    feature_spread: Spread = 0.08
+    learning_rate: Rate = 0.003
+    weight_decay: Decay = 0.1
+    dropout: Dropout = 0.25
 
 
 class _Tables(NamedTuple):

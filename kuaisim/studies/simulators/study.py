@@ -47,6 +47,8 @@ from kuaisim.studies.simulators.results import (
 from kuaisim.studies.simulators.rules import rules
 from kuaisim.studies.simulators.worlds import World, kuairec_world, synthetic_world
 
+_DDPG = {"gamma": 0.5, "actor_lr": 2.81e-4, "critic_lr": 1.77e-3, "noise": 0.186}
+"""From a sweep in the default simulator. Fixed here, so that the study outlasts new defaults."""
 _BENCH_SECONDS = 1
 _MEASURES = ("auc", "user_auc", "log_loss", "calibration_error")
 
@@ -135,7 +137,7 @@ class _Stages:
                 resources=study.resources,
                 simulator=str(self._folder(self._fits[world, model])),
                 task="session",
-                algorithms={f"{world} {LEARNER}{model}": {"algorithm": "ddpg"}},
+                algorithms={f"{world} {LEARNER}{model}": {"algorithm": "ddpg", **_DDPG}},
                 seeds=study.seeds[:1] if self._worlds[world].truth else study.seeds,
                 user_steps=study.user_steps,
                 evaluation={"every": -(-study.user_steps // 2), **study.evaluation.model_dump()},
