@@ -46,6 +46,10 @@ class Recorded:
         return self.tags.get(LISTED_TAG, "")
 
     @property
+    def learns(self) -> bool:
+        return self.tags.get("learns") != "false"
+
+    @property
     def conditions(self) -> dict[str, str]:
         """Runs can be ranked together if these are the same."""
         return {k: it for k, it in self.params.items() if k.startswith(_CONDITIONS)}

@@ -64,7 +64,7 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
     if not best_epoch:
         raise InputError("the fit diverged: its loss is not finite. Lower learning_rate.")
     model.load_state_dict(best_weights)
-    if model.preset != "paper":  # Or the objective would no longer be the original's.
+    if model.preset != "paper":  # That preset has the original's objective alone.
         model.refine(rows)
     model.link.recalibrate(predict(model, known)[valid], valid_feedback)
     model.requires_grad_(False)

@@ -76,7 +76,7 @@ class PolicyGradient(FactorisationOnly):
         luck = torch.rand(count, 2).chunk(self.rounds)
         for numbers in luck:
             parts = (openings(positives, tags, setting, numbers) for setting in SETTINGS)
-            begun = Openings(*map(torch.cat, zip(*parts, strict=True)))
+            begun = Openings.join(parts)
             self._choices: list[tuple[Tensor, Tensor]] | None = []
             with torch.no_grad():
                 turns = list(play(self, begun, tags, torch.default_generator))

@@ -1,7 +1,7 @@
 """The conversational environment, batched over dialogues."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -68,6 +68,10 @@ class Openings(NamedTuple):
     """(D,) the one that the user names."""
     targets: Tensor
     """(D, N) the items that would satisfy the user."""
+
+    @classmethod
+    def join(cls, parts: Iterable["Openings"]) -> "Openings":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def openings(positives: Tensor, tags: Tensor, setting: str, luck: Tensor) -> Openings:

@@ -81,7 +81,7 @@ def judge(
     luck = torch.rand(dialogues, 2, generator=generator(seed, "openings"))
     cases = [(setting, imputation) for imputation in matrices for setting in SETTINGS]
     parts = (openings(matrices[how], labels.tags, setting, luck) for setting, how in cases)
-    begun, rows = Openings(*map(torch.cat, zip(*parts, strict=True))), []
+    begun, rows = Openings.join(parts), []
     for name in names:
         with seeded(seed, "dialogues"):
             turns = turns_to_success(methods[name], begun, labels.tags, generator(seed, "choices"))

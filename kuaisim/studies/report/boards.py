@@ -79,7 +79,7 @@ def _rows(runs: list[Recorded]) -> dict[str, list[Recorded]]:
         for group in variants:
             label = group[0].row + f" ({group[0].experiment})" * (len(variants) > 1)
             seeds = list({run.params["seed"]: run for run in group}.values())
-            rows[label] = seeds[:1] if group[0].tags.get("learns") == "false" else seeds
+            rows[label] = seeds if group[0].learns else seeds[:1]
     return rows
 
 

@@ -47,7 +47,7 @@ def _curves(records: Records, board: Board, metric: str) -> Chart:
     series = []
     for row in board.rows:
         runs = board.runs.get(row.label, [])
-        if not runs or runs[0].tags.get("learns") == "false":
+        if not runs or not runs[0].learns:
             series.append(Series(row.label, [0, last], [row.metrics[metric]["mean"]] * 2, "dashes"))
             continue
         table = pd.DataFrame([records.curve(run, metric) for run in runs]).T.dropna().sort_index()
