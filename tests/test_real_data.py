@@ -89,6 +89,19 @@ def test_users_stay_themselves_in_the_env_at_every_request(real):
         assert torch.corrcoef(torch.stack([start, now]))[0, 1] > 0.8
 
 
+def test_good_items_do_not_make_a_user_keener_than_bad_ones_do(real):
+    order = real.catalogue.item_rates[:, 0].argsort()
+
+    def propensity_after(items):
+        env = kuaisim.make("session", real, users=512, rho=0, initial_temper=1000)
+        env.reset()
+        for slate in items.view(-1, 6):
+            env.step(slate.expand(512, -1))
+        return real.model.probabilities(env.cohort.state, None, 1).mean().item()
+
+    assert propensity_after(order[-90:]) == pytest.approx(propensity_after(order[:90]), abs=0.03)
+
+
 def test_the_return_model_agrees_with_held_out_users(real):
     report = real.fit_report["returns"]
     assert report["log_likelihood"] > report["constant_log_likelihood"]

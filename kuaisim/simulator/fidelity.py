@@ -27,7 +27,7 @@ def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> di
     logged, scores = known.rows.feedback[valid].float(), predict(model, known)[valid]
     aucs = map(auc, logged.T, _marginals(model, scores).T)
     return {
-        "loss": model.link.losses(scores, logged).sum().item() / len(logged),
+        "loss": model.link.mean_loss(scores, logged),
         "auc": dict(zip(dataset.behaviours.names, aucs, strict=True)),
     }
 

@@ -54,8 +54,7 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
             (loss - model.log_prior() / len(rows)).backward()
             optimizer.step()
             schedule.step()
-        scores = predict(model, known)[valid]
-        valid_loss = model.link.losses(scores, valid_feedback).sum().item() / len(scores)
+        valid_loss = model.link.mean_loss(predict(model, known)[valid], valid_feedback)
         on_epoch(epoch, valid_loss)
         if valid_loss < best_loss:
             best_loss, best_epoch = valid_loss, epoch
@@ -67,7 +66,7 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
     if model.preset != "paper":  # That preset has the original's objective alone.
         model.refine(rows)
     model.link.recalibrate(predict(model, known)[valid], valid_feedback)
-    model.requires_grad_(False)
+    model.requires_grad_(False).finish(known.rows)
     return best_epoch
 
 

@@ -89,6 +89,9 @@ class FittedModel(ResponseModel):
     def refine(self, rows: Histories) -> None:
         """Whatever else is learned from the training rows, after their cross-entropy."""
 
+    def finish(self, rows: Histories) -> None:
+        """Work out whatever a rollout needs of the trained and recalibrated model."""
+
     def log_prior(self) -> Tensor:
         """Of the weights, up to a constant. It counts once against the whole log's likelihood."""
         vectors, biases = self.item_own[:, : self.width], self.item_own[:, self.width :]

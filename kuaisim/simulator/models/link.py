@@ -14,6 +14,10 @@ class Link(nn.Module, ABC):
     def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
         """(R, F) what fitting minimises, for (R, F) feedback."""
 
+    def mean_loss(self, scores: Tensor, feedback: Tensor) -> float:
+        """Of a row, over all its behaviours."""
+        return self.losses(scores, feedback).sum().item() / len(scores)
+
     @abstractmethod
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         """Zeros and ones, from as many uniform numbers."""

@@ -1,5 +1,6 @@
 """The default response model: a user is a set of fading averages of what they did."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -17,15 +18,19 @@ from kuaisim.simulator.models.fitted import (
     Rate,
     Spread,
 )
-from kuaisim.simulator.response import Noise, Preset, State
+from kuaisim.simulator.response import Noise, Preset, State, select
+
+_USUAL_USERS = 512
+_USUAL_PAIRS = 2**14
+"""Of users and items, whose probabilities are in memory at once."""
 
 
 class RecurrentSettings(FittedSettings):
-    own_spread: Spread = 0.07
-    feature_spread: Spread = 0.08
-    learning_rate: Rate = 0.003
-    weight_decay: Decay = 0.1
-    dropout: Dropout = 0.25
+    own_spread: Spread = 0.11
+    feature_spread: Spread = 0.15
+    learning_rate: Rate = 0.032
+    weight_decay: Decay = 0.041
+    dropout: Dropout = 0.1
 
 
 class _Tables(NamedTuple):
@@ -33,7 +38,10 @@ class _Tables(NamedTuple):
 
     vectors: Tensor
     biases: Tensor
+    item_usual: Tensor
+    """The evidence of a row with the item's usual rates for its feedback."""
     item_added: Tensor
+    """Less `item_usual`."""
     item_gated: Tensor
     code_added: Tensor
     """A row for each of the 2^F feedback codes, as in `code_gates`."""
@@ -52,10 +60,17 @@ class RecurrentModel(FittedModel):
 
     The network joins those means with the profile, and gives a query and a bias per behaviour:
     `score[f] = (gates[f] * query) . item vector + user's bias[f] + item's bias[f]`.
+
+    A row's evidence has two parts: what its item usually gives, and the surprise. The first tells
+    about a logged user, because the platform chose the item for them. A policy's choice tells
+    nothing, so a rollout moves only the second. Otherwise good items would make any user keener.
     """
 
     name = "recurrent"
     settings_type = RecurrentSettings
+
+    usual_rates: Tensor
+    """(N, F) each item's probabilities, averaged over users."""
 
     def __init__(self, catalogue: Catalogue, settings: RecurrentSettings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
@@ -73,35 +88,47 @@ class RecurrentModel(FittedModel):
         self.gates = nn.Parameter(0.5 + 0.3 * torch.randn(behaviours, width))
         for layer in (self.output, self.shortcut):
             nn.init.normal_(layer.weight, std=0.01)
+        self.register_buffer("usual_rates", catalogue.item_rates.clone())
+
+    def finish(self, rows: Histories) -> None:
+        state = self.start(rows)
+        users = torch.randperm(rows.n_users)[:_USUAL_USERS]
+        groups = users.split(max(1, _USUAL_PAIRS // len(self.usual_rates)))
+        sums = (
+            self.probabilities(select(state, it), None, self.behaviours).sum(0) for it in groups
+        )
+        self.usual_rates = reduce(torch.add, sums) / len(users)
 
     def start(self, histories: Histories) -> State:
         tables, ages = self._tables, histories.ages
-        traces = torch.zeros(histories.n_users, self.width)
+        traces = torch.zeros(histories.n_users, 2, self.width)
         for first in range(0, len(histories), 65_536):  # In parts, to bound the memory.
             part = slice(first, first + 65_536)
             rows = histories.select(part)
-            evidence = self._summed_evidence(rows.items[:, None], rows.feedback[:, None])
-            traces.index_add_(0, rows.users, evidence * (tables.log_decay * ages[part, None]).exp())
+            surprise = self._summed_surprise(rows.items[:, None], rows.feedback[:, None])
+            evidence = torch.stack([tables.item_usual[rows.items], surprise], 1)
+            weights = (tables.log_decay * ages[part, None, None]).exp()
+            traces.index_add_(0, rows.users, evidence.mul_(weights))
         mass = _mass(tables.log_decay, histories.lengths[:, None])
-        means = traces / (mass + tables.prior_mass)
+        usual, means = (it / (mass + tables.prior_mass) for it in traces.unbind(1))
         profile = self._profiles(torch.arange(histories.n_users))
-        return {"means": means, "mass": mass, "origin": means, "profile": profile}
+        return {"means": means, "mass": mass, "origin": means, "usual": usual, "profile": profile}
 
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        """As K logged rows would, except that a slate's items come at once and weigh the same."""
+        """A slate's items come at once, and weigh the same."""
         tables, size = self._tables, slates.shape[1]
         kept, added = (tables.log_decay * size).exp_(), _mass(tables.log_decay, size)
         traces = (state["mass"] + tables.prior_mass).mul_(state["means"]).mul_(kept)
-        traces.addcmul_(self._summed_evidence(slates, feedback), added, value=1 / size)
+        traces.addcmul_(self._summed_surprise(slates, feedback), added, value=1 / size)
         mass = added.addcmul(state["mass"], kept)
         means = state["origin"].lerp(traces.div_(mass + tables.prior_mass), kappa)
         return {**state, "means": means, "mass": mass}
 
     def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
         tables = self._tables
-        queries, biases = self._read(state["means"], state["profile"])
+        queries, biases = self._read(state["means"] + state["usual"], state["profile"])
         if slates is None:
             scores = ((queries[:, None] * self.gates[:behaviours]) @ tables.vectors.T).mT
             return scores.add_(tables.biases[:, :behaviours]).add_(biases[:, None, :behaviours])
@@ -130,9 +157,14 @@ class RecurrentModel(FittedModel):
 
     def _tabulate(self, items: Tensor) -> None:
         super()._tabulate(items)
+        added, gated = self._item_evidence(items)
+        usual_added, usual_gates = self._feedback_evidence(self.usual_rates)
+        of_feedback = usual_added + gated * usual_gates
         tables = (
             *items.split([self.width, self.behaviours], 1),
-            *self._item_evidence(items),
+            added + of_feedback,
+            -of_feedback,
+            gated,
             *self._feedback_evidence(unpack(torch.arange(2**self.behaviours), self.behaviours)),
             logsigmoid(self.decay_logits),
             self.log_prior_mass.exp(),
@@ -154,7 +186,7 @@ class RecurrentModel(FittedModel):
         surprise = self._surprise(feedback)
         return self.feedback_evidence(surprise), self.feedback_gate(surprise)
 
-    def _summed_evidence(self, slates: Tensor, feedback: Tensor) -> Tensor:
+    def _summed_surprise(self, slates: Tensor, feedback: Tensor) -> Tensor:
         tables, codes = self._tables, pack(feedback)
         total = (
             embedding(slates, tables.item_gated).mul_(embedding(codes, tables.code_gates)).sum(1)
