@@ -10,7 +10,7 @@ from torch.nn.functional import mse_loss
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
 from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, adam, descend, mlp
+from kuaisim.algorithms.networks import STATE, adam, add_gumbel, descend, mlp
 from kuaisim.algorithms.scorer import ItemScorer
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.ranking import top_unseen
@@ -56,8 +56,8 @@ class A2C(Algorithm):
 
     def _slates(self, observation: Tensor, exploration: Exploration | None) -> Tensor:
         scores = self.scorer.queries(self.encoder(observation)) @ self.scorer.items().T
-        if exploration is not None:  # The top K with Gumbel noise are K draws without replacement.
-            scores -= torch.rand(scores.shape, generator=exploration.generator).log_().neg_().log_()
+        if exploration is not None:
+            add_gumbel(scores, exploration.generator)
         return top_unseen(scores, observation, self.problem.slate_size)
 
     def update(self, batch: Batch) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kuaisim.algorithms.evaluation import Evaluation, PolicyLike, evaluate, resolve
 from kuaisim.algorithms.policy import Policy
-from kuaisim.envs.intervals import Estimate, exact
+from kuaisim.envs.intervals import Estimate, exact, is_clear
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
@@ -80,7 +80,7 @@ def compare(
     better = {
         name: (estimate["mean"] > 0) != (name in (*negative, *_LOWER_IS_BETTER))
         for name, estimate in lifts.items()
-        if _is_clear(estimate)
+        if is_clear(estimate)
     }
     return Comparison(
         a=first.metrics,
@@ -119,10 +119,5 @@ def _variations(env: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     return ((key, value) for key in values for value in values[key] if value != env[key])
 
 
-def _is_clear(estimate: Estimate) -> bool:
-    low, high = estimate["low"], estimate["high"]
-    return low < high and (low > 0 or high < 0)
-
-
 def _changes_sign(first: Estimate, second: Estimate) -> bool:
-    return first["mean"] * second["mean"] < 0 and (_is_clear(first) or _is_clear(second))
+    return first["mean"] * second["mean"] < 0 and (is_clear(first) or is_clear(second))

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
 from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, adam, descend, mlp
+from kuaisim.algorithms.networks import STATE, adam, add_gumbel, descend, mlp
 from kuaisim.envs import noise
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.ranking import Ranker
@@ -88,7 +88,7 @@ class ListCVAE(Algorithm):
         count = min(self.settings.candidates, n_items // size)
         items = torch.randperm(n_items, generator=generator)[: size * count].view(size, count)
         logits = slots.transpose(0, 1) @ self.vectors[items].mT
-        logits -= torch.rand(logits.shape, generator=generator).log_().neg_().log_()
+        add_gumbel(logits, generator)
         seen = torch.zeros(len(slots), n_items + 1, dtype=torch.bool)
         seen.scatter_(1, observation[:, ITEMS].long() + 1, True)
         logits.masked_fill_(seen[:, items + 1].transpose(0, 1), -torch.inf)

@@ -59,6 +59,11 @@ def explore(action: Tensor, noise: float, exploration: Exploration | None) -> Te
     return action.clamp(-1, 1)  # Rounding can put a unit vector's entry past 1.
 
 
+def add_gumbel(logits: Tensor, generator: torch.Generator) -> None:
+    """The K highest are then K draws from the softmax, without replacement."""
+    logits -= torch.rand(logits.shape, generator=generator).log_().neg_().log_()
+
+
 class Targets(nn.ModuleDict):
     """Slowly following copies of the named networks."""
 
@@ -80,9 +85,13 @@ def adam(networks: Iterable[nn.Module], learning_rate: float) -> torch.optim.Opt
     return torch.optim.Adam(parameters, learning_rate, fused=True)
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     """One step on the optimizer's own parameters. No other gets a gradient."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     for parameter in parameters:  # `zero_grad` costs a thirtieth of a small update.
         parameter.grad = None
     loss.backward(inputs=parameters)

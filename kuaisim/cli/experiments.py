@@ -106,7 +106,7 @@ def ui(
     found = addresses(records, name, port)
     if not is_server(records.uri):
         check_free(port)
-    show({"url": found.curves, **asdict(found)}, json, address_lines(found))
+    show(asdict(found), json, address_lines(found))
     if not is_server(records.uri):
         notes.print("Starting MLflow. Ctrl-C stops it.")
         serve(records.uri, Storage(storage), port)

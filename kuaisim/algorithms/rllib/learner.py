@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.batch import Batch, split
+from kuaisim.algorithms.networks import parameters_of
 from kuaisim.algorithms.rllib.module import AlgorithmModule
 
 REPORTED = "reported"
@@ -37,7 +38,7 @@ class ColumnarLearner(TorchLearner):
                 module_id=module_id,
                 optimizer_name=name,
                 optimizer=optimizer,
-                params=_parameters(optimizer),
+                params=parameters_of(optimizer),
             )
 
     def update(self, *args: Any, updates: int = 1, **kwargs: Any) -> Any:
@@ -80,12 +81,8 @@ class OwnLearner(ColumnarLearner):
         raise NotImplementedError("an algorithm's losses are inside its own `update`")
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _average_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    parameters = _parameters(optimizer)
+    parameters = parameters_of(optimizer)
     # A shard may leave a parameter unused, and every learner must still send the same length.
     flat = parameters_to_vector(
         torch.zeros_like(p) if p.grad is None else p.grad for p in parameters

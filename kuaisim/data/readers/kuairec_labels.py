@@ -11,9 +11,10 @@ from torch import Tensor
 from kuaisim.data.files.kinds import CATEGORY
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
-from kuaisim.data.readers.folders import csv_files, is_hidden, unzipped_first
+from kuaisim.data.readers.folders import csv_files, is_hidden
 from kuaisim.data.readers.kuairand import USER, VIDEO
 from kuaisim.data.readers.kuairec import POSITIVE
+from kuaisim.data.readers.rows import is_among
 from kuaisim.determinism import tensor_digest
 from kuaisim.errors import InputError
 from kuaisim.location import PathLike, local_path
@@ -154,8 +155,7 @@ def _ids(
         for column in columns:
             if column.name in known:
                 ids, origin = known[column.name]
-                table.lend(f"known_{column.name}", pd.DataFrame({"id": ids}))
-                stranger = f"{table.value(column)} NOT IN (FROM known_{column.name})"
+                stranger = f"NOT {is_among(table, table.value(column), ids)}"
                 cure = f"That id is unknown: it is not in {origin}. Use the ids of one release."
                 table.refuse(column.name, stranger, cure)
         if listed and POSITIVE.name in table.names:
@@ -169,7 +169,7 @@ def _find(folder: Path, pattern: str) -> Path | None:
     """In the folder, or up to two levels down."""
     folders = [folder, *folder.glob("*/"), *folder.glob("*/*/")]
     paths = [path for it in folders for path in csv_files(it, pattern)]
-    paths = unzipped_first([path for path in paths if not is_hidden(path.relative_to(folder))])
+    paths = sorted(path for path in paths if not is_hidden(path.relative_to(folder)))
     if len(paths) > 1:
         raise InputError(f"{folder} has both {paths[0]} and {paths[1]}. Keep one.")
     return paths[0] if paths else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from kuaisim.algorithms.references import REFERENCES
-from kuaisim.envs.intervals import Estimate, unpaired
+from kuaisim.envs.intervals import Estimate, is_clear, unpaired
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.task import TaskEnv
@@ -63,7 +63,7 @@ def _place(
     for rank, row in enumerate(ranked, 1):
         closed = gap_closed(row.metrics[metric]["mean"], *ends) if len(ends) == 2 else None
         behind = None if row is leader else _difference(rows[row.label], rows[leader.label], metric)
-        real = None if behind is None else behind["low"] > 0 or behind["high"] < 0
+        real = None if behind is None else is_clear(behind)
         row.tiers[tier] = Place(rank, closed, behind, real)
 
 
