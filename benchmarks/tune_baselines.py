@@ -13,29 +13,30 @@ from pathlib import Path
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 LR = {"log_uniform": [3e-4, 5e-3]}
-ACTOR_LR = {"log_uniform": [1e-4, 2e-3]}
-NOISE = {"uniform": [0.1, 0.5]}
-GAMMA = {"choice": [0.5, 0.7, 0.9]}
-ACTOR_CRITIC = {"actor_lr": ACTOR_LR, "critic_lr": LR, "noise": NOISE, "gamma": GAMMA}
-SOFT = {"actor_lr": ACTOR_LR, "critic_lr": LR, "gamma": GAMMA}
+ACTOR_LR = {"log_uniform": [1e-4, 1e-3]}
+NOISE = {"log_uniform": [0.07, 0.3]}
+FUSION_NOISE = {"uniform": [0.3, 0.8]}
+GAMMA = {"choice": [0, 0.3, 0.6]}
+RETENTION_GAMMA = {"choice": [0.5, 0.7, 0.9]}
+RATES = {"actor_lr": ACTOR_LR, "critic_lr": LR}
 SPACES = {
     "listwise.cf": {"lr": LR, "noise": NOISE},
     "listwise.listcvae": {"lr": LR, "beta": {"uniform": [0.2, 0.8]}},
     "listwise.prm": {"lr": LR, "reranker_lr": LR, "noise": NOISE},
-    "session.ddpg": ACTOR_CRITIC,
-    "session.td3": ACTOR_CRITIC,
+    "session.ddpg": RATES | {"noise": NOISE, "gamma": GAMMA},
+    "session.td3": RATES | {"noise": NOISE, "gamma": GAMMA},
     "session.a2c": {"lr": LR, "item_lr": {"log_uniform": [1e-3, 1e-2]}, "gamma": GAMMA},
-    "session.hac": ACTOR_CRITIC,
+    "session.hac": RATES | {"noise": NOISE, "gamma": GAMMA},
     "session.ppo": {"lr": ACTOR_LR, "noise": NOISE, "gamma": GAMMA},
-    "session.sac": SOFT | {"target_entropy": {"uniform": [-2.5, -0.5]}},
+    "session.sac": RATES | {"target_entropy": {"uniform": [-2.5, -0.5]}, "gamma": GAMMA},
     "retention.cem": {
         "step_size": {"uniform": [0.2, 0.8]},
         "least_spread": {"uniform": [0.05, 0.3]},
     },
-    "retention.td3": ACTOR_CRITIC,
-    "retention.rlur": {"actor_lr": ACTOR_LR, "critic_lr": LR, "noise": NOISE},
-    "retention.ppo": {"lr": LR, "noise": {"uniform": [0.3, 0.9]}, "gamma": GAMMA},
-    "retention.sac": SOFT | {"target_entropy": {"uniform": [-0.5, 0.7]}},
+    "retention.td3": RATES | {"noise": FUSION_NOISE, "gamma": RETENTION_GAMMA},
+    "retention.rlur": RATES | {"noise": FUSION_NOISE},
+    "retention.ppo": {"lr": LR, "noise": FUSION_NOISE, "gamma": RETENTION_GAMMA},
+    "retention.sac": RATES | {"target_entropy": {"uniform": [-0.5, 0.7]}, "gamma": RETENTION_GAMMA},
 }
 
 

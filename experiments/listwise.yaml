@@ -12,6 +12,6 @@ algorithms:
   cf: {}
   listcvae: {}
   prm: {}
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
 user_steps: 300_000
 evaluation: {every: 50_000, users: 2048}

@@ -15,6 +15,6 @@ algorithms:
   hac: {}
   ppo: {}
   sac: {}
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
 user_steps: 1_000_000
 evaluation: {every: 100_000, users: 2048}
