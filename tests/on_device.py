@@ -13,10 +13,14 @@ from kuaisim.algorithms.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
+from kuaisim.data.split import split_rows
 from kuaisim.devices import CPU, device_named, moved
 from kuaisim.envs.registry import TASKS
-from kuaisim.simulator.fit import fit
-from tests.helpers import BASELINES, generator, random_actions, untrained
+from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
+from kuaisim.simulator.models.registry import FITTED
+from tests.helpers import BASELINES, generator, random_actions, unreported, untrained
+
+SHORT = {"epochs": 1}
 
 
 def env_gap(simulator, task, action, device):
@@ -50,13 +54,25 @@ def update_gap(simulator, name, task, encoder, device):
     return max(abs(ours - theirs) / (1 + abs(ours)) for ours, theirs in zip(*reports, strict=True))
 
 
+def fit_gap(dataset, model, device):
+    """The relative difference in validation loss after an epoch."""
+    split, losses = split_rows(dataset), []
+    given = dataset, split, catalogue_of(dataset, split), Recipe(model=model, settings=SHORT)
+    for place in (CPU, device):
+        fit_responses(*given, lambda _, loss: losses.append(loss), place)
+    return abs(losses[1] / losses[0] - 1)
+
+
 def main(log, device_name):
     torch.set_num_threads(1)
     dataset = prepare(read_log(Path(log)))
-    if device_name == "second":  # Before autograd first runs, and counts the devices.
+    if device_name == "emulated":  # Before autograd first runs, and counts the devices.
         from tests.second_device import Factories
-    simulator = fit(dataset)
-    if device_name == "second":
+    simulator = unreported(dataset)
+    rivals = {
+        it: unreported(dataset, model=it, settings=SHORT) for it in FITTED.keys() - {"recurrent"}
+    }
+    if device_name == "emulated":
         Factories().__enter__()
     device = device_named(device_name)
     gaps = {
@@ -64,10 +80,13 @@ def main(log, device_name):
         for task, kind in TASKS.items()
         for action in kind.action_kinds
     }
+    gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in rivals.items()}
     updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
     gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
-    aucs = [it.fit_report["auc"]["is_click"] for it in (simulator, fit(dataset, device=device))]
-    print(json.dumps({**gaps, "fit": abs(aucs[0] - aucs[1])}))
+    # The emulated device is slow, and lacks the fused kernel that trains a GRU.
+    fitted = ["recurrent"] if device_name == "emulated" else FITTED
+    gaps |= {f"fit {model}": fit_gap(dataset, model, device) for model in fitted}
+    print(json.dumps(gaps))
 
 
 if __name__ == "__main__":

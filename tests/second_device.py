@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-_setup_privateuseone_for_python_backend("second")
+_setup_privateuseone_for_python_backend("emulated")
 torch.__future__.set_swap_module_params_on_conversion(True)
-DEVICE = torch.device("second", 0)
+DEVICE = torch.device("emulated", 0)
 aten = torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 

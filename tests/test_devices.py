@@ -21,7 +21,7 @@ def python(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("device", "tolerance"), [("second", 1e-5), pytest.param("cuda", 0.02, marks=NO_GPU)]
+    ("device", "tolerance"), [("emulated", 1e-5), pytest.param("cuda", 0.02, marks=NO_GPU)]
 )
 def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance):
     SyntheticLog(users=400, items=120).write(tmp_path)
