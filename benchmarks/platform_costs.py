@@ -13,7 +13,7 @@ import torch
 from ray import cloudpickle
 
 import kuaisim
-from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.wire import from_rllib, to_rllib
 from kuaisim.cli.progress import TrialProgress
@@ -35,7 +35,9 @@ def milliseconds(work, repeats=200):
 @contextmanager
 def training(simulator, runners, learners):
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
-    rllib = ColumnarAlgorithm(config.problem(DDPG, DDPGSettings(), simulator, "session", {}, 0))
+    rllib = ColumnarAlgorithm(
+        config.problem(DDPG, DDPG.settings_for("session", {}), simulator, "session", {}, 0)
+    )
     try:
         for _ in range(5):
             rllib.train()

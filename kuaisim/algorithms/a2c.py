@@ -1,6 +1,6 @@
 """A2C (Mnih et al., 2016) with a Plackett-Luce policy over slates."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -23,8 +23,8 @@ _BARRED = -1e4
 class A2CSettings(NetworkSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
     """Also the most steps that a return looks ahead before it bootstraps."""
-    lr: float = Field(1e-3, gt=0)
-    item_lr: float = Field(3e-3, gt=0)
+    lr: float = Field(1.25e-3, gt=0)
+    item_lr: float = Field(5.8e-3, gt=0)
     """Of the learned part of the items' vectors."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
     entropy: float = Field(1e-3, ge=0)
@@ -36,6 +36,7 @@ class A2C(Algorithm):
     learns_from = "steps"
     tasks = ("session",)
     settings_type = A2CSettings
+    task_defaults: ClassVar = {"session": {"gamma": 0.6}}
     learning_only = ("value",)
 
     settings: A2CSettings

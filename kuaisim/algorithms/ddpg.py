@@ -1,5 +1,7 @@
 """DDPG (Lillicrap et al., 2016) on hyper-actions."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -13,12 +15,12 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
 class DDPGSettings(ReplaySettings):
-    actor_lr: float = Field(3e-4, gt=0)
-    critic_lr: float = Field(1e-3, gt=0)
+    actor_lr: float = Field(1.09e-4, gt=0)
+    critic_lr: float = Field(4.43e-4, gt=0)
     """Also of the state encoder, which only the critic trains."""
     tau: float = Field(0.01, gt=0, le=1)
     """How far the targets move towards the networks in an update."""
-    noise: float = Field(0.2, ge=0)
+    noise: float = Field(0.0895, ge=0)
     """The standard deviation of exploration, in each of the unit action's dimensions."""
 
 
@@ -27,6 +29,7 @@ class DDPG(Algorithm):
     learns_from = "replay"
     tasks = ("session",)
     settings_type = DDPGSettings
+    task_defaults: ClassVar = {"session": {"gamma": 0}}
     reads_feedback = False
     learning_only = ("critic", "targets")
 

@@ -1,5 +1,7 @@
 """HAC (Liu et al., 2023): DDPG whose critic judges the slate that was really shown."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -47,6 +49,9 @@ class HAC(Algorithm):
     learns_from = "replay"
     tasks = ("session",)
     settings_type = HACSettings
+    task_defaults: ClassVar = {
+        "session": {"gamma": 0.6, "actor_lr": 9.6e-4, "critic_lr": 4.72e-4, "noise": 0.206}
+    }
     learning_only = ("critic", "targets", "inverse", "calibration", "ranker")
 
     settings: HACSettings

@@ -21,8 +21,8 @@ LATENT, CONDITION = 32, 16
 class ListCVAESettings(ReplaySettings):
     replay_size: int = Field(20_000, ge=1, le=10_000_000)
     """Small, since the model improves one step each time that the replay turns over."""
-    lr: float = Field(1e-3, gt=0)
-    beta: float = Field(0.4, ge=0)
+    lr: float = Field(1.02e-3, gt=0)
+    beta: float = Field(0.694, ge=0)
     """The weight of KL(posterior || prior). Lower gives more variety, and less reward."""
     negatives: int = Field(100, ge=1, le=100_000)
     """Of the sampled softmax."""

@@ -19,7 +19,7 @@ from kuaisim.algorithms.networks import STATE, Actor, adam, mlp
 class PPOSettings(NetworkSettings):
     """`gamma` is for each request, in every task."""
 
-    lr: float = Field(3e-4, gt=0)
+    lr: float = Field(3.38e-4, gt=0)
     epochs: int = Field(2, ge=1, le=100)
     minibatches: int = Field(4, ge=1, le=1000)
     """In an epoch."""
@@ -27,7 +27,7 @@ class PPOSettings(NetworkSettings):
     clip: float = Field(0.2, gt=0)
     entropy: float = Field(0, ge=0)
     """The weight of the entropy bonus."""
-    noise: float = Field(0.2, gt=0)
+    noise: float = Field(0.205, gt=0)
     """The policy's standard deviation at the start, in each of the unit action's dimensions."""
 
 
@@ -37,14 +37,14 @@ class PPO(StockAlgorithm):
     tasks = ("session", "retention")
     settings_type = PPOSettings
     task_defaults: ClassVar = {
-        # With less noise, an actor that starts out against clicks can stay there.
+        "session": {"gamma": 0},
         "retention": {
             "gamma": 0.7,
             "gae_lambda": 0.9,
             "steps_per_sync": 10,
-            "lr": 1e-3,
-            "noise": 0.6,
-        }
+            "lr": 2.91e-3,
+            "noise": 0.366,
+        },
     }
     learning_only = ("value",)
 

@@ -1,5 +1,7 @@
 """PRM (Pei et al., 2019): a transformer re-ranks the candidates of a first stage."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -20,7 +22,7 @@ class PRMSettings(CFSettings):
     """That the first stage passes on: never fewer than a slate, nor more than there are."""
     width: int = Field(16, ge=4, le=1024, multiple_of=4)
     """Of the re-ranker."""
-    reranker_lr: float = Field(1e-3, gt=0)
+    reranker_lr: float = Field(1.55e-3, gt=0)
     reranker_rows: int = Field(32, ge=1)
     """The re-ranker learns from this many of a learner's rows. Each costs it a whole list."""
 
@@ -48,6 +50,7 @@ class PRM(Algorithm):
     learns_from = "replay"
     tasks = ("listwise",)
     settings_type = PRMSettings
+    task_defaults: ClassVar = {"listwise": {"lr": 1.5e-3, "noise": 0.0847}}
 
     settings: PRMSettings
 

@@ -1,5 +1,7 @@
 """RLUR (Cai et al., 2023): fusion weights for retention, helped by the immediate feedback."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -27,7 +29,7 @@ class RLURSettings(TD3Settings):
     gamma: float = Field(0.95, ge=0, le=1)
     """From one session to the next."""
     updates_per_step: float = Field(0.5, gt=0, le=100)
-    noise: float = Field(0.4, gt=0)
+    noise: float = Field(0.511, gt=0)
     immediate_gamma: float = Field(0.5, ge=0, le=1)
     """The immediate critic's discount, from one request of a session to the next."""
     retention_weight: float = Field(1, ge=0)
@@ -116,6 +118,7 @@ class RLUR(Algorithm):
     learns_from = "replay"
     tasks = ("retention",)
     settings_type = RLURSettings
+    task_defaults: ClassVar = {"retention": {"actor_lr": 2.19e-4, "critic_lr": 5.32e-4}}
     learning_only = ("critics", "targets", "return_times", "novelty", "updates")
 
     settings: RLURSettings

@@ -19,13 +19,13 @@ class SACSettings(ReplaySettings):
     """`gamma` is for each request, in every task."""
 
     updates_per_step: float = Field(0.5, gt=0, le=100)
-    actor_lr: float = Field(1e-3, gt=0)
-    critic_lr: float = Field(1e-3, gt=0)
+    actor_lr: float = Field(3.44e-4, gt=0)
+    critic_lr: float = Field(6.69e-4, gt=0)
     """Also of the state encoder, which only the critics train."""
     alpha_lr: float = Field(3e-3, gt=0)
     initial_alpha: float = Field(1e-3, gt=0)
     """The weight of the entropy at the start."""
-    target_entropy: float = -1
+    target_entropy: float = -2.46
     """For each of the action's dimensions. The weight is steered towards it."""
     tau: float = Field(0.02, gt=0, le=1)
 
@@ -36,6 +36,7 @@ class SAC(StockAlgorithm):
     tasks = ("session", "retention")
     settings_type = SACSettings
     task_defaults: ClassVar = {
+        "session": {"gamma": 0},
         "retention": {
             "gamma": 0.5,
             "batch_size": 1024,
@@ -45,7 +46,7 @@ class SAC(StockAlgorithm):
             "initial_alpha": 3e-3,
             "target_entropy": 0.5,
             "replay_size": 300_000,
-        }
+        },
     }
     learning_only = ("critics", "targets", "log_alpha")
 

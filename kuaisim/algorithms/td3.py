@@ -27,13 +27,16 @@ class TD3(Algorithm):
     tasks = ("session", "retention")
     settings_type = TD3Settings
     task_defaults: ClassVar = {
+        "session": {"gamma": 0.3, "actor_lr": 9.41e-4, "critic_lr": 3.04e-4, "noise": 0.202},
         "retention": {
-            "gamma": 0.5,
-            "noise": 0.4,
+            "gamma": 0.7,
+            "actor_lr": 9.41e-4,
+            "critic_lr": 3.04e-4,
+            "noise": 0.665,
             "tau": 0.05,
             "policy_delay": 4,
             "replay_size": 300_000,
-        }
+        },
     }
     reads_feedback = False
     learning_only = ("critics", "targets", "updates")
