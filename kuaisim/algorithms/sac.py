@@ -42,9 +42,10 @@ class SAC(StockAlgorithm):
             "batch_size": 1024,
             "updates_per_step": 0.25,
             "tau": 0.05,
-            "actor_lr": 3e-4,
+            "actor_lr": 2.35e-4,
+            "critic_lr": 2.02e-3,
             "initial_alpha": 3e-3,
-            "target_entropy": 0.5,
+            "target_entropy": 0.63,
             "replay_size": 300_000,
         },
     }
