@@ -52,7 +52,7 @@ class DelayedReward(SessionEnv):
         ("ddpg", {**QUICK, "noise": 0.3}),
         ("td3", {**QUICK, "noise": 0.3}),
         ("hac", {**QUICK, "noise": 0.3}),
-        ("sac", QUICK),
+        ("sac", {**QUICK, "actor_lr": 1e-3, "critic_lr": 1e-3, "target_entropy": -1}),
         ("a2c", {"batch_size": 128, "gae_lambda": 0}),
         ("ppo", {"gae_lambda": 0}),
         ("reinforce", {}),

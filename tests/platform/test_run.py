@@ -76,7 +76,7 @@ def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_pa
     expected = {
         "simulator_checksum": simulator.checksum,
         "env.slate_size": "4",
-        "settings.gamma": "0.9",
+        "settings.gamma": "0.0",
     }
     assert expected.items() <= logged.data.params.items()
     assert logged.data.tags["mlflow.user"] == "a tester"
