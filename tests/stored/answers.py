@@ -1,0 +1,38 @@
+"""What stored simulators, policies and results say. No later release may change it."""
+
+import pandas as pd
+import torch
+
+import kuaisim
+
+SWEEP = "sweep", "sweep.yaml"
+
+
+def answers_of(folder):
+    simulators = {it.name: _responses(it) for it in folder.glob("simulators/*")}
+    return {
+        "simulators": simulators,
+        "policies": {it.name: _slate(it) for it in folder.glob("policies/*")},
+    }
+
+
+def sweep_answers(document):
+    """Of `kuaisim sweep --json`."""
+    scores = [trial["score"] for trial in document["trials"]]
+    return scores + [run["metrics"]["retention/return_day"]["mean"] for run in document["runs"]]
+
+
+def _responses(path):
+    simulator = kuaisim.load_simulator(path)
+    states = {name: it[:3] for name, it in simulator.start_states.items()}
+    probabilities = simulator.model.probabilities(
+        states, torch.arange(4).expand(3, -1), len(simulator.behaviours)
+    )
+    return probabilities.flatten().tolist()
+
+
+def _slate(path):
+    policy = kuaisim.load_policy(path)
+    catalogue = policy.catalogue
+    history = {"item_id": catalogue.item_ids[:3], catalogue.behaviours.primary: [1, 0, 1]}
+    return policy.recommend(catalogue.user_ids[0], pd.DataFrame(history))

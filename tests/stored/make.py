@@ -1,0 +1,57 @@
+"""Stores a little of everything, as this version writes it. Run it once for each release.
+
+python -m tests.stored.make
+"""
+
+import json
+import tarfile
+import tempfile
+from pathlib import Path
+
+import kuaisim
+from kuaisim.algorithms.policy import Policy
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.data.prepare import prepare
+from kuaisim.data.readers.registry import read_log
+from kuaisim.data.synthetic import SyntheticLog
+from kuaisim.simulator.models.registry import FITTED
+from tests.helpers import BASELINES, kuaisim_json, unreported, untrained
+from tests.stored.answers import SWEEP, answers_of, sweep_answers
+
+EXPERIMENT = """\
+name: stored
+user: kuaisim
+simulator: simulators/recurrent
+task: retention
+algorithms: {cem: {batch_size: 2000, step_size: {grid: [0.3, 0.6]}}}
+user_steps: 8192
+evaluation: {every: 8192, users: 16}
+"""
+
+
+def store(folder, log):
+    SyntheticLog(users=300, items=60).write(log)
+    dataset = prepare(read_log(log))
+    for model in FITTED:
+        simulator = unreported(dataset, model=model, settings={"epochs": 1})
+        simulator.save(folder / "simulators" / model)
+    for name, task in BASELINES:
+        algorithm = untrained(ALGORITHMS[name], simulator, task)
+        # Coarse weights compress well.
+        weights = {key: (it * 16).round() / 16 for key, it in algorithm.state_dict().items()}
+        Policy.assemble(name, algorithm, weights, {}).save(folder / "policies" / f"{task}-{name}")
+    (folder / "sweep.yaml").write_text(EXPERIMENT)
+    answers = answers_of(folder) | {"sweep": sweep_answers(kuaisim_json(*SWEEP, cwd=folder))}
+    (folder / "answers.json").write_text(json.dumps(answers))
+
+
+def kept(entry):
+    """MLflow's files name this machine's paths, and are made again from the rest."""
+    return None if "mlflow.db" in entry.name or "artifacts" in entry.name else entry
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as log:
+        store(Path(folder), Path(log))
+        with tarfile.open(Path(__file__).with_name(f"{kuaisim.__version__}.tar.xz"), "x:xz") as tar:
+            tar.add(folder, ".", filter=kept)
