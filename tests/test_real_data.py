@@ -10,7 +10,7 @@ import kuaisim
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
-from kuaisim.simulator.fit import fit
+from kuaisim.simulator.fit import Recipe, fit
 from tests.helpers import generator, kuaisim_json, scramble_test_days
 
 pytestmark = [
@@ -110,7 +110,7 @@ def test_the_return_model_agrees_with_held_out_users(real):
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_the_shipped_experiment_trains_ddpg_past_best_rate(real, tmp_path):
+def test_the_shipped_experiment_trains_a2c_past_best_rate(real, tmp_path):
     real.save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"
     runs = kuaisim_json(
@@ -118,13 +118,27 @@ def test_the_shipped_experiment_trains_ddpg_past_best_rate(real, tmp_path):
         file,
         "simulator=sim",
         "seeds=[0]",
-        "algorithms={ddpg: }",
+        "algorithms={a2c: }",
         "evaluation.every=1e6",
         cwd=tmp_path,
     )["runs"]
-    ddpg = next(run for run in runs if run["algorithm"] == "ddpg")
-    assert ddpg["lift"]["best_rate"]["session/total_reward"]["low"] > 0
+    a2c = next(run for run in runs if run["algorithm"] == "a2c")
+    assert a2c["lift"]["best_rate"]["session/total_reward"]["low"] > 0
     again = kuaisim_json(
-        "evaluate", ddpg["policy"], "--simulator", "sim", "--task", "session", cwd=tmp_path
+        "evaluate", a2c["policy"], "--simulator", "sim", "--task", "session", cwd=tmp_path
     )
-    assert again["metrics"] == ddpg["metrics"]
+    assert again["metrics"] == a2c["metrics"]
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_under_the_paper_preset_ddpg_and_td3_come_within_a_tenth_of_the_published(log, tmp_path):
+    fit(prepare(log), Recipe(preset="paper")).save(tmp_path / "sim")
+    file = Path(__file__).parents[1] / "experiments/session.yaml"
+    changes = "simulator=sim", "seeds=[0]", "user_steps=500000", "algorithms={ddpg: , td3: }"
+    rows = kuaisim_json("run", file, *changes, cwd=tmp_path)["leaderboard"]
+    names = "session/depth", "session/avg_reward", "session/total_reward"
+    means = {row["label"]: [row["metrics"][name]["mean"] for name in names] for row in rows}
+    for learner in ("ddpg", "td3"):
+        assert means[learner] == pytest.approx([14.89, 0.6841, 10.0873], rel=0.1)
+    assert 0.5 < means["random"][1] < 0.56

@@ -32,6 +32,19 @@ def test_every_behaviour_fires_on_50_to_73_percent_and_ild_stays_above_984(paper
     assert 0.5 < random < oracle - 0.05
 
 
+def test_a_shown_item_moves_a_user_as_a_logged_one_does(paper, dataset):
+    model, rows = paper.model, dataset.rows
+    last = rows.ages == 0
+    slates, feedback = rows.items[last, None], rows.feedback[last, None].float()
+    shown = model.advance(model.start(rows.select(~last)), slates, feedback, 1.0, noise=None)
+    torch.testing.assert_close(
+        model.scores(shown, slates, 7),
+        model.scores(model.start(rows), slates, 7),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
 def test_the_penalty_comes_off_the_probability(paper):
     env = kuaisim.make("session", paper, users=64, rho=1)
     env.reset()
