@@ -65,7 +65,7 @@ def sweep(
 
 
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
-    """From a synthetic log to a simulator, a trained policy and a leaderboard, offline."""
+    """From a synthetic log to a simulator, trained policies and a leaderboard, offline."""
     from kuaisim.data.synthetic import SyntheticLog
     from kuaisim.location import local_path
     from kuaisim.platform.experiment import Experiment
@@ -78,7 +78,10 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             "name": "demo",
             "data": str(log),
             "task": "session",
-            "algorithms": {"ddpg": {}, "random": {}, "best_rate": {}, "myopic_oracle": {}},
+            "algorithms": {
+                "ddpg": {"actor_lr": 3e-4, "critic_lr": 1e-3, "noise": 0.2},  # For a short run.
+                **{name: {} for name in ("a2c", "random", "best_rate", "myopic_oracle")},
+            },
             "user_steps": 200_000,
             "evaluation": {"every": 25_000, "users": 1024},
             "storage": storage,

@@ -185,15 +185,15 @@ def demo(tmp_path_factory):
 @pytest.mark.ray
 def test_the_demo_learns_and_a_second_one_only_prints(demo):
     folder, document = demo
-    ddpg = document["runs"][0]
-    assert ddpg["algorithm"] == "ddpg"
-    assert ddpg["lift"]["best_rate"][REWARD]["low"] > 0
+    ddpg, a2c = document["runs"][:2]
+    assert (ddpg["algorithm"], a2c["algorithm"]) == ("ddpg", "a2c")
+    assert all(run["lift"]["best_rate"][REWARD]["low"] > 0 for run in (ddpg, a2c))
     assert [path.name for path in folder.iterdir()] == ["runs"]
 
     again = subprocess.run(command("demo"), cwd=folder, capture_output=True, text=True, check=True)
     assert "Fitting" not in again.stderr
     assert " total reward " in again.stdout
-    assert "4 of 4 runs were already finished" in again.stdout
+    assert "5 of 5 runs were already finished" in again.stdout
     assert f"{ddpg['metrics'][REWARD]['mean']:.2f} ±" in again.stdout
 
 
@@ -235,7 +235,7 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
             sections = re.findall(r"^(\w+)\n\(\d+\)$", text, re.MULTILINE)
             assert sections == ["session", "request", "behaviour", "train"]
             page.goto(side_by_side)
-            page.get_by_text("Comparing 4 Runs").wait_for(timeout=60_000)
+            page.get_by_text("Comparing 5 Runs").wait_for(timeout=60_000)
             assert all(name in page.inner_text("body") for name in names)
             metrics, rows = page.get_by_text(re.compile(r"^(behaviour|final)/")), ""
             for _ in range(15):  # The table of metrics draws only the rows in view.
