@@ -23,10 +23,12 @@ class PlainUser:
 
         log = simulator.histories.select(simulator.histories.users == user)
         self.history = list(zip(log.items.tolist(), log.feedback.int().tolist(), strict=True))
-        trace = self.mass = 0
+        usual = trace = self.mass = 0
         for item, feedback in self.history:
-            trace = self.decay * trace + self.evidence(item, feedback)
+            usual = self.decay * usual + self.evidence(item, w["usual_rates"][item])
+            trace = self.decay * trace + self.surprise(item, feedback)
             self.mass = self.decay * self.mass + 1
+        self.usual = usual / (self.mass + self.prior)
         self.origin = self.means = trace / (self.mass + self.prior)
         self.temper, self.requests = Fraction(settings.initial_temper), 0
 
@@ -36,15 +38,18 @@ class PlainUser:
 
     def evidence(self, item, feedback):
         w, rates = self.w, self.catalogue.base_rates.double().numpy()
-        surprise = (feedback - rates) / np.maximum(np.sqrt(rates * (1 - rates)), 0.1)
+        scaled = (feedback - rates) / np.maximum(np.sqrt(rates * (1 - rates)), 0.1)
         added, gated = np.split(w["item_evidence.weight"] @ self.item(item), 2)
-        of_feedback = w["feedback_evidence.weight"] @ surprise + w["feedback_evidence.bias"]
-        return added + of_feedback + gated * (w["feedback_gate.weight"] @ surprise)
+        of_feedback = w["feedback_evidence.weight"] @ scaled + w["feedback_evidence.bias"]
+        return added + of_feedback + gated * (w["feedback_gate.weight"] @ scaled)
+
+    def surprise(self, item, feedback):
+        return self.evidence(item, feedback) - self.evidence(item, self.w["usual_rates"][item])
 
     def respond(self, item, luck):
-        w, vector = self.w, self.item(item)
-        hidden = w["hidden.weight"] @ self.means + w["hidden.bias"] + self.profile
-        user = w["output.weight"] @ (hidden * sigmoid(hidden)) + w["shortcut.weight"] @ self.means
+        w, vector, means = self.w, self.item(item), self.usual + self.means
+        hidden = w["hidden.weight"] @ means + w["hidden.bias"] + self.profile
+        user = w["output.weight"] @ (hidden * sigmoid(hidden)) + w["shortcut.weight"] @ means
         feedback = []
         for f, number in enumerate(luck):
             score = (w["gates"][f] * user[:32]) @ vector[:32] + user[32 + f] + vector[32 + f]
@@ -65,7 +70,7 @@ class PlainUser:
             feedback.append([0] * 7 if bored or repeated else self.respond(item, luck[slot][1:]))
 
         shown = list(zip(slate, feedback, strict=True))
-        evidence = np.mean([self.evidence(*pair) for pair in shown], axis=0)
+        evidence = np.mean([self.surprise(*pair) for pair in shown], axis=0)
         trace = self.means * (self.mass + self.prior)
         for _ in slate:
             trace, self.mass = self.decay * trace + evidence, self.decay * self.mass + 1
