@@ -66,6 +66,7 @@ def test_it_beats_two_means_and_is_calibrated(real, name, two_means, tolerance):
     assert report["simulated_given"]["long_view"]["is_click"] > 0.98
 
 
+@pytest.mark.slow
 def test_scrambled_test_labels_cannot_be_predicted(log):
     auc = fit(scramble_test_days(prepare(log))).fit_report["auc"]
     assert [auc["is_click"], auc["long_view"]] == pytest.approx([0.5, 0.5], abs=0.01)

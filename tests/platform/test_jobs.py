@@ -143,6 +143,7 @@ def test_stock_remote_runners_roll_out_the_multi_agent_env(cluster, simulator_fo
     assert starts[0] != starts[1]
 
 
+@pytest.mark.slow
 def test_a_lost_node_changes_no_number(cluster, result, simulator_folder, storage):
     def lose_the_worker(name, spec, user_steps, points):
         if user_steps > 20_000 and cluster.worker_nodes:

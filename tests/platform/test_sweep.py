@@ -85,6 +85,7 @@ def test_a_finished_sweep_only_prints(sweep, report):
     )
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_continues_and_remembers_its_rungs(sweep, report, storage):
     def interrupt(name, spec, user_steps, points):
         if name == "cf trial 3":
