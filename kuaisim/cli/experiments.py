@@ -80,7 +80,10 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             "task": "session",
             "algorithms": {
                 "ddpg": {"actor_lr": 3e-4, "critic_lr": 1e-3, "noise": 0.2},  # For a short run.
-                **{name: {} for name in ("a2c", "random", "best_rate", "myopic_oracle")},
+                "a2c": {},
+                "random": {},
+                "best_rate": {},
+                "myopic_oracle": {},
             },
             "user_steps": 200_000,
             "evaluation": {"every": 25_000, "users": 1024},

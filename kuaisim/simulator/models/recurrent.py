@@ -160,7 +160,8 @@ class RecurrentModel(FittedModel):
         added, gated = self._item_evidence(items)
         usual_added, usual_gates = self._feedback_evidence(self.usual_rates)
         of_feedback = usual_added + gated * usual_gates
-        if self.preset == "paper":  # As in the original, all the evidence moves in a rollout.
+        if self.preset == "paper":
+            # Nothing is usual, so as in the original, all the evidence moves in a rollout.
             of_feedback = -added
         tables = (
             *items.split([self.width, self.behaviours], 1),
