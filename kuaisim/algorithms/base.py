@@ -105,6 +105,8 @@ class Algorithm(nn.Module, ABC):
     """True to have `gamma` at every request, in place of the task's own discounts."""
     learning_only: ClassVar[tuple[str, ...]] = ()
     """The submodules that acting does without. Runners and exported policies leave them out."""
+    revision: ClassVar[int] = 1
+    """Raise it when a change to the code alters the results. Finished trials are then run again."""
 
     _scaled_weights: Tensor
 
