@@ -1,5 +1,6 @@
 """A file or folder: a local path, or a URI that pyarrow reads, such as s3://bucket/folder."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ _MISTYPED = re.compile(r"[a-z0-9]{2,}:/(?!/)|file://(?!/)")
 
 class StorageError(InputError, OSError):
     """A location cannot be read or written, perhaps only for now."""
+
+
+class DiskFullError(StorageError):
+    """The disk, or the user's quota on it, has no space left."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,16 @@ class Location:
             found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
             return [info.base_name for info in found]
 
+    def files(self) -> dict[str, int]:
+        """The size in bytes of every file under a folder, at any depth, by relative POSIX path."""
+        with self._using() as (filesystem, path):
+            selector = fs.FileSelector(path, allow_not_found=True, recursive=True)
+            return {
+                Path(info.path).relative_to(path).as_posix(): info.size
+                for info in filesystem.get_file_info(selector)
+                if info.is_file
+            }
+
     def read(self, most: int | None = None) -> bytes | None:
         """A file's content, or that many bytes of it, if there is such a file."""
         if not self.is_file():
@@ -92,25 +107,34 @@ class Location:
             return bytes(stream.read(most))
 
     def write(self, content: bytes) -> None:
-        """Replace a file so that a reader finds the old content or the new, never a part."""
+        """Replace a file so that a reader finds the old content or the new, never a part.
+
+        A write that fails or is interrupted leaves no file behind.
+        """
         with self._using() as (filesystem, path):
-            target = Path(path)
-            partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}{_PARTIAL}")
-            if self.uri is None:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(target)
-            elif filesystem.type_name in ("s3", "gcs"):  # An object appears only when it is whole.
+            if filesystem.type_name in ("s3", "gcs"):  # An object appears only when it is whole.
                 with filesystem.open_output_stream(path, compression=None) as stream:
                     stream.write(content)
-            else:
-                filesystem.create_dir(target.parent.as_posix())
-                with filesystem.open_output_stream(partial.as_posix(), compression=None) as stream:
-                    stream.write(content)
-                filesystem.move(partial.as_posix(), path)
+                return
+            target = Path(path)
+            partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}{_PARTIAL}")
+            try:
+                if self.uri is None:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with partial.open("wb") as file:
+                        file.write(content)
+                        file.flush()
+                        os.fsync(file.fileno())
+                    partial.replace(target)
+                else:
+                    filesystem.create_dir(target.parent.as_posix())
+                    with filesystem.open_output_stream(str(partial), compression=None) as stream:
+                        stream.write(content)
+                    filesystem.move(str(partial), path)
+            except BaseException:
+                with suppress(OSError):
+                    filesystem.delete_file(partial.as_posix())
+                raise
 
     def delete(self) -> None:
         """A file, or a folder with all that it holds, if it is there."""
@@ -126,10 +150,8 @@ class Location:
 
     def download(self, folder: Path) -> None:
         """Copy what a folder holds into a local one."""
-        for name in self.names():
-            if (content := (self / name).read()) is None:
-                (self / name).download(folder / name)
-            else:
+        for name in self.files():
+            if (content := (self / name).read()) is not None:
                 Location.of(folder / name).write(content)
 
     def check_lasting(self, cure: str) -> None:
@@ -147,6 +169,10 @@ class Location:
             else:
                 yield _open(self.uri)[0], self.path
         except (OSError, ArrowInvalid) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise DiskFullError(
+                    f"cannot write {self} ({os.strerror(error.errno)}). Free some space there."
+                ) from None
             cure = "the address and the credentials" if self.uri else "the path and its permissions"
             raise StorageError(f"cannot use {self} ({first_line(error)}). Check {cure}.") from None
 
