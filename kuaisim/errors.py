@@ -1,12 +1,34 @@
-"""The one exception for bad input."""
+"""The exception for bad input, the warning for doubtful results, and their messages."""
 
 import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Self
 
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message names the cause and the cure."""
+
+
+class ResultWarning(UserWarning):
+    """A result may not mean what the user expects. The commands print these as notes."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error in a trial or in another piece of work, as text that can cross processes."""
+
+    summary: str
+    """The error's type and its whole message, on one line."""
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        text = "".join(traceback.format_exception(error))
+        cause = getattr(error, "cause", None)  # Ray wraps what another process raised.
+        original = cause if isinstance(cause, BaseException) else error
+        return cls(" ".join(f"{type(original).__name__}: {original}".split())[:1000], text)
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
@@ -26,4 +48,4 @@ def first_line(error: BaseException) -> str:
 def with_place(error: BaseException) -> str:
     """Of an error in a user's code, with where it was raised."""
     place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})"
+    return f"{Fault.of(error).summary} ({place.filename}, line {place.lineno})"

@@ -1,6 +1,7 @@
 """Frozen, typed settings that refuse unknown keys."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -8,8 +9,11 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     ValidationError,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -35,6 +39,16 @@ def _some_reward(weights: dict[str, float] | None) -> dict[str, float] | None:
 
 
 RewardWeights = Annotated[dict[str, float] | None, AfterValidator(_some_reward)]
+
+
+@dataclass(frozen=True)
+class Neutral:
+    """Marks a setting that was added after release 0.1.0, as in `Annotated[float, Neutral(0)]`.
+
+    `value` gives the behaviour from before the setting existed. It need not be the default.
+    """
+
+    value: object
 
 
 class Settings(BaseModel):
@@ -67,6 +81,31 @@ class Settings(BaseModel):
             else:
                 problem = f"{first['msg']}, not {first['input']!r}."
             raise InputError(f"{key}: {problem}" if key else problem) from None
+
+    @classmethod
+    def neutral_values(cls) -> dict[str, Any]:
+        """What a setting means when a file that an earlier release stored does not have it."""
+        return {
+            name: mark.value
+            for name, field in cls.model_fields.items()
+            for mark in field.metadata
+            if isinstance(mark, Neutral)
+        }
+
+    def identifying_values(self) -> dict[str, Any]:
+        """The values that identify stored work: all but those that are neutral, at any depth."""
+        return self.model_dump(context=Neutral)
+
+    @model_serializer(mode="wrap")
+    def _without_neutral_values(
+        self, dump: SerializerFunctionWrapHandler, info: SerializationInfo
+    ) -> Any:
+        neutral = self.neutral_values() if info.context is Neutral else {}
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if name not in neutral or value != neutral[name]
+        }
 
     @model_validator(mode="before")
     @classmethod

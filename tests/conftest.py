@@ -123,3 +123,19 @@ def ray_running():
     ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
     yield
     ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """MLflow takes seconds to create one, so tests copy this."""
+    from kuaisim.platform.database import ensure_database
+
+    ensure_database(file := tmp_path_factory.mktemp("mlflow") / "mlflow.db")
+    return file
+
+
+@pytest.fixture
+def lab(cli, simulator_folder, empty_database):
+    from tests.platform.lab import Lab
+
+    return Lab(cli, simulator_folder, empty_database)

@@ -1,4 +1,7 @@
-"""Scoring a policy on whole episodes of users that training never met."""
+"""Scoring a policy on whole episodes, with a seed that training never uses.
+
+Training and evaluation draw from the same pool of users, unless the env sets `held_out_users`.
+"""
 
 import os
 from collections.abc import Callable
@@ -6,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 import pandas as pd
 import torch
@@ -16,10 +20,11 @@ from kuaisim.algorithms.policy import Policy, load_policy
 from kuaisim.algorithms.rankers import OwnRanker, is_code, is_fixed, is_ranker, load_ranker
 from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
 from kuaisim.determinism import derive_seed, one_thread
+from kuaisim.devices import CPU
 from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
-from kuaisim.envs.registry import make, task_named
+from kuaisim.envs.registry import task_named
 from kuaisim.envs.task import MAX_USERS
-from kuaisim.errors import InputError, unknown
+from kuaisim.errors import InputError, ResultWarning, unknown
 from kuaisim.settings import Seed, Settings
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
@@ -41,7 +46,7 @@ class Evaluation:
     conditions: dict[str, Any]
     """The `users`, `seed` and `env` settings that were used."""
     notes: list[str]
-    """Where a ranker's slates were not its own choice."""
+    """Warnings about the env and the policy, and where a ranker's slates were not its own."""
 
 
 @one_thread()
@@ -67,29 +72,35 @@ def evaluate(
         name: value for name, value in (("users", users), ("seed", seed)) if value is not None
     }
     action = settings.pop("action", None) if callable(policy) else None
-    policy = resolve(policy, simulator, task)
+    policy, cautions = resolve(policy, simulator, task), []
     if isinstance(policy, OwnRanker):
         action = "slate"
     elif isinstance(policy, Policy):
-        own = policy.origin["env"]
+        own = kind.settings_type.neutral_values() | policy.origin["env"]
         if (policy.origin["task"], own.get("preset", "calibrated")) != (task, simulator.preset):
             own = {}
         settings = own | {"slate_size": policy.slate_size} | settings
         _check_fit(policy, simulator, task, settings["slate_size"])
         chosen = policy.origin["evaluation"] | chosen
+        held_out = kind.settings_on(simulator, settings).held_out_users
+        cautions += policy.source_notes(settings) + _overlap_notes(policy, held_out)
         action, policy = policy.action_kind, policy.act
     cohort = EvaluationSettings.parse(chosen)
-    env_settings = kind.settings_on(simulator, settings).model_dump()
-    env = make(
-        task,
-        simulator,
+    parsed = kind.settings_on(simulator, settings)
+    env_settings = parsed.model_dump()
+    env = kind(
+        simulator.to(CPU),
+        parsed,
         users=cohort.users,
         # Apart from every training seed, a user's own `make(seed=...)` included.
         seed=derive_seed(cohort.seed, "evaluation"),
-        action=action,
+        action=action or kind.action_kinds[0],
         autoreset=False,
-        **env_settings,
+        evaluating=True,
     )
+    cautions += env.notes()
+    for caution in cautions:
+        warn(caution, ResultWarning, stacklevel=4)  # Past the two decorators.
     notes: Callable[[], list[str]] = list
     if isinstance(policy, OwnRanker):
         notes, policy = policy.notes, partial(policy.slates, env)
@@ -98,7 +109,8 @@ def evaluate(
     rollout = Rollout.play(env, policy)
     totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
     conditions = {**cohort.model_dump(), "env": env_settings}
-    return Evaluation(measure(rollout, totals, simulator.n_items), totals, conditions, notes())
+    metrics = measure(rollout, totals, simulator.n_items)
+    return Evaluation(metrics, totals, conditions, cautions + notes())
 
 
 def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
@@ -133,6 +145,15 @@ def _load(name: str | os.PathLike[str], task: str) -> Policy:
     if isinstance(name, str) and is_code(name):
         raise InputError(f"{name} is a class. Name a function, or train it with `kuaisim run`.")
     return load_policy(name)
+
+
+def _overlap_notes(policy: Policy, held_out: float) -> list[str]:
+    if held_out <= (trained := policy.origin["env"].get("held_out_users", 0)):
+        return []
+    return [
+        f"The policy was trained with held_out_users={trained:g}, so training could meet users "
+        f"that held_out_users={held_out:g} evaluates on. Train it with that setting too."
+    ]
 
 
 def _check_fit(policy: Policy, simulator: Simulator, task: str, slate_size: object) -> None:

@@ -1,6 +1,6 @@
 """A trained policy: stored without pickle, and usable without Ray or the simulator."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
 from warnings import warn
@@ -16,8 +16,9 @@ from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
 from kuaisim.envs.observation import USER, first_observations
-from kuaisim.errors import InputError
+from kuaisim.errors import InputError, ResultWarning
 from kuaisim.location import Location, PathLike
+from kuaisim.plugin_sources import plugins_in, source_digest
 from kuaisim.simulator.catalogue import Catalogue
 
 FORMAT = Format("policy", version=1, remake="kuaisim run")
@@ -37,7 +38,8 @@ class Policy:
         self.action_kind: str = about["action"]
         weights = torch.tensor(about["reward_weights"])
         problem = Problem(self.catalogue, self.slate_size, self.action_kind, weights)
-        settings = kind.settings_type.parse(about["settings"], about["algorithm"])
+        stored = kind.settings_type.neutral_values() | about["settings"]
+        settings = kind.settings_type.parse(stored, about["algorithm"])
         self._algorithm = kind.build(settings, problem, seed=0).for_acting()
         try:
             self._algorithm.load_state_dict(bundle.tensors("weights"))
@@ -54,8 +56,12 @@ class Policy:
         algorithm: Algorithm,
         weights: Mapping[str, Tensor],
         origin: Mapping[str, Any],
+        digest_of: Callable[[str], str] = source_digest,
     ) -> Self:
-        """From the algorithm that `name` stands for, with these weights in place of its own."""
+        """From the algorithm that `name` stands for, with these weights in place of its own.
+
+        `digest_of` gives the digest of the source that a plug-in had during training.
+        """
         about, parts = algorithm.problem.catalogue.stored()
         about |= {
             "algorithm": name,
@@ -65,6 +71,8 @@ class Policy:
             "reward_weights": algorithm.problem.reward_weights.tolist(),
             "origin": origin,
         }
+        if plugins := plugins_in([name, about["settings"], origin.get("env")]).values():
+            about["plugin_sources"] = {plugin: digest_of(plugin) for plugin in plugins}
         weights = {
             key: tensor
             for key, tensor in weights.items()
@@ -74,6 +82,25 @@ class Policy:
 
     def save(self, path: PathLike | Location) -> None:
         FORMAT.write(path, self._bundle)
+
+    def source_notes(self, env: Mapping[str, Any] | None = None) -> list[str]:
+        """Warnings about edited plug-ins: its own, and those of its run's env that `env` uses."""
+        about, notes = self._bundle.about, []
+        saved = about.get("plugin_sources", {})
+        shared = {*plugins_in(env).values()} & {*plugins_in(self.origin.get("env")).values()}
+        own = plugins_in([about["algorithm"], about["settings"]]).values()
+        for name in sorted({*own, *shared}):
+            if name not in saved:
+                notes.append(
+                    f"This policy does not record the source of {name}, so kuaisim cannot tell "
+                    "whether that has changed since the policy was trained."
+                )
+            elif saved[name] != source_digest(name):
+                notes.append(
+                    f"The source of {name} has changed since this policy was trained, so its "
+                    "results may differ from those of its run. Restore that source, or train again."
+                )
+        return notes
 
     @torch.no_grad()
     def act(self, observation: Tensor) -> Tensor:
@@ -132,5 +159,11 @@ class Policy:
 
 
 def load_policy(path: PathLike) -> Policy:
-    """Open a policy's folder or URI, written by `kuaisim run`, verifying its checksums."""
-    return Policy(FORMAT.read(path))
+    """Open a policy's folder or URI, written by `kuaisim run`, verifying its checksums.
+
+    It warns if the policy is a plug-in's, and that plug-in has been edited since.
+    """
+    policy = Policy(FORMAT.read(path))
+    for note in policy.source_notes():
+        warn(note, ResultWarning, stacklevel=2)
+    return policy

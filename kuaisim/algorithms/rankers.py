@@ -21,7 +21,8 @@ from kuaisim.data.files.sources import is_table
 from kuaisim.envs.observation import FEEDBACK, ITEMS, USER
 from kuaisim.envs.task import TaskEnv
 from kuaisim.errors import InputError
-from kuaisim.plugins import is_plugin, load, source_digest
+from kuaisim.plugin_sources import source_digest
+from kuaisim.plugins import is_plugin, load
 from kuaisim.simulator.catalogue import Catalogue
 
 

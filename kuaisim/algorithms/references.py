@@ -12,6 +12,8 @@ from kuaisim.envs.ranking import top_unseen
 from kuaisim.envs.task import TaskEnv
 from kuaisim.simulator.response import select
 
+REVISIONS: dict[str, int] = {}
+"""By name, where it is past 1. Raise one when a change to the code alters that policy's slates."""
 _ORACLE_SCORES = 2**19
 """The oracle takes users in groups of about this many user-item pairs."""
 

@@ -1,12 +1,13 @@
 """The `kuaisim` command."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import typer
 
-from kuaisim.cli import data, experiments, policies, studies
-from kuaisim.errors import InputError
+from kuaisim.cli import data, experiments, housekeeping, policies, studies
+from kuaisim.errors import InputError, ResultWarning
 
 app = typer.Typer(
     help="Simulated users, fitted to real logs, for reinforcement learning in recommendation.",
@@ -27,10 +28,13 @@ for command in (
     policies.compare,
     experiments.report,
     experiments.ui,
+    housekeeping.delete,
+    housekeeping.clean,
     policies.bench,
     data.synthesize,
 ):
     app.command()(command)
+app.command("list")(housekeeping.list_experiments)
 app.add_typer(studies.app, name="study")
 
 
@@ -39,7 +43,8 @@ def main() -> None:
     # For plug-ins, as under `python -m`. It comes last, so that it shadows nothing installed.
     sys.path.append(str(Path.cwd()))
     try:
-        app(prog_name="kuaisim")
+        with warnings.catch_warnings(action="ignore", category=ResultWarning):  # They are notes.
+            app(prog_name="kuaisim")
     except InputError as error:
         _refuse(str(error))
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:

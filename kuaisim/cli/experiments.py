@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.console import RenderableType
 
-from kuaisim.cli.leaderboard import address_lines, leaderboard, search_results
-from kuaisim.cli.output import Json, Rerun, StorageOption, notes, quiet_stdout, show
+from kuaisim.cli.leaderboard import address_lines, leaderboard, planned_trials, search_results
+from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, notes, quiet_stdout, show
 from kuaisim.cli.progress import watching
 
 if TYPE_CHECKING:
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.run import Report
 
-Tracking = Annotated[str | None, typer.Option(help="The MLflow URI, if the experiment set one.")]
 File = Annotated[str, typer.Argument(help="An experiment file.")]
 Overrides = Annotated[
     list[str] | None,
@@ -43,11 +42,23 @@ def init(
     show({"written": written, "kept": kept}, json, lines)
 
 
-def run(file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False) -> None:
+def run(
+    file: File,
+    overrides: Overrides = None,
+    rerun: Rerun = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the file and list its trials. Start nothing.")
+    ] = False,
+    json: Json = False,
+) -> None:
     """Train every algorithm on every seed, record each in MLflow, and rank them."""
     from kuaisim.platform.experiment_file import load_experiment
 
-    _run(load_experiment(file, overrides or []), rerun, json)
+    experiment = load_experiment(file, overrides or [])
+    if dry_run:
+        _dry_run(experiment, rerun, json)
+    else:
+        _run(experiment, rerun, json)
 
 
 def sweep(
@@ -128,6 +139,9 @@ def report(
         list[str] | None,
         typer.Option(help="A file to write: .html, .md, .tex or .csv. It can be given again."),
     ] = None,
+    earlier: Annotated[
+        bool, typer.Option("--all", help="Also show the runs of earlier settings and code.")
+    ] = False,
     storage: StorageOption = "runs",
     tracking: Tracking = None,
     json: Json = False,
@@ -141,14 +155,16 @@ def report(
 
     files = [formats.checked_file(path) for path in out or ()]
     with quiet_stdout():
-        found = read_report(Records.of(Storage(storage), tracking), names)
+        found = read_report(Records.of(Storage(storage), tracking), names, earlier)
     for file, write in files:
         file.write(write(found).encode())
         notes.print(f"Wrote {file}", soft_wrap=True)
     if json or form == "table":
-        show({"rows": formats.rows(found)}, json, parts(found))
+        show({"rows": formats.rows(found), "notes": found.notes}, json, parts(found))
     else:
         print(formats.BY_NAME[form](found), end="")
+        for note in found.notes if form == "csv" else ():  # The other formats hold them.
+            notes.print(note, soft_wrap=True)
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
@@ -157,6 +173,14 @@ def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
 
         report = run_experiment(experiment, watcher, rerun)
     _conclude(report, json, leaderboard(report, experiment))
+
+
+def _dry_run(experiment: "Experiment", rerun: bool, json: bool) -> None:
+    from kuaisim.platform.dry_run import dry_run
+
+    with quiet_stdout():
+        found = dry_run(experiment, rerun)
+    show(asdict(found), json, planned_trials(found))
 
 
 def _headline(experiment: "Experiment") -> str:
@@ -169,6 +193,7 @@ def _conclude(report: "Report", json: bool, parts: Iterable[RenderableType]) -> 
     show(asdict(report), json, parts)
     for failure in report.failures:
         notes.print(f"Failed: {failure.name}: {failure.error}", soft_wrap=True)
+        if failure.traceback:
+            notes.print(f"  The traceback is in {failure.traceback}", soft_wrap=True)
     if report.failures:
-        notes.print("Each traceback is in its MLflow run, as error.txt.")
         raise typer.Exit(1)

@@ -12,6 +12,7 @@ from kuaisim.cli.output import table
 from kuaisim.studies.tables import FORMS, VARIETY, heading, interval, number
 
 if TYPE_CHECKING:
+    from kuaisim.platform.dry_run import DryRun
     from kuaisim.platform.experiment import Experiment
     from kuaisim.platform.leaderboard import Row
     from kuaisim.platform.run import Report
@@ -44,7 +45,9 @@ def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[Renderab
         yield "A lower return day is better."
     yield ""
     if reused := sum(run.reused for run in report.runs):
-        yield f"{reused} of {len(report.runs)} runs were already finished."
+        other = sum(run.other_code for run in report.runs)
+        caveat = f" {other} came from other code than this kuaisim's." * bool(other)
+        yield f"{reused} of {len(report.runs)} runs were already finished.{caveat}"
     yield from (
         f"Policy of {run.label} seed {run.seed}: {run.policy}"
         for run in report.runs
@@ -53,6 +56,15 @@ def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[Renderab
     yield f"\nServe MLflow with: {ui_command(experiment)}"
     if report.addresses:
         yield from address_lines(report.addresses)
+
+
+def planned_trials(dry_run: "DryRun") -> Iterator[RenderableType]:
+    trials = dry_run.trials
+    rows = ([it.label, str(it.seed), it.trial or "", "finished" * it.finished] for it in trials)
+    yield table([dry_run.name, "seed", "trial", ""], rows)
+    yield from dry_run.notes
+    yield f"{sum(it.finished for it in trials)} of {len(trials)} trials are finished."
+    yield "Nothing was started, so MLflow and the cluster's size have not been checked."
 
 
 def address_lines(addresses: "Addresses") -> Iterator[str]:

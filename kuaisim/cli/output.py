@@ -16,6 +16,7 @@ from kuaisim.studies import tables
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
+Tracking = Annotated[str | None, typer.Option(help="The MLflow URI, if the experiment set one.")]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Redo finished work too.")]
 
 # Markup is off, so that a user's `[label]` or `:name:` is shown as typed.

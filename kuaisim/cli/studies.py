@@ -96,12 +96,13 @@ def _conclude(conclusion: "Conclusion", study: "Venue", json: bool) -> None:
         show(document, json, [*conclusion.tables, *ends])
         return
     show(document, json, [])
-    names = defaultdict(list)
+    alike = defaultdict(list)
     for failure in conclusion.failures:
-        names[failure.error].append(failure.name)
-    for error, (first, *others) in names.items():
-        notes.print(
-            f"Failed: {first}{f' and {len(others)} more' * bool(others)}: {error}", soft_wrap=True
-        )
+        alike[failure.error].append(failure)
+    for error, (first, *others) in alike.items():
+        more = f" and {len(others)} more" * bool(others)
+        notes.print(f"Failed: {first.name}{more}: {error}", soft_wrap=True)
+        if first.traceback:
+            notes.print(f"  The traceback is in {first.traceback}", soft_wrap=True)
     notes.print("What finished is kept, and the same command does the rest.")
     raise typer.Exit(1)

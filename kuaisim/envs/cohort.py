@@ -1,7 +1,7 @@
 """B simulated users, and what happens when each is shown a slate."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, model_validator
@@ -12,7 +12,8 @@ from kuaisim.determinism import derive_seed, generator
 from kuaisim.envs import noise, paper
 from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import HISTORY, ITEMS, append, first_observations
-from kuaisim.settings import Settings
+from kuaisim.errors import InputError
+from kuaisim.settings import Neutral, Settings
 from kuaisim.simulator.response import KAPPA, Preset, select
 from kuaisim.simulator.simulator import Simulator
 
@@ -29,6 +30,8 @@ class CohortSettings(Settings):
     """Whether an item in the visible history, or earlier in the slate, can get feedback."""
     preset: Preset = "calibrated"
     """It must be the simulator's, which is what an env takes if none is given."""
+    held_out_users: Annotated[float, Neutral(0)] = Field(0, ge=0, le=0.9)
+    """The share of the simulator's users that only evaluation meets. At 0, none is set aside."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,8 +43,11 @@ class CohortSettings(Settings):
 class Cohort:
     """Row b's e-th episode is episode e * B + b of the seed, which fixes its user and its luck."""
 
-    def __init__(self, simulator: Simulator, settings: CohortSettings, size: int) -> None:
+    def __init__(
+        self, simulator: Simulator, settings: CohortSettings, size: int, evaluating: bool
+    ) -> None:
         self._simulator, self._settings, self._size = simulator, settings, size
+        self._pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
         # Column j of a slate's comparison is barred from row i unless j comes before i.
@@ -51,9 +57,9 @@ class Cohort:
 
     def begin(self, seed: int, lap: int = 0) -> None:
         """Start every row on its episode number `lap`."""
-        everyone = self._first_observations  # Shuffled on the CPU, so that devices agree.
-        order = torch.randperm(len(everyone), generator=generator(seed, "users"), device="cpu")
-        self._order = order.to(everyone.device)
+        # The users are shuffled on the CPU, so that devices agree.
+        order = torch.randperm(len(self._pool), generator=generator(seed, "users"), device="cpu")
+        self._order = self._pool[order].to(self._first_observations.device)
         self._seed_key = derive_seed(seed, "noise")
         self.episodes = lap * self._size + torch.arange(self._size)
         users = self._users(self.episodes)
@@ -125,6 +131,30 @@ class Cohort:
 
 
 _CHANGING = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
+
+
+def repeat_rule_notes(n_items: int) -> list[str]:
+    """A warning if a user's visible history can cover half of the catalogue."""
+    if n_items > 2 * HISTORY:
+        return []
+    return [
+        f"The catalogue has only {n_items} items, and an item among the last {HISTORY} that a "
+        "user saw gets no feedback. Simulated rates can therefore fall far below the log's. "
+        "Set env.repeats=allowed if users do respond to an item again."
+    ]
+
+
+def _user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
+    """The users that an env draws from. No seed moves them, and a larger share holds a smaller."""
+    if not held_out_share:
+        return torch.arange(n_users, device="cpu")
+    if not 2 <= (count := round(held_out_share * n_users)) < n_users:
+        raise InputError(
+            f"held_out_users={held_out_share} holds out {count} of the simulator's {n_users:,} "
+            "users. Give a share that holds out at least 2, and leaves some for training."
+        )
+    order = torch.randperm(n_users, generator=generator(0, "held-out users"), device="cpu")
+    return order[:count] if evaluating else order[count:]
 
 
 def slate_similarity(slates: Tensor, simulator: Simulator) -> Tensor:

@@ -15,6 +15,8 @@ from kuaisim.envs.task import TaskEnv, Tier
 from kuaisim.simulator.returns import CHURN
 from kuaisim.simulator.simulator import Simulator
 
+REVISION = 1
+"""Raise it when a change to evaluation alters a metric. Finished trials are then run again."""
 BATCH = 128
 """Coverage and the maximum L-reward are of this many users at the same point of their episodes."""
 

@@ -1,6 +1,7 @@
 """The tasks, by name."""
 
 from typing import Any
+from warnings import warn
 
 import torch
 
@@ -9,7 +10,7 @@ from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.retention import RetentionEnv
 from kuaisim.envs.session import SessionEnv
 from kuaisim.envs.task import TaskEnv
-from kuaisim.errors import unknown
+from kuaisim.errors import ResultWarning, unknown
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 TASKS: dict[str, type[TaskEnv]] = {
@@ -43,4 +44,7 @@ def make(
     placed = as_simulator(simulator).to(place)
     parsed, action = kind.settings_on(placed, settings), action or kind.action_kinds[0]
     with on(place):
-        return kind(placed, parsed, users=users, seed=seed, action=action, autoreset=autoreset)
+        env = kind(placed, parsed, users=users, seed=seed, action=action, autoreset=autoreset)
+        for note in env.notes():
+            warn(note, ResultWarning, stacklevel=2)
+    return env

@@ -71,6 +71,15 @@ class RetentionEnv(TaskEnv):
         """1 inside a session, and `gamma` from one to the next."""
         return torch.where(step.session_end, gamma, 1.0) * ~step.terminated
 
+    def notes(self) -> list[str]:
+        if self.settings.returns or self.settings.lambda_ != 1:  # The user has chosen the scale.
+            return super().notes()
+        rule = "The return rule assumes the default's scale, so"
+        return super().notes() + self._reward_scale_notes(
+            too_large=f"{rule} a session's effect on returning is exaggerated.",
+            too_small=f"{rule} returning hardly depends on what users are shown.",
+        )
+
     @cached_property
     def _leave(self) -> LeaveRule:
         kind = load_class(self.settings.leave, LeaveRule) if self.settings.leave else FixedLength

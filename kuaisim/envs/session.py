@@ -48,6 +48,15 @@ class SessionEnv(TaskEnv):
     def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
         return super().weights(catalogue, given or {catalogue.behaviours.primary: 1})
 
+    def notes(self) -> list[str]:
+        if self.settings.leave:
+            return super().notes()
+        rule = "The leave rule assumes rewards between 0 and 1, so"
+        return super().notes() + self._reward_scale_notes(
+            too_large=f"{rule} users stay much longer, or never leave.",
+            too_small=f"{rule} leaving hardly depends on what users are shown.",
+        )
+
     @cached_property
     def _leave(self) -> LeaveRule:
         kind = load_class(self.settings.leave, LeaveRule) if self.settings.leave else Temper

@@ -13,7 +13,7 @@ from torch import Tensor
 from kuaisim.devices import on
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions
-from kuaisim.envs.cohort import Cohort, CohortSettings
+from kuaisim.envs.cohort import Cohort, CohortSettings, repeat_rule_notes
 from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.errors import InputError, unknown
@@ -25,6 +25,9 @@ from kuaisim.simulator.simulator import Simulator
 MAX_USERS = 100_000
 MAX_REQUESTS = 100
 """A safety limit on a session. In the session task it truncates, and nothing else ever does."""
+
+_REWARD_SCALE_RATIO = 2
+"""Reward weights get a warning once their scale is this many times off the default's."""
 
 Tier = Literal["request", "session", "retention"]
 
@@ -88,6 +91,8 @@ class TaskEnv(ABC):
     headline: ClassVar[str]
     """The metric by which policies are ranked."""
     lower_is_better: ClassVar[bool] = False
+    revision: ClassVar[int] = 1
+    """Raise it when a change to the code alters the results. Finished trials are then run again."""
 
     def __init__(
         self,
@@ -98,6 +103,7 @@ class TaskEnv(ABC):
         seed: int,
         action: str,
         autoreset: bool,
+        evaluating: bool = False,
     ) -> None:
         if action not in self.action_kinds:
             raise unknown("action", action, self.action_kinds)
@@ -107,7 +113,7 @@ class TaskEnv(ABC):
         self.users, self.autoreset = size.users, autoreset
         self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
         self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
-        self.cohort = Cohort(simulator, settings, self.users)
+        self.cohort = Cohort(simulator, settings, self.users, evaluating)
         if isinstance(self.actions, FusionActions) and settings.preset == "paper":
             self.actions.truth = self._true_scores
         self._seed, self._lap = size.seed, 0
@@ -129,6 +135,28 @@ class TaskEnv(ABC):
     def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
         """(F,) each behaviour's weight in an item's reward."""
         return catalogue.behaviours.weights(given or catalogue.behaviours.positives)
+
+    def notes(self) -> list[str]:
+        """Warnings about settings that put one of the env's assumptions outside its range."""
+        ignored = self.settings.repeats == "ignored"
+        return repeat_rule_notes(self.simulator.n_items) if ignored else []
+
+    def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
+        """For a rule that reads the L-reward, and so assumes the scale of the default weights."""
+        catalogue, weights = self.simulator.catalogue, self.reward_weights
+        default = self.weights(catalogue, None)
+        logged, usual = (float(catalogue.base_rates @ it) for it in (weights, default))
+        if abs(logged) >= _REWARD_SCALE_RATIO * usual > 0:
+            cause = f"make the log's mean reward {logged:.3g}, against {usual:.3g} by default"
+            effect = too_large if logged > 0 else too_small
+        elif (largest := float(weights.abs().sum())) <= 1 / _REWARD_SCALE_RATIO:
+            cause, effect = f"keep every reward within {largest:.3g} of zero", too_small
+        else:
+            return []
+        return [
+            f"env.reward_weights {cause}. {effect} Rescale them, or give them as an algorithm's "
+            "`reward`, which changes only what it trains on."
+        ]
 
     def reset(self, seed: int | None = None) -> Tensor:
         """Start B episodes: the seed's first if one is given, and otherwise ones not yet used."""

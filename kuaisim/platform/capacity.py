@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,15 +16,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kuaisim.errors import InputError
 from kuaisim.location import Location
 from kuaisim.platform.cluster import BOOTSTRAP
-from kuaisim.platform.venue import Resources
+from kuaisim.platform.gpus import GpuNode, gpu_memory
 
-_GPU_SHARE = 0.25
-"""The networks are small, so `auto` lets four trials' learners share a GPU."""
 JOIN_SECONDS = 180
 """How long to wait for a node that should be there. `ray up` returns before its workers join."""
 _CURES = {"CPU": "resources.env_runners or resources.learners", "GPU": "resources.gpus_per_learner"}
 
 Amounts = Mapping[str, float]
+Node = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,13 @@ class Capacity:
             time.sleep(1)
 
 
-def gpus_per_learner(resources: Resources) -> float:
-    """`auto` asks for GPUs only if some are up, so it never starts a cloud's first."""
-    if resources.gpus_per_learner != "auto":
-        return resources.gpus_per_learner
-    if ray.cluster_resources().get("GPU", 0) < max(1, resources.learners):
-        return 0
-    return 1 if resources.learners > 1 else _GPU_SHARE  # NCCL wants a GPU for each learner.
+def gpu_nodes() -> list[GpuNode]:
+    """The nodes that are up and on which Ray counts a GPU, each with what torch finds there."""
+    nodes = [node for node in _alive() if node["Resources"].get("GPU")]
+    return [
+        GpuNode(_host(node), node["Resources"].get("CPU", 0), node["Resources"]["GPU"], memory)
+        for node, memory in _ask(nodes, gpu_memory)
+    ]
 
 
 def check_shared(folder: Location) -> None:
@@ -92,18 +91,10 @@ def check_shared(folder: Location) -> None:
     if not (others := [node for node in _alive() if node["NodeID"] != here]):
         return
     (probe := folder / f".probe-{uuid4().hex}").write(b"")
-    look: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: probe.is_file())
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
-    answers = [look.options(scheduling_strategy=place).remote() for place in places]
     try:
-        for node, answer in zip(others, answers, strict=True):
-            try:
-                if not ray.get(answer):
-                    raise not_shared(folder, node["NodeManagerHostname"])
-            except RayTaskError as error:
-                raise InputError(f"on node {node['NodeManagerHostname']}: {error.cause}") from None
-            except RayError:  # The node has just gone.
-                continue
+        for node, is_seen in _ask(others, lambda: probe.is_file()):
+            if not is_seen:
+                raise not_shared(folder, _host(node))
     finally:
         probe.delete()
 
@@ -116,7 +107,25 @@ def not_shared(folder: Location, host: str) -> InputError:
     )
 
 
-def _alive() -> list[dict[str, Any]]:
+def _ask(nodes: Sequence[Node], question: Callable[[], Any]) -> Iterator[tuple[Node, Any]]:
+    """Call a function on each node, however busy it is, in a process that then ends."""
+    task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(question)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    answers = [task.options(scheduling_strategy=place).remote() for place in places]
+    for node, answer in zip(nodes, answers, strict=True):
+        try:
+            yield node, ray.get(answer)
+        except RayTaskError as error:
+            raise InputError(f"on node {_host(node)}: {error.cause}") from None
+        except RayError:  # The node has just gone.
+            continue
+
+
+def _host(node: Node) -> str:
+    return str(node["NodeManagerHostname"])
+
+
+def _alive() -> list[Node]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 

@@ -1,15 +1,16 @@
 """A study's pieces of work, as Ray tasks. Only those that storage lacks are done."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
 from kuaisim.determinism import digest, one_thread
-from kuaisim.errors import InputError, first_line, with_place
+from kuaisim.errors import Fault, InputError, with_place
 from kuaisim.platform.driver import Driver, Failure
+from kuaisim.platform.reuse import other_code_notes
 
 _WAITING = 200
 """The most tasks that are under way or queued, unless `max_concurrent` is lower."""
@@ -48,11 +49,13 @@ def compute(
     if rerun:
         for document in files.values():
             document.file.delete()
-    found = {key: stored["result"] for key, it in files.items() if (stored := it.read("result"))}
+    stored = {key: old for key, it in files.items() if (old := it.read("result", origin={}))}
+    driver.note(other_code_notes(title, [it["origin"] for it in stored.values()], "add --rerun"))
+    found = {key: cell["result"] for key, cell in stored.items()}
     done = Done(reused=len(found))
     if queue := [*{cell.id: cell for cell in cells if cell.id not in found}.values()][::-1]:
         inputs = shared(queue)
-        driver.connect()
+        _ = driver.backend  # This connects to Ray.
         inputs, task = [ray.put(value) for value in inputs], ray.remote(_attempt)
         running: dict[Any, Cell] = {}
         try:
@@ -61,12 +64,17 @@ def compute(
                     cell = queue.pop()
                     running[task.remote(cell.work, *inputs)] = cell
                 (ready,), _ = ray.wait(list(running))
-                cell, (result, error) = running.pop(ready), _outcome(ready)
-                if error is None:
-                    files[cell.id].write(key=cell.key, result=result)
+                cell, (result, fault) = running.pop(ready), _outcome(ready)
+                traceback = driver.storage.cell_traceback(driver.venue.name, cell.id)
+                if fault is None:
+                    files[cell.id].write(key=cell.key, result=result, origin=driver.origin)
+                    traceback.delete()
                     found[cell.id] = result
                 else:
-                    done.failures.append(Failure(cell.name, title, 0, cell.id, error))
+                    traceback.write(fault.traceback.encode(errors="replace"))
+                    done.failures.append(
+                        Failure(cell.name, title, 0, cell.id, fault.summary, str(traceback))
+                    )
                 driver.watcher.count(title, len(found) + len(done.failures), len(files))
         finally:
             for reference in running:
@@ -75,19 +83,19 @@ def compute(
     return done
 
 
-def _attempt(work: Callable[..., Any], *inputs: object) -> tuple[Any, str | None]:
+def _attempt(work: Callable[..., Any], *inputs: object) -> tuple[Any, Fault | None]:
     try:
         with one_thread():
             return work(*inputs), None
     except InputError as error:
-        return None, str(error)
+        return None, replace(Fault.of(error), summary=str(error))
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
-        return None, with_place(error)
+        return None, replace(Fault.of(error), summary=with_place(error))
 
 
-def _outcome(ready: Any) -> tuple[Any, str | None]:
+def _outcome(ready: Any) -> tuple[Any, Fault | None]:
     try:
-        outcome: tuple[Any, str | None] = ray.get(ready)
+        outcome: tuple[Any, Fault | None] = ray.get(ready)
     except RayError as error:  # Ray has already tried again on another worker.
-        return None, first_line(error)
+        return None, Fault.of(error)
     return outcome

@@ -1,5 +1,6 @@
 """One driver at a time for an experiment. A killed one never blocks the next for long."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -15,14 +16,36 @@ from kuaisim.location import Location, StorageError
 _BEAT_SECONDS = 1
 _SILENT_BEATS = 10
 """A lease that stays the same for this long has lost its driver."""
+_LOOK_SECONDS = 0.2
+"""How long to wait for a lock, since `is_claimed` holds it for a moment."""
+
+
+class ClaimedError(InputError):
+    """Another process holds the experiment's folder."""
 
 
 @contextmanager
-def claim(folder: Location, name: str) -> Iterator[None]:
-    """Hold the experiment's folder for the block, or refuse if another driver does."""
-    busy = InputError(f"{name} is being run by another process. Wait for it, or change `name`.")
+def claim(folder: Location, name: str, busy: InputError | None = None) -> Iterator[None]:
+    """Hold the experiment's folder for the block, or raise `busy` if another driver does."""
+    busy = busy or ClaimedError(
+        f"{name} is being run by another process. Wait for it, or change `name`."
+    )
     with _lock(folder.local, busy) if folder.local else _lease(folder / ".lease", busy):
         yield
+
+
+def is_claimed(folder: Location) -> bool:
+    """Whether a driver holds the folder now. This writes nothing."""
+    if folder.local is None:
+        return _is_renewed(folder / ".lease")
+    file = folder.local / ".lock"
+    if not (file.exists() and os.access(file, os.W_OK)):
+        return False
+    try:
+        with FileLock(file, timeout=_LOOK_SECONDS):
+            return False
+    except Timeout:
+        return True
 
 
 def turn(folder: Location) -> AbstractContextManager[None]:
@@ -34,7 +57,7 @@ def turn(folder: Location) -> AbstractContextManager[None]:
 def _lock(folder: Path, busy: InputError | None) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=busy is None)
+        lock = FileLock(folder / ".lock").acquire(timeout=_LOOK_SECONDS if busy else -1)
     except Timeout as error:
         raise busy or error from None
     except OSError as error:
@@ -48,13 +71,8 @@ def _lock(folder: Path, busy: InputError | None) -> Iterator[None]:
 @contextmanager
 def _lease(file: Location, busy: InputError) -> Iterator[None]:
     """An object store has no locks, so the holder keeps changing a file. No clocks are compared."""
-    if held := file.read():
-        for _ in range(_SILENT_BEATS):
-            time.sleep(_BEAT_SECONDS)
-            if (now := file.read()) is None:
-                break
-            if now != held:
-                raise busy
+    if _is_renewed(file):
+        raise busy
     file.write(mine := uuid4().hex.encode())
     time.sleep(_BEAT_SECONDS)
     if file.read() != mine:  # Of two that start together, the later write wins.
@@ -78,3 +96,12 @@ def _lease(file: Location, busy: InputError) -> Iterator[None]:
         heart.join()
         with suppress(StorageError):
             file.delete()
+
+
+def _is_renewed(lease: Location) -> bool:
+    if held := lease.read():
+        for _ in range(_SILENT_BEATS):
+            time.sleep(_BEAT_SECONDS)
+            if (now := lease.read()) != held:
+                return now is not None
+    return False

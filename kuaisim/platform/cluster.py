@@ -4,14 +4,16 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from kuaisim.errors import InputError, first_line
+from kuaisim.platform.origin import JOB_VARIABLE
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 """In the home folder of a head node, this is the launcher's YAML."""
@@ -21,11 +23,12 @@ BOOTSTRAP = "ray_bootstrap_config.yaml"
 def connected() -> Iterator[bool]:
     """Use the Ray that is there, or start one for the block. Gives whether it was there."""
     logging.getLogger("ray.rllib.algorithms.algorithm_config").setLevel(logging.ERROR)
+    _refuse_remote_driver()
     if ray.is_initialized():
         yield True
     elif _cluster_is_there():
         try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env=_directory())
         except (ConnectionError, ValueError) as error:
             raise InputError(
                 f"cannot connect to the Ray cluster: {first_line(error)}. "
@@ -53,6 +56,32 @@ def environment(**variables: str) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def _refuse_remote_driver() -> None:
+    address = os.environ.get("RAY_ADDRESS", "")
+    if ray.util.client.ray.is_connected() or ("://" in address and not ray.is_initialized()):
+        raise InputError(
+            f"kuaisim cannot drive a cluster through {address or 'Ray Client'}: its driver has to "
+            "run on one of the nodes. Submit the command with `ray job submit --working-dir . -- "
+            "python -m kuaisim ...`, or set RAY_ADDRESS=local to run on this machine alone."
+        )
+
+
+def _directory() -> dict[str, Any] | None:
+    """A runtime env that starts workers in the driver's directory, on the nodes that have it.
+
+    A plug-in's relative paths then mean the same everywhere. A job's workers are there already.
+    """
+    if JOB_VARIABLE in os.environ:
+        return None
+    folder = Path.cwd()
+
+    def enter() -> None:
+        with suppress(OSError):
+            os.chdir(folder)
+
+    return {"worker_process_setup_hook": enter}
 
 
 def _cluster_is_there() -> bool:

@@ -1,30 +1,31 @@
 """What `run`, `sweep` and the studies share: the storage, simulators, tracker and cluster."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, chdir, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from kuaisim.data.dataset import Dataset
-from kuaisim.location import Location
-from kuaisim.platform import cluster
-from kuaisim.platform.capacity import Capacity, check_shared, gpus_per_learner
+from kuaisim.errors import Fault
+from kuaisim.location import Location, StorageError
 from kuaisim.platform.claim import claim
 from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.job import Job
 from kuaisim.platform.mirror import LISTED_TAG, Entry, Record, Status
 from kuaisim.platform.origin import origin_tags
 from kuaisim.platform.plan import TrialSpec, check_against
-from kuaisim.platform.source import Source, copy_for_workers, source_of, table_for_workers
-from kuaisim.platform.storage import Point, Storage, TrialFolder
+from kuaisim.platform.reuse import other_code_notes, superseded_notes
+from kuaisim.platform.source import Source, copy_for_workers, source_of
+from kuaisim.platform.storage import SIMULATOR_TAG, Point, Storage, TrialFolder
 from kuaisim.platform.tracking import Tracker, tracking_uri
-from kuaisim.platform.trial import Job
-from kuaisim.platform.tuning import Agenda, run_jobs
 from kuaisim.platform.venue import Venue
 from kuaisim.simulator.fit import Recipe
 from kuaisim.simulator.simulator import Simulator
+
+if TYPE_CHECKING:
+    from kuaisim.platform.backend import Backend
 
 
 class Watcher(Protocol):
@@ -49,25 +50,33 @@ class Failure:
     seed: int
     trial: str
     error: str
+    traceback: str | None = None
+    """The file in storage that holds it, if there is one."""
 
 
 class Driver:
-    """Get one from `driving`. It joins or starts Ray only when there is something to do."""
+    """Get one from `driving`. It joins or starts Ray only when there is something to train."""
 
     def __init__(
         self, venue: Venue, storage: Storage, tracker: Tracker, watcher: Watcher, exits: ExitStack
     ) -> None:
         self.venue, self.storage, self.tracker, self.watcher = venue, storage, tracker, watcher
-        self._exits, self._origin = exits, origin_tags(venue.user)
+        self.origin = origin_tags(venue.user)
+        self.notes: list[str] = []
+        """What the user has been told about the results."""
+        self._exits = exits
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
         self._open: dict[str, Entry] = {}
-        self._capacity: Capacity | None = None
         self._began = datetime.now(UTC).isoformat(timespec="milliseconds")
+        exits.callback(self._mark_interrupted)
 
     def use(self, simulator: Simulator) -> None:
         """Trials may then name its checksum."""
         self._simulators[simulator.checksum] = simulator
+
+    def simulator(self, spec: TrialSpec) -> Simulator:
+        return self._simulators[spec.simulator_checksum]
 
     def copy(self, simulator: Simulator) -> Location:
         """Where every node can read it."""
@@ -75,37 +84,56 @@ class Driver:
             self._copies[simulator.checksum] = copy_for_workers(simulator, self.storage)
         return self._copies[simulator.checksum]
 
-    def connect(self) -> Capacity:
-        if self._capacity is None:
-            # Once a job connects, another node on this disk deletes its working directory and
-            # unpacks it anew. That is over when the node has answered, so go back in by name.
-            with chdir(Path.cwd()):
-                was_there = self._exits.enter_context(cluster.connected())
-                check_shared(self.storage.experiment(self.venue.name))
-            self._capacity = Capacity.here() if was_there else Capacity()
-        return self._capacity
+    @cached_property
+    def backend(self) -> "Backend":
+        from kuaisim.platform.backend import Backend
+
+        folder = self.storage.experiment(self.venue.name)
+        return Backend(self.venue.resources, folder, self._exits, self.watcher.say)
+
+    def note(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self.notes:
+                self.notes.append(note)
+                self.watcher.say(note)
+
+    def note_reused(self, what: str, specs: Iterable[TrialSpec]) -> None:
+        """Say so if any of these finished trials came from other code."""
+        origins = [self.folder(spec).tags() for spec in specs]
+        self.note(other_code_notes(what, origins, "add --rerun"))
+
+    def note_superseded(self, due: Sequence[TrialSpec]) -> None:
+        """Say so if any of these trials is due only because its code has changed."""
+        self.note(superseded_notes(self.storage.finished_trials(self.venue.name), due))
 
     def record(self, record: Record) -> None:
-        self.tracker.update(replace(record, tags={**self._origin, **record.tags}))
+        self.tracker.update(replace(record, tags={**self.origin, **record.tags}))
 
     def folder(self, spec: TrialSpec) -> TrialFolder:
         return self.storage.trial(self.venue.name, spec.id)
 
     def check_fits(self, spec: TrialSpec) -> None:
-        self.connect().check(self._job(spec).resources().bundles)
+        self.backend.check_fits(self._job(spec))
+
+    def open(self, spec: TrialSpec) -> TrialFolder:
+        """Begin an attempt at a trial, or continue one."""
+        folder = self.folder(spec)
+        folder.open({**self.origin, SIMULATOR_TAG: spec.simulator_checksum})
+        return folder
 
     def start(self, spec: TrialSpec) -> Job:
-        """The job that does a trial, or continues it."""
-        self.folder(spec).open(self._origin)
-        return replace(self._job(spec), table=table_for_workers(spec, self.storage))
+        """The job that trains a trial."""
+        self.open(spec)
+        return self._job(spec)
 
-    def work_through(self, agenda: Agenda) -> None:
-        try:
-            run_jobs(agenda, self.connect(), self.venue.resources.max_concurrent)
-        except BaseException:
-            for entry in self._open.values():
-                self.tracker.update(replace(entry, status="KILLED"))
-            raise
+    def keep(self, spec: TrialSpec, fault: Fault) -> None:
+        """Store a failed trial's traceback, unless storage is what failed."""
+        with suppress(StorageError):
+            self.folder(spec).traceback.write(fault.traceback.encode(errors="replace"))
+
+    def failure(self, name: str, label: str, spec: TrialSpec, error: str) -> Failure:
+        file = self.folder(spec).traceback
+        return Failure(name, label, spec.seed, spec.id, error, str(file) if file.exists() else None)
 
     def track(
         self,
@@ -116,7 +144,7 @@ class Driver:
         error: str | None = None,
         attachments: Mapping[str, bytes] | None = None,
     ) -> None:
-        simulator = self._simulators[spec.simulator_checksum]
+        simulator = self.simulator(spec)
         tags = {**tags, "simulator": simulator.name, "model": simulator.model.name}
         tags |= {"preset": simulator.preset, "seed": str(spec.seed), LISTED_TAG: self._began}
         name += " (paper)" * (simulator.preset == "paper")
@@ -128,14 +156,13 @@ class Driver:
 
     def _job(self, spec: TrialSpec) -> Job:
         resources = self.venue.resources
-        workers = (resources.env_runners, resources.learners, self._gpus)
-        copy = self.copy(self._simulators[spec.simulator_checksum])
+        workers = (resources.env_runners, resources.learners, self.backend.gpus_per_learner)
+        copy = self.copy(self.simulator(spec))
         return Job(spec, copy, self.folder(spec), *workers, resources.checkpoint_seconds)
 
-    @cached_property
-    def _gpus(self) -> float:
-        self.connect()
-        return gpus_per_learner(self.venue.resources)
+    def _mark_interrupted(self) -> None:
+        for entry in self._open.values():
+            self.tracker.update(replace(entry, status="KILLED"))
 
 
 @contextmanager
@@ -156,11 +183,7 @@ def checked_source(experiment: Experiment, watcher: Watcher) -> Source:
     storage = Storage(experiment.storage)
     tracking_uri(experiment.tracking, storage)
     source = source_of(experiment, storage, watcher.fit)
-    for note in check_against(source.simulator, experiment):
+    source.notes.extend(check_against(source.simulator, experiment))
+    for note in source.notes:
         watcher.say(note)
     return source
-
-
-def cause(traceback: str) -> str:
-    """Its last line."""
-    return traceback.strip().splitlines()[-1]

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     """One line under `algorithms`, with its defaults filled in."""
 
     algorithm: str
-    settings: dict[str, Any]
+    settings: Settings
 
 
 class Experiment(Venue):
@@ -93,14 +93,14 @@ class Experiment(Venue):
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if kind is None:
-            return Entry(name, Settings.parse(values, where).model_dump())
+            return Entry(name, Settings.parse(values, where))
         settings = kind.settings_for(self.task, values, where)
         if settings.reward and self.task == "retention" and not kind.reads_feedback:
             raise InputError(
                 f"{where}.reward: on the retention task {name} learns from return days alone, "
                 "so these weights would change nothing. Remove them, or use rlur."
             )
-        return Entry(name, settings.model_dump())
+        return Entry(name, settings)
 
     def _learner(self, name: str) -> type[Algorithm]:
         fitting = [key for key, kind in ALGORITHMS.items() if kind.fits(self.task)]

@@ -1,19 +1,25 @@
 """A trial's folder, or a finished piece of other work, as one MLflow run."""
 
+import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from socket import gethostname
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from kuaisim.determinism import digest
 from kuaisim.envs.registry import task_named
+from kuaisim.location import Location
+from kuaisim.platform.mlflow_names import accepted_names
 from kuaisim.platform.plan import TrialSpec
 from kuaisim.platform.storage import ATTEMPT_TAG, Point, Result, TrialFolder
 
@@ -23,12 +29,17 @@ ROW_TAG = "kuaisim.row"
 """The label without the env's cell, so that the cells of a grid can stand side by side."""
 LISTED_TAG = "kuaisim.listed"
 """When a command last asked for the run. It tells present settings from ones since edited."""
-_FOLDER_TAG = "kuaisim.folder"
+IDENTITY_TAG = "kuaisim.identity"
+"""Where the trial's identity differs from the run's parameters, as JSON. Null means left out."""
+REVISIONS_TAG = "kuaisim.revisions"
+"""The revisions of the last command that accepted the run's result, as JSON."""
+FOLDER_TAG = "kuaisim.folder"
 """Tells apart the runs of people who share MLflow and an experiment's name, but not storage."""
-_RECORD_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
+RECORD_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
 _POINTS_A_CALL = 10
 """MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
 
+T = TypeVar("T")
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 
@@ -67,8 +78,16 @@ class Record:
 
 
 class Mirror:
-    def __init__(self, client: MlflowClient, experiment: str, artifacts: Path | None) -> None:
+    def __init__(
+        self,
+        client: MlflowClient,
+        experiment: str,
+        artifacts: Path | None,
+        say: Callable[[str], None],
+    ) -> None:
         self._client, self._experiment, self._artifacts = client, experiment, artifacts
+        self._say = say
+        self._renamed: set[str] = set()
         self.run_ids: dict[str, str] = {}
 
     def sync(self, entry: Entry | Record) -> None:
@@ -78,15 +97,21 @@ class Mirror:
         else:
             self._sync_trial(entry)
 
+    def give_up(self, entry: Entry | Record) -> None:
+        """Mark a run that MLflow refused as failed, so that it does not look like one under way."""
+        if run_id := self.run_ids.get(entry.id):
+            with suppress(MlflowException):
+                self._client.set_terminated(run_id, "FAILED")
+
     def _sync_record(self, record: Record) -> None:
         client, content = self._client, digest([record.params, record.curve, record.files])[:16]
-        query = f"tags.`{_RECORD_TAG}` = '{record.id}'"
+        query = f"tags.`{RECORD_TAG}` = '{record.id}'"
         for run in client.search_runs([self._experiment_id], query):
             if (run.info.status, run.data.tags.get(_CONTENT_TAG)) == ("FINISHED", content):
                 self.run_ids[record.id] = run.info.run_id
                 return
-            client.delete_run(run.info.run_id)
-        tags = {**record.tags, _RECORD_TAG: record.id, _CONTENT_TAG: content}
+            discard(client, run)
+        tags = {**record.tags, RECORD_TAG: record.id, _CONTENT_TAG: content}
         run_id = client.create_run(self._experiment_id, tags=tags, run_name=record.name).info.run_id
         client.log_batch(run_id, params=_params(record.params))
         self._log(run_id, record.curve)
@@ -99,9 +124,12 @@ class Mirror:
         client, spec = self._client, entry.spec
         run = self._run(entry)
         run_id = self.run_ids[spec.id] = run.info.run_id
-        tags = {"mlflow.runName": entry.name, _FOLDER_TAG: _folder_key(entry), **entry.tags}
+        tags = {"mlflow.runName": entry.name, FOLDER_TAG: folder_key(entry.folder.path)}
+        tags |= {REVISIONS_TAG: json.dumps(spec.revisions), **entry.tags}
+        if not run.data.params:
+            tags[IDENTITY_TAG] = json.dumps(_identity_changes(spec))
         tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
-        params = [] if run.data.params else _params(asdict(spec))
+        params = [] if run.data.params else _params(spec.description)
         if tags or params:
             client.log_batch(
                 run_id,
@@ -146,8 +174,8 @@ class Mirror:
         for run in self._client.search_runs([self._experiment_id], query):
             if ours is None and run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG):
                 ours = run
-            elif run.data.tags.get(_FOLDER_TAG) == _folder_key(entry):
-                self._client.delete_run(run.info.run_id)
+            elif run.data.tags.get(FOLDER_TAG) == folder_key(entry.folder.path):
+                discard(self._client, run)
         tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
         tags["learns"] = str(not spec.is_fixed).lower()
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
@@ -158,9 +186,20 @@ class Mirror:
             metrics = [
                 Metric(name, value, now, point["user_steps"])
                 for point in points[first : first + _POINTS_A_CALL]
-                for name, value in point["values"].items()
+                for name, value in self._accepted(point["values"]).items()
             ]
             self._client.log_batch(run_id, metrics=metrics)
+
+    def _accepted(self, values: Mapping[str, T]) -> dict[str, T]:
+        """The same values, under names that MLflow accepts. Each change is announced once."""
+        names = accepted_names(values)
+        for name, accepted in names.items():
+            if name != accepted and name not in self._renamed:
+                self._renamed.add(name)
+                self._say(
+                    f"MLflow does not accept the name {name!r}, and shows it as {accepted!r}."
+                )
+        return {names[name]: value for name, value in values.items()}
 
     def _finish(self, run_id: str, entry: Entry, result: Result) -> None:
         """The final metrics come last, since they mark the run as complete."""
@@ -168,23 +207,46 @@ class Mirror:
             entry.folder.path.download(Path(copy))
             self._client.log_artifacts(run_id, copy)
         values = {"train/seconds": result.seconds}
-        for name, estimate in result.metrics.items():
+        for name, estimate in self._accepted(result.metrics).items():
             values[f"final/{name}"] = estimate["mean"]
             values[f"final/{name}_low"] = estimate["low"]
             values[f"final/{name}_high"] = estimate["high"]
         self._log(run_id, [Point(user_steps=entry.spec.user_steps, values=values)])
 
 
-def _folder_key(entry: Entry) -> str:
-    folder = entry.folder.path
-    return digest([gethostname() if folder.local else None, folder.path])[:16]
+def discard(client: MlflowClient, run: Run) -> None:
+    """Delete a run and its artifacts. MLflow alone would only hide it, and free no space."""
+    if run.info.lifecycle_stage == "active":
+        client.delete_run(run.info.run_id)
+    uri = run.info.artifact_uri
+    if uri.startswith("file://") and uri.endswith(f"/{run.info.run_id}/artifacts"):
+        Location.of(uri.removesuffix("/artifacts")).delete()
+    else:
+        with suppress(MlflowException, NotImplementedError):  # Not every service allows it.
+            get_artifact_repository(uri, client.tracking_uri).delete_artifacts()
 
 
-def _params(values: Mapping[str, Any], prefix: str = "") -> list[Param]:
-    params = []
+def folder_key(trial_folder: Location) -> str:
+    return digest([gethostname() if trial_folder.local else None, trial_folder.path])[:16]
+
+
+def _identity_changes(spec: TrialSpec) -> dict[str, str | None]:
+    params, identity = _as_text(spec.description), _as_text(spec.identity)
+    return {key: identity.get(key) for key in params if identity.get(key) != params[key]}
+
+
+def _params(values: Mapping[str, Any]) -> list[Param]:
+    return [Param(key, text) for key, text in _as_text(values).items()]
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    flat = dict(_flattened(values))
+    return {accepted: flat[key] for key, accepted in accepted_names(flat).items()}
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            params += _params(value, f"{prefix}{key}.")
+            yield from _flattened(value, f"{prefix}{key}.")
         else:
-            params.append(Param(f"{prefix}{key}", str(value)))
-    return params
+            yield f"{prefix}{key}", str(value)

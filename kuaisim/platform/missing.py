@@ -1,63 +1,92 @@
 """Doing the trials that storage does not have yet."""
 
+import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from kuaisim.platform.driver import Driver, Failure, cause
+from kuaisim.algorithms.evaluation import Evaluation, evaluate
+from kuaisim.determinism import digest
+from kuaisim.errors import Fault
+from kuaisim.platform.driver import Driver, Failure
+from kuaisim.platform.job import Agenda, Job, points_of
 from kuaisim.platform.mirror import ROW_TAG, Status
 from kuaisim.platform.plan import Planned, TrialSpec
-from kuaisim.platform.storage import Point
-from kuaisim.platform.trial import Job
-from kuaisim.platform.tuning import Agenda
+from kuaisim.platform.storage import Point, Result
 
 
 class Missing(Agenda):
-    """The trials that have no result, the long ones first."""
+    """The trials that have no result."""
 
     def __init__(self, driver: Driver, trials: Sequence[Planned], rerun: bool) -> None:
         self._driver = driver
         self._trials: dict[str, Planned] = {}
         for trial in trials:
             self._trials.setdefault(trial.spec.id, trial)
-        self.missing = {
-            trial_id: spec
-            for trial_id, (_, spec, _) in self._trials.items()
-            if rerun or driver.folder(spec).result() is None
-        }
+        specs = [trial.spec for trial in self._trials.values()]
+        self.missing = {it.id: it for it in specs if rerun or driver.folder(it).result() is None}
         self._errors: dict[str, str] = {}
-        for spec in {spec.is_fixed: spec for spec in self.missing.values()}.values():
-            driver.check_fits(spec)
-        for trial_id, (_, spec, _) in self._trials.items():
-            if rerun:
+        self._queue = [spec for spec in self.missing.values() if not spec.is_fixed][::-1]
+        if self._queue:  # Before anything is cleared.
+            driver.check_fits(self._queue[0])
+        reused = [spec for spec in specs if spec.id not in self.missing]
+        driver.note_reused("trials", reused)
+        for spec in reused:
+            self._track(spec.id, "FINISHED")
+        if rerun:
+            for spec in specs:
                 driver.folder(spec).clear()
-            elif trial_id not in self.missing:
-                self._track(trial_id, "FINISHED")
-        self._queue = iter(sorted(self.missing.values(), key=lambda spec: spec.is_fixed))
+        else:
+            driver.note_superseded(list(self.missing.values()))
+
+    def run(self) -> None:
+        self._evaluate_fixed()
+        if self._queue:
+            self._driver.backend.run(self)
 
     def next_job(self) -> Job | None:
-        spec = next(self._queue, None)
-        return self._driver.start(spec) if spec else None
+        return self._driver.start(self._queue.pop()) if self._queue else None
 
-    def progressed(self, job: Job, user_steps: int, points: Sequence[Point]) -> bool:
+    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[Point]) -> bool:
         if points:
-            self._track(job.spec.id, "RUNNING")
-        self._driver.watcher.show(self._trials[job.spec.id].name, job.spec, user_steps, points)
+            self._track(spec.id, "RUNNING")
+        self._driver.watcher.show(self._trials[spec.id].name, spec, user_steps, points)
         return True
 
-    def ended(self, job: Job) -> None:
-        self._track(job.spec.id, "FINISHED")
+    def ended(self, spec: TrialSpec) -> None:
+        self._track(spec.id, "FINISHED")
 
-    def failed(self, job: Job, error: str) -> None:
-        self._errors[job.spec.id] = cause(error)
-        self._track(job.spec.id, "FAILED", error)
+    def failed(self, spec: TrialSpec, fault: Fault) -> None:
+        self._errors[spec.id] = fault.summary
+        self._driver.keep(spec, fault)
+        self._track(spec.id, "FAILED", fault.traceback)
 
     def failure(self, trial: Planned) -> Failure:
         """Of a trial that still has no result."""
         error = self._errors.get(trial.spec.id, "it did not get to run")
-        return Failure(trial.name, trial.label, trial.spec.seed, trial.spec.id, error)
+        return self._driver.failure(trial.name, trial.label, trial.spec, error)
 
     def attach(self, spec: TrialSpec, files: Mapping[str, bytes]) -> None:
         """To a finished trial's run."""
         self._track(spec.id, "FINISHED", files=files)
+
+    def _evaluate_fixed(self) -> None:
+        """Evaluate the policies that do not learn. That takes less time than starting Ray."""
+        latest: dict[str, Evaluation] = {}  # A label's seeds come together, and change nothing.
+        for spec in (it for it in self.missing.values() if it.is_fixed):
+            folder, began = self._driver.open(spec), time.monotonic()
+            key, simulator = digest(spec.identity | {"seed": None}), self._driver.simulator(spec)
+            try:
+                if key not in latest:
+                    conditions: dict[str, Any] = spec.cohort | spec.env
+                    latest = {key: evaluate(spec.algorithm, simulator, spec.task, **conditions)}
+            except Exception as error:  # noqa: BLE001 - a user's rule or ranker can raise anything.
+                self.failed(spec, Fault.of(error))
+                continue
+            curve, seconds = points_of(latest[key], spec.grid, {}), time.monotonic() - began
+            folder.record(curve, latest[key].per_user)
+            folder.finish(Result(spec.description, curve, latest[key].metrics, seconds, []))
+            self._driver.watcher.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
+            self.ended(spec)
 
     def _track(
         self,
@@ -73,6 +102,5 @@ class Missing(Agenda):
 
 def complete(driver: Driver, trials: Sequence[Planned], rerun: bool) -> Missing:
     agenda = Missing(driver, trials, rerun)
-    if agenda.missing:
-        driver.work_through(agenda)
+    agenda.run()
     return agenda

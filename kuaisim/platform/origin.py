@@ -12,17 +12,19 @@ from pathlib import Path
 import kuaisim
 from kuaisim.determinism import digest
 
-CODE_TAG = "kuaisim.code"
+CODE_TAG, VERSION_TAG = "kuaisim.code", "kuaisim.version"
+JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+"""Ray sets it for a command that `ray job submit` started."""
 _PACKAGE = Path(kuaisim.__file__).parent
 
 
 def origin_tags(user: str | None) -> dict[str, str]:
     """As MLflow tags."""
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata", {})
+    job = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("metadata", {})
     tags = {
         "mlflow.user": user or _login(),
         "mlflow.source.git.commit": _commit(),
-        "kuaisim.version": kuaisim.__version__,
+        VERSION_TAG: kuaisim.__version__,
         CODE_TAG: code_version(),
         "ray.job": job.get("job_submission_id"),
     }

@@ -1,16 +1,17 @@
 """An experiment as trials, each identified by what decides its result."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from kuaisim.algorithms.evaluation import evaluate
-from kuaisim.algorithms.rankers import digest_of, is_fixed, is_ranker, is_score_table
+from kuaisim.algorithms.rankers import is_fixed, is_ranker
 from kuaisim.determinism import digest
 from kuaisim.envs.registry import make, task_named
 from kuaisim.errors import InputError
 from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.identity import Identity, identity_of, revisions_of, sources_of, user_code
 from kuaisim.platform.spaces import Key, Space, Values, cells, describe, named
-from kuaisim.plugins import is_plugin
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000
@@ -28,18 +29,27 @@ class TrialSpec:
     settings: dict[str, Any]
     seed: int
     user_steps: int
-    evaluation: dict[str, int]
+    evaluation: dict[str, Any]
     env_runners: int
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
     plugin_sources: dict[str, str]
     """A digest of each of the user's classes, functions and tables, by the key that names it."""
+    revisions: dict[str, int]
+    """The revisions of the algorithm, the task and the metrics."""
+    identity: Identity
+    """The other fields, in the form from which the id is made."""
 
-    @property
+    @cached_property
     def id(self) -> str:
-        return digest(asdict(self))[:16]
+        return digest(self.identity)[:16]
 
     @property
+    def description(self) -> dict[str, Any]:
+        """What a result and an MLflow run record of it, with every setting."""
+        return {key: getattr(self, key) for key in self.__dataclass_fields__ if key != "identity"}
+
+    @cached_property
     def is_fixed(self) -> bool:
         """A reference or a ranker, which is only evaluated."""
         return is_fixed(self.algorithm)
@@ -86,59 +96,66 @@ def plan(experiment: Experiment, simulator: Simulator) -> list[Planned]:
     trials = []
     for label, grid in grids(experiment).items():
         for cell in grid:
-            name = " ".join([label, *describe(named(cell))])
             env_cell = named({key: value for key, value in cell.items() if key[0] == "env"})
             specs = specs_of(experiment.only(label, cell), simulator)
-            trials += [Planned(name, spec, env_cell) for spec in specs]
+            trials += [Planned(label_of(label, cell), spec, env_cell) for spec in specs]
     return trials
+
+
+def label_of(label: str, cell: Values) -> str:
+    return " ".join([label, *describe(named(cell))])
 
 
 def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     """For each seed of an experiment that has one label and no search spaces."""
     ((algorithm, settings),) = single.entries.values()
-    resources = single.resources
-    env = task_named(single.task).settings_on(simulator, single.env).model_dump()
-    learns, names = not is_fixed(algorithm), {"algorithm": algorithm, **env}
-    own = {key: name for key, name in names.items() if is_plugin(name) or is_score_table(str(name))}
-    sources = {key: digest_of(name) for key, name in own.items()}
+    resources, task, learns = single.resources, task_named(single.task), not is_fixed(algorithm)
+    groups = {
+        "env": task.settings_on(simulator, single.env),
+        "settings": settings,
+        "evaluation": single.evaluation,
+    }
+    described: dict[str, Any] = {
+        "simulator_checksum": simulator.checksum,
+        "task": single.task,
+        "env_id": task.env_id,
+        "algorithm": algorithm,
+        "user_steps": single.user_steps,
+        "env_runners": max(1, resources.env_runners) if learns else 1,
+        "learners": max(1, resources.learners) if learns else 1,
+        **{name: group.model_dump() for name, group in groups.items()},
+    }
+    described["plugin_sources"] = sources_of(user_code(described))
+    identifying = described | {name: group.identifying_values() for name, group in groups.items()}
+    revisions = revisions_of(algorithm, single.task)
+    identity = identity_of(identifying, revisions)
     return [
-        TrialSpec(
-            simulator_checksum=simulator.checksum,
-            task=single.task,
-            env_id=task_named(single.task).env_id,
-            env=env,
-            algorithm=algorithm,
-            settings=settings,
-            seed=seed,
-            user_steps=single.user_steps,
-            evaluation=single.evaluation.model_dump(),
-            env_runners=max(1, resources.env_runners) if learns else 1,
-            learners=max(1, resources.learners) if learns else 1,
-            plugin_sources=sources,
-        )
+        TrialSpec(**described, seed=seed, revisions=revisions, identity=identity | {"seed": seed})
         for seed in single.seeds
     ]
 
 
 def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
-    """What the file alone could not tell, such as the behaviours' names. Gives rankers' notes."""
-    checked, notes = [], {}
+    """What the file alone could not tell, such as the behaviours' names. Gives warnings."""
+    checked, notes = [], []
+    rankers: set[str] = set()
     for label in experiment.algorithms:
         for single in experiment.corners(label):
             where = "env"
             try:
                 if (env := single.env or {}) not in checked:
-                    make(single.task, simulator, users=1, **env)
+                    notes += make(single.task, simulator, users=1, **env).notes()
                     checked.append(env)
                 where = f"algorithms.{label}.reward"
-                reward = single.entries[label].settings.get("reward")
+                reward = single.entries[label].settings.model_dump().get("reward")
                 simulator.catalogue.behaviours.weights(reward or {})
                 where, name = f"algorithms.{label}", single.entries[label].algorithm
-                if is_ranker(name) and name not in notes:
-                    notes[name] = evaluate(name, simulator, single.task, users=128, **env).notes
+                if is_ranker(name) and name not in rankers:
+                    notes += evaluate(name, simulator, single.task, users=128, **env).notes
+                    rankers.add(name)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
-    return [note for each in notes.values() for note in each]
+    return list(dict.fromkeys(notes))
 
 
 def _grid_of(experiment: Experiment, label: str) -> dict[Key, Space]:

@@ -2,26 +2,36 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
-from mlflow.entities import Experiment, Run
+from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 
 from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.metrics import Metrics
 from kuaisim.errors import InputError, first_line, unknown
 from kuaisim.platform.leaderboard import Score
-from kuaisim.platform.mirror import ATTACHED_TAG, LISTED_TAG, ROW_TAG, TRIAL_TAG
+from kuaisim.platform.mirror import (
+    ATTACHED_TAG,
+    IDENTITY_TAG,
+    LISTED_TAG,
+    REVISIONS_TAG,
+    ROW_TAG,
+    TRIAL_TAG,
+)
 from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import FITS, connect, tracking_uri
+from kuaisim.platform.tracking import FITS, connect, experiment_prefix, tracking_uri
 
 _CONDITIONS = (
     *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),
-    *("plugin_sources.leave", "plugin_sources.returns"),
+    *("plugin_sources.leave", "plugin_sources.returns", "plugin_sources.env."),
+    *("revisions.task", "revisions.metrics"),
 )
 """How those parameters' names start."""
 
@@ -36,6 +46,7 @@ class Recorded:
     params: dict[str, str]
     latest: dict[str, float]
     """Each metric's last value."""
+    status: str
 
     @property
     def row(self) -> str:
@@ -49,15 +60,26 @@ class Recorded:
     def learns(self) -> bool:
         return self.tags.get("learns") != "false"
 
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """The parameters that make the trial's id. Equal trials have the same in every release."""
+        changed = self.params | json.loads(self.tags.get(IDENTITY_TAG, "{}"))
+        return {key: text for key, text in changed.items() if text is not None}
+
+    @property
+    def revisions(self) -> dict[str, int]:
+        """The latest for which its result is known to hold. A part that is absent has 1."""
+        return dict(json.loads(self.tags.get(REVISIONS_TAG, "{}")))
+
     @property
     def conditions(self) -> dict[str, str]:
         """Runs can be ranked together if these are the same."""
-        return {k: it for k, it in self.params.items() if k.startswith(_CONDITIONS)}
+        return {k: it for k, it in self.identity.items() if k.startswith(_CONDITIONS)}
 
     @property
     def variant(self) -> dict[str, str]:
         """The seeds of one row have the same."""
-        return {k: it for k, it in self.params.items() if k not in ("seed", "evaluation.every")}
+        return {k: it for k, it in self.identity.items() if k not in ("seed", "evaluation.every")}
 
     @property
     def metrics(self) -> Metrics:
@@ -75,6 +97,7 @@ class Recorded:
 class Records:
     def __init__(self, uri: str) -> None:
         self.uri, self.client = uri, connect(uri)
+        self._prefix = experiment_prefix(uri)
 
     @classmethod
     def of(cls, storage: Storage, tracking: str | None) -> "Records":
@@ -85,25 +108,38 @@ class Records:
             )
         return cls(uri)
 
+    @classmethod
+    def if_any(cls, storage: Storage, tracking: str | None) -> "Records | None":
+        """None if no MLflow is named, and storage has no database."""
+        named = tracking or os.environ.get("MLFLOW_TRACKING_URI")
+        has_database = storage.database is not None and storage.database.is_file()
+        return cls.of(storage, tracking) if named or has_database else None
+
+    def names(self) -> list[str]:
+        """Of the experiments, the newest first."""
+        every = self.client.search_experiments(order_by=["creation_time DESC"])
+        prefix = self._prefix
+        return [it.name.removeprefix(prefix) for it in every if it.name.startswith(prefix)]
+
+    def named(self, name: str) -> Experiment | None:
+        """It may be a deleted one."""
+        return self.client.get_experiment_by_name(self._prefix + name)
+
     def experiment(self, name: str | None) -> Experiment:
         """By default the newest, and if possible, not that of the fits."""
-        found = self.client.get_experiment_by_name(name) if name else None
-        if found is not None and found.lifecycle_stage == "active":
-            return found
-        every = self.client.search_experiments(order_by=["creation_time DESC"])
-        if name or not every:
-            raise unknown(
-                "experiment", name or "", [it.name for it in every if it.name != "Default"]
-            )
-        newest: Experiment = min(every, key=lambda it: it.name in (FITS, "Default"))
-        return newest
+        name = name or min(self.names(), key=lambda it: it in (FITS, "Default"), default="")
+        found = self.named(name) if name else None
+        if found is None or found.lifecycle_stage != "active":
+            raise unknown("experiment", name, [it for it in self.names() if it != "Default"])
+        return found
 
     def trials(self, experiment: Experiment) -> list[Recorded]:
         """The oldest first."""
+        name = experiment.name.removeprefix(self._prefix)
         return [
-            Recorded(experiment.name, it.info.run_id, it.data.tags, it.data.params, it.data.metrics)
-            for it in self._runs(experiment)
-            if TRIAL_TAG in it.data.tags and it.data.params
+            Recorded(name, info.run_id, data.tags, data.params, data.metrics, info.status)
+            for info, data in ((run.info, run.data) for run in self.runs(experiment))
+            if TRIAL_TAG in data.tags and data.params
         ]
 
     def curve(self, run: Recorded, metric: str) -> dict[int, float]:
@@ -125,11 +161,11 @@ class Records:
             for name in metrics
         }
 
-    def _runs(self, experiment: Experiment) -> Iterator[Run]:
+    def runs(self, experiment: Experiment, view: int = ViewType.ACTIVE_ONLY) -> Iterator[Run]:
         order, token = ["attributes.start_time"], None
         while True:
             page = self.client.search_runs(
-                [experiment.experiment_id], order_by=order, page_token=token
+                [experiment.experiment_id], run_view_type=view, order_by=order, page_token=token
             )
             yield from page
             if not (token := page.token):

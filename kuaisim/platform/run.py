@@ -12,12 +12,16 @@ from kuaisim.envs.metrics import Metrics
 from kuaisim.platform.driver import Driver, Failure, Watcher, checked_source, driving
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.leaderboard import Row, Score, leaderboard, lifts
+from kuaisim.platform.mirror import Entry
 from kuaisim.platform.missing import Missing, complete
 from kuaisim.platform.plan import Planned, grids, plan
 from kuaisim.platform.recorded import reference_files
+from kuaisim.platform.reuse import is_other_code
 from kuaisim.platform.source import Source
 from kuaisim.platform.ui import Addresses, addresses_if_up
 from kuaisim.simulator.simulator import Simulator
+
+_REFUSED = "MLflow refused its run (%s). Its results are in storage, but not in `report`."
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Run:
     seconds: float
     runners: list[str]
     reused: bool
+    other_code: bool
+    """Whether it is a reused result that other code produced."""
 
 
 @dataclass(frozen=True)
@@ -50,19 +56,35 @@ class Report:
     """By cell of the env's grid, and in each, best first."""
     addresses: Addresses | None
     """In MLflow. None if it could not be reached."""
+    notes: list[str]
+    """The warnings that were also printed as the command ran."""
 
     @staticmethod
     def empty(experiment: Experiment, source: Source) -> "Report":
         preset = source.simulator.preset
         return Report(
-            experiment.name, experiment.task, str(source.folder), preset, [], [], [], None
+            experiment.name,
+            experiment.task,
+            str(source.folder),
+            preset,
+            [],
+            [],
+            [],
+            None,
+            source.notes,
         )
 
     def with_mlflow(self, driver: Driver) -> Self:
         """The runs' ids and the addresses, which are known once the driver is done."""
         runs = [replace(run, run_id=driver.tracker.run_id(run.trial)) for run in self.runs]
         addresses = addresses_if_up(driver.tracker.uri, self.name) if driver.tracker.is_up else None
-        return replace(self, runs=runs, addresses=addresses)
+        refused = [
+            Failure(entry.name, entry.tags["label"], entry.spec.seed, entry.id, _REFUSED % reason)
+            for entry, reason in driver.tracker.refused
+            if isinstance(entry, Entry)
+        ]
+        failures, notes = self.failures + refused, self.notes + driver.notes
+        return replace(self, runs=runs, addresses=addresses, failures=failures, notes=notes)
 
 
 def run_experiment(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> Report:
@@ -117,6 +139,7 @@ def _add_cell(
             seconds=result.seconds,
             runners=result.runners,
             reused=spec.id not in agenda.missing,
+            other_code=is_other_code(driver.folder(spec).tags()),
         )
         report.runs.append(run)
     report.leaderboard.extend(leaderboard(scores, references, report.task, cell[0].env_cell))

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from kuaisim.determinism import derive_seed, digest
 from kuaisim.envs.registry import task_named
-from kuaisim.platform.driver import Driver, cause
+from kuaisim.errors import Fault
+from kuaisim.platform.driver import Driver, Failure
 from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.job import Agenda, Job
 from kuaisim.platform.mirror import Status
 from kuaisim.platform.plan import TrialSpec, specs_of
 from kuaisim.platform.search import Halving, Search
 from kuaisim.platform.spaces import Values, named, short_name
 from kuaisim.platform.storage import Document, Point
-from kuaisim.platform.trial import Job
-from kuaisim.platform.tuning import Agenda
 from kuaisim.simulator.simulator import Simulator
 
 State = Literal["running", "finished", "stopped", "paused", "failed"]
@@ -78,7 +78,11 @@ class Searching(Agenda):
             unsettled = candidate.state in ("paused", "failed")
             if unsettled and "diverged" not in (candidate.error or "") and not self.out_of_time():
                 candidate.state, candidate.error = "running", None
+        self._reused: list[TrialSpec] = []
         self._waiting = [it for it in self.candidates if self._catch_up(it)]
+        if not (rerun or stored):
+            firsts = (experiment.corners(label)[0] for label in searches)
+            driver.note_superseded([self._only_spec(first) for first in firsts])
 
     def run(self) -> None:
         any_spec = self._only_spec(self._experiment.corners(next(iter(self._searches)))[0])
@@ -88,13 +92,21 @@ class Searching(Agenda):
             self._driver.check_fits(any_spec)
             self._began = time.monotonic()
             try:
-                self._driver.work_through(self)
+                self._driver.backend.run(self)
             finally:
                 self._save()
         if self.out_of_time():
             for candidate in (*self._live.values(), *self._waiting):
                 self._end(candidate, "paused")
         self._save()
+        self._driver.note_reused("trials of the search", self._reused)
+
+    def failures(self) -> list[Failure]:
+        return [
+            self._driver.failure(it.name, it.label, self._specs[it.trial], it.error)
+            for it in self.candidates
+            if it.error
+        ]
 
     def best(self, label: str | None = None) -> Candidate | None:
         """The best score among the trials that got furthest. A failed one has none."""
@@ -118,9 +130,9 @@ class Searching(Agenda):
         self._live[candidate.trial] = candidate
         return self._driver.start(self._specs[candidate.trial])
 
-    def progressed(self, job: Job, user_steps: int, points: Sequence[Point]) -> bool:
-        candidate = self._live[job.spec.id]
-        self._driver.watcher.show(candidate.name, job.spec, user_steps, points)
+    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[Point]) -> bool:
+        candidate = self._live[spec.id]
+        self._driver.watcher.show(candidate.name, spec, user_steps, points)
         wanted = self._score(candidate, points)
         if points:
             self._track(candidate)
@@ -128,16 +140,17 @@ class Searching(Agenda):
             self._save()
         return wanted
 
-    def ended(self, job: Job) -> None:
-        self._end(self._live.pop(job.spec.id))
+    def ended(self, spec: TrialSpec) -> None:
+        self._end(self._live.pop(spec.id))
         self._save()
 
-    def failed(self, job: Job, error: str) -> None:
-        candidate = self._live.pop(job.spec.id)
-        candidate.state, candidate.score, candidate.error = "failed", None, cause(error)
-        job.folder.tidy()
+    def failed(self, spec: TrialSpec, fault: Fault) -> None:
+        candidate, driver = self._live.pop(spec.id), self._driver
+        candidate.state, candidate.score, candidate.error = "failed", None, fault.summary
+        driver.folder(spec).tidy()
+        driver.keep(spec, fault)
         self._save()
-        self._driver.track(candidate.name, job.spec, "FAILED", self._tags(candidate), error)
+        driver.track(candidate.name, spec, "FAILED", self._tags(candidate), fault.traceback)
 
     def out_of_time(self) -> bool:
         minutes = self._experiment.sweep.minutes
@@ -192,6 +205,8 @@ class Searching(Agenda):
             self._end(candidate)
         else:
             self._track(candidate)
+        if candidate.score is not None:
+            self._reused.append(self._specs[candidate.trial])
         return False
 
     def _score(self, candidate: Candidate, points: Sequence[Point]) -> bool:
@@ -242,7 +257,9 @@ class Searching(Agenda):
             ]
             for label in self._searches
         }
-        return digest([labels, experiment.sweep.model_dump(exclude={"trials", "minutes"})])[:16]
+        sweep = experiment.sweep.identifying_values()
+        del sweep["trials"], sweep["minutes"]
+        return digest([labels, sweep])[:16]
 
     def _save(self) -> None:
         self._journal.write(seconds=self._elapsed, trials=[asdict(it) for it in self.candidates])

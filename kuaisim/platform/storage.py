@@ -3,7 +3,9 @@
 import io
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -18,7 +20,7 @@ from kuaisim.errors import InputError
 from kuaisim.location import Location, StorageError
 from kuaisim.platform.origin import CODE_TAG
 
-ATTEMPT_TAG = "kuaisim.attempt"
+ATTEMPT_TAG, SIMULATOR_TAG = "kuaisim.attempt", "kuaisim.simulator"
 
 
 class Point(TypedDict):
@@ -54,13 +56,14 @@ class Document:
         header = {"format": f"kuaisim-{self.kind}", "version": self.version}
         self.file.write(json.dumps(header | content, indent=1).encode())
 
-    def read(self, *keys: str) -> dict[str, Any] | None:
+    def read(self, *keys: str, **defaults: Any) -> dict[str, Any] | None:
+        """These keys, if the file is there. `defaults` is for those that an earlier one lacks."""
         if (content := self.file.read()) is None:
             return None
         try:
             document = json.loads(content)
             if document["version"] <= self.version:
-                return {key: document[key] for key in keys}
+                return {key: (defaults | document)[key] for key in (*keys, *defaults)}
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.file} is damaged. {self.cure}") from None
         raise InputError(
@@ -84,11 +87,17 @@ class TrialFolder:
         """Only the latest is kept, and only until the trial ends."""
         return self.path / "checkpoint"
 
+    @property
+    def traceback(self) -> Location:
+        """Of the error that ended its latest attempt, if one did."""
+        return self.path / "error.txt"
+
     def open(self, tags: Mapping[str, str]) -> None:
         """Begin an attempt with these MLflow tags, unless the same code has one under way."""
         if self.tags().get(CODE_TAG) != tags[CODE_TAG] or not self.curve():
             self.clear()
             self._document("origin").write(tags={**tags, ATTEMPT_TAG: uuid4().hex})
+        self.traceback.delete()
 
     def tags(self) -> dict[str, str]:
         return dict((self._document("origin").read("tags") or {}).get("tags", {}))
@@ -179,10 +188,28 @@ class Storage:
     def trial(self, experiment: str, trial_id: str) -> TrialFolder:
         return TrialFolder(self.root / experiment / "trials" / trial_id)
 
+    def trial_ids(self, experiment: str) -> list[str]:
+        names = (self.root / experiment / "trials").names()
+        return sorted(name for name in names if re.fullmatch("[0-9a-f]{16}", name))
+
+    def finished_trials(self, experiment: str) -> Iterator[dict[str, Any]]:
+        """The description of each one whose result can be read."""
+        for trial_id in self.trial_ids(experiment):
+            with suppress(InputError):
+                if result := self.trial(experiment, trial_id).result():
+                    yield result.trial
+
     def cell(self, study: str, cell_id: str) -> Document:
         file = self.root / study / "cells" / f"{cell_id}.json"
         return Document(file, "cell", "Delete it to redo that cell.")
 
+    def cell_traceback(self, study: str, cell_id: str) -> Location:
+        return self.root / study / "cells" / f"{cell_id}.error.txt"
+
     def simulator(self, key: str) -> Location:
         """For one that an experiment's `data` asked for, or that was copied for the workers."""
         return self.root / "simulators" / key
+
+    def fit_origin(self, key: str) -> Document:
+        """Who fitted that simulator, and with what code."""
+        return Document(self.root / "simulators" / f"{key}.json", "origin", "Delete it.")

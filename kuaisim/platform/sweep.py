@@ -38,11 +38,7 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
         searching = Searching(driver, experiment, source.simulator, searches, rerun)
         searching.run()
         best = {label: found for label in searches if (found := searching.best(label))}
-        failures = [
-            Failure(it.name, it.label, searching.seed(it.label), it.trial, it.error)
-            for it in searching.candidates
-            if it.error
-        ]
+        failures = searching.failures()
         failures += [
             Failure(f"the search of {label}", label, searching.seed(label), "", _NO_SCORE)
             for label in searches

@@ -2,19 +2,21 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from threading import Condition, Thread
 from types import TracebackType
 from typing import Self
-from urllib.parse import quote, unquote
 
 from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
+from mlflow.exceptions import MlflowException, RestException
 
 from kuaisim.errors import InputError, first_line
-from kuaisim.location import Location
+from kuaisim.location import DiskFullError, Location
 from kuaisim.platform.claim import turn
+from kuaisim.platform.database import ensure_database, sqlite_file, sqlite_uri
 from kuaisim.platform.mirror import Entry, Mirror, Record
 from kuaisim.platform.origin import origin_tags
 from kuaisim.platform.storage import Storage
@@ -31,20 +33,35 @@ def tracking_uri(given: str | None, storage: Storage) -> str:
             f"storage is remote ({storage.root}), and MLflow's database cannot live there. "
             "Set `tracking` or MLFLOW_TRACKING_URI to the http address of an MLflow server."
         )
-    if uri.startswith("sqlite:///"):
-        file = Location.of(unquote(uri.removeprefix("sqlite:///")))
-        file.check_lasting("Set `tracking` to a server, or to a database at an absolute path.")
+    if file := sqlite_file(uri):
+        place = Location.of(file)
+        place.check_lasting("Set `tracking` to a server, or to a database at an absolute path.")
         if uri.startswith("sqlite:///~"):  # No shell expands it there.
-            return f"sqlite:///{quote(file.path)}"
+            return sqlite_uri(Path(place.path))
     return uri
 
 
 def is_server(uri: str) -> bool:
+    """Whether MLflow is a service that keeps artifacts itself, as against a database."""
+    return has_pages(uri) or _is_databricks(uri) or uri.startswith(("azureml://", "arn:aws"))
+
+
+def has_pages(uri: str) -> bool:
+    """Whether MLflow's web interface is at this address."""
     return re.match(r"https?://[^/]", uri) is not None
+
+
+def experiment_prefix(uri: str) -> str:
+    """What comes before an experiment's name in MLflow. Databricks wants a workspace path."""
+    if not _is_databricks(uri):
+        return ""
+    return os.environ.get("KUAISIM_DATABRICKS_FOLDER", "/Shared").rstrip("/") + "/"
 
 
 def connect(uri: str, may_be_down: bool = False) -> MlflowClient:
     """A client that is known to work, unless its server is down and that is allowed."""
+    if file := sqlite_file(uri):
+        ensure_database(file)
     try:
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)
@@ -64,9 +81,11 @@ class Tracker:
     def __init__(self, uri: str, storage: Storage, name: str, say: Callable[[str], None]) -> None:
         # A server keeps artifacts itself. A database would put them in the working directory.
         artifacts = None if is_server(uri) else (storage.experiment(name) / "artifacts").local
-        self._mirror = Mirror(connect(uri, may_be_down=True), name, artifacts)
+        client = connect(uri, may_be_down=True)
+        self._mirror = Mirror(client, experiment_prefix(uri) + name, artifacts, say)
         self.uri, self._say = uri, say
         self._due: dict[str, Entry | Record] = {}
+        self._refusals: dict[str, str] = {}
         self._changed = Condition()
         self._closing = self._down = False
         self._thread = Thread(target=self._work, daemon=True)
@@ -80,11 +99,22 @@ class Tracker:
             self._closing = True
             self._changed.notify()
         self._thread.join()
-        if self._due:
+        if isinstance(error, DiskFullError):  # Its message covers MLflow's database too.
+            return
+        if behind := len(self._due) - len(self.refused):
             self._say(
-                f"MLflow is behind on {len(self._due)} run(s). Their results are in storage, "
+                f"MLflow is behind on {behind} run(s). Their results are in storage, "
                 "and the same command logs them once MLflow answers."
             )
+        for entry, _ in self.refused:
+            self._mirror.give_up(entry)
+        for reason, runs in Counter(reason for _, reason in self.refused).items():
+            self._say(f"MLflow refused {runs} run(s): {reason}.")
+
+    @property
+    def refused(self) -> list[tuple[Entry | Record, str]]:
+        """The runs that MLflow lacks for another cause than an outage, each with that cause."""
+        return [(it, self._refusals[key]) for key, it in self._due.items() if key in self._refusals]
 
     @property
     def is_up(self) -> bool:
@@ -116,16 +146,18 @@ class Tracker:
         """Returns those that are still to do."""
         left = dict(entries)
         for trial, entry in entries.items():
+            self._refusals.pop(trial, None)
             try:
                 self._mirror.sync(entry)
                 del left[trial]
             except Exception as error:  # noqa: BLE001 - no fault of MLflow's may stop training.
-                if not self._down:
+                if not _is_outage(error):
+                    self._refusals[trial] = first_line(error)
+                    continue
+                if not (self._down or "disk is full" in str(error)):
                     self._say(f"Cannot log to MLflow for now: {first_line(error)}.")
-                self._down = True
-                if _is_outage(error):  # The others would each wait for the same answer.
-                    break
-        self._down = bool(left)
+                break  # The others would each wait for the same answer.
+        self._down = bool(left.keys() - self._refusals.keys())
         return left
 
 
@@ -139,5 +171,19 @@ def log_alone(
     return tracker.run_id(record.id)
 
 
+def _is_databricks(uri: str) -> bool:
+    return uri == "databricks" or uri.startswith("databricks://")
+
+
 def _is_outage(error: Exception) -> bool:
-    return isinstance(error, MlflowException) and error.get_http_status_code() >= 500
+    """Whether it may pass: MLflow, or the network on the way to it, is down or overloaded."""
+    if isinstance(error, MlflowException):
+        # MLflow also gives a status of 500 to the errors that its client finds by itself.
+        is_remote = isinstance(error, RestException) or error.message.startswith("API request")
+        status = error.get_http_status_code() if is_remote or error.__cause__ else 400
+    elif isinstance(error, OSError) and not isinstance(error, PermissionError):
+        # An upload of artifacts raises the errors of `requests`, which may hold a response.
+        status = getattr(getattr(error, "response", None), "status_code", 503)
+    else:
+        return False
+    return bool(status >= 500 or status == 429)

@@ -1,8 +1,7 @@
 """One trial as a Tune Trainable: train to each point of the grid, evaluate, and store."""
 
 import time
-import traceback
-from dataclasses import asdict, dataclass
+from functools import cache
 from socket import gethostname
 from typing import Any
 
@@ -16,39 +15,30 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.location import Location, StorageError
+from kuaisim.devices import device_named
+from kuaisim.errors import Fault, InputError
+from kuaisim.location import DiskFullError, StorageError
 from kuaisim.platform import checkpoint
-from kuaisim.platform.plan import TrialSpec
-from kuaisim.platform.storage import Point, Result, TrialFolder
+from kuaisim.platform.identity import user_code
+from kuaisim.platform.job import Job, points_of
+from kuaisim.platform.storage import Point, Result
+from kuaisim.plugin_sources import source_digest
 from kuaisim.simulator.simulator import load_simulator
 
 _REPORT_SECONDS = 2
+_digest_as_imported = cache(source_digest)
+"""A worker imports a plug-in once, so it does not see an edit that comes later."""
 
 
-@dataclass(frozen=True)
-class Job:
-    """A trial, and where and on what it runs."""
+def rllib_config(job: Job) -> ColumnarConfig:
+    config = ColumnarAlgorithm.get_default_config()
+    return config.workers(job.env_runners, job.learners, job.gpus_per_learner)
 
-    spec: TrialSpec
-    simulator: Location
-    folder: TrialFolder
-    env_runners: int
-    learners: int
-    gpus_per_learner: float
-    checkpoint_seconds: float
-    table: str | None = None
-    """Where every node can read the table of scores, if that is what is evaluated."""
 
-    def rllib_config(self) -> ColumnarConfig:
-        config = ColumnarAlgorithm.get_default_config()
-        return config.workers(self.env_runners, self.learners, self.gpus_per_learner)
-
-    def resources(self) -> tune.PlacementGroupFactory:
-        if self.spec.is_fixed:
-            return tune.PlacementGroupFactory([{"CPU": 1}])
-        request: Any = ColumnarAlgorithm.default_resource_request(self.rllib_config().to_dict())
-        assert isinstance(request, tune.PlacementGroupFactory)
-        return request
+def resources_of(job: Job) -> tune.PlacementGroupFactory:
+    request: Any = ColumnarAlgorithm.default_resource_request(rllib_config(job).to_dict())
+    assert isinstance(request, tune.PlacementGroupFactory)
+    return request
 
 
 class Trial(tune.Trainable):
@@ -59,8 +49,7 @@ class Trial(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        job: Job = config["job"]
-        return job.resources()
+        return resources_of(config["job"])
 
     def setup(self, config: dict[str, Any]) -> None:
         """Nothing here can fail: an error in `step` is reported far more clearly."""
@@ -84,10 +73,12 @@ class Trial(tune.Trainable):
         """Tune restarts a trial that raises, so only a fault that may pass is raised."""
         try:
             return self._step()
+        except DiskFullError as error:
+            return {"done": True, "disk_full": str(error)}
         except Exception as error:
             if self._may_pass(error):
                 raise
-            return {"done": True, "error": traceback.format_exc()}
+            return {"done": True, "error": Fault.of(error)}
 
     def _may_pass(self, error: Exception) -> bool:
         if isinstance(error, RayTaskError):  # When one learner dies, the others' all-reduce fails.
@@ -100,10 +91,8 @@ class Trial(tune.Trainable):
             if not folder.tags():
                 return {"done": True, "unseen_on": gethostname()}
             self._begin()
-        if (rllib := self._rllib) is None:
-            self._finish(self._evaluate(self._job.table or spec.algorithm, spec.grid), runners=[])
-            return {"user_steps": spec.user_steps, "points": self._curve, "done": True}
-
+        rllib = self._rllib
+        assert rllib is not None
         ahead = spec.grid[len(self._curve) :]
         self._train(rllib, until=ahead[0])
         due = [point for point in ahead if point <= rllib.user_steps]
@@ -112,7 +101,8 @@ class Trial(tune.Trainable):
             evaluation = self._evaluate(policy, due)
         if done := due == ahead:
             policy.save(folder.policy)
-            self._finish(evaluation, rllib.runner_nodes())
+            metrics, runners = evaluation.metrics, rllib.runner_nodes()
+            folder.finish(Result(spec.description, self._curve, metrics, self._seconds, runners))
         elif time.monotonic() - self._saved >= self._job.checkpoint_seconds:
             own = {"curve": self._curve, "reported": self._reported, "seconds": self._seconds}
             checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **own})
@@ -125,12 +115,11 @@ class Trial(tune.Trainable):
 
     def _begin(self) -> None:
         job, spec = self._job, self._job.spec
+        self._check_node()
         self._simulator = load_simulator(job.simulator)
-        if spec.is_fixed:
-            return
         kind = algorithm_named(spec.algorithm)
         settings = kind.settings_type.parse(spec.settings)
-        config = job.rllib_config()
+        config = rllib_config(job)
         config.problem(kind, settings, self._simulator, spec.task, spec.env, spec.seed)
         self._rllib = ColumnarAlgorithm(config)
         self._saved = time.monotonic()
@@ -139,10 +128,18 @@ class Trial(tune.Trainable):
             self._curve, self._reported = state["curve"], state["reported"]
             self._began -= state["seconds"]
 
-    def _finish(self, evaluation: Evaluation, runners: list[str]) -> None:
-        trial = asdict(self._job.spec)
-        result = Result(trial, self._curve, evaluation.metrics, self._seconds, runners)
-        self._job.folder.finish(result)
+    def _check_node(self) -> None:
+        """This node may have joined, or a plug-in been edited, since the driver made its checks."""
+        job, spec = self._job, self._job.spec
+        if job.gpus_per_learner and not job.learners:
+            device_named("cuda")
+        for key, name in user_code(spec.description).items():
+            if _digest_as_imported(name) != spec.plugin_sources.get(key):
+                raise InputError(
+                    f"the source of {name} on {gethostname()} is not what the command began with. "
+                    "If you edited it meanwhile, run the command again. Otherwise give every node "
+                    "the same files, as `ray job submit --working-dir .` does."
+                )
 
     def _train(self, rllib: ColumnarAlgorithm, until: int) -> None:
         deadline = time.monotonic() + _REPORT_SECONDS
@@ -166,12 +163,13 @@ class Trial(tune.Trainable):
             "env": spec.env,
             "evaluation": spec.cohort,
         }
-        return Policy.assemble(spec.algorithm, rllib.acting, rllib.policy_weights, origin)
+        return Policy.assemble(
+            spec.algorithm, rllib.acting, rllib.policy_weights, origin, _digest_as_imported
+        )
 
-    def _evaluate(self, policy: Policy | str, points: list[int]) -> Evaluation:
+    def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
         spec = self._job.spec
         evaluation = evaluate(policy, self._simulator, spec.task, **spec.cohort, **spec.env)
-        values = {name: estimate["mean"] for name, estimate in evaluation.metrics.items()}
-        self._curve += [Point(user_steps=point, values=values | self._reported) for point in points]
+        self._curve += points_of(evaluation, points, self._reported)
         self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation

@@ -1,9 +1,9 @@
 """Running jobs as Tune trials. Tune keeps no state that matters: storage has it all."""
 
 import logging
+import re
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,48 +12,26 @@ from typing import Any, Self
 from ray import tune
 from ray.tune.search import Searcher
 
-from kuaisim.errors import InputError
+from kuaisim.errors import Fault, InputError
+from kuaisim.location import DiskFullError
 from kuaisim.platform.capacity import JOIN_SECONDS, Capacity, not_shared
 from kuaisim.platform.cluster import environment
-from kuaisim.platform.storage import Point
-from kuaisim.platform.trial import Job, Trial
+from kuaisim.platform.job import Agenda, Job
+from kuaisim.platform.trial import Trial, resources_of
 
 _RESTARTS = 5
 """Of one trial in one command, after it lost a process, a node or its storage."""
 _TUNE_VARIABLES = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Or a plug-in's relative paths would start somewhere else.
     "RAY_AIR_NEW_OUTPUT": "0",  # The newer output prints tables even at verbose=0.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Or Ctrl-C becomes a normal return.
 }
 
 
-class Agenda(ABC):
-    """Which jobs to run, and what to make of them."""
-
-    lookahead = 200
-    """The most jobs that wait for resources. They are what makes a cluster scale up."""
-
-    @abstractmethod
-    def next_job(self) -> Job | None:
-        """None when there are no more."""
-
-    @abstractmethod
-    def progressed(self, job: Job, user_steps: int, points: Sequence[Point]) -> bool:
-        """Whether the job should go on. After a restart, points come again."""
-
-    @abstractmethod
-    def ended(self, job: Job) -> None:
-        """It finished, or was told not to go on."""
-
-    @abstractmethod
-    def failed(self, job: Job, error: str) -> None:
-        """`error` is a traceback."""
-
-    def out_of_time(self) -> bool:
-        return False
-
-
-def run_jobs(agenda: Agenda, capacity: Capacity, max_concurrent: int | None) -> None:
+def run_jobs(
+    agenda: Agenda, capacity: Capacity, max_concurrent: int | None, say: Callable[[str], None]
+) -> None:
     """Until none is left, whichever fail."""
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The agenda reports failures.
     live: dict[str, Job] = {}
@@ -75,7 +53,7 @@ def run_jobs(agenda: Agenda, capacity: Capacity, max_concurrent: int | None) -> 
                 storage_path=scratch,
                 verbose=0,
                 stop=referee,
-                callbacks=[_Losses(agenda, live)],
+                callbacks=[_Losses(agenda, live, say)],
                 failure_config=tune.FailureConfig(max_failures=_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
@@ -128,13 +106,15 @@ class _Referee(_Relay, tune.Stopper):
         job, self._heard = self._live[trial_id], time.monotonic()
         if "unseen_on" in result:  # The node joined after the driver had checked the others.
             raise not_shared(job.folder.path, result["unseen_on"])
+        if "disk_full" in result:
+            raise DiskFullError(f"{result['disk_full']} The same command then continues.")
         if "error" in result:
-            self._agenda.failed(job, result["error"])
+            self._agenda.failed(job.spec, result["error"])
         else:
-            wanted = self._agenda.progressed(job, result["user_steps"], result["points"])
+            wanted = self._agenda.progressed(job.spec, result["user_steps"], result["points"])
             if wanted and not result["done"]:
                 return False
-            self._agenda.ended(job)
+            self._agenda.ended(job.spec)
         del self._live[trial_id]
         return True
 
@@ -142,18 +122,37 @@ class _Referee(_Relay, tune.Stopper):
         """Also once the cluster has long been too small for all that is left."""
         if time.monotonic() - self._heard > JOIN_SECONDS:
             self._heard, jobs = time.monotonic(), list(self._live.values())
-            problems = [self._capacity.shortfall(job.resources().bundles) for job in jobs]
+            problems = [self._capacity.shortfall(resources_of(job).bundles) for job in jobs]
             if jobs and all(problems):
                 for job, problem in zip(jobs, problems, strict=True):
-                    self._agenda.failed(job, f"nodes were lost: {problem}")
+                    cause = f"nodes were lost: {problem}"
+                    self._agenda.failed(job.spec, Fault(cause, cause))
                 return True
         return self.refusal is not None or self._agenda.out_of_time()
 
 
 class _Losses(_Relay, tune.Callback):
-    """Hears of a trial that has used up its restarts."""
+    """Hears of a trial that lost a process, a node or its storage."""
+
+    def __init__(self, agenda: Agenda, live: dict[str, Job], say: Callable[[str], None]) -> None:
+        super().__init__(agenda, live)
+        self._say = say
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if job := self._live.get(trial.trial_id):
+            self._say(
+                f"Restarting {job.spec.algorithm} seed {job.spec.seed} from its checkpoint "
+                f"({trial.num_failures} of {_RESTARTS}): {_fault_of(trial).summary}"
+            )
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        # The driver's own copy: `trial.get_error` reads one that is not yet in Tune's storage.
+        """It has used up its restarts."""
         if job := self._live.pop(trial.trial_id, None):
-            self._agenda.failed(job, Path(trial.error_file).read_text())
+            self._agenda.failed(job.spec, _fault_of(trial))
+
+
+def _fault_of(trial: Any) -> Fault:
+    # This is the driver's own copy. `trial.get_error` reads one that is not yet in Tune's storage.
+    text = Path(trial.error_file).read_text()
+    errors = re.findall(r"^[\w.]*?(\w+Error\b.*)", text, re.MULTILINE)
+    return Fault(errors[-1] if errors else text.strip().splitlines()[-1], text)

@@ -14,7 +14,7 @@ from kuaisim.errors import InputError
 from kuaisim.platform import view
 from kuaisim.platform.recorded import Records, of_latest_command
 from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import is_server
+from kuaisim.platform.tracking import has_pages, is_server
 
 HOST, PORT = "127.0.0.1", 5000
 _SIDE_BY_SIDE = 20
@@ -30,6 +30,8 @@ class Addresses:
 def addresses(records: Records, name: str | None, port: int = PORT) -> Addresses:
     """Of the runs of an experiment's latest command. It saves their view in the experiment."""
     experiment, uri = records.experiment(name), records.uri
+    if is_server(uri) and not has_pages(uri):
+        raise InputError(f"{uri} serves its own pages. Open {experiment.name} in its workspace.")
     server = uri.rstrip("/") if is_server(uri) else f"http://{HOST}:{port}"
     page = f"{server}/#/experiments/{experiment.experiment_id}/runs"
     query = {"workflowType": "machine_learning", "compareRunsMode": "CHART"}

@@ -1,5 +1,6 @@
 """Where an experiment or a study runs and is kept. None of it changes a result's meaning."""
 
+import re
 from typing import Literal, Self
 from unicodedata import category
 
@@ -57,5 +58,9 @@ class Venue(Settings):
             raise InputError(
                 f"{name!r} cannot name a folder. Use up to 200 characters, with no slash, "
                 "and start with neither a dot nor a space."
+            )
+        if re.fullmatch(r"mlflow\.db(-journal|-wal|-shm|\.unfinished)?", name, re.IGNORECASE):
+            raise InputError(
+                f"{name!r} is the name of MLflow's database in storage. Choose another."
             )
         return name

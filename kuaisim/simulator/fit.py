@@ -23,6 +23,9 @@ from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.training import OnEpoch, train
 
+REVISION = "0.1.0"
+"""Change it when a change to the code alters a fit. Fits that storage keeps are then redone."""
+
 
 class Recipe(Settings):
     """How a data set is fitted."""
@@ -40,7 +43,7 @@ class Recipe(Settings):
     @property
     def identity(self) -> list[Any]:
         """All of it that decides the result."""
-        return [self.model, self.model_settings.model_dump(), self.preset, self.seed]
+        return [self.model, self.model_settings.identifying_values(), self.preset, self.seed]
 
     @model_validator(mode="after")
     def _known(self) -> Self:

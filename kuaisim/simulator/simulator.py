@@ -42,7 +42,8 @@ class Simulator:
             raise InputError(f"this kuaisim has no response model {about['model']!r}. Upgrade it.")
         kind = MODELS[about["model"]]
         with one_thread(), seeded(0):
-            settings = kind.settings_type.parse(about["model_settings"])
+            stored = kind.settings_type.neutral_values() | about["model_settings"]
+            settings = kind.settings_type.parse(stored)
             self.model = kind(self.catalogue, settings, self.preset)
             self.model.load_state_dict(bundle.tensors("model"))
             self.model.requires_grad_(False).eval()

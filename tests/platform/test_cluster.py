@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from kuaisim import InputError
+from kuaisim.platform.cluster import connected
+
 pytestmark = pytest.mark.ray
 
 DESCRIBE = """
@@ -50,3 +53,10 @@ def test_a_cluster_that_is_there_is_used_and_left_running():
         assert ray.cluster_resources()["marker"] == 1
     finally:
         ray.shutdown()
+
+
+@pytest.mark.parametrize("address", ["ray://127.0.0.1:10001", "http://127.0.0.1:8265"])
+def test_an_address_for_a_remote_driver_is_refused(address, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(InputError, match="Submit the command with `ray job submit"), connected():
+        pass

@@ -70,7 +70,7 @@ def test_overrides_replace_what_is_at_their_key(load):
         "algorithms={ddpg: null}", "algorithms.ddpg.tau=1e-3", "env.rho=0", "data=logs"
     )
     assert list(experiment.entries) == ["ddpg"]
-    assert (experiment.entries["ddpg"].settings["tau"], experiment.env["rho"]) == (1e-3, 0)
+    assert (experiment.entries["ddpg"].settings.tau, experiment.env["rho"]) == (1e-3, 0)
     assert (experiment.simulator, experiment.data) == (None, "logs")
     assert env_overrides("session", ["env.rho=0"]) == {"rho": 0}
 

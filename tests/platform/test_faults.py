@@ -105,7 +105,10 @@ def test_a_killed_runner(values, unbroken, checkpoint_seconds):
 
     resources = {"env_runners": 1, "checkpoint_seconds": checkpoint_seconds}
     experiment = Experiment.parse(values | {"name": name, "resources": resources})
-    report = run_experiment(experiment, Watcher(kill_once))
+    report = run_experiment(experiment, watcher := Watcher(kill_once))
+    assert [line.partition(": ")[0] for line in watcher.said] == [
+        "Restarting ddpg seed 0 from its checkpoint (1 of 5)"
+    ]
     assert (report.failures, len(killed)) == ([], 1)
     (run,) = report.runs
     assert_same(run.policy, unbroken)

@@ -112,7 +112,7 @@ def test_storage_that_another_node_cannot_see_is_refused(cluster, tmp_path, monk
 
 def test_a_node_that_joins_later_is_checked_at_its_first_trial(cluster, simulator_folder, tmp_path):
     values = {"name": "late", "simulator": str(simulator_folder), "storage": str(tmp_path)}
-    experiment = Experiment.parse(values | {"task": "session", "algorithms": {"random": {}}})
+    experiment = Experiment.parse(values | {"task": "session", "algorithms": {"ddpg": {}}})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrialFolder, "open", lambda *_: None)  # So the node finds nothing there.
         with pytest.raises(kuaisim.InputError, match="needs shared storage"):

@@ -158,6 +158,11 @@ def test_a_report_shows_a_labels_latest_settings_alone(run, reported):
         run(name="edited", seeds=[0], algorithms={"mine": {"algorithm": algorithm}})
         rows = reported("edited", "--json")
         assert [row["algorithm"] for row in rows if row["label"] == "mine"] == [algorithm]
+    every = [row for row in reported("edited", "--all", "--json") if "mine" in row["label"]]
+    assert {(row["algorithm"], row["current"]) for row in every} == {
+        ("random", True),
+        ("popular", False),
+    }
 
 
 def test_only_missing_trials_run(run, report, client):
@@ -179,13 +184,14 @@ def test_a_run_lost_from_mlflow_is_logged_again_from_storage(run, report, client
     assert len(client.get_metric_history(again.run_id, REWARD)) == 3
 
 
-def test_a_rerun_on_remote_workers_gives_the_same_numbers(run, report, client):
+def test_a_rerun_on_remote_workers_gives_the_same_numbers(run, report, client, storage):
     before = len(live_runs(client))
     resources = {"env_runners": 1, "learners": 1}
     (again,) = run(rerun=True, seeds=[1], algorithms={"ddpg": {}}, resources=resources).runs
     assert not again.reused
     assert again.metrics == report.runs[1].metrics != report.runs[0].metrics
     assert len(live_runs(client)) == before
+    assert not (storage / NAME / "artifacts" / report.runs[1].run_id).exists()
 
 
 def test_retention_is_ranked_by_the_earliest_return_against_both_baselines(run, client):

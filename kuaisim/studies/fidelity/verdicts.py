@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import sqrt
 from typing import Any
 
+from kuaisim.envs.cohort import repeat_rule_notes
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 
 _ENOUGH_POSITIVES = 100
@@ -19,6 +20,7 @@ def weaknesses(evidence: Evidence) -> list[str]:
             "This is the paper preset. It restores the original KuaiSim's defects on purpose, so "
             "that figures can be related to published ones. It does not describe real users."
         )
+    found += repeat_rule_notes(evidence.simulator.n_items) * (report["preset"] != "paper")
     found += _of_responses(report, evidence.primary, "the test rows")
     if report["unbiased"]:
         found += _of_responses(report["unbiased"], evidence.primary, "the unbiased rows")

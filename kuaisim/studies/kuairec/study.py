@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field, field_validator
 
-import kuaisim
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.determinism import digest
 from kuaisim.platform.cells import Cell, compute
@@ -17,7 +16,8 @@ from kuaisim.platform.driver import Watcher, driving
 from kuaisim.platform.mirror import Record
 from kuaisim.platform.storage import Point
 from kuaisim.platform.venue import Venue
-from kuaisim.plugins import is_plugin, source_digest
+from kuaisim.plugin_sources import source_digest
+from kuaisim.plugins import is_plugin
 from kuaisim.settings import Seed
 from kuaisim.studies.conclusion import Conclusion, design_of, publish
 from kuaisim.studies.kuairec import page
@@ -26,6 +26,8 @@ from kuaisim.studies.kuairec.judging import MEASURES, METHODS, judge, method_nam
 from kuaisim.studies.kuairec.ranking import means, rankings
 
 Density = Annotated[float, Field(ge=0.01, le=1, multiple_of=0.01)]
+_REVISION = "0.1.0"
+"""Change it when a change to the code alters a cell's result. Stored cells are then redone."""
 
 
 class KuaiRecStudy(Venue):
@@ -105,7 +107,7 @@ def _cells(study: KuaiRecStudy, fingerprint: str) -> list[Cell]:
     ):
         given: dict[str, Any] = {"exposure": exposure, "density": density, "repeat": repeat}
         given |= {"names": names, "dialogues": study.dialogues, "seed": study.seed}
-        key = given | {"labels": fingerprint, "source": source, "version": kuaisim.__version__}
+        key = given | {"labels": fingerprint, "source": source, "version": _REVISION}
         cells.append(Cell(f"{exposure} {density} repeat {repeat}", key, partial(judge, **given)))
     return cells
 

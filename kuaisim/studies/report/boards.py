@@ -1,13 +1,13 @@
 """Sorting experiments' runs into those that may be ranked together."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kuaisim.algorithms.references import REFERENCE_NAMES
 from kuaisim.determinism import digest
 from kuaisim.errors import InputError
 from kuaisim.platform.recorded import Recorded, Records, of_latest_command
+from kuaisim.studies.report.current import CurrentRuns, grouped
 from kuaisim.studies.report.standings import Standing, standings
 
 
@@ -23,6 +23,8 @@ class Board:
     rows: list[Standing]
     runs: dict[str, list[Recorded]]
     """By label. A reference that was not in the experiment has none."""
+    earlier: set[str]
+    """The labels of the rows whose settings or code have since been replaced."""
 
 
 @dataclass(frozen=True)
@@ -32,26 +34,46 @@ class Report:
     boards: list[Board]
     searches: list[list[Recorded]]
     """The trials of each searched label."""
+    notes: list[str]
+    """What is left out, and what is out of date."""
 
 
-def read_report(records: Records, names: Sequence[str]) -> Report:
+def read_report(records: Records, names: Sequence[str], earlier: bool = False) -> Report:
+    """With `earlier`, it also has the runs of settings and code that have since been replaced."""
     names, finished, searched = list(dict.fromkeys(names)), [], []
+    notes: list[str] = []
     for name in names:
         trials = records.trials(records.experiment(name or " "))
         done = [run for run in trials if run.tags["stage"] == "run" and run.metrics]
-        search = [run for run in trials if run.tags["stage"] == "search"]
         if not done:
             raise InputError(f"{name} has no finished runs to rank. Finish its `run` or `sweep`.")
         finished += done
-        searched += search
-    groups = _grouped(finished, lambda run: run.conditions)
-    boards = [_board(records, group, _name(group[0], [it[0] for it in groups])) for group in groups]
-    searches = _grouped(searched, lambda run: [run.experiment, run.row, run.conditions["task"]])
-    return Report(names, records, boards, [of_latest_command(trials) for trials in searches])
+        searched += [run for run in trials if run.tags["stage"] == "search"]
+        notes += _unfinished_notes(of_latest_command(trials))
+    current = CurrentRuns(finished)
+    shown = [run for run in finished if earlier or run in current]
+    notes += [note for run in finished if run in current for note in current.outdated_notes(run)]
+    if hidden := len(finished) - len(shown):
+        notes.append(f"{hidden} run(s) of earlier settings or code are left out. --all shows them.")
+    groups = grouped(shown, lambda run: run.conditions)
+    boards = [_board(records, group, [it[0] for it in groups], current) for group in groups]
+    searches = grouped(searched, lambda run: [run.experiment, run.row, run.conditions["task"]])
+    searches = [of_latest_command(trials) for trials in searches]
+    return Report(names, records, boards, searches, list(dict.fromkeys(notes)))
 
 
-def _board(records: Records, runs: list[Recorded], name: str) -> Board:
-    labelled, first = _rows(runs), runs[0]
+def _unfinished_notes(runs: Sequence[Recorded]) -> Iterator[str]:
+    states = {"FAILED": "failed", "KILLED": "was interrupted"}
+    for run in runs:
+        if run.tags["stage"] == "run" and not run.metrics:
+            state = states.get(run.status, "has not finished")
+            yield f"{run.tags['label']} seed {run.params['seed']} {state}, and is left out."
+
+
+def _board(
+    records: Records, runs: list[Recorded], others: Sequence[Recorded], current: CurrentRuns
+) -> Board:
+    labelled, first = _rows(runs, current), runs[0]
     rows = {
         label: {int(run.params["seed"]): records.score(run) for run in seeds}
         for label, seeds in labelled.items()
@@ -61,31 +83,51 @@ def _board(records: Records, runs: list[Recorded], name: str) -> Board:
     for reference, score in references.items():
         if reference not in listed:
             rows[f"{reference} (reference)" if reference in rows else reference] = {0: score}
-    task, preset = first.params["task"], first.params["env.preset"]
-    return Board(name, task, preset, first.conditions, standings(task, rows), labelled)
+    task, preset, name = first.params["task"], first.params["env.preset"], _name(first, others)
+    earlier = {label for label, seeds in labelled.items() if seeds[0].run_id not in current.rows}
+    if not any(run.run_id in current.boards for run in runs):
+        name, earlier = f"{name} (earlier code)", {*rows}
+    elif any(other.run_id not in current.boards for other in others):
+        name += " (current)"
+    return Board(name, task, preset, first.conditions, standings(task, rows), labelled, earlier)
 
 
-def _rows(runs: list[Recorded]) -> dict[str, list[Recorded]]:
-    """Each label's runs, one a seed, with the settings that its experiment last gave it."""
-    present = []
-    for group in _grouped(runs, lambda run: [run.experiment, run.row]):
-        latest = max(group, key=lambda run: run.listed).variant
-        present += [run for run in group if run.variant == latest]
+def _rows(runs: list[Recorded], current: CurrentRuns) -> dict[str, list[Recorded]]:
+    """Each row's runs, one a seed. A label of earlier settings or code says what differed."""
     rows = {}
-    for namesakes in _grouped(present, lambda run: run.row):
-        variants = _grouped(
-            namesakes, lambda run: run.params["algorithm"] if _is_reference(run) else run.variant
-        )
-        for group in variants:
-            label = group[0].row + f" ({group[0].experiment})" * (len(variants) > 1)
-            seeds = list({run.params["seed"]: run for run in group}.values())
-            rows[label] = seeds if group[0].learns else seeds[:1]
+    for namesakes in grouped(runs, lambda run: run.row):
+        latest = {run.experiment: run for run in namesakes if run.run_id in current.rows}
+        current_first = sorted(namesakes, key=lambda run: run.run_id not in current.rows)
+        variants = grouped(current_first, _row_key)
+        is_shared = sum(group[0].run_id in current.rows for group in variants) > 1
+        for first, *rest in variants:
+            label = first.row + f" ({first.experiment})" * is_shared
+            if first.run_id not in current.rows:
+                label += f" (earlier: {_changes(first, latest[first.experiment])})"
+            seeds = list({run.params["seed"]: run for run in (first, *rest)}.values())
+            rows[label] = seeds if first.learns else [first]
     return rows
 
 
-def _is_reference(run: Recorded) -> bool:
-    """No budget changes one."""
-    return run.params["algorithm"] in REFERENCE_NAMES
+def _changes(earlier: Recorded, latest: Recorded) -> str:
+    """What the earlier run had in place of the latest one's values."""
+    then, now = earlier.variant, latest.variant
+    keys = [key for key in then | now if then.get(key) != now.get(key)]
+    if "algorithm" in keys:  # Its settings are other ones, so only their digest is of use.
+        return f"{then['algorithm']} {digest(then)[:6]}"
+    words = {"revisions.algorithm": "revision", "plugin_sources.algorithm": "source"}
+    values = {"revisions.algorithm": "1"} | earlier.params | then
+    return ", ".join(
+        f"{words.get(key, key.removeprefix('settings.'))}={values.get(key, 'unset')}"
+        for key in sorted(keys)
+    )
+
+
+def _row_key(run: Recorded) -> object:
+    """The runs of a row have the same. No budget changes a reference."""
+    if (algorithm := run.params["algorithm"]) in REFERENCE_NAMES:
+        return algorithm, run.identity.get("revisions.algorithm")
+    return run.variant
 
 
 def _name(run: Recorded, others: Sequence[Recorded]) -> str:
@@ -109,10 +151,3 @@ def _name(run: Recorded, others: Sequence[Recorded]) -> str:
     return " ".join(
         [run.tags["simulator"], *["(paper preset)"] * (own["env.preset"] == "paper"), *words]
     )
-
-
-def _grouped(runs: Iterable[Recorded], key: Callable[[Recorded], object]) -> list[list[Recorded]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[digest(key(run))].append(run)
-    return list(groups.values())

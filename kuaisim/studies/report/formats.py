@@ -32,7 +32,7 @@ def rows(report: Report) -> list[dict[str, Any]]:
         {"board": board.name, "task": board.task, "preset": board.preset}
         | asdict(row)
         | asdict(row.tiers[TASKS[board.task].tier])
-        | {"conditions": board.conditions}
+        | {"conditions": board.conditions, "current": row.label not in board.earlier}
         for board in report.boards
         for row in board.rows
     ]
@@ -50,7 +50,8 @@ def markdown(report: Report) -> str:
             [f"**{text(part.caption)}**\n", *(f"| {' | '.join(it)} |" for it in lines)]
         )
 
-    return "\n\n".join(table(it) if isinstance(it, Table) else it for it in parts(report)) + "\n"
+    written = (table(it) if isinstance(it, Table) else text(it) for it in parts(report))
+    return "\n\n".join(written) + "\n"
 
 
 def latex(report: Report) -> str:
@@ -64,7 +65,9 @@ def latex(report: Report) -> str:
         inside = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
         return "\n".join([*opening, *inside, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
 
-    written = (table(it) if isinstance(it, Table) else f"% {it}" for it in parts(report))
+    written = (
+        table(it) if isinstance(it, Table) else f"% {' '.join(it.split())}" for it in parts(report)
+    )
     return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
 
 

@@ -21,7 +21,7 @@ def html(report: Report) -> str:
 
 
 def _parts(report: Report) -> Iterator[Part]:
-    yield Bullets([*NOTES, "Drag in a plot to zoom, and double-click to go back."])
+    yield Bullets([*report.notes, *NOTES, "Drag in a plot to zoom, and double-click to go back."])
     yield from side_by_side(report)
     for board in report.boards:
         yield Heading(f"{board.name}, {board.task} task")

@@ -21,7 +21,7 @@ def parts(report: Report) -> Iterator[Table | str]:
     yield from side_by_side(report)
     for board in report.boards:
         yield from leaderboards(board)
-    yield from NOTES
+    yield from (*NOTES, *report.notes)
 
 
 def leaderboards(board: Board) -> Iterator[Table]:

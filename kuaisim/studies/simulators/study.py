@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-import kuaisim
 from kuaisim.algorithms.evaluation import EvaluationSettings, evaluate
 from kuaisim.bundle import MANIFEST
 from kuaisim.data.dataset import Dataset
@@ -49,6 +48,8 @@ from kuaisim.studies.simulators.worlds import World, kuairec_world, synthetic_wo
 
 _DDPG = {"gamma": 0.5, "actor_lr": 2.81e-4, "critic_lr": 1.77e-3, "noise": 0.186}
 """From a sweep in the default simulator. Fixed here, so that the study outlasts new defaults."""
+_REVISION = "0.1.0"
+"""Change it when a change to the rules alters their scores. Stored scores are then redone."""
 _BENCH_SECONDS = 1
 _MEASURES = ("auc", "user_auc", "log_loss", "calibration_error")
 
@@ -158,10 +159,11 @@ class _Stages:
                 label: str(driver.folder(it).checked_policy()) for label, it in specs.items()
             }
             for model, simulator in (judges | dict.fromkeys((TRUTH, AGAIN), world.truth)).items():
-                cohort = self._study.evaluation.model_dump()
-                cohort["seed"] += model == AGAIN
-                key = {"judge": simulator.checksum, "trials": [it.id for it in specs.values()]}
-                key |= {"version": kuaisim.__version__, **cohort}
+                seed = {"seed": self._study.evaluation.seed + (model == AGAIN)}
+                cohort = self._study.evaluation.model_dump() | seed
+                key: dict[str, Any] = {"judge": simulator.checksum}
+                key |= {"trials": [it.id for it in specs.values()]}
+                key |= {"version": _REVISION, **self._study.evaluation.identifying_values(), **seed}
                 work = partial(_score, driver.copy(simulator), policies, cohort)
                 cells[name, model] = Cell(f"{name} {model}", key, work)
         done = compute(driver, "scores", list(cells.values()), self._rerun)

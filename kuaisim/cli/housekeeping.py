@@ -1,0 +1,131 @@
+"""Commands on storage: list, delete and clean."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from kuaisim.cli.output import Json, StorageOption, Tracking, notes, quiet_stdout, show, table
+from kuaisim.errors import InputError
+
+if TYPE_CHECKING:
+    from kuaisim.platform.housekeeping.clean import Leftover
+    from kuaisim.platform.housekeeping.inventory import Summary
+    from kuaisim.platform.recorded import Records
+    from kuaisim.platform.storage import Storage
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def list_experiments(
+    storage: StorageOption = "runs", tracking: Tracking = None, json: Json = False
+) -> None:
+    """List the experiments in storage, with their trials, their sizes and their MLflow runs."""
+    from kuaisim.platform.housekeeping.inventory import experiments_in
+
+    with quiet_stdout():
+        place, records = _open(storage, tracking)
+        found = [experiment.summary() for experiment in experiments_in(place, records)]
+    rows = (
+        [
+            it.name,
+            f"{it.finished:,}",
+            f"{it.unfinished:,}",
+            decimal(it.bytes),
+            "-" if it.mlflow_runs is None else f"{it.mlflow_runs:,}",
+            "running" * it.running,
+        ]
+        for it in found
+    )
+    listing = table(["experiment", "finished", "unfinished", "size", "MLflow runs", ""], rows)
+    document = {"storage": str(place.root), "experiments": [asdict(it) for it in found]}
+    show(document, json, [listing if found else f"{place.root} holds no experiments."])
+
+
+def delete(
+    name: Annotated[str, typer.Argument(help="The experiment.")],
+    storage: StorageOption = "runs",
+    tracking: Tracking = None,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Delete an experiment's results, policies and MLflow runs. It asks first."""
+    from kuaisim.platform.housekeeping.delete import delete_experiment
+
+    def confirm(it: "Summary") -> bool:
+        return yes or _ask(
+            f"Delete {it.name} from {place.root} for good? It has {it.finished:,} finished and "
+            f"{it.unfinished:,} unfinished trials ({decimal(it.bytes)}), and "
+            f"{it.mlflow_runs or 0:,} MLflow runs."
+        )
+
+    with quiet_stdout():
+        place, records = _open(storage, tracking)
+        done = delete_experiment(name, place, records, confirm)
+    deleted = [f"Deleted {it.name} ({decimal(it.bytes)})." for it in done.experiments]
+    show(asdict(done), json, [*deleted, *done.notes])
+
+
+def clean(
+    storage: StorageOption = "runs",
+    tracking: Tracking = None,
+    checkpoints: Annotated[
+        bool,
+        typer.Option(
+            "--checkpoints", help="Remove every checkpoint. Interrupted trials then start again."
+        ),
+    ] = False,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Remove the files that no result needs. It asks first, and keeps every finished trial."""
+    from kuaisim.platform.housekeeping.clean import clean
+
+    def confirm(leftovers: Sequence["Leftover"]) -> bool:
+        sizes: Counter[str] = Counter()
+        for it in leftovers:
+            sizes[f"{it.experiment}: {it.kind}" if it.experiment else it.kind] += it.bytes
+        for kind, size in sizes.items():
+            notes.print(f"  {kind} ({decimal(size)})", soft_wrap=True)
+        return yes or _ask(f"Remove these from {place.root}?")
+
+    with quiet_stdout():
+        place, records = _open(storage, tracking)
+        done = clean(place, records, checkpoints, confirm)
+    freed = sum(it.bytes for it in done.removed)
+    experiments = [
+        {
+            "name": name,
+            "bytes": sum(it.bytes for it in done.removed if it.experiment == name),
+            "running": name in done.running,
+        }
+        for name in done.experiments
+    ]
+    lines = [f"Freed {decimal(freed)}." if done.removed else "Nothing was removed."]
+    lines += [
+        f"{name} is running, so it and the simulators were left alone." for name in done.running
+    ]
+    removed = [str(it.place) for it in done.removed]
+    show({"experiments": experiments, "removed": removed, "bytes": freed}, json, lines)
+
+
+def _open(storage: str, tracking: str | None) -> tuple["Storage", "Records | None"]:
+    from kuaisim.platform.recorded import Records
+    from kuaisim.platform.storage import Storage
+
+    place = Storage(storage)
+    return place, Records.if_any(place, tracking)
+
+
+def _ask(question: str) -> bool:
+    notes.print(f"{question} [y/N] ", end="", soft_wrap=True)
+    try:
+        return input().strip().lower() in ("y", "yes")
+    except EOFError:
+        notes.print()
+        raise InputError(
+            "there was no answer, so nothing was deleted. Add --yes to go ahead."
+        ) from None

@@ -1,0 +1,41 @@
+"""The driver's use of Ray. Importing it is slow, so the driver does so only when it has to."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, chdir
+from functools import cached_property
+from pathlib import Path
+
+from kuaisim.location import Location
+from kuaisim.platform import cluster
+from kuaisim.platform.capacity import Capacity, check_shared, gpu_nodes
+from kuaisim.platform.gpus import gpus_per_learner
+from kuaisim.platform.job import Agenda, Job
+from kuaisim.platform.trial import resources_of
+from kuaisim.platform.tuning import run_jobs
+from kuaisim.platform.venue import Resources
+
+
+class Backend:
+    """Joins or starts Ray, until `exits` closes. Every node must see the experiment's `folder`."""
+
+    def __init__(
+        self, resources: Resources, folder: Location, exits: ExitStack, say: Callable[[str], None]
+    ) -> None:
+        self._resources, self._say = resources, say
+        # Once a job connects, another node on this disk deletes its working directory and
+        # unpacks it anew. That is over when the node has answered, so go back in by name.
+        with chdir(Path.cwd()):
+            was_there = exits.enter_context(cluster.connected())
+            check_shared(folder)
+        self._capacity = Capacity.here() if was_there else Capacity()
+
+    @cached_property
+    def gpus_per_learner(self) -> float:
+        nodes = gpu_nodes() if self._resources.gpus_per_learner else []
+        return gpus_per_learner(self._resources, nodes, self._say)
+
+    def check_fits(self, job: Job) -> None:
+        self._capacity.check(resources_of(job).bundles)
+
+    def run(self, agenda: Agenda) -> None:
+        run_jobs(agenda, self._capacity, self._resources.max_concurrent, self._say)

@@ -1,0 +1,66 @@
+"""Creating MLflow's SQLite database so that it is either whole or absent.
+
+MLflow builds one in many steps. If it is interrupted, or two processes build at once, it leaves a
+file that it can never open again.
+"""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import quote, unquote
+
+from filelock import FileLock
+from mlflow import MlflowClient
+
+from kuaisim.errors import InputError, first_line
+from kuaisim.location import Location
+
+_PREFIX = "sqlite:///"
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """The file that a tracking URI names, if it names one."""
+    name = unquote(uri.removeprefix(_PREFIX).partition("?")[0])
+    return Path(name) if uri.startswith(_PREFIX) and name != ":memory:" else None
+
+
+def sqlite_uri(file: Path) -> str:
+    return f"{_PREFIX}{quote(str(file))}"
+
+
+def ensure_database(file: Path) -> None:
+    """Create it unless it is there. One whose creation was cut short is set aside."""
+    try:
+        if _is_ready(file):
+            return
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name(f".{file.name}.lock")):
+            if not _is_ready(file):
+                _create(file)
+    except InputError:
+        raise
+    except (OSError, sqlite3.Error) as error:  # MLflow would go on trying for minutes.
+        cause = "it is a folder" if file.is_dir() else first_line(error)
+        raise InputError(
+            f"{file} cannot be MLflow's database ({cause}). Move it aside, or set `tracking`."
+        ) from None
+
+
+def _is_ready(file: Path) -> bool:
+    """MLflow's last step adds the default experiment. A file of other tables is left to MLflow."""
+    if not file.exists():
+        return False
+    with closing(sqlite3.connect(file, timeout=60)) as database:
+        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        if "experiments" not in tables:
+            return bool(tables)
+        return database.execute("SELECT 1 FROM experiments").fetchone() is not None
+
+
+def _create(file: Path) -> None:
+    with TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as scratch:
+        MlflowClient(sqlite_uri(new := Path(scratch, "mlflow.db"))).search_experiments()
+        if file.exists():
+            file.replace(file.with_name(f"{file.name}.unfinished"))
+        Location(str(file)).write(new.read_bytes())

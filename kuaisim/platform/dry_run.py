@@ -1,0 +1,63 @@
+"""Checking an experiment and listing its trials, without starting or writing anything."""
+
+from dataclasses import dataclass
+
+from kuaisim.platform.experiment import Experiment
+from kuaisim.platform.plan import check_against, grids, label_of, plan
+from kuaisim.platform.reuse import other_code_notes, superseded_notes
+from kuaisim.platform.source import source_of
+from kuaisim.platform.storage import Storage
+from kuaisim.platform.tracking import tracking_uri
+
+
+@dataclass(frozen=True)
+class PlannedTrial:
+    label: str
+    seed: int
+    finished: bool
+    trial: str | None
+    """Its id. None while the simulator has yet to be fitted."""
+
+
+@dataclass(frozen=True)
+class DryRun:
+    name: str
+    trials: list[PlannedTrial]
+    notes: list[str]
+
+
+class _NotFittedError(Exception):
+    pass
+
+
+def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
+    name, storage, points = experiment.name, Storage(experiment.storage), grids(experiment)
+    tracking_uri(experiment.tracking, storage)
+    try:
+        source = source_of(experiment, storage, _do_not_fit)
+    except _NotFittedError:
+        labels = [label_of(label, point) for label, grid in points.items() for point in grid]
+        trials = [PlannedTrial(it, seed, False, None) for it in labels for seed in experiment.seeds]
+        note = (
+            f"{experiment.data} would be fitted first. What depends on the simulator, such as the "
+            "behaviours' names, has not been checked."
+        )
+        return DryRun(name, trials, [note])
+
+    notes = source.notes + check_against(source.simulator, experiment)
+    planned = plan(experiment, source.simulator)
+    folders = {it.spec.id: storage.trial(name, it.spec.id) for it in planned}
+    finished = {trial_id for trial_id, folder in folders.items() if folder.result()}
+    if rerun:
+        notes.append(f"--rerun would redo the {len(finished)} finished trials too.")
+    else:
+        origins = [folders[trial_id].tags() for trial_id in finished]
+        due = [it.spec for it in planned if it.spec.id not in finished]
+        notes += other_code_notes("trials", origins, "add --rerun")
+        notes += superseded_notes(storage.finished_trials(name), due)
+    trials = [PlannedTrial(label, it.seed, it.id in finished, it.id) for label, it, _ in planned]
+    return DryRun(name, trials, notes)
+
+
+def _do_not_fit(*arguments: object) -> None:
+    raise _NotFittedError

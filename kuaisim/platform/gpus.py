@@ -1,0 +1,61 @@
+"""Which share of a GPU a learner gets. Ray also counts GPUs that torch cannot use."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kuaisim.devices import device_named
+from kuaisim.errors import InputError
+from kuaisim.platform.venue import Resources
+
+_TRIAL_BYTES = 2**30
+"""The GPU memory that `auto` allows for a trial. Most of it is CUDA's own, for each process."""
+
+
+@dataclass(frozen=True)
+class GpuNode:
+    host: str
+    cpus: float
+    gpus: float
+    memory: int
+    """The size in bytes of its smallest GPU. It is 0 if torch cannot use them."""
+
+
+def gpu_memory() -> int:
+    """`GpuNode.memory` for this node."""
+    try:
+        device_named("cuda")
+    except InputError:
+        return 0
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return int(min(card.total_memory for card in cards))
+
+
+def gpus_per_learner(
+    resources: Resources, nodes: Sequence[GpuNode], say: Callable[[str], None]
+) -> float:
+    """`nodes` is those with GPUs that are up, so `auto` never starts a cloud's first."""
+    asked, unusable = resources.gpus_per_learner, [it.host for it in nodes if not it.memory]
+    if unusable:
+        problem = (
+            f"Ray counts a GPU on {unusable[0]}, but torch {torch.__version__} cannot use it there "
+            "(that needs an NVIDIA card, a CUDA build of torch and a driver that fits it)"
+        )
+        if asked != "auto":
+            raise InputError(f"resources.gpus_per_learner: {problem}. Mend that, or give 0.")
+        say(f"{problem}. Training on the CPU.")
+        return 0
+    if asked != "auto":
+        if asked > 1:
+            say(f"A learner uses one GPU, so it reserves 1, not {asked:g}. Add learners for more.")
+        return min(asked, 1)
+    if sum(node.gpus for node in nodes) < max(1, resources.learners):
+        return 0
+    if resources.learners > 1:
+        return 1  # NCCL wants a GPU for each learner.
+    # As many trials share a GPU as there are cores for, if its memory holds them.
+    wanted = max(math.ceil(node.cpus / node.gpus) for node in nodes)
+    trials = max(1, min(wanted, *(node.memory // _TRIAL_BYTES for node in nodes)))
+    return math.floor(1e4 / trials) / 1e4  # Ray counts in ten-thousandths.

@@ -1,0 +1,122 @@
+"""Freeing the space that no result needs."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from kuaisim.bundle import MANIFEST
+from kuaisim.location import Location
+from kuaisim.platform.claim import ClaimedError, claim, is_claimed
+from kuaisim.platform.housekeeping.inventory import StoredExperiment, experiments_in, is_active
+from kuaisim.platform.recorded import Records
+from kuaisim.platform.reuse import is_other_code
+from kuaisim.platform.storage import SIMULATOR_TAG, Storage
+
+
+@dataclass(frozen=True)
+class Leftover:
+    experiment: str | None
+    """None for what the experiments share."""
+    kind: str
+    place: Location
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    removed: list[Leftover]
+    experiments: list[str]
+    running: list[str]
+    """These were left alone."""
+
+
+def clean(
+    storage: Storage,
+    records: Records | None,
+    checkpoints: bool,
+    confirm: Callable[[Sequence[Leftover]], bool],
+) -> Cleaning:
+    """With `checkpoints`, also remove those from which an interrupted trial could continue."""
+    found = experiments_in(storage, records)
+    idle = [it for it in found if not is_claimed(it.folder)]
+    agreed = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
+    removed = []
+    if not agreed or confirm(agreed):
+        with ExitStack() as claims:
+            # The question may have waited a long time, so look again while no run can start.
+            found, idle = experiments_in(storage, records), []
+            for experiment in found:
+                with suppress(ClaimedError):
+                    claims.enter_context(claim(experiment.folder, experiment.name))
+                    idle.append(StoredExperiment(experiment.name, storage, records))
+            present = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
+            removed = list(filter({*agreed}.__contains__, present))
+            for leftover in removed:
+                leftover.place.delete()
+            for experiment in idle:
+                _end_abandoned_runs(experiment)
+    names, cleaned = [it.name for it in found], {it.name for it in idle}
+    return Cleaning(removed, names, [name for name in names if name not in cleaned])
+
+
+def _leftovers(
+    storage: Storage, idle: Sequence[StoredExperiment], all_idle: bool, checkpoints: bool
+) -> list[Leftover]:
+    own = [leftover for experiment in idle for leftover in _of_experiment(experiment, checkpoints)]
+    return own + (list(_shared(storage, idle)) if all_idle else [])
+
+
+def _of_experiment(experiment: StoredExperiment, checkpoints: bool) -> Iterator[Leftover]:
+    name, folder = experiment.name, experiment.folder
+    for path, size in experiment.files.items():
+        if path.endswith(".partial") or path.startswith(".probe-"):
+            yield Leftover(name, "half-written files", folder / path, size)
+        elif match := re.fullmatch(r"trials/(\w+)/checkpoint", path):
+            trial = experiment.storage.trial(name, match[1])
+            if f"trials/{match[1]}/result.json" in experiment.files or is_other_code(trial.tags()):
+                yield Leftover(name, "checkpoints that this code cannot use", folder / path, size)
+            elif checkpoints:
+                yield Leftover(name, "checkpoints of interrupted trials", folder / path, size)
+    for run in experiment.all_runs:
+        artifacts = folder / "artifacts" / run.info.run_id
+        if not is_active(run) and (sizes := artifacts.files()):
+            yield Leftover(name, "artifacts of deleted runs", artifacts, sum(sizes.values()))
+
+
+def _shared(storage: Storage, experiments: Sequence[StoredExperiment]) -> Iterator[Leftover]:
+    """Only folders named by a key are kuaisim's. A user may keep simulators of their own there."""
+    used = set()
+    for name in (experiment.name for experiment in experiments):
+        used |= {trial["simulator_checksum"] for trial in storage.finished_trials(name)}
+        used |= {
+            storage.trial(name, it).tags().get(SIMULATOR_TAG) for it in storage.trial_ids(name)
+        }
+    for key in _keys(storage.root / "simulators"):
+        folder, origin = storage.simulator(key), storage.fit_origin(key).file
+        if _checksum(folder) not in used - {None}:
+            kind = "simulators that no trial uses"
+            yield Leftover(None, kind, folder, sum(folder.files().values()))
+            if content := origin.read():
+                yield Leftover(None, kind, origin, len(content))
+    for key in _keys(tables := storage.root / "tables"):  # Release 0.1.0 made these copies.
+        size = sum((tables / key).files().values())
+        yield Leftover(None, "copies of tables of scores", tables / key, size)
+
+
+def _keys(folder: Location) -> list[str]:
+    return [name for name in folder.names() if re.fullmatch("[0-9a-f]{16}", name)]
+
+
+def _checksum(simulator: Location) -> str | None:
+    with suppress(ValueError, KeyError):
+        return str(json.loads((simulator / MANIFEST).read() or b"")["checksum"])
+    return None
+
+
+def _end_abandoned_runs(experiment: StoredExperiment) -> None:
+    """A driver that was killed leaves its runs marked as running."""
+    for run in filter(is_active, experiment.runs):
+        if experiment.records and run.info.status == "RUNNING":
+            experiment.records.client.set_terminated(run.info.run_id, "KILLED")

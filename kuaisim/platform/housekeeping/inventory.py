@@ -1,0 +1,129 @@
+"""What storage and MLflow hold of each experiment."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlflow.entities import Experiment, Run, ViewType
+
+from kuaisim.location import Location
+from kuaisim.platform.claim import is_claimed
+from kuaisim.platform.mirror import FOLDER_TAG, RECORD_TAG, TRIAL_TAG, folder_key
+from kuaisim.platform.origin import CODE_TAG
+from kuaisim.platform.recorded import Records
+from kuaisim.platform.storage import ATTEMPT_TAG, Storage
+
+_RESULT = re.compile(
+    r"(trials/[0-9a-f]{16}|artifacts/[0-9a-f]{32})/.+|(sweeps|cells)/\.?[0-9a-f]{16}\.[\w.]+"
+)
+_OTHER = re.compile(r"best\.yaml|\.lock|\.lease|\.probe-\w+|\.best\.yaml\.\w+\.partial")
+_DEMO_LOG = re.compile(r"demo/synthetic/data/\w+\.csv")
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    finished: int
+    """How many trials, or pieces of a study, have their results."""
+    unfinished: int
+    """How many trials were begun and have none: interrupted, failed, or stopped by a sweep."""
+    bytes: int
+    mlflow_runs: int | None
+    """None if there is no MLflow to ask."""
+    running: bool
+
+
+class StoredExperiment:
+    """One name's files and runs. A folder may also hold a user's files, which are never touched."""
+
+    def __init__(self, name: str, storage: Storage, records: Records | None) -> None:
+        self.name, self.storage, self.records = name, storage, records
+        self.folder: Location = storage.experiment(name)
+
+    @cached_property
+    def _all_files(self) -> dict[str, int]:
+        return {} if self.folder.is_file() else self.folder.files()
+
+    @cached_property
+    def files(self) -> dict[str, int]:
+        """The size of each file that kuaisim wrote, by its path in the folder."""
+        if not any(map(_RESULT.fullmatch, self._all_files)) and ".lock" not in self._all_files:
+            return {}
+        return {
+            path: size
+            for path, size in self._all_files.items()
+            if _RESULT.fullmatch(path)
+            or _OTHER.fullmatch(path)
+            or _DEMO_LOG.fullmatch(f"{self.name}/{path}")
+        }
+
+    @property
+    def foreign_files(self) -> list[str]:
+        return sorted(self._all_files.keys() - self.files.keys())
+
+    @cached_property
+    def experiment(self) -> Experiment | None:
+        return self.records.named(self.name) if self.records else None
+
+    @cached_property
+    def all_runs(self) -> list[Run]:
+        """Those that MLflow has under this name, whoever logged them, the deleted ones included."""
+        if self.records is None or self.experiment is None:
+            return []
+        return list(self.records.runs(self.experiment, ViewType.ALL))
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """Those that were logged from this storage. Others may share MLflow and the name."""
+        return [run for run in self.all_runs if self._is_ours(run)]
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.files or any(map(is_active, self.runs)))
+
+    def summary(self) -> Summary:
+        trials = {path.split("/")[1] for path in self.files if path.startswith("trials/")}
+        finished = sum(f"trials/{trial}/result.json" in self.files for trial in trials)
+        cells = sum(path.startswith("cells/") and path.endswith(".json") for path in self.files)
+        return Summary(
+            name=self.name,
+            finished=finished + cells,
+            unfinished=len(trials) - finished,
+            bytes=sum(self.files.values()),
+            mlflow_runs=sum(map(is_active, self.runs)) if self.records else None,
+            running=is_claimed(self.folder),
+        )
+
+    def _is_ours(self, run: Run) -> bool:
+        tags = run.data.tags
+        if TRIAL_TAG not in tags:  # A fit or a study's summary does not name its storage.
+            own_database = self.records and self.records.uri == self.storage.database_uri
+            return bool(own_database and RECORD_TAG in tags and CODE_TAG in tags)
+        folder = self.storage.trial(self.name, tags[TRIAL_TAG])
+        if tags.get(FOLDER_TAG) == folder_key(folder.path):
+            return True
+        # The storage may have been moved since.
+        attempt = tags.get(ATTEMPT_TAG, "").encode()
+        return bool(attempt) and attempt in ((folder.path / "origin.json").read() or b"")
+
+
+def is_active(run: Run) -> bool:
+    return bool(run.info.lifecycle_stage == "active")
+
+
+def experiments_in(storage: Storage, records: Records | None) -> list[StoredExperiment]:
+    names = {name for name in storage.root.names() if _has_results(storage.experiment(name))}
+    names |= {*records.names()} if records else set()
+    found = (StoredExperiment(name, storage, records) for name in sorted(names) if is_name(name))
+    return [experiment for experiment in found if experiment.exists]
+
+
+def is_name(name: str) -> bool:
+    """Whether it names a folder directly inside storage."""
+    return bool(name) and not name.startswith(".") and not {*name} & {"/", "\\", "\0"}
+
+
+def _has_results(folder: Location) -> bool:
+    """A quick test, which spares a walk through the unrelated folders of a shared directory."""
+    markers = {"trials", "sweeps", "cells", "artifacts", ".lock"}
+    return not folder.is_file() and bool(markers & {*folder.names()})

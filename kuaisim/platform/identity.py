@@ -1,0 +1,73 @@
+"""What identifies a trial: all that decides its result, in a form that later releases keep.
+
+Three rules keep the ids of stored trials from changing without cause. A setting that was added
+later is left out while it has its `Neutral` value. A revision of 1 is left out. And a trial that a
+revision does not affect keeps the identity that it had before that revision.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kuaisim.algorithms import references
+from kuaisim.algorithms.rankers import digest_of, is_fixed, is_score_table
+from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.envs import metrics
+from kuaisim.envs.registry import task_named
+from kuaisim.plugin_sources import plugins_in
+from kuaisim.plugins import is_plugin
+
+Identity = dict[str, Any]
+_RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
+"""The keys under which release 0.1.0 recorded these two."""
+
+
+def revisions_of(algorithm: str, task: str) -> dict[str, int]:
+    """The present revision of each part of the code that decides a trial's result."""
+    if is_fixed(algorithm):
+        own = references.REVISIONS.get(algorithm, 1)
+    else:
+        own = algorithm_named(algorithm).revision
+    return {"algorithm": own, "task": task_named(task).revision, "metrics": metrics.REVISION}
+
+
+def user_code(trial: Mapping[str, Any]) -> dict[str, str]:
+    """From a trial's description, the name of each plug-in and table, by the key that names it."""
+    nested = plugins_in({group: trial[group] for group in ("env", "settings", "evaluation")})
+    names = {_RULE_KEYS.get(key, key): name for key, name in nested.items()}
+    if is_plugin(algorithm := trial["algorithm"]) or is_score_table(algorithm):
+        names["algorithm"] = algorithm
+    return names
+
+
+def sources_of(names: Mapping[str, str]) -> dict[str, str]:
+    return {key: digest_of(name) for key, name in names.items()}
+
+
+def identity_of(values: Identity, revisions: Mapping[str, int]) -> Identity:
+    """`values` is the trial's description, without its neutral settings."""
+    revisions = dict(revisions)
+    while unaffected := _UNAFFECTED.get((values["algorithm"], revisions["algorithm"])):
+        if (earlier := unaffected(values)) is None:
+            break
+        values, revisions["algorithm"] = earlier, revisions["algorithm"] - 1
+    raised = {part: revision for part, revision in revisions.items() if revision != 1}
+    return values | ({"revisions": raised} if raised else {})
+
+
+def _hac_outside_the_paper_preset(values: Identity) -> Identity | None:
+    return None if values["env"]["preset"] == "paper" else values
+
+
+def _undiscounted_cem_on_one_learner(values: Identity) -> Identity | None:
+    """Revision 1 never discounted, and recorded its unused default as `gamma`."""
+    if values["settings"]["gamma"] != 1 or values["learners"] != 1:
+        return None
+    return values | {"settings": values["settings"] | {"gamma": 0.9}}
+
+
+_UNAFFECTED: dict[tuple[str, int], Callable[[Identity], Identity | None]] = {
+    ("hac", 2): _hac_outside_the_paper_preset,
+    ("cem", 2): _undiscounted_cem_on_one_learner,
+}
+"""By algorithm and revision. Each gives a trial as the revision before described it, if the two
+revisions give that trial the same numbers. A revision that is not here affects every trial."""

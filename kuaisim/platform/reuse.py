@@ -1,0 +1,61 @@
+"""Telling the user which stored results came from other code, whether reused or passed over."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kuaisim.platform.identity import user_code
+from kuaisim.platform.origin import CODE_TAG, VERSION_TAG, code_version
+from kuaisim.platform.plan import TrialSpec
+
+_SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
+
+
+def is_other_code(origin: Mapping[str, str]) -> bool:
+    """Whether a result with these origin tags came from other code than is running now."""
+    return origin.get(CODE_TAG) != code_version()
+
+
+def other_code_notes(what: str, origins: Sequence[Mapping[str, str]], hint: str) -> list[str]:
+    """`origins` is the tags of each piece of work that is reused, and `what` names such pieces."""
+    if not (others := [origin for origin in origins if is_other_code(origin)]):
+        return []
+    makers = {
+        f"kuaisim {it[VERSION_TAG]}, {it[CODE_TAG]}" if VERSION_TAG in it else "not recorded"
+        for it in others
+    }
+    return [
+        f"{len(others)} of the {len(origins)} reused {what} came from other code "
+        f"({'; '.join(sorted(makers))}). This is {code_version()}. No revision says that the "
+        f"difference affects them. If it does, {hint}."
+    ]
+
+
+def superseded_notes(stored: Iterable[Mapping[str, Any]], due: Sequence[TrialSpec]) -> list[str]:
+    """Why the trials that are `due` cannot use the `stored` trials that resemble them."""
+    revised: dict[tuple[Any, ...], list[TrialSpec]] = {}
+    for spec in due:
+        if spec.plugin_sources or "revisions" in spec.identity:
+            revised.setdefault(tuple(getattr(spec, key) for key in _SAME_TRIAL), []).append(spec)
+    notes = (
+        note
+        for old in (stored if revised else ())
+        for spec in revised.get(tuple(old[key] for key in _SAME_TRIAL), ())
+        for note in _differences(old, spec)
+    )
+    return list(dict.fromkeys(notes))
+
+
+def _differences(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
+    kept = "`kuaisim report --all` still shows them."
+    for part, revision in spec.identity.get("revisions", {}).items():
+        if (before := old.get("revisions", {}).get(part, 1)) != revision:
+            subject = {"algorithm": spec.algorithm, "task": f"the {spec.task} task"}
+            yield (
+                f"The revision of {subject.get(part, 'the metrics')} has gone from {before} to "
+                f"{revision}, which changes its numbers. Its finished trials are run again. {kept}"
+            )
+    before_names = user_code(old)
+    for key, name in user_code(spec.description).items():
+        changed = old["plugin_sources"].get(key) != spec.plugin_sources[key]
+        if changed and before_names.get(key) == name:
+            yield f"{name} differs from what its finished trials used. They are run again. {kept}"

@@ -1,0 +1,92 @@
+"""Digests of plug-ins' source code, which tell whether a plug-in has been edited.
+
+The files are found and parsed without being imported. So a digest runs none of the user's code, and
+does not depend on which modules this process has loaded.
+"""
+
+import ast
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name, spec_from_file_location
+from pathlib import Path
+
+from kuaisim.determinism import digest
+from kuaisim.plugins import NAME
+
+_LIBRARIES = {"gymnasium", "kuaisim", "numpy", "pandas", "ray", "scipy", "sklearn", "torch"}
+"""A setting may name a library's class, such as `torch.nn:ReLU`. That is not a plug-in."""
+
+
+def plugins_in(value: object, key: str = "") -> dict[str, str]:
+    """The plug-ins that a value names at any depth, by their dotted keys."""
+    if isinstance(value, Mapping | list | tuple):
+        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+        nested = (plugins_in(part, f"{key}.{name}" if key else str(name)) for name, part in parts)
+        return {place: name for found in nested for place, name in found.items()}
+    match = NAME.fullmatch(value) if isinstance(value, str) else None
+    if match is None or not match[2].isidentifier():
+        return {}
+    if match[1].partition(".")[0] in _LIBRARIES | sys.stdlib_module_names:
+        return {}
+    spec = _find(match[1])
+    return {key: match[0]} if spec and spec.origin else {}
+
+
+def source_digest(name: str) -> str:
+    """The digest of a plug-in's module, and of the user's own modules that it imports."""
+    first = name.partition(":")[0]
+    sources, waiting, visited = {}, [first], set()
+    while waiting:
+        if (module := waiting.pop()) in visited:
+            continue
+        visited.add(module)
+        if (spec := _find(module)) and _is_own(module, spec, first):
+            source = Path(str(spec.origin)).read_bytes()
+            sources[module] = hashlib.sha256(source).hexdigest()
+            waiting += _imports(source, spec.parent or "")
+    return digest(sources)[:16]
+
+
+def _find(module: str) -> ModuleSpec | None:
+    if loaded := sys.modules.get(module):
+        file = getattr(loaded, "__file__", None)  # A script has a file, but no spec.
+        spec: ModuleSpec | None = getattr(loaded, "__spec__", None)
+        return spec or (spec_from_file_location(module, file) if file else None)
+    package, _, last = module.rpartition(".")
+    if not package:
+        return find_spec(module)
+    parent = _find(package)
+    if parent is None or parent.submodule_search_locations is None:
+        return None
+    # Given the full name of a folder without an `__init__`, the finder needs its parent imported.
+    found = PathFinder.find_spec(last, list(parent.submodule_search_locations))
+    if found is not None:
+        found.name = module
+    return found
+
+
+def _is_own(module: str, spec: ModuleSpec, plugin: str) -> bool:
+    """Whether it is source in the plug-in's package, or outside Python's libraries and kuaisim."""
+    file, package = spec.origin or "", module.partition(".")[0]
+    libraries = (sysconfig.get_path(part) for part in ("stdlib", "purelib", "platlib"))
+    installed = any(Path(file).is_relative_to(folder) for folder in libraries)
+    return file.endswith(".py") and (
+        package == plugin.partition(".")[0] or not (installed or package == "kuaisim")
+    )
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    """What its import statements name, those inside functions included. Not all are modules."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # Python reports it if the module is ever imported.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))

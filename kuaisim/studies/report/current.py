@@ -1,0 +1,86 @@
+"""Telling an experiment's current runs from those that an edit has superseded."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+
+from kuaisim.algorithms.references import REFERENCE_NAMES
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.determinism import digest
+from kuaisim.envs.registry import TASKS
+from kuaisim.platform.identity import revisions_of
+from kuaisim.platform.recorded import Recorded
+from kuaisim.plugin_sources import plugins_in, source_digest
+from kuaisim.plugins import NAME
+
+_CODE = ("plugin_sources.", "revisions.")
+"""How the names start of the parameters that identify code, as against settings."""
+
+
+class CurrentRuns:
+    """Code is current if it is what is on this disk, or failing that, what was run last."""
+
+    def __init__(self, runs: Sequence[Recorded]) -> None:
+        self._digest_here = cache(_digest_here)
+        self.boards: set[str] = set()
+        """The ids of the runs whose env has its current code."""
+        for alike in grouped(runs, lambda run: [run.experiment, _settings(run.conditions)]):
+            chosen = max(alike, key=lambda run: self._recency(run, run.conditions))
+            self.boards |= {run.run_id for run in alike if run.conditions == chosen.conditions}
+        self.rows: set[str] = set()
+        """The ids of the runs that have their label's last settings on their board."""
+        for label in grouped(runs, lambda run: [run.experiment, run.row, run.conditions]):
+            last = _settings(max(label, key=lambda run: run.listed).variant)
+            alike = [run for run in label if _settings(run.variant) == last]
+            chosen = max(alike, key=lambda run: self._recency(run, run.variant))
+            self.rows |= {run.run_id for run in alike if run.variant == chosen.variant}
+
+    def __contains__(self, run: Recorded) -> bool:
+        return run.run_id in self.boards and run.run_id in self.rows
+
+    def outdated_notes(self, run: Recorded) -> Iterator[str]:
+        """Warnings for a run that is the most current there is, and yet not of today's code."""
+        again = f"Run {run.experiment} again to bring them up to date."
+        for name, here in self._sources_here(run).items():
+            if here not in run.identity.values():
+                yield f"{name} has been edited since the results of {run.experiment}. {again}"
+        algorithm, task = run.params["algorithm"], run.params["task"]
+        if task in TASKS:
+            built_in = algorithm in ALGORITHMS or algorithm in REFERENCE_NAMES
+            # A plug-in is never imported here, since anyone's run may name it.
+            present = revisions_of(algorithm if built_in else "random", task)
+            subjects = {
+                "algorithm": algorithm,
+                "task": f"the {task} task",
+                "metrics": "the metrics",
+            }
+            for part, revision in present.items():
+                if (then := run.revisions.get(part, 1)) < revision:
+                    yield (
+                        f"{run.experiment} has results from revision {then} of {subjects[part]}, "
+                        f"and this kuaisim has revision {revision}. {again}"
+                    )
+
+    def _recency(self, run: Recorded, values: Mapping[str, str]) -> tuple[int, str]:
+        return len({*self._sources_here(run).values()} & {*values.values()}), run.listed
+
+    def _sources_here(self, run: Recorded) -> dict[str, str]:
+        """The digest of each of the run's plug-ins that can be found from this directory."""
+        names = {match[0] for text in run.params.values() for match in NAME.finditer(text)}
+        recorded = any(key.startswith("plugin_sources.") for key in run.params)
+        return {name: here for name in names if recorded and (here := self._digest_here(name))}
+
+
+def grouped(runs: Iterable[Recorded], key: Callable[[Recorded], object]) -> list[list[Recorded]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[digest(key(run))].append(run)
+    return list(groups.values())
+
+
+def _digest_here(name: str) -> str | None:
+    return source_digest(name) if plugins_in(name) else None
+
+
+def _settings(values: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in values.items() if not key.startswith(_CODE)}
