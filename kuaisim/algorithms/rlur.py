@@ -17,7 +17,7 @@ from torch.nn.functional import (
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, explore, mlp
+from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, mlp
 from kuaisim.algorithms.td3 import TD3Settings
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import USER
@@ -43,7 +43,7 @@ class RLURSettings(TD3Settings):
     alpha: float = Field(3, gt=0)
     """The largest normalised return time."""
     regulariser: float = Field(1, ge=0)
-    """A sample weighs (its chance now / its chance when taken) to this power, and at most 1."""
+    """A sample weighs (its density now / its density when drawn) to this power, and at most 1."""
 
 
 class Actors(nn.Module):
@@ -120,6 +120,7 @@ class RLUR(Algorithm):
     settings_type = RLURSettings
     task_defaults: ClassVar = {"retention": {"actor_lr": 2.19e-4, "critic_lr": 5.32e-4}}
     learning_only = ("critics", "targets", "return_times", "novelty", "updates")
+    revision = 2
 
     settings: RLURSettings
     updates: Tensor
@@ -146,7 +147,10 @@ class RLUR(Algorithm):
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         mean = self.actors(self.encoder(observation), observation)
-        return Decision(explore(mean, self.settings.noise, exploration), {"mean": mean})
+        if exploration is None:
+            return Decision(mean.clamp(-1, 1), {"mean": mean, "draw": mean})
+        draw = mean + self.settings.noise * torch.randn(mean.shape, generator=exploration.generator)
+        return Decision(normalize(draw).clamp(-1, 1), {"mean": mean, "draw": draw})
 
     def update(self, batch: Batch) -> dict[str, float]:
         settings, targets = self.settings, self.targets
@@ -183,7 +187,11 @@ class RLUR(Algorithm):
         return {name: loss.item() for name, loss in losses.items()}
 
     def trust(self, mean: Tensor, batch: Batch) -> Tensor:
-        """(R,) the soft regulariser: low where the policy has moved away from the action taken."""
-        now, then = ((batch.action - m).square().sum(1) for m in (mean, batch.extras["mean"]))
+        """(R,) the soft regulariser: low where the policy has moved away from the action taken.
+
+        The densities are those of the Gaussian draw. The normalised action is not Gaussian.
+        """
+        draw = batch.extras["draw"]
+        now, then = ((draw - m).square().sum(1) for m in (mean, batch.extras["mean"]))
         log_ratio = (now - then) / (2 * self.settings.noise**2)
         return (-self.settings.regulariser * log_ratio.relu()).exp()

@@ -50,6 +50,7 @@ class SAC(StockAlgorithm):
         },
     }
     learning_only = ("critics", "targets", "log_alpha")
+    revision = 2
 
     settings: SACSettings
 
@@ -109,9 +110,10 @@ class SAC(StockAlgorithm):
 
     def outputs(self, columns: Columns) -> Columns:
         taken, targets = columns["actions"], self.targets
-        state, next_state = self.encoder(columns["obs"]), targets["encoder"](columns["new_obs"])
+        state, target_state = self.encoder(columns["obs"]), targets["encoder"](columns["new_obs"])
         first, second = _values(self.critics, state, taken)
-        with torch.no_grad():
+        with torch.no_grad():  # The next action is the present policy's, so it uses that encoder.
+            next_state = self.encoder(columns["new_obs"])
             next_action, next_log_density = self.draw(next_state, self.noise(taken))
 
         action, log_density = self.draw(state.detach(), self.noise(taken))
@@ -123,7 +125,7 @@ class SAC(StockAlgorithm):
             "qf_twin_preds": second,
             "q_curr": value,
             "logp_resampled": log_density,
-            "q_target_next": torch.minimum(*_values(targets["critics"], next_state, next_action)),
+            "q_target_next": torch.minimum(*_values(targets["critics"], target_state, next_action)),
             "logp_next_resampled": next_log_density,
         }
 

@@ -8,6 +8,8 @@ import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Normal
+from torch.nn.functional import normalize
 
 import kuaisim
 from kuaisim.algorithms.base import Exploration, NetworkSettings
@@ -134,6 +136,35 @@ def test_rlur_has_an_actor_for_each_activity_and_distrusts_stale_samples(truth):
     assert torch.equal((before != after).any(1), active)
     assert rlur.trust(before, batch).min() > 0.99
     assert rlur.trust(-before, batch).median() < 0.01
+
+
+def test_rlurs_importance_weight_is_the_density_ratio_of_the_gaussian_draw(truth):
+    rlur = untrained(ALGORITHMS["rlur"], truth, "retention")
+    batch, scale = batch_for(rlur, truth, "retention"), rlur.settings.noise
+    with torch.no_grad():
+        decision = rlur.act(batch.observation, Exploration(generator(), None))
+    then = decision.extras["mean"]
+    draw = then + scale * torch.randn(then.shape, generator=generator())
+    torch.testing.assert_close(decision.action, normalize(draw))
+    now = normalize(then + 0.3 * torch.randn(then.shape, generator=generator(1)))
+    log_ratio = (Normal(now, scale).log_prob(draw) - Normal(then, scale).log_prob(draw)).sum(1)
+    weights = rlur.trust(now, replace(batch, action=decision.action, extras=decision.extras))
+    torch.testing.assert_close(weights, log_ratio.exp().clamp_max(1))
+
+
+def test_sacs_next_action_is_the_present_policys_and_its_value_is_the_targets(truth):
+    sac = untrained(ALGORITHMS["sac"], truth, "retention").for_learning(0)
+    columns = next(sac.minibatches(batch_for(sac, truth, "retention")))
+    for parameter in sac.targets["encoder"].parameters():
+        parameter += 0.1 * torch.randn(parameter.shape, generator=generator())
+    sac.generator = generator()
+    outputs = sac.outputs(columns)
+    noise = torch.randn(columns["actions"].shape, generator=generator())
+    action, log_density = sac.draw(sac.encoder(columns["new_obs"]), noise)
+    state = sac.targets["encoder"](columns["new_obs"])
+    values = [critic(state, normalize(action)) for critic in sac.targets["critics"]]
+    torch.testing.assert_close(outputs["logp_next_resampled"], log_density)
+    torch.testing.assert_close(outputs["q_target_next"], torch.minimum(*values))
 
 
 def test_the_transformer_sees_order_and_ignores_padding(truth):
