@@ -63,6 +63,8 @@ class Problem:
     """slate, hyper or fusion."""
     reward_weights: Tensor
     """(F,) each behaviour's weight in the item rewards that it trains on."""
+    skips_history: bool = True
+    """Whether the env leaves out the user's history when it makes a slate from a vector action."""
 
     @property
     def action_width(self) -> int:
@@ -103,6 +105,8 @@ class Algorithm(nn.Module, ABC):
     """False if it learns from `Batch.reward` alone, which in retention no weights change."""
     one_discount: ClassVar[bool] = False
     """True to have `gamma` at every request, in place of the task's own discounts."""
+    needs_whole_batch: ClassVar[bool] = False
+    """True to give every learner the whole batch, for an update that is not a mean over rows."""
     learning_only: ClassVar[tuple[str, ...]] = ()
     """The submodules that acting does without. Runners and exported policies leave them out."""
     revision: ClassVar[int] = 1
@@ -141,7 +145,7 @@ class Algorithm(nn.Module, ABC):
         parsed = kind.settings_type.parse(env)
         action = kind.vector_action if cls.action_kind == "vector" else cls.action_kind
         weights = kind.weights(catalogue, settings.reward or parsed.reward_weights)
-        return Problem(catalogue, parsed.slate_size, action, weights)
+        return Problem(catalogue, parsed.slate_size, action, weights, parsed.preset != "paper")
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, problem: Problem, seed: int) -> Self:

@@ -12,6 +12,8 @@ from kuaisim.envs import noise
 
 
 class CEMSettings(AlgorithmSettings):
+    gamma: float = Field(1, ge=0, le=1)
+    """From one session to the next, in the return by which a draw is ranked."""
     batch_size: int = Field(30_000, ge=1, le=1_000_000)
     """The user-steps of whole episodes that make a generation."""
     population: int = Field(20, ge=2, le=10_000)
@@ -30,6 +32,8 @@ class CEM(Algorithm):
     tasks = ("retention",)
     settings_type = CEMSettings
     reads_feedback = False
+    needs_whole_batch = True  # The elites of each shard are not those of the generation.
+    revision = 2
 
     settings: CEMSettings
     generation: Tensor
@@ -57,7 +61,7 @@ class CEM(Algorithm):
         return Decision(_direction(held["draw"]), {"draw": held["draw"]})
 
     def update(self, batch: Batch) -> dict[str, float]:
-        totals = batch.sums_ahead(batch.reward, 1)[batch.first]
+        totals = batch.sums_ahead(batch.reward, batch.discount)[batch.first]
         draws, members = batch.extras["draw"][batch.first].unique(dim=0, return_inverse=True)
         # Shrunk towards the mean, or a draw left over from the last generation, with its few
         # episodes, would often win by luck.
@@ -72,7 +76,7 @@ class CEM(Algorithm):
         descend(self.optimizers["all"], (mean_gap.square() + variance_gap.square()).sum() / 2)
         self.generation += 1
         return {
-            "episode_reward": totals.mean().item(),
+            "episode_reward": batch.sums_ahead(batch.reward, 1)[batch.first].mean().item(),
             "spread": self.variance.mean().sqrt().item(),
         }
 

@@ -18,6 +18,7 @@ from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.ddpg import DDPGSettings
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.networks import STATE, Actor, Critic, Targets, adam, descend, explore, mlp
+from kuaisim.envs.paper import unseen
 from kuaisim.envs.ranking import Ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
@@ -53,6 +54,7 @@ class HAC(Algorithm):
         "session": {"gamma": 0.6, "actor_lr": 9.6e-4, "critic_lr": 4.72e-4, "noise": 0.206}
     }
     learning_only = ("critic", "targets", "inverse", "calibration", "ranker")
+    revision = 2
 
     settings: HACSettings
 
@@ -92,7 +94,9 @@ class HAC(Algorithm):
         actor_loss = -self.critic(state, action).mean()
 
         noisy = normalize(action + settings.noise * self.noise(action))
-        slates = self.ranker(noisy.detach(), batch.observation, self.problem.slate_size)
+        # The inverse map must be that of the env's own ranking.
+        seen = batch.observation if self.problem.skips_history else unseen(batch.observation)
+        slates = self.ranker(noisy.detach(), seen, self.problem.slate_size)
         alignment = (self.inverse(slates) - noisy).square().sum(1).mean()
 
         scores = (embedding(batch.slate, self.inverse.vectors) * action[:, None]).sum(2)

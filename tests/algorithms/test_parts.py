@@ -19,6 +19,7 @@ from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rlur import ReturnTimes
 from kuaisim.envs.observation import FEEDBACK, ITEMS
+from kuaisim.envs.session import SessionEnv, SessionSettings
 from tests.helpers import generator, untrained
 
 
@@ -71,6 +72,21 @@ def test_hacs_critic_judges_the_slate_and_not_the_action(truth):
     assert loss() == loss(action=torch.zeros(55, 32)) != loss(slate=torch.arange(6).expand(55, -1))
 
 
+@pytest.mark.parametrize("preset", ["calibrated", "paper"])
+def test_hac_ranks_items_as_the_env_does(truth, preset):
+    settings = SessionSettings(preset=preset)
+    env = SessionEnv(truth, settings, users=11, seed=0, action="hyper", autoreset=True)
+    hac = untrained(ALGORITHMS["hac"], truth, "session", env={"preset": preset}, noise=0)
+    batch, ranked = Batch.of(Collector(env, hac, 0).collect(5)), []
+    hac.ranker.register_forward_hook(lambda _, inputs, slates: ranked.append((inputs[0], slates)))
+    hac.for_learning(0).update(batch)
+    ((actions, slates),) = ranked
+    expected = env.actions.slates(actions, env.for_ranking(batch.observation), None)
+    repeats = (expected[:, :, None] == batch.observation[:, None, ITEMS]).any()
+    assert repeats == (preset == "paper")
+    assert torch.equal(slates, expected)
+
+
 def test_a2c_draws_slates_with_the_chances_that_it_learns_from(truth):
     a2c = untrained(ALGORITHMS["a2c"], truth, "session", env={"slate_size": 2})
     observation = kuaisim.make("session", truth, users=1).reset()
@@ -109,6 +125,22 @@ def test_cem_holds_each_draw_for_a_whole_episode(truth):
     follows = ~batch.first[1:]
     assert torch.equal(batch.action[1:][follows], batch.action[:-1][follows])
     assert len(batch.action.unique(dim=0)) > 5
+
+
+@pytest.mark.parametrize(("settings", "best"), [({}, 1), ({"gamma": 0.1}, 0)])
+def test_cem_ranks_draws_by_their_discounted_return(truth, settings, best):
+    """Draw 0 earns 1 in its first session, and draw 1 earns 1.1 in its second."""
+    cem = untrained(ALGORITHMS["cem"], truth, "retention", step_size=1, **settings).for_learning(0)
+    draws, gamma = torch.eye(7)[:2], cem.settings.gamma
+    columns = {
+        "reward": torch.tensor([1, 0, 0, 1.1]),
+        "discount": torch.tensor([gamma, 0, gamma, 0]),
+        "first": torch.tensor([True, False, True, False]),
+        "extras": {"draw": draws.repeat_interleave(2, 0)},
+    }
+    reported = cem.update(Batch(**dict.fromkeys(Batch.__dataclass_fields__) | columns))
+    assert torch.equal(cem.mean, draws[best])
+    assert reported["episode_reward"] == pytest.approx(1.05)
 
 
 def test_rlurs_return_reward_falls_with_the_day_and_churn_never_pays(truth):
