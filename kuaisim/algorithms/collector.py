@@ -22,6 +22,13 @@ class Collector:
         everyone = torch.ones(env.users, dtype=torch.bool)
         self._exploration = Exploration(generator(seed, "exploration"), starting=everyone)
         self._unfinished: list[Columns] = []
+        self._earned = torch.zeros(env.users)
+        self._returns = torch.full((env.users,), torch.nan)
+
+    @property
+    def episode_returns(self) -> Tensor:
+        """The env's total reward in the last finished episode of each row that has had one."""
+        return self._returns[~self._returns.isnan()]
 
     def collect(self, steps: int) -> Columns:
         """Take `steps` steps. A session or episode that is wanted whole waits for its end."""
@@ -50,11 +57,14 @@ class Collector:
             "starting": exploration.starting,
             "state": {name: tensor.clone() for name, tensor in exploration.state.items()},
             "unfinished": self._unfinished,
+            "earned": self._earned,
+            "returns": self._returns,
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.env.restore(snapshot["env"])
         self._observation, self._unfinished = snapshot["observation"], snapshot["unfinished"]
+        self._earned, self._returns = snapshot["earned"], snapshot["returns"]
         state = {name: tensor.clone() for name, tensor in snapshot["state"].items()}
         randomness = torch.Generator().set_state(snapshot["generator"])
         self._exploration = Exploration(randomness, snapshot["starting"], state)
@@ -76,8 +86,10 @@ class Collector:
             gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
         )
         self._observation = step.observation
-        self._exploration.starting = step.terminated | step.truncated
-        self.episodes += int(self._exploration.starting.sum())
+        self._exploration.starting = ended = step.terminated | step.truncated
+        self.episodes += int(ended.sum())
+        earned = self._earned + step.reward
+        self._earned, self._returns = earned * ~ended, earned.where(ended, self._returns)
         return {
             "row": torch.arange(self.env.users),
             "observation": observation,

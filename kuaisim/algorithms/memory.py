@@ -1,7 +1,7 @@
 """Where collected rows wait, and how many updates they are worth."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,14 +18,19 @@ class Lesson(NamedTuple):
 
 
 class Memory(ABC):
-    """A plain object: copy or pickle it to save it."""
-
     @abstractmethod
     def add(self, columns: Columns) -> None: ...
 
     @abstractmethod
     def lesson(self, learners: int) -> Lesson | None:
         """What is due since the last call, if anything."""
+
+    @abstractmethod
+    def snapshot(self) -> dict[str, Any]:
+        """The state for `restore`. Later calls of `add` do not change it."""
+
+    @abstractmethod
+    def restore(self, snapshot: dict[str, Any]) -> None: ...
 
 
 class Replay(Memory):
@@ -59,6 +64,22 @@ class Replay(Memory):
         columns["first"].fill_(True)
         return Lesson(split(columns, learners), updates)
 
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            # Copies of the filled rows. A view would be pickled with the whole ring.
+            "rows": {name: column[: self._added].clone() for name, column in self._ring.items()},
+            "added": self._added,
+            "updates": self._updates,
+            "generator": self._generator.get_state(),
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._ring, self._added = {}, 0
+        if snapshot["rows"]:
+            self.add(snapshot["rows"])  # From place 0, so each row returns to its own place.
+        self._added, self._updates = snapshot["added"], snapshot["updates"]
+        self._generator.set_state(snapshot["generator"])
+
 
 class Fresh(Memory):
     """Serves each row once, in one update, and never parts a user's consecutive rows."""
@@ -80,6 +101,12 @@ class Fresh(Memory):
         self._waiting = []
         cuts = [int(part[0]) for part in starts.tensor_split(learners)[1:]]
         return Lesson(split(columns, cuts), updates=1)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"waiting": list(self._waiting)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._waiting = list(snapshot["waiting"])
 
 
 def memory_for(kind: type[Algorithm], settings: AlgorithmSettings, seed: int) -> Memory:

@@ -75,6 +75,36 @@ def test_a_restored_collector_continues_the_same(simulator):
     torch.testing.assert_close(other.collect(20), expected, atol=0, rtol=0)
 
 
+def test_the_collector_keeps_each_rows_last_episode_return(simulator):
+    collector = collector_for(simulator, "steps")
+    assert len(collector.episode_returns) == 0
+    batch = Batch.of(collector.collect(50))
+    totals = batch.sums_ahead(batch.reward, 1).view(5, 50)
+    starts = batch.first.view(5, 50) & (batch.sums_ahead(batch.terminated.float(), 1) > 0).view(
+        5, 50
+    )
+    expected = [row[whole][-1] for row, whole in zip(totals, starts, strict=True)]
+    torch.testing.assert_close(collector.episode_returns, torch.stack(expected))
+
+
+@pytest.mark.parametrize("added", [0, 12, 30, 47])
+def test_a_restored_replay_continues_the_same(added):
+    def rows(start, stop):
+        numbers = torch.arange(start, stop)
+        return {"reward": numbers, "first": numbers < 0}
+
+    settings = ReplaySettings(users=4, batch_size=20, replay_size=30, warmup=0)
+    memory, other = Replay(settings, seed=0), Replay(settings, seed=1)
+    if added:
+        memory.add(rows(0, added))
+        memory.lesson(1)
+    snapshot = memory.snapshot()
+    memory.add(rows(100, 109))
+    other.restore(snapshot)
+    other.add(rows(100, 109))
+    torch.testing.assert_close(other.lesson(1).shards, memory.lesson(1).shards)
+
+
 def test_fresh_rows_are_served_once_and_sessions_stay_whole(simulator):
     collector, memory = (
         collector_for(simulator, "sessions"),
