@@ -6,6 +6,8 @@ import pytest
 import torch
 from ray import cloudpickle
 
+import kuaisim
+from kuaisim.algorithms.policy import Policy
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
@@ -15,12 +17,15 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
 
 
 @contextmanager
-def training(simulator, runners=0, learners=0, seed=0, name="ddpg", task="session"):
+def training(
+    simulator, runners=0, learners=0, seed=0, name="ddpg", task="session", options=None, **given
+):
     kind, small = ALGORITHMS[name], {"users": 16, "batch_size": 32}
     if kind.learns_from == "replay":
         small |= {"warmup": 128, "replay_size": 600}
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
-    settings = kind.settings_for(task, small)
+    config.update_from_dict(options or {})
+    settings = kind.settings_for(task, small | given)
     algorithm = config.problem(kind, settings, simulator, task, {}, seed).build_algo()
     try:
         yield algorithm
@@ -44,6 +49,49 @@ def test_it_counts_user_steps_and_reports_losses(simulator):
         assert results[-1]["num_env_steps_sampled_lifetime"] == algorithm.user_steps == 3 * 8 * 16
         assert results[-1]["learners"][REPORTED]["critic_loss"] > 0
         assert not hasattr(algorithm.acting, "critic")
+
+
+def test_training_reports_the_mean_episode_return(simulator):
+    with training(simulator) as algorithm:
+        results = [algorithm.train()["env_runners"] for _ in range(3)]
+        returns = algorithm.env_runner.collector.episode_returns
+        assert results[-1]["episode_return_mean"] == pytest.approx(returns.mean().item())
+
+
+def test_evaluate_reports_the_exported_policys_return(simulator):
+    with training(simulator, options={"evaluation_duration": 24}) as algorithm:
+        for _ in range(2):
+            weights_after(algorithm, 2)
+            results = algorithm.evaluate()["env_runners"]
+            origin = {"task": "session", "env": {}, "evaluation": {"users": 24}}
+            policy = Policy.assemble("ddpg", algorithm.acting, algorithm.policy_weights, origin)
+            users = kuaisim.evaluate(policy, simulator, "session").per_user
+            assert results["episode_return_mean"] == pytest.approx(users["reward"].mean())
+            assert results["episode_len_mean"] == pytest.approx(users["requests"].mean())
+            assert results["num_episodes"] == 24
+
+
+def test_evaluation_leaves_training_as_it_was(simulator):
+    with training(simulator) as algorithm:
+        expected = weights_after(algorithm, 4), algorithm.user_steps
+    for interval in (None, 1):
+        options = {"evaluation_interval": interval, "evaluation_config": {"explore": False}}
+        with training(simulator, options=options) as algorithm:
+            for _ in range(4):
+                result = algorithm.train()
+                evaluation = result["evaluation"] if interval else algorithm.evaluate()
+            assert equal(weights_after(algorithm, 0), expected[0])
+            assert algorithm.user_steps == expected[1]
+            assert evaluation["env_runners"]["episode_return_mean"] > 0
+
+
+def test_a_checkpoint_holds_only_the_filled_rows_of_the_replay(simulator):
+    sizes = []
+    for capacity in (600, 60_000):
+        with training(simulator, replay_size=capacity) as algorithm:
+            weights_after(algorithm, 2)
+            sizes.append(len(cloudpickle.dumps(algorithm.get_state())))
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.01)
 
 
 def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
@@ -70,17 +118,25 @@ def test_a_checkpoint_continues_bit_for_bit(simulator, name, task):
         assert algorithm.user_steps == 10 * algorithm.acting.settings.steps_per_sync * 16
 
 
-# One for each way of stepping: replay, whole episodes, and each of RLlib's own learners.
-@pytest.mark.parametrize(
-    "name",
-    ["rlur", "ppo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cem", "sac"))],
-)
+# One for each way of stepping: our own update rule, and each of RLlib's own learners.
+@pytest.mark.parametrize("name", ["rlur", "ppo", pytest.param("sac", marks=pytest.mark.slow)])
 def test_two_learners_stay_identical(simulator, name):
     with training(simulator, learners=2, name=name, task="retention") as algorithm:
         assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 5))
         states = algorithm.learner_group.foreach_learner(lambda it: it.algorithm.state_dict())
         first, second = (result.get() for result in states)
         assert equal(first, second)
+
+
+@pytest.mark.slow
+def test_two_cem_learners_choose_the_elites_that_one_does(simulator):
+    with training(simulator, name="cem", task="retention") as algorithm:
+        start, alone = weights_after(algorithm, 0), weights_after(algorithm, 8)
+    assert not equal(start, alone)
+    with training(simulator, learners=2, name="cem", task="retention") as algorithm:
+        weights_after(algorithm, 8)
+        states = algorithm.learner_group.foreach_learner(lambda it: it.algorithm.state_dict())
+        assert [equal(alone, result.get()) for result in states] == [True, True]
 
 
 def test_runners_have_their_own_users(simulator):

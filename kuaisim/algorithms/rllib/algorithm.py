@@ -80,11 +80,13 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             for (batch,), _ in results:
                 self._memory.add(from_rllib(batch))
 
-        lesson = self._memory.lesson(len(self.learner_group) or 1)
+        learners = len(self.learner_group) or 1
+        copies = learners if self.config.recipe.kind.needs_whole_batch else 1
+        lesson = self._memory.lesson(learners // copies)
         if lesson is None:
             return
         with self.metrics.log_time((TIMERS, LEARNER_UPDATE_TIMER)):
-            shards = [to_rllib(shard) for shard in lesson.shards]
+            shards = [to_rllib(shard) for shard in lesson.shards * copies]
             data = {"batches": shards} if self.learner_group.is_remote else {"batch": shards[0]}
             results = self.learner_group.update(**data, updates=lesson.updates)
             reported = [{REPORTED: result.get(REPORTED, {})} for result in results]
@@ -103,8 +105,8 @@ class ColumnarAlgorithm(RLlibAlgorithm):
                 lambda it: it.algorithm.generator.get_state()
             )
             state[_PROGRESS] = {
-                "memory": copy.deepcopy(self._memory),
-                "average": copy.deepcopy(self._average),
+                "memory": self._memory.snapshot(),
+                "average": copy.copy(self._average),  # It never changes its weights in place.
                 "runners": dict(runners),
                 "learners": [result.get() for result in learners],
             }
@@ -114,7 +116,8 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         super().set_state(state)
         if _PROGRESS in state:
             progress = state[_PROGRESS]
-            self._memory, self._average = copy.deepcopy((progress["memory"], progress["average"]))
+            self._memory.restore(progress["memory"])
+            self._average = copy.copy(progress["average"])
             self._on_samplers(partial(_restore_runner, progress["runners"]))
             self.learner_group.foreach_learner(partial(_restore_learner, progress["learners"]))
         self._push_weights()

@@ -7,8 +7,10 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, StockAlgorithm
+from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
 from kuaisim.algorithms.rllib.learner import ColumnarLearner, OwnLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule, Recipe
+from kuaisim.algorithms.rllib.options import check_options
 from kuaisim.algorithms.rllib.runner import ColumnarRunner
 from kuaisim.algorithms.rllib.stock import classes_for
 from kuaisim.envs.registry import task_named
@@ -37,6 +39,14 @@ class ColumnarConfig(AlgorithmConfig):
         self._dont_auto_sync_env_runner_states = True
         # A restarted runner has lost its users. Going back to a checkpoint changes no number.
         self.fault_tolerance(restart_failed_env_runners=False)
+        self.evaluation(custom_evaluation_function=evaluate_episodes)
+        # Unset, so that asking for RLlib's default value of one is noticed too.
+        vars(self).update(dict.fromkeys(("gamma", "lr", "num_epochs", "train_batch_size")))
+        self.env_runners(rollout_fragment_length="auto")
+
+    def validate(self) -> None:
+        check_options(self, defaults=ColumnarConfig())
+        super().validate()
 
     def problem(
         self,
@@ -49,8 +59,11 @@ class ColumnarConfig(AlgorithmConfig):
     ) -> Self:
         """Train this algorithm on the task's registered multi-agent env."""
         register_rllib()
-        problem = kind.problem_for(settings, simulator.catalogue, task, env)
-        self.recipe, self.gamma = Recipe(kind, settings, problem, seed), settings.gamma
+        with_preset = {"preset": simulator.preset, **env}
+        problem = kind.problem_for(settings, simulator.catalogue, task, with_preset)
+        if self.recipe or self.gamma is None:  # One that the user set is left for `validate`.
+            self.gamma = settings.gamma
+        self.recipe = Recipe(kind, settings, problem, seed)
         self._module_class, self._own_learner_class = classes_for(kind)
         if issubclass(kind, StockAlgorithm):
             vars(self).update(kind.learner_config(settings, problem))

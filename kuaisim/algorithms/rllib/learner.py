@@ -1,13 +1,16 @@
 """A Learner that takes many of an algorithm's own updates in one call."""
 
 import math
+import reprlib
 from abc import abstractmethod
 from collections import defaultdict
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.torch_utils import clip_gradients
 from torch import distributed
 from torch.nn.utils import parameters_to_vector
 
@@ -15,6 +18,7 @@ from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.batch import Batch, split
 from kuaisim.algorithms.networks import parameters_of
 from kuaisim.algorithms.rllib.module import AlgorithmModule
+from kuaisim.errors import InputError
 
 REPORTED = "reported"
 """The key, in a learner's results, of the numbers that `Algorithm.update` returned."""
@@ -30,6 +34,14 @@ class ColumnarLearner(TorchLearner):
     @property
     def rank(self) -> int:
         return distributed.get_rank() if self.config.num_learners > 1 else 0
+
+    def build(self) -> None:
+        if self._is_built:
+            return
+        super().build()
+        if self.config.grad_clip:  # Hooks run in order, so this clips the learners' mean gradient.
+            for optimizer in self.algorithm.optimizers.values():
+                optimizer.register_step_pre_hook(partial(_clip_gradients, self.config))
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         self.algorithm.for_learning(config.recipe.seed, self.rank)
@@ -50,7 +62,7 @@ class ColumnarLearner(TorchLearner):
         numbers = defaultdict(list)
         for columns in split(batch[DEFAULT_MODULE_ID], self._updates):
             for name, value in self.learn(Batch.of(columns)).items():
-                numbers[name].append(float(value))
+                numbers[name].append(value)
         for name, values in numbers.items():
             if not math.isfinite(total := sum(values)):
                 raise FloatingPointError(
@@ -75,10 +87,38 @@ class OwnLearner(ColumnarLearner):
     """For an algorithm that has its own update rule."""
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        return self.algorithm.update(batch)
+        return _as_numbers(self.algorithm.update(batch), type(self.algorithm))
 
     def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("an algorithm's losses are inside its own `update`")
+
+
+def _as_numbers(result: Any, kind: type[Algorithm]) -> dict[str, float]:
+    def refusal(returned: str) -> InputError:
+        return InputError(
+            f"{kind.__module__}:{kind.__qualname__}.update returned {returned}. It must return a "
+            'dict of single numbers, such as {"loss": loss.item()}, or {} to report nothing.'
+        )
+
+    if not hasattr(result, "items"):
+        raise refusal("None" if result is None else f"a value of type {type(result).__name__}")
+    numbers = {}
+    for name, value in result.items():
+        try:
+            numbers[name] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            shape = getattr(value, "shape", None)
+            what = reprlib.repr(value) if shape is None else f"an array of shape {tuple(shape)}"
+            raise refusal(f"{what} for {name!r}") from None
+    return numbers
+
+
+def _clip_gradients(config: Any, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """As in RLlib, a global norm is that of one optimizer's parameters."""
+    gradients: Any = {p: p.grad for p in parameters_of(optimizer) if p.grad is not None}
+    clip_gradients(gradients, grad_clip=config.grad_clip, grad_clip_by=config.grad_clip_by)
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient
 
 
 def _average_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

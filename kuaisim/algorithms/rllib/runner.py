@@ -12,6 +12,7 @@ from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.metrics import (
+    EPISODE_RETURN_MEAN,
     NUM_ENV_STEPS_SAMPLED,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
     NUM_EPISODES,
@@ -57,6 +58,8 @@ class ColumnarRunner(EnvRunner, Checkpointable):
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED, user_steps, reduce="sum")
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, user_steps, reduce="lifetime_sum")
         self.metrics.log_value(NUM_EPISODES, collector.episodes - episodes, reduce="sum")
+        if len(returns := collector.episode_returns):
+            self.metrics.log_value(EPISODE_RETURN_MEAN, returns.mean().item(), reduce="mean")
         return [batch]
 
     def get_spaces(self) -> dict[str, Any]:
