@@ -65,9 +65,14 @@ def _undiscounted_cem_on_one_learner(values: Identity) -> Identity | None:
     return values | {"settings": values["settings"] | {"gamma": 0.9}}
 
 
+def _sac_without_a_next_value(values: Identity) -> Identity | None:
+    return None if values["settings"]["gamma"] else values
+
+
 _UNAFFECTED: dict[tuple[str, int], Callable[[Identity], Identity | None]] = {
     ("hac", 2): _hac_outside_the_paper_preset,
     ("cem", 2): _undiscounted_cem_on_one_learner,
+    ("sac", 2): _sac_without_a_next_value,
 }
 """By algorithm and revision. Each gives a trial as the revision before described it, if the two
 revisions give that trial the same numbers. A revision that is not here affects every trial."""

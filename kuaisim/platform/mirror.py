@@ -1,5 +1,6 @@
 """A trial's folder, or a finished piece of other work, as one MLflow run."""
 
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,7 +56,7 @@ class Entry:
     error: str | None = None
     """The traceback of a failure."""
     attachments: Mapping[str, bytes] = field(default_factory=dict)
-    """More artifacts, by name. They are logged once."""
+    """More artifacts, by name. They are logged again only when they change."""
 
     @property
     def id(self) -> str:
@@ -143,12 +144,13 @@ class Mirror:
             self._log(run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged])
             if entry.status == "FINISHED" and (result := entry.folder.result()):
                 self._finish(run_id, entry, result)
-        if entry.attachments and ATTACHED_TAG not in run.data.tags:
+        attached = hashlib.sha256(b"".join(entry.attachments.values())).hexdigest()[:16]
+        if entry.attachments and run.data.tags.get(ATTACHED_TAG) != attached:
             with TemporaryDirectory(prefix="kuaisim-") as scratch:
                 for name, content in entry.attachments.items():
                     Path(scratch, name).write_bytes(content)
                 client.log_artifacts(run_id, scratch)
-            client.set_tag(run_id, ATTACHED_TAG, ", ".join(entry.attachments))
+            client.set_tag(run_id, ATTACHED_TAG, attached)
         if run.info.status != entry.status:
             if entry.error is not None:
                 client.log_text(run_id, entry.error, "error.txt")

@@ -52,7 +52,7 @@ def _differences(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
             subject = {"algorithm": spec.algorithm, "task": f"the {spec.task} task"}
             yield (
                 f"The revision of {subject.get(part, 'the metrics')} has gone from {before} to "
-                f"{revision}, which changes its numbers. Its finished trials are run again. {kept}"
+                f"{revision}, which can change results. Its finished trials are run again. {kept}"
             )
     before_names = user_code(old)
     for key, name in user_code(spec.description).items():

@@ -38,7 +38,7 @@ RELEASED = {
     ("retention", "uniform"): "e32ff64d2821a1b3",
 }
 """The ids that release 0.1.0 gave. If a new setting changes one, mark that setting `Neutral`."""
-REVISED = {"sac", "rlur"}
+REVISED = {("retention", "sac"), ("retention", "rlur")}
 RELEASED_FITS = {
     "recurrent": "5ee3204776871b7a",
     "transformer": "5647deeb49530354",
@@ -86,7 +86,8 @@ def spec(task="session", algorithm="ddpg", preset="calibrated", settings=None, *
 
 @pytest.mark.parametrize(("task", "algorithm"), RELEASED)
 def test_a_released_id_holds_unless_its_algorithm_was_revised(task, algorithm):
-    assert (spec(task, algorithm).id == RELEASED[task, algorithm]) == (algorithm not in REVISED)
+    holds = spec(task, algorithm).id == RELEASED[task, algorithm]
+    assert holds == ((task, algorithm) not in REVISED)
 
 
 def test_the_released_id_of_a_plugins_trial_holds(own):
@@ -102,6 +103,7 @@ def test_a_new_version_of_the_package_refits_nothing(monkeypatch):
     ("algorithm", "given"),
     [
         ("hac", {"preset": "paper"}),
+        ("sac", {"settings": {"gamma": 0.5}}),
         ("cem", {"task": "retention", "settings": {"gamma": 0.9}}),
         ("cem", {"task": "retention", "resources": {"learners": 2}}),
     ],

@@ -79,7 +79,8 @@ def _board(
         for label, seeds in labelled.items()
     }
     listed = {run.params["algorithm"] for seeds in labelled.values() for run in seeds}
-    references = next(filter(None, map(records.references, runs)), {})
+    latest_first = sorted(runs, key=lambda run: run.listed, reverse=True)
+    references = next(filter(None, map(records.references, latest_first)), {})
     for reference, score in references.items():
         if reference not in listed:
             rows[f"{reference} (reference)" if reference in rows else reference] = {0: score}
