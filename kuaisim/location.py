@@ -86,18 +86,15 @@ class Location:
     def names(self) -> list[str]:
         """Of what a folder holds: nothing, if it is absent."""
         with self._using() as (filesystem, path):
-            found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
-            return [info.base_name for info in found]
+            # On GCS, Arrow's listing of one level omits folders that have no marker object.
+            found = _list(filesystem, path, recursive=filesystem.type_name == "gcs")
+            return list(dict.fromkeys(name.partition("/")[0] for name in found))
 
     def files(self) -> dict[str, int]:
         """The size in bytes of every file under a folder, at any depth, by relative POSIX path."""
         with self._using() as (filesystem, path):
-            selector = fs.FileSelector(path, allow_not_found=True, recursive=True)
-            return {
-                Path(info.path).relative_to(path).as_posix(): info.size
-                for info in filesystem.get_file_info(selector)
-                if info.is_file
-            }
+            found = _list(filesystem, path, recursive=True)
+            return {name: info.size for name, info in found.items() if info.is_file}
 
     def read(self, most: int | None = None) -> bytes | None:
         """A file's content, or that many bytes of it, if there is such a file."""
@@ -140,7 +137,11 @@ class Location:
         """A file, or a folder with all that it holds, if it is there."""
         is_file = self.is_file()
         with self._using() as (filesystem, path), suppress(FileNotFoundError):
-            (filesystem.delete_file if is_file else filesystem.delete_dir)(path)
+            try:
+                (filesystem.delete_file if is_file else filesystem.delete_dir)(path)
+            except OSError:  # On GCS, Arrow raises a plain OSError for a missing folder.
+                if filesystem.get_file_info(path).type != fs.FileType.NotFound:
+                    raise
 
     def delete_partials(self) -> None:
         """What killed writers left in a folder. Nobody else may be writing there."""
@@ -182,6 +183,12 @@ def local_path(path: PathLike) -> Path:
     if "://" in str(path):
         raise InputError(f"{path} is a URI, and a local path is needed here. Give a folder.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises on ~nobody.
+
+
+def _list(filesystem: fs.FileSystem, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
+    selector = fs.FileSelector(folder, allow_not_found=True, recursive=recursive)
+    found = filesystem.get_file_info(selector)
+    return {Path(info.path).relative_to(folder).as_posix(): info for info in found}
 
 
 @cache
