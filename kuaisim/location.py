@@ -4,15 +4,17 @@ import errno
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from threading import Thread
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 from uuid import uuid4
 
-from pyarrow import ArrowInvalid, fs
+from pyarrow import ArrowInvalid, NativeFile, fs
 
 from kuaisim.errors import InputError, first_line
 
@@ -98,10 +100,20 @@ class Location:
 
     def read(self, most: int | None = None) -> bytes | None:
         """A file's content, or that many bytes of it, if there is such a file."""
-        if not self.is_file():
+        with self._using() as (filesystem, path):
+            # Arrow asks an object store for a file's size and its content in separate requests.
+            # If the file is replaced in between, the read fails or is cut short, so it is repeated.
+            while before := _version(filesystem, path):
+                try:
+                    with _reader(filesystem, path) as stream:
+                        content = bytes(stream.read(most))
+                except OSError:
+                    if _version(filesystem, path) == before:
+                        raise
+                else:
+                    if self.uri is None or _version(filesystem, path) == before:
+                        return content
             return None
-        with self._using() as (filesystem, path), filesystem.open_input_file(path) as stream:
-            return bytes(stream.read(most))
 
     def write(self, content: bytes) -> None:
         """Replace a file so that a reader finds the old content or the new, never a part.
@@ -110,8 +122,7 @@ class Location:
         """
         with self._using() as (filesystem, path):
             if filesystem.type_name in ("s3", "gcs"):  # An object appears only when it is whole.
-                with filesystem.open_output_stream(path, compression=None) as stream:
-                    stream.write(content)
+                _upload(filesystem, path, content)
                 return
             target = Path(path)
             partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}{_PARTIAL}")
@@ -125,8 +136,7 @@ class Location:
                     partial.replace(target)
                 else:
                     filesystem.create_dir(target.parent.as_posix())
-                    with filesystem.open_output_stream(str(partial), compression=None) as stream:
-                        stream.write(content)
+                    _upload(filesystem, str(partial), content)
                     filesystem.move(str(partial), path)
             except BaseException:
                 with suppress(OSError):
@@ -189,6 +199,39 @@ def _list(filesystem: fs.FileSystem, folder: str, recursive: bool) -> dict[str, 
     selector = fs.FileSelector(folder, allow_not_found=True, recursive=recursive)
     found = filesystem.get_file_info(selector)
     return {Path(info.path).relative_to(folder).as_posix(): info for info in found}
+
+
+def _version(filesystem: fs.FileSystem, path: str) -> tuple[int, int | None] | None:
+    info = filesystem.get_file_info(path)
+    return (info.size, info.mtime_ns) if info.is_file else None
+
+
+def _reader(filesystem: fs.FileSystem, path: str) -> NativeFile:
+    if filesystem.type_name == "gcs":  # There, a seekable file reports any failure as "closed".
+        return filesystem.open_input_stream(path, compression=None)
+    return filesystem.open_input_file(path)
+
+
+def _upload(filesystem: fs.FileSystem, path: str, content: bytes) -> None:
+    """Write in a thread, because signals interrupt only the main one.
+
+    Arrow cannot abort an upload, so an interrupted one would replace the object with an empty one.
+    """
+    outcome: Future[None] = Future()
+
+    def upload() -> None:
+        try:
+            with filesystem.open_output_stream(path, compression=None) as stream:
+                stream.write(content)
+            outcome.set_result(None)
+        except Exception as error:  # noqa: BLE001 - the calling thread raises it.
+            outcome.set_exception(error)
+
+    Thread(target=upload).start()
+    try:
+        outcome.result()
+    finally:
+        wait([outcome])
 
 
 @cache

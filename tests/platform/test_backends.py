@@ -1,6 +1,8 @@
 """Storage behaves the same on a local disk, S3 and GCS."""
 
 import pickle
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -102,6 +104,43 @@ def test_the_top_of_a_bucket_is_a_folder(backend, request):
     (top / "top" / "file").write(b"1")
     assert "top" in top.names()
     assert Location.of(str(top / "top" / "file")).read() == b"1"
+
+
+def test_an_interrupted_write_leaves_a_whole_file_and_no_other(root):
+    file = root / "file"
+    file.write(b"whole")
+
+    def write_until_interrupted(seconds):
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        while True:
+            file.write(b"whole")
+
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for moment in range(1, 30):
+            with pytest.raises(KeyboardInterrupt):
+                write_until_interrupted(moment / 2000)
+            assert (root.names(), file.read()) == (["file"], b"whole")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_reader_finds_a_whole_file_or_none_while_it_is_rewritten(root):
+    file, versions = root / "file", [b"[" + b"." * size + b"]" for size in range(60)]
+
+    def rewrite():
+        for number, content in enumerate(versions):
+            file.write(content)
+            if number % 3 == 0:
+                file.delete()
+
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(rewrite)
+        while not writing.done():
+            assert file.read() in (None, *versions)
+        writing.result()
+    assert file.read() == versions[-1]
 
 
 def test_a_simulator_is_saved_over_another_and_loaded(bucket, root, simulator, truth):
