@@ -11,6 +11,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor
 
 from kuaisim.determinism import digest
 from kuaisim.errors import InputError
-from kuaisim.location import Location, PathLike
+from kuaisim.location import Location, PathLike, StorageError
 
 MANIFEST = "manifest.json"
 PAGE = "fidelity.html"
@@ -77,9 +78,17 @@ class Format:
         folder = Location.of(folder)
         self.check_writable(folder)
         files = {name: entry["file"] for name, entry in bundle.manifest["files"].items()}
-        for name, file in files.items():
-            (folder / file).write(bundle.parts[name])
-        (folder / MANIFEST).write(json.dumps(bundle.manifest, indent=2).encode())
+        added = set(files.values()) - set(folder.names())
+        try:
+            for name, file in files.items():
+                (folder / file).write(bundle.parts[name])
+            (folder / MANIFEST).write(json.dumps(bundle.manifest, indent=2).encode())
+        except BaseException:  # Give the space back, unless the new manifest is already in place.
+            with suppress(StorageError):
+                if _parse_manifest(folder) != bundle.manifest:
+                    for file in added:
+                        (folder / file).delete()
+            raise
         for name in folder.names():
             if _OUR_FILE.fullmatch(name) and name not in files.values():
                 (folder / name).delete()

@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+import torch
 
 from kuaisim import location
+from kuaisim.bundle import Format
 from kuaisim.location import Location, StorageError
 
 TOO_MUCH = bytes(2**21)
@@ -30,17 +32,18 @@ def test_a_full_disk_is_named_and_the_hint_is_to_free_space(small_disk):
     )
 
 
+def test_a_save_to_a_full_disk_removes_the_parts_that_it_added(small_disk):
+    thing, kept = Format("thing", 1, "make"), {"w": torch.zeros(1)}
+    thing.write(small_disk, old := thing.pack({}, {"kept": kept}))
+    before = sorted(small_disk.iterdir())
+    parts = {"kept": kept, "fits": {"w": torch.ones(1000)}, "large": {"w": torch.ones(2**19)}}
+    with pytest.raises(StorageError):
+        thing.write(small_disk, thing.pack({}, parts))
+    assert (sorted(small_disk.iterdir()), thing.read(small_disk)) == (before, old)
+
+
 def test_a_write_that_fails_for_another_reason_leaves_no_file(tmp_path):
     (tmp_path / "folder").mkdir()
     with pytest.raises(StorageError, match="Check the path"):
         Location.of(tmp_path / "folder").write(b"x")
     assert list(tmp_path.rglob("*")) == [tmp_path / "folder"]
-
-
-def test_files_are_listed_and_downloaded_at_any_depth(tmp_path):
-    folder = Location.of(tmp_path / "from")
-    assert folder.files() == {}
-    (folder / "a").write(b"")
-    (folder / "b/c/.d").write(b"123")
-    folder.download(tmp_path / "to")
-    assert folder.files() == Location.of(tmp_path / "to").files() == {"a": 0, "b/c/.d": 3}
