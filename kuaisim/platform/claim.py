@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from kuaisim.errors import InputError
 from kuaisim.location import Location, StorageError
 
-_BEAT_SECONDS = 1
-_SILENT_BEATS = 10
+_BEAT_SECONDS = 2
+"""GCS allows about one write a second to one object, so the lease stays well below that."""
+_SILENT_BEATS = 5
 """A lease that stays the same for this long has lost its driver."""
 _LOOK_SECONDS = 0.2
 """How long to wait for a lock, since `is_claimed` holds it for a moment."""
