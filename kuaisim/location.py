@@ -3,13 +3,13 @@
 import errno
 import os
 import re
+from _thread import start_new_thread
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from threading import Thread
+from threading import Lock
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 from uuid import uuid4
@@ -217,21 +217,27 @@ def _upload(filesystem: fs.FileSystem, path: str, content: bytes) -> None:
 
     Arrow cannot abort an upload, so an interrupted one would replace the object with an empty one.
     """
-    outcome: Future[None] = Future()
+    errors: list[Exception] = []
+    uploading = Lock()
 
     def upload() -> None:
         try:
             with filesystem.open_output_stream(path, compression=None) as stream:
                 stream.write(content)
-            outcome.set_result(None)
         except Exception as error:  # noqa: BLE001 - the calling thread raises it.
-            outcome.set_exception(error)
+            errors.append(error)
+        finally:
+            uploading.release()
 
-    Thread(target=upload).start()
+    uploading.acquire()
+    start_new_thread(upload, ())  # An interrupted Thread.start can raise RuntimeError instead.
     try:
-        outcome.result()
+        with uploading:
+            if errors:
+                raise errors[0]
     finally:
-        wait([outcome])
+        with uploading:  # After an interrupt, the upload ends before the caller cleans up.
+            pass
 
 
 @cache

@@ -158,10 +158,10 @@ def test_a_simulator_is_not_saved_among_other_folders(bucket, tree, simulator):
 
 @pytest.mark.parametrize("backend", ["s3"])  # The GCS emulator checks no credentials.
 def test_wrong_credentials_are_named(bucket):
-    wrong = bucket("sim").replace("test:test", "test:wrong")
-    for use in (kuaisim.load_simulator, lambda uri: Location.of(uri).delete()):
+    wrong = Location.of(bucket("sim").replace("test:test", "test:wrong"))
+    for use in (lambda: kuaisim.load_simulator(wrong), lambda: wrong.write(b""), wrong.delete):
         with pytest.raises(kuaisim.InputError, match="Check the address and the credentials"):
-            use(wrong)
+            use()
 
 
 def test_the_lock_refuses_a_second_driver_until_it_is_released(root):
