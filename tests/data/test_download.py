@@ -1,25 +1,35 @@
 """Against a real server on this machine."""
 
 import hashlib
+import json
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
 
-from kuaisim import InputError
+from kuaisim import InputError, __version__
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.platform.experiment import Experiment
 from kuaisim.platform.source import source_of
 from kuaisim.platform.storage import Storage
 from tests.data.official import kuairand, pack
-from tests.helpers import kuaisim_json
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def user_agents():
+    return []
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch, user_agents):
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            user_agents.append(self.headers["User-Agent"])
+            super().do_GET()
+
     (site := tmp_path / "site").mkdir()
-    handler = partial(SimpleHTTPRequestHandler, directory=site)
+    handler = partial(Handler, directory=site)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("KUAISIM_MIRROR", f"http://127.0.0.1:{server.server_port}/")
@@ -57,10 +67,22 @@ def test_what_is_not_the_archive_is_discarded(site, name):
     assert not list((site.parent / "cache").iterdir())
 
 
-def test_the_command_gives_the_path(site):
-    pack(site / "KuaiRec.zip", {"a": "b"})
-    expected = {"path": str(site.parent / "cache/KuaiRec.zip"), "md5": None}
-    assert kuaisim_json("download", "kuairec") == expected
+def test_a_request_names_kuaisim_as_its_user_agent(served, user_agents):
+    download("kuairand-pure")
+    assert user_agents == [f"kuaisim/{__version__}"]
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_a_valid_archive_with_other_contents_is_refused(site, name):
+    pack(site / ARCHIVES[name].file, {"a": "b"})
+    with pytest.raises(InputError, match="not the official archive"):
+        download(name)
+
+
+def test_the_command_gives_the_path_and_the_checksum(served, cli, tmp_path):
+    md5 = hashlib.md5(served.read_bytes()).hexdigest()
+    expected = {"path": str(tmp_path / "cache" / served.name), "md5": md5}
+    assert json.loads(cli("download", "kuairand-pure", "--json")[1]) == expected
     with pytest.raises(InputError, match="Did you mean 'kuairec'"):
         download("kuairek")
 

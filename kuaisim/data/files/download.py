@@ -2,12 +2,12 @@
 
 import os
 import sys
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
 import pooch
 
+from kuaisim import __version__
 from kuaisim.errors import InputError, first_line, unknown
 from kuaisim.location import local_path
 
@@ -15,7 +15,7 @@ from kuaisim.location import local_path
 class Archive(NamedTuple):
     site: str
     file: str
-    md5: str | None
+    md5: str
 
 
 _KUAIRAND = "https://zenodo.org/records/10439422/files"
@@ -23,13 +23,19 @@ ARCHIVES = {
     "kuairand-pure": Archive(_KUAIRAND, "KuaiRand-Pure.tar.gz", "0820331067a3784d9691136f772b35a7"),
     "kuairand-1k": Archive(_KUAIRAND, "KuaiRand-1K.tar.gz", "6b0b9c8222d67fcd4c676218edca3f1f"),
     "kuairand-27k": Archive(_KUAIRAND, "KuaiRand-27K.tar.gz", "3e3c799a24e2d23a4d2c757fbf9adf59"),
-    "kuairec": Archive("https://zenodo.org/records/18164998/files", "KuaiRec.zip", None),
+    "kuairec": Archive(
+        "https://zenodo.org/records/18164998/files",
+        "KuaiRec.zip",
+        "261550d472c48eff4990fb13c0e5bcf7",
+    ),
     "ml-1m": Archive(
         "https://files.grouplens.org/datasets/movielens",
         "ml-1m.zip",
         "c4d9eecfca2ab87c1945afe126590906",
     ),
 }
+# Zenodo has at times blocked the default User-Agent of `requests`.
+_HEADERS = {"User-Agent": f"kuaisim/{__version__}"}
 
 
 def download(name: str) -> Path:
@@ -44,19 +50,18 @@ def download(name: str) -> Path:
     def fetch(url: str, partial: str, _: object) -> None:
         """pooch moves the file into the cache only after this, and after its checksum."""
         print(f"Downloading {url}", file=sys.stderr)
-        pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60)(url, partial, None)
-        if md5 is None and not zipfile.is_zipfile(partial):
-            raise ValueError
+        get = pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60, headers=_HEADERS)
+        get(url, partial, None)
 
     pooch.get_logger().setLevel("ERROR")
     try:
-        return Path(pooch.retrieve(url, md5 and f"md5:{md5}", file, cache, downloader=fetch))
+        return Path(pooch.retrieve(url, f"md5:{md5}", file, cache, downloader=fetch))
     except OSError as error:  # The errors of `requests` are among these.
         raise InputError(
             f"cannot download {url} ({first_line(error)}). Try again, set KUAISIM_MIRROR, {by_hand}"
         ) from None
     except ValueError:
         raise InputError(
-            f"what {url} gave is not the official archive: its checksum or its format is wrong. "
+            f"what {url} gave is not the official archive: its checksum is wrong. "
             f"It was discarded. Try again, {by_hand}"
         ) from None
