@@ -31,8 +31,11 @@ def init(
     """Write the ready experiment and sweep files. One that is already there is left alone."""
     from kuaisim.location import Location
 
+    # A wheel holds the files in the package. A checkout or a job's upload holds them beside it.
+    package = resources.files("kuaisim")
+    ready = package / "ready" if (package / "ready").is_dir() else package / ".." / "experiments"
     written, kept = [], []
-    for source in sorted((resources.files("kuaisim") / "ready").iterdir(), key=str):
+    for source in sorted((it for it in ready.iterdir() if it.name.endswith(".yaml")), key=str):
         if (target := Location.of(folder) / source.name).exists():
             kept.append(str(target))
         else:
