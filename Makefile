@@ -1,18 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# `make install TORCH=cpu` takes torch from PyTorch's CPU index, without the CUDA libraries.
+TORCH =
 # `make test MARKS=` runs the slow tests too.
 MARKS ?= not slow
 QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test_retention.py \
 	envs/test_metrics.py data/test_prepare.py simulator/test_chain.py studies/test_dialogue.py)
 
+# Most of what is installed is never imported, so modules are compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo quick test lint wheel
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kuaisim needs Python 3.11 or newer: name one with PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+.venv/installed: pyproject.toml setup.py constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "kuaisim needs Python 3.11 to 3.14, which Ray has wheels for, but this is %d.%d. Name another, as in: make install PYTHON=python3.12" % sys.version_info[:2])'
+	$(PYTHON) cluster/make_venv.py .venv $(TORCH:%=--torch-backend=%) --editable '.[dev]'
 	touch $@
 
 demo: install

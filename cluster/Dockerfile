@@ -12,7 +12,10 @@ WORKDIR /opt/kuaisim
 COPY constraints.txt ./
 COPY cluster cluster
 COPY dist dist
-RUN PIP_NO_CACHE_DIR=1 bash cluster/install.sh boto3 google-api-python-client
+# The base image sets PYTHON_VERSION. Run every node from one build, so that they share it.
+RUN KUAISIM_PYTHON=$PYTHON_VERSION PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 \
+    bash cluster/install.sh boto3 google-api-python-client
 
+COPY cluster/profile.sh /etc/profile.d/kuaisim.sh
 ENV PATH=/opt/kuaisim/venv/bin:$PATH RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true
 CMD ["kuaisim", "--help"]

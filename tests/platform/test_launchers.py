@@ -92,3 +92,16 @@ def test_a_job_from_the_repository_uploads_the_project_and_no_secret(tmp_path, g
     create_package(str(tmp_path / "root"), tmp_path / "a.zip", include_gitignore=gitignore)
     uploaded = {name for name in ZipFile(tmp_path / "a.zip").namelist() if name[-1] != "/"}
     assert uploaded == {*project, *["sims/a/manifest.json"] * (not gitignore)}
+
+
+@pytest.mark.skipif(not Path("/etc/debian_version").exists(), reason="needs Debian's /etc/profile")
+def test_the_images_path_survives_a_login_shell(tmp_path):
+    """Docker is not needed: /etc/profile is read with the files that the image adds to it."""
+    dockerfile = (FOLDER / "Dockerfile").read_text()
+    for source, name in re.findall(r"^COPY (\S+) /etc/profile\.d/(\S+)", dockerfile, re.MULTILINE):
+        shutil.copy(FOLDER.parent / source, tmp_path / name)
+    profile = Path("/etc/profile").read_text().replace("/etc/profile.d", str(tmp_path))
+    venv = re.search(r"^ENV PATH=([^:]+):", dockerfile, re.MULTILINE)[1]
+    shell = [shutil.which("bash"), "-c", f'{profile}\necho "$PATH"']
+    path = subprocess.check_output(shell, env={"PATH": f"{venv}:/usr/bin:/bin"}, text=True)
+    assert path.split(":")[0] == venv
