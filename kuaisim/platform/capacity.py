@@ -58,7 +58,7 @@ class Capacity:
             needed, most = _total(bundles, name), max(_total(nodes, name) for nodes in options)
             if needed > most:
                 return (
-                    f"a trial needs {math.ceil(needed)} {name}s, and the cluster "
+                    f"a trial needs {math.ceil(needed)} {name}{'s' * (needed > 1)}, and the cluster "
                     f"{'can scale to' if self.scalable else 'has'} {most:g}. "
                     f"Lower {cure}, or use a larger cluster."
                 )

@@ -1,5 +1,6 @@
 """One driver at a time for an experiment. A killed one never blocks the next for long."""
 
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -62,9 +63,9 @@ def _lock(folder: Path, busy: InputError | None) -> Iterator[None]:
     except Timeout as error:
         raise busy or error from None
     except OSError as error:
-        raise InputError(
-            f"storage: cannot write to {folder} ({error.strerror}). Choose another."
-        ) from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        hint = "Free some space there" if is_full else "Choose another"
+        raise InputError(f"storage: cannot write to {folder} ({error.strerror}). {hint}.") from None
     with lock:
         yield
 

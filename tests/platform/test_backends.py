@@ -1,5 +1,6 @@
 """Storage behaves the same on a local disk, S3 and GCS."""
 
+import json
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from tempfile import mkdtemp
 
 import pandas as pd
 import pytest
+from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from pyarrow import fs
 
@@ -207,7 +209,7 @@ def test_remote_storage_needs_an_mlflow_server(bucket, simulator_folder):
 
 @pytest.mark.ray
 def test_an_experiment_reaches_mlflow_and_is_reused_and_rerun(
-    backend, bucket, ray_running, tracking, simulator, tmp_path, monkeypatch
+    backend, bucket, ray_running, tracking, simulator, tmp_path, monkeypatch, cli
 ):
     simulator.save(bucket("sim"))
     monkeypatch.setenv("KUAISIM_STORAGE", bucket())
@@ -241,3 +243,15 @@ def test_an_experiment_reaches_mlflow_and_is_reused_and_rerun(
     assert (first.reused, second.reused, third.reused) == (False, True, False)
     assert first.run_id == second.run_id != third.run_id
     assert kuaisim.evaluate(third.policy, bucket("sim"), "session").metrics == first.metrics
+    assert not MlflowClient(tracking).list_artifacts(first.run_id)
+
+    def housekeeping(*arguments):
+        code, out, err = cli(*arguments, "--tracking", tracking, "--json")
+        assert code == 0, err
+        return json.loads(out)["experiments"]
+
+    (listed,) = housekeeping("list")
+    assert (listed["name"], listed["finished"], listed["mlflow_runs"]) == (name, 1, 1)
+    assert housekeeping("delete", name, "--yes") == [listed]
+    assert housekeeping("list") == housekeeping("clean", "--yes") == []
+    assert Storage("runs").root.files().keys() <= {".lock"}

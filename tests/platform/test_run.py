@@ -258,7 +258,7 @@ def test_a_deleted_policy_is_not_offered(run, report):
             {"resources": {"env_runners": 64}},
             "needs 64 CPUs, and the cluster has 4. Lower resources",
         ),
-        ({"resources": {"gpus_per_learner": 64}}, "needs 64 GPUs"),
+        ({"resources": {"learners": 64, "gpus_per_learner": 1}}, "needs 64 GPUs"),
         ({"env": {"reward_weights": {"clik": 1}}}, "env: unknown behaviour 'clik'"),
         (
             {"algorithms": {"ddpg": {"reward": {"like": 1}}}},
