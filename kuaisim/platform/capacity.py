@@ -57,8 +57,9 @@ class Capacity:
         for name, cure in _CURES.items():
             needed, most = _total(bundles, name), max(_total(nodes, name) for nodes in options)
             if needed > most:
+                amount = f"{math.ceil(needed)} {name}{'s' * (needed > 1)}"
                 return (
-                    f"a trial needs {math.ceil(needed)} {name}{'s' * (needed > 1)}, and the cluster "
+                    f"a trial needs {amount}, and the cluster "
                     f"{'can scale to' if self.scalable else 'has'} {most:g}. "
                     f"Lower {cure}, or use a larger cluster."
                 )
