@@ -5,7 +5,7 @@ TORCH =
 # `make test MARKS=` runs the slow tests too.
 MARKS ?= not slow
 QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test_retention.py \
-	envs/test_metrics.py data/test_prepare.py simulator/test_chain.py studies/test_dialogue.py)
+	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py studies/test_dialogue.py)
 
 # Most of what is installed is never imported, so modules are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE

@@ -15,11 +15,12 @@ from ray import cloudpickle
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
-from kuaisim.algorithms.rllib.wire import from_rllib, to_rllib
+from kuaisim.algorithms.rllib.batches import from_rllib, to_rllib
 from kuaisim.cli.progress import TrialProgress
-from kuaisim.platform import cluster, mirror, tracking
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.run import run_experiment
+from kuaisim.platform.cluster import connect
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.platform.tracking import mlflow_writer
 
 
 def milliseconds(work, repeats=200):
@@ -96,8 +97,8 @@ def tracking_share(simulator_folder):
 
         setattr(owner, name, timed)
 
-    time_calls(tracking, "connect")
-    time_calls(mirror.Mirror, "sync")
+    time_calls(tracker, "connect")
+    time_calls(mlflow_writer.Mirror, "sync")
     with tempfile.TemporaryDirectory() as storage:
         values = {"name": "cost", "task": "session", "algorithms": {"ddpg": {}}}
         experiment = Experiment.parse(values | {"simulator": simulator_folder, "storage": storage})
@@ -109,7 +110,7 @@ def tracking_share(simulator_folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with cluster.connected():
+    with connect.connected():
         for runners, learners in ((0, 0), (1, 0), (2, 0), (0, 1)):
             with training(kuaisim.load_simulator(sys.argv[1]), runners, learners) as rllib:
                 costs = ", ".join(f"{name} {ms:.1f} ms" for name, ms in parts(rllib).items())

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 
 if TYPE_CHECKING:
-    from kuaisim.algorithms.comparison import compare
-    from kuaisim.algorithms.evaluation import evaluate
-    from kuaisim.algorithms.policy import load_policy
+    from kuaisim.envs.adapters.rllib import register_rllib
     from kuaisim.envs.registry import make
-    from kuaisim.envs.rllib import register_rllib
+    from kuaisim.evaluation.compare import compare
+    from kuaisim.evaluation.evaluate import evaluate
+    from kuaisim.evaluation.policy import load_policy
     from kuaisim.simulator.fit_log import fit
     from kuaisim.simulator.simulator import load_simulator
 
@@ -33,20 +33,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compare": "kuaisim.algorithms.comparison",
-    "evaluate": "kuaisim.algorithms.evaluation",
+    "compare": "kuaisim.evaluation.compare",
+    "evaluate": "kuaisim.evaluation.evaluate",
     "fit": "kuaisim.simulator.fit_log",
-    "load_policy": "kuaisim.algorithms.policy",
+    "load_policy": "kuaisim.evaluation.policy",
     "load_simulator": "kuaisim.simulator.simulator",
     "make": "kuaisim.envs.registry",
-    "register_rllib": "kuaisim.envs.rllib",
+    "register_rllib": "kuaisim.envs.adapters.rllib",
 }
 
 for _task in ("listwise", "session", "retention"):
     gymnasium.register(
         f"KuaiSim/{_task.capitalize()}-v0",
-        entry_point="kuaisim.envs.gym:GymEnv",
-        vector_entry_point="kuaisim.envs.gym:GymVectorEnv",
+        entry_point="kuaisim.envs.adapters.gymnasium:GymEnv",
+        vector_entry_point="kuaisim.envs.adapters.gymnasium:GymVectorEnv",
         kwargs={"task": _task},
     )
 

@@ -9,14 +9,14 @@ from kuaisim.algorithms.base import (
     Problem,
     ReplaySettings,
 )
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE
-from kuaisim.algorithms.rankers import Requests
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import STATE
 from kuaisim.data.readers.kuairec_labels import Training
-from kuaisim.envs.comeback import ReturnRule
-from kuaisim.envs.leave import LeaveRule
-from kuaisim.simulator.returns import draw_day
+from kuaisim.envs.dynamics.leave_rules import LeaveRule
+from kuaisim.envs.dynamics.return_rules import ReturnRule
+from kuaisim.evaluation.external_rankers import Requests
+from kuaisim.simulator.return_model import draw_day
 from kuaisim.studies.kuairec.dialogue import Dialogues, Method
 
 __all__ = [

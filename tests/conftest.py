@@ -70,7 +70,7 @@ def simulator(dataset):
 @pytest.fixture(scope="session")
 def truth(dataset, synthetic):
     from kuaisim.simulator.fit import true_simulator
-    from kuaisim.simulator.models.truth import TruthModel
+    from kuaisim.simulator.models.ground_truth import TruthModel
 
     return true_simulator(dataset, partial(TruthModel.of, synthetic.world()))
 
@@ -128,7 +128,7 @@ def ray_running():
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """MLflow takes seconds to create one, so tests copy this."""
-    from kuaisim.platform.database import ensure_database
+    from kuaisim.platform.tracking.database import ensure_database
 
     ensure_database(file := tmp_path_factory.mktemp("mlflow") / "mlflow.db")
     return file

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import torch
 
 from kuaisim.algorithms.base import StockAlgorithm
-from kuaisim.algorithms.batch import Batch, split
-from kuaisim.algorithms.collector import Collector
-from kuaisim.algorithms.memory import memory_for
+from kuaisim.algorithms.common.batch import Batch, split
+from kuaisim.algorithms.common.buffers import memory_for
+from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.core.seeding import one_thread
 from kuaisim.data.split import split_rows
-from kuaisim.determinism import one_thread
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
 from kuaisim.simulator.return_fitting import fit_returns

@@ -8,13 +8,13 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.base import StockAlgorithm
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.core.devices import CPU, device_named, moved
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.split import split_rows
-from kuaisim.devices import CPU, device_named, moved
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED

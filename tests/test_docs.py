@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kuaisim.platform.experiment_file import load_experiment
+from kuaisim.platform.config.loader import load_experiment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

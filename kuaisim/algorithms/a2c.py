@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, adam, add_gumbel, descend, mlp
-from kuaisim.algorithms.scorer import ItemScorer
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, descend, mlp
 from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.ranking import top_unseen
+from kuaisim.envs.topk import top_unseen
 
 _SCORES_AT_ONCE = 2**24
 _BARRED = -1e4

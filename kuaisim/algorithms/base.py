@@ -9,11 +9,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from kuaisim.algorithms.batch import Batch, Columns
-from kuaisim.determinism import generator, seeded
+from kuaisim.algorithms.common.batch import Batch, Columns
+from kuaisim.core.seeding import generator, seeded
+from kuaisim.core.settings import RewardWeights, Settings
+from kuaisim.envs.base import MAX_USERS
 from kuaisim.envs.registry import TASKS, task_named
-from kuaisim.envs.task import MAX_USERS
-from kuaisim.settings import RewardWeights, Settings
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 Experience = Literal["replay", "steps", "sessions", "episodes"]

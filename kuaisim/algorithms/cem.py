@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.networks import descend
-from kuaisim.envs import noise
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.networks import descend
+from kuaisim.envs.dynamics import rng
 
 
 class CEMSettings(AlgorithmSettings):
@@ -54,8 +54,8 @@ class CEM(Algorithm):
         population, held = self.settings.population, exploration.state
         members = torch.randint(population, (len(observation),), generator=exploration.generator)
         # A function of the generation, so that all runners try the same few draws.
-        keys = noise.episode_keys(0, self.generation * population + members)
-        steps = torch.special.ndtri(noise.uniform(keys, noise.Use.POLICY, len(self.mean)))
+        keys = rng.episode_keys(0, self.generation * population + members)
+        steps = torch.special.ndtri(rng.uniform(keys, rng.Use.POLICY, len(self.mean)))
         fresh = self.mean + self.variance.clamp_min(self.settings.least_spread**2).sqrt() * steps
         held["draw"] = fresh.where(exploration.starting[:, None], held.get("draw", fresh))
         return Decision(_direction(held["draw"]), {"draw": held["draw"]})

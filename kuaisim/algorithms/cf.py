@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import adam, descend
-from kuaisim.algorithms.scorer import ItemScorer
-from kuaisim.envs.ranking import Ranker
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.networks import adam, descend
+from kuaisim.envs.topk import Ranker
 
 
 class CFSettings(ReplaySettings):

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, explore
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import Actor, Critic, Targets, adam, descend, explore
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 

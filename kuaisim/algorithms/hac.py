@@ -14,12 +14,21 @@ from torch.nn.functional import (
 )
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
-from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import (
+    STATE,
+    Actor,
+    Critic,
+    Targets,
+    adam,
+    descend,
+    explore,
+    mlp,
+)
 from kuaisim.algorithms.ddpg import DDPGSettings
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, Actor, Critic, Targets, adam, descend, explore, mlp
 from kuaisim.envs.paper import unseen
-from kuaisim.envs.ranking import Ranker
+from kuaisim.envs.topk import Ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 

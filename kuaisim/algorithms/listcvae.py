@@ -7,12 +7,12 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import embedding
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, adam, add_gumbel, descend, mlp
-from kuaisim.envs import noise
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, descend, mlp
+from kuaisim.envs.dynamics import rng
 from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.ranking import Ranker
+from kuaisim.envs.topk import Ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 LATENT, CONDITION = 32, 16
@@ -65,7 +65,7 @@ class ListCVAE(Algorithm):
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         users = len(observation)
         if exploration is None:  # The draw is the method's variety, so evaluation keeps it.
-            draw = torch.special.ndtri(noise.of_observation(observation, LATENT))
+            draw = torch.special.ndtri(rng.of_observation(observation, LATENT))
         else:
             draw = torch.randn(users, LATENT, generator=exploration.generator)
         given = self._given(observation, self.wanted.expand(users))

@@ -11,9 +11,9 @@ from torch.distributions import Normal
 from torch.nn.functional import normalize
 
 from kuaisim.algorithms.base import Decision, Exploration, NetworkSettings, Problem, StockAlgorithm
-from kuaisim.algorithms.batch import Batch, Columns, take
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, Actor, adam, mlp
+from kuaisim.algorithms.common.batch import Batch, Columns, take
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import STATE, Actor, adam, mlp
 
 
 class PPOSettings(NetworkSettings):

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
-from kuaisim.algorithms.batch import Batch
 from kuaisim.algorithms.cf import CFSettings
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import adam, descend, transformer
-from kuaisim.algorithms.scorer import ItemScorer
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.networks import adam, descend, transformer
 from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.ranking import Ranker
+from kuaisim.envs.topk import Ranker
 
 
 class PRMSettings(CFSettings):

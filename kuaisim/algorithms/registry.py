@@ -12,9 +12,9 @@ from kuaisim.algorithms.prm import PRM
 from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
 from kuaisim.algorithms.td3 import TD3
+from kuaisim.core.errors import InputError
+from kuaisim.core.plugins import is_plugin, load_class
 from kuaisim.envs.registry import TASKS
-from kuaisim.errors import InputError
-from kuaisim.plugins import is_plugin, load_class
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     kind.__name__.lower(): kind

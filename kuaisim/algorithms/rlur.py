@@ -15,14 +15,14 @@ from torch.nn.functional import (
 )
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, mlp
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import Actor, Critic, Targets, adam, descend, mlp
 from kuaisim.algorithms.td3 import TD3Settings
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import USER
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.returns import CHURN
+from kuaisim.simulator.return_model import CHURN
 
 
 class RLURSettings(TD3Settings):

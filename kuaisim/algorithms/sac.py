@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
 from kuaisim.algorithms.base import Decision, Exploration, Problem, ReplaySettings, StockAlgorithm
-from kuaisim.algorithms.batch import Batch, Columns
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import STATE, Critic, Targets, adam, mlp
+from kuaisim.algorithms.common.batch import Batch, Columns
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import STATE, Critic, Targets, adam, mlp
 
 
 class SACSettings(ReplaySettings):

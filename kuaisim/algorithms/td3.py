@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss, normalize
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
-from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.networks import Actor, Critic, Targets, adam, descend, explore
 from kuaisim.algorithms.ddpg import DDPGSettings
-from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.algorithms.networks import Actor, Critic, Targets, adam, descend, explore
 
 
 class TD3Settings(DDPGSettings):

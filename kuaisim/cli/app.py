@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 
 from kuaisim.cli import data, experiments, housekeeping, policies, studies
-from kuaisim.errors import InputError, ResultWarning
+from kuaisim.core.errors import InputError, ResultWarning
 
 app = typer.Typer(
     help="Simulated users, fitted to real logs, for reinforcement learning in recommendation.",

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import RenderableType
 
 from kuaisim.cli.output import table
-from kuaisim.studies.tables import interval, number
+from kuaisim.reporting.tables import interval, number
 
 if TYPE_CHECKING:
-    from kuaisim.algorithms.comparison import Comparison
+    from kuaisim.evaluation.compare import Comparison
 
 
 def heading(subject: str, task: str, conditions: Mapping[str, Any]) -> str:

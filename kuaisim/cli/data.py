@@ -7,7 +7,7 @@ import typer
 from kuaisim.cli import reports
 from kuaisim.cli.output import Json, notes, quiet_stdout, show
 from kuaisim.cli.progress import fit_aloud
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 
 if TYPE_CHECKING:
     from kuaisim.simulator.simulator import Simulator
@@ -86,10 +86,10 @@ def fit(
     json: Json = False,
 ) -> None:
     """Fit a simulator to a log, save it, and report how far it can be trusted."""
-    from kuaisim.bundle import PAGE
-    from kuaisim.devices import device_named
-    from kuaisim.location import Location
-    from kuaisim.platform.experiment_file import as_mapping
+    from kuaisim.core.devices import device_named
+    from kuaisim.core.paths import Location
+    from kuaisim.core.serialization import PAGE
+    from kuaisim.platform.config.loader import as_mapping
     from kuaisim.simulator.fit_log import FitSettings
     from kuaisim.simulator.simulator import FORMAT
     from kuaisim.studies.fidelity.verdicts import weaknesses
@@ -121,8 +121,8 @@ def _log(
     simulator: "Simulator", files: dict[str, str], storage: str, uri: str | None
 ) -> str | None:
     """The simulator is saved by now, so a fault here is only remarked on."""
-    from kuaisim.platform.storage import Storage
-    from kuaisim.platform.tracking import FITS, log_alone
+    from kuaisim.platform.storage.layout import Storage
+    from kuaisim.platform.tracking.tracker import FITS, log_alone
     from kuaisim.studies.fidelity.record import fit_record
 
     try:
@@ -143,8 +143,8 @@ def synthesize(
     json: Json = False,
 ) -> None:
     """Write a synthetic log in KuaiRand's layout."""
+    from kuaisim.core.paths import local_path
     from kuaisim.data.synthetic import SyntheticLog
-    from kuaisim.location import local_path
 
     size = {"users": users, "items": items, "days": days, "rows_per_session": rows_per_session}
     rows = SyntheticLog.parse({**size, "seed": seed}).write(local_path(out))

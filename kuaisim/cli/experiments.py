@@ -14,8 +14,8 @@ from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, notes, quie
 from kuaisim.cli.progress import watching
 
 if TYPE_CHECKING:
-    from kuaisim.platform.experiment import Experiment
-    from kuaisim.platform.run import Report
+    from kuaisim.platform.config.experiment import Experiment
+    from kuaisim.platform.execution.run import Report
 
 File = Annotated[str, typer.Argument(help="An experiment file.")]
 Overrides = Annotated[
@@ -29,7 +29,7 @@ def init(
     json: Json = False,
 ) -> None:
     """Write the ready experiment and sweep files. One that is already there is left alone."""
-    from kuaisim.location import Location
+    from kuaisim.core.paths import Location
 
     # A wheel holds the files in the package. A checkout or a job's upload holds them beside it.
     package = resources.files("kuaisim")
@@ -55,7 +55,7 @@ def run(
     json: Json = False,
 ) -> None:
     """Train every algorithm on every seed, record each in MLflow, and rank them."""
-    from kuaisim.platform.experiment_file import load_experiment
+    from kuaisim.platform.config.loader import load_experiment
 
     experiment = load_experiment(file, overrides or [])
     if dry_run:
@@ -68,11 +68,11 @@ def sweep(
     file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False
 ) -> None:
     """Search the file's spaces with Tune, then train the best settings on fresh seeds."""
-    from kuaisim.platform.experiment_file import load_experiment
+    from kuaisim.platform.config.loader import load_experiment
 
     experiment = load_experiment(file, overrides or [])
     with watching(_headline(experiment), rerun) as watcher:
-        from kuaisim.platform.sweep import run_sweep
+        from kuaisim.platform.sweeps.sweep import run_sweep
 
         report = run_sweep(experiment, watcher, rerun)
     _conclude(report, json, chain(search_results(report), leaderboard(report, experiment)))
@@ -80,10 +80,10 @@ def sweep(
 
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
     """From a synthetic log to a simulator, trained policies and a leaderboard, offline."""
+    from kuaisim.core.paths import local_path
     from kuaisim.data.synthetic import SyntheticLog
-    from kuaisim.location import local_path
-    from kuaisim.platform.experiment import Experiment
-    from kuaisim.platform.storage import Storage
+    from kuaisim.platform.config.experiment import Experiment
+    from kuaisim.platform.storage.layout import Storage
 
     log = local_path(str(Storage(storage).experiment("demo") / "synthetic"))
     notes.print(f"Wrote a synthetic log of {SyntheticLog().write(log):,} rows")
@@ -117,10 +117,10 @@ def ui(
     json: Json = False,
 ) -> None:
     """Serve MLflow on 127.0.0.1, and print the addresses of an experiment's curves and runs."""
-    from kuaisim.platform.recorded import Records
-    from kuaisim.platform.storage import Storage
-    from kuaisim.platform.tracking import is_server
-    from kuaisim.platform.ui import addresses, check_free, serve
+    from kuaisim.platform.storage.layout import Storage
+    from kuaisim.platform.tracking.mlflow_reader import Records
+    from kuaisim.platform.tracking.server import addresses, check_free, serve
+    from kuaisim.platform.tracking.tracker import is_server
 
     records = Records.of(Storage(storage), tracking)
     found = addresses(records, name, port)
@@ -150,11 +150,11 @@ def report(
     json: Json = False,
 ) -> None:
     """Rank the runs that MLflow holds, with a leaderboard for each tier."""
-    from kuaisim.platform.recorded import Records
-    from kuaisim.platform.storage import Storage
-    from kuaisim.studies.report import formats
-    from kuaisim.studies.report.boards import read_report
-    from kuaisim.studies.report.tables import parts
+    from kuaisim.platform.storage.layout import Storage
+    from kuaisim.platform.tracking.mlflow_reader import Records
+    from kuaisim.reporting import formats
+    from kuaisim.reporting.boards import read_report
+    from kuaisim.reporting.leaderboards import parts
 
     files = [formats.checked_file(path) for path in out or ()]
     with quiet_stdout():
@@ -172,14 +172,14 @@ def report(
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
     with watching(_headline(experiment), rerun) as watcher:
-        from kuaisim.platform.run import run_experiment
+        from kuaisim.platform.execution.run import run_experiment
 
         report = run_experiment(experiment, watcher, rerun)
     _conclude(report, json, leaderboard(report, experiment))
 
 
 def _dry_run(experiment: "Experiment", rerun: bool, json: bool) -> None:
-    from kuaisim.platform.dry_run import dry_run
+    from kuaisim.platform.execution.dry_run import dry_run
 
     with quiet_stdout():
         found = dry_run(experiment, rerun)

@@ -9,13 +9,13 @@ import typer
 from rich.filesize import decimal
 
 from kuaisim.cli.output import Json, StorageOption, Tracking, notes, quiet_stdout, show, table
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 
 if TYPE_CHECKING:
     from kuaisim.platform.housekeeping.clean import Leftover
     from kuaisim.platform.housekeeping.inventory import Summary
-    from kuaisim.platform.recorded import Records
-    from kuaisim.platform.storage import Storage
+    from kuaisim.platform.storage.layout import Storage
+    from kuaisim.platform.tracking.mlflow_reader import Records
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
@@ -113,8 +113,8 @@ def clean(
 
 
 def _open(storage: str, tracking: str | None) -> tuple["Storage", "Records | None"]:
-    from kuaisim.platform.recorded import Records
-    from kuaisim.platform.storage import Storage
+    from kuaisim.platform.storage.layout import Storage
+    from kuaisim.platform.tracking.mlflow_reader import Records
 
     place = Storage(storage)
     return place, Records.if_any(place, tracking)

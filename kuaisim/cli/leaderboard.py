@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from kuaisim.cli.output import table
-from kuaisim.studies.tables import FORMS, VARIETY, heading, interval, number
+from kuaisim.reporting.tables import FORMS, VARIETY, heading, interval, number
 
 if TYPE_CHECKING:
-    from kuaisim.platform.dry_run import DryRun
-    from kuaisim.platform.experiment import Experiment
-    from kuaisim.platform.leaderboard import Row
-    from kuaisim.platform.run import Report
-    from kuaisim.platform.sweep import SweepReport
-    from kuaisim.platform.ui import Addresses
-    from kuaisim.platform.venue import Venue
+    from kuaisim.evaluation.leaderboard import Row
+    from kuaisim.platform.config.experiment import Experiment
+    from kuaisim.platform.config.run_config import Venue
+    from kuaisim.platform.execution.dry_run import DryRun
+    from kuaisim.platform.execution.run import Report
+    from kuaisim.platform.sweeps.sweep import SweepReport
+    from kuaisim.platform.tracking.server import Addresses
 
 _COLUMNS = {
     "listwise": ("request/avg_l_reward", "request/max_l_reward", *VARIETY),
@@ -29,7 +29,7 @@ _COLUMNS = {
 
 
 def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[RenderableType]:
-    from kuaisim.platform.spaces import describe
+    from kuaisim.platform.config.search_spaces import describe
 
     if not report.leaderboard:
         return
@@ -74,7 +74,7 @@ def address_lines(addresses: "Addresses") -> Iterator[str]:
 
 
 def ui_command(venue: "Venue") -> str:
-    from kuaisim.platform.tracking import is_server
+    from kuaisim.platform.tracking.tracker import is_server
 
     command = ["kuaisim", "ui", venue.name]
     inherited = os.environ.get("MLFLOW_TRACKING_URI", "")  # A job's reader has another shell.
@@ -86,7 +86,7 @@ def ui_command(venue: "Venue") -> str:
 
 
 def search_results(report: "SweepReport") -> Iterator[RenderableType]:
-    from kuaisim.platform.spaces import describe
+    from kuaisim.platform.config.search_spaces import describe
 
     headline = _COLUMNS[report.task][0]
     for label in dict.fromkeys(trial.label for trial in report.trials):

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
-from kuaisim.studies import tables
+from kuaisim.reporting import tables
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 

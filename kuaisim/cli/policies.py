@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from kuaisim.cli.comparison import comparison, heading
 from kuaisim.cli.output import Json, notes, quiet_stdout, show, table
-from kuaisim.studies.tables import interval
+from kuaisim.reporting.tables import interval
 
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
 PolicyName = Annotated[
@@ -41,9 +41,9 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
-    from kuaisim.algorithms.evaluation import evaluate, own_task
-    from kuaisim.location import Location
-    from kuaisim.platform.experiment_file import env_overrides
+    from kuaisim.core.paths import Location
+    from kuaisim.evaluation.evaluate import evaluate, own_task
+    from kuaisim.platform.config.loader import env_overrides
 
     if out is not None:
         Location.of(out).check_lasting("Give --out an absolute path or a URI.")
@@ -73,9 +73,9 @@ def compare(
     json: Json = False,
 ) -> None:
     """Give the paired lift of B over A, then again with each assumption weaker and stronger."""
-    from kuaisim.algorithms.comparison import compare
-    from kuaisim.algorithms.evaluation import own_task
-    from kuaisim.platform.experiment_file import env_overrides
+    from kuaisim.evaluation.compare import compare
+    from kuaisim.evaluation.evaluate import own_task
+    from kuaisim.platform.config.loader import env_overrides
 
     with quiet_stdout():
         task = task or own_task(a, b)

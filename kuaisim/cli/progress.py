@@ -17,10 +17,10 @@ from rich.progress import (
 from kuaisim.cli.output import notes, quiet_stdout
 
 if TYPE_CHECKING:
+    from kuaisim.core.paths import Location
     from kuaisim.data.dataset import Dataset
-    from kuaisim.location import Location
-    from kuaisim.platform.plan import TrialSpec
-    from kuaisim.platform.storage import Point
+    from kuaisim.platform.execution.trial_spec import TrialSpec
+    from kuaisim.platform.storage.layout import Point
     from kuaisim.simulator.fit import Recipe
     from kuaisim.studies.fidelity.evidence import Evidence
 
@@ -29,8 +29,8 @@ def fit_aloud(
     dataset: "Dataset", recipe: "Recipe", folder: "Location", device: str = "cpu"
 ) -> tuple["Evidence", str]:
     """Fit a simulator, and save it with its fidelity page. Gives the page's text too."""
-    from kuaisim.bundle import PAGE
-    from kuaisim.devices import device_named
+    from kuaisim.core.devices import device_named
+    from kuaisim.core.serialization import PAGE
     from kuaisim.simulator.fit import fit
     from kuaisim.studies.fidelity.evidence import Evidence
     from kuaisim.studies.fidelity.page import fidelity_page

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from kuaisim.cli.output import table
-from kuaisim.studies.tables import number
+from kuaisim.reporting.tables import number
 
 _SPLITS = {
     "days": "the test days",

@@ -11,7 +11,7 @@ from kuaisim.cli.output import Json, Rerun, notes, show
 from kuaisim.cli.progress import watching
 
 if TYPE_CHECKING:
-    from kuaisim.platform.venue import Venue
+    from kuaisim.platform.config.run_config import Venue
     from kuaisim.studies.conclusion import Conclusion
 
 app = typer.Typer(help="How far simulators and sparse data can be trusted.", no_args_is_help=True)
@@ -28,8 +28,8 @@ def fidelity(
     json: Json = False,
 ) -> None:
     """Write the page that `fit` writes, for a simulator that was saved from Python."""
-    from kuaisim.bundle import PAGE
-    from kuaisim.location import Location
+    from kuaisim.core.paths import Location
+    from kuaisim.core.serialization import PAGE
     from kuaisim.simulator.simulator import load_simulator
     from kuaisim.studies.fidelity.evidence import Evidence
     from kuaisim.studies.fidelity.page import fidelity_page
@@ -84,7 +84,7 @@ def kuairec(
 
 
 def _given(settings: list[str] | None, out: str) -> dict[str, Any]:
-    from kuaisim.platform.experiment_file import as_mapping
+    from kuaisim.platform.config.loader import as_mapping
 
     return {"storage": out, **as_mapping(settings or [])}
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from kuaisim.errors import InputError, first_line
+from kuaisim.core.errors import InputError, first_line
 
 CPU = torch.device("cpu")
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from uuid import uuid4
 
 from pyarrow import ArrowInvalid, NativeFile, fs
 
-from kuaisim.errors import InputError, first_line
+from kuaisim.core.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial"

@@ -13,8 +13,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name, spec_from_file_location
 from pathlib import Path
 
-from kuaisim.determinism import digest
-from kuaisim.plugins import NAME
+from kuaisim.core.plugins import NAME
+from kuaisim.core.seeding import digest
 
 _LIBRARIES = {"gymnasium", "kuaisim", "numpy", "pandas", "ray", "scipy", "sklearn", "torch"}
 """A setting may name a library's class, such as `torch.nn:ReLU`. That is not a plug-in."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from kuaisim.errors import InputError, unknown
+from kuaisim.core.errors import InputError, unknown
 
 NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
 

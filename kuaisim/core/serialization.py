@@ -20,9 +20,9 @@ import pandas as pd
 import safetensors.torch
 from torch import Tensor
 
-from kuaisim.determinism import digest
-from kuaisim.errors import InputError
-from kuaisim.location import Location, PathLike, StorageError
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location, PathLike, StorageError
+from kuaisim.core.seeding import digest
 
 MANIFEST = "manifest.json"
 PAGE = "fidelity.html"

@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from kuaisim.errors import InputError, unknown
-from kuaisim.plugins import load_class
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.plugins import load_class
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 

@@ -6,8 +6,8 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from kuaisim.errors import InputError, first_line
-from kuaisim.location import Location
+from kuaisim.core.errors import InputError, first_line
+from kuaisim.core.paths import Location
 
 _MAX_BYTES = 1_000_000
 

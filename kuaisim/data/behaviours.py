@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kuaisim.errors import InputError, unknown
-from kuaisim.settings import Settings
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.settings import Settings
 
 MAX_BEHAVIOURS = 16
 """Models keep a table with a row for each pattern of feedback."""

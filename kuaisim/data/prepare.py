@@ -10,10 +10,10 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
 from kuaisim.data.history import Histories
-from kuaisim.errors import InputError
 
 MIN_INTERACTIONS = 5
 MAX_ITEMS = 2_000_000

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.dataset import Dataset
-from kuaisim.errors import InputError
 
 HELD_OUT_SHARE = 0.15
 HELD_OUT_ROWS = 5

@@ -9,11 +9,11 @@ import torch
 from pydantic import Field
 from scipy.special import expit
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import derive_seed
+from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
-from kuaisim.data.world import World, true_feedback
-from kuaisim.determinism import derive_seed
-from kuaisim.errors import InputError
-from kuaisim.settings import Seed, Settings
+from kuaisim.data.synthetic_world import World, true_feedback
 
 _FIRST_DAY = pd.Timestamp("2022-04-08")
 _DAY_MS = 86_400_000

@@ -9,10 +9,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
 from kuaisim.envs.fusion import POOL, Pools
 from kuaisim.envs.observation import REQUEST
-from kuaisim.envs.ranking import Ranker
-from kuaisim.errors import InputError
+from kuaisim.envs.topk import Ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 from kuaisim.simulator.response import Noise, State, replace
 

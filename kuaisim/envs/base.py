@@ -10,14 +10,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.devices import on
+from kuaisim.core.devices import on
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.settings import RewardWeights, Seed, Settings
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions
-from kuaisim.envs.cohort import Cohort, CohortSettings, repeat_rule_notes
-from kuaisim.envs.noise import Use
+from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.users import Cohort, CohortSettings, repeat_rule_notes
 from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
-from kuaisim.errors import InputError, unknown
-from kuaisim.settings import RewardWeights, Seed, Settings
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State, replace
 from kuaisim.simulator.simulator import Simulator

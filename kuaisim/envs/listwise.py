@@ -4,8 +4,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
 from kuaisim.envs.observation import REQUEST
-from kuaisim.envs.task import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
 
 
 class ListwiseSettings(TaskSettings):

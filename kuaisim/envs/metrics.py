@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.envs.cohort import slate_similarity
+from kuaisim.envs.base import TaskEnv, Tier
+from kuaisim.envs.dynamics.users import slate_similarity
 from kuaisim.envs.intervals import Estimate, exact, paired_ratios, ratio
 from kuaisim.envs.observation import USER
-from kuaisim.envs.task import TaskEnv, Tier
-from kuaisim.simulator.returns import CHURN
+from kuaisim.simulator.return_model import CHURN
 from kuaisim.simulator.simulator import Simulator
 
 REVISION = 1

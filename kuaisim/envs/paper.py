@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from kuaisim.determinism import generator
+from kuaisim.core.seeding import generator
 from kuaisim.envs.observation import ITEMS, NOTHING
 from kuaisim.simulator.response import State
-from kuaisim.simulator.returns import HORIZON
+from kuaisim.simulator.return_model import HORIZON
 from kuaisim.simulator.simulator import Simulator
 
 DEFAULTS = {"repeats": "allowed", "kappa": 1}

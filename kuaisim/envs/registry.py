@@ -5,12 +5,12 @@ from warnings import warn
 
 import torch
 
-from kuaisim.devices import device_named, on
+from kuaisim.core.devices import device_named, on
+from kuaisim.core.errors import ResultWarning, unknown
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.retention import RetentionEnv
 from kuaisim.envs.session import SessionEnv
-from kuaisim.envs.task import TaskEnv
-from kuaisim.errors import ResultWarning, unknown
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 TASKS: dict[str, type[TaskEnv]] = {

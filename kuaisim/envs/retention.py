@@ -7,17 +7,17 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from kuaisim.envs.comeback import FittedReturn, ReturnRule, checked_days
-from kuaisim.envs.leave import FixedLength, LeaveRule, check_leavers
-from kuaisim.envs.noise import Use
+from kuaisim.core.errors import InputError
+from kuaisim.core.plugins import load_class
+from kuaisim.core.settings import plugin_of
+from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
+from kuaisim.envs.dynamics.leave_rules import FixedLength, LeaveRule, check_leavers
+from kuaisim.envs.dynamics.return_rules import FittedReturn, ReturnRule, checked_days
+from kuaisim.envs.dynamics.rng import Use
 from kuaisim.envs.observation import REQUEST, SESSION, USER
 from kuaisim.envs.paper import GeometricReturn
-from kuaisim.envs.task import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
-from kuaisim.errors import InputError
-from kuaisim.plugins import load_class
-from kuaisim.settings import plugin_of
 from kuaisim.simulator.response import State, select
-from kuaisim.simulator.returns import CHURN, HORIZON
+from kuaisim.simulator.return_model import CHURN, HORIZON
 
 
 class RetentionSettings(TaskSettings):

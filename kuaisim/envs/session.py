@@ -7,11 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.envs.leave import LeaveRule, Temper, check_leavers
-from kuaisim.envs.noise import Use
-from kuaisim.envs.task import Outcome, TaskEnv, TaskSettings
-from kuaisim.plugins import load_class
-from kuaisim.settings import plugin_of
+from kuaisim.core.plugins import load_class
+from kuaisim.core.settings import plugin_of
+from kuaisim.envs.base import Outcome, TaskEnv, TaskSettings
+from kuaisim.envs.dynamics.leave_rules import LeaveRule, Temper, check_leavers
+from kuaisim.envs.dynamics.rng import Use
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kuaisim.algorithms.evaluation import Evaluation, PolicyLike, evaluate, resolve
-from kuaisim.algorithms.policy import Policy
 from kuaisim.envs.intervals import Estimate, exact, is_clear
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
+from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate, resolve
+from kuaisim.evaluation.policy import Policy
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 _LOWER_IS_BETTER = ("retention/return_day", "retention/churn")

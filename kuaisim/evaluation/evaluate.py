@@ -16,16 +16,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.algorithms.policy import Policy, load_policy
-from kuaisim.algorithms.rankers import OwnRanker, is_code, is_fixed, is_ranker, load_ranker
-from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
-from kuaisim.determinism import derive_seed, one_thread
-from kuaisim.devices import CPU
+from kuaisim.core.devices import CPU
+from kuaisim.core.errors import InputError, ResultWarning, unknown
+from kuaisim.core.seeding import derive_seed, one_thread
+from kuaisim.core.settings import Seed, Settings
+from kuaisim.envs.base import MAX_USERS
 from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
 from kuaisim.envs.registry import task_named
-from kuaisim.envs.task import MAX_USERS
-from kuaisim.errors import InputError, ResultWarning, unknown
-from kuaisim.settings import Seed, Settings
+from kuaisim.evaluation.external_rankers import OwnRanker, is_code, is_fixed, is_ranker, load_ranker
+from kuaisim.evaluation.heuristics import REFERENCE_NAMES, REFERENCES
+from kuaisim.evaluation.policy import Policy, load_policy
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
 Resolved = Policy | OwnRanker | Callable[[Tensor], object] | str

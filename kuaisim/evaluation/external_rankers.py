@@ -14,15 +14,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kuaisim.algorithms.references import REFERENCE_NAMES
-from kuaisim.algorithms.score_table import ScoreTable, table_content
+from kuaisim.core.errors import InputError
+from kuaisim.core.plugin_sources import source_digest
+from kuaisim.core.plugins import is_plugin, load
 from kuaisim.data.behaviours import unpack
 from kuaisim.data.files.sources import is_table
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.observation import FEEDBACK, ITEMS, USER
-from kuaisim.envs.task import TaskEnv
-from kuaisim.errors import InputError
-from kuaisim.plugin_sources import source_digest
-from kuaisim.plugins import is_plugin, load
+from kuaisim.evaluation.heuristics import REFERENCE_NAMES
+from kuaisim.evaluation.score_table import ScoreTable, table_content
 from kuaisim.simulator.catalogue import Catalogue
 
 

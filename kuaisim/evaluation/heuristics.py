@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kuaisim.envs.noise import Use
+from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.dynamics.rng import Use
 from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING
-from kuaisim.envs.ranking import top_unseen
-from kuaisim.envs.task import TaskEnv
+from kuaisim.envs.topk import top_unseen
 from kuaisim.simulator.response import select
 
 REVISIONS: dict[str, int] = {}

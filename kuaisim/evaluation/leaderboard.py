@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from kuaisim.algorithms.rankers import is_fixed
-from kuaisim.algorithms.references import REFERENCES
 from kuaisim.envs.intervals import mean_of
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
+from kuaisim.evaluation.external_rankers import is_fixed
+from kuaisim.evaluation.heuristics import REFERENCES
 
 
 @dataclass(frozen=True)

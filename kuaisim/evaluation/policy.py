@@ -11,14 +11,14 @@ from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.registry import algorithm_named
-from kuaisim.bundle import Bundle, Format
+from kuaisim.core.errors import InputError, ResultWarning
+from kuaisim.core.paths import Location, PathLike
+from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
 from kuaisim.envs.observation import USER, first_observations
-from kuaisim.errors import InputError, ResultWarning
-from kuaisim.location import Location, PathLike
-from kuaisim.plugin_sources import plugins_in, source_digest
 from kuaisim.simulator.catalogue import Catalogue
 
 FORMAT = Format("policy", version=1, remake="kuaisim run")

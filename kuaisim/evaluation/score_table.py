@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location
 from kuaisim.data.files.kinds import NUMBER
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, open_table
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING, USER
-from kuaisim.envs.task import TaskEnv
-from kuaisim.errors import InputError
-from kuaisim.location import Location
 from kuaisim.simulator.catalogue import Catalogue
 
 _DEPTH = 3 * HISTORY

@@ -8,9 +8,9 @@ import torch
 
 from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
-from kuaisim.determinism import generator, one_thread
+from kuaisim.core.seeding import generator, one_thread
 from kuaisim.envs.registry import make
-from kuaisim.platform import cluster
+from kuaisim.platform.cluster import connect
 from kuaisim.simulator.simulator import Simulator
 
 _ROUNDS = 5
@@ -60,7 +60,7 @@ def env_rate(simulator: Simulator, task: str, seconds: float) -> float:
 
 def _rllib_rates(simulator: Simulator, seconds: float) -> dict[str, float]:
     """DDPG through `Algorithm.train`: at the paper's ratio, and with 256 users and no updates."""
-    with cluster.connected():
+    with connect.connected():
         return {
             "train_steps_per_s": _training_rate(simulator, _PAPER, seconds),
             "sample_steps_per_s": _training_rate(simulator, _NO_UPDATES, seconds),

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kuaisim.algorithms.references import REFERENCE_NAMES
-from kuaisim.determinism import digest
-from kuaisim.errors import InputError
-from kuaisim.platform.recorded import Recorded, Records, of_latest_command
-from kuaisim.studies.report.current import CurrentRuns, grouped
-from kuaisim.studies.report.standings import Standing, standings
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import digest
+from kuaisim.evaluation.heuristics import REFERENCE_NAMES
+from kuaisim.platform.tracking.mlflow_reader import Recorded, Records, of_latest_command
+from kuaisim.reporting.current import CurrentRuns, grouped
+from kuaisim.reporting.standings import Standing, standings
 
 
 @dataclass(frozen=True)

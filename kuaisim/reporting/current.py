@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
-from kuaisim.algorithms.references import REFERENCE_NAMES
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.determinism import digest
+from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.plugins import NAME
+from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.identity import revisions_of
-from kuaisim.platform.recorded import Recorded
-from kuaisim.plugin_sources import plugins_in, source_digest
-from kuaisim.plugins import NAME
+from kuaisim.evaluation.heuristics import REFERENCE_NAMES
+from kuaisim.platform.execution.identity import revisions_of
+from kuaisim.platform.tracking.mlflow_reader import Recorded
 
 _CODE = ("plugin_sources.", "revisions.")
 """How the names start of the parameters that identify code, as against settings."""

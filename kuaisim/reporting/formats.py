@@ -8,13 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location
 from kuaisim.envs.registry import TASKS
-from kuaisim.errors import InputError
-from kuaisim.location import Location
-from kuaisim.studies.report.boards import Report
-from kuaisim.studies.report.page import html
-from kuaisim.studies.report.tables import parts
-from kuaisim.studies.tables import Table
+from kuaisim.reporting.boards import Report
+from kuaisim.reporting.leaderboards import parts
+from kuaisim.reporting.report_page import html
+from kuaisim.reporting.tables import Table
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kuaisim.envs.registry import TASKS
-from kuaisim.studies.report.boards import Board, Report
-from kuaisim.studies.report.standings import TIERS, Standing
-from kuaisim.studies.tables import FORMS, Table, heading, interval, number
+from kuaisim.reporting.boards import Board, Report
+from kuaisim.reporting.standings import TIERS, Standing
+from kuaisim.reporting.tables import FORMS, Table, heading, interval, number
 
 NOTES = (
     "Intervals are 95%: over seeds where there are several, and otherwise over users.",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from kuaisim.studies.charts import Charts
-from kuaisim.studies.tables import Table
+from kuaisim.reporting.charts import Charts
+from kuaisim.reporting.tables import Table
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ import pandas as pd
 
 from kuaisim.envs.intervals import mean_of
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.recorded import Recorded, Records
-from kuaisim.studies.charts import Chart, Charts, Series, spanning
-from kuaisim.studies.page import Bullets, Heading, Part, render
-from kuaisim.studies.report.boards import Board, Report
-from kuaisim.studies.report.standings import TIERS
-from kuaisim.studies.report.tables import NOTES, leaderboards, side_by_side
-from kuaisim.studies.tables import VARIETY, heading
+from kuaisim.platform.tracking.mlflow_reader import Recorded, Records
+from kuaisim.reporting.boards import Board, Report
+from kuaisim.reporting.charts import Chart, Charts, Series, spanning
+from kuaisim.reporting.leaderboards import NOTES, leaderboards, side_by_side
+from kuaisim.reporting.page import Bullets, Heading, Part, render
+from kuaisim.reporting.standings import TIERS
+from kuaisim.reporting.tables import VARIETY, heading
 
 
 def html(report: Report) -> str:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from kuaisim.algorithms.references import REFERENCES
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.intervals import Estimate, is_clear, unpaired
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import TASKS
-from kuaisim.envs.task import TaskEnv
-from kuaisim.platform.leaderboard import Score, gap_closed, over_seeds
+from kuaisim.evaluation.heuristics import REFERENCES
+from kuaisim.evaluation.leaderboard import Score, gap_closed, over_seeds
 
 TIERS: dict[str, type[TaskEnv]] = {task.tier: task for task in reversed(TASKS.values())}
 """The longest first, each with the task whose headline ranks it."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from kuaisim.bundle import Bundle, Part
+from kuaisim.core.serialization import Bundle, Part
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import Dataset
-from kuaisim.simulator.ranker import PlatformRanker
+from kuaisim.simulator.platform_ranker import PlatformRanker
 
 VECTOR_WIDTH = 32
 PRIOR_ROWS = 20

@@ -6,22 +6,22 @@ from typing import Any, Self
 import torch
 from pydantic import model_validator
 
+from kuaisim.core.devices import CPU, moved, on
+from kuaisim.core.errors import unknown
+from kuaisim.core.seeding import one_thread, seeded
+from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.prepare import check_learnable
 from kuaisim.data.split import Split, split_rows
-from kuaisim.determinism import one_thread, seeded
-from kuaisim.devices import CPU, moved, on
-from kuaisim.errors import unknown
-from kuaisim.settings import Seed, Settings
-from kuaisim.simulator import fidelity
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.drift import drift
-from kuaisim.simulator.models.fitted import FittedModel, FittedSettings
+from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.training import OnEpoch, train
+from kuaisim.simulator.validation import fidelity
+from kuaisim.simulator.validation.drift import drift
 
 REVISION = "0.1.0"
 """Change it when a change to the code alters a fit. Fits that storage keeps are then redone."""

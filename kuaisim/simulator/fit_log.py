@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from pydantic import Field
 
+from kuaisim.core.devices import device_named
 from kuaisim.data.dataset import Dataset, SplitRule
 from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
 from kuaisim.data.readers.registry import Data, read_log
 from kuaisim.data.readers.rows import Cut
-from kuaisim.devices import device_named
 from kuaisim.simulator.fit import Recipe
 from kuaisim.simulator.fit import fit as fit_dataset
 from kuaisim.simulator.response import Preset

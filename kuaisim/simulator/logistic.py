@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kuaisim.determinism import one_thread
+from kuaisim.core.seeding import one_thread
 
 
 def logistic_regression(table: Tensor, labels: Tensor, solver: str = "lbfgs") -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
+from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
-from kuaisim.determinism import generator
 from kuaisim.simulator.logistic import logistic_regression
 
 _WINDOW = 50

@@ -6,8 +6,8 @@ from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
+from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
-from kuaisim.settings import Settings
 from kuaisim.simulator.catalogue import Catalogue
 
 KAPPA = 0.8

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
-from kuaisim.determinism import generator
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.returns import ACTIVITY, CHURN, HORIZON, ReturnModel, after_gap, draw_day
+from kuaisim.simulator.return_model import (
+    ACTIVITY,
+    CHURN,
+    HORIZON,
+    ReturnModel,
+    after_gap,
+    draw_day,
+)
 
 _PROFILE_SPREAD, _EFFECT_SPREAD = 0.1, 3.0
 """Standard deviations of the Gaussian priors."""

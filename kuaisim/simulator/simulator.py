@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kuaisim.bundle import Bundle, Format
+from kuaisim.core.devices import moved, on
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location, PathLike
+from kuaisim.core.seeding import one_thread, seeded
+from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.history import Histories
-from kuaisim.determinism import one_thread, seeded
-from kuaisim.devices import moved, on
-from kuaisim.errors import InputError
-from kuaisim.location import Location, PathLike
 from kuaisim.simulator.catalogue import Catalogue, content_vectors
 from kuaisim.simulator.models.registry import MODELS
 from kuaisim.simulator.response import Preset, ResponseModel
-from kuaisim.simulator.returns import ReturnModel
+from kuaisim.simulator.return_model import ReturnModel
 
 FORMAT = Format("simulator", version=1, remake="kuaisim fit")
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
-from kuaisim.errors import InputError
-from kuaisim.simulator.models.fitted import FittedModel
+from kuaisim.simulator.models.base import FittedModel
 
 _BATCHES = 64
 """Per epoch, or more where that would put over `_BATCH_ROWS` rows in one."""

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kuaisim.determinism import digest
-from kuaisim.platform.driver import Driver, Failure
-from kuaisim.platform.mirror import Record
-from kuaisim.platform.storage import Point
-from kuaisim.platform.venue import Venue
-from kuaisim.studies.page import Part, render
-from kuaisim.studies.tables import Table
+from kuaisim.core.seeding import digest
+from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.execution.driver import Driver, Failure
+from kuaisim.platform.storage.layout import Point
+from kuaisim.platform.tracking.mlflow_writer import Record
+from kuaisim.reporting.page import Part, render
+from kuaisim.reporting.tables import Table
 
 
 @dataclass(frozen=True)

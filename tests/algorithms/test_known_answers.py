@@ -6,13 +6,13 @@ import torch
 import kuaisim
 from examples.reinforce import Reinforce
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.envs.base import Outcome
+from kuaisim.envs.dynamics.rng import Use
 from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.metrics import lift
-from kuaisim.envs.noise import Use
 from kuaisim.envs.observation import FEEDBACK, REQUEST, USER
 from kuaisim.envs.retention import RetentionEnv, RetentionSettings
 from kuaisim.envs.session import SessionEnv, SessionSettings
-from kuaisim.envs.task import Outcome
 from tests.helpers import altered, train_without_ray
 
 QUICK = {"batch_size": 128, "tau": 0.05}

@@ -13,9 +13,9 @@ from torch.nn.functional import normalize
 
 import kuaisim
 from kuaisim.algorithms.base import Exploration, NetworkSettings
-from kuaisim.algorithms.batch import Batch
-from kuaisim.algorithms.collector import Collector
-from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rlur import ReturnTimes
 from kuaisim.envs.observation import FEEDBACK, ITEMS

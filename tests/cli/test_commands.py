@@ -31,7 +31,9 @@ def test_help_imports_nothing_heavy():
 
 def test_a_worker_imports_nothing_that_only_fitting_or_the_driver_needs():
     unneeded = {"sklearn", "scipy.stats", "mlflow", "plotly", "optuna"}
-    script = f"import sys, kuaisim.platform.trial; print({unneeded} & set(sys.modules))"
+    script = (
+        f"import sys, kuaisim.platform.execution.trainable; print({unneeded} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from kuaisim import InputError
-from kuaisim.bundle import Format
-from kuaisim.location import Location
+from kuaisim.core.paths import Location
+from kuaisim.core.serialization import Format
 
 THING = Format("thing", version=2, remake="kuaisim make-thing")
 

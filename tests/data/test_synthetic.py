@@ -4,7 +4,7 @@ import torch
 
 from kuaisim import InputError
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.data.world import true_probabilities
+from kuaisim.data.synthetic_world import true_probabilities
 
 
 def test_the_seed_decides_the_files(tmp_path):

@@ -16,7 +16,7 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no G
 
 
 def python(*arguments):
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     return subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
 
 

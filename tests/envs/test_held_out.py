@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.algorithms.policy import Policy
 from kuaisim.envs.observation import USER
+from kuaisim.evaluation.policy import Policy
 from tests.helpers import untrained
 
 
@@ -42,7 +42,7 @@ def test_held_out_users_are_exactly_those_that_training_never_meets(simulator, s
 
 
 def test_rllibs_env_keeps_to_the_training_users(simulator):
-    from kuaisim.envs.rllib import CohortEnv
+    from kuaisim.envs.adapters.rllib import CohortEnv
 
     env = CohortEnv("session", {"simulator": simulator, "held_out_users": 0.5}).batched(seed=1)
     met = {*simulator.user_ids[env.reset()[:, USER]]}

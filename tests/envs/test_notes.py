@@ -7,7 +7,7 @@ from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.studies.fidelity.evidence import Evidence
 from kuaisim.studies.fidelity.verdicts import weaknesses
 
-pytestmark = pytest.mark.filterwarnings("error::kuaisim.errors.ResultWarning")
+pytestmark = pytest.mark.filterwarnings("error::kuaisim.core.errors.ResultWarning")
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import torch
 import kuaisim
 from kuaisim.envs.paper import GeometricReturn
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.plan import plan
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.trial_spec import plan
 from kuaisim.simulator.response import select
 from tests.helpers import unreported
 

@@ -6,29 +6,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kuaisim
-from kuaisim.determinism import derive_seed
-from kuaisim.envs import noise
+from kuaisim.core.seeding import derive_seed
+from kuaisim.envs.dynamics import rng
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, NOTHING, REQUEST, USER, WIDTH
-from kuaisim.envs.ranking import Ranker, top_unseen
+from kuaisim.envs.topk import Ranker, top_unseen
 from tests.helpers import generator
 
 
 def test_noise_is_uniform_and_unrelated_along_every_axis():
-    keys = noise.episode_keys(derive_seed(0), torch.arange(4000))
-    numbers = noise.uniform(keys, noise.Use.FEEDBACK, 48)
+    keys = rng.episode_keys(derive_seed(0), torch.arange(4000))
+    numbers = rng.uniform(keys, rng.Use.FEEDBACK, 48)
     assert 0 < numbers.min() <= numbers.max() < 1
     assert scipy.stats.kstest(numbers.flatten(), "uniform").pvalue > 0.001
     neighbours = [
         numbers.roll(1, 0),
         numbers.roll(1, 1),
-        noise.uniform(keys, noise.Use.POLICY, 48),
-        noise.uniform(noise.next_request(keys), noise.Use.FEEDBACK, 48),
+        rng.uniform(keys, rng.Use.POLICY, 48),
+        rng.uniform(rng.next_request(keys), rng.Use.FEEDBACK, 48),
     ]
     for other in neighbours:
         cells = ((numbers * 16).long() * 16 + (other * 16).long()).flatten()
         assert scipy.stats.chisquare(torch.bincount(cells)).pvalue > 0.001
-    assert torch.equal(noise.uniform(keys, noise.Use.FEEDBACK, 5), numbers[:, :5])
+    assert torch.equal(rng.uniform(keys, rng.Use.FEEDBACK, 5), numbers[:, :5])
 
 
 @given(st.integers(1, 1500), st.integers(1, 50), st.integers(0, HISTORY), st.integers(0, 99))

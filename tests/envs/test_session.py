@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.envs.leave import Temper
+from kuaisim.envs.dynamics.leave_rules import Temper
 from kuaisim.envs.observation import ITEMS, REQUEST, USER
 from kuaisim.envs.session import SessionSettings
 from tests.envs.plain import PlainUser

@@ -3,9 +3,9 @@ import scipy.stats
 import torch
 
 import kuaisim
-from kuaisim.algorithms.references import REFERENCES, random
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import ITEMS, USER
+from kuaisim.evaluation.heuristics import REFERENCES, random
 
 
 def test_the_references_rank_as_they_should(any_simulator):

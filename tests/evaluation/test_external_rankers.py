@@ -7,9 +7,9 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.algorithms.policy import Policy
-from kuaisim.algorithms.rankers import load_ranker
 from kuaisim.envs.observation import ITEMS, USER
+from kuaisim.evaluation.external_rankers import load_ranker
+from kuaisim.evaluation.policy import Policy
 from tests.helpers import altered, untrained
 
 REWARD = "session/total_reward"

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import kuaisim
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.experiment_file import load_experiment
-from kuaisim.platform.plan import plan
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.loader import load_experiment
+from kuaisim.platform.execution.trial_spec import plan
 from tests.helpers import kuaisim_json, named
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RULES = """
 import torch
 from kuaisim.extend import Algorithm, LeaveRule, ReturnRule

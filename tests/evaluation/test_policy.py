@@ -5,9 +5,9 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.algorithms.policy import Policy
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.observation import USER
+from kuaisim.evaluation.policy import Policy
 from tests.helpers import BASELINES, altered, train_without_ray, untrained
 
 ORIGIN = {"task": "session", "env": {"slate_size": 4}, "evaluation": {"users": 40, "seed": 3}}

@@ -13,7 +13,7 @@ from uuid import uuid4
 import pytest
 from pyarrow import fs
 
-from kuaisim.location import Location
+from kuaisim.core.paths import Location
 from tests.platform.helpers import answers, free_port, wait_until
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.storage.layout import Storage
 
 RULE = """
 import torch

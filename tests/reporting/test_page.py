@@ -1,10 +1,10 @@
 """Pages, in a real browser."""
 
-from kuaisim.studies.charts import Chart, Charts, Series
+from kuaisim.reporting.charts import Chart, Charts, Series
+from kuaisim.reporting.page import Bullets, Heading, render
+from kuaisim.reporting.tables import Table
 from kuaisim.studies.fidelity.evidence import Evidence
 from kuaisim.studies.fidelity.page import fidelity_page
-from kuaisim.studies.page import Bullets, Heading, render
-from kuaisim.studies.tables import Table
 
 NAME = '</script><b id="x">é & co</b>'
 

@@ -3,9 +3,9 @@ import pytest
 import scipy.stats
 
 from kuaisim.envs.intervals import exact
-from kuaisim.platform.leaderboard import Score
-from kuaisim.platform.recorded import Recorded
-from kuaisim.studies.report.standings import standings
+from kuaisim.evaluation.leaderboard import Score
+from kuaisim.platform.tracking.mlflow_reader import Recorded
+from kuaisim.reporting.standings import standings
 
 REWARD = "request/avg_l_reward"
 

@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 
 from kuaisim.simulator.return_fitting import Sessions, fit_returns
-from kuaisim.simulator.returns import draw_day
+from kuaisim.simulator.return_model import draw_day
 from tests.helpers import generator
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kuaisim import InputError
+from kuaisim.core.seeding import seeded
 from kuaisim.data.readers.kuairec_labels import Labels, Training, read_labels
-from kuaisim.determinism import seeded
-from kuaisim.simulator.measures import auc
+from kuaisim.simulator.validation.metrics import auc
 from kuaisim.studies.kuairec.asking import PolicyGradient
 from kuaisim.studies.kuairec.exposure import EXPOSURES, draw_cells, item_weights
 from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate, fill

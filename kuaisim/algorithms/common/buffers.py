@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, ReplaySettings
-from kuaisim.algorithms.batch import Columns, concatenate, split, take
-from kuaisim.determinism import generator
+from kuaisim.algorithms.common.batch import Columns, concatenate, split, take
+from kuaisim.core.seeding import generator
 
 
 class Lesson(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Exploration
-from kuaisim.algorithms.batch import EXTRA, Columns, concatenate, take
-from kuaisim.determinism import generator
-from kuaisim.envs.task import TaskEnv
+from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate, take
+from kuaisim.core.seeding import generator
+from kuaisim.envs.base import TaskEnv
 
 
 class Collector:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
 from kuaisim.algorithms.base import NetworkSettings, Problem
-from kuaisim.algorithms.networks import STATE, mlp, transformer
+from kuaisim.algorithms.common.networks import STATE, mlp, transformer
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS
 from kuaisim.simulator.catalogue import VECTOR_WIDTH

@@ -19,12 +19,12 @@ from ray.rllib.utils.metrics import (
 )
 from torch import Tensor
 
-from kuaisim.algorithms.averaging import WeightAverage
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.memory import memory_for
+from kuaisim.algorithms.common.buffers import memory_for
+from kuaisim.algorithms.common.weight_averaging import WeightAverage
+from kuaisim.algorithms.rllib.batches import from_rllib, to_rllib
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.wire import from_rllib, to_rllib
 
 _PROGRESS = "kuaisim_progress"
 """The checkpoint component for what RLlib does not save: the memory, the users and generators."""

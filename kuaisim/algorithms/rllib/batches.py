@@ -4,7 +4,7 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from kuaisim.algorithms.batch import Columns
+from kuaisim.algorithms.common.batch import Columns
 
 
 def to_rllib(columns: Columns) -> MultiAgentBatch:

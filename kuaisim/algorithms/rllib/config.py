@@ -7,14 +7,14 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, StockAlgorithm
+from kuaisim.algorithms.rllib.env_runner import ColumnarRunner
 from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
 from kuaisim.algorithms.rllib.learner import ColumnarLearner, OwnLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule, Recipe
 from kuaisim.algorithms.rllib.options import check_options
-from kuaisim.algorithms.rllib.runner import ColumnarRunner
 from kuaisim.algorithms.rllib.stock import classes_for
+from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
-from kuaisim.envs.rllib import register_rllib
 from kuaisim.simulator.simulator import Simulator
 
 _SLIVER: Any = 0.001

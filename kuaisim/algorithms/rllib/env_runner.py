@@ -19,11 +19,11 @@ from ray.rllib.utils.metrics import (
 )
 
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.rllib.batches import to_rllib
 from kuaisim.algorithms.rllib.module import Recipe
-from kuaisim.algorithms.rllib.wire import to_rllib
-from kuaisim.determinism import derive_seed
-from kuaisim.envs.rllib import CohortEnv
+from kuaisim.core.seeding import derive_seed
+from kuaisim.envs.adapters.rllib import CohortEnv
 
 
 class ColumnarRunner(EnvRunner, Checkpointable):

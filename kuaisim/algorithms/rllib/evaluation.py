@@ -16,7 +16,7 @@ from ray.rllib.utils.metrics import (
 )
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from kuaisim.determinism import derive_seed
+from kuaisim.core.seeding import derive_seed
 
 
 @torch.no_grad()

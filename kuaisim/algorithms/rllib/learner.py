@@ -15,10 +15,10 @@ from torch import distributed
 from torch.nn.utils import parameters_to_vector
 
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.batch import Batch, split
-from kuaisim.algorithms.networks import parameters_of
+from kuaisim.algorithms.common.batch import Batch, split
+from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.rllib.module import AlgorithmModule
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 
 REPORTED = "reported"
 """The key, in a learner's results, of the numbers that `Algorithm.update` returned."""

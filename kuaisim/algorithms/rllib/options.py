@@ -6,7 +6,7 @@ from typing import Any
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils import force_list
 
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 
 _STOCK = "Use one of RLlib's own algorithms on an env of `kuaisim.register_rllib()`."
 _EPISODE_EVENTS = (

@@ -11,7 +11,7 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, StockAlgorithm
-from kuaisim.algorithms.batch import Batch
+from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.ppo import PPO
 from kuaisim.algorithms.rllib.learner import ColumnarLearner, OwnLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 
-from kuaisim.errors import InputError, first_line
+from kuaisim.core.errors import InputError, first_line
 
 MAX_BYTES = 100 * 10**9
 MAX_RATIO = 100

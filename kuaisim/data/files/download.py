@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pooch
 
 from kuaisim import __version__
-from kuaisim.errors import InputError, first_line, unknown
-from kuaisim.location import local_path
+from kuaisim.core.errors import InputError, first_line, unknown
+from kuaisim.core.paths import local_path
 
 
 class Archive(NamedTuple):

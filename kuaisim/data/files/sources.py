@@ -13,9 +13,9 @@ import duckdb
 import pandas as pd
 import pyarrow
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.files.archive import Allowance
 from kuaisim.data.files.kinds import literal
-from kuaisim.errors import InputError
 
 Source = Path | pd.DataFrame
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import duckdb
 import pandas as pd
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import ID, Kind, literal
 from kuaisim.data.files.sources import MAX_COLUMNS, Layout, Opened, Source, open_source
-from kuaisim.errors import InputError
 
 _MISSHAPEN = {
     "fewer": "fewer cells than the header. Close any open quote in it, or if the file was cut off, "

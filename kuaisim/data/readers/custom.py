@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.behaviours import Behaviours, check_count
 from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.kinds import LABEL
 from kuaisim.data.files.sources import Source, is_table, plain_name
 from kuaisim.data.files.table import Column, MissingColumnError, Table, open_table
-from kuaisim.data.readers.description import Description, FeatureTable
+from kuaisim.data.readers.custom_features import read_own_features
 from kuaisim.data.readers.folders import is_hidden, unzipped_first
 from kuaisim.data.readers.inference import label_columns, time_column
-from kuaisim.data.readers.own_features import read_own_features
 from kuaisim.data.readers.rows import Cut, Schema, read_rows
-from kuaisim.errors import InputError, unknown
+from kuaisim.data.readers.schema import Description, FeatureTable
 
 
 def read_own(given: Description, cut: Cut) -> RawLog:

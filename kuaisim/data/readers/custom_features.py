@@ -2,11 +2,11 @@
 
 import pandas as pd
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import CATEGORY, NUMBER, Kind
 from kuaisim.data.files.table import MissingColumnError, Table, open_table
-from kuaisim.data.readers.description import FeatureTable
 from kuaisim.data.readers.features import BINS, binned, features_of
-from kuaisim.errors import InputError
+from kuaisim.data.readers.schema import FeatureTable
 
 MAX_FEATURES = 100
 _MISSING = "('', 'na', 'n/a', 'nan', 'null', 'none', '-')"

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import Kind
 from kuaisim.data.files.sources import Layout, Source
 from kuaisim.data.files.table import Column, Table, open_table
 from kuaisim.data.readers.rows import is_among
-from kuaisim.errors import InputError
 
 BINS = 16
 

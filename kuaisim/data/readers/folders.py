@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 
 
 def csv_files(folder: Path, pattern: str) -> list[Path]:

@@ -8,6 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import PathLike, local_path
+from kuaisim.core.seeding import tensor_digest
 from kuaisim.data.files.kinds import CATEGORY
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
@@ -15,9 +18,6 @@ from kuaisim.data.readers.folders import csv_files, is_hidden
 from kuaisim.data.readers.kuairand import USER, VIDEO
 from kuaisim.data.readers.kuairec import POSITIVE
 from kuaisim.data.readers.rows import is_among
-from kuaisim.determinism import tensor_digest
-from kuaisim.errors import InputError
-from kuaisim.location import PathLike, local_path
 
 MAX_CELLS = 50_000_000
 MAX_TAGS = 256

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, NUMBER, WHOLE, Kind, threshold
@@ -13,7 +14,6 @@ from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import read_features
 from kuaisim.data.readers.inference import time_column
 from kuaisim.data.readers.rows import Cut, Schema, read_rows
-from kuaisim.errors import InputError
 
 _FIELDS = {
     "ratings.dat": ("user", "movie", "rating", "timestamp"),

@@ -10,19 +10,19 @@ from typing import Any
 
 import pandas as pd
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import PathLike, local_path
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.archive import is_archive, unpack
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.data.files.sources import is_table
-from kuaisim.data.readers.description import Description
+from kuaisim.data.readers.custom import read_own
 from kuaisim.data.readers.folders import is_hidden
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
-from kuaisim.data.readers.own import read_own
 from kuaisim.data.readers.rows import Cut
-from kuaisim.errors import InputError
-from kuaisim.location import PathLike, local_path
+from kuaisim.data.readers.schema import Description
 
 Data = PathLike | pd.DataFrame
 Reader = Callable[[Path, Cut], RawLog]

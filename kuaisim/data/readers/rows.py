@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Rows
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, Table
-from kuaisim.errors import InputError
-from kuaisim.settings import Settings
 
 MAX_ROWS = 100_000_000
 MAX_UNCUT_BYTES = 10 * 10**9

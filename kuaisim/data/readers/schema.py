@@ -19,14 +19,14 @@ from pydantic import (
     model_validator,
 )
 
+from kuaisim.core.errors import InputError, first_line
+from kuaisim.core.paths import Location, local_path
+from kuaisim.core.settings import Settings
+from kuaisim.core.yaml_file import read_yaml
 from kuaisim.data.behaviours import check_count
 from kuaisim.data.files.kinds import LABEL, Kind, Operator, literal, threshold
 from kuaisim.data.files.sources import Source, plain_name
 from kuaisim.data.files.table import Column
-from kuaisim.errors import InputError, first_line
-from kuaisim.location import Location, local_path
-from kuaisim.settings import Settings
-from kuaisim.yaml_file import read_yaml
 
 _RULE = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
 

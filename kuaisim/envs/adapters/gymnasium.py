@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from kuaisim.envs.face import Array, Face, details
+from kuaisim.envs.adapters.numpy import Array, Face, details
 from kuaisim.simulator.simulator import SimulatorLike
 
 

@@ -7,11 +7,11 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kuaisim.core.errors import InputError, unknown
 from kuaisim.envs import observation as layout
+from kuaisim.envs.base import MAX_REQUESTS, Step
 from kuaisim.envs.features import LIMIT, Features
 from kuaisim.envs.registry import make, task_named
-from kuaisim.envs.task import MAX_REQUESTS, Step
-from kuaisim.errors import InputError, unknown
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 Array = NDArray[Any]

@@ -8,11 +8,11 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.tune.registry import register_env
 
-from kuaisim.determinism import derive_seed
-from kuaisim.envs.face import Face, details
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import derive_seed
+from kuaisim.envs.adapters.numpy import Face, details
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import TASKS
-from kuaisim.envs.task import TaskEnv
-from kuaisim.errors import InputError
 
 ByAgent = dict[Any, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
 from kuaisim.simulator.simulator import Simulator
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kuaisim.errors import InputError
-from kuaisim.simulator.returns import CHURN, after_gap, draw_day
+from kuaisim.core.errors import InputError
+from kuaisim.simulator.return_model import CHURN, after_gap, draw_day
 from kuaisim.simulator.simulator import Simulator
 
 

@@ -8,12 +8,13 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
-from kuaisim.determinism import derive_seed, generator
-from kuaisim.envs import noise, paper
-from kuaisim.envs.noise import Use
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import derive_seed, generator
+from kuaisim.core.settings import Neutral, Settings
+from kuaisim.envs import paper
+from kuaisim.envs.dynamics import rng
+from kuaisim.envs.dynamics.rng import Use
 from kuaisim.envs.observation import HISTORY, ITEMS, append, first_observations
-from kuaisim.errors import InputError
-from kuaisim.settings import Neutral, Settings
 from kuaisim.simulator.response import KAPPA, Preset, select
 from kuaisim.simulator.simulator import Simulator
 
@@ -65,7 +66,7 @@ class Cohort:
         users = self._users(self.episodes)
         self.observation = self._first_observations[users]
         self.state = select(self._simulator.start_states, users)
-        self._keys = noise.episode_keys(self._seed_key, self.episodes)
+        self._keys = rng.episode_keys(self._seed_key, self.episodes)
 
     def replace(self, rows: Tensor) -> None:
         """Move these rows on to their next episodes."""
@@ -79,7 +80,7 @@ class Cohort:
             name: self.state[name].index_copy(0, rows, start.index_select(0, users))
             for name, start in self._simulator.start_states.items()
         }
-        self._keys = self._keys.index_copy(0, rows, noise.episode_keys(self._seed_key, episodes))
+        self._keys = self._keys.index_copy(0, rows, rng.episode_keys(self._seed_key, episodes))
 
     def show(self, slates: Tensor) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
@@ -88,7 +89,7 @@ class Cohort:
         drift = partial(self.luck, Use.DRIFT)
         self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
-        self._keys = noise.next_request(self._keys)
+        self._keys = rng.next_request(self._keys)
         return feedback
 
     def feedback_noise(self) -> Tensor:
@@ -98,7 +99,7 @@ class Cohort:
 
     def luck(self, use: Use, count: int) -> Tensor:
         """(B, count) uniform numbers of the coming request, unrelated to those of other uses."""
-        return noise.uniform(self._keys, use, count)
+        return rng.uniform(self._keys, use, count)
 
     def snapshot(self) -> dict[str, object]:
         """Nothing here is ever changed in place, so no copy is needed."""

@@ -13,10 +13,10 @@ import yaml
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kuaisim.errors import InputError
-from kuaisim.location import Location
-from kuaisim.platform.cluster import BOOTSTRAP
-from kuaisim.platform.gpus import GpuNode, gpu_memory
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location
+from kuaisim.platform.cluster.connect import BOOTSTRAP
+from kuaisim.platform.cluster.gpus import GpuNode, gpu_memory
 
 JOIN_SECONDS = 180
 """How long to wait for a node that should be there. `ray up` returns before its workers join."""

@@ -12,8 +12,8 @@ import ray
 from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-from kuaisim.errors import InputError, first_line
-from kuaisim.platform.origin import JOB_VARIABLE
+from kuaisim.core.errors import InputError, first_line
+from kuaisim.platform.storage.provenance import JOB_VARIABLE
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 """In the home folder of a head node, this is the launcher's YAML."""

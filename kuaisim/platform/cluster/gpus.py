@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from kuaisim.devices import device_named
-from kuaisim.errors import InputError
-from kuaisim.platform.venue import Resources
+from kuaisim.core.devices import device_named
+from kuaisim.core.errors import InputError
+from kuaisim.platform.config.run_config import Resources
 
 _TRIAL_BYTES = 2**30
 """The GPU memory that `auto` allows for a trial. Most of it is CUDA's own, for each process."""

@@ -5,16 +5,16 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.evaluation import EvaluationSettings
-from kuaisim.algorithms.rankers import is_ranker
-from kuaisim.algorithms.references import REFERENCE_NAMES, REFERENCES
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.plugins import is_plugin
+from kuaisim.core.settings import Seed, Seeds, Settings
 from kuaisim.envs.registry import TASKS, task_named
-from kuaisim.errors import InputError, unknown
-from kuaisim.platform.spaces import Key, Space, Values, filled, spaces_in
-from kuaisim.platform.venue import Venue
-from kuaisim.plugins import is_plugin
-from kuaisim.settings import Seed, Seeds, Settings
+from kuaisim.evaluation.evaluate import EvaluationSettings
+from kuaisim.evaluation.external_rankers import is_ranker
+from kuaisim.evaluation.heuristics import REFERENCE_NAMES, REFERENCES
+from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.config.search_spaces import Key, Space, Values, filled, spaces_in
 from kuaisim.simulator.fit_log import FitSettings
 
 MAX_CURVE_POINTS = 1000

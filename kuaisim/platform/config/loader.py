@@ -7,11 +7,11 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location, PathLike
+from kuaisim.core.yaml_file import cause, read_yaml
 from kuaisim.envs.registry import task_named
-from kuaisim.errors import InputError
-from kuaisim.location import Location, PathLike
-from kuaisim.platform.experiment import Experiment
-from kuaisim.yaml_file import cause, read_yaml
+from kuaisim.platform.config.experiment import Experiment
 
 _TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user")
 _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}

@@ -6,8 +6,8 @@ from unicodedata import category
 
 from pydantic import Field, field_validator, model_validator
 
-from kuaisim.errors import InputError
-from kuaisim.settings import Settings
+from kuaisim.core.errors import InputError
+from kuaisim.core.settings import Settings
 
 
 class Resources(Settings):

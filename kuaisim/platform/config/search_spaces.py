@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
-from kuaisim.errors import InputError, unknown
+from kuaisim.core.errors import InputError, unknown
 
 MAX_CELLS = 1000
 _LISTS, _RANGES = ("choice", "grid"), ("uniform", "log_uniform", "integer")

@@ -7,10 +7,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from kuaisim.determinism import digest, one_thread
-from kuaisim.errors import Fault, InputError, with_place
-from kuaisim.platform.driver import Driver, Failure
-from kuaisim.platform.reuse import other_code_notes
+from kuaisim.core.errors import Fault, InputError, with_place
+from kuaisim.core.seeding import digest, one_thread
+from kuaisim.platform.execution.driver import Driver, Failure
+from kuaisim.platform.execution.reuse import other_code_notes
 
 _WAITING = 200
 """The most tasks that are under way or queued, unless `max_concurrent` is lower."""

@@ -7,25 +7,25 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from kuaisim.core.errors import Fault
+from kuaisim.core.paths import Location, StorageError
 from kuaisim.data.dataset import Dataset
-from kuaisim.errors import Fault
-from kuaisim.location import Location, StorageError
-from kuaisim.platform.claim import claim
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.job import Job
-from kuaisim.platform.mirror import LISTED_TAG, Entry, Record, Status
-from kuaisim.platform.origin import origin_tags
-from kuaisim.platform.plan import TrialSpec, check_against
-from kuaisim.platform.reuse import other_code_notes, superseded_notes
-from kuaisim.platform.source import Source, copy_for_workers, source_of
-from kuaisim.platform.storage import SIMULATOR_TAG, Point, Storage, TrialFolder
-from kuaisim.platform.tracking import Tracker, tracking_uri
-from kuaisim.platform.venue import Venue
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.execution.job import Job
+from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
+from kuaisim.platform.execution.simulator_cache import Source, copy_for_workers, source_of
+from kuaisim.platform.execution.trial_spec import TrialSpec, check_against
+from kuaisim.platform.storage.layout import SIMULATOR_TAG, Point, Storage, TrialFolder
+from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.storage.provenance import origin_tags
+from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG, Entry, Record, Status
+from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import Recipe
 from kuaisim.simulator.simulator import Simulator
 
 if TYPE_CHECKING:
-    from kuaisim.platform.backend import Backend
+    from kuaisim.platform.execution.ray_backend import Backend
 
 
 class Watcher(Protocol):
@@ -86,7 +86,7 @@ class Driver:
 
     @cached_property
     def backend(self) -> "Backend":
-        from kuaisim.platform.backend import Backend
+        from kuaisim.platform.execution.ray_backend import Backend
 
         folder = self.storage.experiment(self.venue.name)
         return Backend(self.venue.resources, folder, self._exits, self.watcher.say)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.plan import check_against, grids, label_of, plan
-from kuaisim.platform.reuse import other_code_notes, superseded_notes
-from kuaisim.platform.source import source_of
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import tracking_uri
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
+from kuaisim.platform.execution.simulator_cache import source_of
+from kuaisim.platform.execution.trial_spec import check_against, grids, label_of, plan
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.tracking.tracker import tracking_uri
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ revision does not affect keeps the identity that it had before that revision.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kuaisim.algorithms import references
-from kuaisim.algorithms.rankers import digest_of, is_fixed, is_score_table
 from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.core.plugin_sources import plugins_in
+from kuaisim.core.plugins import is_plugin
 from kuaisim.envs import metrics
 from kuaisim.envs.registry import task_named
-from kuaisim.plugin_sources import plugins_in
-from kuaisim.plugins import is_plugin
+from kuaisim.evaluation import heuristics
+from kuaisim.evaluation.external_rankers import digest_of, is_fixed, is_score_table
 
 Identity = dict[str, Any]
 _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
@@ -24,7 +24,7 @@ _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
 def revisions_of(algorithm: str, task: str) -> dict[str, int]:
     """The present revision of each part of the code that decides a trial's result."""
     if is_fixed(algorithm):
-        own = references.REVISIONS.get(algorithm, 1)
+        own = heuristics.REVISIONS.get(algorithm, 1)
     else:
         own = algorithm_named(algorithm).revision
     return {"algorithm": own, "task": task_named(task).revision, "metrics": metrics.REVISION}

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kuaisim.algorithms.evaluation import Evaluation
-from kuaisim.errors import Fault
-from kuaisim.location import Location
-from kuaisim.platform.plan import TrialSpec
-from kuaisim.platform.storage import Point, TrialFolder
+from kuaisim.core.errors import Fault
+from kuaisim.core.paths import Location
+from kuaisim.evaluation.evaluate import Evaluation
+from kuaisim.platform.execution.trial_spec import TrialSpec
+from kuaisim.platform.storage.layout import Point, TrialFolder
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kuaisim.algorithms.evaluation import Evaluation, evaluate
-from kuaisim.determinism import digest
-from kuaisim.errors import Fault
-from kuaisim.platform.driver import Driver, Failure
-from kuaisim.platform.job import Agenda, Job, points_of
-from kuaisim.platform.mirror import ROW_TAG, Status
-from kuaisim.platform.plan import Planned, TrialSpec
-from kuaisim.platform.storage import Point, Result
+from kuaisim.core.errors import Fault
+from kuaisim.core.seeding import digest
+from kuaisim.evaluation.evaluate import Evaluation, evaluate
+from kuaisim.platform.execution.driver import Driver, Failure
+from kuaisim.platform.execution.job import Agenda, Job, points_of
+from kuaisim.platform.execution.trial_spec import Planned, TrialSpec
+from kuaisim.platform.storage.layout import Point, Result
+from kuaisim.platform.tracking.mlflow_writer import ROW_TAG, Status
 
 
 class Missing(Agenda):

@@ -5,14 +5,14 @@ from contextlib import ExitStack, chdir
 from functools import cached_property
 from pathlib import Path
 
-from kuaisim.location import Location
-from kuaisim.platform import cluster
-from kuaisim.platform.capacity import Capacity, check_shared, gpu_nodes
-from kuaisim.platform.gpus import gpus_per_learner
-from kuaisim.platform.job import Agenda, Job
-from kuaisim.platform.trial import resources_of
-from kuaisim.platform.tuning import run_jobs
-from kuaisim.platform.venue import Resources
+from kuaisim.core.paths import Location
+from kuaisim.platform.cluster import connect
+from kuaisim.platform.cluster.capacity import Capacity, check_shared, gpu_nodes
+from kuaisim.platform.cluster.gpus import gpus_per_learner
+from kuaisim.platform.config.run_config import Resources
+from kuaisim.platform.execution.job import Agenda, Job
+from kuaisim.platform.execution.trainable import resources_of
+from kuaisim.platform.execution.tune_adapter import run_jobs
 
 
 class Backend:
@@ -25,7 +25,7 @@ class Backend:
         # Once a job connects, another node on this disk deletes its working directory and
         # unpacks it anew. That is over when the node has answered, so go back in by name.
         with chdir(Path.cwd()):
-            was_there = exits.enter_context(cluster.connected())
+            was_there = exits.enter_context(connect.connected())
             check_shared(folder)
         self._capacity = Capacity.here() if was_there else Capacity()
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kuaisim.platform.identity import user_code
-from kuaisim.platform.origin import CODE_TAG, VERSION_TAG, code_version
-from kuaisim.platform.plan import TrialSpec
+from kuaisim.platform.execution.identity import user_code
+from kuaisim.platform.execution.trial_spec import TrialSpec
+from kuaisim.platform.storage.provenance import CODE_TAG, VERSION_TAG, code_version
 
 _SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
 

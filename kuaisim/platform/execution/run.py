@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from kuaisim.algorithms.evaluation import evaluate
-from kuaisim.algorithms.references import REFERENCES
-from kuaisim.determinism import digest
+from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
-from kuaisim.platform.driver import Driver, Failure, Watcher, checked_source, driving
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.leaderboard import Row, Score, leaderboard, lifts
-from kuaisim.platform.mirror import Entry
-from kuaisim.platform.missing import Missing, complete
-from kuaisim.platform.plan import Planned, grids, plan
-from kuaisim.platform.recorded import reference_files
-from kuaisim.platform.reuse import is_other_code
-from kuaisim.platform.source import Source
-from kuaisim.platform.ui import Addresses, addresses_if_up
+from kuaisim.evaluation.evaluate import evaluate
+from kuaisim.evaluation.heuristics import REFERENCES
+from kuaisim.evaluation.leaderboard import Row, Score, leaderboard, lifts
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.driver import Driver, Failure, Watcher, checked_source, driving
+from kuaisim.platform.execution.pending_trials import Missing, complete
+from kuaisim.platform.execution.reuse import is_other_code
+from kuaisim.platform.execution.simulator_cache import Source
+from kuaisim.platform.execution.trial_spec import Planned, grids, plan
+from kuaisim.platform.tracking.mlflow_reader import reference_files
+from kuaisim.platform.tracking.mlflow_writer import Entry
+from kuaisim.platform.tracking.server import Addresses, addresses_if_up
 from kuaisim.simulator.simulator import Simulator
 
 _REFUSED = "MLflow refused its run (%s). Its results are in storage, but not in `report`."

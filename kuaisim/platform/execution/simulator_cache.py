@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kuaisim.bundle import MANIFEST
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location
+from kuaisim.core.seeding import digest, tensor_digest
+from kuaisim.core.serialization import MANIFEST
 from kuaisim.data.dataset import Dataset
-from kuaisim.determinism import digest, tensor_digest
-from kuaisim.errors import InputError
-from kuaisim.location import Location
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.origin import origin_tags
-from kuaisim.platform.reuse import other_code_notes
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.reuse import other_code_notes
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.simulator.fit import REVISION, Recipe
 from kuaisim.simulator.simulator import FORMAT, Simulator, load_simulator
 

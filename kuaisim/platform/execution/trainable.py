@@ -9,20 +9,20 @@ from ray import tune
 from ray.exceptions import RayError, RayTaskError
 from ray.rllib.utils.metrics import LEARNER_RESULTS
 
-from kuaisim.algorithms.evaluation import Evaluation, evaluate
-from kuaisim.algorithms.policy import Policy
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.devices import device_named
-from kuaisim.errors import Fault, InputError
-from kuaisim.location import DiskFullError, StorageError
-from kuaisim.platform import checkpoint
-from kuaisim.platform.identity import user_code
-from kuaisim.platform.job import Job, points_of
-from kuaisim.platform.storage import Point, Result
-from kuaisim.plugin_sources import source_digest
+from kuaisim.core.devices import device_named
+from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.paths import DiskFullError, StorageError
+from kuaisim.core.plugin_sources import source_digest
+from kuaisim.evaluation.evaluate import Evaluation, evaluate
+from kuaisim.evaluation.policy import Policy
+from kuaisim.platform.execution.identity import user_code
+from kuaisim.platform.execution.job import Job, points_of
+from kuaisim.platform.storage import checkpoint
+from kuaisim.platform.storage.layout import Point, Result
 from kuaisim.simulator.simulator import load_simulator
 
 _REPORT_SECONDS = 2

@@ -4,14 +4,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kuaisim.algorithms.evaluation import evaluate
-from kuaisim.algorithms.rankers import is_fixed, is_ranker
-from kuaisim.determinism import digest
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import make, task_named
-from kuaisim.errors import InputError
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.identity import Identity, identity_of, revisions_of, sources_of, user_code
-from kuaisim.platform.spaces import Key, Space, Values, cells, describe, named
+from kuaisim.evaluation.evaluate import evaluate
+from kuaisim.evaluation.external_rankers import is_fixed, is_ranker
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.search_spaces import Key, Space, Values, cells, describe, named
+from kuaisim.platform.execution.identity import (
+    Identity,
+    identity_of,
+    revisions_of,
+    sources_of,
+    user_code,
+)
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000

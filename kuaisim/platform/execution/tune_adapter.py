@@ -12,12 +12,12 @@ from typing import Any, Self
 from ray import tune
 from ray.tune.search import Searcher
 
-from kuaisim.errors import Fault, InputError
-from kuaisim.location import DiskFullError
-from kuaisim.platform.capacity import JOIN_SECONDS, Capacity, not_shared
-from kuaisim.platform.cluster import environment
-from kuaisim.platform.job import Agenda, Job
-from kuaisim.platform.trial import Trial, resources_of
+from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.paths import DiskFullError
+from kuaisim.platform.cluster.capacity import JOIN_SECONDS, Capacity, not_shared
+from kuaisim.platform.cluster.connect import environment
+from kuaisim.platform.execution.job import Agenda, Job
+from kuaisim.platform.execution.trainable import Trial, resources_of
 
 _RESTARTS = 5
 """Of one trial in one command, after it lost a process, a node or its storage."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from kuaisim.bundle import MANIFEST
-from kuaisim.location import Location
-from kuaisim.platform.claim import ClaimedError, claim, is_claimed
+from kuaisim.core.paths import Location
+from kuaisim.core.serialization import MANIFEST
+from kuaisim.platform.execution.reuse import is_other_code
 from kuaisim.platform.housekeeping.inventory import StoredExperiment, experiments_in, is_active
-from kuaisim.platform.recorded import Records
-from kuaisim.platform.reuse import is_other_code
-from kuaisim.platform.storage import SIMULATOR_TAG, Storage
+from kuaisim.platform.storage.layout import SIMULATOR_TAG, Storage
+from kuaisim.platform.storage.lock import ClaimedError, claim, is_claimed
+from kuaisim.platform.tracking.mlflow_reader import Records
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from kuaisim.errors import InputError, unknown
-from kuaisim.platform.claim import claim
+from kuaisim.core.errors import InputError, unknown
 from kuaisim.platform.housekeeping.inventory import (
     StoredExperiment,
     Summary,
@@ -13,9 +12,10 @@ from kuaisim.platform.housekeeping.inventory import (
     is_active,
     is_name,
 )
-from kuaisim.platform.mirror import discard
-from kuaisim.platform.recorded import Records
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.tracking.mlflow_reader import Records
+from kuaisim.platform.tracking.mlflow_writer import discard
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from mlflow.entities import Experiment, Run, ViewType
 
-from kuaisim.location import Location
-from kuaisim.platform.claim import is_claimed
-from kuaisim.platform.mirror import FOLDER_TAG, RECORD_TAG, TRIAL_TAG, folder_key
-from kuaisim.platform.origin import CODE_TAG
-from kuaisim.platform.recorded import Records
-from kuaisim.platform.storage import ATTEMPT_TAG, Storage
+from kuaisim.core.paths import Location
+from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage
+from kuaisim.platform.storage.lock import is_claimed
+from kuaisim.platform.storage.provenance import CODE_TAG
+from kuaisim.platform.tracking.mlflow_reader import Records
+from kuaisim.platform.tracking.mlflow_writer import FOLDER_TAG, RECORD_TAG, TRIAL_TAG, folder_key
 
 _RESULT = re.compile(
     r"(trials/[0-9a-f]{16}|artifacts/[0-9a-f]{32})/.+|(sweeps|cells)/\.?[0-9a-f]{16}\.[\w.]+"

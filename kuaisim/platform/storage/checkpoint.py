@@ -5,8 +5,8 @@ from typing import Any
 
 from ray import cloudpickle
 
-from kuaisim.location import Location
-from kuaisim.platform.origin import code_version
+from kuaisim.core.paths import Location
+from kuaisim.platform.storage.provenance import code_version
 
 
 def save(file: Location, state: dict[str, Any]) -> None:

@@ -14,11 +14,11 @@ from uuid import uuid4
 
 import pandas as pd
 
-from kuaisim.algorithms.policy import FORMAT as POLICY_FORMAT
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location, StorageError
 from kuaisim.envs.metrics import Metrics
-from kuaisim.errors import InputError
-from kuaisim.location import Location, StorageError
-from kuaisim.platform.origin import CODE_TAG
+from kuaisim.evaluation.policy import FORMAT as POLICY_FORMAT
+from kuaisim.platform.storage.provenance import CODE_TAG
 
 ATTEMPT_TAG, SIMULATOR_TAG = "kuaisim.attempt", "kuaisim.simulator"
 

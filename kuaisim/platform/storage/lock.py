@@ -11,8 +11,8 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from kuaisim.errors import InputError
-from kuaisim.location import Location, StorageError
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location, StorageError
 
 _BEAT_SECONDS = 2
 """GCS allows about one write a second to one object, so the lease stays well below that."""

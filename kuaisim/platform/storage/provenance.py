@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import kuaisim
-from kuaisim.determinism import digest
+from kuaisim.core.seeding import digest
 
 CODE_TAG, VERSION_TAG = "kuaisim.code", "kuaisim.version"
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from kuaisim.determinism import derive_seed, digest
+from kuaisim.core.errors import Fault
+from kuaisim.core.seeding import derive_seed, digest
 from kuaisim.envs.registry import task_named
-from kuaisim.errors import Fault
-from kuaisim.platform.driver import Driver, Failure
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.job import Agenda, Job
-from kuaisim.platform.mirror import Status
-from kuaisim.platform.plan import TrialSpec, specs_of
-from kuaisim.platform.search import Halving, Search
-from kuaisim.platform.spaces import Values, named, short_name
-from kuaisim.platform.storage import Document, Point
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.search_spaces import Values, named, short_name
+from kuaisim.platform.execution.driver import Driver, Failure
+from kuaisim.platform.execution.job import Agenda, Job
+from kuaisim.platform.execution.trial_spec import TrialSpec, specs_of
+from kuaisim.platform.storage.layout import Document, Point
+from kuaisim.platform.sweeps.sampler import Halving, Search
+from kuaisim.platform.tracking.mlflow_writer import Status
 from kuaisim.simulator.simulator import Simulator
 
 State = Literal["running", "finished", "stopped", "paused", "failed"]

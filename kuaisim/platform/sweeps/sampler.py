@@ -15,10 +15,10 @@ from optuna.distributions import (
 )
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
-from kuaisim.determinism import derive_seed
-from kuaisim.errors import InputError
-from kuaisim.platform.experiment import Sweep
-from kuaisim.platform.spaces import Key, Space, Values, cells
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import derive_seed
+from kuaisim.platform.config.experiment import Sweep
+from kuaisim.platform.config.search_spaces import Key, Space, Values, cells
 
 _DEFAULT_TRIALS = 20
 _RANDOM_FIRST = 5

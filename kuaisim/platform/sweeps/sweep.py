@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kuaisim.algorithms.rankers import is_fixed
-from kuaisim.errors import InputError
-from kuaisim.platform.driver import Failure, Watcher, checked_source, driving
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.experiment_file import as_yaml
-from kuaisim.platform.run import Report, run_trials
-from kuaisim.platform.search import Search
-from kuaisim.platform.searching import Candidate, Searching
-from kuaisim.platform.spaces import Values, filled
+from kuaisim.core.errors import InputError
+from kuaisim.evaluation.external_rankers import is_fixed
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.loader import as_yaml
+from kuaisim.platform.config.search_spaces import Values, filled
+from kuaisim.platform.execution.driver import Failure, Watcher, checked_source, driving
+from kuaisim.platform.execution.run import Report, run_trials
+from kuaisim.platform.sweeps.controller import Candidate, Searching
+from kuaisim.platform.sweeps.sampler import Search
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 from mlflow import MlflowClient
 
-from kuaisim.errors import InputError, first_line
-from kuaisim.location import Location
+from kuaisim.core.errors import InputError, first_line
+from kuaisim.core.paths import Location
 
 _PREFIX = "sqlite:///"
 

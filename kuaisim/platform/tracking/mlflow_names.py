@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from kuaisim.determinism import digest
+from kuaisim.core.seeding import digest
 
 _LONGEST = 230
 """MLflow allows 250 characters. The rest is for `final/`, `_high` and a digest."""

@@ -13,11 +13,12 @@ import pandas as pd
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 
+from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.metrics import Metrics
-from kuaisim.errors import InputError, first_line, unknown
-from kuaisim.platform.leaderboard import Score
-from kuaisim.platform.mirror import (
+from kuaisim.evaluation.leaderboard import Score
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
     IDENTITY_TAG,
     LISTED_TAG,
@@ -25,8 +26,7 @@ from kuaisim.platform.mirror import (
     ROW_TAG,
     TRIAL_TAG,
 )
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import FITS, connect, experiment_prefix, tracking_uri
+from kuaisim.platform.tracking.tracker import FITS, connect, experiment_prefix, tracking_uri
 
 _CONDITIONS = (
     *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),

@@ -17,12 +17,12 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from kuaisim.determinism import digest
+from kuaisim.core.paths import Location
+from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import task_named
-from kuaisim.location import Location
-from kuaisim.platform.mlflow_names import accepted_names
-from kuaisim.platform.plan import TrialSpec
-from kuaisim.platform.storage import ATTEMPT_TAG, Point, Result, TrialFolder
+from kuaisim.platform.execution.trial_spec import TrialSpec
+from kuaisim.platform.storage.layout import ATTEMPT_TAG, Point, Result, TrialFolder
+from kuaisim.platform.tracking.mlflow_names import accepted_names
 
 TRIAL_TAG = "kuaisim.trial"
 ATTACHED_TAG = "kuaisim.attached"

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.mirror import LISTED_TAG
+from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG
 
 KEY = "kuaisim"
 TAG = f"mlflow.sharedViewState.{KEY}"

@@ -10,11 +10,11 @@ from urllib.parse import urlencode
 
 from mlflow.exceptions import MlflowException
 
-from kuaisim.errors import InputError
-from kuaisim.platform import view
-from kuaisim.platform.recorded import Records, of_latest_command
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import has_pages, is_server
+from kuaisim.core.errors import InputError
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.tracking import saved_view
+from kuaisim.platform.tracking.mlflow_reader import Records, of_latest_command
+from kuaisim.platform.tracking.tracker import has_pages, is_server
 
 HOST, PORT = "127.0.0.1", 5000
 _SIDE_BY_SIDE = 20
@@ -42,15 +42,15 @@ def addresses(records: Records, name: str | None, port: int = PORT) -> Addresses
     stage = "search" if any(run.tags["stage"] == "search" for run in latest) else "run"
     latest = [run for run in latest if run.tags["stage"] == stage]
     metrics = sorted({metric for run in latest for metric in run.latest})
-    saved = view.view(metrics, stage, latest[0].listed)
-    records.client.set_experiment_tag(experiment.experiment_id, view.TAG, saved)
+    saved = saved_view.view(metrics, stage, latest[0].listed)
+    records.client.set_experiment_tag(experiment.experiment_id, saved_view.TAG, saved)
 
     firsts = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]
     compared = firsts if stage == "run" and len(firsts) > 1 else latest
     ids = [run.run_id for run in compared[:_SIDE_BY_SIDE]]
     chosen = {"runs": ids, "experiments": [experiment.experiment_id]}
     side = urlencode({key: json.dumps(it, separators=(",", ":")) for key, it in chosen.items()})
-    curves = f"{page}?{urlencode(query | {'viewStateShareKey': view.KEY})}"
+    curves = f"{page}?{urlencode(query | {'viewStateShareKey': saved_view.KEY})}"
     return Addresses(curves, f"{server}/#/compare-runs?{side}")
 
 

@@ -13,13 +13,13 @@ from typing import Self
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException, RestException
 
-from kuaisim.errors import InputError, first_line
-from kuaisim.location import DiskFullError, Location
-from kuaisim.platform.claim import turn
-from kuaisim.platform.database import ensure_database, sqlite_file, sqlite_uri
-from kuaisim.platform.mirror import Entry, Mirror, Record
-from kuaisim.platform.origin import origin_tags
-from kuaisim.platform.storage import Storage
+from kuaisim.core.errors import InputError, first_line
+from kuaisim.core.paths import DiskFullError, Location
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.lock import turn
+from kuaisim.platform.storage.provenance import origin_tags
+from kuaisim.platform.tracking.database import ensure_database, sqlite_file, sqlite_uri
+from kuaisim.platform.tracking.mlflow_writer import Entry, Mirror, Record
 
 FITS = "fidelity"
 """The experiment in which `fit` logs."""

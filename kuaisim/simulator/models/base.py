@@ -8,10 +8,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
+from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
-from kuaisim.settings import Settings
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.chain import Chain
+from kuaisim.simulator.models.joint_behaviours import Chain
 from kuaisim.simulator.models.link import DoubledSigmoid
 from kuaisim.simulator.response import Preset, ResponseModel, State
 

@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
-from kuaisim.data.world import TRAITS, World, true_feedback, true_probabilities
-from kuaisim.settings import Settings
+from kuaisim.data.synthetic_world import TRAITS, World, true_feedback, true_probabilities
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
 

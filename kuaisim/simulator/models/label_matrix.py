@@ -5,8 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
-from kuaisim.settings import Settings
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
 

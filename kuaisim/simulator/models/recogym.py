@@ -7,7 +7,7 @@ from torch.nn.functional import embedding
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.fitted import (
+from kuaisim.simulator.models.base import (
     Decay,
     Epochs,
     FittedSettings,

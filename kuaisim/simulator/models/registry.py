@@ -1,13 +1,13 @@
 """The response models, by name."""
 
-from kuaisim.simulator.models.fitted import FittedModel
-from kuaisim.simulator.models.matrix import MatrixModel
+from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.ground_truth import TruthModel
+from kuaisim.simulator.models.label_matrix import MatrixModel
 from kuaisim.simulator.models.recogym import RecoGymModel
 from kuaisim.simulator.models.recsim import RecSimModel
 from kuaisim.simulator.models.recurrent import RecurrentModel
 from kuaisim.simulator.models.rl4rs import RL4RSModel
 from kuaisim.simulator.models.transformer import TransformerModel
-from kuaisim.simulator.models.truth import TruthModel
 from kuaisim.simulator.models.virtual_taobao import VirtualTaobaoModel
 from kuaisim.simulator.response import ResponseModel
 

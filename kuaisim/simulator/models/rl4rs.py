@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.fitted import (
+from kuaisim.simulator.models.base import (
     Decay,
     Dropout,
     FittedModel,

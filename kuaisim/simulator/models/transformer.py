@@ -10,7 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.fitted import (
+from kuaisim.simulator.models.base import (
     Decay,
     Dropout,
     Epochs,

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
-from kuaisim.determinism import generator
-from kuaisim.simulator.measures import number
 from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
+from kuaisim.simulator.validation.metrics import number
 
 _USERS, _SLATE, _PROBES = 512, 6, 64
 _REQUESTS = (0, 1, 2, 5, 10, 15, 20, 30, 50, 75, 100)

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
-from kuaisim.determinism import generator
-from kuaisim.simulator.baseline import two_means
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.measures import auc, measures, number, user_auc
-from kuaisim.simulator.models.fitted import FittedModel
+from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.training import predict, predict_rows
+from kuaisim.simulator.validation.metrics import auc, measures, number, user_auc
+from kuaisim.simulator.validation.two_means import two_means
 
 _DRAWS, _DRAWS_A_ROW = 500_000, 20
 """Rows are drawn again, up to either limit, so that rare behaviours meet."""

@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.algorithms.evaluation import evaluate
-from kuaisim.determinism import generator
-from kuaisim.envs.cohort import CohortSettings
-from kuaisim.errors import InputError
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import generator
+from kuaisim.envs.dynamics.users import CohortSettings
+from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.simulator.simulator import Simulator
 
 _USERS = 512

@@ -5,12 +5,12 @@ from typing import Any
 
 from kuaisim.envs.retention import RetentionSettings
 from kuaisim.envs.session import SessionSettings
+from kuaisim.reporting.charts import Chart, Charts, Series
+from kuaisim.reporting.page import Bullets, Heading, Part, render
+from kuaisim.reporting.tables import Table, number
 from kuaisim.simulator.response import KAPPA
-from kuaisim.studies.charts import Chart, Charts, Series
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 from kuaisim.studies.fidelity.verdicts import weaknesses
-from kuaisim.studies.page import Bullets, Heading, Part, render
-from kuaisim.studies.tables import Table, number
 
 _PREDICTORS = {"": "simulator", "two_means_": "two means", "item_mean_": "item mean"}
 _MEASURES = {

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from kuaisim.platform.mirror import Record
-from kuaisim.platform.storage import Point
+from kuaisim.platform.storage.layout import Point
+from kuaisim.platform.tracking.mlflow_writer import Record
 from kuaisim.simulator.simulator import Simulator
 
 _MEASURES = ("auc", "user_auc", "log_loss", "calibration_error", "logged_rate", "simulated_rate")

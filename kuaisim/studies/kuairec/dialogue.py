@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
 from kuaisim.data.readers.kuairec_labels import Training
-from kuaisim.errors import InputError
 
 MAX_TURNS = 15
 SLATE = 10

@@ -7,10 +7,10 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from kuaisim.core.errors import InputError, unknown, with_place
+from kuaisim.core.plugins import is_plugin, load_class
+from kuaisim.core.seeding import derive_seed, generator, one_thread, seeded
 from kuaisim.data.readers.kuairec_labels import Labels, Training
-from kuaisim.determinism import derive_seed, generator, one_thread, seeded
-from kuaisim.errors import InputError, unknown, with_place
-from kuaisim.plugins import is_plugin, load_class
 from kuaisim.studies.kuairec.asking import PolicyGradient
 from kuaisim.studies.kuairec.dialogue import (
     MAX_TURNS,

@@ -6,12 +6,12 @@ from itertools import product
 from typing import Any
 
 from kuaisim.data.readers.kuairec_labels import Labels
-from kuaisim.studies.charts import Chart, Charts, Series, spanning
+from kuaisim.reporting.charts import Chart, Charts, Series, spanning
+from kuaisim.reporting.page import Bullets, Heading, Part
+from kuaisim.reporting.tables import Table, interval, number
 from kuaisim.studies.kuairec.dialogue import SETTINGS
 from kuaisim.studies.kuairec.judging import MEASURES
 from kuaisim.studies.kuairec.ranking import Ranking
-from kuaisim.studies.page import Bullets, Heading, Part
-from kuaisim.studies.tables import Table, interval, number
 
 TITLE = "Does sparse, biased data pick the wrong winner?"
 _IMPUTATIONS = {None: "as drawn", "mf": "plain MF", "exposure_mf": "exposure-aware MF"}

@@ -9,16 +9,16 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field, field_validator
 
+from kuaisim.core.plugin_sources import source_digest
+from kuaisim.core.plugins import is_plugin
+from kuaisim.core.seeding import digest
+from kuaisim.core.settings import Seed
 from kuaisim.data.readers.kuairec_labels import read_labels
-from kuaisim.determinism import digest
-from kuaisim.platform.cells import Cell, compute
-from kuaisim.platform.driver import Watcher, driving
-from kuaisim.platform.mirror import Record
-from kuaisim.platform.storage import Point
-from kuaisim.platform.venue import Venue
-from kuaisim.plugin_sources import source_digest
-from kuaisim.plugins import is_plugin
-from kuaisim.settings import Seed
+from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.execution.cached_tasks import Cell, compute
+from kuaisim.platform.execution.driver import Watcher, driving
+from kuaisim.platform.storage.layout import Point
+from kuaisim.platform.tracking.mlflow_writer import Record
 from kuaisim.studies.conclusion import Conclusion, design_of, publish
 from kuaisim.studies.kuairec import page
 from kuaisim.studies.kuairec.exposure import EXPOSURES, Exposure

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kuaisim.studies.charts import Chart, Charts, Series
-from kuaisim.studies.page import Bullets, Heading, Part
+from kuaisim.reporting.charts import Chart, Charts, Series
+from kuaisim.reporting.page import Bullets, Heading, Part
+from kuaisim.reporting.tables import Table, interval, number
 from kuaisim.studies.simulators.results import LEARNER, REWARD, TRUTH, Findings
-from kuaisim.studies.tables import Table, interval, number
 
 TITLE = "Which simulator can be trusted?"
 _MEASURES = {

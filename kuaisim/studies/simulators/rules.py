@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kuaisim.determinism import generator
-from kuaisim.envs.cohort import CohortSettings
+from kuaisim.core.seeding import generator
+from kuaisim.envs.dynamics.users import CohortSettings
 from kuaisim.envs.observation import FEEDBACK, ITEMS
-from kuaisim.envs.ranking import Ranker
+from kuaisim.envs.topk import Ranker
 from kuaisim.simulator.catalogue import Catalogue
 
 

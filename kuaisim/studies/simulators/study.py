@@ -9,24 +9,24 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from kuaisim.algorithms.evaluation import EvaluationSettings, evaluate
-from kuaisim.bundle import MANIFEST
+from kuaisim.core.paths import Location
+from kuaisim.core.seeding import digest
+from kuaisim.core.serialization import MANIFEST
+from kuaisim.core.settings import Seeds
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.determinism import digest
-from kuaisim.location import Location
+from kuaisim.evaluation.evaluate import EvaluationSettings, evaluate
+from kuaisim.evaluation.leaderboard import over_seeds
 from kuaisim.platform.bench import env_rate
-from kuaisim.platform.cells import Cell, compute
-from kuaisim.platform.driver import Driver, Failure, Watcher, driving
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.leaderboard import over_seeds
-from kuaisim.platform.missing import complete
-from kuaisim.platform.plan import Planned, plan
-from kuaisim.platform.source import copy_for_workers, fingerprint, fit_key
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.venue import Venue
-from kuaisim.settings import Seeds
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.execution.cached_tasks import Cell, compute
+from kuaisim.platform.execution.driver import Driver, Failure, Watcher, driving
+from kuaisim.platform.execution.pending_trials import complete
+from kuaisim.platform.execution.simulator_cache import copy_for_workers, fingerprint, fit_key
+from kuaisim.platform.execution.trial_spec import Planned, plan
+from kuaisim.platform.storage.layout import Storage
 from kuaisim.simulator.fit import Recipe, fit
 from kuaisim.simulator.fit_log import FitSettings
 from kuaisim.simulator.models.registry import FITTED

@@ -16,8 +16,8 @@ from kuaisim.data.readers.kuairec_labels import Labels
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.simulator.fit import true_simulator
-from kuaisim.simulator.models.matrix import MatrixModel
-from kuaisim.simulator.models.truth import TruthModel
+from kuaisim.simulator.models.ground_truth import TruthModel
+from kuaisim.simulator.models.label_matrix import MatrixModel
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.studies.kuairec.exposure import draw_cells, item_weights
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, ReplaySettings
-from kuaisim.algorithms.batch import Batch, concatenate
-from kuaisim.algorithms.collector import Collector
-from kuaisim.algorithms.memory import Fresh, Replay
+from kuaisim.algorithms.common.batch import Batch, concatenate
+from kuaisim.algorithms.common.buffers import Fresh, Replay
+from kuaisim.algorithms.common.collector import Collector
 from kuaisim.envs.observation import REQUEST
 from tests.helpers import untrained
 

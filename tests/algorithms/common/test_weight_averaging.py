@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kuaisim.algorithms.averaging import WeightAverage
+from kuaisim.algorithms.common.weight_averaging import WeightAverage
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0, 999), (0.1, 999 / 1.1), (1, 999 / 2)])

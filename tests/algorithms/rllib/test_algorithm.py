@@ -7,10 +7,10 @@ import torch
 from ray import cloudpickle
 
 import kuaisim
-from kuaisim.algorithms.policy import Policy
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.evaluation.policy import Policy
 from tests.helpers import BASELINES
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]

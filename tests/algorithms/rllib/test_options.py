@@ -7,13 +7,13 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from torch.nn.utils import parameters_to_vector
 
 import kuaisim
-from kuaisim.algorithms.collector import Collector
+from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.algorithms.networks import parameters_of
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.batches import to_rllib
 from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.wire import to_rllib
 from tests.helpers import unreported
 
 

@@ -10,9 +10,9 @@ import pytest
 
 from kuaisim import InputError, __version__
 from kuaisim.data.files.download import ARCHIVES, download
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.source import source_of
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.simulator_cache import source_of
+from kuaisim.platform.storage.layout import Storage
 from tests.data.official import kuairand, pack
 
 

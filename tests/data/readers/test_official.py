@@ -10,15 +10,15 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.cf import CF
-from kuaisim.algorithms.policy import Policy
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
-from kuaisim.platform.source import fingerprint
-from kuaisim.simulator.fidelity import on_unbiased_rows
+from kuaisim.evaluation.policy import Policy
+from kuaisim.platform.execution.simulator_cache import fingerprint
+from kuaisim.simulator.validation.fidelity import on_unbiased_rows
 from tests.data.official import kuairand, kuairec, movielens, pack, tables
 from tests.helpers import as_frame, train_without_ray
 

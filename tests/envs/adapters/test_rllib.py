@@ -8,10 +8,10 @@ from ray.rllib.env.env_context import EnvContext
 from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 
 import kuaisim
+from kuaisim.envs.adapters.rllib import CohortEnv
 from kuaisim.envs.features import Features
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.registry import TASKS
-from kuaisim.envs.rllib import CohortEnv
 
 SHORTER = {"retention": {"requests": 1, "lambda_": 3}}
 """So that a few thousand steps are enough to learn from."""

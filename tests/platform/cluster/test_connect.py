@@ -8,13 +8,13 @@ import sys
 import pytest
 
 from kuaisim import InputError
-from kuaisim.platform.cluster import connected
+from kuaisim.platform.cluster.connect import connected
 
 pytestmark = pytest.mark.ray
 
 DESCRIBE = """
 import json, os, ray
-from kuaisim.platform.cluster import connected
+from kuaisim.platform.cluster.connect import connected
 
 @ray.remote
 def home():

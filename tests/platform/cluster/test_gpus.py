@@ -5,10 +5,10 @@ import ray
 import torch
 
 from kuaisim import InputError
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.gpus import GpuNode, gpus_per_learner
-from kuaisim.platform.run import run_experiment
-from kuaisim.platform.venue import Resources
+from kuaisim.platform.cluster.gpus import GpuNode, gpus_per_learner
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.run_config import Resources
+from kuaisim.platform.execution.run import run_experiment
 from tests.platform.helpers import Watcher
 
 GB = 2**30

@@ -14,11 +14,11 @@ from ray.cluster_utils import Cluster
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import kuaisim
-from kuaisim.location import Location
-from kuaisim.platform.capacity import check_shared
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.run import run_experiment
-from kuaisim.platform.storage import Storage, TrialFolder
+from kuaisim.core.paths import Location
+from kuaisim.platform.cluster.capacity import check_shared
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.platform.storage.layout import Storage, TrialFolder
 from tests.platform.helpers import Watcher, assert_whole, free_port, runs_of
 
 pytestmark = pytest.mark.ray
@@ -61,7 +61,7 @@ def cluster(storage):
 def submit(cluster, simulator_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     shutil.copytree(simulator_folder, folder / "sim")
-    shutil.copytree(Path(__file__).parents[2] / "examples", folder / "examples")
+    shutil.copytree(Path(__file__).parents[3] / "examples", folder / "examples")
     (folder / "e.yaml").write_text(yaml.safe_dump(VALUES | {"name": "job", "simulator": "sim"}))
 
     def submit(*arguments, options=()):

@@ -14,9 +14,9 @@ from botocore.validate import validate_parameters
 from ray._private.runtime_env.packaging import create_package
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from kuaisim.platform.capacity import Capacity
+from kuaisim.platform.cluster.capacity import Capacity
 
-FOLDER = Path(__file__).parents[2] / "cluster"
+FOLDER = Path(__file__).parents[3] / "cluster"
 
 
 def prepared(name):
@@ -88,7 +88,7 @@ def test_a_job_from_the_repository_uploads_the_project_and_no_secret(tmp_path, g
         (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "root" / name).write_text("a")
     for name in (".gitignore", ".rayignore"):
-        shutil.copy(Path(__file__).parents[2] / name, tmp_path / "root")
+        shutil.copy(Path(__file__).parents[3] / name, tmp_path / "root")
     create_package(str(tmp_path / "root"), tmp_path / "a.zip", include_gitignore=gitignore)
     uploaded = {name for name in ZipFile(tmp_path / "a.zip").namelist() if name[-1] != "/"}
     assert uploaded == {*project, *["sims/a/manifest.json"] * (not gitignore)}

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from kuaisim import InputError
-from kuaisim.platform.experiment_file import env_overrides, load_experiment
-from kuaisim.platform.plan import plan
+from kuaisim.platform.config.loader import env_overrides, load_experiment
+from kuaisim.platform.execution.trial_spec import plan
 from tests.helpers import BASELINES, named
 
 TEXT = """\
@@ -46,7 +46,7 @@ def test_labels_defaults_and_the_grid(load):
 
 @pytest.mark.parametrize("task", ["listwise", "session", "retention"])
 def test_the_shipped_files_hold_every_baseline(task):
-    experiment = load_experiment(Path(__file__).parents[2] / "experiments" / f"{task}.yaml")
+    experiment = load_experiment(Path(__file__).parents[3] / "experiments" / f"{task}.yaml")
     assert experiment.name == experiment.task == task
     assert {name for name, its_task in BASELINES if its_task == task} < set(experiment.entries)
 
@@ -221,6 +221,6 @@ def test_a_grid_past_the_limit_is_refused(load):
 
 @pytest.mark.parametrize("task", ["listwise", "session", "retention"])
 def test_a_sweep_is_shipped_for_each_task(task):
-    experiment = load_experiment(Path(__file__).parents[2] / "experiments" / f"{task}-sweep.yaml")
+    experiment = load_experiment(Path(__file__).parents[3] / "experiments" / f"{task}-sweep.yaml")
     assert experiment.task == task
     assert all(experiment.spaces(label) for label in experiment.algorithms)

@@ -11,9 +11,9 @@ import ray
 import yaml
 
 import kuaisim
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.run import run_experiment
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.platform.storage.layout import Storage
 from tests.helpers import command
 from tests.platform.helpers import MlflowServer, Watcher, assert_whole, runs_of, wait_until
 

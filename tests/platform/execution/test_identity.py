@@ -6,15 +6,15 @@ from typing import Annotated
 
 import pytest
 
-from kuaisim.algorithms import references
 from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
+from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import metrics
 from kuaisim.envs.session import SessionEnv
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.plan import plan
-from kuaisim.platform.source import fit_key
-from kuaisim.plugin_sources import plugins_in, source_digest
-from kuaisim.settings import Neutral, Settings
+from kuaisim.evaluation import heuristics
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.simulator_cache import fit_key
+from kuaisim.platform.execution.trial_spec import plan
 from kuaisim.simulator.fit import Recipe
 from tests.helpers import named
 
@@ -118,7 +118,7 @@ def test_a_revision_counts_for_the_trials_that_it_affects(algorithm, given):
         ("ddpg", DDPG, "revision", 2),
         ("ddpg", SessionEnv, "revision", 2),
         ("ddpg", metrics, "REVISION", 2),
-        ("popular", references, "REVISIONS", {"popular": 2}),
+        ("popular", heuristics, "REVISIONS", {"popular": 2}),
     ],
 )
 def test_a_raised_revision_makes_a_new_trial(monkeypatch, algorithm, owner, attribute, value):

@@ -11,7 +11,7 @@ import ray
 import yaml
 
 import kuaisim
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.storage.layout import Storage
 from tests.helpers import command
 from tests.platform.helpers import runs_of
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kuaisim.algorithms import references
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.session import SessionEnv, SessionSettings
+from kuaisim.evaluation import heuristics
 from tests.platform.lab import RULE
 
 pytestmark = pytest.mark.ray
@@ -50,7 +50,7 @@ def test_a_fit_from_other_code_is_reused_and_said_to_be(lab):
 @pytest.mark.parametrize(
     ("owner", "attribute", "value", "subject"),
     [
-        (references, "REVISIONS", {"popular": 2}, "popular"),
+        (heuristics, "REVISIONS", {"popular": 2}, "popular"),
         (SessionEnv, "revision", 2, "the session task"),
     ],
 )

@@ -10,10 +10,10 @@ import scipy.stats
 from mlflow import MlflowClient
 
 import kuaisim
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.origin import code_version
-from kuaisim.platform.run import run_experiment
-from kuaisim.platform.storage import Storage
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.provenance import code_version
 from tests.platform.helpers import Watcher
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]

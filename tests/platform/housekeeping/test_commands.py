@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from kuaisim.location import Location
-from kuaisim.platform.claim import claim
-from kuaisim.platform.origin import origin_tags
-from kuaisim.platform.storage import Storage
+from kuaisim.core.paths import Location
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.storage.provenance import origin_tags
 from tests.platform.helpers import runs_of
 
 pytestmark = pytest.mark.ray

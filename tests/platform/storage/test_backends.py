@@ -14,11 +14,11 @@ from mlflow.artifacts import download_artifacts
 from pyarrow import fs
 
 import kuaisim
-from kuaisim.location import Location
-from kuaisim.platform.claim import claim
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.run import run_experiment
-from kuaisim.platform.storage import Result, Storage
+from kuaisim.core.paths import Location
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.platform.storage.layout import Result, Storage
+from kuaisim.platform.storage.lock import claim
 from tests.platform.helpers import MlflowServer, Watcher, assert_whole
 
 remote = pytest.mark.parametrize("backend", ["s3", "gcs"])
@@ -175,7 +175,7 @@ def test_the_lock_refuses_a_second_driver_until_it_is_released(root):
 
 @remote
 def test_the_lease_of_a_killed_driver_is_taken_over(root, monkeypatch):
-    monkeypatch.setattr("kuaisim.platform.claim._BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("kuaisim.platform.storage.lock._BEAT_SECONDS", 0.05)
     (root / ".lease").write(b"of a driver that was killed")
     with claim(root, "x"):
         assert (root / ".lease").read() not in (None, b"of a driver that was killed")

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from kuaisim import location
-from kuaisim.bundle import Format
-from kuaisim.location import Location, StorageError
+from kuaisim.core import paths
+from kuaisim.core.paths import Location, StorageError
+from kuaisim.core.serialization import Format
 
 TOO_MUCH = bytes(2**21)
 
@@ -26,7 +26,7 @@ def test_a_full_disk_is_named_and_the_hint_is_to_free_space(small_disk):
     (small_disk / "other").write_bytes(bytes(shutil.disk_usage(small_disk).free))
     with pytest.raises(StorageError, match="Free some space") as raised:
         Location.of(small_disk / "a").write(b"x")
-    assert raised.type is location.DiskFullError
+    assert raised.type is paths.DiskFullError
     assert str(raised.value) == (
         f"cannot write {small_disk}/a (No space left on device). Free some space there."
     )

@@ -4,11 +4,11 @@ import pandas as pd
 import pytest
 
 from kuaisim import InputError
-from kuaisim.location import Location
-from kuaisim.platform import checkpoint
-from kuaisim.platform.claim import claim
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import tracking_uri
+from kuaisim.core.paths import Location
+from kuaisim.platform.storage import checkpoint
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.tracking.tracker import tracking_uri
 
 
 def test_relative_storage_is_under_the_variable(monkeypatch, tmp_path):

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kuaisim import InputError
-from kuaisim.platform.experiment import Sweep
-from kuaisim.platform.search import Halving, Search
-from kuaisim.platform.spaces import Space
+from kuaisim.platform.config.experiment import Sweep
+from kuaisim.platform.config.search_spaces import Space
+from kuaisim.platform.sweeps.sampler import Halving, Search
 
 
 def explore(spaces, score=lambda values: 0, **settings):

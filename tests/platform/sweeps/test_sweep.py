@@ -8,11 +8,11 @@ import pytest
 
 import kuaisim
 from kuaisim.cli.leaderboard import search_results
-from kuaisim.platform.experiment import Experiment
-from kuaisim.platform.experiment_file import load_experiment
-from kuaisim.platform.run import run_experiment
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.sweep import run_sweep
+from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.loader import load_experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.sweeps.sweep import run_sweep
 from tests.platform.helpers import Watcher, runs_of
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
 
-from kuaisim.platform.mlflow_names import accepted_names
-from kuaisim.platform.storage import Storage
-from kuaisim.platform.tracking import connect, experiment_prefix, tracking_uri
+from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.tracking.mlflow_names import accepted_names
+from kuaisim.platform.tracking.tracker import connect, experiment_prefix, tracking_uri
 from tests.helpers import command
 from tests.platform.helpers import runs_of
 
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.ray
 INTERRUPTED = """
 import os, signal, sys
 from sqlalchemy import Engine, event
-from kuaisim.platform.tracking import connect
+from kuaisim.platform.tracking.tracker import connect
 
 @event.listens_for(Engine, "after_cursor_execute")
 def press_ctrl_c(connection, cursor, statement, *others):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kuaisim.data.behaviours import unpack
-from kuaisim.simulator.models.chain import Chain
+from kuaisim.simulator.models.joint_behaviours import Chain
 from tests.helpers import generator
 
 

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 import kuaisim
+from kuaisim.core.seeding import seeded
 from kuaisim.data.history import Histories
 from kuaisim.data.split import split_rows
-from kuaisim.determinism import seeded
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.fit import Recipe
-from kuaisim.simulator.measures import auc
-from kuaisim.simulator.models.matrix import MatrixModel
+from kuaisim.simulator.models.label_matrix import MatrixModel
 from kuaisim.simulator.models.registry import FITTED, MODELS
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.training import predict
+from kuaisim.simulator.validation.metrics import auc
 from tests.helpers import generator, unreported
 
 B, K = 11, 5

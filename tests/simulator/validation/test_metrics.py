@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from kuaisim.simulator.measures import calibration, measures, user_auc
+from kuaisim.simulator.validation.metrics import calibration, measures, user_auc
 from tests.helpers import generator
 
 ROWS = st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.integers(1, 4)), min_size=1)
