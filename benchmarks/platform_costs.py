@@ -20,7 +20,7 @@ from kuaisim.cli.progress import TrialProgress
 from kuaisim.platform.cluster import connect
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
-from kuaisim.platform.tracking import mlflow_writer
+from kuaisim.platform.tracking import mlflow_writer, tracker
 
 
 def milliseconds(work, repeats=200):
@@ -98,7 +98,7 @@ def tracking_share(simulator_folder):
         setattr(owner, name, timed)
 
     time_calls(tracker, "connect")
-    time_calls(mlflow_writer.Mirror, "sync")
+    time_calls(mlflow_writer.MlflowWriter, "sync")
     with tempfile.TemporaryDirectory() as storage:
         values = {"name": "cost", "task": "session", "algorithms": {"ddpg": {}}}
         experiment = Experiment.parse(values | {"simulator": simulator_folder, "storage": storage})

@@ -13,7 +13,7 @@ import optuna
 import torch
 
 from kuaisim.data.split import split_rows
-from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
+from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.fit_log import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.validation.fidelity import on_validation_rows
@@ -55,7 +55,7 @@ def main(data: str, *models: str) -> None:
                     trial.suggest_categorical(key, CHOICES[key])
                 elif key in LOG_RANGES:
                     trial.suggest_float(key, *LOG_RANGES[key], log=True)
-            recipe = Recipe(model=name, settings=trial.params, seed=SEED)
+            recipe = FitConfig(model=name, settings=trial.params, seed=SEED)
             model, epoch = fit_responses(dataset, split, catalogue, recipe)
             found = on_validation_rows(model, dataset, split)
             study.tell(trial, found["loss"])

@@ -18,10 +18,10 @@ class Boredom(LeaveRule):
     def start(self, users):
         return torch.zeros(len(users))
 
-    def step(self, state, l_reward, feedback, luck):
+    def step(self, state, l_reward, feedback, noise):
         streak = (state + 1) * (l_reward < 0.5)
         # Drawing with `luck` keeps runs repeatable and comparisons paired.
-        return streak, luck < 0.05 + 0.15 * streak
+        return streak, noise < 0.05 + 0.15 * streak
 
 
 if __name__ == "__main__":

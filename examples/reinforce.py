@@ -42,8 +42,8 @@ class Reinforce(Algorithm):
         state = self.encoder(batch.observation)
         advantage = returns - self.baseline(state)[:, 0]
         distance = (batch.extras["draw"] - normalize(self.actor(state))).square().sum(1)
-        log_chance = -distance / (2 * self.settings.noise**2)
-        loss = (advantage.square() - advantage.detach() * log_chance).mean()
+        log_prob = -distance / (2 * self.settings.noise**2)
+        loss = (advantage.square() - advantage.detach() * log_prob).mean()
 
         self.optimizers["all"].zero_grad()
         loss.backward()

@@ -18,10 +18,10 @@ class Goodwill(ReturnRule):
     def start(self, users):
         return torch.full((len(users),), 0.75)
 
-    def step(self, state, users, l_reward, luck):
+    def step(self, state, users, l_reward, noise):
         goodwill = 0.7 * state + 0.3 * l_reward
         hazard = torch.sigmoid(2 * self.settings.lambda_ * (goodwill - 0.75))
-        return goodwill, draw_day(hazard[:, None].expand(-1, 10), luck)  # One for each day.
+        return goodwill, draw_day(hazard[:, None].expand(-1, 10), noise)  # One for each day.
 
 
 if __name__ == "__main__":

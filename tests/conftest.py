@@ -70,9 +70,9 @@ def simulator(dataset):
 @pytest.fixture(scope="session")
 def truth(dataset, synthetic):
     from kuaisim.simulator.fit import true_simulator
-    from kuaisim.simulator.models.ground_truth import TruthModel
+    from kuaisim.simulator.models.ground_truth import GroundTruthModel
 
-    return true_simulator(dataset, partial(TruthModel.of, synthetic.world()))
+    return true_simulator(dataset, partial(GroundTruthModel.of, synthetic.world()))
 
 
 @pytest.fixture(params=["simulator", "truth"])

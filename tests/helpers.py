@@ -10,13 +10,13 @@ import torch
 
 from kuaisim.algorithms.base import StockAlgorithm
 from kuaisim.algorithms.common.batch import Batch, split
-from kuaisim.algorithms.common.buffers import memory_for
+from kuaisim.algorithms.common.buffers import buffer_for
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.core.seeding import one_thread
 from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
-from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
+from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
 
@@ -54,11 +54,11 @@ def train_without_ray(kind, env, user_steps, seed=0, **settings):
         config = ColumnarConfig().problem(kind, settings, env.simulator, env.name, given, seed)
         learner = config.build_learner(spaces={"default_policy": (env.actions.space,) * 2})
         algorithm, learn = learner.algorithm, learner.learn
-    collector, memory = Collector(env, algorithm, seed), memory_for(kind, settings, seed)
+    collector, buffer = Collector(env, algorithm, seed), buffer_for(kind, settings, seed)
     for _ in range(user_steps // (env.users * settings.steps_per_sync)):
-        memory.add(collector.collect(settings.steps_per_sync))
-        if lesson := memory.lesson(learners=1):
-            for columns in split(lesson.shards[0], lesson.updates):
+        buffer.add(collector.collect(settings.steps_per_sync))
+        if train_batch := buffer.train_batch(learners=1):
+            for columns in split(train_batch.shards[0], train_batch.updates):
                 learn(Batch.of(columns))
     return algorithm
 
@@ -82,7 +82,7 @@ def unreported(dataset, **recipe):
     """A fitted simulator without its fidelity report, which would take longer than the fit."""
     split = split_rows(dataset)
     catalogue = catalogue_of(dataset, split)
-    model, _ = fit_responses(dataset, split, catalogue, Recipe(**recipe))
+    model, _ = fit_responses(dataset, split, catalogue, FitConfig(**recipe))
     returns, _ = fit_returns(dataset, catalogue, seed=0)
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
 

@@ -16,7 +16,7 @@ from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
-from kuaisim.simulator.fit import Recipe, catalogue_of, fit_responses
+from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED
 from tests.helpers import BASELINES, generator, random_actions, unreported, untrained
 
@@ -57,7 +57,7 @@ def update_gap(simulator, name, task, encoder, device):
 def fit_gap(dataset, model, device):
     """The relative difference in validation loss after an epoch."""
     split, losses = split_rows(dataset), []
-    given = dataset, split, catalogue_of(dataset, split), Recipe(model=model, settings=SHORT)
+    given = dataset, split, catalogue_of(dataset, split), FitConfig(model=model, settings=SHORT)
     for place in (CPU, device):
         fit_responses(*given, lambda _, loss: losses.append(loss), place)
     return abs(losses[1] / losses[0] - 1)

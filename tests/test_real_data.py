@@ -10,7 +10,7 @@ import kuaisim
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
-from kuaisim.simulator.fit import Recipe, fit
+from kuaisim.simulator.fit import FitConfig, fit
 from tests.helpers import generator, kuaisim_json, scramble_test_days
 
 pytestmark = [
@@ -134,7 +134,7 @@ def test_the_shipped_experiment_trains_a2c_past_best_rate(real, tmp_path):
 @pytest.mark.ray
 @pytest.mark.slow
 def test_under_the_paper_preset_ddpg_and_td3_come_within_a_tenth_of_the_published(log, tmp_path):
-    fit(prepare(log), Recipe(preset="paper")).save(tmp_path / "sim")
+    fit(prepare(log), FitConfig(preset="paper")).save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"
     changes = "simulator=sim", "seeds=[0]", "user_steps=500000", "algorithms={ddpg: , td3: }"
     rows = kuaisim_json("run", file, *changes, cwd=tmp_path)["leaderboard"]

@@ -11,7 +11,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSet
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
-from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, descend, mlp
+from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, mlp, optimizer_step
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.topk import top_unseen
 
@@ -71,18 +71,18 @@ class A2C(Algorithm):
         value_loss = mse_loss(value, value.detach() + advantage)
 
         # The slate's entropy is the mean surprise, so its bonus is a reward for surprising slates.
-        log_chance = self.log_chance(state, batch.observation, batch.slate)
-        surprise = -log_chance.detach()
+        log_prob = self.log_prob(state, batch.observation, batch.slate)
+        surprise = -log_prob.detach()
         entropy = surprise.mean()
-        policy_loss = -((advantage + settings.entropy * (surprise - entropy)) * log_chance).mean()
-        descend(self.optimizers["all"], policy_loss + value_loss)
+        policy_loss = -((advantage + settings.entropy * (surprise - entropy)) * log_prob).mean()
+        optimizer_step(self.optimizers["all"], policy_loss + value_loss)
         return {
             "policy_loss": policy_loss.item(),
             "value_loss": value_loss.item(),
             "entropy": entropy.item(),
         }
 
-    def log_chance(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
+    def log_prob(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
         """(B,) the log-probability of drawing each slate, in its order."""
         shown, seen = self.scorer(state, slates), observation[:, ITEMS].long()
         barred = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)

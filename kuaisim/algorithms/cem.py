@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.networks import descend
+from kuaisim.algorithms.common.networks import optimizer_step
 from kuaisim.envs.dynamics import rng
 
 
@@ -73,7 +73,9 @@ class CEM(Algorithm):
         # A plain gradient step on this moves both part of the way, and alike on every learner.
         mean_gap = self.mean - elite.mean(0)
         variance_gap = self.variance - elite.var(0, correction=min(1, kept - 1))
-        descend(self.optimizers["all"], (mean_gap.square() + variance_gap.square()).sum() / 2)
+        optimizer_step(
+            self.optimizers["all"], (mean_gap.square() + variance_gap.square()).sum() / 2
+        )
         self.generation += 1
         return {
             "episode_reward": batch.sums_ahead(batch.reward, 1)[batch.first].mean().item(),

@@ -9,8 +9,8 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, R
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
-from kuaisim.algorithms.common.networks import adam, descend
-from kuaisim.envs.topk import Ranker
+from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.envs.topk import TopKRanker
 
 
 class CFSettings(ReplaySettings):
@@ -40,9 +40,9 @@ class CF(Algorithm):
         else:
             items = self.scorer.explored(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
-        return Decision(Ranker(items)(queries, observation, self.problem.slate_size))
+        return Decision(TopKRanker(items)(queries, observation, self.problem.slate_size))
 
     def update(self, batch: Batch) -> dict[str, float]:
         scores = self.scorer(self.encoder(batch.observation), batch.slate)
         loss = binary_cross_entropy_with_logits(scores, self.scaled_rewards(batch.feedback))
-        return {"loss": descend(self.optimizers["all"], loss)}
+        return {"loss": optimizer_step(self.optimizers["all"], loss)}

@@ -10,7 +10,14 @@ from torch.nn.functional import mse_loss
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import Actor, Critic, Targets, adam, descend, explore
+from kuaisim.algorithms.common.networks import (
+    Actor,
+    Critic,
+    TargetNetworks,
+    adam,
+    explore,
+    optimizer_step,
+)
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
@@ -39,7 +46,7 @@ class DDPG(Algorithm):
         super().__init__(settings, problem)
         self.encoder = make_encoder(settings, problem)
         self.actor, self.critic = Actor(VECTOR_WIDTH), Critic(VECTOR_WIDTH)
-        self.targets = Targets(
+        self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
         )
 
@@ -60,14 +67,14 @@ class DDPG(Algorithm):
         y = batch.reward + batch.discount * next_value
 
         state = self.encoder(batch.observation)
-        critic_loss = descend(
+        critic_loss = optimizer_step(
             self.optimizers["critic"], mse_loss(self.critic(state, batch.action), y)
         )
 
         state = state.detach()  # The actor must not move the critic's view of the state.
-        actor_loss = descend(
+        actor_loss = optimizer_step(
             self.optimizers["actor"], -self.critic(state, self.actor(state)).mean()
         )
 
-        targets.follow()
+        targets.polyak_update()
         return {"critic_loss": critic_loss, "actor_loss": actor_loss}

@@ -20,15 +20,15 @@ from kuaisim.algorithms.common.networks import (
     STATE,
     Actor,
     Critic,
-    Targets,
+    TargetNetworks,
     adam,
-    descend,
     explore,
     mlp,
+    optimizer_step,
 )
 from kuaisim.algorithms.ddpg import DDPGSettings
 from kuaisim.envs.paper import unseen
-from kuaisim.envs.topk import Ranker
+from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
@@ -73,8 +73,8 @@ class HAC(Algorithm):
         self.encoder, self.actor = make_encoder(settings, problem), Actor(VECTOR_WIDTH)
         self.critic, self.inverse = Critic(VECTOR_WIDTH), Inverse(vectors)
         # A unit action's scores need a scale and a level before they can be logits.
-        self.calibration, self.ranker = nn.Linear(STATE, 2), Ranker(vectors)
-        self.targets = Targets(
+        self.calibration, self.ranker = nn.Linear(STATE, 2), TopKRanker(vectors)
+        self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
         )
 
@@ -96,7 +96,7 @@ class HAC(Algorithm):
 
         state = self.encoder(batch.observation)
         value = self.critic(state, self.inverse(batch.slate).detach())
-        critic_loss = descend(self.optimizers["critic"], mse_loss(value, y))
+        critic_loss = optimizer_step(self.optimizers["critic"], mse_loss(value, y))
 
         state = state.detach()
         action = self.actor(state)
@@ -114,9 +114,9 @@ class HAC(Algorithm):
             scores * log_scale.exp() + level, self.scaled_rewards(batch.feedback)
         )
         others = settings.alignment * alignment + settings.supervision * supervision
-        descend(self.optimizers["actor"], actor_loss + others)
+        optimizer_step(self.optimizers["actor"], actor_loss + others)
 
-        targets.follow()
+        targets.polyak_update()
         return {
             "critic_loss": critic_loss,
             "actor_loss": actor_loss.item(),

@@ -9,10 +9,10 @@ from torch.nn.functional import embedding
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, descend, mlp
+from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, mlp, optimizer_step
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.topk import Ranker
+from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 LATENT, CONDITION = 32, 16
@@ -52,7 +52,7 @@ class ListCVAE(Algorithm):
         self.wanted = nn.Parameter(torch.zeros(()))
         """The L-reward that acting asks for."""
         self.register_buffer("vectors", problem.catalogue.item_vectors, persistent=False)
-        self.ranker = Ranker(self.vectors)
+        self.ranker = TopKRanker(self.vectors)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         networks = [self.encoder, self.condition, self.posterior, self.prior, self.decoder]
@@ -105,11 +105,11 @@ class ListCVAE(Algorithm):
         positive = (slots * shown).sum(2)
         negative = (slots @ self.vectors[others].T).logsumexp(2)
         reconstruction = (positive.logaddexp(negative) - positive).sum(1).mean()
-        descend(self.optimizers["networks"], reconstruction + settings.beta * kl)
+        optimizer_step(self.optimizers["networks"], reconstruction + settings.beta * kl)
 
         # The pinball loss is least at the quantile. As a gradient, all learners agree on it.
         excess = rewards - self.wanted
-        descend(
+        optimizer_step(
             self.optimizers["wanted"], (excess.relu() + (settings.quantile - 1) * excess).mean()
         )
         return {

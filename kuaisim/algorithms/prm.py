@@ -12,9 +12,9 @@ from kuaisim.algorithms.cf import CFSettings
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
-from kuaisim.algorithms.common.networks import adam, descend, transformer
+from kuaisim.algorithms.common.networks import adam, optimizer_step, transformer
 from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.topk import Ranker
+from kuaisim.envs.topk import TopKRanker
 
 
 class PRMSettings(CFSettings):
@@ -71,7 +71,7 @@ class PRM(Algorithm):
         if exploration is not None:
             explored = self.scorer.explored(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
-        candidates = Ranker(explored)(queries, observation, self._count)
+        candidates = TopKRanker(explored)(queries, observation, self._count)
         scores = self.reranker(items[candidates], queries) + (explored - items)[:, -1][candidates]
         # In a small catalogue, the first stage has to fill its list with seen items.
         seen = (candidates[:, :, None].int() ^ observation[:, None, ITEMS]).abs_().amin(2) == 0
@@ -91,6 +91,6 @@ class PRM(Algorithm):
         scores = self.reranker(items, queries).gather(1, batch.extras["places"][rows])
         list_loss = -(rewards[rows] * scores.log_softmax(1)).sum(1).mean()
         return {
-            "first_stage_loss": descend(self.optimizers["first_stage"], first_loss),
-            "list_loss": descend(self.optimizers["reranker"], list_loss),
+            "first_stage_loss": optimizer_step(self.optimizers["first_stage"], first_loss),
+            "list_loss": optimizer_step(self.optimizers["reranker"], list_loss),
         }

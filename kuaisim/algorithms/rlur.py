@@ -17,7 +17,14 @@ from torch.nn.functional import (
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import Actor, Critic, Targets, adam, descend, mlp
+from kuaisim.algorithms.common.networks import (
+    Actor,
+    Critic,
+    TargetNetworks,
+    adam,
+    mlp,
+    optimizer_step,
+)
 from kuaisim.algorithms.td3 import TD3Settings
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import USER
@@ -131,7 +138,7 @@ class RLUR(Algorithm):
         self.actors = Actors(problem.catalogue, problem.action_width)
         # Two for retention, as in TD3, then the immediate one.
         self.critics = nn.ModuleList(Critic(problem.action_width) for _ in range(3))
-        self.targets = Targets(
+        self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actors=self.actors, critics=self.critics
         )
         self.return_times = ReturnTimes(problem.catalogue, settings.beta, settings.alpha)
@@ -173,7 +180,7 @@ class RLUR(Algorithm):
             "novelty_loss": novelty.mean(),
             "return_time_loss": return_loss,
         }
-        descend(self.optimizers["critic"], torch.stack(list(losses.values())).sum())
+        optimizer_step(self.optimizers["critic"], torch.stack(list(losses.values())).sum())
 
         self.updates += 1
         if self.updates % settings.policy_delay == 0:
@@ -182,8 +189,8 @@ class RLUR(Algorithm):
             value = settings.retention_weight * self.critics[0](state, action)
             value += settings.immediate_weight * self.critics[2](state, action)
             losses["actor_loss"] = -(self.trust(action.detach(), batch) * value).mean()
-            descend(self.optimizers["actor"], losses["actor_loss"])
-            targets.follow()
+            optimizer_step(self.optimizers["actor"], losses["actor_loss"])
+            targets.polyak_update()
         return {name: loss.item() for name, loss in losses.items()}
 
     def trust(self, mean: Tensor, batch: Batch) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize, softplus
 from kuaisim.algorithms.base import Decision, Exploration, Problem, ReplaySettings, StockAlgorithm
 from kuaisim.algorithms.common.batch import Batch, Columns
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import STATE, Critic, Targets, adam, mlp
+from kuaisim.algorithms.common.networks import STATE, Critic, TargetNetworks, adam, mlp
 
 
 class SACSettings(ReplaySettings):
@@ -59,7 +59,7 @@ class SAC(StockAlgorithm):
         width = problem.action_width
         self.encoder, self.actor = make_encoder(settings, problem), mlp(STATE, 64, 2 * width)
         self.critics = nn.ModuleList(Critic(width) for _ in range(2))
-        self.targets = Targets(settings.tau, encoder=self.encoder, critics=self.critics)
+        self.targets = TargetNetworks(settings.tau, encoder=self.encoder, critics=self.critics)
         self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)]))
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -106,7 +106,7 @@ class SAC(StockAlgorithm):
             "n_step": torch.ones_like(batch.reward),
             "weights": torch.ones_like(batch.reward),
         }
-        self.targets.follow()
+        self.targets.polyak_update()
 
     def outputs(self, columns: Columns) -> Columns:
         taken, targets = columns["actions"], self.targets

@@ -10,7 +10,14 @@ from torch.nn.functional import mse_loss, normalize
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import Actor, Critic, Targets, adam, descend, explore
+from kuaisim.algorithms.common.networks import (
+    Actor,
+    Critic,
+    TargetNetworks,
+    adam,
+    explore,
+    optimizer_step,
+)
 from kuaisim.algorithms.ddpg import DDPGSettings
 
 
@@ -48,7 +55,7 @@ class TD3(Algorithm):
         super().__init__(settings, problem)
         self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
         self.critics = nn.ModuleList(Critic(problem.action_width) for _ in range(2))
-        self.targets = Targets(
+        self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critics=self.critics
         )
         self.register_buffer("updates", torch.tensor(0))
@@ -73,12 +80,12 @@ class TD3(Algorithm):
 
         state = self.encoder(batch.observation)
         first, second = (mse_loss(critic(state, batch.action), y) for critic in self.critics)
-        losses = {"critic_loss": descend(self.optimizers["critic"], first + second)}
+        losses = {"critic_loss": optimizer_step(self.optimizers["critic"], first + second)}
 
         self.updates += 1
         if self.updates % settings.policy_delay == 0:
             state = state.detach()
             value = self.critics[0](state, self.actor(state))
-            losses["actor_loss"] = descend(self.optimizers["actor"], -value.mean())
-            targets.follow()
+            losses["actor_loss"] = optimizer_step(self.optimizers["actor"], -value.mean())
+            targets.polyak_update()
         return losses

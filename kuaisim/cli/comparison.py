@@ -34,10 +34,10 @@ def comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Rend
     )
     yield table(["metric", "A", "B", "lift ± 95%", "B is"], rows)
 
-    headline = task_named(task).headline
+    primary_metric = task_named(task).primary_metric
     settings = [f"{variant.setting}={variant.value}" for variant in result.variants]
-    lifts = [interval(variant.lift[headline], "+.4f") for variant in result.variants]
-    yield table(["with", f"lift in {headline}"], zip(settings, lifts, strict=True))
+    lifts = [interval(variant.lift[primary_metric], "+.4f") for variant in result.variants]
+    yield table(["with", f"lift in {primary_metric}"], zip(settings, lifts, strict=True))
     changes = [
         f"With {setting}, the lift changes sign in {', '.join(variant.sign_changes)}."
         for setting, variant in zip(settings, result.variants, strict=True)

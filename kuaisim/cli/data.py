@@ -6,7 +6,7 @@ import typer
 
 from kuaisim.cli import reports
 from kuaisim.cli.output import Json, notes, quiet_stdout, show
-from kuaisim.cli.progress import fit_aloud
+from kuaisim.cli.progress import fit_with_progress
 from kuaisim.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -95,17 +95,17 @@ def fit(
     from kuaisim.studies.fidelity.verdicts import weaknesses
 
     cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
-    recipe = {
+    config = {
         "model": model,
         "settings": as_mapping(settings or []),
         "preset": preset,
         "seed": seed,
     }
-    options, folder = FitSettings.parse(cut | recipe | {"split": split}), Location.of(out)
+    options, folder = FitSettings.parse(cut | config | {"split": split}), Location.of(out)
     device_named(device)
     folder.check_lasting("Give --out an absolute path or a URI.")
     FORMAT.check_writable(folder)
-    evidence, page = fit_aloud(options.dataset(data), options, folder, device)
+    evidence, page = fit_with_progress(options.dataset(data), options, folder, device)
     simulator = evidence.simulator
     report: dict[str, Any] = {
         "simulator": out,

@@ -11,11 +11,11 @@ from rich.console import RenderableType
 
 from kuaisim.cli.leaderboard import address_lines, leaderboard, planned_trials, search_results
 from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, notes, quiet_stdout, show
-from kuaisim.cli.progress import watching
+from kuaisim.cli.progress import reporting_progress
 
 if TYPE_CHECKING:
     from kuaisim.platform.config.experiment import Experiment
-    from kuaisim.platform.execution.run import Report
+    from kuaisim.platform.execution.run import ExperimentResult
 
 File = Annotated[str, typer.Argument(help="An experiment file.")]
 Overrides = Annotated[
@@ -71,10 +71,10 @@ def sweep(
     from kuaisim.platform.config.loader import load_experiment
 
     experiment = load_experiment(file, overrides or [])
-    with watching(_headline(experiment), rerun) as watcher:
+    with reporting_progress(_primary_metric(experiment), rerun) as reporter:
         from kuaisim.platform.sweeps.sweep import run_sweep
 
-        report = run_sweep(experiment, watcher, rerun)
+        report = run_sweep(experiment, reporter, rerun)
     _conclude(report, json, chain(search_results(report), leaderboard(report, experiment)))
 
 
@@ -118,18 +118,18 @@ def ui(
 ) -> None:
     """Serve MLflow on 127.0.0.1, and print the addresses of an experiment's curves and runs."""
     from kuaisim.platform.storage.layout import Storage
-    from kuaisim.platform.tracking.mlflow_reader import Records
+    from kuaisim.platform.tracking.mlflow_reader import MlflowReader
     from kuaisim.platform.tracking.server import addresses, check_free, serve
     from kuaisim.platform.tracking.tracker import is_server
 
-    records = Records.of(Storage(storage), tracking)
-    found = addresses(records, name, port)
-    if not is_server(records.uri):
+    reader = MlflowReader.of(Storage(storage), tracking)
+    found = addresses(reader, name, port)
+    if not is_server(reader.uri):
         check_free(port)
     show(asdict(found), json, address_lines(found))
-    if not is_server(records.uri):
+    if not is_server(reader.uri):
         notes.print("Starting MLflow. Ctrl-C stops it.")
-        serve(records.uri, Storage(storage), port)
+        serve(reader.uri, Storage(storage), port)
 
 
 def report(
@@ -151,14 +151,14 @@ def report(
 ) -> None:
     """Rank the runs that MLflow holds, with a leaderboard for each tier."""
     from kuaisim.platform.storage.layout import Storage
-    from kuaisim.platform.tracking.mlflow_reader import Records
+    from kuaisim.platform.tracking.mlflow_reader import MlflowReader
     from kuaisim.reporting import formats
     from kuaisim.reporting.boards import read_report
     from kuaisim.reporting.leaderboards import parts
 
     files = [formats.checked_file(path) for path in out or ()]
     with quiet_stdout():
-        found = read_report(Records.of(Storage(storage), tracking), names, earlier)
+        found = read_report(MlflowReader.of(Storage(storage), tracking), names, earlier)
     for file, write in files:
         file.write(write(found).encode())
         notes.print(f"Wrote {file}", soft_wrap=True)
@@ -171,10 +171,10 @@ def report(
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
-    with watching(_headline(experiment), rerun) as watcher:
+    with reporting_progress(_primary_metric(experiment), rerun) as reporter:
         from kuaisim.platform.execution.run import run_experiment
 
-        report = run_experiment(experiment, watcher, rerun)
+        report = run_experiment(experiment, reporter, rerun)
     _conclude(report, json, leaderboard(report, experiment))
 
 
@@ -186,13 +186,13 @@ def _dry_run(experiment: "Experiment", rerun: bool, json: bool) -> None:
     show(asdict(found), json, planned_trials(found))
 
 
-def _headline(experiment: "Experiment") -> str:
+def _primary_metric(experiment: "Experiment") -> str:
     from kuaisim.envs.registry import task_named
 
-    return task_named(experiment.task).headline
+    return task_named(experiment.task).primary_metric
 
 
-def _conclude(report: "Report", json: bool, parts: Iterable[RenderableType]) -> None:
+def _conclude(report: "ExperimentResult", json: bool, parts: Iterable[RenderableType]) -> None:
     show(asdict(report), json, parts)
     for failure in report.failures:
         notes.print(f"Failed: {failure.name}: {failure.error}", soft_wrap=True)

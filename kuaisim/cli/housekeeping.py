@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kuaisim.platform.housekeeping.clean import Leftover
     from kuaisim.platform.housekeeping.inventory import Summary
     from kuaisim.platform.storage.layout import Storage
-    from kuaisim.platform.tracking.mlflow_reader import Records
+    from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
@@ -27,8 +27,8 @@ def list_experiments(
     from kuaisim.platform.housekeeping.inventory import experiments_in
 
     with quiet_stdout():
-        place, records = _open(storage, tracking)
-        found = [experiment.summary() for experiment in experiments_in(place, records)]
+        place, reader = _open(storage, tracking)
+        found = [experiment.summary() for experiment in experiments_in(place, reader)]
     rows = (
         [
             it.name,
@@ -63,8 +63,8 @@ def delete(
         )
 
     with quiet_stdout():
-        place, records = _open(storage, tracking)
-        done = delete_experiment(name, place, records, confirm)
+        place, reader = _open(storage, tracking)
+        done = delete_experiment(name, place, reader, confirm)
     deleted = [f"Deleted {it.name} ({decimal(it.bytes)})." for it in done.experiments]
     show(asdict(done), json, [*deleted, *done.notes])
 
@@ -93,8 +93,8 @@ def clean(
         return yes or _ask(f"Remove these from {place.root}?")
 
     with quiet_stdout():
-        place, records = _open(storage, tracking)
-        done = clean(place, records, checkpoints, confirm)
+        place, reader = _open(storage, tracking)
+        done = clean(place, reader, checkpoints, confirm)
     freed = sum(it.bytes for it in done.removed)
     experiments = [
         {
@@ -112,12 +112,12 @@ def clean(
     show({"experiments": experiments, "removed": removed, "bytes": freed}, json, lines)
 
 
-def _open(storage: str, tracking: str | None) -> tuple["Storage", "Records | None"]:
+def _open(storage: str, tracking: str | None) -> tuple["Storage", "MlflowReader | None"]:
     from kuaisim.platform.storage.layout import Storage
-    from kuaisim.platform.tracking.mlflow_reader import Records
+    from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 
     place = Storage(storage)
-    return place, Records.if_any(place, tracking)
+    return place, MlflowReader.if_any(place, tracking)
 
 
 def _ask(question: str) -> bool:

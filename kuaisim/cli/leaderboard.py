@@ -14,10 +14,10 @@ from kuaisim.reporting.tables import FORMS, VARIETY, heading, interval, number
 if TYPE_CHECKING:
     from kuaisim.evaluation.leaderboard import Row
     from kuaisim.platform.config.experiment import Experiment
-    from kuaisim.platform.config.run_config import Venue
+    from kuaisim.platform.config.run_config import RunConfig
     from kuaisim.platform.execution.dry_run import DryRun
-    from kuaisim.platform.execution.run import Report
-    from kuaisim.platform.sweeps.sweep import SweepReport
+    from kuaisim.platform.execution.run import ExperimentResult
+    from kuaisim.platform.sweeps.sweep import SweepResult
     from kuaisim.platform.tracking.server import Addresses
 
 _COLUMNS = {
@@ -28,7 +28,7 @@ _COLUMNS = {
 """Each task's metrics. The first is its headline."""
 
 
-def leaderboard(report: "Report", experiment: "Experiment") -> Iterator[RenderableType]:
+def leaderboard(report: "ExperimentResult", experiment: "Experiment") -> Iterator[RenderableType]:
     from kuaisim.platform.config.search_spaces import describe
 
     if not report.leaderboard:
@@ -73,22 +73,22 @@ def address_lines(addresses: "Addresses") -> Iterator[str]:
         yield f"Side by side: {addresses.side_by_side}"
 
 
-def ui_command(venue: "Venue") -> str:
+def ui_command(run_config: "RunConfig") -> str:
     from kuaisim.platform.tracking.tracker import is_server
 
-    command = ["kuaisim", "ui", venue.name]
+    command = ["kuaisim", "ui", run_config.name]
     inherited = os.environ.get("MLFLOW_TRACKING_URI", "")  # A job's reader has another shell.
-    if tracking := venue.tracking or (is_server(inherited) and inherited):
+    if tracking := run_config.tracking or (is_server(inherited) and inherited):
         command += ["--tracking", tracking]
-    elif venue.storage != "runs":
-        command += ["--storage", venue.storage]
+    elif run_config.storage != "runs":
+        command += ["--storage", run_config.storage]
     return shlex.join(command)
 
 
-def search_results(report: "SweepReport") -> Iterator[RenderableType]:
+def search_results(report: "SweepResult") -> Iterator[RenderableType]:
     from kuaisim.platform.config.search_spaces import describe
 
-    headline = _COLUMNS[report.task][0]
+    primary_metric = _COLUMNS[report.task][0]
     for label in dict.fromkeys(trial.label for trial in report.trials):
         trials = [trial for trial in report.trials if trial.label == label]
         rows = (
@@ -101,18 +101,18 @@ def search_results(report: "SweepReport") -> Iterator[RenderableType]:
             ]
             for it in trials
         )
-        yield table([label, *trials[0].values, "", "user-steps", heading(headline)], rows)
+        yield table([label, *trials[0].values, "", "user-steps", heading(primary_metric)], rows)
     if report.experiment_file:
         yield f"The best settings are in {report.experiment_file}. On fresh seeds and users:"
 
 
 def _cells(row: "Row", task: str) -> dict[str, str]:
     """By heading."""
-    headline, *others = _COLUMNS[task]
-    form = FORMS[headline]
-    cells = {heading(headline): interval(row.metrics[headline], form)}
+    primary_metric, *others = _COLUMNS[task]
+    form = FORMS[primary_metric]
+    cells = {heading(primary_metric): interval(row.metrics[primary_metric], form)}
     for name, lift in row.lift.items():
-        cells[f"vs {name}"] = interval(lift[headline], f"+{form}")
+        cells[f"vs {name}"] = interval(lift[primary_metric], f"+{form}")
     if row.gap_closed is not None:
         cells["gap closed"] = number(row.gap_closed, ".0%")
     for name in others:

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from kuaisim.core.paths import Location
     from kuaisim.data.dataset import Dataset
     from kuaisim.platform.execution.trial_spec import TrialSpec
-    from kuaisim.platform.storage.layout import Point
-    from kuaisim.simulator.fit import Recipe
+    from kuaisim.platform.storage.layout import CurvePoint
+    from kuaisim.simulator.fit import FitConfig
     from kuaisim.studies.fidelity.evidence import Evidence
 
 
-def fit_aloud(
-    dataset: "Dataset", recipe: "Recipe", folder: "Location", device: str = "cpu"
+def fit_with_progress(
+    dataset: "Dataset", config: "FitConfig", folder: "Location", device: str = "cpu"
 ) -> tuple["Evidence", str]:
     """Fit a simulator, and save it with its fidelity page. Gives the page's text too."""
     from kuaisim.core.devices import device_named
@@ -36,12 +36,12 @@ def fit_aloud(
     from kuaisim.studies.fidelity.page import fidelity_page
 
     def on_epoch(epoch: int, loss: float) -> None:
-        notes.print(f"  epoch {epoch}/{recipe.model_settings.epochs}: validation loss {loss:.4f}")
+        notes.print(f"  epoch {epoch}/{config.model_settings.epochs}: validation loss {loss:.4f}")
 
     for note in dataset.notes:
         notes.print(note, soft_wrap=True)
-    notes.print(f"Fitting {recipe.model} to {len(dataset.rows):,} rows of {dataset.name}")
-    simulator = fit(dataset, recipe, on_epoch, device_named(device))
+    notes.print(f"Fitting {config.model} to {len(dataset.rows):,} rows of {dataset.name}")
+    simulator = fit(dataset, config, on_epoch, device_named(device))
     simulator.save(folder)
     page = fidelity_page(evidence := Evidence.of(simulator))
     (folder / PAGE).write(page.encode())
@@ -50,10 +50,10 @@ def fit_aloud(
 
 
 @contextmanager
-def watching(headline: str, rerun: bool) -> Iterator["TrialProgress"]:
+def reporting_progress(primary_metric: str, rerun: bool) -> Iterator["TrialProgress"]:
     try:
-        with quiet_stdout(), TrialProgress(headline) as watcher:
-            yield watcher
+        with quiet_stdout(), TrialProgress(primary_metric) as reporter:
+            yield reporter
     except KeyboardInterrupt:
         notes.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
         raise typer.Exit(130) from None
@@ -62,10 +62,10 @@ def watching(headline: str, rerun: bool) -> Iterator["TrialProgress"]:
 class TrialProgress:
     """An experiment's watcher. Use it as a context."""
 
-    fit = staticmethod(fit_aloud)
+    fit = staticmethod(fit_with_progress)
 
-    def __init__(self, headline: str) -> None:
-        self._headline = headline
+    def __init__(self, primary_metric: str) -> None:
+        self._primary_metric = primary_metric
         self._bars: dict[str, TaskID] = {}
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
@@ -96,14 +96,14 @@ class TrialProgress:
             self.say(f"  {done} of {total} {name}")
 
     def show(
-        self, name: str, spec: "TrialSpec", user_steps: int, points: Sequence["Point"]
+        self, name: str, spec: "TrialSpec", user_steps: int, points: Sequence["CurvePoint"]
     ) -> None:
         progress = self._progress
         if spec.id not in self._bars:
             self._bars[spec.id] = progress.add_task(name, total=spec.user_steps, score="")
         progress.update(self._bars[spec.id], completed=user_steps)
         if points:
-            score = f"{self._headline} {points[-1]['values'][self._headline]:.3f}"
+            score = f"{self._primary_metric} {points[-1]['values'][self._primary_metric]:.3f}"
             progress.update(self._bars[spec.id], score=score)
             if progress.disable:
                 at = "" if spec.is_fixed else f" at {points[-1]['user_steps']:,} user-steps"

@@ -8,10 +8,10 @@ import typer
 
 from kuaisim.cli.leaderboard import ui_command
 from kuaisim.cli.output import Json, Rerun, notes, show
-from kuaisim.cli.progress import watching
+from kuaisim.cli.progress import reporting_progress
 
 if TYPE_CHECKING:
-    from kuaisim.platform.config.run_config import Venue
+    from kuaisim.platform.config.run_config import RunConfig
     from kuaisim.studies.conclusion import Conclusion
 
 app = typer.Typer(help="How far simulators and sparse data can be trusted.", no_args_is_help=True)
@@ -56,8 +56,8 @@ def simulators(
     from kuaisim.studies.simulators.study import SimulatorsStudy, run_study
 
     study = SimulatorsStudy.parse(_given(settings, out))
-    with watching(REWARD, rerun) as watcher:
-        conclusion = run_study(data, kuairec, study, watcher, rerun)
+    with reporting_progress(REWARD, rerun) as reporter:
+        conclusion = run_study(data, kuairec, study, reporter, rerun)
     _conclude(conclusion, study, json)
 
 
@@ -78,8 +78,8 @@ def kuairec(
     given = _given(settings, out)
     methods = [*KuaiRecStudy.parse(given).methods, *(method or ())]
     study = KuaiRecStudy.parse(given | {"methods": methods})
-    with watching("", rerun) as watcher:
-        conclusion = run_study(data, study, watcher, rerun)
+    with reporting_progress("", rerun) as reporter:
+        conclusion = run_study(data, study, reporter, rerun)
     _conclude(conclusion, study, json)
 
 
@@ -89,7 +89,7 @@ def _given(settings: list[str] | None, out: str) -> dict[str, Any]:
     return {"storage": out, **as_mapping(settings or [])}
 
 
-def _conclude(conclusion: "Conclusion", study: "Venue", json: bool) -> None:
+def _conclude(conclusion: "Conclusion", study: "RunConfig", json: bool) -> None:
     document = conclusion.document | {"failures": [asdict(it) for it in conclusion.failures]}
     if not conclusion.failures:
         ends = [f"The page is {document['page']}", f"See the runs with: {ui_command(study)}"]

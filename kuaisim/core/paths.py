@@ -165,11 +165,11 @@ class Location:
             if (content := (self / name).read()) is not None:
                 Location.of(folder / name).write(content)
 
-    def check_lasting(self, cure: str) -> None:
+    def check_lasting(self, hint: str) -> None:
         if self.is_temporary:
             raise InputError(
                 f"{self.path} is in this job's temporary folder, from which nothing comes back. "
-                + cure
+                + hint
             )
 
     @contextmanager
@@ -184,8 +184,8 @@ class Location:
                 raise DiskFullError(
                     f"cannot write {self} ({os.strerror(error.errno)}). Free some space there."
                 ) from None
-            cure = "the address and the credentials" if self.uri else "the path and its permissions"
-            raise StorageError(f"cannot use {self} ({first_line(error)}). Check {cure}.") from None
+            hint = "the address and the credentials" if self.uri else "the path and its permissions"
+            raise StorageError(f"cannot use {self} ({first_line(error)}). Check {hint}.") from None
 
 
 def local_path(path: PathLike) -> Path:

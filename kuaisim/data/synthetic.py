@@ -1,4 +1,4 @@
-"""Seeded logs of any size, drawn from a `World` and written in KuaiRand's layout."""
+"""Seeded logs of any size, drawn from a `SyntheticWorld` and written in KuaiRand's layout."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
-from kuaisim.data.synthetic_world import World, true_feedback
+from kuaisim.data.synthetic_world import SyntheticWorld, true_feedback
 
 _FIRST_DAY = pd.Timestamp("2022-04-08")
 _DAY_MS = 86_400_000
@@ -30,9 +30,9 @@ class SyntheticLog(Settings):
     rows_per_session: float = Field(4, ge=1)
     seed: Seed = 0
 
-    def world(self) -> World:
+    def world(self) -> SyntheticWorld:
         """The truth. Its users and items are in the order of their ids, which count from 0."""
-        return World.random(self.users, self.items, self._rng("world"))
+        return SyntheticWorld.random(self.users, self.items, self._rng("world"))
 
     def write(self, folder: Path) -> int:
         """Write `folder/data/*.csv`, over an earlier synthetic log only. Returns the row count."""
@@ -52,7 +52,7 @@ class SyntheticLog(Settings):
                 rows += len(table)
         return rows
 
-    def _days(self, world: World) -> Iterator[pd.DataFrame]:
+    def _days(self, world: SyntheticWorld) -> Iterator[pd.DataFrame]:
         rng = self._rng("log")
         hazards = expit(world.loyalty)
         for day in pd.date_range(_FIRST_DAY, periods=self.days):
@@ -77,7 +77,7 @@ class SyntheticLog(Settings):
                 }
             )
 
-    def _users(self, world: World) -> pd.DataFrame:
+    def _users(self, world: SyntheticWorld) -> pd.DataFrame:
         """Two features tell something about a user. The rest are noise."""
         rng = self._rng("users")
         noise = {name: rng.integers(3, size=self.users) for name in USER_FEATURES}
@@ -86,7 +86,7 @@ class SyntheticLog(Settings):
             onehot_feat1=world.groups,
         )
 
-    def _videos(self, world: World) -> pd.DataFrame:
+    def _videos(self, world: SyntheticWorld) -> pd.DataFrame:
         """The tag is the item's topic. The rest are noise."""
         rng = self._rng("videos")
         return pd.DataFrame(

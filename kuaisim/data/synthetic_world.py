@@ -29,7 +29,7 @@ _WITHOUT_CLICK = 0.004
 
 
 @dataclass(frozen=True)
-class World:
+class SyntheticWorld:
     """Every user's and item's traits, and the features that hint at them."""
 
     user_traits: Tensor
@@ -66,19 +66,19 @@ class World:
 
 def true_probabilities(users: Tensor, items: Tensor) -> Tensor:
     """(B, TRAITS) users and (B or 1, K, TRAITS) items -> (B, K, F) marginal probabilities."""
-    chances = _chances(users, items)
-    click = chances[..., :1]
-    return torch.cat([click, chances[..., 1:] * _gate(click)], -1)
+    probabilities = _probabilities(users, items)
+    click = probabilities[..., :1]
+    return torch.cat([click, probabilities[..., 1:] * _gate(click)], -1)
 
 
 def true_feedback(users: Tensor, items: Tensor, noise: Tensor) -> Tensor:
     """The same, with (B, K, F) uniform numbers -> (B, K, F) float zeros and ones."""
-    chances = _chances(users, items)
-    click = (noise[..., :1] < chances[..., :1]).float()
-    return torch.cat([click, (noise[..., 1:] < chances[..., 1:] * _gate(click)).float()], -1)
+    probabilities = _probabilities(users, items)
+    click = (noise[..., :1] < probabilities[..., :1]).float()
+    return torch.cat([click, (noise[..., 1:] < probabilities[..., 1:] * _gate(click)).float()], -1)
 
 
-def _chances(users: Tensor, items: Tensor) -> Tensor:
+def _probabilities(users: Tensor, items: Tensor) -> Tensor:
     """The probability of a click, then of each other behaviour given one."""
     match = items[..., :_TASTE] @ users[:, :_TASTE, None]
     biases = users[:, None, _TASTE:] + items[..., _TASTE:] + users.new_tensor(_BASE_LOGITS)

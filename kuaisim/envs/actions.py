@@ -12,7 +12,7 @@ from torch import Tensor
 from kuaisim.core.errors import InputError
 from kuaisim.envs.fusion import POOL, Pools
 from kuaisim.envs.observation import REQUEST
-from kuaisim.envs.topk import Ranker
+from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 from kuaisim.simulator.response import Noise, State, replace
 
@@ -64,12 +64,12 @@ class SlateActions(Actions):
         self.space = spaces.MultiDiscrete([catalogue.n_items] * slate_size)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        cure = "A slate holds integer indices into `simulator.item_ids`, not the log's own ids."
+        hint = "A slate holds integer indices into `simulator.item_ids`, not the log's own ids."
         if action.is_floating_point() or action.dtype == torch.bool:
             held = "NaN" if action.isnan().any() else f"{action.dtype} values"
-            raise InputError(f"the slates hold {held}. {cure}")
+            raise InputError(f"the slates hold {held}. {hint}")
         slates = action.to(torch.int64, copy=True)
-        _check_range(slates, 0, self._last, cure)
+        _check_range(slates, 0, self._last, hint)
         return slates
 
 
@@ -80,7 +80,7 @@ class HyperActions(Actions):
 
     def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         super().__init__(catalogue, slate_size)
-        self._ranker = Ranker(catalogue.item_vectors)
+        self._ranker = TopKRanker(catalogue.item_vectors)
         self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
@@ -124,12 +124,12 @@ ACTIONS: dict[str, type[Actions]] = {
 _CLIP = "Clip or squash the action, and see that it has not diverged."
 
 
-def _check_range(action: Tensor, low: int, high: int, cure: str) -> None:
+def _check_range(action: Tensor, low: int, high: int, hint: str) -> None:
     least, most = action.aminmax()
     if not low <= least.item() <= most.item() <= high:  # NaN fails every comparison.
         row, column = (~((action >= low) & (action <= high))).nonzero()[0].tolist()
         value = action[row, column].item()
         raise InputError(
             f"the action of user {row} holds {'NaN' if value != value else value}, "
-            f"outside [{low}, {high}]. {cure}"
+            f"outside [{low}, {high}]. {hint}"
         )

@@ -88,7 +88,7 @@ class TaskEnv(ABC):
     """The kind that is a vector of floats: the default of the Gymnasium and RLlib faces."""
     tier: ClassVar[Tier]
     """It reports the metrics of this tier, and of the shorter ones."""
-    headline: ClassVar[str]
+    primary_metric: ClassVar[str]
     """The metric by which policies are ranked."""
     lower_is_better: ClassVar[bool] = False
     revision: ClassVar[int] = 1
@@ -183,7 +183,7 @@ class TaskEnv(ABC):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
         slates = self.actions.slates(
-            action, self.for_ranking(before), partial(cohort.luck, Use.POOL)
+            action, self.for_ranking(before), partial(cohort.noise, Use.POOL)
         )
         feedback = cohort.show(slates)
         if not self.autoreset:
@@ -219,6 +219,11 @@ class TaskEnv(ABC):
             session_end=outcome.session_end,
             return_day=outcome.return_day,
         )
+
+    @property
+    def headline(self) -> str:
+        """An earlier name for `primary_metric`."""
+        return self.primary_metric
 
     @property
     def active(self) -> Tensor:

@@ -29,10 +29,10 @@ class Pools:
         self._stretches = torch.arange(self.size).repeat_interleave(self._lengths)
         self._twice = torch.arange(self._n_items).repeat(2)  # Quicker than a remainder.
 
-    def draw(self, observation: Tensor, luck: Tensor) -> State:
+    def draw(self, observation: Tensor, noise: Tensor) -> State:
         """From (B, 1 + P) uniform numbers: the (B, P) `items` and their (B, F, P) `scores`."""
-        offsets = (luck[:, :1].double() * self._n_items).long()
-        within = (luck[:, 1:] * self._lengths.float()).long()
+        offsets = (noise[:, :1].double() * self._n_items).long()
+        within = (noise[:, 1:] * self._lengths.float()).long()
         items = self._twice.take(within.add_(self._starts).add_(offsets))
         groups = zip(observation.split(_GROUP), items.split(_GROUP), strict=True)
         scores = torch.cat([self._standardised_scores(*group) for group in groups])

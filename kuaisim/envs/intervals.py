@@ -18,7 +18,7 @@ def exact(value: float) -> Estimate:
     return Estimate(mean=float(value), low=float(value), high=float(value))
 
 
-def is_clear(estimate: Estimate) -> bool:
+def is_significant(estimate: Estimate) -> bool:
     """Whether it has an interval, and that excludes zero."""
     low, high = estimate["low"], estimate["high"]
     return low < high and (low > 0 or high < 0)

@@ -28,7 +28,7 @@ class ListwiseEnv(TaskEnv):
     env_id = "KuaiSim/Listwise-v0"
     settings_type = ListwiseSettings
     tier = "request"
-    headline = "request/avg_l_reward"
+    primary_metric = "request/avg_l_reward"
 
     settings: ListwiseSettings
 

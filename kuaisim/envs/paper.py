@@ -42,11 +42,11 @@ class GeometricReturn:
         """It remembers nothing."""
         return torch.zeros_like(users)
 
-    def days(self, state: State, l_reward: Tensor, luck: Tensor) -> Tensor:
+    def days(self, state: State, l_reward: Tensor, noise: Tensor) -> Tensor:
         personal = (_numbers(state) - self._centre) @ self._weights
         chance = (_NEXT_DAY + personal + _PER_REWARD * l_reward).clamp(0.001, 0.999)
         shares = ((1 - chance).log()[:, None] * torch.arange(HORIZON)).softmax(1)
-        return 1 + (shares.cumsum(1)[:, :-1] < luck[:, None]).sum(1)
+        return 1 + (shares.cumsum(1)[:, :-1] < noise[:, None]).sum(1)
 
 
 def _numbers(state: State) -> Tensor:

@@ -62,7 +62,7 @@ class RetentionEnv(TaskEnv):
     action_kinds = ("fusion", "slate", "hyper")
     vector_action = "fusion"
     tier = "retention"
-    headline = "retention/return_day"
+    primary_metric = "retention/return_day"
     lower_is_better = True
 
     settings: RetentionSettings
@@ -102,8 +102,8 @@ class RetentionEnv(TaskEnv):
 
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         memory, observation = self._memory, self.cohort.observation
-        luck = self.cohort.luck(Use.ENDINGS, 2)
-        mood, leaves = self._leave.step(memory["leave"].clone(), l_reward, feedback, luck[:, 0])
+        noise = self.cohort.noise(Use.ENDINGS, 2)
+        mood, leaves = self._leave.step(memory["leave"].clone(), l_reward, feedback, noise[:, 0])
         check_leavers(self._leave, leaves, self.users)
         # The safety limit ends only the session here, so that every session has a return day.
         leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
@@ -113,10 +113,10 @@ class RetentionEnv(TaskEnv):
             users = observation[rows, USER].long()
             if isinstance(rule := self._returns, GeometricReturn):
                 state = select(self.cohort.state, rows)
-                return_day[rows] = rule.days(state, l_reward[rows], luck[rows, 1])
+                return_day[rows] = rule.days(state, l_reward[rows], noise[rows, 1])
             else:
                 mean = earned[rows] / (observation[rows, REQUEST] + 1)
-                changed, days = rule.step(habit[rows], users, mean, luck[rows, 1])
+                changed, days = rule.step(habit[rows], users, mean, noise[rows, 1])
                 return_day[rows] = checked_days(rule, days, len(rows))
                 habit = habit.index_copy(0, rows, changed.to(habit.dtype))
             mood = mood.index_copy(0, rows, self._leave.start(users).to(mood.dtype))

@@ -40,7 +40,7 @@ class SessionEnv(TaskEnv):
     env_id = "KuaiSim/Session-v0"
     settings_type = SessionSettings
     tier = "session"
-    headline = "session/total_reward"
+    primary_metric = "session/total_reward"
 
     settings: SessionSettings
 
@@ -66,8 +66,8 @@ class SessionEnv(TaskEnv):
         return {"leave": self._leave.start(users)}
 
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        luck = self.cohort.luck(Use.ENDINGS, 1)[:, 0]
-        mood, leaves = self._leave.step(self._memory["leave"].clone(), l_reward, feedback, luck)
+        noise = self.cohort.noise(Use.ENDINGS, 1)[:, 0]
+        mood, leaves = self._leave.step(self._memory["leave"].clone(), l_reward, feedback, noise)
         check_leavers(self._leave, leaves, self.users)
         self._memory = {"leave": mood}
         no_return = torch.zeros(self.users, dtype=torch.int64)

@@ -23,7 +23,7 @@ def top_unseen(scores: Tensor, observation: Tensor, size: int) -> Tensor:
     )
 
 
-class Ranker(nn.Module):
+class TopKRanker(nn.Module):
     """`top_unseen` for scores that are dot products with fixed (N, D) item vectors."""
 
     vectors: Tensor

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kuaisim.envs.intervals import Estimate, exact, is_clear
+from kuaisim.envs.intervals import Estimate, exact, is_significant
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate, resolve
@@ -80,7 +80,7 @@ def compare(
     better = {
         name: (estimate["mean"] > 0) != (name in (*negative, *_LOWER_IS_BETTER))
         for name, estimate in lifts.items()
-        if is_clear(estimate)
+        if is_significant(estimate)
     }
     return Comparison(
         a=first.metrics,
@@ -120,4 +120,4 @@ def _variations(env: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _changes_sign(first: Estimate, second: Estimate) -> bool:
-    return first["mean"] * second["mean"] < 0 and (is_clear(first) or is_clear(second))
+    return first["mean"] * second["mean"] < 0 and (is_significant(first) or is_significant(second))

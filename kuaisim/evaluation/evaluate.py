@@ -23,12 +23,18 @@ from kuaisim.core.settings import Seed, Settings
 from kuaisim.envs.base import MAX_USERS
 from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.external_rankers import OwnRanker, is_code, is_fixed, is_ranker, load_ranker
-from kuaisim.evaluation.heuristics import REFERENCE_NAMES, REFERENCES
+from kuaisim.evaluation.external_rankers import (
+    ExternalRanker,
+    is_code,
+    is_fixed,
+    is_ranker,
+    load_ranker,
+)
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
 from kuaisim.evaluation.policy import Policy, load_policy
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
-Resolved = Policy | OwnRanker | Callable[[Tensor], object] | str
+Resolved = Policy | ExternalRanker | Callable[[Tensor], object] | str
 PolicyLike = Resolved | pd.DataFrame | os.PathLike[str]
 
 
@@ -73,7 +79,7 @@ def evaluate(
     }
     action = settings.pop("action", None) if callable(policy) else None
     policy, cautions = resolve(policy, simulator, task), []
-    if isinstance(policy, OwnRanker):
+    if isinstance(policy, ExternalRanker):
         action = "slate"
     elif isinstance(policy, Policy):
         own = kind.settings_type.neutral_values() | policy.origin["env"]
@@ -102,10 +108,10 @@ def evaluate(
     for caution in cautions:
         warn(caution, ResultWarning, stacklevel=4)  # Past the two decorators.
     notes: Callable[[], list[str]] = list
-    if isinstance(policy, OwnRanker):
+    if isinstance(policy, ExternalRanker):
         notes, policy = policy.notes, partial(policy.slates, env)
     elif isinstance(policy, str):
-        policy = partial(REFERENCES[task].act, policy, env)
+        policy = partial(HEURISTICS[task].act, policy, env)
     rollout = Rollout.play(env, policy)
     totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
     conditions = {**cohort.model_dump(), "env": env_settings}
@@ -119,7 +125,7 @@ def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
         return load_ranker(policy, simulator.catalogue)
     if not isinstance(policy, str | os.PathLike):
         return policy
-    if isinstance(policy, str) and policy in REFERENCES[task].policies:
+    if isinstance(policy, str) and policy in HEURISTICS[task].policies:
         return policy
     if is_ranker(os.fspath(policy)):
         return load_ranker(os.fspath(policy), simulator.catalogue)
@@ -131,13 +137,13 @@ def own_task(*names: str) -> str:
     for name in names:
         if not is_fixed(name):
             return str(_load(name, "session").origin["task"])
-    others = REFERENCE_NAMES - {*REFERENCES["session"].policies}
+    others = HEURISTIC_NAMES - {*HEURISTICS["session"].policies}
     return "retention" if others & {*names} else "session"
 
 
 def _load(name: str | os.PathLike[str], task: str) -> Policy:
     if isinstance(name, str) and name.isidentifier() and not Path(name).exists():
-        problem = unknown(f"policy for the {task} task", name, REFERENCES[task].policies)
+        problem = unknown(f"policy for the {task} task", name, HEURISTICS[task].policies)
         raise InputError(
             f"{problem} Or give a saved policy's folder, a ranker as package.module:function, "
             "or a CSV or Parquet table of scores."

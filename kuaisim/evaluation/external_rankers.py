@@ -21,7 +21,7 @@ from kuaisim.data.behaviours import unpack
 from kuaisim.data.files.sources import is_table
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.observation import FEEDBACK, ITEMS, USER
-from kuaisim.evaluation.heuristics import REFERENCE_NAMES
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.evaluation.score_table import ScoreTable, table_content
 from kuaisim.simulator.catalogue import Catalogue
 
@@ -41,7 +41,7 @@ class Requests:
 
 
 @runtime_checkable
-class OwnRanker(Protocol):
+class ExternalRanker(Protocol):
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor: ...
 
     def notes(self) -> list[str]:
@@ -63,10 +63,10 @@ def is_ranker(name: str) -> bool:
 
 def is_fixed(name: str) -> bool:
     """Whether what an experiment names is only evaluated, and not trained."""
-    return name in REFERENCE_NAMES or is_ranker(name)
+    return name in HEURISTIC_NAMES or is_ranker(name)
 
 
-def load_ranker(given: str | pd.DataFrame, catalogue: Catalogue) -> OwnRanker:
+def load_ranker(given: str | pd.DataFrame, catalogue: Catalogue) -> ExternalRanker:
     if isinstance(given, pd.DataFrame) or is_score_table(given):
         return ScoreTable(given, catalogue)
     return _Function(given, catalogue)

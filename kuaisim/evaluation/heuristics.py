@@ -25,13 +25,13 @@ def random(env: TaskEnv, observation: Tensor) -> Tensor:
     repeated = barred.diff(prepend=torch.full_like(barred[:, :1], NOTHING)) == 0
     barred = barred.masked_fill(repeated, beyond)
     slate = []
-    for luck in env.cohort.luck(Use.POLICY, env.settings.slate_size).T.double():
+    for noise in env.cohort.noise(Use.POLICY, env.settings.slate_size).T.double():
         barred = barred.sort().values
-        rank = (luck * (n_items - (barred < beyond).sum(1))).long()[:, None]
+        rank = (noise * (n_items - (barred < beyond).sum(1))).long()[:, None]
         # The free item of that rank lies one further for each barred item that comes before it.
         item = rank + (barred - torch.arange(barred.shape[1]) <= rank).sum(1, keepdim=True)
         barred = torch.cat([barred, item.where(item < n_items, beyond)], 1)
-        slate.append(item.where(item < n_items, (luck[:, None] * n_items).long()))
+        slate.append(item.where(item < n_items, (noise[:, None] * n_items).long()))
     return torch.cat(slate, 1)
 
 
@@ -55,15 +55,17 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
     slates = []
     for first in range(0, env.users, group):
         rows = slice(first, first + group)
-        chances = env.simulator.model.probabilities(select(env.cohort.state, rows), None, needed)
-        rewards = (chances * env.reward_weights[:needed]).sum(-1)
+        probabilities = env.simulator.model.probabilities(
+            select(env.cohort.state, rows), None, needed
+        )
+        rewards = (probabilities * env.reward_weights[:needed]).sum(-1)
         slates.append(top_unseen(rewards, observation[rows], env.settings.slate_size))
     return torch.cat(slates)
 
 
 def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
     """Fresh uniform fusion weights at each request."""
-    return 2 * env.cohort.luck(Use.POLICY, len(env.simulator.behaviours)) - 1
+    return 2 * env.cohort.noise(Use.POLICY, len(env.simulator.behaviours)) - 1
 
 
 def uniform(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ def click_only(env: TaskEnv, observation: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class References:
+class Heuristics:
     """A task's references. Each gives the task's default kind of action."""
 
     policies: dict[str, Callable[[TaskEnv, Tensor], Tensor]]
@@ -91,18 +93,18 @@ class References:
         return self.policies[name](env, env.for_ranking(observation))
 
 
-_OF_SLATES = References(
+_OF_SLATES = Heuristics(
     {policy.__name__: policy for policy in (random, popular, best_rate, myopic_oracle)},
     baselines=("best_rate",),
     gap=("random", "myopic_oracle"),
 )
-_OF_WEIGHTS = References(
+_OF_WEIGHTS = Heuristics(
     {"random": random_weights, "uniform": uniform, "click_only": click_only},
     baselines=("uniform", "click_only"),
     gap=None,
 )
-REFERENCES = {"listwise": _OF_SLATES, "session": _OF_SLATES, "retention": _OF_WEIGHTS}
-REFERENCE_NAMES = frozenset({*_OF_SLATES.policies, *_OF_WEIGHTS.policies})
+HEURISTICS = {"listwise": _OF_SLATES, "session": _OF_SLATES, "retention": _OF_WEIGHTS}
+HEURISTIC_NAMES = frozenset({*_OF_SLATES.policies, *_OF_WEIGHTS.policies})
 
 
 def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from kuaisim.envs.intervals import mean_of
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.external_rankers import is_fixed
-from kuaisim.evaluation.heuristics import REFERENCES
+from kuaisim.evaluation.heuristics import HEURISTICS
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Row:
 
 
 def lifts(per_user: pd.DataFrame, references: Mapping[str, Score], task: str) -> dict[str, Metrics]:
-    return {name: lift(per_user, references[name].per_user) for name in REFERENCES[task].baselines}
+    return {name: lift(per_user, references[name].per_user) for name in HEURISTICS[task].baselines}
 
 
 def leaderboard(
@@ -52,7 +52,9 @@ def leaderboard(
         groups[score.label, score.algorithm].append(score)
     listed = {score.algorithm for score in scores}
     groups |= {(name, name): [score] for name, score in references.items() if name not in listed}
-    ends = [references[name].metrics[kind.headline]["mean"] for name in REFERENCES[task].gap or ()]
+    ends = [
+        references[name].metrics[kind.primary_metric]["mean"] for name in HEURISTICS[task].gap or ()
+    ]
 
     rows = []
     for (label, algorithm), group in groups.items():
@@ -60,10 +62,10 @@ def leaderboard(
         metrics = over_seeds([run.metrics for run in runs])
         each = [lifts(run.per_user, references, task) for run in runs]
         paired = {name: over_seeds([run[name] for run in each]) for name in each[0]}
-        closed = gap_closed(metrics[kind.headline]["mean"], *ends) if ends else None
+        closed = gap_closed(metrics[kind.primary_metric]["mean"], *ends) if ends else None
         rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
     sign = 1 if kind.lower_is_better else -1
-    return sorted(rows, key=lambda row: sign * row.metrics[kind.headline]["mean"])
+    return sorted(rows, key=lambda row: sign * row.metrics[kind.primary_metric]["mean"])
 
 
 def gap_closed(value: float, floor: float, ceiling: float) -> float | None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
-from kuaisim.evaluation.heuristics import REFERENCE_NAMES
-from kuaisim.platform.tracking.mlflow_reader import Recorded, Records, of_latest_command
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
+from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
 from kuaisim.reporting.current import CurrentRuns, grouped
 from kuaisim.reporting.standings import Standing, standings
 
@@ -21,7 +21,7 @@ class Board:
     preset: str
     conditions: dict[str, str]
     rows: list[Standing]
-    runs: dict[str, list[Recorded]]
+    runs: dict[str, list[LoggedRun]]
     """By label. A reference that was not in the experiment has none."""
     earlier: set[str]
     """The labels of the rows whose settings or code have since been replaced."""
@@ -30,20 +30,20 @@ class Board:
 @dataclass(frozen=True)
 class Report:
     names: Sequence[str]
-    records: Records
+    reader: MlflowReader
     boards: list[Board]
-    searches: list[list[Recorded]]
+    searches: list[list[LoggedRun]]
     """The trials of each searched label."""
     notes: list[str]
     """What is left out, and what is out of date."""
 
 
-def read_report(records: Records, names: Sequence[str], earlier: bool = False) -> Report:
+def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = False) -> Report:
     """With `earlier`, it also has the runs of settings and code that have since been replaced."""
     names, finished, searched = list(dict.fromkeys(names)), [], []
     notes: list[str] = []
     for name in names:
-        trials = records.trials(records.experiment(name or " "))
+        trials = reader.trials(reader.experiment(name or " "))
         done = [run for run in trials if run.tags["stage"] == "run" and run.metrics]
         if not done:
             raise InputError(f"{name} has no finished runs to rank. Finish its `run` or `sweep`.")
@@ -56,13 +56,13 @@ def read_report(records: Records, names: Sequence[str], earlier: bool = False) -
     if hidden := len(finished) - len(shown):
         notes.append(f"{hidden} run(s) of earlier settings or code are left out. --all shows them.")
     groups = grouped(shown, lambda run: run.conditions)
-    boards = [_board(records, group, [it[0] for it in groups], current) for group in groups]
+    boards = [_board(reader, group, [it[0] for it in groups], current) for group in groups]
     searches = grouped(searched, lambda run: [run.experiment, run.row, run.conditions["task"]])
     searches = [of_latest_command(trials) for trials in searches]
-    return Report(names, records, boards, searches, list(dict.fromkeys(notes)))
+    return Report(names, reader, boards, searches, list(dict.fromkeys(notes)))
 
 
-def _unfinished_notes(runs: Sequence[Recorded]) -> Iterator[str]:
+def _unfinished_notes(runs: Sequence[LoggedRun]) -> Iterator[str]:
     states = {"FAILED": "failed", "KILLED": "was interrupted"}
     for run in runs:
         if run.tags["stage"] == "run" and not run.metrics:
@@ -71,16 +71,16 @@ def _unfinished_notes(runs: Sequence[Recorded]) -> Iterator[str]:
 
 
 def _board(
-    records: Records, runs: list[Recorded], others: Sequence[Recorded], current: CurrentRuns
+    reader: MlflowReader, runs: list[LoggedRun], others: Sequence[LoggedRun], current: CurrentRuns
 ) -> Board:
     labelled, first = _rows(runs, current), runs[0]
     rows = {
-        label: {int(run.params["seed"]): records.score(run) for run in seeds}
+        label: {int(run.params["seed"]): reader.score(run) for run in seeds}
         for label, seeds in labelled.items()
     }
     listed = {run.params["algorithm"] for seeds in labelled.values() for run in seeds}
     latest_first = sorted(runs, key=lambda run: run.listed, reverse=True)
-    references = next(filter(None, map(records.references, latest_first)), {})
+    references = next(filter(None, map(reader.references, latest_first)), {})
     for reference, score in references.items():
         if reference not in listed:
             rows[f"{reference} (reference)" if reference in rows else reference] = {0: score}
@@ -93,7 +93,7 @@ def _board(
     return Board(name, task, preset, first.conditions, standings(task, rows), labelled, earlier)
 
 
-def _rows(runs: list[Recorded], current: CurrentRuns) -> dict[str, list[Recorded]]:
+def _rows(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, list[LoggedRun]]:
     """Each row's runs, one a seed. A label of earlier settings or code says what differed."""
     rows = {}
     for namesakes in grouped(runs, lambda run: run.row):
@@ -110,7 +110,7 @@ def _rows(runs: list[Recorded], current: CurrentRuns) -> dict[str, list[Recorded
     return rows
 
 
-def _changes(earlier: Recorded, latest: Recorded) -> str:
+def _changes(earlier: LoggedRun, latest: LoggedRun) -> str:
     """What the earlier run had in place of the latest one's values."""
     then, now = earlier.variant, latest.variant
     keys = [key for key in then | now if then.get(key) != now.get(key)]
@@ -124,20 +124,20 @@ def _changes(earlier: Recorded, latest: Recorded) -> str:
     )
 
 
-def _row_key(run: Recorded) -> object:
+def _row_key(run: LoggedRun) -> object:
     """The runs of a row have the same. No budget changes a reference."""
-    if (algorithm := run.params["algorithm"]) in REFERENCE_NAMES:
+    if (algorithm := run.params["algorithm"]) in HEURISTIC_NAMES:
         return algorithm, run.identity.get("revisions.algorithm")
     return run.variant
 
 
-def _name(run: Recorded, others: Sequence[Recorded]) -> str:
+def _name(run: LoggedRun, others: Sequence[LoggedRun]) -> str:
     """The simulator's, and whatever else differs among the boards of that task and simulator."""
 
-    def described(it: Recorded) -> dict[str, str]:
+    def described(it: LoggedRun) -> dict[str, str]:
         return {"model": it.tags["model"], **it.conditions}
 
-    def kind(it: Recorded) -> tuple[str, ...]:
+    def kind(it: LoggedRun) -> tuple[str, ...]:
         return it.params["task"], it.tags["simulator"], it.params["env.preset"]
 
     own, rivals = described(run), [described(it) for it in others if kind(it) == kind(run)]

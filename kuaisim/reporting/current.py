@@ -9,9 +9,9 @@ from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.plugins import NAME
 from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.heuristics import REFERENCE_NAMES
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.execution.identity import revisions_of
-from kuaisim.platform.tracking.mlflow_reader import Recorded
+from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 
 _CODE = ("plugin_sources.", "revisions.")
 """How the names start of the parameters that identify code, as against settings."""
@@ -20,7 +20,7 @@ _CODE = ("plugin_sources.", "revisions.")
 class CurrentRuns:
     """Code is current if it is what is on this disk, or failing that, what was run last."""
 
-    def __init__(self, runs: Sequence[Recorded]) -> None:
+    def __init__(self, runs: Sequence[LoggedRun]) -> None:
         self._digest_here = cache(_digest_here)
         self.boards: set[str] = set()
         """The ids of the runs whose env has its current code."""
@@ -35,10 +35,10 @@ class CurrentRuns:
             chosen = max(alike, key=lambda run: self._recency(run, run.variant))
             self.rows |= {run.run_id for run in alike if run.variant == chosen.variant}
 
-    def __contains__(self, run: Recorded) -> bool:
+    def __contains__(self, run: LoggedRun) -> bool:
         return run.run_id in self.boards and run.run_id in self.rows
 
-    def outdated_notes(self, run: Recorded) -> Iterator[str]:
+    def outdated_notes(self, run: LoggedRun) -> Iterator[str]:
         """Warnings for a run that is the most current there is, and yet not of today's code."""
         again = f"Run {run.experiment} again to bring them up to date."
         for name, here in self._sources_here(run).items():
@@ -46,7 +46,7 @@ class CurrentRuns:
                 yield f"{name} has been edited since the results of {run.experiment}. {again}"
         algorithm, task = run.params["algorithm"], run.params["task"]
         if task in TASKS:
-            built_in = algorithm in ALGORITHMS or algorithm in REFERENCE_NAMES
+            built_in = algorithm in ALGORITHMS or algorithm in HEURISTIC_NAMES
             # A plug-in is never imported here, since anyone's run may name it.
             present = revisions_of(algorithm if built_in else "random", task)
             subjects = {
@@ -61,17 +61,17 @@ class CurrentRuns:
                         f"and this kuaisim has revision {revision}. {again}"
                     )
 
-    def _recency(self, run: Recorded, values: Mapping[str, str]) -> tuple[int, str]:
+    def _recency(self, run: LoggedRun, values: Mapping[str, str]) -> tuple[int, str]:
         return len({*self._sources_here(run).values()} & {*values.values()}), run.listed
 
-    def _sources_here(self, run: Recorded) -> dict[str, str]:
+    def _sources_here(self, run: LoggedRun) -> dict[str, str]:
         """The digest of each of the run's plug-ins that can be found from this directory."""
         names = {match[0] for text in run.params.values() for match in NAME.finditer(text)}
         recorded = any(key.startswith("plugin_sources.") for key in run.params)
         return {name: here for name in names if recorded and (here := self._digest_here(name))}
 
 
-def grouped(runs: Iterable[Recorded], key: Callable[[Recorded], object]) -> list[list[Recorded]]:
+def grouped(runs: Iterable[LoggedRun], key: Callable[[LoggedRun], object]) -> list[list[LoggedRun]]:
     groups = defaultdict(list)
     for run in runs:
         groups[digest(key(run))].append(run)

@@ -39,7 +39,7 @@ def side_by_side(report: Report) -> Iterator[Table]:
         tasks[board.task, board.preset].append(board)
     for (task, _), boards in tasks.items():
         if len(boards) > 1:
-            metric = TASKS[task].headline
+            metric = TASKS[task].primary_metric
             columns = [{row.label: row.metrics[metric] for row in it.rows} for it in boards]
             rows = [
                 [
@@ -54,7 +54,7 @@ def side_by_side(report: Report) -> Iterator[Table]:
 
 def _cells(row: Standing, tier: str) -> dict[str, str]:
     """By heading."""
-    metric, place = TIERS[tier].headline, row.tiers[tier]
+    metric, place = TIERS[tier].primary_metric, row.tiers[tier]
     cells = {"seeds": str(row.seeds), heading(metric): interval(row.metrics[metric], FORMS[metric])}
     cells["vs leader"] = (
         interval(place.vs_leader, f"+{FORMS[metric]}") if place.vs_leader else "leader"

@@ -7,7 +7,7 @@ import pandas as pd
 
 from kuaisim.envs.intervals import mean_of
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.tracking.mlflow_reader import Recorded, Records
+from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.charts import Chart, Charts, Series, spanning
 from kuaisim.reporting.leaderboards import NOTES, leaderboards, side_by_side
@@ -29,7 +29,9 @@ def _parts(report: Report) -> Iterator[Part]:
             f"{key}={it}" for key, it in sorted(board.conditions.items()) if it != "None"
         )
         yield from leaderboards(board)
-        curves = [_curves(report.records, board, TIERS[it].headline) for it in board.rows[0].tiers]
+        curves = [
+            _curves(report.reader, board, TIERS[it].primary_metric) for it in board.rows[0].tiers
+        ]
         yield Charts([it for chart in curves for it in (chart, _close_up(chart))], 2, height=400)
         yield Charts(list(_trade_offs(board)), columns=2)
     for trials in report.searches:
@@ -42,7 +44,7 @@ def _parts(report: Report) -> Iterator[Part]:
             yield Charts(charts, columns=min(4, max(2, len(charts))))
 
 
-def _curves(records: Records, board: Board, metric: str) -> Chart:
+def _curves(reader: MlflowReader, board: Board, metric: str) -> Chart:
     last = max(int(run.params["user_steps"]) for runs in board.runs.values() for run in runs)
     series = []
     for row in board.rows:
@@ -50,7 +52,7 @@ def _curves(records: Records, board: Board, metric: str) -> Chart:
         if not runs or not runs[0].learns:
             series.append(Series(row.label, [0, last], [row.metrics[metric]["mean"]] * 2, "dashes"))
             continue
-        table = pd.DataFrame([records.curve(run, metric) for run in runs]).T.dropna().sort_index()
+        table = pd.DataFrame([reader.curve(run, metric) for run in runs]).T.dropna().sort_index()
         points = pd.DataFrame([mean_of(seeds) for seeds in table.to_numpy()])
         # Before any training, seeds differ so widely that a band would hide all the rest.
         points.loc[0, ["low", "high"]] = points["mean"][0]
@@ -69,7 +71,7 @@ def _close_up(curves: Chart) -> Chart:
 
 
 def _trade_offs(board: Board) -> Iterator[Chart]:
-    reward = TASKS[board.task].headline
+    reward = TASKS[board.task].primary_metric
     for variety in VARIETY:
         if variety in board.rows[0].metrics:
             series = [
@@ -83,8 +85,8 @@ def _trade_offs(board: Board) -> Iterator[Chart]:
             yield Chart(" against ".join(words), words[1], words[0], series, axis)
 
 
-def _effects(trials: list[Recorded]) -> Iterator[Chart]:
-    metric = TASKS[trials[0].params["task"]].headline
+def _effects(trials: list[LoggedRun]) -> Iterator[Chart]:
+    metric = TASKS[trials[0].params["task"]].primary_metric
     # A trial that failed, or was cut off before it learned, has only the score of its first point.
     scored = [run for run in trials if metric in run.latest and _has_trained(run)]
     table = pd.DataFrame([run.params for run in scored])
@@ -107,5 +109,5 @@ def _effects(trials: list[Recorded]) -> Iterator[Chart]:
         )
 
 
-def _has_trained(run: Recorded) -> bool:
+def _has_trained(run: LoggedRun) -> bool:
     return any(name.startswith("train/") for name in run.latest)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.intervals import Estimate, is_clear, unpaired
+from kuaisim.envs.intervals import Estimate, is_significant, unpaired
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.heuristics import REFERENCES
+from kuaisim.evaluation.heuristics import HEURISTICS
 from kuaisim.evaluation.leaderboard import Score, gap_closed, over_seeds
 
 TIERS: dict[str, type[TaskEnv]] = {task.tier: task for task in reversed(TASKS.values())}
@@ -46,8 +46,8 @@ def standings(task: str, rows: Mapping[str, Mapping[int, Score]]) -> list[Standi
         metrics = over_seeds([score.metrics for score in each])
         table.append(Standing(label, each[0].algorithm, len(each), metrics, {}))
     for tier, kind in TIERS.items():
-        if kind.headline in table[0].metrics:
-            _place(table, rows, tier, REFERENCES[task].gap or ())
+        if kind.primary_metric in table[0].metrics:
+            _place(table, rows, tier, HEURISTICS[task].gap or ())
     return sorted(table, key=lambda row: row.tiers[TASKS[task].tier].rank)
 
 
@@ -55,7 +55,7 @@ def _place(
     table: list[Standing], rows: Mapping[str, Mapping[int, Score]], tier: str, gap: Sequence[str]
 ) -> None:
     kind = TIERS[tier]
-    metric, sign = kind.headline, 1 if kind.lower_is_better else -1
+    metric, sign = kind.primary_metric, 1 if kind.lower_is_better else -1
     ranked = sorted(table, key=lambda row: sign * row.metrics[metric]["mean"])
     leader = min(ranked, key=lambda row: row.algorithm == _ORACLE)
     means = {row.algorithm: row.metrics[metric]["mean"] for row in table}
@@ -63,7 +63,7 @@ def _place(
     for rank, row in enumerate(ranked, 1):
         closed = gap_closed(row.metrics[metric]["mean"], *ends) if len(ends) == 2 else None
         behind = None if row is leader else _difference(rows[row.label], rows[leader.label], metric)
-        real = None if behind is None else is_clear(behind)
+        real = None if behind is None else is_significant(behind)
         row.tiers[tier] = Place(rank, closed, behind, real)
 
 

@@ -27,7 +27,7 @@ REVISION = "0.1.0"
 """Change it when a change to the code alters a fit. Fits that storage keeps are then redone."""
 
 
-class Recipe(Settings):
+class FitConfig(Settings):
     """How a data set is fitted."""
 
     model: str = "recurrent"
@@ -53,13 +53,13 @@ class Recipe(Settings):
         return self
 
 
-_DEFAULT = Recipe()
+_DEFAULT = FitConfig()
 
 
 @one_thread()
 def fit(
     dataset: Dataset,
-    recipe: Recipe = _DEFAULT,
+    config: FitConfig = _DEFAULT,
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
 ) -> Simulator:
@@ -67,15 +67,15 @@ def fit(
 
     The response model is trained on `device`, and all else on the CPU.
     """
-    split, seed = split_rows(dataset), recipe.seed
+    split, seed = split_rows(dataset), config.seed
     catalogue = catalogue_of(dataset, split)
-    model, epoch = fit_responses(dataset, split, catalogue, recipe, on_epoch, device)
+    model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
     returns, return_report = (
         fit_returns(dataset, catalogue, seed) if dataset.timed else (None, None)
     )
     report = {
-        "model": recipe.model,
-        "preset": recipe.preset,
+        "model": config.model,
+        "preset": config.preset,
         "seed": seed,
         "split": dataset.split,
         "rows": split.sizes(),
@@ -102,14 +102,14 @@ def fit_responses(
     dataset: Dataset,
     split: Split,
     catalogue: Catalogue,
-    recipe: Recipe,
+    config: FitConfig,
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
 ) -> tuple[FittedModel, int]:
     """The response model, and the epoch that was kept."""
     known, valid = dataset.select(~split.test), split.valid[~split.test]
-    with seeded(recipe.seed, "fit", device=device):
-        model = FITTED[recipe.model](catalogue, recipe.model_settings, recipe.preset).to(device)
+    with seeded(config.seed, "fit", device=device):
+        model = FITTED[config.model](catalogue, config.model_settings, config.preset).to(device)
         with on(device):
             epoch = train(model, moved(known, device), valid.to(device), on_epoch)
     return model.to(CPU).eval(), epoch

@@ -11,13 +11,13 @@ from kuaisim.data.dataset import Dataset, SplitRule
 from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
 from kuaisim.data.readers.registry import Data, read_log
 from kuaisim.data.readers.rows import Cut
-from kuaisim.simulator.fit import Recipe
+from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.fit import fit as fit_dataset
 from kuaisim.simulator.response import Preset
 from kuaisim.simulator.simulator import Simulator
 
 
-class FitSettings(Cut, Recipe):
+class FitSettings(Cut, FitConfig):
     """The options of `kuaisim fit`."""
 
     min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
@@ -47,6 +47,6 @@ def fit(
     `description` is the keys of a log's YAML description, where a table may be a DataFrame too.
     """
     cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
-    recipe = {"model": model, "settings": settings, "preset": preset, "seed": seed}
-    options, place = FitSettings.parse(cut | recipe | {"split": split}), device_named(device)
+    config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
+    options, place = FitSettings.parse(cut | config | {"split": split}), device_named(device)
     return fit_dataset(options.dataset(data, description), options, device=place)

@@ -150,8 +150,8 @@ def _replay(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
     )
     counts, randomness = torch.zeros(CHURN), generator(seed, "replay of returns")
     while len(users):
-        luck = torch.rand(len(users), generator=randomness)
-        days = draw_day(model(users, activity).sigmoid(), luck)
+        noise = torch.rand(len(users), generator=randomness)
+        days = draw_day(model(users, activity).sigmoid(), noise)
         seen = days <= days_left.clamp_max(HORIZON)
         counts += days[seen].bincount(minlength=CHURN)
         users, days_left = users[seen], (days_left - days)[seen]

@@ -45,13 +45,18 @@ class ReturnModel(nn.Module):
         return torch.stack(features, 1) @ self.effects @ self.days + profile
 
 
-def draw_day(hazards: Tensor, luck: Tensor) -> Tensor:
+def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | None = None) -> Tensor:
     """(B, HORIZON) hazards and (B,) uniform numbers -> (B,) days from 1 to CHURN.
 
     One number decides the day, so with the same luck, higher hazards never give a later one.
+
+
+    `luck` is an earlier name for `noise`.
     """
+    if (noise := luck if noise is None else noise) is None:
+        raise TypeError("draw_day needs `noise`, a uniform number for each user")
     still_away = (1 - hazards).cumprod(1)
-    return 1 + (still_away >= luck[:, None]).sum(1)
+    return 1 + (still_away >= noise[:, None]).sum(1)
 
 
 def after_gap(activity: Tensor, days: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuaisim.core.seeding import digest
-from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.driver import Driver, Failure
-from kuaisim.platform.storage.layout import Point
-from kuaisim.platform.tracking.mlflow_writer import Record
+from kuaisim.platform.storage.layout import CurvePoint
+from kuaisim.platform.tracking.mlflow_writer import SummaryRun
 from kuaisim.reporting.page import Part, render
 from kuaisim.reporting.tables import Table
 
@@ -27,9 +27,9 @@ class Conclusion:
         return cls({"page": None}, [], failures)
 
 
-def design_of(study: Venue) -> dict[str, Any]:
+def design_of(study: RunConfig) -> dict[str, Any]:
     """The study's own settings."""
-    return study.model_dump(exclude=set(Venue.model_fields))
+    return study.model_dump(exclude=set(RunConfig.model_fields))
 
 
 def publish(
@@ -43,12 +43,12 @@ def publish(
 
     `data` is a fingerprint. MLflow keeps a summary for each, and storage the latest page.
     """
-    name, page = f"{driver.venue.name}.html", render(title, parts)
+    name, page = f"{driver.run_config.name}.html", render(title, parts)
     (file := driver.storage.root / name).write(page.encode())
-    design = design_of(driver.venue) | {"data": data}
+    design = design_of(driver.run_config) | {"data": data}
     values = {key: value for key, value in figures.items() if value is not None}
-    curve, tags = [Point(user_steps=0, values=values)], {"stage": "study"}
+    curve, tags = [CurvePoint(user_steps=0, values=values)], {"stage": "study"}
     driver.record(
-        Record(digest([title, design])[:16], "summary", design, curve, tags, {name: page})
+        SummaryRun(digest([title, design])[:16], "summary", design, curve, tags, {name: page})
     )
     return str(file)

@@ -40,8 +40,8 @@ class DelayedReward(SessionEnv):
         observation = self.cohort.observation
         second = observation[:, REQUEST] == 1
         bait = is_even(observation[:, FEEDBACK.start - 6 : FEEDBACK.start]).float().mean(1)
-        reward = torch.where(second, self._memory["owed"], 0.3 * bait)
-        self._memory = {"owed": 1 - bait}
+        reward = torch.where(second, self._buffer["owed"], 0.3 * bait)
+        self._buffer = {"owed": 1 - bait}
         return Outcome(reward, second, second, torch.zeros(self.users, dtype=torch.int64))
 
 
@@ -121,7 +121,7 @@ class TwoTastes(ListwiseEnv):
 
         def planted(slates):
             liked = self.liked(self.cohort.observation, slates)
-            clicked = liked & (self.cohort.luck(Use.DRIFT, 6) < 0.9)
+            clicked = liked & (self.cohort.noise(Use.DRIFT, 6) < 0.9)
             return torch.zeros_like(show(slates)) + clicked[..., None] * torch.eye(7)[0]
 
         self.cohort.show = planted

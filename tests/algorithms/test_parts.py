@@ -96,11 +96,11 @@ def test_a2c_draws_slates_with_the_chances_that_it_learns_from(truth):
     slates = torch.tensor(list(permutations(free, 2)))
     with torch.no_grad():
         six = observation.expand(6, -1)
-        chances = a2c.log_chance(a2c.encoder(six), six, slates).double().exp()
+        probabilities = a2c.log_prob(a2c.encoder(six), six, slates).double().exp()
         drawn = a2c.act(observation.expand(6000, -1), Exploration(generator(), None)).action
-    assert chances.sum() == pytest.approx(1, abs=1e-4)
+    assert probabilities.sum() == pytest.approx(1, abs=1e-4)
     counts = (drawn[:, None] == slates).all(2).sum(0)
-    assert scipy.stats.chisquare(counts, 6000 * chances / chances.sum()).pvalue > 0.001
+    assert scipy.stats.chisquare(counts, 6000 * probabilities / probabilities.sum()).pvalue > 0.001
 
 
 def test_a2cs_gradient_is_autograds(truth):
@@ -113,7 +113,7 @@ def test_a2cs_gradient_is_autograds(truth):
     for items in batch.slate.T[..., None]:
         plain += scores.masked_fill(barred, -torch.inf).log_softmax(1).gather(1, items)[:, 0]
         barred = barred.scatter(1, items, True)
-    fast, weights = a2c.log_chance(state, batch.observation, batch.slate), batch.reward - 0.3
+    fast, weights = a2c.log_prob(state, batch.observation, batch.slate), batch.reward - 0.3
     gradients = [torch.autograd.grad(it @ weights, a2c.scorer.parameters()) for it in (fast, plain)]
     torch.testing.assert_close(fast, plain)
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

@@ -46,28 +46,28 @@ class PlainUser:
     def surprise(self, item, feedback):
         return self.evidence(item, feedback) - self.evidence(item, self.w["usual_rates"][item])
 
-    def respond(self, item, luck):
+    def respond(self, item, noise):
         w, vector, means = self.w, self.item(item), self.usual + self.means
         hidden = w["hidden.weight"] @ means + w["hidden.bias"] + self.profile
         user = w["output.weight"] @ (hidden * sigmoid(hidden)) + w["shortcut.weight"] @ means
         feedback = []
-        for f, number in enumerate(luck):
+        for f, number in enumerate(noise):
             score = (w["gates"][f] * user[:32]) @ vector[:32] + user[32 + f] + vector[32 + f]
             logit = w["link.scale"][f] * score + w["link.bias"][f]
             logit += sum(w["link.links"][g, f] for g, fired in enumerate(feedback) if fired)
             feedback.append(int(number < sigmoid(logit)))
         return feedback
 
-    def step(self, slate, luck):
+    def step(self, slate, noise):
         """Returns the feedback, the reward and whether the user leaves."""
         settings, feedback = self.settings, []
         visible = [item for item, _ in self.history[-50:]]
         for slot, item in enumerate(slate):
             others = slate[:slot] + slate[slot + 1 :]
             cosines = [self.similarity[item] @ self.similarity[other] for other in others]
-            bored = luck[slot][0] < settings.rho * max(np.mean(cosines or [0]), 0)
+            bored = noise[slot][0] < settings.rho * max(np.mean(cosines or [0]), 0)
             repeated = settings.repeats == "ignored" and item in visible + slate[:slot]
-            feedback.append([0] * 7 if bored or repeated else self.respond(item, luck[slot][1:]))
+            feedback.append([0] * 7 if bored or repeated else self.respond(item, noise[slot][1:]))
 
         shown = list(zip(slate, feedback, strict=True))
         evidence = np.mean([self.surprise(*pair) for pair in shown], axis=0)

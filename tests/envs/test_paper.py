@@ -18,8 +18,8 @@ def paper(dataset):
 
 
 def test_every_behaviour_fires_on_50_to_73_percent_and_ild_stays_above_984(paper):
-    chances = paper.model.probabilities(select(paper.start_states, slice(64)), None, 7)
-    assert 0.5 <= chances.min() <= chances.max() <= 0.7311
+    probabilities = paper.model.probabilities(select(paper.start_states, slice(64)), None, 7)
+    assert 0.5 <= probabilities.min() <= probabilities.max() <= 0.7311
     same = kuaisim.evaluate(
         lambda seen: torch.zeros(len(seen), 6).long(), paper, "session", users=8
     )
@@ -48,8 +48,8 @@ def test_a_shown_item_moves_a_user_as_a_logged_one_does(paper, dataset):
 def test_the_penalty_comes_off_the_probability(paper):
     env = kuaisim.make("session", paper, users=64, rho=1)
     env.reset()
-    slates, luck = torch.zeros(64, 6).long(), env.cohort.feedback_noise()[..., 1:]
-    expected = luck < paper.model.probabilities(env.cohort.state, slates, 7) - 1 / 64
+    slates, noise = torch.zeros(64, 6).long(), env.cohort.feedback_noise()[..., 1:]
+    expected = noise < paper.model.probabilities(env.cohort.state, slates, 7) - 1 / 64
     assert torch.equal(env.step(slates).feedback.bool(), expected)
 
 
@@ -67,16 +67,16 @@ def test_a_hyper_action_may_show_the_same_slate_again(paper):
 def test_fusion_weights_act_on_the_true_probabilities(paper):
     env = kuaisim.make("retention", paper, users=4)
     env.reset()
-    chances = paper.model.probabilities(env.cohort.state, None, 1)[..., 0]
+    probabilities = paper.model.probabilities(env.cohort.state, None, 1)[..., 0]
     slates = env.step(torch.eye(7)[0].expand(4, 7)).slate
-    best = chances.gather(1, env.actions.memory["items"]).topk(6).values
-    torch.testing.assert_close(chances.gather(1, slates), best)
+    best = probabilities.gather(1, env.actions.memory["items"]).topk(6).values
+    torch.testing.assert_close(probabilities.gather(1, slates), best)
 
 
 def test_the_return_day_is_geometric_and_nobody_churns(paper):
     mean = {name: it.mean(0).expand(10_000, -1) for name, it in paper.start_states.items()}
-    luck = (torch.arange(10_000) + 0.5) / 10_000
-    days = GeometricReturn(paper).days(mean, torch.ones(10_000), luck)
+    noise = (torch.arange(10_000) + 0.5) / 10_000
+    days = GeometricReturn(paper).days(mean, torch.ones(10_000), noise)
     expected = 0.5 ** torch.arange(1, 11) / (1 - 0.5**10)  # 0.4 + 0.1 x a reward of 1.
     torch.testing.assert_close(days.bincount()[1:] / 10_000, expected, atol=1e-3, rtol=0)
     metrics = kuaisim.evaluate("uniform", paper, "retention", users=64).metrics

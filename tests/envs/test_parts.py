@@ -10,7 +10,7 @@ from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, NOTHING, REQUEST, USER, WIDTH
-from kuaisim.envs.topk import Ranker, top_unseen
+from kuaisim.envs.topk import TopKRanker, top_unseen
 from tests.helpers import generator
 
 
@@ -44,7 +44,7 @@ def test_ranking_is_exact(n_items, size, seen, seed):
     expected = scores.scatter(1, history, -torch.inf).topk(unseen).indices
     for slates in (
         top_unseen(scores, observation, size),
-        Ranker(vectors)(queries, observation, size),
+        TopKRanker(vectors)(queries, observation, size),
     ):
         assert torch.equal(slates[:, :unseen], expected)
         assert all(len(set(slate)) == size and max(slate) < n_items for slate in slates.tolist())

@@ -15,14 +15,14 @@ from kuaisim.simulator.simulator import Simulator
 from tests.helpers import generator, random_actions
 
 
-def plain_return_day(simulator, user, gaps, effect, luck):
+def plain_return_day(simulator, user, gaps, effect, noise):
     """`gaps` are the episode's own so far."""
     count, days, last = simulator.returns.logged_activity[user].tolist()
     activity = torch.tensor([[count + len(gaps), days + sum(gaps), gaps[-1] if gaps else last]])
     still_away = 1
     for day, logit in enumerate(simulator.returns(torch.tensor([user]), activity)[0].tolist(), 1):
         still_away *= 1 - scipy.special.expit(logit + effect)
-        if still_away < luck:
+        if still_away < noise:
             return day
     return 11
 
@@ -35,7 +35,7 @@ def test_returns_and_endings_agree_with_a_plain_account(simulator, lambda_):
     gaps, rewards, endings = [[] for _ in range(20)], [[] for _ in range(20)], set()
     for _ in range(70):
         # Endings are drawn once the request has been counted.
-        luck = rng.uniform(rng.next_request(env.cohort._keys), Use.ENDINGS, 2)[:, 1]
+        noise = rng.uniform(rng.next_request(env.cohort._keys), Use.ENDINGS, 2)[:, 1]
         step = env.step(random_actions(env, randomness))
         for row, user in enumerate(observation[:, USER].tolist()):
             progress = [len(rewards[row]), len(gaps[row]), gaps[row][-1] if gaps[row] else 0]
@@ -44,7 +44,7 @@ def test_returns_and_endings_agree_with_a_plain_account(simulator, lambda_):
             day = 0
             if len(rewards[row]) == 5:
                 effect = lambda_ * (np.mean(rewards[row]) - logged)
-                day = plain_return_day(simulator, user, gaps[row], effect, luck[row])
+                day = plain_return_day(simulator, user, gaps[row], effect, noise[row])
                 gaps[row], rewards[row] = [*gaps[row], day], []
             assert (step.return_day[row], step.session_end[row]) == (day, day > 0)
             assert step.reward[row] == pytest.approx((11 - day) / 10 if day else 0)
@@ -95,14 +95,14 @@ def test_a_slate_is_the_best_unseen_of_a_pool_that_lasts_one_session(simulator, 
 @given(st.integers(1, 400), st.integers(0, 99))
 def test_a_pools_items_are_distinct(simulator, size, seed):
     pools, observation = Pools(simulator.catalogue, size), torch.zeros(2, 104, dtype=torch.int32)
-    luck = torch.rand(2, 1 + pools.size, generator=generator(seed))
-    for items in pools.draw(observation, luck)["items"]:
+    noise = torch.rand(2, 1 + pools.size, generator=generator(seed))
+    for items in pools.draw(observation, noise)["items"]:
         assert len(items.unique()) == min(size, simulator.n_items)
 
 
 def test_every_item_is_equally_likely_to_be_in_a_pool(simulator):
-    luck = torch.rand(4000, 1 + 41, generator=generator())
-    drawn = Pools(simulator.catalogue, 41).draw(torch.zeros(4000, 104, dtype=torch.int32), luck)
+    noise = torch.rand(4000, 1 + 41, generator=generator())
+    drawn = Pools(simulator.catalogue, 41).draw(torch.zeros(4000, 104, dtype=torch.int32), noise)
     assert scipy.stats.chisquare(drawn["items"].flatten().bincount()).pvalue > 0.001
 
 

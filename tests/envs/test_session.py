@@ -33,10 +33,10 @@ def test_the_fast_step_agrees_with_a_plain_one(simulator, settings):
     left = 0
     for _ in range(30):
         slates = random_slates(env, randomness) % 120  # Few items, so that repeats are common.
-        luck = env.cohort.feedback_noise().tolist()
+        noise = env.cohort.feedback_noise().tolist()
         step = env.step(slates)
         for row, user in enumerate(users):
-            feedback, reward, leaves = user.step(slates[row].tolist(), luck[row])
+            feedback, reward, leaves = user.step(slates[row].tolist(), noise[row])
             assert step.feedback[row].tolist() == feedback
             assert step.reward[row] == pytest.approx(reward, abs=1e-6)
             assert step.terminated[row] == step.session_end[row] == leaves

@@ -5,7 +5,7 @@ import torch
 import kuaisim
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import ITEMS, USER
-from kuaisim.evaluation.heuristics import REFERENCES, random
+from kuaisim.evaluation.heuristics import HEURISTICS, random
 
 
 def test_the_references_rank_as_they_should(any_simulator):
@@ -17,13 +17,13 @@ def test_the_references_rank_as_they_should(any_simulator):
     assert lift(oracle, best_rate)["session/total_reward"]["low"] > 1
 
 
-@pytest.mark.parametrize("name", REFERENCES["session"].policies)
+@pytest.mark.parametrize("name", HEURISTICS["session"].policies)
 @pytest.mark.parametrize("size", [1, 6, 10])
 def test_references_show_distinct_unseen_items(simulator, name, size):
     env = kuaisim.make("session", simulator, users=32, slate_size=size)
     observation = env.reset()
     for _ in range(12):
-        slates = REFERENCES["session"].policies[name](env, observation)
+        slates = HEURISTICS["session"].policies[name](env, observation)
         assert not (slates[:, :, None] == observation[:, None, ITEMS]).any()
         assert all(len(set(slate)) == size for slate in slates.tolist())
         observation = env.step(slates).observation

@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 REWARD = "session/total_reward"
 
 
-class Watcher:
+class ProgressReporter:
     def __init__(self, show=None):
         self.show, self.said = show or (lambda *report: None), []
         self.say, self.fit = self.said.append, None

@@ -4,7 +4,7 @@ import scipy.stats
 
 from kuaisim.envs.intervals import exact
 from kuaisim.evaluation.leaderboard import Score
-from kuaisim.platform.tracking.mlflow_reader import Recorded
+from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.reporting.standings import standings
 
 REWARD = "request/avg_l_reward"
@@ -44,7 +44,7 @@ def test_every_seed_counts_when_a_row_has_fewer():
 
 def test_an_edited_rule_is_another_condition_and_an_edited_algorithm_is_not():
     def conditions(key, source):
-        return Recorded("e", "", {}, {f"plugin_sources.{key}": source}, {}).conditions
+        return LoggedRun("e", "", {}, {f"plugin_sources.{key}": source}, {}).conditions
 
     assert conditions("leave", "a") != conditions("leave", "b")
     assert conditions("returns", "a") != conditions("returns", "b")

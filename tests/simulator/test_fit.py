@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import kuaisim
 from kuaisim.data.split import split_rows
-from kuaisim.simulator.fit import Recipe, fit
+from kuaisim.simulator.fit import FitConfig, fit
 from tests.helpers import generator, scramble_test_days
 
 
@@ -54,7 +54,7 @@ def small(dataset):
 
 def test_the_seed_decides_the_fit_and_nothing_else(small):
     before = torch.get_rng_state()
-    first, again, other = (fit(small, Recipe(seed=seed)).checksum for seed in (1, 1, 2))
+    first, again, other = (fit(small, FitConfig(seed=seed)).checksum for seed in (1, 1, 2))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
 

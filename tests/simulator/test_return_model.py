@@ -12,9 +12,9 @@ from tests.helpers import generator
 def test_drawn_days_follow_the_hazards():
     hazards = torch.linspace(0.3, 0.1, 10, dtype=torch.float64)
     reached = torch.cat([torch.ones(1), (1 - hazards).cumprod(0)])
-    chances = reached * torch.cat([hazards, torch.ones(1)])
+    probabilities = reached * torch.cat([hazards, torch.ones(1)])
     days = draw_day(hazards.expand(20_000, -1), torch.rand(20_000, generator=generator()))
-    assert scipy.stats.chisquare(days.bincount()[1:], 20_000 * chances).pvalue > 0.001
+    assert scipy.stats.chisquare(days.bincount()[1:], 20_000 * probabilities).pvalue > 0.001
 
 
 def test_gaps_are_censored_by_the_logs_end_and_by_the_horizon(dataset):

@@ -17,6 +17,7 @@ from kuaisim.evaluation.policy import Policy
 from kuaisim.simulator.models.registry import FITTED
 from tests.helpers import BASELINES, kuaisim_json, unreported, untrained
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
+from tests.stored.interface import interface
 
 EXPERIMENT = """\
 name: stored
@@ -55,3 +56,4 @@ if __name__ == "__main__":
         store(Path(folder), Path(log))
         with tarfile.open(Path(__file__).with_name(f"{kuaisim.__version__}.tar.xz"), "x:xz") as tar:
             tar.add(folder, ".", filter=kept)
+    Path(__file__).with_name(f"{kuaisim.__version__}.txt").write_text("\n".join(interface()) + "\n")

@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import kuaisim_json
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
+from tests.stored.interface import interface
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
@@ -24,6 +25,12 @@ def test_simulators_and_policies_answer_as_they_did(expected, tmp_path):
     assert found["policies"] == expected["policies"]
     for name, probabilities in expected["simulators"].items():
         assert found["simulators"][name] == pytest.approx(probabilities, abs=1e-5), name
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_every_public_name_and_flag_is_still_there(archive):
+    released = archive.with_name(archive.name.replace("tar.xz", "txt")).read_text().splitlines()
+    assert set(released) - set(interface()) == set()
 
 
 @pytest.mark.ray

@@ -72,8 +72,8 @@ def test_a_batch_is_its_dialogues_one_by_one():
 
 def test_each_positive_opens_as_many_dialogues_and_names_each_of_its_tags_as_often():
     positives = torch.stack([torch.isin(ITEMS, torch.tensor(own)) for own in ([2, 31], [5])])
-    luck = torch.rand(9000, 2, generator=generator())
-    single, multi = (openings(positives, TAGS, setting, luck) for setting in ("single", "multi"))
+    noise = torch.rand(9000, 2, generator=generator())
+    single, multi = (openings(positives, TAGS, setting, noise) for setting in ("single", "multi"))
     assert torch.equal(multi.targets, positives[multi.users])
     dialogues, items = single.targets.nonzero().T
     assert torch.equal(dialogues, torch.arange(9000))

@@ -80,9 +80,9 @@ def test_estimation_finds_personal_taste_and_keeps_what_was_seen(imputation):
     users, items = (torch.randn(count, 2, generator=randomness) for count in (300, 400))
     positives = torch.rand(300, 400, generator=randomness) < (users @ items.T - 2).sigmoid()
     drawn = draw_cells(torch.linspace(1, 4, 400), 300, 0.5, seed=0)
-    chances = estimate(positives & drawn, drawn, imputation, randomness)
-    assert auc(positives[~drawn].float(), chances[~drawn]) > 0.72
-    filled = fill(positives & drawn, drawn, chances, randomness)
+    probabilities = estimate(positives & drawn, drawn, imputation, randomness)
+    assert auc(positives[~drawn].float(), probabilities[~drawn]) > 0.72
+    filled = fill(positives & drawn, drawn, probabilities, randomness)
     assert torch.equal(filled[drawn], positives[drawn])
     assert filled.sum().item() == pytest.approx(positives.sum().item(), rel=0.1)
 

@@ -10,19 +10,19 @@ from kuaisim.algorithms.common.batch import Columns, concatenate, split, take
 from kuaisim.core.seeding import generator
 
 
-class Lesson(NamedTuple):
+class TrainBatch(NamedTuple):
     """A shard of rows for each learner, which cuts it into `updates` equal batches."""
 
     shards: list[Columns]
     updates: int
 
 
-class Memory(ABC):
+class Buffer(ABC):
     @abstractmethod
     def add(self, columns: Columns) -> None: ...
 
     @abstractmethod
-    def lesson(self, learners: int) -> Lesson | None:
+    def train_batch(self, learners: int) -> TrainBatch | None:
         """What is due since the last call, if anything."""
 
     @abstractmethod
@@ -33,7 +33,7 @@ class Memory(ABC):
     def restore(self, snapshot: dict[str, Any]) -> None: ...
 
 
-class Replay(Memory):
+class ReplayBuffer(Buffer):
     """A ring buffer, sampled uniformly at a fixed ratio of updates to user-steps."""
 
     def __init__(self, settings: ReplaySettings, seed: int) -> None:
@@ -51,7 +51,7 @@ class Replay(Memory):
             self._ring[name].index_copy_(0, places, column[-capacity:])
         self._added += count
 
-    def lesson(self, learners: int) -> Lesson | None:
+    def train_batch(self, learners: int) -> TrainBatch | None:
         settings = self._settings
         steps = (self._added - settings.warmup) / settings.users
         updates = int(steps * settings.updates_per_step) - self._updates
@@ -62,7 +62,7 @@ class Replay(Memory):
         held = min(self._added, settings.replay_size)
         columns = take(self._ring, torch.randint(held, (count,), generator=self._generator))
         columns["first"].fill_(True)
-        return Lesson(split(columns, learners), updates)
+        return TrainBatch(split(columns, learners), updates)
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -81,7 +81,7 @@ class Replay(Memory):
         self._generator.set_state(snapshot["generator"])
 
 
-class Fresh(Memory):
+class RolloutBuffer(Buffer):
     """Serves each row once, in one update, and never parts a user's consecutive rows."""
 
     def __init__(self, settings: AlgorithmSettings) -> None:
@@ -91,7 +91,7 @@ class Fresh(Memory):
     def add(self, columns: Columns) -> None:
         self._waiting.append(columns)
 
-    def lesson(self, learners: int) -> Lesson | None:
+    def train_batch(self, learners: int) -> TrainBatch | None:
         if sum(len(part["first"]) for part in self._waiting) < self._least:
             return None
         columns = concatenate(self._waiting)
@@ -100,7 +100,7 @@ class Fresh(Memory):
             return None
         self._waiting = []
         cuts = [int(part[0]) for part in starts.tensor_split(learners)[1:]]
-        return Lesson(split(columns, cuts), updates=1)
+        return TrainBatch(split(columns, cuts), updates=1)
 
     def snapshot(self) -> dict[str, Any]:
         return {"waiting": list(self._waiting)}
@@ -109,8 +109,8 @@ class Fresh(Memory):
         self._waiting = list(snapshot["waiting"])
 
 
-def memory_for(kind: type[Algorithm], settings: AlgorithmSettings, seed: int) -> Memory:
+def buffer_for(kind: type[Algorithm], settings: AlgorithmSettings, seed: int) -> Buffer:
     if kind.learns_from != "replay":
-        return Fresh(settings)
+        return RolloutBuffer(settings)
     assert isinstance(settings, ReplaySettings)
-    return Replay(settings, seed)
+    return ReplayBuffer(settings, seed)

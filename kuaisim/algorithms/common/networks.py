@@ -64,7 +64,7 @@ def add_gumbel(logits: Tensor, generator: torch.Generator) -> None:
     logits -= torch.rand(logits.shape, generator=generator).log_().neg_().log_()
 
 
-class Targets(nn.ModuleDict):
+class TargetNetworks(nn.ModuleDict):
     """Slowly following copies of the named networks."""
 
     def __init__(self, tau: float, **networks: nn.Module) -> None:
@@ -76,7 +76,7 @@ class Targets(nn.ModuleDict):
         )
         self._tau = tau
 
-    def follow(self) -> None:
+    def polyak_update(self) -> None:
         get_ema_multi_avg_fn(1 - self._tau)(*self._pairs, 0)
 
 
@@ -89,7 +89,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
+def optimizer_step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     """One step on the optimizer's own parameters. No other gets a gradient."""
     parameters = parameters_of(optimizer)
     for parameter in parameters:  # `zero_grad` costs a thirtieth of a small update.

@@ -20,7 +20,7 @@ from ray.rllib.utils.metrics import (
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.common.buffers import memory_for
+from kuaisim.algorithms.common.buffers import buffer_for
 from kuaisim.algorithms.common.weight_averaging import WeightAverage
 from kuaisim.algorithms.rllib.batches import from_rllib, to_rllib
 from kuaisim.algorithms.rllib.config import ColumnarConfig
@@ -67,9 +67,9 @@ class ColumnarAlgorithm(RLlibAlgorithm):
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        recipe = self.config.recipe
-        self._memory = memory_for(recipe.kind, recipe.settings, recipe.seed)
-        self._average = WeightAverage(recipe.settings.weight_averaging)
+        algorithm_spec = self.config.algorithm_spec
+        self._buffer = buffer_for(algorithm_spec.kind, algorithm_spec.settings, algorithm_spec.seed)
+        self._average = WeightAverage(algorithm_spec.settings.weight_averaging)
         self._push_weights()
         self._average.add(self.acting.state_dict())
 
@@ -78,17 +78,17 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             results = self._on_samplers(lambda runner: (runner.sample(), runner.get_metrics()))
             self.metrics.aggregate([metrics for _, metrics in results], key=ENV_RUNNER_RESULTS)
             for (batch,), _ in results:
-                self._memory.add(from_rllib(batch))
+                self._buffer.add(from_rllib(batch))
 
         learners = len(self.learner_group) or 1
-        copies = learners if self.config.recipe.kind.needs_whole_batch else 1
-        lesson = self._memory.lesson(learners // copies)
-        if lesson is None:
+        copies = learners if self.config.algorithm_spec.kind.needs_whole_batch else 1
+        train_batch = self._buffer.train_batch(learners // copies)
+        if train_batch is None:
             return
         with self.metrics.log_time((TIMERS, LEARNER_UPDATE_TIMER)):
-            shards = [to_rllib(shard) for shard in lesson.shards * copies]
+            shards = [to_rllib(shard) for shard in train_batch.shards * copies]
             data = {"batches": shards} if self.learner_group.is_remote else {"batch": shards[0]}
-            results = self.learner_group.update(**data, updates=lesson.updates)
+            results = self.learner_group.update(**data, updates=train_batch.updates)
             reported = [{REPORTED: result.get(REPORTED, {})} for result in results]
             self.metrics.aggregate(reported, key=LEARNER_RESULTS)
         with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
@@ -105,7 +105,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
                 lambda it: it.algorithm.generator.get_state()
             )
             state[_PROGRESS] = {
-                "memory": self._memory.snapshot(),
+                "buffer": self._buffer.snapshot(),
                 "average": copy.copy(self._average),  # It never changes its weights in place.
                 "runners": dict(runners),
                 "learners": [result.get() for result in learners],
@@ -116,7 +116,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         super().set_state(state)
         if _PROGRESS in state:
             progress = state[_PROGRESS]
-            self._memory.restore(progress["memory"])
+            self._buffer.restore(progress["buffer"])
             self._average = copy.copy(progress["average"])
             self._on_samplers(partial(_restore_runner, progress["runners"]))
             self.learner_group.foreach_learner(partial(_restore_learner, progress["learners"]))

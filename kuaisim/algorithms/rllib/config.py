@@ -10,7 +10,7 @@ from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, StockAlgorithm
 from kuaisim.algorithms.rllib.env_runner import ColumnarRunner
 from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
 from kuaisim.algorithms.rllib.learner import ColumnarLearner, OwnLearner
-from kuaisim.algorithms.rllib.module import AlgorithmModule, Recipe
+from kuaisim.algorithms.rllib.module import AlgorithmModule, AlgorithmSpec
 from kuaisim.algorithms.rllib.options import check_options
 from kuaisim.algorithms.rllib.stock import classes_for
 from kuaisim.envs.adapters.rllib import register_rllib
@@ -26,7 +26,7 @@ class ColumnarConfig(AlgorithmConfig):
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
-        self.recipe: Recipe | None = None
+        self.algorithm_spec: AlgorithmSpec | None = None
         self._module_class = AlgorithmModule
         self._own_learner_class: type[ColumnarLearner] = OwnLearner
         # There are no connector states to exchange, and weights are pushed in `training_step`.
@@ -61,9 +61,11 @@ class ColumnarConfig(AlgorithmConfig):
         register_rllib()
         with_preset = {"preset": simulator.preset, **env}
         problem = kind.problem_for(settings, simulator.catalogue, task, with_preset)
-        if self.recipe or self.gamma is None:  # One that the user set is left for `validate`.
+        if (
+            self.algorithm_spec or self.gamma is None
+        ):  # One that the user set is left for `validate`.
             self.gamma = settings.gamma
-        self.recipe = Recipe(kind, settings, problem, seed)
+        self.algorithm_spec = AlgorithmSpec(kind, settings, problem, seed)
         self._module_class, self._own_learner_class = classes_for(kind)
         if issubclass(kind, StockAlgorithm):
             vars(self).update(kind.learner_config(settings, problem))
@@ -88,7 +90,9 @@ class ColumnarConfig(AlgorithmConfig):
         return self
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
-        return RLModuleSpec(module_class=self._module_class, model_config={"recipe": self.recipe})
+        return RLModuleSpec(
+            module_class=self._module_class, model_config={"algorithm_spec": self.algorithm_spec}
+        )
 
     def get_default_learner_class(self) -> type[ColumnarLearner]:
         return self._own_learner_class

@@ -21,7 +21,7 @@ from ray.rllib.utils.metrics import (
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.rllib.batches import to_rllib
-from kuaisim.algorithms.rllib.module import Recipe
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.adapters.rllib import CohortEnv
 
@@ -34,7 +34,7 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     ) -> None:
         super().__init__(config=config, **kwargs)
         self._env_creator = env_creator
-        self._recipe: Recipe = config.recipe
+        self._spec: AlgorithmSpec = config.algorithm_spec
         self._cohort = env_creator(EnvContext(config.env_config, self.worker_index or 0))
         spec = self.config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
         self.module: Any = spec.build()
@@ -47,11 +47,11 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     @cached_property
     def collector(self) -> Collector:
         # The local runner has the first remote one's seed: only one of the two ever samples.
-        seed = derive_seed(self._recipe.seed, "runner", self.worker_index or 1, 0)
+        seed = derive_seed(self._spec.seed, "runner", self.worker_index or 1, 0)
         return Collector(self._cohort.batched(seed), self.algorithm, seed)
 
     def sample(self, **kwargs: Any) -> list[MultiAgentBatch]:
-        collector, steps = self.collector, self._recipe.settings.steps_per_sync
+        collector, steps = self.collector, self._spec.settings.steps_per_sync
         episodes = collector.episodes
         batch = to_rllib(collector.collect(steps))
         user_steps = steps * collector.env.users

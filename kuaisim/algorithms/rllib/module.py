@@ -11,7 +11,7 @@ from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AlgorithmSpec:
     """What each runner and learner needs to build the same algorithm."""
 
     kind: type[Algorithm]
@@ -19,7 +19,7 @@ class Recipe:
     problem: Problem
     seed: int
 
-    def __deepcopy__(self, memo: object) -> "Recipe":
+    def __deepcopy__(self, memo: object) -> "AlgorithmSpec":
         """It never changes, and RLlib copies its config freely."""
         return self
 
@@ -28,8 +28,10 @@ class AlgorithmModule(TorchRLModule, InferenceOnlyAPI):
     model_config: Any
 
     def setup(self) -> None:
-        recipe: Recipe = self.model_config["recipe"]
-        self.algorithm = recipe.kind.build(recipe.settings, recipe.problem, recipe.seed)
+        algorithm_spec: AlgorithmSpec = self.model_config["algorithm_spec"]
+        self.algorithm = algorithm_spec.kind.build(
+            algorithm_spec.settings, algorithm_spec.problem, algorithm_spec.seed
+        )
         if self.inference_only:
             self.algorithm.for_acting()
 

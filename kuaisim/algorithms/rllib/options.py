@@ -79,8 +79,8 @@ def check_options(config: Any, defaults: Any) -> None:
 
 def _ignored(config: Any, defaults: Any) -> Iterator[tuple[str, str]]:
     allowed = {name: [value] for name, value in vars(defaults).items()}
-    if config.recipe is not None:
-        allowed["gamma"] = [config.recipe.settings.gamma]
+    if config.algorithm_spec is not None:
+        allowed["gamma"] = [config.algorithm_spec.settings.gamma]
     if config.in_evaluation:  # RLlib sets the first two itself.
         allowed["batch_mode"].append(config.batch_mode)
         allowed["rollout_fragment_length"].append(config.rollout_fragment_length)

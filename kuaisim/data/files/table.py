@@ -28,7 +28,7 @@ class Column(NamedTuple):
     kind: Kind
 
 
-class Table:
+class InputTable:
     """Rows of text, kept on disk: a log far larger than memory can be checked and cut.
 
     In SQL it is `body`. `content` is a hash of a whole row, unread columns included.
@@ -88,11 +88,11 @@ class Table:
         wrong = f"({where}) AND {given} AND {self.value(column)} IS NULL"
         self.refuse(column.name, wrong, f"It must be {column.kind.expected}.")
 
-    def refuse(self, name: str, wrong: str, cure: str) -> None:
+    def refuse(self, name: str, wrong: str, hint: str) -> None:
         """The first row for which the SQL `wrong` holds, if there is one."""
         if found := self._first(self.cell(name), wrong):
             row, text = found
-            raise InputError(f"{row}: {name} is {repr(text[:80]) if text else 'empty'}. {cure}")
+            raise InputError(f"{row}: {name} is {repr(text[:80]) if text else 'empty'}. {hint}")
 
     def add(
         self,
@@ -185,7 +185,7 @@ def open_table(
     optional: Collection[str] | None = (),
     layout: Layout | None = None,
     time_zone: str = "UTC",
-) -> Iterator[Table]:
+) -> Iterator[InputTable]:
     """The columns with these plain names, or with `optional=None`, all that there are."""
     settings: Any = {"autoinstall_known_extensions": False, "memory_limit": "1GB", "threads": 2}
     with (
@@ -193,7 +193,7 @@ def open_table(
         duckdb.connect(Path(scratch, "table.duckdb"), config=settings) as database,
     ):
         database.execute(f"SET enable_progress_bar = false; SET TimeZone = {literal(time_zone)}")
-        table = Table(database, Path(scratch))
+        table = InputTable(database, Path(scratch))
         for source in sources:
             table.add(source, required, optional, layout=layout)
         yield table

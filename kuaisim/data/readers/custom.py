@@ -10,15 +10,15 @@ from kuaisim.data.behaviours import Behaviours, check_count
 from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.kinds import LABEL
 from kuaisim.data.files.sources import Source, is_table, plain_name
-from kuaisim.data.files.table import Column, MissingColumnError, Table, open_table
-from kuaisim.data.readers.custom_features import read_own_features
+from kuaisim.data.files.table import Column, InputTable, MissingColumnError, open_table
+from kuaisim.data.readers.custom_features import read_custom_features
 from kuaisim.data.readers.folders import is_hidden, unzipped_first
 from kuaisim.data.readers.inference import label_columns, time_column
 from kuaisim.data.readers.rows import Cut, Schema, read_rows
 from kuaisim.data.readers.schema import Description, FeatureTable
 
 
-def read_own(given: Description, cut: Cut) -> RawLog:
+def read_custom(given: Description, cut: Cut) -> RawLog:
     sources, users, items = _sources(given)
     cut.check_size(sources)
     columns, rules = given.columns, given.rules
@@ -54,8 +54,8 @@ def read_own(given: Description, cut: Cut) -> RawLog:
         files=tuple(path.name for path in files),
         behaviours=behaviours,
         rows=rows,
-        user_features=read_own_features(users, columns.user_id, rows.user_ids, notes),
-        item_features=read_own_features(items, columns.item_id, rows.item_ids, notes),
+        user_features=read_custom_features(users, columns.user_id, rows.user_ids, notes),
+        item_features=read_custom_features(items, columns.item_id, rows.item_ids, notes),
         session_rule=(
             f"a user's rows with no gap of over {given.idle_minutes:g} minutes"
             if given.idle_minutes
@@ -109,7 +109,7 @@ def _unread(log: Source, files: list[Path]) -> list[str]:
     return notes
 
 
-def _found_behaviours(table: Table, fixed: list[str], notes: list[str]) -> dict[str, Column]:
+def _found_behaviours(table: InputTable, fixed: list[str], notes: list[str]) -> dict[str, Column]:
     others = [name for name in table.names if name not in {*fixed, "user_id", "item_id"}]
     names = label_columns(table, others)
     if not names and table.ask("FROM body LIMIT 1"):

@@ -4,7 +4,7 @@ import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import CATEGORY, NUMBER, Kind
-from kuaisim.data.files.table import MissingColumnError, Table, open_table
+from kuaisim.data.files.table import InputTable, MissingColumnError, open_table
 from kuaisim.data.readers.features import BINS, binned, features_of
 from kuaisim.data.readers.schema import FeatureTable
 
@@ -17,7 +17,7 @@ _MEASURE = Kind(
 )
 
 
-def read_own_features(
+def read_custom_features(
     given: FeatureTable | None, key: str, ids: pd.Index, notes: list[str]
 ) -> pd.DataFrame:
     """Indexed by those of the log's `ids` that it has."""
@@ -59,7 +59,7 @@ def read_own_features(
     return features.drop(columns=unique).set_axis(features.index.astype(ids.dtype))
 
 
-def _is_measure(table: Table, name: str) -> bool:
+def _is_measure(table: InputTable, name: str) -> bool:
     """Many values, most of them numbers, unless they are named as ids or codes."""
     cell = table.cell(name)
     numeral = (

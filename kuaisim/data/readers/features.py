@@ -7,7 +7,7 @@ import pandas as pd
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import Kind
 from kuaisim.data.files.sources import Layout, Source
-from kuaisim.data.files.table import Column, Table, open_table
+from kuaisim.data.files.table import Column, InputTable, open_table
 from kuaisim.data.readers.rows import is_among
 
 BINS = 16
@@ -25,7 +25,7 @@ def read_features(
 
 
 def features_of(
-    table: Table, key: Column, kinds: Mapping[str, Kind], among: pd.Index | None
+    table: InputTable, key: Column, kinds: Mapping[str, Kind], among: pd.Index | None
 ) -> pd.DataFrame:
     """Indexed by id: all of them, or only those `among`."""
     table.check(key)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kuaisim.data.files.kinds import LABEL, TIME, Kind, time_in
-from kuaisim.data.files.table import Column, Table
+from kuaisim.data.files.table import Column, InputTable
 
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f")
 _DIGITS = [["%Y%m%d" + clock] for clock in ("", "%H", "%H%M", "%H%M%S")]
@@ -19,7 +19,7 @@ _TIME = replace(TIME, expected=f"{TIME.expected}, unless a YAML description give
 _1980, _1990 = 315_532_800_000, 631_152_000_000
 
 
-def label_columns(table: Table, names: Sequence[str]) -> list[str]:
+def label_columns(table: InputTable, names: Sequence[str]) -> list[str]:
     """Those of zeros and ones, and those so nearly so that the other values must be mistakes."""
     labels = []
     for name in names:
@@ -34,7 +34,7 @@ def label_columns(table: Table, names: Sequence[str]) -> list[str]:
     return labels
 
 
-def time_column(table: Table, name: str, stated: str | None) -> Column:
+def time_column(table: InputTable, name: str, stated: str | None) -> Column:
     """A format is taken from the values only where one alone reads them all."""
     column = Column(name, time_in([stated]) if stated else _time_kind(table, name))
     time = table.value(column)
@@ -42,17 +42,17 @@ def time_column(table: Table, name: str, stated: str | None) -> Column:
         f"SELECT min(t), approx_quantile(t, 0.5), max(t) FROM (SELECT {time} AS t FROM body)"
     )
     if first is not None and 25_000 < first / 1000 <= last / 1000 < 60_000:
-        cure = (
+        hint = (
             "That looks like a spreadsheet's day number. Format the column as a date, and save it."
         )
-        table.refuse(name, "true", cure)
+        table.refuse(name, "true", hint)
     if first is not None and first < _1980 and middle > _1990:
-        cure = "That is decades before the other rows. Correct it, or see if the file was cut off."
-        table.refuse(name, f"{time} < {_1980}", cure)
+        hint = "That is decades before the other rows. Correct it, or see if the file was cut off."
+        table.refuse(name, f"{time} < {_1980}", hint)
     return column
 
 
-def _time_kind(table: Table, name: str) -> Kind:
+def _time_kind(table: InputTable, name: str) -> Kind:
     cell = table.cell(name)
     rows = f"FROM body WHERE {cell} <> ''"
     first = next((text for (text,) in table.ask(f"SELECT {cell} {rows} LIMIT 1")), "")
@@ -73,6 +73,6 @@ def _time_kind(table: Table, name: str) -> Kind:
             if kinds
             else "No one format reads all rows"
         )
-        cure = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
-        table.refuse(name, f"{cell} <> ''", f"{cause}. {cure}")
+        hint = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
+        table.refuse(name, f"{cell} <> ''", f"{cause}. {hint}")
     return kinds[0]

@@ -156,11 +156,11 @@ def _ids(
             if column.name in known:
                 ids, origin = known[column.name]
                 stranger = f"NOT {is_among(table, table.value(column), ids)}"
-                cure = f"That id is unknown: it is not in {origin}. Use the ids of one release."
-                table.refuse(column.name, stranger, cure)
+                hint = f"That id is unknown: it is not in {origin}. Use the ids of one release."
+                table.refuse(column.name, stranger, hint)
         if listed and POSITIVE.name in table.names:
-            cure = "Every row of this table must be a positive, over 2. Remove the others."
-            table.refuse(POSITIVE.name, f"NOT {table.value(POSITIVE)}", cure)
+            hint = "Every row of this table must be a positive, over 2. Remove the others."
+            table.refuse(POSITIVE.name, f"NOT {table.value(POSITIVE)}", hint)
         where = table.value(only) if only else "true"
         return table.frame({it.name: it for it in columns}, where).drop_duplicates()
 

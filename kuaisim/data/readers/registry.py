@@ -16,7 +16,7 @@ from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.archive import is_archive, unpack
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.data.files.sources import is_table
-from kuaisim.data.readers.custom import read_own
+from kuaisim.data.readers.custom import read_custom
 from kuaisim.data.readers.folders import is_hidden
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
@@ -55,7 +55,7 @@ def read_log(data: Data, cut: Cut = _WHOLE, described: Mapping[str, Any] | None 
         with _unpacked(path) as folder:
             return read_log(folder, cut)
     if not (official := _official(path)):
-        return read_own(Description(log=path), cut)
+        return read_custom(Description(log=path), cut)
     (reader, folder), *others = official
     if others:
         raise InputError(f"{path} holds both {folder} and {others[0][1]}. Give one of them.")
@@ -87,8 +87,8 @@ def _read_described(given: Description, cut: Cut) -> RawLog:
         )
     if isinstance(given.log, Path) and is_archive(given.log):
         with _unpacked(given.log) as folder:
-            return read_own(given.model_copy(update={"log": folder}), cut)
-    return read_own(given, cut)
+            return read_custom(given.model_copy(update={"log": folder}), cut)
+    return read_custom(given, cut)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Rows
 from kuaisim.data.files.sources import Source
-from kuaisim.data.files.table import Column, Table
+from kuaisim.data.files.table import Column, InputTable
 
 MAX_ROWS = 100_000_000
 MAX_UNCUT_BYTES = 10 * 10**9
@@ -55,7 +55,7 @@ class Schema:
     """A gap that ends a session. By default a session is a user's rows of one day."""
 
 
-def read_rows(table: Table, schema: Schema, cut: Cut, among: Rows | None = None) -> Rows:
+def read_rows(table: InputTable, schema: Schema, cut: Cut, among: Rows | None = None) -> Rows:
     """With `among`, only the rows of its users and items are kept."""
     user, item = table.value(schema.user), table.value(schema.item)
     ((total, users, items, whole),) = table.ask(
@@ -123,7 +123,7 @@ def read_rows(table: Table, schema: Schema, cut: Cut, among: Rows | None = None)
     )
 
 
-def is_among(table: Table, value: str, ids: pd.Index) -> str:
+def is_among(table: InputTable, value: str, ids: pd.Index) -> str:
     """SQL for whether the value is one of the ids."""
     name = f"ids_{id(ids)}"
     table.lend(name, pd.DataFrame({"id": ids.astype(str)}))

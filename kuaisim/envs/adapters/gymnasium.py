@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from kuaisim.envs.adapters.numpy import Array, Face, details
+from kuaisim.envs.adapters.numpy import Array, NumpyAdapter, details
 from kuaisim.simulator.simulator import SimulatorLike
 
 
@@ -21,20 +21,20 @@ class GymEnv(gymnasium.Env[Array, Array]):
         render_mode: None = None,
         **settings: Any,
     ) -> None:
-        self._face = Face(task, simulator, users=1, autoreset=False, **settings)
-        self.observation_space = self._face.observation_space
-        self.action_space = self._face.action_space
+        self._adapter = NumpyAdapter(task, simulator, users=1, autoreset=False, **settings)
+        self.observation_space = self._adapter.observation_space
+        self.action_space = self._adapter.action_space
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
-        return self._face.reset(seed, self.np_random)[0], {}
+        return self._adapter.reset(seed, self.np_random)[0], {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        step = self._face.env.step([action])
+        step = self._adapter.env.step([action])
         info = {name: values[0] for name, values in details(step).items()}
-        observation = self._face.observe(step.observation)[0]
+        observation = self._adapter.observe(step.observation)[0]
         return observation, float(step.reward), bool(step.terminated), bool(step.truncated), info
 
 
@@ -52,11 +52,11 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
         render_mode: None = None,
         **settings: Any,
     ) -> None:
-        self._face = Face(task, simulator, users=num_envs, autoreset=True, **settings)
+        self._adapter = NumpyAdapter(task, simulator, users=num_envs, autoreset=True, **settings)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.num_envs = num_envs
-        self.single_observation_space = self._face.observation_space
-        self.single_action_space = self._face.action_space
+        self.single_observation_space = self._adapter.observation_space
+        self.single_action_space = self._adapter.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
@@ -64,17 +64,17 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
-        return self._face.reset(seed, self.np_random), {}
+        return self._adapter.reset(seed, self.np_random), {}
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
-        step = self._face.env.step(actions)
-        observation = self._face.observe(step.observation)
+        step = self._adapter.env.step(actions)
+        observation = self._adapter.observe(step.observation)
         info = details(step)
         info |= {f"_{name}": np.ones(self.num_envs, bool) for name in info}
         done = step.terminated | step.truncated
         if done.any():
             final = observation.copy()
-            final[done.numpy()] = self._face.observe(step.final_observation[done])
+            final[done.numpy()] = self._adapter.observe(step.final_observation[done])
             info |= {"final_obs": final, "_final_obs": done.numpy()}
         return (
             observation,

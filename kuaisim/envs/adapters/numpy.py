@@ -17,7 +17,7 @@ from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 Array = NDArray[Any]
 
 
-class Face:
+class NumpyAdapter:
     """A batched env, and one user's spaces."""
 
     def __init__(

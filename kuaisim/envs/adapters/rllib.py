@@ -10,7 +10,7 @@ from ray.tune.registry import register_env
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
-from kuaisim.envs.adapters.numpy import Face, details
+from kuaisim.envs.adapters.numpy import NumpyAdapter, details
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import TASKS
 
@@ -35,16 +35,16 @@ class CohortEnv(MultiAgentEnv):
         self._identity = (settings.get("seed", 0), *place)
         if "seed" in settings:
             settings["seed"] = derive_seed(*self._identity)
-        self._face = Face(task, autoreset=False, **settings)
-        self.possible_agents = [f"user_{row}" for row in range(self._face.env.users)]
+        self._adapter = NumpyAdapter(task, autoreset=False, **settings)
+        self.possible_agents = [f"user_{row}" for row in range(self._adapter.env.users)]
         self._rows = {agent: row for row, agent in enumerate(self.possible_agents)}
         self.agents = self._staying = list(self.possible_agents)
-        self.observation_spaces = dict.fromkeys(self.agents, self._face.observation_space)
-        self.action_spaces = dict.fromkeys(self.agents, self._face.action_space)
+        self.observation_spaces = dict.fromkeys(self.agents, self._adapter.observation_space)
+        self.action_spaces = dict.fromkeys(self.agents, self._adapter.action_space)
 
     def batched(self, seed: int) -> TaskEnv:
         """The same task as tensors, with leavers replaced: what the columnar runner steps."""
-        env = self._face.env
+        env = self._adapter.env
         return type(env)(
             env.simulator,
             env.settings,
@@ -61,7 +61,7 @@ class CohortEnv(MultiAgentEnv):
         self.agents = self._staying = list(self.possible_agents)
         if seed is not None and any(self._identity):
             seed = derive_seed(seed, *self._identity)
-        observations = self._face.reset(seed, self.np_random)
+        observations = self._adapter.reset(seed, self.np_random)
         return dict(zip(self.agents, observations, strict=True)), {}
 
     def step(  # type: ignore[override]
@@ -69,7 +69,7 @@ class CohortEnv(MultiAgentEnv):
     ) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         agents = self._staying
         rows = [self._rows[agent] for agent in agents]
-        step = self._face.env.step(self._stack(action_dict, rows))
+        step = self._adapter.env.step(self._stack(action_dict, rows))
         active = step.active.tolist()
         self.agents, self._staying = agents, [a for a in agents if active[self._rows[a]]]
 
@@ -87,7 +87,7 @@ class CohortEnv(MultiAgentEnv):
             for agent, row in zip(agents, rows, strict=True)
         }
         return (
-            by_agent(self._face.observe(step.observation)),
+            by_agent(self._adapter.observe(step.observation)),
             by_agent(step.reward.tolist()),
             terminated | {"__all__": not self._staying and not cut_short},
             truncated | {"__all__": not self._staying and cut_short},
@@ -96,7 +96,7 @@ class CohortEnv(MultiAgentEnv):
 
     def _stack(self, action_dict: ByAgent, rows: list[int]) -> Any:
         """One array for the whole cohort, with zeros for those who have left."""
-        space = self._face.action_space
+        space = self._adapter.action_space
         for agent in self._staying:
             if agent not in action_dict or np.shape(action_dict[agent]) != space.shape:
                 raise InputError(

@@ -22,7 +22,7 @@ class LeaveRule(ABC):
 
     @abstractmethod
     def step(
-        self, state: Tensor, l_reward: Tensor, feedback: Tensor, luck: Tensor
+        self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The new state, and (B,) booleans for who leaves.
 
@@ -37,7 +37,7 @@ class Temper(LeaveRule):
         return torch.full(users.shape, self.settings.initial_temper, dtype=torch.float64)
 
     def step(
-        self, state: Tensor, l_reward: Tensor, feedback: Tensor, luck: Tensor
+        self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         temper = state + (l_reward - 2).clamp_(-2, 0)
         # Rewards are sixths, so a temper of exactly 1 is common: rounding must not decide it.
@@ -51,7 +51,7 @@ class FixedLength(LeaveRule):
         return torch.zeros_like(users)
 
     def step(
-        self, state: Tensor, l_reward: Tensor, feedback: Tensor, luck: Tensor
+        self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         return state + 1, state + 1 >= self.settings.requests
 

@@ -23,7 +23,7 @@ class ReturnRule(ABC):
 
     @abstractmethod
     def step(
-        self, state: Tensor, users: Tensor, l_reward: Tensor, luck: Tensor
+        self, state: Tensor, users: Tensor, l_reward: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The new state, and (B,) return days from 1 to 11, where 11 is churn.
 
@@ -50,10 +50,10 @@ class FittedReturn(ReturnRule):
         return self._model.logged_activity[users]
 
     def step(
-        self, state: Tensor, users: Tensor, l_reward: Tensor, luck: Tensor
+        self, state: Tensor, users: Tensor, l_reward: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         effect = self.settings.lambda_ * (l_reward - self._logged_reward)
-        days = draw_day((self._model(users, state) + effect[:, None]).sigmoid(), luck)
+        days = draw_day((self._model(users, state) + effect[:, None]).sigmoid(), noise)
         return after_gap(state, days), days
 
 

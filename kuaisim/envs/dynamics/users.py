@@ -86,7 +86,7 @@ class Cohort:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
         model = self._simulator.model
         feedback = self._respond(slates)
-        drift = partial(self.luck, Use.DRIFT)
+        drift = partial(self.noise, Use.DRIFT)
         self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
         self._keys = rng.next_request(self._keys)
@@ -95,9 +95,9 @@ class Cohort:
     def feedback_noise(self) -> Tensor:
         """(B, K, 1 + F) the coming request's numbers: one for similarity, then each behaviour's."""
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
-        return self.luck(Use.FEEDBACK, shape[1] * shape[2]).view(shape)
+        return self.noise(Use.FEEDBACK, shape[1] * shape[2]).view(shape)
 
-    def luck(self, use: Use, count: int) -> Tensor:
+    def noise(self, use: Use, count: int) -> Tensor:
         """(B, count) uniform numbers of the coming request, unrelated to those of other uses."""
         return rng.uniform(self._keys, use, count)
 
@@ -113,16 +113,16 @@ class Cohort:
         return self._order.index_select(0, episodes % len(self._order))
 
     def _respond(self, slates: Tensor) -> Tensor:
-        luck, simulator = self.feedback_noise(), self._simulator
+        noise, simulator = self.feedback_noise(), self._simulator
         penalty = self._settings.rho * slate_similarity(slates, simulator)
         if simulator.preset == "paper":  # It comes off each behaviour's probability.
             noticed = torch.ones_like(slates, dtype=torch.bool)
-            luck = luck + penalty[..., None]
+            noise = noise + penalty[..., None]
         else:
-            noticed = luck[..., 0] >= penalty
+            noticed = noise[..., 0] >= penalty
         if self._settings.repeats == "ignored":
             noticed &= self._is_new(slates.int())
-        return simulator.model.draw(self.state, slates, luck[..., 1:]) * noticed[..., None]
+        return simulator.model.draw(self.state, slates, noise[..., 1:]) * noticed[..., None]
 
     def _is_new(self, slates: Tensor) -> Tensor:
         """(B, K) false for an item that is in the visible history or earlier in its slate."""

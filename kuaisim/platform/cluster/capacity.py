@@ -20,7 +20,7 @@ from kuaisim.platform.cluster.gpus import GpuNode, gpu_memory
 
 JOIN_SECONDS = 180
 """How long to wait for a node that should be there. `ray up` returns before its workers join."""
-_CURES = {"CPU": "resources.env_runners or resources.learners", "GPU": "resources.gpus_per_learner"}
+_HINTS = {"CPU": "resources.env_runners or resources.learners", "GPU": "resources.gpus_per_learner"}
 
 Amounts = Mapping[str, float]
 Node = dict[str, Any]
@@ -54,18 +54,18 @@ class Capacity:
         options = [present or [node["Resources"] for node in _alive()], self.scalable]
         if any(_fits(bundles, nodes) for nodes in options):
             return None
-        for name, cure in _CURES.items():
+        for name, hint in _HINTS.items():
             needed, most = _total(bundles, name), max(_total(nodes, name) for nodes in options)
             if needed > most:
                 amount = f"{math.ceil(needed)} {name}{'s' * (needed > 1)}"
                 return (
                     f"a trial needs {amount}, and the cluster "
                     f"{'can scale to' if self.scalable else 'has'} {most:g}. "
-                    f"Lower {cure}, or use a larger cluster."
+                    f"Lower {hint}, or use a larger cluster."
                 )
         return (
             "a trial's learners do not fit the cluster's nodes: each needs its GPUs on one node. "
-            f"Lower {_CURES['GPU']}, or use larger nodes."
+            f"Lower {_HINTS['GPU']}, or use larger nodes."
         )
 
     def check(self, bundles: Sequence[Amounts]) -> None:

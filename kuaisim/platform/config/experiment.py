@@ -12,8 +12,8 @@ from kuaisim.core.settings import Seed, Seeds, Settings
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.evaluation.evaluate import EvaluationSettings
 from kuaisim.evaluation.external_rankers import is_ranker
-from kuaisim.evaluation.heuristics import REFERENCE_NAMES, REFERENCES
-from kuaisim.platform.config.run_config import Venue
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
+from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.config.search_spaces import Key, Space, Values, filled, spaces_in
 from kuaisim.simulator.fit_log import FitSettings
 
@@ -38,14 +38,14 @@ class Sweep(Settings):
     seed: Seed = 0
 
 
-class Entry(NamedTuple):
+class AlgorithmEntry(NamedTuple):
     """One line under `algorithms`, with its defaults filled in."""
 
     algorithm: str
     settings: Settings
 
 
-class Experiment(Venue):
+class Experiment(RunConfig):
     simulator: str | None = None
     data: str | None = None
     """In place of `simulator`: a log, which is fitted once and kept in `storage`."""
@@ -81,32 +81,32 @@ class Experiment(Venue):
         return [self.only(label, first | change) for change in ({}, *changes)]
 
     @property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, AlgorithmEntry]:
         return {label: self._entry(label, given or {}) for label, given in self.algorithms.items()}
 
-    def _entry(self, label: str, given: dict[str, Any]) -> Entry:
+    def _entry(self, label: str, given: dict[str, Any]) -> AlgorithmEntry:
         name, where = str(given.get("algorithm", label)), f"algorithms.{label}"
         values = {key: value for key, value in given.items() if key != "algorithm"}
         try:
-            fixed = name in REFERENCES[self.task].policies or is_ranker(name)
+            fixed = name in HEURISTICS[self.task].policies or is_ranker(name)
             kind = None if fixed else self._learner(name)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if kind is None:
-            return Entry(name, Settings.parse(values, where))
+            return AlgorithmEntry(name, Settings.parse(values, where))
         settings = kind.settings_for(self.task, values, where)
         if settings.reward and self.task == "retention" and not kind.reads_feedback:
             raise InputError(
                 f"{where}.reward: on the retention task {name} learns from return days alone, "
                 "so these weights would change nothing. Remove them, or use rlur."
             )
-        return Entry(name, settings)
+        return AlgorithmEntry(name, settings)
 
     def _learner(self, name: str) -> type[Algorithm]:
         fitting = [key for key, kind in ALGORITHMS.items() if kind.fits(self.task)]
-        fitting += REFERENCES[self.task].policies
-        if name in REFERENCE_NAMES:
-            tasks = [task for task in TASKS if name in REFERENCES[task].policies]
+        fitting += HEURISTICS[self.task].policies
+        if name in HEURISTIC_NAMES:
+            tasks = [task for task in TASKS if name in HEURISTICS[task].policies]
         elif name in ALGORITHMS or is_plugin(name):
             kind = algorithm_named(name)
             tasks = [task for task in TASKS if kind.fits(task)]

@@ -38,7 +38,7 @@ class Resources(Settings):
         return self
 
 
-class Venue(Settings):
+class RunConfig(Settings):
     name: str
     resources: Resources = Resources()
     storage: str = "runs"

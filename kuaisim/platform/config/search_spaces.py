@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from kuaisim.core.errors import InputError, unknown
 
-MAX_CELLS = 1000
+MAX_GRID_POINTS = 1000
 _LISTS, _RANGES = ("choice", "grid"), ("uniform", "log_uniform", "integer")
 
 Key = tuple[str, ...]
@@ -28,8 +28,10 @@ class Space:
     def parse(cls, kind: str, given: object) -> Self:
         if kind not in (*_LISTS, *_RANGES):
             raise unknown("search space", kind, (*_LISTS, *_RANGES))
-        if not isinstance(given, list) or not 0 < len(given) <= MAX_CELLS:
-            raise InputError(f"{kind} takes a list of 1 to {MAX_CELLS} values, in [brackets].")
+        if not isinstance(given, list) or not 0 < len(given) <= MAX_GRID_POINTS:
+            raise InputError(
+                f"{kind} takes a list of 1 to {MAX_GRID_POINTS} values, in [brackets]."
+            )
         if kind in _LISTS and any(given.count(value) > 1 for value in given):
             raise InputError(f"{kind} repeats a value. Remove it.")
         numbers = (int,) if kind == "integer" else (int, float)
@@ -76,12 +78,12 @@ def spaces_in(values: object, key: Key) -> Iterator[tuple[Key, Space]]:
             yield from spaces_in(value, place)
 
 
-def cells(spaces: Mapping[Key, Space]) -> list[Values]:
+def grid_points(spaces: Mapping[Key, Space]) -> list[Values]:
     """Every combination of the spaces' options. No spaces make one empty cell."""
     options = [space.options or () for space in spaces.values()]
-    if math.prod(len(values[: MAX_CELLS + 1]) for values in options) > MAX_CELLS:
+    if math.prod(len(values[: MAX_GRID_POINTS + 1]) for values in options) > MAX_GRID_POINTS:
         raise InputError(
-            f"the grid over {', '.join(map(short_name, spaces))} has over {MAX_CELLS} cells. "
+            f"the grid over {', '.join(map(short_name, spaces))} has over {MAX_GRID_POINTS} cells. "
             "List fewer values, or search it at random with `kuaisim sweep`."
         )
     return [dict(zip(spaces, cell, strict=True)) for cell in product(*options)]

@@ -17,7 +17,7 @@ _WAITING = 200
 
 
 @dataclass(frozen=True)
-class Cell:
+class CachedTask:
     name: str
     key: Mapping[str, Any]
     """All that decides its result."""
@@ -30,42 +30,44 @@ class Cell:
 
 
 @dataclass
-class Done:
+class CachedResults:
     results: list[Any] = field(default_factory=list)
     """In the order of the cells, with None for one that failed."""
     failures: list[Failure] = field(default_factory=list)
     reused: int = 0
 
 
-def compute(
+def run_cached(
     driver: Driver,
     title: str,
-    cells: Sequence[Cell],
+    cells: Sequence[CachedTask],
     rerun: bool,
-    shared: Callable[[list[Cell]], Sequence[object]] = lambda waiting: (),
-) -> Done:
+    shared: Callable[[list[CachedTask]], Sequence[object]] = lambda waiting: (),
+) -> CachedResults:
     """`shared` gives the inputs of the cells that are still to do. They go to each node once."""
-    files = {cell.id: driver.storage.cell(driver.venue.name, cell.id) for cell in cells}
+    files = {cell.id: driver.storage.cell(driver.run_config.name, cell.id) for cell in cells}
     if rerun:
         for document in files.values():
             document.file.delete()
     stored = {key: old for key, it in files.items() if (old := it.read("result", origin={}))}
     driver.note(other_code_notes(title, [it["origin"] for it in stored.values()], "add --rerun"))
     found = {key: cell["result"] for key, cell in stored.items()}
-    done = Done(reused=len(found))
+    done = CachedResults(reused=len(found))
     if queue := [*{cell.id: cell for cell in cells if cell.id not in found}.values()][::-1]:
         inputs = shared(queue)
         _ = driver.backend  # This connects to Ray.
         inputs, task = [ray.put(value) for value in inputs], ray.remote(_attempt)
-        running: dict[Any, Cell] = {}
+        running: dict[Any, CachedTask] = {}
         try:
             while queue or running:
-                while queue and len(running) < (driver.venue.resources.max_concurrent or _WAITING):
+                while queue and len(running) < (
+                    driver.run_config.resources.max_concurrent or _WAITING
+                ):
                     cell = queue.pop()
                     running[task.remote(cell.work, *inputs)] = cell
                 (ready,), _ = ray.wait(list(running))
                 cell, (result, fault) = running.pop(ready), _outcome(ready)
-                traceback = driver.storage.cell_traceback(driver.venue.name, cell.id)
+                traceback = driver.storage.task_traceback(driver.run_config.name, cell.id)
                 if fault is None:
                     files[cell.id].write(key=cell.key, result=result, origin=driver.origin)
                     traceback.delete()
@@ -75,7 +77,7 @@ def compute(
                     done.failures.append(
                         Failure(cell.name, title, 0, cell.id, fault.summary, str(traceback))
                     )
-                driver.watcher.count(title, len(found) + len(done.failures), len(files))
+                driver.reporter.count(title, len(found) + len(done.failures), len(files))
         finally:
             for reference in running:
                 ray.cancel(reference)

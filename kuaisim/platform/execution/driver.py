@@ -11,32 +11,32 @@ from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.data.dataset import Dataset
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.run_config import Venue
+from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.job import Job
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
-from kuaisim.platform.execution.simulator_cache import Source, copy_for_workers, source_of
+from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for_workers, source_of
 from kuaisim.platform.execution.trial_spec import TrialSpec, check_against
-from kuaisim.platform.storage.layout import SIMULATOR_TAG, Point, Storage, TrialFolder
-from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.storage.layout import SIMULATOR_TAG, CurvePoint, Storage, TrialFolder
+from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.storage.provenance import origin_tags
-from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG, Entry, Record, Status
+from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG, Status, SummaryRun, TrialRun
 from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
-from kuaisim.simulator.fit import Recipe
+from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.simulator import Simulator
 
 if TYPE_CHECKING:
-    from kuaisim.platform.execution.ray_backend import Backend
+    from kuaisim.platform.execution.ray_backend import RayBackend
 
 
-class Watcher(Protocol):
+class ProgressReporter(Protocol):
     """Shows the user how things are getting on."""
 
-    def fit(self, dataset: Dataset, recipe: Recipe, folder: Location) -> object: ...
+    def fit(self, dataset: Dataset, config: FitConfig, folder: Location) -> object: ...
 
     def say(self, text: str) -> None: ...
 
     def show(
-        self, name: str, spec: TrialSpec, user_steps: int, points: Sequence[Point]
+        self, name: str, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]
     ) -> None: ...
 
     def count(self, name: str, done: int, total: int) -> None: ...
@@ -58,16 +58,26 @@ class Driver:
     """Get one from `driving`. It joins or starts Ray only when there is something to train."""
 
     def __init__(
-        self, venue: Venue, storage: Storage, tracker: Tracker, watcher: Watcher, exits: ExitStack
+        self,
+        run_config: RunConfig,
+        storage: Storage,
+        tracker: Tracker,
+        reporter: ProgressReporter,
+        exits: ExitStack,
     ) -> None:
-        self.venue, self.storage, self.tracker, self.watcher = venue, storage, tracker, watcher
-        self.origin = origin_tags(venue.user)
+        self.run_config, self.storage, self.tracker, self.reporter = (
+            run_config,
+            storage,
+            tracker,
+            reporter,
+        )
+        self.origin = origin_tags(run_config.user)
         self.notes: list[str] = []
         """What the user has been told about the results."""
         self._exits = exits
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
-        self._open: dict[str, Entry] = {}
+        self._open: dict[str, TrialRun] = {}
         self._began = datetime.now(UTC).isoformat(timespec="milliseconds")
         exits.callback(self._mark_interrupted)
 
@@ -85,17 +95,17 @@ class Driver:
         return self._copies[simulator.checksum]
 
     @cached_property
-    def backend(self) -> "Backend":
-        from kuaisim.platform.execution.ray_backend import Backend
+    def backend(self) -> "RayBackend":
+        from kuaisim.platform.execution.ray_backend import RayBackend
 
-        folder = self.storage.experiment(self.venue.name)
-        return Backend(self.venue.resources, folder, self._exits, self.watcher.say)
+        folder = self.storage.experiment(self.run_config.name)
+        return RayBackend(self.run_config.resources, folder, self._exits, self.reporter.say)
 
     def note(self, notes: Iterable[str]) -> None:
         for note in notes:
             if note not in self.notes:
                 self.notes.append(note)
-                self.watcher.say(note)
+                self.reporter.say(note)
 
     def note_reused(self, what: str, specs: Iterable[TrialSpec]) -> None:
         """Say so if any of these finished trials came from other code."""
@@ -104,13 +114,13 @@ class Driver:
 
     def note_superseded(self, due: Sequence[TrialSpec]) -> None:
         """Say so if any of these trials is due only because its code has changed."""
-        self.note(superseded_notes(self.storage.finished_trials(self.venue.name), due))
+        self.note(superseded_notes(self.storage.finished_trials(self.run_config.name), due))
 
-    def record(self, record: Record) -> None:
+    def record(self, record: SummaryRun) -> None:
         self.tracker.update(replace(record, tags={**self.origin, **record.tags}))
 
     def folder(self, spec: TrialSpec) -> TrialFolder:
-        return self.storage.trial(self.venue.name, spec.id)
+        return self.storage.trial(self.run_config.name, spec.id)
 
     def check_fits(self, spec: TrialSpec) -> None:
         self.backend.check_fits(self._job(spec))
@@ -148,14 +158,14 @@ class Driver:
         tags = {**tags, "simulator": simulator.name, "model": simulator.model.name}
         tags |= {"preset": simulator.preset, "seed": str(spec.seed), LISTED_TAG: self._began}
         name += " (paper)" * (simulator.preset == "paper")
-        entry = Entry(name, spec, self.folder(spec), status, tags, error, attachments or {})
+        entry = TrialRun(name, spec, self.folder(spec), status, tags, error, attachments or {})
         self._open[spec.id] = entry
         if status != "RUNNING":
             del self._open[spec.id]
         self.tracker.update(entry)
 
     def _job(self, spec: TrialSpec) -> Job:
-        resources = self.venue.resources
+        resources = self.run_config.resources
         workers = (resources.env_runners, resources.learners, self.backend.gpus_per_learner)
         copy = self.copy(self.simulator(spec))
         return Job(spec, copy, self.folder(spec), *workers, resources.checkpoint_seconds)
@@ -166,24 +176,24 @@ class Driver:
 
 
 @contextmanager
-def driving(venue: Venue, watcher: Watcher) -> Iterator[Driver]:
+def driving(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[Driver]:
     """Hold the venue's folder for the block. By its end, MLflow has all that it can be given."""
-    name, storage = venue.name, Storage(venue.storage)
-    uri = tracking_uri(venue.tracking, storage)
+    name, storage = run_config.name, Storage(run_config.storage)
+    uri = tracking_uri(run_config.tracking, storage)
     with (
-        claim(storage.experiment(name), name),
-        Tracker(uri, storage, name, watcher.say) as tracker,
+        lock_experiment(storage.experiment(name), name),
+        Tracker(uri, storage, name, reporter.say) as tracker,
         ExitStack() as exits,
     ):
-        yield Driver(venue, storage, tracker, watcher, exits)
+        yield Driver(run_config, storage, tracker, reporter, exits)
 
 
-def checked_source(experiment: Experiment, watcher: Watcher) -> Source:
+def checked_source(experiment: Experiment, reporter: ProgressReporter) -> SimulatorSource:
     """The experiment's simulator, once all that can be refused without Ray has been."""
     storage = Storage(experiment.storage)
     tracking_uri(experiment.tracking, storage)
-    source = source_of(experiment, storage, watcher.fit)
+    source = source_of(experiment, storage, reporter.fit)
     source.notes.extend(check_against(source.simulator, experiment))
     for note in source.notes:
-        watcher.say(note)
+        reporter.say(note)
     return source

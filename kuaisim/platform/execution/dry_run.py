@@ -11,7 +11,7 @@ from kuaisim.platform.tracking.tracker import tracking_uri
 
 
 @dataclass(frozen=True)
-class PlannedTrial:
+class TrialStatus:
     label: str
     seed: int
     finished: bool
@@ -22,7 +22,7 @@ class PlannedTrial:
 @dataclass(frozen=True)
 class DryRun:
     name: str
-    trials: list[PlannedTrial]
+    trials: list[TrialStatus]
     notes: list[str]
 
 
@@ -37,7 +37,7 @@ def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
         source = source_of(experiment, storage, _do_not_fit)
     except _NotFittedError:
         labels = [label_of(label, point) for label, grid in points.items() for point in grid]
-        trials = [PlannedTrial(it, seed, False, None) for it in labels for seed in experiment.seeds]
+        trials = [TrialStatus(it, seed, False, None) for it in labels for seed in experiment.seeds]
         note = (
             f"{experiment.data} would be fitted first. What depends on the simulator, such as the "
             "behaviours' names, has not been checked."
@@ -55,7 +55,7 @@ def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
         due = [it.spec for it in planned if it.spec.id not in finished]
         notes += other_code_notes("trials", origins, "add --rerun")
         notes += superseded_notes(storage.finished_trials(name), due)
-    trials = [PlannedTrial(label, it.seed, it.id in finished, it.id) for label, it, _ in planned]
+    trials = [TrialStatus(label, it.seed, it.id in finished, it.id) for label, it, _ in planned]
     return DryRun(name, trials, notes)
 
 

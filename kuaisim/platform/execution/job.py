@@ -8,7 +8,7 @@ from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.execution.trial_spec import TrialSpec
-from kuaisim.platform.storage.layout import Point, TrialFolder
+from kuaisim.platform.storage.layout import CurvePoint, TrialFolder
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Job:
     checkpoint_seconds: float
 
 
-class Agenda(ABC):
+class TrialQueue(ABC):
     """Which jobs to run, and what to make of them."""
 
     lookahead = 200
@@ -35,7 +35,7 @@ class Agenda(ABC):
         """None when there are no more."""
 
     @abstractmethod
-    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[Point]) -> bool:
+    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
         """Whether the trial should go on. After a restart, points come again."""
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Agenda(ABC):
 
 def points_of(
     evaluation: Evaluation, user_steps: Sequence[int], reported: Mapping[str, float]
-) -> list[Point]:
+) -> list[CurvePoint]:
     """An evaluation, with what the learner last `reported`, as these points of a curve."""
     values = {name: estimate["mean"] for name, estimate in evaluation.metrics.items()}
-    return [Point(user_steps=steps, values={**values, **reported}) for steps in user_steps]
+    return [CurvePoint(user_steps=steps, values={**values, **reported}) for steps in user_steps]

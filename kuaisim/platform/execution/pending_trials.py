@@ -8,18 +8,18 @@ from kuaisim.core.errors import Fault
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.platform.execution.driver import Driver, Failure
-from kuaisim.platform.execution.job import Agenda, Job, points_of
-from kuaisim.platform.execution.trial_spec import Planned, TrialSpec
-from kuaisim.platform.storage.layout import Point, Result
+from kuaisim.platform.execution.job import Job, TrialQueue, points_of
+from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec
+from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.platform.tracking.mlflow_writer import ROW_TAG, Status
 
 
-class Missing(Agenda):
+class PendingTrials(TrialQueue):
     """The trials that have no result."""
 
-    def __init__(self, driver: Driver, trials: Sequence[Planned], rerun: bool) -> None:
+    def __init__(self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> None:
         self._driver = driver
-        self._trials: dict[str, Planned] = {}
+        self._trials: dict[str, PlannedTrial] = {}
         for trial in trials:
             self._trials.setdefault(trial.spec.id, trial)
         specs = [trial.spec for trial in self._trials.values()]
@@ -46,10 +46,10 @@ class Missing(Agenda):
     def next_job(self) -> Job | None:
         return self._driver.start(self._queue.pop()) if self._queue else None
 
-    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[Point]) -> bool:
+    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
         if points:
             self._track(spec.id, "RUNNING")
-        self._driver.watcher.show(self._trials[spec.id].name, spec, user_steps, points)
+        self._driver.reporter.show(self._trials[spec.id].name, spec, user_steps, points)
         return True
 
     def ended(self, spec: TrialSpec) -> None:
@@ -60,7 +60,7 @@ class Missing(Agenda):
         self._driver.keep(spec, fault)
         self._track(spec.id, "FAILED", fault.traceback)
 
-    def failure(self, trial: Planned) -> Failure:
+    def failure(self, trial: PlannedTrial) -> Failure:
         """Of a trial that still has no result."""
         error = self._errors.get(trial.spec.id, "it did not get to run")
         return self._driver.failure(trial.name, trial.label, trial.spec, error)
@@ -84,8 +84,8 @@ class Missing(Agenda):
                 continue
             curve, seconds = points_of(latest[key], spec.grid, {}), time.monotonic() - began
             folder.record(curve, latest[key].per_user)
-            folder.finish(Result(spec.description, curve, latest[key].metrics, seconds, []))
-            self._driver.watcher.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
+            folder.finish(TrialResult(spec.description, curve, latest[key].metrics, seconds, []))
+            self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
             self.ended(spec)
 
     def _track(
@@ -100,7 +100,7 @@ class Missing(Agenda):
         self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 
-def complete(driver: Driver, trials: Sequence[Planned], rerun: bool) -> Missing:
-    agenda = Missing(driver, trials, rerun)
-    agenda.run()
-    return agenda
+def complete(driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> PendingTrials:
+    queue = PendingTrials(driver, trials, rerun)
+    queue.run()
+    return queue

@@ -10,12 +10,12 @@ from kuaisim.platform.cluster import connect
 from kuaisim.platform.cluster.capacity import Capacity, check_shared, gpu_nodes
 from kuaisim.platform.cluster.gpus import gpus_per_learner
 from kuaisim.platform.config.run_config import Resources
-from kuaisim.platform.execution.job import Agenda, Job
+from kuaisim.platform.execution.job import Job, TrialQueue
 from kuaisim.platform.execution.trainable import resources_of
 from kuaisim.platform.execution.tune_adapter import run_jobs
 
 
-class Backend:
+class RayBackend:
     """Joins or starts Ray, until `exits` closes. Every node must see the experiment's `folder`."""
 
     def __init__(
@@ -37,5 +37,5 @@ class Backend:
     def check_fits(self, job: Job) -> None:
         self._capacity.check(resources_of(job).bundles)
 
-    def run(self, agenda: Agenda) -> None:
-        run_jobs(agenda, self._capacity, self._resources.max_concurrent, self._say)
+    def run(self, queue: TrialQueue) -> None:
+        run_jobs(queue, self._capacity, self._resources.max_concurrent, self._say)

@@ -8,16 +8,22 @@ from typing import Any, Self
 from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.evaluate import evaluate
-from kuaisim.evaluation.heuristics import REFERENCES
+from kuaisim.evaluation.heuristics import HEURISTICS
 from kuaisim.evaluation.leaderboard import Row, Score, leaderboard, lifts
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.execution.driver import Driver, Failure, Watcher, checked_source, driving
-from kuaisim.platform.execution.pending_trials import Missing, complete
+from kuaisim.platform.execution.driver import (
+    Driver,
+    Failure,
+    ProgressReporter,
+    checked_source,
+    driving,
+)
+from kuaisim.platform.execution.pending_trials import PendingTrials, complete
 from kuaisim.platform.execution.reuse import is_other_code
-from kuaisim.platform.execution.simulator_cache import Source
-from kuaisim.platform.execution.trial_spec import Planned, grids, plan
-from kuaisim.platform.tracking.mlflow_reader import reference_files
-from kuaisim.platform.tracking.mlflow_writer import Entry
+from kuaisim.platform.execution.simulator_cache import SimulatorSource
+from kuaisim.platform.execution.trial_spec import PlannedTrial, grids, plan
+from kuaisim.platform.tracking.mlflow_reader import heuristic_files
+from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
 from kuaisim.simulator.simulator import Simulator
 
@@ -45,7 +51,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Report:
+class ExperimentResult:
     name: str
     task: str
     simulator: str
@@ -60,9 +66,9 @@ class Report:
     """The warnings that were also printed as the command ran."""
 
     @staticmethod
-    def empty(experiment: Experiment, source: Source) -> "Report":
+    def empty(experiment: Experiment, source: SimulatorSource) -> "ExperimentResult":
         preset = source.simulator.preset
-        return Report(
+        return ExperimentResult(
             experiment.name,
             experiment.task,
             str(source.folder),
@@ -81,35 +87,43 @@ class Report:
         refused = [
             Failure(entry.name, entry.tags["label"], entry.spec.seed, entry.id, _REFUSED % reason)
             for entry, reason in driver.tracker.refused
-            if isinstance(entry, Entry)
+            if isinstance(entry, TrialRun)
         ]
         failures, notes = self.failures + refused, self.notes + driver.notes
         return replace(self, runs=runs, addresses=addresses, failures=failures, notes=notes)
 
 
-def run_experiment(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> Report:
+def run_experiment(
+    experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
+) -> ExperimentResult:
     grids(experiment)  # Refuses a bad one before anything is fitted.
-    source = checked_source(experiment, watcher)
-    with driving(experiment, watcher) as driver:
+    source = checked_source(experiment, reporter)
+    with driving(experiment, reporter) as driver:
         report = run_trials(driver, experiment, source, rerun)
     return report.with_mlflow(driver)
 
 
-def run_trials(driver: Driver, experiment: Experiment, source: Source, rerun: bool) -> Report:
+def run_trials(
+    driver: Driver, experiment: Experiment, source: SimulatorSource, rerun: bool
+) -> ExperimentResult:
     driver.use(source.simulator)
     trials = plan(experiment, source.simulator)
-    agenda = complete(driver, trials, rerun)
+    queue = complete(driver, trials, rerun)
     cells = defaultdict(list)
     for trial in trials:
         cells[digest(trial.env_cell)].append(trial)
-    report = Report.empty(experiment, source)
+    report = ExperimentResult.empty(experiment, source)
     for cell in cells.values():
-        _add_cell(report, driver, source.simulator, cell, agenda)
+        _add_cell(report, driver, source.simulator, cell, queue)
     return report
 
 
 def _add_cell(
-    report: Report, driver: Driver, simulator: Simulator, cell: Sequence[Planned], agenda: Missing
+    report: ExperimentResult,
+    driver: Driver,
+    simulator: Simulator,
+    cell: Sequence[PlannedTrial],
+    queue: PendingTrials,
 ) -> None:
     """The runs, failures and leaderboard of trials that share their env settings."""
     finished, scores = [], []
@@ -120,12 +134,12 @@ def _add_cell(
             finished.append((spec, result))
             scores.append(Score(label, spec.algorithm, result.metrics, per_user))
         else:
-            report.failures.append(agenda.failure(trial))
+            report.failures.append(queue.failure(trial))
 
     references = _references(simulator, cell[0], scores)
-    files = reference_files(references)
+    files = heuristic_files(references)
     for (spec, result), score in zip(finished, scores, strict=True):
-        agenda.attach(spec, files)
+        queue.attach(spec, files)
         policy = spec.algorithm if spec.is_fixed else driver.folder(spec).checked_policy()
         run = Run(
             algorithm=spec.algorithm,
@@ -138,19 +152,21 @@ def _add_cell(
             lift=lifts(score.per_user, references, report.task),
             seconds=result.seconds,
             runners=result.runners,
-            reused=spec.id not in agenda.missing,
+            reused=spec.id not in queue.missing,
             other_code=is_other_code(driver.folder(spec).tags()),
         )
         report.runs.append(run)
     report.leaderboard.extend(leaderboard(scores, references, report.task, cell[0].env_cell))
 
 
-def _references(simulator: Simulator, trial: Planned, scores: Sequence[Score]) -> dict[str, Score]:
+def _references(
+    simulator: Simulator, trial: PlannedTrial, scores: Sequence[Score]
+) -> dict[str, Score]:
     """All of the task's, as this trial is evaluated. Those among the scores are not redone."""
     spec, stored = trial.spec, {score.algorithm: score for score in scores}
     conditions: dict[str, Any] = spec.cohort | spec.env
     references = {}
-    for name in REFERENCES[spec.task].policies:
+    for name in HEURISTICS[spec.task].policies:
         found = stored.get(name) or evaluate(name, simulator, spec.task, **conditions)
         references[name] = Score(name, name, found.metrics, found.per_user)
     return references

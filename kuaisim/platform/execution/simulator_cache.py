@@ -12,24 +12,24 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.reuse import other_code_notes
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import origin_tags
-from kuaisim.simulator.fit import REVISION, Recipe
+from kuaisim.simulator.fit import REVISION, FitConfig
 from kuaisim.simulator.simulator import FORMAT, Simulator, load_simulator
 
-Fitter = Callable[[Dataset, Recipe, Location], object]
+Fitter = Callable[[Dataset, FitConfig, Location], object]
 """Fits a simulator, and saves it there."""
 
 
-class Source(NamedTuple):
+class SimulatorSource(NamedTuple):
     folder: Location
     simulator: Simulator
     notes: list[str]
 
 
-def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Source:
+def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> SimulatorSource:
     """For `data`, fit unless storage already has a fit of the same content."""
     if experiment.simulator:
         folder = Location.of(experiment.simulator).resolve()
-        return Source(folder, load_simulator(folder), [])
+        return SimulatorSource(folder, load_simulator(folder), [])
     dataset = experiment.fit.dataset(str(experiment.data))
     key = fit_key(fingerprint(dataset), experiment.fit)
     folder, origin = storage.simulator(key), storage.fit_origin(key)
@@ -38,11 +38,11 @@ def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Source:
         origin.write(tags=origin_tags(experiment.user))
     tags = (origin.read("tags") or {}).get("tags", {})
     notes = other_code_notes("fits", [tags], f"delete {folder}")
-    return Source(folder, load_simulator(folder), notes)
+    return SimulatorSource(folder, load_simulator(folder), notes)
 
 
-def fit_key(dataset_fingerprint: str, recipe: Recipe) -> str:
-    return digest([REVISION, dataset_fingerprint, recipe.identity])[:16]
+def fit_key(dataset_fingerprint: str, config: FitConfig) -> str:
+    return digest([REVISION, dataset_fingerprint, config.identity])[:16]
 
 
 def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:

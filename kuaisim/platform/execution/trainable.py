@@ -22,7 +22,7 @@ from kuaisim.evaluation.policy import Policy
 from kuaisim.platform.execution.identity import user_code
 from kuaisim.platform.execution.job import Job, points_of
 from kuaisim.platform.storage import checkpoint
-from kuaisim.platform.storage.layout import Point, Result
+from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.simulator.simulator import load_simulator
 
 _REPORT_SECONDS = 2
@@ -41,7 +41,7 @@ def resources_of(job: Job) -> tune.PlacementGroupFactory:
     return request
 
 
-class Trial(tune.Trainable):
+class TrialTrainable(tune.Trainable):
     """Each `step` reports `user_steps` and the curve's new `points`, or why it cannot.
 
     It continues from its folder's checkpoint, so Tune needs none of its own to restart it.
@@ -55,7 +55,7 @@ class Trial(tune.Trainable):
         """Nothing here can fail: an error in `step` is reported far more clearly."""
         self._job: Job = config["job"]
         self._rllib: ColumnarAlgorithm | None = None
-        self._curve: list[Point] = []
+        self._curve: list[CurvePoint] = []
         self._reported: dict[str, float] = {}
         self._began = self._saved = time.monotonic()
 
@@ -102,7 +102,9 @@ class Trial(tune.Trainable):
         if done := due == ahead:
             policy.save(folder.policy)
             metrics, runners = evaluation.metrics, rllib.runner_nodes()
-            folder.finish(Result(spec.description, self._curve, metrics, self._seconds, runners))
+            folder.finish(
+                TrialResult(spec.description, self._curve, metrics, self._seconds, runners)
+            )
         elif time.monotonic() - self._saved >= self._job.checkpoint_seconds:
             own = {"curve": self._curve, "reported": self._reported, "seconds": self._seconds}
             checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **own})

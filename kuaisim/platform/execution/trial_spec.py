@@ -10,7 +10,7 @@ from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.evaluation.external_rankers import is_fixed, is_ranker
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.search_spaces import Key, Space, Values, cells, describe, named
+from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
 from kuaisim.platform.execution.identity import (
     Identity,
     identity_of,
@@ -70,7 +70,7 @@ class TrialSpec:
         return {key: self.evaluation[key] for key in ("users", "seed")}
 
 
-class Planned(NamedTuple):
+class PlannedTrial(NamedTuple):
     label: str
     spec: TrialSpec
     env_cell: dict[str, Any]
@@ -88,7 +88,7 @@ class Planned(NamedTuple):
 
 def grids(experiment: Experiment) -> dict[str, list[Values]]:
     """The cells of each label."""
-    found = {label: cells(_grid_of(experiment, label)) for label in experiment.algorithms}
+    found = {label: grid_points(_grid_of(experiment, label)) for label in experiment.algorithms}
     if (count := sum(map(len, found.values())) * len(experiment.seeds)) > MAX_TRIALS:
         raise InputError(
             f"that makes {count:,} trials, and the limit is {MAX_TRIALS:,}. "
@@ -97,14 +97,14 @@ def grids(experiment: Experiment) -> dict[str, list[Values]]:
     return found
 
 
-def plan(experiment: Experiment, simulator: Simulator) -> list[Planned]:
+def plan(experiment: Experiment, simulator: Simulator) -> list[PlannedTrial]:
     """Each cell of each label, with each seed. Labels with the same settings share their trials."""
     trials = []
     for label, grid in grids(experiment).items():
         for cell in grid:
             env_cell = named({key: value for key, value in cell.items() if key[0] == "env"})
             specs = specs_of(experiment.only(label, cell), simulator)
-            trials += [Planned(label_of(label, cell), spec, env_cell) for spec in specs]
+            trials += [PlannedTrial(label_of(label, cell), spec, env_cell) for spec in specs]
     return trials
 
 

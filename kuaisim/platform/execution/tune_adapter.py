@@ -16,8 +16,8 @@ from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import DiskFullError
 from kuaisim.platform.cluster.capacity import JOIN_SECONDS, Capacity, not_shared
 from kuaisim.platform.cluster.connect import environment
-from kuaisim.platform.execution.job import Agenda, Job
-from kuaisim.platform.execution.trainable import Trial, resources_of
+from kuaisim.platform.execution.job import Job, TrialQueue
+from kuaisim.platform.execution.trainable import TrialTrainable, resources_of
 
 _RESTARTS = 5
 """Of one trial in one command, after it lost a process, a node or its storage."""
@@ -30,20 +30,20 @@ _TUNE_VARIABLES = {
 
 
 def run_jobs(
-    agenda: Agenda, capacity: Capacity, max_concurrent: int | None, say: Callable[[str], None]
+    queue: TrialQueue, capacity: Capacity, max_concurrent: int | None, say: Callable[[str], None]
 ) -> None:
     """Until none is left, whichever fail."""
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The agenda reports failures.
     live: dict[str, Job] = {}
-    referee = _Referee(agenda, live, capacity)
+    referee = _Referee(queue, live, capacity)
     with (
         TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as scratch,
-        environment(**_TUNE_VARIABLES, TUNE_MAX_PENDING_TRIALS_PG=str(agenda.lookahead)),
+        environment(**_TUNE_VARIABLES, TUNE_MAX_PENDING_TRIALS_PG=str(queue.lookahead)),
     ):
         tune.Tuner(
-            Trial,
+            TrialTrainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Supply(agenda, live),
+                search_alg=_Supply(queue, live),
                 num_samples=-1,
                 max_concurrent_trials=max_concurrent,
                 reuse_actors=True,
@@ -53,7 +53,7 @@ def run_jobs(
                 storage_path=scratch,
                 verbose=0,
                 stop=referee,
-                callbacks=[_Losses(agenda, live, say)],
+                callbacks=[_Losses(queue, live, say)],
                 failure_config=tune.FailureConfig(max_failures=_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
@@ -65,9 +65,9 @@ def run_jobs(
 class _Relay:
     """A part that Tune asks for. `live` is the jobs that have not ended, by Tune's trial id."""
 
-    def __init__(self, agenda: Agenda, live: dict[str, Job]) -> None:
+    def __init__(self, queue: TrialQueue, live: dict[str, Job]) -> None:
         super().__init__()
-        self._agenda, self._live = agenda, live
+        self._queue, self._live = queue, live
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its parts, and neither a client nor a terminal can be."""
@@ -79,7 +79,7 @@ class _Relay:
 
 class _Supply(_Relay, Searcher):
     def suggest(self, trial_id: str) -> Any:
-        if (job := self._agenda.next_job()) is None:
+        if (job := self._queue.next_job()) is None:
             return Searcher.FINISHED
         self._live[trial_id] = job
         return {"job": job}
@@ -89,8 +89,8 @@ class _Supply(_Relay, Searcher):
 
 
 class _Referee(_Relay, tune.Stopper):
-    def __init__(self, agenda: Agenda, live: dict[str, Job], capacity: Capacity) -> None:
-        super().__init__(agenda, live)
+    def __init__(self, queue: TrialQueue, live: dict[str, Job], capacity: Capacity) -> None:
+        super().__init__(queue, live)
         self._capacity, self._heard = capacity, time.monotonic()
         self.refusal: InputError | None = None
         """What ends the whole command. Raised inside Tune, it would come out wrapped."""
@@ -109,12 +109,12 @@ class _Referee(_Relay, tune.Stopper):
         if "disk_full" in result:
             raise DiskFullError(f"{result['disk_full']} The same command then continues.")
         if "error" in result:
-            self._agenda.failed(job.spec, result["error"])
+            self._queue.failed(job.spec, result["error"])
         else:
-            wanted = self._agenda.progressed(job.spec, result["user_steps"], result["points"])
+            wanted = self._queue.progressed(job.spec, result["user_steps"], result["points"])
             if wanted and not result["done"]:
                 return False
-            self._agenda.ended(job.spec)
+            self._queue.ended(job.spec)
         del self._live[trial_id]
         return True
 
@@ -126,16 +126,16 @@ class _Referee(_Relay, tune.Stopper):
             if jobs and all(problems):
                 for job, problem in zip(jobs, problems, strict=True):
                     cause = f"nodes were lost: {problem}"
-                    self._agenda.failed(job.spec, Fault(cause, cause))
+                    self._queue.failed(job.spec, Fault(cause, cause))
                 return True
-        return self.refusal is not None or self._agenda.out_of_time()
+        return self.refusal is not None or self._queue.out_of_time()
 
 
 class _Losses(_Relay, tune.Callback):
     """Hears of a trial that lost a process, a node or its storage."""
 
-    def __init__(self, agenda: Agenda, live: dict[str, Job], say: Callable[[str], None]) -> None:
-        super().__init__(agenda, live)
+    def __init__(self, queue: TrialQueue, live: dict[str, Job], say: Callable[[str], None]) -> None:
+        super().__init__(queue, live)
         self._say = say
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -148,7 +148,7 @@ class _Losses(_Relay, tune.Callback):
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """It has used up its restarts."""
         if job := self._live.pop(trial.trial_id, None):
-            self._agenda.failed(job.spec, _fault_of(trial))
+            self._queue.failed(job.spec, _fault_of(trial))
 
 
 def _fault_of(trial: Any) -> Fault:

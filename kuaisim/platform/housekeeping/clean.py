@@ -11,8 +11,8 @@ from kuaisim.core.serialization import MANIFEST
 from kuaisim.platform.execution.reuse import is_other_code
 from kuaisim.platform.housekeeping.inventory import StoredExperiment, experiments_in, is_active
 from kuaisim.platform.storage.layout import SIMULATOR_TAG, Storage
-from kuaisim.platform.storage.lock import ClaimedError, claim, is_claimed
-from kuaisim.platform.tracking.mlflow_reader import Records
+from kuaisim.platform.storage.lock import LockedError, is_locked, lock_experiment
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,23 @@ class Cleaning:
 
 def clean(
     storage: Storage,
-    records: Records | None,
+    reader: MlflowReader | None,
     checkpoints: bool,
     confirm: Callable[[Sequence[Leftover]], bool],
 ) -> Cleaning:
     """With `checkpoints`, also remove those from which an interrupted trial could continue."""
-    found = experiments_in(storage, records)
-    idle = [it for it in found if not is_claimed(it.folder)]
+    found = experiments_in(storage, reader)
+    idle = [it for it in found if not is_locked(it.folder)]
     agreed = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
     removed = []
     if not agreed or confirm(agreed):
         with ExitStack() as claims:
             # The question may have waited a long time, so look again while no run can start.
-            found, idle = experiments_in(storage, records), []
+            found, idle = experiments_in(storage, reader), []
             for experiment in found:
-                with suppress(ClaimedError):
-                    claims.enter_context(claim(experiment.folder, experiment.name))
-                    idle.append(StoredExperiment(experiment.name, storage, records))
+                with suppress(LockedError):
+                    claims.enter_context(lock_experiment(experiment.folder, experiment.name))
+                    idle.append(StoredExperiment(experiment.name, storage, reader))
             present = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
             removed = list(filter({*agreed}.__contains__, present))
             for leftover in removed:
@@ -118,5 +118,5 @@ def _checksum(simulator: Location) -> str | None:
 def _end_abandoned_runs(experiment: StoredExperiment) -> None:
     """A driver that was killed leaves its runs marked as running."""
     for run in filter(is_active, experiment.runs):
-        if experiment.records and run.info.status == "RUNNING":
-            experiment.records.client.set_terminated(run.info.run_id, "KILLED")
+        if experiment.reader and run.info.status == "RUNNING":
+            experiment.reader.client.set_terminated(run.info.run_id, "KILLED")

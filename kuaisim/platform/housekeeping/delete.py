@@ -13,8 +13,8 @@ from kuaisim.platform.housekeeping.inventory import (
     is_name,
 )
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.platform.storage.lock import claim
-from kuaisim.platform.tracking.mlflow_reader import Records
+from kuaisim.platform.storage.lock import lock_experiment
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.platform.tracking.mlflow_writer import discard
 
 
@@ -26,28 +26,28 @@ class Deletion:
 
 
 def delete_experiment(
-    name: str, storage: Storage, records: Records | None, confirm: Callable[[Summary], bool]
+    name: str, storage: Storage, reader: MlflowReader | None, confirm: Callable[[Summary], bool]
 ) -> Deletion:
-    found = StoredExperiment(name, storage, records)
+    found = StoredExperiment(name, storage, reader)
     # On a disk that ignores case, another spelling would find the folder and miss the runs.
     if not (is_name(name) and found.exists and (found.runs or name in storage.root.names())):
-        raise unknown("experiment", name, [it.name for it in experiments_in(storage, records)])
+        raise unknown("experiment", name, [it.name for it in experiments_in(storage, reader)])
     running = InputError(f"{name} is running, so nothing was deleted. Stop it, or wait for it.")
     if (summary := found.summary()).running:
         raise running
     if not confirm(summary):
         return Deletion([], ["Nothing was deleted."])
-    with claim(found.folder, name, running):
-        found = StoredExperiment(name, storage, records)  # It may have changed meanwhile.
+    with lock_experiment(found.folder, name, running):
+        found = StoredExperiment(name, storage, reader)  # It may have changed meanwhile.
         # MLflow comes first, since the files tell which runs are this storage's.
         notes = _delete_runs(found) + _delete_files(found)
     return Deletion([summary], notes)
 
 
 def _delete_runs(found: StoredExperiment) -> list[str]:
-    if found.records is None or found.experiment is None:
+    if found.reader is None or found.experiment is None:
         return [f"No MLflow runs of {found.name} were found. If it used a server, give --tracking."]
-    client, experiment = found.records.client, found.experiment
+    client, experiment = found.reader.client, found.experiment
     for run in found.runs:
         discard(client, run)
     ours = {run.info.run_id for run in found.runs}

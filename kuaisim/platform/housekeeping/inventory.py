@@ -8,9 +8,9 @@ from mlflow.entities import Experiment, Run, ViewType
 
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage
-from kuaisim.platform.storage.lock import is_claimed
+from kuaisim.platform.storage.lock import is_locked
 from kuaisim.platform.storage.provenance import CODE_TAG
-from kuaisim.platform.tracking.mlflow_reader import Records
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.platform.tracking.mlflow_writer import FOLDER_TAG, RECORD_TAG, TRIAL_TAG, folder_key
 
 _RESULT = re.compile(
@@ -36,8 +36,8 @@ class Summary:
 class StoredExperiment:
     """One name's files and runs. A folder may also hold a user's files, which are never touched."""
 
-    def __init__(self, name: str, storage: Storage, records: Records | None) -> None:
-        self.name, self.storage, self.records = name, storage, records
+    def __init__(self, name: str, storage: Storage, reader: MlflowReader | None) -> None:
+        self.name, self.storage, self.reader = name, storage, reader
         self.folder: Location = storage.experiment(name)
 
     @cached_property
@@ -63,14 +63,14 @@ class StoredExperiment:
 
     @cached_property
     def experiment(self) -> Experiment | None:
-        return self.records.named(self.name) if self.records else None
+        return self.reader.named(self.name) if self.reader else None
 
     @cached_property
     def all_runs(self) -> list[Run]:
         """Those that MLflow has under this name, whoever logged them, the deleted ones included."""
-        if self.records is None or self.experiment is None:
+        if self.reader is None or self.experiment is None:
             return []
-        return list(self.records.runs(self.experiment, ViewType.ALL))
+        return list(self.reader.runs(self.experiment, ViewType.ALL))
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -90,14 +90,14 @@ class StoredExperiment:
             finished=finished + cells,
             unfinished=len(trials) - finished,
             bytes=sum(self.files.values()),
-            mlflow_runs=sum(map(is_active, self.runs)) if self.records else None,
-            running=is_claimed(self.folder),
+            mlflow_runs=sum(map(is_active, self.runs)) if self.reader else None,
+            running=is_locked(self.folder),
         )
 
     def _is_ours(self, run: Run) -> bool:
         tags = run.data.tags
         if TRIAL_TAG not in tags:  # A fit or a study's summary does not name its storage.
-            own_database = self.records and self.records.uri == self.storage.database_uri
+            own_database = self.reader and self.reader.uri == self.storage.database_uri
             return bool(own_database and RECORD_TAG in tags and CODE_TAG in tags)
         folder = self.storage.trial(self.name, tags[TRIAL_TAG])
         if tags.get(FOLDER_TAG) == folder_key(folder.path):
@@ -111,10 +111,10 @@ def is_active(run: Run) -> bool:
     return bool(run.info.lifecycle_stage == "active")
 
 
-def experiments_in(storage: Storage, records: Records | None) -> list[StoredExperiment]:
+def experiments_in(storage: Storage, reader: MlflowReader | None) -> list[StoredExperiment]:
     names = {name for name in storage.root.names() if _has_results(storage.experiment(name))}
-    names |= {*records.names()} if records else set()
-    found = (StoredExperiment(name, storage, records) for name in sorted(names) if is_name(name))
+    names |= {*reader.names()} if reader else set()
+    found = (StoredExperiment(name, storage, reader) for name in sorted(names) if is_name(name))
     return [experiment for experiment in found if experiment.exists]
 
 

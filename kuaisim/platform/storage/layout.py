@@ -23,7 +23,7 @@ from kuaisim.platform.storage.provenance import CODE_TAG
 ATTEMPT_TAG, SIMULATOR_TAG = "kuaisim.attempt", "kuaisim.simulator"
 
 
-class Point(TypedDict):
+class CurvePoint(TypedDict):
     """Of a learning curve."""
 
     user_steps: int
@@ -31,11 +31,11 @@ class Point(TypedDict):
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     """A finished trial."""
 
     trial: dict[str, Any]
-    curve: list[Point]
+    curve: list[CurvePoint]
     metrics: Metrics
     seconds: float
     runners: list[str]
@@ -48,7 +48,7 @@ class Document:
 
     file: Location
     kind: str
-    cure: str
+    hint: str
     """For a damaged one."""
     version: int = 1
 
@@ -65,7 +65,7 @@ class Document:
             if document["version"] <= self.version:
                 return {key: (defaults | document)[key] for key in (*keys, *defaults)}
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.file} is damaged. {self.cure}") from None
+            raise InputError(f"{self.file} is damaged. {self.hint}") from None
         raise InputError(
             f"{self.file} has format kuaisim-{self.kind} version {document['version']}, and this "
             f"kuaisim reads up to version {self.version}. Upgrade kuaisim."
@@ -106,17 +106,17 @@ class TrialFolder:
         self._document("result").file.delete()
         self.path.delete()
 
-    def record(self, curve: list[Point], per_user: pd.DataFrame) -> None:
+    def record(self, curve: list[CurvePoint], per_user: pd.DataFrame) -> None:
         """The curve so far, and its last point's evaluation."""
         self._per_user(curve[-1]["user_steps"]).write(per_user.to_parquet())
         self._document("progress").write(curve=curve)
 
-    def curve(self) -> list[Point]:
+    def curve(self) -> list[CurvePoint]:
         """As far as it has got."""
         stored = self._document("progress").read("curve") or self._document("result").read("curve")
         return stored["curve"] if stored else []
 
-    def finish(self, result: Result) -> None:
+    def finish(self, result: TrialResult) -> None:
         self._document("result").write(**asdict(result))
         self._document("progress").file.delete()
         self.tidy()
@@ -127,9 +127,9 @@ class TrialFolder:
         for folder in (self.path, self.path / "evaluations"):
             folder.delete_partials()
 
-    def result(self) -> Result | None:
-        stored = self._document("result").read(*Result.__dataclass_fields__)
-        return Result(**stored) if stored else None
+    def result(self) -> TrialResult | None:
+        stored = self._document("result").read(*TrialResult.__dataclass_fields__)
+        return TrialResult(**stored) if stored else None
 
     def checked_policy(self) -> Location:
         try:
@@ -151,14 +151,14 @@ class TrialFolder:
         return self.path / "evaluations" / f"{user_steps}.parquet"
 
     def _document(self, kind: str) -> Document:
-        return Document(self.path / f"{kind}.json", kind, self._cure)
+        return Document(self.path / f"{kind}.json", kind, self._hint)
 
     @property
-    def _cure(self) -> str:
+    def _hint(self) -> str:
         return f"Delete {self.path} to redo that trial."
 
     def _damaged(self, file: Location) -> InputError:
-        return InputError(f"{file} is missing or damaged. {self._cure}")
+        return InputError(f"{file} is missing or damaged. {self._hint}")
 
 
 class Storage:
@@ -203,7 +203,7 @@ class Storage:
         file = self.root / study / "cells" / f"{cell_id}.json"
         return Document(file, "cell", "Delete it to redo that cell.")
 
-    def cell_traceback(self, study: str, cell_id: str) -> Location:
+    def task_traceback(self, study: str, cell_id: str) -> Location:
         return self.root / study / "cells" / f"{cell_id}.error.txt"
 
     def simulator(self, key: str) -> Location:

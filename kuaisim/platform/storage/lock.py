@@ -22,21 +22,21 @@ _LOOK_SECONDS = 0.2
 """How long to wait for a lock, since `is_claimed` holds it for a moment."""
 
 
-class ClaimedError(InputError):
+class LockedError(InputError):
     """Another process holds the experiment's folder."""
 
 
 @contextmanager
-def claim(folder: Location, name: str, busy: InputError | None = None) -> Iterator[None]:
+def lock_experiment(folder: Location, name: str, busy: InputError | None = None) -> Iterator[None]:
     """Hold the experiment's folder for the block, or raise `busy` if another driver does."""
-    busy = busy or ClaimedError(
+    busy = busy or LockedError(
         f"{name} is being run by another process. Wait for it, or change `name`."
     )
     with _lock(folder.local, busy) if folder.local else _lease(folder / ".lease", busy):
         yield
 
 
-def is_claimed(folder: Location) -> bool:
+def is_locked(folder: Location) -> bool:
     """Whether a driver holds the folder now. This writes nothing."""
     if folder.local is None:
         return _is_renewed(folder / ".lease")
@@ -50,7 +50,7 @@ def is_claimed(folder: Location) -> bool:
         return True
 
 
-def turn(folder: Location) -> AbstractContextManager[None]:
+def wait_for_lock(folder: Location) -> AbstractContextManager[None]:
     """For a brief job, which waits for others. Two must not make one database at once."""
     return _lock(folder.local, busy=None) if folder.local else nullcontext()
 

@@ -11,10 +11,10 @@ from kuaisim.envs.registry import task_named
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Values, named, short_name
 from kuaisim.platform.execution.driver import Driver, Failure
-from kuaisim.platform.execution.job import Agenda, Job
+from kuaisim.platform.execution.job import Job, TrialQueue
 from kuaisim.platform.execution.trial_spec import TrialSpec, specs_of
-from kuaisim.platform.storage.layout import Document, Point
-from kuaisim.platform.sweeps.sampler import Halving, Search
+from kuaisim.platform.storage.layout import CurvePoint, Document
+from kuaisim.platform.sweeps.sampler import AshaStopper, Sampler
 from kuaisim.platform.tracking.mlflow_writer import Status
 from kuaisim.simulator.simulator import Simulator
 
@@ -43,7 +43,7 @@ class Candidate:
         return f"{self.label} trial {self.number}"
 
 
-class Searching(Agenda):
+class SweepController(TrialQueue):
     """The labels take turns, so that a limit on time is shared between them."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Searching(Agenda):
         driver: Driver,
         experiment: Experiment,
         simulator: Simulator,
-        searches: dict[str, Search],
+        searches: dict[str, Sampler],
         rerun: bool,
     ) -> None:
         self._experiment, self._simulator = experiment, simulator
@@ -62,7 +62,7 @@ class Searching(Agenda):
         if experiment.sweep.search == "optuna" or experiment.sweep.minutes:
             self.lookahead = 1
         every = experiment.evaluation.every
-        self._halvings = {label: Halving(experiment.user_steps, every) for label in searches}
+        self._halvings = {label: AshaStopper(experiment.user_steps, every) for label in searches}
 
         file = driver.storage.experiment(experiment.name) / "sweeps" / f"{self._key()}.json"
         self._journal = Document(file, "sweep", "Delete it: the finished trials are kept.")
@@ -130,9 +130,9 @@ class Searching(Agenda):
         self._live[candidate.trial] = candidate
         return self._driver.start(self._specs[candidate.trial])
 
-    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[Point]) -> bool:
+    def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
         candidate = self._live[spec.id]
-        self._driver.watcher.show(candidate.name, spec, user_steps, points)
+        self._driver.reporter.show(candidate.name, spec, user_steps, points)
         wanted = self._score(candidate, points)
         if points:
             self._track(candidate)
@@ -209,11 +209,11 @@ class Searching(Agenda):
             self._reused.append(self._specs[candidate.trial])
         return False
 
-    def _score(self, candidate: Candidate, points: Sequence[Point]) -> bool:
+    def _score(self, candidate: Candidate, points: Sequence[CurvePoint]) -> bool:
         """Take in new points. Returns whether ASHA would go on."""
         wanted, halving = True, self._halvings[candidate.label]
         for point in points:
-            steps, score = point["user_steps"], point["values"][self._task.headline]
+            steps, score = point["user_steps"], point["values"][self._task.primary_metric]
             wanted &= halving.keeps(candidate.trial, steps, self._sign * score)
             if candidate.state == "running" and steps >= max(1, candidate.user_steps):
                 candidate.user_steps, candidate.score = steps, score

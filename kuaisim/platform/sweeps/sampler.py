@@ -18,7 +18,7 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.platform.config.experiment import Sweep
-from kuaisim.platform.config.search_spaces import Key, Space, Values, cells
+from kuaisim.platform.config.search_spaces import Key, Space, Values, grid_points
 
 _DEFAULT_TRIALS = 20
 _RANDOM_FIRST = 5
@@ -28,7 +28,7 @@ _DRAWS = 30
 _REDUCTION = 2
 
 
-class Search:
+class Sampler:
     """Of one label's spaces. Trials take the cells of a `grid` in turn, and draw the rest."""
 
     def __init__(self, spaces: Mapping[Key, Space], settings: Sweep, label: str) -> None:
@@ -41,7 +41,7 @@ class Search:
                     "List its values as {grid: [...]}, or choose another sweep.search."
                 )
         self._drawn = {key: it for key, it in spaces.items() if not whole and it.kind != "grid"}
-        self._cells = cells({key: it for key, it in spaces.items() if key not in self._drawn})
+        self._cells = grid_points({key: it for key, it in spaces.items() if key not in self._drawn})
         self.cells = len(self._cells)
         self.limit = settings.trials or max(_DEFAULT_TRIALS, self.cells)
 
@@ -79,7 +79,7 @@ class Search:
             yield draw(study)
 
 
-class Halving:
+class AshaStopper:
     """Tune's ASHA, for one label. Tune cannot restore it, so it is told the stored curves again."""
 
     def __init__(self, user_steps: int, every: int) -> None:

@@ -8,14 +8,14 @@ from kuaisim.evaluation.external_rankers import is_fixed
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.loader import as_yaml
 from kuaisim.platform.config.search_spaces import Values, filled
-from kuaisim.platform.execution.driver import Failure, Watcher, checked_source, driving
-from kuaisim.platform.execution.run import Report, run_trials
-from kuaisim.platform.sweeps.controller import Candidate, Searching
-from kuaisim.platform.sweeps.sampler import Search
+from kuaisim.platform.execution.driver import Failure, ProgressReporter, checked_source, driving
+from kuaisim.platform.execution.run import ExperimentResult, run_trials
+from kuaisim.platform.sweeps.controller import Candidate, SweepController
+from kuaisim.platform.sweeps.sampler import Sampler
 
 
 @dataclass(frozen=True)
-class SweepReport(Report):
+class SweepResult(ExperimentResult):
     """Its runs are those of the best settings."""
 
     trials: list[Candidate]
@@ -25,17 +25,19 @@ class SweepReport(Report):
     """None if no trial of the search got a score."""
 
 
-def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> SweepReport:
+def run_sweep(
+    experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
+) -> SweepResult:
     searches = _searches(experiment)
     for label, search in searches.items():
         if search.limit < search.cells:
-            watcher.say(
+            reporter.say(
                 f"sweep.trials covers only {search.limit} of {label}'s {search.cells} cells."
             )
-    source = checked_source(experiment, watcher)
-    with driving(experiment, watcher) as driver:
+    source = checked_source(experiment, reporter)
+    with driving(experiment, reporter) as driver:
         driver.use(source.simulator)
-        searching = Searching(driver, experiment, source.simulator, searches, rerun)
+        searching = SweepController(driver, experiment, source.simulator, searches, rerun)
         searching.run()
         best = {label: found for label in searches if (found := searching.best(label))}
         failures = searching.failures()
@@ -44,7 +46,7 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
             for label in searches
             if label not in best
         ]
-        report, file = Report.empty(experiment, source), None
+        report, file = ExperimentResult.empty(experiment, source), None
         if best:
             document = _best_file(experiment, searching, best, searches)
             file = driver.storage.experiment(experiment.name) / "best.yaml"
@@ -52,7 +54,7 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
             report = run_trials(driver, Experiment.parse(document), source, rerun)
     report = report.with_mlflow(driver)
     report.failures[:0] = failures
-    return SweepReport(
+    return SweepResult(
         **vars(report),
         trials=searching.candidates,
         best=best,
@@ -63,14 +65,14 @@ def run_sweep(experiment: Experiment, watcher: Watcher, rerun: bool = False) -> 
 _NO_SCORE = "no trial got a score. Mend the failures, or raise sweep.minutes."
 
 
-def _searches(experiment: Experiment) -> dict[str, Search]:
+def _searches(experiment: Experiment) -> dict[str, Sampler]:
     """For each learner that has a space to search."""
     searches = {}
     for label in experiment.algorithms:
         spaces = experiment.spaces(label)
         names = {corner.entries[label].algorithm for corner in experiment.corners(label)}
         if spaces and not any(map(is_fixed, names)):
-            searches[label] = Search(spaces, experiment.sweep, label)
+            searches[label] = Sampler(spaces, experiment.sweep, label)
         elif spaces != experiment.spaces():
             raise InputError(f"algorithms.{label}: a reference cannot be searched. List it alone.")
     if not searches:
@@ -83,9 +85,9 @@ def _searches(experiment: Experiment) -> dict[str, Search]:
 
 def _best_file(
     experiment: Experiment,
-    searching: Searching,
+    searching: SweepController,
     best: dict[str, Candidate],
-    searches: dict[str, Search],
+    searches: dict[str, Sampler],
 ) -> dict[str, Any]:
     """Each label's own best settings, in the env of the best trial of all."""
     values: Values = {}

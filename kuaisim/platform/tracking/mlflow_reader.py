@@ -37,7 +37,7 @@ _CONDITIONS = (
 
 
 @dataclass(frozen=True)
-class Recorded:
+class LoggedRun:
     """A trial's run. MLflow keeps every parameter as text."""
 
     experiment: str
@@ -94,13 +94,13 @@ class Recorded:
         }
 
 
-class Records:
+class MlflowReader:
     def __init__(self, uri: str) -> None:
         self.uri, self.client = uri, connect(uri)
         self._prefix = experiment_prefix(uri)
 
     @classmethod
-    def of(cls, storage: Storage, tracking: str | None) -> "Records":
+    def of(cls, storage: Storage, tracking: str | None) -> "MlflowReader":
         uri = tracking_uri(tracking, storage)
         if uri == storage.database_uri and not (storage.root / "mlflow.db").is_file():
             raise InputError(
@@ -109,7 +109,7 @@ class Records:
         return cls(uri)
 
     @classmethod
-    def if_any(cls, storage: Storage, tracking: str | None) -> "Records | None":
+    def if_any(cls, storage: Storage, tracking: str | None) -> "MlflowReader | None":
         """None if no MLflow is named, and storage has no database."""
         named = tracking or os.environ.get("MLFLOW_TRACKING_URI")
         has_database = storage.database is not None and storage.database.is_file()
@@ -133,24 +133,24 @@ class Records:
             raise unknown("experiment", name, [it for it in self.names() if it != "Default"])
         return found
 
-    def trials(self, experiment: Experiment) -> list[Recorded]:
+    def trials(self, experiment: Experiment) -> list[LoggedRun]:
         """The oldest first."""
         name = experiment.name.removeprefix(self._prefix)
         return [
-            Recorded(name, info.run_id, data.tags, data.params, data.metrics, info.status)
+            LoggedRun(name, info.run_id, data.tags, data.params, data.metrics, info.status)
             for info, data in ((run.info, run.data) for run in self.runs(experiment))
             if TRIAL_TAG in data.tags and data.params
         ]
 
-    def curve(self, run: Recorded, metric: str) -> dict[int, float]:
+    def curve(self, run: LoggedRun, metric: str) -> dict[int, float]:
         points = self.client.get_metric_history(run.run_id, metric)
         return {point.step: point.value for point in points}
 
-    def score(self, run: Recorded) -> Score:
+    def score(self, run: LoggedRun) -> Score:
         per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
         return Score(run.row, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
 
-    def references(self, run: Recorded) -> dict[str, Score]:
+    def references(self, run: LoggedRun) -> dict[str, Score]:
         """As this run was evaluated. None, if its command was interrupted."""
         if ATTACHED_TAG not in run.tags:
             return {}
@@ -171,7 +171,7 @@ class Records:
             if not (token := page.token):
                 return
 
-    def _artifact(self, run: Recorded, name: str) -> io.BytesIO:
+    def _artifact(self, run: LoggedRun, name: str) -> io.BytesIO:
         with TemporaryDirectory(prefix="kuaisim-") as scratch:
             try:
                 file = self.client.download_artifacts(run.run_id, name, scratch)
@@ -183,12 +183,12 @@ class Records:
             return io.BytesIO(Path(file).read_bytes())
 
 
-def of_latest_command(runs: list[Recorded]) -> list[Recorded]:
+def of_latest_command(runs: list[LoggedRun]) -> list[LoggedRun]:
     listed = max(run.listed for run in runs)
     return [run for run in runs if run.listed == listed]
 
 
-def reference_files(references: Mapping[str, Score]) -> dict[str, bytes]:
+def heuristic_files(references: Mapping[str, Score]) -> dict[str, bytes]:
     """They go with each run, so that a report needs nothing but MLflow."""
     metrics = {name: score.metrics for name, score in references.items()}
     per_user = pd.concat({name: score.per_user for name, score in references.items()})

@@ -21,7 +21,7 @@ from kuaisim.core.paths import Location
 from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.execution.trial_spec import TrialSpec
-from kuaisim.platform.storage.layout import ATTEMPT_TAG, Point, Result, TrialFolder
+from kuaisim.platform.storage.layout import ATTEMPT_TAG, CurvePoint, TrialFolder, TrialResult
 from kuaisim.platform.tracking.mlflow_names import accepted_names
 
 TRIAL_TAG = "kuaisim.trial"
@@ -45,7 +45,7 @@ Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class TrialRun:
     """What a trial's run should show, beyond what its folder holds."""
 
     name: str
@@ -64,21 +64,21 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Record:
+class SummaryRun:
     """A run that is logged whole, such as a fit. It replaces one of the same `id` that differs."""
 
     id: str
     """Hexadecimal."""
     name: str
     params: Mapping[str, Any]
-    curve: Sequence[Point]
+    curve: Sequence[CurvePoint]
     """A single point, for figures that have no steps."""
     tags: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     """Each artifact's text, by name."""
 
 
-class Mirror:
+class MlflowWriter:
     def __init__(
         self,
         client: MlflowClient,
@@ -91,20 +91,20 @@ class Mirror:
         self._renamed: set[str] = set()
         self.run_ids: dict[str, str] = {}
 
-    def sync(self, entry: Entry | Record) -> None:
+    def sync(self, entry: TrialRun | SummaryRun) -> None:
         """Add what the run lacks. Cut off anywhere and repeated, it logs nothing twice."""
-        if isinstance(entry, Record):
+        if isinstance(entry, SummaryRun):
             self._sync_record(entry)
         else:
             self._sync_trial(entry)
 
-    def give_up(self, entry: Entry | Record) -> None:
+    def give_up(self, entry: TrialRun | SummaryRun) -> None:
         """Mark a run that MLflow refused as failed, so that it does not look like one under way."""
         if run_id := self.run_ids.get(entry.id):
             with suppress(MlflowException):
                 self._client.set_terminated(run_id, "FAILED")
 
-    def _sync_record(self, record: Record) -> None:
+    def _sync_record(self, record: SummaryRun) -> None:
         client, content = self._client, digest([record.params, record.curve, record.files])[:16]
         query = f"tags.`{RECORD_TAG}` = '{record.id}'"
         for run in client.search_runs([self._experiment_id], query):
@@ -121,7 +121,7 @@ class Mirror:
         client.set_terminated(run_id)
         self.run_ids[record.id] = run_id
 
-    def _sync_trial(self, entry: Entry) -> None:
+    def _sync_trial(self, entry: TrialRun) -> None:
         client, spec = self._client, entry.spec
         run = self._run(entry)
         run_id = self.run_ids[spec.id] = run.info.run_id
@@ -137,10 +137,10 @@ class Mirror:
                 params=params,
                 tags=[RunTag(key, value) for key, value in tags.items()],
             )
-        headline = task_named(spec.task).headline
-        complete = f"final/{headline}" in run.data.metrics
+        primary_metric = task_named(spec.task).primary_metric
+        complete = f"final/{primary_metric}" in run.data.metrics
         if not complete:
-            logged = {metric.step for metric in client.get_metric_history(run_id, headline)}
+            logged = {metric.step for metric in client.get_metric_history(run_id, primary_metric)}
             self._log(run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged])
             if entry.status == "FINISHED" and (result := entry.folder.result()):
                 self._finish(run_id, entry, result)
@@ -169,7 +169,7 @@ class Mirror:
             self._client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
-    def _run(self, entry: Entry) -> Run:
+    def _run(self, entry: TrialRun) -> Run:
         """That of the folder's attempt. Those of its earlier attempts are deleted."""
         spec, origin, ours = entry.spec, entry.folder.tags(), None
         query = f"tags.`{TRIAL_TAG}` = '{spec.id}'"
@@ -182,7 +182,7 @@ class Mirror:
         tags["learns"] = str(not spec.is_fixed).lower()
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
 
-    def _log(self, run_id: str, points: Sequence[Point]) -> None:
+    def _log(self, run_id: str, points: Sequence[CurvePoint]) -> None:
         now = int(time.time() * 1000)
         for first in range(0, len(points), _POINTS_A_CALL):
             metrics = [
@@ -203,7 +203,7 @@ class Mirror:
                 )
         return {names[name]: value for name, value in values.items()}
 
-    def _finish(self, run_id: str, entry: Entry, result: Result) -> None:
+    def _finish(self, run_id: str, entry: TrialRun, result: TrialResult) -> None:
         """The final metrics come last, since they mark the run as complete."""
         with TemporaryDirectory(prefix="kuaisim-") as copy:
             entry.folder.path.download(Path(copy))
@@ -213,7 +213,7 @@ class Mirror:
             values[f"final/{name}"] = estimate["mean"]
             values[f"final/{name}_low"] = estimate["low"]
             values[f"final/{name}_high"] = estimate["high"]
-        self._log(run_id, [Point(user_steps=entry.spec.user_steps, values=values)])
+        self._log(run_id, [CurvePoint(user_steps=entry.spec.user_steps, values=values)])
 
 
 def discard(client: MlflowClient, run: Run) -> None:

@@ -12,7 +12,7 @@ from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG
 KEY = "kuaisim"
 TAG = f"mlflow.sharedViewState.{KEY}"
 _SECTIONS = ("retention", "session", "request", "behaviour", "train")
-_HEADLINES = [task.headline for task in TASKS.values()]
+_PRIMARY_METRICS = [task.primary_metric for task in TASKS.values()]
 
 
 def view(metrics: Collection[str], stage: str, listed: str) -> str:
@@ -21,13 +21,13 @@ def view(metrics: Collection[str], stage: str, listed: str) -> str:
     A label's seeds are one curve with a band. A search's trials each have their own.
     """
     charted = [name for name in metrics if name.partition("/")[0] in _SECTIONS]
-    charted.sort(key=lambda name: (name not in _HEADLINES, name))
+    charted.sort(key=lambda name: (name not in _PRIMARY_METRICS, name))
     sections = [it for it in _SECTIONS if any(name.startswith(f"{it}/") for name in charted)]
     by_label = {
         "aggregateFunction": "average",
         "groupByKeys": [{"mode": "tag", "groupByData": "label"}],
     }
-    finals = [f"metrics.`final/{name}`" for name in _HEADLINES if name in metrics]
+    finals = [f"metrics.`final/{name}`" for name in _PRIMARY_METRICS if name in metrics]
     state = {
         "searchFilter": f"tags.stage = '{stage}' and tags.`{LISTED_TAG}` = '{listed}'",
         "selectedColumns": [*finals, "tags.`label`", "tags.`seed`"],

@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from kuaisim.core.errors import InputError
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking import saved_view
-from kuaisim.platform.tracking.mlflow_reader import Records, of_latest_command
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader, of_latest_command
 from kuaisim.platform.tracking.tracker import has_pages, is_server
 
 HOST, PORT = "127.0.0.1", 5000
@@ -27,15 +27,15 @@ class Addresses:
     """One run of each label, or a search's trials. None for an experiment with no trials."""
 
 
-def addresses(records: Records, name: str | None, port: int = PORT) -> Addresses:
+def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addresses:
     """Of the runs of an experiment's latest command. It saves their view in the experiment."""
-    experiment, uri = records.experiment(name), records.uri
+    experiment, uri = reader.experiment(name), reader.uri
     if is_server(uri) and not has_pages(uri):
         raise InputError(f"{uri} serves its own pages. Open {experiment.name} in its workspace.")
     server = uri.rstrip("/") if is_server(uri) else f"http://{HOST}:{port}"
     page = f"{server}/#/experiments/{experiment.experiment_id}/runs"
     query = {"workflowType": "machine_learning", "compareRunsMode": "CHART"}
-    if not (trials := records.trials(experiment)):
+    if not (trials := reader.trials(experiment)):
         return Addresses(f"{page}?{urlencode(query)}", None)
 
     latest = of_latest_command(trials)
@@ -43,7 +43,7 @@ def addresses(records: Records, name: str | None, port: int = PORT) -> Addresses
     latest = [run for run in latest if run.tags["stage"] == stage]
     metrics = sorted({metric for run in latest for metric in run.latest})
     saved = saved_view.view(metrics, stage, latest[0].listed)
-    records.client.set_experiment_tag(experiment.experiment_id, saved_view.TAG, saved)
+    reader.client.set_experiment_tag(experiment.experiment_id, saved_view.TAG, saved)
 
     firsts = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]
     compared = firsts if stage == "run" and len(firsts) > 1 else latest
@@ -56,7 +56,7 @@ def addresses(records: Records, name: str | None, port: int = PORT) -> Addresses
 
 def addresses_if_up(uri: str, name: str) -> Addresses | None:
     try:
-        return addresses(Records(uri), name)
+        return addresses(MlflowReader(uri), name)
     except (InputError, MlflowException):
         return None
 

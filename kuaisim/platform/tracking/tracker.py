@@ -16,10 +16,10 @@ from mlflow.exceptions import MlflowException, RestException
 from kuaisim.core.errors import InputError, first_line
 from kuaisim.core.paths import DiskFullError, Location
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.platform.storage.lock import turn
+from kuaisim.platform.storage.lock import wait_for_lock
 from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.platform.tracking.database import ensure_database, sqlite_file, sqlite_uri
-from kuaisim.platform.tracking.mlflow_writer import Entry, Mirror, Record
+from kuaisim.platform.tracking.mlflow_writer import MlflowWriter, SummaryRun, TrialRun
 
 FITS = "fidelity"
 """The experiment in which `fit` logs."""
@@ -82,9 +82,9 @@ class Tracker:
         # A server keeps artifacts itself. A database would put them in the working directory.
         artifacts = None if is_server(uri) else (storage.experiment(name) / "artifacts").local
         client = connect(uri, may_be_down=True)
-        self._mirror = Mirror(client, experiment_prefix(uri) + name, artifacts, say)
+        self._writer = MlflowWriter(client, experiment_prefix(uri) + name, artifacts, say)
         self.uri, self._say = uri, say
-        self._due: dict[str, Entry | Record] = {}
+        self._due: dict[str, TrialRun | SummaryRun] = {}
         self._refusals: dict[str, str] = {}
         self._changed = Condition()
         self._closing = self._down = False
@@ -107,12 +107,12 @@ class Tracker:
                 "and the same command logs them once MLflow answers."
             )
         for entry, _ in self.refused:
-            self._mirror.give_up(entry)
+            self._writer.give_up(entry)
         for reason, runs in Counter(reason for _, reason in self.refused).items():
             self._say(f"MLflow refused {runs} run(s): {reason}.")
 
     @property
-    def refused(self) -> list[tuple[Entry | Record, str]]:
+    def refused(self) -> list[tuple[TrialRun | SummaryRun, str]]:
         """The runs that MLflow lacks for another cause than an outage, each with that cause."""
         return [(it, self._refusals[key]) for key, it in self._due.items() if key in self._refusals]
 
@@ -120,14 +120,14 @@ class Tracker:
     def is_up(self) -> bool:
         return not self._down
 
-    def update(self, entry: Entry | Record) -> None:
+    def update(self, entry: TrialRun | SummaryRun) -> None:
         with self._changed:
             self._due[entry.id] = entry
             self._changed.notify()
 
     def run_id(self, trial: str) -> str | None:
         """None while MLflow has not been reached."""
-        return self._mirror.run_ids.get(trial)
+        return self._writer.run_ids.get(trial)
 
     def _work(self) -> None:
         while True:
@@ -142,13 +142,13 @@ class Tracker:
                 if left:
                     self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
 
-    def _sync(self, entries: dict[str, Entry | Record]) -> dict[str, Entry | Record]:
+    def _sync(self, entries: dict[str, TrialRun | SummaryRun]) -> dict[str, TrialRun | SummaryRun]:
         """Returns those that are still to do."""
         left = dict(entries)
         for trial, entry in entries.items():
             self._refusals.pop(trial, None)
             try:
-                self._mirror.sync(entry)
+                self._writer.sync(entry)
                 del left[trial]
             except Exception as error:  # noqa: BLE001 - no fault of MLflow's may stop training.
                 if not _is_outage(error):
@@ -162,11 +162,15 @@ class Tracker:
 
 
 def log_alone(
-    record: Record, name: str, storage: Storage, tracking: str | None, say: Callable[[str], None]
+    record: SummaryRun,
+    name: str,
+    storage: Storage,
+    tracking: str | None,
+    say: Callable[[str], None],
 ) -> str | None:
     """One run in the experiment `name`, with no driver. Gives its id, if MLflow was reached."""
     uri = tracking_uri(tracking, storage)
-    with turn(storage.experiment(name)), Tracker(uri, storage, name, say) as tracker:
+    with wait_for_lock(storage.experiment(name)), Tracker(uri, storage, name, say) as tracker:
         tracker.update(replace(record, tags={**origin_tags(None), **record.tags}))
     return tracker.run_id(record.id)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding, embedding_bag
 from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.joint_behaviours import Chain
+from kuaisim.simulator.models.joint_behaviours import JointBehaviours
 from kuaisim.simulator.models.link import DoubledSigmoid
 from kuaisim.simulator.response import Preset, ResponseModel, State
 
@@ -58,7 +58,9 @@ class FittedModel(ResponseModel):
     def __init__(self, catalogue: Catalogue, settings: FittedSettings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
         self.width, self.behaviours = settings.width, len(catalogue.behaviours)
-        self.link = {"calibrated": Chain, "paper": DoubledSigmoid}[preset](self.behaviours)
+        self.link = {"calibrated": JointBehaviours, "paper": DoubledSigmoid}[preset](
+            self.behaviours
+        )
 
         self.item_width = self.width + self.behaviours
         """An item is a vector, then a bias for each behaviour."""

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
-from kuaisim.data.synthetic_world import TRAITS, World, true_feedback, true_probabilities
+from kuaisim.data.synthetic_world import TRAITS, SyntheticWorld, true_feedback, true_probabilities
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
 
 
-class TruthModel(ResponseModel):
+class GroundTruthModel(ResponseModel):
     """Users respond exactly as they did while the log was drawn, and never change."""
 
     name = "truth"
@@ -26,7 +26,7 @@ class TruthModel(ResponseModel):
         self.register_buffer("item_traits", torch.zeros(catalogue.n_items, TRAITS))
 
     @classmethod
-    def of(cls, world: World, catalogue: Catalogue) -> Self:
+    def of(cls, world: SyntheticWorld, catalogue: Catalogue) -> Self:
         """For the users and items of `world`'s log that passed the filter."""
         model = cls(catalogue, Settings(), "calibrated")
         model.user_traits = world.user_traits[catalogue.user_ids.tolist()]

@@ -11,7 +11,7 @@ MAX_CAUSES = 6
 """Only this many first behaviours move later ones, since a marginal sums over their patterns."""
 
 
-class Chain(Link):
+class JointBehaviours(Link):
     """A logit is scale * score + bias + the offsets of the earlier behaviours that fired."""
 
     allowed: Tensor
@@ -38,8 +38,8 @@ class Chain(Link):
         """A behaviour fires where its uniform number is below its conditional probability."""
         # With a row for each behaviour, every operation runs along the long dimension.
         rows = scores.flatten(0, -2).T
-        luck = noise.flatten(0, -2).T.contiguous()
-        margins = (1 - luck).div_(luck).log_().add_(self.bias[:, None])
+        noise = noise.flatten(0, -2).T.contiguous()
+        margins = (1 - noise).div_(noise).log_().add_(self.bias[:, None])
         margins.addcmul_(rows, self.scale[:, None])
         for margin, offsets in zip(margins.unbind(), self.offsets.unbind(), strict=False):
             margins.addr_(offsets, margin.sign().relu_())
@@ -49,16 +49,16 @@ class Chain(Link):
         logits, count = self._logits(scores), scores.shape[-1]
         marginals = []
         # chances[p] is the probability that the causes so far fired in the pattern with code p.
-        chances = torch.ones_like(logits[None, ..., 0])
+        probabilities = torch.ones_like(logits[None, ..., 0])
         for behaviour in range(count):
             causes = min(behaviour, self.causes)
             patterns = unpack(torch.arange(2**causes, device=logits.device), causes)
             offsets = patterns @ self.offsets[:causes, behaviour]
             shifted = logits[..., behaviour] + offsets.view(-1, *[1] * (logits.dim() - 1))
-            fires = chances * shifted.sigmoid()
+            fires = probabilities * shifted.sigmoid()
             marginals.append(fires.sum(0))
             if behaviour < min(self.causes, count - 1):
-                chances = torch.cat([chances - fires, fires])
+                probabilities = torch.cat([probabilities - fires, fires])
         return torch.stack(marginals, -1)
 
     def begin(self, feedback: Tensor) -> None:

@@ -11,7 +11,7 @@ from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
 
 
-class MatrixModel(ResponseModel):
+class LabelMatrixModel(ResponseModel):
     """Each user responds to each item as they really did, and never changes."""
 
     name = "matrix"

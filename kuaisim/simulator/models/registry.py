@@ -1,8 +1,8 @@
 """The response models, by name."""
 
 from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.ground_truth import TruthModel
-from kuaisim.simulator.models.label_matrix import MatrixModel
+from kuaisim.simulator.models.ground_truth import GroundTruthModel
+from kuaisim.simulator.models.label_matrix import LabelMatrixModel
 from kuaisim.simulator.models.recogym import RecoGymModel
 from kuaisim.simulator.models.recsim import RecSimModel
 from kuaisim.simulator.models.recurrent import RecurrentModel
@@ -26,7 +26,7 @@ FITTED: dict[str, type[FittedModel]] = {
 
 MODELS: dict[str, type[ResponseModel]] = {
     **FITTED,
-    TruthModel.name: TruthModel,
-    MatrixModel.name: MatrixModel,
+    GroundTruthModel.name: GroundTruthModel,
+    LabelMatrixModel.name: LabelMatrixModel,
 }
 """Those that a saved simulator can name."""

@@ -57,8 +57,8 @@ def _propensities(
     state, probes, found = select(start, users), logged_items(_PROBES)[:1], []
     for request in range(_REQUESTS[-1] + 1):
         if request in _REQUESTS:
-            chances = model.probabilities(state, probes.expand(len(users), -1), behaviours)
-            found.append(chances.mean(1))
+            probabilities = model.probabilities(state, probes.expand(len(users), -1), behaviours)
+            found.append(probabilities.mean(1))
         slates = logged_items(_SLATE)
         feedback = model.draw(state, slates, noise(_SLATE, behaviours))
         state = model.advance(state, slates, feedback, kappa, noise)

@@ -109,8 +109,8 @@ def _judge(
         report["positives"][name] = int(labels.sum())
         report["logged_rate"][name] = labels.mean().item()
         report["simulated_rate"][name] = predictions[""][:, place].mean().item()
-        for prefix, chances in predictions.items():
-            found = measures(labels, chances[:, place])
+        for prefix, probabilities in predictions.items():
+            found = measures(labels, probabilities[:, place])
             found["user_auc"] = user_auc(labels, at_once[prefix][:, place], users)
             for measure, value in found.items():
                 report[prefix + measure][name] = value

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from kuaisim.platform.storage.layout import Point
-from kuaisim.platform.tracking.mlflow_writer import Record
+from kuaisim.platform.storage.layout import CurvePoint
+from kuaisim.platform.tracking.mlflow_writer import SummaryRun
 from kuaisim.simulator.simulator import Simulator
 
 _MEASURES = ("auc", "user_auc", "log_loss", "calibration_error", "logged_rate", "simulated_rate")
 
 
-def fit_record(simulator: Simulator, files: Mapping[str, str]) -> Record:
+def fit_record(simulator: Simulator, files: Mapping[str, str]) -> SummaryRun:
     report = simulator.fit_report
     parts = {"": report, "unbiased_": report["unbiased"]}
     values = {
@@ -24,11 +24,13 @@ def fit_record(simulator: Simulator, files: Mapping[str, str]) -> Record:
     tags = {"simulator": simulator.name, "model": report["model"], "preset": report["preset"]}
     params = {key: report[key] for key in ("model", "preset", "seed", "split", "rows")}
     params |= {"settings": simulator.model.settings.model_dump(), "checksum": simulator.checksum}
-    return Record(
+    return SummaryRun(
         id=simulator.checksum[:16],
         name=f"{simulator.name} {report['model']}" + " (paper)" * (simulator.preset == "paper"),
         params=params,
-        curve=[Point(user_steps=0, values={k: it for k, it in values.items() if it is not None})],
+        curve=[
+            CurvePoint(user_steps=0, values={k: it for k, it in values.items() if it is not None})
+        ],
         tags=tags | {"stage": "fit"},
         files=files,
     )

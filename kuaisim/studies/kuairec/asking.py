@@ -52,11 +52,11 @@ class PolicyGradient(FactorisationOnly):
         self.training, self.model = training, Factorisation(training)
 
     def ask(self, dialogues: Dialogues, scores: Tensor) -> Tensor:
-        chances = scores.where(dialogues.candidates, -torch.inf).softmax(1)
-        split, tag = best_question(dialogues, chances)
+        probabilities = scores.where(dialogues.candidates, -torch.inf).softmax(1)
+        split, tag = best_question(dialogues, probabilities)
         features = [
             4 * split,
-            (SLATE * chances.square().sum(1)).log() / 2,  # About the log-chance of a hit now.
+            (SLATE * probabilities.square().sum(1)).log() / 2,  # About the log-chance of a hit now.
             dialogues.candidates.float().sum(1).log() / 2 - 2,
             dialogues.confirmed.sum(1) - 1,
             dialogues.denied.sum(1) / 2,
@@ -73,8 +73,8 @@ class PolicyGradient(FactorisationOnly):
     def _practise(self, positives: Tensor, tags: Tensor) -> None:
         optimizer = torch.optim.Adam(self.network.parameters(), _LEARNING_RATE)
         count = self.rounds * self.dialogues // len(SETTINGS)
-        luck = torch.rand(count, 2).chunk(self.rounds)
-        for numbers in luck:
+        noise = torch.rand(count, 2).chunk(self.rounds)
+        for numbers in noise:
             parts = (openings(positives, tags, setting, numbers) for setting in SETTINGS)
             begun = Openings.join(parts)
             self._choices: list[tuple[Tensor, Tensor]] | None = []

@@ -74,12 +74,12 @@ class Openings(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def openings(positives: Tensor, tags: Tensor, setting: str, luck: Tensor) -> Openings:
+def openings(positives: Tensor, tags: Tensor, setting: str, noise: Tensor) -> Openings:
     """Each is of a positive of the (U, N) matrix and one of its tags, drawn by (D, 2) numbers."""
     pairs = positives.nonzero()
-    users, items = pairs[(luck[:, 0].double() * len(pairs)).long()].T
+    users, items = pairs[(noise[:, 0].double() * len(pairs)).long()].T
     counts = tags[items].cumsum(1)
-    named = (counts <= luck[:, 1:] * counts[:, -1:]).sum(1)
+    named = (counts <= noise[:, 1:] * counts[:, -1:]).sum(1)
     if setting == "multi":
         return Openings(users, named, positives[users])
     return Openings(users, named, items[:, None] == torch.arange(positives.shape[1]))

@@ -41,15 +41,15 @@ def estimate(
     for _ in range(_ROUNDS):
         users = _newton_step(users, items, labels, weights, rate.logit())
         items = _newton_step(items, users, *flipped, rate.logit())
-    return _chances(users, items, rate.logit())
+    return _probabilities(users, items, rate.logit())
 
 
-def fill(seen: Tensor, drawn: Tensor, chances: Tensor, generator: torch.Generator) -> Tensor:
+def fill(seen: Tensor, drawn: Tensor, probabilities: Tensor, generator: torch.Generator) -> Tensor:
     """A missing cell is positive with its probability. A threshold would keep only the best."""
-    return seen | (~drawn & (torch.rand(seen.shape, generator=generator) < chances))
+    return seen | (~drawn & (torch.rand(seen.shape, generator=generator) < probabilities))
 
 
-def _chances(rows: Tensor, columns: Tensor, base: Tensor) -> Tensor:
+def _probabilities(rows: Tensor, columns: Tensor, base: Tensor) -> Tensor:
     return torch.addmm(columns[:, -1] + base, rows, _inputs(columns).T).sigmoid_()
 
 
@@ -61,12 +61,12 @@ def _newton_step(
     rows: Tensor, columns: Tensor, labels: Tensor, weights: Tensor, base: Tensor
 ) -> Tensor:
     """Each row's factors, moved towards its ridge logistic regression on the columns'."""
-    chances, inputs = _chances(rows, columns, base), _inputs(columns)
-    expected = chances * weights
+    probabilities, inputs = _probabilities(rows, columns, base), _inputs(columns)
+    expected = probabilities * weights
     ridge = torch.tensor([_RIDGE] * _RANK + [_BIAS_RIDGE])
     gradient = expected @ inputs - labels @ inputs + ridge * rows
     products = (inputs[:, :, None] * inputs[:, None]).flatten(1)
-    curvature = expected.addcmul_(expected, chances, value=-1) @ products
+    curvature = expected.addcmul_(expected, probabilities, value=-1) @ products
     hessian = curvature.view(-1, _RANK + 1, _RANK + 1) + ridge.diag()
     step: Tensor = torch.linalg.solve(hessian, gradient)
     return rows - step.renorm(2, dim=0, maxnorm=1)  # A long step can overshoot.

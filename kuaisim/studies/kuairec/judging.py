@@ -78,9 +78,9 @@ def judge(
     """The `MEASURES` of each named method, setting and imputation. All meet the same dialogues."""
     seed = derive_seed(seed, "repeat", repeat)
     matrices = _matrices(labels, exposure, density, seed)
-    luck = torch.rand(dialogues, 2, generator=generator(seed, "openings"))
+    noise = torch.rand(dialogues, 2, generator=generator(seed, "openings"))
     cases = [(setting, imputation) for imputation in matrices for setting in SETTINGS]
-    parts = (openings(matrices[how], labels.tags, setting, luck) for setting, how in cases)
+    parts = (openings(matrices[how], labels.tags, setting, noise) for setting, how in cases)
     begun, rows = Openings.join(parts), []
     for name in names:
         with seeded(seed, "dialogues"):
@@ -103,8 +103,8 @@ def _matrices(labels: Labels, exposure: Exposure, density: float, seed: int) -> 
         raise InputError(f"no positive is drawn at a density of {density}. Use higher densities.")
     for imputation in () if drawn.all() else IMPUTATIONS:
         randomness = generator(seed, "imputation")
-        chances = estimate(seen, drawn, imputation, randomness)
-        matrices[imputation] = fill(seen, drawn, chances, randomness)
+        probabilities = estimate(seen, drawn, imputation, randomness)
+        matrices[imputation] = fill(seen, drawn, probabilities, randomness)
     return matrices
 
 

@@ -14,11 +14,11 @@ from kuaisim.core.plugins import is_plugin
 from kuaisim.core.seeding import digest
 from kuaisim.core.settings import Seed
 from kuaisim.data.readers.kuairec_labels import read_labels
-from kuaisim.platform.config.run_config import Venue
-from kuaisim.platform.execution.cached_tasks import Cell, compute
-from kuaisim.platform.execution.driver import Watcher, driving
-from kuaisim.platform.storage.layout import Point
-from kuaisim.platform.tracking.mlflow_writer import Record
+from kuaisim.platform.config.run_config import RunConfig
+from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
+from kuaisim.platform.execution.driver import ProgressReporter, driving
+from kuaisim.platform.storage.layout import CurvePoint
+from kuaisim.platform.tracking.mlflow_writer import SummaryRun
 from kuaisim.studies.conclusion import Conclusion, design_of, publish
 from kuaisim.studies.kuairec import page
 from kuaisim.studies.kuairec.exposure import EXPOSURES, Exposure
@@ -30,7 +30,7 @@ _REVISION = "0.1.0"
 """Change it when a change to the code alters a cell's result. Stored cells are then redone."""
 
 
-class KuaiRecStudy(Venue):
+class KuaiRecStudy(RunConfig):
     name: str = "kuairec"
     methods: list[str] = Field(list(METHODS), min_length=1, max_length=50)
     exposures: list[Exposure] = Field(list(EXPOSURES), min_length=1)
@@ -57,23 +57,25 @@ class KuaiRecStudy(Venue):
         return sorted({*densities, 1.0})
 
 
-def run_study(data: str, study: KuaiRecStudy, watcher: Watcher, rerun: bool) -> Conclusion:
+def run_study(
+    data: str, study: KuaiRecStudy, reporter: ProgressReporter, rerun: bool
+) -> Conclusion:
     labels = read_labels(data)
     for note in labels.notes:
-        watcher.say(note)
+        reporter.say(note)
     fingerprint = labels.fingerprint
     cells = _cells(study, fingerprint)
 
-    def shared(waiting: list[Cell]) -> list[object]:
+    def shared(waiting: list[CachedTask]) -> list[object]:
         methods = {}
         names = dict.fromkeys(name for cell in waiting for name in cell.key["names"])
         for name in sorted(names, key=lambda name: not is_plugin(name)):  # Theirs may fail: first.
-            watcher.say(f"Training {name}")
+            reporter.say(f"Training {name}")
             methods[name] = trained(name, labels.training, study.seed)
         return [labels, methods]
 
-    with driving(study, watcher) as driver:
-        done = compute(driver, "cells", cells, rerun, shared)
+    with driving(study, reporter) as driver:
+        done = run_cached(driver, "cells", cells, rerun, shared)
         if done.failures:
             return Conclusion.failed(done.failures)
         found = pd.DataFrame(
@@ -96,7 +98,7 @@ def run_study(data: str, study: KuaiRecStudy, watcher: Watcher, rerun: bool) -> 
     return Conclusion(document, [page.whole(rows), page.straying(ranked)], [])
 
 
-def _cells(study: KuaiRecStudy, fingerprint: str) -> list[Cell]:
+def _cells(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
     """Ours share their cells, and a user's method has its own. So adding one redoes nothing."""
     ours = [name for name in METHODS if name in study.methods]
     groups = [(ours, "")] * bool(ours)
@@ -108,13 +110,15 @@ def _cells(study: KuaiRecStudy, fingerprint: str) -> list[Cell]:
         given: dict[str, Any] = {"exposure": exposure, "density": density, "repeat": repeat}
         given |= {"names": names, "dialogues": study.dialogues, "seed": study.seed}
         key = given | {"labels": fingerprint, "source": source, "version": _REVISION}
-        cells.append(Cell(f"{exposure} {density} repeat {repeat}", key, partial(judge, **given)))
+        cells.append(
+            CachedTask(f"{exposure} {density} repeat {repeat}", key, partial(judge, **given))
+        )
     return cells
 
 
 def _record(
     study: KuaiRecStudy, fingerprint: str, method: str, rows: list[dict[str, Any]]
-) -> Record:
+) -> SummaryRun:
     """Its curves' step is the density, in percent."""
     steps: dict[int, dict[str, float]] = defaultdict(dict)
     for row in rows:
@@ -123,5 +127,5 @@ def _record(
             values = {f"{row['setting']} {measure}/{where}": row[measure] for measure in MEASURES}
             steps[round(100 * row["density"])] |= values
     params = design_of(study) | {"methods": method, "labels": fingerprint}
-    curve = [Point(user_steps=step, values=values) for step, values in steps.items()]
-    return Record(digest(params)[:16], method, params, curve, {"stage": "study"})
+    curve = [CurvePoint(user_steps=step, values=values) for step, values in steps.items()]
+    return SummaryRun(digest(params)[:16], method, params, curve, {"stage": "study"})

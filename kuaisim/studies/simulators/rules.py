@@ -9,7 +9,7 @@ from torch import Tensor
 from kuaisim.core.seeding import generator
 from kuaisim.envs.dynamics.users import CohortSettings
 from kuaisim.envs.observation import FEEDBACK, ITEMS
-from kuaisim.envs.topk import Ranker
+from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import Catalogue
 
 
@@ -20,9 +20,9 @@ def rules(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
 
     def by(item_scores: Tensor, taste_weight: float = 0) -> Callable[[Tensor], Tensor]:
         vectors = torch.column_stack([taste_weight * ranker.content, item_scores])
-        return partial(slates, Ranker(vectors))
+        return partial(slates, TopKRanker(vectors))
 
-    def slates(top: Ranker, observation: Tensor) -> Tensor:
+    def slates(top: TopKRanker, observation: Tensor) -> Tensor:
         labels = (observation[:, FEEDBACK] >> primary & 1).float()
         taste = ranker.taste(observation[:, ITEMS], labels)
         return top.forward(torch.column_stack([taste, torch.ones(len(taste))]), observation, size)

@@ -20,14 +20,14 @@ from kuaisim.evaluation.evaluate import EvaluationSettings, evaluate
 from kuaisim.evaluation.leaderboard import over_seeds
 from kuaisim.platform.bench import env_rate
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.run_config import Venue
-from kuaisim.platform.execution.cached_tasks import Cell, compute
-from kuaisim.platform.execution.driver import Driver, Failure, Watcher, driving
+from kuaisim.platform.config.run_config import RunConfig
+from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
+from kuaisim.platform.execution.driver import Driver, Failure, ProgressReporter, driving
 from kuaisim.platform.execution.pending_trials import complete
 from kuaisim.platform.execution.simulator_cache import copy_for_workers, fingerprint, fit_key
-from kuaisim.platform.execution.trial_spec import Planned, plan
+from kuaisim.platform.execution.trial_spec import PlannedTrial, plan
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.simulator.fit import Recipe, fit
+from kuaisim.simulator.fit import FitConfig, fit
 from kuaisim.simulator.fit_log import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.simulator import Simulator, load_simulator
@@ -44,7 +44,7 @@ from kuaisim.studies.simulators.results import (
     Trust,
 )
 from kuaisim.studies.simulators.rules import rules
-from kuaisim.studies.simulators.worlds import World, kuairec_world, synthetic_world
+from kuaisim.studies.simulators.worlds import StudyWorld, kuairec_world, synthetic_world
 
 _DDPG = {"gamma": 0.5, "actor_lr": 2.81e-4, "critic_lr": 1.77e-3, "noise": 0.186}
 """From a sweep in the default simulator. Fixed here, so that the study outlasts new defaults."""
@@ -57,7 +57,7 @@ Key = tuple[str, str]
 """A world's name, and a model's."""
 
 
-class SimulatorsStudy(Venue):
+class SimulatorsStudy(RunConfig):
     name: str = "simulators-study"
     models: list[str] = Field(list(FITTED), min_length=1)
     seeds: Seeds = Field([0, 1, 2])
@@ -70,18 +70,22 @@ class SimulatorsStudy(Venue):
     @field_validator("models")
     @classmethod
     def _known(cls, models: list[str]) -> list[str]:
-        return list({model: Recipe.parse({"model": model}) for model in models})
+        return list({model: FitConfig.parse({"model": model}) for model in models})
 
 
 def run_study(
-    data: str | None, kuairec: str | None, study: SimulatorsStudy, watcher: Watcher, rerun: bool
+    data: str | None,
+    kuairec: str | None,
+    study: SimulatorsStudy,
+    reporter: ProgressReporter,
+    rerun: bool,
 ) -> Conclusion:
     labels = read_labels(kuairec) if kuairec else None
-    worlds = {"real": World(FitSettings().dataset(data))} if data else {}
+    worlds = {"real": StudyWorld(FitSettings().dataset(data))} if data else {}
     worlds["synthetic"] = synthetic_world(study.synthetic)
     if labels:
         worlds["kuairec"] = kuairec_world(labels, study.kuairec_density)
-    with driving(study, watcher) as driver:
+    with driving(study, reporter) as driver:
         stages = _Stages(driver, study, worlds, rerun)
         if failures := stages.fit() or stages.train() or stages.score():
             return Conclusion.failed(failures)
@@ -97,31 +101,31 @@ class _Stages:
     """Each stage gives its failures."""
 
     def __init__(
-        self, driver: Driver, study: SimulatorsStudy, worlds: Mapping[str, World], rerun: bool
+        self, driver: Driver, study: SimulatorsStudy, worlds: Mapping[str, StudyWorld], rerun: bool
     ) -> None:
         self._driver, self._study, self._worlds, self._rerun = driver, study, worlds, rerun
         self._keys: list[Key] = list(product(worlds, study.models))
         self.prints = {name: fingerprint(world.dataset) for name, world in worlds.items()}
         self._fits: dict[Key, dict[str, Any]] = {}
         self._simulators: dict[Key, Simulator] = {}
-        self._trials: dict[Key, list[Planned]] = {}
+        self._trials: dict[Key, list[PlannedTrial]] = {}
         self._rewards: dict[Key, dict[str, float]] = {}
 
     def fit(self) -> list[Failure]:
         driver, cells = self._driver, []
         datasets = {name: world.dataset for name, world in self._worlds.items()}
         for world, model in self._keys:
-            recipe = Recipe(model=model)
-            work = partial(_fit, world, recipe, driver.storage)
+            config = FitConfig(model=model)
+            work = partial(_fit, world, config, driver.storage)
             cells.append(
-                Cell(f"{world} {model}", {"fit": fit_key(self.prints[world], recipe)}, work)
+                CachedTask(f"{world} {model}", {"fit": fit_key(self.prints[world], config)}, work)
             )
             stored = driver.storage.cell(self._study.name, cells[-1].id)
             if (old := stored.read("result")) and not (
                 self._folder(old["result"]) / MANIFEST
             ).is_file():
                 stored.file.delete()
-        done = compute(driver, "fits", cells, self._rerun, lambda waiting: [datasets])
+        done = run_cached(driver, "fits", cells, self._rerun, lambda waiting: [datasets])
         for key, result in zip(self._keys, done.results, strict=True):
             if result is not None:
                 simulator = self._simulators[key] = load_simulator(self._folder(result))
@@ -145,8 +149,8 @@ class _Stages:
             )
             self._trials[world, model] = plan(experiment, simulator)
         trials = [trial for each in self._trials.values() for trial in each]
-        agenda = complete(self._driver, trials, self._rerun)
-        return [agenda.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
+        queue = complete(self._driver, trials, self._rerun)
+        return [queue.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
 
     def score(self) -> list[Failure]:
         driver, cells = self._driver, {}
@@ -165,8 +169,8 @@ class _Stages:
                 key |= {"trials": [it.id for it in specs.values()]}
                 key |= {"version": _REVISION, **self._study.evaluation.identifying_values(), **seed}
                 work = partial(_score, driver.copy(simulator), policies, cohort)
-                cells[name, model] = Cell(f"{name} {model}", key, work)
-        done = compute(driver, "scores", list(cells.values()), self._rerun)
+                cells[name, model] = CachedTask(f"{name} {model}", key, work)
+        done = run_cached(driver, "scores", list(cells.values()), self._rerun)
         self._rewards = dict(zip(cells, done.results, strict=True))
         return done.failures
 
@@ -196,9 +200,9 @@ class _Stages:
         return self._driver.storage.simulator(fitted["checksum"][:16])
 
 
-def _fit(world: str, recipe: Recipe, storage: Storage, datasets: Mapping[str, Dataset]) -> Any:
+def _fit(world: str, config: FitConfig, storage: Storage, datasets: Mapping[str, Dataset]) -> Any:
     began = time.process_time()
-    simulator = fit(datasets[world], recipe)
+    simulator = fit(datasets[world], config)
     result = {"checksum": simulator.checksum, "seconds": time.process_time() - began}
     copy_for_workers(simulator, storage)
     return result | {"env_steps_per_s": env_rate(simulator, "session", _BENCH_SECONDS)}

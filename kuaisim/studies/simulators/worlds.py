@@ -16,26 +16,26 @@ from kuaisim.data.readers.kuairec_labels import Labels
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.simulator.fit import true_simulator
-from kuaisim.simulator.models.ground_truth import TruthModel
-from kuaisim.simulator.models.label_matrix import MatrixModel
+from kuaisim.simulator.models.ground_truth import GroundTruthModel
+from kuaisim.simulator.models.label_matrix import LabelMatrixModel
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.studies.kuairec.exposure import draw_cells, item_weights
 
 
 @dataclass(frozen=True)
-class World:
+class StudyWorld:
     dataset: Dataset
     truth: Simulator | None = None
 
 
-def synthetic_world(log: SyntheticLog) -> World:
+def synthetic_world(log: SyntheticLog) -> StudyWorld:
     with TemporaryDirectory(prefix="kuaisim-") as scratch:
         log.write(folder := Path(scratch, "synthetic"))
         dataset = prepare(read_log(folder))
-    return World(dataset, true_simulator(dataset, partial(TruthModel.of, log.world())))
+    return StudyWorld(dataset, true_simulator(dataset, partial(GroundTruthModel.of, log.world())))
 
 
-def kuairec_world(labels: Labels, density: float) -> World:
+def kuairec_world(labels: Labels, density: float) -> StudyWorld:
     """The log is a part of the small matrix, drawn by positivity. The truth is all of it."""
     n_users, n_items = labels.positives.shape
     drawn = draw_cells(item_weights(labels, "positivity"), n_users, density, seed=0)
@@ -54,5 +54,5 @@ def kuairec_world(labels: Labels, density: float) -> World:
     )
     dataset = prepare(log)
     users, items = (torch.tensor(it.to_numpy()) for it in (dataset.user_ids, dataset.item_ids))
-    truth = partial(MatrixModel.of, labels.positives[users][:, items, None])
-    return World(dataset, true_simulator(dataset, truth))
+    truth = partial(LabelMatrixModel.of, labels.positives[users][:, items, None])
+    return StudyWorld(dataset, true_simulator(dataset, truth))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import kuaisim
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, ReplaySettings
 from kuaisim.algorithms.common.batch import Batch, concatenate
-from kuaisim.algorithms.common.buffers import Fresh, Replay
+from kuaisim.algorithms.common.buffers import ReplayBuffer, RolloutBuffer
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.envs.observation import REQUEST
 from tests.helpers import untrained
@@ -94,29 +94,29 @@ def test_a_restored_replay_continues_the_same(added):
         return {"reward": numbers, "first": numbers < 0}
 
     settings = ReplaySettings(users=4, batch_size=20, replay_size=30, warmup=0)
-    memory, other = Replay(settings, seed=0), Replay(settings, seed=1)
+    buffer, other = ReplayBuffer(settings, seed=0), ReplayBuffer(settings, seed=1)
     if added:
-        memory.add(rows(0, added))
-        memory.lesson(1)
-    snapshot = memory.snapshot()
-    memory.add(rows(100, 109))
+        buffer.add(rows(0, added))
+        buffer.train_batch(1)
+    snapshot = buffer.snapshot()
+    buffer.add(rows(100, 109))
     other.restore(snapshot)
     other.add(rows(100, 109))
-    torch.testing.assert_close(other.lesson(1).shards, memory.lesson(1).shards)
+    torch.testing.assert_close(other.train_batch(1).shards, buffer.train_batch(1).shards)
 
 
 def test_fresh_rows_are_served_once_and_sessions_stay_whole(simulator):
-    collector, memory = (
+    collector, buffer = (
         collector_for(simulator, "sessions"),
-        Fresh(AlgorithmSettings(batch_size=30)),
+        RolloutBuffer(AlgorithmSettings(batch_size=30)),
     )
-    memory.add(collector.collect(3))
-    assert memory.lesson(3) is None
-    memory.add(columns := collector.collect(30))
-    shards = memory.lesson(3).shards
+    buffer.add(collector.collect(3))
+    assert buffer.train_batch(3) is None
+    buffer.add(columns := collector.collect(30))
+    shards = buffer.train_batch(3).shards
     assert all(shard["first"][0] and shard["terminated"][-1] for shard in shards)
     assert torch.equal(concatenate(shards)["observation"], columns["observation"])
-    assert memory.lesson(3) is None
+    assert buffer.train_batch(3) is None
 
 
 @given(st.lists(st.integers(1, 50), min_size=1), st.sampled_from([0.25, 1, 2]), st.integers(1, 3))
@@ -124,16 +124,16 @@ def test_replay_serves_the_latest_rows_at_its_ratio(sizes, ratio, learners):
     settings = ReplaySettings(
         users=4, batch_size=6, replay_size=30, warmup=8, updates_per_step=ratio
     )
-    memory, added, updates = Replay(settings, seed=0), 0, 0
+    buffer, added, updates = ReplayBuffer(settings, seed=0), 0, 0
     for size in sizes:
         numbers = torch.arange(added, added := added + size)
-        memory.add({"reward": numbers, "twice": 2 * numbers, "first": numbers < 0})
-        if lesson := memory.lesson(learners):
-            updates += lesson.updates
-            assert [len(s["reward"]) for s in lesson.shards] == [
-                6 * lesson.updates // learners
+        buffer.add({"reward": numbers, "twice": 2 * numbers, "first": numbers < 0})
+        if train_batch := buffer.train_batch(learners):
+            updates += train_batch.updates
+            assert [len(s["reward"]) for s in train_batch.shards] == [
+                6 * train_batch.updates // learners
             ] * learners
-            rows = concatenate(lesson.shards)
+            rows = concatenate(train_batch.shards)
             assert max(0, added - 30) <= rows["reward"].min() <= rows["reward"].max() < added
             assert torch.equal(rows["twice"], 2 * rows["reward"])
     assert updates == max(0, int((added - 8) / 4 * ratio))

@@ -77,7 +77,7 @@ def test_a_default_config_is_valid_after_tunes_round_trip_through_a_dict(truth, 
     config = config_for(truth, ALGORITHMS[name])
     copied = ColumnarAlgorithm.get_default_config().update_from_dict(config.to_dict())
     copied.validate()
-    assert copied.gamma == config.recipe.settings.gamma
+    assert copied.gamma == config.algorithm_spec.settings.gamma
 
 
 @pytest.mark.parametrize("name", ["ddpg", "ppo", "sac"])
@@ -104,8 +104,8 @@ def test_each_optimizer_steps_on_clipped_gradients(truth, name, by, size):
 
 def test_the_problem_has_the_simulators_preset_when_the_env_names_none(dataset, truth):
     paper = unreported(dataset, preset="paper", settings={"epochs": 1})
-    assert config_for(truth).recipe.problem.skips_history
-    assert not config_for(paper).recipe.problem.skips_history
+    assert config_for(truth).algorithm_spec.problem.skips_history
+    assert not config_for(paper).algorithm_spec.problem.skips_history
 
 
 def reported_by_a_plugin(simulator, result):

@@ -91,7 +91,7 @@ def lift_over_random(module, simulator, task):
     given = {"users": 512, **SHORTER.get(task.name, {})}
     learned = kuaisim.evaluate(act, simulator, task.name, action=task.vector_action, **given)
     random = kuaisim.evaluate("random", simulator, task.name, **given)
-    return lift(learned.per_user, random.per_user)[task.headline]
+    return lift(learned.per_user, random.per_user)[task.primary_metric]
 
 
 @pytest.mark.ray

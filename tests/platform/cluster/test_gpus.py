@@ -9,7 +9,7 @@ from kuaisim.platform.cluster.gpus import GpuNode, gpus_per_learner
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.run import run_experiment
-from tests.platform.helpers import Watcher
+from tests.platform.helpers import ProgressReporter
 
 GB = 2**30
 
@@ -43,15 +43,15 @@ def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_left_alone(simulator_fold
     values = {"name": "e", "simulator": str(simulator_folder), "storage": str(tmp_path)}
     values |= {"task": "session", "algorithms": {"ddpg": {}}, "user_steps": 1}
     values |= {"evaluation": {"users": 8}}
-    watcher = Watcher()
+    reporter = ProgressReporter()
     ray.init(num_cpus=1, num_gpus=1, include_dashboard=False, log_to_driver=False)
     try:
         with pytest.raises(InputError, match=r"gpus_per_learner: Ray counts a GPU .* or give 0"):
             run_experiment(
-                Experiment.parse(values | {"resources": {"gpus_per_learner": 1}}), watcher
+                Experiment.parse(values | {"resources": {"gpus_per_learner": 1}}), reporter
             )
-        report = run_experiment(Experiment.parse(values), watcher)
+        report = run_experiment(Experiment.parse(values), reporter)
     finally:
         ray.shutdown()
     assert (report.failures, len(report.runs)) == ([], 1)
-    assert "Training on the CPU" in watcher.said[0]
+    assert "Training on the CPU" in reporter.said[0]

@@ -19,7 +19,7 @@ from kuaisim.platform.cluster.capacity import check_shared
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage, TrialFolder
-from tests.platform.helpers import Watcher, assert_whole, free_port, runs_of
+from tests.platform.helpers import ProgressReporter, assert_whole, free_port, runs_of
 
 pytestmark = pytest.mark.ray
 
@@ -116,7 +116,7 @@ def test_a_node_that_joins_later_is_checked_at_its_first_trial(cluster, simulato
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrialFolder, "open", lambda *_: None)  # So the node finds nothing there.
         with pytest.raises(kuaisim.InputError, match="needs shared storage"):
-            run_experiment(experiment, Watcher())
+            run_experiment(experiment, ProgressReporter())
 
 
 def test_stock_remote_runners_roll_out_the_multi_agent_env(cluster, simulator_folder):
@@ -150,7 +150,9 @@ def test_a_lost_node_changes_no_number(cluster, result, simulator_folder, storag
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
 
     where = {"name": "lost", "simulator": str(simulator_folder), "storage": str(storage / "runs")}
-    (run,) = run_experiment(Experiment.parse(VALUES | where), Watcher(lose_the_worker)).runs
+    (run,) = run_experiment(
+        Experiment.parse(VALUES | where), ProgressReporter(lose_the_worker)
+    ).runs
     assert len(set(run.runners)) == 1
     assert run.metrics == result["metrics"]
     assert_whole(Storage(where["storage"]).database_uri, "lost", [run.trial], STEPS)

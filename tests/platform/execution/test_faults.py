@@ -15,7 +15,7 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage
 from tests.helpers import command
-from tests.platform.helpers import MlflowServer, Watcher, assert_whole, runs_of, wait_until
+from tests.platform.helpers import MlflowServer, ProgressReporter, assert_whole, runs_of, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
 
@@ -37,7 +37,9 @@ def values(simulator_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(ray_running, values):
-    (run,) = run_experiment(Experiment.parse(values | {"name": "unbroken"}), Watcher()).runs
+    (run,) = run_experiment(
+        Experiment.parse(values | {"name": "unbroken"}), ProgressReporter()
+    ).runs
     return run
 
 
@@ -76,7 +78,7 @@ def test_ctrl_c_then_kill_9_then_the_same_command(values, unbroken, tmp_path):
     with subprocess.Popen(arguments, **pipes) as driver:
         assert "at 0 user" not in next(line for line in driver.stderr if "user-steps" in line)
         with pytest.raises(kuaisim.InputError, match="being run by another process"):
-            run_experiment(Experiment.parse(values | {"name": "stopped"}), Watcher())
+            run_experiment(Experiment.parse(values | {"name": "stopped"}), ProgressReporter())
         driver.kill()
 
     done = subprocess.run(arguments, check=True, **pipes)
@@ -105,8 +107,8 @@ def test_a_killed_runner(values, unbroken, checkpoint_seconds):
 
     resources = {"env_runners": 1, "checkpoint_seconds": checkpoint_seconds}
     experiment = Experiment.parse(values | {"name": name, "resources": resources})
-    report = run_experiment(experiment, watcher := Watcher(kill_once))
-    assert [line.partition(": ")[0] for line in watcher.said] == [
+    report = run_experiment(experiment, reporter := ProgressReporter(kill_once))
+    assert [line.partition(": ")[0] for line in reporter.said] == [
         "Restarting ddpg seed 0 from its checkpoint (1 of 5)"
     ]
     assert (report.failures, len(killed)) == ([], 1)
@@ -129,14 +131,14 @@ def test_mlflow_down_for_a_while_and_then_until_the_next_command(values, unbroke
             wait_until(steps_logged)  # What it missed arrives while the run goes on.
             server.kill()
 
-    watcher = Watcher(meddle)
+    reporter = ProgressReporter(meddle)
     try:
-        (run,) = run_experiment(experiment, watcher).runs
+        (run,) = run_experiment(experiment, reporter).runs
         assert_same(run.policy, unbroken)
-        assert "Cannot log to MLflow for now" in watcher.said[0]
-        assert "the same command logs them" in watcher.said[-1]
+        assert "Cannot log to MLflow for now" in reporter.said[0]
+        assert "the same command logs them" in reporter.said[-1]
         server.start()
-        (again,) = run_experiment(experiment, Watcher()).runs
+        (again,) = run_experiment(experiment, ProgressReporter()).runs
         assert (again.reused, again.run_id) == (True, run.run_id)
         assert_whole(server.uri, "outage", [run.trial], STEPS)
     finally:

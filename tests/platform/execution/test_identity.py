@@ -15,7 +15,7 @@ from kuaisim.evaluation import heuristics
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.simulator_cache import fit_key
 from kuaisim.platform.execution.trial_spec import plan
-from kuaisim.simulator.fit import Recipe
+from kuaisim.simulator.fit import FitConfig
 from tests.helpers import named
 
 RELEASED = {
@@ -96,7 +96,9 @@ def test_the_released_id_of_a_plugins_trial_holds(own):
 
 def test_a_new_version_of_the_package_refits_nothing(monkeypatch):
     monkeypatch.setattr("kuaisim.__version__", "9.0.0")
-    assert {model: fit_key("abc", Recipe(model=model)) for model in RELEASED_FITS} == RELEASED_FITS
+    assert {
+        model: fit_key("abc", FitConfig(model=model)) for model in RELEASED_FITS
+    } == RELEASED_FITS
 
 
 @pytest.mark.parametrize(

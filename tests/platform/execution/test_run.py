@@ -14,7 +14,7 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import code_version
-from tests.platform.helpers import Watcher
+from tests.platform.helpers import ProgressReporter
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
 
@@ -42,7 +42,7 @@ def run(simulator_folder, storage):
             "storage": str(storage),
             "user": "a tester",
         }
-        return run_experiment(Experiment.parse(values | changes), Watcher(watch), rerun)
+        return run_experiment(Experiment.parse(values | changes), ProgressReporter(watch), rerun)
 
     return run
 

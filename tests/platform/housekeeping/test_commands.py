@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.storage.provenance import origin_tags
 from tests.platform.helpers import runs_of
 
@@ -44,7 +44,7 @@ def test_list_counts_trials_bytes_and_runs(lab):
     lab.run("name=[b] 50%")
     interrupted_trial("a" * 16)
     (Location.of("runs/notes/artifacts") / "mine.txt").write(b"not an experiment")
-    with claim(Location.of("runs/e"), "e"):
+    with lock_experiment(Location.of("runs/e"), "e"):
         found = listed(lab)
     size = sum(path.stat().st_size for path in Path("runs/e").rglob("*") if path.is_file())
     counts = {"finished": 2, "unfinished": 1, "bytes": size, "mlflow_runs": 2, "running": True}
@@ -77,7 +77,7 @@ def test_a_running_experiment_is_never_touched(lab):
     interrupted_trial("a" * 16, **{"kuaisim.code": "other"})
     (Location.of("runs/simulators") / ("b" * 16) / "being-written").write(b"")
     before = files()
-    with claim(Location.of("runs/e"), "e"):
+    with lock_experiment(Location.of("runs/e"), "e"):
         code, _, err = lab.cli("delete", "e", "--yes")
         cleaned = lab.json("clean", "--yes", "--checkpoints")
     assert (code, "e is running" in err) == (2, True)

@@ -17,9 +17,9 @@ import kuaisim
 from kuaisim.core.paths import Location
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
-from kuaisim.platform.storage.layout import Result, Storage
-from kuaisim.platform.storage.lock import claim
-from tests.platform.helpers import MlflowServer, Watcher, assert_whole
+from kuaisim.platform.storage.layout import Storage, TrialResult
+from kuaisim.platform.storage.lock import lock_experiment
+from tests.platform.helpers import MlflowServer, ProgressReporter, assert_whole
 
 remote = pytest.mark.parametrize("backend", ["s3", "gcs"])
 TREE = {"a/one": b"1", "a/b/c/two": b"22", "a/b/.empty": b"", "ab/three": b"333"}
@@ -168,7 +168,7 @@ def test_wrong_credentials_are_named(bucket):
 
 def test_the_lock_refuses_a_second_driver_until_it_is_released(root):
     refused = pytest.raises(kuaisim.InputError, match="another process")
-    with claim(root, "x"), refused, claim(root, "x"):
+    with lock_experiment(root, "x"), refused, lock_experiment(root, "x"):
         pass
     assert not (root / ".lease").exists()
 
@@ -177,7 +177,7 @@ def test_the_lock_refuses_a_second_driver_until_it_is_released(root):
 def test_the_lease_of_a_killed_driver_is_taken_over(root, monkeypatch):
     monkeypatch.setattr("kuaisim.platform.storage.lock._BEAT_SECONDS", 0.05)
     (root / ".lease").write(b"of a driver that was killed")
-    with claim(root, "x"):
+    with lock_experiment(root, "x"):
         assert (root / ".lease").read() not in (None, b"of a driver that was killed")
     assert not root.names()
 
@@ -190,7 +190,7 @@ def test_a_trial_folder_is_opened_finished_and_cleared(bucket):
     folder.checkpoint.write(b"state")
     assert (folder.curve(), folder.result()) == (curve, None)
 
-    folder.finish(result := Result({}, curve, {}, 1.0, []))
+    folder.finish(result := TrialResult({}, curve, {}, 1.0, []))
     assert folder.result() == result
     assert folder.read_per_user(0).equals(per_user)
     assert sorted(folder.path.names()) == ["evaluations", "origin.json", "result.json"]
@@ -204,7 +204,7 @@ def test_remote_storage_needs_an_mlflow_server(bucket, simulator_folder):
     values = {"name": "x", "simulator": str(simulator_folder), "storage": bucket()}
     experiment = Experiment.parse(values | {"task": "session", "algorithms": {"ddpg": {}}})
     with pytest.raises(kuaisim.InputError, match=r"storage is remote .* an MLflow server"):
-        run_experiment(experiment, Watcher())
+        run_experiment(experiment, ProgressReporter())
 
 
 @pytest.mark.ray
@@ -228,7 +228,7 @@ def test_an_experiment_reaches_mlflow_and_is_reused_and_rerun(
 
     def run_and_check(rerun=False):
         copy = mkdtemp(dir=tmp_path)
-        (run,) = run_experiment(experiment, Watcher(), rerun).runs
+        (run,) = run_experiment(experiment, ProgressReporter(), rerun).runs
         assert_whole(tracking, name, [run.trial], steps)
         folder = Storage("runs").trial(name, run.trial)
         assert run.policy == bucket(f"runs/{name}/trials/{run.trial}/policy")

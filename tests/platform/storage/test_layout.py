@@ -7,7 +7,7 @@ from kuaisim import InputError
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.platform.storage.lock import claim
+from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.tracking.tracker import tracking_uri
 
 
@@ -20,7 +20,11 @@ def test_relative_storage_is_under_the_variable(monkeypatch, tmp_path):
 
 def test_a_second_driver_is_refused(tmp_path):
     folder = Location.of(tmp_path)
-    with claim(folder, "a"), pytest.raises(InputError, match="another process"), claim(folder, "a"):
+    with (
+        lock_experiment(folder, "a"),
+        pytest.raises(InputError, match="another process"),
+        lock_experiment(folder, "a"),
+    ):
         pass
 
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from kuaisim import InputError
 from kuaisim.platform.config.experiment import Sweep
 from kuaisim.platform.config.search_spaces import Space
-from kuaisim.platform.sweeps.sampler import Halving, Search
+from kuaisim.platform.sweeps.sampler import AshaStopper, Sampler
 
 
 def explore(spaces, score=lambda values: 0, **settings):
     parsed = {(name,): Space.parse(*space) for name, space in spaces.items()}
     tried = []
     # A new Search for each proposal, as after a restart.
-    while values := Search(parsed, Sweep(**settings), "x").propose(tried):
+    while values := Sampler(parsed, Sweep(**settings), "x").propose(tried):
         tried.append((values, score({key[0]: value for key, value in values.items()})))
     return [{key[0]: value for key, value in values.items()} for values, _ in tried]
 
@@ -67,7 +67,7 @@ def test_optuna_closes_in_on_the_best_value():
 
 
 def test_halving_stops_the_worse_half_at_each_rung():
-    halving = Halving(user_steps=800, every=50)
+    halving = AshaStopper(user_steps=800, every=50)
     assert all(halving.keeps("first", steps, 5) for steps in range(0, 800, 50))
     assert halving.keeps("worse", 50, 1)
     assert not halving.keeps("worse", 100, 1)

@@ -13,7 +13,7 @@ from kuaisim.platform.config.loader import load_experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.sweeps.sweep import run_sweep
-from tests.platform.helpers import Watcher, runs_of
+from tests.platform.helpers import ProgressReporter, runs_of
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
 
@@ -38,7 +38,7 @@ def sweep(simulator_folder, storage):
             "resources": {"max_concurrent": 1, "checkpoint_seconds": 0},
             "storage": storage,
         }
-        return run_sweep(Experiment.parse(values | changes), Watcher(watch), rerun)
+        return run_sweep(Experiment.parse(values | changes), ProgressReporter(watch), rerun)
 
     return sweep
 
@@ -72,7 +72,7 @@ def test_a_poor_trial_is_stopped_a_diverged_one_fails_and_the_best_is_retrained(
 def test_the_written_file_is_ready_to_run(report):
     experiment = load_experiment(report.experiment_file)
     assert experiment.algorithms == {"cf": {"lr": GOOD}, "random": None}
-    again = run_experiment(experiment, Watcher()).runs
+    again = run_experiment(experiment, ProgressReporter()).runs
     assert [(run.reused, run.run_id) for run in again] == [(True, r.run_id) for r in report.runs]
 
 

@@ -11,8 +11,8 @@ from kuaisim.core.seeding import seeded
 from kuaisim.data.history import Histories
 from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
-from kuaisim.simulator.fit import Recipe
-from kuaisim.simulator.models.label_matrix import MatrixModel
+from kuaisim.simulator.fit import FitConfig
+from kuaisim.simulator.models.label_matrix import LabelMatrixModel
 from kuaisim.simulator.models.registry import FITTED, MODELS
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
@@ -27,7 +27,7 @@ SEQUENTIAL = ["recurrent", "transformer", "rl4rs", "recsim"]
 @pytest.fixture(scope="module")
 def fitted(dataset, simulator, truth):
     labels = torch.rand(len(truth.user_ids), truth.n_items, 7, generator=generator()) < 0.3
-    matrix = MatrixModel.of(labels, truth.catalogue)
+    matrix = LabelMatrixModel.of(labels, truth.catalogue)
     known = {
         "recurrent": simulator,
         "truth": truth,
@@ -64,8 +64,8 @@ def test_a_slates_probabilities_are_among_those_of_all_items(any_simulator):
 def test_draws_have_the_marginal_probabilities(any_simulator):
     model, state, slates = some(any_simulator)
     rows = torch.arange(B).repeat(2000)
-    luck = torch.rand(len(rows), K, 7, generator=generator())
-    drawn = model.draw(select(state, rows), slates[rows], luck).view(-1, B, K, 7)
+    noise = torch.rand(len(rows), K, 7, generator=generator())
+    drawn = model.draw(select(state, rows), slates[rows], noise).view(-1, B, K, 7)
     torch.testing.assert_close(
         drawn.mean(0), model.probabilities(state, slates, 7), atol=0.045, rtol=0
     )
@@ -90,10 +90,10 @@ def test_it_serves_every_task_and_is_the_same_once_stored(any_simulator, task):
 def test_it_learns_more_than_the_items_means_and_is_calibrated(fitted, dataset, name):
     simulator, test = fitted(name), split_rows(dataset).test
     rows = dataset.rows.select(test)
-    chances = simulator.model.link.marginals(predict(simulator.model, dataset)[test])[:, 0]
+    probabilities = simulator.model.link.marginals(predict(simulator.model, dataset)[test])[:, 0]
     labels, means = rows.feedback[:, 0].float(), simulator.catalogue.item_rates[rows.items, 0]
-    assert auc(labels, chances) > auc(labels, means) + 0.03
-    assert chances.mean().item() == pytest.approx(labels.mean().item(), rel=0.05)
+    assert auc(labels, probabilities) > auc(labels, means) + 0.03
+    assert probabilities.mean().item() == pytest.approx(labels.mean().item(), rel=0.05)
 
 
 @pytest.mark.parametrize("name", SEQUENTIAL)
@@ -153,7 +153,7 @@ def test_recogyms_users_wander_whatever_they_do(fitted):
 
 
 def test_imitation_alone_teaches_virtual_taobao(dataset, simulator):
-    settings = Recipe(model="virtual_taobao", settings={"imitation_rate": 1e-3}).model_settings
+    settings = FitConfig(model="virtual_taobao", settings={"imitation_rate": 1e-3}).model_settings
     with seeded(0):
         model = FITTED["virtual_taobao"](simulator.catalogue, settings, "calibrated")
         model.link.begin(dataset.rows.feedback.float())

@@ -24,12 +24,14 @@ def test_the_per_user_auc_is_the_mean_of_each_users_own(rows):
 
 
 def test_calibration_tells_true_probabilities_from_overconfident_ones():
-    chances, luck = torch.rand(2, 50_000, generator=generator())
-    labels = (luck < chances).float()
-    true, bold = (measures(labels, it) for it in (chances, (3 * chances.logit()).sigmoid()))
+    probabilities, noise = torch.rand(2, 50_000, generator=generator())
+    labels = (noise < probabilities).float()
+    true, bold = (
+        measures(labels, it) for it in (probabilities, (3 * probabilities.logit()).sigmoid())
+    )
     assert true["calibration_error"] < 0.01 < 0.1 < bold["calibration_error"]
     assert [point["rows"] for point in true["calibration"]] == [5000] * 10
-    assert true["log_loss"] == pytest.approx(log_loss(labels, chances), rel=1e-4)
+    assert true["log_loss"] == pytest.approx(log_loss(labels, probabilities), rel=1e-4)
     assert true["auc"] == pytest.approx(bold["auc"], abs=1e-4)
 
 
