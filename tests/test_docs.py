@@ -8,7 +8,7 @@ import pytest
 from kuaisim.platform.config.loader import load_experiment
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -40,3 +40,9 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_source_file_that_a_page_names_is_there(page):
+    for path in re.findall(r"`(\w+(?:/\w+)+\.py)`", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "kuaisim" / path).exists(), path

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import scipy.stats
 import torch
@@ -5,7 +6,7 @@ import torch
 import kuaisim
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import ITEMS, USER
-from kuaisim.evaluation.heuristics import HEURISTICS, random
+from kuaisim.evaluation.heuristics import HEURISTICS, popular, random
 
 
 def test_the_references_rank_as_they_should(any_simulator):
@@ -54,10 +55,24 @@ def test_the_cohort_size_moves_no_user_and_no_metric(simulator):
         assert small.metrics[name]["mean"] == pytest.approx(large.metrics[name]["mean"], rel=0.03)
 
 
-def test_evaluation_meets_other_users_than_an_env_with_the_same_seed(simulator):
-    trained_on = kuaisim.make("session", simulator, users=64, seed=0).reset()[:, USER]
-    evaluated = kuaisim.evaluate("popular", simulator, "session", users=64, seed=0).per_user
-    assert (simulator.user_ids[trained_on] == evaluated["user_id"]).mean() < 0.1
+def test_evaluation_shares_its_users_with_training_but_not_their_episodes(simulator):
+    """Episodes of the same user are compared, under slates that do not depend on the noise."""
+    everyone = len(simulator.user_ids)
+    env = kuaisim.make("listwise", simulator, users=everyone, seed=0, requests=1)
+    observation = env.reset()
+    rewards = env.step(popular(env, observation)).reward.tolist()
+    training = pd.Series(rewards, simulator.user_ids[observation[:, USER]])
+    result = kuaisim.evaluate("popular", simulator, "listwise", users=everyone, seed=0, requests=1)
+    evaluated = result.per_user.set_index("user_id")["reward"]
+    assert set(evaluated.index) == set(training.index)
+    assert (evaluated.index == training.index).mean() < 0.1
+    assert ((evaluated - training).abs() < 1e-6).mean() < 0.3
+    assert evaluated.mean() == pytest.approx(training.mean(), rel=0.05)
+
+    given = {"requests": 1, "held_out_users": 0.2}
+    trained_on = kuaisim.make("listwise", simulator, users=everyone, **given).reset()[:, USER]
+    held_out = kuaisim.evaluate("popular", simulator, "listwise", users=everyone, **given).per_user
+    assert not set(simulator.user_ids[trained_on]) & set(held_out["user_id"])
 
 
 def test_showing_the_same_items_for_ever_pays_only_if_repeats_are_allowed(simulator):

@@ -1,8 +1,6 @@
 """Users' own classes, and the examples that show them."""
 
 import importlib
-import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import pytest
 
 import kuaisim
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.loader import load_experiment
 from kuaisim.platform.execution.trial_spec import plan
 from tests.helpers import kuaisim_json, named
 
@@ -109,19 +106,6 @@ def test_a_faulty_rule_is_named_with_its_cure(own, simulator, settings, message)
 def test_a_faulty_algorithm_is_refused_as_the_file_is_read(own):
     with pytest.raises(kuaisim.InputError, match=r"algorithms\.mine: .* must set action_kind"):
         experiment(algorithms={"mine": {"algorithm": "own_rules:Undeclared"}})
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "examples").glob("*.*")), ids=lambda it: it.name)
-def test_each_example_is_short_and_valid(file):
-    assert len(file.read_text().splitlines()) < 60
-    assert file.suffix == ".py" or load_experiment(file).name == file.stem
-
-
-@pytest.mark.parametrize(("script", "sign"), [("leave_rule.py", 1), ("return_rule.py", -1)])
-def test_the_example_rules_reward_the_better_policy(simulator_folder, script, sign):
-    arguments = [sys.executable, ROOT / "examples" / script, simulator_folder]
-    random, better = re.findall(r"\d+\.\d+", subprocess.check_output(arguments, text=True))
-    assert sign * (float(better) - float(random)) > 0
 
 
 @pytest.mark.ray

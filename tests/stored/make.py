@@ -4,6 +4,7 @@ python -m tests.stored.make
 """
 
 import json
+import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
@@ -57,3 +58,7 @@ if __name__ == "__main__":
         with tarfile.open(Path(__file__).with_name(f"{kuaisim.__version__}.tar.xz"), "x:xz") as tar:
             tar.add(folder, ".", filter=kept)
     Path(__file__).with_name(f"{kuaisim.__version__}.txt").write_text("\n".join(interface()) + "\n")
+    examples = Path(__file__).with_name(f"{kuaisim.__version__}-examples.tar.gz")
+    subprocess.run(
+        ["git", "archive", "-o", examples, "HEAD", "examples", "experiments"], check=True
+    )
