@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pooch
 
-from kuaisim import __version__
 from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.paths import local_path
 
@@ -35,7 +34,7 @@ ARCHIVES = {
     ),
 }
 # Zenodo has at times blocked the default User-Agent of `requests`.
-_HEADERS = {"User-Agent": f"kuaisim/{__version__}"}
+_HEADERS = {"User-Agent": "kuaisim"}
 
 
 def download(name: str) -> Path:

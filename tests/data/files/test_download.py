@@ -8,7 +8,7 @@ from threading import Thread
 
 import pytest
 
-from kuaisim import InputError, __version__
+from kuaisim import InputError
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.simulator_cache import source_of
@@ -69,7 +69,7 @@ def test_what_is_not_the_archive_is_discarded(site, name):
 
 def test_a_request_names_kuaisim_as_its_user_agent(served, user_agents):
     download("kuairand-pure")
-    assert user_agents == [f"kuaisim/{__version__}"]
+    assert user_agents == ["kuaisim"]
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
