@@ -179,6 +179,7 @@ def test_a_node_replaces_a_venv_of_another_python_and_takes_a_rebuilt_wheel(
         write_kuaisim(project, text)
         done = run("bash", "cluster/install.sh", KUAISIM_PYTHON=THIS_PYTHON, **settings)
         assert done.returncode == 0, done.stderr
+        assert run("venv/bin/python", "--version").stdout == f"Python {THIS_PYTHON}\n"
         assert list(project.glob("venv/lib/*/site-packages/__pycache__/torch.*.pyc"))
         assert run("venv/bin/kuaisim").stdout == f"{text}\n2.0\n"
 
