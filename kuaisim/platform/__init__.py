@@ -1,4 +1,8 @@
-"""Experiments: their files, their trials on Ray Tune, and their runs in MLflow."""
+"""Runs experiments on Ray, stores their results, and logs them to MLflow.
+
+Start with `execution/run.py`. It takes an experiment from `config`, trains on a `cluster`, writes
+to `storage` and logs through `tracking`. `sweeps` and `housekeeping` build on those.
+"""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Speed, in user-steps per CPU-second of one thread."""
+"""The benchmark behind `kuaisim bench`. Speeds are user-steps per CPU-second of one thread."""
 
 import statistics
 import time
@@ -14,24 +14,27 @@ from kuaisim.platform.cluster import connect
 from kuaisim.simulator.simulator import Simulator
 
 _ROUNDS = 5
-_PAPER = DDPGSettings(users=32, batch_size=128, updates_per_step=1, warmup=0)
+_PAPER_SETTINGS = DDPGSettings(users=32, batch_size=128, updates_per_step=1, warmup=0)
 _NO_UPDATES = DDPGSettings(warmup=2**62)
 
 
 @one_thread()
 def bench(simulator: Simulator, seconds: float) -> dict[str, float]:
     """Each figure is the median of five rounds that together take `seconds` of CPU time."""
-    return {
+    rates = {
         "sgemm_gflops": _rate(_matrix_product(), seconds / 2),
         "env_steps_per_s": env_rate(simulator, "session", seconds),
         "listwise_env_steps_per_s": env_rate(simulator, "listwise", seconds),
         "retention_env_steps_per_s": env_rate(simulator, "retention", seconds),
-        **_rllib_rates(simulator, seconds),
     }
+    with connect.connected():
+        rates["train_steps_per_s"] = _ddpg_rate(simulator, _PAPER_SETTINGS, seconds)
+        rates["sample_steps_per_s"] = _ddpg_rate(simulator, _NO_UPDATES, seconds)
+    return rates
 
 
 def _matrix_product() -> Callable[[], float]:
-    """A yardstick for the machine: 1024 x 1024 in float32."""
+    """Multiply 1024 x 1024 float32 matrices, to measure the speed of the machine itself."""
     left, right = torch.rand(2, 1024, 1024, generator=generator(0))
     product = torch.empty_like(left)
 
@@ -43,31 +46,22 @@ def _matrix_product() -> Callable[[], float]:
 
 
 def env_rate(simulator: Simulator, task: str, seconds: float) -> float:
-    """256 users, with the drawing of random slates or fusion weights and the refills included."""
-    env, randomness = make(task, simulator, users=256), generator(0)
+    """Time 256 users, including the random actions and the replacement of users who leave."""
+    env, rng = make(task, simulator, users=256), generator(0)
     env.reset()
     shape = (env.users, *env.actions.space.shape)
 
     def work() -> float:
         if env.actions.kind == "slate":
-            env.step(torch.randint(simulator.n_items, shape, generator=randomness))
+            env.step(torch.randint(simulator.n_items, shape, generator=rng))
         else:
-            env.step(2 * torch.rand(shape, generator=randomness) - 1)
+            env.step(2 * torch.rand(shape, generator=rng) - 1)
         return env.users
 
     return _rate(work, seconds)
 
 
-def _rllib_rates(simulator: Simulator, seconds: float) -> dict[str, float]:
-    """DDPG through `Algorithm.train`: at the paper's ratio, and with 256 users and no updates."""
-    with connect.connected():
-        return {
-            "train_steps_per_s": _training_rate(simulator, _PAPER, seconds),
-            "sample_steps_per_s": _training_rate(simulator, _NO_UPDATES, seconds),
-        }
-
-
-def _training_rate(simulator: Simulator, settings: DDPGSettings, seconds: float) -> float:
+def _ddpg_rate(simulator: Simulator, settings: DDPGSettings, seconds: float) -> float:
     config = ColumnarAlgorithm.get_default_config()
     rllib = ColumnarAlgorithm(config.problem(DDPG, settings, simulator, "session", {}, seed=0))
 
@@ -83,7 +77,7 @@ def _training_rate(simulator: Simulator, settings: DDPGSettings, seconds: float)
 
 
 def _rate(work: Callable[[], float], seconds: float) -> float:
-    """After one more round to warm up. CPU time is that of every thread in this process."""
+    """The median rate, after a warm-up round. CPU time counts every thread of this process."""
     rates = []
     for _ in range(1 + _ROUNDS):
         start, done = time.process_time(), 0.0

@@ -1,4 +1,4 @@
-"""What a cluster can hold, now or once it has grown, and what its nodes can see."""
+"""Whether a trial fits the cluster, now or after autoscaling, and whether nodes share storage."""
 
 import math
 import time
@@ -45,7 +45,7 @@ class Capacity:
 
     @classmethod
     def here(cls) -> Self:
-        """For a driver on the head node, as a job's is."""
+        """Read the launcher's YAML. It is there if the driver is on the head node, as in a job."""
         file = Path.home() / BOOTSTRAP
         return cls.of_launcher(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else cls()
 
@@ -69,7 +69,7 @@ class Capacity:
         )
 
     def check(self, bundles: Sequence[Amounts]) -> None:
-        """Tune would wait for ever, and say nothing."""
+        """Raise if a trial cannot be placed. Tune itself would wait for ever, in silence."""
         deadline = time.monotonic() + JOIN_SECONDS
         while problem := self.shortfall(bundles):
             if len(_alive()) >= self.expected or time.monotonic() > deadline:
@@ -78,26 +78,25 @@ class Capacity:
 
 
 def gpu_nodes() -> list[GpuNode]:
-    """The nodes that are up and on which Ray counts a GPU, each with what torch finds there."""
     nodes = [node for node in _alive() if node["Resources"].get("GPU")]
     return [
         GpuNode(_host(node), node["Resources"].get("CPU", 0), node["Resources"]["GPU"], memory)
-        for node, memory in _ask(nodes, gpu_memory)
+        for node, memory in _call_on_nodes(nodes, gpu_memory)
     ]
 
 
 def check_shared(folder: Location) -> None:
-    """Every other node must see a file that this one writes in the folder."""
+    """Raise unless every other node can see a file that this one writes in the folder."""
     here = ray.get_runtime_context().get_node_id()
     if not (others := [node for node in _alive() if node["NodeID"] != here]):
         return
-    (probe := folder / f".probe-{uuid4().hex}").write(b"")
+    (marker := folder / f".probe-{uuid4().hex}").write(b"")
     try:
-        for node, is_seen in _ask(others, lambda: probe.is_file()):
+        for node, is_seen in _call_on_nodes(others, lambda: marker.is_file()):
             if not is_seen:
                 raise not_shared(folder, _host(node))
     finally:
-        probe.delete()
+        marker.delete()
 
 
 def not_shared(folder: Location, host: str) -> InputError:
@@ -108,14 +107,16 @@ def not_shared(folder: Location, host: str) -> InputError:
     )
 
 
-def _ask(nodes: Sequence[Node], question: Callable[[], Any]) -> Iterator[tuple[Node, Any]]:
+def _call_on_nodes(
+    nodes: Sequence[Node], function: Callable[[], Any]
+) -> Iterator[tuple[Node, Any]]:
     """Call a function on each node, however busy it is, in a process that then ends."""
-    task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(question)
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    answers = [task.options(scheduling_strategy=place).remote() for place in places]
-    for node, answer in zip(nodes, answers, strict=True):
+    task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(function)
+    strategies = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    futures = [task.options(scheduling_strategy=strategy).remote() for strategy in strategies]
+    for node, future in zip(nodes, futures, strict=True):
         try:
-            yield node, ray.get(answer)
+            yield node, ray.get(future)
         except RayTaskError as error:
             raise InputError(f"on node {_host(node)}: {error.cause}") from None
         except RayError:  # The node has just gone.
@@ -138,8 +139,8 @@ def _fits(bundles: Sequence[Amounts], nodes: Sequence[Amounts]) -> bool:
     """First fit, with the bundles that need GPUs first."""
     free = [dict(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.get("GPU", 0)):
-        roomy = (n for n in free if all(n.get(k, 0) >= v - 1e-6 for k, v in bundle.items()))
-        if (node := next(roomy, None)) is None:
+        with_room = (n for n in free if all(n.get(k, 0) >= v - 1e-6 for k, v in bundle.items()))
+        if (node := next(with_room, None)) is None:
             return False
         node.update({name: node.get(name, 0) - amount for name, amount in bundle.items()})
     return True

@@ -21,14 +21,14 @@ BOOTSTRAP = "ray_bootstrap_config.yaml"
 
 @contextmanager
 def connected() -> Iterator[bool]:
-    """Use the Ray that is there, or start one for the block. Gives whether it was there."""
+    """Join the running Ray, or start one for the block. Yield whether it was already running."""
     logging.getLogger("ray.rllib.algorithms.algorithm_config").setLevel(logging.ERROR)
     _refuse_remote_driver()
     if ray.is_initialized():
         yield True
-    elif _cluster_is_there():
+    elif _cluster_exists():
         try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env=_directory())
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env=_runtime_env())
         except (ConnectionError, ValueError) as error:
             raise InputError(
                 f"cannot connect to the Ray cluster: {first_line(error)}. "
@@ -39,13 +39,12 @@ def connected() -> Iterator[bool]:
         finally:
             ray.shutdown()
     else:
-        with _embedded():
+        with _start_local_ray():
             yield False
 
 
 @contextmanager
 def environment(**variables: str) -> Iterator[None]:
-    """Set environment variables for the block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -68,7 +67,7 @@ def _refuse_remote_driver() -> None:
         )
 
 
-def _directory() -> dict[str, Any] | None:
+def _runtime_env() -> dict[str, Any] | None:
     """A runtime env that starts workers in the driver's directory, on the nodes that have it.
 
     A plug-in's relative paths then mean the same everywhere. A job's workers are there already.
@@ -84,7 +83,7 @@ def _directory() -> dict[str, Any] | None:
     return {"worker_process_setup_hook": enter}
 
 
-def _cluster_is_there() -> bool:
+def _cluster_exists() -> bool:
     if address := os.environ.get("RAY_ADDRESS"):
         return address != "local"
     # Ray has no public way to ask. `ray start` leaves an address file, which can outlive it.
@@ -92,11 +91,11 @@ def _cluster_is_there() -> bool:
 
 
 @contextmanager
-def _embedded() -> Iterator[None]:
-    """A Ray that listens on 127.0.0.1 and contacts nobody."""
+def _start_local_ray() -> Iterator[None]:
+    """Start a Ray that listens only on 127.0.0.1 and contacts no other host."""
     with tempfile.TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as home:
         ensure_token_if_auth_enabled()  # In the real home: this process will remember the token.
-        _mirror_home(Path(home))
+        _link_home(Path(home))
         # Ray read the variable below when it was imported, so this process needs the constant set.
         was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
@@ -115,12 +114,12 @@ def _embedded() -> Iterator[None]:
             ray_constants.ENABLE_RAY_CLUSTER = was_open
 
 
-def _mirror_home(mirror: Path) -> None:
-    """Links to all in the user's home, plus the one file that stops Ray's cloud look-up.
+def _link_home(temporary_home: Path) -> None:
+    """Link to everything in the user's home, and add the file that stops Ray's cloud look-up.
 
     Without that file Ray asks the cloud metadata addresses where it runs, usage stats or not.
     """
     for entry in Path.home().glob("*"):
         if entry.name not in (BOOTSTRAP, "ray_results"):
-            (mirror / entry.name).symlink_to(entry)
-    (mirror / BOOTSTRAP).write_text("provider: {type: local}\n")
+            (temporary_home / entry.name).symlink_to(entry)
+    (temporary_home / BOOTSTRAP).write_text("provider: {type: local}\n")

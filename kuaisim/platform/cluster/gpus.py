@@ -11,7 +11,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.platform.config.run_config import Resources
 
 _TRIAL_BYTES = 2**30
-"""The GPU memory that `auto` allows for a trial. Most of it is CUDA's own, for each process."""
+"""The GPU memory that `auto` allows for a trial. Most is CUDA's overhead for a process."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,10 @@ class GpuNode:
     cpus: float
     gpus: float
     memory: int
-    """The size in bytes of its smallest GPU. It is 0 if torch cannot use them."""
+    """The size in bytes of the node's smallest GPU. It is 0 if torch cannot use the GPUs."""
 
 
 def gpu_memory() -> int:
-    """`GpuNode.memory` for this node."""
     try:
         device_named("cuda")
     except InputError:
@@ -36,7 +35,7 @@ def gpu_memory() -> int:
 def gpus_per_learner(
     resources: Resources, nodes: Sequence[GpuNode], say: Callable[[str], None]
 ) -> float:
-    """`nodes` is those with GPUs that are up, so `auto` never starts a cloud's first."""
+    """`nodes` has only the running GPU nodes, so `auto` never scales a cluster up from none."""
     asked, unusable = resources.gpus_per_learner, [it.host for it in nodes if not it.memory]
     if unusable:
         problem = (
@@ -44,7 +43,7 @@ def gpus_per_learner(
             "(that needs an NVIDIA card, a CUDA build of torch and a driver that fits it)"
         )
         if asked != "auto":
-            raise InputError(f"resources.gpus_per_learner: {problem}. Mend that, or give 0.")
+            raise InputError(f"resources.gpus_per_learner: {problem}. Fix that, or give 0.")
         say(f"{problem}. Training on the CPU.")
         return 0
     if asked != "auto":

@@ -1,4 +1,4 @@
-"""What an experiment file may say."""
+"""The schema of an experiment file."""
 
 from typing import Any, Literal, NamedTuple, Self
 
@@ -30,17 +30,15 @@ class Sweep(Settings):
 
     search: Literal["random", "grid", "optuna"] = "random"
     trials: int | None = Field(None, ge=1, le=1000)
-    """For each searched label. By default 20, or every cell of a larger grid."""
+    """The trials for each searched label. The default is 20, or every point of a larger grid."""
     minutes: float | None = Field(None, gt=0)
-    """The limit on the whole search, over all the commands that continue it."""
+    """The time limit of the whole search, summed over all the commands that continue it."""
     asha: bool = True
     """Whether to stop the trials that fall behind."""
     seed: Seed = 0
 
 
 class AlgorithmEntry(NamedTuple):
-    """One line under `algorithms`, with its defaults filled in."""
-
     algorithm: str
     settings: Settings
 
@@ -48,9 +46,9 @@ class AlgorithmEntry(NamedTuple):
 class Experiment(RunConfig):
     simulator: str | None = None
     data: str | None = None
-    """In place of `simulator`: a log, which is fitted once and kept in `storage`."""
+    """A log to use in place of `simulator`. It is fitted once, and the fit is kept in `storage`."""
     fit: FitSettings = FitSettings()
-    """For `data`: the options of `kuaisim fit`."""
+    """The options of `kuaisim fit` with which `data` is fitted."""
     task: str
     env: dict[str, Any] | None = None
     algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
@@ -73,12 +71,12 @@ class Experiment(RunConfig):
         document["algorithms"] = {label: self.algorithms[label]}
         return self.parse(filled(document, values) | changes)
 
-    def corners(self, label: str) -> list[Self]:
-        """The label's experiment at the first value of each space, then with each space varied."""
+    def representatives(self, label: str) -> list[Self]:
+        """Experiments that cover a label's search spaces: a base one, then each space varied."""
         spaces = self.spaces(label)
-        first = {key: space.probes[0] for key, space in spaces.items()}
-        changes = [{key: value} for key, space in spaces.items() for value in space.probes[1:]]
-        return [self.only(label, first | change) for change in ({}, *changes)]
+        base = {key: space.test_values[0] for key, space in spaces.items()}
+        changes = [{key: value} for key, space in spaces.items() for value in space.test_values[1:]]
+        return [self.only(label, base | change) for change in ({}, *changes)]
 
     @property
     def entries(self) -> dict[str, AlgorithmEntry]:
@@ -89,38 +87,38 @@ class Experiment(RunConfig):
         values = {key: value for key, value in given.items() if key != "algorithm"}
         try:
             fixed = name in HEURISTICS[self.task].policies or is_ranker(name)
-            kind = None if fixed else self._learner(name)
+            learner_type = None if fixed else self._learner_type(name)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        if kind is None:
+        if learner_type is None:
             return AlgorithmEntry(name, Settings.parse(values, where))
-        settings = kind.settings_for(self.task, values, where)
-        if settings.reward and self.task == "retention" and not kind.reads_feedback:
+        settings = learner_type.settings_for(self.task, values, where)
+        if settings.reward and self.task == "retention" and not learner_type.reads_feedback:
             raise InputError(
                 f"{where}.reward: on the retention task {name} learns from return days alone, "
                 "so these weights would change nothing. Remove them, or use rlur."
             )
         return AlgorithmEntry(name, settings)
 
-    def _learner(self, name: str) -> type[Algorithm]:
-        fitting = [key for key, kind in ALGORITHMS.items() if kind.fits(self.task)]
-        fitting += HEURISTICS[self.task].policies
+    def _learner_type(self, name: str) -> type[Algorithm]:
+        suitable = [key for key, it in ALGORITHMS.items() if it.fits(self.task)]
+        suitable += HEURISTICS[self.task].policies
         if name in HEURISTIC_NAMES:
             tasks = [task for task in TASKS if name in HEURISTICS[task].policies]
         elif name in ALGORITHMS or is_plugin(name):
-            kind = algorithm_named(name)
-            tasks = [task for task in TASKS if kind.fits(task)]
+            learner_type = algorithm_named(name)
+            tasks = [task for task in TASKS if learner_type.fits(task)]
             if self.task in tasks:
-                return kind
+                return learner_type
         else:
-            raise unknown("algorithm", name, fitting)
+            raise unknown("algorithm", name, suitable)
         raise InputError(
             f"{name} does not fit the {self.task} task; it is for {' and '.join(tasks) or 'none'}. "
-            f"These do fit: {', '.join(fitting)}."
+            f"These do fit: {', '.join(suitable)}."
         )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if bool(self.simulator) == bool(self.data):
             raise InputError(
                 "give either `simulator` (a folder from `kuaisim fit`) or `data` (a log), "
@@ -132,7 +130,7 @@ class Experiment(RunConfig):
                 f"Raise it to at least {-(-self.user_steps // MAX_CURVE_POINTS)}."
             )
         if any(self.spaces(label) for label in self.algorithms):
-            _ = [self.corners(label) for label in self.algorithms]
+            _ = [self.representatives(label) for label in self.algorithms]
         else:
             _ = task_named(self.task).settings_type.parse(self.env, "env"), self.entries
         return self

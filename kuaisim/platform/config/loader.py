@@ -18,7 +18,7 @@ _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}
 
 
 def load_experiment(path: PathLike, overrides: Sequence[str] = ()) -> Experiment:
-    """Text such as `${name}` stays as it is."""
+    """Load and validate the file. There is no interpolation: `${name}` stays as it is."""
     config = read_yaml(Location.of(path), "experiment file")
     for override in overrides:
         key = _apply(override, config)
@@ -31,7 +31,7 @@ def load_experiment(path: PathLike, overrides: Sequence[str] = ()) -> Experiment
 
 
 def as_yaml(document: dict[str, Any]) -> str:
-    """Text that `load_experiment` reads as this content."""
+    """Write YAML that `load_experiment` reads back as the same document."""
     return OmegaConf.to_yaml(OmegaConf.create(document))
 
 

@@ -1,4 +1,4 @@
-"""Where an experiment or a study runs and is kept. None of it changes a result's meaning."""
+"""Where an experiment or a study runs, with what resources, and where its results are stored."""
 
 import re
 from typing import Literal, Self
@@ -12,17 +12,17 @@ from kuaisim.core.settings import Settings
 
 class Resources(Settings):
     env_runners: int = Field(0, ge=0, le=10_000)
-    """Of one trial. Zero runners or learners means one, inside the trial's own process."""
+    """The count for each trial. Zero runners or learners means one, inside the trial's process."""
     learners: int = Field(0, ge=0, le=10_000)
     gpus_per_learner: float | Literal["auto"] = "auto"
     max_concurrent: int | None = Field(None, ge=1)
-    """The most trials at once. By default, as many as the cluster holds."""
+    """The most trials that run at once. The default is as many as the cluster holds."""
     checkpoint_seconds: float = Field(60, ge=0)
-    """A trial saves itself this often, so an interruption costs no more."""
+    """A trial saves a checkpoint this often, so an interruption loses no more work than that."""
 
     @field_validator("gpus_per_learner", mode="before")
     @classmethod
-    def _share_or_whole(cls, value: object) -> object:
+    def _check_fraction_or_integer(cls, value: object) -> object:
         if value == "auto" or (
             isinstance(value, int | float) and value >= 0 and (value < 1 or value % 1 == 0)
         ):
@@ -30,7 +30,7 @@ class Resources(Settings):
         raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
 
     @model_validator(mode="after")
-    def _a_gpu_each(self) -> Self:
+    def _check_learners_do_not_share(self) -> Self:
         if self.learners > 1 and self.gpus_per_learner != "auto" and 0 < self.gpus_per_learner < 1:
             raise InputError(
                 "several learners cannot share a GPU. Give gpus_per_learner 1, or use one learner."
@@ -44,11 +44,11 @@ class RunConfig(Settings):
     storage: str = "runs"
     tracking: str | None = None
     user: str | None = Field(None, max_length=200)
-    """Who is recorded as running it. By default, the login name of the driver's process."""
+    """The user name that MLflow records. The default is the login name of the driver's process."""
 
     @field_validator("name")
     @classmethod
-    def _folder_name(cls, name: str) -> str:
+    def _check_folder_name(cls, name: str) -> str:
         if (
             not 0 < len(name.encode(errors="replace")) <= 200
             or {category(character) for character in name} & {"Cc", "Cs", "Zl", "Zp"}

@@ -14,7 +14,7 @@ MAX_GRID_POINTS = 1000
 _LISTS, _RANGES = ("choice", "grid"), ("uniform", "log_uniform", "integer")
 
 Key = tuple[str, ...]
-"""A place in the file, such as ("algorithms", "ddpg", "gamma")."""
+"""The path to a setting in the file, such as ("algorithms", "ddpg", "gamma")."""
 Values = dict[Key, Any]
 
 
@@ -47,14 +47,14 @@ class Space:
 
     @property
     def options(self) -> tuple[Any, ...] | range | None:
-        """All its values, unless it is continuous."""
+        """Every value in the space, or None if the space is continuous."""
         if self.kind == "integer":
             return range(self.given[0], self.given[1] + 1)
         return self.given if self.kind in _LISTS else None
 
     @property
-    def probes(self) -> tuple[Any, ...]:
-        """Values such that if a setting takes these, it takes all."""
+    def test_values(self) -> tuple[Any, ...]:
+        """The values to validate. A setting that accepts these accepts the whole space."""
         if self.kind in _LISTS:
             return self.given
         low, high = self.given
@@ -62,7 +62,7 @@ class Space:
 
 
 def spaces_in(values: object, key: Key) -> Iterator[tuple[Key, Space]]:
-    """Those among the settings under `key`. No setting is a list, so a list marks one."""
+    """Find the search spaces under `key`. No setting is a list, so a list marks a space."""
     if not isinstance(values, Mapping):
         return
     for name, value in values.items():
@@ -79,18 +79,18 @@ def spaces_in(values: object, key: Key) -> Iterator[tuple[Key, Space]]:
 
 
 def grid_points(spaces: Mapping[Key, Space]) -> list[Values]:
-    """Every combination of the spaces' options. No spaces make one empty cell."""
+    """Every combination of the spaces' options. No spaces make one empty grid point."""
     options = [space.options or () for space in spaces.values()]
     if math.prod(len(values[: MAX_GRID_POINTS + 1]) for values in options) > MAX_GRID_POINTS:
         raise InputError(
-            f"the grid over {', '.join(map(short_name, spaces))} has over {MAX_GRID_POINTS} cells. "
-            "List fewer values, or search it at random with `kuaisim sweep`."
+            f"the grid over {', '.join(map(short_name, spaces))} has over {MAX_GRID_POINTS} "
+            "points. List fewer values, or search it at random with `kuaisim sweep`."
         )
-    return [dict(zip(spaces, cell, strict=True)) for cell in product(*options)]
+    return [dict(zip(spaces, point, strict=True)) for point in product(*options)]
 
 
 def filled(document: Mapping[str, Any], values: Values) -> dict[str, Any]:
-    """A copy of a file's content with these values in their places."""
+    """Copy a file's content, with these values in place of its search spaces."""
     result = copy.deepcopy(dict(document))
     for (*parents, name), value in values.items():
         place = result
@@ -110,7 +110,7 @@ def named(values: Values) -> dict[str, Any]:
 
 
 def describe(values: Mapping[str, Any]) -> list[str]:
-    """As overrides would give them."""
+    """Format each value as an override, such as `gamma=0.9`."""
     return [
         f"{name}={value if isinstance(value, str) else json.dumps(value)}"
         for name, value in values.items()

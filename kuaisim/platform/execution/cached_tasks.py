@@ -1,4 +1,4 @@
-"""A study's pieces of work, as Ray tasks. Only those that storage lacks are done."""
+"""Running a study's tasks on Ray. A task whose result is already in storage is skipped."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,17 +12,17 @@ from kuaisim.core.seeding import digest, one_thread
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.reuse import other_code_notes
 
-_WAITING = 200
-"""The most tasks that are under way or queued, unless `max_concurrent` is lower."""
+_MAX_SUBMITTED = 200
+"""The most tasks that are under way or queued, unless `max_concurrent` is set."""
 
 
 @dataclass(frozen=True)
 class CachedTask:
     name: str
     key: Mapping[str, Any]
-    """All that decides its result."""
+    """Everything that decides the task's result."""
     work: Callable[..., Any]
-    """Given the shared inputs, gives a JSON value. It is pickled, so keep it small."""
+    """It takes the shared inputs and returns a JSON value. It is pickled, so keep it small."""
 
     @property
     def id(self) -> str:
@@ -32,7 +32,7 @@ class CachedTask:
 @dataclass
 class CachedResults:
     results: list[Any] = field(default_factory=list)
-    """In the order of the cells, with None for one that failed."""
+    """The results are in the order of the tasks, with None for a task that failed."""
     failures: list[Failure] = field(default_factory=list)
     reused: int = 0
 
@@ -40,48 +40,47 @@ class CachedResults:
 def run_cached(
     driver: Driver,
     title: str,
-    cells: Sequence[CachedTask],
+    tasks: Sequence[CachedTask],
     rerun: bool,
     shared: Callable[[list[CachedTask]], Sequence[object]] = lambda waiting: (),
 ) -> CachedResults:
-    """`shared` gives the inputs of the cells that are still to do. They go to each node once."""
-    files = {cell.id: driver.storage.cell(driver.run_config.name, cell.id) for cell in cells}
+    """`shared` returns the inputs of the unfinished tasks. They are sent to each node once."""
+    files = {task.id: driver.storage.cell(driver.run_config.name, task.id) for task in tasks}
     if rerun:
         for document in files.values():
             document.file.delete()
     stored = {key: old for key, it in files.items() if (old := it.read("result", origin={}))}
     driver.note(other_code_notes(title, [it["origin"] for it in stored.values()], "add --rerun"))
-    found = {key: cell["result"] for key, cell in stored.items()}
+    found = {key: old["result"] for key, old in stored.items()}
     done = CachedResults(reused=len(found))
-    if queue := [*{cell.id: cell for cell in cells if cell.id not in found}.values()][::-1]:
+    if queue := [*{task.id: task for task in tasks if task.id not in found}.values()][::-1]:
         inputs = shared(queue)
         _ = driver.backend  # This connects to Ray.
-        inputs, task = [ray.put(value) for value in inputs], ray.remote(_attempt)
+        inputs, attempt = [ray.put(value) for value in inputs], ray.remote(_attempt)
         running: dict[Any, CachedTask] = {}
+        limit = driver.run_config.resources.max_concurrent or _MAX_SUBMITTED
         try:
             while queue or running:
-                while queue and len(running) < (
-                    driver.run_config.resources.max_concurrent or _WAITING
-                ):
-                    cell = queue.pop()
-                    running[task.remote(cell.work, *inputs)] = cell
+                while queue and len(running) < limit:
+                    task = queue.pop()
+                    running[attempt.remote(task.work, *inputs)] = task
                 (ready,), _ = ray.wait(list(running))
-                cell, (result, fault) = running.pop(ready), _outcome(ready)
-                traceback = driver.storage.task_traceback(driver.run_config.name, cell.id)
+                task, (result, fault) = running.pop(ready), _outcome(ready)
+                traceback = driver.storage.task_traceback(driver.run_config.name, task.id)
                 if fault is None:
-                    files[cell.id].write(key=cell.key, result=result, origin=driver.origin)
+                    files[task.id].write(key=task.key, result=result, origin=driver.origin)
                     traceback.delete()
-                    found[cell.id] = result
+                    found[task.id] = result
                 else:
                     traceback.write(fault.traceback.encode(errors="replace"))
                     done.failures.append(
-                        Failure(cell.name, title, 0, cell.id, fault.summary, str(traceback))
+                        Failure(task.name, title, 0, task.id, fault.summary, str(traceback))
                     )
                 driver.reporter.count(title, len(found) + len(done.failures), len(files))
         finally:
-            for reference in running:
-                ray.cancel(reference)
-    done.results = [found.get(cell.id) for cell in cells]
+            for future in running:
+                ray.cancel(future)
+    done.results = [found.get(task.id) for task in tasks]
     return done
 
 
@@ -89,10 +88,9 @@ def _attempt(work: Callable[..., Any], *inputs: object) -> tuple[Any, Fault | No
     try:
         with one_thread():
             return work(*inputs), None
-    except InputError as error:
-        return None, replace(Fault.of(error), summary=str(error))
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
-        return None, replace(Fault.of(error), summary=with_place(error))
+        summary = str(error) if isinstance(error, InputError) else with_place(error)
+        return None, replace(Fault.of(error), summary=summary)
 
 
 def _outcome(ready: Any) -> tuple[Any, Fault | None]:

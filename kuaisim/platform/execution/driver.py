@@ -19,7 +19,7 @@ from kuaisim.platform.execution.trial_spec import TrialSpec, check_against
 from kuaisim.platform.storage.layout import SIMULATOR_TAG, CurvePoint, Storage, TrialFolder
 from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.storage.provenance import origin_tags
-from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG, Status, SummaryRun, TrialRun
+from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG, Status, SummaryRun, TrialRun
 from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.simulator import Simulator
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 
 class ProgressReporter(Protocol):
-    """Shows the user how things are getting on."""
-
     def fit(self, dataset: Dataset, config: FitConfig, folder: Location) -> object: ...
 
     def say(self, text: str) -> None: ...
@@ -45,13 +43,13 @@ class ProgressReporter(Protocol):
 @dataclass(frozen=True)
 class Failure:
     name: str
-    """Of its MLflow run."""
+    """The name of its MLflow run."""
     label: str
     seed: int
     trial: str
     error: str
     traceback: str | None = None
-    """The file in storage that holds it, if there is one."""
+    """The path of the file in storage that holds the traceback, if there is one."""
 
 
 class Driver:
@@ -63,33 +61,29 @@ class Driver:
         storage: Storage,
         tracker: Tracker,
         reporter: ProgressReporter,
-        exits: ExitStack,
+        exit_stack: ExitStack,
     ) -> None:
-        self.run_config, self.storage, self.tracker, self.reporter = (
-            run_config,
-            storage,
-            tracker,
-            reporter,
-        )
+        self.run_config, self.storage = run_config, storage
+        self.tracker, self.reporter = tracker, reporter
         self.origin = origin_tags(run_config.user)
         self.notes: list[str] = []
         """What the user has been told about the results."""
-        self._exits = exits
+        self._exit_stack = exit_stack
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
-        self._open: dict[str, TrialRun] = {}
-        self._began = datetime.now(UTC).isoformat(timespec="milliseconds")
-        exits.callback(self._mark_interrupted)
+        self._running: dict[str, TrialRun] = {}
+        self._started_at = datetime.now(UTC).isoformat(timespec="milliseconds")
+        exit_stack.callback(self._mark_interrupted)
 
     def use(self, simulator: Simulator) -> None:
-        """Trials may then name its checksum."""
+        """Register a simulator, so that trials can refer to it by its checksum."""
         self._simulators[simulator.checksum] = simulator
 
     def simulator(self, spec: TrialSpec) -> Simulator:
         return self._simulators[spec.simulator_checksum]
 
     def copy(self, simulator: Simulator) -> Location:
-        """Where every node can read it."""
+        """Copy the simulator to storage, where every node can read it."""
         if simulator.checksum not in self._copies:
             self._copies[simulator.checksum] = copy_for_workers(simulator, self.storage)
         return self._copies[simulator.checksum]
@@ -99,7 +93,7 @@ class Driver:
         from kuaisim.platform.execution.ray_backend import RayBackend
 
         folder = self.storage.experiment(self.run_config.name)
-        return RayBackend(self.run_config.resources, folder, self._exits, self.reporter.say)
+        return RayBackend(self.run_config.resources, folder, self._exit_stack, self.reporter.say)
 
     def note(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -108,13 +102,13 @@ class Driver:
                 self.reporter.say(note)
 
     def note_reused(self, what: str, specs: Iterable[TrialSpec]) -> None:
-        """Say so if any of these finished trials came from other code."""
+        """Tell the user if any of these finished trials came from other code."""
         origins = [self.folder(spec).tags() for spec in specs]
         self.note(other_code_notes(what, origins, "add --rerun"))
 
-    def note_superseded(self, due: Sequence[TrialSpec]) -> None:
-        """Say so if any of these trials is due only because its code has changed."""
-        self.note(superseded_notes(self.storage.finished_trials(self.run_config.name), due))
+    def note_superseded(self, pending: Sequence[TrialSpec]) -> None:
+        """Tell the user if any of these trials has to run only because its code has changed."""
+        self.note(superseded_notes(self.storage.finished_trials(self.run_config.name), pending))
 
     def record(self, record: SummaryRun) -> None:
         self.tracker.update(replace(record, tags={**self.origin, **record.tags}))
@@ -132,11 +126,10 @@ class Driver:
         return folder
 
     def start(self, spec: TrialSpec) -> Job:
-        """The job that trains a trial."""
         self.open(spec)
         return self._job(spec)
 
-    def keep(self, spec: TrialSpec, fault: Fault) -> None:
+    def store_traceback(self, spec: TrialSpec, fault: Fault) -> None:
         """Store a failed trial's traceback, unless storage is what failed."""
         with suppress(StorageError):
             self.folder(spec).traceback.write(fault.traceback.encode(errors="replace"))
@@ -156,12 +149,16 @@ class Driver:
     ) -> None:
         simulator = self.simulator(spec)
         tags = {**tags, "simulator": simulator.name, "model": simulator.model.name}
-        tags |= {"preset": simulator.preset, "seed": str(spec.seed), LISTED_TAG: self._began}
+        tags |= {
+            "preset": simulator.preset,
+            "seed": str(spec.seed),
+            REQUESTED_AT_TAG: self._started_at,
+        }
         name += " (paper)" * (simulator.preset == "paper")
         entry = TrialRun(name, spec, self.folder(spec), status, tags, error, attachments or {})
-        self._open[spec.id] = entry
+        self._running[spec.id] = entry
         if status != "RUNNING":
-            del self._open[spec.id]
+            del self._running[spec.id]
         self.tracker.update(entry)
 
     def _job(self, spec: TrialSpec) -> Job:
@@ -171,25 +168,25 @@ class Driver:
         return Job(spec, copy, self.folder(spec), *workers, resources.checkpoint_seconds)
 
     def _mark_interrupted(self) -> None:
-        for entry in self._open.values():
+        for entry in self._running.values():
             self.tracker.update(replace(entry, status="KILLED"))
 
 
 @contextmanager
 def driving(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[Driver]:
-    """Hold the venue's folder for the block. By its end, MLflow has all that it can be given."""
+    """Lock the experiment's folder and yield a driver. Logging to MLflow is flushed on exit."""
     name, storage = run_config.name, Storage(run_config.storage)
     uri = tracking_uri(run_config.tracking, storage)
     with (
         lock_experiment(storage.experiment(name), name),
         Tracker(uri, storage, name, reporter.say) as tracker,
-        ExitStack() as exits,
+        ExitStack() as exit_stack,
     ):
-        yield Driver(run_config, storage, tracker, reporter, exits)
+        yield Driver(run_config, storage, tracker, reporter, exit_stack)
 
 
 def checked_source(experiment: Experiment, reporter: ProgressReporter) -> SimulatorSource:
-    """The experiment's simulator, once all that can be refused without Ray has been."""
+    """Load or fit the experiment's simulator, and make every check that does not need Ray."""
     storage = Storage(experiment.storage)
     tracking_uri(experiment.tracking, storage)
     source = source_of(experiment, storage, reporter.fit)

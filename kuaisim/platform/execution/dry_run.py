@@ -16,7 +16,7 @@ class TrialStatus:
     seed: int
     finished: bool
     trial: str | None
-    """Its id. None while the simulator has yet to be fitted."""
+    """The trial's id, or None if the simulator has not been fitted yet."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
         notes.append(f"--rerun would redo the {len(finished)} finished trials too.")
     else:
         origins = [folders[trial_id].tags() for trial_id in finished]
-        due = [it.spec for it in planned if it.spec.id not in finished]
+        pending = [it.spec for it in planned if it.spec.id not in finished]
         notes += other_code_notes("trials", origins, "add --rerun")
-        notes += superseded_notes(storage.finished_trials(name), due)
+        notes += superseded_notes(storage.finished_trials(name), pending)
     trials = [TrialStatus(label, it.seed, it.id in finished, it.id) for label, it, _ in planned]
     return DryRun(name, trials, notes)
 

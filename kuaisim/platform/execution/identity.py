@@ -1,4 +1,4 @@
-"""What identifies a trial: all that decides its result, in a form that later releases keep.
+"""A trial's identity: everything that decides its result, in a form that later releases keep.
 
 Three rules keep the ids of stored trials from changing without cause. A setting that was added
 later is left out while it has its `Neutral` value. A revision of 1 is left out. And a trial that a
@@ -14,7 +14,7 @@ from kuaisim.core.plugins import is_plugin
 from kuaisim.envs import metrics
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation import heuristics
-from kuaisim.evaluation.external_rankers import digest_of, is_fixed, is_score_table
+from kuaisim.evaluation.external_rankers import is_fixed, is_score_table
 
 Identity = dict[str, Any]
 _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
@@ -24,23 +24,19 @@ _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
 def revisions_of(algorithm: str, task: str) -> dict[str, int]:
     """The present revision of each part of the code that decides a trial's result."""
     if is_fixed(algorithm):
-        own = heuristics.REVISIONS.get(algorithm, 1)
+        revision = heuristics.REVISIONS.get(algorithm, 1)
     else:
-        own = algorithm_named(algorithm).revision
-    return {"algorithm": own, "task": task_named(task).revision, "metrics": metrics.REVISION}
+        revision = algorithm_named(algorithm).revision
+    return {"algorithm": revision, "task": task_named(task).revision, "metrics": metrics.REVISION}
 
 
 def user_code(trial: Mapping[str, Any]) -> dict[str, str]:
-    """From a trial's description, the name of each plug-in and table, by the key that names it."""
+    """The plug-ins and score tables that a trial's description names, by their keys."""
     nested = plugins_in({group: trial[group] for group in ("env", "settings", "evaluation")})
     names = {_RULE_KEYS.get(key, key): name for key, name in nested.items()}
     if is_plugin(algorithm := trial["algorithm"]) or is_score_table(algorithm):
         names["algorithm"] = algorithm
     return names
-
-
-def sources_of(names: Mapping[str, str]) -> dict[str, str]:
-    return {key: digest_of(name) for key, name in names.items()}
 
 
 def identity_of(values: Identity, revisions: Mapping[str, int]) -> Identity:
@@ -50,7 +46,7 @@ def identity_of(values: Identity, revisions: Mapping[str, int]) -> Identity:
         if (earlier := unaffected(values)) is None:
             break
         values, revisions["algorithm"] = earlier, revisions["algorithm"] - 1
-    raised = {part: revision for part, revision in revisions.items() if revision != 1}
+    raised = {part: number for part, number in revisions.items() if number != 1}
     return values | ({"revisions": raised} if raised else {})
 
 
@@ -74,5 +70,5 @@ _UNAFFECTED: dict[tuple[str, int], Callable[[Identity], Identity | None]] = {
     ("cem", 2): _undiscounted_cem_on_one_learner,
     ("sac", 2): _sac_without_a_next_value,
 }
-"""By algorithm and revision. Each gives a trial as the revision before described it, if the two
-revisions give that trial the same numbers. A revision that is not here affects every trial."""
+"""For an algorithm and a revision, a function that returns a trial's values under the previous
+revision, or None if the revision changes its numbers. An unlisted revision affects every trial."""

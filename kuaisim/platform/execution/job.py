@@ -13,8 +13,6 @@ from kuaisim.platform.storage.layout import CurvePoint, TrialFolder
 
 @dataclass(frozen=True)
 class Job:
-    """A trial that trains, and where and on what it runs."""
-
     spec: TrialSpec
     simulator: Location
     folder: TrialFolder
@@ -25,22 +23,22 @@ class Job:
 
 
 class TrialQueue(ABC):
-    """Which jobs to run, and what to make of them."""
+    """Supplies the jobs to run, and receives their progress and outcomes."""
 
     lookahead = 200
     """The most jobs that wait for resources. They are what makes a cluster scale up."""
 
     @abstractmethod
     def next_job(self) -> Job | None:
-        """None when there are no more."""
+        """Return the next job, or None when there are no more."""
 
     @abstractmethod
     def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
-        """Whether the trial should go on. After a restart, points come again."""
+        """Return whether the trial should continue. After a restart, points may be repeated."""
 
     @abstractmethod
     def ended(self, spec: TrialSpec) -> None:
-        """It finished, or was told not to go on."""
+        """Record that the trial has finished, or has been stopped early."""
 
     @abstractmethod
     def failed(self, spec: TrialSpec, fault: Fault) -> None: ...
@@ -50,8 +48,10 @@ class TrialQueue(ABC):
 
 
 def points_of(
-    evaluation: Evaluation, user_steps: Sequence[int], reported: Mapping[str, float]
+    evaluation: Evaluation, user_steps: Sequence[int], train_metrics: Mapping[str, float]
 ) -> list[CurvePoint]:
-    """An evaluation, with what the learner last `reported`, as these points of a curve."""
+    """Make curve points at `user_steps` from an evaluation and the learner's latest metrics."""
     values = {name: estimate["mean"] for name, estimate in evaluation.metrics.items()}
-    return [CurvePoint(user_steps=steps, values={**values, **reported}) for steps in user_steps]
+    return [
+        CurvePoint(user_steps=steps, values={**values, **train_metrics}) for steps in user_steps
+    ]

@@ -1,4 +1,4 @@
-"""Doing the trials that storage does not have yet."""
+"""Running the trials that storage does not have yet."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,6 @@ from kuaisim.platform.tracking.mlflow_writer import ROW_TAG, Status
 
 
 class PendingTrials(TrialQueue):
-    """The trials that have no result."""
-
     def __init__(self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> None:
         self._driver = driver
         self._trials: dict[str, PlannedTrial] = {}
@@ -26,7 +24,7 @@ class PendingTrials(TrialQueue):
         self.missing = {it.id: it for it in specs if rerun or driver.folder(it).result() is None}
         self._errors: dict[str, str] = {}
         self._queue = [spec for spec in self.missing.values() if not spec.is_fixed][::-1]
-        if self._queue:  # Before anything is cleared.
+        if self._queue:  # Check before any result is deleted.
             driver.check_fits(self._queue[0])
         reused = [spec for spec in specs if spec.id not in self.missing]
         driver.note_reused("trials", reused)
@@ -57,32 +55,30 @@ class PendingTrials(TrialQueue):
 
     def failed(self, spec: TrialSpec, fault: Fault) -> None:
         self._errors[spec.id] = fault.summary
-        self._driver.keep(spec, fault)
+        self._driver.store_traceback(spec, fault)
         self._track(spec.id, "FAILED", fault.traceback)
 
     def failure(self, trial: PlannedTrial) -> Failure:
-        """Of a trial that still has no result."""
         error = self._errors.get(trial.spec.id, "it did not get to run")
         return self._driver.failure(trial.name, trial.label, trial.spec, error)
 
     def attach(self, spec: TrialSpec, files: Mapping[str, bytes]) -> None:
-        """To a finished trial's run."""
         self._track(spec.id, "FINISHED", files=files)
 
     def _evaluate_fixed(self) -> None:
         """Evaluate the policies that do not learn. That takes less time than starting Ray."""
-        latest: dict[str, Evaluation] = {}  # A label's seeds come together, and change nothing.
+        latest: dict[str, Evaluation] = {}  # A label's seeds are adjacent, and all score the same.
         for spec in (it for it in self.missing.values() if it.is_fixed):
-            folder, began = self._driver.open(spec), time.monotonic()
+            folder, started_at = self._driver.open(spec), time.monotonic()
             key, simulator = digest(spec.identity | {"seed": None}), self._driver.simulator(spec)
             try:
                 if key not in latest:
-                    conditions: dict[str, Any] = spec.cohort | spec.env
+                    conditions: dict[str, Any] = spec.evaluation_options | spec.env
                     latest = {key: evaluate(spec.algorithm, simulator, spec.task, **conditions)}
             except Exception as error:  # noqa: BLE001 - a user's rule or ranker can raise anything.
                 self.failed(spec, Fault.of(error))
                 continue
-            curve, seconds = points_of(latest[key], spec.grid, {}), time.monotonic() - began
+            curve, seconds = points_of(latest[key], spec.grid, {}), time.monotonic() - started_at
             folder.record(curve, latest[key].per_user)
             folder.finish(TrialResult(spec.description, curve, latest[key].metrics, seconds, []))
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)

@@ -16,18 +16,22 @@ from kuaisim.platform.execution.tune_adapter import run_jobs
 
 
 class RayBackend:
-    """Joins or starts Ray, until `exits` closes. Every node must see the experiment's `folder`."""
+    """Connects to Ray until `exit_stack` closes. Every node must see the experiment's `folder`."""
 
     def __init__(
-        self, resources: Resources, folder: Location, exits: ExitStack, say: Callable[[str], None]
+        self,
+        resources: Resources,
+        folder: Location,
+        exit_stack: ExitStack,
+        say: Callable[[str], None],
     ) -> None:
         self._resources, self._say = resources, say
         # Once a job connects, another node on this disk deletes its working directory and
-        # unpacks it anew. That is over when the node has answered, so go back in by name.
+        # unpacks it anew. That is over once the node has answered, so re-enter it by name.
         with chdir(Path.cwd()):
-            was_there = exits.enter_context(connect.connected())
+            was_running = exit_stack.enter_context(connect.connected())
             check_shared(folder)
-        self._capacity = Capacity.here() if was_there else Capacity()
+        self._capacity = Capacity.here() if was_running else Capacity()
 
     @cached_property
     def gpus_per_learner(self) -> float:

@@ -1,4 +1,4 @@
-"""Telling the user which stored results came from other code, whether reused or passed over."""
+"""Telling the user which stored results came from other code, and whether they are reused."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,29 +11,30 @@ _SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
 
 
 def is_other_code(origin: Mapping[str, str]) -> bool:
-    """Whether a result with these origin tags came from other code than is running now."""
     return origin.get(CODE_TAG) != code_version()
 
 
 def other_code_notes(what: str, origins: Sequence[Mapping[str, str]], hint: str) -> list[str]:
-    """`origins` is the tags of each piece of work that is reused, and `what` names such pieces."""
+    """Warn of reused results from other code. `origins` has their tags, and `what` names them."""
     if not (others := [origin for origin in origins if is_other_code(origin)]):
         return []
-    makers = {
+    versions = {
         f"kuaisim {it[VERSION_TAG]}, {it[CODE_TAG]}" if VERSION_TAG in it else "not recorded"
         for it in others
     }
     return [
         f"{len(others)} of the {len(origins)} reused {what} came from other code "
-        f"({'; '.join(sorted(makers))}). This is {code_version()}. No revision says that the "
+        f"({'; '.join(sorted(versions))}). This is {code_version()}. No revision says that the "
         f"difference affects them. If it does, {hint}."
     ]
 
 
-def superseded_notes(stored: Iterable[Mapping[str, Any]], due: Sequence[TrialSpec]) -> list[str]:
-    """Why the trials that are `due` cannot use the `stored` trials that resemble them."""
+def superseded_notes(
+    stored: Iterable[Mapping[str, Any]], pending: Sequence[TrialSpec]
+) -> list[str]:
+    """Explain why the `pending` trials cannot reuse the `stored` trials that resemble them."""
     revised: dict[tuple[Any, ...], list[TrialSpec]] = {}
-    for spec in due:
+    for spec in pending:
         if spec.plugin_sources or "revisions" in spec.identity:
             revised.setdefault(tuple(getattr(spec, key) for key in _SAME_TRIAL), []).append(spec)
     notes = (
@@ -46,16 +47,16 @@ def superseded_notes(stored: Iterable[Mapping[str, Any]], due: Sequence[TrialSpe
 
 
 def _differences(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
-    kept = "`kuaisim report --all` still shows them."
+    hint = "`kuaisim report --all` still shows them."
     for part, revision in spec.identity.get("revisions", {}).items():
         if (before := old.get("revisions", {}).get(part, 1)) != revision:
             subject = {"algorithm": spec.algorithm, "task": f"the {spec.task} task"}
             yield (
                 f"The revision of {subject.get(part, 'the metrics')} has gone from {before} to "
-                f"{revision}, which can change results. Its finished trials are run again. {kept}"
+                f"{revision}, which can change results. Its finished trials are run again. {hint}"
             )
     before_names = user_code(old)
     for key, name in user_code(spec.description).items():
         changed = old["plugin_sources"].get(key) != spec.plugin_sources[key]
         if changed and before_names.get(key) == name:
-            yield f"{name} differs from what its finished trials used. They are run again. {kept}"
+            yield f"{name} differs from what its finished trials used. They are run again. {hint}"

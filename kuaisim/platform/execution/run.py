@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kuaisim.core.seeding import digest
@@ -39,7 +39,7 @@ class Run:
     run_id: str | None
     """None if MLflow could not be reached."""
     policy: str
-    """What `evaluate` takes: the exported policy's folder or URI, or a reference's name."""
+    """What `evaluate` takes: the exported policy's folder or URI, or a heuristic's name."""
     metrics: Metrics
     lift: dict[str, Metrics]
     """The paired difference from each of the task's baselines, with an interval over users."""
@@ -56,32 +56,27 @@ class ExperimentResult:
     task: str
     simulator: str
     preset: str
-    runs: list[Run]
-    failures: list[Failure]
-    leaderboard: list[Row]
-    """By cell of the env's grid, and in each, best first."""
-    addresses: Addresses | None
-    """In MLflow. None if it could not be reached."""
-    notes: list[str]
+    runs: list[Run] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    leaderboard: list[Row] = field(default_factory=list)
+    """The rows are grouped by the env's grid point, with the best of each group first."""
+    addresses: Addresses | None = None
+    """The links to MLflow's pages, or None if MLflow could not be reached."""
+    notes: list[str] = field(default_factory=list)
     """The warnings that were also printed as the command ran."""
 
     @staticmethod
     def empty(experiment: Experiment, source: SimulatorSource) -> "ExperimentResult":
-        preset = source.simulator.preset
         return ExperimentResult(
             experiment.name,
             experiment.task,
             str(source.folder),
-            preset,
-            [],
-            [],
-            [],
-            None,
-            source.notes,
+            source.simulator.preset,
+            notes=source.notes,
         )
 
     def with_mlflow(self, driver: Driver) -> Self:
-        """The runs' ids and the addresses, which are known once the driver is done."""
+        """Add the MLflow run ids and links, which are known once the driver has closed."""
         runs = [replace(run, run_id=driver.tracker.run_id(run.trial)) for run in self.runs]
         addresses = addresses_if_up(driver.tracker.uri, self.name) if driver.tracker.is_up else None
         refused = [
@@ -96,11 +91,11 @@ class ExperimentResult:
 def run_experiment(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> ExperimentResult:
-    grids(experiment)  # Refuses a bad one before anything is fitted.
+    grids(experiment)  # This refuses a bad grid before anything is fitted.
     source = checked_source(experiment, reporter)
     with driving(experiment, reporter) as driver:
-        report = run_trials(driver, experiment, source, rerun)
-    return report.with_mlflow(driver)
+        result = run_trials(driver, experiment, source, rerun)
+    return result.with_mlflow(driver)
 
 
 def run_trials(
@@ -109,36 +104,36 @@ def run_trials(
     driver.use(source.simulator)
     trials = plan(experiment, source.simulator)
     queue = complete(driver, trials, rerun)
-    cells = defaultdict(list)
+    by_env = defaultdict(list)
     for trial in trials:
-        cells[digest(trial.env_cell)].append(trial)
-    report = ExperimentResult.empty(experiment, source)
-    for cell in cells.values():
-        _add_cell(report, driver, source.simulator, cell, queue)
-    return report
+        by_env[digest(trial.env_point)].append(trial)
+    result = ExperimentResult.empty(experiment, source)
+    for group in by_env.values():
+        _add_results(result, driver, source.simulator, group, queue)
+    return result
 
 
-def _add_cell(
-    report: ExperimentResult,
+def _add_results(
+    result: ExperimentResult,
     driver: Driver,
     simulator: Simulator,
-    cell: Sequence[PlannedTrial],
+    trials: Sequence[PlannedTrial],
     queue: PendingTrials,
 ) -> None:
-    """The runs, failures and leaderboard of trials that share their env settings."""
+    """Add the runs, failures and leaderboard of trials that share their env settings."""
     finished, scores = [], []
-    for trial in cell:
+    for trial in trials:
         label, spec, _ = trial
-        if result := driver.folder(spec).result():
+        if stored := driver.folder(spec).result():
             per_user = driver.folder(spec).read_per_user(spec.user_steps)
-            finished.append((spec, result))
-            scores.append(Score(label, spec.algorithm, result.metrics, per_user))
+            finished.append((spec, stored))
+            scores.append(Score(label, spec.algorithm, stored.metrics, per_user))
         else:
-            report.failures.append(queue.failure(trial))
+            result.failures.append(queue.failure(trial))
 
-    references = _references(simulator, cell[0], scores)
-    files = heuristic_files(references)
-    for (spec, result), score in zip(finished, scores, strict=True):
+    heuristics = _heuristic_scores(simulator, trials[0], scores)
+    files = heuristic_files(heuristics)
+    for (spec, stored), score in zip(finished, scores, strict=True):
         queue.attach(spec, files)
         policy = spec.algorithm if spec.is_fixed else driver.folder(spec).checked_policy()
         run = Run(
@@ -148,25 +143,25 @@ def _add_cell(
             trial=spec.id,
             run_id=None,
             policy=str(policy),
-            metrics=result.metrics,
-            lift=lifts(score.per_user, references, report.task),
-            seconds=result.seconds,
-            runners=result.runners,
+            metrics=stored.metrics,
+            lift=lifts(score.per_user, heuristics, result.task),
+            seconds=stored.seconds,
+            runners=stored.runners,
             reused=spec.id not in queue.missing,
             other_code=is_other_code(driver.folder(spec).tags()),
         )
-        report.runs.append(run)
-    report.leaderboard.extend(leaderboard(scores, references, report.task, cell[0].env_cell))
+        result.runs.append(run)
+    result.leaderboard.extend(leaderboard(scores, heuristics, result.task, trials[0].env_point))
 
 
-def _references(
+def _heuristic_scores(
     simulator: Simulator, trial: PlannedTrial, scores: Sequence[Score]
 ) -> dict[str, Score]:
-    """All of the task's, as this trial is evaluated. Those among the scores are not redone."""
-    spec, stored = trial.spec, {score.algorithm: score for score in scores}
-    conditions: dict[str, Any] = spec.cohort | spec.env
-    references = {}
+    """Score the task's heuristic baselines under this trial's conditions, reusing `scores`."""
+    spec, known = trial.spec, {score.algorithm: score for score in scores}
+    conditions: dict[str, Any] = spec.evaluation_options | spec.env
+    heuristics = {}
     for name in HEURISTICS[spec.task].policies:
-        found = stored.get(name) or evaluate(name, simulator, spec.task, **conditions)
-        references[name] = Score(name, name, found.metrics, found.per_user)
-    return references
+        found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)
+        heuristics[name] = Score(name, name, found.metrics, found.per_user)
+    return heuristics

@@ -1,4 +1,4 @@
-"""The simulator that an experiment asks for."""
+"""Loading an experiment's simulator, and caching fitted simulators in storage."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from kuaisim.simulator.fit import REVISION, FitConfig
 from kuaisim.simulator.simulator import FORMAT, Simulator, load_simulator
 
 Fitter = Callable[[Dataset, FitConfig, Location], object]
-"""Fits a simulator, and saves it there."""
+"""Fits a simulator, and saves it at the location."""
 
 
 class SimulatorSource(NamedTuple):
@@ -26,7 +26,7 @@ class SimulatorSource(NamedTuple):
 
 
 def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> SimulatorSource:
-    """For `data`, fit unless storage already has a fit of the same content."""
+    """Load the simulator. Fit `data` first, unless storage has a fit of the same content."""
     if experiment.simulator:
         folder = Location.of(experiment.simulator).resolve()
         return SimulatorSource(folder, load_simulator(folder), [])
@@ -46,7 +46,7 @@ def fit_key(dataset_fingerprint: str, config: FitConfig) -> str:
 
 
 def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:
-    """In storage, which every node reads, and where a refit cannot change it under a trial."""
+    """Copy a simulator into storage, where every node can read it and no refit can change it."""
     folder = storage.simulator(simulator.checksum[:16])
     try:
         FORMAT.read(folder)
@@ -56,7 +56,7 @@ def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Of all that a fit learns from, or is judged on."""
+    """A digest of everything that a fit learns from or is validated on."""
     rows, features = dataset.rows, (dataset.user_attributes, dataset.item_attributes)
     tensors = [rows.users, rows.items, rows.feedback, dataset.times, dataset.days]
     tensors.append(dataset.session_keys)

@@ -1,4 +1,4 @@
-"""One trial as a Tune Trainable: train to each point of the grid, evaluate, and store."""
+"""One trial as a Tune Trainable: train to each evaluation point, evaluate, and store."""
 
 import time
 from functools import cache
@@ -44,7 +44,7 @@ def resources_of(job: Job) -> tune.PlacementGroupFactory:
 class TrialTrainable(tune.Trainable):
     """Each `step` reports `user_steps` and the curve's new `points`, or why it cannot.
 
-    It continues from its folder's checkpoint, so Tune needs none of its own to restart it.
+    It continues from its folder's checkpoint, so Tune can restart it without a Tune checkpoint.
     """
 
     @classmethod
@@ -56,8 +56,8 @@ class TrialTrainable(tune.Trainable):
         self._job: Job = config["job"]
         self._rllib: ColumnarAlgorithm | None = None
         self._curve: list[CurvePoint] = []
-        self._reported: dict[str, float] = {}
-        self._began = self._saved = time.monotonic()
+        self._train_metrics: dict[str, float] = {}
+        self._started_at = self._saved_at = time.monotonic()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Reusing the process spares each trial the import of torch and RLlib."""
@@ -70,17 +70,17 @@ class TrialTrainable(tune.Trainable):
             self._rllib.stop()
 
     def step(self) -> dict[str, Any]:
-        """Tune restarts a trial that raises, so only a fault that may pass is raised."""
+        """Tune restarts a trial that raises, so only a transient error is raised."""
         try:
             return self._step()
         except DiskFullError as error:
             return {"done": True, "disk_full": str(error)}
         except Exception as error:
-            if self._may_pass(error):
+            if self._is_transient(error):
                 raise
             return {"done": True, "error": Fault.of(error)}
 
-    def _may_pass(self, error: Exception) -> bool:
+    def _is_transient(self, error: Exception) -> bool:
         if isinstance(error, RayTaskError):  # When one learner dies, the others' all-reduce fails.
             return self._job.learners > 1 and isinstance(error.cause, RuntimeError)
         return isinstance(error, RayError | StorageError)
@@ -93,42 +93,46 @@ class TrialTrainable(tune.Trainable):
             self._begin()
         rllib = self._rllib
         assert rllib is not None
-        ahead = spec.grid[len(self._curve) :]
-        self._train(rllib, until=ahead[0])
-        due = [point for point in ahead if point <= rllib.user_steps]
-        if due:
+        remaining = spec.grid[len(self._curve) :]
+        self._train(rllib, until=remaining[0])
+        reached = [point for point in remaining if point <= rllib.user_steps]
+        if reached:
             policy = self._policy(rllib)
-            evaluation = self._evaluate(policy, due)
-        if done := due == ahead:
+            evaluation = self._evaluate(policy, reached)
+        if done := reached == remaining:
             policy.save(folder.policy)
             metrics, runners = evaluation.metrics, rllib.runner_nodes()
             folder.finish(
                 TrialResult(spec.description, self._curve, metrics, self._seconds, runners)
             )
-        elif time.monotonic() - self._saved >= self._job.checkpoint_seconds:
-            own = {"curve": self._curve, "reported": self._reported, "seconds": self._seconds}
-            checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **own})
-            self._saved = time.monotonic()
+        elif time.monotonic() - self._saved_at >= self._job.checkpoint_seconds:
+            progress = {
+                "curve": self._curve,
+                "reported": self._train_metrics,
+                "seconds": self._seconds,
+            }
+            checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **progress})
+            self._saved_at = time.monotonic()
         return {"user_steps": rllib.user_steps, "points": self._curve[known:], "done": done}
 
     @property
     def _seconds(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self._started_at
 
     def _begin(self) -> None:
         job, spec = self._job, self._job.spec
         self._check_node()
         self._simulator = load_simulator(job.simulator)
-        kind = algorithm_named(spec.algorithm)
-        settings = kind.settings_type.parse(spec.settings)
+        algorithm_type = algorithm_named(spec.algorithm)
+        settings = algorithm_type.settings_type.parse(spec.settings)
         config = rllib_config(job)
-        config.problem(kind, settings, self._simulator, spec.task, spec.env, spec.seed)
+        config.problem(algorithm_type, settings, self._simulator, spec.task, spec.env, spec.seed)
         self._rllib = ColumnarAlgorithm(config)
-        self._saved = time.monotonic()
+        self._saved_at = time.monotonic()
         if state := checkpoint.load(job.folder.checkpoint):
             self._rllib.set_state(state["rllib"])
-            self._curve, self._reported = state["curve"], state["reported"]
-            self._began -= state["seconds"]
+            self._curve, self._train_metrics = state["curve"], state["reported"]
+            self._started_at -= state["seconds"]
 
     def _check_node(self) -> None:
         """This node may have joined, or a plug-in been edited, since the driver made its checks."""
@@ -147,7 +151,7 @@ class TrialTrainable(tune.Trainable):
         deadline = time.monotonic() + _REPORT_SECONDS
         while rllib.user_steps < until and time.monotonic() < deadline:
             reported = rllib.train().get(LEARNER_RESULTS, {}).get(REPORTED, {})
-            self._reported |= {
+            self._train_metrics |= {
                 f"train/{name}": float(value)
                 for name, value in reported.items()
                 if value == value  # NaN means that the iteration had no update.
@@ -163,7 +167,7 @@ class TrialTrainable(tune.Trainable):
             "simulator_checksum": spec.simulator_checksum,
             "task": spec.task,
             "env": spec.env,
-            "evaluation": spec.cohort,
+            "evaluation": spec.evaluation_options,
         }
         return Policy.assemble(
             spec.algorithm, rllib.acting, rllib.policy_weights, origin, _digest_as_imported
@@ -171,7 +175,9 @@ class TrialTrainable(tune.Trainable):
 
     def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
         spec = self._job.spec
-        evaluation = evaluate(policy, self._simulator, spec.task, **spec.cohort, **spec.env)
-        self._curve += points_of(evaluation, points, self._reported)
+        evaluation = evaluate(
+            policy, self._simulator, spec.task, **spec.evaluation_options, **spec.env
+        )
+        self._curve += points_of(evaluation, points, self._train_metrics)
         self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation

@@ -8,16 +8,10 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate
-from kuaisim.evaluation.external_rankers import is_fixed, is_ranker
+from kuaisim.evaluation.external_rankers import digest_of, is_fixed, is_ranker
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
-from kuaisim.platform.execution.identity import (
-    Identity,
-    identity_of,
-    revisions_of,
-    sources_of,
-    user_code,
-)
+from kuaisim.platform.execution.identity import Identity, identity_of, revisions_of, user_code
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000
@@ -25,7 +19,7 @@ MAX_TRIALS = 10_000
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """Labels, paths and GPUs are not here: they change no number."""
+    """Everything that decides a trial's result. Labels, paths and GPUs are not part of it."""
 
     simulator_checksum: str
     task: str
@@ -52,34 +46,34 @@ class TrialSpec:
 
     @property
     def description(self) -> dict[str, Any]:
-        """What a result and an MLflow run record of it, with every setting."""
+        """The fields that a result and an MLflow run record, with every setting."""
         return {key: getattr(self, key) for key in self.__dataclass_fields__ if key != "identity"}
 
     @cached_property
     def is_fixed(self) -> bool:
-        """A reference or a ranker, which is only evaluated."""
+        """Whether the policy is a heuristic or an external ranker, and so is only evaluated."""
         return is_fixed(self.algorithm)
 
     @property
     def grid(self) -> list[int]:
-        """The user-steps at which it is evaluated."""
+        """The user-steps at which the trial is evaluated."""
         return [*range(0, self.user_steps, self.evaluation["every"]), self.user_steps]
 
     @property
-    def cohort(self) -> dict[str, int]:
+    def evaluation_options(self) -> dict[str, int]:
         return {key: self.evaluation[key] for key in ("users", "seed")}
 
 
 class PlannedTrial(NamedTuple):
     label: str
     spec: TrialSpec
-    env_cell: dict[str, Any]
-    """Its values of the env's grid. Trials of different ones are not comparable."""
+    env_point: dict[str, Any]
+    """Its point on the env's grid. Trials at different points are not comparable."""
 
     @property
     def row(self) -> str:
-        """The label, less its env's cell."""
-        return self.label.replace("".join(f" {it}" for it in describe(self.env_cell)), "", 1)
+        """The label without the env's grid values."""
+        return self.label.replace("".join(f" {it}" for it in describe(self.env_point)), "", 1)
 
     @property
     def name(self) -> str:
@@ -87,7 +81,6 @@ class PlannedTrial(NamedTuple):
 
 
 def grids(experiment: Experiment) -> dict[str, list[Values]]:
-    """The cells of each label."""
     found = {label: grid_points(_grid_of(experiment, label)) for label in experiment.algorithms}
     if (count := sum(map(len, found.values())) * len(experiment.seeds)) > MAX_TRIALS:
         raise InputError(
@@ -98,22 +91,22 @@ def grids(experiment: Experiment) -> dict[str, list[Values]]:
 
 
 def plan(experiment: Experiment, simulator: Simulator) -> list[PlannedTrial]:
-    """Each cell of each label, with each seed. Labels with the same settings share their trials."""
+    """List a trial for each label, grid point and seed. Equal settings give equal specs."""
     trials = []
     for label, grid in grids(experiment).items():
-        for cell in grid:
-            env_cell = named({key: value for key, value in cell.items() if key[0] == "env"})
-            specs = specs_of(experiment.only(label, cell), simulator)
-            trials += [PlannedTrial(label_of(label, cell), spec, env_cell) for spec in specs]
+        for point in grid:
+            env_point = named({key: value for key, value in point.items() if key[0] == "env"})
+            specs = specs_of(experiment.only(label, point), simulator)
+            trials += [PlannedTrial(label_of(label, point), spec, env_point) for spec in specs]
     return trials
 
 
-def label_of(label: str, cell: Values) -> str:
-    return " ".join([label, *describe(named(cell))])
+def label_of(label: str, point: Values) -> str:
+    return " ".join([label, *describe(named(point))])
 
 
 def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
-    """For each seed of an experiment that has one label and no search spaces."""
+    """Make a spec for each seed of an experiment that has one label and no search spaces."""
     ((algorithm, settings),) = single.entries.values()
     resources, task, learns = single.resources, task_named(single.task), not is_fixed(algorithm)
     groups = {
@@ -131,7 +124,7 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
         "learners": max(1, resources.learners) if learns else 1,
         **{name: group.model_dump() for name, group in groups.items()},
     }
-    described["plugin_sources"] = sources_of(user_code(described))
+    described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
     revisions = revisions_of(algorithm, single.task)
     identity = identity_of(identifying, revisions)
@@ -142,11 +135,11 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
 
 
 def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
-    """What the file alone could not tell, such as the behaviours' names. Gives warnings."""
+    """Check what depends on the simulator, such as the behaviours' names. Return warnings."""
     checked, notes = [], []
     rankers: set[str] = set()
     for label in experiment.algorithms:
-        for single in experiment.corners(label):
+        for single in experiment.representatives(label):
             where = "env"
             try:
                 if (env := single.env or {}) not in checked:

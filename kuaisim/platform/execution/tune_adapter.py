@@ -19,8 +19,8 @@ from kuaisim.platform.cluster.connect import environment
 from kuaisim.platform.execution.job import Job, TrialQueue
 from kuaisim.platform.execution.trainable import TrialTrainable, resources_of
 
-_RESTARTS = 5
-"""Of one trial in one command, after it lost a process, a node or its storage."""
+_MAX_RESTARTS = 5
+"""How often one command restarts a trial that has lost a process, a node or its storage."""
 _TUNE_VARIABLES = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Or a plug-in's relative paths would start somewhere else.
     "RAY_AIR_NEW_OUTPUT": "0",  # The newer output prints tables even at verbose=0.
@@ -32,10 +32,10 @@ _TUNE_VARIABLES = {
 def run_jobs(
     queue: TrialQueue, capacity: Capacity, max_concurrent: int | None, say: Callable[[str], None]
 ) -> None:
-    """Until none is left, whichever fail."""
-    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The agenda reports failures.
-    live: dict[str, Job] = {}
-    referee = _Referee(queue, live, capacity)
+    """Run every job in the queue. One job's failure does not stop the others."""
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The queue reports failures.
+    running: dict[str, Job] = {}
+    stopper = _ResultStopper(queue, running, capacity)
     with (
         TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as scratch,
         environment(**_TUNE_VARIABLES, TUNE_MAX_PENDING_TRIALS_PG=str(queue.lookahead)),
@@ -43,7 +43,7 @@ def run_jobs(
         tune.Tuner(
             TrialTrainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Supply(queue, live),
+                search_alg=_QueueSearcher(queue, running),
                 num_samples=-1,
                 max_concurrent_trials=max_concurrent,
                 reuse_actors=True,
@@ -52,58 +52,58 @@ def run_jobs(
             run_config=tune.RunConfig(
                 storage_path=scratch,
                 verbose=0,
-                stop=referee,
-                callbacks=[_Losses(queue, live, say)],
-                failure_config=tune.FailureConfig(max_failures=_RESTARTS),
+                stop=stopper,
+                callbacks=[_FailureCallback(queue, running, say)],
+                failure_config=tune.FailureConfig(max_failures=_MAX_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
-    if referee.refusal is not None:
-        raise referee.refusal
+    if stopper.fatal_error is not None:
+        raise stopper.fatal_error
 
 
-class _Relay:
-    """A part that Tune asks for. `live` is the jobs that have not ended, by Tune's trial id."""
+class _TuneComponent:
+    """The base of the objects that Tune calls. `running` maps Tune's trial ids to their jobs."""
 
-    def __init__(self, queue: TrialQueue, live: dict[str, Job]) -> None:
+    def __init__(self, queue: TrialQueue, running: dict[str, Job]) -> None:
         super().__init__()
-        self._queue, self._live = queue, live
+        self._queue, self._running = queue, running
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles its parts, and neither a client nor a terminal can be."""
+        """Tune pickles these objects, but an MLflow client or a terminal cannot be pickled."""
         return {}
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
-class _Supply(_Relay, Searcher):
+class _QueueSearcher(_TuneComponent, Searcher):
     def suggest(self, trial_id: str) -> Any:
         if (job := self._queue.next_job()) is None:
             return Searcher.FINISHED
-        self._live[trial_id] = job
+        self._running[trial_id] = job
         return {"job": job}
 
     def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
-        """The agenda has already been told."""
+        """The queue has already been told."""
 
 
-class _Referee(_Relay, tune.Stopper):
-    def __init__(self, queue: TrialQueue, live: dict[str, Job], capacity: Capacity) -> None:
-        super().__init__(queue, live)
-        self._capacity, self._heard = capacity, time.monotonic()
-        self.refusal: InputError | None = None
-        """What ends the whole command. Raised inside Tune, it would come out wrapped."""
+class _ResultStopper(_TuneComponent, tune.Stopper):
+    def __init__(self, queue: TrialQueue, running: dict[str, Job], capacity: Capacity) -> None:
+        super().__init__(queue, running)
+        self._capacity, self._last_result_at = capacity, time.monotonic()
+        self.fatal_error: InputError | None = None
+        """An error that ends the command. It is raised after Tune returns, since Tune wraps it."""
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         try:
-            return self._ends(trial_id, result)
+            return self._should_stop(trial_id, result)
         except InputError as error:
-            self.refusal = error
+            self.fatal_error = error
             return True
 
-    def _ends(self, trial_id: str, result: dict[str, Any]) -> bool:
-        job, self._heard = self._live[trial_id], time.monotonic()
+    def _should_stop(self, trial_id: str, result: dict[str, Any]) -> bool:
+        job, self._last_result_at = self._running[trial_id], time.monotonic()
         if "unseen_on" in result:  # The node joined after the driver had checked the others.
             raise not_shared(job.folder.path, result["unseen_on"])
         if "disk_full" in result:
@@ -111,48 +111,50 @@ class _Referee(_Relay, tune.Stopper):
         if "error" in result:
             self._queue.failed(job.spec, result["error"])
         else:
-            wanted = self._queue.progressed(job.spec, result["user_steps"], result["points"])
-            if wanted and not result["done"]:
+            continues = self._queue.progressed(job.spec, result["user_steps"], result["points"])
+            if continues and not result["done"]:
                 return False
             self._queue.ended(job.spec)
-        del self._live[trial_id]
+        del self._running[trial_id]
         return True
 
     def stop_all(self) -> bool:
-        """Also once the cluster has long been too small for all that is left."""
-        if time.monotonic() - self._heard > JOIN_SECONDS:
-            self._heard, jobs = time.monotonic(), list(self._live.values())
+        """Stop on a fatal error, at the time limit, or if no remaining job fits the cluster."""
+        if time.monotonic() - self._last_result_at > JOIN_SECONDS:
+            self._last_result_at, jobs = time.monotonic(), list(self._running.values())
             problems = [self._capacity.shortfall(resources_of(job).bundles) for job in jobs]
             if jobs and all(problems):
                 for job, problem in zip(jobs, problems, strict=True):
                     cause = f"nodes were lost: {problem}"
                     self._queue.failed(job.spec, Fault(cause, cause))
                 return True
-        return self.refusal is not None or self._queue.out_of_time()
+        return self.fatal_error is not None or self._queue.out_of_time()
 
 
-class _Losses(_Relay, tune.Callback):
-    """Hears of a trial that lost a process, a node or its storage."""
+class _FailureCallback(_TuneComponent, tune.Callback):
+    """Reports the trials that lose a process, a node or their storage."""
 
-    def __init__(self, queue: TrialQueue, live: dict[str, Job], say: Callable[[str], None]) -> None:
-        super().__init__(queue, live)
+    def __init__(
+        self, queue: TrialQueue, running: dict[str, Job], say: Callable[[str], None]
+    ) -> None:
+        super().__init__(queue, running)
         self._say = say
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if job := self._live.get(trial.trial_id):
+        if job := self._running.get(trial.trial_id):
             self._say(
                 f"Restarting {job.spec.algorithm} seed {job.spec.seed} from its checkpoint "
-                f"({trial.num_failures} of {_RESTARTS}): {_fault_of(trial).summary}"
+                f"({trial.num_failures} of {_MAX_RESTARTS}): {_fault_of(trial).summary}"
             )
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        """It has used up its restarts."""
-        if job := self._live.pop(trial.trial_id, None):
+        """Tune calls this when a trial has used up its restarts."""
+        if job := self._running.pop(trial.trial_id, None):
             self._queue.failed(job.spec, _fault_of(trial))
 
 
 def _fault_of(trial: Any) -> Fault:
-    # This is the driver's own copy. `trial.get_error` reads one that is not yet in Tune's storage.
+    # Read the driver's local copy. `trial.get_error` reads one that is not yet in Tune's storage.
     text = Path(trial.error_file).read_text()
     errors = re.findall(r"^[\w.]*?(\w+Error\b.*)", text, re.MULTILINE)
     return Fault(errors[-1] if errors else text.strip().splitlines()[-1], text)

@@ -9,27 +9,27 @@ from dataclasses import dataclass
 from kuaisim.core.paths import Location
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.platform.execution.reuse import is_other_code
-from kuaisim.platform.housekeeping.inventory import StoredExperiment, experiments_in, is_active
-from kuaisim.platform.storage.layout import SIMULATOR_TAG, Storage
+from kuaisim.platform.housekeeping.inventory import StoredExperiment, experiments_in
+from kuaisim.platform.storage.layout import SIMULATOR_TAG, Storage, ids_in
 from kuaisim.platform.storage.lock import LockedError, is_locked, lock_experiment
-from kuaisim.platform.tracking.mlflow_reader import MlflowReader
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
 
 
 @dataclass(frozen=True)
 class Leftover:
     experiment: str | None
-    """None for what the experiments share."""
+    """None if the experiments share the file."""
     kind: str
     place: Location
     bytes: int
 
 
 @dataclass(frozen=True)
-class Cleaning:
+class CleanResult:
     removed: list[Leftover]
     experiments: list[str]
     running: list[str]
-    """These were left alone."""
+    """The experiments that were skipped because they are running."""
 
 
 def clean(
@@ -37,38 +37,38 @@ def clean(
     reader: MlflowReader | None,
     checkpoints: bool,
     confirm: Callable[[Sequence[Leftover]], bool],
-) -> Cleaning:
+) -> CleanResult:
     """With `checkpoints`, also remove those from which an interrupted trial could continue."""
     found = experiments_in(storage, reader)
     idle = [it for it in found if not is_locked(it.folder)]
-    agreed = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
+    confirmed = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
     removed = []
-    if not agreed or confirm(agreed):
-        with ExitStack() as claims:
-            # The question may have waited a long time, so look again while no run can start.
+    if not confirmed or confirm(confirmed):
+        with ExitStack() as locks:
+            # The user may have taken long to answer, so look again while holding the locks.
             found, idle = experiments_in(storage, reader), []
             for experiment in found:
                 with suppress(LockedError):
-                    claims.enter_context(lock_experiment(experiment.folder, experiment.name))
+                    locks.enter_context(lock_experiment(experiment.folder, experiment.name))
                     idle.append(StoredExperiment(experiment.name, storage, reader))
             present = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
-            removed = list(filter({*agreed}.__contains__, present))
+            removed = list(filter({*confirmed}.__contains__, present))
             for leftover in removed:
                 leftover.place.delete()
             for experiment in idle:
                 _end_abandoned_runs(experiment)
     names, cleaned = [it.name for it in found], {it.name for it in idle}
-    return Cleaning(removed, names, [name for name in names if name not in cleaned])
+    return CleanResult(removed, names, [name for name in names if name not in cleaned])
 
 
 def _leftovers(
     storage: Storage, idle: Sequence[StoredExperiment], all_idle: bool, checkpoints: bool
 ) -> list[Leftover]:
-    own = [leftover for experiment in idle for leftover in _of_experiment(experiment, checkpoints)]
-    return own + (list(_shared(storage, idle)) if all_idle else [])
+    found = [leftover for it in idle for leftover in _experiment_leftovers(it, checkpoints)]
+    return found + (list(_shared_leftovers(storage, idle)) if all_idle else [])
 
 
-def _of_experiment(experiment: StoredExperiment, checkpoints: bool) -> Iterator[Leftover]:
+def _experiment_leftovers(experiment: StoredExperiment, checkpoints: bool) -> Iterator[Leftover]:
     name, folder = experiment.name, experiment.folder
     for path, size in experiment.files.items():
         if path.endswith(".partial") or path.startswith(".probe-"):
@@ -85,28 +85,26 @@ def _of_experiment(experiment: StoredExperiment, checkpoints: bool) -> Iterator[
             yield Leftover(name, "artifacts of deleted runs", artifacts, sum(sizes.values()))
 
 
-def _shared(storage: Storage, experiments: Sequence[StoredExperiment]) -> Iterator[Leftover]:
-    """Only folders named by a key are kuaisim's. A user may keep simulators of their own there."""
+def _shared_leftovers(
+    storage: Storage, experiments: Sequence[StoredExperiment]
+) -> Iterator[Leftover]:
+    """Look only at folders that are named by an id. A user may keep other simulators there."""
     used = set()
     for name in (experiment.name for experiment in experiments):
         used |= {trial["simulator_checksum"] for trial in storage.finished_trials(name)}
         used |= {
             storage.trial(name, it).tags().get(SIMULATOR_TAG) for it in storage.trial_ids(name)
         }
-    for key in _keys(storage.root / "simulators"):
+    for key in ids_in(storage.root / "simulators"):
         folder, origin = storage.simulator(key), storage.fit_origin(key).file
         if _checksum(folder) not in used - {None}:
             kind = "simulators that no trial uses"
             yield Leftover(None, kind, folder, sum(folder.files().values()))
             if content := origin.read():
                 yield Leftover(None, kind, origin, len(content))
-    for key in _keys(tables := storage.root / "tables"):  # Release 0.1.0 made these copies.
+    for key in ids_in(tables := storage.root / "tables"):  # Release 0.1.0 made these copies.
         size = sum((tables / key).files().values())
         yield Leftover(None, "copies of tables of scores", tables / key, size)
-
-
-def _keys(folder: Location) -> list[str]:
-    return [name for name in folder.names() if re.fullmatch("[0-9a-f]{16}", name)]
 
 
 def _checksum(simulator: Location) -> str | None:

@@ -7,16 +7,16 @@ from functools import cached_property
 from mlflow.entities import Experiment, Run, ViewType
 
 from kuaisim.core.paths import Location
-from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage
+from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage, is_name
 from kuaisim.platform.storage.lock import is_locked
 from kuaisim.platform.storage.provenance import CODE_TAG
-from kuaisim.platform.tracking.mlflow_reader import MlflowReader
-from kuaisim.platform.tracking.mlflow_writer import FOLDER_TAG, RECORD_TAG, TRIAL_TAG, folder_key
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
+from kuaisim.platform.tracking.mlflow_writer import FOLDER_TAG, SUMMARY_TAG, TRIAL_TAG, folder_key
 
-_RESULT = re.compile(
+_RESULT_FILE = re.compile(
     r"(trials/[0-9a-f]{16}|artifacts/[0-9a-f]{32})/.+|(sweeps|cells)/\.?[0-9a-f]{16}\.[\w.]+"
 )
-_OTHER = re.compile(r"best\.yaml|\.lock|\.lease|\.probe-\w+|\.best\.yaml\.\w+\.partial")
+_AUXILIARY_FILE = re.compile(r"best\.yaml|\.lock|\.lease|\.probe-\w+|\.best\.yaml\.\w+\.partial")
 _DEMO_LOG = re.compile(r"demo/synthetic/data/\w+\.csv")
 
 
@@ -24,9 +24,9 @@ _DEMO_LOG = re.compile(r"demo/synthetic/data/\w+\.csv")
 class Summary:
     name: str
     finished: int
-    """How many trials, or pieces of a study, have their results."""
+    """How many trials, or tasks of a study, have their results."""
     unfinished: int
-    """How many trials were begun and have none: interrupted, failed, or stopped by a sweep."""
+    """How many trials began but have no result: they were interrupted, failed or stopped early."""
     bytes: int
     mlflow_runs: int | None
     """None if there is no MLflow to ask."""
@@ -34,7 +34,7 @@ class Summary:
 
 
 class StoredExperiment:
-    """One name's files and runs. A folder may also hold a user's files, which are never touched."""
+    """An experiment's files and MLflow runs. Its folder may also hold files of the user's."""
 
     def __init__(self, name: str, storage: Storage, reader: MlflowReader | None) -> None:
         self.name, self.storage, self.reader = name, storage, reader
@@ -47,18 +47,18 @@ class StoredExperiment:
     @cached_property
     def files(self) -> dict[str, int]:
         """The size of each file that kuaisim wrote, by its path in the folder."""
-        if not any(map(_RESULT.fullmatch, self._all_files)) and ".lock" not in self._all_files:
+        if not any(map(_RESULT_FILE.fullmatch, self._all_files)) and ".lock" not in self._all_files:
             return {}
         return {
             path: size
             for path, size in self._all_files.items()
-            if _RESULT.fullmatch(path)
-            or _OTHER.fullmatch(path)
+            if _RESULT_FILE.fullmatch(path)
+            or _AUXILIARY_FILE.fullmatch(path)
             or _DEMO_LOG.fullmatch(f"{self.name}/{path}")
         }
 
     @property
-    def foreign_files(self) -> list[str]:
+    def user_files(self) -> list[str]:
         return sorted(self._all_files.keys() - self.files.keys())
 
     @cached_property
@@ -67,14 +67,14 @@ class StoredExperiment:
 
     @cached_property
     def all_runs(self) -> list[Run]:
-        """Those that MLflow has under this name, whoever logged them, the deleted ones included."""
+        """Every MLflow run under this name, whoever logged it, including the deleted ones."""
         if self.reader is None or self.experiment is None:
             return []
         return list(self.reader.runs(self.experiment, ViewType.ALL))
 
     @cached_property
     def runs(self) -> list[Run]:
-        """Those that were logged from this storage. Others may share MLflow and the name."""
+        """The runs that were logged from this storage. Others may share MLflow and the name."""
         return [run for run in self.all_runs if self._is_ours(run)]
 
     @property
@@ -84,10 +84,10 @@ class StoredExperiment:
     def summary(self) -> Summary:
         trials = {path.split("/")[1] for path in self.files if path.startswith("trials/")}
         finished = sum(f"trials/{trial}/result.json" in self.files for trial in trials)
-        cells = sum(path.startswith("cells/") and path.endswith(".json") for path in self.files)
+        tasks = sum(path.startswith("cells/") and path.endswith(".json") for path in self.files)
         return Summary(
             name=self.name,
-            finished=finished + cells,
+            finished=finished + tasks,
             unfinished=len(trials) - finished,
             bytes=sum(self.files.values()),
             mlflow_runs=sum(map(is_active, self.runs)) if self.reader else None,
@@ -97,8 +97,8 @@ class StoredExperiment:
     def _is_ours(self, run: Run) -> bool:
         tags = run.data.tags
         if TRIAL_TAG not in tags:  # A fit or a study's summary does not name its storage.
-            own_database = self.reader and self.reader.uri == self.storage.database_uri
-            return bool(own_database and RECORD_TAG in tags and CODE_TAG in tags)
+            is_default_database = self.reader and self.reader.uri == self.storage.database_uri
+            return bool(is_default_database and SUMMARY_TAG in tags and CODE_TAG in tags)
         folder = self.storage.trial(self.name, tags[TRIAL_TAG])
         if tags.get(FOLDER_TAG) == folder_key(folder.path):
             return True
@@ -107,23 +107,14 @@ class StoredExperiment:
         return bool(attempt) and attempt in ((folder.path / "origin.json").read() or b"")
 
 
-def is_active(run: Run) -> bool:
-    return bool(run.info.lifecycle_stage == "active")
-
-
 def experiments_in(storage: Storage, reader: MlflowReader | None) -> list[StoredExperiment]:
-    names = {name for name in storage.root.names() if _has_results(storage.experiment(name))}
+    names = {name for name in storage.root.names() if _may_hold_results(storage.experiment(name))}
     names |= {*reader.names()} if reader else set()
     found = (StoredExperiment(name, storage, reader) for name in sorted(names) if is_name(name))
     return [experiment for experiment in found if experiment.exists]
 
 
-def is_name(name: str) -> bool:
-    """Whether it names a folder directly inside storage."""
-    return bool(name) and not name.startswith(".") and not {*name} & {"/", "\\", "\0"}
-
-
-def _has_results(folder: Location) -> bool:
-    """A quick test, which spares a walk through the unrelated folders of a shared directory."""
+def _may_hold_results(folder: Location) -> bool:
+    """A quick test that avoids a walk through the unrelated folders of a shared directory."""
     markers = {"trials", "sweeps", "cells", "artifacts", ".lock"}
     return not folder.is_file() and bool(markers & {*folder.names()})

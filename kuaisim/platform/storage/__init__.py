@@ -1,1 +1,1 @@
-"""Storage."""
+"""The files that experiments write, locally or in a bucket. Start with `layout.py`."""

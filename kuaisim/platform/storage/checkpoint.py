@@ -1,4 +1,4 @@
-"""A trial's state between two iterations. It is a pickle, for continuing one's own runs only."""
+"""A trial's state between two iterations. It is a pickle, so load only checkpoints you trust."""
 
 from pickle import UnpicklingError
 from typing import Any
@@ -14,13 +14,13 @@ def save(file: Location, state: dict[str, Any]) -> None:
 
 
 def load(file: Location) -> dict[str, Any] | None:
-    """None if there is none, or other code wrote it: the trial then starts afresh."""
+    """Return None if the file is missing, damaged or from other code. The trial then restarts."""
     content, header = file.read(), _header()
     if content is None or not content.startswith(header):
         return None
     try:
         state: dict[str, Any] = cloudpickle.loads(memoryview(content)[len(header) :])
-    except (UnpicklingError, EOFError):  # It was cut short in a copy.
+    except (UnpicklingError, EOFError):  # The file was truncated, for example by a copy.
         return None
     return state
 

@@ -1,4 +1,4 @@
-"""Where experiments keep their results. All that a command needs to continue is here."""
+"""The folders and files of the results. They hold all that a command needs in order to resume."""
 
 import io
 import json
@@ -24,22 +24,18 @@ ATTEMPT_TAG, SIMULATOR_TAG = "kuaisim.attempt", "kuaisim.simulator"
 
 
 class CurvePoint(TypedDict):
-    """Of a learning curve."""
-
     user_steps: int
     values: dict[str, float]
 
 
 @dataclass(frozen=True)
 class TrialResult:
-    """A finished trial."""
-
     trial: dict[str, Any]
     curve: list[CurvePoint]
     metrics: Metrics
     seconds: float
     runners: list[str]
-    """The node on which each ended."""
+    """The node on which each env runner was at the end of the trial."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class Document:
     file: Location
     kind: str
     hint: str
-    """For a damaged one."""
+    """What the error message advises if the file is damaged."""
     version: int = 1
 
     def write(self, **content: Any) -> None:
@@ -57,7 +53,7 @@ class Document:
         self.file.write(json.dumps(header | content, indent=1).encode())
 
     def read(self, *keys: str, **defaults: Any) -> dict[str, Any] | None:
-        """These keys, if the file is there. `defaults` is for those that an earlier one lacks."""
+        """Read `keys`, or return None if there is no file. Older files may lack the `defaults`."""
         if (content := self.file.read()) is None:
             return None
         try:
@@ -84,12 +80,12 @@ class TrialFolder:
 
     @property
     def checkpoint(self) -> Location:
-        """Only the latest is kept, and only until the trial ends."""
+        """The latest checkpoint, which is kept only until the trial ends."""
         return self.path / "checkpoint"
 
     @property
     def traceback(self) -> Location:
-        """Of the error that ended its latest attempt, if one did."""
+        """The traceback of the latest attempt, if that attempt failed."""
         return self.path / "error.txt"
 
     def open(self, tags: Mapping[str, str]) -> None:
@@ -107,12 +103,11 @@ class TrialFolder:
         self.path.delete()
 
     def record(self, curve: list[CurvePoint], per_user: pd.DataFrame) -> None:
-        """The curve so far, and its last point's evaluation."""
+        """Store the curve so far, and the per-user evaluation of its last point."""
         self._per_user(curve[-1]["user_steps"]).write(per_user.to_parquet())
         self._document("progress").write(curve=curve)
 
     def curve(self) -> list[CurvePoint]:
-        """As far as it has got."""
         stored = self._document("progress").read("curve") or self._document("result").read("curve")
         return stored["curve"] if stored else []
 
@@ -122,7 +117,7 @@ class TrialFolder:
         self.tidy()
 
     def tidy(self) -> None:
-        """Drop what only a trial under way needs, and what a killed one left half-written."""
+        """Delete the checkpoint, and any files that a killed process left half-written."""
         self.checkpoint.delete()
         for folder in (self.path, self.path / "evaluations"):
             folder.delete_partials()
@@ -161,8 +156,18 @@ class TrialFolder:
         return InputError(f"{file} is missing or damaged. {self._hint}")
 
 
+def ids_in(folder: Location) -> list[str]:
+    """The names in the folder that are ids made by kuaisim, as opposed to a user's names."""
+    return [name for name in folder.names() if re.fullmatch("[0-9a-f]{16}", name)]
+
+
+def is_name(name: str) -> bool:
+    """Whether the name is that of a folder directly inside storage."""
+    return bool(name) and not name.startswith(".") and not {*name} & {"/", "\\", "\0"}
+
+
 class Storage:
-    """One folder for any number of experiments. A relative one is under KUAISIM_STORAGE, if set."""
+    """The root folder of all experiments. A relative path is under KUAISIM_STORAGE, if set."""
 
     def __init__(self, path: str) -> None:
         root = Location.of(path)
@@ -175,7 +180,7 @@ class Storage:
 
     @property
     def database(self) -> Path | None:
-        """MLflow's, unless another is given. Remote storage cannot hold one."""
+        """The default MLflow database. It is None for remote storage, which cannot hold one."""
         return (self.root / "mlflow.db").local
 
     @property
@@ -189,25 +194,24 @@ class Storage:
         return TrialFolder(self.root / experiment / "trials" / trial_id)
 
     def trial_ids(self, experiment: str) -> list[str]:
-        names = (self.root / experiment / "trials").names()
-        return sorted(name for name in names if re.fullmatch("[0-9a-f]{16}", name))
+        return sorted(ids_in(self.root / experiment / "trials"))
 
     def finished_trials(self, experiment: str) -> Iterator[dict[str, Any]]:
-        """The description of each one whose result can be read."""
+        """Yield the description of each trial whose result can be read."""
         for trial_id in self.trial_ids(experiment):
             with suppress(InputError):
                 if result := self.trial(experiment, trial_id).result():
                     yield result.trial
 
-    def cell(self, study: str, cell_id: str) -> Document:
-        file = self.root / study / "cells" / f"{cell_id}.json"
-        return Document(file, "cell", "Delete it to redo that cell.")
+    def cell(self, study: str, task_id: str) -> Document:
+        file = self.root / study / "cells" / f"{task_id}.json"
+        return Document(file, "cell", "Delete it to redo that task.")
 
-    def task_traceback(self, study: str, cell_id: str) -> Location:
-        return self.root / study / "cells" / f"{cell_id}.error.txt"
+    def task_traceback(self, study: str, task_id: str) -> Location:
+        return self.root / study / "cells" / f"{task_id}.error.txt"
 
     def simulator(self, key: str) -> Location:
-        """For one that an experiment's `data` asked for, or that was copied for the workers."""
+        """The folder of a simulator that was fitted for `data`, or copied for the workers."""
         return self.root / "simulators" / key
 
     def fit_origin(self, key: str) -> Document:

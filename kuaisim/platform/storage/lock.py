@@ -1,4 +1,4 @@
-"""One driver at a time for an experiment. A killed one never blocks the next for long."""
+"""A lock that allows one driver for each experiment. It is freed soon after a driver is killed."""
 
 import errno
 import os
@@ -15,20 +15,20 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, StorageError
 
 _BEAT_SECONDS = 2
-"""GCS allows about one write a second to one object, so the lease stays well below that."""
-_SILENT_BEATS = 5
-"""A lease that stays the same for this long has lost its driver."""
-_LOOK_SECONDS = 0.2
-"""How long to wait for a lock, since `is_claimed` holds it for a moment."""
+"""The time between a lease's heartbeats. GCS allows about one write a second to an object."""
+_MISSED_HEARTBEATS = 5
+"""A lease that is unchanged for this many heartbeats has expired."""
+_ACQUIRE_SECONDS = 0.2
+"""How long to wait for a lock, since `is_locked` holds it for a moment."""
 
 
 class LockedError(InputError):
-    """Another process holds the experiment's folder."""
+    """Another process has locked the experiment's folder."""
 
 
 @contextmanager
 def lock_experiment(folder: Location, name: str, busy: InputError | None = None) -> Iterator[None]:
-    """Hold the experiment's folder for the block, or raise `busy` if another driver does."""
+    """Lock the experiment's folder for the block. Raise `busy` if another driver has it."""
     busy = busy or LockedError(
         f"{name} is being run by another process. Wait for it, or change `name`."
     )
@@ -44,14 +44,14 @@ def is_locked(folder: Location) -> bool:
     if not (file.exists() and os.access(file, os.W_OK)):
         return False
     try:
-        with FileLock(file, timeout=_LOOK_SECONDS):
+        with FileLock(file, timeout=_ACQUIRE_SECONDS):
             return False
     except Timeout:
         return True
 
 
 def wait_for_lock(folder: Location) -> AbstractContextManager[None]:
-    """For a brief job, which waits for others. Two must not make one database at once."""
+    """Wait for a local folder's lock, as a brief job should. Buckets are not locked."""
     return _lock(folder.local, busy=None) if folder.local else nullcontext()
 
 
@@ -59,7 +59,7 @@ def wait_for_lock(folder: Location) -> AbstractContextManager[None]:
 def _lock(folder: Path, busy: InputError | None) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=_LOOK_SECONDS if busy else -1)
+        lock = FileLock(folder / ".lock").acquire(timeout=_ACQUIRE_SECONDS if busy else -1)
     except Timeout as error:
         raise busy or error from None
     except OSError as error:
@@ -75,34 +75,34 @@ def _lease(file: Location, busy: InputError) -> Iterator[None]:
     """An object store has no locks, so the holder keeps changing a file. No clocks are compared."""
     if _is_renewed(file):
         raise busy
-    file.write(mine := uuid4().hex.encode())
+    file.write(token := uuid4().hex.encode())
     time.sleep(_BEAT_SECONDS)
-    if file.read() != mine:  # Of two that start together, the later write wins.
+    if file.read() != token:  # Of two that start together, the later write wins.
         raise busy
 
     released = Event()
 
-    def beat() -> None:
+    def renew() -> None:
         while True:
             with suppress(StorageError):
                 file.write(uuid4().hex.encode())
             if released.wait(_BEAT_SECONDS):
                 return
 
-    heart = Thread(target=beat, daemon=True)
-    heart.start()
+    heartbeat = Thread(target=renew, daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         released.set()
-        heart.join()
+        heartbeat.join()
         with suppress(StorageError):
             file.delete()
 
 
 def _is_renewed(lease: Location) -> bool:
     if held := lease.read():
-        for _ in range(_SILENT_BEATS):
+        for _ in range(_MISSED_HEARTBEATS):
             time.sleep(_BEAT_SECONDS)
             if (now := lease.read()) != held:
                 return now is not None

@@ -19,7 +19,7 @@ _PACKAGE = Path(kuaisim.__file__).parent
 
 
 def origin_tags(user: str | None) -> dict[str, str]:
-    """As MLflow tags."""
+    """The user, commit, code version and Ray job of this command, as MLflow tags."""
     job = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("metadata", {})
     tags = {
         "mlflow.user": user or _login(),
@@ -33,7 +33,7 @@ def origin_tags(user: str | None) -> dict[str, str]:
 
 @cache
 def code_version() -> str:
-    """With a checksum of the source. Unlike a commit, that is there in a job, and shows edits."""
+    """A checksum of the source. Unlike a commit, it shows edits and exists in a Ray job."""
     files = {
         path.relative_to(_PACKAGE).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
         for path in _PACKAGE.rglob("*.py")
@@ -50,7 +50,7 @@ def _login() -> str | None:
 
 
 def _commit() -> str | None:
-    """Of the working directory, which holds the experiment file and any plug-ins."""
+    """The commit of the working directory, which holds the experiment file and any plug-ins."""
     try:
         done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
     except FileNotFoundError:

@@ -26,8 +26,6 @@ _SAVE_SECONDS = 10
 
 @dataclass
 class Candidate:
-    """One trial of the search."""
-
     label: str
     number: int
     values: dict[str, Any]
@@ -35,7 +33,7 @@ class Candidate:
     state: State = "running"
     user_steps: int = 0
     score: float | None = None
-    """The headline metric at `user_steps`, on the search's own evaluation seed."""
+    """The primary metric at `user_steps`, on the evaluation seed of the search."""
     error: str | None = None
 
     @property
@@ -51,52 +49,52 @@ class SweepController(TrialQueue):
         driver: Driver,
         experiment: Experiment,
         simulator: Simulator,
-        searches: dict[str, Sampler],
+        samplers: dict[str, Sampler],
         rerun: bool,
     ) -> None:
         self._experiment, self._simulator = experiment, simulator
-        self._driver, self._searches = driver, searches
+        self._driver, self._samplers = driver, samplers
         self._task = task_named(experiment.task)
         self._sign = -1 if self._task.lower_is_better else 1
-        # A draw made early knows fewer scores, and Tune starts waiting trials in any order.
+        # A trial that is proposed early sees fewer scores, and Tune starts trials in any order.
         if experiment.sweep.search == "optuna" or experiment.sweep.minutes:
             self.lookahead = 1
         every = experiment.evaluation.every
-        self._halvings = {label: AshaStopper(experiment.user_steps, every) for label in searches}
+        self._stoppers = {label: AshaStopper(experiment.user_steps, every) for label in samplers}
 
-        file = driver.storage.experiment(experiment.name) / "sweeps" / f"{self._key()}.json"
+        file = driver.storage.experiment(experiment.name) / "sweeps" / f"{self._journal_key()}.json"
         self._journal = Document(file, "sweep", "Delete it: the finished trials are kept.")
         stored = None if rerun else self._journal.read("seconds", "trials")
         self._seconds: float = stored["seconds"] if stored else 0
-        self._began: float | None = None
-        self._saved, self._rerun = 0.0, rerun
+        self._started_at: float | None = None
+        self._saved_at, self._rerun = 0.0, rerun
         self.candidates = [Candidate(**trial) for trial in stored["trials"]] if stored else []
         self._specs = {it.trial: self._spec(it.label, self.values(it)) for it in self.candidates}
-        self._live: dict[str, Candidate] = {}
+        self._running: dict[str, Candidate] = {}
         for candidate in self.candidates:
-            # Divergence would only repeat. Any other failure may have been mended.
-            unsettled = candidate.state in ("paused", "failed")
-            if unsettled and "diverged" not in (candidate.error or "") and not self.out_of_time():
+            # Divergence would only repeat. Any other failure may have been fixed.
+            diverged = "diverged" in (candidate.error or "")
+            if candidate.state in ("paused", "failed") and not diverged and not self.out_of_time():
                 candidate.state, candidate.error = "running", None
         self._reused: list[TrialSpec] = []
-        self._waiting = [it for it in self.candidates if self._catch_up(it)]
+        self._waiting = [it for it in self.candidates if self._restore(it)]
         if not (rerun or stored):
-            firsts = (experiment.corners(label)[0] for label in searches)
-            driver.note_superseded([self._only_spec(first) for first in firsts])
+            bases = (experiment.representatives(label)[0] for label in samplers)
+            driver.note_superseded([self._spec_of(base) for base in bases])
 
     def run(self) -> None:
-        any_spec = self._only_spec(self._experiment.corners(next(iter(self._searches)))[0])
-        if self._rerun:  # Before anything is cleared.
+        any_spec = self._spec_of(self._experiment.representatives(next(iter(self._samplers)))[0])
+        if self._rerun:  # Check before any result is deleted.
             self._driver.check_fits(any_spec)
-        if not self.out_of_time() and (self._waiting or self._add()):
+        if not self.out_of_time() and (self._waiting or self._enqueue()):
             self._driver.check_fits(any_spec)
-            self._began = time.monotonic()
+            self._started_at = time.monotonic()
             try:
                 self._driver.backend.run(self)
             finally:
                 self._save()
         if self.out_of_time():
-            for candidate in (*self._live.values(), *self._waiting):
+            for candidate in (*self._running.values(), *self._waiting):
                 self._end(candidate, "paused")
         self._save()
         self._driver.note_reused("trials of the search", self._reused)
@@ -109,46 +107,46 @@ class SweepController(TrialQueue):
         ]
 
     def best(self, label: str | None = None) -> Candidate | None:
-        """The best score among the trials that got furthest. A failed one has none."""
+        """The best-scoring trial among those that got furthest. A failed trial has no score."""
         scored = [
             it for it in self.candidates if label in (None, it.label) and it.score is not None
         ]
-        return max(scored, key=lambda it: (it.user_steps, self._merit(it)), default=None)
+        return max(scored, key=lambda it: (it.user_steps, self._signed_score(it)), default=None)
 
     def values(self, candidate: Candidate) -> Values:
         keys = self._experiment.spaces(candidate.label)
         return {key: candidate.values[short_name(key)] for key in keys}
 
     def seed(self, *label: str) -> int:
-        """Of a label's training, or of every evaluation: apart from those that are reported."""
+        """A label's training seed, or else the evaluation seed. The final runs use other seeds."""
         return derive_seed(self._experiment.sweep.seed, "sweep", *label) % 2**31
 
     def next_job(self) -> Job | None:
-        if not (self._waiting or self._add()):
+        if not (self._waiting or self._enqueue()):
             return None
         candidate = self._waiting.pop(0)
-        self._live[candidate.trial] = candidate
+        self._running[candidate.trial] = candidate
         return self._driver.start(self._specs[candidate.trial])
 
     def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
-        candidate = self._live[spec.id]
+        candidate = self._running[spec.id]
         self._driver.reporter.show(candidate.name, spec, user_steps, points)
-        wanted = self._score(candidate, points)
+        continues = self._update_score(candidate, points)
         if points:
             self._track(candidate)
-        if wanted and (points or time.monotonic() - self._saved > _SAVE_SECONDS):
+        if continues and (points or time.monotonic() - self._saved_at > _SAVE_SECONDS):
             self._save()
-        return wanted
+        return continues
 
     def ended(self, spec: TrialSpec) -> None:
-        self._end(self._live.pop(spec.id))
+        self._end(self._running.pop(spec.id))
         self._save()
 
     def failed(self, spec: TrialSpec, fault: Fault) -> None:
-        candidate, driver = self._live.pop(spec.id), self._driver
+        candidate, driver = self._running.pop(spec.id), self._driver
         candidate.state, candidate.score, candidate.error = "failed", None, fault.summary
         driver.folder(spec).tidy()
-        driver.keep(spec, fault)
+        driver.store_traceback(spec, fault)
         self._save()
         driver.track(candidate.name, spec, "FAILED", self._tags(candidate), fault.traceback)
 
@@ -158,47 +156,49 @@ class SweepController(TrialQueue):
 
     @property
     def _elapsed(self) -> float:
-        return self._seconds + (time.monotonic() - self._began if self._began else 0)
+        return self._seconds + (time.monotonic() - self._started_at if self._started_at else 0)
 
-    def _add(self) -> bool:
-        """Queue a new candidate, if one is left. One that storage already has costs nothing."""
+    def _enqueue(self) -> bool:
+        """Queue a new candidate, and return whether one was left. Finished ones are reused."""
         while not self._waiting:
             if (candidate := self._propose()) is None:
                 return False
             spec = self._spec(candidate.label, self.values(candidate))
-            candidate.trial, twin = spec.id, spec.id in self._specs
+            candidate.trial, is_duplicate = spec.id, spec.id in self._specs
             self._specs[spec.id] = spec
             self.candidates.append(candidate)
-            if twin:  # Other values that mean the same, such as 1 and "1".
+            if is_duplicate:  # Other values that mean the same, such as 1 and "1".
                 candidate.state = "stopped"
                 continue
             if self._rerun:
                 self._driver.folder(spec).clear()
-            if self._catch_up(candidate):
+            if self._restore(candidate):
                 self._waiting.append(candidate)
         self._save()
         return True
 
     def _propose(self) -> Candidate | None:
-        own = {
-            label: [it for it in self.candidates if it.label == label] for label in self._searches
+        by_label = {
+            label: [it for it in self.candidates if it.label == label] for label in self._samplers
         }
-        for label in sorted(own, key=lambda label: len(own[label])):
-            ended = [None if it.state == "running" else self._merit(it) for it in own[label]]
-            tried = list(zip(map(self.values, own[label]), ended, strict=True))
-            if (values := self._searches[label].propose(tried)) is not None:
+        for label in sorted(by_label, key=lambda label: len(by_label[label])):
+            tried = [
+                (self.values(it), None if it.state == "running" else self._signed_score(it))
+                for it in by_label[label]
+            ]
+            if (values := self._samplers[label].propose(tried)) is not None:
                 return Candidate(label, len(tried) + 1, named(values))
         return None
 
-    def _catch_up(self, candidate: Candidate) -> bool:
-        """With what its folder holds. Returns whether it has more to do."""
+    def _restore(self, candidate: Candidate) -> bool:
+        """Update a candidate from its folder, and return whether it still has to train."""
         folder = self._driver.folder(self._specs[candidate.trial])
         finished = folder.result() is not None
         # ASHA has already judged these, or it is too late to.
         known = [
             it for it in folder.curve() if finished or it["user_steps"] <= candidate.user_steps
         ]
-        self._score(candidate, known)
+        self._update_score(candidate, known)
         if candidate.state == "running":
             if not finished:
                 return True
@@ -209,15 +209,15 @@ class SweepController(TrialQueue):
             self._reused.append(self._specs[candidate.trial])
         return False
 
-    def _score(self, candidate: Candidate, points: Sequence[CurvePoint]) -> bool:
-        """Take in new points. Returns whether ASHA would go on."""
-        wanted, halving = True, self._halvings[candidate.label]
+    def _update_score(self, candidate: Candidate, points: Sequence[CurvePoint]) -> bool:
+        """Record new points of the curve, and return whether ASHA lets the trial continue."""
+        continues, stopper = True, self._stoppers[candidate.label]
         for point in points:
             steps, score = point["user_steps"], point["values"][self._task.primary_metric]
-            wanted &= halving.keeps(candidate.trial, steps, self._sign * score)
+            continues &= stopper.keeps(candidate.trial, steps, self._sign * score)
             if candidate.state == "running" and steps >= max(1, candidate.user_steps):
                 candidate.user_steps, candidate.score = steps, score
-        return wanted or not self._experiment.sweep.asha
+        return continues or not self._experiment.sweep.asha
 
     def _end(self, candidate: Candidate, unfinished: State = "stopped") -> None:
         folder = self._driver.folder(self._specs[candidate.trial])
@@ -225,7 +225,7 @@ class SweepController(TrialQueue):
         folder.tidy()
         self._track(candidate)
 
-    def _merit(self, candidate: Candidate) -> float | None:
+    def _signed_score(self, candidate: Candidate) -> float | None:
         return None if candidate.score is None else self._sign * candidate.score
 
     def _track(self, candidate: Candidate) -> None:
@@ -238,24 +238,24 @@ class SweepController(TrialQueue):
         return {"label": candidate.label, "stage": "search", "stopped_early": early}
 
     def _spec(self, label: str, values: Values) -> TrialSpec:
-        return self._only_spec(self._experiment.only(label, values))
+        return self._spec_of(self._experiment.only(label, values))
 
-    def _only_spec(self, single: Experiment) -> TrialSpec:
+    def _spec_of(self, single: Experiment) -> TrialSpec:
         evaluation = single.evaluation.model_copy(update={"seed": self.seed()})
         single = single.model_copy(
             update={"seeds": [self.seed(*single.algorithms)], "evaluation": evaluation}
         )
         return specs_of(single, self._simulator)[0]
 
-    def _key(self) -> str:
-        """Of all that decides the search but its limits, so that raising one continues it."""
+    def _journal_key(self) -> str:
+        """A digest of the search without its limits, so that raising a limit continues it."""
         experiment = self._experiment
         labels = {
             label: [
                 [(short_name(key), asdict(it)) for key, it in experiment.spaces(label).items()],
-                [self._only_spec(corner).id for corner in experiment.corners(label)],
+                [self._spec_of(single).id for single in experiment.representatives(label)],
             ]
-            for label in self._searches
+            for label in self._samplers
         }
         sweep = experiment.sweep.identifying_values()
         del sweep["trials"], sweep["minutes"]
@@ -263,4 +263,4 @@ class SweepController(TrialQueue):
 
     def _save(self) -> None:
         self._journal.write(seconds=self._elapsed, trials=[asdict(it) for it in self.candidates])
-        self._saved = time.monotonic()
+        self._saved_at = time.monotonic()

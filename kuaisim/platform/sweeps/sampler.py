@@ -21,57 +21,59 @@ from kuaisim.platform.config.experiment import Sweep
 from kuaisim.platform.config.search_spaces import Key, Space, Values, grid_points
 
 _DEFAULT_TRIALS = 20
-_RANDOM_FIRST = 5
+_STARTUP_TRIALS = 5
 """Optuna's model takes over from random draws after this many scores."""
-_DRAWS = 30
+_MAX_DRAWS = 30
 """If this many draws in a row were all tried before, the space counts as exhausted."""
-_REDUCTION = 2
+_REDUCTION_FACTOR = 2
 
 
 class Sampler:
-    """Of one label's spaces. Trials take the cells of a `grid` in turn, and draw the rest."""
+    """Proposes a label's settings. It cycles through `grid` spaces and draws from the others."""
 
     def __init__(self, spaces: Mapping[Key, Space], settings: Sweep, label: str) -> None:
         self._kind, self._seed = settings.search, derive_seed(settings.seed, "search", label)
-        whole = settings.search == "grid"
+        is_grid = settings.search == "grid"
         for key, space in spaces.items():
-            if whole and space.options is None:
+            if is_grid and space.options is None:
                 raise InputError(
                     f"{'.'.join(key)}: a grid search cannot cover {space.kind}. "
                     "List its values as {grid: [...]}, or choose another sweep.search."
                 )
-        self._drawn = {key: it for key, it in spaces.items() if not whole and it.kind != "grid"}
-        self._cells = grid_points({key: it for key, it in spaces.items() if key not in self._drawn})
-        self.cells = len(self._cells)
-        self.limit = settings.trials or max(_DEFAULT_TRIALS, self.cells)
+        self._drawn = {key: it for key, it in spaces.items() if not is_grid and it.kind != "grid"}
+        self._grid = grid_points({key: it for key, it in spaces.items() if key not in self._drawn})
+        self.grid_size = len(self._grid)
+        self.limit = settings.trials or max(_DEFAULT_TRIALS, self.grid_size)
 
     def propose(self, tried: Sequence[tuple[Values, float | None]]) -> Values | None:
-        """New values, given each earlier trial's and its score, if any. Higher is better."""
+        """Propose new values, given each earlier trial's values and score. Higher is better."""
         known = [values for values, _ in tried]
         if len(known) >= self.limit:
             return None
-        cell = self._cells[len(known) % self.cells]
-        proposals = (cell | draw for draw in islice(self._draws(tried), _DRAWS))
+        point = self._grid[len(known) % self.grid_size]
+        proposals = (point | draw for draw in islice(self._draws(tried), _MAX_DRAWS))
         return next((values for values in proposals if values not in known), None)
 
     def _draws(self, tried: Sequence[tuple[Values, float | None]]) -> Iterator[Values]:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         seed = derive_seed(self._seed, len(tried)) % 2**32
         names = {key: repr(key) for key in self._drawn}
-        laws = {names[key]: _distribution(space) for key, space in self._drawn.items()}
+        distributions = {names[key]: _distribution(space) for key, space in self._drawn.items()}
 
         def draw(study: optuna.Study) -> Values:
-            params = study.ask(laws).params
-            return {key: _value(space, params[names[key]]) for key, space in self._drawn.items()}
+            params = study.ask(distributions).params
+            return {
+                key: _from_optuna(space, params[names[key]]) for key, space in self._drawn.items()
+            }
 
         if self._kind == "optuna":
-            sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_FIRST, seed=seed)
+            sampler = optuna.samplers.TPESampler(n_startup_trials=_STARTUP_TRIALS, seed=seed)
             study = optuna.create_study(direction="maximize", sampler=sampler)
             for values, score in tried:
                 if score is not None:
-                    params = {names[k]: _param(it, values[k]) for k, it in self._drawn.items()}
+                    params = {names[k]: _to_optuna(it, values[k]) for k, it in self._drawn.items()}
                     study.add_trial(
-                        optuna.create_trial(params=params, distributions=laws, value=score)
+                        optuna.create_trial(params=params, distributions=distributions, value=score)
                     )
             yield draw(study)
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
@@ -80,7 +82,7 @@ class Sampler:
 
 
 class AshaStopper:
-    """Tune's ASHA, for one label. Tune cannot restore it, so it is told the stored curves again."""
+    """Tune's ASHA, for one label. Tune cannot restore it, so stored curves are replayed to it."""
 
     def __init__(self, user_steps: int, every: int) -> None:
         """The worse half stops at an eighth of the budget, a quarter and a half."""
@@ -89,20 +91,20 @@ class AshaStopper:
             metric="score",
             mode="max",
             max_t=user_steps,
-            grace_period=min(user_steps, max(every, user_steps // _REDUCTION**3)),
-            reduction_factor=_REDUCTION,
+            grace_period=min(user_steps, max(every, user_steps // _REDUCTION_FACTOR**3)),
+            reduction_factor=_REDUCTION_FACTOR,
         )
 
     def keeps(self, trial_id: str, user_steps: int, score: float) -> bool:
-        nobody: Any = None
+        controller: Any = None
         trial: Any = SimpleNamespace(trial_id=trial_id)
-        self._asha.on_trial_add(nobody, trial)
+        self._asha.on_trial_add(controller, trial)
         result = {"user_steps": user_steps, "score": score}
-        return self._asha.on_trial_result(nobody, trial, result) == TrialScheduler.CONTINUE
+        return self._asha.on_trial_result(controller, trial, result) == TrialScheduler.CONTINUE
 
 
 def _distribution(space: Space) -> BaseDistribution:
-    if space.kind == "choice":  # By position, since an option may be a mapping.
+    if space.kind == "choice":  # Optuna gets the index, since an option may be a mapping.
         return CategoricalDistribution(range(len(space.given)))
     low, high = space.given
     if space.kind == "integer":
@@ -110,7 +112,7 @@ def _distribution(space: Space) -> BaseDistribution:
     return FloatDistribution(low, high, log=space.kind == "log_uniform")
 
 
-def _value(space: Space, param: Any) -> Any:
+def _from_optuna(space: Space, param: Any) -> Any:
     if space.kind == "choice":
         return space.given[param]
     if space.kind == "integer":
@@ -121,5 +123,5 @@ def _value(space: Space, param: Any) -> Any:
     return float(min(max(round(param, digits), low), high))  # Short enough to read and to type.
 
 
-def _param(space: Space, value: Any) -> Any:
+def _to_optuna(space: Space, value: Any) -> Any:
     return space.given.index(value) if space.kind == "choice" else value

@@ -13,14 +13,15 @@ from kuaisim.platform.execution.run import ExperimentResult, run_trials
 from kuaisim.platform.sweeps.controller import Candidate, SweepController
 from kuaisim.platform.sweeps.sampler import Sampler
 
+_NO_SCORE = "no trial got a score. Fix the failures, or raise sweep.minutes."
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class SweepResult(ExperimentResult):
-    """Its runs are those of the best settings."""
+    """The inherited `runs` are those of the best settings."""
 
     trials: list[Candidate]
     best: dict[str, Candidate]
-    """By label."""
     experiment_file: str | None
     """None if no trial of the search got a score."""
 
@@ -28,72 +29,68 @@ class SweepResult(ExperimentResult):
 def run_sweep(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> SweepResult:
-    searches = _searches(experiment)
-    for label, search in searches.items():
-        if search.limit < search.cells:
-            reporter.say(
-                f"sweep.trials covers only {search.limit} of {label}'s {search.cells} cells."
-            )
+    samplers = _samplers(experiment)
+    for label, sampler in samplers.items():
+        if sampler.limit < sampler.grid_size:
+            points = f"{sampler.grid_size} grid points"
+            reporter.say(f"sweep.trials covers only {sampler.limit} of {label}'s {points}.")
     source = checked_source(experiment, reporter)
     with driving(experiment, reporter) as driver:
         driver.use(source.simulator)
-        searching = SweepController(driver, experiment, source.simulator, searches, rerun)
-        searching.run()
-        best = {label: found for label in searches if (found := searching.best(label))}
-        failures = searching.failures()
+        controller = SweepController(driver, experiment, source.simulator, samplers, rerun)
+        controller.run()
+        best = {label: found for label in samplers if (found := controller.best(label))}
+        failures = controller.failures()
         failures += [
-            Failure(f"the search of {label}", label, searching.seed(label), "", _NO_SCORE)
-            for label in searches
+            Failure(f"the search of {label}", label, controller.seed(label), "", _NO_SCORE)
+            for label in samplers
             if label not in best
         ]
-        report, file = ExperimentResult.empty(experiment, source), None
+        result, file = ExperimentResult.empty(experiment, source), None
         if best:
-            document = _best_file(experiment, searching, best, searches)
+            document = _best_experiment(experiment, controller, best, samplers)
             file = driver.storage.experiment(experiment.name) / "best.yaml"
             file.write(as_yaml(document).encode())
-            report = run_trials(driver, Experiment.parse(document), source, rerun)
-    report = report.with_mlflow(driver)
-    report.failures[:0] = failures
+            result = run_trials(driver, Experiment.parse(document), source, rerun)
+    result = result.with_mlflow(driver)
+    result.failures[:0] = failures
     return SweepResult(
-        **vars(report),
-        trials=searching.candidates,
+        **vars(result),
+        trials=controller.candidates,
         best=best,
         experiment_file=str(file) if file else None,
     )
 
 
-_NO_SCORE = "no trial got a score. Mend the failures, or raise sweep.minutes."
-
-
-def _searches(experiment: Experiment) -> dict[str, Sampler]:
-    """For each learner that has a space to search."""
-    searches = {}
+def _samplers(experiment: Experiment) -> dict[str, Sampler]:
+    """Make a sampler for each learning algorithm that has a search space."""
+    samplers = {}
     for label in experiment.algorithms:
         spaces = experiment.spaces(label)
-        names = {corner.entries[label].algorithm for corner in experiment.corners(label)}
+        names = {it.entries[label].algorithm for it in experiment.representatives(label)}
         if spaces and not any(map(is_fixed, names)):
-            searches[label] = Sampler(spaces, experiment.sweep, label)
+            samplers[label] = Sampler(spaces, experiment.sweep, label)
         elif spaces != experiment.spaces():
-            raise InputError(f"algorithms.{label}: a reference cannot be searched. List it alone.")
-    if not searches:
+            raise InputError(f"algorithms.{label}: a heuristic cannot be searched. List it alone.")
+    if not samplers:
         raise InputError(
             "no learner has a search space. Write one in place of a setting's value, as in "
             "`gamma: {uniform: [0, 0.99]}`, or use `kuaisim run`."
         )
-    return searches
+    return samplers
 
 
-def _best_file(
+def _best_experiment(
     experiment: Experiment,
-    searching: SweepController,
+    controller: SweepController,
     best: dict[str, Candidate],
-    searches: dict[str, Sampler],
+    samplers: dict[str, Sampler],
 ) -> dict[str, Any]:
-    """Each label's own best settings, in the env of the best trial of all."""
+    """Combine each label's best settings with the env settings of the best trial overall."""
     values: Values = {}
-    for candidate in (*best.values(), searching.best()):
-        values |= searching.values(candidate) if candidate else {}
+    for candidate in (*best.values(), controller.best()):
+        values |= controller.values(candidate) if candidate else {}
     document = filled(experiment.model_dump(exclude_unset=True, exclude={"sweep", "user"}), values)
-    for label in searches.keys() - best.keys():
+    for label in samplers.keys() - best.keys():
         del document["algorithms"][label]
     return {key: value for key, value in document.items() if value is not None}

@@ -20,7 +20,6 @@ _PREFIX = "sqlite:///"
 
 
 def sqlite_file(uri: str) -> Path | None:
-    """The file that a tracking URI names, if it names one."""
     name = unquote(uri.removeprefix(_PREFIX).partition("?")[0])
     return Path(name) if uri.startswith(_PREFIX) and name != ":memory:" else None
 
@@ -30,7 +29,7 @@ def sqlite_uri(file: Path) -> str:
 
 
 def ensure_database(file: Path) -> None:
-    """Create it unless it is there. One whose creation was cut short is set aside."""
+    """Create the database if it is missing. A half-created one is renamed and replaced."""
     try:
         if _is_ready(file):
             return
@@ -48,7 +47,7 @@ def ensure_database(file: Path) -> None:
 
 
 def _is_ready(file: Path) -> bool:
-    """MLflow's last step adds the default experiment. A file of other tables is left to MLflow."""
+    """MLflow adds the default experiment last. A file with only other tables is left to MLflow."""
     if not file.exists():
         return False
     with closing(sqlite3.connect(file, timeout=60)) as database:

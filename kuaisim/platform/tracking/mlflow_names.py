@@ -1,4 +1,4 @@
-"""Names for metrics and parameters that MLflow accepts. One that it refuses fails a whole call."""
+"""Metric and parameter names that MLflow accepts. One invalid name would fail a whole batch."""
 
 import re
 from collections import Counter
@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from kuaisim.core.seeding import digest
 
-_LONGEST = 230
+_MAX_LENGTH = 230
 """MLflow allows 250 characters. The rest is for `final/`, `_high` and a digest."""
 
 
 def accepted_names(names: Collection[str]) -> dict[str, str]:
-    """Each name, with a distinct one for MLflow: `ndcg@10` becomes `ndcg_at_10`."""
+    """Map each name to a distinct one that MLflow accepts: `ndcg@10` becomes `ndcg_at_10`."""
     cleaned = {name: _cleaned(name) for name in names}
     uses = Counter(cleaned.values())
     return {
@@ -22,5 +22,5 @@ def accepted_names(names: Collection[str]) -> dict[str, str]:
 
 def _cleaned(name: str) -> str:
     """MLflow also reads a name as a path, which must be relative and in normal form."""
-    text = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_"))[:_LONGEST]
+    text = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_"))[:_MAX_LENGTH]
     return "/".join(re.sub(r"^\.?$|^\.\.", "_", part) for part in text.split("/"))

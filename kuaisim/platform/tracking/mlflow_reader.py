@@ -21,19 +21,18 @@ from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
     IDENTITY_TAG,
-    LISTED_TAG,
+    REQUESTED_AT_TAG,
     REVISIONS_TAG,
     ROW_TAG,
     TRIAL_TAG,
 )
 from kuaisim.platform.tracking.tracker import FITS, connect, experiment_prefix, tracking_uri
 
-_CONDITIONS = (
+_CONDITION_PREFIXES = (
     *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),
     *("plugin_sources.leave", "plugin_sources.returns", "plugin_sources.env."),
     *("revisions.task", "revisions.metrics"),
 )
-"""How those parameters' names start."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class LoggedRun:
 
     @property
     def listed(self) -> str:
-        return self.tags.get(LISTED_TAG, "")
+        return self.tags.get(REQUESTED_AT_TAG, "")
 
     @property
     def learns(self) -> bool:
@@ -68,22 +67,22 @@ class LoggedRun:
 
     @property
     def revisions(self) -> dict[str, int]:
-        """The latest for which its result is known to hold. A part that is absent has 1."""
+        """The latest revisions for which the result is known to hold. A missing part has 1."""
         return dict(json.loads(self.tags.get(REVISIONS_TAG, "{}")))
 
     @property
     def conditions(self) -> dict[str, str]:
-        """Runs can be ranked together if these are the same."""
-        return {k: it for k, it in self.identity.items() if k.startswith(_CONDITIONS)}
+        """The parameters that must be equal for runs to be ranked together."""
+        return {k: it for k, it in self.identity.items() if k.startswith(_CONDITION_PREFIXES)}
 
     @property
     def variant(self) -> dict[str, str]:
-        """The seeds of one row have the same."""
+        """The parameters that all the seeds of one leaderboard row share."""
         return {k: it for k, it in self.identity.items() if k not in ("seed", "evaluation.every")}
 
     @property
     def metrics(self) -> Metrics:
-        """The final ones: none if it has not finished."""
+        """The final metrics, which are empty if the trial has not finished."""
         final = self.latest
         return {
             key.removeprefix("final/"): Estimate(
@@ -110,23 +109,23 @@ class MlflowReader:
 
     @classmethod
     def if_any(cls, storage: Storage, tracking: str | None) -> "MlflowReader | None":
-        """None if no MLflow is named, and storage has no database."""
+        """Like `of`, but return None if no MLflow is given and storage has no database."""
         named = tracking or os.environ.get("MLFLOW_TRACKING_URI")
         has_database = storage.database is not None and storage.database.is_file()
         return cls.of(storage, tracking) if named or has_database else None
 
     def names(self) -> list[str]:
-        """Of the experiments, the newest first."""
+        """The names of the experiments, the newest first."""
         every = self.client.search_experiments(order_by=["creation_time DESC"])
         prefix = self._prefix
         return [it.name.removeprefix(prefix) for it in every if it.name.startswith(prefix)]
 
     def named(self, name: str) -> Experiment | None:
-        """It may be a deleted one."""
+        """Look up an experiment, even a deleted one."""
         return self.client.get_experiment_by_name(self._prefix + name)
 
     def experiment(self, name: str | None) -> Experiment:
-        """By default the newest, and if possible, not that of the fits."""
+        """Find an active experiment. The default is the newest, preferably not that of the fits."""
         name = name or min(self.names(), key=lambda it: it in (FITS, "Default"), default="")
         found = self.named(name) if name else None
         if found is None or found.lifecycle_stage != "active":
@@ -134,7 +133,7 @@ class MlflowReader:
         return found
 
     def trials(self, experiment: Experiment) -> list[LoggedRun]:
-        """The oldest first."""
+        """The experiment's trial runs, the oldest first."""
         name = experiment.name.removeprefix(self._prefix)
         return [
             LoggedRun(name, info.run_id, data.tags, data.params, data.metrics, info.status)
@@ -151,7 +150,7 @@ class MlflowReader:
         return Score(run.row, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
 
     def references(self, run: LoggedRun) -> dict[str, Score]:
-        """As this run was evaluated. None, if its command was interrupted."""
+        """The heuristic baselines under this run's conditions. An interrupted command logs none."""
         if ATTACHED_TAG not in run.tags:
             return {}
         metrics = json.load(self._artifact(run, "references.json"))
@@ -183,15 +182,19 @@ class MlflowReader:
             return io.BytesIO(Path(file).read_bytes())
 
 
+def is_active(run: Run) -> bool:
+    return bool(run.info.lifecycle_stage == "active")
+
+
 def of_latest_command(runs: list[LoggedRun]) -> list[LoggedRun]:
-    listed = max(run.listed for run in runs)
-    return [run for run in runs if run.listed == listed]
+    latest = max(run.listed for run in runs)
+    return [run for run in runs if run.listed == latest]
 
 
-def heuristic_files(references: Mapping[str, Score]) -> dict[str, bytes]:
-    """They go with each run, so that a report needs nothing but MLflow."""
-    metrics = {name: score.metrics for name, score in references.items()}
-    per_user = pd.concat({name: score.per_user for name, score in references.items()})
+def heuristic_files(heuristics: Mapping[str, Score]) -> dict[str, bytes]:
+    """The baselines' scores as artifacts for each run, so that a report needs only MLflow."""
+    metrics = {name: score.metrics for name, score in heuristics.items()}
+    per_user = pd.concat({name: score.per_user for name, score in heuristics.items()})
     return {
         "references.json": json.dumps(metrics).encode(),
         "references.parquet": per_user.to_parquet(),

@@ -1,4 +1,4 @@
-"""A trial's folder, or a finished piece of other work, as one MLflow run."""
+"""Writing a trial, or the summary of a fit or a study, as one MLflow run."""
 
 import hashlib
 import json
@@ -27,17 +27,17 @@ from kuaisim.platform.tracking.mlflow_names import accepted_names
 TRIAL_TAG = "kuaisim.trial"
 ATTACHED_TAG = "kuaisim.attached"
 ROW_TAG = "kuaisim.row"
-"""The label without the env's cell, so that the cells of a grid can stand side by side."""
-LISTED_TAG = "kuaisim.listed"
-"""When a command last asked for the run. It tells present settings from ones since edited."""
+"""The label without the env's grid values, so that grid points can be shown side by side."""
+REQUESTED_AT_TAG = "kuaisim.listed"
+"""When a command last asked for the run. This separates current settings from earlier ones."""
 IDENTITY_TAG = "kuaisim.identity"
 """Where the trial's identity differs from the run's parameters, as JSON. Null means left out."""
 REVISIONS_TAG = "kuaisim.revisions"
 """The revisions of the last command that accepted the run's result, as JSON."""
 FOLDER_TAG = "kuaisim.folder"
-"""Tells apart the runs of people who share MLflow and an experiment's name, but not storage."""
-RECORD_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
-_POINTS_A_CALL = 10
+"""Distinguishes the runs of people who share MLflow and an experiment's name, but not storage."""
+SUMMARY_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
+_POINTS_PER_BATCH = 10
 """MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
 
 T = TypeVar("T")
@@ -53,8 +53,7 @@ class TrialRun:
     folder: TrialFolder
     status: Status
     tags: Mapping[str, str] = field(default_factory=dict)
-    error: str | None = None
-    """The traceback of a failure."""
+    traceback: str | None = None
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     """More artifacts, by name. They are logged again only when they change."""
 
@@ -68,14 +67,16 @@ class SummaryRun:
     """A run that is logged whole, such as a fit. It replaces one of the same `id` that differs."""
 
     id: str
-    """Hexadecimal."""
+    """It must be hexadecimal."""
     name: str
     params: Mapping[str, Any]
     curve: Sequence[CurvePoint]
-    """A single point, for figures that have no steps."""
+    """Figures that have no steps are given as a single point."""
     tags: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
-    """Each artifact's text, by name."""
+
+
+AnyRun = TrialRun | SummaryRun
 
 
 class MlflowWriter:
@@ -91,39 +92,41 @@ class MlflowWriter:
         self._renamed: set[str] = set()
         self.run_ids: dict[str, str] = {}
 
-    def sync(self, entry: TrialRun | SummaryRun) -> None:
-        """Add what the run lacks. Cut off anywhere and repeated, it logs nothing twice."""
+    def sync(self, entry: AnyRun) -> None:
+        """Log what the run lacks. If this is interrupted and repeated, nothing is logged twice."""
         if isinstance(entry, SummaryRun):
-            self._sync_record(entry)
+            self._sync_summary(entry)
         else:
             self._sync_trial(entry)
 
-    def give_up(self, entry: TrialRun | SummaryRun) -> None:
+    def mark_failed(self, entry: AnyRun) -> None:
         """Mark a run that MLflow refused as failed, so that it does not look like one under way."""
         if run_id := self.run_ids.get(entry.id):
             with suppress(MlflowException):
                 self._client.set_terminated(run_id, "FAILED")
 
-    def _sync_record(self, record: SummaryRun) -> None:
-        client, content = self._client, digest([record.params, record.curve, record.files])[:16]
-        query = f"tags.`{RECORD_TAG}` = '{record.id}'"
+    def _sync_summary(self, summary: SummaryRun) -> None:
+        client, content = self._client, digest([summary.params, summary.curve, summary.files])[:16]
+        query = f"tags.`{SUMMARY_TAG}` = '{summary.id}'"
         for run in client.search_runs([self._experiment_id], query):
             if (run.info.status, run.data.tags.get(_CONTENT_TAG)) == ("FINISHED", content):
-                self.run_ids[record.id] = run.info.run_id
+                self.run_ids[summary.id] = run.info.run_id
                 return
             discard(client, run)
-        tags = {**record.tags, RECORD_TAG: record.id, _CONTENT_TAG: content}
-        run_id = client.create_run(self._experiment_id, tags=tags, run_name=record.name).info.run_id
-        client.log_batch(run_id, params=_params(record.params))
-        self._log(run_id, record.curve)
-        for name, text in record.files.items():
+        tags = {**summary.tags, SUMMARY_TAG: summary.id, _CONTENT_TAG: content}
+        run_id = client.create_run(
+            self._experiment_id, tags=tags, run_name=summary.name
+        ).info.run_id
+        client.log_batch(run_id, params=_params(summary.params))
+        self._log_curve(run_id, summary.curve)
+        for name, text in summary.files.items():
             client.log_text(run_id, text, name)
         client.set_terminated(run_id)
-        self.run_ids[record.id] = run_id
+        self.run_ids[summary.id] = run_id
 
     def _sync_trial(self, entry: TrialRun) -> None:
         client, spec = self._client, entry.spec
-        run = self._run(entry)
+        run = self._find_or_create_run(entry)
         run_id = self.run_ids[spec.id] = run.info.run_id
         tags = {"mlflow.runName": entry.name, FOLDER_TAG: folder_key(entry.folder.path)}
         tags |= {REVISIONS_TAG: json.dumps(spec.revisions), **entry.tags}
@@ -132,18 +135,16 @@ class MlflowWriter:
         tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
         params = [] if run.data.params else _params(spec.description)
         if tags or params:
-            client.log_batch(
-                run_id,
-                params=params,
-                tags=[RunTag(key, value) for key, value in tags.items()],
-            )
+            client.log_batch(run_id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
         primary_metric = task_named(spec.task).primary_metric
         complete = f"final/{primary_metric}" in run.data.metrics
         if not complete:
             logged = {metric.step for metric in client.get_metric_history(run_id, primary_metric)}
-            self._log(run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged])
+            self._log_curve(
+                run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged]
+            )
             if entry.status == "FINISHED" and (result := entry.folder.result()):
-                self._finish(run_id, entry, result)
+                self._log_result(run_id, entry, result)
         attached = hashlib.sha256(b"".join(entry.attachments.values())).hexdigest()[:16]
         if entry.attachments and run.data.tags.get(ATTACHED_TAG) != attached:
             with TemporaryDirectory(prefix="kuaisim-") as scratch:
@@ -152,8 +153,8 @@ class MlflowWriter:
                 client.log_artifacts(run_id, scratch)
             client.set_tag(run_id, ATTACHED_TAG, attached)
         if run.info.status != entry.status:
-            if entry.error is not None:
-                client.log_text(run_id, entry.error, "error.txt")
+            if entry.traceback is not None:
+                client.log_text(run_id, entry.traceback, "error.txt")
             if entry.status == "RUNNING":
                 client.update_run(run_id, entry.status)
             else:
@@ -169,8 +170,8 @@ class MlflowWriter:
             self._client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
-    def _run(self, entry: TrialRun) -> Run:
-        """That of the folder's attempt. Those of its earlier attempts are deleted."""
+    def _find_or_create_run(self, entry: TrialRun) -> Run:
+        """Return the run of the folder's current attempt, and delete those of earlier attempts."""
         spec, origin, ours = entry.spec, entry.folder.tags(), None
         query = f"tags.`{TRIAL_TAG}` = '{spec.id}'"
         for run in self._client.search_runs([self._experiment_id], query):
@@ -182,17 +183,17 @@ class MlflowWriter:
         tags["learns"] = str(not spec.is_fixed).lower()
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
 
-    def _log(self, run_id: str, points: Sequence[CurvePoint]) -> None:
+    def _log_curve(self, run_id: str, points: Sequence[CurvePoint]) -> None:
         now = int(time.time() * 1000)
-        for first in range(0, len(points), _POINTS_A_CALL):
+        for first in range(0, len(points), _POINTS_PER_BATCH):
             metrics = [
                 Metric(name, value, now, point["user_steps"])
-                for point in points[first : first + _POINTS_A_CALL]
-                for name, value in self._accepted(point["values"]).items()
+                for point in points[first : first + _POINTS_PER_BATCH]
+                for name, value in self._with_accepted_names(point["values"]).items()
             ]
             self._client.log_batch(run_id, metrics=metrics)
 
-    def _accepted(self, values: Mapping[str, T]) -> dict[str, T]:
+    def _with_accepted_names(self, values: Mapping[str, T]) -> dict[str, T]:
         """The same values, under names that MLflow accepts. Each change is announced once."""
         names = accepted_names(values)
         for name, accepted in names.items():
@@ -203,17 +204,17 @@ class MlflowWriter:
                 )
         return {names[name]: value for name, value in values.items()}
 
-    def _finish(self, run_id: str, entry: TrialRun, result: TrialResult) -> None:
+    def _log_result(self, run_id: str, entry: TrialRun, result: TrialResult) -> None:
         """The final metrics come last, since they mark the run as complete."""
         with TemporaryDirectory(prefix="kuaisim-") as copy:
             entry.folder.path.download(Path(copy))
             self._client.log_artifacts(run_id, copy)
         values = {"train/seconds": result.seconds}
-        for name, estimate in self._accepted(result.metrics).items():
+        for name, estimate in self._with_accepted_names(result.metrics).items():
             values[f"final/{name}"] = estimate["mean"]
             values[f"final/{name}_low"] = estimate["low"]
             values[f"final/{name}_high"] = estimate["high"]
-        self._log(run_id, [CurvePoint(user_steps=entry.spec.user_steps, values=values)])
+        self._log_curve(run_id, [CurvePoint(user_steps=entry.spec.user_steps, values=values)])
 
 
 def discard(client: MlflowClient, run: Run) -> None:

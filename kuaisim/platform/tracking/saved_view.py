@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.tracking.mlflow_writer import LISTED_TAG
+from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG
 
 KEY = "kuaisim"
 TAG = f"mlflow.sharedViewState.{KEY}"
@@ -15,10 +15,10 @@ _SECTIONS = ("retention", "session", "request", "behaviour", "train")
 _PRIMARY_METRICS = [task.primary_metric for task in TASKS.values()]
 
 
-def view(metrics: Collection[str], stage: str, listed: str) -> str:
-    """One command's runs of a stage, with a section of curves for each tier, the longest first.
+def view(metrics: Collection[str], stage: str, requested_at: str) -> str:
+    """Chart one command's runs of a stage, in a section for each time scale, the longest first.
 
-    A label's seeds are one curve with a band. A search's trials each have their own.
+    A label's seeds are one curve with a band. Each trial of a search has a separate curve.
     """
     charted = [name for name in metrics if name.partition("/")[0] in _SECTIONS]
     charted.sort(key=lambda name: (name not in _PRIMARY_METRICS, name))
@@ -29,7 +29,7 @@ def view(metrics: Collection[str], stage: str, listed: str) -> str:
     }
     finals = [f"metrics.`final/{name}`" for name in _PRIMARY_METRICS if name in metrics]
     state = {
-        "searchFilter": f"tags.stage = '{stage}' and tags.`{LISTED_TAG}` = '{listed}'",
+        "searchFilter": f"tags.stage = '{stage}' and tags.`{REQUESTED_AT_TAG}` = '{requested_at}'",
         "selectedColumns": [*finals, "tags.`label`", "tags.`seed`"],
         "runsHiddenMode": "SHOW_ALL",
         "groupBy": by_label if stage == "run" else None,
@@ -46,7 +46,7 @@ def view(metrics: Collection[str], stage: str, listed: str) -> str:
 
 
 def _chart(metric: str, shown: bool) -> dict[str, Any]:
-    """MLflow adds a chart for each metric that has none, so the unwanted are listed as deleted."""
+    """MLflow adds a chart for each metric that has none, so unwanted charts are marked deleted."""
     section, _, name = metric.partition("/")
     chart = {"uuid": metric, "type": "LINE", "metricKey": metric, "deleted": not shown}
     if not shown:

@@ -1,4 +1,4 @@
-"""MLflow's web interface, on this machine alone."""
+"""Serving MLflow's web interface on localhost, and making links to an experiment's pages."""
 
 import json
 import os
@@ -17,18 +17,18 @@ from kuaisim.platform.tracking.mlflow_reader import MlflowReader, of_latest_comm
 from kuaisim.platform.tracking.tracker import has_pages, is_server
 
 HOST, PORT = "127.0.0.1", 5000
-_SIDE_BY_SIDE = 20
+_MAX_COMPARED_RUNS = 20
 
 
 @dataclass(frozen=True)
 class Addresses:
     curves: str
     side_by_side: str | None
-    """One run of each label, or a search's trials. None for an experiment with no trials."""
+    """The page that compares one run of each label, or a search's trials. None without trials."""
 
 
 def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addresses:
-    """Of the runs of an experiment's latest command. It saves their view in the experiment."""
+    """Link to the runs of an experiment's latest command, and save their view in MLflow."""
     experiment, uri = reader.experiment(name), reader.uri
     if is_server(uri) and not has_pages(uri):
         raise InputError(f"{uri} serves its own pages. Open {experiment.name} in its workspace.")
@@ -45,9 +45,9 @@ def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addre
     saved = saved_view.view(metrics, stage, latest[0].listed)
     reader.client.set_experiment_tag(experiment.experiment_id, saved_view.TAG, saved)
 
-    firsts = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]
-    compared = firsts if stage == "run" and len(firsts) > 1 else latest
-    ids = [run.run_id for run in compared[:_SIDE_BY_SIDE]]
+    one_per_label = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]
+    compared = one_per_label if stage == "run" and len(one_per_label) > 1 else latest
+    ids = [run.run_id for run in compared[:_MAX_COMPARED_RUNS]]
     chosen = {"runs": ids, "experiments": [experiment.experiment_id]}
     side = urlencode({key: json.dumps(it, separators=(",", ":")) for key, it in chosen.items()})
     curves = f"{page}?{urlencode(query | {'viewStateShareKey': saved_view.KEY})}"
@@ -62,7 +62,7 @@ def addresses_if_up(uri: str, name: str) -> Addresses | None:
 
 
 def serve(uri: str, storage: Storage, port: int) -> NoReturn:
-    """Become the server, so that signals reach it. One worker and no jobs keep it under 0.5 GB."""
+    """Exec the server, so that signals reach it. One worker and no jobs keep it under 0.5 GB."""
     arguments = ["--backend-store-uri", uri, "--host", HOST, "--port", str(port), "--workers", "1"]
     arguments += ["--artifacts-destination", str(storage.root / "served-artifacts")]
     variables = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

@@ -1,4 +1,4 @@
-"""Keeping MLflow in step with storage, in the background, whether or not it is up."""
+"""A background thread that copies results from storage to MLflow, and retries after an outage."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.lock import wait_for_lock
 from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.platform.tracking.database import ensure_database, sqlite_file, sqlite_uri
-from kuaisim.platform.tracking.mlflow_writer import MlflowWriter, SummaryRun, TrialRun
+from kuaisim.platform.tracking.mlflow_writer import AnyRun, MlflowWriter, SummaryRun
 
 FITS = "fidelity"
 """The experiment in which `fit` logs."""
@@ -42,7 +42,7 @@ def tracking_uri(given: str | None, storage: Storage) -> str:
 
 
 def is_server(uri: str) -> bool:
-    """Whether MLflow is a service that keeps artifacts itself, as against a database."""
+    """Whether MLflow is a service that keeps artifacts itself, as opposed to a database."""
     return has_pages(uri) or _is_databricks(uri) or uri.startswith(("azureml://", "arn:aws"))
 
 
@@ -59,13 +59,13 @@ def experiment_prefix(uri: str) -> str:
 
 
 def connect(uri: str, may_be_down: bool = False) -> MlflowClient:
-    """A client that is known to work, unless its server is down and that is allowed."""
+    """Return a client that has been tested. With `may_be_down`, a server's outage is allowed."""
     if file := sqlite_file(uri):
         ensure_database(file)
     try:
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)
-    except Exception as error:  # noqa: BLE001 - each store and database driver has its own.
+    except Exception as error:  # noqa: BLE001 - each database driver raises different types.
         if not (may_be_down and is_server(uri) and _is_outage(error)):
             raise InputError(
                 f"tracking: MLflow cannot be used ({first_line(error)}). Give the address of a "
@@ -84,11 +84,11 @@ class Tracker:
         client = connect(uri, may_be_down=True)
         self._writer = MlflowWriter(client, experiment_prefix(uri) + name, artifacts, say)
         self.uri, self._say = uri, say
-        self._due: dict[str, TrialRun | SummaryRun] = {}
+        self._pending: dict[str, AnyRun] = {}
         self._refusals: dict[str, str] = {}
         self._changed = Condition()
         self._closing = self._down = False
-        self._thread = Thread(target=self._work, daemon=True)
+        self._thread = Thread(target=self._sync_until_closed, daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -101,78 +101,79 @@ class Tracker:
         self._thread.join()
         if isinstance(error, DiskFullError):  # Its message covers MLflow's database too.
             return
-        if behind := len(self._due) - len(self.refused):
+        if behind := len(self._pending) - len(self.refused):
             self._say(
                 f"MLflow is behind on {behind} run(s). Their results are in storage, "
                 "and the same command logs them once MLflow answers."
             )
-        for entry, _ in self.refused:
-            self._writer.give_up(entry)
-        for reason, runs in Counter(reason for _, reason in self.refused).items():
-            self._say(f"MLflow refused {runs} run(s): {reason}.")
+        for run, _ in self.refused:
+            self._writer.mark_failed(run)
+        for reason, count in Counter(reason for _, reason in self.refused).items():
+            self._say(f"MLflow refused {count} run(s): {reason}.")
 
     @property
-    def refused(self) -> list[tuple[TrialRun | SummaryRun, str]]:
-        """The runs that MLflow lacks for another cause than an outage, each with that cause."""
-        return [(it, self._refusals[key]) for key, it in self._due.items() if key in self._refusals]
+    def refused(self) -> list[tuple[AnyRun, str]]:
+        """The runs that MLflow lacks for a reason other than an outage, each with its reason."""
+        reasons = self._refusals
+        return [(run, reasons[key]) for key, run in self._pending.items() if key in reasons]
 
     @property
     def is_up(self) -> bool:
         return not self._down
 
-    def update(self, entry: TrialRun | SummaryRun) -> None:
+    def update(self, run: AnyRun) -> None:
         with self._changed:
-            self._due[entry.id] = entry
+            self._pending[run.id] = run
             self._changed.notify()
 
     def run_id(self, trial: str) -> str | None:
-        """None while MLflow has not been reached."""
+        """The id of a trial's MLflow run, or None until MLflow has been reached."""
         return self._writer.run_ids.get(trial)
 
-    def _work(self) -> None:
+    def _sync_until_closed(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._due or self._closing)
-                last, entries, self._due = self._closing, self._due, {}
-            left = self._sync(entries)
+                self._changed.wait_for(lambda: self._pending or self._closing)
+                is_last, runs, self._pending = self._closing, self._pending, {}
+            remaining = self._sync(runs)
             with self._changed:
-                self._due = left | self._due
-                if last:
+                self._pending = remaining | self._pending
+                if is_last:
                     return
-                if left:
+                if remaining:
                     self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
 
-    def _sync(self, entries: dict[str, TrialRun | SummaryRun]) -> dict[str, TrialRun | SummaryRun]:
-        """Returns those that are still to do."""
-        left = dict(entries)
-        for trial, entry in entries.items():
-            self._refusals.pop(trial, None)
+    def _sync(self, runs: dict[str, AnyRun]) -> dict[str, AnyRun]:
+        """Log the runs, and return those that could not be logged."""
+        remaining = dict(runs)
+        for key, run in runs.items():
+            self._refusals.pop(key, None)
             try:
-                self._writer.sync(entry)
-                del left[trial]
+                self._writer.sync(run)
+                del remaining[key]
             except Exception as error:  # noqa: BLE001 - no fault of MLflow's may stop training.
                 if not _is_outage(error):
-                    self._refusals[trial] = first_line(error)
+                    self._refusals[key] = first_line(error)
                     continue
                 if not (self._down or "disk is full" in str(error)):
                     self._say(f"Cannot log to MLflow for now: {first_line(error)}.")
                 break  # The others would each wait for the same answer.
-        self._down = bool(left.keys() - self._refusals.keys())
-        return left
+        self._down = bool(remaining.keys() - self._refusals.keys())
+        return remaining
 
 
 def log_alone(
-    record: SummaryRun,
+    summary: SummaryRun,
     name: str,
     storage: Storage,
     tracking: str | None,
     say: Callable[[str], None],
 ) -> str | None:
-    """One run in the experiment `name`, with no driver. Gives its id, if MLflow was reached."""
+    """Log one run to the experiment `name`, without a driver. Return its id if it was logged."""
     uri = tracking_uri(tracking, storage)
     with wait_for_lock(storage.experiment(name)), Tracker(uri, storage, name, say) as tracker:
-        tracker.update(replace(record, tags={**origin_tags(None), **record.tags}))
-    return tracker.run_id(record.id)
+        tracker.update(replace(summary, tags={**origin_tags(None), **summary.tags}))
+    return tracker.run_id(summary.id)
 
 
 def _is_databricks(uri: str) -> bool:
@@ -180,7 +181,7 @@ def _is_databricks(uri: str) -> bool:
 
 
 def _is_outage(error: Exception) -> bool:
-    """Whether it may pass: MLflow, or the network on the way to it, is down or overloaded."""
+    """Whether the error is transient: MLflow, or the network, is down or overloaded."""
     if isinstance(error, MlflowException):
         # MLflow also gives a status of 500 to the errors that its client finds by itself.
         is_remote = isinstance(error, RestException) or error.message.startswith("API request")
