@@ -122,12 +122,14 @@ def _log(
 ) -> str | None:
     """The simulator is saved by now, so a fault here is only remarked on."""
     from kuaisim.platform.storage.layout import Storage
-    from kuaisim.platform.tracking.tracker import FITS, log_alone
+    from kuaisim.platform.tracking.tracker import FIT_EXPERIMENT, log_summary
     from kuaisim.studies.fidelity.record import fit_record
 
     try:
         with quiet_stdout():
-            return log_alone(fit_record(simulator, files), FITS, Storage(storage), uri, notes.print)
+            return log_summary(
+                fit_record(simulator, files), FIT_EXPERIMENT, Storage(storage), uri, notes.print
+            )
     except InputError as error:
         notes.print(f"The fit was not logged to MLflow: {error}", soft_wrap=True)
         return None

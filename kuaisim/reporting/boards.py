@@ -79,8 +79,8 @@ def _board(
         for label, seeds in labelled.items()
     }
     listed = {run.params["algorithm"] for seeds in labelled.values() for run in seeds}
-    latest_first = sorted(runs, key=lambda run: run.listed, reverse=True)
-    references = next(filter(None, map(reader.references, latest_first)), {})
+    latest_first = sorted(runs, key=lambda run: run.requested_at, reverse=True)
+    references = next(filter(None, map(reader.heuristic_scores, latest_first)), {})
     for reference, score in references.items():
         if reference not in listed:
             rows[f"{reference} (reference)" if reference in rows else reference] = {0: score}

@@ -30,7 +30,7 @@ class CurrentRuns:
         self.rows: set[str] = set()
         """The ids of the runs that have their label's last settings on their board."""
         for label in grouped(runs, lambda run: [run.experiment, run.row, run.conditions]):
-            last = _settings(max(label, key=lambda run: run.listed).variant)
+            last = _settings(max(label, key=lambda run: run.requested_at).variant)
             alike = [run for run in label if _settings(run.variant) == last]
             chosen = max(alike, key=lambda run: self._recency(run, run.variant))
             self.rows |= {run.run_id for run in alike if run.variant == chosen.variant}
@@ -62,7 +62,7 @@ class CurrentRuns:
                     )
 
     def _recency(self, run: LoggedRun, values: Mapping[str, str]) -> tuple[int, str]:
-        return len({*self._sources_here(run).values()} & {*values.values()}), run.listed
+        return len({*self._sources_here(run).values()} & {*values.values()}), run.requested_at
 
     def _sources_here(self, run: LoggedRun) -> dict[str, str]:
         """The digest of each of the run's plug-ins that can be found from this directory."""

@@ -79,9 +79,11 @@ class Capacity:
 
 def gpu_nodes() -> list[GpuNode]:
     nodes = [node for node in _alive() if node["Resources"].get("GPU")]
+    # A faulty driver can crash the process that asks, and then its node gives no answer.
+    memory = {node["NodeID"]: size for node, size in _call_on_nodes(nodes, gpu_memory)}
     return [
-        GpuNode(_host(node), node["Resources"].get("CPU", 0), node["Resources"]["GPU"], memory)
-        for node, memory in _call_on_nodes(nodes, gpu_memory)
+        GpuNode(_host(node), has.get("CPU", 0), has["GPU"], memory.get(node["NodeID"], 0))
+        for node, has in ((node, node["Resources"]) for node in nodes)
     ]
 
 

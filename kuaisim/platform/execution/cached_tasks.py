@@ -45,7 +45,7 @@ def run_cached(
     shared: Callable[[list[CachedTask]], Sequence[object]] = lambda waiting: (),
 ) -> CachedResults:
     """`shared` returns the inputs of the unfinished tasks. They are sent to each node once."""
-    files = {task.id: driver.storage.cell(driver.run_config.name, task.id) for task in tasks}
+    files = {task.id: driver.storage.task_result(driver.run_config.name, task.id) for task in tasks}
     if rerun:
         for document in files.values():
             document.file.delete()

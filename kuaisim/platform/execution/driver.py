@@ -53,7 +53,7 @@ class Failure:
 
 
 class Driver:
-    """Get one from `driving`. It joins or starts Ray only when there is something to train."""
+    """Get one from `open_driver`. It joins or starts Ray only when there is something to train."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class Driver:
 
 
 @contextmanager
-def driving(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[Driver]:
+def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[Driver]:
     """Lock the experiment's folder and yield a driver. Logging to MLflow is flushed on exit."""
     name, storage = run_config.name, Storage(run_config.storage)
     uri = tracking_uri(run_config.tracking, storage)
@@ -189,7 +189,13 @@ def checked_source(experiment: Experiment, reporter: ProgressReporter) -> Simula
     """Load or fit the experiment's simulator, and make every check that does not need Ray."""
     storage = Storage(experiment.storage)
     tracking_uri(experiment.tracking, storage)
-    source = source_of(experiment, storage, reporter.fit)
+
+    def fit(dataset: Dataset, config: FitConfig, folder: Location) -> None:
+        # The experiment counts as running, so `kuaisim clean` leaves the new simulator alone.
+        with lock_experiment(storage.experiment(experiment.name), experiment.name):
+            reporter.fit(dataset, config, folder)
+
+    source = source_of(experiment, storage, fit)
     source.notes.extend(check_against(source.simulator, experiment))
     for note in source.notes:
         reporter.say(note)

@@ -78,7 +78,10 @@ class PendingTrials(TrialQueue):
             except Exception as error:  # noqa: BLE001 - a user's rule or ranker can raise anything.
                 self.failed(spec, Fault.of(error))
                 continue
-            curve, seconds = points_of(latest[key], spec.grid, {}), time.monotonic() - started_at
+            curve, seconds = (
+                points_of(latest[key], spec.evaluation_steps, {}),
+                time.monotonic() - started_at,
+            )
             folder.record(curve, latest[key].per_user)
             folder.finish(TrialResult(spec.description, curve, latest[key].metrics, seconds, []))
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
@@ -96,7 +99,7 @@ class PendingTrials(TrialQueue):
         self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 
-def complete(driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> PendingTrials:
+def run_pending(driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> PendingTrials:
     queue = PendingTrials(driver, trials, rerun)
     queue.run()
     return queue

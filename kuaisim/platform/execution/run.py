@@ -16,9 +16,9 @@ from kuaisim.platform.execution.driver import (
     Failure,
     ProgressReporter,
     checked_source,
-    driving,
+    open_driver,
 )
-from kuaisim.platform.execution.pending_trials import PendingTrials, complete
+from kuaisim.platform.execution.pending_trials import PendingTrials, run_pending
 from kuaisim.platform.execution.reuse import is_other_code
 from kuaisim.platform.execution.simulator_cache import SimulatorSource
 from kuaisim.platform.execution.trial_spec import PlannedTrial, grids, plan
@@ -93,7 +93,7 @@ def run_experiment(
 ) -> ExperimentResult:
     grids(experiment)  # This refuses a bad grid before anything is fitted.
     source = checked_source(experiment, reporter)
-    with driving(experiment, reporter) as driver:
+    with open_driver(experiment, reporter) as driver:
         result = run_trials(driver, experiment, source, rerun)
     return result.with_mlflow(driver)
 
@@ -103,7 +103,7 @@ def run_trials(
 ) -> ExperimentResult:
     driver.use(source.simulator)
     trials = plan(experiment, source.simulator)
-    queue = complete(driver, trials, rerun)
+    queue = run_pending(driver, trials, rerun)
     by_env = defaultdict(list)
     for trial in trials:
         by_env[digest(trial.env_point)].append(trial)

@@ -93,7 +93,7 @@ class TrialTrainable(tune.Trainable):
             self._begin()
         rllib = self._rllib
         assert rllib is not None
-        remaining = spec.grid[len(self._curve) :]
+        remaining = spec.evaluation_steps[len(self._curve) :]
         self._train(rllib, until=remaining[0])
         reached = [point for point in remaining if point <= rllib.user_steps]
         if reached:

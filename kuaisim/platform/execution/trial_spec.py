@@ -55,7 +55,7 @@ class TrialSpec:
         return is_fixed(self.algorithm)
 
     @property
-    def grid(self) -> list[int]:
+    def evaluation_steps(self) -> list[int]:
         """The user-steps at which the trial is evaluated."""
         return [*range(0, self.user_steps, self.evaluation["every"]), self.user_steps]
 

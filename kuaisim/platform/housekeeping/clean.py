@@ -79,7 +79,7 @@ def _experiment_leftovers(experiment: StoredExperiment, checkpoints: bool) -> It
                 yield Leftover(name, "checkpoints that this code cannot use", folder / path, size)
             elif checkpoints:
                 yield Leftover(name, "checkpoints of interrupted trials", folder / path, size)
-    for run in experiment.all_runs:
+    for run in experiment.runs:
         artifacts = folder / "artifacts" / run.info.run_id
         if not is_active(run) and (sizes := artifacts.files()):
             yield Leftover(name, "artifacts of deleted runs", artifacts, sum(sizes.values()))

@@ -9,7 +9,8 @@ from kuaisim.platform.housekeeping.inventory import StoredExperiment, Summary, e
 from kuaisim.platform.storage.layout import Storage, is_name
 from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
-from kuaisim.platform.tracking.mlflow_writer import discard
+from kuaisim.platform.tracking.mlflow_writer import discard, retire
+from kuaisim.platform.tracking.tracker import artifacts_folder
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,13 @@ def _delete_runs(stored: StoredExperiment) -> list[str]:
         ]
     client, experiment = stored.reader.client, stored.experiment
     for run in stored.runs:
-        discard(client, run)
+        discard(client, run, artifacts_folder(stored.reader.uri, stored.storage, stored.name))
     ours = {run.info.run_id for run in stored.runs}
     if others := sum(is_active(run) and run.info.run_id not in ours for run in stored.all_runs):
-        return [f"{others} MLflow run(s) of that name did not come from this storage, and stay."]
-    if experiment.lifecycle_stage == "deleted":
-        client.restore_experiment(experiment.experiment_id)  # Only then can it be renamed.
-    # MLflow keeps a deleted experiment's name taken, and restoring it would revive its runs.
-    retired = f"{experiment.name} (deleted {experiment.experiment_id})"
-    client.rename_experiment(experiment.experiment_id, retired)
-    client.delete_experiment(experiment.experiment_id)
+        return [
+            f"{others} MLflow run(s) of that name are not known to be from this storage, and stay."
+        ]
+    retire(client, experiment)
     return []
 
 

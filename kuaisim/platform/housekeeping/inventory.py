@@ -49,10 +49,11 @@ class StoredExperiment:
         """The size of each file that kuaisim wrote, by its path in the folder."""
         if not any(map(_RESULT_FILE.fullmatch, self._all_files)) and ".lock" not in self._all_files:
             return {}
+        others = {run.info.run_id for run in self.all_runs} - {it.info.run_id for it in self.runs}
         return {
             path: size
             for path, size in self._all_files.items()
-            if _RESULT_FILE.fullmatch(path)
+            if (_RESULT_FILE.fullmatch(path) and path.split("/")[1] not in others)
             or _AUXILIARY_FILE.fullmatch(path)
             or _DEMO_LOG.fullmatch(f"{self.name}/{path}")
         }
@@ -96,15 +97,15 @@ class StoredExperiment:
 
     def _is_ours(self, run: Run) -> bool:
         tags = run.data.tags
+        is_default_database = self.reader and self.reader.uri == self.storage.database_uri
         if TRIAL_TAG not in tags:  # A fit or a study's summary does not name its storage.
-            is_default_database = self.reader and self.reader.uri == self.storage.database_uri
             return bool(is_default_database and SUMMARY_TAG in tags and CODE_TAG in tags)
         folder = self.storage.trial(self.name, tags[TRIAL_TAG])
         if tags.get(FOLDER_TAG) == folder_key(folder.path):
             return True
-        # The storage may have been moved since.
-        attempt = tags.get(ATTEMPT_TAG, "").encode()
-        return bool(attempt) and attempt in ((folder.path / "origin.json").read() or b"")
+        # The storage may have been moved or copied, along with its database.
+        origin = (folder.path / "origin.json").read() if is_default_database else None
+        return ATTEMPT_TAG in tags and tags[ATTEMPT_TAG].encode() in (origin or b"")
 
 
 def experiments_in(storage: Storage, reader: MlflowReader | None) -> list[StoredExperiment]:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -199,11 +198,16 @@ class Storage:
     def finished_trials(self, experiment: str) -> Iterator[dict[str, Any]]:
         """Yield the description of each trial whose result can be read."""
         for trial_id in self.trial_ids(experiment):
-            with suppress(InputError):
-                if result := self.trial(experiment, trial_id).result():
-                    yield result.trial
+            try:
+                result = self.trial(experiment, trial_id).result()
+            except StorageError:
+                raise
+            except InputError:  # A damaged trial matters only to a command that asks for it.
+                continue
+            if result:
+                yield result.trial
 
-    def cell(self, study: str, task_id: str) -> Document:
+    def task_result(self, study: str, task_id: str) -> Document:
         file = self.root / study / "cells" / f"{task_id}.json"
         return Document(file, "cell", "Delete it to redo that task.")
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, StorageError
 
-_BEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 """The time between a lease's heartbeats. GCS allows about one write a second to an object."""
 _MISSED_HEARTBEATS = 5
 """A lease that is unchanged for this many heartbeats has expired."""
@@ -76,7 +76,7 @@ def _lease(file: Location, busy: InputError) -> Iterator[None]:
     if _is_renewed(file):
         raise busy
     file.write(token := uuid4().hex.encode())
-    time.sleep(_BEAT_SECONDS)
+    time.sleep(_HEARTBEAT_SECONDS)
     if file.read() != token:  # Of two that start together, the later write wins.
         raise busy
 
@@ -86,7 +86,7 @@ def _lease(file: Location, busy: InputError) -> Iterator[None]:
         while True:
             with suppress(StorageError):
                 file.write(uuid4().hex.encode())
-            if released.wait(_BEAT_SECONDS):
+            if released.wait(_HEARTBEAT_SECONDS):
                 return
 
     heartbeat = Thread(target=renew, daemon=True)
@@ -103,7 +103,7 @@ def _lease(file: Location, busy: InputError) -> Iterator[None]:
 def _is_renewed(lease: Location) -> bool:
     if held := lease.read():
         for _ in range(_MISSED_HEARTBEATS):
-            time.sleep(_BEAT_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
             if (now := lease.read()) != held:
                 return now is not None
     return False

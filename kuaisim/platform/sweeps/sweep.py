@@ -8,7 +8,7 @@ from kuaisim.evaluation.external_rankers import is_fixed
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.loader import as_yaml
 from kuaisim.platform.config.search_spaces import Values, filled
-from kuaisim.platform.execution.driver import Failure, ProgressReporter, checked_source, driving
+from kuaisim.platform.execution.driver import Failure, ProgressReporter, checked_source, open_driver
 from kuaisim.platform.execution.run import ExperimentResult, run_trials
 from kuaisim.platform.sweeps.controller import Candidate, SweepController
 from kuaisim.platform.sweeps.sampler import Sampler
@@ -35,7 +35,7 @@ def run_sweep(
             points = f"{sampler.grid_size} grid points"
             reporter.say(f"sweep.trials covers only {sampler.limit} of {label}'s {points}.")
     source = checked_source(experiment, reporter)
-    with driving(experiment, reporter) as driver:
+    with open_driver(experiment, reporter) as driver:
         driver.use(source.simulator)
         controller = SweepController(driver, experiment, source.simulator, samplers, rerun)
         controller.run()

@@ -54,7 +54,7 @@ def _is_ready(file: Path) -> bool:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
         if "experiments" not in tables:
             return bool(tables)
-        return database.execute("SELECT 1 FROM experiments").fetchone() is not None
+        return database.execute("SELECT artifact_location FROM experiments").fetchone() is not None
 
 
 def _create(file: Path) -> None:

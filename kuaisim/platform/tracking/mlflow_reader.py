@@ -18,6 +18,7 @@ from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.tracking.database import sqlite_file
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
     IDENTITY_TAG,
@@ -26,7 +27,12 @@ from kuaisim.platform.tracking.mlflow_writer import (
     ROW_TAG,
     TRIAL_TAG,
 )
-from kuaisim.platform.tracking.tracker import FITS, connect, experiment_prefix, tracking_uri
+from kuaisim.platform.tracking.tracker import (
+    FIT_EXPERIMENT,
+    connect,
+    experiment_prefix,
+    tracking_uri,
+)
 
 _CONDITION_PREFIXES = (
     *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),
@@ -52,7 +58,7 @@ class LoggedRun:
         return self.tags.get(ROW_TAG) or self.tags["label"]
 
     @property
-    def listed(self) -> str:
+    def requested_at(self) -> str:
         return self.tags.get(REQUESTED_AT_TAG, "")
 
     @property
@@ -101,9 +107,11 @@ class MlflowReader:
     @classmethod
     def of(cls, storage: Storage, tracking: str | None) -> "MlflowReader":
         uri = tracking_uri(tracking, storage)
-        if uri == storage.database_uri and not (storage.root / "mlflow.db").is_file():
+        if (file := sqlite_file(uri)) and not file.is_file():
+            is_default = uri == storage.database_uri
+            place, option = (storage.root, "--storage") if is_default else (file, "--tracking")
             raise InputError(
-                f"{storage.root} holds no runs. Run an experiment first, or give its --storage."
+                f"{place} holds no runs. Run an experiment first, or give its {option}."
             )
         return cls(uri)
 
@@ -126,7 +134,9 @@ class MlflowReader:
 
     def experiment(self, name: str | None) -> Experiment:
         """Find an active experiment. The default is the newest, preferably not that of the fits."""
-        name = name or min(self.names(), key=lambda it: it in (FITS, "Default"), default="")
+        name = name or min(
+            self.names(), key=lambda it: it in (FIT_EXPERIMENT, "Default"), default=""
+        )
         found = self.named(name) if name else None
         if found is None or found.lifecycle_stage != "active":
             raise unknown("experiment", name, [it for it in self.names() if it != "Default"])
@@ -149,7 +159,7 @@ class MlflowReader:
         per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
         return Score(run.row, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
 
-    def references(self, run: LoggedRun) -> dict[str, Score]:
+    def heuristic_scores(self, run: LoggedRun) -> dict[str, Score]:
         """The heuristic baselines under this run's conditions. An interrupted command logs none."""
         if ATTACHED_TAG not in run.tags:
             return {}
@@ -187,8 +197,8 @@ def is_active(run: Run) -> bool:
 
 
 def of_latest_command(runs: list[LoggedRun]) -> list[LoggedRun]:
-    latest = max(run.listed for run in runs)
-    return [run for run in runs if run.listed == latest]
+    latest = max(run.requested_at for run in runs)
+    return [run for run in runs if run.requested_at == latest]
 
 
 def heuristic_files(heuristics: Mapping[str, Score]) -> dict[str, bytes]:

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeVar
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
@@ -28,7 +28,7 @@ TRIAL_TAG = "kuaisim.trial"
 ATTACHED_TAG = "kuaisim.attached"
 ROW_TAG = "kuaisim.row"
 """The label without the env's grid values, so that grid points can be shown side by side."""
-REQUESTED_AT_TAG = "kuaisim.listed"
+REQUESTED_AT_TAG = "kuaisim.requested_at"
 """When a command last asked for the run. This separates current settings from earlier ones."""
 IDENTITY_TAG = "kuaisim.identity"
 """Where the trial's identity differs from the run's parameters, as JSON. Null means left out."""
@@ -112,17 +112,15 @@ class MlflowWriter:
             if (run.info.status, run.data.tags.get(_CONTENT_TAG)) == ("FINISHED", content):
                 self.run_ids[summary.id] = run.info.run_id
                 return
-            discard(client, run)
+            discard(client, run, self._artifacts)
         tags = {**summary.tags, SUMMARY_TAG: summary.id, _CONTENT_TAG: content}
-        run_id = client.create_run(
-            self._experiment_id, tags=tags, run_name=summary.name
-        ).info.run_id
+        run = client.create_run(self._experiment_id, tags=tags, run_name=summary.name)
+        run_id = self.run_ids[summary.id] = run.info.run_id
         client.log_batch(run_id, params=_params(summary.params))
         self._log_curve(run_id, summary.curve)
         for name, text in summary.files.items():
             client.log_text(run_id, text, name)
         client.set_terminated(run_id)
-        self.run_ids[summary.id] = run_id
 
     def _sync_trial(self, entry: TrialRun) -> None:
         client, spec = self._client, entry.spec
@@ -163,12 +161,12 @@ class MlflowWriter:
     @cached_property
     def _experiment_id(self) -> str:
         found = self._client.get_experiment_by_name(self._experiment)
-        if found is None:
-            location = self._artifacts.as_uri() if self._artifacts else None
-            return str(self._client.create_experiment(self._experiment, location))
-        if found.lifecycle_stage == "deleted":
-            self._client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id)
+        if found is not None and found.lifecycle_stage == "active":
+            return str(found.experiment_id)
+        if found is not None:  # Restoring it would revive runs whose artifacts may be gone.
+            retire(self._client, found)
+        location = self._artifacts.as_uri() if self._artifacts else None
+        return str(self._client.create_experiment(self._experiment, location))
 
     def _find_or_create_run(self, entry: TrialRun) -> Run:
         """Return the run of the folder's current attempt, and delete those of earlier attempts."""
@@ -178,7 +176,7 @@ class MlflowWriter:
             if ours is None and run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG):
                 ours = run
             elif run.data.tags.get(FOLDER_TAG) == folder_key(entry.folder.path):
-                discard(self._client, run)
+                discard(self._client, run, self._artifacts)
         tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
         tags["learns"] = str(not spec.is_fixed).lower()
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
@@ -217,16 +215,28 @@ class MlflowWriter:
         self._log_curve(run_id, [CurvePoint(user_steps=entry.spec.user_steps, values=values)])
 
 
-def discard(client: MlflowClient, run: Run) -> None:
-    """Delete a run and its artifacts. MLflow alone would only hide it, and free no space."""
+def discard(client: MlflowClient, run: Run, artifacts: Path | None) -> None:
+    """Delete a run and its artifacts. MLflow alone would only hide it, and free no space.
+
+    Local artifacts are deleted only from the folder `artifacts`, because a copied database still
+    points at the original's. A server's are deleted only for a trial, which storage can log again.
+    """
     if run.info.lifecycle_stage == "active":
         client.delete_run(run.info.run_id)
-    uri = run.info.artifact_uri
-    if uri.startswith("file://") and uri.endswith(f"/{run.info.run_id}/artifacts"):
-        Location.of(uri.removesuffix("/artifacts")).delete()
-    else:
+    if artifacts is not None:
+        Location.of(artifacts / run.info.run_id).delete()
+    elif TRIAL_TAG in run.data.tags and not run.info.artifact_uri.startswith("file:"):
         with suppress(MlflowException, NotImplementedError):  # Not every service allows it.
-            get_artifact_repository(uri, client.tracking_uri).delete_artifacts()
+            get_artifact_repository(run.info.artifact_uri, client.tracking_uri).delete_artifacts()
+
+
+def retire(client: MlflowClient, experiment: Experiment) -> None:
+    """Delete an experiment under another name, since MLflow keeps a deleted one's name taken."""
+    if experiment.lifecycle_stage == "deleted":
+        client.restore_experiment(experiment.experiment_id)  # Only then can it be renamed.
+    name = f"{experiment.name} (deleted {experiment.experiment_id})"
+    client.rename_experiment(experiment.experiment_id, name)
+    client.delete_experiment(experiment.experiment_id)
 
 
 def folder_key(trial_folder: Location) -> str:

@@ -42,7 +42,7 @@ def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addre
     stage = "search" if any(run.tags["stage"] == "search" for run in latest) else "run"
     latest = [run for run in latest if run.tags["stage"] == stage]
     metrics = sorted({metric for run in latest for metric in run.latest})
-    saved = saved_view.view(metrics, stage, latest[0].listed)
+    saved = saved_view.view(metrics, stage, latest[0].requested_at)
     reader.client.set_experiment_tag(experiment.experiment_id, saved_view.TAG, saved)
 
     one_per_label = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]

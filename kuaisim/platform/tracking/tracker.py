@@ -14,14 +14,14 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException, RestException
 
 from kuaisim.core.errors import InputError, first_line
-from kuaisim.core.paths import DiskFullError, Location
+from kuaisim.core.paths import DiskFullError, Location, StorageError
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.lock import wait_for_lock
 from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.platform.tracking.database import ensure_database, sqlite_file, sqlite_uri
 from kuaisim.platform.tracking.mlflow_writer import AnyRun, MlflowWriter, SummaryRun
 
-FITS = "fidelity"
+FIT_EXPERIMENT = "fidelity"
 """The experiment in which `fit` logs."""
 _RETRY_SECONDS = 5
 
@@ -49,6 +49,11 @@ def is_server(uri: str) -> bool:
 def has_pages(uri: str) -> bool:
     """Whether MLflow's web interface is at this address."""
     return re.match(r"https?://[^/]", uri) is not None
+
+
+def artifacts_folder(uri: str, storage: Storage, name: str) -> Path | None:
+    """A server keeps artifacts itself. A database would put them in the working directory."""
+    return None if is_server(uri) else (storage.experiment(name) / "artifacts").local
 
 
 def experiment_prefix(uri: str) -> str:
@@ -79,9 +84,7 @@ class Tracker:
     """Training never waits for MLflow. What cannot be logged now is logged later, from storage."""
 
     def __init__(self, uri: str, storage: Storage, name: str, say: Callable[[str], None]) -> None:
-        # A server keeps artifacts itself. A database would put them in the working directory.
-        artifacts = None if is_server(uri) else (storage.experiment(name) / "artifacts").local
-        client = connect(uri, may_be_down=True)
+        client, artifacts = connect(uri, may_be_down=True), artifacts_folder(uri, storage, name)
         self._writer = MlflowWriter(client, experiment_prefix(uri) + name, artifacts, say)
         self.uri, self._say = uri, say
         self._pending: dict[str, AnyRun] = {}
@@ -135,7 +138,7 @@ class Tracker:
             with self._changed:
                 self._changed.wait_for(lambda: self._pending or self._closing)
                 is_last, runs, self._pending = self._closing, self._pending, {}
-            remaining = self._sync(runs)
+            remaining = self._sync(runs, is_last)
             with self._changed:
                 self._pending = remaining | self._pending
                 if is_last:
@@ -143,10 +146,12 @@ class Tracker:
                 if remaining:
                     self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
 
-    def _sync(self, runs: dict[str, AnyRun]) -> dict[str, AnyRun]:
+    def _sync(self, runs: dict[str, AnyRun], is_last: bool) -> dict[str, AnyRun]:
         """Log the runs, and return those that could not be logged."""
         remaining = dict(runs)
         for key, run in runs.items():
+            if key in self._refusals and not is_last:  # It gets one more try, at the end.
+                continue
             self._refusals.pop(key, None)
             try:
                 self._writer.sync(run)
@@ -157,12 +162,13 @@ class Tracker:
                     continue
                 if not (self._down or "disk is full" in str(error)):
                     self._say(f"Cannot log to MLflow for now: {first_line(error)}.")
-                break  # The others would each wait for the same answer.
+                if not isinstance(error, StorageError):
+                    break  # The others would each wait for the same answer.
         self._down = bool(remaining.keys() - self._refusals.keys())
         return remaining
 
 
-def log_alone(
+def log_summary(
     summary: SummaryRun,
     name: str,
     storage: Storage,
@@ -186,7 +192,7 @@ def _is_outage(error: Exception) -> bool:
         # MLflow also gives a status of 500 to the errors that its client finds by itself.
         is_remote = isinstance(error, RestException) or error.message.startswith("API request")
         status = error.get_http_status_code() if is_remote or error.__cause__ else 400
-    elif isinstance(error, OSError) and not isinstance(error, PermissionError):
+    elif isinstance(error, StorageError | ConnectionError) or hasattr(error, "response"):
         # An upload of artifacts raises the errors of `requests`, which may hold a response.
         status = getattr(getattr(error, "response", None), "status_code", 503)
     else:

@@ -16,7 +16,7 @@ from kuaisim.core.settings import Seed
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
-from kuaisim.platform.execution.driver import ProgressReporter, driving
+from kuaisim.platform.execution.driver import ProgressReporter, open_driver
 from kuaisim.platform.storage.layout import CurvePoint
 from kuaisim.platform.tracking.mlflow_writer import SummaryRun
 from kuaisim.studies.conclusion import Conclusion, design_of, publish
@@ -74,7 +74,7 @@ def run_study(
             methods[name] = trained(name, labels.training, study.seed)
         return [labels, methods]
 
-    with driving(study, reporter) as driver:
+    with open_driver(study, reporter) as driver:
         done = run_cached(driver, "cells", cells, rerun, shared)
         if done.failures:
             return Conclusion.failed(done.failures)

@@ -22,8 +22,8 @@ from kuaisim.platform.bench import env_rate
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
-from kuaisim.platform.execution.driver import Driver, Failure, ProgressReporter, driving
-from kuaisim.platform.execution.pending_trials import complete
+from kuaisim.platform.execution.driver import Driver, Failure, ProgressReporter, open_driver
+from kuaisim.platform.execution.pending_trials import run_pending
 from kuaisim.platform.execution.simulator_cache import copy_for_workers, fingerprint, fit_key
 from kuaisim.platform.execution.trial_spec import PlannedTrial, plan
 from kuaisim.platform.storage.layout import Storage
@@ -85,7 +85,7 @@ def run_study(
     worlds["synthetic"] = synthetic_world(study.synthetic)
     if labels:
         worlds["kuairec"] = kuairec_world(labels, study.kuairec_density)
-    with driving(study, reporter) as driver:
+    with open_driver(study, reporter) as driver:
         stages = _Stages(driver, study, worlds, rerun)
         if failures := stages.fit() or stages.train() or stages.score():
             return Conclusion.failed(failures)
@@ -120,7 +120,7 @@ class _Stages:
             cells.append(
                 CachedTask(f"{world} {model}", {"fit": fit_key(self.prints[world], config)}, work)
             )
-            stored = driver.storage.cell(self._study.name, cells[-1].id)
+            stored = driver.storage.task_result(self._study.name, cells[-1].id)
             if (old := stored.read("result")) and not (
                 self._folder(old["result"]) / MANIFEST
             ).is_file():
@@ -149,7 +149,7 @@ class _Stages:
             )
             self._trials[world, model] = plan(experiment, simulator)
         trials = [trial for each in self._trials.values() for trial in each]
-        queue = complete(self._driver, trials, self._rerun)
+        queue = run_pending(self._driver, trials, self._rerun)
         return [queue.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
 
     def score(self) -> list[Failure]:

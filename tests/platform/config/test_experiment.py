@@ -41,7 +41,7 @@ def test_labels_defaults_and_the_grid(load):
     ]
     last = trials[-1][1]
     assert (last.settings["gamma"], last.settings["users"], last.env["slate_size"]) == (0, 256, 6)
-    assert last.grid == [0, 100_000, 200_000, 250_000]
+    assert last.evaluation_steps == [0, 100_000, 200_000, 250_000]
 
 
 @pytest.mark.parametrize("task", ["listwise", "session", "retention"])
@@ -213,7 +213,7 @@ def test_a_whole_setting_cannot_be_drawn_from_a_continuous_space(load):
 
 def test_a_grid_past_the_limit_is_refused(load):
     grid = {"grid": list(range(1, 41))}
-    with pytest.raises(InputError, match="users, warmup has over 1000 cells"):
+    with pytest.raises(InputError, match="users, warmup has over 1000 points"):
         ids(load(f"algorithms.ddpg.users={grid}", f"algorithms.ddpg.warmup={grid}"))
     with pytest.raises(InputError, match="limit is 10,000"):
         ids(load(f"algorithms.ddpg.users={grid}", f"seeds={list(range(300))}"))

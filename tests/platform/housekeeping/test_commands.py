@@ -95,13 +95,37 @@ def test_only_an_experiment_can_be_deleted(lab, name):
 
 
 def test_delete_spares_a_users_files_and_other_peoples_runs(lab):
-    (theirs,) = lab.run("storage=theirs", f"tracking={lab.uri}")["runs"]
     lab.run()
+    (theirs,) = lab.run("storage=theirs", f"tracking={lab.uri}")["runs"]
     Path("runs/e/trials/notes.txt").write_text("mine")
     notes = lab.json("delete", "e", "--yes")["notes"]
-    assert {path.name for path in Path("runs/e").rglob("*")} == {"trials", "notes.txt"}
+    assert {path.name for path in Path("runs/e").glob("*/*")} == {theirs["run_id"], "notes.txt"}
+    assert lab.json("report", "e")["rows"]
     assert [run.info.run_id for run in runs_of(lab.uri, "e")] == [theirs["run_id"]]
-    assert ["did not come from this storage" in notes[0], "notes.txt" in notes[1]] == [True] * 2
+    assert ["not known to be from this storage" in notes[0], "They stay" in notes[1]] == [True] * 2
+
+
+def test_deleting_from_a_copy_of_storage_leaves_the_original_whole(lab):
+    lab.run()
+    before = files()
+    shutil.copytree("runs", "backup")
+    lab.json("delete", "e", "--storage", "backup", "--yes")
+    assert (files(), files("backup"), listed(lab, "--storage", "backup")) == (before, set(), {})
+
+
+def test_a_mistyped_database_deletes_nothing(lab):
+    lab.run()
+    code, _, err = lab.cli("delete", "e", "--yes", "--tracking", "sqlite:///mlfow.db")
+    assert (code, "holds no runs" in err, list(listed(lab))) == (2, True, ["e"])
+
+
+def test_an_experiment_that_was_deleted_in_mlflow_is_logged_again_after_a_clean(lab):
+    lab.run()
+    client = MlflowClient(lab.uri)
+    client.delete_experiment(client.get_experiment_by_name("e").experiment_id)
+    assert lab.json("clean", "--yes")["bytes"] > 0
+    assert lab.run()["runs"][0]["reused"]
+    assert lab.json("report", "e")["rows"]
 
 
 def test_delete_finds_the_runs_of_a_folder_that_was_removed_by_hand(lab):

@@ -175,7 +175,7 @@ def test_the_lock_refuses_a_second_driver_until_it_is_released(root):
 
 @remote
 def test_the_lease_of_a_killed_driver_is_taken_over(root, monkeypatch):
-    monkeypatch.setattr("kuaisim.platform.storage.lock._BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("kuaisim.platform.storage.lock._HEARTBEAT_SECONDS", 0.05)
     (root / ".lease").write(b"of a driver that was killed")
     with lock_experiment(root, "x"):
         assert (root / ".lease").read() not in (None, b"of a driver that was killed")
