@@ -1,7 +1,8 @@
-"""Simulated users, fitted to real logs, for reinforcement learning in recommendation.
+"""Simulated users, fitted to interaction logs, for reinforcement learning in recommendation.
 
 The names in `__all__` are the public Python interface. They load on first use, so that importing
-the package, and `kuaisim --help`, need neither torch nor Ray.
+the package, and `kuaisim --help`, need neither torch nor Ray. To read the source, follow a log
+through the packages: `data`, `simulator`, `envs`, `algorithms` and `evaluation`.
 """
 
 from importlib import import_module
@@ -32,7 +33,7 @@ __all__ = [
     "register_rllib",
 ]
 
-_HOMES = {
+_MODULES = {
     "compare": "kuaisim.evaluation.compare",
     "evaluate": "kuaisim.evaluation.evaluate",
     "fit": "kuaisim.simulator.fit_log",
@@ -52,9 +53,9 @@ for _task in ("listwise", "session", "retention"):
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kuaisim' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Computing on a GPU. On the CPU, none of this costs anything."""
+"""Helpers for computing on a GPU. On the CPU they cost nothing."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass, replace
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def device_named(name: str | torch.device) -> torch.device:
-    """One that this machine has, with its index filled in."""
+    """Return the device with its index filled in, after checking that this machine has it."""
     try:
         probe = torch.ones(1, device=name)
         probe.item()
@@ -27,12 +27,12 @@ def device_named(name: str | torch.device) -> torch.device:
 
 
 def on(device: torch.device) -> AbstractContextManager[Any]:
-    """Make new tensors there during the block, those of users' own rules included."""
+    """Create new tensors on `device` inside the block, including those that plug-ins create."""
     return nullcontext() if device == CPU else device
 
 
 def moved(value: T, device: torch.device) -> T:
-    """A tensor, or a dictionary or dataclass with tensors at any depth, on the device."""
+    """Move a tensor, or a dictionary or dataclass that holds tensors at any depth, to `device`."""
     if isinstance(value, Tensor):
         return cast(T, value.to(device))
     if isinstance(value, dict):

@@ -8,7 +8,7 @@ from typing import Self
 
 
 class InputError(ValueError):
-    """Something the user gave is wrong. The message names the cause and the cure."""
+    """The user's input is wrong. The message names the cause and says how to correct it."""
 
 
 class ResultWarning(UserWarning):
@@ -17,7 +17,7 @@ class ResultWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Fault:
-    """An error in a trial or in another piece of work, as text that can cross processes."""
+    """An error from a trial or another Ray task, as text that can be sent between processes."""
 
     summary: str
     """The error's type and its whole message, on one line."""
@@ -32,7 +32,6 @@ class Fault:
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
-    """The error for a name that is not among `choices`, with the nearest one."""
     valid = list(choices)
     nearest = get_close_matches(str(name).strip().lower(), valid, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -41,11 +40,11 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, to quote in one of ours."""
+    """Shorten a library's error to one line, so that one of our messages can quote it."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def with_place(error: BaseException) -> str:
-    """Of an error in a user's code, with where it was raised."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{Fault.of(error).summary} ({place.filename}, line {place.lineno})"
+    """Summarise an error from a user's code, with the file and line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{Fault.of(error).summary} ({frame.filename}, line {frame.lineno})"

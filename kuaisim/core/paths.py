@@ -1,4 +1,4 @@
-"""A file or folder: a local path, or a URI that pyarrow reads, such as s3://bucket/folder."""
+"""Reading and writing files at a local path, or at a URI such as s3://bucket/folder."""
 
 import errno
 import os
@@ -24,7 +24,7 @@ _MISTYPED = re.compile(r"[a-z0-9]{2,}:/(?!/)|file://(?!/)")
 
 
 class StorageError(InputError, OSError):
-    """A location cannot be read or written, perhaps only for now."""
+    """A location cannot be read or written. The failure may be temporary."""
 
 
 class DiskFullError(StorageError):
@@ -33,16 +33,18 @@ class DiskFullError(StorageError):
 
 @dataclass(frozen=True)
 class Location:
-    """Get one from `of`. It pickles as text, so each process uses its own credentials."""
+    """A file or folder, local or remote. Create one with `Location.of`.
+
+    It holds only text, so a process that unpickles it uses that process's credentials.
+    """
 
     path: str
-    """As its filesystem names it."""
+    """The path as pyarrow's filesystem names it, without a scheme."""
     uri: str | None = None
-    """The URI at or under which it lies, if it is not local."""
+    """The URI of this location or of a folder above it. It is None for a local path."""
 
     @classmethod
     def of(cls, given: "PathLike | Location") -> "Location":
-        """From what a user typed."""
         if isinstance(given, Location):
             return given
         text = os.fspath(given)
@@ -71,36 +73,36 @@ class Location:
 
     @property
     def is_temporary(self) -> bool:
-        """Whether it is in a Ray job's copy of its working directory."""
+        """Whether the path is inside a Ray job's temporary copy of its working directory."""
         return self.local is not None and "working_dir_files" in self.local.resolve().parts
 
     def resolve(self) -> Self:
         return self if self.local is None else type(self)(str(self.local.resolve()))
 
     def is_file(self) -> bool:
-        with self._using() as (filesystem, path):
+        with self._filesystem() as (filesystem, path):
             return bool(filesystem.get_file_info(path).type == fs.FileType.File)
 
     def exists(self) -> bool:
-        with self._using() as (filesystem, path):
+        with self._filesystem() as (filesystem, path):
             return bool(filesystem.get_file_info(path).type != fs.FileType.NotFound)
 
     def names(self) -> list[str]:
-        """Of what a folder holds: nothing, if it is absent."""
-        with self._using() as (filesystem, path):
+        """List the entries directly inside a folder. A missing folder has none."""
+        with self._filesystem() as (filesystem, path):
             # On GCS, Arrow's listing of one level omits folders that have no marker object.
             found = _list(filesystem, path, recursive=filesystem.type_name == "gcs")
             return list(dict.fromkeys(name.partition("/")[0] for name in found))
 
     def files(self) -> dict[str, int]:
-        """The size in bytes of every file under a folder, at any depth, by relative POSIX path."""
-        with self._using() as (filesystem, path):
+        """Map the relative POSIX path of every file under a folder to its size in bytes."""
+        with self._filesystem() as (filesystem, path):
             found = _list(filesystem, path, recursive=True)
             return {name: info.size for name, info in found.items() if info.is_file}
 
     def read(self, most: int | None = None) -> bytes | None:
-        """A file's content, or that many bytes of it, if there is such a file."""
-        with self._using() as (filesystem, path):
+        """Return a file's content, or its first `most` bytes. Return None if it is missing."""
+        with self._filesystem() as (filesystem, path):
             # Arrow asks an object store for a file's size and its content in separate requests.
             # If the file is replaced in between, the read fails or is cut short, so it is repeated.
             while before := _version(filesystem, path):
@@ -116,12 +118,9 @@ class Location:
             return None
 
     def write(self, content: bytes) -> None:
-        """Replace a file so that a reader finds the old content or the new, never a part.
-
-        A write that fails or is interrupted leaves no file behind.
-        """
-        with self._using() as (filesystem, path):
-            if filesystem.type_name in ("s3", "gcs"):  # An object appears only when it is whole.
+        """Replace a file atomically. A failed or interrupted write leaves no file behind."""
+        with self._filesystem() as (filesystem, path):
+            if filesystem.type_name in ("s3", "gcs"):  # Uploads to these stores are atomic.
                 _upload(filesystem, path, content)
                 return
             target = Path(path)
@@ -144,9 +143,9 @@ class Location:
                 raise
 
     def delete(self) -> None:
-        """A file, or a folder with all that it holds, if it is there."""
+        """Delete a file, or a folder with its contents. A missing one is not an error."""
         is_file = self.is_file()
-        with self._using() as (filesystem, path), suppress(FileNotFoundError):
+        with self._filesystem() as (filesystem, path), suppress(FileNotFoundError):
             try:
                 (filesystem.delete_file if is_file else filesystem.delete_dir)(path)
             except OSError:  # On GCS, Arrow raises a plain OSError for a missing folder.
@@ -154,13 +153,12 @@ class Location:
                     raise
 
     def delete_partials(self) -> None:
-        """What killed writers left in a folder. Nobody else may be writing there."""
+        """Delete the temporary files of killed writers. No other writer may be active here."""
         for name in self.names():
             if name.endswith(_PARTIAL):
                 (self / name).delete()
 
     def download(self, folder: Path) -> None:
-        """Copy what a folder holds into a local one."""
         for name in self.files():
             if (content := (self / name).read()) is not None:
                 Location.of(folder / name).write(content)
@@ -173,7 +171,7 @@ class Location:
             )
 
     @contextmanager
-    def _using(self) -> Iterator[tuple[fs.FileSystem, str]]:
+    def _filesystem(self) -> Iterator[tuple[fs.FileSystem, str]]:
         try:
             if self.uri is None:
                 yield fs.LocalFileSystem(), str(Path(self.path).absolute())
@@ -189,10 +187,9 @@ class Location:
 
 
 def local_path(path: PathLike) -> Path:
-    """For what cannot be a URI."""
     if "://" in str(path):
         raise InputError(f"{path} is a URI, and a local path is needed here. Give a folder.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises on ~nobody.
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on ~nobody.
 
 
 def _list(filesystem: fs.FileSystem, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
@@ -207,7 +204,7 @@ def _version(filesystem: fs.FileSystem, path: str) -> tuple[int, int | None] | N
 
 
 def _reader(filesystem: fs.FileSystem, path: str) -> NativeFile:
-    if filesystem.type_name == "gcs":  # There, a seekable file reports any failure as "closed".
+    if filesystem.type_name == "gcs":  # A seekable GCS file reports every failure as "closed".
         return filesystem.open_input_stream(path, compression=None)
     return filesystem.open_input_file(path)
 

@@ -21,11 +21,11 @@ _LIBRARIES = {"gymnasium", "kuaisim", "numpy", "pandas", "ray", "scipy", "sklear
 
 
 def plugins_in(value: object, key: str = "") -> dict[str, str]:
-    """The plug-ins that a value names at any depth, by their dotted keys."""
+    """Find the plug-ins that a value names at any depth, and return them by dotted key."""
     if isinstance(value, Mapping | list | tuple):
         parts = value.items() if isinstance(value, Mapping) else enumerate(value)
         nested = (plugins_in(part, f"{key}.{name}" if key else str(name)) for name, part in parts)
-        return {place: name for found in nested for place, name in found.items()}
+        return {path: name for found in nested for path, name in found.items()}
     match = NAME.fullmatch(value) if isinstance(value, str) else None
     if match is None or not match[2].isidentifier():
         return {}
@@ -36,17 +36,17 @@ def plugins_in(value: object, key: str = "") -> dict[str, str]:
 
 
 def source_digest(name: str) -> str:
-    """The digest of a plug-in's module, and of the user's own modules that it imports."""
-    first = name.partition(":")[0]
-    sources, waiting, visited = {}, [first], set()
-    while waiting:
-        if (module := waiting.pop()) in visited:
+    """Digest a plug-in's module and the user's modules that it imports."""
+    root = name.partition(":")[0]
+    sources, pending, visited = {}, [root], set()
+    while pending:
+        if (module := pending.pop()) in visited:
             continue
         visited.add(module)
-        if (spec := _find(module)) and _is_own(module, spec, first):
+        if (spec := _find(module)) and _is_user_source(module, spec, root):
             source = Path(str(spec.origin)).read_bytes()
             sources[module] = hashlib.sha256(source).hexdigest()
-            waiting += _imports(source, spec.parent or "")
+            pending += _imports(source, spec.parent or "")
     return digest(sources)[:16]
 
 
@@ -68,8 +68,8 @@ def _find(module: str) -> ModuleSpec | None:
     return found
 
 
-def _is_own(module: str, spec: ModuleSpec, plugin: str) -> bool:
-    """Whether it is source in the plug-in's package, or outside Python's libraries and kuaisim."""
+def _is_user_source(module: str, spec: ModuleSpec, plugin: str) -> bool:
+    """Whether the module is in the plug-in's package, or outside site-packages and kuaisim."""
     file, package = spec.origin or "", module.partition(".")[0]
     libraries = (sysconfig.get_path(part) for part in ("stdlib", "purelib", "platlib"))
     installed = any(Path(file).is_relative_to(folder) for folder in libraries)
@@ -79,7 +79,7 @@ def _is_own(module: str, spec: ModuleSpec, plugin: str) -> bool:
 
 
 def _imports(source: bytes, package: str) -> Iterator[str]:
-    """What its import statements name, those inside functions included. Not all are modules."""
+    """Yield every name that the source imports, also inside functions. Not all are modules."""
     try:
         tree = ast.parse(source)
     except SyntaxError:  # Python reports it if the module is ever imported.

@@ -1,4 +1,4 @@
-"""Users' own classes and functions, named as `package.module:name`."""
+"""Loading plug-ins: a user's classes and functions, named as `package.module:name`."""
 
 import inspect
 import re
@@ -16,17 +16,16 @@ def is_plugin(name: object) -> bool:
 
 
 def load_class(name: str, base: type) -> Any:
-    """The named subclass of `base`, from a module that Python can import."""
-    kind = load(name, "class", lambda value: _extends(value, base))
-    if not _extends(kind, base):
+    cls = load(name, "class", lambda value: _extends(value, base))
+    if not _extends(cls, base):
         raise InputError(f"{name} must be a subclass of kuaisim.extend.{base.__name__}.")
-    if inspect.isabstract(kind):
-        raise InputError(f"{name} must define {' and '.join(sorted(kind.__abstractmethods__))}.")
-    return kind
+    if inspect.isabstract(cls):
+        raise InputError(f"{name} must define {' and '.join(sorted(cls.__abstractmethods__))}.")
+    return cls
 
 
 def load(name: str, what: str, suits: Callable[[object], bool]) -> Any:
-    """Whatever has the name. If nothing has, the error lists the module's members that suit."""
+    """Import the named object. If it is missing, the error suggests members that pass `suits`."""
     if not (match := NAME.fullmatch(name)) or match[1].endswith(".py"):
         form = f"package.module:{'Class' if what == 'class' else 'name'}"
         raise InputError(f"{name!r} does not name a {what}. Write {form}, with dots and no .py.")
@@ -38,8 +37,8 @@ def load(name: str, what: str, suits: Callable[[object], bool]) -> Any:
             "install it, or run from the folder that holds it."
         ) from None
     if not hasattr(module, match[2]):
-        own = [key for key, value in vars(module).items() if suits(value)]
-        raise unknown(f"{what} in {match[1]}", match[2], own)
+        candidates = [key for key, value in vars(module).items() if suits(value)]
+        raise unknown(f"{what} in {match[1]}", match[2], candidates)
     return getattr(module, match[2])
 
 

@@ -1,4 +1,4 @@
-"""What makes the same seed give the same numbers."""
+"""Seeds, digests and thread limits, which make the same seed give the same numbers."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 
 def digest(value: object) -> str:
-    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -20,25 +20,21 @@ def tensor_digest(*tensors: torch.Tensor) -> str:
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """A 60-bit seed for one purpose, unrelated to those of the same seed for others."""
+    """Derive a 60-bit seed from `seed`. Different purposes give independent random streams."""
     return int(digest([int(seed), *purpose])[:15], 16)
 
 
 def generator(seed: int, *purpose: str | int) -> torch.Generator:
-    """A CPU generator for one purpose."""
     return torch.Generator().manual_seed(derive_seed(seed, *purpose))
 
 
 @contextmanager
 def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's global generator, which initial weights and dropout use, then put it back."""
+    """Seed torch's global generator inside the block, for initial weights and dropout."""
     gpus = [device.index] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-        for randomness in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in gpus),
-        ):
-            randomness.manual_seed(derive_seed(seed, *purpose))
+        for rng in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            rng.manual_seed(derive_seed(seed, *purpose))
         yield
 
 
@@ -46,7 +42,7 @@ def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -
 def one_thread() -> Iterator[None]:
     """Compute on one thread. Rounding varies with the thread count, and can flip a close draw.
 
-    NumPy's BLAS too: on a busy machine its threads' waiting makes a small solve far slower.
+    This limits NumPy's BLAS too, whose threads make a small solve far slower on a busy machine.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

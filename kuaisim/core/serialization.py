@@ -26,7 +26,7 @@ from kuaisim.core.seeding import digest
 
 MANIFEST = "manifest.json"
 PAGE = "fidelity.html"
-"""It describes the folder's content, so writing over the folder removes it."""
+"""The report page describes the folder's content, so overwriting the folder removes it."""
 _OUR_FILE = re.compile(
     rf"\w+-[0-9a-f]{{12}}\.(safetensors|parquet)|\.[\w.-]+\.partial|{re.escape(PAGE)}"
 )
@@ -36,8 +36,6 @@ Part = pd.DataFrame | Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Bundle:
-    """A folder's content, in memory."""
-
     manifest: dict[str, Any]
     parts: dict[str, bytes]
 
@@ -58,8 +56,6 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of stored folder."""
-
     kind: str
     version: int
     remake: str
@@ -69,7 +65,7 @@ class Format:
         contents, files = {}, {}
         for name, part in parts.items():
             contents[name], suffix = _encode(part)
-            sha256 = _sha256(contents[name])
+            sha256 = hashlib.sha256(contents[name]).hexdigest()
             files[name] = {"file": f"{name}-{sha256[:12]}.{suffix}", "sha256": sha256}
         body = {"format": self._name, "version": self.version, "about": about, "files": files}
         return Bundle(json.loads(json.dumps({**body, "checksum": digest(body)})), contents)
@@ -83,7 +79,7 @@ class Format:
             for name, file in files.items():
                 (folder / file).write(bundle.parts[name])
             (folder / MANIFEST).write(json.dumps(bundle.manifest, indent=2).encode())
-        except BaseException:  # Give the space back, unless the new manifest is already in place.
+        except BaseException:  # Delete the new files, unless the new manifest is already in place.
             with suppress(StorageError):
                 if _parse_manifest(folder) != bundle.manifest:
                     for file in added:
@@ -94,7 +90,7 @@ class Format:
                 (folder / name).delete()
 
     def check_writable(self, folder: Location) -> None:
-        """Refuse a place where writing would fail, or would mix with or replace other things."""
+        """Refuse a folder that cannot be written to, or that holds unrelated files."""
         if local := folder.local:
             nearest = next(path for path in (local, *local.absolute().parents) if path.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -105,10 +101,10 @@ class Format:
         names = {name for name in folder.names() if not name.startswith(".")}
         ours = {name for name in names if _OUR_FILE.fullmatch(name)}
         if manifest is not None:
-            free = manifest.get("format") == self._name
+            writable = manifest.get("format") == self._name
         else:
-            free = not names or (bool(ours) and names <= ours | {MANIFEST})
-        if not free:
+            writable = not names or (bool(ours) and names <= ours | {MANIFEST})
+        if not writable:
             raise InputError(
                 f"{folder} holds something other than a {self.kind}. Choose a new or empty folder."
             )
@@ -121,7 +117,7 @@ class Format:
             file = Path(entry["file"]).name
             if (content := (folder / file).read()) is None:
                 raise self._damaged(folder, f"{file} is missing")
-            if _sha256(content) != entry["sha256"]:
+            if hashlib.sha256(content).hexdigest() != entry["sha256"]:
                 raise self._damaged(folder, f"{file} does not match its checksum")
             parts[name] = content
         return Bundle(manifest, parts)
@@ -178,7 +174,3 @@ def _parse_manifest(folder: Location) -> dict[str, Any] | None:
     except (json.JSONDecodeError, UnicodeDecodeError):
         return None
     return manifest if isinstance(manifest, dict) else None
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

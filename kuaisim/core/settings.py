@@ -32,13 +32,13 @@ def _distinct(seeds: list[int]) -> list[int]:
 Seeds = Annotated[list[Seed], Field(min_length=1, max_length=1000), AfterValidator(_distinct)]
 
 
-def _some_reward(weights: dict[str, float] | None) -> dict[str, float] | None:
+def _check_reward_scale(weights: dict[str, float] | None) -> dict[str, float] | None:
     if weights is not None and not 1e-6 <= max(map(abs, weights.values()), default=0) <= 1e6:
         raise InputError("the largest weight must be between 1e-6 and 1e6 in size. Rescale them.")
     return weights
 
 
-RewardWeights = Annotated[dict[str, float] | None, AfterValidator(_some_reward)]
+RewardWeights = Annotated[dict[str, float] | None, AfterValidator(_check_reward_scale)]
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,13 @@ class Neutral:
 
 
 class Settings(BaseModel):
-    """The base of every group of settings."""
-
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
     )
 
     @classmethod
     def parse(cls, values: object, where: str = "") -> Self:
-        """Validate a user's values. `where` is the dotted key under which they were given."""
+        """Validate a user's values. Errors start with `where`, the dotted key that held them."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -84,7 +82,7 @@ class Settings(BaseModel):
 
     @classmethod
     def neutral_values(cls) -> dict[str, Any]:
-        """What a setting means when a file that an earlier release stored does not have it."""
+        """Return the value to assume for each setting that a file from an older release lacks."""
         return {
             name: mark.value
             for name, field in cls.model_fields.items()
@@ -93,7 +91,7 @@ class Settings(BaseModel):
         }
 
     def identifying_values(self) -> dict[str, Any]:
-        """The values that identify stored work: all but those that are neutral, at any depth."""
+        """Return the values that identify stored work, leaving out neutral ones at any depth."""
         return self.model_dump(context=Neutral)
 
     @model_serializer(mode="wrap")
@@ -120,7 +118,6 @@ class Settings(BaseModel):
 
 
 def plugin_of(key: str, base: type) -> Any:
-    """A validator for a key that may name a user's own subclass of `base`."""
 
     def check(name: str | None) -> str | None:
         if name is not None:

@@ -13,13 +13,13 @@ _MAX_BYTES = 1_000_000
 
 
 def read_yaml(path: Location, what: str) -> DictConfig:
-    """`what` names the kind of file, for messages."""
+    """Read a YAML mapping. `what` names the kind of file in error messages."""
     if (content := path.read(_MAX_BYTES + 1)) is None:
         raise InputError(f"there is no {what} {path}. Check the path.")
     if len(content) > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, too large for any {what}. Check the path.")
     try:
-        config = OmegaConf.load(io.BytesIO(content))  # YAML's own rules pick the encoding.
+        config = OmegaConf.load(io.BytesIO(content))  # The YAML parser detects the encoding.
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise InputError(f"{path} is not valid YAML: {cause(error)}. Correct it there.") from None
     if not isinstance(config, DictConfig):
