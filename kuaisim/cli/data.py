@@ -45,13 +45,11 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show what is read from a log, what is dropped and what is kept."""
-    from kuaisim.data.prepare import prepare
-    from kuaisim.data.readers.registry import read_log
-    from kuaisim.data.readers.rows import Cut
+    from kuaisim.data.load import LoadSettings
     from kuaisim.data.summary import summarise
 
-    log = read_log(data, Cut.parse({"max_users": max_users, "max_items": max_items}))
-    summary = summarise(log, prepare(log, min_interactions))
+    limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
+    summary = summarise(*LoadSettings.parse(limits).load(data))
     show(summary, json, reports.inspection(summary))
 
 

@@ -10,7 +10,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.settings import Settings
 
 MAX_BEHAVIOURS = 16
-"""Models keep a table with a row for each pattern of feedback."""
+"""The limit exists because models keep a table with a row for each of the 2^F feedback patterns."""
 
 
 class Behaviours(Settings):
@@ -29,11 +29,9 @@ class Behaviours(Settings):
 
     @property
     def positives(self) -> dict[str, float]:
-        """The weights that count an item's positive behaviours."""
         return {name: 1 for name in self.names if name not in self.negative}
 
     def weights(self, by_name: Mapping[str, float]) -> Tensor:
-        """(F,) the named weights, and zero for the other behaviours."""
         for name in by_name:
             if name not in self.names:
                 raise unknown("behaviour", name, self.names)

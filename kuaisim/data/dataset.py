@@ -1,4 +1,4 @@
-"""A log as a reader gives it, and as everything downstream uses it."""
+"""The two forms of a log: `RawLog`, as a reader returns it, and `Dataset`, after filtering."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -18,19 +18,17 @@ SplitRule = Literal["days", "last_rows", "last_share"]
 
 @dataclass(frozen=True)
 class Rows:
-    """R rows as they were read."""
+    """The R rows of a log as they were read, before filtering and sorting."""
 
     user_ids: pd.Index
     item_ids: pd.Index
     table: pd.DataFrame
-    """`user` and `item`, as indices into the ids. With timestamps, also `time` (Unix ms) and `day`
-    (since 1970), and `session` unless a session is a day."""
-    feedback: NDArray[np.bool_]
-    """(R, F)"""
+    """Its columns `user` and `item` index the ids. With timestamps, it also has `time` (Unix ms),
+    `day` (since 1970) and, unless a session is a day, `session`."""
+    feedback: NDArray[np.bool_]  # (R, F)
     read: dict[str, int]
     """How many `rows`, `users` and `items` the files have."""
-    dropped: dict[str, int]
-    """How many of those rows are not here, by reason."""
+    dropped: dict[str, int]  # Row counts, by reason.
     duplicates: int
     """How many rows repeat an earlier one in every column. They are kept."""
 
@@ -40,21 +38,19 @@ class Rows:
 
 @dataclass(frozen=True)
 class RawLog:
-    """What a reader found."""
-
     name: str
     files: tuple[str, ...]
     behaviours: Behaviours
     rows: Rows
     user_features: pd.DataFrame
-    """Indexed by id. A cell holds a category, a list of them or nothing."""
+    """Indexed by id. Each entry is a category, a list of categories or missing."""
     item_features: pd.DataFrame
     session_rule: str
     split: SplitRule = "days"
     unbiased: Rows | None = None
-    """Rows whose items no recommender chose. They judge a fit, and are no part of it."""
+    """Rows whose items no recommender chose. They are used to evaluate a fit, never to train it."""
     notes: tuple[str, ...] = ()
-    """The choices that were made for the user."""
+    """Messages that tell the user which choices the reader made for them."""
 
 
 @dataclass(frozen=True)
@@ -71,31 +67,31 @@ class Dataset:
     times: Tensor
     """(R,) Unix milliseconds."""
     days: Tensor
-    """(R,) days since 1970, by the log's own calendar."""
+    """(R,) days since 1970, in the log's time zone."""
     session_keys: Tensor
-    """(R,) equal for a user's rows of one session."""
+    """(R,) keys that are equal for the rows of one session of a user."""
     timed: bool
-    """If not, all rows are of day 0, and their times only give them an arbitrary order."""
+    """Whether the log has timestamps. If not, all days are 0 and `times` is an arbitrary order."""
     split: SplitRule
     unbiased: "Dataset | None" = None
     notes: tuple[str, ...] = ()
 
     def select(self, rows: Tensor) -> Self:
-        """The same users and items, with only the rows marked in the (R,) mask."""
+        """Keep the rows marked in the (R,) mask, and all the users and items."""
         times, days, keys = self.times[rows], self.days[rows], self.session_keys[rows]
         return replace(self, rows=self.rows.select(rows), times=times, days=days, session_keys=keys)
 
     def past_lengths(self) -> Tensor:
-        """(R,) how many of the user's rows have an earlier timestamp: all a prediction sees."""
+        """(R,) how many of the user's rows have an earlier timestamp. A prediction sees those."""
         positions = self.rows.positions
         first_of_its_time = (positions == 0) | (self.times != self.times.roll(1))
         index = torch.arange(len(positions))
         return positions[(index * first_of_its_time).cummax(0).values]
 
     def visits(self) -> pd.DataFrame:
-        """One row for each user and day: `user`, `day`, `rows`, and the `gap` in days to the next.
+        """Return a row for each user and active day, with `user`, `day`, `rows` and `gap`.
 
-        A user's last session has no gap.
+        `gap` is the number of days until the user's next visit. It is missing for the last visit.
         """
         rows = pd.DataFrame({"user": self.rows.users.numpy(), "day": self.days.numpy()})
         sessions = rows.groupby(["user", "day"]).size().rename("rows").reset_index()

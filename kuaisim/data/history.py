@@ -1,4 +1,4 @@
-"""Users' logged rows, laid end to end."""
+"""All users' logged rows, concatenated into flat tensors."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +10,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Histories:
-    """R rows of U users, sorted by user and then by time."""
+    """R rows of U users, sorted by user and then by time. Users and items are indices."""
 
     n_users: int
-    users: Tensor
-    """(R,) indices in [0, U)."""
-    items: Tensor
-    """(R,) indices in [0, N)."""
-    feedback: Tensor
-    """(R, F) booleans."""
+    users: Tensor  # (R,)
+    items: Tensor  # (R,)
+    feedback: Tensor  # (R, F) booleans
 
     def __len__(self) -> int:
         return len(self.users)

@@ -1,4 +1,4 @@
-"""From a raw log to a Dataset: filter, index and sort."""
+"""Turning a `RawLog` into a `Dataset` by filtering, indexing and sorting its rows."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -19,15 +19,15 @@ MIN_INTERACTIONS = 5
 MAX_ITEMS = 2_000_000
 UNTIMED = (
     "The log has no timestamps. So it has no sessions and no return model, and the retention task "
-    "needs a return rule of your own. Each user's rows are taken in an arbitrary order."
+    "needs a custom return rule. Each user's rows are taken in an arbitrary order."
 )
 
 
 def prepare(
     log: RawLog, min_interactions: int = MIN_INTERACTIONS, split: SplitRule | None = None
 ) -> Dataset:
-    """Keep the users and items that have `min_interactions` rows among each other."""
-    table, kept = log.rows.table, _core_of(log, min_interactions)
+    """Keep the k-core: the users and items with at least `min_interactions` rows among them."""
+    table, kept = log.rows.table, _kept_rows(log, min_interactions)
     user_ids = log.rows.user_ids[np.bincount(table["user"].to_numpy()[kept]).nonzero()[0]]
     item_ids = log.rows.item_ids[np.bincount(table["item"].to_numpy()[kept]).nonzero()[0]]
     if len(item_ids) > MAX_ITEMS:
@@ -47,7 +47,7 @@ def prepare(
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
         timed=timed,
         split=split or (log.split if timed else "last_share"),
-        notes=(*log.notes, *_never(log), *[UNTIMED] * (not timed)),
+        notes=(*log.notes, *_absent_behaviour_notes(log), *[UNTIMED] * (not timed)),
         **_sorted(log.rows, user_ids, item_ids),
     )
     check_learnable(dataset, "row")
@@ -68,36 +68,36 @@ def check_learnable(dataset: Dataset, rows: str) -> None:
         )
 
 
-def core(users: NDArray[Any], items: NDArray[Any], least: int) -> NDArray[np.intp]:
-    """The rows left by dropping users and items with fewer than `least`, until none has."""
+def k_core(users: NDArray[Any], items: NDArray[Any], k: int) -> NDArray[np.intp]:
+    """Drop users and items with fewer than `k` rows, repeatedly, and return the rows left."""
     rows = np.arange(len(users))
     while True:
-        enough = (np.bincount(users) >= least)[users] & (np.bincount(items) >= least)[items]
+        enough = (np.bincount(users) >= k)[users] & (np.bincount(items) >= k)[items]
         if enough.all():
             return rows
         rows, users, items = rows[enough], users[enough], items[enough]
 
 
-def _never(log: RawLog) -> list[str]:
+def _absent_behaviour_notes(log: RawLog) -> list[str]:
     happened = zip(log.behaviours.names, log.rows.feedback.T, strict=True)
-    never = ", ".join(name for name, labels in happened if not labels.any())
-    return [f"No row has {never}. If some should, check the column or the rule."] * bool(never)
+    absent = ", ".join(name for name, labels in happened if not labels.any())
+    return [f"No row has {absent}. If some should, check the column or the rule."] * bool(absent)
 
 
-def _core_of(log: RawLog, least: int) -> NDArray[np.intp]:
+def _kept_rows(log: RawLog, minimum: int) -> NDArray[np.intp]:
     users, items = log.rows.table["user"].to_numpy(), log.rows.table["item"].to_numpy()
-    if not len(kept := core(users, items, least)):
-        limits = range(1, min(least, len(users) + 1))
-        highest = bisect_left(limits, True, key=lambda limit: not len(core(users, items, limit)))
+    if not len(kept := k_core(users, items, minimum)):
+        limits = range(1, min(minimum, len(users) + 1))
+        highest = bisect_left(limits, True, key=lambda limit: not len(k_core(users, items, limit)))
         raise InputError(
-            f"no rows of {log.name} are left once users and items with fewer than {least} "
+            f"no rows of {log.name} are left once users and items with fewer than {minimum} "
             f"interactions are dropped. Use --min-interactions {highest} or lower."
         )
     return kept
 
 
 def _sorted(rows: Rows, user_ids: pd.Index, item_ids: pd.Index) -> dict[str, Any]:
-    """A Dataset's fields for the rows of these users and items."""
+    """Return the row fields of a `Dataset`, sorted, for the rows of these users and items."""
     table = rows.table
     users = user_ids.get_indexer(rows.user_ids)[table["user"]]
     items = item_ids.get_indexer(rows.item_ids)[table["item"]]
@@ -106,7 +106,7 @@ def _sorted(rows: Rows, user_ids: pd.Index, item_ids: pd.Index) -> dict[str, Any
     else:
         pairs = pd.util.hash_array(users * len(item_ids) + items)
         times, days = (pairs >> 24).astype(np.int64), np.zeros(len(table), np.int64)
-    # Rows that share a timestamp are ordered by content, so the order in the file decides nothing.
+    # Ties in time are broken by content, so the order of the file does not affect the result.
     order = _order_by(users, times, items, days, *np.packbits(rows.feedback, axis=1).T)
     order = order[((users >= 0) & (items >= 0))[order]]
 
@@ -123,8 +123,8 @@ def _sorted(rows: Rows, user_ids: pd.Index, item_ids: pd.Index) -> dict[str, Any
 
 
 def _order_by(*keys: NDArray[Any]) -> NDArray[Any]:
-    """As NumPy's `lexsort` with the first key first, and three times as fast."""
-    columns = {f"key{place}": key for place, key in enumerate(keys)}
+    """Like NumPy's `lexsort`, but the first key is the primary one. It is three times as fast."""
+    columns = {f"key{index}": key for index, key in enumerate(keys)}
     frame = pd.DataFrame({**columns, "place": np.arange(len(keys[0]))}, copy=False)
     with duckdb.connect() as database:
         database.execute("SET enable_progress_bar = false")

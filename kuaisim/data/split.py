@@ -1,4 +1,4 @@
-"""Training, validation and test rows."""
+"""Splitting a data set into training, validation and test rows."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ HELD_OUT_ROWS = 5
 
 @dataclass(frozen=True)
 class Split:
-    """Three (R,) masks that share no row and leave none out."""
+    """Three (R,) masks that partition the rows."""
 
     train: Tensor
     valid: Tensor
@@ -24,7 +24,6 @@ class Split:
 
 
 def split_rows(dataset: Dataset) -> Split:
-    """By the data set's rule."""
     if dataset.split == "days":
         return _by_days(dataset)
     rows = dataset.rows
@@ -41,7 +40,7 @@ def split_rows(dataset: Dataset) -> Split:
 
 
 def _by_days(dataset: Dataset) -> Split:
-    """The last 15% of the days that have rows are for test, and as many before for validation."""
+    """Test on the last 15% of the days that have rows, and validate on as many before them."""
     days = dataset.days.unique()
     if len(days) < 3:
         raise InputError(

@@ -1,4 +1,4 @@
-"""What was read, dropped and kept."""
+"""The summary that `kuaisim inspect` prints: what was read, dropped and kept."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from kuaisim.data.dataset import Dataset, RawLog, Rows
 
 
 def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
-    """The document that `kuaisim inspect` prints."""
     kept = {
         "rows": len(dataset.rows),
         "users": len(dataset.user_ids),

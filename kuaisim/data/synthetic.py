@@ -13,10 +13,10 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
+from kuaisim.data.readers.rows import DAY_MS
 from kuaisim.data.synthetic_world import SyntheticWorld, true_feedback
 
 _FIRST_DAY = pd.Timestamp("2022-04-08")
-_DAY_MS = 86_400_000
 _SATISFACTION = 1.0
 """How much a session's click rate adds to the logit of coming back."""
 
@@ -31,11 +31,11 @@ class SyntheticLog(Settings):
     seed: Seed = 0
 
     def world(self) -> SyntheticWorld:
-        """The truth. Its users and items are in the order of their ids, which count from 0."""
+        """Return the ground truth. Its users and items are indexed by their ids in the log."""
         return SyntheticWorld.random(self.users, self.items, self._rng("world"))
 
     def write(self, folder: Path) -> int:
-        """Write `folder/data/*.csv`, over an earlier synthetic log only. Returns the row count."""
+        """Write `folder/data/*.csv` and return the row count. Only a synthetic log is replaced."""
         data = folder / "data"
         if folder.is_file() or any(
             not path.name.endswith("_synthetic.csv") for path in data.glob("*.csv*")
@@ -72,13 +72,13 @@ class SyntheticLog(Settings):
                     "user_id": users,
                     "video_id": items,
                     "date": day.strftime("%Y%m%d"),
-                    "time_ms": midnight + rng.integers(_DAY_MS, size=len(users)),
+                    "time_ms": midnight + rng.integers(DAY_MS, size=len(users)),
                     **dict(zip(BEHAVIOURS.names, feedback.astype(np.int8).T, strict=True)),
                 }
             )
 
     def _users(self, world: SyntheticWorld) -> pd.DataFrame:
-        """Two features tell something about a user. The rest are noise."""
+        """Build the user features. Two of them are informative, and the rest are noise."""
         rng = self._rng("users")
         noise = {name: rng.integers(3, size=self.users) for name in USER_FEATURES}
         return pd.DataFrame({"user_id": np.arange(self.users), **noise}).assign(
@@ -87,7 +87,7 @@ class SyntheticLog(Settings):
         )
 
     def _videos(self, world: SyntheticWorld) -> pd.DataFrame:
-        """The tag is the item's topic. The rest are noise."""
+        """Build the video features. The tag is the item's topic, and the rest are noise."""
         rng = self._rng("videos")
         return pd.DataFrame(
             {

@@ -1,31 +1,23 @@
-"""From a log, as a user has it, to a simulator."""
+"""The public `kuaisim.fit`, which reads a log and fits a simulator to it."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pydantic import Field
 
 from kuaisim.core.devices import device_named
-from kuaisim.data.dataset import Dataset, SplitRule
-from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
-from kuaisim.data.readers.registry import Data, read_log
-from kuaisim.data.readers.rows import Cut
+from kuaisim.data.dataset import SplitRule
+from kuaisim.data.load import LoadSettings
+from kuaisim.data.prepare import MIN_INTERACTIONS
+from kuaisim.data.readers.registry import Data
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.fit import fit as fit_dataset
 from kuaisim.simulator.response import Preset
 from kuaisim.simulator.simulator import Simulator
 
 
-class FitSettings(Cut, FitConfig):
-    """The options of `kuaisim fit`."""
-
-    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
-    split: SplitRule | None = None
-    """By default, the one that suits the data set."""
-
-    def dataset(self, data: Data, description: Mapping[str, Any] | None = None) -> Dataset:
-        return prepare(read_log(data, self, description), self.min_interactions, self.split)
+class FitSettings(LoadSettings, FitConfig):
+    """The options of `kuaisim fit`: how the log is read, and how it is fitted."""
 
 
 def fit(
@@ -42,11 +34,15 @@ def fit(
     device: str | torch.device = "cpu",
     **description: Any,
 ) -> Simulator:
-    """As `kuaisim fit`, and also for a DataFrame. Keep the result with its `save`.
+    """Fit a simulator to a log and return it, as the `kuaisim fit` command does.
 
-    `description` is the keys of a log's YAML description, where a table may be a DataFrame too.
+    `data` is a DataFrame, a path or an official data set's name. `settings` overrides the model's
+    defaults, and the other named arguments are the command's options. `description` takes the keys
+    of a log's YAML description, where a table may also be a DataFrame.
+
+        kuaisim.fit("log.csv", behaviours={"like": "rating >= 4"}).save("simulator")
     """
-    cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
+    limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
-    options, place = FitSettings.parse(cut | config | {"split": split}), device_named(device)
-    return fit_dataset(options.dataset(data, description), options, device=place)
+    options, device = FitSettings.parse(limits | config | {"split": split}), device_named(device)
+    return fit_dataset(options.dataset(data, description), options, device=device)

@@ -12,7 +12,7 @@ from kuaisim import InputError
 from kuaisim.data.attributes import MAX_VALUES, Attributes
 from kuaisim.data.behaviours import Behaviours, pack, unpack
 from kuaisim.data.dataset import RawLog, Rows
-from kuaisim.data.prepare import core, prepare
+from kuaisim.data.prepare import k_core, prepare
 from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 
@@ -39,7 +39,7 @@ def test_the_filter_agrees_with_dropping_one_row_at_a_time(rows, least):
             break
         del left[thin[0]]
     columns = np.array(rows).T
-    assert core(columns[0], columns[1], least).tolist() == list(left)
+    assert k_core(columns[0], columns[1], least).tolist() == list(left)
 
 
 @given(ROWS, st.randoms(use_true_random=False))

@@ -1,4 +1,4 @@
-"""Unpacking an archive that anyone may have made."""
+"""Unpacking an untrusted archive safely."""
 
 import shutil
 import tarfile
@@ -13,23 +13,23 @@ from kuaisim.core.errors import InputError, first_line
 
 MAX_BYTES = 100 * 10**9
 MAX_RATIO = 100
-"""Real logs shrink to no less than a twentieth."""
+"""Genuine logs compress by a factor of at most 20."""
 _ANY_RATIO_BYTES = 100 * 10**6
 MAX_MEMBERS = 100_000
 
 
-class Allowance:
-    """How much a packed file may unpack to."""
+class UnpackLimit:
+    """Counts the bytes unpacked from a compressed file, and refuses a decompression bomb."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._spent = path, 0
-        self._most = min(MAX_BYTES, max(_ANY_RATIO_BYTES, MAX_RATIO * path.stat().st_size))
+        self._path, self._unpacked = path, 0
+        self._max_bytes = min(MAX_BYTES, max(_ANY_RATIO_BYTES, MAX_RATIO * path.stat().st_size))
 
-    def spend(self, size: int) -> None:
-        self._spent += size
-        if self._spent > self._most:
+    def add(self, size: int) -> None:
+        self._unpacked += size
+        if self._unpacked > self._max_bytes:
             raise InputError(
-                f"{self._path} unpacks to over {self._most / 1e9:.1f} GB, and the limit is "
+                f"{self._path} unpacks to over {self._max_bytes / 1e9:.1f} GB, and the limit is "
                 f"{MAX_RATIO} times a file's own size, up to {MAX_BYTES // 10**9} GB. "
                 "If you trust it, unpack it yourself."
             )
@@ -39,7 +39,7 @@ class _Member(NamedTuple):
     name: str
     size: int
     open: Callable[[], IO[bytes] | None] | None
-    """None for anything but a plain file."""
+    """This is None for anything but a regular file."""
 
 
 def is_archive(path: Path) -> bool:
@@ -47,12 +47,12 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> None:
-    """Write the plain files under the folder, leaving the unwanted empty. It makes no link."""
-    allowance = Allowance(archive)
+    """Extract the regular files, and never a link. Files that are not `wanted` are left empty."""
+    limit = UnpackLimit(archive)
     try:
         for count, member in enumerate(_members(archive), 1):
-            allowance.spend(member.size)
-            inside = PureWindowsPath(member.name)  # It knows both kinds of slash, and drives.
+            limit.add(member.size)
+            inside = PureWindowsPath(member.name)  # It parses both slashes, and drive letters.
             if inside.anchor or ".." in inside.parts:
                 raise InputError(
                     f"{archive} holds {member.name!r}, which lies outside its folder. "
@@ -84,7 +84,7 @@ def _members(archive: Path) -> Iterator[_Member]:
             for entry in tar:
                 extract = partial(tar.extractfile, entry) if entry.isfile() else None
                 yield _Member(entry.name, entry.size, extract)
-            # tarfile takes a cut at a header for the end. Reading on, gzip finds that it was cut.
+            # tarfile misses a truncation at a header. Reading to the end makes gzip report it.
             assert tar.fileobj is not None
             while rest := tar.fileobj.read(2**20):
                 yield _Member("", len(rest), None)

@@ -1,4 +1,4 @@
-"""The official archives, fetched once."""
+"""Downloading the official archives into a cache."""
 
 import os
 import sys
@@ -18,27 +18,21 @@ class Archive(NamedTuple):
 
 
 _KUAIRAND = "https://zenodo.org/records/10439422/files"
+_KUAIREC = "https://zenodo.org/records/18164998/files"
+_MOVIELENS = "https://files.grouplens.org/datasets/movielens"
 ARCHIVES = {
     "kuairand-pure": Archive(_KUAIRAND, "KuaiRand-Pure.tar.gz", "0820331067a3784d9691136f772b35a7"),
     "kuairand-1k": Archive(_KUAIRAND, "KuaiRand-1K.tar.gz", "6b0b9c8222d67fcd4c676218edca3f1f"),
     "kuairand-27k": Archive(_KUAIRAND, "KuaiRand-27K.tar.gz", "3e3c799a24e2d23a4d2c757fbf9adf59"),
-    "kuairec": Archive(
-        "https://zenodo.org/records/18164998/files",
-        "KuaiRec.zip",
-        "261550d472c48eff4990fb13c0e5bcf7",
-    ),
-    "ml-1m": Archive(
-        "https://files.grouplens.org/datasets/movielens",
-        "ml-1m.zip",
-        "c4d9eecfca2ab87c1945afe126590906",
-    ),
+    "kuairec": Archive(_KUAIREC, "KuaiRec.zip", "261550d472c48eff4990fb13c0e5bcf7"),
+    "ml-1m": Archive(_MOVIELENS, "ml-1m.zip", "c4d9eecfca2ab87c1945afe126590906"),
 }
 # Zenodo has at times blocked the default User-Agent of `requests`.
 _HEADERS = {"User-Agent": "kuaisim"}
 
 
 def download(name: str) -> Path:
-    """The archive in the cache, fetched unless it is there and whole. Progress goes to stderr."""
+    """Return the cached archive, after fetching it if it is missing or damaged."""
     if name.lower() not in ARCHIVES:
         raise unknown("data set", name, ARCHIVES)
     site, file, md5 = ARCHIVES[name.lower()]
@@ -47,7 +41,7 @@ def download(name: str) -> Path:
     by_hand = f"or put {file} in {cache} yourself."
 
     def fetch(url: str, partial: str, _: object) -> None:
-        """pooch moves the file into the cache only after this, and after its checksum."""
+        """Download to a temporary file. pooch verifies its checksum and moves it to the cache."""
         print(f"Downloading {url}", file=sys.stderr)
         get = pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60, headers=_HEADERS)
         get(url, partial, None)

@@ -1,4 +1,4 @@
-"""The types of column, as DuckDB's SQL on a cell's text."""
+"""Column types. Each one is a DuckDB SQL expression that parses a value's text."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,12 +9,12 @@ Operator = Literal[">=", "<=", "==", "!=", ">", "<"]
 @dataclass(frozen=True)
 class Kind:
     sql: str
-    """The value of the trimmed text `{}`, or NULL where it is not of this kind."""
+    """SQL that parses the trimmed text `{}`. It gives NULL if the text is not of this kind."""
     expected: str
     optional: bool = False
 
-    def of(self, cell: str) -> str:
-        return f"({self.sql.replace('{}', cell)})"
+    def of(self, text: str) -> str:
+        return f"({self.sql.replace('{}', text)})"
 
     @property
     def or_nothing(self) -> "Kind":
@@ -22,15 +22,15 @@ class Kind:
 
 
 def literal(text: str) -> str:
-    """A user's text as a constant. In hex, so that neither SQL nor `Kind` reads anything in it."""
+    """Quote a user's text for SQL, in hex, so that no quote or `{}` in it takes effect."""
     return f"decode(from_hex('{text.encode(errors='replace').hex()}'))"
 
 
-# A spreadsheet writes 7.0 for 7. Its 1.65E+12 has lost digits, so that is no id and no time.
-_PLAIN = r"regexp_replace({}, '^(-?\d+)[.,]0+$', '\1')"
+# A spreadsheet writes 7.0 for 7. Its 1.65E+12 has lost digits, so it cannot be an id or a time.
+_WITHOUT_ZERO_DECIMALS = r"regexp_replace({}, '^(-?\d+)[.,]0+$', '\1')"
 _ROUNDED = r"regexp_full_match({}, '\d([.,]\d+)?[eE]\+\d+')"
-# 1,5 can only be a decimal comma. 1,500 is one only in a file that has `;` between its cells.
-_POINTED = (
+# The comma in 1,5 is always decimal. In 1,500 it is decimal only if the file's separator is `;`.
+_DOTTED = (
     r"CASE WHEN contains({}, ',') AND (semicolons OR NOT regexp_matches({}, ',\d{3}$')) "
     "THEN replace({}, ',', '.') ELSE {} END"
 )
@@ -39,29 +39,29 @@ ID = Kind(
     f"CASE WHEN {{}} <> '' AND NOT (contains({{}}, '+') AND {_ROUNDED}) THEN {{}} END",
     "an id, with no digits lost to rounding",
 )
-WHOLE = Kind(
+INTEGER = Kind(
     r"CASE WHEN regexp_full_match({}, '-?\d+([.,]0+)?') "
     "THEN try_cast(replace({}, ',', '.') AS BIGINT) END",
     "a whole number in plain digits",
 )
 LABEL = Kind(
     "CASE WHEN {} = '0' THEN false WHEN {} = '1' THEN true "
-    f"WHEN lower({_PLAIN}) IN ('1', 'true', 'yes') THEN true "
-    f"WHEN lower({_PLAIN}) IN ('0', 'false', 'no') THEN false END",
+    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('1', 'true', 'yes') THEN true "
+    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('0', 'false', 'no') THEN false END",
     "0 or 1",
 )
 NUMBER = Kind(
-    f"CASE WHEN isfinite(try_cast({_POINTED} AS DOUBLE)) THEN try_cast({_POINTED} AS DOUBLE) END",
+    f"CASE WHEN isfinite(try_cast({_DOTTED} AS DOUBLE)) THEN try_cast({_DOTTED} AS DOUBLE) END",
     "a number such as 8700.5",
 )
-CATEGORY = Kind(f"nullif({_PLAIN}, '')", "any text", optional=True)
+CATEGORY = Kind(f"nullif({_WITHOUT_ZERO_DECIMALS}, '')", "any text", optional=True)
 DAY = Kind(
-    f"try_strptime({_PLAIN}, ['%Y%m%d', '%Y-%m-%d'])::DATE - DATE '1970-01-01'",
+    f"try_strptime({_WITHOUT_ZERO_DECIMALS}, ['%Y%m%d', '%Y-%m-%d'])::DATE - DATE '1970-01-01'",
     "a date such as 20220425 or 2022-04-25",
 )
-"""In days since 1970."""
+"""Parses a date into days since 1970."""
 
-# Each unit's times from 1973 to 2100 have numbers of digits that no other's have.
+# Between 1973 and 2100, the size of a Unix time tells whether it is in s, ms, us or ns.
 _UNIX = r"try_cast(replace({}, ',', '.') AS DOUBLE)"
 TIME = Kind(
     rf"""CASE WHEN regexp_full_match({{}}, '\d+([.,]\d+)?') THEN CASE
@@ -72,18 +72,17 @@ TIME = Kind(
     THEN epoch_ms(try_cast({{}} AS TIMESTAMPTZ)) END""",
     "a time such as 2022-04-25 18:30:00, or Unix seconds or milliseconds in plain digits",
 )
-"""In Unix milliseconds. One that names no zone is in the table's."""
+"""Parses a time into Unix milliseconds. A time without a zone is in the table's time zone."""
 
 
 def time_in(formats: list[str]) -> Kind:
-    """As `TIME`, for text in any of these strptime formats."""
+    """Like `TIME`, but for text in any of these strptime formats."""
     listed = ", ".join(map(literal, formats))
     return Kind(
-        f"epoch_ms(try_strptime({_PLAIN}, [{listed}])::TIMESTAMPTZ)",
+        f"epoch_ms(try_strptime({_WITHOUT_ZERO_DECIMALS}, [{listed}])::TIMESTAMPTZ)",
         f"a time written as {formats[0]}",
     )
 
 
 def threshold(operator: Operator, limit: float) -> Kind:
-    """Whether a number stands in this relation to the limit."""
     return Kind(f"{NUMBER.sql} {operator} {float(limit)!r}::DOUBLE", NUMBER.expected)

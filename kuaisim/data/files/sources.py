@@ -1,4 +1,4 @@
-"""A CSV file, a Parquet file or a DataFrame, as columns of text in DuckDB."""
+"""Opening a CSV file, a Parquet file or a DataFrame as columns of text in DuckDB."""
 
 import csv
 import glob
@@ -14,22 +14,22 @@ import pandas as pd
 import pyarrow
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.archive import Allowance
+from kuaisim.data.files.archive import UnpackLimit
 from kuaisim.data.files.kinds import literal
 
 Source = Path | pd.DataFrame
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 MAX_COLUMNS = 1000
 _HEADER_WITHIN = 20
-"""A title may stand above the header, which must be among this many first rows."""
+"""A title may precede the header, so the header is searched for in this many lines."""
 _LONGEST_HEADER = 100_000
-# The plain `trim` leaves tabs, and the other takes as long as all the rest of the reading.
+# Plain `trim` leaves tabs. Trimming them everywhere would double the time that reading takes.
 _TRIMMED = "coalesce(trim(CASE WHEN contains({0}, '\t') THEN trim({0}, ' \t') ELSE {0} END), '')"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Of a text file that has no header and no quotes."""
+class TextLayout:
+    """Describes a text file that has no header and no quotes."""
 
     names: Sequence[str]
     separator: str
@@ -37,21 +37,21 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedSource:
     relation: str
-    """SQL for its rows, in order."""
+    """SQL for the source's rows, in order."""
     names: list[str]
-    cells: list[str]
+    values: list[str]
     """SQL for each column's text, which is never NULL."""
     typed_as_text: Collection[str] = ()
     """The columns that their source declares to be text, even if they hold only digits."""
     semicolons: bool = False
-    misshapen: str = "NULL"
-    """SQL for whether a row has 'fewer' or 'more' cells than the header, or holds other 'rows'."""
+    malformed: str = "NULL"
+    """SQL that gives 'fewer' or 'more' values than the header, 'rows' (a stray quote) or NULL."""
 
 
 def plain_name(name: object) -> str:
-    """Headers match in any case, spacing and punctuation."""
+    """Normalise a column name, so that headers match in any case, spacing and punctuation."""
     return "_".join(re.findall(r"[^\W_]+", normalize("NFKC", str(name)).lower()))
 
 
@@ -64,51 +64,52 @@ def open_source(
     source: Source,
     wanted: Collection[str],
     scratch: Path,
-    layout: Layout | None,
-) -> Opened:
-    """`wanted` are the plain names by which a CSV's header row is found."""
+    layout: TextLayout | None,
+) -> OpenedSource:
+    """Open a source. A CSV file's header row is found by looking for the `wanted` names."""
     if isinstance(source, pd.DataFrame):
         indexed = [name for name in source.index.names if name and name not in source.columns]
         frame = source.reset_index(indexed) if indexed else source
         names = plain_names(frame.columns, wanted)
-        frame = frame.set_axis([f"c{place}" for place in range(frame.shape[1])], axis=1)
-        foreign = {name: "string" for name, kind in frame.dtypes.items() if _is_foreign(kind)}
-        database.register("frame", frame.astype(foreign))
-        return _typed(database, "frame", names)
+        frame = frame.set_axis([f"c{index}" for index in range(frame.shape[1])], axis=1)
+        casts = {name: "string" for name, kind in frame.dtypes.items() if _is_unsupported(kind)}
+        database.register("frame", frame.astype(casts))
+        return _open_typed(database, "frame", names)
     if source.suffix.lower() in (".parquet", ".pq"):
         path = literal(glob.escape(str(source)))
         relation = f"read_parquet({path}, hive_partitioning = false)"
-        return _typed(
-            database, relation, plain_names(database.sql(f"FROM {relation}").columns, wanted)
-        )
-    return _text(source, wanted, scratch, layout)
+        names = plain_names(database.sql(f"FROM {relation}").columns, wanted)
+        return _open_typed(database, relation, names)
+    return _open_csv(source, wanted, scratch, layout)
 
 
-def _typed(database: duckdb.DuckDBPyConnection, source: str, names: list[str]) -> Opened:
-    """Everything becomes text, so that one set of rules judges every source."""
-    relation = f"{source} AS typed({', '.join(f'c{place}' for place in range(len(names)))})"
+def _open_typed(database: duckdb.DuckDBPyConnection, source: str, names: list[str]) -> OpenedSource:
+    """Cast a typed source to text, so that every source is validated by the same rules."""
+    relation = f"{source} AS typed({', '.join(f'c{index}' for index in range(len(names)))})"
     kinds = [kind.id for kind in database.sql(f"FROM {relation}").types]
-    cells = []
-    for place, kind in enumerate(kinds):
-        cell, text = f"c{place}", f"c{place}::VARCHAR"
-        if kind in ("float", "double"):  # pandas turns whole numbers into these at the first gap.
+    values = []
+    for index, kind in enumerate(kinds):
+        value, text = f"c{index}", f"c{index}::VARCHAR"
+        if kind in ("float", "double"):  # pandas uses these for integers with missing values.
             text = (
-                f"CASE WHEN {cell} = trunc({cell}) AND abs({cell}) < 2 ** 53 "
-                f"THEN {cell}::BIGINT::VARCHAR WHEN NOT isnan({cell}) THEN {text} END"
+                f"CASE WHEN {value} = trunc({value}) AND abs({value}) < 2 ** 53 "
+                f"THEN {value}::BIGINT::VARCHAR WHEN NOT isnan({value}) THEN {text} END"
             )
-        cells.append(_TRIMMED.format(f"({text})"))
+        values.append(_TRIMMED.format(f"({text})"))
     texts = {name for name, kind in zip(names, kinds, strict=True) if kind in ("varchar", "enum")}
-    return Opened(relation, names, cells, texts)
+    return OpenedSource(relation, names, values, texts)
 
 
-def _text(path: Path, wanted: Collection[str], scratch: Path, layout: Layout | None) -> Opened:
+def _open_csv(
+    path: Path, wanted: Collection[str], scratch: Path, layout: TextLayout | None
+) -> OpenedSource:
     encoding = layout.encoding if layout else "utf-8-sig"
-    packing = "gzip" if path.suffix.lower() == ".gz" else "detect"
-    # A copy with one kind of line end. DuckDB takes a mixture only in its lax mode, in which a
-    # stray quote swallows rows without an error.
+    compression = "gzip" if path.suffix.lower() == ".gz" else "detect"
+    # Copy the file with uniform line endings. DuckDB accepts mixed ones only in its lenient mode,
+    # where a stray quote merges rows without an error.
     copy = scratch / "rows.csv"
     with (
-        io.TextIOWrapper(pyarrow.input_stream(path, packing), encoding) as text,
+        io.TextIOWrapper(pyarrow.input_stream(path, compression), encoding) as text,
         copy.open("w", encoding="utf-8") as stream,
     ):
         lines = [text.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
@@ -118,54 +119,52 @@ def _text(path: Path, wanted: Collection[str], scratch: Path, layout: Layout | N
             (0, layout.separator, list(layout.names)) if layout else _header(lines, wanted)
         )
         stream.writelines(lines[start:])
-        allowance = Allowance(path)
+        limit = UnpackLimit(path)
         while piece := text.read(2**22):
-            allowance.spend(stream.write(piece))
+            limit.add(stream.write(piece))
 
-    # One spare column catches a row that is too long. With a `nullstr` that no cell holds, NULL
-    # means that the row had ended.
+    # One spare column catches a row that is too long. No value equals `nullstr`, so NULL means that
+    # the row ended early.
     width, quote = len(names), "''" if layout else "'\"'"
-    columns = ", ".join(f"'c{place}': 'VARCHAR'" for place in range(width + 1))
+    columns = ", ".join(f"'c{index}': 'VARCHAR'" for index in range(width + 1))
     relation = (
         f"read_csv({literal(glob.escape(str(copy)))}, delim = {literal(separator)}, "
         f"columns = {{{columns}}}, quote = {quote}, escape = {quote}, header = false, "
         "auto_detect = false, null_padding = true, nullstr = chr(1), parallel = false, "
         "hive_partitioning = false)"
     )
-    return Opened(
-        relation,
-        names,
-        cells=[_TRIMMED.format(f"c{place}") for place in range(width)],
-        semicolons=separator == ";",
-        misshapen=f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' "
-        f"WHEN trim(c{width}) <> '' THEN 'more' WHEN {_swallows(width, separator)} THEN 'rows' END",
+    values = [_TRIMMED.format(f"c{index}") for index in range(width)]
+    malformed = (
+        f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' WHEN trim(c{width}) <> '' THEN 'more' "
+        f"WHEN {_spans_rows(width, separator)} THEN 'rows' END"
     )
+    return OpenedSource(relation, names, values, semicolons=separator == ";", malformed=malformed)
 
 
-def _swallows(width: int, separator: str) -> str:
-    """SQL for whether a cell holds the end of its own row, and the start of a later one.
+def _spans_rows(width: int, separator: str) -> str:
+    """Return SQL for whether a value holds the end of its row and the start of a later row.
 
-    Two stray quotes in one column make that, and leave a file that is valid CSV.
+    Two stray quotes in one column cause that, and the file is still valid CSV.
     """
     text = f"[^{separator[0]}\\n]*"
-    cell = f"(?:{text}[{separator[0]}])"
+    value = f"(?:{text}[{separator[0]}])"
     return " OR ".join(
-        f"(contains(c{place}, chr(10)) AND regexp_full_match(c{place}, "
-        f"'(?s){cell}{{{width - 1 - place}}}{text}\\n(?:.*\\n)?{cell}{{{place}}}{text}'))"
-        for place in range(width)
+        f"(contains(c{index}, chr(10)) AND regexp_full_match(c{index}, "
+        f"'(?s){value}{{{width - 1 - index}}}{text}\\n(?:.*\\n)?{value}{{{index}}}{text}'))"
+        for index in range(width)
     )
 
 
 def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    """The first line of rows, the separator and the names: those that hold the most wanted.
+    """Return the first data line, the separator and the names that match `wanted` best.
 
-    DuckDB's own guess goes by the rows' lengths, which a title or one wrong row upsets.
+    DuckDB's sniffer relies on the rows' lengths, so a title or one malformed row misleads it.
     """
     candidates = (
-        (above + 1, separator, plain_names(cells, wanted))
+        (above + 1, separator, plain_names(values, wanted))
         for above, line in enumerate(lines)
         for separator in ",;\t|"
-        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+        for values in csv.reader([line], delimiter=separator, skipinitialspace=True)
     )
     start, separator, names = max(
         candidates, key=lambda found: (len({*wanted} & {*found[2]}), sum(map(bool, found[2])))
@@ -176,18 +175,18 @@ def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[s
 
 
 def plain_names(header: Collection[object], wanted: Collection[str]) -> list[str]:
-    """With userId as user_id, if that is wanted."""
+    """Normalise a header. A name such as userId becomes user_id if that is among `wanted`."""
     spellings = {name.replace("_", ""): name for name in wanted}
-    names = [plain_name(cell) or _numbered(cell, place) for place, cell in enumerate(header, 1)]
+    names = [plain_name(value) or _numbered(value, index) for index, value in enumerate(header, 1)]
     return [n if n in wanted else spellings.get(n.replace("_", ""), n) for n in names]
 
 
-def _numbered(cell: object, place: int) -> str:
-    """For a header such as `%`. One that is blank stays so, and is not read."""
-    return f"column_{place}" if str(cell).strip() else ""
+def _numbered(value: object, index: int) -> str:
+    """Name a column whose header has no letters, such as `%`. A blank one is not read."""
+    return f"column_{index}" if str(value).strip() else ""
 
 
-def _is_foreign(kind: object) -> bool:
-    """DuckDB knows no periods and no intervals."""
+def _is_unsupported(kind: object) -> bool:
+    """Whether this is a period or interval dtype, which DuckDB cannot read from pandas."""
     kind = kind.categories.dtype if isinstance(kind, pd.CategoricalDtype) else kind
     return isinstance(kind, pd.PeriodDtype | pd.IntervalDtype)

@@ -1,1 +1,5 @@
-"""One reader for each layout of log. Each gives a RawLog."""
+"""One reader for each data set, and one for custom logs. Each returns a `RawLog`.
+
+Start with `registry.read_log`, which chooses the reader. `kuairand` is a short example, and `rows`
+and `features` hold what the readers share. `schema` defines a custom log's YAML description.
+"""

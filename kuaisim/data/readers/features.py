@@ -1,4 +1,4 @@
-"""Tables of users' or items' features."""
+"""Reading tables of user or item features."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import Kind
-from kuaisim.data.files.sources import Layout, Source
+from kuaisim.data.files.sources import Source, TextLayout
 from kuaisim.data.files.table import Column, InputTable, open_table
 from kuaisim.data.readers.rows import is_among
 
@@ -18,7 +18,7 @@ def read_features(
     key: Column,
     kinds: Mapping[str, Kind],
     among: pd.Index | None = None,
-    layout: Layout | None = None,
+    layout: TextLayout | None = None,
 ) -> pd.DataFrame:
     with open_table([source], [key.name, *kinds], layout=layout) as table:
         return features_of(table, key, kinds, among)
@@ -27,7 +27,7 @@ def read_features(
 def features_of(
     table: InputTable, key: Column, kinds: Mapping[str, Kind], among: pd.Index | None
 ) -> pd.DataFrame:
-    """Indexed by id: all of them, or only those `among`."""
+    """Return the features indexed by id. If `among` is given, keep only those ids."""
     table.check(key)
     where = "true" if among is None else is_among(table, table.value(key), among)
     columns = {key.name: key} | {name: Column(name, kind) for name, kind in kinds.items()}
@@ -40,12 +40,11 @@ def features_of(
     return features
 
 
-def binned(numbers: pd.Series) -> pd.Series:
-    """Into 16 categories of about equal size."""
+def quantile_bins(numbers: pd.Series) -> pd.Series:
     share_lower = (numbers.rank(method="min") - 1) / numbers.count()
     return (share_lower * BINS // 1).astype("Int64")
 
 
-def listed_numbers(cells: pd.Series) -> pd.Series:
-    """From text such as `39,2` or `[27, 9]`."""
-    return cells.astype("string").str.findall(r"[^][,\s]+")
+def listed_numbers(texts: pd.Series) -> pd.Series:
+    """Split text such as `39,2` or `[27, 9]` into lists."""
+    return texts.astype("string").str.findall(r"[^][,\s]+")

@@ -6,16 +6,15 @@ from kuaisim.core.errors import InputError
 
 
 def csv_files(folder: Path, pattern: str) -> list[Path]:
-    """Those named `pattern`.csv, gzipped or not."""
-    return unzipped_first([*folder.glob(f"{pattern}.csv"), *folder.glob(f"{pattern}.csv.gz")])
+    return without_gzip_copies([*folder.glob(f"{pattern}.csv"), *folder.glob(f"{pattern}.csv.gz")])
 
 
-def unzipped_first(paths: list[Path]) -> list[Path]:
-    """`gunzip --keep` leaves both forms, and reading both would count each row twice."""
+def without_gzip_copies(paths: list[Path]) -> list[Path]:
+    """Drop x.gz if x is there too. `gunzip --keep` leaves both, which would double the rows."""
     return sorted({*paths} - {Path(f"{path}.gz") for path in paths})
 
 
-def the_file(folder: Path, pattern: str) -> Path:
+def single_file(folder: Path, pattern: str) -> Path:
     paths = csv_files(folder, pattern)
     if not paths:
         raise InputError(f"{folder} has no {pattern}.csv. Unpack the whole archive there.")
@@ -28,5 +27,5 @@ def the_file(folder: Path, pattern: str) -> Path:
 
 
 def is_hidden(inside: Path) -> bool:
-    """As macOS's `._log.csv` and `__MACOSX/`, Spark's `_temporary/` and Excel's `~$log.csv`."""
+    """Match macOS's `._log.csv` and `__MACOSX/`, Spark's `_temporary/` and Excel's `~$log.csv`."""
     return any(part.startswith((".", "_", "~$")) for part in inside.parts)

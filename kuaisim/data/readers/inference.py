@@ -1,4 +1,4 @@
-"""What a user's log shows of itself: which columns are behaviours, and how times are written."""
+"""Inferring which columns of a custom log are behaviours, and how its times are written."""
 
 import re
 from collections.abc import Sequence
@@ -20,14 +20,14 @@ _1980, _1990 = 315_532_800_000, 631_152_000_000
 
 
 def label_columns(table: InputTable, names: Sequence[str]) -> list[str]:
-    """Those of zeros and ones, and those so nearly so that the other values must be mistakes."""
+    """Find the columns of zeros and ones. A few other values are taken to be mistakes."""
     labels = []
     for name in names:
-        cell = table.cell(name)
-        ((good, others, distinct),) = table.ask(
+        value = table.text(name)
+        ((good, others, distinct),) = table.query(
             "SELECT coalesce(sum(n) FILTER (known), 0), coalesce(sum(n) FILTER (NOT known), 0), "
-            f"count(*) FILTER (NOT known) FROM (SELECT {LABEL.of(cell)} IS NOT NULL AS known, "
-            f"count(*) AS n FROM body WHERE {cell} <> '' GROUP BY {cell})"
+            f"count(*) FILTER (NOT known) FROM (SELECT {LABEL.of(value)} IS NOT NULL AS known, "
+            f"count(*) AS n FROM body WHERE {value} <> '' GROUP BY {value})"
         )
         if good > others and distinct <= 3 and others <= max(1, good / 20):
             labels.append(name)
@@ -35,44 +35,44 @@ def label_columns(table: InputTable, names: Sequence[str]) -> list[str]:
 
 
 def time_column(table: InputTable, name: str, stated: str | None) -> Column:
-    """A format is taken from the values only where one alone reads them all."""
+    """Return the time column. A format is inferred only if exactly one fits every value."""
     column = Column(name, time_in([stated]) if stated else _time_kind(table, name))
     time = table.value(column)
-    ((first, middle, last),) = table.ask(
+    ((first, middle, last),) = table.query(
         f"SELECT min(t), approx_quantile(t, 0.5), max(t) FROM (SELECT {time} AS t FROM body)"
     )
     if first is not None and 25_000 < first / 1000 <= last / 1000 < 60_000:
         hint = (
             "That looks like a spreadsheet's day number. Format the column as a date, and save it."
         )
-        table.refuse(name, "true", hint)
+        table.reject_first(name, "true", hint)
     if first is not None and first < _1980 and middle > _1990:
         hint = "That is decades before the other rows. Correct it, or see if the file was cut off."
-        table.refuse(name, f"{time} < {_1980}", hint)
+        table.reject_first(name, f"{time} < {_1980}", hint)
     return column
 
 
 def _time_kind(table: InputTable, name: str) -> Kind:
-    cell = table.cell(name)
-    rows = f"FROM body WHERE {cell} <> ''"
-    first = next((text for (text,) in table.ask(f"SELECT {cell} {rows} LIMIT 1")), "")
+    value = table.text(name)
+    rows = f"FROM body WHERE {value} <> ''"
+    first = next((text for (text,) in table.query(f"SELECT {value} {rows} LIMIT 1")), "")
 
-    def reading_all(families: list[list[str]]) -> list[Kind]:
+    def matching_kinds(families: list[list[str]]) -> list[Kind]:
         kinds = map(time_in, families)
         return [
-            kind for kind in kinds if not table.ask(f"{rows} AND {kind.of(cell)} ISNULL LIMIT 1")
+            kind for kind in kinds if not table.query(f"{rows} AND {kind.of(value)} ISNULL LIMIT 1")
         ]
 
     if re.fullmatch(r"(19|20)(\d\d){3,6}(\.0+)?", first):
-        return next(iter(reading_all(_DIGITS)), _TIME)
+        return next(iter(matching_kinds(_DIGITS)), _TIME)
     if not re.match(r"\d\d?[-/.]\d\d?[-/.]", first):
         return _TIME
-    if len(kinds := reading_all(_ORDERS)) != 1:
+    if len(kinds := matching_kinds(_ORDERS)) != 1:
         cause = (
             "Its day, month and year can be read in two orders"
             if kinds
             else "No one format reads all rows"
         )
         hint = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
-        table.refuse(name, f"{cell} <> ''", f"{cause}. {hint}")
+        table.reject_first(name, f"{value} <> ''", f"{cause}. {hint}")
     return kinds[0]

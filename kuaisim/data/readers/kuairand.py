@@ -6,19 +6,19 @@ import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog, Rows
-from kuaisim.data.files.kinds import CATEGORY, DAY, LABEL, NUMBER, WHOLE
+from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, open_table
-from kuaisim.data.readers.features import binned, listed_numbers, read_features
-from kuaisim.data.readers.folders import csv_files, the_file
-from kuaisim.data.readers.rows import Cut, Schema, read_rows
+from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
+from kuaisim.data.readers.folders import csv_files, single_file
+from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
 
 BEHAVIOURS = Behaviours(
     names=("is_click", "long_view", "is_like", "is_comment", "is_forward", "is_follow", "is_hate"),
     primary="is_click",
     negative=("is_hate",),
 )
-# The KuaiSim paper's features. `video_features_statistic_*` is left alone: it averages the whole
-# month, test days included.
+# These are the KuaiSim paper's features. `video_features_statistic_*` is not read, because it
+# averages over the whole month, including the test days.
 USER_FEATURES = (
     "user_active_degree",
     "is_live_streamer",
@@ -31,31 +31,31 @@ USER_FEATURES = (
 )
 VIDEO_FEATURES = ("video_type", "upload_type", "music_type", "tag")
 
-USER, VIDEO = Column("user_id", WHOLE), Column("video_id", WHOLE)
-_SCHEMA = Schema(
+USER, VIDEO = Column("user_id", INTEGER), Column("video_id", INTEGER)
+_SCHEMA = RowSchema(
     USER,
     VIDEO,
     {name: Column(name, LABEL) for name in BEHAVIOURS.names},
-    time=Column("time_ms", WHOLE),
-    day=Column("date", DAY),  # It differs from the date of `time_ms` in 0.9% of the real rows.
+    time=Column("time_ms", INTEGER),
+    day=Column("date", DAY),  # It differs from the date of `time_ms` in 0.9% of KuaiRand's rows.
 )
 
 
-def read_kuairand(folder: Path, cut: Cut) -> RawLog:
-    """Pure, 1K or 27K: every part of the standard log, and of the random one if it is there."""
+def read_kuairand(folder: Path, limits: Cut) -> RawLog:
+    """Read KuaiRand-Pure, 1K or 27K: the standard log, and the random log if it is there."""
     standard, random = csv_files(folder, "log_standard_*"), csv_files(folder, "log_random_*")
-    user_file = the_file(folder, "user_features_*")
-    video_file = the_file(folder, "video_features_basic_*")
-    cut.check_size(standard)
-    rows = _rows(standard, cut)
+    user_file = single_file(folder, "user_features_*")
+    video_file = single_file(folder, "video_features_basic_*")
+    limits.check_size(standard)
+    rows = _rows(standard, limits)
     return RawLog(
         name=folder.name,
         files=tuple(path.name for path in (*standard, *random, user_file, video_file)),
         behaviours=BEHAVIOURS,
         rows=rows,
         user_features=read_users(user_file),
-        # 27K lists 32 million videos, of which a cut log has few.
-        item_features=_videos(video_file, rows.item_ids if cut.applies else None),
+        # 27K lists 32 million videos, and a subsampled log needs few of them.
+        item_features=_videos(video_file, rows.item_ids if limits.any_set else None),
         session_rule="a user's rows of one date",
         unbiased=_rows(random, Cut(), among=rows) if random else None,
     )
@@ -63,18 +63,18 @@ def read_kuairand(folder: Path, cut: Cut) -> RawLog:
 
 def read_users(path: Path) -> pd.DataFrame:
     users = read_features(path, USER, dict.fromkeys(USER_FEATURES, CATEGORY))
-    streams = users["is_live_streamer"]  # The real file has -124 for no.
+    streams = users["is_live_streamer"]  # The official file has -124 for no.
     return users.assign(is_live_streamer=streams.mask(streams.notna() & (streams != "1"), "0"))
 
 
-def _rows(paths: list[Path], cut: Cut, among: Rows | None = None) -> Rows:
+def _rows(paths: list[Path], limits: Cut, among: Rows | None = None) -> Rows:
     with open_table(paths, ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]) as table:
-        return read_rows(table, _SCHEMA, cut, among)
+        return read_rows(table, _SCHEMA, limits, among)
 
 
 def _videos(path: Path, among: pd.Index | None) -> pd.DataFrame:
     kinds = dict.fromkeys(VIDEO_FEATURES, CATEGORY) | {"video_duration": NUMBER.or_nothing}
     videos = read_features(path, VIDEO, kinds, among)
     return videos.assign(
-        tag=listed_numbers(videos["tag"]), video_duration=binned(videos["video_duration"])
+        tag=listed_numbers(videos["tag"]), video_duration=quantile_bins(videos["video_duration"])
     )

@@ -10,18 +10,18 @@ from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.kinds import CATEGORY, DAY, TIME, threshold
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
-from kuaisim.data.readers.folders import csv_files, the_file
+from kuaisim.data.readers.folders import csv_files, single_file
 from kuaisim.data.readers.kuairand import USER, VIDEO, read_users
-from kuaisim.data.readers.rows import Cut, Schema, read_rows
+from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
 
 POSITIVE = Column("watch_ratio", threshold(">", 2))
-"""The paper's."""
+"""The KuaiRec paper's definition of a positive."""
 _WATCH_RATIOS = {
     "like": POSITIVE.kind,
     "finished": threshold(">=", 1),
     "half_watched": threshold(">=", 0.5),
 }
-_UNTIMED = Schema(
+_UNTIMED = RowSchema(
     USER,
     VIDEO,
     {name: Column("watch_ratio", kind) for name, kind in _WATCH_RATIOS.items()},
@@ -30,29 +30,30 @@ _UNTIMED = Schema(
 )
 
 
-def read_kuairec(folder: Path, cut: Cut) -> RawLog:
-    """The big matrix is the log, and the small one judges it. Alone, the small one is the log."""
-    log, *judge = csv_files(folder, "big_matrix") + csv_files(folder, "small_matrix")
-    video_file, user_files = the_file(folder, "item_categories"), csv_files(folder, "user_features")
-    rows = _rows(log, cut)
+def read_kuairec(folder: Path, limits: Cut) -> RawLog:
+    """Read the big matrix as the log and the small one as unbiased rows, or the small one alone."""
+    log, *small = csv_files(folder, "big_matrix") + csv_files(folder, "small_matrix")
+    video_file = single_file(folder, "item_categories")
+    user_files = csv_files(folder, "user_features")
+    rows = _rows(log, limits)
     tags = read_features(video_file, VIDEO, {"feat": CATEGORY})["feat"]
     return RawLog(
         name=folder.name,
-        files=tuple(path.name for path in (log, *judge, *user_files, video_file)),
+        files=tuple(path.name for path in (log, *small, *user_files, video_file)),
         behaviours=Behaviours(names=tuple(_WATCH_RATIOS), primary="like"),
         rows=rows,
         user_features=read_users(user_files[0]) if user_files else pd.DataFrame(),
         item_features=listed_numbers(tags).to_frame("tag"),
         session_rule="a user's rows of one date",
-        unbiased=_rows(judge[0], Cut(), among=rows) if judge else None,
+        unbiased=_rows(small[0], Cut(), among=rows) if small else None,
     )
 
 
-def _rows(path: Path, cut: Cut, among: Rows | None = None) -> Rows:
+def _rows(path: Path, limits: Cut, among: Rows | None = None) -> Rows:
     with open_table([path], ["user_id", "video_id", "watch_ratio"], ["timestamp", "date"]) as table:
-        timed = "timestamp" in table.names and table.ask(
-            f"FROM body WHERE {table.cell('timestamp')} <> '' LIMIT 1"
+        timed = "timestamp" in table.names and table.query(
+            f"FROM body WHERE {table.text('timestamp')} <> '' LIMIT 1"
         )
         day = Column("date", DAY) if "date" in table.names else None
         schema = replace(_UNTIMED, time=Column("timestamp", TIME.or_nothing), day=day)
-        return read_rows(table, schema if timed else _UNTIMED, cut, among)
+        return read_rows(table, schema if timed else _UNTIMED, limits, among)

@@ -21,23 +21,23 @@ from kuaisim.data.readers.rows import is_among
 
 MAX_CELLS = 50_000_000
 MAX_TAGS = 256
-_LEAST_DENSITY = 0.9
+_MIN_DENSITY = 0.9
 
 
 @dataclass(frozen=True)
 class Training:
-    """All that a method may learn from. The U judged users come first, as do the N judged items."""
+    """The data that a method may learn from.
+
+    "Judged" users and items are the U and N of the small matrix. They have the first indices.
+    """
 
     users: Tensor
     """(R,) the user of each positive pair outside the small matrix."""
-    items: Tensor
-    """(R,)"""
-    tags: Tensor
-    """(all items, T) booleans."""
+    items: Tensor  # (R,)
+    tags: Tensor  # (all items, T) booleans
     n_users: int
-    """Judged or not."""
+    """The number of all users, judged or not."""
     judged_items: int
-    """N"""
 
 
 @dataclass(frozen=True)
@@ -59,49 +59,45 @@ class Labels:
 
 
 def read_labels(data: PathLike) -> Labels:
-    """From a folder with label tables, or failing those, with the official matrices."""
+    """Read the label tables in a folder, or the official matrices if it has no label tables."""
     if not (folder := local_path(data)).is_dir():
-        raise InputError(f"{folder} is not a folder. Give KuaiRec's, unpacked.")
-    categories = _needed(folder, "item_categories")
+        raise InputError(f"{folder} is not a folder. Give KuaiRec's unpacked folder.")
+    categories = _require(folder, "item_categories")
     tags = listed_numbers(read_features(categories, VIDEO, {"feat": CATEGORY})["feat"])
     known = {"video_id": (tags.index, categories.name)}
     if users := _find(folder, "user_features"):
         known["user_id"] = (read_features(users, USER, {}).index, users.name)
-    tagged = (tags.index[tags.map(_count) > 0], f"{categories.name} with a tag")
+    tagged = (tags.explode().dropna().index.unique(), f"{categories.name} with a tag")
 
     if file := _find(folder, "small_positives"):
-        listed = _needed(folder, "small_videos")
+        listed = _require(folder, "small_videos")
         videos = pd.Index(_ids(listed, {"video_id": tagged}, [VIDEO])["video_id"].unique())
         if videos.empty:
             raise InputError(f"{listed} has no rows. List every video of the small matrix.")
         small = _positives(file, known | {"video_id": (videos, listed.name)})
-        outside = _positives(_needed(folder, "big_positives*"), known)
+        outside = _positives(_require(folder, "big_positives*"), known)
         return _assemble(small, pd.Index(small["user_id"].unique()), videos, outside, tags)
 
-    file, big = _needed(folder, "small_matrix"), _needed(folder, "big_matrix")
-    cells = _ids(file, known | {"video_id": tagged}, [USER, VIDEO])
-    judged, videos = (pd.Index(cells[name].unique()) for name in cells)
-    if (density := len(cells) / max(1, len(judged) * len(videos))) < _LEAST_DENSITY:
+    file, big = _require(folder, "small_matrix"), _require(folder, "big_matrix")
+    pairs = _ids(file, known | {"video_id": tagged}, [USER, VIDEO])
+    small_users, videos = (pd.Index(pairs[name].unique()) for name in pairs)
+    if (density := len(pairs) / max(1, len(small_users) * len(videos))) < _MIN_DENSITY:
         raise InputError(
             f"{file} has {density:.1%} of its cells, so it is not the fully observed matrix. "
             "Give the whole file, or label tables."
         )
     small, outside = (_positives(path, known, by_ratio=True) for path in (file, big))
-    return _assemble(small, judged, videos, outside, tags)
+    return _assemble(small, small_users, videos, outside, tags)
 
 
 _Known = dict[str, tuple[pd.Index, str]]
-"""By column, the ids that it may hold, and where those are listed."""
+"""For each column, the ids that it may hold and the name of the file that lists them."""
 
 
 def _assemble(
-    small: pd.DataFrame,
-    users: pd.Index,
-    videos: pd.Index,
-    outside: pd.DataFrame,
-    tags: pd.Series,
+    small: pd.DataFrame, users: pd.Index, videos: pd.Index, outside: pd.DataFrame, tags: pd.Series
 ) -> Labels:
-    """Ids are sorted, so that the order of the files' rows decides nothing."""
+    """Index the labels. Ids are sorted, so the order of the files' rows has no effect."""
     if len(users) * len(videos) > MAX_CELLS:
         raise InputError(
             f"the small matrix has {len(users):,} users and {len(videos):,} videos, and the limit "
@@ -125,10 +121,10 @@ def _assemble(
     codes, names = pd.factorize(each, sort=True)
     if len(names) > MAX_TAGS:
         raise InputError(f"the videos have {len(names):,} tags, and the limit is {MAX_TAGS}.")
-    has = torch.zeros(len(all_videos), len(names), dtype=torch.bool)
-    has[each.index.tolist(), codes.tolist()] = True
+    has_tag = torch.zeros(len(all_videos), len(names), dtype=torch.bool)
+    has_tag[each.index.tolist(), codes.tolist()] = True
     note = f"{inside.sum():,} training positives are inside the small matrix, and are left out."
-    training = Training(*indices(outside), has, len(all_users), len(videos))
+    training = Training(*indices(outside), has_tag, len(all_users), len(videos))
     return Labels(positives, training, (note,) * bool(inside.any()))
 
 
@@ -147,7 +143,7 @@ def _ids(
     only: Column | None = None,
     listed: bool = False,
 ) -> pd.DataFrame:
-    """The distinct rows of these columns, where `only` holds. If `listed`, all are positives."""
+    """Read the distinct rows for which `only` holds. If `listed`, every row must be a positive."""
     extra = [POSITIVE.name] if listed else []
     with open_table([path], [it.name for it in (*columns, only) if it], extra) as table:
         for column in (*columns, *filter(None, [only])):
@@ -155,18 +151,17 @@ def _ids(
         for column in columns:
             if column.name in known:
                 ids, origin = known[column.name]
-                stranger = f"NOT {is_among(table, table.value(column), ids)}"
+                unknown = f"NOT {is_among(table, table.value(column), ids)}"
                 hint = f"That id is unknown: it is not in {origin}. Use the ids of one release."
-                table.refuse(column.name, stranger, hint)
+                table.reject_first(column.name, unknown, hint)
         if listed and POSITIVE.name in table.names:
             hint = "Every row of this table must be a positive, over 2. Remove the others."
-            table.refuse(POSITIVE.name, f"NOT {table.value(POSITIVE)}", hint)
+            table.reject_first(POSITIVE.name, f"NOT {table.value(POSITIVE)}", hint)
         where = table.value(only) if only else "true"
         return table.frame({it.name: it for it in columns}, where).drop_duplicates()
 
 
 def _find(folder: Path, pattern: str) -> Path | None:
-    """In the folder, or up to two levels down."""
     folders = [folder, *folder.glob("*/"), *folder.glob("*/*/")]
     paths = [path for it in folders for path in csv_files(it, pattern)]
     paths = sorted(path for path in paths if not is_hidden(path.relative_to(folder)))
@@ -175,7 +170,7 @@ def _find(folder: Path, pattern: str) -> Path | None:
     return paths[0] if paths else None
 
 
-def _needed(folder: Path, pattern: str) -> Path:
+def _require(folder: Path, pattern: str) -> Path:
     if (path := _find(folder, pattern)) is None:
         raise InputError(
             f"{folder} has no {pattern}.csv. It needs item_categories.csv, with either "
@@ -183,7 +178,3 @@ def _needed(folder: Path, pattern: str) -> Path:
             "small_videos.csv and big_positives.csv."
         )
     return path
-
-
-def _count(tags: object) -> int:
-    return len(tags) if isinstance(tags, list) else 0

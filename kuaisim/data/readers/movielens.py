@@ -8,33 +8,33 @@ import pandas as pd
 from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog
-from kuaisim.data.files.kinds import CATEGORY, NUMBER, WHOLE, Kind, threshold
-from kuaisim.data.files.sources import Layout
+from kuaisim.data.files.kinds import CATEGORY, INTEGER, NUMBER, Kind, threshold
+from kuaisim.data.files.sources import TextLayout
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import read_features
 from kuaisim.data.readers.inference import time_column
-from kuaisim.data.readers.rows import Cut, Schema, read_rows
+from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
 
 _FIELDS = {
     "ratings.dat": ("user", "movie", "rating", "timestamp"),
     "users.dat": ("user", "gender", "age", "occupation", "zip"),
     "movies.dat": ("movie", "title", "genres"),
 }
-_LEAST_RATINGS = {"click": 3, "like": 4, "star": 5}
-_SCHEMA = Schema(
-    Column("user", WHOLE),
-    Column("movie", WHOLE),
-    {name: Column("rating", threshold(">=", least)) for name, least in _LEAST_RATINGS.items()},
+_MIN_RATINGS = {"click": 3, "like": 4, "star": 5}
+_SCHEMA = RowSchema(
+    Column("user", INTEGER),
+    Column("movie", INTEGER),
+    {name: Column("rating", threshold(">=", least)) for name, least in _MIN_RATINGS.items()},
     time=None,
 )
 _STARS = Kind(f"CASE WHEN {NUMBER.sql} BETWEEN 0.5 AND 5 THEN true END", "up to 5 stars")
 
 
-def read_movielens(folder: Path, cut: Cut) -> RawLog:
+def read_movielens(folder: Path, limits: Cut) -> RawLog:
     for name in _FIELDS:
         if not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}. Unpack the whole archive there.")
-    layouts = {name: Layout(fields, "::", "latin-1") for name, fields in _FIELDS.items()}
+    layouts = {name: TextLayout(fields, "::", "latin-1") for name, fields in _FIELDS.items()}
 
     def features(name: str, key: Column, *columns: str) -> pd.DataFrame:
         kinds = dict.fromkeys(columns, CATEGORY)
@@ -43,13 +43,14 @@ def read_movielens(folder: Path, cut: Cut) -> RawLog:
     ratings = layouts["ratings.dat"]
     with open_table([folder / "ratings.dat"], ratings.names, layout=ratings) as table:
         table.check(Column("rating", _STARS))
-        rows = read_rows(table, replace(_SCHEMA, time=time_column(table, "timestamp", None)), cut)
+        schema = replace(_SCHEMA, time=time_column(table, "timestamp", None))
+        rows = read_rows(table, schema, limits)
     movies = features("movies.dat", _SCHEMA.item, "title", "genres")
     decades = movies["title"].str.extract(r"\((\d{3})\d\)$")[0] + "0s"
     return RawLog(
         name=folder.name,
         files=tuple(_FIELDS),
-        behaviours=Behaviours(names=tuple(_LEAST_RATINGS), primary="click"),
+        behaviours=Behaviours(names=tuple(_MIN_RATINGS), primary="click"),
         rows=rows,
         user_features=features("users.dat", _SCHEMA.user, "gender", "age", "occupation"),
         item_features=pd.DataFrame({"genre": movies["genres"].str.split("|"), "decade": decades}),

@@ -1,4 +1,4 @@
-"""Telling which reader a log needs."""
+"""Choosing the reader for a log."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -32,15 +32,17 @@ READERS: dict[Reader, tuple[str, ...]] = {
     read_kuairec: ("big_matrix.csv*", "small_matrix.csv*"),
     read_movielens: ("ratings.dat",),
 }
-"""With the files by which each one's folder is known."""
-_WHOLE = Cut()
+"""Each reader, with the file patterns that identify its data set's folder."""
+_NO_LIMITS = Cut()
 _NEVER_READ = ("video_features_statistic", "item_daily_features")
 
 
-def read_log(data: Data, cut: Cut = _WHOLE, described: Mapping[str, Any] | None = None) -> RawLog:
-    """An official data set's name, archive or folder; or one's own log, or its description."""
+def read_log(
+    data: Data, limits: Cut = _NO_LIMITS, described: Mapping[str, Any] | None = None
+) -> RawLog:
+    """Read an official data set by name, archive or folder, or a custom log or its description."""
     if described or not isinstance(data, str | os.PathLike):
-        return _read_described(Description.parse({**(described or {}), "log": data}), cut)
+        return _read_described(Description.parse({**(described or {}), "log": data}), limits)
     path = local_path(data)
     if not path.exists():
         if str(data).lower() not in ARCHIVES:
@@ -50,21 +52,21 @@ def read_log(data: Data, cut: Cut = _WHOLE, described: Mapping[str, Any] | None 
             )
         path = download(str(data))
     if _is_description(path):
-        return _read_described(Description.read(path), cut)
+        return _read_described(Description.read(path), limits)
     if is_archive(path):
         with _unpacked(path) as folder:
-            return read_log(folder, cut)
+            return read_log(folder, limits)
     if not (official := _official(path)):
-        return read_custom(Description(log=path), cut)
+        return read_custom(Description(log=path), limits)
     (reader, folder), *others = official
     if others:
         raise InputError(f"{path} holds both {folder} and {others[0][1]}. Give one of them.")
     whole = folder.resolve().parent if folder.resolve().name == "data" else folder.resolve()
-    return replace(reader(folder, cut), name=whole.name)
+    return replace(reader(folder, limits), name=whole.name)
 
 
 def _official(path: Path) -> list[tuple[Reader, Path]]:
-    """The data sets in a folder, or up to two levels down."""
+    """Find the official data sets in a folder, or up to two levels below it."""
     found = {
         (reader, file.parent): None
         for reader, patterns in READERS.items()
@@ -80,20 +82,20 @@ def _is_description(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
-def _read_described(given: Description, cut: Cut) -> RawLog:
-    if isinstance(given.log, Path) and _is_description(given.log):
+def _read_described(description: Description, limits: Cut) -> RawLog:
+    if isinstance(description.log, Path) and _is_description(description.log):
         raise InputError(
-            f"{given.log} is a description. Put the other keys in it, and give it alone."
+            f"{description.log} is a description. Put the other keys in it, and give it alone."
         )
-    if isinstance(given.log, Path) and is_archive(given.log):
-        with _unpacked(given.log) as folder:
-            return read_custom(given.model_copy(update={"log": folder}), cut)
-    return read_custom(given, cut)
+    if isinstance(description.log, Path) and is_archive(description.log):
+        with _unpacked(description.log) as folder:
+            return read_custom(description.model_copy(update={"log": folder}), limits)
+    return read_custom(description, limits)
 
 
 @contextmanager
 def _unpacked(archive: Path) -> Iterator[Path]:
-    """A message about a file in the folder names it as in the archive."""
+    """Unpack into a temporary folder. Error messages name the archive instead of that folder."""
 
     def wanted(inside: Path) -> bool:
         readable = is_table(inside) or inside.suffix == ".dat"

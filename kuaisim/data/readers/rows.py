@@ -1,4 +1,4 @@
-"""What every reader does with a table of rows: cut it to size, type it and account for it."""
+"""The steps that all readers share: subsample the rows, parse them and count what is dropped."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, InputTable
 
 MAX_ROWS = 100_000_000
-MAX_UNCUT_BYTES = 10 * 10**9
-_CUT_IT = "Cut it to size with --max-users, and --max-items if need be."
-_DAY_MS = 86_400_000
+MAX_WHOLE_BYTES = 10 * 10**9
+_SIZE_HINT = "Cut it to size with --max-users, and --max-items if need be."
+DAY_MS = 86_400_000
 
 
 class Cut(Settings):
@@ -27,73 +27,72 @@ class Cut(Settings):
     """Keep the items that those users were shown most."""
 
     @property
-    def applies(self) -> bool:
+    def any_set(self) -> bool:
         return bool(self.max_users or self.max_items)
 
     def check_size(self, sources: Sequence[Source]) -> None:
-        """Before anything is read."""
+        """Refuse files that are too large to read whole, before reading any of them."""
         size = sum(source.stat().st_size for source in sources if isinstance(source, Path))
-        if size > MAX_UNCUT_BYTES and not self.applies:
+        if size > MAX_WHOLE_BYTES and not self.any_set:
             raise InputError(
                 f"the log takes {size / 1e9:.0f} GB, and the limit for a whole one is "
-                f"{MAX_UNCUT_BYTES // 10**9} GB. {_CUT_IT}"
+                f"{MAX_WHOLE_BYTES // 10**9} GB. {_SIZE_HINT}"
             )
 
 
 @dataclass(frozen=True)
-class Schema:
-    """Where a table has each thing. Without a `day`, it is that of `time` in the zone."""
+class RowSchema:
+    """Says which columns hold what. Without `day`, the day is that of `time` in `time_zone`."""
 
     user: Column
     item: Column
     behaviours: Mapping[str, Column]
     time: Column | None
-    """If its kind is optional, the rows without one are dropped."""
+    """If this column's kind is optional, the rows without a time are dropped."""
     day: Column | None = None
     time_zone: str = "UTC"
     idle_minutes: float | None = None
-    """A gap that ends a session. By default a session is a user's rows of one day."""
 
 
-def read_rows(table: InputTable, schema: Schema, cut: Cut, among: Rows | None = None) -> Rows:
-    """With `among`, only the rows of its users and items are kept."""
+def read_rows(table: InputTable, schema: RowSchema, limits: Cut, among: Rows | None = None) -> Rows:
+    """Read a table's rows. If `among` is given, keep only the rows of its users and items."""
     user, item = table.value(schema.user), table.value(schema.item)
-    ((total, users, items, whole),) = table.ask(
+    ((total, users, items, with_ids),) = table.query(
         f"SELECT count(*), count(DISTINCT u), count(DISTINCT i), least(count(u), count(i)) "
         f"FROM (SELECT {user} AS u, {item} AS i FROM body)"
     )
     if not total:
         raise InputError(f"{table.origin} has a header but no rows. Download or export it again.")
-    if whole < total:
+    if with_ids < total:
         table.check(schema.user)
         table.check(schema.item)
-    ((lines,),) = table.ask("SELECT count(*) FROM cells")
+    ((lines,),) = table.query("SELECT count(*) FROM all_rows")
     where, left, dropped = "true", total, {"empty": lines - total}
 
     def keep(reason: str, condition: str) -> None:
         nonlocal where, left
         where = f"{where} AND {condition}"
-        ((kept,),) = table.ask(f"SELECT count(*) FROM body WHERE {where}")
+        ((kept,),) = table.query(f"SELECT count(*) FROM body WHERE {where}")
         dropped[reason], left = left - kept, kept
 
     def keep_first(reason: str, value: str, order: str, most: int) -> None:
-        table.ask(
+        table.query(
             f'CREATE TABLE "{reason}" AS SELECT id FROM (SELECT {value} AS id FROM body '
             f"WHERE {where}) GROUP BY id ORDER BY {order} md5(id::VARCHAR) LIMIT {most}"
         )
         keep(reason, f'{value} IN (FROM "{reason}")')
 
     if schema.time and schema.time.kind.optional:
-        keep("no timestamp", f"{table.cell(schema.time.name)} <> ''")
+        keep("no timestamp", f"{table.text(schema.time.name)} <> ''")
     if among is not None:
         keep("other users", is_among(table, user, among.user_ids))
         keep("other items", is_among(table, item, among.item_ids))
-    if cut.max_users:
-        keep_first("beyond --max-users", user, "", cut.max_users)
-    if cut.max_items:
-        keep_first("beyond --max-items", item, "count(*) DESC,", cut.max_items)
+    if limits.max_users:
+        keep_first("beyond --max-users", user, "", limits.max_users)
+    if limits.max_items:
+        keep_first("beyond --max-items", item, "count(*) DESC,", limits.max_items)
     if left > MAX_ROWS:
-        raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_CUT_IT}")
+        raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_SIZE_HINT}")
 
     columns = {"user": schema.user, "item": schema.item, "time": schema.time, "day": schema.day}
     found = table.frame(
@@ -124,14 +123,13 @@ def read_rows(table: InputTable, schema: Schema, cut: Cut, among: Rows | None = 
 
 
 def is_among(table: InputTable, value: str, ids: pd.Index) -> str:
-    """SQL for whether the value is one of the ids."""
     name = f"ids_{id(ids)}"
-    table.lend(name, pd.DataFrame({"id": ids.astype(str)}))
+    table.register(name, pd.DataFrame({"id": ids.astype(str)}))
     return f"{value}::VARCHAR IN (FROM {name})"
 
 
 def index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
-    """Each row's index into the sorted ids. Those are whole numbers if that changes none of them.
+    """Return each row's index into the sorted ids, and those ids, as integers if that is lossless.
 
     Text is sorted by length first, so that digits fall in the same order as text or as numbers.
     """
@@ -148,11 +146,11 @@ def index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
 
 def _days(times: pd.Series, time_zone: str) -> pd.Series:
     local = pd.to_datetime(times, unit="ms", utc=True).dt.tz_convert(time_zone).dt.tz_localize(None)
-    return local.dt.as_unit("ms").astype(np.int64) // _DAY_MS
+    return local.dt.as_unit("ms").astype(np.int64) // DAY_MS
 
 
 def _with_sessions(rows: pd.DataFrame, idle_minutes: float) -> pd.DataFrame:
-    """A session's rows all take the day on which it began."""
+    """Add a `session` column, and give all of a session's rows the day on which it began."""
     ordered = rows.sort_values(["user", "time"])
     begins = ordered["user"].diff().ne(0) | (ordered["time"].diff() > idle_minutes * 60_000)
     sessions = begins.cumsum()

@@ -1,4 +1,4 @@
-"""What a user may say about their own log, in a YAML file or as keywords."""
+"""The description of a custom log, which a user gives as a YAML file or as keywords."""
 
 import math
 import os
@@ -47,52 +47,52 @@ def _name(given: str) -> str:
 
 Name = Annotated[str, AfterValidator(_name)]
 Names = Annotated[list[Name], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
-Given = Annotated[Source, PlainValidator(_source)]
+SourceField = Annotated[Source, PlainValidator(_source)]
 
 
 class Columns(Settings):
     user_id: Name = "user_id"
     item_id: Name = "item_id"
     timestamp: Name | None = "timestamp"
-    """Null for a log that has none."""
+    """This is null for a log without timestamps."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
         if len({self.user_id, self.item_id, self.timestamp}) < 3:
-            raise InputError("two of them are the same column. Give each its own.")
+            raise InputError("two of them name the same column. Give three different ones.")
         return self
 
 
 class FeatureTable(Settings):
-    file: Given
+    file: SourceField
     id: Name | None = None
-    """Its column of ids, if that is not named as the log's is."""
+    """The table's id column, if its name differs from the log's."""
     columns: Names | None = None
-    """By default, all but those that differ in most rows, as titles do."""
+    """By default, all columns are used except those that differ in most rows, such as titles."""
     lists: dict[Name, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
-    """The separator in a column of lists. `a|b` and `[a, b]` need none."""
+    """The separator of each column that holds lists. `a|b` and `[a, b]` need none."""
 
 
 class Description(Settings):
-    log: Given
+    log: SourceField
     columns: Columns = Columns()
     behaviours: dict[Name, str] | None = Field(None, min_length=1)
     """Each is a 0/1 column, or a rule such as `rating >= 4`. By default, all the 0/1 columns."""
     primary: Name | None = None
-    """By default, the commonest that is not negative."""
+    """By default, this is the commonest behaviour that is not negative."""
     negative: Names = Field(default_factory=list)
     user_features: FeatureTable | None = None
     item_features: FeatureTable | None = None
     time_format: str | None = None
-    """For strptime, where the timestamps are ambiguous."""
+    """A strptime format, for timestamps that are ambiguous."""
     time_zone: str = "UTC"
-    """Of the calendar, and of the timestamps that name no zone."""
+    """The zone in which days begin, and that of timestamps that name no zone."""
     idle_minutes: float | None = Field(None, gt=0)
     """A gap that ends a session. By default a session is a user's rows of one day."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """The paths in the file start from its own folder."""
+        """Read a YAML description. Relative paths in it start from the file's folder."""
         values = OmegaConf.to_container(read_yaml(Location.of(path), "description of a log"))
         try:
             given = cls.parse(values)
@@ -113,7 +113,7 @@ class Description(Settings):
     @field_validator("behaviours", mode="before")
     @classmethod
     def _as_rules(cls, given: Any) -> Any:
-        """A list names columns, and so does a key with nothing after it."""
+        """Expand the short forms: a list entry, or a key without a value, names a 0/1 column."""
         if isinstance(given, list) and given and all(isinstance(it, dict) for it in given):
             given = {name: rule for pair in given for name, rule in pair.items()}
         if isinstance(given, str | list | tuple):
@@ -124,12 +124,12 @@ class Description(Settings):
             return given
         check_count(len(given))
         if len({*map(plain_name, given), "user_id", "item_id"}) < len(given) + 2:
-            raise InputError("give each its own name, other than user_id and item_id.")
+            raise InputError("give each a distinct name, other than user_id and item_id.")
         return {name: name if rule is None else rule for name, rule in given.items()}
 
     @field_validator("behaviours")
     @classmethod
-    def _sound_rules(cls, rules: dict[str, str] | None) -> dict[str, str] | None:
+    def _valid_rules(cls, rules: dict[str, str] | None) -> dict[str, str] | None:
         for rule in (rules or {}).values():
             _column(rule)
         return rules

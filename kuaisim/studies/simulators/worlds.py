@@ -11,9 +11,9 @@ import torch
 
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import Dataset, RawLog, Rows
+from kuaisim.data.load import LoadSettings
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.kuairec_labels import Labels
-from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.simulator.fit import true_simulator
 from kuaisim.simulator.models.ground_truth import GroundTruthModel
@@ -31,7 +31,7 @@ class StudyWorld:
 def synthetic_world(log: SyntheticLog) -> StudyWorld:
     with TemporaryDirectory(prefix="kuaisim-") as scratch:
         log.write(folder := Path(scratch, "synthetic"))
-        dataset = prepare(read_log(folder))
+        dataset = LoadSettings().dataset(folder)
     return StudyWorld(dataset, true_simulator(dataset, partial(GroundTruthModel.of, log.world())))
 
 

@@ -48,7 +48,7 @@ def test_a_cut_off_archive_is_refused(tmp_path, suffix, lost):
         read_log(archive)
 
 
-def test_a_fault_inside_is_placed_in_the_archive(tmp_path):
+def test_an_error_in_an_unpacked_file_names_the_archive(tmp_path):
     archive = pack(tmp_path / "a.zip", {"in/log.csv": LOG + ",1,1,1\n"})
     with pytest.raises(InputError, match=r"a\.zip/in/log\.csv, row 5001 below"):
         read_log(archive)

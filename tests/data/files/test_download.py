@@ -1,4 +1,4 @@
-"""Against a real server on this machine."""
+"""Downloads are tested against an HTTP server on the loopback interface."""
 
 import hashlib
 import json

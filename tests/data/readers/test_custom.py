@@ -1,4 +1,4 @@
-"""Anyone's log: as people save it, as they describe it, and as they get it wrong."""
+"""Reading custom logs: the ways that people save them, their descriptions, and their errors."""
 
 import gzip
 import io
@@ -96,7 +96,7 @@ SAVED_OTHERWISE = {
     "slashes": strftime("%Y/%m/%d %H:%M"),
     "digits": strftime("%Y%m%d%H%M%S"),
     "digits to the minute": strftime("%Y%m%d%H%M.0"),
-    "a line break in a cell": LOG.replace("12.25", '"a, b\nc"'),
+    "a line break in a value": LOG.replace("12.25", '"a, b\nc"'),
     "day first": strftime("%d.%m.%Y %H:%M"),
     "month first": strftime("%-m/%d/%y %-I:%M %p"),
 }
@@ -165,7 +165,7 @@ MANY = [f"b{number}" for number in range(17)]
         (LOG.replace(":00,1,1", ":00,,1"), "row 3 below the header: like is empty"),
         (LOG.replace("\n7,b", "\n,b"), "log.csv, row 2 below the header: user_id is empty"),
         (LOG.replace("\n7,b", "\n1.23457E+18,b"), "row 2 .*digits lost"),
-        (LOG[:-8], "log.csv, row 4 below the header, has fewer cells.*cut off"),
+        (LOG[:-8], "log.csv, row 4 below the header, has fewer values.*cut off"),
         (strftime("03/04/2022"), "row 1 .*'03/04/2022'.*two orders.*time_format"),
         (strftime("%y-%m-%d"), "row 1 .*'22-04-25'.*two orders"),
         (LOG.replace(",1.5", ',"Al').replace("12.25", '12"'), "row 1 .*hold the rows after it"),
@@ -198,7 +198,7 @@ def test_cut_off_packed_files_are_refused(read):
             read(content[:-12], name)
 
 
-def test_a_fault_in_a_folder_or_a_dataframe_is_placed(tmp_path):
+def test_an_error_in_a_folder_or_a_dataframe_names_its_location(tmp_path):
     (tmp_path / "a.csv").write_text(LOG)
     (tmp_path / "b.csv").write_text(LOG.replace("\n7,b", "\n,b"))
     with pytest.raises(InputError, match=r"b\.csv, row 2 below the header: user_id is empty"):
@@ -284,7 +284,7 @@ def test_a_log_without_times_is_said_to_have_none_and_its_order_decides_nothing(
         ("behaviours: [seconds > 2]", "give 'seconds > 2' a name"),
         ("behaviours: {a: seconds > 1 and like > 0}", "is not a rule"),
         ("behaviours: {a: item_id > 1}", "item_id is 'NA'. It must be a number"),
-        ("behaviours: {a: like, A: click}", "give each its own name"),
+        ("behaviours: {a: like, A: click}", "give each a distinct name"),
         (f"behaviours: {MANY}", "17 behaviours, and the limit is 16"),
         ("primary: clik", "primary: unknown behaviour 'clik'. Did you mean 'click'"),
         ("primary: like\nnegative: [like]", "both primary and negative"),
@@ -329,7 +329,7 @@ def test_feature_tables_become_categories(tmp_path):
         read_log(log, described={"item_features": items.assign(item_id=range(32))})
 
 
-def test_a_cut_log_is_a_part_of_the_whole_and_every_row_is_accounted_for(log_folder):
+def test_a_subsampled_log_is_a_part_of_the_whole_and_every_row_is_accounted_for(log_folder):
     whole = as_frame(read_log(log_folder))
     few, more = (read_log(log_folder, Cut(max_users=n)).rows.user_ids for n in (50, 200))
     assert (len(few), len(more)) == (50, 200)

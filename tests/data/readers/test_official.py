@@ -30,12 +30,14 @@ def small(tmp_path_factory):
     return folder
 
 
-def own(small, folder):
+def custom(small, folder):
     log, _, videos = tables(small)
     ids = {"user_id": log["user_id"].map("{:04}".format), "item_id": "é" + log["video_id"].map(str)}
     log = log[["is_click", "is_like"]].assign(**ids, timestamp=log["time_ms"])
     items = videos[["tag"]].assign(item_id="é" + videos["video_id"].map(str))
-    return pack(folder / "own.zip", {"log.csv": log.to_csv(), "items.parquet": items.to_parquet()})
+    return pack(
+        folder / "custom.zip", {"log.csv": log.to_csv(), "items.parquet": items.to_parquet()}
+    )
 
 
 FORMATS = {
@@ -43,7 +45,7 @@ FORMATS = {
     "kuairec": (kuairec, "like"),
     "kuairec without times": (partial(kuairec, timed=False), "like"),
     "movielens": (movielens, "click"),
-    "own": (own, "is_click"),
+    "custom": (custom, "is_click"),
 }
 
 
@@ -65,7 +67,7 @@ def test_an_archive_gives_a_policy_that_beats_random(small, tmp_path, name):
     history = pd.DataFrame({"Item ID": sim.item_ids[:3], primary.upper(): 1})
     for user in (sim.user_ids[7], "a stranger"):
         slate = policy.recommend(user, history)
-        assert {type(item) for item in slate} == {str if name == "own" else int}
+        assert {type(item) for item in slate} == {str if name == "custom" else int}
         assert len(set(slate) & set(sim.item_ids[3:])) == 6
 
     if name == "kuairec without times":
@@ -128,10 +130,10 @@ def test_movielens_behaviours_features_and_split(small, tmp_path):
         read_log(ratings.parent)
 
 
-def test_an_unbiased_row_is_judged_as_a_logged_one_at_its_time_would_be(simulator, dataset):
+def test_an_unbiased_row_is_scored_as_a_logged_one_at_its_time_would_be(simulator, dataset):
     test = dataset.days >= dataset.days.max() - 1
     both = replace(dataset, unbiased=dataset.select(test))
-    assert fingerprint(both) != fingerprint(dataset)  # Or a kept fit would lack them.
+    assert fingerprint(both) != fingerprint(dataset)  # Otherwise a cached fit would lack them.
     report = on_unbiased_rows(simulator.model, both, split_rows(dataset), simulator.catalogue, 0)
     assert report["rows"] == simulator.fit_report["rows"]["test"]
     for measure in ("auc", "simulated_rate"):

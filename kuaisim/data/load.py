@@ -1,0 +1,25 @@
+"""Reading a log and preparing it, in one step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+
+from kuaisim.data.dataset import Dataset, RawLog, SplitRule
+from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
+from kuaisim.data.readers.registry import Data, read_log
+from kuaisim.data.readers.rows import Cut
+
+
+class LoadSettings(Cut):
+    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
+    split: SplitRule | None = None
+    """By default, the reader chooses the rule that suits its data set."""
+
+    def load(self, data: Data, keys: Mapping[str, Any] | None = None) -> tuple[RawLog, Dataset]:
+        """Return the log as it was read, and prepared. `keys` are those of its description."""
+        log = read_log(data, self, keys)
+        return log, prepare(log, self.min_interactions, self.split)
+
+    def dataset(self, data: Data, keys: Mapping[str, Any] | None = None) -> Dataset:
+        return self.load(data, keys)[1]
