@@ -1,6 +1,6 @@
-"""Your own leave rule: each dull request in a row makes leaving likelier.
+"""A custom leave rule: each dull request in a row makes leaving likelier.
 
-Score the references under it:  python examples/leave_rule.py sims/kuairand
+Score two heuristics under it:  python examples/leave_rule.py sims/kuairand
 Train against it:               kuaisim run examples/leave_rule.yaml
 """
 
@@ -20,7 +20,7 @@ class Boredom(LeaveRule):
 
     def step(self, state, l_reward, feedback, noise):
         streak = (state + 1) * (l_reward < 0.5)
-        # Drawing with `luck` keeps runs repeatable and comparisons paired.
+        # Drawing with `noise`, the env's random numbers, keeps runs repeatable and paired.
         return streak, noise < 0.05 + 0.15 * streak
 
 

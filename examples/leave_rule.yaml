@@ -1,4 +1,4 @@
-# Your own leave rule. Run it from the folder that holds `examples`.
+# This trains against a custom leave rule. Run it from the folder that holds `examples`.
 #   kuaisim run examples/leave_rule.yaml
 name: leave_rule
 simulator: sims/kuairand

@@ -1,4 +1,4 @@
-"""A conversational recommender of one's own.
+"""A custom conversational recommender.
 
 kuaisim study kuairec KuaiRec --method examples.method:OneQuestion
 """

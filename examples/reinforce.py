@@ -1,4 +1,4 @@
-"""Your own algorithm: REINFORCE, which learns from whole sessions.
+"""A custom algorithm: REINFORCE, which learns from whole sessions.
 
 From the repository's root:  kuaisim run examples/reinforce.yaml
 """
@@ -11,7 +11,7 @@ from kuaisim.extend import STATE, Algorithm, Decision, NetworkSettings, make_enc
 
 
 class Settings(NetworkSettings):
-    """Each is a key under the algorithm in the experiment file, and a parameter in MLflow."""
+    """Each field is a key under the algorithm in the experiment file, and a parameter in MLflow."""
 
     lr: float = 1e-3
     noise: float = 0.2
@@ -38,7 +38,7 @@ class Reinforce(Algorithm):
         return Decision(draw.clamp(-1, 1), extras={"draw": draw})
 
     def update(self, batch):
-        returns = batch.sums_ahead(batch.reward, batch.discount)  # To each session's end.
+        returns = batch.sums_ahead(batch.reward, batch.discount)  # Sums stop at a session's end.
         state = self.encoder(batch.observation)
         advantage = returns - self.baseline(state)[:, 0]
         distance = (batch.extras["draw"] - normalize(self.actor(state))).square().sum(1)

@@ -1,4 +1,4 @@
-# Your own algorithm. Run it from the folder that holds `examples`.
+# This trains a custom algorithm. Run it from the folder that holds `examples`.
 #   kuaisim run examples/reinforce.yaml
 name: reinforce
 simulator: sims/kuairand

@@ -1,6 +1,6 @@
-"""Your own return rule: users remember, so a poor session also delays the later returns.
+"""A custom return rule: users remember, so a poor session also delays the later returns.
 
-Score the references under it:  python examples/return_rule.py sims/kuairand
+Score two heuristics under it:  python examples/return_rule.py sims/kuairand
 Train against it:               kuaisim run examples/return_rule.yaml
 """
 
@@ -13,7 +13,7 @@ from kuaisim.extend import ReturnRule, draw_day
 
 
 class Goodwill(ReturnRule):
-    """The state is a fading mean of the sessions' L-rewards."""
+    """The state is an exponential moving average of the sessions' L-rewards."""
 
     def start(self, users):
         return torch.full((len(users),), 0.75)
@@ -21,7 +21,7 @@ class Goodwill(ReturnRule):
     def step(self, state, users, l_reward, noise):
         goodwill = 0.7 * state + 0.3 * l_reward
         hazard = torch.sigmoid(2 * self.settings.lambda_ * (goodwill - 0.75))
-        return goodwill, draw_day(hazard[:, None].expand(-1, 10), noise)  # One for each day.
+        return goodwill, draw_day(hazard[:, None].expand(-1, 10), noise)  # One hazard a day.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# Your own return rule. Run it from the folder that holds `examples`.
+# This trains against a custom return rule. Run it from the folder that holds `examples`.
 #   kuaisim run examples/return_rule.yaml
 name: return_rule
 simulator: sims/kuairand

@@ -16,7 +16,7 @@ import kuaisim
 
 
 def main(simulator, steps=20_000):
-    """Gives the total rewards of PPO and of random slates."""
+    """Return the mean total rewards of PPO and of random slates."""
     torch.set_num_threads(1)
     simulator = kuaisim.load_simulator(simulator)
 

@@ -1,4 +1,4 @@
-"""What one's own algorithm, ranker, rule or conversational method needs. These names are public."""
+"""The public names for writing a custom algorithm, ranker, rule or conversational method."""
 
 from kuaisim.algorithms.base import (
     Algorithm,

@@ -39,18 +39,19 @@ app.add_typer(studies.app, name="study")
 
 
 def main() -> None:
-    """Exit with 2 and one message on bad input."""
-    # For plug-ins, as under `python -m`. It comes last, so that it shadows nothing installed.
+    """Run the command. Bad input ends it with one message and exit code 2."""
+    # Plug-ins are found here, as under `python -m`. It is last, so it shadows nothing installed.
     sys.path.append(str(Path.cwd()))
     try:
-        with warnings.catch_warnings(action="ignore", category=ResultWarning):  # They are notes.
+        # The commands print these warnings themselves, as notes.
+        with warnings.catch_warnings(action="ignore", category=ResultWarning):
             app(prog_name="kuaisim")
     except InputError as error:
-        _refuse(str(error))
+        _exit_with_error(str(error))
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-        _refuse(f"cannot use {error.filename}: {error.strerror}. Give another path.")
+        _exit_with_error(f"cannot use {error.filename}: {error.strerror}. Give another path.")
 
 
-def _refuse(message: str) -> None:
+def _exit_with_error(message: str) -> None:
     print(f"Error: {message}", file=sys.stderr)
     sys.exit(2)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from kuaisim.cli import reports
-from kuaisim.cli.output import Json, notes, quiet_stdout, show
+from kuaisim.cli.output import Json, quiet_stdout, show, stderr
 from kuaisim.cli.progress import fit_with_progress
 from kuaisim.core.errors import InputError
 
@@ -25,7 +25,7 @@ MinInteractions = Annotated[
     typer.Option(min=1, help="Drop users and items with fewer rows, until none is left to drop."),
 ]
 MaxUsers = Annotated[int | None, typer.Option(min=1, help="Read a sample of this many users.")]
-MaxItems = Annotated[int | None, typer.Option(min=1, help="Read this many most shown items.")]
+MaxItems = Annotated[int | None, typer.Option(min=1, help="Read only the N most shown items.")]
 SeedOption = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 
 
@@ -93,43 +93,35 @@ def fit(
     from kuaisim.studies.fidelity.verdicts import weaknesses
 
     cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
-    config = {
-        "model": model,
-        "settings": as_mapping(settings or []),
-        "preset": preset,
-        "seed": seed,
-    }
-    options, folder = FitSettings.parse(cut | config | {"split": split}), Location.of(out)
+    config = {"model": model, "settings": as_mapping(settings or []), "preset": preset}
+    options = FitSettings.parse(cut | config | {"seed": seed, "split": split})
+    folder = Location.of(out)
     device_named(device)
     folder.check_lasting("Give --out an absolute path or a URI.")
     FORMAT.check_writable(folder)
     evidence, page = fit_with_progress(options.dataset(data), options, folder, device)
     simulator = evidence.simulator
-    report: dict[str, Any] = {
-        "simulator": out,
-        "checksum": simulator.checksum,
-        "primary": evidence.primary,
-    }
-    report |= {"page": str(folder / PAGE), "weaknesses": weaknesses(evidence)}
-    report |= {"run_id": _log(simulator, {PAGE: page}, storage, tracking)} | simulator.fit_report
+    report: dict[str, Any] = {"simulator": out, "checksum": simulator.checksum}
+    report |= {"primary": evidence.primary, "page": str(folder / PAGE)}
+    report["weaknesses"] = weaknesses(evidence)
+    report["run_id"] = _track(simulator, page, storage, tracking)
+    report |= simulator.fit_report
     show(report, json, reports.fidelity(report, evidence.primary))
 
 
-def _log(
-    simulator: "Simulator", files: dict[str, str], storage: str, uri: str | None
-) -> str | None:
-    """The simulator is saved by now, so a fault here is only remarked on."""
+def _track(simulator: "Simulator", page: str, storage: str, uri: str | None) -> str | None:
+    """Log the fit to MLflow. The simulator is already saved, so a failure is only a warning."""
+    from kuaisim.core.serialization import PAGE
     from kuaisim.platform.storage.layout import Storage
     from kuaisim.platform.tracking.tracker import FIT_EXPERIMENT, log_summary
     from kuaisim.studies.fidelity.record import fit_record
 
     try:
         with quiet_stdout():
-            return log_summary(
-                fit_record(simulator, files), FIT_EXPERIMENT, Storage(storage), uri, notes.print
-            )
+            record = fit_record(simulator, {PAGE: page})
+            return log_summary(record, FIT_EXPERIMENT, Storage(storage), uri, stderr.print)
     except InputError as error:
-        notes.print(f"The fit was not logged to MLflow: {error}", soft_wrap=True)
+        stderr.print(f"The fit was not logged to MLflow: {error}", soft_wrap=True)
         return None
 
 
@@ -138,7 +130,7 @@ def synthesize(
     users: int = 2000,
     items: int = 500,
     days: int = 14,
-    rows_per_session: Annotated[float, typer.Option(help="The mean.")] = 4,
+    rows_per_session: Annotated[float, typer.Option(help="The mean session length.")] = 4,
     seed: SeedOption = 0,
     json: Json = False,
 ) -> None:

@@ -7,11 +7,11 @@ from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from rich.console import RenderableType
 
 from kuaisim.cli.leaderboard import address_lines, leaderboard, planned_trials, search_results
-from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, notes, quiet_stdout, show
-from kuaisim.cli.progress import reporting_progress
+from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, quiet_stdout, show, stderr
+from kuaisim.cli.progress import print_failure, reporting_progress
+from kuaisim.reporting.tables import Table
 
 if TYPE_CHECKING:
     from kuaisim.platform.config.experiment import Experiment
@@ -25,10 +25,10 @@ Overrides = Annotated[
 
 
 def init(
-    folder: Annotated[str, typer.Argument(help="It is made if need be.")] = "experiments",
+    folder: Annotated[str, typer.Argument(help="It is created if it is missing.")] = "experiments",
     json: Json = False,
 ) -> None:
-    """Write the ready experiment and sweep files. One that is already there is left alone."""
+    """Write the example experiment and sweep files. Existing files are left alone."""
     from kuaisim.core.paths import Location
 
     # A wheel holds the files in the package. A checkout or a job's upload holds them beside it.
@@ -74,19 +74,19 @@ def sweep(
     with reporting_progress(_primary_metric(experiment), rerun) as reporter:
         from kuaisim.platform.sweeps.sweep import run_sweep
 
-        report = run_sweep(experiment, reporter, rerun)
-    _conclude(report, json, chain(search_results(report), leaderboard(report, experiment)))
+        result = run_sweep(experiment, reporter, rerun)
+    _show_result(result, json, chain(search_results(result), leaderboard(result, experiment)))
 
 
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
-    """From a synthetic log to a simulator, trained policies and a leaderboard, offline."""
+    """Fit a simulator to a synthetic log, train policies and rank them, all offline."""
     from kuaisim.core.paths import local_path
     from kuaisim.data.synthetic import SyntheticLog
     from kuaisim.platform.config.experiment import Experiment
     from kuaisim.platform.storage.layout import Storage
 
     log = local_path(str(Storage(storage).experiment("demo") / "synthetic"))
-    notes.print(f"Wrote a synthetic log of {SyntheticLog().write(log):,} rows")
+    stderr.print(f"Wrote a synthetic log of {SyntheticLog().write(log):,} rows")
     experiment = Experiment.parse(
         {
             "name": "demo",
@@ -128,19 +128,19 @@ def ui(
         check_free(port)
     show(asdict(found), json, address_lines(found))
     if not is_server(reader.uri):
-        notes.print("Starting MLflow. Ctrl-C stops it.")
+        stderr.print("Starting MLflow. Ctrl-C stops it.")
         serve(reader.uri, Storage(storage), port)
 
 
 def report(
     names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Experiments.")],
-    form: Annotated[
+    output_format: Annotated[
         Literal["table", "markdown", "latex", "csv"],
-        typer.Option("--format", help="Of what is printed."),
+        typer.Option("--format", help="The format of the printed output."),
     ] = "table",
     out: Annotated[
         list[str] | None,
-        typer.Option(help="A file to write: .html, .md, .tex or .csv. It can be given again."),
+        typer.Option(help="A file to write: .html, .md, .tex or .csv. You can repeat this option."),
     ] = None,
     earlier: Annotated[
         bool, typer.Option("--all", help="Also show the runs of earlier settings and code.")
@@ -156,26 +156,26 @@ def report(
     from kuaisim.reporting.boards import read_report
     from kuaisim.reporting.leaderboards import parts
 
-    files = [formats.checked_file(path) for path in out or ()]
+    files = [formats.output_file(path) for path in out or ()]
     with quiet_stdout():
         found = read_report(MlflowReader.of(Storage(storage), tracking), names, earlier)
     for file, write in files:
         file.write(write(found).encode())
-        notes.print(f"Wrote {file}", soft_wrap=True)
-    if json or form == "table":
+        stderr.print(f"Wrote {file}", soft_wrap=True)
+    if json or output_format == "table":
         show({"rows": formats.rows(found), "notes": found.notes}, json, parts(found))
     else:
-        print(formats.BY_NAME[form](found), end="")
-        for note in found.notes if form == "csv" else ():  # The other formats hold them.
-            notes.print(note, soft_wrap=True)
+        print(formats.BY_NAME[output_format](found), end="")
+        for note in found.notes if output_format == "csv" else ():  # CSV cannot hold them.
+            stderr.print(note, soft_wrap=True)
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
     with reporting_progress(_primary_metric(experiment), rerun) as reporter:
         from kuaisim.platform.execution.run import run_experiment
 
-        report = run_experiment(experiment, reporter, rerun)
-    _conclude(report, json, leaderboard(report, experiment))
+        result = run_experiment(experiment, reporter, rerun)
+    _show_result(result, json, leaderboard(result, experiment))
 
 
 def _dry_run(experiment: "Experiment", rerun: bool, json: bool) -> None:
@@ -192,11 +192,9 @@ def _primary_metric(experiment: "Experiment") -> str:
     return task_named(experiment.task).primary_metric
 
 
-def _conclude(report: "ExperimentResult", json: bool, parts: Iterable[RenderableType]) -> None:
-    show(asdict(report), json, parts)
-    for failure in report.failures:
-        notes.print(f"Failed: {failure.name}: {failure.error}", soft_wrap=True)
-        if failure.traceback:
-            notes.print(f"  The traceback is in {failure.traceback}", soft_wrap=True)
-    if report.failures:
+def _show_result(result: "ExperimentResult", json: bool, parts: Iterable[Table | str]) -> None:
+    show(asdict(result), json, parts)
+    for failure in result.failures:
+        print_failure(failure.name, failure.error, failure.traceback)
+    if result.failures:
         raise typer.Exit(1)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from kuaisim.cli.output import Json, StorageOption, Tracking, notes, quiet_stdout, show, table
+from kuaisim.cli.output import Json, StorageOption, Tracking, quiet_stdout, show, stderr
 from kuaisim.core.errors import InputError
+from kuaisim.reporting.tables import Table
 
 if TYPE_CHECKING:
     from kuaisim.platform.housekeeping.clean import Leftover
@@ -27,22 +28,16 @@ def list_experiments(
     from kuaisim.platform.housekeeping.inventory import experiments_in
 
     with quiet_stdout():
-        place, reader = _open(storage, tracking)
-        found = [experiment.summary() for experiment in experiments_in(place, reader)]
-    rows = (
-        [
-            it.name,
-            f"{it.finished:,}",
-            f"{it.unfinished:,}",
-            decimal(it.bytes),
-            "-" if it.mlflow_runs is None else f"{it.mlflow_runs:,}",
-            "running" * it.running,
-        ]
-        for it in found
-    )
-    listing = table(["experiment", "finished", "unfinished", "size", "MLflow runs", ""], rows)
-    document = {"storage": str(place.root), "experiments": [asdict(it) for it in found]}
-    show(document, json, [listing if found else f"{place.root} holds no experiments."])
+        store, reader = _open(storage, tracking)
+        found = [experiment.summary() for experiment in experiments_in(store, reader)]
+    rows = []
+    for it in found:
+        trials = f"{it.finished:,}", f"{it.unfinished:,}"
+        runs = "-" if it.mlflow_runs is None else f"{it.mlflow_runs:,}"
+        rows.append([it.name, *trials, decimal(it.bytes), runs, "running" * it.running])
+    listing = Table(["experiment", "finished", "unfinished", "size", "MLflow runs", ""], rows)
+    document = {"storage": str(store.root), "experiments": [asdict(it) for it in found]}
+    show(document, json, [listing if found else f"{store.root} holds no experiments."])
 
 
 def delete(
@@ -57,14 +52,14 @@ def delete(
 
     def confirm(it: "Summary") -> bool:
         return yes or _ask(
-            f"Delete {it.name} from {place.root} for good? It has {it.finished:,} finished and "
+            f"Delete {it.name} from {store.root} for good? It has {it.finished:,} finished and "
             f"{it.unfinished:,} unfinished trials ({decimal(it.bytes)}), and "
             f"{it.mlflow_runs or 0:,} MLflow runs."
         )
 
     with quiet_stdout():
-        place, reader = _open(storage, tracking)
-        done = delete_experiment(name, place, reader, confirm)
+        store, reader = _open(storage, tracking)
+        done = delete_experiment(name, store, reader, confirm)
     deleted = [f"Deleted {it.name} ({decimal(it.bytes)})." for it in done.experiments]
     show(asdict(done), json, [*deleted, *done.notes])
 
@@ -89,12 +84,12 @@ def clean(
         for it in leftovers:
             sizes[f"{it.experiment}: {it.kind}" if it.experiment else it.kind] += it.bytes
         for kind, size in sizes.items():
-            notes.print(f"  {kind} ({decimal(size)})", soft_wrap=True)
-        return yes or _ask(f"Remove these from {place.root}?")
+            stderr.print(f"  {kind} ({decimal(size)})", soft_wrap=True)
+        return yes or _ask(f"Remove these from {store.root}?")
 
     with quiet_stdout():
-        place, reader = _open(storage, tracking)
-        done = clean(place, reader, checkpoints, confirm)
+        store, reader = _open(storage, tracking)
+        done = clean(store, reader, checkpoints, confirm)
     freed = sum(it.bytes for it in done.removed)
     experiments = [
         {
@@ -105,9 +100,7 @@ def clean(
         for name in done.experiments
     ]
     lines = [f"Freed {decimal(freed)}." if done.removed else "Nothing was removed."]
-    lines += [
-        f"{name} is running, so it and the simulators were left alone." for name in done.running
-    ]
+    lines += [f"{it} is running, so it and the simulators were left alone." for it in done.running]
     removed = [str(it.place) for it in done.removed]
     show({"experiments": experiments, "removed": removed, "bytes": freed}, json, lines)
 
@@ -116,16 +109,16 @@ def _open(storage: str, tracking: str | None) -> tuple["Storage", "MlflowReader 
     from kuaisim.platform.storage.layout import Storage
     from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 
-    place = Storage(storage)
-    return place, MlflowReader.if_any(place, tracking)
+    store = Storage(storage)
+    return store, MlflowReader.if_any(store, tracking)
 
 
 def _ask(question: str) -> bool:
-    notes.print(f"{question} [y/N] ", end="", soft_wrap=True)
+    stderr.print(f"{question} [y/N] ", end="", soft_wrap=True)
     try:
         return input().strip().lower() in ("y", "yes")
     except EOFError:
-        notes.print()
+        stderr.print()
         raise InputError(
             "there was no answer, so nothing was deleted. Add --yes to go ahead."
         ) from None

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
-
-from kuaisim.cli.output import table
-from kuaisim.reporting.tables import FORMS, VARIETY, heading, interval, number
+from kuaisim.reporting.tables import DIVERSITY, FORMATS, Table, heading, interval, number
 
 if TYPE_CHECKING:
     from kuaisim.evaluation.leaderboard import Row
@@ -21,47 +18,47 @@ if TYPE_CHECKING:
     from kuaisim.platform.tracking.server import Addresses
 
 _COLUMNS = {
-    "listwise": ("request/avg_l_reward", "request/max_l_reward", *VARIETY),
-    "session": ("session/total_reward", "session/depth", *VARIETY),
+    "listwise": ("request/avg_l_reward", "request/max_l_reward", *DIVERSITY),
+    "session": ("session/total_reward", "session/depth", *DIVERSITY),
     "retention": ("retention/return_day", "retention/user_retention", "retention/churn"),
 }
-"""Each task's metrics. The first is its headline."""
+"""The metrics shown for each task. The first is its primary metric."""
 
 
-def leaderboard(report: "ExperimentResult", experiment: "Experiment") -> Iterator[RenderableType]:
+def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterator[Table | str]:
     from kuaisim.platform.config.search_spaces import describe
 
-    if not report.leaderboard:
+    if not result.leaderboard:
         return
-    for cell, group in groupby(report.leaderboard, key=lambda row: row.env_cell):
-        rows = [(row.label, _cells(row, report.task)) for row in group]
-        title = " ".join([report.name, *describe(cell)])
-        title += " (paper preset)" * (report.preset == "paper")
-        yield table([title, *rows[0][1]], ([label, *of.values()] for label, of in rows))
+    for grid_point, group in groupby(result.leaderboard, key=lambda row: row.env_cell):
+        rows = [(row.label, _by_heading(row, result.task)) for row in group]
+        title = " ".join([result.name, *describe(grid_point)])
+        title += " (paper preset)" * (result.preset == "paper")
+        yield Table([title, *rows[0][1]], [[label, *it.values()] for label, it in rows])
     yield "95% intervals: over seeds for a learner with several, and otherwise over users."
-    if report.leaderboard[0].gap_closed is not None:
+    if result.leaderboard[0].gap_closed is not None:
         yield "Gap closed runs from random (0%) to myopic_oracle (100%)."
-    if report.task == "retention":
+    if result.task == "retention":
         yield "A lower return day is better."
     yield ""
-    if reused := sum(run.reused for run in report.runs):
-        other = sum(run.other_code for run in report.runs)
+    if reused := sum(run.reused for run in result.runs):
+        other = sum(run.other_code for run in result.runs)
         caveat = f" {other} came from other code than this kuaisim's." * bool(other)
-        yield f"{reused} of {len(report.runs)} runs were already finished.{caveat}"
+        yield f"{reused} of {len(result.runs)} runs were already finished.{caveat}"
     yield from (
         f"Policy of {run.label} seed {run.seed}: {run.policy}"
-        for run in report.runs
+        for run in result.runs
         if run.policy != run.algorithm
     )
     yield f"\nServe MLflow with: {ui_command(experiment)}"
-    if report.addresses:
-        yield from address_lines(report.addresses)
+    if result.addresses:
+        yield from address_lines(result.addresses)
 
 
-def planned_trials(dry_run: "DryRun") -> Iterator[RenderableType]:
+def planned_trials(dry_run: "DryRun") -> Iterator[Table | str]:
     trials = dry_run.trials
-    rows = ([it.label, str(it.seed), it.trial or "", "finished" * it.finished] for it in trials)
-    yield table([dry_run.name, "seed", "trial", ""], rows)
+    rows = [[it.label, str(it.seed), it.trial or "", "finished" * it.finished] for it in trials]
+    yield Table([dry_run.name, "seed", "trial", ""], rows)
     yield from dry_run.notes
     yield f"{sum(it.finished for it in trials)} of {len(trials)} trials are finished."
     yield "Nothing was started, so MLflow and the cluster's size have not been checked."
@@ -77,7 +74,8 @@ def ui_command(run_config: "RunConfig") -> str:
     from kuaisim.platform.tracking.tracker import is_server
 
     command = ["kuaisim", "ui", run_config.name]
-    inherited = os.environ.get("MLFLOW_TRACKING_URI", "")  # A job's reader has another shell.
+    # Whoever reads a job's log has another shell, without this variable.
+    inherited = os.environ.get("MLFLOW_TRACKING_URI", "")
     if tracking := run_config.tracking or (is_server(inherited) and inherited):
         command += ["--tracking", tracking]
     elif run_config.storage != "runs":
@@ -85,37 +83,36 @@ def ui_command(run_config: "RunConfig") -> str:
     return shlex.join(command)
 
 
-def search_results(report: "SweepResult") -> Iterator[RenderableType]:
+def search_results(result: "SweepResult") -> Iterator[Table | str]:
     from kuaisim.platform.config.search_spaces import describe
 
-    primary_metric = _COLUMNS[report.task][0]
-    for label in dict.fromkeys(trial.label for trial in report.trials):
-        trials = [trial for trial in report.trials if trial.label == label]
-        rows = (
+    primary_metric = _COLUMNS[result.task][0]
+    for label in dict.fromkeys(trial.label for trial in result.trials):
+        trials = [trial for trial in result.trials if trial.label == label]
+        rows = [
             [
-                f"{it.number}{' (best)' if it == report.best.get(label) else ''}",
+                f"{it.number}{' (best)' if it == result.best.get(label) else ''}",
                 *(text.partition("=")[2] for text in describe(it.values)),
                 it.state,
                 f"{it.user_steps:,}",
                 number(it.score, ".3f"),
             ]
             for it in trials
-        )
-        yield table([label, *trials[0].values, "", "user-steps", heading(primary_metric)], rows)
-    if report.experiment_file:
-        yield f"The best settings are in {report.experiment_file}. On fresh seeds and users:"
+        ]
+        yield Table([label, *trials[0].values, "", "user-steps", heading(primary_metric)], rows)
+    if result.experiment_file:
+        yield f"The best settings are in {result.experiment_file}. On fresh seeds and users:"
 
 
-def _cells(row: "Row", task: str) -> dict[str, str]:
-    """By heading."""
+def _by_heading(row: "Row", task: str) -> dict[str, str]:
     primary_metric, *others = _COLUMNS[task]
-    form = FORMS[primary_metric]
-    cells = {heading(primary_metric): interval(row.metrics[primary_metric], form)}
+    spec = FORMATS[primary_metric]
+    texts = {heading(primary_metric): interval(row.metrics[primary_metric], spec)}
     for name, lift in row.lift.items():
-        cells[f"vs {name}"] = interval(lift[primary_metric], f"+{form}")
+        texts[f"vs {name}"] = interval(lift[primary_metric], f"+{spec}")
     if row.gap_closed is not None:
-        cells["gap closed"] = number(row.gap_closed, ".0%")
+        texts["gap closed"] = number(row.gap_closed, ".0%")
     for name in others:
         if name in row.metrics:  # A slate of one has no diversity.
-            cells[heading(name)] = number(row.metrics[name]["mean"], FORMS[name])
-    return cells
+            texts[heading(name)] = number(row.metrics[name]["mean"], FORMATS[name])
+    return texts

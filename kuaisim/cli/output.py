@@ -2,35 +2,32 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
 from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.console import Console
+from rich.table import Table as RichTable
 
-from kuaisim.reporting import tables
+from kuaisim.reporting.tables import Table
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-
 StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
 Tracking = Annotated[str | None, typer.Option(help="The MLflow URI, if the experiment set one.")]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Redo finished work too.")]
 
 # Markup is off, so that a user's `[label]` or `:name:` is shown as typed.
-notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def quiet_stdout() -> redirect_stdout[Any]:
-    """For libraries that print."""
+    """Send what libraries print to standard error, so that it cannot corrupt the results."""
     return redirect_stdout(sys.stderr)
 
 
-def show(
-    document: Mapping[str, Any], as_json: bool, parts: Iterable[RenderableType | tables.Table]
-) -> None:
+def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[Table | str]) -> None:
     if as_json:
         print(json.dumps(document, indent=2, allow_nan=False))
         return
@@ -38,17 +35,16 @@ def show(
     if not console.is_terminal:
         console.width = 160
     for part in parts:
-        if isinstance(part, tables.Table):
-            console.print(*[part.caption] * bool(part.caption), table(part.headers, part.rows))
+        if isinstance(part, Table):
+            console.print(*[part.caption] * bool(part.caption), _rich_table(part))
         else:
-            console.print(part, soft_wrap=isinstance(part, str))
+            console.print(part, soft_wrap=True)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """The first column is names, and the others are figures."""
-    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for place, header in enumerate(headers):
-        result.add_column(header, justify="right" if place else "left", overflow="fold")
-    for row in rows:
+def _rich_table(table: Table) -> RichTable:
+    result = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(table.headers):
+        result.add_column(header, justify="right" if index else "left", overflow="fold")
+    for row in table.rows:
         result.add_row(*row)
     return result

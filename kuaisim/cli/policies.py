@@ -4,18 +4,17 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from rich.console import RenderableType
 
-from kuaisim.cli.comparison import comparison, heading
-from kuaisim.cli.output import Json, notes, quiet_stdout, show, table
-from kuaisim.reporting.tables import interval
+from kuaisim.cli.comparison import comparison, conditions_text
+from kuaisim.cli.output import Json, quiet_stdout, show, stderr
+from kuaisim.reporting.tables import Table, interval
 
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
 PolicyName = Annotated[
     str,
     typer.Argument(
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
-        "of user_id, item_id and score; or a reference: random, popular, best_rate or "
+        "of user_id, item_id and score; or a heuristic baseline: random, popular, best_rate or "
         "myopic_oracle, and for retention, random, uniform or click_only."
     ),
 ]
@@ -24,10 +23,10 @@ EnvSettings = Annotated[
 ]
 Task = Annotated[
     str | None,
-    typer.Option(help="listwise, session or retention. As in the policy's run, or session."),
+    typer.Option(help="listwise, session or retention. By default the policy's, or else session."),
 ]
-Users = Annotated[int | None, typer.Option(help="As in the policy's run, or 2048.")]
-Seed = Annotated[int | None, typer.Option(help="As in the policy's run, or 0.")]
+Users = Annotated[int | None, typer.Option(help="By default as in the policy's run, or else 2048.")]
+Seed = Annotated[int | None, typer.Option(help="By default as in the policy's run, or else 0.")]
 
 
 def evaluate(
@@ -42,24 +41,22 @@ def evaluate(
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
     from kuaisim.core.paths import Location
-    from kuaisim.evaluation.evaluate import evaluate, own_task
+    from kuaisim.evaluation.evaluate import default_task, evaluate
     from kuaisim.platform.config.loader import env_overrides
 
     if out is not None:
         Location.of(out).check_lasting("Give --out an absolute path or a URI.")
     with quiet_stdout():  # A ranker may print.
-        task = task or own_task(policy)
+        task = task or default_task(policy)
         env = env_overrides(task, settings or [])
         result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
     if out is not None:
         Location.of(out).write(result.per_user.to_parquet())
-    rows = ([name, interval(estimate, ".4f")] for name, estimate in result.metrics.items())
-    parts: list[RenderableType] = [
-        heading(policy, task, result.conditions),
-        table(["metric", "mean ± 95%"], rows),
-    ]
+    rows = [[name, interval(estimate, ".4f")] for name, estimate in result.metrics.items()]
+    title = conditions_text(policy, task, result.conditions)
+    table = Table(["metric", "mean ± 95%"], rows)
     document = {"policy": policy, "task": task, **result.conditions, "metrics": result.metrics}
-    show(document | {"notes": result.notes}, json, [*parts, *result.notes])
+    show(document | {"notes": result.notes}, json, [title, table, *result.notes])
 
 
 def compare(
@@ -74,11 +71,11 @@ def compare(
 ) -> None:
     """Give the paired lift of B over A, then again with each assumption weaker and stronger."""
     from kuaisim.evaluation.compare import compare
-    from kuaisim.evaluation.evaluate import own_task
+    from kuaisim.evaluation.evaluate import default_task
     from kuaisim.platform.config.loader import env_overrides
 
     with quiet_stdout():
-        task = task or own_task(a, b)
+        task = task or default_task(a, b)
         env = env_overrides(task, settings or [])
         result = compare(a, b, simulator, task, users=users, seed=seed, **env)
     document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}
@@ -95,7 +92,7 @@ def bench(
     from kuaisim.simulator.simulator import load_simulator
 
     loaded = load_simulator(simulator)
-    notes.print("Timing a matrix product, the three envs, then DDPG through RLlib")
+    stderr.print("Timing a matrix product, the three envs, then DDPG through RLlib")
     with quiet_stdout():
         from kuaisim.platform.bench import bench
 
@@ -109,4 +106,4 @@ def bench(
     }
     rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]
     rows += ([name, f"{speeds[key]:,.0f}", "user-steps"] for key, name in work.items())
-    show(speeds, json, [table(["work", "per CPU-second", ""], rows)])
+    show(speeds, json, [Table(["work", "per CPU-second", ""], rows)])

@@ -14,7 +14,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-from kuaisim.cli.output import notes, quiet_stdout
+from kuaisim.cli.output import quiet_stdout, stderr
 
 if TYPE_CHECKING:
     from kuaisim.core.paths import Location
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def fit_with_progress(
     dataset: "Dataset", config: "FitConfig", folder: "Location", device: str = "cpu"
 ) -> tuple["Evidence", str]:
-    """Fit a simulator, and save it with its fidelity page. Gives the page's text too."""
+    """Fit a simulator, and save it with its fidelity page. The page's HTML is returned too."""
     from kuaisim.core.devices import device_named
     from kuaisim.core.serialization import PAGE
     from kuaisim.simulator.fit import fit
@@ -36,17 +36,23 @@ def fit_with_progress(
     from kuaisim.studies.fidelity.page import fidelity_page
 
     def on_epoch(epoch: int, loss: float) -> None:
-        notes.print(f"  epoch {epoch}/{config.model_settings.epochs}: validation loss {loss:.4f}")
+        stderr.print(f"  epoch {epoch}/{config.model_settings.epochs}: validation loss {loss:.4f}")
 
     for note in dataset.notes:
-        notes.print(note, soft_wrap=True)
-    notes.print(f"Fitting {config.model} to {len(dataset.rows):,} rows of {dataset.name}")
+        stderr.print(note, soft_wrap=True)
+    stderr.print(f"Fitting {config.model} to {len(dataset.rows):,} rows of {dataset.name}")
     simulator = fit(dataset, config, on_epoch, device_named(device))
     simulator.save(folder)
     page = fidelity_page(evidence := Evidence.of(simulator))
     (folder / PAGE).write(page.encode())
-    notes.print(f"The fidelity report is {folder / PAGE}", soft_wrap=True)
+    stderr.print(f"The fidelity report is {folder / PAGE}", soft_wrap=True)
     return evidence, page
+
+
+def print_failure(name: str, error: str, traceback: str | None) -> None:
+    stderr.print(f"Failed: {name}: {error}", soft_wrap=True)
+    if traceback:
+        stderr.print(f"  The traceback is in {traceback}", soft_wrap=True)
 
 
 @contextmanager
@@ -55,12 +61,12 @@ def reporting_progress(primary_metric: str, rerun: bool) -> Iterator["TrialProgr
         with quiet_stdout(), TrialProgress(primary_metric) as reporter:
             yield reporter
     except KeyboardInterrupt:
-        notes.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
+        stderr.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
         raise typer.Exit(130) from None
 
 
 class TrialProgress:
-    """An experiment's watcher. Use it as a context."""
+    """The command line's `ProgressReporter`. Use it as a context manager."""
 
     fit = staticmethod(fit_with_progress)
 
@@ -73,8 +79,8 @@ class TrialProgress:
             TaskProgressColumn(),
             TimeElapsedColumn(),
             TextColumn("{task.fields[score]}", markup=False),
-            console=notes,
-            disable=not notes.is_terminal,
+            console=stderr,
+            disable=not stderr.is_terminal,
         )
 
     def __enter__(self) -> Self:
@@ -82,11 +88,11 @@ class TrialProgress:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self._progress.disable:  # Or it prints an empty line.
+        if not self._progress.disable:  # Stopping a disabled one prints an empty line.
             self._progress.stop()
 
     def say(self, text: str) -> None:
-        notes.print(text, soft_wrap=True)
+        stderr.print(text, soft_wrap=True)
 
     def count(self, name: str, done: int, total: int) -> None:
         if name not in self._bars:

@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rich.console import RenderableType
-
-from kuaisim.cli.output import table
-from kuaisim.reporting.tables import number
+from kuaisim.reporting.tables import Table, number
 
 _SPLITS = {
     "days": "the test days",
@@ -16,7 +13,7 @@ _SPLITS = {
 _RATES = {"logged_rate": "logged\nrate", "simulated_rate": "simulated\nrate"}
 
 
-def inspection(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
+def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     timed = summary["sessions"] is not None
     yield summary["name"] + f", {summary['first_day']} to {summary['last_day']}" * timed
     yield from (f"  {file}" for file in summary["files"])
@@ -26,31 +23,29 @@ def inspection(summary: Mapping[str, Any]) -> Iterator[RenderableType]:
         for stage in (summary["read"], summary["dropped"], summary)
     )
     reasons = ([f"  {reason}", f"{rows:,}"] for reason, rows in summary["dropped_rows"].items())
-    yield table(["", *counts], [["read", *read], ["dropped", *dropped], *reasons, ["kept", *kept]])
+    yield Table(["", *counts], [["read", *read], ["dropped", *dropped], *reasons, ["kept", *kept]])
     if timed:
         yield f"{summary['sessions']:,} sessions ({summary['session_rule']})."
     yield f"{summary['duplicate_rows']:,} of the rows read are exact duplicates, and are kept."
-    if any((bare := summary["without_features"]).values()):
-        yield f"{bare['users']:,} users and {bare['items']:,} items have no row of features."
+    if any((missing := summary["without_features"]).values()):
+        yield f"{missing['users']:,} users and {missing['items']:,} items have no row of features."
     if gaps := list(summary["return_gaps"].items())[:3]:
         shares = ", ".join(f"{days} d {share:.1%}" for days, share in gaps)
         yield f"Return gaps: {shares}; mean {summary['mean_return_gap']:.2f} days."
     if extra := summary["unbiased"]:
         why = "".join(f"; {reason}: {rows:,}" for reason, rows in extra["dropped_rows"].items())
-        yield f"Of {extra['read']:,} unbiased rows, {extra['rows']:,} will judge a fit{why}."
+        yield f"Of {extra['read']:,} unbiased rows, {extra['rows']:,} will test a fit{why}."
     yield from summary["notes"]
     marks = {summary["primary"]: " (primary)"} | dict.fromkeys(summary["negative"], " (negative)")
-    rates = summary["rates"].items()
-    yield table(
-        ["behaviour", "rate"], ([name + marks.get(name, ""), number(r)] for name, r in rates)
-    )
+    rates = [[name + marks.get(name, ""), number(it)] for name, it in summary["rates"].items()]
+    yield Table(["behaviour", "rate"], rates)
 
 
-def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[RenderableType]:
+def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:
     days = report["days"]
-    yield table(
+    yield Table(
         ["", "rows", *(("from", "to") if days["train"] else ())],
-        ([part, f"{rows:,}", *(days[part] or ())] for part, rows in report["rows"].items()),
+        [[part, f"{rows:,}", *(days[part] or ())] for part, rows in report["rows"].items()],
     )
     yield f"On {_SPLITS[report['split']]}:"
     given = {
@@ -87,6 +82,6 @@ def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[RenderableType
     yield f"\nSaved to {report['simulator']} (checksum {report['checksum'][:12]})."
 
 
-def _by_behaviour(report: Mapping[str, Any], **columns: str) -> RenderableType:
-    rows = ([name, *(number(report[key][name]) for key in columns)] for name in report["auc"])
-    return table(["behaviour", *columns.values()], rows)
+def _by_behaviour(report: Mapping[str, Any], **columns: str) -> Table:
+    rows = [[name, *(number(report[key][name]) for key in columns)] for name in report["auc"]]
+    return Table(["behaviour", *columns.values()], rows)

@@ -1,4 +1,4 @@
-"""`kuaisim study`."""
+"""The `kuaisim study` commands."""
 
 from collections import defaultdict
 from dataclasses import asdict
@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kuaisim.cli.leaderboard import ui_command
-from kuaisim.cli.output import Json, Rerun, notes, show
-from kuaisim.cli.progress import reporting_progress
+from kuaisim.cli.output import Json, Rerun, show, stderr
+from kuaisim.cli.progress import print_failure, reporting_progress
 
 if TYPE_CHECKING:
     from kuaisim.platform.config.run_config import RunConfig
-    from kuaisim.studies.conclusion import Conclusion
+    from kuaisim.studies.conclusion import StudyResult
 
 app = typer.Typer(help="How far simulators and sparse data can be trusted.", no_args_is_help=True)
 
@@ -55,10 +55,10 @@ def simulators(
     from kuaisim.studies.simulators.results import REWARD
     from kuaisim.studies.simulators.study import SimulatorsStudy, run_study
 
-    study = SimulatorsStudy.parse(_given(settings, out))
+    study = SimulatorsStudy.parse(_parse_settings(settings, out))
     with reporting_progress(REWARD, rerun) as reporter:
-        conclusion = run_study(data, kuairec, study, reporter, rerun)
-    _conclude(conclusion, study, json)
+        result = run_study(data, kuairec, study, reporter, rerun)
+    _show_result(result, study, json)
 
 
 @app.command()
@@ -66,7 +66,7 @@ def kuairec(
     data: Annotated[str, typer.Argument(help="KuaiRec's folder, or one with label tables.")],
     settings: Settings = None,
     method: Annotated[
-        list[str] | None, typer.Option(help="Your own, as package.module:Class, beside the others.")
+        list[str] | None, typer.Option(help="A custom method to add, as package.module:Class.")
     ] = None,
     out: Out = "runs",
     rerun: Rerun = False,
@@ -75,34 +75,32 @@ def kuairec(
     """Test whether sparse, biased data picks the wrong conversational recommender."""
     from kuaisim.studies.kuairec.study import KuaiRecStudy, run_study
 
-    given = _given(settings, out)
+    given = _parse_settings(settings, out)
     methods = [*KuaiRecStudy.parse(given).methods, *(method or ())]
     study = KuaiRecStudy.parse(given | {"methods": methods})
     with reporting_progress("", rerun) as reporter:
-        conclusion = run_study(data, study, reporter, rerun)
-    _conclude(conclusion, study, json)
+        result = run_study(data, study, reporter, rerun)
+    _show_result(result, study, json)
 
 
-def _given(settings: list[str] | None, out: str) -> dict[str, Any]:
+def _parse_settings(settings: list[str] | None, out: str) -> dict[str, Any]:
     from kuaisim.platform.config.loader import as_mapping
 
     return {"storage": out, **as_mapping(settings or [])}
 
 
-def _conclude(conclusion: "Conclusion", study: "RunConfig", json: bool) -> None:
-    document = conclusion.document | {"failures": [asdict(it) for it in conclusion.failures]}
-    if not conclusion.failures:
-        ends = [f"The page is {document['page']}", f"See the runs with: {ui_command(study)}"]
-        show(document, json, [*conclusion.tables, *ends])
+def _show_result(result: "StudyResult", study: "RunConfig", json: bool) -> None:
+    document = result.document | {"failures": [asdict(it) for it in result.failures]}
+    if not result.failures:
+        links = [f"The page is {document['page']}", f"See the runs with: {ui_command(study)}"]
+        show(document, json, [*result.tables, *links])
         return
     show(document, json, [])
-    alike = defaultdict(list)
-    for failure in conclusion.failures:
-        alike[failure.error].append(failure)
-    for error, (first, *others) in alike.items():
+    by_error = defaultdict(list)
+    for failure in result.failures:
+        by_error[failure.error].append(failure)
+    for error, (first, *others) in by_error.items():
         more = f" and {len(others)} more" * bool(others)
-        notes.print(f"Failed: {first.name}{more}: {error}", soft_wrap=True)
-        if first.traceback:
-            notes.print(f"  The traceback is in {first.traceback}", soft_wrap=True)
-    notes.print("What finished is kept, and the same command does the rest.")
+        print_failure(first.name + more, error, first.traceback)
+    stderr.print("What finished is kept, and the same command does the rest.")
     raise typer.Exit(1)

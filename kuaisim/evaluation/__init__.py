@@ -1,1 +1,5 @@
-"""Evaluation."""
+"""Scores and compares policies in a simulator, without Ray or MLflow.
+
+Start with `evaluate`, which plays one policy, and then `compare`, which pairs two. A policy is
+trained (`policy`), a baseline (`heuristics`) or the user's (`external_rankers`, `score_table`).
+"""

@@ -1,4 +1,4 @@
-"""The paired lift of one policy over another, and whether it rests on the assumptions."""
+"""The paired lift of one policy over another, and its sensitivity to the env's assumptions."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ _LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
 
 @dataclass(frozen=True)
 class Variant:
-    """The comparison again, with one assumption weakened or strengthened."""
+    """A repeat of the comparison, with one assumption weakened or strengthened."""
 
     setting: str
     value: Any
     lift: Metrics
     sign_changes: list[str]
-    """The metrics whose lift has the other sign here, and is clear here or in the comparison."""
+    """The metrics whose lift changes sign, and is significant here or in the main comparison."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Comparison:
     a: Metrics
     b: Metrics
     lift: Metrics
-    """B less A, with paired 95% intervals over users. It is clear if its interval excludes 0."""
+    """B minus A, with paired 95% intervals over users. One that excludes 0 is significant."""
     gains: list[str]
-    """The metrics on which B is clearly better."""
+    """The metrics on which B is significantly better."""
     harms: list[str]
-    """Those on which it is clearly worse, as with more of a negative behaviour."""
+    """The metrics on which B is significantly worse, such as more of a negative behaviour."""
     variants: list[Variant]
     conditions: dict[str, Any]
     notes: list[str]
@@ -50,29 +50,30 @@ def compare(
     seed: int | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Each policy is anything that `evaluate` takes. Both meet the same users with the same luck.
+    """Measure the lift of `b` over `a`, on the same users and with common random numbers.
 
-    What is not given is as in the run of the first of them that was trained on this task.
+    Each policy is anything that `evaluate` takes. Arguments that are left out come from the run of
+    the first policy that was trained on this task.
     """
     task_named(task)
     loaded = as_simulator(simulator)
     policies = [resolve(policy, loaded, task) for policy in (a, b)]
-    # The conditions that the leader takes by default are then imposed on the other.
-    leader = min(policies, key=lambda it: _precedence(it, task))
-    led = evaluate(leader, loaded, task, users=users, seed=seed, **settings)
-    cohort, env = {key: led.conditions[key] for key in ("users", "seed")}, led.conditions["env"]
+    # One policy's default conditions are imposed on the other, so that the results are paired.
+    anchor = min(policies, key=lambda it: _precedence(it, task))
+    base = evaluate(anchor, loaded, task, users=users, seed=seed, **settings)
+    cohort, env = {key: base.conditions[key] for key in ("users", "seed")}, base.conditions["env"]
     given = cohort | env | {key: settings[key] for key in {"action"} & {*settings}}
 
-    def both(**change: Any) -> list[Evaluation]:
+    def evaluate_both(**change: Any) -> list[Evaluation]:
         return [
-            led if it is leader and not change else evaluate(it, loaded, task, **given | change)
+            base if it is anchor and not change else evaluate(it, loaded, task, **given | change)
             for it in policies
         ]
 
-    first, second = both()
+    first, second = evaluate_both()
     lifts, variants = _lifts(first, second), []
     for setting, value in _variations(env):
-        varied = _lifts(*both(**{setting: value}))
+        varied = _lifts(*evaluate_both(**{setting: value}))
         changed = [name for name in lifts if _changes_sign(lifts[name], varied[name])]
         variants.append(Variant(setting, value, varied, changed))
 
@@ -89,7 +90,7 @@ def compare(
         gains=[name for name in better if better[name]],
         harms=[name for name in better if not better[name]],
         variants=variants,
-        conditions=led.conditions,
+        conditions=base.conditions,
         notes=list(dict.fromkeys(first.notes + second.notes)),
     )
 
@@ -99,17 +100,17 @@ def _precedence(policy: object, task: str) -> int:
 
 
 def _lifts(a: Evaluation, b: Evaluation) -> Metrics:
-    """Coverage and maxima have no interval."""
-    plain = {name: exact(b.metrics[name]["mean"] - of["mean"]) for name, of in a.metrics.items()}
-    return plain | lift(b.per_user, a.per_user)
+    """Coverage and maxima have no per-user values, so their lift has no interval."""
+    means = {name: exact(b.metrics[name]["mean"] - it["mean"]) for name, it in a.metrics.items()}
+    return means | lift(b.per_user, a.per_user)
 
 
 def _variations(env: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each assumption that is in force, weaker and then stronger."""
+    """Yield a weaker and then a stronger value of each assumption that is in force."""
     rho, kappa = env["rho"], env["kappa"]
     values: dict[str, list[Any]] = {
         "rho": [0.0, min(1.0, 2 * rho) or 0.2],
-        "kappa": [1.0, kappa / 2],  # The less of a change lasts, the more is assumed.
+        "kappa": [1.0, kappa / 2],  # A lower kappa pulls users back harder, so it assumes more.
         "repeats": ["allowed", "ignored"],
     }
     if "initial_temper" in env and not env["leave"]:

@@ -46,13 +46,13 @@ class EvaluationSettings(Settings):
 @dataclass(frozen=True)
 class Evaluation:
     metrics: Metrics
-    """Each name's `mean`, `low` and `high` (95%, over users)."""
+    """Each metric's `mean`, and the `low` and `high` ends of its 95% interval over users."""
     per_user: pd.DataFrame
-    """Each episode's totals. Row i is the same user, with the same luck, for every policy."""
+    """Each episode's totals. Row i has the same user and random numbers for every policy."""
     conditions: dict[str, Any]
     """The `users`, `seed` and `env` settings that were used."""
     notes: list[str]
-    """Warnings about the env and the policy, and where a ranker's slates were not its own."""
+    """Warnings about the env and the policy, and about changes made to a ranker's slates."""
 
 
 @one_thread()
@@ -66,61 +66,61 @@ def evaluate(
     seed: int | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Score a policy: a trained one or its folder, a reference's name, a ranker's
-    `package.module:function`, a table of scores or its file, or a function of observations.
+    """Play one episode for each of `users` simulated users, and measure the policy.
 
-    The last gives slates, or in the retention task fusion weights, unless `action` is among the
-    env `settings`. What is not given is as in a trained policy's own run, so that by default it
-    repeats its logged evaluation; for the others it is 2,048 users, seed 0 and the task's defaults.
+    `policy` is a trained policy or its folder, a heuristic baseline's name, a ranker's
+    `package.module:function`, a table of scores or its file, or a function of observations. Such a
+    function returns slates (in the retention task, fusion weights), unless `action` is among the
+    env `settings`. A trained policy defaults to the arguments of its run, and so repeats its logged
+    evaluation. Other policies default to 2,048 users, seed 0 and the task's default settings.
     """
-    kind, simulator = task_named(task), as_simulator(simulator)
-    chosen = {
-        name: value for name, value in (("users", users), ("seed", seed)) if value is not None
-    }
+    env_type, simulator = task_named(task), as_simulator(simulator)
+    given = {name: value for name, value in (("users", users), ("seed", seed)) if value is not None}
     action = settings.pop("action", None) if callable(policy) else None
-    policy, cautions = resolve(policy, simulator, task), []
+    policy, warnings = resolve(policy, simulator, task), []
     if isinstance(policy, ExternalRanker):
         action = "slate"
     elif isinstance(policy, Policy):
-        own = kind.settings_type.neutral_values() | policy.origin["env"]
-        if (policy.origin["task"], own.get("preset", "calibrated")) != (task, simulator.preset):
-            own = {}
-        settings = own | {"slate_size": policy.slate_size} | settings
-        _check_fit(policy, simulator, task, settings["slate_size"])
-        chosen = policy.origin["evaluation"] | chosen
-        held_out = kind.settings_on(simulator, settings).held_out_users
-        cautions += policy.source_notes(settings) + _overlap_notes(policy, held_out)
+        trained = env_type.settings_type.neutral_values() | policy.origin["env"]
+        if (policy.origin["task"], trained.get("preset", "calibrated")) != (task, simulator.preset):
+            trained = {}
+        settings = trained | {"slate_size": policy.slate_size} | settings
+        _check_compatible(policy, simulator, task, settings["slate_size"])
+        given = policy.origin["evaluation"] | given
+        held_out = env_type.settings_on(simulator, settings).held_out_users
+        warnings += policy.source_notes(settings) + _overlap_notes(policy, held_out)
         action, policy = policy.action_kind, policy.act
-    cohort = EvaluationSettings.parse(chosen)
-    parsed = kind.settings_on(simulator, settings)
+    cohort = EvaluationSettings.parse(given)
+    parsed = env_type.settings_on(simulator, settings)
     env_settings = parsed.model_dump()
-    env = kind(
+    env = env_type(
         simulator.to(CPU),
         parsed,
         users=cohort.users,
-        # Apart from every training seed, a user's own `make(seed=...)` included.
+        # This differs from every training seed, even one that a user passes to `make`.
         seed=derive_seed(cohort.seed, "evaluation"),
-        action=action or kind.action_kinds[0],
+        action=action or env_type.action_kinds[0],
         autoreset=False,
         evaluating=True,
     )
-    cautions += env.notes()
-    for caution in cautions:
-        warn(caution, ResultWarning, stacklevel=4)  # Past the two decorators.
-    notes: Callable[[], list[str]] = list
+    warnings += env.notes()
+    for warning in warnings:
+        warn(warning, ResultWarning, stacklevel=4)  # This skips the two decorators.
+    ranker_notes: Callable[[], list[str]] = list
     if isinstance(policy, ExternalRanker):
-        notes, policy = policy.notes, partial(policy.slates, env)
+        ranker_notes, policy = policy.notes, partial(policy.slates, env)
     elif isinstance(policy, str):
         policy = partial(HEURISTICS[task].act, policy, env)
     rollout = Rollout.play(env, policy)
-    totals = per_user_totals(rollout, simulator, kind.tier, env_settings.get("retention_window", 1))
+    window = env_settings.get("retention_window", 1)
+    totals = per_user_totals(rollout, simulator, env_type.tier, window)
     conditions = {**cohort.model_dump(), "env": env_settings}
     metrics = measure(rollout, totals, simulator.n_items)
-    return Evaluation(metrics, totals, conditions, cautions + notes())
+    return Evaluation(metrics, totals, conditions, warnings + ranker_notes())
 
 
 def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
-    """Load whatever has to be loaded. Only a reference is still a name."""
+    """Load a policy that is given by name, path or table. A heuristic baseline stays a name."""
     if isinstance(policy, pd.DataFrame):
         return load_ranker(policy, simulator.catalogue)
     if not isinstance(policy, str | os.PathLike):
@@ -132,13 +132,13 @@ def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
     return _load(policy, task)
 
 
-def own_task(*names: str) -> str:
-    """That of the first saved policy's run. With none, the session task if all can do that."""
+def default_task(*names: str) -> str:
+    """Pick the first saved policy's task, or else session, unless a heuristic needs retention."""
     for name in names:
         if not is_fixed(name):
             return str(_load(name, "session").origin["task"])
-    others = HEURISTIC_NAMES - {*HEURISTICS["session"].policies}
-    return "retention" if others & {*names} else "session"
+    retention_only = HEURISTIC_NAMES - {*HEURISTICS["session"].policies}
+    return "retention" if retention_only & {*names} else "session"
 
 
 def _load(name: str | os.PathLike[str], task: str) -> Policy:
@@ -162,7 +162,7 @@ def _overlap_notes(policy: Policy, held_out: float) -> list[str]:
     ]
 
 
-def _check_fit(policy: Policy, simulator: Simulator, task: str, slate_size: object) -> None:
+def _check_compatible(policy: Policy, simulator: Simulator, task: str, slate_size: object) -> None:
     if policy.action_kind not in task_named(task).action_kinds:
         raise InputError(
             f"the policy gives {policy.action_kind} actions, which the {task} task does not take. "
@@ -172,12 +172,12 @@ def _check_fit(policy: Policy, simulator: Simulator, task: str, slate_size: obje
         raise InputError(
             f"the policy gives slates of {policy.slate_size} items. Leave slate_size unset."
         )
-    ours, theirs = policy.catalogue, simulator.catalogue
+    trained, given = policy.catalogue, simulator.catalogue
     if not (
-        ours.behaviours == theirs.behaviours
-        and ours.user_ids.equals(theirs.user_ids)
-        and ours.item_ids.equals(theirs.item_ids)
-        and torch.allclose(ours.item_vectors, theirs.item_vectors, atol=1e-3)
+        trained.behaviours == given.behaviours
+        and trained.user_ids.equals(given.user_ids)
+        and trained.item_ids.equals(given.item_ids)
+        and torch.allclose(trained.item_vectors, given.item_vectors, atol=1e-3)
     ):
         raise InputError(
             "the policy was trained on other users or items than this simulator's. "

@@ -1,4 +1,4 @@
-"""A user's own ranker, as a policy: a function or a table of scores, in the log's own ids."""
+"""Runs an external ranker as a policy. It is a function or a table of scores, in the log's ids."""
 
 import hashlib
 import inspect
@@ -28,15 +28,15 @@ from kuaisim.simulator.catalogue import Catalogue
 
 @dataclass(frozen=True)
 class Requests:
-    """What a ranker function is given. It returns a list of item ids for each user, best first."""
+    """The argument of a ranker function, which returns item ids for each user, best first."""
 
     user_ids: NDArray[Any]
-    """One may come more than once, as independent copies of that user."""
+    """An id may appear more than once. Each appearance is an independent copy of that user."""
     history: pd.DataFrame
-    """Each one's last 50 items, oldest first: `item_id` and the behaviours, as `recommend` takes
-    them. The index is the place in `user_ids`."""
+    """Each user's last 50 items, oldest first, with `item_id` and a column for each behaviour, as
+    `Policy.recommend` takes them. The index is the user's position in `user_ids`."""
     item_ids: NDArray[Any]
-    """The simulator's catalogue. Other ids in a list are passed over."""
+    """The simulator's catalogue. Any other id that the ranker returns is skipped."""
     slate_size: int
 
 
@@ -45,7 +45,7 @@ class ExternalRanker(Protocol):
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor: ...
 
     def notes(self) -> list[str]:
-        """Where the slates so far were not the ranker's own choice."""
+        """Describe how the slates so far have differed from what the ranker asked for."""
 
 
 def is_score_table(name: str) -> bool:
@@ -53,7 +53,7 @@ def is_score_table(name: str) -> bool:
 
 
 def is_code(name: str) -> bool:
-    """As against a URI, or a folder with a colon in its name."""
+    """Tell `package.module:name` from a URI, and from a folder with a colon in its name."""
     return is_plugin(name) and "/" not in name and not Path(name).exists()
 
 
@@ -62,37 +62,34 @@ def is_ranker(name: str) -> bool:
 
 
 def is_fixed(name: str) -> bool:
-    """Whether what an experiment names is only evaluated, and not trained."""
+    """Heuristic baselines and external rankers are fixed: they are evaluated, but not trained."""
     return name in HEURISTIC_NAMES or is_ranker(name)
 
 
 def load_ranker(given: str | pd.DataFrame, catalogue: Catalogue) -> ExternalRanker:
     if isinstance(given, pd.DataFrame) or is_score_table(given):
         return ScoreTable(given, catalogue)
-    return _Function(given, catalogue)
+    return _FunctionRanker(given, catalogue)
 
 
 def digest_of(name: str) -> str:
-    """Of a table's content, or of the source of a function or class."""
+    """Hash a table's content, or the source of a function or class."""
     if is_score_table(name):
         return hashlib.sha256(table_content(name)).hexdigest()[:16]
     return source_digest(name)
 
 
 def _load(name: str) -> Any:
-    return load(
-        name,
-        "function or class",
-        lambda it: getattr(it, "__module__", "") == name.partition(":")[0],
-    )
+    module = name.partition(":")[0]
+    return load(name, "function or class", lambda it: getattr(it, "__module__", "") == module)
 
 
-class _Function:
+class _FunctionRanker:
     def __init__(self, name: str, catalogue: Catalogue) -> None:
         self._name, self._function, self._catalogue = name, _load(name), catalogue
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
-        self._unknown = self._given = 0
+        self._unknown = self._returned = 0
 
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
         requests = self._requests(observation[env.active], env.settings.slate_size)
@@ -110,7 +107,7 @@ class _Function:
         return slates
 
     def notes(self) -> list[str]:
-        share = self._unknown / max(1, self._given)
+        share = self._unknown / max(1, self._returned)
         note = f"{share:.1%} of the ids from {self._name} are not in the simulator, and skipped."
         return [note] * bool(self._unknown)
 
@@ -134,7 +131,8 @@ class _Function:
         items = self._catalogue.item_indices(ids)
         rows = torch.arange(users).repeat_interleave(torch.tensor([*map(len, lists)]))
         known = items >= 0
-        self._unknown, self._given = self._unknown + int((~known).sum()), self._given + len(ids)
+        self._unknown += int((~known).sum())
+        self._returned += len(ids)
         counts = rows[known].bincount(minlength=users)
         if counts.min() < size:
             row = int(counts.argmin())

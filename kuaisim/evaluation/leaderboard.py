@@ -1,4 +1,4 @@
-"""Runs side by side, with the references."""
+"""The leaderboard that an experiment ends with: its runs, ranked with the heuristic baselines."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,6 @@ from kuaisim.evaluation.heuristics import HEURISTICS
 
 @dataclass(frozen=True)
 class Score:
-    """One evaluation of one label."""
-
     label: str
     algorithm: str
     metrics: Metrics
@@ -29,43 +27,42 @@ class Row:
     label: str
     algorithm: str
     seeds: int
-    """How many the intervals are over. With 1, as for a reference, they are over users."""
+    """The intervals are over this many seeds. With 1, as for a heuristic, they are over users."""
     metrics: Metrics
     lift: dict[str, Metrics]
     """The paired difference from each of the task's baselines."""
     gap_closed: float | None
-    """On the headline metric: 0 is `random` and 1 is `myopic_oracle`. Retention has no oracle."""
+    """The primary metric, from 0 at `random` to 1 at `myopic_oracle`. Retention has no oracle."""
     env_cell: dict[str, Any]
-    """Its values of the env's grid, if there is one."""
+    """The row's point in the grid of env settings, if there is a grid."""
 
 
-def lifts(per_user: pd.DataFrame, references: Mapping[str, Score], task: str) -> dict[str, Metrics]:
-    return {name: lift(per_user, references[name].per_user) for name in HEURISTICS[task].baselines}
+def lifts(per_user: pd.DataFrame, heuristics: Mapping[str, Score], task: str) -> dict[str, Metrics]:
+    return {name: lift(per_user, heuristics[name].per_user) for name in HEURISTICS[task].baselines}
 
 
 def leaderboard(
-    scores: Sequence[Score], references: Mapping[str, Score], task: str, env_cell: dict[str, Any]
+    scores: Sequence[Score], heuristics: Mapping[str, Score], task: str, env_cell: dict[str, Any]
 ) -> list[Row]:
-    """Best first. `references` are added where the scores lack them."""
-    kind, groups = task_named(task), defaultdict(list)
+    """Rank the labels, best first. Any of the `heuristics` that `scores` lacks is added."""
+    env_type, groups = task_named(task), defaultdict(list)
     for score in scores:
         groups[score.label, score.algorithm].append(score)
     listed = {score.algorithm for score in scores}
-    groups |= {(name, name): [score] for name, score in references.items() if name not in listed}
-    ends = [
-        references[name].metrics[kind.primary_metric]["mean"] for name in HEURISTICS[task].gap or ()
-    ]
+    groups |= {(name, name): [score] for name, score in heuristics.items() if name not in listed}
+    metric = env_type.primary_metric
+    ends = [heuristics[name].metrics[metric]["mean"] for name in HEURISTICS[task].gap or ()]
 
     rows = []
     for (label, algorithm), group in groups.items():
-        runs = group[:1] if is_fixed(algorithm) else group  # A seed does not change those.
+        runs = group[:1] if is_fixed(algorithm) else group  # Its seeds are all the same.
         metrics = over_seeds([run.metrics for run in runs])
-        each = [lifts(run.per_user, references, task) for run in runs]
-        paired = {name: over_seeds([run[name] for run in each]) for name in each[0]}
-        closed = gap_closed(metrics[kind.primary_metric]["mean"], *ends) if ends else None
+        per_seed = [lifts(run.per_user, heuristics, task) for run in runs]
+        paired = {name: over_seeds([run[name] for run in per_seed]) for name in per_seed[0]}
+        closed = gap_closed(metrics[metric]["mean"], *ends) if ends else None
         rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
-    sign = 1 if kind.lower_is_better else -1
-    return sorted(rows, key=lambda row: sign * row.metrics[kind.primary_metric]["mean"])
+    sign = 1 if env_type.lower_is_better else -1
+    return sorted(rows, key=lambda row: sign * row.metrics[metric]["mean"])
 
 
 def gap_closed(value: float, floor: float, ceiling: float) -> float | None:

@@ -25,22 +25,22 @@ FORMAT = Format("policy", version=1, remake="kuaisim run")
 
 
 class Policy:
-    """Get one from `load_policy`. It is always built from its stored form."""
+    """A trained policy, as `load_policy` returns it. It is always built from its stored form."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         about = bundle.about
         self.origin: dict[str, Any] = about["origin"]
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
-        kind = algorithm_named(about["algorithm"])
+        algorithm_type = algorithm_named(about["algorithm"])
         self.catalogue = Catalogue.from_stored(bundle)
         self.slate_size: int = about["slate_size"]
         self.action_kind: str = about["action"]
         weights = torch.tensor(about["reward_weights"])
         problem = Problem(self.catalogue, self.slate_size, self.action_kind, weights)
-        stored = kind.settings_type.neutral_values() | about["settings"]
-        settings = kind.settings_type.parse(stored, about["algorithm"])
-        self._algorithm = kind.build(settings, problem, seed=0).for_acting()
+        stored = algorithm_type.settings_type.neutral_values() | about["settings"]
+        settings = algorithm_type.settings_type.parse(stored, about["algorithm"])
+        self._algorithm = algorithm_type.build(settings, problem, seed=0).for_acting()
         try:
             self._algorithm.load_state_dict(bundle.tensors("weights"))
         except RuntimeError:
@@ -58,7 +58,7 @@ class Policy:
         origin: Mapping[str, Any],
         digest_of: Callable[[str], str] = source_digest,
     ) -> Self:
-        """From the algorithm that `name` stands for, with these weights in place of its own.
+        """Build a policy from `algorithm`, whose registry name is `name`, and from `weights`.
 
         `digest_of` gives the digest of the source that a plug-in had during training.
         """
@@ -84,12 +84,12 @@ class Policy:
         FORMAT.write(path, self._bundle)
 
     def source_notes(self, env: Mapping[str, Any] | None = None) -> list[str]:
-        """Warnings about edited plug-ins: its own, and those of its run's env that `env` uses."""
+        """Warn of edits to the algorithm's plug-ins, and to the run's env plug-ins in `env`."""
         about, notes = self._bundle.about, []
         saved = about.get("plugin_sources", {})
         shared = {*plugins_in(env).values()} & {*plugins_in(self.origin.get("env")).values()}
-        own = plugins_in([about["algorithm"], about["settings"]]).values()
-        for name in sorted({*own, *shared}):
+        of_algorithm = plugins_in([about["algorithm"], about["settings"]]).values()
+        for name in sorted({*of_algorithm, *shared}):
             if name not in saved:
                 notes.append(
                     f"This policy does not record the source of {name}, so kuaisim cannot tell "
@@ -104,11 +104,11 @@ class Policy:
 
     @torch.no_grad()
     def act(self, observation: Tensor) -> Tensor:
-        """The actions, of kind `action_kind`, for a batched env's observation."""
+        """Return the actions, of kind `action_kind`, for a batched env's observation."""
         return self._algorithm.act(observation).action
 
     def recommend(self, user_id: object, history: pd.DataFrame | None = None) -> list[Any]:
-        """A slate for the first request of a session, best first, in the log's own ids.
+        """Return a slate for the first request of a session, best first, in the log's own ids.
 
         `history` has `item_id` and behaviour columns, oldest first. The primary behaviour is
         required, and another that is absent counts as 0. Items outside the catalogue are skipped,
@@ -118,9 +118,8 @@ class Policy:
         observation = first_observations(self._history(history))
         # An unknown id gets -1, which is also the observation's mark for an unknown user.
         observation[0, USER] = self.catalogue.user_indices([user_id])[0]
-        slate = self._actions.slates(
-            self.act(observation), observation, lambda n: torch.zeros(1, n)
-        )
+        action = self.act(observation)
+        slate = self._actions.slates(action, observation, lambda n: torch.zeros(1, n))
         return list(self.catalogue.item_ids[slate[0].numpy()].tolist())
 
     @cached_property

@@ -17,8 +17,8 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING, USER
 from kuaisim.simulator.catalogue import Catalogue
 
-_DEPTH = 3 * HISTORY
-"""The most popular items that a slate can need: it skips the history and its own items."""
+_MAX_POPULAR = 3 * HISTORY
+"""A slate needs at most this many popular items, since it skips the history and scored items."""
 
 
 class ScoreTable:
@@ -40,21 +40,22 @@ class ScoreTable:
         order = np.lexsort([items, -scores, users])
         self._counts = users.bincount(minlength=catalogue.n_users)
         self._starts, self._items = self._counts.cumsum(0) - self._counts, items[order]
-        self._popular = catalogue.item_counts.argsort(descending=True, stable=True)[:_DEPTH]
+        self._popular = catalogue.item_counts.argsort(descending=True, stable=True)[:_MAX_POPULAR]
         self._filled = self._shown = 0
 
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
         users, size = observation[:, USER].long(), env.settings.slate_size
-        places = torch.arange(HISTORY + size)
-        own = self._items[(self._starts[users, None] + places).clamp_max(len(self._items) - 1)]
-        own = own.where(places < self._counts[users, None], NOTHING)
+        ranks = torch.arange(HISTORY + size)
+        scored = self._items[(self._starts[users, None] + ranks).clamp_max(len(self._items) - 1)]
+        scored = scored.where(ranks < self._counts[users, None], NOTHING)
         popular = self._popular[: HISTORY + 2 * size].expand(len(users), -1)
         seen = observation[:, ITEMS]
-        barred = [_within(own, seen) | (own < 0), _within(popular, seen) | _within(popular, own)]
-        candidates = torch.cat([own, popular], 1)
+        is_repeat = _within(popular, seen) | _within(popular, scored)
+        skip = [_within(scored, seen) | (scored < 0), is_repeat]
+        candidates = torch.cat([scored, popular], 1)
         # In a catalogue too small to avoid them, seen items come before the padding.
-        chosen = (torch.cat(barred, 1).int() + (candidates < 0)).argsort(stable=True)[:, :size]
-        self._filled += int((chosen[env.active] >= len(places)).sum())
+        chosen = (torch.cat(skip, 1).int() + (candidates < 0)).argsort(stable=True)[:, :size]
+        self._filled += int((chosen[env.active] >= len(ranks)).sum())
         self._shown += chosen[env.active].numel()
         return candidates.gather(1, chosen)
 
@@ -103,8 +104,8 @@ def _rows(source: Source) -> pd.DataFrame:
                 )
             columns[key] = table.ids(name)
         rows = table.frame(columns).drop_duplicates()
-        if len(twice := rows[rows.duplicated(["user", "item"])]):
-            user, item = twice[["user", "item"]].iloc[0]
+        if len(duplicates := rows[rows.duplicated(["user", "item"])]):
+            user, item = duplicates[["user", "item"]].iloc[0]
             raise InputError(
                 f"{table.origin} has two scores for user {user} and item {item}. Remove one."
             )

@@ -1,4 +1,4 @@
-"""Sorting experiments' runs into those that may be ranked together."""
+"""Groups experiments' runs into boards. A board is the runs that can be ranked together."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,16 +13,16 @@ from kuaisim.reporting.standings import Standing, standings
 
 @dataclass(frozen=True)
 class Board:
-    """Runs of one simulator, task, env and evaluation cohort."""
+    """Its runs have the same simulator, task, env settings and evaluation users."""
 
     name: str
-    """What tells it from the task's other boards."""
+    """It says how this board differs from the task's other boards."""
     task: str
     preset: str
     conditions: dict[str, str]
     rows: list[Standing]
     runs: dict[str, list[LoggedRun]]
-    """By label. A reference that was not in the experiment has none."""
+    """Each label's runs. A heuristic baseline that the experiment did not list has none."""
     earlier: set[str]
     """The labels of the rows whose settings or code have since been replaced."""
 
@@ -35,11 +35,11 @@ class Report:
     searches: list[list[LoggedRun]]
     """The trials of each searched label."""
     notes: list[str]
-    """What is left out, and what is out of date."""
+    """They say which runs are left out, and which are out of date."""
 
 
 def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = False) -> Report:
-    """With `earlier`, it also has the runs of settings and code that have since been replaced."""
+    """Read the named experiments. `earlier` adds the runs whose settings or code were replaced."""
     names, finished, searched = list(dict.fromkeys(names)), [], []
     notes: list[str] = []
     for name in names:
@@ -71,50 +71,55 @@ def _unfinished_notes(runs: Sequence[LoggedRun]) -> Iterator[str]:
 
 
 def _board(
-    reader: MlflowReader, runs: list[LoggedRun], others: Sequence[LoggedRun], current: CurrentRuns
+    reader: MlflowReader,
+    runs: list[LoggedRun],
+    first_runs: Sequence[LoggedRun],
+    current: CurrentRuns,
 ) -> Board:
-    labelled, first = _rows(runs, current), runs[0]
+    """`first_runs` has one run of every board in the report, so that this one's name can differ."""
+    by_label, first = _runs_by_label(runs, current), runs[0]
     rows = {
         label: {int(run.params["seed"]): reader.score(run) for run in seeds}
-        for label, seeds in labelled.items()
+        for label, seeds in by_label.items()
     }
-    listed = {run.params["algorithm"] for seeds in labelled.values() for run in seeds}
+    algorithms = {run.params["algorithm"] for seeds in by_label.values() for run in seeds}
     latest_first = sorted(runs, key=lambda run: run.requested_at, reverse=True)
-    references = next(filter(None, map(reader.heuristic_scores, latest_first)), {})
-    for reference, score in references.items():
-        if reference not in listed:
-            rows[f"{reference} (reference)" if reference in rows else reference] = {0: score}
-    task, preset, name = first.params["task"], first.params["env.preset"], _name(first, others)
-    earlier = {label for label, seeds in labelled.items() if seeds[0].run_id not in current.rows}
+    heuristics = next(filter(None, map(reader.heuristic_scores, latest_first)), {})
+    for heuristic, score in heuristics.items():
+        if heuristic not in algorithms:
+            rows[f"{heuristic} (reference)" if heuristic in rows else heuristic] = {0: score}
+    task, preset = first.params["task"], first.params["env.preset"]
+    name = _board_name(first, first_runs)
+    earlier = {label for label, seeds in by_label.items() if seeds[0].run_id not in current.rows}
     if not any(run.run_id in current.boards for run in runs):
         name, earlier = f"{name} (earlier code)", {*rows}
-    elif any(other.run_id not in current.boards for other in others):
+    elif any(other.run_id not in current.boards for other in first_runs):
         name += " (current)"
-    return Board(name, task, preset, first.conditions, standings(task, rows), labelled, earlier)
+    return Board(name, task, preset, first.conditions, standings(task, rows), by_label, earlier)
 
 
-def _rows(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, list[LoggedRun]]:
-    """Each row's runs, one a seed. A label of earlier settings or code says what differed."""
+def _runs_by_label(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, list[LoggedRun]]:
+    """Keep one run for each seed of a row. The label of an earlier row says what has changed."""
     rows = {}
-    for namesakes in grouped(runs, lambda run: run.row):
-        latest = {run.experiment: run for run in namesakes if run.run_id in current.rows}
-        current_first = sorted(namesakes, key=lambda run: run.run_id not in current.rows)
+    for same_label in grouped(runs, lambda run: run.row):
+        latest = {run.experiment: run for run in same_label if run.run_id in current.rows}
+        current_first = sorted(same_label, key=lambda run: run.run_id not in current.rows)
         variants = grouped(current_first, _row_key)
         is_shared = sum(group[0].run_id in current.rows for group in variants) > 1
         for first, *rest in variants:
             label = first.row + f" ({first.experiment})" * is_shared
             if first.run_id not in current.rows:
-                label += f" (earlier: {_changes(first, latest[first.experiment])})"
+                label += f" (earlier: {_describe_changes(first, latest[first.experiment])})"
             seeds = list({run.params["seed"]: run for run in (first, *rest)}.values())
             rows[label] = seeds if first.learns else [first]
     return rows
 
 
-def _changes(earlier: LoggedRun, latest: LoggedRun) -> str:
-    """What the earlier run had in place of the latest one's values."""
+def _describe_changes(earlier: LoggedRun, latest: LoggedRun) -> str:
+    """List the earlier run's values that differ from the latest run's."""
     then, now = earlier.variant, latest.variant
     keys = [key for key in then | now if then.get(key) != now.get(key)]
-    if "algorithm" in keys:  # Its settings are other ones, so only their digest is of use.
+    if "algorithm" in keys:  # Two algorithms' settings do not compare, so show a digest.
         return f"{then['algorithm']} {digest(then)[:6]}"
     words = {"revisions.algorithm": "revision", "plugin_sources.algorithm": "source"}
     values = {"revisions.algorithm": "1"} | earlier.params | then
@@ -125,30 +130,27 @@ def _changes(earlier: LoggedRun, latest: LoggedRun) -> str:
 
 
 def _row_key(run: LoggedRun) -> object:
-    """The runs of a row have the same. No budget changes a reference."""
+    """Runs with equal keys share a row. The training budget does not affect a heuristic."""
     if (algorithm := run.params["algorithm"]) in HEURISTIC_NAMES:
         return algorithm, run.identity.get("revisions.algorithm")
     return run.variant
 
 
-def _name(run: LoggedRun, others: Sequence[LoggedRun]) -> str:
-    """The simulator's, and whatever else differs among the boards of that task and simulator."""
+def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
+    """Join the simulator's name and whatever differs among that simulator's boards of the task."""
 
     def described(it: LoggedRun) -> dict[str, str]:
         return {"model": it.tags["model"], **it.conditions}
 
-    def kind(it: LoggedRun) -> tuple[str, ...]:
+    def family(it: LoggedRun) -> tuple[str, ...]:
         return it.params["task"], it.tags["simulator"], it.params["env.preset"]
 
-    own, rivals = described(run), [described(it) for it in others if kind(it) == kind(run)]
-    differing = {
-        key: it for key, it in own.items() if any(rival.get(key) != it for rival in rivals)
-    }
+    this, peers = described(run), [described(it) for it in first_runs if family(it) == family(run)]
+    differing = {key: it for key, it in this.items() if any(peer.get(key) != it for peer in peers)}
     if checksum := differing.pop("simulator_checksum", None):
-        alike = [it for it in rivals if it["model"] == own["model"]]
-        if any(it["simulator_checksum"] != checksum for it in alike):
+        same_model = [it for it in peers if it["model"] == this["model"]]
+        if any(it["simulator_checksum"] != checksum for it in same_model):
             differing["checksum"] = checksum[:8]
     words = [f"{key}={value}" for key, value in differing.items()]
-    return " ".join(
-        [run.tags["simulator"], *["(paper preset)"] * (own["env.preset"] == "paper"), *words]
-    )
+    preset = ["(paper preset)"] if this["env.preset"] == "paper" else []
+    return " ".join([run.tags["simulator"], *preset, *words])

@@ -1,4 +1,4 @@
-"""Plots, as data. Plotly draws them in the reader's browser."""
+"""Describes plots as data. Plotly draws them in the reader's browser."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ _COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#8c564b",
     "#7b52ab", "#9a9a00", "#e0306a", "#888888", "#00b8b8", "#274e13",
 )  # fmt: skip
+LOG_AXIS = {"type": "log", "dtick": "D2"}
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,16 @@ class Series:
     y: Sequence[float | None]
     style: Literal["line", "points", "bars", "dashes"] = "line"
     band: tuple[Sequence[float], Sequence[float]] | None = None
-    """The lows and the highs."""
+    """The lower and the upper edge of a shaded interval."""
 
     def traces(self, colour: str) -> Iterator[dict[str, Any]]:
-        x = [_plain(value) if isinstance(value, str) else value for value in self.x]
+        x = [_escaped(value) if isinstance(value, str) else value for value in self.x]
         if self.band:
             low, high = self.band
             outline = {"x": x + x[::-1], "y": [*low, *reversed(high)], "mode": "none"}
             yield outline | {"fill": "toself", "fillcolor": f"{colour}26", "hoverinfo": "skip"}
         line = {"color": colour, "width": 1.8}
-        yield {"name": _plain(self.name), "x": x, "y": list(self.y)} | {
+        yield {"name": _escaped(self.name), "x": x, "y": list(self.y)} | {
             "line": {"mode": "lines+markers", "line": line, "marker": {"size": 4}},
             "dashes": {"mode": "lines", "line": line | {"dash": "dash", "width": 1.2}},
             "points": {"mode": "markers", "marker": {"color": colour, "size": 9, "opacity": 0.85}},
@@ -46,16 +47,16 @@ class Chart:
     y: str
     series: Sequence[Series]
     x_axis: Mapping[str, Any] = field(default_factory=dict)
-    """More of Plotly's settings."""
+    """Extra Plotly settings for the axis."""
     y_axis: Mapping[str, Any] = field(default_factory=dict)
 
     def html(self, element: str, grid: "Charts") -> str:
         axis = {"gridcolor": "#e8ebee", "zeroline": False, "automargin": True}
         axis |= {"exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
         layout = {
-            "title": {"text": _plain(self.title), "font": {"size": 14}},
-            "xaxis": {"title": {"text": _plain(self.x)}, **axis, **self.x_axis},
-            "yaxis": {"title": {"text": _plain(self.y)}, **axis, **self.y_axis},
+            "title": {"text": _escaped(self.title), "font": {"size": 14}},
+            "xaxis": {"title": {"text": _escaped(self.x)}, **axis, **self.x_axis},
+            "yaxis": {"title": {"text": _escaped(self.y)}, **axis, **self.y_axis},
             "font": {"family": "system-ui, sans-serif", "size": 11},
             "margin": {"l": 55, "r": 15, "t": 45, "b": 45},
             "hoverlabel": {"namelength": -1},
@@ -69,7 +70,7 @@ class Chart:
                 config={"displaylogo": False},
                 include_plotlyjs=False,
                 full_html=False,
-                default_height=f"{grid.height}px",
+                default_height=f"{grid.height_px}px",
                 validate=False,
                 div_id=element,
             )
@@ -78,12 +79,11 @@ class Chart:
 
 @dataclass(frozen=True)
 class Charts:
-    """A grid, with one legend."""
+    """A grid of charts that share one legend."""
 
     charts: Sequence[Chart]
     columns: int = 3
-    height: int = 300
-    """Of each, in pixels."""
+    height_px: int = 300
 
     @property
     def legend(self) -> dict[str, str]:
@@ -91,13 +91,13 @@ class Charts:
         return dict(zip(names, cycle(_COLOURS)))
 
 
-def spanning(values: Iterable[float | None]) -> dict[str, Any]:
-    """An axis that shows these, for charts that should share one."""
+def axis_range(values: Iterable[float | None]) -> dict[str, Any]:
+    """Make axis settings that cover all the values, so that several charts can share a range."""
     known = [value for value in values if value is not None] or [0]
     margin = (max(known) - min(known)) / 15 or 0.1
     return {"range": [min(known) - margin, max(known) + margin]}
 
 
-def _plain(text: str) -> str:
-    """Plotly reads tags in its texts."""
+def _escaped(text: str) -> str:
+    """Plotly interprets HTML tags in its labels."""
     return escape(text, quote=False)

@@ -1,4 +1,4 @@
-"""Telling an experiment's current runs from those that an edit has superseded."""
+"""Tells an experiment's current runs from those that an edit has superseded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,62 +13,58 @@ from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.execution.identity import revisions_of
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 
-_CODE = ("plugin_sources.", "revisions.")
-"""How the names start of the parameters that identify code, as against settings."""
+_CODE_PREFIXES = ("plugin_sources.", "revisions.")
+"""Parameters with these prefixes identify code. All the others are settings."""
 
 
 class CurrentRuns:
-    """Code is current if it is what is on this disk, or failing that, what was run last."""
+    """The current code is the version on this disk if that was run, or else the one run last."""
 
     def __init__(self, runs: Sequence[LoggedRun]) -> None:
-        self._digest_here = cache(_digest_here)
+        self._local_digest = cache(_local_digest)
         self.boards: set[str] = set()
         """The ids of the runs whose env has its current code."""
-        for alike in grouped(runs, lambda run: [run.experiment, _settings(run.conditions)]):
-            chosen = max(alike, key=lambda run: self._recency(run, run.conditions))
-            self.boards |= {run.run_id for run in alike if run.conditions == chosen.conditions}
+        for group in grouped(runs, lambda run: [run.experiment, _settings(run.conditions)]):
+            chosen = max(group, key=lambda run: self._preference(run, run.conditions))
+            self.boards |= {run.run_id for run in group if run.conditions == chosen.conditions}
         self.rows: set[str] = set()
-        """The ids of the runs that have their label's last settings on their board."""
-        for label in grouped(runs, lambda run: [run.experiment, run.row, run.conditions]):
-            last = _settings(max(label, key=lambda run: run.requested_at).variant)
-            alike = [run for run in label if _settings(run.variant) == last]
-            chosen = max(alike, key=lambda run: self._recency(run, run.variant))
-            self.rows |= {run.run_id for run in alike if run.variant == chosen.variant}
+        """The ids of the runs that have their label's latest settings and code on their board."""
+        for same_label in grouped(runs, lambda run: [run.experiment, run.row, run.conditions]):
+            last = _settings(max(same_label, key=lambda run: run.requested_at).variant)
+            group = [run for run in same_label if _settings(run.variant) == last]
+            chosen = max(group, key=lambda run: self._preference(run, run.variant))
+            self.rows |= {run.run_id for run in group if run.variant == chosen.variant}
 
     def __contains__(self, run: LoggedRun) -> bool:
         return run.run_id in self.boards and run.run_id in self.rows
 
     def outdated_notes(self, run: LoggedRun) -> Iterator[str]:
-        """Warnings for a run that is the most current there is, and yet not of today's code."""
-        again = f"Run {run.experiment} again to bring them up to date."
-        for name, here in self._sources_here(run).items():
-            if here not in run.identity.values():
-                yield f"{name} has been edited since the results of {run.experiment}. {again}"
+        """Warn if even this run, the most current one, came from code that has since changed."""
+        hint = f"Run {run.experiment} again to bring them up to date."
+        for name, local in self._local_digests(run).items():
+            if local not in run.identity.values():
+                yield f"{name} has been edited since the results of {run.experiment}. {hint}"
         algorithm, task = run.params["algorithm"], run.params["task"]
         if task in TASKS:
             built_in = algorithm in ALGORITHMS or algorithm in HEURISTIC_NAMES
             # A plug-in is never imported here, since anyone's run may name it.
             present = revisions_of(algorithm if built_in else "random", task)
-            subjects = {
-                "algorithm": algorithm,
-                "task": f"the {task} task",
-                "metrics": "the metrics",
-            }
+            names = {"algorithm": algorithm, "task": f"the {task} task", "metrics": "the metrics"}
             for part, revision in present.items():
                 if (then := run.revisions.get(part, 1)) < revision:
                     yield (
-                        f"{run.experiment} has results from revision {then} of {subjects[part]}, "
-                        f"and this kuaisim has revision {revision}. {again}"
+                        f"{run.experiment} has results from revision {then} of {names[part]}, "
+                        f"and this kuaisim has revision {revision}. {hint}"
                     )
 
-    def _recency(self, run: LoggedRun, values: Mapping[str, str]) -> tuple[int, str]:
-        return len({*self._sources_here(run).values()} & {*values.values()}), run.requested_at
+    def _preference(self, run: LoggedRun, values: Mapping[str, str]) -> tuple[int, str]:
+        return len({*self._local_digests(run).values()} & {*values.values()}), run.requested_at
 
-    def _sources_here(self, run: LoggedRun) -> dict[str, str]:
-        """The digest of each of the run's plug-ins that can be found from this directory."""
+    def _local_digests(self, run: LoggedRun) -> dict[str, str]:
+        """Hash each of the run's plug-ins that can be found from this directory."""
         names = {match[0] for text in run.params.values() for match in NAME.finditer(text)}
         recorded = any(key.startswith("plugin_sources.") for key in run.params)
-        return {name: here for name in names if recorded and (here := self._digest_here(name))}
+        return {name: local for name in names if recorded and (local := self._local_digest(name))}
 
 
 def grouped(runs: Iterable[LoggedRun], key: Callable[[LoggedRun], object]) -> list[list[LoggedRun]]:
@@ -78,9 +74,9 @@ def grouped(runs: Iterable[LoggedRun], key: Callable[[LoggedRun], object]) -> li
     return list(groups.values())
 
 
-def _digest_here(name: str) -> str | None:
+def _local_digest(name: str) -> str | None:
     return source_digest(name) if plugins_in(name) else None
 
 
 def _settings(values: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in values.items() if not key.startswith(_CODE)}
+    return {key: value for key, value in values.items() if not key.startswith(_CODE_PREFIXES)}

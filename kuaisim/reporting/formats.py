@@ -1,4 +1,4 @@
-"""A report as a file. In each format, a name that a user chose stays text."""
+"""Writes a report to a file. Every format escapes the names that a user chose."""
 
 import csv
 import io
@@ -18,16 +18,15 @@ from kuaisim.reporting.tables import Table
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
-    | {
-        character: f"{{{character}}}" for character in "[]*"
-    }  # After a row's end, these are options.
+    # LaTeX would read these as options of the line break before them.
+    | {character: f"{{{character}}}" for character in "[]*"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
 )
 
 
 def rows(report: Report) -> list[dict[str, Any]]:
-    """For `--json`. The `Place` on the task's own tier is also at the top level."""
+    """Make the rows of `--json`. Each repeats the result of its task's tier at the top level."""
     return [
         {"board": board.name, "task": board.task, "preset": board.preset}
         | asdict(row)
@@ -39,24 +38,23 @@ def rows(report: Report) -> list[dict[str, Any]]:
 
 
 def markdown(report: Report) -> str:
-    def text(cell: str) -> str:
-        # An underscore inside a word is no markup.
-        return re.sub(r"[][\\`*<>|&~$]|\b_+|_+\b", _backslashed, " ".join(cell.split()))
+    def text(value: str) -> str:
+        # An underscore inside a word is not markup.
+        return re.sub(r"[][\\`*<>|&~$]|\b_+|_+\b", _backslashed, " ".join(value.split()))
 
     def table(part: Table) -> str:
-        lines = [[text(cell) for cell in row] for row in (part.headers, *part.rows)]
+        lines = [[text(value) for value in row] for row in (part.headers, *part.rows)]
         lines.insert(1, ["---", *["--:"] * (len(part.headers) - 1)])
-        return "\n".join(
-            [f"**{text(part.caption)}**\n", *(f"| {' | '.join(it)} |" for it in lines)]
-        )
+        caption = f"**{text(part.caption)}**\n"
+        return "\n".join([caption, *(f"| {' | '.join(it)} |" for it in lines)])
 
     written = (table(it) if isinstance(it, Table) else text(it) for it in parts(report))
     return "\n\n".join(written) + "\n"
 
 
 def latex(report: Report) -> str:
-    def text(cell: str) -> str:
-        return " ".join(cell.split()).translate(_LATEX)
+    def text(value: str) -> str:
+        return " ".join(value.split()).translate(_LATEX)
 
     def table(part: Table) -> str:
         head, *body = (" & ".join(map(text, row)) + r" \\" for row in (part.headers, *part.rows))
@@ -71,11 +69,13 @@ def latex(report: Report) -> str:
     return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
 
 
-def comma_separated(report: Report) -> str:
-    """A line for each row, with every metric as numbers."""
+def as_csv(report: Report) -> str:
+    """Write a line for each row, with every metric and its interval as numbers."""
     lines = []
     for row in rows(report):
-        line = {key: _inert(row[key]) for key in ("board", "task", "preset", "label", "algorithm")}
+        line = {
+            key: _csv_text(row[key]) for key in ("board", "task", "preset", "label", "algorithm")
+        }
         line |= {key: row[key] for key in ("seeds", "rank", "gap_closed", "real")}
         for name, estimate in {"vs_leader": row["vs_leader"], **row["metrics"]}.items():
             for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high")):
@@ -89,16 +89,11 @@ def comma_separated(report: Report) -> str:
 
 
 Writer = Callable[[Report], str]
-BY_NAME: dict[str, Writer] = {"markdown": markdown, "latex": latex, "csv": comma_separated}
-_BY_SUFFIX: dict[str, Writer] = {
-    ".html": html,
-    ".md": markdown,
-    ".tex": latex,
-    ".csv": comma_separated,
-}
+BY_NAME: dict[str, Writer] = {"markdown": markdown, "latex": latex, "csv": as_csv}
+_BY_SUFFIX: dict[str, Writer] = {".html": html, ".md": markdown, ".tex": latex, ".csv": as_csv}
 
 
-def checked_file(path: str) -> tuple[Location, Writer]:
+def output_file(path: str) -> tuple[Location, Writer]:
     file = Location.of(path)
     file.check_lasting("Give --out an absolute path or a URI.")
     if (suffix := Path(file.path).suffix.lower()) not in _BY_SUFFIX:
@@ -110,7 +105,7 @@ def _backslashed(match: re.Match[str]) -> str:
     return "".join(f"\\{character}" for character in match[0])
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _csv_text(text: str) -> str:
+    """A spreadsheet would run a value that starts like a formula."""
     text = " ".join(text.split())
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -1,4 +1,4 @@
-"""A report's leaderboards, in no format yet."""
+"""Turns a report into tables and notes, which every output format shares."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.standings import TIERS, Standing
-from kuaisim.reporting.tables import FORMS, Table, heading, interval, number
+from kuaisim.reporting.tables import FORMATS, Table, heading, interval, number
 
 NOTES = (
     "Intervals are 95%: over seeds where there are several, and otherwise over users.",
-    "The leader is the best row but myopic_oracle. A paired difference from it is real if its "
-    "interval excludes zero, with no correction for the number of rows. With one seed, that "
-    "speaks of two policies, not of their algorithms.",
+    'The leader is the best row other than myopic_oracle. Under "real", yes means that the paired '
+    "difference from it is significant: its interval excludes zero, with no correction for the "
+    "number of rows. With one seed, this compares two policies, not their algorithms.",
     "Gap closed runs from random (0%) to myopic_oracle (100%). A lower return day is better.",
 )
 
@@ -27,42 +27,38 @@ def parts(report: Report) -> Iterator[Table | str]:
 def leaderboards(board: Board) -> Iterator[Table]:
     for tier in board.rows[0].tiers:
         ranked = sorted(board.rows, key=lambda row: row.tiers[tier].rank)
-        cells = [_cells(row, tier) for row in ranked]
-        rows = [[row.label, *of.values()] for row, of in zip(ranked, cells, strict=True)]
-        yield Table(["", *cells[0]], rows, f"{board.name}, {board.task} task: {tier} tier")
+        texts = [_by_heading(row, tier) for row in ranked]
+        rows = [[row.label, *it.values()] for row, it in zip(ranked, texts, strict=True)]
+        yield Table(["", *texts[0]], rows, f"{board.name}, {board.task} task: {tier} tier")
 
 
 def side_by_side(report: Report) -> Iterator[Table]:
-    """A column for each board of a task. The paper preset never shares even this."""
+    """Give each board of a task a column. The paper preset always has a separate table."""
     tasks = defaultdict(list)
     for board in report.boards:
         tasks[board.task, board.preset].append(board)
     for (task, _), boards in tasks.items():
         if len(boards) > 1:
             metric = TASKS[task].primary_metric
-            columns = [{row.label: row.metrics[metric] for row in it.rows} for it in boards]
-            rows = [
-                [
-                    label,
-                    *(interval(of[label], FORMS[metric]) if label in of else "-" for of in columns),
-                ]
-                for label in sorted({label for of in columns for label in of})
+            spec = FORMATS[metric]
+            columns = [
+                {row.label: interval(row.metrics[metric], spec) for row in it.rows} for it in boards
             ]
+            labels = sorted({label for column in columns for label in column})
+            rows = [[label, *(column.get(label, "-") for column in columns)] for label in labels]
             caption = f"{task} task: {heading(metric)}, side by side. Compare within a column"
             yield Table(["", *(board.name for board in boards)], rows, caption)
 
 
-def _cells(row: Standing, tier: str) -> dict[str, str]:
-    """By heading."""
-    metric, place = TIERS[tier].primary_metric, row.tiers[tier]
-    cells = {"seeds": str(row.seeds), heading(metric): interval(row.metrics[metric], FORMS[metric])}
-    cells["vs leader"] = (
-        interval(place.vs_leader, f"+{FORMS[metric]}") if place.vs_leader else "leader"
-    )
-    cells["real"] = {True: "yes", False: "no", None: ""}[place.real]
-    if place.gap_closed is not None:
-        cells["gap closed"] = number(place.gap_closed, ".0%")
-    for name, form in FORMS.items():
+def _by_heading(row: Standing, tier: str) -> dict[str, str]:
+    metric, result = TIERS[tier].primary_metric, row.tiers[tier]
+    spec = FORMATS[metric]
+    texts = {"seeds": str(row.seeds), heading(metric): interval(row.metrics[metric], spec)}
+    texts["vs leader"] = interval(result.vs_leader, f"+{spec}") if result.vs_leader else "leader"
+    texts["real"] = {True: "yes", False: "no", None: ""}[result.real]
+    if result.gap_closed is not None:
+        texts["gap closed"] = number(result.gap_closed, ".0%")
+    for name in FORMATS:
         if name.startswith(f"{tier}/") and name != metric and name in row.metrics:
-            cells[heading(name)] = interval(row.metrics[name], form)
-    return cells
+            texts[heading(name)] = interval(row.metrics[name], FORMATS[name])
+    return texts

@@ -1,4 +1,4 @@
-"""One HTML file that needs no network. All text in it stays text."""
+"""Renders one HTML file that needs no network. All text in it is escaped."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Ranking comparable runs, tier by tier."""
+"""Ranks a board's rows on each tier: the metrics of a request, a session or a user's returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,20 +12,20 @@ from kuaisim.evaluation.heuristics import HEURISTICS
 from kuaisim.evaluation.leaderboard import Score, gap_closed, over_seeds
 
 TIERS: dict[str, type[TaskEnv]] = {task.tier: task for task in reversed(TASKS.values())}
-"""The longest first, each with the task whose headline ranks it."""
+"""Each tier, the longest first, with the task whose primary metric ranks it."""
 _ORACLE = "myopic_oracle"
 
 
 @dataclass(frozen=True)
-class Place:
-    """On a tier's headline metric."""
+class TierResult:
+    """A row's result on the primary metric of one tier."""
 
     rank: int
     gap_closed: float | None
     vs_leader: Estimate | None
-    """The paired difference. None for the leader: the best row that is not the oracle."""
+    """The paired difference from the leader (the best row but the oracle), which has None."""
     real: bool | None
-    """Whether its interval excludes zero."""
+    """Whether that difference is significant."""
 
 
 @dataclass(frozen=True)
@@ -33,29 +33,29 @@ class Standing:
     label: str
     algorithm: str
     seeds: int
-    """How many the intervals are over. With 1, as for a reference, they are over users."""
+    """The intervals are over this many seeds. With 1, as for a heuristic, they are over users."""
     metrics: Metrics
-    tiers: dict[str, Place]
+    tiers: dict[str, TierResult]
 
 
 def standings(task: str, rows: Mapping[str, Mapping[int, Score]]) -> list[Standing]:
-    """From each label's scores by seed. The best on the task's own tier comes first."""
+    """Rank each label's scores, which are keyed by seed. The task's own tier sets the order."""
     table = []
     for label, scores in rows.items():
-        each = list(scores.values())
-        metrics = over_seeds([score.metrics for score in each])
-        table.append(Standing(label, each[0].algorithm, len(each), metrics, {}))
-    for tier, kind in TIERS.items():
-        if kind.primary_metric in table[0].metrics:
-            _place(table, rows, tier, HEURISTICS[task].gap or ())
+        runs = list(scores.values())
+        metrics = over_seeds([score.metrics for score in runs])
+        table.append(Standing(label, runs[0].algorithm, len(runs), metrics, {}))
+    for tier, env_type in TIERS.items():
+        if env_type.primary_metric in table[0].metrics:
+            _rank_tier(table, rows, tier, HEURISTICS[task].gap or ())
     return sorted(table, key=lambda row: row.tiers[TASKS[task].tier].rank)
 
 
-def _place(
+def _rank_tier(
     table: list[Standing], rows: Mapping[str, Mapping[int, Score]], tier: str, gap: Sequence[str]
 ) -> None:
-    kind = TIERS[tier]
-    metric, sign = kind.primary_metric, 1 if kind.lower_is_better else -1
+    env_type = TIERS[tier]
+    metric, sign = env_type.primary_metric, 1 if env_type.lower_is_better else -1
     ranked = sorted(table, key=lambda row: sign * row.metrics[metric]["mean"])
     leader = min(ranked, key=lambda row: row.algorithm == _ORACLE)
     means = {row.algorithm: row.metrics[metric]["mean"] for row in table}
@@ -63,22 +63,20 @@ def _place(
     for rank, row in enumerate(ranked, 1):
         closed = gap_closed(row.metrics[metric]["mean"], *ends) if len(ends) == 2 else None
         behind = None if row is leader else _difference(rows[row.label], rows[leader.label], metric)
-        real = None if behind is None else is_significant(behind)
-        row.tiers[tier] = Place(rank, closed, behind, real)
+        significant = None if behind is None else is_significant(behind)
+        row.tiers[tier] = TierResult(rank, closed, behind, significant)
 
 
 def _difference(ours: Mapping[int, Score], theirs: Mapping[int, Score], metric: str) -> Estimate:
-    """Paired user by user, and by seed: equal seeds trained on the same users.
+    """Pair the runs by user and by seed, since equal seeds were trained on the same users.
 
-    A lone run meets each of the others. Seeds that do not match are compared as two samples.
+    A single run is paired with each of the other side's. Unequal seeds are two unpaired samples.
     """
     if ours.keys() == theirs.keys():
         pairs = [(ours[seed], theirs[seed]) for seed in ours]
     elif min(len(ours), len(theirs)) == 1:
         pairs = list(product(ours.values(), theirs.values()))
     else:
-        first, second = (
-            [it.metrics[metric]["mean"] for it in of.values()] for of in (ours, theirs)
-        )
-        return unpaired(first, second)
+        means = ([it.metrics[metric]["mean"] for it in side.values()] for side in (ours, theirs))
+        return unpaired(*means)
     return over_seeds([lift(one.per_user, other.per_user) for one, other in pairs])[metric]

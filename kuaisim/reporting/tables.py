@@ -1,10 +1,10 @@
-"""Figures as text, for a terminal or a page."""
+"""Tables and number formats, for a terminal or a page."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-FORMS = {
+FORMATS = {
     "request/avg_l_reward": ".3f",
     "request/max_l_reward": ".2f",
     "request/coverage": ".0f",
@@ -17,12 +17,12 @@ FORMS = {
     "retention/churn": ".4f",
 }
 """The metrics that leaderboards show, and their formats."""
-VARIETY = ("request/coverage", "request/ild")
+DIVERSITY = ("request/coverage", "request/ild")
 
 
 @dataclass(frozen=True)
 class Table:
-    """The first column is names, and the others are figures."""
+    """The first column holds names, and the others hold numbers."""
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -33,11 +33,11 @@ def heading(metric: str) -> str:
     return metric.split("/")[1].replace("_l_", "_L-").replace("_", " ").replace("ild", "ILD")
 
 
-def number(value: float | None, form: str = ".4f") -> str:
-    return "-" if value is None else format(value, form)
+def number(value: float | None, spec: str = ".4f") -> str:
+    return "-" if value is None else format(value, spec)
 
 
-def interval(estimate: Mapping[str, Any], form: str = ".3f") -> str:
-    """`mean ± half`, or the mean alone where there is no interval."""
+def interval(estimate: Mapping[str, Any], spec: str = ".3f") -> str:
+    """Format `mean ± half-width`, or the mean alone where there is no interval."""
     half = (estimate["high"] - estimate["low"]) / 2
-    return format(estimate["mean"], form) + (f" ± {half:{form.lstrip('+')}}" if half else "")
+    return format(estimate["mean"], spec) + (f" ± {half:{spec.lstrip('+')}}" if half else "")

@@ -1,1 +1,4 @@
-"""The fidelity report, the comparison of simulators, and the fully-observed study."""
+"""The `kuaisim study` analyses, which ask how far simulators and sparse data can be trusted.
+
+Each has a subpackage. Start with `fidelity`, the smallest.
+"""

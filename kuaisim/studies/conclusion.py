@@ -1,4 +1,4 @@
-"""What every study ends with."""
+"""A study's result, and how it is saved to storage and MLflow."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,41 +14,40 @@ from kuaisim.reporting.tables import Table
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class StudyResult:
     document: dict[str, Any]
-    """For `--json`."""
+    """It is what `--json` prints. Otherwise the tables are printed."""
     tables: list[Table]
-    """For a terminal."""
     failures: list[Failure]
-    """With any, there are no results."""
+    """If there are any, the study has no results."""
 
     @classmethod
-    def failed(cls, failures: list[Failure]) -> "Conclusion":
+    def failed(cls, failures: list[Failure]) -> "StudyResult":
         return cls({"page": None}, [], failures)
 
 
-def design_of(study: RunConfig) -> dict[str, Any]:
-    """The study's own settings."""
+def settings_of(study: RunConfig) -> dict[str, Any]:
+    """Leave out the settings that only say where and how the study runs."""
     return study.model_dump(exclude=set(RunConfig.model_fields))
 
 
 def publish(
     driver: Driver,
     title: str,
-    data: str,
+    fingerprint: str,
     parts: Iterable[Part],
-    figures: Mapping[str, float | None],
+    metrics: Mapping[str, float | None],
 ) -> str:
-    """Write the page into storage, and log it with the figures as the run `summary`.
+    """Write the page into storage, and log it with the metrics as the run `summary`.
 
-    `data` is a fingerprint. MLflow keeps a summary for each, and storage the latest page.
+    MLflow keeps a summary for each `fingerprint` of the data. Storage keeps only the latest page.
     """
     name, page = f"{driver.run_config.name}.html", render(title, parts)
     (file := driver.storage.root / name).write(page.encode())
-    design = design_of(driver.run_config) | {"data": data}
-    values = {key: value for key, value in figures.items() if value is not None}
+    settings = settings_of(driver.run_config) | {"data": fingerprint}
+    values = {key: value for key, value in metrics.items() if value is not None}
     curve, tags = [CurvePoint(user_steps=0, values=values)], {"stage": "study"}
     driver.record(
-        SummaryRun(digest([title, design])[:16], "summary", design, curve, tags, {name: page})
+        SummaryRun(digest([title, settings])[:16], "summary", settings, curve, tags, {name: page})
     )
     return str(file)

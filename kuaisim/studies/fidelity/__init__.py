@@ -1,1 +1,4 @@
-"""How far a simulator can be trusted."""
+"""The fidelity report, which says how closely a fitted simulator matches its log.
+
+Start with `evidence`, which gathers the numbers. `verdicts` finds the weaknesses in them.
+"""

@@ -1,4 +1,4 @@
-"""What a simulator's fidelity is judged on: its fit's report, and sessions played in the env."""
+"""The inputs of the fidelity report: the fit's report, and sessions played in the env."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,20 +21,20 @@ class Evidence:
     simulator: Simulator
     report: dict[str, Any]
     logged_lengths: "pd.Series[int] | None"
-    """How many sessions have each number of items. None for a log without times."""
+    """How many sessions have each number of items. It is None for a log without timestamps."""
     simulated_lengths: "pd.Series[int]"
 
     @classmethod
     def of(cls, simulator: Simulator) -> Self:
         if not (report := simulator.fit_report):
             raise InputError(f"{simulator.name} was not fitted. Give one from `kuaisim fit`.")
-        items, randomness = simulator.histories.items, generator(0, "fidelity")
+        items, rng = simulator.histories.items, generator(0, "fidelity")
         size = min(CohortSettings().slate_size, simulator.n_items)
 
-        def as_logged(observation: Tensor) -> Tensor:
-            return items[torch.randint(len(items), (len(observation), size), generator=randomness)]
+        def logged_items(observation: Tensor) -> Tensor:
+            return items[torch.randint(len(items), (len(observation), size), generator=rng)]
 
-        played = evaluate(as_logged, simulator, "session", users=_USERS, slate_size=size)
+        played = evaluate(logged_items, simulator, "session", users=_USERS, slate_size=size)
         lengths = report["session_lengths"]
         logged = pd.Series(lengths["sessions"], lengths["rows"]) if lengths else None
         return cls(simulator, report, logged, played.per_user["items"].value_counts().sort_index())

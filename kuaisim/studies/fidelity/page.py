@@ -5,7 +5,7 @@ from typing import Any
 
 from kuaisim.envs.retention import RetentionSettings
 from kuaisim.envs.session import SessionSettings
-from kuaisim.reporting.charts import Chart, Charts, Series
+from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series
 from kuaisim.reporting.page import Bullets, Heading, Part, render
 from kuaisim.reporting.tables import Table, number
 from kuaisim.simulator.response import KAPPA
@@ -13,7 +13,7 @@ from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 from kuaisim.studies.fidelity.verdicts import weaknesses
 
 _PREDICTORS = {"": "simulator", "two_means_": "two means", "item_mean_": "item mean"}
-_MEASURES = {
+_METRICS = {
     "auc": ("AUC", ".3f"),
     "user_auc": ("per-user AUC", ".3f"),
     "log_loss": ("log loss", ".4f"),
@@ -30,7 +30,7 @@ def _parts(evidence: Evidence) -> Iterator[Part]:
     yield (
         f"The {report['model']} model, {report['preset']} preset, seed {report['seed']}; checksum "
         f"{simulator.checksum[:12]}. {len(simulator.user_ids):,} users and {simulator.n_items:,} "
-        f"items. Trained on {rows['train']:,} rows, stopped on {rows['valid']:,}, and judged on "
+        f"items. Trained on {rows['train']:,} rows, stopped on {rows['valid']:,}, and tested on "
         f"{rows['test']:,} test rows."
     )
     yield from report["notes"]
@@ -50,49 +50,49 @@ def _parts(evidence: Evidence) -> Iterator[Part]:
         yield f"No recommender chose the items of these {unbiased['rows']:,} rows."
         yield from _responses(unbiased)
     yield from _drift(report)
-    yield from _habits(evidence)
+    yield from _sessions_and_returns(evidence)
     yield Heading("What is assumed")
     yield "A log cannot show these. Vary each setting before you trust a conclusion."
     yield Bullets(_assumptions(evidence))
 
 
-def _responses(judged: Mapping[str, Any]) -> Iterator[Part]:
-    names = list(judged["auc"])
+def _responses(metrics: Mapping[str, Any]) -> Iterator[Part]:
+    names = list(metrics["auc"])
     rows = [
         [
             name,
-            f"{judged['positives'][name]:,}",
-            *(number(judged[key][name]) for key in ("logged_rate", "simulated_rate")),
+            f"{metrics['positives'][name]:,}",
+            *(number(metrics[key][name]) for key in ("logged_rate", "simulated_rate")),
             *(
-                " / ".join(number(judged[prefix + key][name], form) for prefix in _PREDICTORS)
-                for key, (_, form) in _MEASURES.items()
+                " / ".join(number(metrics[prefix + key][name], spec) for prefix in _PREDICTORS)
+                for key, (_, spec) in _METRICS.items()
             ),
         ]
         for name in names
     ]
     headers = ["behaviour", "positives", "logged rate", "simulated rate"]
-    caption = f"Each measure as {' / '.join(_PREDICTORS.values())}"
-    yield Table([*headers, *(words for words, _ in _MEASURES.values())], rows, caption)
+    caption = f"Each metric as {' / '.join(_PREDICTORS.values())}"
+    yield Table([*headers, *(title for title, _ in _METRICS.values())], rows, caption)
     yield "Calibration. Rows are binned by prediction, and a rare behaviour has fewer bins."
-    yield Charts([_calibration(judged, name) for name in names], columns=4)
+    yield Charts([_calibration(metrics, name) for name in names], columns=4)
     if len(names) > 1:
         rows = [
-            [name, *(_pair(judged, name, other) if other != name else "" for other in names)]
+            [name, *(_pair(metrics, name, other) if other != name else "" for other in names)]
             for name in names
         ]
-        caption = "Co-occurrence: the share that also have the column's, as logged / simulated"
+        caption = "Co-occurrence: the share with the column's behaviour too, as logged / simulated"
         yield Table(["of rows with", *names], rows, caption)
 
 
-def _pair(judged: Mapping[str, Any], name: str, other: str) -> str:
-    shares = (judged[key][name][other] for key in ("logged_given", "simulated_given"))
+def _pair(metrics: Mapping[str, Any], name: str, other: str) -> str:
+    shares = (metrics[key][name][other] for key in ("logged_given", "simulated_given"))
     return " / ".join(number(share, ".3f") for share in shares)
 
 
-def _calibration(judged: Mapping[str, Any], name: str) -> Chart:
+def _calibration(metrics: Mapping[str, Any], name: str) -> Chart:
     series = []
     for prefix, predictor in _PREDICTORS.items():
-        points = judged[f"{prefix}calibration"][name]
+        points = metrics[f"{prefix}calibration"][name]
         x, y = ([point[key] for point in points] for key in ("predicted", "logged"))
         series.append(Series(predictor, x, y))
     ends = [0, max(value for line in series for value in line.x)]
@@ -110,15 +110,15 @@ def _drift(report: Mapping[str, Any]) -> Iterator[Part]:
     charts = []
     for name, rate in report["logged_rate"].items():
         series = [
-            Series(f"pulled back, κ = {KAPPA}", requests, drift["rates"][name]),
-            Series("running free, κ = 1", requests, drift["free_rates"][name]),
+            Series(f"with mean reversion, κ = {KAPPA}", requests, drift["rates"][name]),
+            Series("without it, κ = 1", requests, drift["free_rates"][name]),
             Series("logged rate", [0, requests[-1]], [rate, rate], "dashes"),
         ]
         charts.append(Chart(name, "requests", "rate", series, y_axis={"rangemode": "tozero"}))
     yield Charts(charts, columns=4)
 
 
-def _habits(evidence: Evidence) -> Iterator[Part]:
+def _sessions_and_returns(evidence: Evidence) -> Iterator[Part]:
     if evidence.logged_lengths is None:
         return
     lengths = {"logged": evidence.logged_lengths, "simulated": evidence.simulated_lengths}
@@ -132,20 +132,18 @@ def _habits(evidence: Evidence) -> Iterator[Part]:
         Series(name, counts.index.tolist(), (counts.cumsum() / counts.sum()).tolist())
         for name, counts in lengths.items()
     ]
-    axes = {"type": "log", "dtick": "D2"}, {"rangemode": "tozero"}
-    charts = [Chart("Session length", "items", "share with no more", series, *axes)]
+    axes = LOG_AXIS, {"rangemode": "tozero"}
+    charts = [Chart("Session length", "items", "cumulative share", series, *axes)]
     if (returns := evidence.report["returns"])["logged_days"]:
         yield (
-            f"Returns are of a held-out fifth of the users, simulated with λ = 0 and censored as "
+            f"Returns are for a held-out fifth of the users, simulated with λ = 0 and censored as "
             f"the log is. The total variation is {returns['total_variation']:.3f}. A session's "
             f"log-likelihood is {returns['log_likelihood']:.4f}, against "
             f"{returns['constant_log_likelihood']:.4f} for one hazard for everyone on each day."
         )
         days = range(1, len(returns["logged_days"]) + 1)
         series = [Series(name, days, returns[f"{name}_days"], "bars") for name in lengths]
-        charts.append(
-            Chart("Return day", "days to the next session", "share", series, {"dtick": 1})
-        )
+        charts.append(Chart("Return day", "days to next session", "share", series, {"dtick": 1}))
     yield Charts(charts, columns=2)
 
 

@@ -1,4 +1,4 @@
-"""A fit, as a run in MLflow."""
+"""Describes a fit as an MLflow run."""
 
 from collections.abc import Mapping
 
@@ -6,21 +6,22 @@ from kuaisim.platform.storage.layout import CurvePoint
 from kuaisim.platform.tracking.mlflow_writer import SummaryRun
 from kuaisim.simulator.simulator import Simulator
 
-_MEASURES = ("auc", "user_auc", "log_loss", "calibration_error", "logged_rate", "simulated_rate")
+_METRICS = ("auc", "user_auc", "log_loss", "calibration_error", "logged_rate", "simulated_rate")
 
 
 def fit_record(simulator: Simulator, files: Mapping[str, str]) -> SummaryRun:
     report = simulator.fit_report
     parts = {"": report, "unbiased_": report["unbiased"]}
     values = {
-        f"{prefix}{measure}/{name}": value
-        for prefix, judged in parts.items()
-        for measure in (_MEASURES if judged else ())
-        for name, value in judged[measure].items()
+        f"{prefix}{metric}/{name}": value
+        for prefix, metrics in parts.items()
+        for metric in (_METRICS if metrics else ())
+        for name, value in metrics[metric].items()
     }
     values |= {f"validation_auc/{name}": it for name, it in report["validation"]["auc"].items()}
     values["drift/correlation"] = report["drift"]["correlation"]
     values["returns/total_variation"] = (report["returns"] or {}).get("total_variation")
+    known = {key: value for key, value in values.items() if value is not None}
     tags = {"simulator": simulator.name, "model": report["model"], "preset": report["preset"]}
     params = {key: report[key] for key in ("model", "preset", "seed", "split", "rows")}
     params |= {"settings": simulator.model.settings.model_dump(), "checksum": simulator.checksum}
@@ -28,9 +29,7 @@ def fit_record(simulator: Simulator, files: Mapping[str, str]) -> SummaryRun:
         id=simulator.checksum[:16],
         name=f"{simulator.name} {report['model']}" + " (paper)" * (simulator.preset == "paper"),
         params=params,
-        curve=[
-            CurvePoint(user_steps=0, values={k: it for k, it in values.items() if it is not None})
-        ],
+        curve=[CurvePoint(user_steps=0, values=known)],
         tags=tags | {"stage": "fit"},
         files=files,
     )

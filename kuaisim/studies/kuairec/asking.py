@@ -29,26 +29,25 @@ _GAMMA, _LEARNING_RATE = 0.95, 0.03
 class PolicyGradient(FactorisationOnly):
     """A small network chooses between recommending and the question of most entropy.
 
-    Entropy is under the factorisation's own probabilities of the candidates.
+    The entropy uses the factorisation's probabilities of the candidates.
     """
 
     rounds, dialogues = 60, 1024
-    """Of practice, and in each round."""
+    """The number of training rounds, and of dialogues in each."""
 
     def __init__(self, training: Training) -> None:
-        # It practises on positives that its factorisation has not seen, as the judged ones are.
+        # The policy trains on positives that the factorisation has not seen, as in the evaluation.
         unseen = (torch.rand(len(training.users)) < 0.25) & (training.items < training.judged_items)
         if not unseen.any():
             raise InputError("too few training positives are of the small matrix's videos.")
         users, items = training.users, training.items
         super().__init__(replace(training, users=users[~unseen], items=items[~unseen]))
-        self.network = nn.Sequential(
-            nn.Linear(_FEATURES, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 2)
-        )
-        """The logit of asking, and the value."""
+        layers = nn.Linear(_FEATURES, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 2)
+        self.network = nn.Sequential(*layers)
+        """It outputs the logit of asking, and the value."""
         positives = torch.zeros(training.n_users, training.judged_items, dtype=torch.bool)
         positives[users[unseen], items[unseen]] = True
-        self._practise(positives, training.tags[: training.judged_items])
+        self._train_policy(positives, training.tags[: training.judged_items])
         self.training, self.model = training, Factorisation(training)
 
     def ask(self, dialogues: Dialogues, scores: Tensor) -> Tensor:
@@ -56,7 +55,7 @@ class PolicyGradient(FactorisationOnly):
         split, tag = best_question(dialogues, probabilities)
         features = [
             4 * split,
-            (SLATE * probabilities.square().sum(1)).log() / 2,  # About the log-chance of a hit now.
+            (SLATE * probabilities.square().sum(1)).log() / 2,  # About log P(a hit now).
             dialogues.candidates.float().sum(1).log() / 2 - 2,
             dialogues.confirmed.sum(1) - 1,
             dialogues.denied.sum(1) / 2,
@@ -70,22 +69,22 @@ class PolicyGradient(FactorisationOnly):
         self._choices.append((state, asks))
         return tag.where(asks, RECOMMEND)
 
-    def _practise(self, positives: Tensor, tags: Tensor) -> None:
+    def _train_policy(self, positives: Tensor, tags: Tensor) -> None:
         optimizer = torch.optim.Adam(self.network.parameters(), _LEARNING_RATE)
         count = self.rounds * self.dialogues // len(SETTINGS)
         noise = torch.rand(count, 2).chunk(self.rounds)
         for numbers in noise:
             parts = (openings(positives, tags, setting, numbers) for setting in SETTINGS)
-            begun = Openings.join(parts)
+            starts = Openings.join(parts)
             self._choices: list[tuple[Tensor, Tensor]] | None = []
             with torch.no_grad():
-                turns = list(play(self, begun, tags, torch.default_generator))
+                turns = list(play(self, starts, tags, torch.default_generator))
             states, asks = map(torch.cat, zip(*self._choices, strict=True))
-            returns = _returns(turns, len(begun.users))
+            returns = _returns(turns, len(starts.users))
             logits, values = self.network(states).T
-            surprisals = binary_cross_entropy_with_logits(logits, asks.float(), reduction="none")
+            neg_log_prob = binary_cross_entropy_with_logits(logits, asks.float(), reduction="none")
             optimizer.zero_grad()
-            loss = (surprisals * (returns - values.detach())).mean() + mse_loss(values, returns)
+            loss = (neg_log_prob * (returns - values.detach())).mean() + mse_loss(values, returns)
             loss.backward()
             optimizer.step()
         self._choices = None
@@ -93,7 +92,7 @@ class PolicyGradient(FactorisationOnly):
 
 
 def _returns(turns: list[Turn], dialogues: int) -> Tensor:
-    """The discounted reward from each choice on, in the order in which they were made."""
+    """Compute each choice's discounted return, in the order in which the choices were made."""
     ahead, returns = torch.zeros(dialogues), []
     for turn in reversed(turns):
         ahead[turn.rows] = turn.reward + _GAMMA * ahead[turn.rows]

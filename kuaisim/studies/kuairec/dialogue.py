@@ -14,8 +14,8 @@ from kuaisim.data.readers.kuairec_labels import Training
 MAX_TURNS = 15
 SLATE = 10
 RECOMMEND = -1
-"""In place of a tag to ask about."""
-SETTINGS = ("single", "multi")
+"""`Method.ask` returns this in place of a tag to recommend a slate."""
+SETTINGS = ("single", "multi")  # One item satisfies the user, or any item that they like does.
 _SUCCESS, _USEFUL, _WASTED, _TIMEOUT = 1.0, 0.1, -0.1, -0.3
 
 
@@ -24,25 +24,25 @@ class Dialogues:
     """What a method knows of B dialogues. They opened with the same tag, which C items have."""
 
     turn: int
-    """How many have been taken."""
+    """The number of turns so far."""
     users: Tensor
     """(B,) indices, as in `Training`."""
     items: Tensor
-    """(C,) likewise."""
+    """(C,) indices, as in `Training`."""
     tags: Tensor
-    """(C, T) booleans."""
+    """(C, T) whether each item has each of the T tags."""
     candidates: Tensor
-    """(B, C) the items that have every confirmed tag, and were not refused."""
+    """(B, C) the items that have every confirmed tag, and that the user has not rejected."""
     confirmed: Tensor
-    """(B, T)"""
+    """(B, T) the tags that the user has confirmed."""
     denied: Tensor
-    """(B, T)"""
+    """(B, T) the tags that the user has denied."""
     generator: torch.Generator
-    """For a method's random choices, so that a study repeats."""
+    """Use it for a method's random choices, so that the study is repeatable."""
 
     def select(self, rows: Tensor) -> Self:
-        own = ("users", "candidates", "confirmed", "denied")
-        return replace(self, **{name: getattr(self, name)[rows] for name in own})
+        batched = ("users", "candidates", "confirmed", "denied")
+        return replace(self, **{name: getattr(self, name)[rows] for name in batched})
 
 
 class Method(ABC):
@@ -53,10 +53,10 @@ class Method(ABC):
 
     @abstractmethod
     def scores(self, dialogues: Dialogues) -> Tensor:
-        """(B, C), or (C,) for everyone. The 10 candidates that score highest are recommended."""
+        """Return (B, C) scores, or (C,) shared ones. The 10 best candidates are recommended."""
 
     def ask(self, dialogues: Dialogues, scores: Tensor) -> Tensor:
-        """(B,) the index of a tag to ask about, or -1 to recommend."""
+        """Return (B,) indices of the tags to ask about. An index of -1 recommends instead."""
         return torch.full_like(dialogues.users, RECOMMEND)
 
 
@@ -65,7 +65,7 @@ class Openings(NamedTuple):
 
     users: Tensor
     tags: Tensor
-    """(D,) the one that the user names."""
+    """(D,) the tag that the user names."""
     targets: Tensor
     """(D, N) the items that would satisfy the user."""
 
@@ -75,7 +75,7 @@ class Openings(NamedTuple):
 
 
 def openings(positives: Tensor, tags: Tensor, setting: str, noise: Tensor) -> Openings:
-    """Each is of a positive of the (U, N) matrix and one of its tags, drawn by (D, 2) numbers."""
+    """Use (D, 2) uniform noise to draw a positive of the (U, N) matrix, and one of its tags."""
     pairs = positives.nonzero()
     users, items = pairs[(noise[:, 0].double() * len(pairs)).long()].T
     counts = tags[items].cumsum(1)
@@ -89,7 +89,7 @@ class Turn(NamedTuple):
     """What happened in the dialogues that were still going."""
 
     number: int
-    """From 1."""
+    """The first turn is 1."""
     rows: Tensor
     """Their indices among the openings."""
     hit: Tensor
@@ -97,32 +97,32 @@ class Turn(NamedTuple):
 
 
 def play(
-    method: Method, begun: Openings, tags: Tensor, generator: torch.Generator
+    method: Method, starts: Openings, tags: Tensor, generator: torch.Generator
 ) -> Iterator[Turn]:
     """Run every dialogue to its hit or its 15th turn. `tags` is (N, T).
 
     The user confirms a tag if a target that is still a candidate has it. A denial narrows nothing.
     """
-    for tag in begun.tags.unique():
-        rows, items = (begun.tags == tag).nonzero()[:, 0], tags[:, tag].nonzero()[:, 0]
-        targets = begun.targets[rows][:, items]
+    for tag in starts.tags.unique():
+        rows, items = (starts.tags == tag).nonzero()[:, 0], tags[:, tag].nonzero()[:, 0]
+        targets = starts.targets[rows][:, items]
         confirmed = (torch.arange(tags.shape[1]) == tag).repeat(len(rows), 1)
         known = (torch.ones_like(targets), confirmed, torch.zeros_like(confirmed))
-        dialogues = Dialogues(0, begun.users[rows], items, tags[items], *known, generator)
+        dialogues = Dialogues(0, starts.users[rows], items, tags[items], *known, generator)
         while len(rows) and dialogues.turn < MAX_TURNS:
             dialogues, hit, reward = _take_turn(method, dialogues, targets)
             yield Turn(dialogues.turn, rows, hit, reward)
-            going = (~hit).nonzero()[:, 0]
-            rows, targets, dialogues = rows[going], targets[going], dialogues.select(going)
+            ongoing = (~hit).nonzero()[:, 0]
+            rows, targets, dialogues = rows[ongoing], targets[ongoing], dialogues.select(ongoing)
 
 
 def turns_to_success(
-    method: Method, begun: Openings, tags: Tensor, generator: torch.Generator
+    method: Method, starts: Openings, tags: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """(D,) the turn of each dialogue's hit, or 16 for none."""
-    turns = torch.full_like(begun.users, MAX_TURNS + 1)
+    """Return the (D,) turns at which the dialogues hit a target, or 16 where they never do."""
+    turns = torch.full_like(starts.users, MAX_TURNS + 1)
     with torch.no_grad():
-        for turn in play(method, begun, tags, generator):
+        for turn in play(method, starts, tags, generator):
             turns[turn.rows[turn.hit]] = turn.number
     return turns
 
@@ -130,11 +130,8 @@ def turns_to_success(
 def _take_turn(method: Method, now: Dialogues, targets: Tensor) -> tuple[Dialogues, Tensor, Tensor]:
     scores = _scores(method, now)
     questions = _questions(method, now, scores)
-    candidates, confirmed, denied = (
-        now.candidates.clone(),
-        now.confirmed.clone(),
-        now.denied.clone(),
-    )
+    candidates = now.candidates.clone()
+    confirmed, denied = now.confirmed.clone(), now.denied.clone()
     hit, reward = torch.zeros(len(targets), dtype=torch.bool), torch.full((len(targets),), _WASTED)
 
     asking = (questions != RECOMMEND).nonzero()[:, 0]

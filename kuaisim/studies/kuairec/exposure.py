@@ -15,7 +15,7 @@ _ZIPF = 0.5
 
 
 def item_weights(labels: Labels, exposure: Exposure) -> Tensor:
-    """(N,) they sum to 1. An item's rank is by its training positives, and ties share one."""
+    """Return (N,) weights that sum to 1. Items rank by training positives; ties share a rank."""
     n_items = labels.training.judged_items
     counts = labels.training.items.bincount(minlength=n_items)[:n_items]
     weights = {
@@ -27,11 +27,11 @@ def item_weights(labels: Labels, exposure: Exposure) -> Tensor:
 
 
 def draw_cells(weights: Tensor, users: int, density: float, seed: int) -> Tensor:
-    """(U, N) booleans: that share of the cells, drawn without replacement by their items' weights.
+    """Draw a (U, N) mask of `density` of the cells, by their items' weights, without replacement.
 
     Cells of no weight come last. With one seed, a density's cells are among a higher one's.
     """
-    waits = np.random.default_rng(seed).standard_exponential((users, len(weights)))
-    waits /= weights.clamp_min(1e-30).numpy()
-    last = max(1, round(density * waits.size)) - 1
-    return torch.from_numpy(waits <= np.partition(waits, last, axis=None)[last])
+    keys = np.random.default_rng(seed).standard_exponential((users, len(weights)))
+    keys /= weights.clamp_min(1e-30).numpy()
+    last = max(1, round(density * keys.size)) - 1
+    return torch.from_numpy(keys <= np.partition(keys, last, axis=None)[last])

@@ -7,12 +7,12 @@ from torch.nn.functional import cross_entropy, embedding
 from kuaisim.data.readers.kuairec_labels import Training
 
 _WIDTH, _STEPS, _BATCH, _NEGATIVES = 16, 400, 1024, 512
-_LEARNING_RATE, _SPREAD = 0.01, 0.15
-"""Chosen on a held-out tenth of the training positives."""
+_LEARNING_RATE, _PRIOR_STD = 0.01, 0.15
+"""These were chosen on a held-out tenth of the training positives."""
 
 
 class Factorisation(nn.Module):
-    """score = the item's bias + (the user's vector + the confirmed tags') . the item's vector."""
+    """score = item bias + (user vector + the confirmed tags' vectors) . item vector"""
 
     def __init__(self, training: Training) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Factorisation(nn.Module):
         self._fit(training)
 
     def forward(self, users: Tensor, confirmed: Tensor, items: Tensor) -> Tensor:
-        """(B, C) for (B,) users, their (B, T) confirmed tags and (C,) items."""
+        """Return (B, C) scores for (B,) users, their (B, T) confirmed tags and (C,) items."""
         queries = self._queries(users, confirmed)
         return torch.addmm(self.biases[items], queries, self._vectors(items).T)
 
@@ -37,7 +37,7 @@ class Factorisation(nn.Module):
         return embedding(items, self.items) + self.tags[items] @ self.item_tags
 
     def _fit(self, training: Training) -> None:
-        """A softmax of each positive against random items that have the tags it is known by."""
+        """Fit by sampled softmax. The negatives are random items that have the confirmed tags."""
         optimizer = torch.optim.Adam(self.parameters(), _LEARNING_RATE, fused=True)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, _STEPS)
         for _ in range(_STEPS):
@@ -45,11 +45,11 @@ class Factorisation(nn.Module):
             users, items = training.users[rows], training.items[rows]
             others = torch.randint(len(self.tags), (_NEGATIVES,))
             confirmed = self.tags[items] * (torch.rand(_BATCH, self.tags.shape[1]) < 0.5)
-            liked = (self._queries(users, confirmed) * self._vectors(items)).sum(1)
+            positives = (self._queries(users, confirmed) * self._vectors(items)).sum(1)
             ruled_out = confirmed @ (1 - self.tags[others]).T
-            rivals = self(users, confirmed, others) - 1e4 * ruled_out
-            logits = torch.column_stack([liked + self.biases[items], rivals])
-            prior = (self.users.square().sum() + self.items.square().sum()) / (2 * _SPREAD**2)
+            negatives = self(users, confirmed, others) - 1e4 * ruled_out
+            logits = torch.column_stack([positives + self.biases[items], negatives])
+            prior = (self.users.square().sum() + self.items.square().sum()) / (2 * _PRIOR_STD**2)
             optimizer.zero_grad()
             loss = cross_entropy(logits, torch.zeros_like(items))
             (loss + prior / len(training.users)).backward()

@@ -1,4 +1,4 @@
-"""Estimating the cells that were not drawn, by logistic matrix factorisation."""
+"""Estimates the cells that were not drawn, by logistic matrix factorisation."""
 
 from typing import Literal, get_args
 
@@ -10,37 +10,37 @@ Imputation = Literal["mf", "exposure_mf"]
 IMPUTATIONS: tuple[Imputation, ...] = get_args(Imputation)
 _RANK, _ROUNDS = 4, 5
 _RIDGE, _BIAS_RIDGE = 6.0, 1.0
-"""Chosen, with the rank, on a held-out tenth of the drawn cells."""
-_LEAST_PROPENSITY = 0.01
+"""These and the rank were chosen on a held-out tenth of the drawn cells."""
+_MIN_PROPENSITY = 0.01
 
 
 def estimate(
     seen: Tensor, drawn: Tensor, imputation: Imputation, generator: torch.Generator
 ) -> Tensor:
-    """(U, N) probabilities of a positive, from the positives `seen` among the `drawn` cells.
+    """Return (U, N) probabilities of a positive, from the positives `seen` among the `drawn` cells.
 
     The exposure-aware form weighs a cell by the inverse of the share of its item's cells that were
     drawn (Schnabel et al., 2016).
     """
     weights, labels = drawn.float(), seen.float()
     if imputation == "exposure_mf":
-        weights = weights / weights.mean(0).clamp_min(_LEAST_PROPENSITY)
+        weights = weights / weights.mean(0).clamp_min(_MIN_PROPENSITY)
         weights *= drawn.sum() / weights.sum()
     labels *= weights
     rate = (labels.sum() + 0.5) / (weights.sum() + 1)
 
-    def first_factors(axis: int) -> Tensor:
+    def initial_factors(axis: int) -> Tensor:
         """Each row is a vector, then a bias."""
         rates = (labels.sum(axis) + 1) / (weights.sum(axis) + 1 / rate)
         vectors = 0.3 * torch.randn(len(rates), _RANK, generator=generator)
         return torch.column_stack([vectors, rates.logit() - rate.logit()])
 
-    users, items = first_factors(1), first_factors(0)
+    users, items = initial_factors(1), initial_factors(0)
     users[:, :_RANK] = 0
-    flipped = labels.T.contiguous(), weights.T.contiguous()
+    transposed = labels.T.contiguous(), weights.T.contiguous()
     for _ in range(_ROUNDS):
         users = _newton_step(users, items, labels, weights, rate.logit())
-        items = _newton_step(items, users, *flipped, rate.logit())
+        items = _newton_step(items, users, *transposed, rate.logit())
     return _probabilities(users, items, rate.logit())
 
 
@@ -60,7 +60,7 @@ def _inputs(factors: Tensor) -> Tensor:
 def _newton_step(
     rows: Tensor, columns: Tensor, labels: Tensor, weights: Tensor, base: Tensor
 ) -> Tensor:
-    """Each row's factors, moved towards its ridge logistic regression on the columns'."""
+    """Move each row's factors towards its ridge logistic regression on the columns' factors."""
     probabilities, inputs = _probabilities(rows, columns, base), _inputs(columns)
     expected = probabilities * weights
     ridge = torch.tensor([_RIDGE] * _RANK + [_BIAS_RIDGE])

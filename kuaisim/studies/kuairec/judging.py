@@ -1,4 +1,4 @@
-"""One cell of the study: the methods, judged on one partly observed matrix."""
+"""One task of the study, which evaluates the methods on one partly observed matrix."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,31 +22,18 @@ from kuaisim.studies.kuairec.dialogue import (
 )
 from kuaisim.studies.kuairec.exposure import Exposure, draw_cells, item_weights
 from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate, fill
-from kuaisim.studies.kuairec.methods import (
-    FactorisationOnly,
-    MaxEntropy,
-    Popularity,
-    Positivity,
-    Random,
-)
+from kuaisim.studies.kuairec.methods import SIMPLE_METHODS
 
-METHODS: dict[str, type[Method]] = {
-    "random": Random,
-    "popularity": Popularity,
-    "positivity": Positivity,
-    "fm": FactorisationOnly,
-    "max_entropy": MaxEntropy,
-    "policy_gradient": PolicyGradient,
-}
-MEASURES = ("turns", "success_at_5", "success_at_10", "success_at_15")
+METHODS: dict[str, type[Method]] = SIMPLE_METHODS | {"policy_gradient": PolicyGradient}
+METRICS = ("turns", "success_at_5", "success_at_10", "success_at_15")
 
 
 def method_named(name: str) -> type[Method]:
-    """One of ours, or a user's own as `package.module:Class`."""
+    """Find a built-in method, or a custom one that is named as `package.module:Class`."""
     if not (is_plugin(name) or name in METHODS):
         raise InputError(f"{unknown('method', name, METHODS)} Or give package.module:Class.")
-    kind: type[Method] = load_class(name, Method) if is_plugin(name) else METHODS[name]
-    return kind
+    method_type: type[Method] = load_class(name, Method) if is_plugin(name) else METHODS[name]
+    return method_type
 
 
 @one_thread()
@@ -75,16 +62,16 @@ def judge(
     dialogues: int,
     seed: int,
 ) -> list[dict[str, Any]]:
-    """The `MEASURES` of each named method, setting and imputation. All meet the same dialogues."""
+    """Return a row of metrics for each method, setting and imputation, on the same dialogues."""
     seed = derive_seed(seed, "repeat", repeat)
     matrices = _matrices(labels, exposure, density, seed)
     noise = torch.rand(dialogues, 2, generator=generator(seed, "openings"))
     cases = [(setting, imputation) for imputation in matrices for setting in SETTINGS]
     parts = (openings(matrices[how], labels.tags, setting, noise) for setting, how in cases)
-    begun, rows = Openings.join(parts), []
+    starts, rows = Openings.join(parts), []
     for name in names:
         with seeded(seed, "dialogues"):
-            turns = turns_to_success(methods[name], begun, labels.tags, generator(seed, "choices"))
+            turns = turns_to_success(methods[name], starts, labels.tags, generator(seed, "choices"))
         found = dict(zip(cases, map(_measures, turns.split(dialogues)), strict=True))
         rows += [
             {"method": name, "setting": setting, "imputation": how}
@@ -96,19 +83,19 @@ def judge(
 
 
 def _matrices(labels: Labels, exposure: Exposure, density: float, seed: int) -> dict[Any, Tensor]:
-    """The positives that judge, by imputation. With no cell missing, there is only None."""
+    """Return the positives under each imputation. If no cell is missing, the only key is None."""
     drawn = draw_cells(item_weights(labels, exposure), len(labels.positives), density, seed)
     matrices: dict[Any, Tensor] = {None: (seen := labels.positives & drawn)}
     if not seen.any():
         raise InputError(f"no positive is drawn at a density of {density}. Use higher densities.")
     for imputation in () if drawn.all() else IMPUTATIONS:
-        randomness = generator(seed, "imputation")
-        probabilities = estimate(seen, drawn, imputation, randomness)
-        matrices[imputation] = fill(seen, drawn, probabilities, randomness)
+        rng = generator(seed, "imputation")
+        probabilities = estimate(seen, drawn, imputation, rng)
+        matrices[imputation] = fill(seen, drawn, probabilities, rng)
     return matrices
 
 
 def _measures(turns: Tensor) -> dict[str, float]:
     """A dialogue that fails counts as 15 turns."""
     values = (turns.clamp_max(MAX_TURNS), turns <= 5, turns <= 10, turns <= MAX_TURNS)
-    return {name: it.double().mean().item() for name, it in zip(MEASURES, values, strict=True)}
+    return {name: it.double().mean().item() for name, it in zip(METRICS, values, strict=True)}

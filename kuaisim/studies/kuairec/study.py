@@ -1,4 +1,4 @@
-"""The fully-observed study, as cells on the platform."""
+"""Runs the fully-observed study as cached Ray tasks, and records its results."""
 
 from collections import defaultdict
 from dataclasses import asdict
@@ -19,15 +19,15 @@ from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
 from kuaisim.platform.execution.driver import ProgressReporter, open_driver
 from kuaisim.platform.storage.layout import CurvePoint
 from kuaisim.platform.tracking.mlflow_writer import SummaryRun
-from kuaisim.studies.conclusion import Conclusion, design_of, publish
+from kuaisim.studies.conclusion import StudyResult, publish, settings_of
 from kuaisim.studies.kuairec import page
 from kuaisim.studies.kuairec.exposure import EXPOSURES, Exposure
-from kuaisim.studies.kuairec.judging import MEASURES, METHODS, judge, method_named, trained
+from kuaisim.studies.kuairec.judging import METHODS, METRICS, judge, method_named, trained
 from kuaisim.studies.kuairec.ranking import means, rankings
 
 Density = Annotated[float, Field(ge=0.01, le=1, multiple_of=0.01)]
 _REVISION = "0.1.0"
-"""Change it when a change to the code alters a cell's result. Stored cells are then redone."""
+"""Change it when a change to the code alters a task's result. Stored tasks are then redone."""
 
 
 class KuaiRecStudy(RunConfig):
@@ -35,10 +35,10 @@ class KuaiRecStudy(RunConfig):
     methods: list[str] = Field(list(METHODS), min_length=1, max_length=50)
     exposures: list[Exposure] = Field(list(EXPOSURES), min_length=1)
     densities: list[Density] = Field([tenths / 10 for tenths in range(1, 11)])
-    """The whole matrix is always among them."""
+    """A density of 1, which is the whole matrix, is always added."""
     repeats: int = Field(10, ge=1, le=100)
     dialogues: int = Field(1000, ge=1, le=20_000)
-    """Drawn for each repeat, setting and imputation."""
+    """This many are drawn for each repeat, setting and imputation."""
     seed: Seed = 0
 
     @field_validator("methods")
@@ -53,79 +53,75 @@ class KuaiRecStudy(RunConfig):
 
     @field_validator("densities")
     @classmethod
-    def _with_the_whole(cls, densities: list[float]) -> list[float]:
+    def _with_full_density(cls, densities: list[float]) -> list[float]:
         return sorted({*densities, 1.0})
 
 
 def run_study(
     data: str, study: KuaiRecStudy, reporter: ProgressReporter, rerun: bool
-) -> Conclusion:
+) -> StudyResult:
     labels = read_labels(data)
     for note in labels.notes:
         reporter.say(note)
     fingerprint = labels.fingerprint
-    cells = _cells(study, fingerprint)
+    tasks = _tasks(study, fingerprint)
 
     def shared(waiting: list[CachedTask]) -> list[object]:
         methods = {}
-        names = dict.fromkeys(name for cell in waiting for name in cell.key["names"])
-        for name in sorted(names, key=lambda name: not is_plugin(name)):  # Theirs may fail: first.
+        names = dict.fromkeys(name for task in waiting for name in task.key["names"])
+        # Custom methods are trained first, because they are the likeliest to fail.
+        for name in sorted(names, key=lambda name: not is_plugin(name)):
             reporter.say(f"Training {name}")
             methods[name] = trained(name, labels.training, study.seed)
         return [labels, methods]
 
     with open_driver(study, reporter) as driver:
-        done = run_cached(driver, "cells", cells, rerun, shared)
+        done = run_cached(driver, "cells", tasks, rerun, shared)
         if done.failures:
-            return Conclusion.failed(done.failures)
+            return StudyResult.failed(done.failures)
         found = pd.DataFrame(
-            {key: cell.key[key] for key in ("exposure", "density", "repeat")} | row
-            for cell, result in zip(cells, done.results, strict=True)
+            {key: task.key[key] for key in ("exposure", "density", "repeat")} | row
+            for task, result in zip(tasks, done.results, strict=True)
             for row in result
         )
         rows, ranked = means(found), rankings(found)
         for method in study.methods:
             driver.record(_record(study, fingerprint, method, rows))
-        parts = page.parts(labels, design_of(study), rows, ranked)
-        file = publish(driver, page.TITLE, fingerprint, parts, page.figures(ranked))
-    document = {
-        "page": file,
-        "settings": design_of(study),
-        "cells": len(cells),
-        "reused": done.reused,
-    }
+        parts = page.parts(labels, settings_of(study), rows, ranked)
+        file = publish(driver, page.TITLE, fingerprint, parts, page.summary_metrics(ranked))
+    document: dict[str, Any] = {"page": file, "settings": settings_of(study)}
+    document |= {"cells": len(tasks), "reused": done.reused}
     document |= {"rows": rows, "rankings": [asdict(ranking) for ranking in ranked]}
-    return Conclusion(document, [page.whole(rows), page.straying(ranked)], [])
+    return StudyResult(document, [page.fully_observed(rows), page.ranking_errors(ranked)], [])
 
 
-def _cells(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
-    """Ours share their cells, and a user's method has its own. So adding one redoes nothing."""
-    ours = [name for name in METHODS if name in study.methods]
-    groups = [(ours, "")] * bool(ours)
+def _tasks(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
+    """Built-in methods share tasks. A custom one has separate tasks, so it redoes no others."""
+    built_in = [name for name in METHODS if name in study.methods]
+    groups = [(built_in, "")] * bool(built_in)
     groups += [([name], source_digest(name)) for name in study.methods if is_plugin(name)]
-    cells = []
+    tasks = []
     for (names, source), repeat, exposure, density in product(
         groups, range(study.repeats), study.exposures, study.densities
     ):
         given: dict[str, Any] = {"exposure": exposure, "density": density, "repeat": repeat}
         given |= {"names": names, "dialogues": study.dialogues, "seed": study.seed}
         key = given | {"labels": fingerprint, "source": source, "version": _REVISION}
-        cells.append(
-            CachedTask(f"{exposure} {density} repeat {repeat}", key, partial(judge, **given))
-        )
-    return cells
+        name = f"{exposure} {density} repeat {repeat}"
+        tasks.append(CachedTask(name, key, partial(judge, **given)))
+    return tasks
 
 
 def _record(
     study: KuaiRecStudy, fingerprint: str, method: str, rows: list[dict[str, Any]]
 ) -> SummaryRun:
-    """Its curves' step is the density, in percent."""
+    """Make a method's MLflow run. The step of its curves is the density, in percent."""
     steps: dict[int, dict[str, float]] = defaultdict(dict)
     for row in rows:
         if row["method"] == method:
             where = f"{row['exposure']} {row['imputation'] or 'as drawn'}"
-            values = {f"{row['setting']} {measure}/{where}": row[measure] for measure in MEASURES}
+            values = {f"{row['setting']} {metric}/{where}": row[metric] for metric in METRICS}
             steps[round(100 * row["density"])] |= values
-    params = design_of(study) | {"methods": method, "labels": fingerprint}
+    params = settings_of(study) | {"methods": method, "labels": fingerprint}
     curve = [CurvePoint(user_steps=step, values=values) for step, values in steps.items()]
     return SummaryRun(digest(params)[:16], method, params, curve, {"stage": "study"})

@@ -1,1 +1,4 @@
-"""The response models side by side, and whether each ranks policies as the truth does."""
+"""Compares the response models, and tests whether each ranks policies as the ground truth does.
+
+Start with `study`. `worlds` makes the logs, and `rules` holds the rule-based policies to rank.
+"""

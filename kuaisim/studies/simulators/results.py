@@ -1,4 +1,4 @@
-"""What the comparison of simulators finds."""
+"""The results of the comparison of simulators."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,19 +9,19 @@ from kuaisim.studies.agreement import kendall_tau
 
 REWARD = "session/total_reward"
 TRUTH = "truth"
-AGAIN = "truth, other users"
-"""How well the truth agrees with itself: what sampling noise leaves for any simulator."""
-LEARNER = "ddpg in "
-"""Before a model's name: the policy that was trained in it."""
+TRUTH_RESAMPLED = "truth, other users"
+"""The truth on a second sample of users. It shows the disagreement due to sampling noise alone."""
+DDPG_PREFIX = "ddpg in "
+"""With a model's name after it, this labels the policy that was trained in that model."""
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """One model on one log. The measures are of the primary behaviour, on the test rows."""
+class ModelResult:
+    """One model, fitted to one log. The metrics are for the primary behaviour, on the test rows."""
 
     model: str
     simulator: str
-    """Its folder or URI."""
+    """The simulator's folder or URI."""
     validation_auc: float | None
     auc: float | None
     user_auc: float | None
@@ -31,7 +31,7 @@ class Fitted:
     fit_seconds: float
     env_steps_per_s: float
     ddpg: Metrics
-    """Trained and evaluated in this simulator. With several seeds, the intervals are over them."""
+    """DDPG's metrics in the simulator that trained it. Intervals are over seeds, if several."""
 
 
 @dataclass(frozen=True)
@@ -40,39 +40,39 @@ class Trust:
 
     model: str
     tau: float | None
-    """Kendall's, with the truth."""
+    """Kendall's tau with the true ranking."""
     tau_of_rules: float | None
-    """Without the trained policies."""
+    """The same over the rule-based policies alone."""
     winner: str
     regret: float
-    """In the truth: the best policy's total reward less the winner's."""
+    """The best policy's true total reward minus the winner's."""
     mean_error: float
     """The mean absolute difference from the true total rewards."""
 
     @classmethod
-    def of(cls, model: str, said: Mapping[str, float], true: Mapping[str, float]) -> Self:
-        def tau(policies: list[str]) -> float | None:
-            return kendall_tau([said[it] for it in policies], [true[it] for it in policies])
+    def of(cls, model: str, predicted: Mapping[str, float], true: Mapping[str, float]) -> Self:
+        def tau(names: list[str]) -> float | None:
+            return kendall_tau([predicted[it] for it in names], [true[it] for it in names])
 
-        winner = max(said, key=said.__getitem__)
+        winner = max(predicted, key=predicted.__getitem__)
         return cls(
             model=model,
             tau=tau(list(true)),
-            tau_of_rules=tau([name for name in true if not name.startswith(LEARNER)]),
+            tau_of_rules=tau([name for name in true if not name.startswith(DDPG_PREFIX)]),
             winner=winner,
             regret=max(true.values()) - true[winner],
-            mean_error=sum(abs(said[name] - true[name]) for name in true) / len(true),
+            mean_error=sum(abs(predicted[name] - true[name]) for name in true) / len(true),
         )
 
 
 @dataclass(frozen=True)
-class Findings:
-    """On one log."""
+class LogResult:
+    """The results for one log."""
 
     log: str
     rows: int
-    models: list[Fitted]
+    models: list[ModelResult]
     rewards: dict[str, dict[str, float]]
     """Each policy's total reward, by the model that gives it, and in the `truth` if it is known."""
     trust: list[Trust]
-    """Empty where it is not. The last is the truth's own, on other users."""
+    """It is empty if the truth is unknown. The last entry is the truth itself, on other users."""

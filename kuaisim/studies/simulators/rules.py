@@ -1,4 +1,4 @@
-"""Policies of varied quality, made from the public catalogue alone."""
+"""Rule-based policies of varied quality, made from the public catalogue alone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +14,11 @@ from kuaisim.simulator.catalogue import Catalogue
 
 
 def rules(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
-    """Eight, each as `evaluate` takes it."""
+    """Return eight policies by name, in forms that `evaluate` takes."""
     ranker, primary = catalogue.ranker, catalogue.behaviours.primary_index
     quality, size = ranker.item_scores[:, primary], CohortSettings().slate_size
 
-    def by(item_scores: Tensor, taste_weight: float = 0) -> Callable[[Tensor], Tensor]:
+    def rank_by(item_scores: Tensor, taste_weight: float = 0) -> Callable[[Tensor], Tensor]:
         vectors = torch.column_stack([taste_weight * ranker.content, item_scores])
         return partial(slates, TopKRanker(vectors))
 
@@ -29,12 +29,12 @@ def rules(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
 
     noise = quality.std() * torch.randn(len(quality), generator=generator(0, "rules"))
     return {
-        "worst_rate": by(-catalogue.item_rates[:, primary]),
+        "worst_rate": rank_by(-catalogue.item_rates[:, primary]),
         "random": "random",
         "popular": "popular",
-        "noisy_rate": by(quality + 2 * noise),
-        "taste_only": by(1e-4 * noise, 1),  # The noise parts items of the same content.
+        "noisy_rate": rank_by(quality + 2 * noise),
+        "taste_only": rank_by(1e-4 * noise, 1),  # Noise breaks ties between like items.
         "best_rate": "best_rate",
-        "ranker": by(quality, float(ranker.match_weights[primary])),
-        "keen_ranker": by(quality, 4 * float(ranker.match_weights[primary])),
+        "ranker": rank_by(quality, float(ranker.match_weights[primary])),
+        "keen_ranker": rank_by(quality, 4 * float(ranker.match_weights[primary])),
     }

@@ -1,4 +1,4 @@
-"""The comparison of simulators on the platform: fits and scores as cells, and DDPG as trials."""
+"""Runs the comparison of simulators. Fits and scores are cached Ray tasks, and DDPG is trials."""
 
 import time
 from collections.abc import Mapping
@@ -31,27 +31,27 @@ from kuaisim.simulator.fit import FitConfig, fit
 from kuaisim.simulator.fit_log import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.simulator import Simulator, load_simulator
-from kuaisim.studies.conclusion import Conclusion, design_of, publish
+from kuaisim.studies.conclusion import StudyResult, publish, settings_of
 from kuaisim.studies.fidelity.record import fit_record
 from kuaisim.studies.simulators import page
 from kuaisim.studies.simulators.results import (
-    AGAIN,
-    LEARNER,
+    DDPG_PREFIX,
     REWARD,
     TRUTH,
-    Findings,
-    Fitted,
+    TRUTH_RESAMPLED,
+    LogResult,
+    ModelResult,
     Trust,
 )
 from kuaisim.studies.simulators.rules import rules
 from kuaisim.studies.simulators.worlds import StudyWorld, kuairec_world, synthetic_world
 
 _DDPG = {"gamma": 0.5, "actor_lr": 2.81e-4, "critic_lr": 1.77e-3, "noise": 0.186}
-"""From a sweep in the default simulator. Fixed here, so that the study outlasts new defaults."""
+"""A sweep in the default simulator found these. They are fixed, so new defaults change nothing."""
 _REVISION = "0.1.0"
 """Change it when a change to the rules alters their scores. Stored scores are then redone."""
 _BENCH_SECONDS = 1
-_MEASURES = ("auc", "user_auc", "log_loss", "calibration_error")
+_METRICS = ("auc", "user_auc", "log_loss", "calibration_error")
 
 Key = tuple[str, str]
 """A world's name, and a model's."""
@@ -61,7 +61,7 @@ class SimulatorsStudy(RunConfig):
     name: str = "simulators-study"
     models: list[str] = Field(list(FITTED), min_length=1)
     seeds: Seeds = Field([0, 1, 2])
-    """DDPG's, on the real log. Where the truth is known, it is trained with the first alone."""
+    """DDPG's seeds on the real log. Where the truth is known, only the first is used."""
     user_steps: int = Field(300_000, ge=1)
     evaluation: EvaluationSettings = EvaluationSettings()
     synthetic: SyntheticLog = SyntheticLog(users=6000, items=1000)
@@ -79,7 +79,7 @@ def run_study(
     study: SimulatorsStudy,
     reporter: ProgressReporter,
     rerun: bool,
-) -> Conclusion:
+) -> StudyResult:
     labels = read_labels(kuairec) if kuairec else None
     worlds = {"real": StudyWorld(FitSettings().dataset(data))} if data else {}
     worlds["synthetic"] = synthetic_world(study.synthetic)
@@ -88,44 +88,42 @@ def run_study(
     with open_driver(study, reporter) as driver:
         stages = _Stages(driver, study, worlds, rerun)
         if failures := stages.fit() or stages.train() or stages.score():
-            return Conclusion.failed(failures)
+            return StudyResult.failed(failures)
         found = {name: stages.findings(name) for name in worlds}
-        parts, data_key = page.parts(design_of(study), found), digest(stages.prints)[:16]
-        file = publish(driver, page.TITLE, data_key, parts, page.figures(found))
-    document = {"page": file, "settings": design_of(study)}
+        parts, data_key = page.parts(settings_of(study), found), digest(stages.fingerprints)[:16]
+        file = publish(driver, page.TITLE, data_key, parts, page.summary_metrics(found))
+    document = {"page": file, "settings": settings_of(study)}
     document |= {name: asdict(findings) for name, findings in found.items()}
-    return Conclusion(document, page.tables(found), [])
+    return StudyResult(document, page.tables(found), [])
 
 
 class _Stages:
-    """Each stage gives its failures."""
+    """`fit`, `train` and `score` run in that order, and each returns its failures."""
 
     def __init__(
         self, driver: Driver, study: SimulatorsStudy, worlds: Mapping[str, StudyWorld], rerun: bool
     ) -> None:
         self._driver, self._study, self._worlds, self._rerun = driver, study, worlds, rerun
         self._keys: list[Key] = list(product(worlds, study.models))
-        self.prints = {name: fingerprint(world.dataset) for name, world in worlds.items()}
+        self.fingerprints = {name: fingerprint(world.dataset) for name, world in worlds.items()}
         self._fits: dict[Key, dict[str, Any]] = {}
         self._simulators: dict[Key, Simulator] = {}
         self._trials: dict[Key, list[PlannedTrial]] = {}
         self._rewards: dict[Key, dict[str, float]] = {}
 
     def fit(self) -> list[Failure]:
-        driver, cells = self._driver, []
+        driver, tasks = self._driver, []
         datasets = {name: world.dataset for name, world in self._worlds.items()}
         for world, model in self._keys:
             config = FitConfig(model=model)
+            identity = {"fit": fit_key(self.fingerprints[world], config)}
             work = partial(_fit, world, config, driver.storage)
-            cells.append(
-                CachedTask(f"{world} {model}", {"fit": fit_key(self.prints[world], config)}, work)
-            )
-            stored = driver.storage.task_result(self._study.name, cells[-1].id)
-            if (old := stored.read("result")) and not (
-                self._folder(old["result"]) / MANIFEST
-            ).is_file():
-                stored.file.delete()
-        done = run_cached(driver, "fits", cells, self._rerun, lambda waiting: [datasets])
+            tasks.append(CachedTask(f"{world} {model}", identity, work))
+            stored = driver.storage.task_result(self._study.name, tasks[-1].id)
+            old = stored.read("result")
+            if old and not (self._folder(old["result"]) / MANIFEST).is_file():
+                stored.file.delete()  # Its simulator has been deleted, so fit it again.
+        done = run_cached(driver, "fits", tasks, self._rerun, lambda waiting: [datasets])
         for key, result in zip(self._keys, done.results, strict=True):
             if result is not None:
                 simulator = self._simulators[key] = load_simulator(self._folder(result))
@@ -142,7 +140,7 @@ class _Stages:
                 resources=study.resources,
                 simulator=str(self._folder(self._fits[world, model])),
                 task="session",
-                algorithms={f"{world} {LEARNER}{model}": {"algorithm": "ddpg", **_DDPG}},
+                algorithms={f"{world} {DDPG_PREFIX}{model}": {"algorithm": "ddpg", **_DDPG}},
                 seeds=study.seeds[:1] if self._worlds[world].truth else study.seeds,
                 user_steps=study.user_steps,
                 evaluation={"every": -(-study.user_steps // 2), **study.evaluation.model_dump()},
@@ -153,43 +151,45 @@ class _Stages:
         return [queue.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
 
     def score(self) -> list[Failure]:
-        driver, cells = self._driver, {}
+        driver, tasks = self._driver, {}
         for name, world in self._worlds.items():
             if world.truth is None:
                 continue
-            judges = {model: self._simulators[name, model] for model in self._study.models}
-            specs = {LEARNER + model: self._trials[name, model][0].spec for model in judges}
+            simulators = {model: self._simulators[name, model] for model in self._study.models}
+            specs = {DDPG_PREFIX + model: self._trials[name, model][0].spec for model in simulators}
             policies = {
                 label: str(driver.folder(it).checked_policy()) for label, it in specs.items()
             }
-            for model, simulator in (judges | dict.fromkeys((TRUTH, AGAIN), world.truth)).items():
-                seed = {"seed": self._study.evaluation.seed + (model == AGAIN)}
+            simulators |= dict.fromkeys((TRUTH, TRUTH_RESAMPLED), world.truth)
+            for model, simulator in simulators.items():
+                seed = {"seed": self._study.evaluation.seed + (model == TRUTH_RESAMPLED)}
                 cohort = self._study.evaluation.model_dump() | seed
                 key: dict[str, Any] = {"judge": simulator.checksum}
                 key |= {"trials": [it.id for it in specs.values()]}
                 key |= {"version": _REVISION, **self._study.evaluation.identifying_values(), **seed}
                 work = partial(_score, driver.copy(simulator), policies, cohort)
-                cells[name, model] = CachedTask(f"{name} {model}", key, work)
-        done = run_cached(driver, "scores", list(cells.values()), self._rerun)
-        self._rewards = dict(zip(cells, done.results, strict=True))
+                tasks[name, model] = CachedTask(f"{name} {model}", key, work)
+        done = run_cached(driver, "scores", list(tasks.values()), self._rerun)
+        self._rewards = dict(zip(tasks, done.results, strict=True))
         return done.failures
 
-    def findings(self, world: str) -> Findings:
+    def findings(self, world: str) -> LogResult:
         dataset, models = self._worlds[world].dataset, self._study.models
-        rewards = {model: of for (name, model), of in self._rewards.items() if name == world}
-        trust = [Trust.of(it, rewards[it], rewards[TRUTH]) for it in (*models, AGAIN) if rewards]
+        rewards = {model: it for (name, model), it in self._rewards.items() if name == world}
+        compared = (*models, TRUTH_RESAMPLED) if rewards else ()
+        trust = [Trust.of(it, rewards[it], rewards[TRUTH]) for it in compared]
         fitted = [self._fitted((world, model)) for model in models]
-        return Findings(dataset.name, len(dataset.rows), fitted, rewards, trust)
+        return LogResult(dataset.name, len(dataset.rows), fitted, rewards, trust)
 
-    def _fitted(self, key: Key) -> Fitted:
+    def _fitted(self, key: Key) -> ModelResult:
         simulator, fitted = self._simulators[key], self._fits[key]
         report, primary = simulator.fit_report, simulator.catalogue.behaviours.primary
         results = (self._driver.folder(trial.spec).result() for trial in self._trials[key])
-        return Fitted(
+        return ModelResult(
             model=key[1],
             simulator=str(self._folder(fitted)),
             validation_auc=report["validation"]["auc"][primary],
-            **{measure: report[measure][primary] for measure in _MEASURES},
+            **{metric: report[metric][primary] for metric in _METRICS},
             drift_correlation=report["drift"]["correlation"],
             fit_seconds=fitted["seconds"],
             env_steps_per_s=fitted["env_steps_per_s"],
