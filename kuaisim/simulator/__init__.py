@@ -1,1 +1,6 @@
-"""Simulated users: response models, their fitting, and the saved simulator."""
+"""Fitting simulated users to a log, and storing them.
+
+Start with `simulator.Simulator` and with `response.ResponseModel`, the interface that the envs
+step. `fit` fits a response model from `models` and the `return_model` to a data set, and checks
+them with `validation`. `fit_log` is the public `kuaisim.fit`, which reads the log first.
+"""

@@ -1,4 +1,4 @@
-"""What a policy may know about the users and items."""
+"""The catalogue, which holds everything that a policy may know about the users and items."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ from kuaisim.simulator.platform_ranker import PlatformRanker
 VECTOR_WIDTH = 32
 PRIOR_ROWS = 20
 """An item's rates are smoothed with this many rows at the overall rate."""
-_PART = 8192
-"""Items whose one-hot features are in memory at once."""
+_CHUNK_ITEMS = 8192
+"""The number of items whose one-hot features are in memory at once."""
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """Ids, features, and statistics of the training days alone."""
+    """Ids, features and statistics. The statistics come from the training rows only."""
 
     behaviours: Behaviours
     user_ids: pd.Index
@@ -54,15 +54,14 @@ class Catalogue:
         return len(self.item_ids)
 
     def user_indices(self, ids: Iterable[object]) -> Tensor:
-        """Of the log's own ids, as text or as numbers; -1 for one that is not here."""
-        return torch.tensor(self._texts[0].get_indexer(_as_text(ids)))
+        """Look up the log's user ids, given as text or numbers. An unknown id gives -1."""
+        return torch.tensor(self._text_ids[0].get_indexer(_as_text(ids)))
 
     def item_indices(self, ids: Iterable[object]) -> Tensor:
-        """As `user_indices`."""
-        return torch.tensor(self._texts[1].get_indexer(_as_text(ids)))
+        return torch.tensor(self._text_ids[1].get_indexer(_as_text(ids)))
 
     @cached_property
-    def _texts(self) -> tuple[pd.Index, pd.Index]:
+    def _text_ids(self) -> tuple[pd.Index, pd.Index]:
         return self.user_ids.astype(str), self.item_ids.astype(str)
 
     @classmethod
@@ -77,8 +76,8 @@ class Catalogue:
         commonest = base_rates.argsort(descending=True, stable=True)[:3]
         numbers = torch.cat([rates[:, commonest].logit(), counts.log1p()[:, None]], 1)
         numbers = (numbers - numbers.mean(0)) / numbers.std(0, correction=0).clamp_min(1e-3)
-        without_row = (positives + PRIOR_ROWS * base_rates)[rows.items] - rows.feedback.float()
-        without_row /= counts[rows.items, None] - 1 + PRIOR_ROWS
+        leave_one_out = (positives + PRIOR_ROWS * base_rates)[rows.items] - rows.feedback.float()
+        leave_one_out /= counts[rows.items, None] - 1 + PRIOR_ROWS
         visitors = torch.tensor(train.visits()["user"].to_numpy())
         return cls(
             behaviours=train.behaviours,
@@ -92,12 +91,12 @@ class Catalogue:
             item_vectors=principal_components(numbers, train.item_attributes),
             user_sessions=visitors.bincount(minlength=rows.n_users),
             ranker=PlatformRanker.fit(
-                train, content_vectors(train.item_attributes), rates, without_row
+                train, content_vectors(train.item_attributes), rates, leave_one_out
             ),
         )
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Part]]:
-        """The manifest's entries and the files. Whatever is about real users is in `users`."""
+        """Return the manifest's entries and the files. Per-user data goes only in `users`."""
         about = {
             "behaviours": self.behaviours.model_dump(),
             "user_features": self.user_attributes.names,
@@ -131,13 +130,13 @@ _STATISTICS = ("base_rates", "item_counts", "item_rates", "item_vectors")
 
 
 def content_vectors(items: Attributes) -> Tensor:
-    """(N, 32) unit vectors of the items' features alone: zero where there are none."""
+    """Return (N, 32) unit vectors of the items' features. They are zero if there are none."""
     return normalize(principal_components(torch.zeros(len(items.codes), 0), items))
 
 
 def principal_components(numbers: Tensor, items: Attributes) -> Tensor:
-    """Of (N, C) numbers beside the one-hot features: (N, 32), padded with zeros if need be."""
-    parts = [slice(first, first + _PART) for first in range(0, len(numbers), _PART)]
+    """Project (N, C) numbers and the one-hot features to (N, 32), padding with zeros if needed."""
+    parts = [slice(first, first + _CHUNK_ITEMS) for first in range(0, len(numbers), _CHUNK_ITEMS)]
 
     def tables() -> Iterator[Tensor]:
         return (torch.cat([numbers[part], items.one_hot(part)], 1) for part in parts)
@@ -157,7 +156,7 @@ def principal_components(numbers: Tensor, items: Attributes) -> Tensor:
 
 
 def _as_text(ids: Any) -> pd.Index:
-    """pandas turns whole numbers into floats at the first chance, and 7.0 is still id 7."""
+    """Convert ids to text. pandas often turns integers into floats, and 7.0 still means id 7."""
     return pd.Index(pd.Series(ids).convert_dtypes().astype(str).str.strip())
 
 

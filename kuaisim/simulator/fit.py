@@ -1,4 +1,4 @@
-"""From a data set to a simulator."""
+"""Fitting a simulator to a prepared data set."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,8 +14,9 @@ from kuaisim.data.dataset import Dataset
 from kuaisim.data.prepare import check_learnable
 from kuaisim.data.split import Split, split_rows
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import FittedModel, FittedSettings
+from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.registry import FITTED
+from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
@@ -24,15 +25,15 @@ from kuaisim.simulator.validation import fidelity
 from kuaisim.simulator.validation.drift import drift
 
 REVISION = "0.1.0"
-"""Change it when a change to the code alters a fit. Fits that storage keeps are then redone."""
+"""Change this when a change to the code alters a fit, so that cached fits are redone."""
 
 
 class FitConfig(Settings):
-    """How a data set is fitted."""
+    """The settings for fitting a data set. `FitSettings` adds those for reading the log."""
 
     model: str = "recurrent"
     settings: dict[str, Any] | None = None
-    """The model's, in place of its defaults."""
+    """Overrides of the response model's default settings."""
     preset: Preset = "calibrated"
     seed: Seed = 0
 
@@ -42,7 +43,6 @@ class FitConfig(Settings):
 
     @property
     def identity(self) -> list[Any]:
-        """All of it that decides the result."""
         return [self.model, self.model_settings.identifying_values(), self.preset, self.seed]
 
     @model_validator(mode="after")
@@ -63,9 +63,9 @@ def fit(
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
 ) -> Simulator:
-    """The return model alone sees the test rows, and only their dates.
+    """Fit the response model on `device`, and everything else on the CPU.
 
-    The response model is trained on `device`, and all else on the CPU.
+    Only the return model is trained on the test rows, and it uses only their dates.
     """
     split, seed = split_rows(dataset), config.seed
     catalogue = catalogue_of(dataset, split)
@@ -106,7 +106,7 @@ def fit_responses(
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
 ) -> tuple[FittedModel, int]:
-    """The response model, and the epoch that was kept."""
+    """Return the trained response model, and the epoch whose weights were kept."""
     known, valid = dataset.select(~split.test), split.valid[~split.test]
     with seeded(config.seed, "fit", device=device):
         model = FITTED[config.model](catalogue, config.model_settings, config.preset).to(device)
@@ -117,7 +117,7 @@ def fit_responses(
 
 @one_thread()
 def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]) -> Simulator:
-    """The simulator that a perfect fit of the responses would be, for a log of known truth."""
+    """Build a simulator whose response model is the known ground truth of the log."""
     catalogue = catalogue_of(dataset, split_rows(dataset))
     returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, truth(catalogue), returns, {})

@@ -1,4 +1,4 @@
-"""The platform's ranker, whose scores the retention task's weights fuse."""
+"""The simulated platform's ranker. In the retention task, the action weights its scores."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,11 +9,11 @@ from torch.nn.functional import embedding, embedding_bag
 
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
-from kuaisim.simulator.logistic import logistic_regression
+from kuaisim.simulator.solvers import logistic_regression
 
 _WINDOW = 50
 _PRIOR_ROWS = 3
-"""A user's means are shrunk as if they had this many more rows, all neutral."""
+"""A user's means are shrunk as if the user had this many more rows with a residual of zero."""
 _FITTING_ROWS = 100_000
 
 
@@ -21,41 +21,37 @@ _FITTING_ROWS = 100_000
 class PlatformRanker:
     """A logistic regression for each behaviour, far simpler than the response model.
 
-    A score is the item's own, plus a multiple of the match between the item's content and the
-    user's taste. Taste is the mean content of their last items, weighted by surprise: the primary
-    behaviour less the item's rate of it.
+    A score is the item's score, plus a multiple of the dot product of the item's content and the
+    user's taste. Taste is the mean content of the user's last items, weighted by their residuals:
+    the primary behaviour minus the item's rate of it.
     """
 
-    item_scores: Tensor
-    """(N, F)"""
-    match_weights: Tensor
-    """(F,)"""
-    content: Tensor
-    """(N, D)"""
-    primary_rates: Tensor
-    """(N,)"""
+    item_scores: Tensor  # (N, F)
+    match_weights: Tensor  # (F,)
+    content: Tensor  # (N, D)
+    primary_rates: Tensor  # (N,)
 
     @classmethod
-    def fit(cls, train: Dataset, content: Tensor, rates: Tensor, without_row: Tensor) -> Self:
-        """From the items' (N, F) `rates`. `without_row` is (R, F): each row's item's, less it."""
+    def fit(cls, train: Dataset, content: Tensor, rates: Tensor, leave_one_out: Tensor) -> Self:
+        """Fit from the items' (N, F) `rates` and the rows' (R, F) leave-one-out item rates."""
         rows, primary = train.rows, train.behaviours.primary_index
         chosen = torch.randperm(len(rows), generator=generator(0, "ranker"))[:_FITTING_ROWS]
         past_lengths, ages = train.past_lengths()[chosen, None], torch.arange(_WINDOW)
         known = ages < past_lengths
         past = ((chosen - rows.positions[chosen])[:, None] + past_lengths - 1 - ages) * known
         weights = known / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
-        surprises = rows.feedback.float() - rates[rows.items]
-        taste = _sum(content, rows.items[past], weights * surprises[past, primary])
+        residuals = rows.feedback.float() - rates[rows.items]
+        taste = _weighted_sum(content, rows.items[past], weights * residuals[past, primary])
         shown = content[rows.items[chosen]]
-        match, keenness = (taste * shown).sum(1), _sum(surprises, past, weights)
+        match, user_residuals = (taste * shown).sum(1), _weighted_sum(residuals, past, weights)
 
         item_scores, match_weights = rates.logit(), torch.zeros(rates.shape[1])
         for f, labels in enumerate(rows.feedback[chosen].T):
             if labels.min() == labels.max():
                 continue
-            # The user's keenness moves no ranking. It is here to keep it out of the other slopes.
-            odds = without_row[chosen, f].logit()
-            table = torch.column_stack([keenness[:, f], match, odds - odds.mean(), shown])
+            # The user's mean residual affects no ranking. It is a control for the other slopes.
+            odds = leave_one_out[chosen, f].logit()
+            table = torch.column_stack([user_residuals[:, f], match, odds - odds.mean(), shown])
             fitted = logistic_regression(table.double(), labels, solver="newton-cholesky")
             slopes = torch.tensor(fitted.coef_[0]).float()
             item_scores[:, f] = slopes[2] * item_scores[:, f] + content @ slopes[3:]
@@ -63,16 +59,17 @@ class PlatformRanker:
         return cls(item_scores, match_weights, content, rates[:, primary].contiguous())
 
     def scores(self, history: Tensor, primary: Tensor, items: Tensor) -> Tensor:
-        """(B, F, P) for (B, P) items, given (B, H) items, -1 for none, and their primary labels."""
+        """Score (B, P) items as (B, F, P), given (B, H) items (-1 pads) and primary labels."""
         match = (self.taste(history, primary) @ self.content.T).gather(1, items)[:, None]
         return (match * self.match_weights[:, None]).add_(embedding(items, self.item_scores).mT)
 
     def taste(self, history: Tensor, primary: Tensor) -> Tensor:
-        """(B, D)"""
+        """Return the users' (B, D) taste vectors."""
         known, history = history >= 0, history.clamp_min(0)
-        surprise = (primary - self.primary_rates.take(history.long())) * known
-        return _sum(self.content, history, surprise) / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
+        residuals = (primary - self.primary_rates.take(history.long())) * known
+        total = _weighted_sum(self.content, history, residuals)
+        return total / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
 
 
-def _sum(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+def _weighted_sum(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return embedding_bag(rows, table, mode="sum", per_sample_weights=weights)

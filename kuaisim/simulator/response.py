@@ -1,4 +1,4 @@
-"""The interface between the tasks and any model of how users respond."""
+"""The interface between the envs and any model of how users respond."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,16 +11,16 @@ from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 
 KAPPA = 0.8
-"""By default a request leaves this share of a state's distance from where the episode began."""
+"""By default, each request keeps this share of a state's distance from its starting value."""
 
 Preset = Literal["calibrated", "paper"]
 """`paper` restores the original KuaiSim's objective and dynamics, defects included."""
 
 State = dict[str, Tensor]
-"""A model's view of B users. Only the model knows what it holds; every tensor's rows are users."""
+"""The state of B users. Each model chooses the keys, and every tensor has a row for each user."""
 
 Noise = Callable[[int], Tensor]
-"""Gives (B, n) uniform numbers that belong to these users and this request."""
+"""Given n, returns the (B, n) uniform numbers of these users at this request."""
 
 
 class ResponseModel(nn.Module, ABC):
@@ -39,7 +39,7 @@ class ResponseModel(nn.Module, ABC):
 
     @abstractmethod
     def start(self, histories: Histories) -> State:
-        """The state of each of the catalogue's U users after their logged rows."""
+        """Return the state of each of the catalogue's U users after their logged rows."""
 
     @abstractmethod
     def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:
@@ -47,16 +47,16 @@ class ResponseModel(nn.Module, ABC):
 
     @abstractmethod
     def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
-        """Marginal probabilities of the first `behaviours`, which may be cheaper than all F.
+        """Return the marginals of the first `behaviours`, which may be cheaper than all F.
 
-        (B, K, behaviours) for (B, K) items, or (B, N, behaviours) for None.
+        The result is (B, K, behaviours) for (B, K) items, or (B, N, behaviours) for None.
         """
 
-    @abstractmethod
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        """The state after a request, keeping the share `kappa` of its distance from the start."""
+        """Return the state after a request (see `KAPPA`). By default, users never change."""
+        return state
 
 
 def select(state: State, rows: Tensor | slice) -> State:
@@ -64,5 +64,4 @@ def select(state: State, rows: Tensor | slice) -> State:
 
 
 def replace(state: State, rows: Tensor, new: State) -> State:
-    """A copy of `state`, with `new` at these rows."""
     return {name: old.index_copy(0, rows, new[name].to(old.dtype)) for name, old in state.items()}

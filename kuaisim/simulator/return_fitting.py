@@ -1,4 +1,4 @@
-"""Fitting the return model to right-censored gaps, and checking it on users that it never saw."""
+"""Fitting the return model to right-censored gaps, and evaluating it on held-out users."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,45 +18,41 @@ from kuaisim.simulator.return_model import (
     after_gap,
     draw_day,
 )
+from kuaisim.simulator.solvers import minimise
 
-_PROFILE_SPREAD, _EFFECT_SPREAD = 0.1, 3.0
-"""Standard deviations of the Gaussian priors."""
-_ENOUGH_SESSIONS = 1_000_000
+_PROFILE_PRIOR_STD, _EFFECT_PRIOR_STD = 0.1, 3.0
+_MAX_SESSIONS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Sessions:
-    """S sessions, by user and then by day."""
+    """S sessions, sorted by user and then by day."""
 
     users: Tensor
     activity: Tensor
-    """(S, ACTIVITY) before the session's own gap."""
+    """(S, ACTIVITY) the user's activity up to the session, without the gap that follows it."""
     days_left: Tensor
-    """Until the log ends."""
+    """(S,) the number of days until the log ends."""
     at_risk: Tensor
     """(S, HORIZON) the days on which the log would have shown a first return."""
     returned: Tensor
     """(S, HORIZON) one on the day of the return, if that was seen."""
     l_rewards: Tensor
-    """The mean number of positive behaviours of a row."""
+    """(S,) the mean number of positive behaviours in a row of the session."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
         table, behaviours = dataset.visits(), dataset.behaviours
         gaps = table["gap"].clip(upper=CHURN)
         last = gaps.groupby(table["user"]).shift().fillna(0)
-        before = [
-            last.groupby(table["user"]).cumcount(),
-            last.groupby(table["user"]).cumsum(),
-            last,
-        ]
+        last_by_user = last.groupby(table["user"])
+        before = [last_by_user.cumcount(), last_by_user.cumsum(), last]
         days_left = torch.tensor((table["day"].max() - table["day"]).to_numpy())
         gap, days = torch.tensor(gaps.fillna(CHURN).to_numpy())[:, None], torch.arange(1, CHURN)
 
         first_day, span = dataset.days.min(), dataset.days.max() - dataset.days.min() + 1
-        _, session = (dataset.rows.users * span + dataset.days - first_day).unique(
-            return_inverse=True
-        )
+        user_days = dataset.rows.users * span + dataset.days - first_day
+        _, session = user_days.unique(return_inverse=True)
         rewards = dataset.rows.feedback.float() @ behaviours.weights(behaviours.positives)
         return cls(
             users=torch.tensor(table["user"].to_numpy()),
@@ -71,12 +67,12 @@ class Sessions:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
     def sample(self, seed: int) -> Self:
-        """As many as a model with a few hundred weights can use."""
+        """Subsample to a million sessions, which is enough for a few hundred weights."""
         order = torch.randperm(len(self.users), generator=generator(seed, "sessions"))
-        return self.select(order[:_ENOUGH_SESSIONS].sort().values)
+        return self.select(order[:_MAX_SESSIONS].sort().values)
 
     def log_likelihood(self, logits: Tensor) -> Tensor:
-        """Of (S, HORIZON) hazards' logits, summed."""
+        """Return the total log-likelihood under (S, HORIZON) logits of the hazards."""
         return -binary_cross_entropy_with_logits(
             logits.expand_as(self.returned), self.returned, self.at_risk, reduction="sum"
         )
@@ -85,41 +81,35 @@ class Sessions:
 def fit_returns(
     dataset: Dataset, catalogue: Catalogue, seed: int
 ) -> tuple[ReturnModel, dict[str, Any]]:
-    """On four fifths of the users and all days, since the last days show only short gaps."""
+    """Fit on 80% of the users. Days are not held out, because the last show only short gaps."""
     sessions, model = Sessions.of(dataset), ReturnModel(catalogue)
     held_out = torch.randperm(catalogue.n_users, generator=generator(seed, "returns")) % 5 == 4
     training = sessions.select(~held_out[sessions.users])
     _train(model, training.sample(seed))
     last = sessions.users.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
     model.logged_activity[sessions.users[last]] = sessions.activity[last]
-    report = _check(model, training, sessions.select(held_out[sessions.users]), seed)
+    report = _report(model, training, sessions.select(held_out[sessions.users]), seed)
     return model, {**report, "fitted_lambda": _satisfaction_effect(model, sessions.sample(seed))}
 
 
 def _train(model: ReturnModel, sessions: Sessions) -> None:
-    optimizer = torch.optim.LBFGS(
-        model.parameters(), max_iter=100, tolerance_change=1e-2, line_search_fn="strong_wolfe"
-    )
+    def loss() -> Tensor:
+        total = -sessions.log_likelihood(model(sessions.users, sessions.activity))
+        total += (model.profile / _PROFILE_PRIOR_STD).square().sum() / 2
+        total += (model.effects / _EFFECT_PRIOR_STD).square().sum() / 2
+        return total
 
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = -sessions.log_likelihood(model(sessions.users, sessions.activity))
-        loss += (model.profile / _PROFILE_SPREAD).square().sum() / 2
-        loss += (model.effects / _EFFECT_SPREAD).square().sum() / 2
-        loss.backward()
-        return loss.detach()
-
-    optimizer.step(objective)
+    minimise(model.parameters(), loss, tolerance=1e-2)
     model.requires_grad_(False)
 
 
-def _check(model: ReturnModel, training: Sessions, unseen: Sessions, seed: int) -> dict[str, Any]:
-    """Each measure is None where the held-out users never came back."""
+def _report(model: ReturnModel, training: Sessions, unseen: Sessions, seed: int) -> dict[str, Any]:
+    """Evaluate on held-out users. Every metric is None if none of them ever returned."""
     report: dict[str, Any] = {"held_out_sessions": len(unseen.users)}
     if not unseen.returned.any():
-        return report | dict.fromkeys(_MEASURES)
+        return report | dict.fromkeys(_METRICS)
     constants = (training.returned.sum(0) + 0.5) / (training.at_risk.sum(0) + 1)
-    logged, simulated = unseen.returned.sum(0), _replay(model, unseen, seed)
+    logged, simulated = unseen.returned.sum(0), _simulate_gaps(model, unseen, seed)
     logged, simulated = logged / logged.sum(), simulated / simulated.sum().clamp_min(1)
     values = (
         unseen.log_likelihood(model(unseen.users, unseen.activity)) / len(unseen.users),
@@ -128,10 +118,10 @@ def _check(model: ReturnModel, training: Sessions, unseen: Sessions, seed: int) 
         simulated,
         (logged - simulated).abs().sum() / 2,
     )
-    return report | {name: value.tolist() for name, value in zip(_MEASURES, values, strict=True)}
+    return report | {name: value.tolist() for name, value in zip(_METRICS, values, strict=True)}
 
 
-_MEASURES = (
+_METRICS = (
     "log_likelihood",
     "constant_log_likelihood",
     "logged_days",
@@ -140,17 +130,14 @@ _MEASURES = (
 )
 
 
-def _replay(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
-    """(HORIZON,) counts of gaps, with each user run freely from their first day to the last."""
+def _simulate_gaps(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
+    """Simulate each user from their first day to the log's end. Return (HORIZON,) gap counts."""
     first = sessions.select(sessions.activity[:, 0] == 0)
-    users, days_left, activity = (
-        first.users,
-        first.days_left,
-        torch.zeros(len(first.users), ACTIVITY),
-    )
-    counts, randomness = torch.zeros(CHURN), generator(seed, "replay of returns")
+    users, days_left = first.users, first.days_left
+    activity = torch.zeros(len(users), ACTIVITY)
+    counts, rng = torch.zeros(CHURN), generator(seed, "replay of returns")
     while len(users):
-        noise = torch.rand(len(users), generator=randomness)
+        noise = torch.rand(len(users), generator=rng)
         days = draw_day(model(users, activity).sigmoid(), noise)
         seen = days <= days_left.clamp_max(HORIZON)
         counts += days[seen].bincount(minlength=CHURN)
@@ -160,8 +147,8 @@ def _replay(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
 
 
 def _satisfaction_effect(model: ReturnModel, sessions: Sessions) -> float:
-    """What the log says of lambda. It is reported, and never used."""
-    from scipy.optimize import minimize_scalar  # Late, as in logistic.py.
+    """Estimate lambda, the effect of a session's reward on the hazards. It is only reported."""
+    from scipy.optimize import minimize_scalar  # A training worker never needs it.
 
     logits = model(sessions.users, sessions.activity).double()
     excess = (sessions.l_rewards - sessions.l_rewards.mean())[:, None]

@@ -11,14 +11,14 @@ CHURN = HORIZON + 1
 """The return day of a user who is not back within the horizon."""
 
 ACTIVITY = 3
-"""A user's past activity is the number of their gaps, the sum of them, and the last one."""
+"""A user's activity is three numbers: the count of their past gaps, their sum and the last gap."""
 
 
 class ReturnModel(nn.Module):
-    """A logistic hazard, from the user's profile and past gaps.
+    """A discrete-time logistic hazard model of the user's profile and past gaps.
 
-    Over the days, each effect is a level, an extra for day 1 and a slope in log(day). So the late
-    days, on which few sessions are at risk, share one smooth tail.
+    Each feature's effect over the days is a level, an extra term for day 1 and a slope in log(day).
+    So the late days, on which few sessions are at risk, share one smooth tail.
     """
 
     user_codes: Tensor
@@ -33,7 +33,7 @@ class ReturnModel(nn.Module):
         shapes = torch.stack([torch.ones(HORIZON), (days == 1).float(), days.log()])
         self.register_buffer("days", shapes, persistent=False)
         self.register_buffer("user_codes", catalogue.user_attributes.codes, persistent=False)
-        # Of each user, at the end of the log.
+        # This is each user's activity at the end of the log.
         self.register_buffer("logged_activity", torch.zeros(catalogue.n_users, ACTIVITY))
 
     def forward(self, users: Tensor, activity: Tensor) -> Tensor:
@@ -46,12 +46,10 @@ class ReturnModel(nn.Module):
 
 
 def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | None = None) -> Tensor:
-    """(B, HORIZON) hazards and (B,) uniform numbers -> (B,) days from 1 to CHURN.
+    """Draw (B,) return days, from 1 to CHURN, given (B, HORIZON) hazards and (B,) uniform `noise`.
 
-    One number decides the day, so with the same luck, higher hazards never give a later one.
-
-
-    `luck` is an earlier name for `noise`.
+    One number decides the day, so with the same noise, higher hazards never give a later day.
+    `luck` is an older name for `noise`.
     """
     if (noise := luck if noise is None else noise) is None:
         raise TypeError("draw_day needs `noise`, a uniform number for each user")
@@ -60,5 +58,4 @@ def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | Non
 
 
 def after_gap(activity: Tensor, days: Tensor) -> Tensor:
-    """The (B, ACTIVITY) of users who came back after (B,) days."""
     return torch.stack([activity[:, 0] + 1, activity[:, 1] + days, days.float()], 1)

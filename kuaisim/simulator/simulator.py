@@ -22,9 +22,9 @@ FORMAT = Format("simulator", version=1, remake="kuaisim fit")
 
 
 class Simulator:
-    """Simulated users. Get one from `load_simulator`, and step it with `make`.
+    """Simulated users. Get them from `fit` or `load_simulator`, and step them with `make`.
 
-    It is always built from its stored form, so a new one and its reloaded copy are the same.
+    A simulator is always built from its stored form, so a new one and its reloaded copy are equal.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -37,7 +37,7 @@ class Simulator:
         self.catalogue = Catalogue.from_stored(bundle)
         self.histories = Histories(self.catalogue.n_users, **bundle.tensors("histories"))
         self.similarity = bundle.tensors("similarity")["vectors"]
-        """(N, 32) unit vectors of the items' content: zero for a catalogue without features."""
+        """(N, 32) unit vectors of the items' features. They are zero if there are no features."""
         if about["model"] not in MODELS:
             raise InputError(f"this kuaisim has no response model {about['model']!r}. Upgrade it.")
         kind = MODELS[about["model"]]
@@ -49,7 +49,7 @@ class Simulator:
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
         self.returns: ReturnModel | None = None
-        """None for a log without timestamps."""
+        """This is None for a log without timestamps."""
         if "returns" in bundle.parts:
             self.returns = ReturnModel(self.catalogue).requires_grad_(False)
             self.returns.load_state_dict(bundle.tensors("returns"))
@@ -75,11 +75,7 @@ class Simulator:
         parts |= {
             "model": model.state_dict(),
             "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
-            "histories": {
-                "users": histories.users,
-                "items": histories.items,
-                "feedback": histories.feedback,
-            },
+            "histories": {key: getattr(histories, key) for key in ("users", "items", "feedback")},
         }
         if returns is not None:
             parts["returns"] = returns.state_dict()
@@ -91,21 +87,21 @@ class Simulator:
 
     @property
     def behaviours(self) -> tuple[str, ...]:
-        """Their names, in the order of a feedback tensor's last dimension."""
+        """The behaviours' names, in the order of a feedback tensor's last dimension."""
         return self.catalogue.behaviours.names
 
     @property
     def item_ids(self) -> NDArray[Any]:
-        """The log's own id of each item index."""
+        """Each item's id in the log, by item index."""
         return np.asarray(self.catalogue.item_ids)
 
     @property
     def user_ids(self) -> NDArray[Any]:
-        """The log's own id of each user index."""
+        """Each user's id in the log, by user index."""
         return np.asarray(self.catalogue.user_ids)
 
     def to(self, device: torch.device) -> Self:
-        """The same users, with their models and the catalogue on the device."""
+        """Return the same simulator with its models and catalogue on `device`."""
         if device == self.similarity.device:
             return self
         copy = type(self)(self._bundle)
@@ -118,13 +114,14 @@ class Simulator:
         return copy
 
     def save(self, path: PathLike | Location) -> None:
+        """Write the simulator to a folder or URI, which `load_simulator` can open."""
         FORMAT.write(path, self._bundle)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Bundle]]:
         return type(self), (self._bundle,)
 
     def __deepcopy__(self, memo: object) -> Self:
-        """It never changes, and Gymnasium and RLlib copy their arguments freely."""
+        """Skip the copy: a simulator never changes, and Gymnasium and RLlib copy freely."""
         return self
 
     def __repr__(self) -> str:
@@ -135,7 +132,7 @@ SimulatorLike = Simulator | PathLike
 
 
 def load_simulator(path: PathLike | Location) -> Simulator:
-    """Open a folder or URI written by `kuaisim fit`, verifying its checksums."""
+    """Return the simulator in a folder or URI from `kuaisim fit`, after verifying its checksums."""
     return Simulator(FORMAT.read(path))
 
 

@@ -1,4 +1,4 @@
-"""Fitting a response model by cross-entropy, stopped and recalibrated on the validation rows."""
+"""Training a response model by cross-entropy, with early stopping and recalibration."""
 
 import copy
 import math
@@ -13,23 +13,23 @@ from kuaisim.data.history import Histories
 from kuaisim.simulator.models.base import FittedModel
 
 _BATCHES = 64
-"""Per epoch, or more where that would put over `_BATCH_ROWS` rows in one."""
+"""An epoch has this many batches, or more if a batch would have over `_BATCH_ROWS` rows."""
 _BATCH_ROWS = 4096
 
 OnEpoch = Callable[[int, float], None]
-"""Told each finished epoch, from 1, and its validation loss per row."""
+"""A callback that gets each finished epoch's number, from 1, and its validation loss per row."""
 
 
 def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) -> int:
-    """Fit to the rows of `known` outside the mask `valid`. Returns the epoch that was kept.
+    """Train on the rows of `known` outside the mask `valid`, and return the best epoch.
 
-    Draws from torch's global generator, as dropout does: call it under `seeded`.
+    This draws from torch's global generator, as dropout does, so call it under `seeded`.
     """
     training = known.select(~valid)
     rows, past_lengths = training.rows, training.past_lengths()
     valid_feedback = known.rows.feedback[valid].float()
     settings = model.settings
-    model.link.begin(rows.feedback[torch.randperm(len(rows))[:100_000]].float())
+    model.link.initialise(rows.feedback[torch.randperm(len(rows))[:100_000]].float())
 
     layers = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -54,7 +54,7 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
             (loss - model.log_prior() / len(rows)).backward()
             optimizer.step()
             schedule.step()
-        valid_loss = model.link.mean_loss(predict(model, known)[valid], valid_feedback)
+        valid_loss = model.link.loss_per_row(predict(model, known)[valid], valid_feedback)
         on_epoch(epoch, valid_loss)
         if valid_loss < best_loss:
             best_loss, best_epoch = valid_loss, epoch
@@ -63,7 +63,7 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
     if not best_epoch:
         raise InputError("the fit diverged: its loss is not finite. Lower learning_rate.")
     model.load_state_dict(best_weights)
-    if model.preset != "paper":  # That preset has the original's objective alone.
+    if model.preset != "paper":  # That preset uses only the original objective.
         model.refine(rows)
     model.link.recalibrate(predict(model, known)[valid], valid_feedback)
     model.requires_grad_(False).finish(known.rows)
@@ -71,13 +71,13 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
 
 
 def predict(model: FittedModel, dataset: Dataset) -> Tensor:
-    """(R, F) each row's scores, from its user's rows with an earlier timestamp."""
+    """Return each row's (R, F) scores, given its user's rows with an earlier timestamp."""
     return predict_rows(model, dataset.rows, dataset.past_lengths())
 
 
 @torch.no_grad()
 def predict_rows(model: FittedModel, rows: Histories, past_lengths: Tensor) -> Tensor:
-    """As the model's `row_scores`, for any number of rows."""
+    """Call the model's `row_scores` in batches, so that any number of rows fits in memory."""
     model.eval()
     scores = torch.empty(rows.feedback.shape)
     for part in _whole_users(rows, rows.lengths.cumsum(0) // _BATCH_ROWS):
@@ -86,7 +86,7 @@ def predict_rows(model: FittedModel, rows: Histories, past_lengths: Tensor) -> T
 
 
 def _whole_users(rows: Histories, groups: Tensor) -> Iterator[Tensor]:
-    """The indices of each group's rows, given the (U,) group of each user."""
+    """Yield the indices of each group's rows, given the (U,) group of each user."""
     row_groups = groups[rows.users]
     order = row_groups.argsort(stable=True)
     yield from (part for part in order.split(torch.bincount(row_groups).tolist()) if len(part))

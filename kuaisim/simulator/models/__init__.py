@@ -1,1 +1,5 @@
-"""The response models, a file each, and what they share."""
+"""The response models, one in each file, and the parts that they share.
+
+Start with `base`, and then `recurrent`, the default. A model gives a score for each behaviour, and
+a `link` turns the scores into feedback. To add a model, write a file and list it in `registry`.
+"""

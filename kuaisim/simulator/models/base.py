@@ -1,73 +1,45 @@
-"""What the response models that are fitted to a log have in common."""
+"""Base classes for the response models that are fitted to a log."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
-from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.models.joint_behaviours import JointBehaviours
 from kuaisim.simulator.models.link import DoubledSigmoid
+from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.response import Preset, ResponseModel, State
 
-_OWN_BIAS_SPREAD = 0.4
-
-
-Width = Annotated[int, Field(ge=1, le=1024)]
-Spread = Annotated[float, Field(gt=0)]
-"""The standard deviation of a Gaussian prior."""
-Epochs = Annotated[int, Field(ge=1, le=1000)]
-Rate = Annotated[float, Field(gt=0, le=1)]
-Decay = Annotated[float, Field(ge=0, le=100)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
-
-
-class FittedSettings(Settings):
-    """A subclass gives the defaults that are missing here."""
-
-    width: Width = 32
-    """D, of an item's vector."""
-    hidden: Width = 64
-    """The width of a profile's embedding, and of hidden layers."""
-    own_spread: Spread
-    """Of an item's own vector. Near zero, it moves only where many rows support it."""
-    feature_spread: Spread
-    """Of the embeddings of items' features."""
-    epochs: Epochs = 6
-    learning_rate: Rate
-    weight_decay: Decay
-    """Of the linear layers."""
+_ITEM_BIAS_STD = 0.4
 
 
 class FittedModel(ResponseModel):
-    """Embeds items and profiles, scores each behaviour, and leaves their joint law to a `Link`."""
+    """Embeds items and user profiles, and scores each behaviour. A `Link` draws the feedback."""
 
     settings_type: ClassVar[type[FittedSettings]] = FittedSettings
 
     settings: FittedSettings
     user_codes: Tensor
     item_codes: Tensor
-    centre: Tensor
+    centre: Tensor  # Feedback is standardised with this mean, and `spread` as standard deviation.
     spread: Tensor
 
     def __init__(self, catalogue: Catalogue, settings: FittedSettings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
         self.width, self.behaviours = settings.width, len(catalogue.behaviours)
-        self.link = {"calibrated": JointBehaviours, "paper": DoubledSigmoid}[preset](
-            self.behaviours
-        )
+        link_type = {"calibrated": JointBehaviours, "paper": DoubledSigmoid}[preset]
+        self.link = link_type(self.behaviours)
 
         self.item_width = self.width + self.behaviours
-        """An item is a vector, then a bias for each behaviour."""
+        """An item's embedding is a vector, followed by a bias for each behaviour."""
         features = 0.05 * torch.randn(len(catalogue.item_attributes.names) + 1, self.item_width)
-        own = 0.01 * torch.randn(catalogue.n_items, self.item_width)
-        features[:, self.width :] = own[:, self.width :] = 0
-        self.item_features, self.item_own = nn.Parameter(features), nn.Parameter(own)
+        id_embeddings = 0.01 * torch.randn(catalogue.n_items, self.item_width)
+        features[:, self.width :] = id_embeddings[:, self.width :] = 0
+        self.item_features, self.item_own = nn.Parameter(features), nn.Parameter(id_embeddings)
         profiles = 0.02 * torch.randn(len(catalogue.user_attributes.names) + 1, settings.hidden)
         self.user_features = nn.Parameter(profiles)
 
@@ -82,24 +54,24 @@ class FittedModel(ResponseModel):
 
     @abstractmethod
     def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
-        """Shaped as `probabilities`."""
+        """Return the scores that the link takes, in the shape that `probabilities` returns."""
 
     @abstractmethod
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         """(R, F) scores of logged rows. Row r sees only its user's first `past_lengths[r]` rows."""
 
     def refine(self, rows: Histories) -> None:
-        """Whatever else is learned from the training rows, after their cross-entropy."""
+        """Run any further training on the training rows, after the cross-entropy epochs."""
 
     def finish(self, rows: Histories) -> None:
-        """Work out whatever a rollout needs of the trained and recalibrated model."""
+        """Precompute what rollouts need, after the model is trained and recalibrated."""
 
     def log_prior(self) -> Tensor:
-        """Of the weights, up to a constant. It counts once against the whole log's likelihood."""
+        """Return the weights' log prior, up to a constant. It counts once for the whole log."""
         vectors, biases = self.item_own[:, : self.width], self.item_own[:, self.width :]
         return -0.5 * (
             vectors.square().sum() / self.settings.own_spread**2
-            + biases.square().sum() / _OWN_BIAS_SPREAD**2
+            + biases.square().sum() / _ITEM_BIAS_STD**2
             + self.item_features.square().sum() / self.settings.feature_spread**2
         )
 
@@ -110,7 +82,7 @@ class FittedModel(ResponseModel):
         return self.link.marginals(self.scores(state, slates, behaviours))
 
     def train(self, mode: bool = True) -> Self:
-        """Leaving training mode fills the tables that a rollout looks up."""
+        """Set the mode. Leaving training mode fills the tables that rollouts look up."""
         if not mode:
             with torch.no_grad():
                 self._tabulate(self._embed(torch.arange(len(self.item_own))))
@@ -120,7 +92,7 @@ class FittedModel(ResponseModel):
         self._every_item = items
 
     def _items(self, items: Tensor | None) -> Tensor:
-        """(..., item_width) of (...) indices, or (1, N, item_width) for None."""
+        """Embed (...) indices as (..., item_width), or all items as (1, N, item_width) for None."""
         if items is None:
             return self._every_item[None]
         if self.training:
@@ -133,23 +105,22 @@ class FittedModel(ResponseModel):
         return features + embedding(items, self.item_own)
 
     def _profiles(self, users: Tensor) -> Tensor:
-        """(B, hidden)"""
+        """Embed the users' features as (B, hidden)."""
         return embedding_bag(self.user_codes[users], self.user_features, mode="sum", padding_idx=0)
 
-    def _surprise(self, feedback: Tensor) -> Tensor:
-        """Feedback, standardised."""
+    def _standardise(self, feedback: Tensor) -> Tensor:
         return (feedback.float() - self.centre) / self.spread
 
 
 class QueryModel(FittedModel):
-    """A user is a query for each behaviour, which is matched with items' vectors.
+    """Scores an item by the dot product of its vector with the user's query for each behaviour.
 
     A query is D numbers and a bias. The state holds the (B, F, D + 1) `queries`.
     """
 
     @abstractmethod
     def row_queries(self, rows: Histories, past_lengths: Tensor) -> Tensor:
-        """(R, F, D + 1), seeing what `row_scores` may."""
+        """Return (R, F, D + 1) queries, using only the rows that `row_scores` may see."""
 
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         queries, items = self.row_queries(rows, past_lengths), self._items(rows.items)
@@ -166,7 +137,7 @@ class QueryModel(FittedModel):
 
 
 def scorer(inputs: int, hidden: int, outputs: int, dropout: float) -> nn.Sequential:
-    """A small network whose outputs start near zero, so that a fit starts at the base rates."""
+    """Build a small MLP whose outputs start near zero, so that a fit starts at the base rates."""
     last = nn.Linear(hidden, outputs)
     nn.init.normal_(last.weight, std=0.01)
     nn.init.zeros_(last.bias)

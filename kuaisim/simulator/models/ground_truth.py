@@ -9,7 +9,7 @@ from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
 from kuaisim.data.synthetic_world import TRAITS, SyntheticWorld, true_feedback, true_probabilities
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
+from kuaisim.simulator.response import Preset, ResponseModel, State
 
 
 class GroundTruthModel(ResponseModel):
@@ -27,7 +27,7 @@ class GroundTruthModel(ResponseModel):
 
     @classmethod
     def of(cls, world: SyntheticWorld, catalogue: Catalogue) -> Self:
-        """For the users and items of `world`'s log that passed the filter."""
+        """Build the model for the users and items of `world` that are in the catalogue."""
         model = cls(catalogue, Settings(), "calibrated")
         model.user_traits = world.user_traits[catalogue.user_ids.tolist()]
         model.item_traits = world.item_traits[catalogue.item_ids.tolist()]
@@ -42,8 +42,3 @@ class GroundTruthModel(ResponseModel):
     def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
         items = self.item_traits[None] if slates is None else self.item_traits[slates]
         return true_probabilities(state["traits"], items)[..., :behaviours]
-
-    def advance(
-        self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
-    ) -> State:
-        return state

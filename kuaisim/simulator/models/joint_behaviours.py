@@ -1,4 +1,4 @@
-"""Dependent behaviours: each one's logit gets an offset for every earlier one that fired."""
+"""The default link. Each behaviour's logit gets an offset for every earlier one that occurred."""
 
 import torch
 from torch import Tensor, nn
@@ -6,13 +6,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kuaisim.data.behaviours import unpack
 from kuaisim.simulator.models.link import Link
+from kuaisim.simulator.solvers import minimise
 
 MAX_CAUSES = 6
-"""Only this many first behaviours move later ones, since a marginal sums over their patterns."""
+"""Only the first few behaviours affect later ones, because a marginal sums over their patterns."""
 
 
 class JointBehaviours(Link):
-    """A logit is scale * score + bias + the offsets of the earlier behaviours that fired."""
+    """A logit is scale * score + bias + the offsets of the earlier behaviours that occurred."""
 
     allowed: Tensor
 
@@ -26,16 +27,16 @@ class JointBehaviours(Link):
 
     @property
     def offsets(self) -> Tensor:
-        """(causes, F) what the row's behaviour adds to the column's logit."""
+        """(causes, F) what the row's behaviour adds to the logit of the column's behaviour."""
         return self.links * self.allowed
 
     def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
-        """Negative log-likelihoods, each given the row's earlier behaviours."""
+        """Return each behaviour's negative log-likelihood, given the row's earlier behaviours."""
         logits = self._logits(scores) + feedback[:, : self.causes] @ self.offsets
         return binary_cross_entropy_with_logits(logits, feedback, reduction="none")
 
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
-        """A behaviour fires where its uniform number is below its conditional probability."""
+        """A behaviour occurs where its uniform number is below its conditional probability."""
         # With a row for each behaviour, every operation runs along the long dimension.
         rows = scores.flatten(0, -2).T
         noise = noise.flatten(0, -2).T.contiguous()
@@ -48,50 +49,43 @@ class JointBehaviours(Link):
     def marginals(self, scores: Tensor) -> Tensor:
         logits, count = self._logits(scores), scores.shape[-1]
         marginals = []
-        # chances[p] is the probability that the causes so far fired in the pattern with code p.
+        # probabilities[p] is that of the earlier behaviours having the pattern with code p.
         probabilities = torch.ones_like(logits[None, ..., 0])
         for behaviour in range(count):
             causes = min(behaviour, self.causes)
             patterns = unpack(torch.arange(2**causes, device=logits.device), causes)
             offsets = patterns @ self.offsets[:causes, behaviour]
             shifted = logits[..., behaviour] + offsets.view(-1, *[1] * (logits.dim() - 1))
-            fires = probabilities * shifted.sigmoid()
-            marginals.append(fires.sum(0))
+            occurs = probabilities * shifted.sigmoid()
+            marginals.append(occurs.sum(0))
             if behaviour < min(self.causes, count - 1):
-                probabilities = torch.cat([probabilities - fires, fires])
+                probabilities = torch.cat([probabilities - occurs, occurs])
         return torch.stack(marginals, -1)
 
-    def begin(self, feedback: Tensor) -> None:
-        """Adam's small steps would take longer than the whole fit to reach a logit of -7."""
-        self.refit(torch.zeros_like(feedback), feedback, spread=3.0)
-        # A free scale would let the model's weights slip their priors by shrinking together.
+    def initialise(self, feedback: Tensor) -> None:
+        """Start at the base rates. Adam would take longer than the fit to reach a logit of -7."""
+        self.refit(torch.zeros_like(feedback), feedback, prior_std=3.0)
+        # With a free scale, the model's weights could evade their priors by shrinking together.
         self.scale.requires_grad_(False)
 
     def recalibrate(self, scores: Tensor, feedback: Tensor) -> None:
         self.scale.requires_grad_(True)
-        self.refit(scores, feedback, spread=0.1)
+        self.refit(scores, feedback, prior_std=0.1)
 
-    def refit(self, scores: Tensor, feedback: Tensor, spread: float) -> None:
-        """Fit to fixed scores, with a Gaussian prior of this `spread` around the present values.
+    def refit(self, scores: Tensor, feedback: Tensor, prior_std: float) -> None:
+        """Fit to fixed scores, with a Gaussian prior centred on the current parameters.
 
-        The prior is what keeps a behaviour with a handful of positives in its place.
+        The prior keeps a behaviour with very few positives from being overfitted.
         """
         parameters = list(self.parameters())
         priors = [parameter.detach().clone() for parameter in parameters]
-        optimizer = torch.optim.LBFGS(
-            parameters, max_iter=100, tolerance_change=1e-3, line_search_fn="strong_wolfe"
-        )
 
-        def objective() -> Tensor:
-            optimizer.zero_grad()
-            moved = sum(
-                (now - was).square().sum() for now, was in zip(parameters, priors, strict=True)
-            )
-            loss = self.losses(scores, feedback).sum() + moved / (2 * spread**2)
-            loss.backward()
-            return loss.detach()
+        def loss() -> Tensor:
+            pairs = zip(parameters, priors, strict=True)
+            distance = sum((parameter - prior).square().sum() for parameter, prior in pairs)
+            return self.losses(scores, feedback).sum() + distance / (2 * prior_std**2)
 
-        optimizer.step(objective)
+        minimise(parameters, loss, tolerance=1e-3)
 
     def _logits(self, scores: Tensor) -> Tensor:
         count = scores.shape[-1]

@@ -8,11 +8,11 @@ from torch import Tensor
 from kuaisim.core.settings import Settings
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.response import Noise, Preset, ResponseModel, State
+from kuaisim.simulator.response import Preset, ResponseModel, State
 
 
 class LabelMatrixModel(ResponseModel):
-    """Each user responds to each item as they really did, and never changes."""
+    """Each user responds to each item as the table records, and never changes."""
 
     name = "matrix"
 
@@ -25,7 +25,7 @@ class LabelMatrixModel(ResponseModel):
 
     @classmethod
     def of(cls, labels: Tensor, catalogue: Catalogue) -> Self:
-        """From (U, N, F) booleans, in the catalogue's order."""
+        """Build the model from (U, N, F) booleans, in the catalogue's order."""
         model = cls(catalogue, Settings(), "calibrated")
         model.labels.copy_(labels)
         return model
@@ -40,8 +40,3 @@ class LabelMatrixModel(ResponseModel):
         users = state["users"]
         labels = self.labels[users] if slates is None else self.labels[users[:, None], slates]
         return labels[..., :behaviours].float()
-
-    def advance(
-        self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
-    ) -> State:
-        return state

@@ -1,4 +1,4 @@
-"""From a model's scores to feedback: the interface, and the original KuaiSim's way."""
+"""Links turn scores into feedback. This file has the interface and the original KuaiSim's link."""
 
 from abc import ABC, abstractmethod
 
@@ -8,36 +8,36 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 
 class Link(nn.Module, ABC):
-    """Turns a model's (..., F) scores into a joint law of the behaviours."""
+    """Turns a model's (..., F) scores into a joint distribution of the behaviours."""
 
     @abstractmethod
     def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
-        """(R, F) what fitting minimises, for (R, F) feedback."""
+        """Return the (R, F) training losses of (R, F) feedback."""
 
-    def mean_loss(self, scores: Tensor, feedback: Tensor) -> float:
-        """Of a row, over all its behaviours."""
+    def loss_per_row(self, scores: Tensor, feedback: Tensor) -> float:
         return self.losses(scores, feedback).sum().item() / len(scores)
 
     @abstractmethod
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
-        """Zeros and ones, from as many uniform numbers."""
+        """Draw zeros and ones, using one uniform number for each."""
 
     @abstractmethod
     def marginals(self, scores: Tensor) -> Tensor:
-        """The exact probabilities of the behaviours, which may be the first few of the F."""
+        """Return each behaviour's exact probability. `scores` may hold only the first few."""
 
     @abstractmethod
-    def begin(self, feedback: Tensor) -> None:
-        """Prepare to be fitted to rows like these."""
+    def initialise(self, feedback: Tensor) -> None:
+        """Initialise the link from a sample of the training feedback."""
 
     def recalibrate(self, scores: Tensor, feedback: Tensor) -> None:
         """Adjust to the validation rows, once the model is trained."""
 
 
 class DoubledSigmoid(Link):
-    """Independent behaviours, each with a probability of sigmoid(sigmoid(score)): .5 to .73.
+    """The original KuaiSim's link: independent probabilities of sigmoid(sigmoid(score)).
 
-    In the loss, a behaviour's negatives together weigh as much as its positives.
+    Those lie between .5 and .73. In the loss, a behaviour's negatives together weigh as much as its
+    positives.
     """
 
     odds: Tensor
@@ -58,5 +58,5 @@ class DoubledSigmoid(Link):
     def marginals(self, scores: Tensor) -> Tensor:
         return scores.sigmoid().sigmoid()
 
-    def begin(self, feedback: Tensor) -> None:
+    def initialise(self, feedback: Tensor) -> None:
         self.odds = feedback.sum(0) / (1 - feedback).sum(0).clamp_min(1)

@@ -7,31 +7,25 @@ from torch.nn.functional import embedding
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import (
-    Decay,
-    Epochs,
-    FittedSettings,
-    QueryModel,
-    Rate,
-    Spread,
-)
+from kuaisim.simulator.models.base import QueryModel
+from kuaisim.simulator.models.settings import Decay, Epochs, FittedSettings, Rate, Std
 from kuaisim.simulator.response import Noise, Preset, State
 
 
 class RecoGymSettings(FittedSettings):
-    own_spread: Spread = 0.18
-    feature_spread: Spread = 0.045
+    own_spread: Std = 0.18
+    feature_spread: Std = 0.045
     epochs: Epochs = 4
     learning_rate: Rate = 0.04
     weight_decay: Decay = 1.1
-    user_spread: Spread = 0.39
-    """Of a user's own factors."""
+    user_spread: Std = 0.39
+    """The prior on a user's id embedding."""
     drift: float = Field(0.1, ge=0)
     """The standard deviation of a factor's step at each request. It is assumed, not fitted."""
 
 
 class RecoGymModel(QueryModel):
-    """Latent factors for each user and item. A user's take a random walk, whatever they are shown.
+    """Latent factors for users and items. A user's factors follow a random walk, whatever is shown.
 
     They are learned from the user's training rows and profile, so later rows do not inform them.
     """
@@ -66,7 +60,7 @@ class RecoGymModel(QueryModel):
         return state | {"factors": factors, "queries": self._queries(factors)}
 
     def _factors(self, users: Tensor) -> Tensor:
-        """(B, item_width) a vector, then a bias for each behaviour."""
+        """Return (B, item_width) factors: a vector, followed by a bias for each behaviour."""
         of_profile: Tensor = self.of_profile(self._profiles(users))
         return of_profile + self.settings.user_spread * embedding(users, self.user_own)
 

@@ -6,36 +6,30 @@ from torch.nn.functional import pad
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import (
-    Decay,
-    Epochs,
-    FittedSettings,
-    QueryModel,
-    Rate,
-    Spread,
-)
+from kuaisim.simulator.models.base import QueryModel
+from kuaisim.simulator.models.settings import Decay, Epochs, FittedSettings, Rate, Std
 from kuaisim.simulator.response import Noise, Preset, State
 
 _SHARPNESS = 4.0
-"""Items' vectors are small, and this lets one belong mostly to a single topic."""
-_AT_ONCE = 1024
+"""Item vectors are small, so they are scaled by this to let one topic dominate the softmax."""
+_CHUNK_USERS = 1024
 
 
 class RecSimSettings(FittedSettings):
     """`width` is the number of topics."""
 
-    own_spread: Spread = 0.045
-    feature_spread: Spread = 0.16
+    own_spread: Std = 0.045
+    feature_spread: Std = 0.16
     epochs: Epochs = 4
     learning_rate: Rate = 0.037
     weight_decay: Decay = 0.011
 
 
 class RecSimModel(QueryModel):
-    """An item is a mixture of topics and a quality. A user is an interest in each topic.
+    """An item is a mixture of topics and a quality. A user has an interest in each topic.
 
-    Interests start from the profile. An item moves each towards the feedback that it got, by as
-    much as it belongs to that topic. There is a set of interests for each behaviour.
+    Interests start from the profile. Each item moves an interest towards the feedback on that item,
+    in proportion to the item's weight in the topic. Each behaviour has separate interests.
     """
 
     name = "recsim"
@@ -54,7 +48,7 @@ class RecSimModel(QueryModel):
 
     def start(self, histories: Histories) -> State:
         parts = []
-        for users in torch.arange(histories.n_users).split(_AT_ONCE):
+        for users in torch.arange(histories.n_users).split(_CHUNK_USERS):
             rows = histories.select((histories.users >= users[0]) & (histories.users <= users[-1]))
             parts.append(self._interests(rows, users, rows.lengths[users]))
         queries = _as_queries(torch.cat(parts))
@@ -63,23 +57,23 @@ class RecSimModel(QueryModel):
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        interests, moves = state["queries"][..., :-1], self._moves(slates, feedback)
-        for kept, added in zip(*(part.unbind(1) for part in moves), strict=True):
+        interests, updates = state["queries"][..., :-1], self._updates(slates, feedback)
+        for kept, added in zip(*(part.unbind(1) for part in updates), strict=True):
             interests = kept * interests + added
         return state | {"queries": state["origin"].lerp(_as_queries(interests), kappa)}
 
     def _vectors(self, items: Tensor) -> Tensor:
         return (_SHARPNESS * items[..., : self.width]).softmax(-1)
 
-    def _moves(self, items: Tensor, feedback: Tensor) -> tuple[Tensor, Tensor]:
-        """Two of (..., F, topics). A row makes `interests <- kept * interests + added`."""
+    def _updates(self, items: Tensor, feedback: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (..., F, topics) terms of the update `interests <- kept * interests + added`."""
         rates = self.rate_logits.sigmoid() * self._vectors(self._items(items))[..., None, :]
-        return 1 - rates, rates * self.targets(self._surprise(feedback))[..., None]
+        return 1 - rates, rates * self.targets(self._standardise(feedback))[..., None]
 
     def _interests(self, rows: Histories, users: Tensor, seen: Tensor) -> Tensor:
-        """(B, F, topics) of each of `users` after their first `seen` rows."""
-        kept, added = self._moves(rows.items, rows.feedback)
-        # A prefix scan: each pass doubles how many rows' moves are composed.
+        """Return the (B, F, topics) interests of `users` after their first `seen` rows."""
+        kept, added = self._updates(rows.items, rows.feedback)
+        # This is a prefix scan: each pass doubles the number of updates that are composed.
         for power in range(int(rows.lengths.max()).bit_length()):
             reach = 2**power
             within = (rows.positions >= reach)[:, None, None]
@@ -93,5 +87,5 @@ class RecSimModel(QueryModel):
 
 
 def _as_queries(interests: Tensor) -> Tensor:
-    """A user has no bias apart from their interests."""
+    """Append a zero bias, because this model has no user bias."""
     return pad(interests, (0, 1))

@@ -1,4 +1,4 @@
-"""The default response model: a user is a set of fading averages of what they did."""
+"""The default response model, whose user state is a set of exponential moving averages."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -10,60 +10,55 @@ from torch.nn.functional import dropout, embedding, embedding_bag, linear, logsi
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import (
-    Decay,
-    Dropout,
-    FittedModel,
-    FittedSettings,
-    Rate,
-    Spread,
-)
+from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.settings import Decay, Dropout, FittedSettings, Rate, Std
 from kuaisim.simulator.response import Noise, Preset, State, select
 
 _USUAL_USERS = 512
 _USUAL_PAIRS = 2**14
-"""Of users and items, whose probabilities are in memory at once."""
+"""The number of (user, item) pairs whose probabilities are in memory at once."""
 
 
 class RecurrentSettings(FittedSettings):
-    own_spread: Spread = 0.11
-    feature_spread: Spread = 0.15
+    own_spread: Std = 0.11
+    feature_spread: Std = 0.15
     learning_rate: Rate = 0.032
     weight_decay: Decay = 0.041
     dropout: Dropout = 0.1
 
 
 class _Tables(NamedTuple):
-    """What a rollout would otherwise compute again at every request."""
+    """Values that a rollout would otherwise recompute at every request."""
 
     vectors: Tensor
     biases: Tensor
     item_usual: Tensor
-    """The evidence of a row with the item's usual rates for its feedback."""
+    """The evidence of a row whose feedback equals the item's `usual_rates`."""
     item_added: Tensor
-    """Less `item_usual`."""
+    """The item's additive evidence, minus `item_usual`."""
     item_gated: Tensor
     code_added: Tensor
-    """A row for each of the 2^F feedback codes, as in `code_gates`."""
+    """This and `code_gates` have a row for each of the 2^F feedback codes."""
     code_gates: Tensor
     log_decay: Tensor
     prior_mass: Tensor
 
 
 class RecurrentModel(FittedModel):
-    """A linear recurrence over (item, feedback) pairs, read by a small network.
+    """A linear recurrence over (item, feedback) pairs, followed by a small network.
 
-    Each of D channels keeps a trace, `trace <- decay * trace + evidence`, and the mass of its
-    weights, with its own learned decay. The network reads `trace / (mass + prior mass)`: a weighted
-    mean of bounded evidence, shrunk towards zero. So unlike a GRU's, the state cannot leave the
-    range that was seen in fitting, however long a rollout is; and K items are one weighted sum.
+    A row's "evidence" is an embedding of its item and feedback. Each of D channels keeps a trace,
+    `trace <- decay * trace + evidence`, with a learned decay, and the sum of its weights, `mass`.
+    The network reads `trace / (mass + prior mass)`: a weighted mean of bounded evidence, shrunk
+    towards zero. So unlike a GRU's, the state cannot leave the range that was seen in fitting,
+    however long a rollout is; and K items are one weighted sum.
 
-    The network joins those means with the profile, and gives a query and a bias per behaviour:
+    The network combines those means with the profile, and gives a query and a bias per behaviour:
     `score[f] = (gates[f] * query) . item vector + user's bias[f] + item's bias[f]`.
 
-    A row's evidence has two parts: what its item usually gives, and the surprise. The first tells
-    about a logged user, because the platform chose the item for them. A policy's choice tells
-    nothing, so a rollout moves only the second. Otherwise good items would make any user keener.
+    Evidence has two parts: what the item usually gives, and the residual due to the feedback. What
+    the platform showed a user says something about their taste. What a simulated policy shows does
+    not, so a rollout updates only the residual. Otherwise good items would raise any user's rates.
     """
 
     name = "recurrent"
@@ -102,11 +97,11 @@ class RecurrentModel(FittedModel):
     def start(self, histories: Histories) -> State:
         tables, ages = self._tables, histories.ages
         traces = torch.zeros(histories.n_users, 2, self.width)
-        for first in range(0, len(histories), 65_536):  # In parts, to bound the memory.
+        for first in range(0, len(histories), 65_536):  # Chunks bound the memory used.
             part = slice(first, first + 65_536)
             rows = histories.select(part)
-            surprise = self._summed_surprise(rows.items[:, None], rows.feedback[:, None])
-            evidence = torch.stack([tables.item_usual[rows.items], surprise], 1)
+            residual = self._summed_residuals(rows.items[:, None], rows.feedback[:, None])
+            evidence = torch.stack([tables.item_usual[rows.items], residual], 1)
             weights = (tables.log_decay * ages[part, None, None]).exp()
             traces.index_add_(0, rows.users, evidence.mul_(weights))
         mass = _mass(tables.log_decay, histories.lengths[:, None])
@@ -117,18 +112,18 @@ class RecurrentModel(FittedModel):
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        """A slate's items come at once, and weigh the same."""
+        """Add the slate's items to the averages together, with equal weights."""
         tables, size = self._tables, slates.shape[1]
         kept, added = (tables.log_decay * size).exp_(), _mass(tables.log_decay, size)
         traces = (state["mass"] + tables.prior_mass).mul_(state["means"]).mul_(kept)
-        traces.addcmul_(self._summed_surprise(slates, feedback), added, value=1 / size)
+        traces.addcmul_(self._summed_residuals(slates, feedback), added, value=1 / size)
         mass = added.addcmul(state["mass"], kept)
         means = state["origin"].lerp(traces.div_(mass + tables.prior_mass), kappa)
         return {**state, "means": means, "mass": mass}
 
     def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
         tables = self._tables
-        queries, biases = self._read(state["means"] + state["usual"], state["profile"])
+        queries, biases = self._head(state["means"] + state["usual"], state["profile"])
         if slates is None:
             scores = ((queries[:, None] * self.gates[:behaviours]) @ tables.vectors.T).mT
             return scores.add_(tables.biases[:, :behaviours]).add_(biases[:, None, :behaviours])
@@ -143,7 +138,7 @@ class RecurrentModel(FittedModel):
         item_added, item_gated = self._item_evidence(items)
         code_added, code_gates = self._feedback_evidence(rows.feedback)
         traces = item_added + code_added + item_gated * code_gates
-        # The recurrence as a prefix scan: each pass doubles how far back a row's trace reaches.
+        # This is the recurrence as a prefix scan: each pass doubles how far back a trace reaches.
         for power in range(int(positions.max()).bit_length()):
             reach = 2**power
             traces = traces + traces.roll(reach, 0) * (
@@ -152,7 +147,7 @@ class RecurrentModel(FittedModel):
         last_seen = rows.starts[rows.users] + past_lengths - 1
         traces = traces.index_select(0, last_seen.clamp_min(0)) * (past_lengths[:, None] > 0)
         means = traces / (_mass(log_decay, past_lengths[:, None]) + self.log_prior_mass.exp())
-        queries, biases = self._read(means, self._profiles(rows.users))
+        queries, biases = self._head(means, self._profiles(rows.users))
         return (queries * items[:, : self.width]) @ self.gates.T + biases + items[:, self.width :]
 
     def _tabulate(self, items: Tensor) -> None:
@@ -161,7 +156,7 @@ class RecurrentModel(FittedModel):
         usual_added, usual_gates = self._feedback_evidence(self.usual_rates)
         of_feedback = usual_added + gated * usual_gates
         if self.preset == "paper":
-            # Nothing is usual, so as in the original, all the evidence moves in a rollout.
+            # The usual part becomes zero, so a rollout updates all of it, as in the original.
             of_feedback = -added
         tables = (
             *items.split([self.width, self.behaviours], 1),
@@ -175,7 +170,7 @@ class RecurrentModel(FittedModel):
         self._tables = _Tables(*(table.contiguous() for table in tables))
 
     def _profiles(self, users: Tensor) -> Tensor:
-        """The hidden layer's bias, for each user."""
+        """Return each user's bias of the hidden layer."""
         return super()._profiles(users) + self.hidden.bias
 
     # A row's evidence is item_added + code_added + item_gated * code_gates. The sum can say "more
@@ -186,10 +181,10 @@ class RecurrentModel(FittedModel):
         return added, gated
 
     def _feedback_evidence(self, feedback: Tensor) -> tuple[Tensor, Tensor]:
-        surprise = self._surprise(feedback)
-        return self.feedback_evidence(surprise), self.feedback_gate(surprise)
+        standardised = self._standardise(feedback)
+        return self.feedback_evidence(standardised), self.feedback_gate(standardised)
 
-    def _summed_surprise(self, slates: Tensor, feedback: Tensor) -> Tensor:
+    def _summed_residuals(self, slates: Tensor, feedback: Tensor) -> Tensor:
         tables, codes = self._tables, pack(feedback)
         total = (
             embedding(slates, tables.item_gated).mul_(embedding(codes, tables.code_gates)).sum(1)
@@ -197,8 +192,7 @@ class RecurrentModel(FittedModel):
         total += embedding_bag(slates, tables.item_added, mode="sum")
         return total.add_(embedding_bag(codes, tables.code_added, mode="sum"))
 
-    def _read(self, means: Tensor, profiles: Tensor) -> tuple[Tensor, Tensor]:
-        """Each user's query and biases."""
+    def _head(self, means: Tensor, profiles: Tensor) -> tuple[Tensor, Tensor]:
         means = dropout(means, self.dropout, self.training)
         hidden = silu(profiles.addmm(means, self.hidden.weight.T))
         hidden = dropout(hidden, self.dropout, self.training)

@@ -22,11 +22,11 @@ FITTED: dict[str, type[FittedModel]] = {
         VirtualTaobaoModel,
     )
 }
-"""Those that `fit` can be asked for."""
+"""The models that `fit` can train."""
 
 MODELS: dict[str, type[ResponseModel]] = {
     **FITTED,
     GroundTruthModel.name: GroundTruthModel,
     LabelMatrixModel.name: LabelMatrixModel,
 }
-"""Those that a saved simulator can name."""
+"""The models that a stored simulator can name."""

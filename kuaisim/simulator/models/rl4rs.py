@@ -6,26 +6,18 @@ from torch.nn.functional import pad
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import (
-    Decay,
-    Dropout,
-    FittedModel,
-    FittedSettings,
-    Rate,
-    Spread,
-    Width,
-    scorer,
-)
+from kuaisim.simulator.models.base import FittedModel, scorer
+from kuaisim.simulator.models.settings import Decay, Dropout, FittedSettings, Rate, Std, Width
 from kuaisim.simulator.response import Noise, Preset, State
 
 _WINDOW = 16
-_NEVER = -1e4
-"""The log-weight of a place in the memory that holds nothing."""
+_MASKED = -1e4
+"""The attention logit of an empty slot in the memory."""
 
 
 class RL4RSSettings(FittedSettings):
-    own_spread: Spread = 0.16
-    feature_spread: Spread = 0.039
+    own_spread: Std = 0.16
+    feature_spread: Std = 0.039
     learning_rate: Rate = 0.014
     weight_decay: Decay = 0.052
     interests: Width = 16
@@ -36,7 +28,7 @@ class RL4RSSettings(FittedSettings):
 class RL4RSModel(FittedModel):
     """A GRU turns the history into interests, and the item to be scored attends to the last 16.
 
-    In a rollout it also attends to the last 16 simulated ones, whose weights fade by kappa.
+    In a rollout it also attends to the last 16 simulated interests, whose weights decay by kappa.
     """
 
     name = "rl4rs"
@@ -56,14 +48,14 @@ class RL4RSModel(FittedModel):
         self.gates = nn.Parameter(0.5 + 0.3 * torch.randn(self.behaviours, self.width))
 
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
-        state = self._recall(rows, rows.users, past_lengths)
+        state = self._state_after(rows, rows.users, past_lengths)
         return self.scores(state, rows.items[:, None], self.behaviours)[:, 0]
 
     def start(self, histories: Histories) -> State:
-        state = self._recall(histories, torch.arange(histories.n_users), histories.lengths)
+        state = self._state_after(histories, torch.arange(histories.n_users), histories.lengths)
         return state | {
             "memory": pad(state["memory"], (0, 0, 0, _WINDOW)),
-            "weights": pad(state["weights"], (0, _WINDOW), value=_NEVER),
+            "weights": pad(state["weights"], (0, _WINDOW), value=_MASKED),
             "origin": state["interest"],
         }
 
@@ -79,7 +71,7 @@ class RL4RSModel(FittedModel):
         return state | {
             "interest": state["origin"].lerp(interests[-1], kappa),
             "memory": torch.cat([memory[:, :_WINDOW], memory[:, -_WINDOW:]], 1),
-            "weights": torch.cat([weights[:, :_WINDOW], faded.clamp_min(_NEVER)], 1),
+            "weights": torch.cat([weights[:, :_WINDOW], faded.clamp_min(_MASKED)], 1),
         }
 
     def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
@@ -92,20 +84,20 @@ class RL4RSModel(FittedModel):
         scores: Tensor = matches + (users[..., width:] + items[..., width:])[..., :behaviours]
         return scores
 
-    def _recall(self, rows: Histories, users: Tensor, seen: Tensor) -> State:
-        """The state of each of `users` after their first `seen` rows."""
-        places = seen[:, None] - _WINDOW + torch.arange(_WINDOW)
-        known = places >= 0
+    def _state_after(self, rows: Histories, users: Tensor, seen: Tensor) -> State:
+        """Return the state of each of `users` after their first `seen` rows."""
+        positions = seen[:, None] - _WINDOW + torch.arange(_WINDOW)
+        known = positions >= 0
         interests = pad(self._interests(rows), (0, 0, 1, 0))
-        index = (1 + rows.starts[users, None] + places) * known
+        index = (1 + rows.starts[users, None] + positions) * known
         memory = interests.index_select(0, index.flatten()).view(len(users), _WINDOW, -1)
-        weights = _NEVER * ~known
+        weights = _MASKED * ~known
         weights[:, -1] = 0  # With no history, attention rests on the first, empty interest.
         profile = self._profiles(users)
         return {"interest": memory[:, -1], "memory": memory, "weights": weights, "profile": profile}
 
     def _interests(self, rows: Histories) -> Tensor:
-        """(R, interests) after each row. All users take a step at once, the longest first."""
+        """Return the (R, interests) GRU outputs. Each step runs all users, longest first."""
         ranks = rows.lengths.argsort(descending=True, stable=True).argsort()
         order = (rows.positions * rows.n_users + ranks[rows.users]).argsort()
         counts = rows.positions.bincount().tolist()
@@ -115,4 +107,4 @@ class RL4RSModel(FittedModel):
         return torch.cat(interests[1:]).index_select(0, order.argsort())
 
     def _inputs(self, items: Tensor, feedback: Tensor) -> Tensor:
-        return torch.cat([self._items(items), self._surprise(feedback)], -1)
+        return torch.cat([self._items(items), self._standardise(feedback)], -1)

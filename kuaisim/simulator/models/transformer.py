@@ -1,4 +1,4 @@
-"""KuaiSim's own response model (Zhao et al., 2023): a causal transformer over the history."""
+"""The original KuaiSim's response model (Zhao et al., 2023): a causal transformer."""
 
 from itertools import pairwise
 
@@ -10,30 +10,29 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import (
+from kuaisim.simulator.models.base import QueryModel, scorer
+from kuaisim.simulator.models.settings import (
     Decay,
     Dropout,
     Epochs,
     FittedSettings,
-    QueryModel,
     Rate,
-    Spread,
+    Std,
     Width,
-    scorer,
 )
 from kuaisim.simulator.response import Noise, Preset, State
 
 _WINDOW, _STRIDE, _HEADS = 50, 25, 4
 _LENGTHS = (-1, 8, 16, 32, _WINDOW)
-"""Windows are encoded in groups of like length, since most logged histories are short."""
-_AT_ONCE = 128
-"""So many users' windows stay in the CPU's cache."""
+"""Windows are encoded in groups of similar length, because most logged histories are short."""
+_CHUNK_USERS = 128
+"""This many users' windows fit in the CPU's cache."""
 
 
 class TransformerSettings(FittedSettings):
     width: Width = 8
-    own_spread: Spread = 0.14
-    feature_spread: Spread = 0.15
+    own_spread: Std = 0.14
+    feature_spread: Std = 0.15
     epochs: Epochs = 4
     learning_rate: Rate = 0.0095
     weight_decay: Decay = 0.021
@@ -43,10 +42,10 @@ class TransformerSettings(FittedSettings):
 
 
 class TransformerModel(QueryModel):
-    """Two layers and four heads read the last 50 rows. A scorer joins that with the profile.
+    """Two layers with four heads encode the last 50 rows. An MLP combines that with the profile.
 
-    In fitting, a window serves all the rows in its later half at once. So there a row deep in a
-    long history sees its last 26 to 50 rows.
+    In training, one window serves all the rows in its later half. So a row deep in a long history
+    sees its last 26 to 50 rows.
     """
 
     name = "transformer"
@@ -68,21 +67,21 @@ class TransformerModel(QueryModel):
         seen = past_lengths - skipped
         lengths = torch.zeros_like(firsts).scatter_reduce(0, windows, seen, "amax")
         encoded = self._encode(*_windows(rows, firsts), lengths)
-        return self._read(encoded[windows, seen], self._profiles(rows.users))
+        return self._head(encoded[windows, seen], self._profiles(rows.users))
 
     def start(self, histories: Histories) -> State:
         lengths = histories.lengths.clamp_max(_WINDOW)
         items, codes = _windows(histories, histories.starts + histories.lengths - lengths)
-        encoded = self._encode_whole(items, codes, lengths)
+        encoded = self._encode_last(items, codes, lengths)
         profile = self._profiles(torch.arange(histories.n_users))
         window = {"items": items, "codes": codes, "lengths": lengths, "encoded": encoded}
         summaries = {"origin": encoded, "summary": encoded, "profile": profile}
-        return window | summaries | {"queries": self._read(encoded, profile)}
+        return window | summaries | {"queries": self._head(encoded, profile)}
 
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        """The summary moves as far as the window's encoding does, and is then pulled back."""
+        """Move the summary by the change in the window's encoding, and then apply `kappa`."""
         size = slates.shape[1]
         ends = state["lengths"][:, None] + torch.arange(size)
         lengths = (state["lengths"] + size).clamp_max(_WINDOW)
@@ -91,26 +90,26 @@ class TransformerModel(QueryModel):
             pad(state[name], (0, size)).scatter(1, ends, new).gather(1, kept)
             for name, new in (("items", slates), ("codes", pack(feedback)))
         )
-        encoded = self._encode_whole(items, codes, lengths)
+        encoded = self._encode_last(items, codes, lengths)
         summary = state["origin"].lerp(state["summary"] + encoded - state["encoded"], kappa)
         window = {"items": items, "codes": codes, "lengths": lengths, "encoded": encoded}
-        queries = self._read(summary, state["profile"])
+        queries = self._head(summary, state["profile"])
         return state | window | {"summary": summary, "queries": queries}
 
-    def _encode_whole(self, items: Tensor, codes: Tensor, lengths: Tensor) -> Tensor:
-        """(B, tokens)"""
-        parts = zip(*(column.split(_AT_ONCE) for column in (items, codes, lengths)), strict=True)
+    def _encode_last(self, items: Tensor, codes: Tensor, lengths: Tensor) -> Tensor:
+        chunks = (column.split(_CHUNK_USERS) for column in (items, codes, lengths))
+        parts = zip(*chunks, strict=True)
         return torch.cat([self._encode(i, c, n, only_last=True)[:, 0] for i, c, n in parts])
 
     def _encode(
         self, items: Tensor, codes: Tensor, lengths: Tensor, only_last: bool = False
     ) -> Tensor:
-        """(M, 1 + 50, tokens) where [m, i] has seen window m's first i rows, up to its length."""
+        """Encode M windows as (M, 1 + 50, tokens). [m, i] has seen window m's first i rows."""
         encoded = torch.zeros(len(items), 1 if only_last else 1 + _WINDOW, self.places.shape[1])
         for shorter, length in pairwise(_LENGTHS):
             if not len(group := ((lengths > shorter) & (lengths <= length)).nonzero()[:, 0]):
                 continue
-            feedback = self._surprise(unpack(codes[group, :length], self.behaviours))
+            feedback = self._standardise(unpack(codes[group, :length], self.behaviours))
             shown = self.item_tokens(self._items(items[group, :length]))
             tokens = self.dropout(torch.cat([shown, self.feedback_tokens(feedback)], 2))
             tokens = self.first(pad(tokens, (0, 0, 1, 0)) + self.places[: 1 + length])
@@ -119,13 +118,13 @@ class TransformerModel(QueryModel):
             )
         return encoded
 
-    def _read(self, summaries: Tensor, profiles: Tensor) -> Tensor:
+    def _head(self, summaries: Tensor, profiles: Tensor) -> Tensor:
         queries: Tensor = self.scorer(torch.cat([self.dropout(summaries), profiles], 1))
         return queries.view(len(queries), self.behaviours, -1)
 
 
 class _Layer(nn.Module):
-    """Causal and pre-norm."""
+    """A causal, pre-norm transformer layer."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -136,13 +135,13 @@ class _Layer(nn.Module):
         )
 
     def forward(self, tokens: Tensor, only: Tensor | None = None) -> Tensor:
-        """Of (M, L, size) tokens: every place's output, or that of `only` one place in each."""
+        """Transform (M, L, size) tokens. With `only`, compute just that position of each window."""
         queries, keys, values = self.before(tokens).unflatten(2, (3, _HEADS, -1)).unbind(2)
         mask = None
         if only is not None:
-            place = (torch.arange(len(tokens))[:, None], only[:, None])
+            position = (torch.arange(len(tokens))[:, None], only[:, None])
             mask = torch.arange(tokens.shape[1]) <= only[:, None, None, None]
-            tokens, queries = tokens[place], queries[place]
+            tokens, queries = tokens[position], queries[position]
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
         attended = scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
         tokens = tokens + self.after(attended.transpose(1, 2).flatten(2))
@@ -151,6 +150,6 @@ class _Layer(nn.Module):
 
 
 def _windows(rows: Histories, firsts: Tensor) -> tuple[Tensor, Tensor]:
-    """The items and feedback codes of the 50 rows from each of these, whoever's they are."""
+    """Return the items and feedback codes of 50 rows from each start, even past the user's last."""
     index = (firsts[:, None] + torch.arange(_WINDOW)).clamp_max(len(rows) - 1)
     return rows.items[index], pack(rows.feedback)[index]

@@ -1,4 +1,4 @@
-"""Whether users stay themselves over a long rollout."""
+"""Measuring how far users' response rates drift over a long rollout."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from torch import Tensor
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
-from kuaisim.simulator.validation.metrics import number
+from kuaisim.simulator.validation.metrics import finite_or_none
 
 _USERS, _SLATE, _PROBES = 512, 6, 64
 _REQUESTS = (0, 1, 2, 5, 10, 15, 20, 30, 50, 75, 100)
-"""After how many the users are probed. The last is the longest session that an env allows."""
+"""Users are probed after these numbers of requests. The last is an env's longest session."""
 
 
 def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
-    """Users are shown items drawn from the log, with the default pull-back and with none.
+    """Show users items drawn from the log, once with the default `kappa` and once with 1.
 
     A user's propensity is their mean probability of a behaviour over fixed probe items.
     """
@@ -28,7 +28,7 @@ def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
         "items": _REQUESTS[-1] * _SLATE,
         "propensity_before": float(before.mean()),
         "propensity_after": float(after.mean()),
-        "correlation": number(_correlation(before, after)),
+        "correlation": finite_or_none(_correlation(before, after)),
         "requests": _REQUESTS,
         "rates": dict(zip(names, held.mean(1).T.tolist(), strict=True)),
         "free_rates": dict(zip(names, free.mean(1).T.tolist(), strict=True)),
@@ -36,7 +36,7 @@ def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
 
 
 def _correlation(first: Tensor, second: Tensor) -> Tensor:
-    """NaN where either is the same for everyone."""
+    """Return Pearson's correlation, which is NaN if either input is constant."""
     first, second = first - first.mean(), second - second.mean()
     return first @ second / (first @ first * (second @ second)).sqrt()
 
@@ -44,15 +44,15 @@ def _correlation(first: Tensor, second: Tensor) -> Tensor:
 def _propensities(
     model: ResponseModel, start: State, dataset: Dataset, kappa: float, seed: int
 ) -> Tensor:
-    """(probings, B, F)"""
-    rows, behaviours, randomness = dataset.rows, len(dataset.behaviours), generator(seed, "drift")
-    users = torch.randperm(rows.n_users, generator=randomness)[:_USERS]
+    """Return the users' propensities after each of `_REQUESTS`, as (len(_REQUESTS), B, F)."""
+    rows, behaviours, rng = dataset.rows, len(dataset.behaviours), generator(seed, "drift")
+    users = torch.randperm(rows.n_users, generator=rng)[:_USERS]
 
     def logged_items(count: int) -> Tensor:
-        return rows.items[torch.randint(len(rows), (len(users), count), generator=randomness)]
+        return rows.items[torch.randint(len(rows), (len(users), count), generator=rng)]
 
     def noise(*shape: int) -> Tensor:
-        return torch.rand(len(users), *shape, generator=randomness).clamp_min(1e-7)
+        return torch.rand(len(users), *shape, generator=rng).clamp_min(1e-7)
 
     state, probes, found = select(start, users), logged_items(_PROBES)[:1], []
     for request in range(_REQUESTS[-1] + 1):

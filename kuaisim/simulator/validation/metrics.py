@@ -1,4 +1,4 @@
-"""How good (R,) predicted probabilities of one behaviour are. None where the rows cannot say."""
+"""Metrics of (R,) predicted probabilities of one behaviour. An undefined metric is None."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy
 
-_BINS, _POSITIVES_A_BIN = 10, 10
+_BINS, _POSITIVES_PER_BIN = 10, 10
 
 
-def measures(labels: Tensor, predictions: Tensor) -> dict[str, Any]:
+def behaviour_metrics(labels: Tensor, predictions: Tensor) -> dict[str, Any]:
     points = calibration(labels, predictions)
     gaps = (abs(point["predicted"] - point["logged"]) * point["rows"] for point in points)
     return {
@@ -22,24 +22,24 @@ def measures(labels: Tensor, predictions: Tensor) -> dict[str, Any]:
 
 
 def auc(labels: Tensor, predictions: Tensor) -> float | None:
-    from sklearn.metrics import roc_auc_score  # Late, as in logistic.py.
+    from sklearn.metrics import roc_auc_score  # A training worker never needs it.
 
     return float(roc_auc_score(labels, predictions)) if labels.min() < labels.max() else None
 
 
 def user_auc(labels: Tensor, predictions: Tensor, users: Tensor) -> float | None:
-    """The mean AUC of the users who have rows with and without the behaviour."""
+    """Return the mean AUC of the users who have rows both with and without the behaviour."""
     ranks = pd.Series(predictions.numpy()).groupby(users.numpy()).rank().to_numpy(float)
     positives = users.bincount(labels.double())
     pairs = positives * (users.bincount() - positives)
     won = users.bincount(torch.tensor(ranks) * labels) - positives * (positives + 1) / 2
-    return number((won / pairs)[pairs > 0].mean())
+    return finite_or_none((won / pairs)[pairs > 0].mean())
 
 
 def calibration(labels: Tensor, predictions: Tensor) -> list[dict[str, float]]:
-    """Up to 10 bins of as many rows each, by prediction. A rare behaviour gets fewer."""
-    count = min(_BINS, max(1, int(labels.sum()) // _POSITIVES_A_BIN))
-    # By value, so that equal predictions share a bin whatever the order of the rows.
+    """Group the rows by prediction into up to 10 equal bins. A rare behaviour gets fewer bins."""
+    count = min(_BINS, max(1, int(labels.sum()) // _POSITIVES_PER_BIN))
+    # The edges are values, so that equal predictions share a bin whatever the order of the rows.
     edges = predictions.sort().values[torch.arange(1, count) * len(labels) // count]
     bins = torch.bucketize(predictions.contiguous(), edges, right=True)
     sums = (bins.bincount(values.double()).tolist() for values in (predictions, labels))
@@ -50,5 +50,5 @@ def calibration(labels: Tensor, predictions: Tensor) -> list[dict[str, float]]:
     ]
 
 
-def number(value: Tensor) -> float | None:
+def finite_or_none(value: Tensor) -> float | None:
     return float(value) if value.isfinite() else None

@@ -97,7 +97,7 @@ def test_it_learns_more_than_the_items_means_and_is_calibrated(fitted, dataset, 
 
 
 @pytest.mark.parametrize("name", SEQUENTIAL)
-def test_clicks_warm_a_user_unless_kappa_is_zero(fitted, name):
+def test_clicks_raise_a_users_click_probability_unless_kappa_is_zero(fitted, name):
     model, state, slates = some(fitted(name))
     clicks = torch.zeros(B, K, 7)
     clicks[..., 0] = 1
@@ -142,7 +142,7 @@ def test_the_transformer_sees_a_long_historys_last_50_rows(fitted):
         )
 
 
-def test_recogyms_users_wander_whatever_they_do(fitted):
+def test_recogyms_users_drift_whatever_they_do(fitted):
     model, state, slates = some(fitted("recogym"))
     liked, ignored = (
         model.advance(state, slates, torch.full((B, K, 7), value), 1, noise) for value in (1.0, 0.0)
@@ -152,7 +152,7 @@ def test_recogyms_users_wander_whatever_they_do(fitted):
     assert steps.std() == pytest.approx(model.settings.drift, rel=0.2)
 
 
-def test_imitation_alone_teaches_virtual_taobao(dataset, simulator):
+def test_imitation_alone_trains_virtual_taobao(dataset, simulator):
     settings = FitConfig(model="virtual_taobao", settings={"imitation_rate": 1e-3}).model_settings
     with seeded(0):
         model = FITTED["virtual_taobao"](simulator.catalogue, settings, "calibrated")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from kuaisim.simulator.validation.metrics import calibration, measures, user_auc
+from kuaisim.simulator.validation.metrics import behaviour_metrics, calibration, user_auc
 from tests.helpers import generator
 
 ROWS = st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.integers(1, 4)), min_size=1)
@@ -27,7 +27,8 @@ def test_calibration_tells_true_probabilities_from_overconfident_ones():
     probabilities, noise = torch.rand(2, 50_000, generator=generator())
     labels = (noise < probabilities).float()
     true, bold = (
-        measures(labels, it) for it in (probabilities, (3 * probabilities.logit()).sigmoid())
+        behaviour_metrics(labels, it)
+        for it in (probabilities, (3 * probabilities.logit()).sigmoid())
     )
     assert true["calibration_error"] < 0.01 < 0.1 < bold["calibration_error"]
     assert [point["rows"] for point in true["calibration"]] == [5000] * 10

@@ -1,0 +1,32 @@
+"""The settings that all fitted models have, and the types of their values."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from kuaisim.core.settings import Settings
+
+Width = Annotated[int, Field(ge=1, le=1024)]
+Std = Annotated[float, Field(gt=0)]
+"""The standard deviation of a Gaussian prior."""
+Epochs = Annotated[int, Field(ge=1, le=1000)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, le=100)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+class FittedSettings(Settings):
+    """Each model's subclass supplies the defaults that are missing here."""
+
+    width: Width = 32
+    """D, the width of an item's vector."""
+    hidden: Width = 64
+    """The width of a profile's embedding, and of hidden layers."""
+    own_spread: Std
+    """The prior on an item's id embedding. If it is small, only many rows can move an embedding."""
+    feature_spread: Std
+    """The prior on the embeddings of item features."""
+    epochs: Epochs = 6
+    learning_rate: Rate
+    weight_decay: Decay
+    """This applies to the linear layers only."""
