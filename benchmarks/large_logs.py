@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
-from kuaisim.data.readers.rows import Cut
+from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.simulator.fit import fit
 
@@ -33,11 +33,11 @@ def read(folder, cut):
 
 
 def read_a_part(folder):
-    read(folder, Cut(max_users=10_000))
+    read(folder, SizeLimits(max_users=10_000))
 
 
 def read_and_fit(folder):
-    dataset, ends, start = read(folder, Cut()), [], time.perf_counter()
+    dataset, ends, start = read(folder, SizeLimits()), [], time.perf_counter()
     fit(dataset, on_epoch=lambda *_: ends.append(time.perf_counter())).save(f"{folder}-simulator")
     epoch = (ends[-1] - ends[0]) / (len(ends) - 1)
     print(f"  an epoch takes {epoch:.1f} s; the fit {time.perf_counter() - start:.0f} s, {peak()}")

@@ -11,7 +11,7 @@ from kuaisim.algorithms.base import StockAlgorithm
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.core.devices import CPU, device_named, moved
+from kuaisim.core.devices import CPU, moved, resolve_device
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.split import split_rows
@@ -74,7 +74,7 @@ def main(log, device_name):
     }
     if device_name == "emulated":
         Factories().__enter__()
-    device = device_named(device_name)
+    device = resolve_device(device_name)
     gaps = {
         f"env {task} {action}": env_gap(simulator, task, action, device)
         for task, kind in TASKS.items()

@@ -13,7 +13,7 @@ import torch
 import kuaisim
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.platform.config.loader import load_experiment
-from kuaisim.studies.kuairec.judging import judge, trained
+from kuaisim.studies.kuairec.judging import evaluate_methods, train_method
 from tests.helpers import train_without_ray
 from tests.studies.labels import write
 
@@ -77,9 +77,9 @@ def test_the_ranker_pays_only_if_repeats_get_feedback(examples, simulator):
 
 def test_the_method_finds_a_liked_item_sooner_than_random_does(examples, tmp_path):
     labels, names = read_labels(write(tmp_path)), ["random", "examples.method:OneQuestion"]
-    methods = {name: trained(name, labels.training, seed=0) for name in names}
+    methods = {name: train_method(name, labels.training, seed=0) for name in names}
     design = {"exposure": "uniform", "density": 1, "repeat": 0, "dialogues": 200, "seed": 0}
-    rows = judge(labels, methods, names=names, **design)
+    rows = evaluate_methods(labels, methods, names=names, **design)
     random, own = (sum(row["turns"] for row in rows if row["method"] == name) for name in names)
     assert own < random
 

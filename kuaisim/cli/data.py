@@ -84,7 +84,7 @@ def fit(
     json: Json = False,
 ) -> None:
     """Fit a simulator to a log, save it, and report how far it can be trusted."""
-    from kuaisim.core.devices import device_named
+    from kuaisim.core.devices import resolve_device
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
     from kuaisim.platform.config.loader import as_mapping
@@ -96,8 +96,8 @@ def fit(
     config = {"model": model, "settings": as_mapping(settings or []), "preset": preset}
     options = FitSettings.parse(cut | config | {"seed": seed, "split": split})
     folder = Location.of(out)
-    device_named(device)
-    folder.check_lasting("Give --out an absolute path or a URI.")
+    resolve_device(device)
+    folder.check_persistent("Give --out an absolute path or a URI.")
     FORMAT.check_writable(folder)
     evidence, page = fit_with_progress(options.dataset(data), options, folder, device)
     simulator = evidence.simulator

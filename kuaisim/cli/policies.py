@@ -45,7 +45,7 @@ def evaluate(
     from kuaisim.platform.config.loader import env_overrides
 
     if out is not None:
-        Location.of(out).check_lasting("Give --out an absolute path or a URI.")
+        Location.of(out).check_persistent("Give --out an absolute path or a URI.")
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(policy)
         env = env_overrides(task, settings or [])

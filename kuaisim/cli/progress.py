@@ -29,7 +29,7 @@ def fit_with_progress(
     dataset: "Dataset", config: "FitConfig", folder: "Location", device: str = "cpu"
 ) -> tuple["Evidence", str]:
     """Fit a simulator, and save it with its fidelity page. The page's HTML is returned too."""
-    from kuaisim.core.devices import device_named
+    from kuaisim.core.devices import resolve_device
     from kuaisim.core.serialization import PAGE
     from kuaisim.simulator.fit import fit
     from kuaisim.studies.fidelity.evidence import Evidence
@@ -41,7 +41,7 @@ def fit_with_progress(
     for note in dataset.notes:
         stderr.print(note, soft_wrap=True)
     stderr.print(f"Fitting {config.model} to {len(dataset.rows):,} rows of {dataset.name}")
-    simulator = fit(dataset, config, on_epoch, device_named(device))
+    simulator = fit(dataset, config, on_epoch, resolve_device(device))
     simulator.save(folder)
     page = fidelity_page(evidence := Evidence.of(simulator))
     (folder / PAGE).write(page.encode())

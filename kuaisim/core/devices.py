@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 T = TypeVar("T")
 
 
-def device_named(name: str | torch.device) -> torch.device:
+def resolve_device(name: str | torch.device) -> torch.device:
     """Return the device with its index filled in, after checking that this machine has it."""
     try:
         probe = torch.ones(1, device=name)

@@ -44,7 +44,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
-def with_place(error: BaseException) -> str:
+def with_source_line(error: BaseException) -> str:
     """Summarise an error from a user's code, with the file and line that raised it."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{Fault.of(error).summary} ({frame.filename}, line {frame.lineno})"

@@ -163,7 +163,7 @@ class Location:
             if (content := (self / name).read()) is not None:
                 Location.of(folder / name).write(content)
 
-    def check_lasting(self, hint: str) -> None:
+    def check_persistent(self, hint: str) -> None:
         if self.is_temporary:
             raise InputError(
                 f"{self.path} is in this job's temporary folder, from which nothing comes back. "

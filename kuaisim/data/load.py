@@ -8,10 +8,10 @@ from pydantic import Field
 from kuaisim.data.dataset import Dataset, RawLog, SplitRule
 from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
 from kuaisim.data.readers.registry import Data, read_log
-from kuaisim.data.readers.rows import Cut
+from kuaisim.data.readers.rows import SizeLimits
 
 
-class LoadSettings(Cut):
+class LoadSettings(SizeLimits):
     min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
     split: SplitRule | None = None
     """By default, the reader chooses the rule that suits its data set."""

@@ -19,8 +19,9 @@ MIN_INTERACTIONS = 5
 MAX_ITEMS = 2_000_000
 UNTIMED = (
     "The log has no timestamps. So it has no sessions and no return model, and the retention task "
-    "needs a custom return rule. Each user's rows are taken in an arbitrary order."
+    "needs a return rule of your own. Each user's rows are taken in an arbitrary order."
 )
+"""A simulator stores this note, so a change to it would change the checksum of a new fit."""
 
 
 def prepare(

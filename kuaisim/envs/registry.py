@@ -5,7 +5,7 @@ from warnings import warn
 
 import torch
 
-from kuaisim.core.devices import device_named, on
+from kuaisim.core.devices import on, resolve_device
 from kuaisim.core.errors import ResultWarning, unknown
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.listwise import ListwiseEnv
@@ -40,7 +40,7 @@ def make(
     By default an action is a slate, or in the retention task, fusion weights. The env computes on
     `device`, and gives its tensors there.
     """
-    kind, place = task_named(task), device_named(device)
+    kind, place = task_named(task), resolve_device(device)
     placed = as_simulator(simulator).to(place)
     parsed, action = kind.settings_on(placed, settings), action or kind.action_kinds[0]
     with on(place):

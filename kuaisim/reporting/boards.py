@@ -49,12 +49,12 @@ def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = Fals
             raise InputError(f"{name} has no finished runs to rank. Finish its `run` or `sweep`.")
         finished += done
         searched += [run for run in trials if run.tags["stage"] == "search"]
-        notes += _unfinished_notes(of_latest_command(trials))
+        notes += _unfinished_notes(of_latest_command(trials), done)
     current = CurrentRuns(finished)
     shown = [run for run in finished if earlier or run in current]
     notes += [note for run in finished if run in current for note in current.outdated_notes(run)]
-    if hidden := len(finished) - len(shown):
-        notes.append(f"{hidden} run(s) of earlier settings or code are left out. --all shows them.")
+    if len(grouped(finished, _row_identity)) > len(grouped(shown, _row_identity)):
+        notes.append("Runs of earlier settings or code are left out. --all shows them.")
     groups = grouped(shown, lambda run: run.conditions)
     boards = [_board(reader, group, [it[0] for it in groups], current) for group in groups]
     searches = grouped(searched, lambda run: [run.experiment, run.row, run.conditions["task"]])
@@ -62,12 +62,15 @@ def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = Fals
     return Report(names, reader, boards, searches, list(dict.fromkeys(notes)))
 
 
-def _unfinished_notes(runs: Sequence[LoggedRun]) -> Iterator[str]:
+def _unfinished_notes(runs: Sequence[LoggedRun], done: Sequence[LoggedRun]) -> Iterator[str]:
     states = {"FAILED": "failed", "KILLED": "was interrupted"}
     for run in runs:
         if run.tags["stage"] == "run" and not run.metrics:
             state = states.get(run.status, "has not finished")
             yield f"{run.tags['label']} seed {run.params['seed']} {state}, and is left out."
+            variants = [it.variant for it in done if it.tags["label"] == run.tags["label"]]
+            if variants and run.variant not in variants:
+                yield f"The row of {run.tags['label']} is therefore of earlier settings or code."
 
 
 def _board(
@@ -93,7 +96,9 @@ def _board(
     earlier = {label for label, seeds in by_label.items() if seeds[0].run_id not in current.rows}
     if not any(run.run_id in current.boards for run in runs):
         name, earlier = f"{name} (earlier code)", {*rows}
-    elif any(other.run_id not in current.boards for other in first_runs):
+    elif any(
+        it.run_id not in current.boards for it in first_runs if it.experiment == first.experiment
+    ):
         name += " (current)"
     return Board(name, task, preset, first.conditions, standings(task, rows), by_label, earlier)
 
@@ -110,23 +115,27 @@ def _runs_by_label(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, lis
             label = first.row + f" ({first.experiment})" * is_shared
             if first.run_id not in current.rows:
                 label += f" (earlier: {_describe_changes(first, latest[first.experiment])})"
-            seeds = list({run.params["seed"]: run for run in (first, *rest)}.values())
+            # Of two runs with one seed, the current one comes first and is kept.
+            seeds = [same[0] for same in grouped((first, *rest), lambda run: run.params["seed"])]
             rows[label] = seeds if first.learns else [first]
     return rows
 
 
 def _describe_changes(earlier: LoggedRun, latest: LoggedRun) -> str:
     """List the earlier run's values that differ from the latest run's."""
-    then, now = earlier.variant, latest.variant
-    keys = [key for key in then | now if then.get(key) != now.get(key)]
+    then, now = ({"revisions.algorithm": "1"} | run.params for run in (earlier, latest))
+    keys = [key for key in earlier.variant | latest.variant if then.get(key) != now.get(key)]
     if "algorithm" in keys:  # Two algorithms' settings do not compare, so show a digest.
-        return f"{then['algorithm']} {digest(then)[:6]}"
+        return f"{then['algorithm']} {digest(earlier.variant)[:6]}"
     words = {"revisions.algorithm": "revision", "plugin_sources.algorithm": "source"}
-    values = {"revisions.algorithm": "1"} | earlier.params | then
     return ", ".join(
-        f"{words.get(key, key.removeprefix('settings.'))}={values.get(key, 'unset')}"
+        f"{words.get(key, key.removeprefix('settings.'))}={then.get(key, 'unset')}"
         for key in sorted(keys)
     )
+
+
+def _row_identity(run: LoggedRun) -> object:
+    return run.conditions, run.row, _row_key(run)
 
 
 def _row_key(run: LoggedRun) -> object:

@@ -48,7 +48,7 @@ class CurrentRuns:
         if task in TASKS:
             built_in = algorithm in ALGORITHMS or algorithm in HEURISTIC_NAMES
             # A plug-in is never imported here, since anyone's run may name it.
-            present = revisions_of(algorithm if built_in else "random", task)
+            present = revisions_of(algorithm if built_in else None, task)
             names = {"algorithm": algorithm, "task": f"the {task} task", "metrics": "the metrics"}
             for part, revision in present.items():
                 if (then := run.revisions.get(part, 1)) < revision:

@@ -95,7 +95,7 @@ _BY_SUFFIX: dict[str, Writer] = {".html": html, ".md": markdown, ".tex": latex, 
 
 def output_file(path: str) -> tuple[Location, Writer]:
     file = Location.of(path)
-    file.check_lasting("Give --out an absolute path or a URI.")
+    file.check_persistent("Give --out an absolute path or a URI.")
     if (suffix := Path(file.path).suffix.lower()) not in _BY_SUFFIX:
         raise InputError(f"{path} names no format. End it with one of {', '.join(_BY_SUFFIX)}.")
     return file, _BY_SUFFIX[suffix]

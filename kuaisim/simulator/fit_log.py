@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kuaisim.core.devices import device_named
+from kuaisim.core.devices import resolve_device
 from kuaisim.data.dataset import SplitRule
 from kuaisim.data.load import LoadSettings
 from kuaisim.data.prepare import MIN_INTERACTIONS
@@ -44,5 +44,5 @@ def fit(
     """
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
-    options, device = FitSettings.parse(limits | config | {"split": split}), device_named(device)
+    options, device = FitSettings.parse(limits | config | {"split": split}), resolve_device(device)
     return fit_dataset(options.dataset(data, description), options, device=device)

@@ -44,7 +44,7 @@ def test_every_seed_counts_when_a_row_has_fewer():
 
 def test_an_edited_rule_is_another_condition_and_an_edited_algorithm_is_not():
     def conditions(key, source):
-        return LoggedRun("e", "", {}, {f"plugin_sources.{key}": source}, {}).conditions
+        return LoggedRun("e", "", {}, {f"plugin_sources.{key}": source}, {}, "FINISHED").conditions
 
     assert conditions("leave", "a") != conditions("leave", "b")
     assert conditions("returns", "a") != conditions("returns", "b")

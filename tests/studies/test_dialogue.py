@@ -9,7 +9,7 @@ import torch
 
 from kuaisim import InputError
 from kuaisim.studies.kuairec.dialogue import Method, Openings, openings, play, turns_to_success
-from kuaisim.studies.kuairec.judging import _measures
+from kuaisim.studies.kuairec.judging import _metrics
 from tests.helpers import generator
 
 ITEMS = torch.arange(40)
@@ -67,7 +67,7 @@ def test_a_batch_is_its_dialogues_one_by_one():
     assert turns_to_success(Scripted(), batch, TAGS, generator()).tolist() == [4, 2, 1, 1, 1]
     turns = turns_to_success(Scripted(*[3] * 12), batch, TAGS, generator())
     assert turns.tolist() == [16, 14, 13, 13, 13]
-    assert list(_measures(torch.tensor([16, 15, 10, 5])).values()) == [11.25, 0.25, 0.5, 0.75]
+    assert list(_metrics(torch.tensor([16, 15, 10, 5])).values()) == [11.25, 0.25, 0.5, 0.75]
 
 
 def test_each_positive_opens_as_many_dialogues_and_names_each_of_its_tags_as_often():

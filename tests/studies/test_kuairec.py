@@ -12,8 +12,8 @@ from kuaisim.data.readers.kuairec_labels import Labels, Training, read_labels
 from kuaisim.simulator.validation.metrics import auc
 from kuaisim.studies.kuairec.asking import PolicyGradient
 from kuaisim.studies.kuairec.exposure import EXPOSURES, draw_cells, item_weights
-from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate, fill
-from kuaisim.studies.kuairec.judging import METHODS, judge, trained
+from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate_probabilities, fill
+from kuaisim.studies.kuairec.judging import METHODS, evaluate_methods, train_method
 from kuaisim.studies.kuairec.methods import Random
 from kuaisim.studies.kuairec.ranking import rankings
 from tests.helpers import generator
@@ -30,14 +30,14 @@ def methods(labels):
     class Brief(PolicyGradient):
         rounds, dialogues = 30, 512
 
-    found = {name: trained(name, labels.training, 0) for name in list(METHODS)[:-1]}
+    found = {name: train_method(name, labels.training, 0) for name in list(METHODS)[:-1]}
     with seeded(0):
         return found | {"policy_gradient": Brief(labels.training)}
 
 
 def judged(labels, methods, exposure="uniform", density=1.0, dialogues=2000):
     where = {"exposure": exposure, "density": density, "repeat": 0, "seed": 0}
-    return judge(labels, methods, names=list(methods), dialogues=dialogues, **where)
+    return evaluate_methods(labels, methods, names=list(methods), dialogues=dialogues, **where)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_estimation_finds_personal_taste_and_keeps_what_was_seen(imputation):
     users, items = (torch.randn(count, 2, generator=randomness) for count in (300, 400))
     positives = torch.rand(300, 400, generator=randomness) < (users @ items.T - 2).sigmoid()
     drawn = draw_cells(torch.linspace(1, 4, 400), 300, 0.5, seed=0)
-    probabilities = estimate(positives & drawn, drawn, imputation, randomness)
+    probabilities = estimate_probabilities(positives & drawn, drawn, imputation, randomness)
     assert auc(positives[~drawn].float(), probabilities[~drawn]) > 0.72
     filled = fill(positives & drawn, drawn, probabilities, randomness)
     assert torch.equal(filled[drawn], positives[drawn])
@@ -120,4 +120,4 @@ def test_a_method_that_cannot_train_gets_a_message_with_the_place(labels):
     with pytest.raises(
         InputError, match=r"Unready cannot be trained.*AttributeError.*kuairec.py, line"
     ):
-        trained("tests.studies.test_kuairec:Unready", labels.training, 0)
+        train_method("tests.studies.test_kuairec:Unready", labels.training, 0)

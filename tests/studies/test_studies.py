@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from kuaisim.studies.kuairec.dialogue import Method
-from kuaisim.studies.simulators.results import Trust
+from kuaisim.studies.simulators.results import RankAgreement
 from tests.platform.helpers import runs_of
 from tests.studies.labels import write
 
@@ -91,6 +91,8 @@ def test_the_simulators_are_judged_against_both_truths_and_nothing_is_done_twice
 
 
 def test_regret_is_what_the_simulators_winner_loses_in_the_truth():
-    trust = Trust.of("m", {"a": 1, "b": 2, "ddpg in m": 9}, {"a": 2, "b": 5, "ddpg in m": 4})
+    trust = RankAgreement.of(
+        "m", {"a": 1, "b": 2, "ddpg in m": 9}, {"a": 2, "b": 5, "ddpg in m": 4}
+    )
     assert (trust.winner, trust.regret, trust.mean_error) == ("ddpg in m", 1, 3)
     assert (trust.tau, trust.tau_of_rules) == pytest.approx((1 / 3, 1))

@@ -14,7 +14,7 @@ from kuaisim.data.files.table import Column, InputTable, open_table
 from kuaisim.data.readers.custom_features import read_custom_features
 from kuaisim.data.readers.folders import is_hidden, without_gzip_copies
 from kuaisim.data.readers.inference import label_columns, time_column
-from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 from kuaisim.data.readers.schema import Description, FeatureTable
 
 _MISSING_HINT = (
@@ -23,7 +23,7 @@ _MISSING_HINT = (
 )
 
 
-def read_custom(spec: Description, limits: Cut) -> RawLog:
+def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
     sources, users, items = _sources(spec)
     limits.check_size(sources)
     columns, rules = spec.columns, spec.rules

@@ -10,7 +10,7 @@ from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
 from kuaisim.data.readers.folders import csv_files, single_file
-from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 BEHAVIOURS = Behaviours(
     names=("is_click", "long_view", "is_like", "is_comment", "is_forward", "is_follow", "is_hate"),
@@ -41,7 +41,7 @@ _SCHEMA = RowSchema(
 )
 
 
-def read_kuairand(folder: Path, limits: Cut) -> RawLog:
+def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
     """Read KuaiRand-Pure, 1K or 27K: the standard log, and the random log if it is there."""
     standard, random = csv_files(folder, "log_standard_*"), csv_files(folder, "log_random_*")
     user_file = single_file(folder, "user_features_*")
@@ -57,7 +57,7 @@ def read_kuairand(folder: Path, limits: Cut) -> RawLog:
         # 27K lists 32 million videos, and a subsampled log needs few of them.
         item_features=_videos(video_file, rows.item_ids if limits.any_set else None),
         session_rule="a user's rows of one date",
-        unbiased=_rows(random, Cut(), among=rows) if random else None,
+        unbiased=_rows(random, SizeLimits(), among=rows) if random else None,
     )
 
 
@@ -67,7 +67,7 @@ def read_users(path: Path) -> pd.DataFrame:
     return users.assign(is_live_streamer=streams.mask(streams.notna() & (streams != "1"), "0"))
 
 
-def _rows(paths: list[Path], limits: Cut, among: Rows | None = None) -> Rows:
+def _rows(paths: list[Path], limits: SizeLimits, among: Rows | None = None) -> Rows:
     with open_table(paths, ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]) as table:
         return read_rows(table, _SCHEMA, limits, among)
 

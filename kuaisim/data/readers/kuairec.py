@@ -12,7 +12,7 @@ from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
 from kuaisim.data.readers.folders import csv_files, single_file
 from kuaisim.data.readers.kuairand import USER, VIDEO, read_users
-from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 POSITIVE = Column("watch_ratio", threshold(">", 2))
 """The KuaiRec paper's definition of a positive."""
@@ -30,7 +30,7 @@ _UNTIMED = RowSchema(
 )
 
 
-def read_kuairec(folder: Path, limits: Cut) -> RawLog:
+def read_kuairec(folder: Path, limits: SizeLimits) -> RawLog:
     """Read the big matrix as the log and the small one as unbiased rows, or the small one alone."""
     log, *small = csv_files(folder, "big_matrix") + csv_files(folder, "small_matrix")
     video_file = single_file(folder, "item_categories")
@@ -45,11 +45,11 @@ def read_kuairec(folder: Path, limits: Cut) -> RawLog:
         user_features=read_users(user_files[0]) if user_files else pd.DataFrame(),
         item_features=listed_numbers(tags).to_frame("tag"),
         session_rule="a user's rows of one date",
-        unbiased=_rows(small[0], Cut(), among=rows) if small else None,
+        unbiased=_rows(small[0], SizeLimits(), among=rows) if small else None,
     )
 
 
-def _rows(path: Path, limits: Cut, among: Rows | None = None) -> Rows:
+def _rows(path: Path, limits: SizeLimits, among: Rows | None = None) -> Rows:
     with open_table([path], ["user_id", "video_id", "watch_ratio"], ["timestamp", "date"]) as table:
         timed = "timestamp" in table.names and table.query(
             f"FROM body WHERE {table.text('timestamp')} <> '' LIMIT 1"

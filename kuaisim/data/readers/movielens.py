@@ -13,7 +13,7 @@ from kuaisim.data.files.sources import TextLayout
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import read_features
 from kuaisim.data.readers.inference import time_column
-from kuaisim.data.readers.rows import Cut, RowSchema, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 _FIELDS = {
     "ratings.dat": ("user", "movie", "rating", "timestamp"),
@@ -30,7 +30,7 @@ _SCHEMA = RowSchema(
 _STARS = Kind(f"CASE WHEN {NUMBER.sql} BETWEEN 0.5 AND 5 THEN true END", "up to 5 stars")
 
 
-def read_movielens(folder: Path, limits: Cut) -> RawLog:
+def read_movielens(folder: Path, limits: SizeLimits) -> RawLog:
     for name in _FIELDS:
         if not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}. Unpack the whole archive there.")

@@ -21,11 +21,11 @@ from kuaisim.data.readers.folders import is_hidden
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
-from kuaisim.data.readers.rows import Cut
+from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.readers.schema import Description
 
 Data = PathLike | pd.DataFrame
-Reader = Callable[[Path, Cut], RawLog]
+Reader = Callable[[Path, SizeLimits], RawLog]
 
 READERS: dict[Reader, tuple[str, ...]] = {
     read_kuairand: ("log_standard_*.csv*",),
@@ -33,12 +33,12 @@ READERS: dict[Reader, tuple[str, ...]] = {
     read_movielens: ("ratings.dat",),
 }
 """Each reader, with the file patterns that identify its data set's folder."""
-_NO_LIMITS = Cut()
+_NO_LIMITS = SizeLimits()
 _NEVER_READ = ("video_features_statistic", "item_daily_features")
 
 
 def read_log(
-    data: Data, limits: Cut = _NO_LIMITS, described: Mapping[str, Any] | None = None
+    data: Data, limits: SizeLimits = _NO_LIMITS, described: Mapping[str, Any] | None = None
 ) -> RawLog:
     """Read an official data set by name, archive or folder, or a custom log or its description."""
     if described or not isinstance(data, str | os.PathLike):
@@ -82,7 +82,7 @@ def _is_description(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
-def _read_described(description: Description, limits: Cut) -> RawLog:
+def _read_described(description: Description, limits: SizeLimits) -> RawLog:
     if isinstance(description.log, Path) and _is_description(description.log):
         raise InputError(
             f"{description.log} is a description. Put the other keys in it, and give it alone."

@@ -20,7 +20,7 @@ _SIZE_HINT = "Cut it to size with --max-users, and --max-items if need be."
 DAY_MS = 86_400_000
 
 
-class Cut(Settings):
+class SizeLimits(Settings):
     max_users: int | None = Field(None, ge=1, le=MAX_ROWS)
     """Keep a sample of this many users. A hash of the id picks them, so it is always the same."""
     max_items: int | None = Field(None, ge=1, le=MAX_ROWS)
@@ -54,7 +54,9 @@ class RowSchema:
     idle_minutes: float | None = None
 
 
-def read_rows(table: InputTable, schema: RowSchema, limits: Cut, among: Rows | None = None) -> Rows:
+def read_rows(
+    table: InputTable, schema: RowSchema, limits: SizeLimits, among: Rows | None = None
+) -> Rows:
     """Read a table's rows. If `among` is given, keep only the rows of its users and items."""
     user, item = table.value(schema.user), table.value(schema.item)
     ((total, users, items, with_ids),) = table.query(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kuaisim.core.devices import device_named
+from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import InputError
 from kuaisim.platform.config.run_config import Resources
 
@@ -25,7 +25,7 @@ class GpuNode:
 
 def gpu_memory() -> int:
     try:
-        device_named("cuda")
+        resolve_device("cuda")
     except InputError:
         return 0
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))

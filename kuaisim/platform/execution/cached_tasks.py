@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from kuaisim.core.errors import Fault, InputError, with_place
+from kuaisim.core.errors import Fault, InputError, with_source_line
 from kuaisim.core.seeding import digest, one_thread
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.reuse import other_code_notes
@@ -89,7 +89,7 @@ def _attempt(work: Callable[..., Any], *inputs: object) -> tuple[Any, Fault | No
         with one_thread():
             return work(*inputs), None
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
-        summary = str(error) if isinstance(error, InputError) else with_place(error)
+        summary = str(error) if isinstance(error, InputError) else with_source_line(error)
         return None, replace(Fault.of(error), summary=summary)
 
 

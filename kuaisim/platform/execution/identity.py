@@ -21,10 +21,10 @@ _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
 """The keys under which release 0.1.0 recorded these two."""
 
 
-def revisions_of(algorithm: str, task: str) -> dict[str, int]:
+def revisions_of(algorithm: str | None, task: str) -> dict[str, int]:
     """The present revision of each part of the code that decides a trial's result."""
-    if is_fixed(algorithm):
-        revision = heuristics.REVISIONS.get(algorithm, 1)
+    if algorithm is None or is_fixed(algorithm):
+        revision = heuristics.REVISIONS.get(algorithm or "", 1)
     else:
         revision = algorithm_named(algorithm).revision
     return {"algorithm": revision, "task": task_named(task).revision, "metrics": metrics.REVISION}

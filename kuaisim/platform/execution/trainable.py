@@ -13,7 +13,7 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.core.devices import device_named
+from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import DiskFullError, StorageError
 from kuaisim.core.plugin_sources import source_digest
@@ -138,7 +138,7 @@ class TrialTrainable(tune.Trainable):
         """This node may have joined, or a plug-in been edited, since the driver made its checks."""
         job, spec = self._job, self._job.spec
         if job.gpus_per_learner and not job.learners:
-            device_named("cuda")
+            resolve_device("cuda")
         for key, name in user_code(spec.description).items():
             if _digest_as_imported(name) != spec.plugin_sources.get(key):
                 raise InputError(

@@ -173,7 +173,7 @@ class Storage:
         if root.local is not None and not root.local.is_absolute():
             root = Location.of(os.environ.get("KUAISIM_STORAGE", "")) / os.path.normpath(root.path)
         self.root = root.resolve()
-        self.root.check_lasting(
+        self.root.check_persistent(
             "Set `storage`, or KUAISIM_STORAGE on the cluster, to a shared folder or a URI."
         )
 

@@ -35,7 +35,7 @@ def tracking_uri(given: str | None, storage: Storage) -> str:
         )
     if file := sqlite_file(uri):
         place = Location.of(file)
-        place.check_lasting("Set `tracking` to a server, or to a database at an absolute path.")
+        place.check_persistent("Set `tracking` to a server, or to a database at an absolute path.")
         if uri.startswith("sqlite:///~"):  # No shell expands it there.
             return sqlite_uri(Path(place.path))
     return uri

@@ -14,7 +14,7 @@ _RIDGE, _BIAS_RIDGE = 6.0, 1.0
 _MIN_PROPENSITY = 0.01
 
 
-def estimate(
+def estimate_probabilities(
     seen: Tensor, drawn: Tensor, imputation: Imputation, generator: torch.Generator
 ) -> Tensor:
     """Return (U, N) probabilities of a positive, from the positives `seen` among the `drawn` cells.

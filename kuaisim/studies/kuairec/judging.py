@@ -7,7 +7,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from kuaisim.core.errors import InputError, unknown, with_place
+from kuaisim.core.errors import InputError, unknown, with_source_line
 from kuaisim.core.plugins import is_plugin, load_class
 from kuaisim.core.seeding import derive_seed, generator, one_thread, seeded
 from kuaisim.data.readers.kuairec_labels import Labels, Training
@@ -21,7 +21,7 @@ from kuaisim.studies.kuairec.dialogue import (
     turns_to_success,
 )
 from kuaisim.studies.kuairec.exposure import Exposure, draw_cells, item_weights
-from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate, fill
+from kuaisim.studies.kuairec.imputation import IMPUTATIONS, estimate_probabilities, fill
 from kuaisim.studies.kuairec.methods import SIMPLE_METHODS
 
 METHODS: dict[str, type[Method]] = SIMPLE_METHODS | {"policy_gradient": PolicyGradient}
@@ -37,7 +37,7 @@ def method_named(name: str) -> type[Method]:
 
 
 @one_thread()
-def trained(name: str, training: Training, seed: int) -> Method:
+def train_method(name: str, training: Training, seed: int) -> Method:
     try:
         with seeded(seed, "method"):
             method = method_named(name)(training)
@@ -46,12 +46,12 @@ def trained(name: str, training: Training, seed: int) -> Method:
         raise
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
         raise InputError(
-            f"{name} cannot be trained and pickled: {with_place(error)}. Correct it."
+            f"{name} cannot be trained and pickled: {with_source_line(error)}. Correct it."
         ) from None
     return method
 
 
-def judge(
+def evaluate_methods(
     labels: Labels,
     methods: Mapping[str, Method],
     *,
@@ -72,7 +72,7 @@ def judge(
     for name in names:
         with seeded(seed, "dialogues"):
             turns = turns_to_success(methods[name], starts, labels.tags, generator(seed, "choices"))
-        found = dict(zip(cases, map(_measures, turns.split(dialogues)), strict=True))
+        found = dict(zip(cases, map(_metrics, turns.split(dialogues)), strict=True))
         rows += [
             {"method": name, "setting": setting, "imputation": how}
             | found.get((setting, how), found[setting, None])
@@ -90,12 +90,12 @@ def _matrices(labels: Labels, exposure: Exposure, density: float, seed: int) -> 
         raise InputError(f"no positive is drawn at a density of {density}. Use higher densities.")
     for imputation in () if drawn.all() else IMPUTATIONS:
         rng = generator(seed, "imputation")
-        probabilities = estimate(seen, drawn, imputation, rng)
+        probabilities = estimate_probabilities(seen, drawn, imputation, rng)
         matrices[imputation] = fill(seen, drawn, probabilities, rng)
     return matrices
 
 
-def _measures(turns: Tensor) -> dict[str, float]:
+def _metrics(turns: Tensor) -> dict[str, float]:
     """A dialogue that fails counts as 15 turns."""
     values = (turns.clamp_max(MAX_TURNS), turns <= 5, turns <= 10, turns <= MAX_TURNS)
     return {name: it.double().mean().item() for name, it in zip(METRICS, values, strict=True)}

@@ -22,7 +22,13 @@ from kuaisim.platform.tracking.mlflow_writer import SummaryRun
 from kuaisim.studies.conclusion import StudyResult, publish, settings_of
 from kuaisim.studies.kuairec import page
 from kuaisim.studies.kuairec.exposure import EXPOSURES, Exposure
-from kuaisim.studies.kuairec.judging import METHODS, METRICS, judge, method_named, trained
+from kuaisim.studies.kuairec.judging import (
+    METHODS,
+    METRICS,
+    evaluate_methods,
+    method_named,
+    train_method,
+)
 from kuaisim.studies.kuairec.ranking import means, rankings
 
 Density = Annotated[float, Field(ge=0.01, le=1, multiple_of=0.01)]
@@ -72,7 +78,7 @@ def run_study(
         # Custom methods are trained first, because they are the likeliest to fail.
         for name in sorted(names, key=lambda name: not is_plugin(name)):
             reporter.say(f"Training {name}")
-            methods[name] = trained(name, labels.training, study.seed)
+            methods[name] = train_method(name, labels.training, study.seed)
         return [labels, methods]
 
     with open_driver(study, reporter) as driver:
@@ -108,7 +114,7 @@ def _tasks(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
         given |= {"names": names, "dialogues": study.dialogues, "seed": study.seed}
         key = given | {"labels": fingerprint, "source": source, "version": _REVISION}
         name = f"{exposure} {density} repeat {repeat}"
-        tasks.append(CachedTask(name, key, partial(judge, **given)))
+        tasks.append(CachedTask(name, key, partial(evaluate_methods, **given)))
     return tasks
 
 

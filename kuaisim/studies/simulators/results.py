@@ -35,7 +35,7 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
-class Trust:
+class RankAgreement:
     """How well one simulator's total rewards rank the policies."""
 
     model: str
@@ -74,5 +74,5 @@ class LogResult:
     models: list[ModelResult]
     rewards: dict[str, dict[str, float]]
     """Each policy's total reward, by the model that gives it, and in the `truth` if it is known."""
-    trust: list[Trust]
+    trust: list[RankAgreement]
     """It is empty if the truth is unknown. The last entry is the truth itself, on other users."""

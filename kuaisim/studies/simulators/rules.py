@@ -13,7 +13,7 @@ from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import Catalogue
 
 
-def rules(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
+def rule_based_policies(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
     """Return eight policies by name, in forms that `evaluate` takes."""
     ranker, primary = catalogue.ranker, catalogue.behaviours.primary_index
     quality, size = ranker.item_scores[:, primary], CohortSettings().slate_size

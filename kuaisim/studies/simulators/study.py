@@ -41,9 +41,9 @@ from kuaisim.studies.simulators.results import (
     TRUTH_RESAMPLED,
     LogResult,
     ModelResult,
-    Trust,
+    RankAgreement,
 )
-from kuaisim.studies.simulators.rules import rules
+from kuaisim.studies.simulators.rules import rule_based_policies
 from kuaisim.studies.simulators.worlds import StudyWorld, kuairec_world, synthetic_world
 
 _DDPG = {"gamma": 0.5, "actor_lr": 2.81e-4, "critic_lr": 1.77e-3, "noise": 0.186}
@@ -177,7 +177,7 @@ class _Stages:
         dataset, models = self._worlds[world].dataset, self._study.models
         rewards = {model: it for (name, model), it in self._rewards.items() if name == world}
         compared = (*models, TRUTH_RESAMPLED) if rewards else ()
-        trust = [Trust.of(it, rewards[it], rewards[TRUTH]) for it in compared]
+        trust = [RankAgreement.of(it, rewards[it], rewards[TRUTH]) for it in compared]
         fitted = [self._fitted((world, model)) for model in models]
         return LogResult(dataset.name, len(dataset.rows), fitted, rewards, trust)
 
@@ -212,5 +212,5 @@ def _score(folder: Location, trained: Mapping[str, str], cohort: Mapping[str, An
     simulator = load_simulator(folder)
     return {
         name: evaluate(policy, simulator, "session", **cohort).metrics[REWARD]["mean"]
-        for name, policy in {**rules(simulator.catalogue), **trained}.items()
+        for name, policy in {**rule_based_policies(simulator.catalogue), **trained}.items()
     }

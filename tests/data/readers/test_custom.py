@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kuaisim import InputError
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
-from kuaisim.data.readers.rows import Cut
+from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.summary import summarise
 from tests.data.official import pack
 from tests.helpers import as_frame
@@ -331,11 +331,11 @@ def test_feature_tables_become_categories(tmp_path):
 
 def test_a_subsampled_log_is_a_part_of_the_whole_and_every_row_is_accounted_for(log_folder):
     whole = as_frame(read_log(log_folder))
-    few, more = (read_log(log_folder, Cut(max_users=n)).rows.user_ids for n in (50, 200))
+    few, more = (read_log(log_folder, SizeLimits(max_users=n)).rows.user_ids for n in (50, 200))
     assert (len(few), len(more)) == (50, 200)
     assert set(few) < set(more)
 
-    log = read_log(log_folder, Cut(max_users=200, max_items=40))
+    log = read_log(log_folder, SizeLimits(max_users=200, max_items=40))
     theirs, cut = whole[whole["user_id"].isin(more)], as_frame(log)
     expected = theirs[theirs["item_id"].isin(log.rows.item_ids)].reset_index(drop=True)
     pd.testing.assert_frame_equal(cut, expected)

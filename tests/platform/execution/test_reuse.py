@@ -116,6 +116,20 @@ def test_after_an_edit_is_undone_the_report_shows_the_current_board(lab):
     assert depths() == {4: "synthetic"}
 
 
+def test_a_row_that_is_current_in_one_experiment_is_not_marked_as_earlier(lab):
+    def mine(name, ranker):
+        lab.run(f"name={name}", f"algorithms={{mine: {{algorithm: {ranker}}}}}")
+
+    mine("b", "popular")
+    mine("a", "popular")
+    mine("a", "random")
+    rows = lab.json("report", "b", "a", "--all")["rows"]
+    assert {row["label"]: row["current"] for row in rows if "mine" in row["label"]} == {
+        "mine (a)": True,
+        "mine (b)": True,
+    }
+
+
 def test_a_dry_run_lists_the_trials_and_writes_nothing(lab):
     def files():
         return {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
