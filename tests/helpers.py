@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import torch
 
-from kuaisim.algorithms.base import StockAlgorithm
 from kuaisim.algorithms.common.batch import Batch, split
 from kuaisim.algorithms.common.buffers import buffer_for
 from kuaisim.algorithms.common.collector import Collector
@@ -44,22 +43,15 @@ def untrained(kind, simulator, task, seed=0, env=None, **settings):
 
 
 def train_without_ray(kind, env, user_steps, seed=0, **settings):
-    """No cluster starts, though PPO and SAC need RLlib's learner as a library."""
     given = env.settings.model_dump()
     algorithm = untrained(kind, env.simulator, env.name, seed, given, users=env.users, **settings)
-    settings, learn = algorithm.settings, algorithm.for_learning(seed).update
-    if issubclass(kind, StockAlgorithm):
-        from kuaisim.algorithms.rllib.config import ColumnarConfig
-
-        config = ColumnarConfig().problem(kind, settings, env.simulator, env.name, given, seed)
-        learner = config.build_learner(spaces={"default_policy": (env.actions.space,) * 2})
-        algorithm, learn = learner.algorithm, learner.learn
+    settings = algorithm.for_learning(seed).settings
     collector, buffer = Collector(env, algorithm, seed), buffer_for(kind, settings, seed)
     for _ in range(user_steps // (env.users * settings.steps_per_sync)):
         buffer.add(collector.collect(settings.steps_per_sync))
         if train_batch := buffer.train_batch(learners=1):
             for columns in split(train_batch.shards[0], train_batch.updates):
-                learn(Batch.of(columns))
+                algorithm.update(Batch.of(columns))
     return algorithm
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 import kuaisim
-from kuaisim.algorithms.base import StockAlgorithm
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.registry import ALGORITHMS
@@ -37,7 +36,7 @@ def env_gap(simulator, task, action, device):
 
 
 def update_gap(simulator, name, task, encoder, device):
-    """The largest difference in what four updates report, or in what a stock loss is given."""
+    """The largest difference in what four updates report."""
     kind, reports = ALGORITHMS[name], []
     given = {"encoder": encoder} if "encoder" in kind.settings_type.model_fields else {}
     actor = untrained(kind, simulator, task, **given)
@@ -46,11 +45,7 @@ def update_gap(simulator, name, task, encoder, device):
     for place in (CPU, device):
         algorithm = untrained(kind, simulator, task, **given).to(place).for_learning(0)
         batch = Batch.of(moved(columns, place))
-        if issubclass(kind, StockAlgorithm):
-            outputs = [algorithm.outputs(rows) for rows in algorithm.minibatches(batch)]
-            reports.append([value.mean().item() for value in outputs[0].values()])
-        else:
-            reports.append([value for _ in range(4) for value in algorithm.update(batch).values()])
+        reports.append([value for _ in range(4) for value in algorithm.update(batch).values()])
     return max(abs(ours - theirs) / (1 + abs(ours)) for ours, theirs in zip(*reports, strict=True))
 
 

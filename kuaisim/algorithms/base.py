@@ -1,7 +1,7 @@
 """What an algorithm is: plain torch that acts and updates, and knows nothing of Ray."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from kuaisim.algorithms.common.batch import Batch, Columns
+from kuaisim.algorithms.common.batch import Batch
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.envs.base import MAX_USERS
@@ -182,26 +182,3 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from one batch. The numbers are averaged, and logged as `train/<name>`."""
-
-
-class StockAlgorithm(Algorithm):
-    """One whose losses are those of an RLlib learner. It still acts without Ray."""
-
-    reads_feedback = False
-    one_discount = True
-
-    @classmethod
-    @abstractmethod
-    def learner_config(cls, settings: Any, problem: Problem) -> dict[str, Any]:
-        """What RLlib's learner reads from its AlgorithmConfig."""
-
-    @abstractmethod
-    def minibatches(self, batch: Batch) -> Iterator[Columns]:
-        """The columns of each gradient step, under RLlib's names."""
-
-    @abstractmethod
-    def outputs(self, columns: Columns) -> Columns:
-        """What RLlib's loss needs of the networks, under its names."""
-
-    def update(self, batch: Batch) -> dict[str, float]:
-        raise NotImplementedError(f"{type(self).__name__} is updated by RLlib's learner")

@@ -1,4 +1,4 @@
-"""The networks and the columns for RLlib's PPO learner (Schulman et al., 2017)."""
+"""PPO (Schulman et al., 2017) with the clipped objective, and no KL penalty."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torch.nn.functional import normalize
 
-from kuaisim.algorithms.base import Decision, Exploration, NetworkSettings, Problem, StockAlgorithm
-from kuaisim.algorithms.common.batch import Batch, Columns, take
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
+from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import STATE, Actor, adam, mlp
+from kuaisim.algorithms.common.networks import STATE, Actor, adam, mlp, optimizer_step
 
 
 class PPOSettings(NetworkSettings):
@@ -31,7 +31,7 @@ class PPOSettings(NetworkSettings):
     """The policy's standard deviation at the start, in each of the unit action's dimensions."""
 
 
-class PPO(StockAlgorithm):
+class PPO(Algorithm):
     action_kind = "vector"
     learns_from = "steps"
     tasks = ("session", "retention")
@@ -46,6 +46,8 @@ class PPO(StockAlgorithm):
             "noise": 0.366,
         },
     }
+    reads_feedback = False
+    one_discount = True
     learning_only = ("value",)
 
     settings: PPOSettings
@@ -62,53 +64,48 @@ class PPO(StockAlgorithm):
         return {"all": adam([self], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        law = self._law(self.encoder(observation))
-        draw = law.chunk(2, 1)[0]
+        draw = mean = self.actor(self.encoder(observation))
+        log_std = self.log_spread.expand_as(mean)
         if exploration is not None:
-            noise = torch.randn(draw.shape, generator=exploration.generator)
-            draw = draw + self.log_spread.exp() * noise
-        return Decision(normalize(draw).clamp(-1, 1), {"draw": draw, "law": law})
+            draw = mean + log_std.exp() * torch.randn(mean.shape, generator=exploration.generator)
+        extras = {"draw": draw, "mean": mean, "log_std": log_std}
+        return Decision(normalize(draw).clamp(-1, 1), extras)
 
-    @classmethod
-    def learner_config(cls, settings: PPOSettings, problem: Problem) -> dict[str, Any]:
-        """Without the KL penalty, whose coefficient RLlib's checkpoints would lose."""
-        return {
-            "clip_param": settings.clip,
-            "entropy_coeff": settings.entropy,
-            "lambda_": settings.gae_lambda,
-            "use_kl_loss": False,
-            "use_critic": True,
-            "vf_loss_coeff": 1.0,
-            "vf_clip_param": math.inf,
-        }
-
-    def minibatches(self, batch: Batch) -> Iterator[Columns]:
-        settings, law, draw = self.settings, batch.extras["law"], batch.extras["draw"]
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Take a step on each minibatch of each epoch, and report the last one's losses."""
+        settings, draws = self.settings, batch.extras["draw"]
+        old_policy = _gaussian(batch.extras["mean"], batch.extras["log_std"])
+        old_log_probs = old_policy.log_prob(draws).sum(1)
         with torch.no_grad():
-            value, next_value = (
-                self.value(self.encoder(seen))[:, 0]
-                for seen in (batch.observation, batch.next_observation)
-            )
-        advantages = batch.advantages(value, next_value, settings.gae_lambda)
-        mean, log_spread = law.chunk(2, 1)
-        columns = {
-            "obs": batch.observation,
-            "actions": draw,
-            "action_logp": Normal(mean, log_spread.exp()).log_prob(draw).sum(1),
-            "action_dist_inputs": law,
-            "advantages": (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8),
-            "value_targets": value + advantages,
+            values = self.value(self.encoder(batch.observation))[:, 0]
+            next_values = self.value(self.encoder(batch.next_observation))[:, 0]
+        advantages = batch.advantages(values, next_values, settings.gae_lambda)
+        returns = values + advantages
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+
+        for rows in self._minibatches(len(batch), draws.device):
+            state = self.encoder(batch.observation[rows])
+            policy = _gaussian(self.actor(state), self.log_spread)
+            ratio = (policy.log_prob(draws[rows]).sum(1) - old_log_probs[rows]).exp()
+            clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+            policy_loss = -torch.minimum(ratio * advantages[rows], clipped * advantages[rows])
+            value_loss = (self.value(state)[:, 0] - returns[rows]).square()
+            entropy = policy.entropy().sum(1)
+            loss = policy_loss + value_loss - settings.entropy * entropy
+            optimizer_step(self.optimizers["all"], loss.mean())
+        return {
+            "policy_loss": policy_loss.mean().item(),
+            "vf_loss": value_loss.mean().item(),
+            "entropy": entropy.mean().item(),
         }
-        for _ in range(settings.epochs):
-            # Every learner takes the same number of steps, however few rows it has.
-            order = torch.randperm(max(len(batch), settings.minibatches), generator=self.generator)
-            for rows in (order.to(draw.device) % len(batch)).tensor_split(settings.minibatches):
-                yield take(columns, rows)
 
-    def outputs(self, columns: Columns) -> Columns:
-        state = self.encoder(columns["obs"])
-        return {"action_dist_inputs": self._law(state), "embeddings": state}
+    def _minibatches(self, size: int, device: torch.device) -> Iterator[Tensor]:
+        """Yield row indices. Every learner takes as many steps, however few rows it has."""
+        count = self.settings.minibatches
+        for _ in range(self.settings.epochs):
+            order = torch.randperm(max(size, count), generator=self.generator)
+            yield from (order.to(device) % size).tensor_split(count)
 
-    def _law(self, state: Tensor) -> Tensor:
-        """The Gaussian's means, then the logarithms of its standard deviations."""
-        return torch.cat([self.actor(state), self.log_spread.expand(len(state), -1)], 1)
+
+def _gaussian(mean: Tensor, log_std: Tensor) -> Any:
+    return Normal(mean, log_std.expand_as(mean).exp(), validate_args=False)

@@ -1,18 +1,24 @@
-"""The networks and the columns for RLlib's SAC learner (Haarnoja et al., 2018)."""
+"""SAC (Haarnoja et al., 2018) with twin critics and a learned temperature, alpha."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import normalize, softplus
+from torch.nn.functional import huber_loss, normalize, softplus
 
-from kuaisim.algorithms.base import Decision, Exploration, Problem, ReplaySettings, StockAlgorithm
-from kuaisim.algorithms.common.batch import Batch, Columns
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import STATE, Critic, TargetNetworks, adam, mlp
+from kuaisim.algorithms.common.networks import (
+    STATE,
+    Critic,
+    TargetNetworks,
+    adam,
+    mlp,
+    optimizer_step,
+)
 
 
 class SACSettings(ReplaySettings):
@@ -30,7 +36,7 @@ class SACSettings(ReplaySettings):
     tau: float = Field(0.02, gt=0, le=1)
 
 
-class SAC(StockAlgorithm):
+class SAC(Algorithm):
     action_kind = "vector"
     learns_from = "replay"
     tasks = ("session", "retention")
@@ -49,6 +55,8 @@ class SAC(StockAlgorithm):
             "replay_size": 300_000,
         },
     }
+    reads_feedback = False
+    one_discount = True
     learning_only = ("critics", "targets", "log_alpha")
     revision = 2
 
@@ -63,7 +71,6 @@ class SAC(StockAlgorithm):
         self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)]))
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """RLlib finds each loss by its optimizer's name. Both critics' reach the encoder."""
         settings = self.settings
         return {
             "qf": adam([self.encoder, self.critics[0]], settings.critic_lr),
@@ -87,47 +94,38 @@ class SAC(StockAlgorithm):
         log_density = -(noise.square() + math.log(2 * math.pi)) / 2 - log_spread - log_slope
         return raw.tanh(), log_density.sum(1)
 
-    @classmethod
-    def learner_config(cls, settings: SACSettings, problem: Problem) -> dict[str, Any]:
-        return {
-            "twin_q": True,
-            "initial_alpha": settings.initial_alpha,
-            "target_entropy": float(settings.target_entropy * problem.action_width),
-            "target_network_update_freq": 0,
-        }
+    def update(self, batch: Batch) -> dict[str, float]:
+        alpha = self.log_alpha.detach().exp()
+        y = batch.reward + batch.discount * self.next_value(batch, alpha)
+        state = self.encoder(batch.observation)
+        first, second = (huber_loss(q, y) for q in _values(self.critics, state, batch.action))
 
-    def minibatches(self, batch: Batch) -> Iterator[Columns]:
-        yield {
-            "obs": batch.observation,
-            "new_obs": batch.next_observation,
-            "actions": batch.action,
-            "rewards": batch.reward,
-            "terminateds": batch.terminated,
-            "n_step": torch.ones_like(batch.reward),
-            "weights": torch.ones_like(batch.reward),
-        }
+        # The actor steps first, so that the critics judge it before they change.
+        action, log_prob = self.draw(state.detach(), self.noise(batch.action))
+        q = torch.minimum(*_values(self.critics, state.detach(), action))
+        policy_loss = optimizer_step(self.optimizers["policy"], (alpha * log_prob - q).mean())
+
+        target_entropy = self.settings.target_entropy * self.problem.action_width
+        alpha_loss = -(self.log_alpha * (log_prob.detach() + target_entropy)).mean()
+        optimizer_step(self.optimizers["alpha"], alpha_loss)
+
+        # Both losses train the encoder. One pass on their sum would round differently, and so
+        # change the results of every stored seed.
+        self.zero_grad()
+        torch.autograd.backward(first, retain_graph=True)
+        torch.autograd.backward(second)
+        self.optimizers["qf"].step()
+        self.optimizers["qf_twin"].step()
+
         self.targets.polyak_update()
+        return {"policy_loss": policy_loss, "qf_loss": first.item(), "alpha_value": alpha.item()}
 
-    def outputs(self, columns: Columns) -> Columns:
-        taken, targets = columns["actions"], self.targets
-        state, target_state = self.encoder(columns["obs"]), targets["encoder"](columns["new_obs"])
-        first, second = _values(self.critics, state, taken)
-        with torch.no_grad():  # The next action is the present policy's, so it uses that encoder.
-            next_state = self.encoder(columns["new_obs"])
-            next_action, next_log_density = self.draw(next_state, self.noise(taken))
-
-        action, log_density = self.draw(state.detach(), self.noise(taken))
-        self.critics.requires_grad_(False)  # RLlib runs every loss backward before any step.
-        value = torch.minimum(*_values(self.critics, state.detach(), action))
-        self.critics.requires_grad_(True)
-        return {
-            "qf_preds": first,
-            "qf_twin_preds": second,
-            "q_curr": value,
-            "logp_resampled": log_density,
-            "q_target_next": torch.minimum(*_values(targets["critics"], target_state, next_action)),
-            "logp_next_resampled": next_log_density,
-        }
+    @torch.no_grad()
+    def next_value(self, batch: Batch, alpha: Tensor) -> Tensor:
+        """Return the next state's (R,) value: the target critics judge the current policy."""
+        action, log_prob = self.draw(self.encoder(batch.next_observation), self.noise(batch.action))
+        state = self.targets["encoder"](batch.next_observation)
+        return torch.minimum(*_values(self.targets["critics"], state, action)) - alpha * log_prob
 
 
 def _values(critics: nn.Module, state: Tensor, action: Tensor) -> list[Tensor]:

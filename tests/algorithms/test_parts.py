@@ -186,17 +186,17 @@ def test_rlurs_importance_weight_is_the_density_ratio_of_the_gaussian_draw(truth
 
 def test_sacs_next_action_is_the_present_policys_and_its_value_is_the_targets(truth):
     sac = untrained(ALGORITHMS["sac"], truth, "retention").for_learning(0)
-    columns = next(sac.minibatches(batch_for(sac, truth, "retention")))
+    batch = batch_for(sac, truth, "retention")
     for parameter in sac.targets["encoder"].parameters():
         parameter += 0.1 * torch.randn(parameter.shape, generator=generator())
-    sac.generator = generator()
-    outputs = sac.outputs(columns)
-    noise = torch.randn(columns["actions"].shape, generator=generator())
-    action, log_density = sac.draw(sac.encoder(columns["new_obs"]), noise)
-    state = sac.targets["encoder"](columns["new_obs"])
+    noise = torch.randn(batch.action.shape, generator=generator())
+    action, log_prob = sac.draw(sac.encoder(batch.next_observation), noise)
+    state = sac.targets["encoder"](batch.next_observation)
     values = [critic(state, normalize(action)) for critic in sac.targets["critics"]]
-    torch.testing.assert_close(outputs["logp_next_resampled"], log_density)
-    torch.testing.assert_close(outputs["q_target_next"], torch.minimum(*values))
+    for alpha in torch.tensor([0.0, 1.0]):
+        sac.generator = generator()
+        expected = torch.minimum(*values) - alpha * log_prob
+        torch.testing.assert_close(sac.next_value(batch, alpha), expected)
 
 
 def test_the_transformer_sees_order_and_ignores_padding(truth):

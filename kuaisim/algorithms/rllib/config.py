@@ -6,13 +6,12 @@ from typing import Any, Self
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, StockAlgorithm
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings
 from kuaisim.algorithms.rllib.env_runner import ColumnarRunner
 from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
-from kuaisim.algorithms.rllib.learner import ColumnarLearner, OwnLearner
+from kuaisim.algorithms.rllib.learner import ColumnarLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule, AlgorithmSpec
 from kuaisim.algorithms.rllib.options import check_options
-from kuaisim.algorithms.rllib.stock import classes_for
 from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import Simulator
@@ -27,8 +26,6 @@ class ColumnarConfig(AlgorithmConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
         self.algorithm_spec: AlgorithmSpec | None = None
-        self._module_class = AlgorithmModule
-        self._own_learner_class: type[ColumnarLearner] = OwnLearner
         # There are no connector states to exchange, and weights are pushed in `training_step`.
         self.env_runners(
             env_runner_cls=ColumnarRunner,
@@ -66,9 +63,6 @@ class ColumnarConfig(AlgorithmConfig):
         ):  # One that the user set is left for `validate`.
             self.gamma = settings.gamma
         self.algorithm_spec = AlgorithmSpec(kind, settings, problem, seed)
-        self._module_class, self._own_learner_class = classes_for(kind)
-        if issubclass(kind, StockAlgorithm):
-            vars(self).update(kind.learner_config(settings, problem))
         cohort = {"users": settings.users, "action": problem.action, "observation": "ids"}
         self.environment(
             task_named(task).env_id, env_config={"simulator": simulator, **cohort, **env}
@@ -91,8 +85,8 @@ class ColumnarConfig(AlgorithmConfig):
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(
-            module_class=self._module_class, model_config={"algorithm_spec": self.algorithm_spec}
+            module_class=AlgorithmModule, model_config={"algorithm_spec": self.algorithm_spec}
         )
 
     def get_default_learner_class(self) -> type[ColumnarLearner]:
-        return self._own_learner_class
+        return ColumnarLearner

@@ -2,7 +2,6 @@
 
 import math
 import reprlib
-from abc import abstractmethod
 from collections import defaultdict
 from functools import partial
 from typing import Any, NoReturn, cast
@@ -61,7 +60,8 @@ class ColumnarLearner(TorchLearner):
     def _update(self, batch: dict[str, Any], **kwargs: Any) -> tuple[Any, Any, Any]:
         numbers = defaultdict(list)
         for columns in split(batch[DEFAULT_MODULE_ID], self._updates):
-            for name, value in self.learn(Batch.of(columns)).items():
+            result = self.algorithm.update(Batch.of(columns))
+            for name, value in _as_numbers(result, type(self.algorithm)).items():
                 numbers[name].append(value)
         for name, values in numbers.items():
             if not math.isfinite(total := sum(values)):
@@ -71,8 +71,8 @@ class ColumnarLearner(TorchLearner):
             self.metrics.log_value((REPORTED, name), total / len(values), reduce="mean")
         return {}, {}, {}
 
-    @abstractmethod
-    def learn(self, batch: Batch) -> dict[str, float]: ...
+    def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("an algorithm's losses are inside its `update`")
 
     def _make_modules_ddp_if_necessary(self) -> None:
         """Keep learners identical without RLlib's DDP wrapper, which only sees a `forward`."""
@@ -81,16 +81,6 @@ class ColumnarLearner(TorchLearner):
                 distributed.broadcast(tensor, src=0)
             for optimizer in self.algorithm.optimizers.values():
                 optimizer.register_step_pre_hook(_average_gradients)
-
-
-class OwnLearner(ColumnarLearner):
-    """For an algorithm that has its own update rule."""
-
-    def learn(self, batch: Batch) -> dict[str, float]:
-        return _as_numbers(self.algorithm.update(batch), type(self.algorithm))
-
-    def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("an algorithm's losses are inside its own `update`")
 
 
 def _as_numbers(result: Any, kind: type[Algorithm]) -> dict[str, float]:

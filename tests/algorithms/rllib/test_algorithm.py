@@ -118,7 +118,7 @@ def test_a_checkpoint_continues_bit_for_bit(simulator, name, task):
         assert algorithm.user_steps == 10 * algorithm.acting.settings.steps_per_sync * 16
 
 
-# One for each way of stepping: our own update rule, and each of RLlib's own learners.
+# RLUR delays its actor's steps, PPO takes many steps in an update, and SAC has four optimizers.
 @pytest.mark.parametrize("name", ["rlur", "ppo", pytest.param("sac", marks=pytest.mark.slow)])
 def test_two_learners_stay_identical(simulator, name):
     with training(simulator, learners=2, name=name, task="retention") as algorithm:
