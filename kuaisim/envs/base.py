@@ -18,6 +18,7 @@ from kuaisim.envs.actions import ACTIONS, FusionActions
 from kuaisim.envs.dynamics.rng import Use
 from kuaisim.envs.dynamics.users import Cohort, CohortSettings, repeat_rule_notes
 from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
+from kuaisim.envs.plugins import Plugin, build_plugins
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State, replace
 from kuaisim.simulator.simulator import Simulator
@@ -118,6 +119,7 @@ class TaskEnv(ABC):
             self.actions.truth = self._true_scores
         self._seed, self._lap = size.seed, 0
         self._active: Tensor | None = None
+        self._plugins = build_plugins(self._default_plugins(), simulator, settings)
         self._memory = self._start(self.cohort.observation[:, USER].long())
 
     @classmethod
@@ -255,9 +257,13 @@ class TaskEnv(ABC):
         behaviours = len(self.simulator.behaviours)
         return self.simulator.model.probabilities(self.cohort.state, items, behaviours).mT
 
+    def _default_plugins(self) -> dict[str, type[Plugin]]:
+        """Map each setting that can name a plug-in to the class that is used if it names none."""
+        return {}
+
     def _start(self, users: Tensor) -> State:
         """The task's own memory of the new users with these indices, a row each."""
-        return {}
+        return {key: plugin.start(users) for key, plugin in self._plugins.items()}
 
     @abstractmethod
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:

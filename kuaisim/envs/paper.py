@@ -1,10 +1,13 @@
 """What the `paper` preset restores of the original KuaiSim's envs, defects included."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kuaisim.core.seeding import generator
 from kuaisim.envs.observation import ITEMS, NOTHING
+from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.response import State
 from kuaisim.simulator.return_model import HORIZON
 from kuaisim.simulator.simulator import Simulator
@@ -27,20 +30,17 @@ def unseen(observation: Tensor) -> Tensor:
     return blank
 
 
-class GeometricReturn:
+class GeometricReturn(Plugin):
     """A day from 1 to 10, geometric in 0.4 + a random map of the state + 0.1 x the last reward."""
 
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: Simulator, settings: Any) -> None:
+        super().__init__(simulator, settings)
         states = _numbers(simulator.start_states)
         self._centre, spread = states.mean(0), states.std(0, correction=0)
         varies = spread > 1e-4
         # As an untrained linear layer's weights, on the columns that vary, once standardised.
         weights = 2 * torch.rand(len(spread), generator=generator(0, "paper"), device="cpu") - 1
         self._weights = (weights.to(spread.device) / spread / varies.sum().sqrt()).where(varies, 0)
-
-    def start(self, users: Tensor) -> Tensor:
-        """It remembers nothing."""
-        return torch.zeros_like(users)
 
     def days(self, state: State, l_reward: Tensor, noise: Tensor) -> Tensor:
         personal = (_numbers(state) - self._centre) @ self._weights

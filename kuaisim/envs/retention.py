@@ -1,6 +1,5 @@
 """The retention task."""
 
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -8,14 +7,14 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins import load_class
 from kuaisim.core.settings import plugin_of
 from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
-from kuaisim.envs.dynamics.leave_rules import FixedLength, LeaveRule, check_leavers
-from kuaisim.envs.dynamics.return_rules import FittedReturn, ReturnRule, checked_days
+from kuaisim.envs.dynamics.leave_rules import FixedLength, LeaveRule, step_leave_rule
+from kuaisim.envs.dynamics.return_rules import FittedReturn, ReturnRule, step_return_rule
 from kuaisim.envs.dynamics.rng import Use
 from kuaisim.envs.observation import REQUEST, SESSION, USER
 from kuaisim.envs.paper import GeometricReturn
+from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.response import State, select
 from kuaisim.simulator.return_model import CHURN, HORIZON
 
@@ -80,47 +79,38 @@ class RetentionEnv(TaskEnv):
             too_small=f"{rule} returning hardly depends on what users are shown.",
         )
 
-    @cached_property
-    def _leave(self) -> LeaveRule:
-        kind = load_class(self.settings.leave, LeaveRule) if self.settings.leave else FixedLength
-        return kind(self.simulator, self.settings)
-
-    @cached_property
-    def _returns(self) -> ReturnRule | GeometricReturn:
-        name = self.settings.returns
-        if self.settings.preset == "paper" and not name:
-            return GeometricReturn(self.simulator)
-        kind = load_class(name, ReturnRule) if name else FittedReturn
-        return kind(self.simulator, self.settings)
+    def _default_plugins(self) -> dict[str, type[Plugin]]:
+        is_paper = self.settings.preset == "paper"
+        return {"leave": FixedLength, "returns": GeometricReturn if is_paper else FittedReturn}
 
     def _start(self, users: Tensor) -> State:
-        return {
-            "leave": self._leave.start(users),
-            "returns": self._returns.start(users),
-            "reward": torch.zeros(len(users)),
-        }
+        return super()._start(users) | {"reward": torch.zeros(len(users))}
 
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        memory, observation = self._memory, self.cohort.observation
-        noise = self.cohort.noise(Use.ENDINGS, 2)
-        mood, leaves = self._leave.step(memory["leave"].clone(), l_reward, feedback, noise[:, 0])
-        check_leavers(self._leave, leaves, self.users)
+        leave_rule, return_rule = self._plugins["leave"], self._plugins["returns"]
+        leave_state, return_state = self._memory["leave"], self._memory["returns"]
+        observation, noise = self.cohort.observation, self.cohort.noise(Use.ENDINGS, 2)
+        leave_state, leaves = step_leave_rule(
+            leave_rule, leave_state, l_reward, feedback, noise[:, 0]
+        )
         # The safety limit ends only the session here, so that every session has a return day.
         leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
-        habit, earned = memory["returns"], memory["reward"] + l_reward
+        total = self._memory["reward"] + l_reward
         return_day = torch.zeros(self.users, dtype=torch.int64)
         if len(rows := leaves.nonzero()[:, 0]):
             users = observation[rows, USER].long()
-            if isinstance(rule := self._returns, GeometricReturn):
-                state = select(self.cohort.state, rows)
-                return_day[rows] = rule.days(state, l_reward[rows], noise[rows, 1])
+            if isinstance(return_rule, GeometricReturn):
+                user_state = select(self.cohort.state, rows)
+                return_day[rows] = return_rule.days(user_state, l_reward[rows], noise[rows, 1])
             else:
-                mean = earned[rows] / (observation[rows, REQUEST] + 1)
-                changed, days = rule.step(habit[rows], users, mean, noise[rows, 1])
-                return_day[rows] = checked_days(rule, days, len(rows))
-                habit = habit.index_copy(0, rows, changed.to(habit.dtype))
-            mood = mood.index_copy(0, rows, self._leave.start(users).to(mood.dtype))
-        self._memory = {"leave": mood, "returns": habit, "reward": earned * ~leaves}
+                mean = total[rows] / (observation[rows, REQUEST] + 1)
+                changed, return_day[rows] = step_return_rule(
+                    return_rule, return_state[rows], users, mean, noise[rows, 1]
+                )
+                return_state = return_state.index_copy(0, rows, changed.to(return_state.dtype))
+            restarted = leave_rule.start(users).to(leave_state.dtype)
+            leave_state = leave_state.index_copy(0, rows, restarted)
+        self._memory = {"leave": leave_state, "returns": return_state, "reward": total * ~leaves}
         last = observation[:, SESSION] + 1 >= self.settings.sessions
         reward = (CHURN - return_day) / HORIZON * leaves
         return Outcome(reward, leaves, leaves & (last | (return_day == CHURN)), return_day)

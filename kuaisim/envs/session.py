@@ -1,19 +1,17 @@
 """The session task."""
 
 from collections.abc import Mapping
-from functools import cached_property
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.core.plugins import load_class
 from kuaisim.core.settings import plugin_of
 from kuaisim.envs.base import Outcome, TaskEnv, TaskSettings
-from kuaisim.envs.dynamics.leave_rules import LeaveRule, Temper, check_leavers
+from kuaisim.envs.dynamics.leave_rules import LeaveRule, Temper, step_leave_rule
 from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.response import State
 
 
 class SessionSettings(TaskSettings):
@@ -57,18 +55,13 @@ class SessionEnv(TaskEnv):
             too_small=f"{rule} leaving hardly depends on what users are shown.",
         )
 
-    @cached_property
-    def _leave(self) -> LeaveRule:
-        kind = load_class(self.settings.leave, LeaveRule) if self.settings.leave else Temper
-        return kind(self.simulator, self.settings)
-
-    def _start(self, users: Tensor) -> State:
-        return {"leave": self._leave.start(users)}
+    def _default_plugins(self) -> dict[str, type[Plugin]]:
+        return {"leave": Temper}
 
     def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         noise = self.cohort.noise(Use.ENDINGS, 1)[:, 0]
-        mood, leaves = self._leave.step(self._memory["leave"].clone(), l_reward, feedback, noise)
-        check_leavers(self._leave, leaves, self.users)
-        self._memory = {"leave": mood}
+        rule, state = self._plugins["leave"], self._memory["leave"]
+        state, leaves = step_leave_rule(rule, state, l_reward, feedback, noise)
+        self._memory = {"leave": state}
         no_return = torch.zeros(self.users, dtype=torch.int64)
         return Outcome(l_reward, leaves, leaves, no_return)

@@ -76,7 +76,7 @@ def test_fusion_weights_act_on_the_true_probabilities(paper):
 def test_the_return_day_is_geometric_and_nobody_churns(paper):
     mean = {name: it.mean(0).expand(10_000, -1) for name, it in paper.start_states.items()}
     noise = (torch.arange(10_000) + 0.5) / 10_000
-    days = GeometricReturn(paper).days(mean, torch.ones(10_000), noise)
+    days = GeometricReturn(paper, None).days(mean, torch.ones(10_000), noise)
     expected = 0.5 ** torch.arange(1, 11) / (1 - 0.5**10)  # 0.4 + 0.1 x a reward of 1.
     torch.testing.assert_close(days.bincount()[1:] / 10_000, expected, atol=1e-3, rtol=0)
     metrics = kuaisim.evaluate("uniform", paper, "retention", users=64).metrics

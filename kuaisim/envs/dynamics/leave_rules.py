@@ -1,20 +1,19 @@
 """When a user ends a session."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kuaisim.core.errors import InputError
-from kuaisim.simulator.simulator import Simulator
+from kuaisim.envs.plugins import Plugin, check_step
 
 
-class LeaveRule(ABC):
-    """The env keeps the rule's state, a row for each user, so that it can replace and save them."""
+class LeaveRule(Plugin, ABC):
+    """Decides after each request who ends their session.
 
-    def __init__(self, simulator: Simulator, settings: Any) -> None:
-        self.simulator, self.settings = simulator, settings
+    Name a subclass in the env's setting `leave`, as in `leave="my.module:Boredom"`. It can read
+    `self.simulator` and the env's `self.settings`. See examples/leave_rule.py.
+    """
 
     @abstractmethod
     def start(self, users: Tensor) -> Tensor:
@@ -56,9 +55,11 @@ class FixedLength(LeaveRule):
         return state + 1, state + 1 >= self.settings.requests
 
 
-def check_leavers(rule: LeaveRule, leaves: Tensor, users: int) -> None:
-    if not (isinstance(leaves, Tensor) and leaves.shape == (users,) and leaves.dtype == torch.bool):
-        raise InputError(
-            f"{type(rule).__name__}.step must return the state, then a boolean tensor of shape "
-            f"({users},) for who leaves."
-        )
+def step_leave_rule(
+    rule: LeaveRule, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    # A custom rule may change its state in place, and a snapshot may share that tensor.
+    state, leaves = rule.step(state.clone(), l_reward, feedback, noise)
+    expected = f"a boolean tensor of shape ({len(noise)},) for who leaves"
+    check_step(rule, leaves, len(noise), lambda values: values.dtype == torch.bool, expected)
+    return state, leaves

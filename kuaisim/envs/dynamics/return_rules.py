@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.envs.plugins import Plugin, check_step
 from kuaisim.simulator.return_model import CHURN, after_gap, draw_day
 from kuaisim.simulator.simulator import Simulator
 
 
-class ReturnRule(ABC):
-    """The env keeps the rule's state, a row for each user, so that it can replace and save them."""
+class ReturnRule(Plugin, ABC):
+    """Decides after each session on which day the user comes back.
 
-    def __init__(self, simulator: Simulator, settings: Any) -> None:
-        self.simulator, self.settings = simulator, settings
+    Name a subclass in the env's setting `returns`, as in `returns="my.module:Habit"`. It can read
+    `self.simulator` and the env's `self.settings`. See examples/return_rule.py.
+    """
 
     @abstractmethod
     def start(self, users: Tensor) -> Tensor:
@@ -57,14 +59,14 @@ class FittedReturn(ReturnRule):
         return after_gap(state, days), days
 
 
-def checked_days(rule: ReturnRule, days: Tensor, users: int) -> Tensor:
-    if not (
-        isinstance(days, Tensor)
-        and days.shape == (users,)
-        and torch.equal(days, days.long().clamp(1, CHURN).to(days.dtype))
-    ):
-        raise InputError(
-            f"{type(rule).__name__}.step must return the state, then a tensor of shape ({users},) "
-            f"of whole days from 1 to {CHURN}."
-        )
-    return days.long()
+def step_return_rule(
+    rule: ReturnRule, state: Tensor, users: Tensor, l_reward: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    state, days = rule.step(state, users, l_reward, noise)
+    expected = f"a tensor of shape ({len(users)},) of whole days from 1 to {CHURN}"
+    check_step(rule, days, len(users), _are_days, expected)
+    return state, days.long()
+
+
+def _are_days(days: Tensor) -> bool:
+    return torch.equal(days, days.long().clamp(1, CHURN).to(days.dtype))
