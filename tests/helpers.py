@@ -1,4 +1,4 @@
-"""What several test files use."""
+"""Helpers that several test files use."""
 
 import json
 import subprocess
@@ -56,7 +56,7 @@ def train_without_ray(kind, env, user_steps, seed=0, **settings):
 
 
 def altered(simulator, histories=None, **catalogue):
-    """A copy with other parts of its catalogue."""
+    """Copy a simulator, with these parts of its catalogue replaced."""
     catalogue = replace(simulator.catalogue, **catalogue)
     histories = simulator.histories if histories is None else histories
     return Simulator.assemble(
@@ -65,22 +65,22 @@ def altered(simulator, histories=None, **catalogue):
 
 
 def named(checksum):
-    """All that planning reads of a simulator."""
+    """Return a stand-in for a simulator, with only the attributes that planning reads."""
     return SimpleNamespace(checksum=checksum, preset="calibrated")
 
 
 @one_thread()
-def unreported(dataset, **recipe):
-    """A fitted simulator without its fidelity report, which would take longer than the fit."""
+def unreported(dataset, **config):
+    """Fit a simulator without its fidelity report, which would take longer than the fit."""
     split = split_rows(dataset)
     catalogue = catalogue_of(dataset, split)
-    model, _ = fit_responses(dataset, split, catalogue, FitConfig(**recipe))
+    model, _ = fit_responses(dataset, split, catalogue, FitConfig(**config))
     returns, _ = fit_returns(dataset, catalogue, seed=0)
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
 
 
 def as_frame(log):
-    """A RawLog's rows, in its own ids."""
+    """Return a RawLog's rows as a DataFrame, with the log's ids."""
     rows = log.rows
     ids = {
         "user_id": rows.user_ids[rows.table["user"]],
@@ -95,7 +95,7 @@ def command(*arguments):
 
 
 def kuaisim_json(*arguments, **options):
-    """Run the real command, whose standard output must be one JSON document."""
+    """Run the command in a subprocess. Its standard output must be one JSON document."""
     done = subprocess.run(command(*arguments, "--json"), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

@@ -23,7 +23,7 @@ SHORT = {"epochs": 1}
 
 
 def env_gap(simulator, task, action, device):
-    """The share of feedback that differs over 32 steps, refills included."""
+    """The share of feedback that differs over 32 steps, autoresets included."""
     envs = [kuaisim.make(task, simulator, users=16, action=action, device=d) for d in (CPU, device)]
     randomness, gaps = generator(), []
     assert [env.reset().device for env in envs] == [CPU, device]
@@ -64,7 +64,7 @@ def main(log, device_name):
     if device_name == "emulated":  # Before autograd first runs, and counts the devices.
         from tests.second_device import Factories
     simulator = unreported(dataset)
-    rivals = {
+    others = {
         it: unreported(dataset, model=it, settings=SHORT) for it in FITTED.keys() - {"recurrent"}
     }
     if device_name == "emulated":
@@ -75,7 +75,7 @@ def main(log, device_name):
         for task, kind in TASKS.items()
         for action in kind.action_kinds
     }
-    gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in rivals.items()}
+    gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
     updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
     gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
     # The emulated device is slow, and lacks the fused kernel that trains a GRU.

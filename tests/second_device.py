@@ -17,7 +17,7 @@ aten = torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
-class Elsewhere(torch.Tensor):
+class EmulatedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -45,23 +45,23 @@ class Factories(TorchDispatchMode):
 def dispatch(function, args, kwargs):
     given = tree_leaves((args, kwargs))
     target = next((value for value in given if isinstance(value, torch.device)), None)
-    there = any(isinstance(value, Elsewhere) for value in given)
+    there = any(isinstance(value, EmulatedTensor) for value in given)
     stays = there if target is None else target.type == DEVICE.type
     if not (there or stays):
         return function(*args, **kwargs)
     checked = given
-    if function.overloadpacket in INDEXING and isinstance(args[0], Elsewhere):
+    if function.overloadpacket in INDEXING and isinstance(args[0], EmulatedTensor):
         checked = args[2:]  # A device's tensor may be indexed from the CPU.
     if function.overloadpacket not in (aten._to_copy, aten.copy_, aten.to):
         for value in checked:
-            local = isinstance(value, torch.Tensor) and not isinstance(value, Elsewhere)
+            local = isinstance(value, torch.Tensor) and not isinstance(value, EmulatedTensor)
             if (there and local and value.dim()) or isinstance(value, torch.Generator):
                 raise RuntimeError(f"{function} mixes the CPU with the device")
 
     def unwrap(value):
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        return value.held if isinstance(value, Elsewhere) else value
+        return value.held if isinstance(value, EmulatedTensor) else value
 
     result = function(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
     if function is aten.copy_.default:
@@ -69,11 +69,11 @@ def dispatch(function, args, kwargs):
     if not stays:
         return result
     with torch.inference_mode(any(torch.is_tensor(v) and v.is_inference() for v in given)):
-        return tree_map_only(torch.Tensor, Elsewhere, result)
+        return tree_map_only(torch.Tensor, EmulatedTensor, result)
 
 
 def _tensor(data, *, device=None, original=torch.tensor, **options):
-    """torch's own fills a device's tensor below the reach of a dispatch mode."""
+    """Replace `torch.tensor`, which fills a device's tensor without calling the dispatch mode."""
     return original(data, device="cpu", **options).to(device or torch.empty(0).device)
 
 

@@ -1,1 +1,5 @@
-"""Policies, their evaluation, and the algorithms that learn them."""
+"""The learning algorithms, one to a file, in plain torch.
+
+Start with `base.py`, which defines the interface, and then read `ddpg.py`. To add an algorithm,
+write a file and list its class in `registry.py`. In shapes, R is the number of rows in a batch.
+"""

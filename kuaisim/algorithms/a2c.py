@@ -16,16 +16,16 @@ from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.topk import top_unseen
 
 _SCORES_AT_ONCE = 2**24
-_BARRED = -1e4
+_EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
 
 
 class A2CSettings(NetworkSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
-    """Also the most steps that a return looks ahead before it bootstraps."""
+    """This is also the most steps that a return looks ahead before it bootstraps."""
     lr: float = Field(1.25e-3, gt=0)
     item_lr: float = Field(5.8e-3, gt=0)
-    """Of the learned part of the items' vectors."""
+    """The learning rate of the learned part of the items' vectors."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
     entropy: float = Field(1e-3, ge=0)
     """The weight of the bonus for the entropy of the slate."""
@@ -70,11 +70,11 @@ class A2C(Algorithm):
             advantage = batch.advantages(value, next_value, settings.gae_lambda)
         value_loss = mse_loss(value, value.detach() + advantage)
 
-        # The slate's entropy is the mean surprise, so its bonus is a reward for surprising slates.
+        # Entropy is the mean surprisal, so its bonus acts as a reward for improbable slates.
         log_prob = self.log_prob(state, batch.observation, batch.slate)
-        surprise = -log_prob.detach()
-        entropy = surprise.mean()
-        policy_loss = -((advantage + settings.entropy * (surprise - entropy)) * log_prob).mean()
+        surprisal = -log_prob.detach()
+        entropy = surprisal.mean()
+        policy_loss = -((advantage + settings.entropy * (surprisal - entropy)) * log_prob).mean()
         optimizer_step(self.optimizers["all"], policy_loss + value_loss)
         return {
             "policy_loss": policy_loss.item(),
@@ -83,25 +83,25 @@ class A2C(Algorithm):
         }
 
     def log_prob(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
-        """(B,) the log-probability of drawing each slate, in its order."""
+        """Return the (B,) log-probability of drawing each slate, in its order."""
         shown, seen = self.scorer(state, slates), observation[:, ITEMS].long()
-        barred = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)
+        excluded = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)
         queries, items = self.scorer.queries(state), self.scorer.items()
-        rest: Tensor = _LogTotal.apply(queries, items, barred)  # type: ignore[no-untyped-call]
+        rest: Tensor = _LogSumExp.apply(queries, items, excluded)  # type: ignore[no-untyped-call]
         # Draw k is from the slate's items k to K and the rest of the catalogue.
         totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
         return torch.sum(shown - totals, 1)
 
 
-class _LogTotal(torch.autograd.Function):
-    """logsumexp of `queries @ items.T` without the barred items, holding one (B, N) tensor.
+class _LogSumExp(torch.autograd.Function):
+    """Computes logsumexp of `queries @ items.T` without the excluded items, in one (B, N) tensor.
 
-    Autograd would make six, and they are most of an update's cost.
+    Autograd would make six, and they would be most of an update's cost.
     """
 
     @staticmethod
-    def forward(context: Any, queries: Tensor, items: Tensor, barred: Tensor) -> Tensor:
-        weights = (queries @ items.T).scatter_(1, barred, _BARRED)
+    def forward(context: Any, queries: Tensor, items: Tensor, excluded: Tensor) -> Tensor:
+        weights = (queries @ items.T).scatter_(1, excluded, _EXCLUDED)
         highest = weights.amax(1, keepdim=True)
         totals = weights.sub_(highest).clamp_min_(-60).exp_().sum(1, keepdim=True)
         context.save_for_backward(queries, items, weights, totals)

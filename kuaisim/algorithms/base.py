@@ -1,4 +1,4 @@
-"""What an algorithm is: plain torch that acts and updates, and knows nothing of Ray."""
+"""The interface of an algorithm: a torch module that acts and updates, without Ray."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -20,37 +20,37 @@ Experience = Literal["replay", "steps", "sessions", "episodes"]
 
 
 class AlgorithmSettings(Settings):
-    """How experience is gathered and served. An algorithm's own settings extend these."""
+    """Settings for collecting and batching experience. Every algorithm's settings extend these."""
 
     gamma: float = Field(0.9, ge=0, le=1)
     """The discount, as the task applies it. The listwise task has none."""
     reward: RewardWeights = None
     """Behaviours' weights to train on in place of the env's. Users and metrics do not change."""
     users: int = Field(256, ge=1, le=MAX_USERS)
-    """Stepped together on each runner."""
+    """The number of users that each runner steps together."""
     steps_per_sync: int = Field(8, ge=1, le=1000)
-    """Steps that a runner takes before it gets new weights."""
+    """The number of steps that a runner takes before it gets new weights."""
     batch_size: int = Field(256, ge=1, le=1_000_000)
-    """Rows of an update, over all learners. Without replay, the least that is worth one."""
+    """The rows in an update, summed over all learners. Without replay, it is a minimum."""
     weight_averaging: float = Field(0.1, ge=0, le=1)
     """The policy's weights are averaged over about this last share of training. 0 turns it off."""
 
 
 class NetworkSettings(AlgorithmSettings):
-    """For an algorithm that encodes its observations with `make_encoder`."""
+    """Settings for an algorithm that encodes its observations with `make_encoder`."""
 
     encoder: Literal["pooled", "transformer"] = "pooled"
 
 
 class ReplaySettings(NetworkSettings):
-    """For an algorithm that learns from replay."""
+    """Settings for an algorithm that learns from replay."""
 
     updates_per_step: float = Field(1, gt=0, le=100)
-    """Updates for each step of one runner's users."""
+    """The number of updates for each step of one runner's users."""
     replay_size: int = Field(100_000, ge=1, le=10_000_000)
-    """The latest rows that are kept."""
+    """The replay buffer's capacity in rows."""
     warmup: int = Field(2048, ge=0)
-    """User-steps before the first update."""
+    """The number of user-steps before the first update."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Problem:
     catalogue: Catalogue
     slate_size: int
     action: str
-    """slate, hyper or fusion."""
+    """The kind of action: slate, hyper or fusion."""
     reward_weights: Tensor
     """(F,) each behaviour's weight in the item rewards that it trains on."""
     skips_history: bool = True
@@ -74,11 +74,11 @@ class Problem:
 
 @dataclass
 class Exploration:
-    """A runner's source of randomness, and whatever an algorithm keeps there about its B users."""
+    """Holds a runner's random generator, and any `state` that `act` keeps about its B users."""
 
     generator: torch.Generator
     starting: Tensor
-    """(B,) whose episode begins with this observation."""
+    """(B,) true for the users whose episode begins with this observation."""
     state: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -86,29 +86,33 @@ class Exploration:
 class Decision:
     action: Tensor
     extras: dict[str, Tensor] = field(default_factory=dict)
-    """Columns, a row for each user, to be stored with the step and served in `Batch.extras`."""
+    """Tensors with a row for each user. They are stored, and reach `update` as `Batch.extras`."""
 
 
 class Algorithm(nn.Module, ABC):
-    """Networks, how they act, and how they learn."""
+    """The base class of every algorithm. See examples/reinforce.py for a complete one.
+
+    A subclass sets `action_kind` and `learns_from`, builds its networks in `__init__`, and
+    defines `make_optimizers`, `act` and `update`.
+    """
 
     action_kind: ClassVar[str]
-    """slate, hyper or fusion; or vector, for whichever of the last two is the task's own."""
+    """It is slate, hyper or fusion, or vector for whichever of the last two the task prefers."""
     learns_from: ClassVar[Experience]
-    """Replayed requests, fresh steps of the present policy, or whole sessions or episodes."""
+    """A batch holds replayed steps, on-policy steps, whole sessions or whole episodes."""
     tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
-    """Of these, it fits the ones that take its kind of action."""
+    """The algorithm runs on those of these tasks that accept its kind of action."""
     settings_type: ClassVar[type[AlgorithmSettings]] = NetworkSettings
     task_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """By task, the defaults that differ from those of `settings_type`."""
+    """Maps a task to the defaults that differ from those of `settings_type`."""
     reads_feedback: ClassVar[bool] = True
-    """False if it learns from `Batch.reward` alone, which in retention no weights change."""
+    """False if it learns from `Batch.reward` alone, which ignores reward weights in retention."""
     one_discount: ClassVar[bool] = False
-    """True to have `gamma` at every request, in place of the task's own discounts."""
+    """True to discount by `gamma` at every request, in place of the task's discounts."""
     needs_whole_batch: ClassVar[bool] = False
     """True to give every learner the whole batch, for an update that is not a mean over rows."""
     learning_only: ClassVar[tuple[str, ...]] = ()
-    """The submodules that acting does without. Runners and exported policies leave them out."""
+    """The submodules that `act` does not use. Runners and exported policies leave them out."""
     revision: ClassVar[int] = 1
     """Raise it when a change to the code alters the results. Finished trials are then run again."""
 
@@ -119,7 +123,7 @@ class Algorithm(nn.Module, ABC):
         self.settings, self.problem = settings, problem
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         self.generator = torch.Generator()
-        """For whatever `update` draws."""
+        """`update` draws all its random numbers from this generator."""
         weights = problem.reward_weights / problem.reward_weights.abs().sum()
         self.register_buffer("_scaled_weights", weights, persistent=False)
 
@@ -149,7 +153,7 @@ class Algorithm(nn.Module, ABC):
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, problem: Problem, seed: int) -> Self:
-        """With the seed's initial weights. Follow it with `for_acting` or `for_learning`."""
+        """Initialise the weights from the seed. Next, call `for_acting` or `for_learning`."""
         with seeded(seed, "weights"):
             return cls(settings, problem)
 
@@ -164,21 +168,21 @@ class Algorithm(nn.Module, ABC):
         return self.train()
 
     def noise(self, like: Tensor) -> Tensor:
-        """Standard Gaussian numbers for `update`, of this tensor's shape and on its device."""
+        """Draw standard Gaussian noise for `update`, with the shape and device of `like`."""
         return torch.randn(like.shape, generator=self.generator).to(like.device)
 
     def scaled_rewards(self, feedback: Tensor) -> Tensor:
-        """(R, K, F) feedback -> (R, K) item rewards: 0 is the least possible, and 1 the most."""
+        """Turn (R, K, F) feedback into (R, K) item rewards, scaled to the range from 0 to 1."""
         return feedback @ self._scaled_weights - self._scaled_weights.clamp_max(0).sum()
 
     @abstractmethod
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """They become `self.optimizers`. With several learners, `step` averages the gradients."""
+        """Create `self.optimizers`. With several learners, their `step` averages the gradients."""
 
     @abstractmethod
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        """For (B, WIDTH) observations, under `no_grad`. Without `exploration`, deterministic."""
+        """Act on (B, WIDTH) observations, under `no_grad`. Only `exploration` may add noise."""
 
     @abstractmethod
     def update(self, batch: Batch) -> dict[str, float]:
-        """Learn from one batch. The numbers are averaged, and logged as `train/<name>`."""
+        """Learn from one batch. The returned numbers are averaged, and logged as `train/<name>`."""

@@ -13,11 +13,11 @@ from kuaisim.envs.dynamics import rng
 
 class CEMSettings(AlgorithmSettings):
     gamma: float = Field(1, ge=0, le=1)
-    """From one session to the next, in the return by which a draw is ranked."""
+    """The discount between sessions, in the return by which a draw is ranked."""
     batch_size: int = Field(30_000, ge=1, le=1_000_000)
     """The user-steps of whole episodes that make a generation."""
     population: int = Field(20, ge=2, le=10_000)
-    """Draws in a generation."""
+    """The number of draws in a generation."""
     elite: float = Field(0.2, gt=0, le=1)
     """The share of the draws that is kept."""
     step_size: float = Field(0.696, gt=0, le=1)
@@ -42,7 +42,7 @@ class CEM(Algorithm):
         super().__init__(settings, problem)
         self.mean = nn.Parameter(torch.zeros(problem.action_width))
         self.variance = nn.Parameter(torch.ones(problem.action_width))
-        # It starts anywhere, so that each seed has its own draws.
+        # The counter starts at a random value, so that each seed has different draws.
         self.register_buffer("generation", torch.randint(2**30, ()))
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -51,31 +51,30 @@ class CEM(Algorithm):
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         if exploration is None:
             return Decision(_direction(self.mean.expand(len(observation), -1)))
-        population, held = self.settings.population, exploration.state
+        population, state = self.settings.population, exploration.state
         members = torch.randint(population, (len(observation),), generator=exploration.generator)
-        # A function of the generation, so that all runners try the same few draws.
+        # The draws depend only on the generation, so that all runners try the same ones.
         keys = rng.episode_keys(0, self.generation * population + members)
-        steps = torch.special.ndtri(rng.uniform(keys, rng.Use.POLICY, len(self.mean)))
-        fresh = self.mean + self.variance.clamp_min(self.settings.least_spread**2).sqrt() * steps
-        held["draw"] = fresh.where(exploration.starting[:, None], held.get("draw", fresh))
-        return Decision(_direction(held["draw"]), {"draw": held["draw"]})
+        noise = torch.special.ndtri(rng.uniform(keys, rng.Use.POLICY, len(self.mean)))
+        new = self.mean + self.variance.clamp_min(self.settings.least_spread**2).sqrt() * noise
+        state["draw"] = new.where(exploration.starting[:, None], state.get("draw", new))
+        return Decision(_direction(state["draw"]), {"draw": state["draw"]})
 
     def update(self, batch: Batch) -> dict[str, float]:
         totals = batch.sums_ahead(batch.reward, batch.discount)[batch.first]
         draws, members = batch.extras["draw"][batch.first].unique(dim=0, return_inverse=True)
-        # Shrunk towards the mean, or a draw left over from the last generation, with its few
-        # episodes, would often win by luck.
-        gains = torch.zeros_like(draws[:, 0]).index_add_(0, members, totals - totals.mean())
-        gains /= members.bincount() + len(totals) / self.settings.population
+        # Scores are shrunk towards the mean. Otherwise a draw left over from the last generation,
+        # which has few episodes, would often win through noise.
+        scores = torch.zeros_like(draws[:, 0]).index_add_(0, members, totals - totals.mean())
+        scores /= members.bincount() + len(totals) / self.settings.population
         kept = max(1, round(self.settings.elite * min(self.settings.population, len(draws))))
-        elite = draws[gains.topk(kept).indices]
+        elite = draws[scores.topk(kept).indices]
 
-        # A plain gradient step on this moves both part of the way, and alike on every learner.
+        # A plain gradient step on this moves both towards the elite, equally on every learner.
         mean_gap = self.mean - elite.mean(0)
         variance_gap = self.variance - elite.var(0, correction=min(1, kept - 1))
-        optimizer_step(
-            self.optimizers["all"], (mean_gap.square() + variance_gap.square()).sum() / 2
-        )
+        loss = (mean_gap.square() + variance_gap.square()).sum() / 2
+        optimizer_step(self.optimizers["all"], loss)
         self.generation += 1
         return {
             "episode_reward": batch.sums_ahead(batch.reward, 1)[batch.first].mean().item(),
@@ -84,5 +83,5 @@ class CEM(Algorithm):
 
 
 def _direction(weights: Tensor) -> Tensor:
-    """Scaled into [-1, 1], which changes no ranking."""
+    """Scale the weights into [-1, 1], which changes no ranking."""
     return normalize(weights, p=torch.inf).clamp(-1, 1)

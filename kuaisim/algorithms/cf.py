@@ -38,7 +38,7 @@ class CF(Algorithm):
         if exploration is None:
             items = self.scorer.items()
         else:
-            items = self.scorer.explored(self.settings.noise, exploration.generator)
+            items = self.scorer.noisy_items(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
         return Decision(TopKRanker(items)(queries, observation, self.problem.slate_size))
 

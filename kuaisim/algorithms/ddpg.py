@@ -24,7 +24,7 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 class DDPGSettings(ReplaySettings):
     actor_lr: float = Field(1.09e-4, gt=0)
     critic_lr: float = Field(4.43e-4, gt=0)
-    """Also of the state encoder, which only the critic trains."""
+    """This is also the learning rate of the state encoder, which only the critic trains."""
     tau: float = Field(0.01, gt=0, le=1)
     """How far the targets move towards the networks in an update."""
     noise: float = Field(0.0895, ge=0)
@@ -67,14 +67,12 @@ class DDPG(Algorithm):
         y = batch.reward + batch.discount * next_value
 
         state = self.encoder(batch.observation)
-        critic_loss = optimizer_step(
-            self.optimizers["critic"], mse_loss(self.critic(state, batch.action), y)
-        )
+        value = self.critic(state, batch.action)
+        critic_loss = optimizer_step(self.optimizers["critic"], mse_loss(value, y))
 
-        state = state.detach()  # The actor must not move the critic's view of the state.
-        actor_loss = optimizer_step(
-            self.optimizers["actor"], -self.critic(state, self.actor(state)).mean()
-        )
+        state = state.detach()  # The actor's loss must not train the encoder.
+        value = self.critic(state, self.actor(state))
+        actor_loss = optimizer_step(self.optimizers["actor"], -value.mean())
 
         targets.polyak_update()
         return {"critic_loss": critic_loss, "actor_loss": actor_loss}

@@ -1,4 +1,4 @@
-"""HAC (Liu et al., 2023): DDPG whose critic judges the slate that was really shown."""
+"""HAC (Liu et al., 2023): DDPG whose critic judges the slate that was shown."""
 
 from typing import ClassVar
 
@@ -27,7 +27,7 @@ from kuaisim.algorithms.common.networks import (
     optimizer_step,
 )
 from kuaisim.algorithms.ddpg import DDPGSettings
-from kuaisim.envs.paper import unseen
+from kuaisim.envs.paper import without_history
 from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
@@ -40,7 +40,7 @@ class HACSettings(DDPGSettings):
 
 
 class Inverse(nn.Module):
-    """g: a (B, K) slate -> the hyper-action that would have chosen it."""
+    """The paper's g, which maps each (B, K) slate to the hyper-action that would have chosen it."""
 
     vectors: Tensor
 
@@ -72,7 +72,7 @@ class HAC(Algorithm):
         vectors = problem.catalogue.item_vectors
         self.encoder, self.actor = make_encoder(settings, problem), Actor(VECTOR_WIDTH)
         self.critic, self.inverse = Critic(VECTOR_WIDTH), Inverse(vectors)
-        # A unit action's scores need a scale and a level before they can be logits.
+        # A unit action's scores need a scale and a bias before they can be logits.
         self.calibration, self.ranker = nn.Linear(STATE, 2), TopKRanker(vectors)
         self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
@@ -103,18 +103,19 @@ class HAC(Algorithm):
         actor_loss = -self.critic(state, action).mean()
 
         noisy = normalize(action + settings.noise * self.noise(action))
-        # The inverse map must be that of the env's own ranking.
-        seen = batch.observation if self.problem.skips_history else unseen(batch.observation)
+        # The inverse map must invert the ranking that the env uses.
+        seen = batch.observation
+        seen = seen if self.problem.skips_history else without_history(seen)
         slates = self.ranker(noisy.detach(), seen, self.problem.slate_size)
         alignment = (self.inverse(slates) - noisy).square().sum(1).mean()
 
         scores = (embedding(batch.slate, self.inverse.vectors) * action[:, None]).sum(2)
-        log_scale, level = self.calibration(state).chunk(2, 1)
+        log_scale, bias = self.calibration(state).chunk(2, 1)
         supervision = binary_cross_entropy_with_logits(
-            scores * log_scale.exp() + level, self.scaled_rewards(batch.feedback)
+            scores * log_scale.exp() + bias, self.scaled_rewards(batch.feedback)
         )
-        others = settings.alignment * alignment + settings.supervision * supervision
-        optimizer_step(self.optimizers["actor"], actor_loss + others)
+        auxiliary = settings.alignment * alignment + settings.supervision * supervision
+        optimizer_step(self.optimizers["actor"], actor_loss + auxiliary)
 
         targets.polyak_update()
         return {

@@ -20,16 +20,16 @@ LATENT, CONDITION = 32, 16
 
 class ListCVAESettings(ReplaySettings):
     replay_size: int = Field(20_000, ge=1, le=10_000_000)
-    """Small, since the model improves one step each time that the replay turns over."""
+    """It is small, since the model improves one step each time that the buffer is refilled."""
     lr: float = Field(1.02e-3, gt=0)
     beta: float = Field(0.694, ge=0)
     """The weight of KL(posterior || prior). Lower gives more variety, and less reward."""
     negatives: int = Field(100, ge=1, le=100_000)
-    """Of the sampled softmax."""
+    """The number of negative items in the sampled softmax."""
     candidates: int = Field(200, ge=1)
     """When exploring, each slot is drawn from this many items."""
     quantile: float = Field(0.98, gt=0, lt=1)
-    """Acting asks for this quantile of the L-rewards seen."""
+    """`act` conditions on this quantile of the L-rewards seen."""
 
 
 class ListCVAE(Algorithm):
@@ -44,42 +44,42 @@ class ListCVAE(Algorithm):
 
     def __init__(self, settings: ListCVAESettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        given, slate = STATE + CONDITION, problem.slate_size * VECTOR_WIDTH
+        context, slate = STATE + CONDITION, problem.slate_size * VECTOR_WIDTH
         self.encoder, self.condition = make_encoder(settings, problem), nn.Linear(1, CONDITION)
-        self.posterior = mlp(given + slate, 128, 2 * LATENT)
-        self.prior = mlp(given, 64, 2 * LATENT)
-        self.decoder = mlp(given + LATENT, 128, slate)
+        self.posterior = mlp(context + slate, 128, 2 * LATENT)
+        self.prior = mlp(context, 64, 2 * LATENT)
+        self.decoder = mlp(context + LATENT, 128, slate)
         self.wanted = nn.Parameter(torch.zeros(()))
-        """The L-reward that acting asks for."""
+        """The L-reward that `act` conditions on."""
         self.register_buffer("vectors", problem.catalogue.item_vectors, persistent=False)
         self.ranker = TopKRanker(self.vectors)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         networks = [self.encoder, self.condition, self.posterior, self.prior, self.decoder]
-        reach = self.problem.reward_weights.abs().max().item()
+        scale = self.problem.reward_weights.abs().max().item()
         return {
             "networks": adam(networks, self.settings.lr),
-            "wanted": torch.optim.Adam([self.wanted], 0.01 * reach),
+            "wanted": torch.optim.Adam([self.wanted], 0.01 * scale),
         }
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         users = len(observation)
-        if exploration is None:  # The draw is the method's variety, so evaluation keeps it.
-            draw = torch.special.ndtri(rng.of_observation(observation, LATENT))
+        if exploration is None:  # The latent gives the slates variety, so evaluation samples it.
+            draw = torch.special.ndtri(rng.from_observation(observation, LATENT))
         else:
             draw = torch.randn(users, LATENT, generator=exploration.generator)
-        given = self._given(observation, self.wanted.expand(users))
-        prior = _gaussian(self.prior(given))
-        slots = self._decode(given, prior.loc + prior.scale * draw)
+        context = self._context(observation, self.wanted.expand(users))
+        prior = _gaussian(self.prior(context))
+        slots = self._decode(context, prior.loc + prior.scale * draw)
         if exploration is not None:
             return Decision(self._sample(slots, observation, exploration.generator))
         slate = observation.new_empty(users, 0, dtype=torch.int64)
         for queries in slots.unbind(1):
-            slate = torch.cat([slate, self.ranker(queries, observation, 1, barred=slate)], 1)
+            slate = torch.cat([slate, self.ranker(queries, observation, 1, excluded=slate)], 1)
         return Decision(slate)
 
     def _sample(self, slots: Tensor, observation: Tensor, generator: torch.Generator) -> Tensor:
-        """Draw each slot from its softmax over some candidates, of which no two slots share any.
+        """Draw each slot from its softmax over a separate random set of candidates.
 
         The model imitates its own slates. If those were its likeliest items, it would soon know
         no others.
@@ -96,37 +96,37 @@ class ListCVAE(Algorithm):
 
     def update(self, batch: Batch) -> dict[str, float]:
         settings, rewards = self.settings, batch.immediate_reward
-        given, shown = self._given(batch.observation, rewards), embedding(batch.slate, self.vectors)
-        posterior = _gaussian(self.posterior(torch.cat([given, shown.flatten(1)], 1)))
-        kl = kl_divergence(posterior, _gaussian(self.prior(given))).sum(1).mean()
+        context = self._context(batch.observation, rewards)
+        shown = embedding(batch.slate, self.vectors)
+        posterior = _gaussian(self.posterior(torch.cat([context, shown.flatten(1)], 1)))
+        kl = kl_divergence(posterior, _gaussian(self.prior(context))).sum(1).mean()
 
-        slots = self._decode(given, posterior.loc + posterior.scale * self.noise(posterior.loc))
-        others = torch.randint(len(self.vectors), (settings.negatives,), generator=self.generator)
+        slots = self._decode(context, posterior.loc + posterior.scale * self.noise(posterior.loc))
+        sampled = torch.randint(len(self.vectors), (settings.negatives,), generator=self.generator)
         positive = (slots * shown).sum(2)
-        negative = (slots @ self.vectors[others].T).logsumexp(2)
+        negative = (slots @ self.vectors[sampled].T).logsumexp(2)
         reconstruction = (positive.logaddexp(negative) - positive).sum(1).mean()
         optimizer_step(self.optimizers["networks"], reconstruction + settings.beta * kl)
 
-        # The pinball loss is least at the quantile. As a gradient, all learners agree on it.
+        # The pinball loss is lowest at the quantile. A gradient step keeps the learners equal.
         excess = rewards - self.wanted
-        optimizer_step(
-            self.optimizers["wanted"], (excess.relu() + (settings.quantile - 1) * excess).mean()
-        )
+        pinball = (excess.relu() + (settings.quantile - 1) * excess).mean()
+        optimizer_step(self.optimizers["wanted"], pinball)
         return {
             "reconstruction_loss": reconstruction.item(),
             "kl": kl.item(),
             "wanted_reward": self.wanted.item(),
         }
 
-    def _given(self, observation: Tensor, rewards: Tensor) -> Tensor:
+    def _context(self, observation: Tensor, rewards: Tensor) -> Tensor:
         return torch.cat([self.encoder(observation), self.condition(rewards[:, None])], 1)
 
-    def _decode(self, given: Tensor, latent: Tensor) -> Tensor:
-        """(B, K, 32) a query for each slot."""
-        slots: Tensor = self.decoder(torch.cat([given, latent], 1))
-        return slots.view(len(given), -1, VECTOR_WIDTH)
+    def _decode(self, context: Tensor, latent: Tensor) -> Tensor:
+        """Return a query for each slot, with shape (B, K, 32)."""
+        slots: Tensor = self.decoder(torch.cat([context, latent], 1))
+        return slots.view(len(context), -1, VECTOR_WIDTH)
 
 
 def _gaussian(outputs: Tensor) -> Normal:
-    mean, log_spread = outputs.chunk(2, 1)
-    return Normal(mean, log_spread.clamp(-6, 3).exp(), validate_args=False)
+    mean, log_std = outputs.chunk(2, 1)
+    return Normal(mean, log_std.clamp(-6, 3).exp(), validate_args=False)

@@ -17,12 +17,12 @@ from kuaisim.algorithms.common.networks import STATE, Actor, adam, mlp, optimize
 
 
 class PPOSettings(NetworkSettings):
-    """`gamma` is for each request, in every task."""
+    """`gamma` applies at each request, in every task."""
 
     lr: float = Field(3.38e-4, gt=0)
     epochs: int = Field(2, ge=1, le=100)
     minibatches: int = Field(4, ge=1, le=1000)
-    """In an epoch."""
+    """The number of minibatches in an epoch."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
     clip: float = Field(0.2, gt=0)
     entropy: float = Field(0, ge=0)
@@ -55,9 +55,8 @@ class PPO(Algorithm):
     def __init__(self, settings: PPOSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
-        self.log_spread = nn.Parameter(
-            torch.full((problem.action_width,), math.log(settings.noise))
-        )
+        log_std = torch.full((problem.action_width,), math.log(settings.noise))
+        self.log_spread = nn.Parameter(log_std)  # Stored policies have it under this name.
         self.value = mlp(STATE, 64, 1)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:

@@ -19,16 +19,16 @@ from kuaisim.envs.topk import TopKRanker
 
 class PRMSettings(CFSettings):
     candidates: int = Field(50, ge=1, le=1000)
-    """That the first stage passes on: never fewer than a slate, nor more than there are."""
+    """How many items the first stage passes on: at least a slate, and at most the catalogue."""
     width: int = Field(16, ge=4, le=1024, multiple_of=4)
-    """Of the re-ranker."""
+    """The width of the re-ranker's transformer."""
     reranker_lr: float = Field(1.55e-3, gt=0)
     reranker_rows: int = Field(32, ge=1)
     """The re-ranker learns from this many of a learner's rows. Each costs it a whole list."""
 
 
 class Reranker(nn.Module):
-    """Gives each candidate a change to its first-stage score, having seen all the others."""
+    """Adjusts each candidate's first-stage score by attending to all the other candidates."""
 
     def __init__(self, candidates: int, item_width: int, width: int) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Reranker(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def forward(self, items: Tensor, queries: Tensor) -> Tensor:
-        """(B, C, D) items in the first stage's order, and its (B, D) queries -> (B, C) scores."""
+        """Score (B, C, D) items, in the first stage's order, for its (B, D) queries."""
         personalised = items * queries[:, None]
         tokens = self.tokens(torch.cat([items, personalised], 2)) + self.positions
         scores: Tensor = personalised.sum(2) + self.head(self.layers(tokens))[..., 0]
@@ -67,16 +67,17 @@ class PRM(Algorithm):
         }
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        items = explored = self.scorer.items()
+        items = noisy = self.scorer.items()
         if exploration is not None:
-            explored = self.scorer.explored(self.settings.noise, exploration.generator)
+            noisy = self.scorer.noisy_items(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
-        candidates = TopKRanker(explored)(queries, observation, self._count)
-        scores = self.reranker(items[candidates], queries) + (explored - items)[:, -1][candidates]
+        candidates = TopKRanker(noisy)(queries, observation, self._count)
+        scores = self.reranker(items[candidates], queries) + (noisy - items)[:, -1][candidates]
         # In a small catalogue, the first stage has to fill its list with seen items.
         seen = (candidates[:, :, None].int() ^ observation[:, None, ITEMS]).abs_().amin(2) == 0
-        places = scores.masked_fill(seen, -torch.inf).topk(self.problem.slate_size).indices
-        return Decision(candidates.gather(1, places), {"candidates": candidates, "places": places})
+        positions = scores.masked_fill(seen, -torch.inf).topk(self.problem.slate_size).indices
+        extras = {"candidates": candidates, "positions": positions}
+        return Decision(candidates.gather(1, positions), extras)
 
     def update(self, batch: Batch) -> dict[str, float]:
         state, rewards = self.encoder(batch.observation), self.scaled_rewards(batch.feedback)
@@ -88,7 +89,7 @@ class PRM(Algorithm):
         with torch.no_grad():
             items = self.scorer.items(batch.extras["candidates"][rows])
             queries = self.scorer.queries(state[rows])
-        scores = self.reranker(items, queries).gather(1, batch.extras["places"][rows])
+        scores = self.reranker(items, queries).gather(1, batch.extras["positions"][rows])
         list_loss = -(rewards[rows] * scores.log_softmax(1)).sum(1).mean()
         return {
             "first_stage_loss": optimizer_step(self.optimizers["first_stage"], first_loss),

@@ -23,7 +23,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def algorithm_named(name: str) -> type[Algorithm]:
-    """One of ours, or a user's own as `package.module:Class`."""
+    """Find a built-in algorithm, or a custom one that is named as `package.module:Class`."""
     if not is_plugin(name):
         if name not in ALGORITHMS:
             raise InputError(f"this kuaisim has no algorithm {name!r}. Upgrade it.")

@@ -34,15 +34,15 @@ from kuaisim.simulator.return_model import CHURN
 
 class RLURSettings(TD3Settings):
     gamma: float = Field(0.95, ge=0, le=1)
-    """From one session to the next."""
+    """The discount from one session to the next."""
     updates_per_step: float = Field(0.5, gt=0, le=100)
     noise: float = Field(0.511, gt=0)
     immediate_gamma: float = Field(0.5, ge=0, le=1)
     """The immediate critic's discount, from one request of a session to the next."""
     retention_weight: float = Field(1, ge=0)
-    """lambda_T, of the retention critic in the actors' loss."""
+    """The paper's lambda_T: the weight of the retention critic in the actors' loss."""
     immediate_weight: float = Field(1, ge=0)
-    """lambda_I, of the immediate critic."""
+    """The paper's lambda_I: the weight of the immediate critic."""
     novelty: float = Field(0.1, ge=0)
     """The weight of the random-network-distillation bonus in the immediate reward."""
     beta: float = Field(0.6, gt=0, lt=1)
@@ -54,7 +54,7 @@ class RLURSettings(TD3Settings):
 
 
 class Actors(nn.Module):
-    """One for the users who came on more days than the median, and one for the others."""
+    """One actor serves the users with more active days than the median, and one the others."""
 
     active: Tensor
 
@@ -90,7 +90,7 @@ class ReturnTimes(nn.Module):
         self.register_buffer("sessions", catalogue.user_sessions.log1p(), persistent=False)
 
     def forward(self, users: Tensor, days: Tensor) -> tuple[Tensor, Tensor]:
-        """(R,) rewards in [0, 1], and the loss that fits T_beta and T'. Day 0 means no return."""
+        """Return (R,) rewards in [0, 1] and the loss for T_beta and T'. Day 0 means no return."""
         threshold = 2 + (self.day_logits.softmax(0).cumsum(0) < self._beta).sum()
         logits = embedding_bag(self.codes[users], self.profile, mode="mean")[:, 0]
         logits = logits + self.activity[0] + self.activity[1] * self.sessions[users]
@@ -136,7 +136,7 @@ class RLUR(Algorithm):
         super().__init__(settings, problem)
         self.encoder = make_encoder(settings, problem)
         self.actors = Actors(problem.catalogue, problem.action_width)
-        # Two for retention, as in TD3, then the immediate one.
+        # Two critics estimate retention, as in TD3, and the third the immediate reward.
         self.critics = nn.ModuleList(Critic(problem.action_width) for _ in range(3))
         self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actors=self.actors, critics=self.critics
@@ -148,7 +148,7 @@ class RLUR(Algorithm):
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         networks = [self.encoder, self.critics, self.novelty.predictor]
         critic = adam(networks, self.settings.critic_lr)
-        # A few numbers that must travel far before the retention reward means anything.
+        # These few parameters learn fast, as the retention reward means nothing until they fit.
         critic.add_param_group({"params": list(self.return_times.parameters()), "lr": 0.02})
         return {"actor": adam([self.actors], self.settings.actor_lr), "critic": critic}
 
@@ -168,9 +168,9 @@ class RLUR(Algorithm):
         next_state = targets["encoder"](batch.next_observation)
         noise = settings.target_noise * self.noise(batch.action).clamp(-2.5, 2.5)
         next_action = normalize(targets["actors"](next_state, batch.next_observation) + noise)
-        ahead = [critic(next_state, next_action) for critic in targets["critics"].children()]
-        y_retention = retention + batch.discount * torch.minimum(ahead[0], ahead[1])
-        y_immediate = immediate + settings.immediate_gamma * ~batch.session_end * ahead[2]
+        next_q = [critic(next_state, next_action) for critic in targets["critics"].children()]
+        y_retention = retention + batch.discount * torch.minimum(next_q[0], next_q[1])
+        y_immediate = immediate + settings.immediate_gamma * ~batch.session_end * next_q[2]
 
         state = self.encoder(batch.observation)
         values = [critic(state, batch.action) for critic in self.critics]
@@ -188,13 +188,13 @@ class RLUR(Algorithm):
             action = self.actors(state, batch.observation)
             value = settings.retention_weight * self.critics[0](state, action)
             value += settings.immediate_weight * self.critics[2](state, action)
-            losses["actor_loss"] = -(self.trust(action.detach(), batch) * value).mean()
+            losses["actor_loss"] = -(self.sample_weights(action.detach(), batch) * value).mean()
             optimizer_step(self.optimizers["actor"], losses["actor_loss"])
             targets.polyak_update()
         return {name: loss.item() for name, loss in losses.items()}
 
-    def trust(self, mean: Tensor, batch: Batch) -> Tensor:
-        """(R,) the soft regulariser: low where the policy has moved away from the action taken.
+    def sample_weights(self, mean: Tensor, batch: Batch) -> Tensor:
+        """Return the soft regulariser's (R,) weights, low where the policy has left the action.
 
         The densities are those of the Gaussian draw. The normalised action is not Gaussian.
         """

@@ -22,17 +22,17 @@ from kuaisim.algorithms.common.networks import (
 
 
 class SACSettings(ReplaySettings):
-    """`gamma` is for each request, in every task."""
+    """`gamma` applies at each request, in every task."""
 
     updates_per_step: float = Field(0.5, gt=0, le=100)
     actor_lr: float = Field(3.44e-4, gt=0)
     critic_lr: float = Field(6.69e-4, gt=0)
-    """Also of the state encoder, which only the critics train."""
+    """This is also the learning rate of the state encoder, which only the critics train."""
     alpha_lr: float = Field(3e-3, gt=0)
     initial_alpha: float = Field(1e-3, gt=0)
-    """The weight of the entropy at the start."""
+    """The initial temperature, which is the weight of the entropy."""
     target_entropy: float = -2.46
-    """For each of the action's dimensions. The weight is steered towards it."""
+    """The temperature is tuned to reach this entropy in each of the action's dimensions."""
     tau: float = Field(0.02, gt=0, le=1)
 
 
@@ -86,13 +86,13 @@ class SAC(Algorithm):
         return Decision(self.draw(self.encoder(observation), noise)[0])
 
     def draw(self, state: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """A squashed Gaussian's action, and its log-density."""
-        mean, log_spread = self.actor(state).chunk(2, 1)
-        log_spread = (log_spread - 1).clamp(-5, 1)
-        raw = mean + log_spread.exp() * noise
-        log_slope = 2 * (math.log(2) - raw - softplus(-2 * raw))
-        log_density = -(noise.square() + math.log(2 * math.pi)) / 2 - log_spread - log_slope
-        return raw.tanh(), log_density.sum(1)
+        """Return an action from the squashed Gaussian, and its log-probability."""
+        mean, log_std = self.actor(state).chunk(2, 1)
+        log_std = (log_std - 1).clamp(-5, 1)
+        raw = mean + log_std.exp() * noise
+        log_jacobian = 2 * (math.log(2) - raw - softplus(-2 * raw))
+        log_prob = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std - log_jacobian
+        return raw.tanh(), log_prob.sum(1)
 
     def update(self, batch: Batch) -> dict[str, float]:
         alpha = self.log_alpha.detach().exp()

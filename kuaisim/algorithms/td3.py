@@ -23,7 +23,7 @@ from kuaisim.algorithms.ddpg import DDPGSettings
 
 class TD3Settings(DDPGSettings):
     target_noise: float = Field(0.05, ge=0)
-    """The standard deviation of the noise on a target action, which is clipped at 2.5 of them."""
+    """The standard deviation of a target action's noise, which is clipped at 2.5 times this."""
     policy_delay: int = Field(2, ge=1)
     """The actor and the targets move once in this many updates."""
 

@@ -1,1 +1,5 @@
-"""The tasks: a cohort of simulated users stepped as tensors, and thin faces on it."""
+"""The tasks, each of which steps a batch of simulated users as tensors.
+
+Start with `base.py`, which has the step that all tasks share, and then read `session.py`.
+Shapes are written with B users, K slate items, N catalogue items, H history and F behaviours.
+"""

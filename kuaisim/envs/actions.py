@@ -1,4 +1,4 @@
-"""The kinds of action, their limits, and the slates that they stand for."""
+"""The action spaces, and how an action of each becomes a slate."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.envs.fusion import POOL, Pools
+from kuaisim.envs.fusion import POOL_SIZE, CandidatePools
 from kuaisim.envs.observation import REQUEST
 from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
@@ -18,11 +18,10 @@ from kuaisim.simulator.response import Noise, State, replace
 
 
 class Actions(ABC):
-    """One kind of action, for a catalogue and a slate size."""
+    """Turns one kind of action into slates. `space` describes a single user's action."""
 
     kind: ClassVar[str]
     space: spaces.Box | spaces.MultiDiscrete
-    """Of one user's action."""
 
     def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         if slate_size > catalogue.n_items:
@@ -30,11 +29,11 @@ class Actions(ABC):
                 f"slate_size is {slate_size}, with only {catalogue.n_items} items. Lower it."
             )
         self.slate_size = slate_size
-        self.memory: State = {}
-        """What is kept from one request to the next. It is replaced, never changed in place."""
+        self.state: State = {}
+        """This lasts from one request to the next. It is replaced, never changed in place."""
 
     def slates(self, action: object, observation: Tensor, noise: Noise) -> Tensor:
-        """Check the B users' actions, and give their (B, K) slates."""
+        """Check the B users' actions, and return their (B, K) slates."""
         try:
             tensor = (
                 action.detach() if isinstance(action, Tensor) else torch.tensor(np.asarray(action))
@@ -54,7 +53,7 @@ class Actions(ABC):
 
 
 class SlateActions(Actions):
-    """K item indices."""
+    """The action is the slate itself: K item indices."""
 
     kind = "slate"
 
@@ -64,17 +63,17 @@ class SlateActions(Actions):
         self.space = spaces.MultiDiscrete([catalogue.n_items] * slate_size)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        hint = "A slate holds integer indices into `simulator.item_ids`, not the log's own ids."
+        hint = "A slate holds integer indices into `simulator.item_ids`, not the log's ids."
         if action.is_floating_point() or action.dtype == torch.bool:
-            held = "NaN" if action.isnan().any() else f"{action.dtype} values"
-            raise InputError(f"the slates hold {held}. {hint}")
+            found = "NaN" if action.isnan().any() else f"{action.dtype} values"
+            raise InputError(f"the slates hold {found}. {hint}")
         slates = action.to(torch.int64, copy=True)
         _check_range(slates, 0, self._last, hint)
         return slates
 
 
 class HyperActions(Actions):
-    """32 floats in [-1, 1]. The slate is the unseen items whose vectors best match them."""
+    """The action is 32 floats in [-1, 1]. The unseen items that best match it form the slate."""
 
     kind = "hyper"
 
@@ -84,49 +83,49 @@ class HyperActions(Actions):
         self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        _check_range(action, -1, 1, _CLIP)
+        _check_range(action, -1, 1, _CLIP_HINT)
         return self._ranker.forward(action.float(), observation, self.slate_size)
 
 
 class FusionActions(Actions):
-    """F floats in [-1, 1]. They weigh the ranker's scores of a pool that is drawn each session."""
+    """The action is F weights in [-1, 1] on the ranker's scores of the session's candidates."""
 
     kind = "fusion"
 
-    def __init__(self, catalogue: Catalogue, slate_size: int, pool: int = POOL) -> None:
+    def __init__(self, catalogue: Catalogue, slate_size: int, pool: int = POOL_SIZE) -> None:
         super().__init__(catalogue, slate_size)
         if len(catalogue.behaviours) < 2:
             raise InputError(
                 "fusion weights need two behaviours or more, and this simulator has one. "
                 "Fit it to a log with more."
             )
-        self._pools = Pools(catalogue, pool)
-        self.truth: Callable[[Tensor], Tensor] | None = None
-        """Gives (B, F, P) scores of (B, P) items, to be fused in place of the ranker's."""
+        self._pools = CandidatePools(catalogue, pool)
+        self.true_scores: Callable[[Tensor], Tensor] | None = None
+        """If set, it maps (B, P) items to (B, F, P) scores, which replace the ranker's."""
         self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        _check_range(action, -1, 1, _CLIP)
+        _check_range(action, -1, 1, _CLIP_HINT)
         rows = (observation[:, REQUEST] == 0).nonzero()[:, 0]
         if len(rows):
-            fresh = self._pools.draw(observation[rows], noise(1 + self._pools.size)[rows])
+            drawn = self._pools.draw(observation[rows], noise(1 + self._pools.size)[rows])
             everyone = len(rows) == len(observation)
-            self.memory = fresh if everyone else replace(self.memory, rows, fresh)
-        pools = self.memory
-        if self.truth is not None:
-            pools = pools | {"scores": self.truth(pools["items"])}
+            self.state = drawn if everyone else replace(self.state, rows, drawn)
+        pools = self.state
+        if self.true_scores is not None:
+            pools = pools | {"scores": self.true_scores(pools["items"])}
         return self._pools.top(pools, action.float(), observation, self.slate_size)
 
 
 ACTIONS: dict[str, type[Actions]] = {
     kind.kind: kind for kind in (SlateActions, HyperActions, FusionActions)
 }
-_CLIP = "Clip or squash the action, and see that it has not diverged."
+_CLIP_HINT = "Clip or squash the action, and check that it has not diverged."
 
 
 def _check_range(action: Tensor, low: int, high: int, hint: str) -> None:
-    least, most = action.aminmax()
-    if not low <= least.item() <= most.item() <= high:  # NaN fails every comparison.
+    smallest, largest = action.aminmax()
+    if not low <= smallest.item() <= largest.item() <= high:  # NaN fails every comparison.
         row, column = (~((action >= low) & (action <= high))).nonzero()[0].tolist()
         value = action[row, column].item()
         raise InputError(

@@ -1,4 +1,4 @@
-"""The batched env. A task adds its reward and its endings; the dynamics are all here."""
+"""The batched env. A task subclasses it to define the reward and when an episode ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -25,17 +25,17 @@ from kuaisim.simulator.simulator import Simulator
 
 MAX_USERS = 100_000
 MAX_REQUESTS = 100
-"""A safety limit on a session. In the session task it truncates, and nothing else ever does."""
+"""A safety limit on a session's length. The only truncation is reaching it in the session task."""
 
 _REWARD_SCALE_RATIO = 2
-"""Reward weights get a warning once their scale is this many times off the default's."""
+"""Reward weights get a warning if their scale differs from the default's by this factor."""
 
 Tier = Literal["request", "session", "retention"]
 
 
 class TaskSettings(CohortSettings):
     reward_weights: RewardWeights = None
-    """Each behaviour's weight in an item's reward; zero if not named. The task has a default."""
+    """Each behaviour's weight in an item's reward, or zero if left out. Each task has a default."""
 
 
 class CohortSize(Settings):
@@ -45,31 +45,31 @@ class CohortSize(Settings):
 
 @dataclass(frozen=True)
 class Step:
-    """One request of B users. A user who had already left has zeros in all but the observations."""
+    """The result of one request. For a user who had already left, all but observations are zero."""
 
     observation: Tensor
-    """(B, WIDTH) to act on next: a new user's, where one has been replaced."""
+    """(B, WIDTH) the observation to act on next. After an autoreset, it is the new user's."""
     reward: Tensor
     """(B,) the task's reward."""
     terminated: Tensor
     truncated: Tensor
     final_observation: Tensor
-    """(B, WIDTH) of the users who were shown this slate, after it."""
+    """(B, WIDTH) the observation after this slate, before any autoreset."""
     active: Tensor
-    """(B,) who is left for the next step."""
+    """(B,) true for the users who take part in the next step."""
     slate: Tensor
-    """(B, K)"""
+    """(B, K) item indices."""
     feedback: Tensor
     """(B, K, F) float zeros and ones."""
     immediate_reward: Tensor
     """(B,) the L-reward: the mean of the items' rewards."""
     session_end: Tensor
     return_day: Tensor
-    """(B,) days until the next session, where one ended and the task has returns; else zero."""
+    """(B,) days until the next session. It is zero unless a retention task's session just ended."""
 
 
 class Outcome(NamedTuple):
-    """What a task makes of a request. Each is (B,)."""
+    """The part of a step that the task decides. Each field has shape (B,)."""
 
     reward: Tensor
     session_end: Tensor
@@ -78,7 +78,7 @@ class Outcome(NamedTuple):
 
 
 class TaskEnv(ABC):
-    """B users stepped together. With `autoreset`, one who finishes is replaced in the same step."""
+    """Steps B users together. With `autoreset`, a user who finishes is replaced in that step."""
 
     name: ClassVar[str]
     env_id: ClassVar[str]
@@ -86,9 +86,9 @@ class TaskEnv(ABC):
     action_kinds: ClassVar[tuple[str, ...]] = ("slate", "hyper")
     """The first is the batched env's default."""
     vector_action: ClassVar[str] = "hyper"
-    """The kind that is a vector of floats: the default of the Gymnasium and RLlib faces."""
+    """The task's continuous kind of action, which the Gymnasium and RLlib adapters default to."""
     tier: ClassVar[Tier]
-    """It reports the metrics of this tier, and of the shorter ones."""
+    """The task reports the metrics of this time scale and of the shorter ones."""
     primary_metric: ClassVar[str]
     """The metric by which policies are ranked."""
     lower_is_better: ClassVar[bool] = False
@@ -116,15 +116,15 @@ class TaskEnv(ABC):
         self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
         self.cohort = Cohort(simulator, settings, self.users, evaluating)
         if isinstance(self.actions, FusionActions) and settings.preset == "paper":
-            self.actions.truth = self._true_scores
-        self._seed, self._lap = size.seed, 0
+            self.actions.true_scores = self._true_scores
+        self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
         self._plugins = build_plugins(self._default_plugins(), simulator, settings)
-        self._memory = self._start(self.cohort.observation[:, USER].long())
+        self._task_state = self._initial_state(self.cohort.observation[:, USER].long())
 
     @classmethod
     def settings_on(cls, simulator: Simulator, given: Mapping[str, Any] | None) -> TaskSettings:
-        """Those given, and the defaults of the simulator's preset."""
+        """Parse the given settings, with the defaults of the simulator's preset."""
         settings = cls.settings_type.parse({"preset": simulator.preset, **(given or {})})
         if settings.preset != simulator.preset:
             raise InputError(
@@ -135,16 +135,16 @@ class TaskEnv(ABC):
 
     @classmethod
     def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
-        """(F,) each behaviour's weight in an item's reward."""
+        """Return each behaviour's weight in an item's reward, with shape (F,)."""
         return catalogue.behaviours.weights(given or catalogue.behaviours.positives)
 
     def notes(self) -> list[str]:
-        """Warnings about settings that put one of the env's assumptions outside its range."""
+        """Return warnings about settings under which one of the env's assumptions fails."""
         ignored = self.settings.repeats == "ignored"
         return repeat_rule_notes(self.simulator.n_items) if ignored else []
 
     def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
-        """For a rule that reads the L-reward, and so assumes the scale of the default weights."""
+        """Warn if the L-reward is far from the scale that the leave and return rules assume."""
         catalogue, weights = self.simulator.catalogue, self.reward_weights
         default = self.weights(catalogue, None)
         logged, usual = (float(catalogue.base_rates @ it) for it in (weights, default))
@@ -161,22 +161,23 @@ class TaskEnv(ABC):
         ]
 
     def reset(self, seed: int | None = None) -> Tensor:
-        """Start B episodes: the seed's first if one is given, and otherwise ones not yet used."""
+        """Start B episodes. A seed starts its first ones, and no seed goes on to unused ones."""
         if seed is not None:
-            self._seed, self._lap = CohortSize.parse({"users": self.users, "seed": seed}).seed, 0
+            self._seed = CohortSize.parse({"users": self.users, "seed": seed}).seed
+            self._episode = 0
         elif self._active is not None:
-            self._lap = int(self.cohort.episodes.max()) // self.users + 1
+            self._episode = int(self.cohort.episodes.max()) // self.users + 1
         with on(self.device):
-            self.cohort.begin(self._seed, self._lap)
+            self.cohort.begin(self._seed, self._episode)
             self._active = torch.ones(self.users, dtype=torch.bool)
-            self._memory = self._start(self.cohort.observation[:, USER].long())
+            self._task_state = self._initial_state(self.cohort.observation[:, USER].long())
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:
-        """Show each user a slate. A refused action changes nothing."""
+        """Take one action for each user. An invalid action raises an error and changes nothing."""
         with on(self.device):
             step = self._step(action)
-        # Copies, which are the caller's to change, and which autograd accepts.
+        # The caller may change these copies, and autograd accepts them, unlike inference tensors.
         return Step(*(values.clone() for values in vars(step).values()))
 
     @torch.inference_mode()  # The step is many small operations, and this makes each cheaper.
@@ -191,8 +192,8 @@ class TaskEnv(ABC):
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
         l_reward = feedback.sum(1) @ self.reward_weights / self.settings.slate_size
-        outcome = self._settle(l_reward, feedback)
-        _progress(cohort.observation, outcome)
+        outcome = self._outcome(l_reward, feedback)
+        _advance_counters(cohort.observation, outcome)
         truncated = (cohort.observation[:, REQUEST] >= MAX_REQUESTS) & ~outcome.terminated
         if not self.autoreset:
             outcome = Outcome(*(values * present for values in outcome))
@@ -205,9 +206,9 @@ class TaskEnv(ABC):
             self._active = present & ~done
         elif len(rows := done.nonzero()[:, 0]):
             cohort.replace(rows)
-            if self._memory:
+            if self._task_state:
                 users = cohort.observation[:, USER].index_select(0, rows).long()
-                self._memory = replace(self._memory, rows, self._start(users))
+                self._task_state = replace(self._task_state, rows, self._initial_state(users))
         return Step(
             observation=cohort.observation,
             reward=outcome.reward,
@@ -229,29 +230,30 @@ class TaskEnv(ABC):
 
     @property
     def active(self) -> Tensor:
-        """(B,) who the next step is for."""
+        """(B,) true for the users who take part in the next step."""
         if self._active is None:
             raise InputError("no episode is under way. Call reset() first.")
         return self._active.clone()
 
     def for_ranking(self, observation: Tensor) -> Tensor:
-        """With the history that a ranking should skip: none, under the paper preset."""
-        return paper.unseen(observation) if self.settings.preset == "paper" else observation
+        """Keep only the history that a ranking should skip. The paper preset skips none."""
+        is_paper = self.settings.preset == "paper"
+        return paper.without_history(observation) if is_paper else observation
 
     def discount(self, step: Step, gamma: float) -> Tensor:
-        """(B,) what the value of `final_observation` counts for: zero only after a termination."""
+        """Return the (B,) discount on `final_observation`'s value. A termination makes it zero."""
         return gamma * ~step.terminated
 
     def snapshot(self) -> dict[str, Any]:
-        """All that changes as the env runs, for `restore`."""
-        own = {name: getattr(self, name) for name in _CHANGING}
-        return {**own, "cohort": self.cohort.snapshot(), "actions": self.actions.memory}
+        """Return the env's whole state, which `restore` takes."""
+        state = {name: getattr(self, name) for name in _STATE_ATTRIBUTES}
+        return {**state, "cohort": self.cohort.snapshot(), "actions": self.actions.state}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        for name in _CHANGING:
+        for name in _STATE_ATTRIBUTES:
             setattr(self, name, snapshot[name])
         self.cohort.restore(snapshot["cohort"])
-        self.actions.memory = snapshot["actions"]
+        self.actions.state = snapshot["actions"]
 
     def _true_scores(self, items: Tensor) -> Tensor:
         behaviours = len(self.simulator.behaviours)
@@ -261,19 +263,19 @@ class TaskEnv(ABC):
         """Map each setting that can name a plug-in to the class that is used if it names none."""
         return {}
 
-    def _start(self, users: Tensor) -> State:
-        """The task's own memory of the new users with these indices, a row each."""
+    def _initial_state(self, users: Tensor) -> State:
+        """Return the task's state for new users with these indices, with a row for each."""
         return {key: plugin.start(users) for key, plugin in self._plugins.items()}
 
     @abstractmethod
-    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        """Judge a request, and replace `_memory`."""
+    def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+        """Compute a request's reward and who finishes, and replace `_task_state`."""
 
 
-_CHANGING = ("_seed", "_lap", "_active", "_memory")
+_STATE_ATTRIBUTES = ("_seed", "_episode", "_active", "_task_state")
 
 
-def _progress(observation: Tensor, outcome: Outcome) -> None:
+def _advance_counters(observation: Tensor, outcome: Outcome) -> None:
     """Count the request in a new observation, or start the next session of a user who returns."""
     observation[:, REQUEST] += 1
     returning = outcome.session_end & ~outcome.terminated

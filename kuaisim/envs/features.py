@@ -1,4 +1,4 @@
-"""An observation as a flat float vector, made from what a policy may know."""
+"""Turns an observation into a flat float vector, using only what a policy may know."""
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,12 @@ _PRIOR_ROWS = 3
 
 
 class Features(nn.Module):
-    """(B, WIDTH) observations -> (B, `width`) floats in [-LIMIT, LIMIT]. It has no weights.
+    """Maps (B, WIDTH) observations to (B, `width`) floats in [-LIMIT, LIMIT]. It has no weights.
 
-    In order: the mean vector of the history's items; the same weighted by surprise, which is the
-    primary behaviour less the item's rate of it; the mean surprise of each behaviour. Then the
-    context: how much of each behaviour this session has had so far; progress; how full the history
-    is; and the one-hot profile.
+    A residual is a behaviour (0 or 1) minus the item's rate of it. The columns are the mean vector
+    of the history's items, the same weighted by the primary behaviour's residuals, and each
+    behaviour's mean residual. The `context` columns follow: this session's count of each behaviour,
+    the progress counters, the history's length and the one-hot profile.
     """
 
     items: Tensor
@@ -34,7 +34,7 @@ class Features(nn.Module):
         behaviours, rates = len(catalogue.behaviours), catalogue.base_rates
         self._primary = catalogue.behaviours.primary_index
         self._profile_width = len(catalogue.user_attributes.names)
-        # An item's row: its vector, its rates, and a 1 that counts it. Row 0 is for the padding.
+        # An item's row holds its vector, its rates and a 1 that counts it. Row 0 is for padding.
         counted = torch.ones(catalogue.n_items, 1)
         items = torch.cat([catalogue.item_vectors, catalogue.item_rates, counted], 1)
         items = pad(items, (0, 0, 1, 0))
@@ -61,13 +61,13 @@ class Features(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         items, codes = observation[:, ITEMS] + 1, observation[:, FEEDBACK].contiguous()
-        surprise = (codes >> self._primary & 1) - embedding(items, self.primary_rates)[..., 0]
+        residual = (codes >> self._primary & 1) - embedding(items, self.primary_rates)[..., 0]
         totals = embedding_bag(items, self.items, mode="sum")
-        liked = embedding_bag(items, self.items, mode="sum", per_sample_weights=surprise)
-        surprises = embedding_bag(codes, self.patterns, mode="sum") - totals[:, VECTOR_WIDTH:-1]
+        weighted = embedding_bag(items, self.items, mode="sum", per_sample_weights=residual)
+        residuals = embedding_bag(codes, self.patterns, mode="sum") - totals[:, VECTOR_WIDTH:-1]
         this_session = codes * (self.requests_ago < observation[:, REQUEST, None])
         rows = totals[:, -1:]
-        sums = torch.cat([totals[:, :VECTOR_WIDTH], liked[:, :VECTOR_WIDTH], surprises], 1)
+        sums = torch.cat([totals[:, :VECTOR_WIDTH], weighted[:, :VECTOR_WIDTH], residuals], 1)
         profile = rows.new_zeros(len(rows), self._profile_width + 1)
         profile.scatter_(1, self.user_codes[observation[:, USER]], 1.0)
         parts = [

@@ -1,4 +1,4 @@
-"""A pool of candidates for each user, ranked by a weighted sum of the platform ranker's scores."""
+"""Draws each user's candidates, and ranks them by a weighted sum of the platform's scores."""
 
 import torch
 from torch import Tensor
@@ -8,16 +8,16 @@ from kuaisim.envs.observation import FEEDBACK, ITEMS
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State
 
-POOL = 256
+POOL_SIZE = 256
 _GROUP = 64
 """Users are scored in groups of this many, whose pools stay in the CPU's cache."""
 
 
-class Pools:
-    """A pool is one item from each of P stretches of the catalogue, turned by a random offset.
+class CandidatePools:
+    """A pool takes one item from each of P strata of the catalogue, rotated by a random offset.
 
-    So its items are distinct, every item is equally likely to be in it, and an item's place in
-    it is found without a search.
+    Its items are therefore distinct, every item is equally likely to be in it, and an item's
+    position in it is found without a search.
     """
 
     def __init__(self, catalogue: Catalogue, size: int) -> None:
@@ -26,25 +26,25 @@ class Pools:
         self.size = min(size, self._n_items)
         edges = torch.arange(self.size + 1) * self._n_items // self.size
         self._starts, self._lengths = edges[:-1], edges.diff()
-        self._stretches = torch.arange(self.size).repeat_interleave(self._lengths)
-        self._twice = torch.arange(self._n_items).repeat(2)  # Quicker than a remainder.
+        self._strata = torch.arange(self.size).repeat_interleave(self._lengths)
+        self._wrapped = torch.arange(self._n_items).repeat(2)  # A lookup is faster than `%`.
 
     def draw(self, observation: Tensor, noise: Tensor) -> State:
-        """From (B, 1 + P) uniform numbers: the (B, P) `items` and their (B, F, P) `scores`."""
+        """Turn (B, 1 + P) uniform numbers into (B, P) `items` and their (B, F, P) `scores`."""
         offsets = (noise[:, :1].double() * self._n_items).long()
         within = (noise[:, 1:] * self._lengths.float()).long()
-        items = self._twice.take(within.add_(self._starts).add_(offsets))
+        items = self._wrapped.take(within.add_(self._starts).add_(offsets))
         groups = zip(observation.split(_GROUP), items.split(_GROUP), strict=True)
         scores = torch.cat([self._standardised_scores(*group) for group in groups])
         return {"offsets": offsets, "items": items, "scores": scores}
 
     def top(self, pools: State, weights: Tensor, observation: Tensor, size: int) -> Tensor:
-        """(B, size) items, best first. Seen ones are used only where too few others are left."""
+        """Return (B, size) items, best first. Seen items are used only if too few others remain."""
         fused = pad((weights[:, None] @ pools["scores"])[:, 0], (0, 1), value=-torch.inf)
         seen = observation[:, ITEMS].long()
-        places = self._stretches.take(seen - pools["offsets"])  # A negative index wraps round.
-        places = places.where(pools["items"].gather(1, places) == seen, self.size)
-        fused.scatter_(1, places, torch.finfo(fused.dtype).min)
+        positions = self._strata.take(seen - pools["offsets"])  # A negative index wraps round.
+        positions = positions.where(pools["items"].gather(1, positions) == seen, self.size)
+        fused.scatter_(1, positions, torch.finfo(fused.dtype).min)
         return pools["items"].gather(1, fused[:, :-1].topk(size).indices)
 
     def _standardised_scores(self, observation: Tensor, items: Tensor) -> Tensor:

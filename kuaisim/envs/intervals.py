@@ -1,4 +1,4 @@
-"""95% intervals."""
+"""95% confidence intervals."""
 
 from typing import TypedDict
 
@@ -14,18 +14,18 @@ class Estimate(TypedDict):
 
 
 def exact(value: float) -> Estimate:
-    """For a figure that has no interval."""
+    """Wrap a value that has no interval."""
     return Estimate(mean=float(value), low=float(value), high=float(value))
 
 
 def is_significant(estimate: Estimate) -> bool:
-    """Whether it has an interval, and that excludes zero."""
+    """Return whether the estimate has an interval that excludes zero."""
     low, high = estimate["low"], estimate["high"]
     return low < high and (low > 0 or high < 0)
 
 
 def mean_of(values: ArrayLike) -> Estimate:
-    """Student's t-interval. One value gives none."""
+    """Estimate a mean with Student's t-interval. A single value gets no interval."""
     sample = np.asarray(values, float)
     mean = float(sample.mean())
     if len(sample) < 2:
@@ -35,7 +35,7 @@ def mean_of(values: ArrayLike) -> Estimate:
 
 
 def unpaired(first: ArrayLike, second: ArrayLike) -> Estimate:
-    """Welch's interval, of the first mean less the second."""
+    """Estimate the first mean minus the second, with Welch's interval."""
     samples = np.asarray(first, float), np.asarray(second, float)
     errors = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
     mean = float(samples[0].mean() - samples[1].mean())
@@ -46,20 +46,20 @@ def unpaired(first: ArrayLike, second: ArrayLike) -> Estimate:
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
-def ratio(tops: ArrayLike, bottoms: ArrayLike) -> Estimate:
-    """Of sum(tops) / sum(bottoms), over the users that the entries belong to."""
-    return mean_of(_linearised(tops, bottoms))
+def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
+    """Estimate the ratio of two sums, each of which has an entry for each user."""
+    return mean_of(_linearised(numerators, denominators))
 
 
 def paired_ratios(
     first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, ArrayLike]
 ) -> Estimate:
-    """Of the first ratio less the second, on the same users."""
+    """Estimate the first ratio minus the second, where both are over the same users."""
     return mean_of(_linearised(*first) - _linearised(*second))
 
 
-def _linearised(tops: ArrayLike, bottoms: ArrayLike) -> NDArray[np.float64]:
-    """The delta method: a value for each user, with the ratio's mean and standard error."""
-    top, bottom = np.asarray(tops, float), np.asarray(bottoms, float)
+def _linearised(numerators: ArrayLike, denominators: ArrayLike) -> NDArray[np.float64]:
+    """Apply the delta method: the users' values have the ratio's mean and standard error."""
+    top, bottom = np.asarray(numerators, float), np.asarray(denominators, float)
     overall = top.sum() / bottom.sum()
     return np.asarray(overall + (top - overall * bottom) / bottom.mean())

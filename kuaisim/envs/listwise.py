@@ -10,7 +10,7 @@ from kuaisim.envs.observation import REQUEST
 
 class ListwiseSettings(TaskSettings):
     requests: int = Field(5, ge=1, le=MAX_REQUESTS)
-    """In an episode."""
+    """The number of requests in an episode."""
 
 
 class ListwiseEnv(TaskEnv):
@@ -19,7 +19,7 @@ class ListwiseEnv(TaskEnv):
     Action: a slate of K item indices, or a hyper-action of 32 floats in [-1, 1].
     Observation: the user, their progress and their last 50 items with feedback.
     Reward: the L-reward, by default the mean number of positive behaviours of an item.
-    Start: a real user's profile and whole logged history.
+    Start: a logged user's profile and whole history.
     End: termination after 5 requests.
     Arguments: those of `ListwiseSettings`.
     """
@@ -35,7 +35,7 @@ class ListwiseEnv(TaskEnv):
     def discount(self, step: Step, gamma: float) -> Tensor:
         return torch.zeros_like(step.reward)
 
-    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+    def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests
         no_return = torch.zeros(self.users, dtype=torch.int64)
         return Outcome(l_reward, last, last, no_return)

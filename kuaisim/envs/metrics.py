@@ -1,4 +1,4 @@
-"""The metrics: pure functions of a rollout, so that anyone's slates can be scored."""
+"""The metrics. They are pure functions of a rollout, so that any policy's slates can be scored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from kuaisim.simulator.simulator import Simulator
 REVISION = 1
 """Raise it when a change to evaluation alters a metric. Finished trials are then run again."""
 BATCH = 128
-"""Coverage and the maximum L-reward are of this many users at the same point of their episodes."""
+"""Coverage and the maximum L-reward are measured over this many users at the same request."""
 
 Metrics = dict[str, Estimate]
 
@@ -28,17 +28,17 @@ class Rollout:
     """T requests of a fixed cohort of B users, run to the end."""
 
     users: Tensor
-    """(B,) indices."""
+    """(B,) user indices."""
     shown: Tensor
-    """(T, B) whether the user was still there."""
+    """(T, B) whether the user was still active."""
     slates: Tensor
-    """(T, B, K)"""
+    """(T, B, K) item indices."""
     counts: Tensor
     """(T, B, F) how many of the slate's items got each behaviour."""
     l_rewards: Tensor
-    """(T, B)"""
+    """(T, B) each request's L-reward."""
     session_ends: Tensor
-    """(T, B) by leaving or by truncation."""
+    """(T, B) whether a session ended, by leaving or by truncation."""
     return_days: Tensor
     """(T, B) zero where no session ended, or the task has no returns."""
 
@@ -61,7 +61,7 @@ class Rollout:
 def per_user_totals(
     rollout: Rollout, simulator: Simulator, tier: Tier, retention_window: int = 1
 ) -> pd.DataFrame:
-    """A row for each episode. Every metric that has an interval is a ratio of two columns' sums."""
+    """Return a row for each episode. A metric with an interval is a ratio of two columns' sums."""
     requests, size = rollout.shown.sum(0), rollout.slates.shape[-1]
     totals = {
         "requests": requests,
@@ -88,7 +88,7 @@ def per_user_totals(
 
 
 def measure(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
-    """Every metric, given the rollout's `per_user_totals`."""
+    """Compute every metric, given the rollout's `per_user_totals`."""
     metrics = {name: ratio(*parts) for name, parts in _ratios(totals).items()}
     batches = _batches(rollout.shown)
     coverage = [len(rollout.slates[request, users].unique()) for request, users in batches]
@@ -104,7 +104,7 @@ def measure(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
 
 
 def lift(totals: pd.DataFrame, baseline: pd.DataFrame) -> Metrics:
-    """Each ratio metric less the baseline's, paired by episode. Both must be of the same seed."""
+    """Subtract the baseline from each ratio metric, paired by episode. The seeds must match."""
     if not totals["user_id"].equals(baseline["user_id"]):
         raise ValueError("a paired difference needs two evaluations of the same users")
     others = _ratios(baseline)
@@ -140,7 +140,7 @@ def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
 
 
 def _batches(shown: Tensor) -> list[tuple[int, Tensor]]:
-    """Each full batch's request and users. A cohort of under `BATCH` users is one batch."""
+    """List each full batch's request and users. A cohort of under `BATCH` users is one batch."""
     size = min(BATCH, shown.shape[1])
     return [
         (request, users)

@@ -13,7 +13,7 @@ from kuaisim.data.history import Histories
 
 HISTORY = 50
 NOTHING = -1
-"""An empty place in the history, or a user who is not in the catalogue."""
+"""Marks an empty position in the history, or a user who is not in the catalogue."""
 
 USER, REQUEST, SESSION, GAP = range(4)
 PROGRESS = slice(REQUEST, GAP + 1)
@@ -23,20 +23,20 @@ WIDTH = FEEDBACK.stop
 
 
 def first_observations(histories: Histories) -> Tensor:
-    """(U, WIDTH) each user as their logged history leaves them."""
+    """Return every user's observation at the end of their logged history."""
     observations = torch.zeros(histories.n_users, WIDTH, dtype=torch.int32)
     observations[:, USER] = torch.arange(histories.n_users)
     observations[:, ITEMS] = NOTHING
     ages = histories.ages
     visible = ages < HISTORY
-    rows, places = histories.select(visible), HISTORY - 1 - ages[visible]
-    observations[rows.users, ITEMS.start + places] = rows.items.int()
-    observations[rows.users, FEEDBACK.start + places] = pack(rows.feedback)
+    rows, positions = histories.select(visible), HISTORY - 1 - ages[visible]
+    observations[rows.users, ITEMS.start + positions] = rows.items.int()
+    observations[rows.users, FEEDBACK.start + positions] = pack(rows.feedback)
     return observations
 
 
 def append(observation: Tensor, slates: Tensor, feedback: Tensor) -> Tensor:
-    """A new observation, whose history ends with the (B, K) slates and their (B, K, F) feedback."""
+    """Return a new observation whose history ends with these slates and their feedback."""
     size = slates.shape[1]
     items, codes = observation[:, ITEMS], observation[:, FEEDBACK]
     head = observation[:, : ITEMS.start]

@@ -1,4 +1,4 @@
-"""What the `paper` preset restores of the original KuaiSim's envs, defects included."""
+"""The original KuaiSim's behaviour, defects included, which the `paper` preset restores."""
 
 from typing import Any
 
@@ -18,38 +18,37 @@ _NEXT_DAY, _PER_REWARD = 0.4, 0.1
 
 
 def similarity(cosines: Tensor) -> Tensor:
-    """From (B, K) mean cosines with the other items: each also meets itself, and all is shrunk."""
+    """Convert (B, K) mean cosines: the original includes each item itself, and divides by 64."""
     size = cosines.shape[1]
     return (cosines * (size - 1) + 1) / (size * _VECTOR_WIDTH)
 
 
-def unseen(observation: Tensor) -> Tensor:
-    """The original's rankings do not skip the history."""
+def without_history(observation: Tensor) -> Tensor:
+    """Blank the history's items, because the original's rankings do not skip them."""
     blank = observation.clone()
     blank[:, ITEMS] = NOTHING
     return blank
 
 
 class GeometricReturn(Plugin):
-    """A day from 1 to 10, geometric in 0.4 + a random map of the state + 0.1 x the last reward."""
+    """Draws a geometric day from 1 to 10, with p = 0.4 + a user term + 0.1 x the last reward."""
 
     def __init__(self, simulator: Simulator, settings: Any) -> None:
         super().__init__(simulator, settings)
-        states = _numbers(simulator.start_states)
-        self._centre, spread = states.mean(0), states.std(0, correction=0)
-        varies = spread > 1e-4
-        # As an untrained linear layer's weights, on the columns that vary, once standardised.
-        weights = 2 * torch.rand(len(spread), generator=generator(0, "paper"), device="cpu") - 1
-        self._weights = (weights.to(spread.device) / spread / varies.sum().sqrt()).where(varies, 0)
+        states = _flatten(simulator.start_states)
+        self._centre, std = states.mean(0), states.std(0, correction=0)
+        varies = std > 1e-4
+        # The user term is an untrained linear layer on the standardised columns that vary.
+        weights = 2 * torch.rand(len(std), generator=generator(0, "paper"), device="cpu") - 1
+        self._weights = (weights.to(std.device) / std / varies.sum().sqrt()).where(varies, 0)
 
     def days(self, state: State, l_reward: Tensor, noise: Tensor) -> Tensor:
-        personal = (_numbers(state) - self._centre) @ self._weights
-        chance = (_NEXT_DAY + personal + _PER_REWARD * l_reward).clamp(0.001, 0.999)
-        shares = ((1 - chance).log()[:, None] * torch.arange(HORIZON)).softmax(1)
-        return 1 + (shares.cumsum(1)[:, :-1] < noise[:, None]).sum(1)
+        personal = (_flatten(state) - self._centre) @ self._weights
+        p = (_NEXT_DAY + personal + _PER_REWARD * l_reward).clamp(0.001, 0.999)
+        probabilities = ((1 - p).log()[:, None] * torch.arange(HORIZON)).softmax(1)
+        return 1 + (probabilities.cumsum(1)[:, :-1] < noise[:, None]).sum(1)
 
 
-def _numbers(state: State) -> Tensor:
-    return torch.cat(
-        [it.reshape(len(it), -1) for it in state.values() if it.is_floating_point()], 1
-    )
+def _flatten(state: State) -> Tensor:
+    floats = [values for values in state.values() if values.is_floating_point()]
+    return torch.cat([values.reshape(len(values), -1) for values in floats], 1)

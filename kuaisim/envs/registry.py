@@ -35,16 +35,16 @@ def make(
     device: str | torch.device = "cpu",
     **settings: Any,
 ) -> TaskEnv:
-    """The batched env of a task. `settings` are those under `env:` in an experiment file.
+    """Return the batched env of a task, as in `make("session", "sims/kuairand", users=64)`.
 
-    By default an action is a slate, or in the retention task, fusion weights. The env computes on
-    `device`, and gives its tensors there.
+    `settings` are those under `env:` in an experiment file. By default an action is a slate, or
+    fusion weights in the retention task. The env computes on `device` and returns tensors there.
     """
-    kind, place = task_named(task), resolve_device(device)
-    placed = as_simulator(simulator).to(place)
-    parsed, action = kind.settings_on(placed, settings), action or kind.action_kinds[0]
-    with on(place):
-        env = kind(placed, parsed, users=users, seed=seed, action=action, autoreset=autoreset)
+    env_class, target = task_named(task), resolve_device(device)
+    loaded = as_simulator(simulator).to(target)
+    parsed, action = env_class.settings_on(loaded, settings), action or env_class.action_kinds[0]
+    with on(target):
+        env = env_class(loaded, parsed, users=users, seed=seed, action=action, autoreset=autoreset)
         for note in env.notes():
             warn(note, ResultWarning, stacklevel=2)
     return env

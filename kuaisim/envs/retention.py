@@ -21,23 +21,23 @@ from kuaisim.simulator.return_model import CHURN, HORIZON
 
 class RetentionSettings(TaskSettings):
     sessions: int = Field(6, ge=1, le=MAX_REQUESTS)
-    """In an episode, unless the user churns."""
+    """The number of sessions in an episode, unless the user churns."""
     requests: int = Field(5, ge=1, le=MAX_REQUESTS)
-    """In a session, unless `leave` names a rule."""
+    """The number of requests in a session, unless `leave` names a rule."""
     lambda_: float = Field(1, ge=-100, le=100)
     """What a unit of a session's mean L-reward adds to the logit of each day's hazard."""
     retention_window: int = Field(1, ge=1, le=HORIZON)
     """`retention/user_retention` counts the returns within this many days."""
     leave: str | None = None
-    """One's own `LeaveRule`, as package.module:Class."""
+    """A custom `LeaveRule`, written as package.module:Class."""
     returns: str | None = None
-    """One's own `ReturnRule`, likewise."""
+    """A custom `ReturnRule`, written in the same way."""
 
     _leave_rule = plugin_of("leave", LeaveRule)
     _return_rule = plugin_of("returns", ReturnRule)
 
     @model_validator(mode="after")
-    def _lambda_counts(self) -> Self:
+    def _check_lambda_is_used(self) -> Self:
         if self.preset == "paper" and self.lambda_ != 1 and not self.returns:
             raise InputError("the paper preset's return rule has no lambda_. Remove that key.")
         return self
@@ -50,7 +50,7 @@ class RetentionEnv(TaskEnv):
         Slates and hyper-actions work too, and choose from the whole catalogue.
     Observation: the user, their progress, their last gap and their last 50 items with feedback.
     Reward: (11 - return day) / 10 at a session's end, and otherwise 0. Churn is day 11.
-    Start: a real user's profile, whole logged history and logged gaps.
+    Start: a logged user's profile, whole history and gaps between sessions.
     End: termination after 6 sessions of 5 requests, or at churn.
     Arguments: those of `RetentionSettings`.
     """
@@ -67,11 +67,11 @@ class RetentionEnv(TaskEnv):
     settings: RetentionSettings
 
     def discount(self, step: Step, gamma: float) -> Tensor:
-        """1 inside a session, and `gamma` from one to the next."""
+        """The discount is 1 inside a session, and `gamma` from one to the next."""
         return torch.where(step.session_end, gamma, 1.0) * ~step.terminated
 
     def notes(self) -> list[str]:
-        if self.settings.returns or self.settings.lambda_ != 1:  # The user has chosen the scale.
+        if self.settings.returns or self.settings.lambda_ != 1:  # The caller has chosen the scale.
             return super().notes()
         rule = "The return rule assumes the default's scale, so"
         return super().notes() + self._reward_scale_notes(
@@ -83,19 +83,19 @@ class RetentionEnv(TaskEnv):
         is_paper = self.settings.preset == "paper"
         return {"leave": FixedLength, "returns": GeometricReturn if is_paper else FittedReturn}
 
-    def _start(self, users: Tensor) -> State:
-        return super()._start(users) | {"reward": torch.zeros(len(users))}
+    def _initial_state(self, users: Tensor) -> State:
+        return super()._initial_state(users) | {"reward": torch.zeros(len(users))}
 
-    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+    def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         leave_rule, return_rule = self._plugins["leave"], self._plugins["returns"]
-        leave_state, return_state = self._memory["leave"], self._memory["returns"]
+        leave_state, return_state = self._task_state["leave"], self._task_state["returns"]
         observation, noise = self.cohort.observation, self.cohort.noise(Use.ENDINGS, 2)
         leave_state, leaves = step_leave_rule(
             leave_rule, leave_state, l_reward, feedback, noise[:, 0]
         )
         # The safety limit ends only the session here, so that every session has a return day.
         leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
-        total = self._memory["reward"] + l_reward
+        total = self._task_state["reward"] + l_reward
         return_day = torch.zeros(self.users, dtype=torch.int64)
         if len(rows := leaves.nonzero()[:, 0]):
             users = observation[rows, USER].long()
@@ -110,7 +110,11 @@ class RetentionEnv(TaskEnv):
                 return_state = return_state.index_copy(0, rows, changed.to(return_state.dtype))
             restarted = leave_rule.start(users).to(leave_state.dtype)
             leave_state = leave_state.index_copy(0, rows, restarted)
-        self._memory = {"leave": leave_state, "returns": return_state, "reward": total * ~leaves}
+        self._task_state = {
+            "leave": leave_state,
+            "returns": return_state,
+            "reward": total * ~leaves,
+        }
         last = observation[:, SESSION] + 1 >= self.settings.sessions
         reward = (CHURN - return_day) / HORIZON * leaves
         return Outcome(reward, leaves, leaves & (last | (return_day == CHURN)), return_day)

@@ -16,9 +16,9 @@ from kuaisim.simulator.catalogue import Catalogue
 
 class SessionSettings(TaskSettings):
     initial_temper: float = Field(20, ge=1)
-    """How much disappointment a user puts up with."""
+    """A user's patience at the start. Poor slates use it up, as `Temper` describes."""
     leave: str | None = None
-    """One's own `LeaveRule` in place of the temper, as package.module:Class."""
+    """A custom `LeaveRule` that replaces `Temper`, written as package.module:Class."""
 
     _leave_rule = plugin_of("leave", LeaveRule)
 
@@ -29,7 +29,7 @@ class SessionEnv(TaskEnv):
     Action: a slate of K item indices, or a hyper-action of 32 floats in [-1, 1].
     Observation: the user, their progress and their last 50 items with feedback.
     Reward: the L-reward, by default the share of the slate that got the primary behaviour.
-    Start: a real user's profile and whole logged history.
+    Start: a logged user's profile and whole history.
     End: termination when the user's temper runs out; truncation at 100 requests.
     Arguments: those of `SessionSettings`.
     """
@@ -58,10 +58,10 @@ class SessionEnv(TaskEnv):
     def _default_plugins(self) -> dict[str, type[Plugin]]:
         return {"leave": Temper}
 
-    def _settle(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
+    def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         noise = self.cohort.noise(Use.ENDINGS, 1)[:, 0]
-        rule, state = self._plugins["leave"], self._memory["leave"]
+        rule, state = self._plugins["leave"], self._task_state["leave"]
         state, leaves = step_leave_rule(rule, state, l_reward, feedback, noise)
-        self._memory = {"leave": state}
+        self._task_state = {"leave": state}
         no_return = torch.zeros(self.users, dtype=torch.int64)
         return Outcome(l_reward, leaves, leaves, no_return)

@@ -1,4 +1,4 @@
-"""The K best items that a user has not just seen."""
+"""Finds the K best items that a user has not just seen."""
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +12,18 @@ _CACHED_SCORES = 2**18
 
 
 def top_unseen(scores: Tensor, observation: Tensor, size: int) -> Tensor:
-    """(B, N) scores -> (B, size) items, best first, skipping each visible history.
+    """Turn (B, N) scores into (B, size) items, best first, skipping each user's history.
 
     Seen items are used only where too few others are left.
     """
     n_items = scores.shape[-1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
-    return _top(
-        scores.contiguous(), _as_columns(observation[:, ITEMS].long(), n_items), size, n_items
-    )
+    seen = _as_columns(observation[:, ITEMS].long(), n_items)
+    return _top(scores.contiguous(), seen, size, n_items)
 
 
 class TopKRanker(nn.Module):
-    """`top_unseen` for scores that are dot products with fixed (N, D) item vectors."""
+    """Computes `top_unseen` for scores that are dot products with fixed (N, D) item vectors."""
 
     vectors: Tensor
 
@@ -36,11 +35,11 @@ class TopKRanker(nn.Module):
         self._group = 32 * max(1, round(_CACHED_SCORES / vectors.shape[1] / 32))
 
     def forward(
-        self, queries: Tensor, observation: Tensor, size: int, barred: Tensor | None = None
+        self, queries: Tensor, observation: Tensor, size: int, excluded: Tensor | None = None
     ) -> Tensor:
-        """`barred` is more items for each user to skip."""
+        """`excluded` holds further items for each user to skip."""
         seen = observation[:, ITEMS].long()
-        seen = seen if barred is None else torch.cat([seen, barred], 1)
+        seen = seen if excluded is None else torch.cat([seen, excluded], 1)
         seen = _as_columns(seen, self._n_items)
         groups = zip(queries.split(self._group), seen.split(self._group), strict=True)
         tops = [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
@@ -48,26 +47,24 @@ class TopKRanker(nn.Module):
 
 
 def _padding(n_items: int) -> int:
-    """To a whole number of blocks, with at least one spare column for the history's padding."""
+    """Count the columns that fill the last block. At least one is spare, for history padding."""
     return _BLOCK - n_items % _BLOCK
 
 
 def _as_columns(seen: Tensor, n_items: int) -> Tensor:
-    """An empty place in a history stands for the spare column."""
+    """Map a history's empty positions to the spare column."""
     return seen.where(seen >= 0, n_items)
 
 
 def _top(scores: Tensor, seen: Tensor, size: int, n_items: int) -> Tensor:
-    """Exact, and faster than `topk`: the K best lie in the K blocks of highest maximum.
-
-    Overwrites the padded `scores`.
-    """
+    """Find the exact top K faster than `topk` does. It overwrites the padded `scores`."""
     users, width = scores.shape
     scores.scatter_(1, seen, torch.finfo(scores.dtype).min)
     scores[:, n_items:] = -torch.inf
     blocks = width // _BLOCK
     if blocks <= size:
         return scores.topk(size).indices
+    # The K best items lie in the K blocks with the highest maxima.
     # Block j is the items j, j + blocks, j + 2 blocks..., so that the maximum is taken row by row.
     best_blocks = scores.view(users, _BLOCK, blocks).amax(1).topk(size, sorted=False).indices
     members = torch.arange(0, width, blocks, device=scores.device)

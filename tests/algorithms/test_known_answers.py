@@ -33,15 +33,15 @@ def planted(truth):
 class DelayedReward(SessionEnv):
     """Two requests. In the first, even items pay 0.3 at once, and odd ones pay 1 in the second."""
 
-    def _start(self, users):
+    def _initial_state(self, users):
         return {"owed": torch.zeros(len(users))}
 
-    def _settle(self, l_reward, feedback):
+    def _outcome(self, l_reward, feedback):
         observation = self.cohort.observation
         second = observation[:, REQUEST] == 1
         bait = is_even(observation[:, FEEDBACK.start - 6 : FEEDBACK.start]).float().mean(1)
-        reward = torch.where(second, self._buffer["owed"], 0.3 * bait)
-        self._buffer = {"owed": 1 - bait}
+        reward = torch.where(second, self._task_state["owed"], 0.3 * bait)
+        self._task_state = {"owed": 1 - bait}
         return Outcome(reward, second, second, torch.zeros(self.users, dtype=torch.int64))
 
 
@@ -76,9 +76,9 @@ def test_a_session_learner_waits_for_a_late_reward_unless_it_is_myopic(
 class LateReturn(RetentionEnv):
     """Two requests, of which only the first has a say in the return day."""
 
-    def _settle(self, l_reward, feedback):
+    def _outcome(self, l_reward, feedback):
         first = self.cohort.observation[:, REQUEST] == 0
-        return super()._settle(2 * l_reward * first, feedback)
+        return super()._outcome(2 * l_reward * first, feedback)
 
 
 @pytest.mark.parametrize("lambda_", [3, -3])

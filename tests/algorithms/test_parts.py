@@ -87,7 +87,7 @@ def test_hac_ranks_items_as_the_env_does(truth, preset):
     assert torch.equal(slates, expected)
 
 
-def test_a2c_draws_slates_with_the_chances_that_it_learns_from(truth):
+def test_a2c_draws_slates_with_the_probabilities_that_it_learns_from(truth):
     a2c = untrained(ALGORITHMS["a2c"], truth, "session", env={"slate_size": 2})
     observation = kuaisim.make("session", truth, users=1).reset()
     observation[:, ITEMS.stop - 1] = 4
@@ -108,11 +108,11 @@ def test_a2cs_gradient_is_autograds(truth):
     batch = batch_for(a2c, truth, "session")
     state = a2c.encoder(batch.observation).detach()
     scores = a2c.scorer.queries(state) @ a2c.scorer.items().T
-    barred = (batch.observation[:, ITEMS, None] == torch.arange(truth.n_items)).any(1)
+    excluded = (batch.observation[:, ITEMS, None] == torch.arange(truth.n_items)).any(1)
     plain = 0
     for items in batch.slate.T[..., None]:
-        plain += scores.masked_fill(barred, -torch.inf).log_softmax(1).gather(1, items)[:, 0]
-        barred = barred.scatter(1, items, True)
+        plain += scores.masked_fill(excluded, -torch.inf).log_softmax(1).gather(1, items)[:, 0]
+        excluded = excluded.scatter(1, items, True)
     fast, weights = a2c.log_prob(state, batch.observation, batch.slate), batch.reward - 0.3
     gradients = [torch.autograd.grad(it @ weights, a2c.scorer.parameters()) for it in (fast, plain)]
     torch.testing.assert_close(fast, plain)
@@ -156,7 +156,7 @@ def test_rlurs_return_reward_falls_with_the_day_and_churn_never_pays(truth):
     assert rewards.tolist() == pytest.approx([1 - 1 / 0.6 / 3, 0, 0, 0, 0], abs=0.02)
 
 
-def test_rlur_has_an_actor_for_each_activity_and_distrusts_stale_samples(truth):
+def test_rlur_has_an_actor_for_each_activity_and_downweights_stale_samples(truth):
     rlur = untrained(ALGORITHMS["rlur"], truth, "retention")
     batch = batch_for(rlur, truth, "retention")
     before = rlur.act(batch.observation).action
@@ -166,8 +166,8 @@ def test_rlur_has_an_actor_for_each_activity_and_distrusts_stale_samples(truth):
     active = sessions[batch.observation[:, 0]] > sessions.median()
     assert 0 < active.sum() < len(active)
     assert torch.equal((before != after).any(1), active)
-    assert rlur.trust(before, batch).min() > 0.99
-    assert rlur.trust(-before, batch).median() < 0.01
+    assert rlur.sample_weights(before, batch).min() > 0.99
+    assert rlur.sample_weights(-before, batch).median() < 0.01
 
 
 def test_rlurs_importance_weight_is_the_density_ratio_of_the_gaussian_draw(truth):
@@ -180,11 +180,13 @@ def test_rlurs_importance_weight_is_the_density_ratio_of_the_gaussian_draw(truth
     torch.testing.assert_close(decision.action, normalize(draw))
     now = normalize(then + 0.3 * torch.randn(then.shape, generator=generator(1)))
     log_ratio = (Normal(now, scale).log_prob(draw) - Normal(then, scale).log_prob(draw)).sum(1)
-    weights = rlur.trust(now, replace(batch, action=decision.action, extras=decision.extras))
+    weights = rlur.sample_weights(
+        now, replace(batch, action=decision.action, extras=decision.extras)
+    )
     torch.testing.assert_close(weights, log_ratio.exp().clamp_max(1))
 
 
-def test_sacs_next_action_is_the_present_policys_and_its_value_is_the_targets(truth):
+def test_sacs_next_action_is_the_current_policys_and_its_value_is_the_targets(truth):
     sac = untrained(ALGORITHMS["sac"], truth, "retention").for_learning(0)
     batch = batch_for(sac, truth, "retention")
     for parameter in sac.targets["encoder"].parameters():

@@ -43,6 +43,6 @@ def test_a_device_that_is_not_there_is_refused(simulator, device):
         kuaisim.make("session", simulator, device=device)
 
 
-def test_the_numpy_faces_take_no_device(simulator):
+def test_the_numpy_adapters_take_no_device(simulator):
     with pytest.raises(kuaisim.InputError, match=r"use `kuaisim\.make`"):
         gymnasium.make("KuaiSim/Session-v0", simulator=simulator, device="cpu")

@@ -53,9 +53,9 @@ def test_a_policy_that_was_trained_on_those_users_gets_a_warning(simulator):
     ddpg = untrained(DDPG, simulator, "session")
     origin = {"task": "session", "env": {"held_out_users": 0.2}, "evaluation": {"users": 8}}
     policy = Policy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
-    own = kuaisim.evaluate(policy, simulator, "session")
-    assert (own.notes, own.conditions["env"]["held_out_users"]) == ([], 0.2)
-    assert {*own.per_user.user_id} < evaluated_on(simulator, 0, held_out_users=0.2)
+    default = kuaisim.evaluate(policy, simulator, "session")
+    assert (default.notes, default.conditions["env"]["held_out_users"]) == ([], 0.2)
+    assert {*default.per_user.user_id} < evaluated_on(simulator, 0, held_out_users=0.2)
     with pytest.warns(UserWarning, match="training could meet users"):
         kuaisim.evaluate(policy, simulator, "session", held_out_users=0.3)
 

@@ -66,7 +66,7 @@ def test_the_interval_of_a_ratio_covers_the_truth_19_times_in_20():
     assert 930 < covered < 970
 
 
-def test_pairing_finds_a_difference_that_users_spread_would_hide():
+def test_pairing_finds_a_difference_that_variation_between_users_would_hide():
     base, ones = np.random.default_rng(0).normal(10, 3, 100), np.ones(100)
     better = base + np.random.default_rng(1).normal(0.1, 0.1, 100)
     assert ratio(better, ones)["low"] < base.mean()

@@ -69,7 +69,7 @@ def test_fusion_weights_act_on_the_true_probabilities(paper):
     env.reset()
     probabilities = paper.model.probabilities(env.cohort.state, None, 1)[..., 0]
     slates = env.step(torch.eye(7)[0].expand(4, 7)).slate
-    best = probabilities.gather(1, env.actions.memory["items"]).topk(6).values
+    best = probabilities.gather(1, env.actions.state["items"]).topk(6).values
     torch.testing.assert_close(probabilities.gather(1, slates), best)
 
 

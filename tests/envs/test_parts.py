@@ -26,8 +26,8 @@ def test_noise_is_uniform_and_unrelated_along_every_axis():
         rng.uniform(rng.next_request(keys), rng.Use.FEEDBACK, 48),
     ]
     for other in neighbours:
-        cells = ((numbers * 16).long() * 16 + (other * 16).long()).flatten()
-        assert scipy.stats.chisquare(torch.bincount(cells)).pvalue > 0.001
+        bins = ((numbers * 16).long() * 16 + (other * 16).long()).flatten()
+        assert scipy.stats.chisquare(torch.bincount(bins)).pvalue > 0.001
     assert torch.equal(rng.uniform(keys, rng.Use.FEEDBACK, 5), numbers[:, :5])
 
 

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 import kuaisim
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.dynamics.rng import Use
-from kuaisim.envs.fusion import Pools
+from kuaisim.envs.fusion import CandidatePools
 from kuaisim.envs.observation import FEEDBACK, GAP, ITEMS, REQUEST, SESSION, USER
 from kuaisim.simulator.simulator import Simulator
 from tests.helpers import generator, random_actions
 
 
 def plain_return_day(simulator, user, gaps, effect, noise):
-    """`gaps` are the episode's own so far."""
+    """`gaps` are those of this episode so far."""
     count, days, last = simulator.returns.logged_activity[user].tolist()
     activity = torch.tensor([[count + len(gaps), days + sum(gaps), gaps[-1] if gaps else last]])
     still_away = 1
@@ -79,7 +79,7 @@ def test_a_slate_is_the_best_unseen_of_a_pool_that_lasts_one_session(simulator, 
     for request in range(10):
         weights = random_actions(env, generator(request))
         step = env.step(weights)
-        pools.append(pool := env.actions.memory["items"])
+        pools.append(pool := env.actions.state["items"])
         if request % 5 == 0:
             clicks = (observation[:, FEEDBACK] & 1).float()
             raw = simulator.catalogue.ranker.scores(observation[:, ITEMS], clicks, pool)
@@ -94,7 +94,10 @@ def test_a_slate_is_the_best_unseen_of_a_pool_that_lasts_one_session(simulator, 
 
 @given(st.integers(1, 400), st.integers(0, 99))
 def test_a_pools_items_are_distinct(simulator, size, seed):
-    pools, observation = Pools(simulator.catalogue, size), torch.zeros(2, 104, dtype=torch.int32)
+    pools, observation = (
+        CandidatePools(simulator.catalogue, size),
+        torch.zeros(2, 104, dtype=torch.int32),
+    )
     noise = torch.rand(2, 1 + pools.size, generator=generator(seed))
     for items in pools.draw(observation, noise)["items"]:
         assert len(items.unique()) == min(size, simulator.n_items)
@@ -102,7 +105,9 @@ def test_a_pools_items_are_distinct(simulator, size, seed):
 
 def test_every_item_is_equally_likely_to_be_in_a_pool(simulator):
     noise = torch.rand(4000, 1 + 41, generator=generator())
-    drawn = Pools(simulator.catalogue, 41).draw(torch.zeros(4000, 104, dtype=torch.int32), noise)
+    drawn = CandidatePools(simulator.catalogue, 41).draw(
+        torch.zeros(4000, 104, dtype=torch.int32), noise
+    )
     assert scipy.stats.chisquare(drawn["items"].flatten().bincount()).pvalue > 0.001
 
 

@@ -92,7 +92,7 @@ def test_a_fixed_cohort_ends_once_and_then_stands_still(any_simulator):
         env.step(random_slates(env, randomness))
 
 
-def test_a_users_luck_does_not_depend_on_the_rest_of_the_cohort(any_simulator):
+def test_a_users_noise_does_not_depend_on_the_rest_of_the_cohort(any_simulator):
     few, many = (kuaisim.make("session", any_simulator, users=n, autoreset=False) for n in (5, 70))
     assert torch.equal(few.reset(), many.reset()[:5])
     for request in range(10):

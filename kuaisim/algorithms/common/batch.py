@@ -1,4 +1,4 @@
-"""Rows of experience."""
+"""A batch of experience, and helpers for its columns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 Columns = dict[str, Tensor]
-"""The fields of a `Batch`, flat, as they are stored and sent."""
+"""The fields of a `Batch` in one flat dict, as they are stored and sent."""
 
 EXTRA = "extra/"
 
 
 @dataclass(frozen=True)
 class Batch:
-    """R user-steps. The fields that `Step` also has mean the same."""
+    """Holds R user-steps. A field that `Step` also has means the same as it does there."""
 
     observation: Tensor
     action: Tensor
@@ -38,19 +38,19 @@ class Batch:
         return len(self.reward)
 
     def sums_ahead(self, values: Tensor, factors: Tensor | float) -> Tensor:
-        """(R,) each row's value, plus its factor times this sum for the same user's next row.
+        """Compute `sums[i] = values[i] + factors[i] * sums[i + 1]` along each user's rows.
 
         With `reward` and `discount`, these are the returns to the end of what the batch holds.
         """
         factors = factors * ~self.first.roll(-1)
-        reach = 1
+        offset = 1
         while factors.any():  # Each pass doubles how far ahead a row's sum reaches.
-            values = values + factors * values.roll(-reach)
-            factors, reach = factors * factors.roll(-reach), 2 * reach
+            values = values + factors * values.roll(-offset)
+            factors, offset = factors * factors.roll(-offset), 2 * offset
         return values
 
     def advantages(self, values: Tensor, next_values: Tensor, gae_lambda: float) -> Tensor:
-        """(R,) generalised advantage estimates (Schulman et al., 2016)."""
+        """Return the (R,) generalised advantage estimates (Schulman et al., 2016)."""
         errors = self.reward + self.discount * next_values - values
         return self.sums_ahead(errors, gae_lambda * self.discount)
 
@@ -71,6 +71,6 @@ def concatenate(parts: Sequence[Mapping[str, Tensor]]) -> Columns:
 
 
 def split(columns: Mapping[str, Tensor], cuts: int | list[int]) -> list[Columns]:
-    """Into that many equal parts, or at those rows."""
+    """Split into `cuts` equal parts, or at the rows that `cuts` lists."""
     pieces = zip(*(column.tensor_split(cuts) for column in columns.values()), strict=True)
     return [dict(zip(columns, piece, strict=True)) for piece in pieces]

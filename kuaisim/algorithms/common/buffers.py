@@ -1,4 +1,4 @@
-"""Where collected rows wait, and how many updates they are worth."""
+"""Replay and rollout buffers."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from kuaisim.core.seeding import generator
 
 
 class TrainBatch(NamedTuple):
-    """A shard of rows for each learner, which cuts it into `updates` equal batches."""
+    """Holds a shard of rows for each learner, which cuts it into `updates` equal batches."""
 
     shards: list[Columns]
     updates: int
@@ -23,11 +23,11 @@ class Buffer(ABC):
 
     @abstractmethod
     def train_batch(self, learners: int) -> TrainBatch | None:
-        """What is due since the last call, if anything."""
+        """Return the rows for the updates that have come due since the last call, if any have."""
 
     @abstractmethod
     def snapshot(self) -> dict[str, Any]:
-        """The state for `restore`. Later calls of `add` do not change it."""
+        """Return the state for `restore`. Later calls of `add` do not change it."""
 
     @abstractmethod
     def restore(self, snapshot: dict[str, Any]) -> None: ...
@@ -44,11 +44,11 @@ class ReplayBuffer(Buffer):
 
     def add(self, columns: Columns) -> None:
         capacity, count = self._settings.replay_size, len(columns["reward"])
-        places = torch.arange(self._added, self._added + count)[-capacity:] % capacity
+        positions = torch.arange(self._added, self._added + count)[-capacity:] % capacity
         for name, column in columns.items():
             if name not in self._ring:
                 self._ring[name] = column.new_empty(capacity, *column.shape[1:])
-            self._ring[name].index_copy_(0, places, column[-capacity:])
+            self._ring[name].index_copy_(0, positions, column[-capacity:])
         self._added += count
 
     def train_batch(self, learners: int) -> TrainBatch | None:
@@ -59,14 +59,14 @@ class ReplayBuffer(Buffer):
             return None
         self._updates += updates
         count = updates * learners * -(-settings.batch_size // learners)
-        held = min(self._added, settings.replay_size)
-        columns = take(self._ring, torch.randint(held, (count,), generator=self._generator))
+        stored = min(self._added, settings.replay_size)
+        columns = take(self._ring, torch.randint(stored, (count,), generator=self._generator))
         columns["first"].fill_(True)
         return TrainBatch(split(columns, learners), updates)
 
     def snapshot(self) -> dict[str, Any]:
         return {
-            # Copies of the filled rows. A view would be pickled with the whole ring.
+            # The filled rows are copied, because a view would be pickled with the whole ring.
             "rows": {name: column[: self._added].clone() for name, column in self._ring.items()},
             "added": self._added,
             "updates": self._updates,
@@ -76,23 +76,23 @@ class ReplayBuffer(Buffer):
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._ring, self._added = {}, 0
         if snapshot["rows"]:
-            self.add(snapshot["rows"])  # From place 0, so each row returns to its own place.
+            self.add(snapshot["rows"])  # This writes from position 0, so no row moves.
         self._added, self._updates = snapshot["added"], snapshot["updates"]
         self._generator.set_state(snapshot["generator"])
 
 
 class RolloutBuffer(Buffer):
-    """Serves each row once, in one update, and never parts a user's consecutive rows."""
+    """Serves each row once, in one update, and never separates a user's consecutive rows."""
 
     def __init__(self, settings: AlgorithmSettings) -> None:
-        self._least = settings.batch_size
+        self._min_rows = settings.batch_size
         self._waiting: list[Columns] = []
 
     def add(self, columns: Columns) -> None:
         self._waiting.append(columns)
 
     def train_batch(self, learners: int) -> TrainBatch | None:
-        if sum(len(part["first"]) for part in self._waiting) < self._least:
+        if sum(len(part["first"]) for part in self._waiting) < self._min_rows:
             return None
         columns = concatenate(self._waiting)
         starts = columns["first"].nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""Stepping an env with an exploring algorithm."""
+"""Collects experience by stepping an env with an exploring algorithm."""
 
 from typing import Any
 
@@ -12,17 +12,16 @@ from kuaisim.envs.base import TaskEnv
 
 
 class Collector:
-    """Gives rows by user and then by time, in the units that the algorithm learns from."""
+    """Returns rows sorted by user and then by time, in the units that `learns_from` names."""
 
     def __init__(self, env: TaskEnv, algorithm: Algorithm, seed: int) -> None:
         self.env, self._algorithm = env, algorithm
-        self.episodes = 0
-        """How many have ended."""
+        self.finished_episodes = 0
         self._observation = env.reset()
         everyone = torch.ones(env.users, dtype=torch.bool)
         self._exploration = Exploration(generator(seed, "exploration"), starting=everyone)
         self._unfinished: list[Columns] = []
-        self._earned = torch.zeros(env.users)
+        self._running_returns = torch.zeros(env.users)
         self._returns = torch.full((env.users,), torch.nan)
 
     @property
@@ -31,7 +30,7 @@ class Collector:
         return self._returns[~self._returns.isnan()]
 
     def collect(self, steps: int) -> Columns:
-        """Take `steps` steps. A session or episode that is wanted whole waits for its end."""
+        """Take `steps` steps. If sessions or episodes must be whole, unfinished ones wait."""
         columns = concatenate([*self._unfinished, *(self._step() for _ in range(steps))])
         columns = take(columns, columns["row"].argsort(stable=True))
         rows, unit = columns["row"], self._algorithm.learns_from
@@ -57,14 +56,14 @@ class Collector:
             "starting": exploration.starting,
             "state": {name: tensor.clone() for name, tensor in exploration.state.items()},
             "unfinished": self._unfinished,
-            "earned": self._earned,
+            "running_returns": self._running_returns,
             "returns": self._returns,
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.env.restore(snapshot["env"])
         self._observation, self._unfinished = snapshot["observation"], snapshot["unfinished"]
-        self._earned, self._returns = snapshot["earned"], snapshot["returns"]
+        self._running_returns, self._returns = snapshot["running_returns"], snapshot["returns"]
         state = {name: tensor.clone() for name, tensor in snapshot["state"].items()}
         randomness = torch.Generator().set_state(snapshot["generator"])
         self._exploration = Exploration(randomness, snapshot["starting"], state)
@@ -74,11 +73,8 @@ class Collector:
         observation, algorithm = self._observation, self._algorithm
         decision = algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
-        reward, immediate_reward, gamma = (
-            step.reward,
-            step.immediate_reward,
-            algorithm.settings.gamma,
-        )
+        reward, immediate_reward = step.reward, step.immediate_reward
+        gamma = algorithm.settings.gamma
         if algorithm.settings.reward is not None:
             immediate_reward = step.feedback.mean(1) @ algorithm.problem.reward_weights
             reward = reward if self.env.tier == "retention" else immediate_reward
@@ -87,13 +83,13 @@ class Collector:
         )
         self._observation = step.observation
         self._exploration.starting = ended = step.terminated | step.truncated
-        self.episodes += int(ended.sum())
-        earned = self._earned + step.reward
-        self._earned, self._returns = earned * ~ended, earned.where(ended, self._returns)
+        self.finished_episodes += int(ended.sum())
+        total = self._running_returns + step.reward
+        self._running_returns, self._returns = total * ~ended, total.where(ended, self._returns)
         return {
             "row": torch.arange(self.env.users),
             "observation": observation,
-            # Copies, since the algorithm may hand out tensors that it goes on changing.
+            # These are copied, since the algorithm may return tensors that it later changes.
             "action": decision.action.clone(),
             **{EXTRA + name: column.clone() for name, column in decision.extras.items()},
             "slate": step.slate,
@@ -110,7 +106,7 @@ class Collector:
 
 
 def _followed_by_an_end(rows: Tensor, ends: Tensor, users: int) -> Tensor:
-    """Whether each step comes at or before its row's last end."""
-    places = torch.arange(len(rows))
-    last_ends = torch.full((users,), -1).scatter_reduce(0, rows[ends], places[ends], "amax")
-    return places <= last_ends[rows]
+    """Return whether each step comes at or before its row's last end."""
+    positions = torch.arange(len(rows))
+    last_ends = torch.full((users,), -1).scatter_reduce(0, rows[ends], positions[ends], "amax")
+    return positions <= last_ends[rows]

@@ -1,4 +1,4 @@
-"""The state encoders that the algorithms share: (B, WIDTH) observations -> (B, STATE) states."""
+"""The state encoders, which map (B, WIDTH) observations to (B, STATE) states."""
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ class PooledEncoder(nn.Sequential):
 
 
 class TransformerEncoder(nn.Module):
-    """KuaiSim's: a causal transformer over the history, joined with the profile and progress."""
+    """KuaiSim's encoder: a causal transformer on the history, joined with the context features."""
 
     vectors: Tensor
     later: Tensor
@@ -51,5 +51,5 @@ class TransformerEncoder(nn.Module):
 
 
 def make_encoder(settings: NetworkSettings, problem: Problem) -> nn.Module:
-    """The encoder that `settings.encoder` names. Its states are `STATE` wide."""
+    """Build the encoder that `settings.encoder` names. It returns (B, STATE) states."""
     return {"pooled": PooledEncoder, "transformer": TransformerEncoder}[settings.encoder](problem)

@@ -1,4 +1,4 @@
-"""Parts that the algorithms share."""
+"""The networks and optimizer helpers that the algorithms share."""
 
 import copy
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ STATE = 64
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    """Linear layers of these widths, with LayerNorm and ReLU between them."""
+    """Stack linear layers of these widths, with LayerNorm and ReLU between them."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
@@ -24,13 +24,13 @@ def mlp(*widths: int) -> nn.Sequential:
 
 
 def transformer(width: int) -> nn.TransformerEncoder:
-    """2 layers of 4 heads, on (B, length, width) tokens."""
+    """Build 2 layers with 4 heads each, for (B, length, width) tokens."""
     layer = nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True, norm_first=True)
     return nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), enable_nested_tensor=False)
 
 
 class Actor(nn.Module):
-    """Gives unit vectors: only the direction of a hyper-action or of fusion weights matters."""
+    """Outputs unit vectors: only the direction of a hyper-action or of fusion weights matters."""
 
     def __init__(self, action_width: int) -> None:
         super().__init__()
@@ -46,13 +46,13 @@ class Critic(nn.Module):
         self.layers = mlp(STATE + action_width, 128, 64, 1)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        # Scaled so that a unit action's entries are as large as the state's.
+        # The scale makes a unit action's entries as large as the state's.
         value: Tensor = self.layers(torch.cat([state, action * action.shape[1] ** 0.5], 1))
         return value[:, 0]
 
 
 def explore(action: Tensor, noise: float, exploration: Exploration | None) -> Tensor:
-    """A unit action, with Gaussian noise of this standard deviation when exploring."""
+    """When exploring, add Gaussian noise of this standard deviation and normalise again."""
     if exploration is not None:
         draw = torch.randn(action.shape, generator=exploration.generator)
         action = normalize(action + noise * draw)
@@ -60,12 +60,12 @@ def explore(action: Tensor, noise: float, exploration: Exploration | None) -> Te
 
 
 def add_gumbel(logits: Tensor, generator: torch.Generator) -> None:
-    """The K highest are then K draws from the softmax, without replacement."""
+    """Add Gumbel noise in place, so that the top K are softmax draws without replacement."""
     logits -= torch.rand(logits.shape, generator=generator).log_().neg_().log_()
 
 
 class TargetNetworks(nn.ModuleDict):
-    """Slowly following copies of the named networks."""
+    """Holds copies of the named networks, which track them by Polyak averaging."""
 
     def __init__(self, tau: float, **networks: nn.Module) -> None:
         super().__init__(copy.deepcopy(networks))
@@ -90,7 +90,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def optimizer_step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
-    """One step on the optimizer's own parameters. No other gets a gradient."""
+    """Take one gradient step and return the loss. Only the optimizer's parameters get gradients."""
     parameters = parameters_of(optimizer)
     for parameter in parameters:  # `zero_grad` costs a thirtieth of a small update.
         parameter.grad = None

@@ -1,4 +1,4 @@
-"""The weights that are evaluated and exported: a running average of the acting ones."""
+"""A running average of the policy's weights, which is what is evaluated and exported."""
 
 from collections.abc import Mapping
 
@@ -6,9 +6,9 @@ from torch import Tensor
 
 
 class WeightAverage:
-    """Polynomial-decay averaging (Shamir and Zhang, 2013), which needs no budget to be known.
+    """Polynomial-decay averaging (Shamir and Zhang, 2013), which needs no known training length.
 
-    A constant learning rate leaves the last weights jittering by more than learners differ.
+    At a constant learning rate, the latest weights' noise exceeds the gaps between algorithms.
     """
 
     def __init__(self, share: float) -> None:

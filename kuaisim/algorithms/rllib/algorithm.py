@@ -27,11 +27,11 @@ from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
 
 _PROGRESS = "kuaisim_progress"
-"""The checkpoint component for what RLlib does not save: the memory, the users and generators."""
+"""The checkpoint component for what RLlib does not save: the buffer, the users and generators."""
 
 
 class ColumnarAlgorithm(RLlibAlgorithm):
-    """Sample, update, push the weights. Each waits for the last, so a seed repeats exactly."""
+    """Samples, updates and syncs the weights strictly in turn, so that a seed repeats exactly."""
 
     config: Any
     metrics: Any
@@ -50,26 +50,25 @@ class ColumnarAlgorithm(RLlibAlgorithm):
 
     @property
     def policy_weights(self) -> dict[str, Tensor]:
-        """What is evaluated and exported."""
+        """The averaged weights, which are evaluated and exported."""
         return self._average.weights
 
     @property
     def user_steps(self) -> int:
-        return int(
-            self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
-        )
+        key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+        return int(self.metrics.peek(key, default=0))
 
     def runner_nodes(self) -> list[str]:
-        """Where each runner is: its host's name, and the start of its Ray node's id."""
+        """Return each runner's host name, and the start of its Ray node's id."""
         return self._on_samplers(
             lambda _: f"{gethostname()} {ray.get_runtime_context().get_node_id()[:8]}"
         )
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        algorithm_spec = self.config.algorithm_spec
-        self._buffer = buffer_for(algorithm_spec.kind, algorithm_spec.settings, algorithm_spec.seed)
-        self._average = WeightAverage(algorithm_spec.settings.weight_averaging)
+        spec = self.config.algorithm_spec
+        self._buffer = buffer_for(spec.kind, spec.settings, spec.seed)
+        self._average = WeightAverage(spec.settings.weight_averaging)
         self._push_weights()
         self._average.add(self.acting.state_dict())
 
@@ -127,7 +126,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         return list(self.env_runner_group.foreach_env_runner(function, local_env_runner=not remote))
 
     def _push_weights(self) -> None:
-        """Blocking, because `sync_weights` drops an update while another is in flight."""
+        """Wait for the runners: RLlib's `sync_weights` drops an update if one is in flight."""
         component = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
         state = self.learner_group.get_state(component, inference_only=True)[COMPONENT_LEARNER]
         weights = {COMPONENT_RL_MODULE: state[COMPONENT_RL_MODULE]}

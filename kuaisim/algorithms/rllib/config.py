@@ -1,4 +1,4 @@
-"""The AlgorithmConfig of the fast path."""
+"""The AlgorithmConfig of `ColumnarAlgorithm`."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -16,17 +16,17 @@ from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import Simulator
 
-_SLIVER: Any = 0.001
-"""Of a CPU. RLlib's annotations ask for whole ones, and Ray takes fractions."""
+_MIN_CPU: Any = 0.001
+"""It is typed `Any` because RLlib's annotations ask for whole CPUs, though Ray takes fractions."""
 
 
 class ColumnarConfig(AlgorithmConfig):
-    """RLlib's own `seed` stays unset: it would make every torch kernel in the process slower."""
+    """RLlib's `seed` stays unset: it would make every torch kernel in the process slower."""
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
         self.algorithm_spec: AlgorithmSpec | None = None
-        # There are no connector states to exchange, and weights are pushed in `training_step`.
+        # There are no connector states to exchange, and weights are synced in `training_step`.
         self.env_runners(
             env_runner_cls=ColumnarRunner,
             num_env_runners=0,
@@ -37,7 +37,7 @@ class ColumnarConfig(AlgorithmConfig):
         # A restarted runner has lost its users. Going back to a checkpoint changes no number.
         self.fault_tolerance(restart_failed_env_runners=False)
         self.evaluation(custom_evaluation_function=evaluate_episodes)
-        # Unset, so that asking for RLlib's default value of one is noticed too.
+        # These are unset, so that `validate` also notices a request for RLlib's default value.
         vars(self).update(dict.fromkeys(("gamma", "lr", "num_epochs", "train_batch_size")))
         self.env_runners(rollout_fragment_length="auto")
 
@@ -58,9 +58,8 @@ class ColumnarConfig(AlgorithmConfig):
         register_rllib()
         with_preset = {"preset": simulator.preset, **env}
         problem = kind.problem_for(settings, simulator.catalogue, task, with_preset)
-        if (
-            self.algorithm_spec or self.gamma is None
-        ):  # One that the user set is left for `validate`.
+        # A gamma that the caller set is left for `validate` to refuse.
+        if self.algorithm_spec or self.gamma is None:
             self.gamma = settings.gamma
         self.algorithm_spec = AlgorithmSpec(kind, settings, problem, seed)
         cohort = {"users": settings.users, "action": problem.action, "observation": "ids"}
@@ -70,17 +69,17 @@ class ColumnarConfig(AlgorithmConfig):
         return self
 
     def workers(self, env_runners: int, learners: int, gpus_per_learner: float) -> Self:
-        """Zero runners or learners means one, inside the Algorithm's own process."""
+        """Zero runners or learners means one, inside the Algorithm's process."""
         self.env_runners(num_env_runners=env_runners)
         self.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
         self.resources(placement_strategy="SPREAD" if env_runners else "PACK")
-        # Sampling and learning take turns, so the Algorithm's process can borrow a waiting core.
+        # Sampling and learning take turns, so the Algorithm's process can use an idle core.
         # It must still ask for some: Tune drops an empty bundle, and RLlib then miscounts the rest.
         if env_runners or (learners and not gpus_per_learner):
-            self.resources(num_cpus_for_main_process=_SLIVER)
-            self.env_runners(num_cpus_per_env_runner=1 - _SLIVER)
+            self.resources(num_cpus_for_main_process=_MIN_CPU)
+            self.env_runners(num_cpus_per_env_runner=1 - _MIN_CPU)
             on_cpu = learners and not gpus_per_learner
-            self.learners(num_cpus_per_learner=1 - _SLIVER if on_cpu else 0)
+            self.learners(num_cpus_per_learner=1 - _MIN_CPU if on_cpu else 0)
         return self
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:

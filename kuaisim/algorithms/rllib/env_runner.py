@@ -27,7 +27,7 @@ from kuaisim.envs.adapters.rllib import CohortEnv
 
 
 class ColumnarRunner(EnvRunner, Checkpointable):
-    """RLlib's env steps are user-steps here."""
+    """Each user-step counts as one of RLlib's env steps."""
 
     def __init__(
         self, *, config: Any, env_creator: Callable[[EnvContext], CohortEnv], **kwargs: Any
@@ -35,7 +35,7 @@ class ColumnarRunner(EnvRunner, Checkpointable):
         super().__init__(config=config, **kwargs)
         self._env_creator = env_creator
         self._spec: AlgorithmSpec = config.algorithm_spec
-        self._cohort = env_creator(EnvContext(config.env_config, self.worker_index or 0))
+        self._multi_agent_env = env_creator(EnvContext(config.env_config, self.worker_index or 0))
         spec = self.config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
         self.module: Any = spec.build()
 
@@ -48,23 +48,23 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     def collector(self) -> Collector:
         # The local runner has the first remote one's seed: only one of the two ever samples.
         seed = derive_seed(self._spec.seed, "runner", self.worker_index or 1, 0)
-        return Collector(self._cohort.batched(seed), self.algorithm, seed)
+        return Collector(self._multi_agent_env.batched(seed), self.algorithm, seed)
 
     def sample(self, **kwargs: Any) -> list[MultiAgentBatch]:
         collector, steps = self.collector, self._spec.settings.steps_per_sync
-        episodes = collector.episodes
+        before = collector.finished_episodes
         batch = to_rllib(collector.collect(steps))
         user_steps = steps * collector.env.users
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED, user_steps, reduce="sum")
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, user_steps, reduce="lifetime_sum")
-        self.metrics.log_value(NUM_EPISODES, collector.episodes - episodes, reduce="sum")
+        self.metrics.log_value(NUM_EPISODES, collector.finished_episodes - before, reduce="sum")
         if len(returns := collector.episode_returns):
             self.metrics.log_value(EPISODE_RETURN_MEAN, returns.mean().item(), reduce="mean")
         return [batch]
 
     def get_spaces(self) -> dict[str, Any]:
-        agent = self._cohort.possible_agents[0]
-        spaces = self._cohort.get_observation_space(agent), self._cohort.get_action_space(agent)
+        env, agent = self._multi_agent_env, self._multi_agent_env.possible_agents[0]
+        spaces = env.get_observation_space(agent), env.get_action_space(agent)
         return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
 
     def assert_healthy(self) -> None:
@@ -76,7 +76,7 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any
     ) -> Any:
-        """Weights only, because RLlib copies this state to other runners."""
+        """Return only the weights, because RLlib copies this state to other runners."""
         if self._check_component(COMPONENT_RL_MODULE, components, not_components):
             return {COMPONENT_RL_MODULE: self.module.get_state()}
         return {}
@@ -84,9 +84,8 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     def set_state(self, state: Any) -> None:
         if COMPONENT_RL_MODULE in state:
             weights = state[COMPONENT_RL_MODULE]
-            self.module.set_state(
-                ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights
-            )
+            weights = ray.get(weights) if isinstance(weights, ray.ObjectRef) else weights
+            self.module.set_state(weights)
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[()], dict[str, Any]]:
         return (), {"config": self.config, "env_creator": self._env_creator}

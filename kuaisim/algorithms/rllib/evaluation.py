@@ -1,4 +1,4 @@
-"""What RLlib's `Algorithm.evaluate()` runs."""
+"""The evaluation function behind RLlib's `Algorithm.evaluate()`."""
 
 from typing import Any
 
@@ -26,10 +26,7 @@ def evaluate_episodes(rllib: Any, eval_runners: object) -> tuple[dict[str, Any],
     The env and the networks are new ones, so training is not affected. The users are those of
     `kuaisim.evaluate` with seed 0, at every call.
     """
-    config, algorithm_spec = rllib.evaluation_config, rllib.config.algorithm_spec
-    policy = algorithm_spec.kind.build(
-        algorithm_spec.settings, algorithm_spec.problem, algorithm_spec.seed
-    ).for_acting()
+    config, policy = rllib.evaluation_config, rllib.config.algorithm_spec.build().for_acting()
     policy.load_state_dict(rllib.policy_weights)
     users = config.evaluation_duration
     cohort = rllib.env_creator(EnvContext({**config.env_config, "users": users}, 0))

@@ -1,4 +1,4 @@
-"""A Learner that takes many of an algorithm's own updates in one call."""
+"""A Learner that calls an algorithm's `update` many times in one of RLlib's updates."""
 
 import math
 import reprlib
@@ -119,7 +119,6 @@ def _average_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any)
     )
     distributed.all_reduce(flat)
     flat /= distributed.get_world_size()
-    for parameter, mean in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
+    means = flat.split([p.numel() for p in parameters])
+    for parameter, mean in zip(parameters, means, strict=True):
         parameter.grad = mean.view_as(parameter)

@@ -1,4 +1,4 @@
-"""An algorithm as an RLModule."""
+"""Wraps an algorithm as an RLModule."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +19,11 @@ class AlgorithmSpec:
     problem: Problem
     seed: int
 
+    def build(self) -> Algorithm:
+        return self.kind.build(self.settings, self.problem, self.seed)
+
     def __deepcopy__(self, memo: object) -> "AlgorithmSpec":
-        """It never changes, and RLlib copies its config freely."""
+        """RLlib copies its config often, and an immutable spec needs no copy."""
         return self
 
 
@@ -28,10 +31,7 @@ class AlgorithmModule(TorchRLModule, InferenceOnlyAPI):
     model_config: Any
 
     def setup(self) -> None:
-        algorithm_spec: AlgorithmSpec = self.model_config["algorithm_spec"]
-        self.algorithm = algorithm_spec.kind.build(
-            algorithm_spec.settings, algorithm_spec.problem, algorithm_spec.seed
-        )
+        self.algorithm: Algorithm = self.model_config["algorithm_spec"].build()
         if self.inference_only:
             self.algorithm.for_acting()
 

@@ -8,7 +8,7 @@ from ray.rllib.utils import force_list
 
 from kuaisim.core.errors import InputError
 
-_STOCK = "Use one of RLlib's own algorithms on an env of `kuaisim.register_rllib()`."
+_USE_RLLIB = "Use one of RLlib's built-in algorithms on an env of `kuaisim.register_rllib()`."
 _EPISODE_EVENTS = (
     "on_environment_created on_episode_created on_episode_start on_episode_step on_episode_end "
     "on_sample_end"
@@ -18,7 +18,7 @@ _NO_EPISODES = "The runner makes no episode objects. Use `on_train_result`."
 _HINTS = {
     "gamma": "Use the algorithm's setting `gamma`.",
     "lr optimizer _torch_lr_scheduler_classes": (
-        "Use the algorithm's settings `lr`, or `actor_lr` and `critic_lr`, or its own "
+        "Use the algorithm's settings `lr`, or `actor_lr` and `critic_lr`, or its "
         "`make_optimizers`."
     ),
     "train_batch_size _train_batch_size_per_learner": "Use the algorithm's setting `batch_size`.",
@@ -31,7 +31,7 @@ _HINTS = {
     "rollout_fragment_length": "Use the algorithm's setting `steps_per_sync`.",
     "batch_mode": "Use the algorithm's class attribute `learns_from`.",
     "explore exploration_config": (
-        "Training always explores, and `evaluate()` never does. Use the algorithm's own settings "
+        "Training always explores, and `evaluate()` never does. Use the algorithm's settings "
         "of exploration, such as `noise`."
     ),
     "seed": "Use the `seed` argument of `problem()`.",
@@ -56,14 +56,14 @@ _HINTS = {
         "`episode_return_mean` is over as many episodes as the algorithm's setting `users`."
     ),
     "evaluation_num_env_runners evaluation_parallel_to_training evaluation_duration_unit": (
-        "Evaluation plays whole episodes together, in the Algorithm's own process. Use "
+        "Evaluation plays whole episodes together, in the Algorithm's process. Use "
         "`evaluation_interval`, and `evaluation_duration` for the number of episodes."
     ),
     " ".join(f"callbacks_{event}" for event in _EPISODE_EVENTS.split()): _NO_EPISODES,
     "policy_mapping_fn policies_to_train algorithm_config_overrides_per_module input_ "
     "output off_policy_estimation_methods offline_evaluation_interval compress_observations "
     "sample_timeout_s render_env restart_failed_sub_environments torch_compile_learner "
-    "torch_compile_worker torch_ddp_kwargs _torch_grad_scaler_class": _STOCK,
+    "torch_compile_worker torch_ddp_kwargs _torch_grad_scaler_class": _USE_RLLIB,
 }
 """Keys are the config's attributes, separated by spaces."""
 
@@ -88,7 +88,7 @@ def _ignored(config: Any, defaults: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(overrides := config.evaluation_config, dict) and overrides.get("explore"):
         yield "`explore` in `evaluation_config`", "`evaluate()` never explores. Remove the key."
     if list(config.policies) != list(defaults.policies):  # The entries' form varies with Tune.
-        yield "option `policies`", _STOCK
+        yield "option `policies`", _USE_RLLIB
 
     for names, hint in _HINTS.items():
         for name in names.split():

@@ -1,4 +1,4 @@
-"""The Gymnasium faces. Each takes `simulator`, `action`, `observation` and the task's settings."""
+"""The Gymnasium envs. Each takes `simulator`, `action`, `observation` and the task's settings."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from kuaisim.envs.adapters.numpy import Array, NumpyAdapter, details
+from kuaisim.envs.adapters.numpy import Array, NumpyAdapter, step_info
 from kuaisim.simulator.simulator import SimulatorLike
 
 
 class GymEnv(gymnasium.Env[Array, Array]):
-    """One user at a time."""
+    """Simulates one user at a time."""
 
     def __init__(
         self,
@@ -33,15 +33,15 @@ class GymEnv(gymnasium.Env[Array, Array]):
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         step = self._adapter.env.step([action])
-        info = {name: values[0] for name, values in details(step).items()}
+        info = {name: values[0] for name, values in step_info(step).items()}
         observation = self._adapter.observe(step.observation)[0]
         return observation, float(step.reward), bool(step.terminated), bool(step.truncated), info
 
 
 class GymVectorEnv(VectorEnv[Array, Array, Array]):
-    """`num_envs` users in one batch. A finished one is replaced in the same step.
+    """Simulates `num_envs` users in one batch. A user who finishes is replaced in the same step.
 
-    `info["final_obs"]` then holds what the old one last saw, where `info["_final_obs"]` is true.
+    Where `info["_final_obs"]` is true, `info["final_obs"]` holds the old user's last observation.
     """
 
     def __init__(
@@ -69,17 +69,12 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         step = self._adapter.env.step(actions)
         observation = self._adapter.observe(step.observation)
-        info = details(step)
+        info = step_info(step)
         info |= {f"_{name}": np.ones(self.num_envs, bool) for name in info}
         done = step.terminated | step.truncated
         if done.any():
             final = observation.copy()
             final[done.numpy()] = self._adapter.observe(step.final_observation[done])
             info |= {"final_obs": final, "_final_obs": done.numpy()}
-        return (
-            observation,
-            step.reward.numpy(),
-            step.terminated.numpy(),
-            step.truncated.numpy(),
-            info,
-        )
+        terminated, truncated = step.terminated.numpy(), step.truncated.numpy()
+        return observation, step.reward.numpy(), terminated, truncated, info

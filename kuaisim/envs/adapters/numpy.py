@@ -1,4 +1,4 @@
-"""What the Gymnasium and RLlib faces share: NumPy in, NumPy out."""
+"""The conversion to and from NumPy that the Gymnasium and RLlib adapters share."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ Array = NDArray[Any]
 
 
 class NumpyAdapter:
-    """A batched env, and one user's spaces."""
+    """Wraps a batched env, and describes a single user's observation and action spaces."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class NumpyAdapter:
         if observation not in ("features", "ids"):
             raise unknown("observation", observation, ("features", "ids"))
         if "device" in settings:
-            raise InputError("this face gives NumPy arrays. For a `device`, use `kuaisim.make`.")
+            raise InputError("this adapter gives NumPy arrays. For a `device`, use `kuaisim.make`.")
         self._seeded = "seed" in settings
         self.env = make(
             task,
@@ -52,17 +52,15 @@ class NumpyAdapter:
         if self._features is not None:
             self.observation_space = spaces.Box(-LIMIT, LIMIT, (self._features.width,), np.float32)
         else:
-            low, high = (
-                np.zeros(layout.WIDTH, np.int32),
-                np.full(layout.WIDTH, MAX_REQUESTS, np.int32),
-            )
+            low = np.zeros(layout.WIDTH, np.int32)
+            high = np.full(layout.WIDTH, MAX_REQUESTS, np.int32)
             low[layout.ITEMS] = layout.NOTHING
             high[layout.USER], high[layout.ITEMS] = catalogue.n_users, catalogue.n_items - 1
             high[layout.FEEDBACK] = 2 ** len(catalogue.behaviours) - 1
             self.observation_space = spaces.Box(low, high, dtype=np.int32)
 
     def reset(self, seed: int | None, entropy: np.random.Generator) -> Array:
-        """As Gymnasium has it: an env that was never given a seed takes a fresh one."""
+        """As in Gymnasium, an env that was never given a seed draws a random one."""
         if seed is None and not self._seeded:
             seed = int(entropy.integers(2**63))
         self._seeded = True
@@ -73,7 +71,6 @@ class NumpyAdapter:
         return shown.numpy()
 
 
-def details(step: Step) -> dict[str, Array]:
-    """What goes into `info`, a row for each user."""
+def step_info(step: Step) -> dict[str, Array]:
     names = ("slate", "feedback", "immediate_reward", "session_end", "return_day")
     return {name: getattr(step, name).numpy() for name in names}

@@ -1,4 +1,4 @@
-"""The RLlib face: each user of a cohort is an agent."""
+"""The RLlib multi-agent env, in which each user of a cohort is an agent."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -10,7 +10,7 @@ from ray.tune.registry import register_env
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
-from kuaisim.envs.adapters.numpy import NumpyAdapter, details
+from kuaisim.envs.adapters.numpy import NumpyAdapter, step_info
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import TASKS
 
@@ -21,7 +21,7 @@ class CohortEnv(MultiAgentEnv):
     """A fixed cohort of agents `user_0`, `user_1`... Each ends when its user leaves.
 
     The env config holds `simulator`, and may hold `users` (64), `seed`, `action`, `observation`
-    and the task's settings. Leavers are not replaced, since RLlib's own algorithms crash on new
+    and the task's settings. Leavers are not replaced, since RLlib's algorithms crash on new
     agents; and its `episode_return_mean` is the sum over the cohort. As RLlib requires, an agent
     is in `agents` up to and including the step in which it ends.
     """
@@ -29,21 +29,21 @@ class CohortEnv(MultiAgentEnv):
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         settings = {"simulator": None, "users": 64, **config}
-        # RLlib checks each copy by resetting it with seed 42. Were that all that decided the users,
+        # RLlib checks each copy by resetting it with seed 42. If that alone chose the users,
         # every runner would meet the same ones.
-        place = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
-        self._identity = (settings.get("seed", 0), *place)
+        indices = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
+        self._identity = (settings.get("seed", 0), *indices)
         if "seed" in settings:
             settings["seed"] = derive_seed(*self._identity)
         self._adapter = NumpyAdapter(task, autoreset=False, **settings)
         self.possible_agents = [f"user_{row}" for row in range(self._adapter.env.users)]
         self._rows = {agent: row for row, agent in enumerate(self.possible_agents)}
-        self.agents = self._staying = list(self.possible_agents)
+        self.agents = self._active_agents = list(self.possible_agents)
         self.observation_spaces = dict.fromkeys(self.agents, self._adapter.observation_space)
         self.action_spaces = dict.fromkeys(self.agents, self._adapter.action_space)
 
     def batched(self, seed: int) -> TaskEnv:
-        """The same task as tensors, with leavers replaced: what the columnar runner steps."""
+        """Return the same task as a batched env with autoreset, for `ColumnarRunner` to step."""
         env = self._adapter.env
         return type(env)(
             env.simulator,
@@ -58,7 +58,7 @@ class CohortEnv(MultiAgentEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
         super().reset(seed=seed)
-        self.agents = self._staying = list(self.possible_agents)
+        self.agents = self._active_agents = list(self.possible_agents)
         if seed is not None and any(self._identity):
             seed = derive_seed(seed, *self._identity)
         observations = self._adapter.reset(seed, self.np_random)
@@ -67,21 +67,19 @@ class CohortEnv(MultiAgentEnv):
     def step(  # type: ignore[override]
         self, action_dict: ByAgent
     ) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        agents = self._staying
+        agents = self._active_agents
         rows = [self._rows[agent] for agent in agents]
         step = self._adapter.env.step(self._stack(action_dict, rows))
         active = step.active.tolist()
-        self.agents, self._staying = agents, [a for a in agents if active[self._rows[a]]]
+        self.agents, self._active_agents = agents, [a for a in agents if active[self._rows[a]]]
 
         def by_agent(values: Any) -> ByAgent:
             return {agent: values[row] for agent, row in zip(agents, rows, strict=True)}
 
-        terminated, truncated = (
-            by_agent(step.terminated.tolist()),
-            by_agent(step.truncated.tolist()),
-        )
-        cut_short = any(truncated.values())
-        columns = details(step)
+        terminated = by_agent(step.terminated.tolist())
+        truncated = by_agent(step.truncated.tolist())
+        any_truncated = any(truncated.values())
+        columns = step_info(step)
         infos = {
             agent: {name: values[row] for name, values in columns.items()}
             for agent, row in zip(agents, rows, strict=True)
@@ -89,22 +87,22 @@ class CohortEnv(MultiAgentEnv):
         return (
             by_agent(self._adapter.observe(step.observation)),
             by_agent(step.reward.tolist()),
-            terminated | {"__all__": not self._staying and not cut_short},
-            truncated | {"__all__": not self._staying and cut_short},
+            terminated | {"__all__": not self._active_agents and not any_truncated},
+            truncated | {"__all__": not self._active_agents and any_truncated},
             infos,
         )
 
     def _stack(self, action_dict: ByAgent, rows: list[int]) -> Any:
-        """One array for the whole cohort, with zeros for those who have left."""
+        """Stack the agents' actions into one array, with zeros for the users who have left."""
         space = self._adapter.action_space
-        for agent in self._staying:
+        for agent in self._active_agents:
             if agent not in action_dict or np.shape(action_dict[agent]) != space.shape:
                 raise InputError(
                     f"{agent} needs an action of shape {space.shape}. Give one until it ends."
                 )
-        given = np.array([action_dict[agent] for agent in self._staying]).reshape(-1, *space.shape)
+        given = np.array([action_dict[agent] for agent in self._active_agents])
         actions = np.zeros((len(self._rows), *space.shape), given.dtype)
-        actions[rows] = given
+        actions[rows] = given.reshape(-1, *space.shape)
         return actions
 
 

@@ -1,1 +1,1 @@
-"""The dynamics."""
+"""How users respond, leave and return, and the noise that they draw. Start with `users.py`."""

@@ -1,4 +1,4 @@
-"""When a user ends a session."""
+"""The rules that decide when a user ends a session."""
 
 from abc import ABC, abstractmethod
 
@@ -17,15 +17,15 @@ class LeaveRule(Plugin, ABC):
 
     @abstractmethod
     def start(self, users: Tensor) -> Tensor:
-        """The state of the users with these (B,) indices, as they begin a session."""
+        """Return the state of the users with these (B,) indices as they begin a session."""
 
     @abstractmethod
     def step(
         self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The new state, and (B,) booleans for who leaves.
+        """Return the new state, and (B,) booleans that are true for the users who leave.
 
-        It is given a request's (B,) L-rewards and (B, K, F) feedback, and (B,) uniform numbers.
+        `l_reward` is (B,), `feedback` is (B, K, F), and `noise` is (B,) uniform random numbers.
         """
 
 
@@ -44,7 +44,7 @@ class Temper(LeaveRule):
 
 
 class FixedLength(LeaveRule):
-    """Everyone leaves after the env's `requests`."""
+    """Every user leaves after the number of requests in the setting `requests`."""
 
     def start(self, users: Tensor) -> Tensor:
         return torch.zeros_like(users)

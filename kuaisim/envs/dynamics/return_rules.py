@@ -1,4 +1,4 @@
-"""When a user comes back after a session."""
+"""The rules that decide when a user comes back after a session."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -21,13 +21,13 @@ class ReturnRule(Plugin, ABC):
 
     @abstractmethod
     def start(self, users: Tensor) -> Tensor:
-        """The state of the users with these (B,) indices, as they begin an episode."""
+        """Return the state of the users with these (B,) indices as they begin an episode."""
 
     @abstractmethod
     def step(
         self, state: Tensor, users: Tensor, l_reward: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The new state, and (B,) return days from 1 to 11, where 11 is churn.
+        """Return the new state, and (B,) return days from 1 to 11, where 11 is churn.
 
         It is given only the users whose sessions just ended: their indices, their sessions' mean
         L-rewards, and a uniform number each.
@@ -35,14 +35,14 @@ class ReturnRule(Plugin, ABC):
 
 
 class FittedReturn(ReturnRule):
-    """The fitted hazards, with lambda x (the session's mean L-reward - the log's) on each logit."""
+    """Adds lambda x (the session's mean L-reward - the log's) to each fitted hazard's logit."""
 
     def __init__(self, simulator: Simulator, settings: Any) -> None:
         super().__init__(simulator, settings)
         if simulator.returns is None:
             raise InputError(
                 f"{simulator.name} has no timestamps, so its simulator has no return model. Use "
-                "the listwise or session task, or name a return rule of your own in env.returns."
+                "the listwise or session task, or name a custom return rule in env.returns."
             )
         self._model, catalogue = simulator.returns, simulator.catalogue
         weights = settings.reward_weights or catalogue.behaviours.positives

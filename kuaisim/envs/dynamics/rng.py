@@ -1,8 +1,8 @@
 """Random numbers that are a pure function of the seed, the episode, the request and their use.
 
-A user's luck must not depend on who else is in the cohort or still active, or two policies could
-not be compared in pairs. So nothing is consumed from a stream. Each number has an address, and is
-a hash of it with SplitMix64's constants (Steele, Lea and Flood, 2014), in wrapping int64.
+These are common random numbers. A user's noise must not depend on who else is in the batch, or two
+policies could not be compared in pairs. So the generator is counter-based: each number is a hash of
+its counter, with SplitMix64's constants (Steele, Lea and Flood, 2014), in wrapping int64.
 """
 
 from enum import IntEnum
@@ -18,7 +18,7 @@ def _int64(value: int) -> int:
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _FIRST, _SECOND = _int64(0xBF58476D1CE4E5B9), _int64(0x94D049BB133111EB)
-# An address has room for 2^16 numbers a use, 8 uses a request and 2^12 requests an episode.
+# A counter has room for 2^16 numbers a use, 8 uses a request and 2^12 requests an episode.
 _USE, _REQUEST, _EPISODE = 2**16 + 1, 2**19 + 9, 2**32 + 1
 
 
@@ -31,7 +31,7 @@ class Use(IntEnum):
 
 
 def episode_keys(seed: int, episodes: Tensor) -> Tensor:
-    """(B,) the keys of these episodes' first requests, for a well-mixed `seed`."""
+    """Return the (B,) keys of these episodes' first requests. `seed` must already be hashed."""
     return (episodes * _int64(_EPISODE * _GOLDEN)).add_(seed)
 
 
@@ -40,15 +40,15 @@ def next_request(keys: Tensor) -> Tensor:
 
 
 def uniform(keys: Tensor, use: Use, count: int) -> Tensor:
-    """(B, count) floats strictly between 0 and 1. Column i is the same for any count."""
+    """Return (B, count) floats strictly between 0 and 1. Column i is the same for any count."""
     bits = keys[:, None] + _offsets(use, count, keys.device)
     bits.bitwise_xor_(bits >> 30).mul_(_FIRST)
     bits.bitwise_xor_(bits >> 27).mul_(_SECOND)
     return bits.bitwise_right_shift_(41).float().add_(2**22 + 0.5).mul_(2.0**-23)
 
 
-def of_observation(observation: Tensor, count: int) -> Tensor:
-    """(B, count) uniform numbers that depend on each row alone, for a policy that must repeat."""
+def from_observation(observation: Tensor, count: int) -> Tensor:
+    """Hash each row to `count` uniform numbers, so that a stochastic policy is reproducible."""
     columns = _offsets(Use.POLICY, observation.shape[1], observation.device)
     return uniform((observation * (columns ^ columns >> 31)).sum(1), Use.POLICY, count)
 

@@ -20,19 +20,19 @@ from kuaisim.simulator.simulator import Simulator
 
 
 class CohortSettings(Settings):
-    """The slate, and the assumptions about a response to it."""
+    """The slate's size, and the assumptions about how users respond to a slate."""
 
     slate_size: int = Field(6, ge=1, le=HISTORY)
     rho: float = Field(0.2, ge=0, le=1)
-    """An item is passed over with probability rho x its mean similarity to the others."""
+    """An item is skipped with probability rho x its mean similarity to the others."""
     kappa: float = Field(KAPPA, ge=0, le=1)
-    """The share of a user's distance from their starting state that outlasts a request."""
+    """The share of a user's distance from their starting state that remains after a request."""
     repeats: Literal["ignored", "allowed"] = "ignored"
     """Whether an item in the visible history, or earlier in the slate, can get feedback."""
     preset: Preset = "calibrated"
-    """It must be the simulator's, which is what an env takes if none is given."""
+    """It must match the simulator's preset, which an env uses by default."""
     held_out_users: Annotated[float, Neutral(0)] = Field(0, ge=0, le=0.9)
-    """The share of the simulator's users that only evaluation meets. At 0, none is set aside."""
+    """The share of the simulator's users that are used only for evaluation."""
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +42,7 @@ class CohortSettings(Settings):
 
 
 class Cohort:
-    """Row b's e-th episode is episode e * B + b of the seed, which fixes its user and its luck."""
+    """B users. Row b's e-th episode is the seed's episode e * B + b, which fixes user and noise."""
 
     def __init__(
         self, simulator: Simulator, settings: CohortSettings, size: int, evaluating: bool
@@ -51,18 +51,18 @@ class Cohort:
         self._pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
-        # Column j of a slate's comparison is barred from row i unless j comes before i.
+        # This mask compares slot i only with the history and with the slots before i.
         slots = torch.arange(settings.slate_size)
         self._not_earlier = (torch.arange(-HISTORY, settings.slate_size) >= slots[:, None]).int()
         self.begin(seed=0)
 
-    def begin(self, seed: int, lap: int = 0) -> None:
-        """Start every row on its episode number `lap`."""
+    def begin(self, seed: int, episode: int = 0) -> None:
+        """Start every row on its episode with this number."""
         # The users are shuffled on the CPU, so that devices agree.
         order = torch.randperm(len(self._pool), generator=generator(seed, "users"), device="cpu")
         self._order = self._pool[order].to(self._first_observations.device)
         self._seed_key = derive_seed(seed, "noise")
-        self.episodes = lap * self._size + torch.arange(self._size)
+        self.episodes = episode * self._size + torch.arange(self._size)
         users = self._users(self.episodes)
         self.observation = self._first_observations[users]
         self.state = select(self._simulator.start_states, users)
@@ -93,20 +93,20 @@ class Cohort:
         return feedback
 
     def feedback_noise(self) -> Tensor:
-        """(B, K, 1 + F) the coming request's numbers: one for similarity, then each behaviour's."""
+        """Return the next request's (B, K, 1 + F) noise: for skipping, then for each behaviour."""
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
         return self.noise(Use.FEEDBACK, shape[1] * shape[2]).view(shape)
 
     def noise(self, use: Use, count: int) -> Tensor:
-        """(B, count) uniform numbers of the coming request, unrelated to those of other uses."""
+        """Return (B, count) uniform numbers for the next request, independent of other uses'."""
         return rng.uniform(self._keys, use, count)
 
     def snapshot(self) -> dict[str, object]:
         """Nothing here is ever changed in place, so no copy is needed."""
-        return {name: getattr(self, name) for name in _CHANGING}
+        return {name: getattr(self, name) for name in _STATE_ATTRIBUTES}
 
     def restore(self, snapshot: dict[str, object]) -> None:
-        for name in _CHANGING:
+        for name in _STATE_ATTRIBUTES:
             setattr(self, name, snapshot[name])
 
     def _users(self, episodes: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class Cohort:
     def _respond(self, slates: Tensor) -> Tensor:
         noise, simulator = self.feedback_noise(), self._simulator
         penalty = self._settings.rho * slate_similarity(slates, simulator)
-        if simulator.preset == "paper":  # It comes off each behaviour's probability.
+        if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
             noticed = torch.ones_like(slates, dtype=torch.bool)
             noise = noise + penalty[..., None]
         else:
@@ -125,17 +125,17 @@ class Cohort:
         return simulator.model.draw(self.state, slates, noise[..., 1:]) * noticed[..., None]
 
     def _is_new(self, slates: Tensor) -> Tensor:
-        """(B, K) false for an item that is in the visible history or earlier in its slate."""
+        """Return (B, K) booleans, false for an item in the history or earlier in its slate."""
         # On a CPU, integer minima vectorise far better than `==` and `any` do.
         shown = torch.cat([self.observation[:, ITEMS], slates], 1).bitwise_and_(2**31 - 1)
         return (slates[:, :, None] ^ shown[:, None]).bitwise_or_(self._not_earlier).amin(2) > 0
 
 
-_CHANGING = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
+_STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
 
 
 def repeat_rule_notes(n_items: int) -> list[str]:
-    """A warning if a user's visible history can cover half of the catalogue."""
+    """Warn if a user's visible history can cover half of the catalogue."""
     if n_items > 2 * HISTORY:
         return []
     return [
@@ -146,7 +146,7 @@ def repeat_rule_notes(n_items: int) -> list[str]:
 
 
 def _user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
-    """The users that an env draws from. No seed moves them, and a larger share holds a smaller."""
+    """Return the users to draw from. The split ignores the seed, and held-out sets are nested."""
     if not held_out_share:
         return torch.arange(n_users, device="cpu")
     if not 2 <= (count := round(held_out_share * n_users)) < n_users:
@@ -159,13 +159,13 @@ def _user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
 
 
 def slate_similarity(slates: Tensor, simulator: Simulator) -> Tensor:
-    """(B, K) each item's similarity to its slate, as the simulator's preset defines it."""
+    """Return each item's (B, K) similarity to its slate, as the simulator's preset defines it."""
     cosines = mean_similarity(slates, simulator.similarity)
     return paper.similarity(cosines) if simulator.preset == "paper" else cosines
 
 
 def mean_similarity(slates: Tensor, vectors: Tensor) -> Tensor:
-    """(B, K) each item's mean cosine similarity to the others of its slate; zero if alone."""
+    """Return each item's (B, K) mean cosine with the rest of its slate, or zero if it is alone."""
     items = embedding(slates, vectors)
     others = embedding_bag(slates, vectors, mode="sum")[:, None] - items
     return others.mul_(items).sum(2).div_(max(1, slates.shape[1] - 1))

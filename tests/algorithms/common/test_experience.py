@@ -41,7 +41,7 @@ def test_rows_follow_each_user_with_their_extras(simulator, unit):
     assert torch.equal(batch.observation[1:][follows], batch.next_observation[:-1][follows])
     assert torch.equal(batch.extras["count"].int(), batch.observation[:, REQUEST])
     assert torch.equal(batch.discount, 0.7 * ~batch.terminated)
-    assert batch.terminated.sum() == collector.episodes
+    assert batch.terminated.sum() == collector.finished_episodes
     if unit in ("sessions", "episodes"):
         assert torch.equal(batch.first, batch.observation[:, REQUEST] == 0)
         assert torch.equal(batch.terminated, batch.first.roll(-1))
@@ -57,14 +57,14 @@ def test_sessions_and_episodes_differ_in_the_retention_task(simulator, unit, lon
     assert batch.discount[batch.session_end].unique().tolist() == pytest.approx([0, 0.7])
 
 
-def test_an_algorithms_own_weights_change_its_rewards_and_not_the_users(simulator):
-    plain, own = (
+def test_an_algorithms_reward_weights_change_its_rewards_and_not_the_users(simulator):
+    plain, reweighted = (
         Batch.of(collector_for(simulator, "steps", reward=weights).collect(30))
         for weights in (None, {"long_view": 2})
     )
-    assert torch.equal(own.next_observation, plain.next_observation)
-    assert torch.equal(own.terminated, plain.terminated)
-    torch.testing.assert_close(own.reward, 2 * own.feedback[..., 1].mean(1))
+    assert torch.equal(reweighted.next_observation, plain.next_observation)
+    assert torch.equal(reweighted.terminated, plain.terminated)
+    torch.testing.assert_close(reweighted.reward, 2 * reweighted.feedback[..., 1].mean(1))
 
 
 def test_a_restored_collector_continues_the_same(simulator):
@@ -105,7 +105,7 @@ def test_a_restored_replay_continues_the_same(added):
     torch.testing.assert_close(other.train_batch(1).shards, buffer.train_batch(1).shards)
 
 
-def test_fresh_rows_are_served_once_and_sessions_stay_whole(simulator):
+def test_rollout_rows_are_served_once_and_sessions_stay_whole(simulator):
     collector, buffer = (
         collector_for(simulator, "sessions"),
         RolloutBuffer(AlgorithmSettings(batch_size=30)),

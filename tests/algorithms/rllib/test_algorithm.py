@@ -1,4 +1,4 @@
-"""The fast path, on a real Ray."""
+"""Training through RLlib, on a running Ray."""
 
 from contextlib import contextmanager
 
@@ -139,7 +139,7 @@ def test_two_cem_learners_choose_the_elites_that_one_does(simulator):
         assert [equal(alone, result.get()) for result in states] == [True, True]
 
 
-def test_runners_have_their_own_users(simulator):
+def test_runners_have_different_users(simulator):
     with training(simulator, runners=2) as algorithm:
         first, second = algorithm.env_runner_group.foreach_env_runner(
             lambda runner: runner.collector.env.cohort.observation[:, 0].tolist(),

@@ -29,7 +29,7 @@ def test_check_env(simulator_folder, env_id, action, observation):
 
 
 @pytest.mark.parametrize("task", TASKS.values())
-def test_the_faces_are_the_batched_env(simulator, task):
+def test_the_adapters_match_the_batched_env(simulator, task):
     arguments = {"simulator": simulator, "observation": "ids", "rho": 0.5}
     vector = gymnasium.make_vec(task.env_id, 5, **arguments)
     single = gymnasium.make(task.env_id, **arguments)

@@ -1,4 +1,4 @@
-"""The multi-agent face, under RLlib's own PPO, runner and networks."""
+"""The multi-agent env, under RLlib's built-in PPO, runner and networks."""
 
 import numpy as np
 import pytest
