@@ -2,15 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 # `make install TORCH=cpu` takes torch from PyTorch's CPU index, without the CUDA libraries.
 TORCH =
-# `make test MARKS=` runs the slow tests too.
-MARKS ?= not slow
+# The marks of the tests that `make test` leaves out. CONTRIBUTING.md describes them.
+SLOW := browser or cluster or fault or integration or learning or real_data or storage
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test_retention.py \
 	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py studies/test_dialogue.py)
 
 # Most of what is installed is never imported, so modules are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test lint wheel
+.PHONY: install demo quick test test-all test-group lint wheel
 
 install: .venv/installed
 
@@ -33,7 +34,13 @@ lint: install
 	$(BIN)/lint-imports
 
 quick: install
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile $(QUICK)
+	$(PYTEST) -q $(QUICK)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m '$(MARKS)'
+	$(PYTEST) -m 'not ($(SLOW))'
+
+test-all: lint
+	$(PYTEST)
+
+test-group: install
+	$(PYTEST) -m '$(or $(GROUP),$(SLOW))'

@@ -49,7 +49,7 @@ def training(simulator, runners, learners):
 
 def parts(rllib):
     def sample():
-        return [from_rllib(batch) for (batch,) in rllib._on_samplers(lambda it: it.sample())]
+        return [from_rllib(batch) for (batch,) in rllib._on_runners(lambda it: it.sample())]
 
     def update():
         rllib.learner_group.update(batch=to_rllib(rows), updates=8)
@@ -57,9 +57,9 @@ def parts(rllib):
     rows = sample()[0]
     return {
         "sample": milliseconds(sample),
-        "sample, inside a runner": rllib._on_samplers(lambda it: milliseconds(it.sample, 50))[0],
+        "sample, inside a runner": rllib._on_runners(lambda it: milliseconds(it.sample, 50))[0],
         "8 updates": milliseconds(update),
-        "sync": milliseconds(rllib._push_weights),
+        "sync": milliseconds(rllib._sync_weights),
         "iteration": milliseconds(rllib.train, 100),
         "checkpoint": milliseconds(lambda: cloudpickle.dumps(rllib.get_state()), 3),
     }

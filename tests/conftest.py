@@ -117,12 +117,32 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def ray_running():
+def shared_ray():
+    """One Ray for all the tests of this process. It stays up until a test needs `no_ray`."""
     import ray
 
-    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
-    yield
+    if not ray.is_initialized():
+        ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
+
+
+@pytest.fixture(scope="module")
+def no_ray():
+    """For the tests that start a Ray of their own."""
+    import ray
+
     ray.shutdown()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give a test the mark of each slow service that it uses, so that `make test` leaves it out."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        servers = {"s3_server", "gcs_server"} & {*item.fixturenames}
+        if servers or parameters.get("backend") in ("s3", "gcs"):
+            item.add_marker("storage")
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
 
 
 @pytest.fixture(scope="session")

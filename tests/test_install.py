@@ -13,6 +13,8 @@ from zipfile import ZipFile
 import pytest
 from packaging.specifiers import SpecifierSet
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[1]
 THIS_PYTHON = platform.python_version()
 # A project that needs only torch, and whose editable wheel is already built.

@@ -64,6 +64,7 @@ def test_no_symlink_is_tracked():
 
 
 @pytest.mark.parametrize("route", [editable, wheel, sdist, git_url])
+@pytest.mark.integration
 def test_init_works_after_an_install(route, checkout, tmp_path):
     # The new venv borrows this one's libraries. It does not read their .pth files, so it does not
     # see this one's kuaisim.

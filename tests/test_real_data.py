@@ -66,7 +66,6 @@ def test_it_beats_two_means_and_is_calibrated(real, name, two_means, tolerance):
     assert report["simulated_given"]["long_view"]["is_click"] > 0.98
 
 
-@pytest.mark.slow
 def test_scrambled_test_labels_cannot_be_predicted(log):
     auc = fit(scramble_test_days(prepare(log))).fit_report["auc"]
     assert [auc["is_click"], auc["long_view"]] == pytest.approx([0.5, 0.5], abs=0.01)
@@ -109,8 +108,6 @@ def test_the_return_model_agrees_with_held_out_users(real):
     assert report["total_variation"] < 0.03
 
 
-@pytest.mark.ray
-@pytest.mark.slow
 def test_the_shipped_experiment_trains_a2c_past_best_rate(real, tmp_path):
     real.save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"
@@ -131,8 +128,6 @@ def test_the_shipped_experiment_trains_a2c_past_best_rate(real, tmp_path):
     assert again["metrics"] == a2c["metrics"]
 
 
-@pytest.mark.ray
-@pytest.mark.slow
 def test_under_the_paper_preset_ddpg_and_td3_come_within_a_tenth_of_the_published(log, tmp_path):
     fit(prepare(log), FitConfig(preset="paper")).save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"

@@ -55,7 +55,7 @@ class CEM(Algorithm):
         members = torch.randint(population, (len(observation),), generator=exploration.generator)
         # The draws depend only on the generation, so that all runners try the same ones.
         keys = rng.episode_keys(0, self.generation * population + members)
-        noise = torch.special.ndtri(rng.uniform(keys, rng.Use.POLICY, len(self.mean)))
+        noise = torch.special.ndtri(rng.uniform(keys, rng.Purpose.POLICY, len(self.mean)))
         new = self.mean + self.variance.clamp_min(self.settings.least_spread**2).sqrt() * noise
         state["draw"] = new.where(exploration.starting[:, None], state.get("draw", new))
         return Decision(_direction(state["draw"]), {"draw": state["draw"]})

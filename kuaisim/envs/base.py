@@ -15,7 +15,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.settings import RewardWeights, Seed, Settings
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions
-from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.dynamics.users import Cohort, CohortSettings, repeat_rule_notes
 from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.envs.plugins import Plugin, build_plugins
@@ -186,7 +186,7 @@ class TaskEnv(ABC):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
         slates = self.actions.slates(
-            action, self.for_ranking(before), partial(cohort.noise, Use.POOL)
+            action, self.for_ranking(before), partial(cohort.noise, Purpose.POOL)
         )
         feedback = cohort.show(slates)
         if not self.autoreset:

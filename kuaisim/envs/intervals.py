@@ -13,7 +13,7 @@ class Estimate(TypedDict):
     high: float
 
 
-def exact(value: float) -> Estimate:
+def point_estimate(value: float) -> Estimate:
     """Wrap a value that has no interval."""
     return Estimate(mean=float(value), low=float(value), high=float(value))
 
@@ -24,23 +24,23 @@ def is_significant(estimate: Estimate) -> bool:
     return low < high and (low > 0 or high < 0)
 
 
-def mean_of(values: ArrayLike) -> Estimate:
+def mean_interval(values: ArrayLike) -> Estimate:
     """Estimate a mean with Student's t-interval. A single value gets no interval."""
     sample = np.asarray(values, float)
     mean = float(sample.mean())
     if len(sample) < 2:
-        return exact(mean)
+        return point_estimate(mean)
     half = float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample)))
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
-def unpaired(first: ArrayLike, second: ArrayLike) -> Estimate:
+def welch_interval(first: ArrayLike, second: ArrayLike) -> Estimate:
     """Estimate the first mean minus the second, with Welch's interval."""
     samples = np.asarray(first, float), np.asarray(second, float)
     errors = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
     mean = float(samples[0].mean() - samples[1].mean())
     if not errors.any():
-        return exact(mean)
+        return point_estimate(mean)
     freedom = errors.sum() ** 2 / (errors**2 / [len(sample) - 1 for sample in samples]).sum()
     half = float(stdtrit(freedom, 0.975) * np.sqrt(errors.sum()))
     return Estimate(mean=mean, low=mean - half, high=mean + half)
@@ -48,14 +48,14 @@ def unpaired(first: ArrayLike, second: ArrayLike) -> Estimate:
 
 def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
     """Estimate the ratio of two sums, each of which has an entry for each user."""
-    return mean_of(_linearised(numerators, denominators))
+    return mean_interval(_linearised(numerators, denominators))
 
 
 def paired_ratios(
     first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, ArrayLike]
 ) -> Estimate:
     """Estimate the first ratio minus the second, where both are over the same users."""
-    return mean_of(_linearised(*first) - _linearised(*second))
+    return mean_interval(_linearised(*first) - _linearised(*second))
 
 
 def _linearised(numerators: ArrayLike, denominators: ArrayLike) -> NDArray[np.float64]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kuaisim.envs.base import TaskEnv, Tier
 from kuaisim.envs.dynamics.users import slate_similarity
-from kuaisim.envs.intervals import Estimate, exact, paired_ratios, ratio
+from kuaisim.envs.intervals import Estimate, paired_ratios, point_estimate, ratio
 from kuaisim.envs.observation import USER
 from kuaisim.simulator.return_model import CHURN
 from kuaisim.simulator.simulator import Simulator
@@ -87,19 +87,21 @@ def per_user_totals(
     return pd.DataFrame({"user_id": simulator.user_ids[rollout.users.numpy()], **columns})
 
 
-def measure(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
+def compute_metrics(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
     """Compute every metric, given the rollout's `per_user_totals`."""
     metrics = {name: ratio(*parts) for name, parts in _ratios(totals).items()}
     batches = _batches(rollout.shown)
     coverage = [len(rollout.slates[request, users].unique()) for request, users in batches]
     maxima = [rollout.l_rewards[request, users].max().item() for request, users in batches]
     metrics |= {
-        "request/coverage": exact(sum(coverage) / len(batches)),
-        "request/max_l_reward": exact(sum(maxima) / len(batches)),
-        "request/catalogue_coverage": exact(len(rollout.slates[rollout.shown].unique()) / n_items),
+        "request/coverage": point_estimate(sum(coverage) / len(batches)),
+        "request/max_l_reward": point_estimate(sum(maxima) / len(batches)),
+        "request/catalogue_coverage": point_estimate(
+            len(rollout.slates[rollout.shown].unique()) / n_items
+        ),
     }
     if "sessions" in totals:
-        metrics["session/max_depth"] = exact(_max_depth(rollout))
+        metrics["session/max_depth"] = point_estimate(_max_depth(rollout))
     return dict(sorted(metrics.items()))
 
 

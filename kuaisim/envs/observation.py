@@ -1,7 +1,7 @@
 """The batched observation: a (B, WIDTH) int32 array.
 
 Its columns are the user's index, the request's index in the session, the session's index, the
-last return gap in days, the last H items (oldest first, padded on the left with `NOTHING`), and
+last return gap in days, the last H items (oldest first, padded on the left with `PADDING`), and
 those items' feedback, with behaviour f in bit f.
 """
 
@@ -12,7 +12,7 @@ from kuaisim.data.behaviours import pack
 from kuaisim.data.history import Histories
 
 HISTORY = 50
-NOTHING = -1
+PADDING = -1
 """Marks an empty position in the history, or a user who is not in the catalogue."""
 
 USER, REQUEST, SESSION, GAP = range(4)
@@ -26,7 +26,7 @@ def first_observations(histories: Histories) -> Tensor:
     """Return every user's observation at the end of their logged history."""
     observations = torch.zeros(histories.n_users, WIDTH, dtype=torch.int32)
     observations[:, USER] = torch.arange(histories.n_users)
-    observations[:, ITEMS] = NOTHING
+    observations[:, ITEMS] = PADDING
     ages = histories.ages
     visible = ages < HISTORY
     rows, positions = histories.select(visible), HISTORY - 1 - ages[visible]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.seeding import generator
-from kuaisim.envs.observation import ITEMS, NOTHING
+from kuaisim.envs.observation import ITEMS, PADDING
 from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.response import State
 from kuaisim.simulator.return_model import HORIZON
@@ -26,7 +26,7 @@ def similarity(cosines: Tensor) -> Tensor:
 def without_history(observation: Tensor) -> Tensor:
     """Blank the history's items, because the original's rankings do not skip them."""
     blank = observation.clone()
-    blank[:, ITEMS] = NOTHING
+    blank[:, ITEMS] = PADDING
     return blank
 
 

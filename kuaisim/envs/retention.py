@@ -11,7 +11,7 @@ from kuaisim.core.settings import plugin_of
 from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
 from kuaisim.envs.dynamics.leave_rules import FixedLength, LeaveRule, step_leave_rule
 from kuaisim.envs.dynamics.return_rules import FittedReturn, ReturnRule, step_return_rule
-from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import REQUEST, SESSION, USER
 from kuaisim.envs.paper import GeometricReturn
 from kuaisim.envs.plugins import Plugin
@@ -89,7 +89,7 @@ class RetentionEnv(TaskEnv):
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         leave_rule, return_rule = self._plugins["leave"], self._plugins["returns"]
         leave_state, return_state = self._task_state["leave"], self._task_state["returns"]
-        observation, noise = self.cohort.observation, self.cohort.noise(Use.ENDINGS, 2)
+        observation, noise = self.cohort.observation, self.cohort.noise(Purpose.ENDINGS, 2)
         leave_state, leaves = step_leave_rule(
             leave_rule, leave_state, l_reward, feedback, noise[:, 0]
         )

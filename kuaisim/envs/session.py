@@ -9,7 +9,7 @@ from torch import Tensor
 from kuaisim.core.settings import plugin_of
 from kuaisim.envs.base import Outcome, TaskEnv, TaskSettings
 from kuaisim.envs.dynamics.leave_rules import LeaveRule, Temper, step_leave_rule
-from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.catalogue import Catalogue
 
@@ -59,7 +59,7 @@ class SessionEnv(TaskEnv):
         return {"leave": Temper}
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        noise = self.cohort.noise(Use.ENDINGS, 1)[:, 0]
+        noise = self.cohort.noise(Purpose.ENDINGS, 1)[:, 0]
         rule, state = self._plugins["leave"], self._task_state["leave"]
         state, leaves = step_leave_rule(rule, state, l_reward, feedback, noise)
         self._task_state = {"leave": state}

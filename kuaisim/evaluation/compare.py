@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kuaisim.envs.intervals import Estimate, exact, is_significant
+from kuaisim.envs.intervals import Estimate, is_significant, point_estimate
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate, resolve
@@ -101,7 +101,9 @@ def _precedence(policy: object, task: str) -> int:
 
 def _lifts(a: Evaluation, b: Evaluation) -> Metrics:
     """Coverage and maxima have no per-user values, so their lift has no interval."""
-    means = {name: exact(b.metrics[name]["mean"] - it["mean"]) for name, it in a.metrics.items()}
+    means = {
+        name: point_estimate(b.metrics[name]["mean"] - it["mean"]) for name, it in a.metrics.items()
+    }
     return means | lift(b.per_user, a.per_user)
 
 

@@ -21,7 +21,7 @@ from kuaisim.core.errors import InputError, ResultWarning, unknown
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.envs.base import MAX_USERS
-from kuaisim.envs.metrics import Metrics, Rollout, measure, per_user_totals
+from kuaisim.envs.metrics import Metrics, Rollout, compute_metrics, per_user_totals
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.external_rankers import (
     ExternalRanker,
@@ -115,7 +115,7 @@ def evaluate(
     window = env_settings.get("retention_window", 1)
     totals = per_user_totals(rollout, simulator, env_type.tier, window)
     conditions = {**cohort.model_dump(), "env": env_settings}
-    metrics = measure(rollout, totals, simulator.n_items)
+    metrics = compute_metrics(rollout, totals, simulator.n_items)
     return Evaluation(metrics, totals, conditions, warnings + ranker_notes())
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.dynamics.rng import Use
-from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING
+from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.envs.observation import HISTORY, ITEMS, PADDING
 from kuaisim.envs.topk import top_unseen
 from kuaisim.simulator.response import select
 
@@ -22,10 +22,10 @@ def random(env: TaskEnv, observation: Tensor) -> Tensor:
     """Draw distinct unseen items uniformly."""
     n_items, padding = env.simulator.n_items, 2**40
     excluded = observation[:, ITEMS].long().sort().values
-    repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], NOTHING)) == 0
+    repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], PADDING)) == 0
     excluded = excluded.masked_fill(repeated, padding)
     slate = []
-    for noise in env.cohort.noise(Use.POLICY, env.settings.slate_size).T.double():
+    for noise in env.cohort.noise(Purpose.POLICY, env.settings.slate_size).T.double():
         excluded = excluded.sort().values
         rank = (noise * (n_items - (excluded < padding).sum(1))).long()[:, None]
         # The allowed item of that rank is one index further for each excluded item before it.
@@ -64,7 +64,7 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
 
 def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
     """Draw new uniform fusion weights at each request."""
-    return 2 * env.cohort.noise(Use.POLICY, len(env.simulator.behaviours)) - 1
+    return 2 * env.cohort.noise(Purpose.POLICY, len(env.simulator.behaviours)) - 1
 
 
 def uniform(env: TaskEnv, observation: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from kuaisim.envs.intervals import mean_of
+from kuaisim.envs.intervals import mean_interval
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.external_rankers import is_fixed
@@ -72,4 +72,4 @@ def gap_closed(value: float, floor: float, ceiling: float) -> float | None:
 def over_seeds(runs: Sequence[Metrics]) -> Metrics:
     if len(runs) == 1:
         return runs[0]
-    return {name: mean_of([run[name]["mean"] for run in runs]) for name in runs[0]}
+    return {name: mean_interval([run[name]["mean"] for run in runs]) for name in runs[0]}

@@ -37,7 +37,8 @@ class Policy:
         self.slate_size: int = about["slate_size"]
         self.action_kind: str = about["action"]
         weights = torch.tensor(about["reward_weights"])
-        problem = Problem(self.catalogue, self.slate_size, self.action_kind, weights)
+        skips_history = self.origin.get("env", {}).get("preset") != "paper"
+        problem = Problem(self.catalogue, self.slate_size, self.action_kind, weights, skips_history)
         stored = algorithm_type.settings_type.neutral_values() | about["settings"]
         settings = algorithm_type.settings_type.parse(stored, about["algorithm"])
         self._algorithm = algorithm_type.build(settings, problem, seed=0).for_acting()

@@ -14,7 +14,7 @@ from kuaisim.data.files.kinds import NUMBER
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.observation import HISTORY, ITEMS, NOTHING, USER
+from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
 from kuaisim.simulator.catalogue import Catalogue
 
 _MAX_POPULAR = 3 * HISTORY
@@ -47,7 +47,7 @@ class ScoreTable:
         users, size = observation[:, USER].long(), env.settings.slate_size
         ranks = torch.arange(HISTORY + size)
         scored = self._items[(self._starts[users, None] + ranks).clamp_max(len(self._items) - 1)]
-        scored = scored.where(ranks < self._counts[users, None], NOTHING)
+        scored = scored.where(ranks < self._counts[users, None], PADDING)
         popular = self._popular[: HISTORY + 2 * size].expand(len(users), -1)
         seen = observation[:, ITEMS]
         is_repeat = _within(popular, seen) | _within(popular, scored)

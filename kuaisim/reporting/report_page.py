@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from kuaisim.envs.intervals import mean_of
+from kuaisim.envs.intervals import mean_interval
 from kuaisim.envs.registry import TASKS
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader
 from kuaisim.reporting.boards import Board, Report
@@ -52,7 +52,7 @@ def _curves(reader: MlflowReader, board: Board, metric: str) -> Chart:
             series.append(Series(row.label, [0, last], [row.metrics[metric]["mean"]] * 2, "dashes"))
             continue
         table = pd.DataFrame([reader.curve(run, metric) for run in runs]).T.dropna().sort_index()
-        points = pd.DataFrame([mean_of(seeds) for seeds in table.to_numpy()])
+        points = pd.DataFrame([mean_interval(seeds) for seeds in table.to_numpy()])
         # Before any training, seeds differ so widely that a band would hide all the rest.
         points.loc[0, ["low", "high"]] = points["mean"][0]
         band = points["low"].tolist(), points["high"].tolist()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.intervals import Estimate, is_significant, unpaired
+from kuaisim.envs.intervals import Estimate, is_significant, welch_interval
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.heuristics import HEURISTICS
@@ -78,5 +78,5 @@ def _difference(ours: Mapping[int, Score], theirs: Mapping[int, Score], metric: 
         pairs = list(product(ours.values(), theirs.values()))
     else:
         means = ([it.metrics[metric]["mean"] for it in side.values()] for side in (ours, theirs))
-        return unpaired(*means)
+        return welch_interval(*means)
     return over_seeds([lift(one.per_user, other.per_user) for one, other in pairs])[metric]

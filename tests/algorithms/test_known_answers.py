@@ -7,7 +7,7 @@ import kuaisim
 from examples.reinforce import Reinforce
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.base import Outcome
-from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import FEEDBACK, REQUEST, USER
@@ -16,6 +16,8 @@ from kuaisim.envs.session import SessionEnv, SessionSettings
 from tests.helpers import altered, train_without_ray
 
 QUICK = {"batch_size": 128, "tau": 0.05}
+
+pytestmark = pytest.mark.learning
 
 
 def is_even(items):
@@ -121,7 +123,7 @@ class TwoTastes(ListwiseEnv):
 
         def planted(slates):
             liked = self.liked(self.cohort.observation, slates)
-            clicked = liked & (self.cohort.noise(Use.DRIFT, 6) < 0.9)
+            clicked = liked & (self.cohort.noise(Purpose.DRIFT, 6) < 0.9)
             return torch.zeros_like(show(slates)) + clicked[..., None] * torch.eye(7)[0]
 
         self.cohort.show = planted

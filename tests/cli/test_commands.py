@@ -169,6 +169,7 @@ def test_bad_input_gets_one_message_and_exit_code_2(
     assert len(err.splitlines()) == 1
 
 
+@pytest.mark.fault
 def test_a_killed_fit_leaves_the_earlier_simulator_whole(log_folder, simulator, tmp_path):
     simulator.save(tmp_path)
     arguments = command("fit", log_folder, "--out", tmp_path, "--seed", 1)
@@ -184,7 +185,6 @@ def demo(tmp_path_factory):
     return folder, kuaisim_json("demo", cwd=folder)
 
 
-@pytest.mark.ray
 def test_the_demo_learns_and_a_second_one_only_prints(demo):
     folder, document = demo
     ddpg, a2c = document["runs"][:2]
@@ -199,7 +199,6 @@ def test_the_demo_learns_and_a_second_one_only_prints(demo):
     assert f"{ddpg['metrics'][REWARD]['mean']:.2f} ±" in again.stdout
 
 
-@pytest.mark.ray
 def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, browser):
     folder, document = demo
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -262,7 +261,7 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
             os.killpg(ui.pid, signal.SIGTERM)
 
 
-@pytest.mark.ray
+@pytest.mark.integration
 def test_bench_reports_its_figures(simulator_folder):
     speeds = kuaisim_json("bench", "--simulator", simulator_folder, "--seconds", 0.2)
     assert set(speeds) == {

@@ -5,8 +5,8 @@ import pytest
 import scipy.stats
 import torch
 
-from kuaisim.envs.intervals import mean_of, paired_ratios, ratio
-from kuaisim.envs.metrics import Rollout, measure, per_user_totals
+from kuaisim.envs.intervals import mean_interval, paired_ratios, ratio
+from kuaisim.envs.metrics import Rollout, compute_metrics, per_user_totals
 
 
 def test_every_metric_by_hand():
@@ -29,7 +29,7 @@ def test_every_metric_by_hand():
     )
     totals = per_user_totals(rollout, simulator, "retention", retention_window=2)
     assert totals["user_id"].tolist() == [80, 70]
-    metrics = measure(rollout, totals, n_items=5)
+    metrics = compute_metrics(rollout, totals, n_items=5)
     assert {name: estimate["mean"] for name, estimate in metrics.items()} == pytest.approx(
         {
             "behaviour/a_rate": 4 / 8,
@@ -54,7 +54,7 @@ def test_every_metric_by_hand():
 def test_the_interval_of_a_mean_is_students():
     values = [9.1, 9.6, 9.4]
     expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
-    assert (mean_of(values)["low"], mean_of(values)["high"]) == pytest.approx(expected)
+    assert (mean_interval(values)["low"], mean_interval(values)["high"]) == pytest.approx(expected)
 
 
 def test_the_interval_of_a_ratio_covers_the_truth_19_times_in_20():

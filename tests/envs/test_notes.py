@@ -52,7 +52,6 @@ def test_a_catalogue_that_the_history_covers_gets_a_warning(tmp_path):
         assert any("only 30 items" in weakness for weakness in weaknesses(Evidence.of(small)))
 
 
-@pytest.mark.ray
 def test_a_run_says_it_once(lab):
     (note,) = lab.run("env.reward_weights={is_click: 10}", "seeds=[0,1]")["notes"]
     assert lab.err.count(note) == lab.err.count("users stay much longer") == 1

@@ -9,26 +9,26 @@ import kuaisim
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.features import Features
-from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, NOTHING, REQUEST, USER, WIDTH
+from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, PADDING, REQUEST, USER, WIDTH
 from kuaisim.envs.topk import TopKRanker, top_unseen
 from tests.helpers import generator
 
 
 def test_noise_is_uniform_and_unrelated_along_every_axis():
     keys = rng.episode_keys(derive_seed(0), torch.arange(4000))
-    numbers = rng.uniform(keys, rng.Use.FEEDBACK, 48)
+    numbers = rng.uniform(keys, rng.Purpose.FEEDBACK, 48)
     assert 0 < numbers.min() <= numbers.max() < 1
     assert scipy.stats.kstest(numbers.flatten(), "uniform").pvalue > 0.001
     neighbours = [
         numbers.roll(1, 0),
         numbers.roll(1, 1),
-        rng.uniform(keys, rng.Use.POLICY, 48),
-        rng.uniform(rng.next_request(keys), rng.Use.FEEDBACK, 48),
+        rng.uniform(keys, rng.Purpose.POLICY, 48),
+        rng.uniform(rng.next_request(keys), rng.Purpose.FEEDBACK, 48),
     ]
     for other in neighbours:
         bins = ((numbers * 16).long() * 16 + (other * 16).long()).flatten()
         assert scipy.stats.chisquare(torch.bincount(bins)).pvalue > 0.001
-    assert torch.equal(rng.uniform(keys, rng.Use.FEEDBACK, 5), numbers[:, :5])
+    assert torch.equal(rng.uniform(keys, rng.Purpose.FEEDBACK, 5), numbers[:, :5])
 
 
 @given(st.integers(1, 1500), st.integers(1, 50), st.integers(0, HISTORY), st.integers(0, 99))
@@ -37,7 +37,7 @@ def test_ranking_is_exact(n_items, size, seen, seed):
     queries = torch.randn(3, 4, generator=randomness).double()
     vectors = torch.randn(n_items, 4, generator=randomness).double()
     scores = queries @ vectors.T
-    observation = torch.full((3, WIDTH), NOTHING, dtype=torch.int32)
+    observation = torch.full((3, WIDTH), PADDING, dtype=torch.int32)
     history = scores.topk(min(2 * seen, n_items)).indices[:, ::2]
     observation[:, ITEMS.stop - history.shape[1] : ITEMS.stop] = history
     unseen = min(size, n_items - history.shape[1])
@@ -53,10 +53,10 @@ def test_ranking_is_exact(n_items, size, seen, seed):
 def test_features_by_hand(simulator):
     catalogue = simulator.catalogue
     observation = kuaisim.make("session", simulator, users=2).reset()
-    observation[:, ITEMS], observation[:, FEEDBACK], observation[:, REQUEST] = NOTHING, 0, 5
+    observation[:, ITEMS], observation[:, FEEDBACK], observation[:, REQUEST] = PADDING, 0, 5
     observation[0, ITEMS.stop - 2 : ITEMS.stop] = torch.tensor([0, 9])
     observation[0, FEEDBACK.stop - 1] = 0b11
-    observation[1, USER] = NOTHING
+    observation[1, USER] = PADDING
     known, stranger = Features(catalogue, slate_size=6)(observation)
 
     vectors, rates = catalogue.item_vectors[[0, 9]], catalogue.item_rates[[0, 9]]

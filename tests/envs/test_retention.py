@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.envs.dynamics import rng
-from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.fusion import CandidatePools
 from kuaisim.envs.observation import FEEDBACK, GAP, ITEMS, REQUEST, SESSION, USER
 from kuaisim.simulator.simulator import Simulator
@@ -35,7 +35,7 @@ def test_returns_and_endings_agree_with_a_plain_account(simulator, lambda_):
     gaps, rewards, endings = [[] for _ in range(20)], [[] for _ in range(20)], set()
     for _ in range(70):
         # Endings are drawn once the request has been counted.
-        noise = rng.uniform(rng.next_request(env.cohort._keys), Use.ENDINGS, 2)[:, 1]
+        noise = rng.uniform(rng.next_request(env.cohort._keys), Purpose.ENDINGS, 2)[:, 1]
         step = env.step(random_actions(env, randomness))
         for row, user in enumerate(observation[:, USER].tolist()):
             progress = [len(rewards[row]), len(gaps[row]), gaps[row][-1] if gaps[row] else 0]

@@ -108,7 +108,7 @@ def test_a_faulty_algorithm_is_refused_as_the_file_is_read(own):
         experiment(algorithms={"mine": {"algorithm": "own_rules:Undeclared"}})
 
 
-@pytest.mark.ray
+@pytest.mark.integration
 def test_an_own_algorithm_and_rule_train_on_a_remote_runner(simulator_folder, tmp_path):
     overrides = [
         f"simulator={simulator_folder}",

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from kuaisim.envs.intervals import exact
+from kuaisim.envs.intervals import point_estimate
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.reporting.standings import standings
@@ -13,7 +13,7 @@ REWARD = "request/avg_l_reward"
 def scores(algorithm, **by_seed):
     def score(mean):
         users = pd.DataFrame({"user_id": [0, 1], "requests": 1, "reward": [mean - 1, mean + 1]})
-        return Score(algorithm, algorithm, {REWARD: exact(mean)}, users)
+        return Score(algorithm, algorithm, {REWARD: point_estimate(mean)}, users)
 
     return {int(seed[1:]): score(mean) for seed, mean in by_seed.items()}
 

@@ -11,7 +11,7 @@ from kuaisim.studies.simulators.results import RankAgreement
 from tests.platform.helpers import runs_of
 from tests.studies.labels import write
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]
 
 
 def database():

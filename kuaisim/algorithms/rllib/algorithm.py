@@ -60,7 +60,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
 
     def runner_nodes(self) -> list[str]:
         """Return each runner's host name, and the start of its Ray node's id."""
-        return self._on_samplers(
+        return self._on_runners(
             lambda _: f"{gethostname()} {ray.get_runtime_context().get_node_id()[:8]}"
         )
 
@@ -69,12 +69,12 @@ class ColumnarAlgorithm(RLlibAlgorithm):
         spec = self.config.algorithm_spec
         self._buffer = buffer_for(spec.kind, spec.settings, spec.seed)
         self._average = WeightAverage(spec.settings.weight_averaging)
-        self._push_weights()
+        self._sync_weights()
         self._average.add(self.acting.state_dict())
 
     def training_step(self) -> None:
         with self.metrics.log_time((TIMERS, ENV_RUNNER_SAMPLING_TIMER)):
-            results = self._on_samplers(lambda runner: (runner.sample(), runner.get_metrics()))
+            results = self._on_runners(lambda runner: (runner.sample(), runner.get_metrics()))
             self.metrics.aggregate([metrics for _, metrics in results], key=ENV_RUNNER_RESULTS)
             for (batch,), _ in results:
                 self._buffer.add(from_rllib(batch))
@@ -91,7 +91,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             reported = [{REPORTED: result.get(REPORTED, {})} for result in results]
             self.metrics.aggregate(reported, key=LEARNER_RESULTS)
         with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
-            self._push_weights()
+            self._sync_weights()
         self._average.add(self.acting.state_dict())
 
     def get_state(
@@ -99,7 +99,7 @@ class ColumnarAlgorithm(RLlibAlgorithm):
     ) -> Any:
         state = super().get_state(components, not_components=not_components, **kwargs)
         if self._check_component(_PROGRESS, components, not_components):
-            runners = self._on_samplers(lambda r: (r.worker_index, r.collector.snapshot()))
+            runners = self._on_runners(lambda r: (r.worker_index, r.collector.snapshot()))
             learners = self.learner_group.foreach_learner(
                 lambda it: it.algorithm.generator.get_state()
             )
@@ -117,15 +117,15 @@ class ColumnarAlgorithm(RLlibAlgorithm):
             progress = state[_PROGRESS]
             self._buffer.restore(progress["buffer"])
             self._average = copy.copy(progress["average"])
-            self._on_samplers(partial(_restore_runner, progress["runners"]))
+            self._on_runners(partial(_restore_runner, progress["runners"]))
             self.learner_group.foreach_learner(partial(_restore_learner, progress["learners"]))
-        self._push_weights()
+        self._sync_weights()
 
-    def _on_samplers(self, function: Any) -> list[Any]:
+    def _on_runners(self, function: Any) -> list[Any]:
         remote = self.config.num_env_runners > 0
         return list(self.env_runner_group.foreach_env_runner(function, local_env_runner=not remote))
 
-    def _push_weights(self) -> None:
+    def _sync_weights(self) -> None:
         """Wait for the runners: RLlib's `sync_weights` drops an update if one is in flight."""
         component = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
         state = self.learner_group.get_state(component, inference_only=True)[COMPONENT_LEARNER]

@@ -54,7 +54,7 @@ class NumpyAdapter:
         else:
             low = np.zeros(layout.WIDTH, np.int32)
             high = np.full(layout.WIDTH, MAX_REQUESTS, np.int32)
-            low[layout.ITEMS] = layout.NOTHING
+            low[layout.ITEMS] = layout.PADDING
             high[layout.USER], high[layout.ITEMS] = catalogue.n_users, catalogue.n_items - 1
             high[layout.FEEDBACK] = 2 ** len(catalogue.behaviours) - 1
             self.observation_space = spaces.Box(low, high, dtype=np.int32)

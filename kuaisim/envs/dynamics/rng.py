@@ -22,7 +22,7 @@ _FIRST, _SECOND = _int64(0xBF58476D1CE4E5B9), _int64(0x94D049BB133111EB)
 _USE, _REQUEST, _EPISODE = 2**16 + 1, 2**19 + 9, 2**32 + 1
 
 
-class Use(IntEnum):
+class Purpose(IntEnum):
     FEEDBACK = 0
     DRIFT = 1
     POLICY = 2
@@ -39,7 +39,7 @@ def next_request(keys: Tensor) -> Tensor:
     return keys + _int64(_REQUEST * _GOLDEN)
 
 
-def uniform(keys: Tensor, use: Use, count: int) -> Tensor:
+def uniform(keys: Tensor, use: Purpose, count: int) -> Tensor:
     """Return (B, count) floats strictly between 0 and 1. Column i is the same for any count."""
     bits = keys[:, None] + _offsets(use, count, keys.device)
     bits.bitwise_xor_(bits >> 30).mul_(_FIRST)
@@ -49,10 +49,10 @@ def uniform(keys: Tensor, use: Use, count: int) -> Tensor:
 
 def from_observation(observation: Tensor, count: int) -> Tensor:
     """Hash each row to `count` uniform numbers, so that a stochastic policy is reproducible."""
-    columns = _offsets(Use.POLICY, observation.shape[1], observation.device)
-    return uniform((observation * (columns ^ columns >> 31)).sum(1), Use.POLICY, count)
+    columns = _offsets(Purpose.POLICY, observation.shape[1], observation.device)
+    return uniform((observation * (columns ^ columns >> 31)).sum(1), Purpose.POLICY, count)
 
 
 @cache
-def _offsets(use: Use, count: int, device: torch.device) -> Tensor:
+def _offsets(use: Purpose, count: int, device: torch.device) -> Tensor:
     return (torch.arange(count, device=device) + use * _USE) * _int64(_GOLDEN)

@@ -13,7 +13,7 @@ from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import paper
 from kuaisim.envs.dynamics import rng
-from kuaisim.envs.dynamics.rng import Use
+from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import HISTORY, ITEMS, append, first_observations
 from kuaisim.simulator.response import KAPPA, Preset, select
 from kuaisim.simulator.simulator import Simulator
@@ -86,7 +86,7 @@ class Cohort:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
         model = self._simulator.model
         feedback = self._respond(slates)
-        drift = partial(self.noise, Use.DRIFT)
+        drift = partial(self.noise, Purpose.DRIFT)
         self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
         self._keys = rng.next_request(self._keys)
@@ -95,9 +95,9 @@ class Cohort:
     def feedback_noise(self) -> Tensor:
         """Return the next request's (B, K, 1 + F) noise: for skipping, then for each behaviour."""
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
-        return self.noise(Use.FEEDBACK, shape[1] * shape[2]).view(shape)
+        return self.noise(Purpose.FEEDBACK, shape[1] * shape[2]).view(shape)
 
-    def noise(self, use: Use, count: int) -> Tensor:
+    def noise(self, use: Purpose, count: int) -> Tensor:
         """Return (B, count) uniform numbers for the next request, independent of other uses'."""
         return rng.uniform(self._keys, use, count)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kuaisim.envs.intervals import Estimate, mean_of
+from kuaisim.envs.intervals import Estimate, mean_interval
 from kuaisim.studies.agreement import kendall_tau
 from kuaisim.studies.kuairec.judging import METRICS
 
@@ -42,7 +42,7 @@ def means(results: pd.DataFrame) -> list[dict[str, Any]]:
     rows = []
     for condition, group in _grouped(results, ["method", *CONDITION]):
         for metric in METRICS:
-            found = mean_of(group[metric])
+            found = mean_interval(group[metric])
             ends = {f"{metric}_low": found["low"], f"{metric}_high": found["high"]}
             condition |= {metric: found["mean"], **ends}
         rows.append(condition)
@@ -73,14 +73,14 @@ def rankings(results: pd.DataFrame) -> list[Ranking]:
             regret=float(true_turns[order[0]] - true_turns.min()),
             wrong_winner=_is_ahead(truth[true_turns.idxmin()], truth[order[0]]),
             reversals=reversals,
-            turns_error=mean_of(np.mean((observed - truth).to_numpy(), 1)),
+            turns_error=mean_interval(np.mean((observed - truth).to_numpy(), 1)),
         )
         found.append(ranking)
     return found
 
 
 def _is_ahead(first: pd.Series, second: pd.Series) -> bool:
-    return len(first) > 1 and mean_of(first - second)["high"] < 0
+    return len(first) > 1 and mean_interval(first - second)["high"] < 0
 
 
 def _grouped(table: pd.DataFrame, keys: list[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:

@@ -13,7 +13,7 @@ from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.evaluation.policy import Policy
 from tests.helpers import BASELINES
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def test_a_checkpoint_continues_bit_for_bit(simulator, name, task):
 
 
 # RLUR delays its actor's steps, PPO takes many steps in an update, and SAC has four optimizers.
-@pytest.mark.parametrize("name", ["rlur", "ppo", pytest.param("sac", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["rlur", "ppo", "sac"])
 def test_two_learners_stay_identical(simulator, name):
     with training(simulator, learners=2, name=name, task="retention") as algorithm:
         assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 5))
@@ -128,7 +128,6 @@ def test_two_learners_stay_identical(simulator, name):
         assert equal(first, second)
 
 
-@pytest.mark.slow
 def test_two_cem_learners_choose_the_elites_that_one_does(simulator):
     with training(simulator, name="cem", task="retention") as algorithm:
         start, alone = weights_after(algorithm, 0), weights_after(algorithm, 8)

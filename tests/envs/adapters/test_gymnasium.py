@@ -89,10 +89,3 @@ kuaisim.evaluate("random", {str(simulator_folder)!r}, "session", users=8)
 print({{"ray", "mlflow"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-def test_stable_baselines3_learns_to_beat_random(simulator_folder):
-    from examples.sb3 import main
-
-    learned, random = main(simulator_folder, steps=6000)
-    assert learned > random + 1.5

@@ -94,7 +94,6 @@ def lift_over_random(module, simulator, task):
     return lift(learned.per_user, random.per_user)[task.primary_metric]
 
 
-@pytest.mark.ray
 @pytest.mark.parametrize(
     ("name", "policies", "margin"),
     [
@@ -104,8 +103,9 @@ def lift_over_random(module, simulator, task):
         ("retention", ["shared"], 0.1),
     ],
 )
+@pytest.mark.learning
 def test_stock_ppo_learns_to_beat_random(
-    ray_running, simulator, simulator_folder, name, policies, margin
+    shared_ray, simulator, simulator_folder, name, policies, margin
 ):
     def mapping(agent, episode, **kwargs):
         return policies[int(agent.removeprefix("user_")) % len(policies)]

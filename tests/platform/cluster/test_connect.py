@@ -10,8 +10,6 @@ import pytest
 from kuaisim import InputError
 from kuaisim.platform.cluster.connect import connected
 
-pytestmark = pytest.mark.ray
-
 DESCRIBE = """
 import json, os, ray
 from kuaisim.platform.cluster.connect import connected
@@ -33,6 +31,7 @@ def describe(environment):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.cluster
 def test_the_embedded_ray_is_private_and_ends_with_the_block(tmp_path):
     (tmp_path / "mine.txt").touch()
     environment = {**os.environ, "HOME": str(tmp_path)}
@@ -43,7 +42,8 @@ def test_the_embedded_ray_is_private_and_ends_with_the_block(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"mine.txt", ".ray"}
 
 
-def test_a_cluster_that_is_there_is_used_and_left_running():
+@pytest.mark.cluster
+def test_a_cluster_that_is_there_is_used_and_left_running(no_ray):
     import ray
 
     context = ray.init(num_cpus=1, resources={"marker": 1}, include_dashboard=False)
@@ -56,7 +56,7 @@ def test_a_cluster_that_is_there_is_used_and_left_running():
 
 
 @pytest.mark.parametrize("address", ["ray://127.0.0.1:10001", "http://127.0.0.1:8265"])
-def test_an_address_for_a_remote_driver_is_refused(address, monkeypatch):
+def test_an_address_for_a_remote_driver_is_refused(address, no_ray, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", address)
     with pytest.raises(InputError, match="Submit the command with `ray job submit"), connected():
         pass

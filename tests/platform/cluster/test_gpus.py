@@ -36,9 +36,11 @@ def test_several_learners_get_a_gpu_each_and_one_learner_never_two():
     assert "reserves 1, not 2" in said[0]
 
 
-@pytest.mark.ray
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
-def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_left_alone(simulator_folder, tmp_path):
+@pytest.mark.cluster
+def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_left_alone(
+    no_ray, simulator_folder, tmp_path
+):
     """This is what Ray reports on Apple silicon, or beside a CPU build of torch."""
     values = {"name": "e", "simulator": str(simulator_folder), "storage": str(tmp_path)}
     values |= {"task": "session", "algorithms": {"ddpg": {}}, "user_steps": 1}

@@ -21,7 +21,7 @@ from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage, TrialFolder
 from tests.platform.helpers import ProgressReporter, assert_whole, free_port, runs_of
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.cluster
 
 RAY = Path(sys.executable).with_name("ray")
 STEPS = range(0, 40_001, 10_000)
@@ -41,7 +41,7 @@ def storage(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(storage):
+def cluster(no_ray, storage):
     subprocess.run([RAY, "get-auth-token", "--generate"], check=True, capture_output=True)
     ports = {"dashboard_port": free_port(), "dashboard_agent_listen_port": free_port()}
     with pytest.MonkeyPatch.context() as patch:
@@ -143,7 +143,7 @@ def test_stock_remote_runners_roll_out_the_multi_agent_env(cluster, simulator_fo
     assert starts[0] != starts[1]
 
 
-@pytest.mark.slow
+@pytest.mark.fault
 def test_a_lost_node_changes_no_number(cluster, result, simulator_folder, storage):
     def lose_the_worker(name, spec, user_steps, points):
         if user_steps > 20_000 and cluster.worker_nodes:

@@ -17,7 +17,7 @@ from kuaisim.platform.storage.layout import Storage
 from tests.helpers import command
 from tests.platform.helpers import MlflowServer, ProgressReporter, assert_whole, runs_of, wait_until
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+pytestmark = [pytest.mark.fault, pytest.mark.usefixtures("shared_ray")]
 
 STEPS = range(0, 60_001, 10_000)
 
@@ -36,7 +36,7 @@ def values(simulator_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbroken(ray_running, values):
+def unbroken(shared_ray, values):
     (run,) = run_experiment(
         Experiment.parse(values | {"name": "unbroken"}), ProgressReporter()
     ).runs
@@ -89,7 +89,7 @@ def test_ctrl_c_then_kill_9_then_the_same_command(values, unbroken, tmp_path):
     assert_whole(uri, "stopped", [run["trial"]], STEPS)
 
 
-@pytest.mark.parametrize("checkpoint_seconds", [0, pytest.param(1e6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("checkpoint_seconds", [0, 1e6])
 def test_a_killed_runner(values, unbroken, checkpoint_seconds):
     """With no checkpoint the trial starts again, and reports its early points twice."""
     killed, name = [], f"runner {checkpoint_seconds}"

@@ -15,7 +15,7 @@ from kuaisim.platform.storage.layout import Storage
 from tests.helpers import command
 from tests.platform.helpers import runs_of
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.cluster
 
 PLUGIN = """
 from pathlib import Path
@@ -50,7 +50,7 @@ def folder(simulator_folder, empty_database, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def done(folder):
+def done(no_ray, folder):
     """On a cluster that was started from another directory, with a remote runner."""
     context = ray.init(num_cpus=1, include_dashboard=False)
     try:

@@ -11,8 +11,6 @@ from kuaisim.envs.session import SessionEnv, SessionSettings
 from kuaisim.evaluation import heuristics
 from tests.platform.lab import RULE
 
-pytestmark = pytest.mark.ray
-
 
 def make_other_code(files):
     for file in files:

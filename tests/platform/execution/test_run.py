@@ -16,7 +16,7 @@ from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import code_version
 from tests.platform.helpers import ProgressReporter
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]
 
 REWARD = "session/total_reward"
 NAME = 'it\'s [b] "mine" 100%'

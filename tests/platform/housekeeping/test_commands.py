@@ -13,8 +13,6 @@ from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.storage.provenance import origin_tags
 from tests.platform.helpers import runs_of
 
-pytestmark = pytest.mark.ray
-
 
 @pytest.fixture
 def answer(monkeypatch):

@@ -207,9 +207,9 @@ def test_remote_storage_needs_an_mlflow_server(bucket, simulator_folder):
         run_experiment(experiment, ProgressReporter())
 
 
-@pytest.mark.ray
+@pytest.mark.storage
 def test_an_experiment_reaches_mlflow_and_is_reused_and_rerun(
-    backend, bucket, ray_running, tracking, simulator, tmp_path, monkeypatch, cli
+    backend, bucket, shared_ray, tracking, simulator, tmp_path, monkeypatch, cli
 ):
     simulator.save(bucket("sim"))
     monkeypatch.setenv("KUAISIM_STORAGE", bucket())

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import command
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.fault
 
 
 def test_a_full_disk_gives_one_message_and_leaves_a_clean_folder(lab, small_disk):

@@ -15,7 +15,7 @@ from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.sweeps.sweep import run_sweep
 from tests.platform.helpers import ProgressReporter, runs_of
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_running")]
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]
 
 GOOD, DIVERGES, IDLE = 1e-3, 1e30, 1e-9
 
@@ -85,7 +85,7 @@ def test_a_finished_sweep_only_prints(sweep, report):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.fault
 def test_an_interrupted_sweep_continues_and_remembers_its_rungs(sweep, report, storage):
     def interrupt(name, spec, user_steps, points):
         if name == "cf trial 3":
@@ -101,7 +101,6 @@ def test_an_interrupted_sweep_continues_and_remembers_its_rungs(sweep, report, s
     assert sorted(statuses) == ["FAILED"] + 4 * ["FINISHED"]
 
 
-@pytest.mark.slow
 def test_optuna_searches_the_env_too_and_a_raised_limit_continues(sweep):
     given = {
         "name": "optuna",
@@ -118,7 +117,6 @@ def test_optuna_searches_the_env_too_and_a_raised_limit_continues(sweep):
     assert written.env["lambda_"] == more.best["cem"].values["env.lambda_"]
 
 
-@pytest.mark.slow
 def test_the_limit_on_time_pauses_the_search_until_it_is_raised(sweep):
     given = {"name": "timed", "algorithms": {"cf": {"lr": {"grid": [GOOD, IDLE]}}}}
     report = sweep(**given, sweep={"minutes": 1e-3})

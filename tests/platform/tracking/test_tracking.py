@@ -22,8 +22,6 @@ from kuaisim.platform.tracking.tracker import connect, experiment_prefix, tracki
 from tests.helpers import command
 from tests.platform.helpers import runs_of
 
-pytestmark = pytest.mark.ray
-
 INTERRUPTED = """
 import os, signal, sys
 from sqlalchemy import Engine, event
@@ -38,6 +36,7 @@ connect(sys.argv[1])
 """
 
 
+@pytest.mark.fault
 def test_ctrl_c_while_the_database_is_created_breaks_nothing(tmp_path):
     uri = Storage(str(tmp_path)).database_uri
     done = subprocess.run([sys.executable, "-c", INTERRUPTED, uri], capture_output=True)
@@ -52,6 +51,7 @@ def test_a_database_that_was_left_half_made_is_set_aside(empty_database, tmp_pat
     assert (tmp_path / "mlflow.db.unfinished").exists()
 
 
+@pytest.mark.fault
 def test_heuristics_started_together_on_new_storage_finish_without_importing_ray(lab):
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     python, *rest = command("run", "e.yaml", "storage=new")
