@@ -60,7 +60,7 @@ class Problem:
     catalogue: Catalogue
     slate_size: int
     action: str
-    """The kind of action: slate, hyper or fusion."""
+    """A slate of items, a hyper-action that scores items, or fusion weights of the behaviours."""
     reward_weights: Tensor
     """(F,) each behaviour's weight in the item rewards that it trains on."""
     skips_history: bool = True

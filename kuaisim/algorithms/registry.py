@@ -26,7 +26,7 @@ def algorithm_named(name: str) -> type[Algorithm]:
     """Find a built-in algorithm, or a custom one that is named as `package.module:Class`."""
     if not is_plugin(name):
         if name not in ALGORITHMS:
-            raise InputError(f"this kuaisim has no algorithm {name!r}. Upgrade it.")
+            raise InputError(f"unknown algorithm {name!r}. If it is a newer one, upgrade kuaisim.")
         return ALGORITHMS[name]
     kind: type[Algorithm] = load_class(name, Algorithm)
     for attribute, choices in {

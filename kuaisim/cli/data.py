@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from kuaisim.cli import reports
+from kuaisim.cli import data_output
 from kuaisim.cli.output import Json, quiet_stdout, show, stderr
 from kuaisim.cli.progress import fit_with_progress
 from kuaisim.core.errors import InputError
@@ -50,7 +50,7 @@ def inspect(
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     summary = summarise(*LoadSettings.parse(limits).load(data))
-    show(summary, json, reports.inspection(summary))
+    show(summary, json, data_output.inspection(summary))
 
 
 def fit(
@@ -106,7 +106,7 @@ def fit(
     report["weaknesses"] = weaknesses(evidence)
     report["run_id"] = _track(simulator, page, storage, tracking)
     report |= simulator.fit_report
-    show(report, json, reports.fidelity(report, evidence.primary))
+    show(report, json, data_output.fidelity(report, evidence.primary))
 
 
 def _track(simulator: "Simulator", page: str, storage: str, uri: str | None) -> str | None:

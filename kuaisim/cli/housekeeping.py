@@ -101,8 +101,11 @@ def clean(
     ]
     lines = [f"Freed {decimal(freed)}." if done.removed else "Nothing was removed."]
     lines += [f"{it} is running, so it and the simulators were left alone." for it in done.running]
+    if done.killed_runs:
+        lines.append(f"Marked {done.killed_runs} abandoned MLflow run(s) as killed.")
     removed = [str(it.place) for it in done.removed]
-    show({"experiments": experiments, "removed": removed, "bytes": freed}, json, lines)
+    document = {"experiments": experiments, "removed": removed, "bytes": freed}
+    show(document | {"killed_runs": done.killed_runs}, json, lines)
 
 
 def _open(storage: str, tracking: str | None) -> tuple["Storage", "MlflowReader | None"]:

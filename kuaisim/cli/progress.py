@@ -112,5 +112,9 @@ class TrialProgress:
             score = f"{self._primary_metric} {points[-1]['values'][self._primary_metric]:.3f}"
             progress.update(self._bars[spec.id], score=score)
             if progress.disable:
-                at = "" if spec.is_fixed else f" at {points[-1]['user_steps']:,} user-steps"
+                at = (
+                    ""
+                    if spec.is_evaluation_only
+                    else f" at {points[-1]['user_steps']:,} user-steps"
+                )
                 self.say(f"  {name}{at}: {score}")

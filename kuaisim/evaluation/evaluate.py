@@ -26,7 +26,7 @@ from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.external_rankers import (
     ExternalRanker,
     is_code,
-    is_fixed,
+    is_evaluation_only,
     is_ranker,
     load_ranker,
 )
@@ -135,7 +135,7 @@ def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
 def default_task(*names: str) -> str:
     """Pick the first saved policy's task, or else session, unless a heuristic needs retention."""
     for name in names:
-        if not is_fixed(name):
+        if not is_evaluation_only(name):
             return str(_load(name, "session").origin["task"])
     retention_only = HEURISTIC_NAMES - {*HEURISTICS["session"].policies}
     return "retention" if retention_only & {*names} else "session"

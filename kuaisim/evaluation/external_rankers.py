@@ -61,7 +61,7 @@ def is_ranker(name: str) -> bool:
     return is_score_table(name) or (is_code(name) and not inspect.isclass(_load(name)))
 
 
-def is_fixed(name: str) -> bool:
+def is_evaluation_only(name: str) -> bool:
     """Heuristic baselines and external rankers are fixed: they are evaluated, but not trained."""
     return name in HEURISTIC_NAMES or is_ranker(name)
 

@@ -10,7 +10,7 @@ import pandas as pd
 from kuaisim.envs.intervals import mean_interval
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.external_rankers import is_fixed
+from kuaisim.evaluation.external_rankers import is_evaluation_only
 from kuaisim.evaluation.heuristics import HEURISTICS
 
 
@@ -55,7 +55,7 @@ def leaderboard(
 
     rows = []
     for (label, algorithm), group in groups.items():
-        runs = group[:1] if is_fixed(algorithm) else group  # Its seeds are all the same.
+        runs = group[:1] if is_evaluation_only(algorithm) else group  # Its seeds are all the same.
         metrics = over_seeds([run.metrics for run in runs])
         per_seed = [lifts(run.per_user, heuristics, task) for run in runs]
         paired = {name: over_seeds([run[name] for run in per_seed]) for name in per_seed[0]}

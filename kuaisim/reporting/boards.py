@@ -57,7 +57,9 @@ def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = Fals
         notes.append("Runs of earlier settings or code are left out. --all shows them.")
     groups = grouped(shown, lambda run: run.conditions)
     boards = [_board(reader, group, [it[0] for it in groups], current) for group in groups]
-    searches = grouped(searched, lambda run: [run.experiment, run.row, run.conditions["task"]])
+    searches = grouped(
+        searched, lambda run: [run.experiment, run.row_label, run.conditions["task"]]
+    )
     searches = [of_latest_command(trials) for trials in searches]
     return Report(names, reader, boards, searches, list(dict.fromkeys(notes)))
 
@@ -106,13 +108,13 @@ def _board(
 def _runs_by_label(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, list[LoggedRun]]:
     """Keep one run for each seed of a row. The label of an earlier row says what has changed."""
     rows = {}
-    for same_label in grouped(runs, lambda run: run.row):
+    for same_label in grouped(runs, lambda run: run.row_label):
         latest = {run.experiment: run for run in same_label if run.run_id in current.rows}
         current_first = sorted(same_label, key=lambda run: run.run_id not in current.rows)
         variants = grouped(current_first, _row_key)
         is_shared = sum(group[0].run_id in current.rows for group in variants) > 1
         for first, *rest in variants:
-            label = first.row + f" ({first.experiment})" * is_shared
+            label = first.row_label + f" ({first.experiment})" * is_shared
             if first.run_id not in current.rows:
                 label += f" (earlier: {_describe_changes(first, latest[first.experiment])})"
             # Of two runs with one seed, the current one comes first and is kept.
@@ -135,7 +137,7 @@ def _describe_changes(earlier: LoggedRun, latest: LoggedRun) -> str:
 
 
 def _row_identity(run: LoggedRun) -> object:
-    return run.conditions, run.row, _row_key(run)
+    return run.conditions, run.row_label, _row_key(run)
 
 
 def _row_key(run: LoggedRun) -> object:

@@ -29,7 +29,9 @@ class CurrentRuns:
             self.boards |= {run.run_id for run in group if run.conditions == chosen.conditions}
         self.rows: set[str] = set()
         """The ids of the runs that have their label's latest settings and code on their board."""
-        for same_label in grouped(runs, lambda run: [run.experiment, run.row, run.conditions]):
+        for same_label in grouped(
+            runs, lambda run: [run.experiment, run.row_label, run.conditions]
+        ):
             last = _settings(max(same_label, key=lambda run: run.requested_at).variant)
             group = [run for run in same_label if _settings(run.variant) == last]
             chosen = max(group, key=lambda run: self._preference(run, run.variant))

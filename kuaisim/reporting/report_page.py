@@ -35,7 +35,7 @@ def _parts(report: Report) -> Iterator[Part]:
         yield Charts(list(_trade_offs(board)), columns=2)
     for trials in report.searches:
         if charts := list(_setting_effects(trials)):
-            yield Heading(f"{trials[0].experiment}: the search of {trials[0].row}")
+            yield Heading(f"{trials[0].experiment}: the search of {trials[0].row_label}")
             yield (
                 "Each point is a trial's last score on the search's evaluation users. The other "
                 "settings vary too, and a trial that was stopped early had less training."

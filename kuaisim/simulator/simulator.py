@@ -39,7 +39,7 @@ class Simulator:
         self.similarity = bundle.tensors("similarity")["vectors"]
         """(N, 32) unit vectors of the items' features. They are zero if there are no features."""
         if about["model"] not in MODELS:
-            raise InputError(f"this kuaisim has no response model {about['model']!r}. Upgrade it.")
+            raise InputError(f"unknown response model {about['model']!r}. Upgrade kuaisim.")
         kind = MODELS[about["model"]]
         with one_thread(), seeded(0):
             stored = kind.settings_type.neutral_values() | about["model_settings"]

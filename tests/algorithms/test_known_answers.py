@@ -63,8 +63,8 @@ class DelayedReward(SessionEnv):
 def test_a_session_learner_waits_for_a_late_reward_unless_it_is_myopic(
     planted, name, settings, gamma, bait_share
 ):
-    kind = ALGORITHMS.get(name, Reinforce)
-    action = "slate" if name == "a2c" else "hyper"
+    kind = (ALGORITHMS | {"reinforce": Reinforce})[name]
+    action = "slate" if kind.action_kind == "slate" else "hyper"
     env = DelayedReward(planted, SessionSettings(), users=64, seed=0, action=action, autoreset=True)
     algorithm = train_without_ray(kind, env, 25_000, gamma=gamma, **settings)
     observation = env.reset()

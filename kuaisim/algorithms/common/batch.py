@@ -15,7 +15,7 @@ EXTRA = "extra/"
 
 @dataclass(frozen=True)
 class Batch:
-    """Holds R user-steps. A field that `Step` also has means the same as it does there."""
+    """Holds R user-steps. A field that `envs.base.Step` also has means the same there."""
 
     observation: Tensor
     action: Tensor
@@ -31,7 +31,7 @@ class Batch:
     session_end: Tensor
     return_day: Tensor
     first: Tensor
-    """(R,) false where the row is the same user's next request after the row above it."""
+    """(R,) true where a user's consecutive steps begin. In replay it is always true."""
     extras: dict[str, Tensor]
 
     def __len__(self) -> int:

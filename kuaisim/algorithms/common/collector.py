@@ -21,30 +21,30 @@ class Collector:
         everyone = torch.ones(env.users, dtype=torch.bool)
         self._exploration = Exploration(generator(seed, "exploration"), starting=everyone)
         self._unfinished: list[Columns] = []
-        self._running_returns = torch.zeros(env.users)
-        self._returns = torch.full((env.users,), torch.nan)
+        self._running_rewards = torch.zeros(env.users)
+        self._episode_rewards = torch.full((env.users,), torch.nan)
 
     @property
     def episode_returns(self) -> Tensor:
-        """The env's total reward in the last finished episode of each row that has had one."""
-        return self._returns[~self._returns.isnan()]
+        """The env's total reward in the last finished episode of each slot that has had one."""
+        return self._episode_rewards[~self._episode_rewards.isnan()]
 
     def collect(self, steps: int) -> Columns:
         """Take `steps` steps. If sessions or episodes must be whole, unfinished ones wait."""
         columns = concatenate([*self._unfinished, *(self._step() for _ in range(steps))])
-        columns = take(columns, columns["row"].argsort(stable=True))
-        rows, unit = columns["row"], self._algorithm.learns_from
+        columns = take(columns, columns["slot"].argsort(stable=True))
+        slots, unit = columns["slot"], self._algorithm.learns_from
         ends = columns["terminated"] | columns["truncated"]
         if unit == "sessions":
             ends |= columns["session_end"]
-        columns["first"] = (rows != rows.roll(1)) | ends.roll(1)
+        columns["first"] = (slots != slots.roll(1)) | ends.roll(1)
         columns["first"][0] = True
         if unit in ("sessions", "episodes"):
-            whole = _followed_by_an_end(rows, ends, self.env.users)
+            whole = _followed_by_an_end(slots, ends, self.env.users)
             self._unfinished = [take(columns, (~whole).nonzero()[:, 0])]
             del self._unfinished[0]["first"]
             columns = take(columns, whole.nonzero()[:, 0])
-        del columns["row"]
+        del columns["slot"]
         return columns
 
     def snapshot(self) -> dict[str, Any]:
@@ -56,14 +56,15 @@ class Collector:
             "starting": exploration.starting,
             "state": {name: tensor.clone() for name, tensor in exploration.state.items()},
             "unfinished": self._unfinished,
-            "running_returns": self._running_returns,
-            "returns": self._returns,
+            "running_rewards": self._running_rewards,
+            "episode_rewards": self._episode_rewards,
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.env.restore(snapshot["env"])
         self._observation, self._unfinished = snapshot["observation"], snapshot["unfinished"]
-        self._running_returns, self._returns = snapshot["running_returns"], snapshot["returns"]
+        self._running_rewards = snapshot["running_rewards"]
+        self._episode_rewards = snapshot["episode_rewards"]
         state = {name: tensor.clone() for name, tensor in snapshot["state"].items()}
         randomness = torch.Generator().set_state(snapshot["generator"])
         self._exploration = Exploration(randomness, snapshot["starting"], state)
@@ -84,10 +85,11 @@ class Collector:
         self._observation = step.observation
         self._exploration.starting = ended = step.terminated | step.truncated
         self.finished_episodes += int(ended.sum())
-        total = self._running_returns + step.reward
-        self._running_returns, self._returns = total * ~ended, total.where(ended, self._returns)
+        total = self._running_rewards + step.reward
+        self._running_rewards = total * ~ended
+        self._episode_rewards = total.where(ended, self._episode_rewards)
         return {
-            "row": torch.arange(self.env.users),
+            "slot": torch.arange(self.env.users),
             "observation": observation,
             # These are copied, since the algorithm may return tensors that it later changes.
             "action": decision.action.clone(),
@@ -105,8 +107,8 @@ class Collector:
         }
 
 
-def _followed_by_an_end(rows: Tensor, ends: Tensor, users: int) -> Tensor:
-    """Return whether each step comes at or before its row's last end."""
-    positions = torch.arange(len(rows))
-    last_ends = torch.full((users,), -1).scatter_reduce(0, rows[ends], positions[ends], "amax")
-    return positions <= last_ends[rows]
+def _followed_by_an_end(slots: Tensor, ends: Tensor, users: int) -> Tensor:
+    """Return whether each step comes at or before its slot's last end."""
+    positions = torch.arange(len(slots))
+    last_ends = torch.full((users,), -1).scatter_reduce(0, slots[ends], positions[ends], "amax")
+    return positions <= last_ends[slots]

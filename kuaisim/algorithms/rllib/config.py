@@ -21,7 +21,7 @@ _MIN_CPU: Any = 0.001
 
 
 class ColumnarConfig(AlgorithmConfig):
-    """RLlib's `seed` stays unset: it would make every torch kernel in the process slower."""
+    """Configures `ColumnarAlgorithm`. RLlib's `seed` stays unset, since it slows torch down."""
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)

@@ -24,7 +24,7 @@ REPORTED = "reported"
 
 
 class ColumnarLearner(TorchLearner):
-    """RLlib's per-step hooks would cost more than the updates, so the loop is inside `_update`."""
+    """Runs `Algorithm.update` on each minibatch, without RLlib's costly per-step hooks."""
 
     @property
     def algorithm(self) -> Algorithm:

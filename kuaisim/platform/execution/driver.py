@@ -75,7 +75,7 @@ class Driver:
         self._started_at = datetime.now(UTC).isoformat(timespec="milliseconds")
         exit_stack.callback(self._mark_interrupted)
 
-    def use(self, simulator: Simulator) -> None:
+    def register_simulator(self, simulator: Simulator) -> None:
         """Register a simulator, so that trials can refer to it by its checksum."""
         self._simulators[simulator.checksum] = simulator
 
@@ -116,17 +116,17 @@ class Driver:
     def folder(self, spec: TrialSpec) -> TrialFolder:
         return self.storage.trial(self.run_config.name, spec.id)
 
-    def check_fits(self, spec: TrialSpec) -> None:
-        self.backend.check_fits(self._job(spec))
+    def check_capacity(self, spec: TrialSpec) -> None:
+        self.backend.check_capacity(self._job(spec))
 
-    def open(self, spec: TrialSpec) -> TrialFolder:
+    def begin_attempt(self, spec: TrialSpec) -> TrialFolder:
         """Begin an attempt at a trial, or continue one."""
         folder = self.folder(spec)
         folder.open({**self.origin, SIMULATOR_TAG: spec.simulator_checksum})
         return folder
 
-    def start(self, spec: TrialSpec) -> Job:
-        self.open(spec)
+    def prepare_job(self, spec: TrialSpec) -> Job:
+        self.begin_attempt(spec)
         return self._job(spec)
 
     def store_traceback(self, spec: TrialSpec, fault: Fault) -> None:
@@ -185,7 +185,7 @@ def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[D
         yield Driver(run_config, storage, tracker, reporter, exit_stack)
 
 
-def checked_source(experiment: Experiment, reporter: ProgressReporter) -> SimulatorSource:
+def load_or_fit_simulator(experiment: Experiment, reporter: ProgressReporter) -> SimulatorSource:
     """Load or fit the experiment's simulator, and make every check that does not need Ray."""
     storage = Storage(experiment.storage)
     tracking_uri(experiment.tracking, storage)

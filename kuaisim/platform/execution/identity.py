@@ -14,7 +14,7 @@ from kuaisim.core.plugins import is_plugin
 from kuaisim.envs import metrics
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation import heuristics
-from kuaisim.evaluation.external_rankers import is_fixed, is_score_table
+from kuaisim.evaluation.external_rankers import is_evaluation_only, is_score_table
 
 Identity = dict[str, Any]
 _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
@@ -23,7 +23,7 @@ _RULE_KEYS = {"env.leave": "leave", "env.returns": "returns"}
 
 def revisions_of(algorithm: str | None, task: str) -> dict[str, int]:
     """The present revision of each part of the code that decides a trial's result."""
-    if algorithm is None or is_fixed(algorithm):
+    if algorithm is None or is_evaluation_only(algorithm):
         revision = heuristics.REVISIONS.get(algorithm or "", 1)
     else:
         revision = algorithm_named(algorithm).revision

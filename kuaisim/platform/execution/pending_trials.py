@@ -15,6 +15,8 @@ from kuaisim.platform.tracking.mlflow_writer import ROW_TAG, Status
 
 
 class PendingTrials(TrialQueue):
+    """The trials that have no result. With `rerun`, creating it clears every trial's folder."""
+
     def __init__(self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> None:
         self._driver = driver
         self._trials: dict[str, PlannedTrial] = {}
@@ -23,9 +25,9 @@ class PendingTrials(TrialQueue):
         specs = [trial.spec for trial in self._trials.values()]
         self.missing = {it.id: it for it in specs if rerun or driver.folder(it).result() is None}
         self._errors: dict[str, str] = {}
-        self._queue = [spec for spec in self.missing.values() if not spec.is_fixed][::-1]
+        self._queue = [spec for spec in self.missing.values() if not spec.is_evaluation_only][::-1]
         if self._queue:  # Check before any result is deleted.
-            driver.check_fits(self._queue[0])
+            driver.check_capacity(self._queue[0])
         reused = [spec for spec in specs if spec.id not in self.missing]
         driver.note_reused("trials", reused)
         for spec in reused:
@@ -42,7 +44,7 @@ class PendingTrials(TrialQueue):
             self._driver.backend.run(self)
 
     def next_job(self) -> Job | None:
-        return self._driver.start(self._queue.pop()) if self._queue else None
+        return self._driver.prepare_job(self._queue.pop()) if self._queue else None
 
     def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
         if points:
@@ -68,8 +70,8 @@ class PendingTrials(TrialQueue):
     def _evaluate_fixed(self) -> None:
         """Evaluate the policies that do not learn. That takes less time than starting Ray."""
         latest: dict[str, Evaluation] = {}  # A label's seeds are adjacent, and all score the same.
-        for spec in (it for it in self.missing.values() if it.is_fixed):
-            folder, started_at = self._driver.open(spec), time.monotonic()
+        for spec in (it for it in self.missing.values() if it.is_evaluation_only):
+            folder, started_at = self._driver.begin_attempt(spec), time.monotonic()
             key, simulator = digest(spec.identity | {"seed": None}), self._driver.simulator(spec)
             try:
                 if key not in latest:
@@ -95,7 +97,7 @@ class PendingTrials(TrialQueue):
         files: Mapping[str, bytes] | None = None,
     ) -> None:
         trial = self._trials[trial_id]
-        tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row}
+        tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row_label}
         self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 

@@ -38,7 +38,7 @@ class RayBackend:
         nodes = gpu_nodes() if self._resources.gpus_per_learner else []
         return gpus_per_learner(self._resources, nodes, self._say)
 
-    def check_fits(self, job: Job) -> None:
+    def check_capacity(self, job: Job) -> None:
         self._capacity.check(resources_of(job).bundles)
 
     def run(self, queue: TrialQueue) -> None:

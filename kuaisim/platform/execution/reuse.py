@@ -24,8 +24,8 @@ def other_code_notes(what: str, origins: Sequence[Mapping[str, str]], hint: str)
     }
     return [
         f"{len(others)} of the {len(origins)} reused {what} came from other code "
-        f"({'; '.join(sorted(versions))}). This is {code_version()}. No revision says that the "
-        f"difference affects them. If it does, {hint}."
+        f"({'; '.join(sorted(versions))}). The running code is {code_version()}. "
+        f"If the difference could change the results, {hint}."
     ]
 
 
@@ -53,10 +53,10 @@ def _differences(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
             subject = {"algorithm": spec.algorithm, "task": f"the {spec.task} task"}
             yield (
                 f"The revision of {subject.get(part, 'the metrics')} has gone from {before} to "
-                f"{revision}, which can change results. Its finished trials are run again. {hint}"
+                f"{revision}, so trials are run again and earlier results not reused. {hint}"
             )
     before_names = user_code(old)
     for key, name in user_code(spec.description).items():
         changed = old["plugin_sources"].get(key) != spec.plugin_sources[key]
         if changed and before_names.get(key) == name:
-            yield f"{name} differs from what its finished trials used. They are run again. {hint}"
+            yield f"{name} has changed, so its earlier results are not reused. {hint}"

@@ -15,7 +15,7 @@ from kuaisim.platform.execution.driver import (
     Driver,
     Failure,
     ProgressReporter,
-    checked_source,
+    load_or_fit_simulator,
     open_driver,
 )
 from kuaisim.platform.execution.pending_trials import PendingTrials, run_pending
@@ -92,7 +92,7 @@ def run_experiment(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> ExperimentResult:
     grids(experiment)  # This refuses a bad grid before anything is fitted.
-    source = checked_source(experiment, reporter)
+    source = load_or_fit_simulator(experiment, reporter)
     with open_driver(experiment, reporter) as driver:
         result = run_trials(driver, experiment, source, rerun)
     return result.with_mlflow(driver)
@@ -101,7 +101,7 @@ def run_experiment(
 def run_trials(
     driver: Driver, experiment: Experiment, source: SimulatorSource, rerun: bool
 ) -> ExperimentResult:
-    driver.use(source.simulator)
+    driver.register_simulator(source.simulator)
     trials = plan(experiment, source.simulator)
     queue = run_pending(driver, trials, rerun)
     by_env = defaultdict(list)
@@ -135,7 +135,7 @@ def _add_results(
     files = heuristic_files(heuristics)
     for (spec, stored), score in zip(finished, scores, strict=True):
         queue.attach(spec, files)
-        policy = spec.algorithm if spec.is_fixed else driver.folder(spec).checked_policy()
+        policy = spec.algorithm if spec.is_evaluation_only else driver.folder(spec).checked_policy()
         run = Run(
             algorithm=spec.algorithm,
             label=score.label,

@@ -52,7 +52,7 @@ class TrialTrainable(tune.Trainable):
         return resources_of(config["job"])
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Nothing here can fail: an error in `step` is reported far more clearly."""
+        """Store the job. Building waits for `step`, whose errors Tune reports more clearly."""
         self._job: Job = config["job"]
         self._rllib: ColumnarAlgorithm | None = None
         self._curve: list[CurvePoint] = []
@@ -60,7 +60,7 @@ class TrialTrainable(tune.Trainable):
         self._started_at = self._saved_at = time.monotonic()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Reusing the process spares each trial the import of torch and RLlib."""
+        """Reuse this actor for another trial, which spares it importing torch and RLlib."""
         self.cleanup()
         self.setup(new_config)
         return True
@@ -89,7 +89,7 @@ class TrialTrainable(tune.Trainable):
         spec, folder, known = self._job.spec, self._job.folder, len(self._curve)
         if not known:
             if not folder.tags():
-                return {"done": True, "unseen_on": gethostname()}
+                return {"done": True, "storage_missing_on": gethostname()}
             self._begin()
         rllib = self._rllib
         assert rllib is not None

@@ -8,7 +8,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate
-from kuaisim.evaluation.external_rankers import digest_of, is_fixed, is_ranker
+from kuaisim.evaluation.external_rankers import digest_of, is_evaluation_only, is_ranker
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
 from kuaisim.platform.execution.identity import Identity, identity_of, revisions_of, user_code
@@ -50,9 +50,9 @@ class TrialSpec:
         return {key: getattr(self, key) for key in self.__dataclass_fields__ if key != "identity"}
 
     @cached_property
-    def is_fixed(self) -> bool:
+    def is_evaluation_only(self) -> bool:
         """Whether the policy is a heuristic or an external ranker, and so is only evaluated."""
-        return is_fixed(self.algorithm)
+        return is_evaluation_only(self.algorithm)
 
     @property
     def evaluation_steps(self) -> list[int]:
@@ -71,7 +71,7 @@ class PlannedTrial(NamedTuple):
     """Its point on the env's grid. Trials at different points are not comparable."""
 
     @property
-    def row(self) -> str:
+    def row_label(self) -> str:
         """The label without the env's grid values."""
         return self.label.replace("".join(f" {it}" for it in describe(self.env_point)), "", 1)
 
@@ -108,7 +108,11 @@ def label_of(label: str, point: Values) -> str:
 def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     """Make a spec for each seed of an experiment that has one label and no search spaces."""
     ((algorithm, settings),) = single.entries.values()
-    resources, task, learns = single.resources, task_named(single.task), not is_fixed(algorithm)
+    resources, task, learns = (
+        single.resources,
+        task_named(single.task),
+        not is_evaluation_only(algorithm),
+    )
     groups = {
         "env": task.settings_on(simulator, single.env),
         "settings": settings,

@@ -104,8 +104,10 @@ class _ResultStopper(_TuneComponent, tune.Stopper):
 
     def _should_stop(self, trial_id: str, result: dict[str, Any]) -> bool:
         job, self._last_result_at = self._running[trial_id], time.monotonic()
-        if "unseen_on" in result:  # The node joined after the driver had checked the others.
-            raise not_shared(job.folder.path, result["unseen_on"])
+        if (
+            "storage_missing_on" in result
+        ):  # The node joined after the driver had checked the others.
+            raise not_shared(job.folder.path, result["storage_missing_on"])
         if "disk_full" in result:
             raise DiskFullError(f"{result['disk_full']} The same command then continues.")
         if "error" in result:

@@ -30,6 +30,8 @@ class CleanResult:
     experiments: list[str]
     running: list[str]
     """The experiments that were skipped because they are running."""
+    killed_runs: int
+    """How many MLflow runs of a driver that is gone were marked as killed."""
 
 
 def clean(
@@ -42,7 +44,7 @@ def clean(
     found = experiments_in(storage, reader)
     idle = [it for it in found if not is_locked(it.folder)]
     confirmed = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
-    removed = []
+    removed, killed = [], 0
     if not confirmed or confirm(confirmed):
         with ExitStack() as locks:
             # The user may have taken long to answer, so look again while holding the locks.
@@ -55,10 +57,9 @@ def clean(
             removed = list(filter({*confirmed}.__contains__, present))
             for leftover in removed:
                 leftover.place.delete()
-            for experiment in idle:
-                _end_abandoned_runs(experiment)
+            killed = sum(map(_end_abandoned_runs, idle))
     names, cleaned = [it.name for it in found], {it.name for it in idle}
-    return CleanResult(removed, names, [name for name in names if name not in cleaned])
+    return CleanResult(removed, names, [name for name in names if name not in cleaned], killed)
 
 
 def _leftovers(
@@ -113,8 +114,10 @@ def _checksum(simulator: Location) -> str | None:
     return None
 
 
-def _end_abandoned_runs(experiment: StoredExperiment) -> None:
-    """A driver that was killed leaves its runs marked as running."""
-    for run in filter(is_active, experiment.runs):
-        if experiment.reader and run.info.status == "RUNNING":
-            experiment.reader.client.set_terminated(run.info.run_id, "KILLED")
+def _end_abandoned_runs(experiment: StoredExperiment) -> int:
+    """A driver that was killed leaves its runs marked as running. Return how many there were."""
+    runs = [run for run in experiment.runs if is_active(run) and run.info.status == "RUNNING"]
+    for run in runs:
+        assert experiment.reader is not None
+        experiment.reader.client.set_terminated(run.info.run_id, "KILLED")
+    return len(runs)

@@ -85,9 +85,9 @@ class SweepController(TrialQueue):
     def run(self) -> None:
         any_spec = self._spec_of(self._experiment.representatives(next(iter(self._samplers)))[0])
         if self._rerun:  # Check before any result is deleted.
-            self._driver.check_fits(any_spec)
+            self._driver.check_capacity(any_spec)
         if not self.out_of_time() and (self._waiting or self._enqueue()):
-            self._driver.check_fits(any_spec)
+            self._driver.check_capacity(any_spec)
             self._started_at = time.monotonic()
             try:
                 self._driver.backend.run(self)
@@ -126,7 +126,7 @@ class SweepController(TrialQueue):
             return None
         candidate = self._waiting.pop(0)
         self._running[candidate.trial] = candidate
-        return self._driver.start(self._specs[candidate.trial])
+        return self._driver.prepare_job(self._specs[candidate.trial])
 
     def progressed(self, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]) -> bool:
         candidate = self._running[spec.id]

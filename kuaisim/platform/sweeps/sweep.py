@@ -4,11 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuaisim.core.errors import InputError
-from kuaisim.evaluation.external_rankers import is_fixed
+from kuaisim.evaluation.external_rankers import is_evaluation_only
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.loader import as_yaml
 from kuaisim.platform.config.search_spaces import Values, filled
-from kuaisim.platform.execution.driver import Failure, ProgressReporter, checked_source, open_driver
+from kuaisim.platform.execution.driver import (
+    Failure,
+    ProgressReporter,
+    load_or_fit_simulator,
+    open_driver,
+)
 from kuaisim.platform.execution.run import ExperimentResult, run_trials
 from kuaisim.platform.sweeps.controller import Candidate, SweepController
 from kuaisim.platform.sweeps.sampler import Sampler
@@ -34,9 +39,9 @@ def run_sweep(
         if sampler.limit < sampler.grid_size:
             points = f"{sampler.grid_size} grid points"
             reporter.say(f"sweep.trials covers only {sampler.limit} of {label}'s {points}.")
-    source = checked_source(experiment, reporter)
+    source = load_or_fit_simulator(experiment, reporter)
     with open_driver(experiment, reporter) as driver:
-        driver.use(source.simulator)
+        driver.register_simulator(source.simulator)
         controller = SweepController(driver, experiment, source.simulator, samplers, rerun)
         controller.run()
         best = {label: found for label in samplers if (found := controller.best(label))}
@@ -68,7 +73,7 @@ def _samplers(experiment: Experiment) -> dict[str, Sampler]:
     for label in experiment.algorithms:
         spaces = experiment.spaces(label)
         names = {it.entries[label].algorithm for it in experiment.representatives(label)}
-        if spaces and not any(map(is_fixed, names)):
+        if spaces and not any(map(is_evaluation_only, names)):
             samplers[label] = Sampler(spaces, experiment.sweep, label)
         elif spaces != experiment.spaces():
             raise InputError(f"algorithms.{label}: a heuristic cannot be searched. List it alone.")

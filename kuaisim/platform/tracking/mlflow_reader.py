@@ -54,7 +54,7 @@ class LoggedRun:
     status: str
 
     @property
-    def row(self) -> str:
+    def row_label(self) -> str:
         return self.tags.get(ROW_TAG) or self.tags["label"]
 
     @property
@@ -157,7 +157,7 @@ class MlflowReader:
 
     def score(self, run: LoggedRun) -> Score:
         per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
-        return Score(run.row, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
+        return Score(run.row_label, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
 
     def heuristic_scores(self, run: LoggedRun) -> dict[str, Score]:
         """The heuristic baselines under this run's conditions. An interrupted command logs none."""

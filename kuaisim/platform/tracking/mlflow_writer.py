@@ -178,7 +178,7 @@ class MlflowWriter:
             elif run.data.tags.get(FOLDER_TAG) == folder_key(entry.folder.path):
                 discard(self._client, run, self._artifacts)
         tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
-        tags["learns"] = str(not spec.is_fixed).lower()
+        tags["learns"] = str(not spec.is_evaluation_only).lower()
         return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
 
     def _log_curve(self, run_id: str, points: Sequence[CurvePoint]) -> None:

@@ -128,7 +128,7 @@ class _Stages:
             if result is not None:
                 simulator = self._simulators[key] = load_simulator(self._folder(result))
                 self._fits[key] = result
-                driver.use(simulator)
+                driver.register_simulator(simulator)
                 driver.record(fit_record(simulator, files={}))
         return done.failures
 

@@ -101,7 +101,7 @@ def test_after_an_edit_is_undone_the_report_shows_the_current_board(lab):
     for depth in (3, 4):
         lab.write("my_rule", RULE.format(depth=depth))
         notes = lab.run("env.leave=my_rule:Rule")["notes"]
-    assert "my_rule:Rule differs from what its finished trials used" in notes[0]
+    assert "my_rule:Rule has changed, so its earlier results" in notes[0]
     assert depths() == {4: "synthetic"}
     lab.write("my_rule", RULE.format(depth=3))
     assert depths() == {3: "synthetic"}

@@ -156,7 +156,8 @@ def test_clean_removes_only_what_no_result_needs(lab, simulator, answer):
     assert (lab.json("clean")["removed"], files() > needed) == ([], True)
     assert "e: half-written files (10 bytes)" in lab.err
     freed = sum(before[name] for name in files() - needed)
-    assert (lab.json("clean", "--yes")["bytes"], files()) == (freed, needed)
+    cleaned = lab.json("clean", "--yes")
+    assert (cleaned["bytes"], cleaned["killed_runs"], files()) == (freed, 1, needed)
     assert client.get_run(first["run_id"]).info.status == "KILLED"
     assert lab.json("clean", "--yes", "--checkpoints")["removed"] == [str(usable.checkpoint)]
     assert [run["reused"] for run in lab.run("seeds=[0,1]")["runs"]] == [True, True]
