@@ -43,4 +43,4 @@ test-all: lint
 	$(PYTEST)
 
 test-group: install
-	$(PYTEST) -m '$(or $(GROUP),$(SLOW))'
+	$(PYTEST) -m '$(or $(GROUP),$(SLOW))' $(TESTS)

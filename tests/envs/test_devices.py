@@ -23,6 +23,7 @@ def python(*arguments):
 @pytest.mark.parametrize(
     ("device", "tolerance"), [("emulated", 1e-5), pytest.param("cuda", 0.02, marks=NO_GPU)]
 )
+@pytest.mark.learning
 def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance):
     SyntheticLog(users=400, items=120).write(tmp_path)
     done = python("-m", "tests.on_device", tmp_path, device)

@@ -33,6 +33,7 @@ def test_every_public_name_and_flag_is_still_there(archive):
     assert set(released) - set(interface()) == set()
 
 
+@pytest.mark.integration
 def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
     def results():
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}

@@ -50,6 +50,7 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.learning
 def test_an_archive_gives_a_policy_that_beats_random(small, tmp_path, name):
     make, primary = FORMATS[name]
     kuaisim.fit(make(small, tmp_path)).save(tmp_path / "sim")

@@ -156,7 +156,7 @@ def test_imitation_alone_trains_virtual_taobao(dataset, simulator):
     settings = FitConfig(model="virtual_taobao", settings={"imitation_rate": 1e-3}).model_settings
     with seeded(0):
         model = FITTED["virtual_taobao"](simulator.catalogue, settings, "calibrated")
-        model.link.begin(dataset.rows.feedback.float())
+        model.link.initialise(dataset.rows.feedback.float())
         model.refine(dataset.rows)
     assert auc(dataset.rows.feedback[:, 0].float(), predict(model, dataset)[:, 0]) > 0.55
 
