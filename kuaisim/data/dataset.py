@@ -1,6 +1,6 @@
 """The two forms of a log: `RawLog`, as a reader returns it, and `Dataset`, after filtering."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.contexts import Contexts
 from kuaisim.data.history import Histories
 
 SplitRule = Literal["days", "last_rows", "last_share"]
@@ -31,6 +32,8 @@ class Rows:
     dropped: dict[str, int]  # Row counts, by reason.
     duplicates: int
     """How many rows repeat an earlier one in every column. They are kept."""
+    context: pd.DataFrame | None = None
+    """A categorical column of text for each context column, in the order of `table`."""
 
     def __len__(self) -> int:
         return len(self.table)
@@ -48,7 +51,14 @@ class RawLog:
     session_rule: str
     split: SplitRule = "days"
     unbiased: Rows | None = None
-    """Rows whose items no recommender chose. They are used to evaluate a fit, never to train it."""
+    """Rows whose items no recommender chose. The response model is never trained on them."""
+    randomised: bool = False
+    """Whether the items of `unbiased` were drawn uniformly. If not, it is a dense block of users
+    and items that was cut out of the log."""
+    random_rates: dict[str, float] = field(default_factory=dict)
+    """The stated rates of some behaviours on uniformly drawn items."""
+    partial: bool = False
+    """Whether the log holds only some of each user's rows, which distorts sessions and gaps."""
     notes: tuple[str, ...] = ()
     """Messages that tell the user which choices the reader made for them."""
 
@@ -73,7 +83,12 @@ class Dataset:
     timed: bool
     """Whether the log has timestamps. If not, all days are 0 and `times` is an arbitrary order."""
     split: SplitRule
+    contexts: Contexts = field(default_factory=Contexts)
     unbiased: "Dataset | None" = None
+    randomised: bool = False
+    """This and the next two are those of the `RawLog`."""
+    random_rates: dict[str, float] = field(default_factory=dict)
+    partial: bool = False
     notes: tuple[str, ...] = ()
 
     def select(self, rows: Tensor) -> Self:

@@ -16,12 +16,17 @@ class Histories:
     users: Tensor  # (R,)
     items: Tensor  # (R,)
     feedback: Tensor  # (R, F) booleans
+    contexts: Tensor | None = None
+    """(R, C) codes of `Contexts`, if the log has context columns."""
 
     def __len__(self) -> int:
         return len(self.users)
 
     def select(self, rows: Tensor | slice) -> Self:
-        return type(self)(self.n_users, self.users[rows], self.items[rows], self.feedback[rows])
+        columns = (self.users, self.items, self.feedback)
+        contexts = None if self.contexts is None else self.contexts[rows]
+        users, items, feedback = (column[rows] for column in columns)
+        return type(self)(self.n_users, users, items, feedback, contexts)
 
     @cached_property
     def lengths(self) -> Tensor:

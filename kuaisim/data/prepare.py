@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.attributes import Attributes
+from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
 from kuaisim.data.history import Histories
 
@@ -39,6 +40,7 @@ def prepare(
     timed = "time" in table
     if split == "days" and not timed:
         raise InputError(f"{log.name} has no timestamps, so no days. Use --split last_share.")
+    contexts = Contexts() if log.rows.context is None else Contexts.of(log.rows.context.iloc[kept])
     dataset = Dataset(
         name=log.name,
         behaviours=log.behaviours,
@@ -49,12 +51,16 @@ def prepare(
         timed=timed,
         split=split or (log.split if timed else "last_share"),
         notes=(*log.notes, *_absent_behaviour_notes(log), *[UNTIMED] * (not timed)),
-        **_sorted(log.rows, user_ids, item_ids),
+        contexts=contexts,
+        randomised=log.randomised,
+        random_rates=log.random_rates,
+        partial=log.partial,
+        **_sorted(log.rows, user_ids, item_ids, contexts),
     )
     check_learnable(dataset, "row")
     if log.unbiased is None:
         return dataset
-    rows = _sorted(log.unbiased, user_ids, item_ids)
+    rows = _sorted(log.unbiased, user_ids, item_ids, contexts)
     return replace(dataset, unbiased=replace(dataset, timed="time" in log.unbiased.table, **rows))
 
 
@@ -97,7 +103,9 @@ def _kept_rows(log: RawLog, minimum: int) -> NDArray[np.intp]:
     return kept
 
 
-def _sorted(rows: Rows, user_ids: pd.Index, item_ids: pd.Index) -> dict[str, Any]:
+def _sorted(
+    rows: Rows, user_ids: pd.Index, item_ids: pd.Index, contexts: Contexts
+) -> dict[str, Any]:
     """Return the row fields of a `Dataset`, sorted, for the rows of these users and items."""
     table = rows.table
     users = user_ids.get_indexer(rows.user_ids)[table["user"]]
@@ -108,15 +116,17 @@ def _sorted(rows: Rows, user_ids: pd.Index, item_ids: pd.Index) -> dict[str, Any
         pairs = pd.util.hash_array(users * len(item_ids) + items)
         times, days = (pairs >> 24).astype(np.int64), np.zeros(len(table), np.int64)
     # Ties in time are broken by content, so the order of the file does not affect the result.
-    order = _order_by(users, times, items, days, *np.packbits(rows.feedback, axis=1).T)
-    order = order[((users >= 0) & (items >= 0))[order]]
+    codes = contexts.encode(table if rows.context is None else rows.context).numpy()
+    order = _order_by(users, times, items, days, *np.packbits(rows.feedback, axis=1).T, *codes.T)
+    order = order[((users >= 0) & (items >= 0) & (codes >= 0).all(1))[order]]
 
     def ordered(values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values[order]).contiguous()
 
-    day = ordered(days)
+    day, in_context = ordered(days), ordered(codes) if contexts.values else None
+    columns = ordered(users), ordered(items), ordered(rows.feedback), in_context
     return {
-        "rows": Histories(len(user_ids), ordered(users), ordered(items), ordered(rows.feedback)),
+        "rows": Histories(len(user_ids), *columns),
         "times": ordered(times),
         "days": day,
         "session_keys": ordered(table["session"].to_numpy()) if "session" in table else day,

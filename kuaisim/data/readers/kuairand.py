@@ -1,5 +1,6 @@
 """The reader for KuaiRand (Gao et al., CIKM 2022)."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -30,6 +31,8 @@ USER_FEATURES = (
     *(f"onehot_feat{number}" for number in (0, 1, 6, 9, 10, 11)),
 )
 VIDEO_FEATURES = ("video_type", "upload_type", "music_type", "tag")
+RANDOM_RATES = {"is_click": 0.176, "long_view": 0.085}
+"""The rates in the whole random-exposure log, of 1,186,059 rows over 7,583 videos."""
 
 USER, VIDEO = Column("user_id", INTEGER), Column("video_id", INTEGER)
 _SCHEMA = RowSchema(
@@ -48,6 +51,7 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
     video_file = single_file(folder, "video_features_basic_*")
     limits.check_size(standard)
     rows = _rows(standard, limits)
+    official = "synthetic" not in user_file.name
     return RawLog(
         name=folder.name,
         files=tuple(path.name for path in (*standard, *random, user_file, video_file)),
@@ -58,6 +62,8 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         item_features=_videos(video_file, rows.item_ids if limits.any_set else None),
         session_rule="a user's rows of one date",
         unbiased=_rows(random, SizeLimits(), among=rows) if random else None,
+        randomised=bool(random),
+        random_rates=RANDOM_RATES if official and not random else {},
     )
 
 
@@ -68,8 +74,10 @@ def read_users(path: Path) -> pd.DataFrame:
 
 
 def _rows(paths: list[Path], limits: SizeLimits, among: Rows | None = None) -> Rows:
-    with open_table(paths, ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]) as table:
-        return read_rows(table, _SCHEMA, limits, among)
+    required = ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]
+    with open_table(paths, required, ["tab"]) as table:
+        schema = replace(_SCHEMA, context=["tab"] * ("tab" in table.names))
+        return read_rows(table, schema, limits, among)
 
 
 def _videos(path: Path, among: pd.Index | None) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from pydantic import Field
 from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Rows
+from kuaisim.data.files.kinds import CATEGORY
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, InputTable
 
@@ -52,6 +53,7 @@ class RowSchema:
     day: Column | None = None
     time_zone: str = "UTC"
     idle_minutes: float | None = None
+    context: Sequence[str] = ()
 
 
 def read_rows(
@@ -97,6 +99,7 @@ def read_rows(
         raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_SIZE_HINT}")
 
     columns = {"user": schema.user, "item": schema.item, "time": schema.time, "day": schema.day}
+    columns |= {f"context {name}": Column(name, CATEGORY) for name in schema.context}
     found = table.frame(
         {k: v for k, v in columns.items() if v}, where, content="content", at="rowid"
     )
@@ -113,6 +116,7 @@ def read_rows(
         rows["day"] = found["day"] if schema.day else _days(rows["time"], schema.time_zone)
         if schema.idle_minutes:
             rows = _with_sessions(rows, schema.idle_minutes)
+    context = {it: found[f"context {it}"].fillna("").astype("category") for it in schema.context}
     return Rows(
         user_ids=user_ids,
         item_ids=item_ids,
@@ -121,6 +125,7 @@ def read_rows(
         read={"rows": lines, "users": users, "items": items},
         dropped={reason: count for reason, count in dropped.items() if count},
         duplicates=len(found) - found["content"].nunique(),
+        context=pd.DataFrame(context) if context else None,
     )
 
 
