@@ -1,5 +1,6 @@
 """All users' logged rows, concatenated into flat tensors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -23,10 +24,33 @@ class Histories:
         return len(self.users)
 
     def select(self, rows: Tensor | slice) -> Self:
-        columns = (self.users, self.items, self.feedback)
-        contexts = None if self.contexts is None else self.contexts[rows]
-        users, items, feedback = (column[rows] for column in columns)
-        return type(self)(self.n_users, users, items, feedback, contexts)
+        return type(self)(self.n_users, **{key: it[rows] for key, it in self.tensors().items()})
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the columns by name, as they are stored."""
+        columns = {"users": self.users, "items": self.items, "feedback": self.feedback}
+        return columns if self.contexts is None else columns | {"contexts": self.contexts}
+
+    def groups(self) -> Tensor:
+        """Return (R,) labels that are equal for the rows of one user in one context."""
+        if self.contexts is None:
+            return self.users
+        keys = self.users
+        for codes in self.contexts.T:
+            keys = (keys * (codes.max() + 1) + codes).unique(return_inverse=True)[1]
+        return keys
+
+    def first_showings(self) -> Tensor:
+        """Return (R,) booleans that mark each user's first row of each item."""
+        keys, order = (self.users * (self.items.max() + 1) + self.items).sort(stable=True)
+        is_first = keys.diff(prepend=keys[:1] - 1) > 0
+        return torch.empty_like(is_first).scatter_(0, order, is_first)
+
+    def by_group(self, groups: Tensor) -> Iterator[Tensor]:
+        """Yield the indices of each group's rows, given the (U,) group of each user."""
+        row_groups = groups[self.users]
+        order = row_groups.argsort(stable=True)
+        yield from (part for part in order.split(row_groups.bincount().tolist()) if len(part))
 
     @cached_property
     def lengths(self) -> Tensor:

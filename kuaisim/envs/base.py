@@ -257,7 +257,7 @@ class TaskEnv(ABC):
 
     def _true_scores(self, items: Tensor) -> Tensor:
         behaviours = len(self.simulator.behaviours)
-        return self.simulator.model.probabilities(self.cohort.state, items, behaviours).mT
+        return self.cohort.probabilities(items, behaviours).mT
 
     def _default_plugins(self) -> dict[str, type[Plugin]]:
         """Map each setting that can name a plug-in to the class that is used if it names none."""

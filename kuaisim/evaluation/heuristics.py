@@ -10,7 +10,6 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import HISTORY, ITEMS, PADDING
 from kuaisim.envs.topk import top_unseen
-from kuaisim.simulator.response import select
 
 REVISIONS: dict[str, int] = {}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
@@ -55,8 +54,7 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
     slates = []
     for first in range(0, env.users, group):
         rows = slice(first, first + group)
-        state = select(env.cohort.state, rows)
-        probabilities = env.simulator.model.probabilities(state, None, needed)
+        probabilities = env.cohort.probabilities(None, needed, rows)
         rewards = (probabilities * env.reward_weights[:needed]).sum(-1)
         slates.append(top_unseen(rewards, observation[rows], env.settings.slate_size))
     return torch.cat(slates)

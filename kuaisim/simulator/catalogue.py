@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 from kuaisim.core.serialization import Bundle, Part
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
 from kuaisim.simulator.platform_ranker import PlatformRanker
 
@@ -44,6 +45,7 @@ class Catalogue:
     user_sessions: Tensor
     """(U,) on how many days each user came."""
     ranker: PlatformRanker
+    contexts: Contexts
 
     @property
     def n_users(self) -> int:
@@ -93,6 +95,7 @@ class Catalogue:
             ranker=PlatformRanker.fit(
                 train, content_vectors(train.item_attributes), rates, leave_one_out
             ),
+            contexts=train.contexts,
         )
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Part]]:
@@ -102,6 +105,8 @@ class Catalogue:
             "user_features": self.user_attributes.names,
             "item_features": self.item_attributes.names,
         }
+        if self.contexts.values:
+            about["contexts"] = self.contexts.values
         return about, {
             "users": _table(self.user_ids, self.user_attributes).assign(
                 sessions=self.user_sessions.numpy()
@@ -122,6 +127,7 @@ class Catalogue:
             item_attributes=_attributes(items, bundle.about["item_features"]),
             user_sessions=torch.tensor(users["sessions"].to_numpy()),
             ranker=PlatformRanker(**bundle.tensors("ranker")),
+            contexts=Contexts(bundle.about.get("contexts", {})),
             **bundle.tensors("statistics"),
         )
 

@@ -1,30 +1,38 @@
 """Fitting a simulator to a prepared data set."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from pydantic import model_validator
+from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import unknown
-from kuaisim.core.seeding import one_thread, seeded
+from kuaisim.core.seeding import derive_seed, one_thread, seeded
 from kuaisim.core.settings import Seed, Settings
+from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.prepare import check_learnable
 from kuaisim.data.split import Split, split_rows
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.correction_fitting import fit_correction
+from kuaisim.simulator.exposure import Block, ExposureModel
+from kuaisim.simulator.exposure_fitting import fit_exposure
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_log import StoredLog
 from kuaisim.simulator.training import OnEpoch, train
 from kuaisim.simulator.validation import fidelity
 from kuaisim.simulator.validation.drift import drift
+from kuaisim.simulator.validation.unbiased import on_unbiased_rows
 
-REVISION = "0.1.0"
+REVISION = "0.2.0"
 """Change this when a change to the code alters a fit, so that cached fits are redone."""
 
 
@@ -67,9 +75,19 @@ def fit(
 
     Only the return model is trained on the test rows, and it uses only their dates.
     """
+    is_paper = config.preset == "paper"
+    dataset = _without_contexts(dataset) if is_paper else dataset
     split, seed = split_rows(dataset), config.seed
-    catalogue = catalogue_of(dataset, split)
+    log, catalogue = (
+        StoredLog(dataset, split, Block.of(dataset)),
+        catalogue_of(dataset, split, config.preset),
+    )
     model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
+    exposure, exposure_report = _fit_exposure(log, seed)
+    with seeded(seed, "correction"):
+        correction, correction_report = (
+            (None, None) if is_paper else fit_correction(dataset, model, exposure)
+        )
     returns, return_report = (
         fit_returns(dataset, catalogue, seed) if dataset.timed else (None, None)
     )
@@ -83,16 +101,42 @@ def fit(
         "epoch": epoch,
         "validation": fidelity.on_validation_rows(model, dataset, split),
         **fidelity.on_test_rows(model, dataset, split, catalogue, seed),
-        "unbiased": fidelity.on_unbiased_rows(model, dataset, split, catalogue, seed),
+        "unbiased": on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
+        "exposure": exposure_report,
+        "correction": correction_report,
+        "context": dataset.contexts.commonest,
+        "partial": dataset.partial,
         "drift": drift(model, dataset, seed),
         "session_lengths": fidelity.session_lengths(dataset),
         "returns": return_report,
         "notes": dataset.notes,
     }
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, report)
+    parts = (model, returns, report, exposure, correction, None if is_paper else log)
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, *parts)
 
 
-def catalogue_of(dataset: Dataset, split: Split) -> Catalogue:
+@one_thread()
+@torch.enable_grad()
+def refit(simulator: Simulator, number: int) -> Simulator:
+    """Fit the same users again, with another seed and a Bayesian bootstrap of the rows.
+
+    Such refits vary about as much as fits to other logs of these users would. They share the
+    catalogue and the return model, so that every policy runs on each of them.
+    """
+    log, catalogue, report = simulator.log, simulator.catalogue, simulator.fit_report
+    assert log is not None
+    seed, settings = derive_seed(report["seed"], "refit", number), simulator.model.settings
+    config = FitConfig(model=report["model"], settings=settings.model_dump(), seed=seed)
+    with seeded(seed, "bootstrap"):
+        weights = torch.empty(len(log.dataset.rows)).exponential_()
+        model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
+        exposure, _ = _fit_exposure(log, seed, weights)
+        correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
+    parts = (model, simulator.returns, {}, exposure, correction)
+    return Simulator.assemble(simulator.name, catalogue, simulator.histories, *parts)
+
+
+def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") -> Catalogue:
     training = dataset.select(split.train)
     check_learnable(training, "training row")
     return Catalogue.from_training(training)
@@ -105,19 +149,34 @@ def fit_responses(
     config: FitConfig,
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
+    weights: Tensor | None = None,
 ) -> tuple[FittedModel, int]:
     """Return the trained response model, and the epoch whose weights were kept."""
     known, valid = dataset.select(~split.test), split.valid[~split.test]
+    weights = None if weights is None else weights[split.train].to(device)
     with seeded(config.seed, "fit", device=device):
         model = FITTED[config.model](catalogue, config.model_settings, config.preset).to(device)
         with on(device):
-            epoch = train(model, moved(known, device), valid.to(device), on_epoch)
+            epoch = train(model, moved(known, device), valid.to(device), on_epoch, weights)
     return model.to(CPU).eval(), epoch
 
 
 @one_thread()
 def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]) -> Simulator:
     """Build a simulator whose response model is the known ground truth of the log."""
-    catalogue = catalogue_of(dataset, split_rows(dataset))
+    log = StoredLog(dataset, split_rows(dataset), Block.of(dataset))
+    catalogue = catalogue_of(dataset, log.split)
     returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, truth(catalogue), returns, {})
+    parts = (truth(catalogue), returns, {}, _fit_exposure(log, seed=0)[0])
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, *parts)
+
+
+def _fit_exposure(
+    log: StoredLog, seed: int, weights: Tensor | None = None
+) -> tuple[ExposureModel, dict[str, Any]]:
+    with seeded(seed, "exposure"):
+        return fit_exposure(log.dataset, log.split, log.block, weights)
+
+
+def _without_contexts(dataset: Dataset) -> Dataset:
+    return replace(dataset, rows=replace(dataset.rows, contexts=None), contexts=Contexts())

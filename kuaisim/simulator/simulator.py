@@ -1,24 +1,32 @@
 """A simulator: a catalogue, the users' logged histories, a response model and a return model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from kuaisim.core.devices import moved, on
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.seeding import one_thread, seeded
-from kuaisim.core.serialization import Bundle, Format
+from kuaisim.core.serialization import Bundle, Format, Part
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue, content_vectors
+from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
+from kuaisim.simulator.exposure import ExposureModel, TwoTowers
+from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.registry import MODELS
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_model import ReturnModel
+from kuaisim.simulator.stored_log import StoredLog
 
-FORMAT = Format("simulator", version=1, remake="kuaisim fit")
+FORMAT = Format("simulator", version=2, remake="kuaisim fit")
+"""Version 2 adds the exposure model, the selection correction, contexts and the stored log."""
 
 
 class Simulator:
@@ -48,6 +56,13 @@ class Simulator:
             self.model.load_state_dict(bundle.tensors("model"))
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
+            self.exposure = _exposure(bundle, self.catalogue)
+            """This is None in a simulator from release 0.1.0, and so are the next two."""
+            self.match_factors = self.exposure and self.exposure.factors(self.histories)
+        self.correction: Correction | None = None
+        """Nor does a known truth or the paper preset have a correction."""
+        if "correction" in bundle.parts:
+            self.correction = Correction(**bundle.tensors("correction"))
         self.returns: ReturnModel | None = None
         """This is None for a log without timestamps."""
         if "returns" in bundle.parts:
@@ -63,6 +78,9 @@ class Simulator:
         model: ResponseModel,
         returns: ReturnModel | None,
         fit_report: Mapping[str, Any],
+        exposure: ExposureModel | None = None,
+        correction: Correction | None = None,
+        log: StoredLog | None = None,
     ) -> Self:
         about, parts = catalogue.stored()
         about |= {
@@ -75,11 +93,40 @@ class Simulator:
         parts |= {
             "model": model.state_dict(),
             "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
-            "histories": {key: getattr(histories, key) for key in ("users", "items", "feedback")},
+            "histories": histories.tensors(),
         }
-        if returns is not None:
-            parts["returns"] = returns.state_dict()
-        return cls(FORMAT.pack(about, parts))
+        optional: dict[str, Part | None] = {
+            "returns": returns and returns.state_dict(),
+            "exposure": exposure and exposure.state_dict(),
+            "correction": correction and vars(correction),
+        }
+        parts |= {name: part for name, part in optional.items() if part is not None}
+        return cls(FORMAT.pack(about, parts | (log.stored() if log else {})))
+
+    @cached_property
+    def log(self) -> StoredLog | None:
+        """The split and the randomised rows. Only a simulator with a correction keeps them."""
+        if "log" not in self._bundle.parts:
+            return None
+        return StoredLog.from_stored(self._bundle, self.catalogue, self.histories)
+
+    def responses(self, share: float, context: Mapping[str, object] | None) -> Responses:
+        """Return the responses to a policy's items, with this share of the correction."""
+        codes = self.catalogue.contexts.codes_of(context or {}).to(self.similarity.device)
+        if self.correction is None or not (share or codes.any()):
+            return Responses(self.model)
+        assert isinstance(self.model, FittedModel) and self.exposure and self.match_factors
+        scaled = replace(self.correction, terms=share * self.correction.terms)
+        popularity = self.exposure.popularity
+        return CorrectedResponses(self.model, scaled, self.match_factors, popularity, codes)
+
+    def as_of(self, rows: Tensor) -> Self:
+        """Return a simulator whose users start from only the logged rows in this (R,) mask."""
+        earlier = type(self)(self._bundle)
+        earlier.histories = self.histories.select(rows)
+        earlier.start_states = self.model.start(earlier.histories)
+        earlier.match_factors = self.exposure and self.exposure.factors(earlier.histories)
+        return earlier
 
     @property
     def n_items(self) -> int:
@@ -105,12 +152,14 @@ class Simulator:
         if device == self.similarity.device:
             return self
         copy = type(self)(self._bundle)
-        for name in ("catalogue", "histories", "similarity", "start_states"):
+        for name in ("catalogue", "histories", "similarity", "start_states", "correction"):
             setattr(copy, name, moved(getattr(copy, name), device))
         with on(device):
             copy.model.to(device).eval()
-            if copy.returns is not None:
-                copy.returns.to(device)
+            for module in filter(None, (copy.returns, copy.exposure)):
+                module.to(device)
+        if copy.match_factors:
+            copy.match_factors = copy.match_factors[0].to(device), copy.match_factors[1].to(device)
         return copy
 
     def save(self, path: PathLike | Location) -> None:
@@ -126,6 +175,15 @@ class Simulator:
 
     def __repr__(self) -> str:
         return f"<Simulator {self.name}: {len(self.user_ids):,} users, {self.n_items:,} items>"
+
+
+def _exposure(bundle: Bundle, catalogue: Catalogue) -> ExposureModel | None:
+    if "exposure" not in bundle.parts:
+        return None
+    attributes = catalogue.user_attributes, catalogue.item_attributes
+    exposure = ExposureModel(TwoTowers(*attributes, catalogue.behaviours.primary_index))
+    exposure.load_state_dict(bundle.tensors("exposure"))
+    return exposure.requires_grad_(False)
 
 
 SimulatorLike = Simulator | PathLike

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.response import State, select
 
 _BATCHES = 64
 """An epoch has this many batches, or more if a batch would have over `_BATCH_ROWS` rows."""
@@ -20,10 +21,17 @@ OnEpoch = Callable[[int, float], None]
 """A callback that gets each finished epoch's number, from 1, and its validation loss per row."""
 
 
-def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) -> int:
+def train(
+    model: FittedModel,
+    known: Dataset,
+    valid: Tensor,
+    on_epoch: OnEpoch,
+    weights: Tensor | None = None,
+) -> int:
     """Train on the rows of `known` outside the mask `valid`, and return the best epoch.
 
-    This draws from torch's global generator, as dropout does, so call it under `seeded`.
+    `weights` are those of the training rows' losses. This draws from torch's global generator, as
+    dropout does, so call it under `seeded`.
     """
     training = known.select(~valid)
     rows, past_lengths = training.rows, training.past_lengths()
@@ -46,10 +54,11 @@ def train(model: FittedModel, known: Dataset, valid: Tensor, on_epoch: OnEpoch) 
     best_loss, best_epoch, best_weights = math.inf, 0, model.state_dict()
     for epoch in range(1, settings.epochs + 1):
         model.train()
-        for index in _whole_users(rows, torch.randperm(rows.n_users) % batches):
+        for index in rows.by_group(torch.randperm(rows.n_users) % batches):
             batch = rows.select(index)
-            scores = model.row_scores(batch, past_lengths[index])
-            loss = model.link.losses(scores, batch.feedback.float()).sum() / len(batch)
+            scores = model.logged_scores(batch, past_lengths[index])
+            losses = model.link.losses(scores, batch.feedback.float())
+            loss = (losses if weights is None else losses * weights[index, None]).sum() / len(batch)
             optimizer.zero_grad()
             (loss - model.log_prior() / len(rows)).backward()
             optimizer.step()
@@ -77,16 +86,16 @@ def predict(model: FittedModel, dataset: Dataset) -> Tensor:
 
 @torch.no_grad()
 def predict_rows(model: FittedModel, rows: Histories, past_lengths: Tensor) -> Tensor:
-    """Call the model's `row_scores` in batches, so that any number of rows fits in memory."""
+    """Call the model's `logged_scores` in batches, so that any number of rows fits in memory."""
     model.eval()
     scores = torch.empty(rows.feedback.shape)
-    for part in _whole_users(rows, rows.lengths.cumsum(0) // _BATCH_ROWS):
-        scores[part] = model.row_scores(rows.select(part), past_lengths[part])
+    for part in rows.by_group(rows.lengths.cumsum(0) // _BATCH_ROWS):
+        scores[part] = model.logged_scores(rows.select(part), past_lengths[part])
     return scores
 
 
-def _whole_users(rows: Histories, groups: Tensor) -> Iterator[Tensor]:
-    """Yield the indices of each group's rows, given the (U,) group of each user."""
-    row_groups = groups[rows.users]
-    order = row_groups.argsort(stable=True)
-    yield from (part for part in order.split(torch.bincount(row_groups).tolist()) if len(part))
+def start_scores(model: FittedModel, state: State, users: Tensor, items: Tensor) -> Tensor:
+    """Return the (R, F) scores of (R,) users and items, given every user's `state`."""
+    parts = zip(users.split(_BATCH_ROWS), items[:, None].split(_BATCH_ROWS), strict=True)
+    scores = [model.scores(select(state, rows), slates, model.behaviours) for rows, slates in parts]
+    return torch.cat(scores)[:, 0]

@@ -14,7 +14,7 @@ from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import paper
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import HISTORY, ITEMS, append, first_observations
+from kuaisim.envs.observation import HISTORY, ITEMS, USER, append, first_observations
 from kuaisim.simulator.response import KAPPA, Preset, select
 from kuaisim.simulator.simulator import Simulator
 
@@ -33,6 +33,10 @@ class CohortSettings(Settings):
     """It must match the simulator's preset, which an env uses by default."""
     held_out_users: Annotated[float, Neutral(0)] = Field(0, ge=0, le=0.9)
     """The share of the simulator's users that are used only for evaluation."""
+    selection_correction: Annotated[float, Neutral(1)] = Field(1, ge=0, le=2)
+    """The share of the simulator's selection correction that is applied."""
+    context: Annotated[dict[str, Any] | None, Neutral(None)] = None
+    """The value of each context column. One that is left out has its commonest value."""
 
     @model_validator(mode="before")
     @classmethod
@@ -51,6 +55,7 @@ class Cohort:
         self._pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
+        self._responses = simulator.responses(settings.selection_correction, settings.context)
         # This mask compares slot i only with the history and with the slots before i.
         slots = torch.arange(settings.slate_size)
         self._not_earlier = (torch.arange(-HISTORY, settings.slate_size) >= slots[:, None]).int()
@@ -85,12 +90,19 @@ class Cohort:
     def show(self, slates: Tensor) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
         model = self._simulator.model
-        feedback = self._respond(slates)
-        drift = partial(self.noise, Purpose.DRIFT)
-        self.state = model.advance(self.state, slates, feedback, self._settings.kappa, drift)
+        drawn = self._respond(slates)
+        feedback, drift = drawn[0], partial(self.noise, Purpose.DRIFT)
+        self.state = model.advance(self.state, slates, drawn[-1], self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
         self._keys = rng.next_request(self._keys)
         return feedback
+
+    def probabilities(
+        self, items: Tensor | None, behaviours: int, rows: slice = slice(None)
+    ) -> Tensor:
+        """Return some users' probabilities of the first behaviours, on (B, K) items or on all."""
+        state, users = select(self.state, rows), self.observation[rows, USER]
+        return self._responses.probabilities(state, users, items, behaviours)
 
     def feedback_noise(self) -> Tensor:
         """Return the next request's (B, K, 1 + F) noise: for skipping, then for each behaviour."""
@@ -122,7 +134,8 @@ class Cohort:
             noticed = noise[..., 0] >= penalty
         if self._settings.repeats == "ignored":
             noticed &= self._is_new(slates.int())
-        return simulator.model.draw(self.state, slates, noise[..., 1:]) * noticed[..., None]
+        drawn = self._responses.draw(self.state, self.observation[:, USER], slates, noise[..., 1:])
+        return drawn * noticed[..., None]
 
     def _is_new(self, slates: Tensor) -> Tensor:
         """Return (B, K) booleans, false for an item in the history or earlier in its slate."""

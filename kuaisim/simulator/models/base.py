@@ -14,7 +14,7 @@ from kuaisim.simulator.models.link import DoubledSigmoid
 from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.response import Preset, ResponseModel, State
 
-_ITEM_BIAS_STD = 0.4
+_ITEM_BIAS_STD, _CONTEXT_STD = 0.4, 2.0
 
 
 class FittedModel(ResponseModel):
@@ -42,6 +42,10 @@ class FittedModel(ResponseModel):
         self.item_features, self.item_own = nn.Parameter(features), nn.Parameter(id_embeddings)
         profiles = 0.02 * torch.randn(len(catalogue.user_attributes.names) + 1, settings.hidden)
         self.user_features = nn.Parameter(profiles)
+        self.context_biases: nn.Parameter | None = None
+        """It has a row for each code of `Contexts`. Row 0, the commonest context's, stays zero."""
+        if (codes := catalogue.contexts.n_codes) > 1:
+            self.context_biases = nn.Parameter(torch.zeros(codes, self.behaviours))
 
         rates = catalogue.base_rates
         for name, tensor in {
@@ -60,6 +64,16 @@ class FittedModel(ResponseModel):
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         """(R, F) scores of logged rows. Row r sees only its user's first `past_lengths[r]` rows."""
 
+    def logged_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
+        """Return `row_scores`, which are of the commonest context, in each row's own context."""
+        return self.row_scores(rows, past_lengths) + self.context_scores(rows.contexts)
+
+    def context_scores(self, codes: Tensor | None) -> Tensor:
+        """Return what contexts with these (R, C) codes add to the scores, as (R or 1, F)."""
+        if codes is None or self.context_biases is None:
+            return self.centre.new_zeros(1, self.behaviours)
+        return embedding(codes, self.context_biases, padding_idx=0).sum(1)
+
     def refine(self, rows: Histories) -> None:
         """Run any further training on the training rows, after the cross-entropy epochs."""
 
@@ -69,10 +83,12 @@ class FittedModel(ResponseModel):
     def log_prior(self) -> Tensor:
         """Return the weights' log prior, up to a constant. It counts once for the whole log."""
         vectors, biases = self.item_own[:, : self.width], self.item_own[:, self.width :]
+        contexts = 0 if self.context_biases is None else self.context_biases.square().sum()
         return -0.5 * (
             vectors.square().sum() / self.settings.own_spread**2
             + biases.square().sum() / _ITEM_BIAS_STD**2
             + self.item_features.square().sum() / self.settings.feature_spread**2
+            + contexts / _CONTEXT_STD**2
         )
 
     def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:

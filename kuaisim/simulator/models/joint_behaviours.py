@@ -32,22 +32,38 @@ class JointBehaviours(Link):
 
     def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
         """Return each behaviour's negative log-likelihood, given the row's earlier behaviours."""
-        logits = self._logits(scores) + feedback[:, : self.causes] @ self.offsets
+        logits = self.conditional_logits(scores, feedback)
         return binary_cross_entropy_with_logits(logits, feedback, reduction="none")
+
+    def conditional_logits(self, scores: Tensor, feedback: Tensor) -> Tensor:
+        return self._logits(scores) + feedback[:, : self.causes] @ self.offsets
 
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         """A behaviour occurs where its uniform number is below its conditional probability."""
+        return self._decide(self._margins(scores, noise)).view(scores.shape)
+
+    def draw_twice(self, scores: Tensor, noise: Tensor, shifts: Tensor, levels: Tensor) -> Tensor:
+        """Draw (2, ..., F) feedback with one noise: logits plus `shifts`, and plus (F,) `levels`."""
+        margins = self._margins(scores, noise)
+        both = torch.cat([margins + shifts.flatten(0, -2).T, margins + levels[:, None]], 1)
+        return self._decide(both).view(2, *scores.shape)
+
+    def _margins(self, scores: Tensor, noise: Tensor) -> Tensor:
+        """Return the (F, R) amounts by which the logits exceed those of the noise."""
         # With a row for each behaviour, every operation runs along the long dimension.
-        rows = scores.flatten(0, -2).T
         noise = noise.flatten(0, -2).T.contiguous()
         margins = (1 - noise).div_(noise).log_().add_(self.bias[:, None])
-        margins.addcmul_(rows, self.scale[:, None])
+        return margins.addcmul_(scores.flatten(0, -2).T, self.scale[:, None])
+
+    def _decide(self, margins: Tensor) -> Tensor:
         for margin, offsets in zip(margins.unbind(), self.offsets.unbind(), strict=False):
             margins.addr_(offsets, margin.sign().relu_())
-        return margins.sign_().relu_().T.contiguous().view(scores.shape)
+        return margins.sign_().relu_().T.contiguous()
 
-    def marginals(self, scores: Tensor) -> Tensor:
+    def marginals(self, scores: Tensor, shifts: Tensor | None = None) -> Tensor:
+        """Return the exact probabilities, after adding any `shifts` to the logits."""
         logits, count = self._logits(scores), scores.shape[-1]
+        logits = logits if shifts is None else logits + shifts
         marginals = []
         # probabilities[p] is that of the earlier behaviours having the pattern with code p.
         probabilities = torch.ones_like(logits[None, ..., 0])

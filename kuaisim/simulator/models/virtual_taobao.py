@@ -63,7 +63,7 @@ class VirtualTaobaoModel(QueryModel):
         self.train()
         for _ in range(self.settings.rounds):
             batch = rows.select(torch.randint(len(rows), (_ROUND_ROWS,)).sort().values)
-            scores = self.row_scores(batch, batch.positions)
+            scores = self.logged_scores(batch, batch.positions)
             with torch.no_grad():
                 draws = [self.link.draw(scores, torch.rand_like(scores)) for _ in range(2)]
                 context = torch.cat([self._profiles(batch.users), self._items(batch.items)], 1)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,34 +34,28 @@ def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> di
 def on_test_rows(
     model: FittedModel, dataset: Dataset, split: Split, catalogue: Catalogue, seed: int
 ) -> dict[str, Any]:
-    past_lengths = dataset.past_lengths()
-    return _evaluate(model, dataset.rows, past_lengths, split.valid, split.test, catalogue, seed)
+    rows, past_lengths, test = dataset.rows, dataset.past_lengths(), split.test
+
+    def predicted(seen: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = predict_rows(model, rows, seen)[test]
+        return scores, {
+            "": _marginals(model, scores),
+            "two_means_": two_means(rows, seen, split.valid, test, catalogue),
+            "item_mean_": catalogue.item_rates[rows.items[test]],
+        }
+
+    scores, predictions = predicted(past_lengths)
+    # For the per-user AUC, all of a user's test rows are predicted from the history before the
+    # first. Otherwise a click would raise the predictions of later rows, and so rank below them.
+    firsts = rows.lengths.scatter_reduce(0, rows.users[test], past_lengths[test], "amin")
+    _, from_first = predicted(firsts[rows.users].where(test, past_lengths))
+    scores = scores.repeat(draws_per_row(len(scores)), 1)
+    drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
+    return response_metrics(rows.select(test), predictions, from_first, drawn, catalogue)
 
 
-def on_unbiased_rows(
-    model: FittedModel, dataset: Dataset, split: Split, catalogue: Catalogue, seed: int
-) -> dict[str, Any] | None:
-    """Evaluate each unbiased row given its user's earlier logged rows, or all if it has no time."""
-    if dataset.unbiased is None or not len(dataset.unbiased.rows):
-        return None
-    log, extra = dataset.rows, dataset.unbiased.rows
-    users = torch.cat([log.users, extra.users])
-    is_logged, past_lengths = torch.arange(len(users)) < len(log), log.lengths[extra.users]
-    if dataset.timed and dataset.unbiased.timed:
-        # Sort by user and time. A logged row with the same time sorts later, so it is not counted.
-        times = torch.cat([dataset.times, dataset.unbiased.times])
-        order = torch.from_numpy(np.lexsort([is_logged, times, users]))
-        so_far = is_logged[order].cumsum(0)[order.argsort()][len(log) :]
-        past_lengths = so_far - log.starts[extra.users]
-
-    # Put the unbiased rows after their user's logged rows, so that no logged row sees them.
-    order = users.argsort(stable=True)
-    items, feedback = torch.cat([log.items, extra.items]), torch.cat([log.feedback, extra.feedback])
-    joined = Histories(log.n_users, users[order], items[order], feedback[order])
-    seen = torch.cat([dataset.past_lengths(), past_lengths])[order]
-    valid = torch.cat([split.valid, torch.zeros(len(extra), dtype=torch.bool)])[order]
-    report = _evaluate(model, joined, seen, valid, ~is_logged[order], catalogue, seed)
-    return {"rows": len(extra), **report}
+def draws_per_row(rows: int) -> int:
+    return min(max(1, _DRAWS // rows), _DRAWS_PER_ROW)
 
 
 def session_lengths(dataset: Dataset) -> dict[str, list[int]] | None:
@@ -74,34 +67,18 @@ def session_lengths(dataset: Dataset) -> dict[str, list[int]] | None:
     return {"rows": rows.tolist(), "sessions": sessions.tolist()}
 
 
-def _evaluate(
-    model: FittedModel,
+def response_metrics(
     rows: Histories,
-    past_lengths: Tensor,
-    valid: Tensor,
-    test: Tensor,
+    predictions: dict[str, Tensor],
+    for_ranking: dict[str, Tensor],
+    drawn: Tensor,
     catalogue: Catalogue,
-    seed: int,
 ) -> dict[str, Any]:
-    """Return each metric by behaviour. A baseline's has a prefix, as in `two_means_auc`."""
-    names, logged = catalogue.behaviours.names, rows.feedback[test].float()
-    users = rows.users[test]
+    """Return each metric by behaviour. A baseline's has its key as a prefix: `two_means_auc`.
 
-    def predicted(seen: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = predict_rows(model, rows, seen)[test]
-        return scores, {
-            "": _marginals(model, scores),
-            "two_means_": two_means(rows, seen, valid, test, catalogue),
-            "item_mean_": catalogue.item_rates[rows.items[test]],
-        }
-
-    scores, predictions = predicted(past_lengths)
-    # For the per-user AUC, all of a user's test rows are predicted from the history before the
-    # first. Otherwise a click would raise the predictions of later rows, and so rank below them.
-    firsts = rows.lengths.scatter_reduce(0, users, past_lengths[test], "amin")
-    _, from_first = predicted(firsts[rows.users].where(test, past_lengths))
-    scores = scores.repeat(min(max(1, _DRAWS // len(scores)), _DRAWS_PER_ROW), 1)
-    drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
+    The per-user AUC uses the predictions `for_ranking`, and compares rows of the same context.
+    """
+    names, logged, groups = catalogue.behaviours.names, rows.feedback.float(), rows.groups()
     report: dict[str, dict[str, Any]] = defaultdict(dict)
     for index, name in enumerate(names):
         labels = logged[:, index]
@@ -110,7 +87,7 @@ def _evaluate(
         report["simulated_rate"][name] = predictions[""][:, index].mean().item()
         for prefix, probabilities in predictions.items():
             found = behaviour_metrics(labels, probabilities[:, index])
-            found["user_auc"] = user_auc(labels, from_first[prefix][:, index], users)
+            found["user_auc"] = user_auc(labels, for_ranking[prefix][:, index], groups)
             for metric, value in found.items():
                 report[prefix + metric][name] = value
         for key, feedback in (("logged_given", logged), ("simulated_given", drawn)):

@@ -1,0 +1,112 @@
+"""The selection correction, which adapts the response model to items that a policy chooses.
+
+The response model predicts the response to an item that the platform chose to show. For any other
+item, each behaviour's logit gains `level + a x match(user, item) + b x popularity(item)`.
+`correction_fitting` finds those three terms.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.joint_behaviours import JointBehaviours
+from kuaisim.simulator.response import ResponseModel, State
+
+TERMS = ("level", "match", "popularity")
+
+
+@dataclass(frozen=True)
+class Correction:
+    terms: Tensor
+    """(3, F) each behaviour's level, a and b."""
+    exempt: Tensor
+    """(F,) true for the behaviours that are drawn as if the others were not corrected. A negative
+    behaviour often follows a click, and must not become rarer merely because clicks do."""
+
+
+class Responses:
+    """How users respond to the items that a policy chooses. Here, as the response model says."""
+
+    def __init__(self, model: ResponseModel) -> None:
+        self._model = model
+
+    def draw(self, state: State, users: Tensor, slates: Tensor, noise: Tensor) -> Tensor:
+        """Return (1 or 2, B, K, F) feedback. Users give the first, and are changed by the last."""
+        return self._model.draw(state, slates, noise)[None]
+
+    def probabilities(
+        self, state: State, users: Tensor, slates: Tensor | None, behaviours: int
+    ) -> Tensor:
+        """Return what `ResponseModel.probabilities` does, for the users with these (B,) indices."""
+        return self._model.probabilities(state, slates, behaviours)
+
+
+class CorrectedResponses(Responses):
+    """The responses with a correction, in one context.
+
+    A user's state was fitted to logged feedback. So it is updated with the feedback that the same
+    noise gives without the correction, in the commonest context. Otherwise the lower rates would
+    make every user less keen, and well-matched items would make them keener.
+    """
+
+    _model: FittedModel
+
+    def __init__(
+        self,
+        model: FittedModel,
+        correction: Correction,
+        factors: tuple[Tensor, Tensor],
+        popularity: Tensor,
+        context: Tensor,
+    ) -> None:
+        """`factors` are those of the match, and `context` holds the context's (C,) codes."""
+        super().__init__(model)
+        assert isinstance(model.link, JointBehaviours)
+        self._link, self._exempt = model.link, correction.exempt
+        self._user_factors, self._item_factors = factors
+        self._popularity, self._slopes = popularity, correction.terms[1:].T.contiguous()
+        self._levels = (
+            correction.terms[0] + model.context_scores(context[None])[0] * self._link.scale
+        )
+        self._exempt_levels = self._levels * self._exempt
+        self._exempt_columns: list[int] = self._exempt.nonzero()[:, 0].tolist()
+
+    def draw(self, state: State, users: Tensor, slates: Tensor, noise: Tensor) -> Tensor:
+        scores = self._model.scores(state, slates, noise.shape[-1])
+        shifts = self._shifts(users, slates, noise.shape[-1])
+        both = self._link.draw_twice(scores, noise, shifts, self._exempt_levels)
+        for column in self._exempt_columns:
+            both[0, ..., column] = both[1, ..., column]
+        return both
+
+    def probabilities(
+        self, state: State, users: Tensor, slates: Tensor | None, behaviours: int
+    ) -> Tensor:
+        return self.marginals(self._model.scores(state, slates, behaviours), users, slates)
+
+    def marginals(self, scores: Tensor, users: Tensor, slates: Tensor | None) -> Tensor:
+        """Turn the model's (B, K, F) scores into probabilities. They may be of the first few."""
+        count = scores.shape[-1]
+        corrected = self._link.marginals(scores, self._shifts(users, slates, count))
+        if not self._exempt_columns or self._exempt_columns[0] >= count:
+            return corrected
+        exempt = self._link.marginals(scores, self._exempt_levels[:count])
+        return exempt.where(self._exempt[:count], corrected)
+
+    def covariates(self, users: Tensor, slates: Tensor | None) -> Tensor:
+        """Return the (2, B, K) match and popularity, or (2, B, N) for all items."""
+        queries = self._user_factors.index_select(0, users)
+        if slates is None:
+            match = queries @ self._item_factors.T
+            return torch.stack([match, self._popularity.expand_as(match)])
+        match = embedding(slates, self._item_factors).mul_(queries[:, None]).sum(2)
+        return torch.stack([match, self._popularity.take(slates)])
+
+    def _shifts(self, users: Tensor, slates: Tensor | None, behaviours: int) -> Tensor:
+        """Return (B, K, behaviours) shifts of the logits. In memory, a behaviour is contiguous."""
+        covariates = self.covariates(users, slates)
+        levels, slopes = self._levels[:behaviours, None], self._slopes[:behaviours]
+        return levels.addmm(slopes, covariates.flatten(1)).T.view(*covariates.shape[1:], -1)

@@ -1,0 +1,151 @@
+"""Fitting the exposure model by sampled softmax, and checking it against popularity alone."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kuaisim.data.dataset import Dataset
+from kuaisim.data.history import Histories
+from kuaisim.data.split import Split
+from kuaisim.simulator.exposure import Block, ExposureModel, TwoTowers
+
+_EPOCHS, _LEARNING_RATE = 6, 0.02
+_BATCHES, _BATCH_ROWS, _NEGATIVES = 64, 4096, 128
+_TRAINING_ROWS = 3_000_000
+"""A large log gets fewer epochs, so that training takes about this many rows, or one epoch."""
+_HELD_OUT_ROWS = 16_384
+"""The model is validated and tested on samples of at most this many rows."""
+_SAMPLE = 4096
+"""A sum over more users or items than this is estimated from a sample of this size."""
+
+
+def fit_exposure(
+    dataset: Dataset, split: Split, block: Block, weights: Tensor | None = None
+) -> tuple[ExposureModel, dict[str, Any]]:
+    """Train on the training rows, and keep the best epoch on the validation rows.
+
+    `weights` are (R,) weights of the rows' losses. Call this under `seeded`.
+    """
+    rows, first = dataset.rows, dataset.rows.first_showings()
+    training = rows.select(first & split.train)
+    valid, test = (_HeldOut(rows.select(first & it), block) for it in (split.valid, split.test))
+    towers = TwoTowers(
+        dataset.user_attributes, dataset.item_attributes, dataset.behaviours.primary_index
+    )
+    model, past, sharpnesses = ExposureModel(towers), rows.select(split.train), torch.arange(9) / 5
+    weights = None if weights is None else weights[first & split.train]
+
+    best_gain, best_weights = 0.0, towers.state_dict()
+    for _ in train_towers(towers, training, block, weights):
+        gains = _gains(valid.scores(towers, past), sharpnesses)
+        gain, best = gains.mean(1).max(0)
+        if gain > best_gain:
+            best_gain, best_weights = float(gain), copy.deepcopy(towers.state_dict())
+            standard_error = valid.users.bincount(gains[best] - gain).norm() / gains.shape[1]
+            model.sharpness = sharpnesses[best] * (gain > 2 * standard_error)
+    towers.load_state_dict(best_weights)
+    _tabulate(model.requires_grad_(False), rows, block)
+
+    report: dict[str, Any] = {"personal": bool(model.sharpness), "auc": None, "gain": None}
+    if len(scores := test.scores(towers, rows.select(~split.test))):
+        wins = (1 + (scores[:, :1] - scores[:, 1:]).sign()) / 2
+        report["auc"] = float(wins[scores[:, 1:].isfinite()].mean().nan_to_num(0.5))
+        report["gain"] = float(_gains(scores, model.sharpness[None]).mean())
+    return model, report
+
+
+def train_towers(
+    towers: TwoTowers, rows: Histories, block: Block, weights: Tensor | None = None
+) -> Iterator[int]:
+    """Yield after each epoch. A row's item competes with items that are drawn by popularity."""
+    optimizer = torch.optim.Adam(towers.parameters(), _LEARNING_RATE, fused=True)
+    batch_rows = max(_BATCH_ROWS, len(towers.item_ids) // 4)
+    batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
+    epochs = min(_EPOCHS, max(1, _TRAINING_ROWS // len(rows)))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, epochs * batches)
+    for epoch in range(epochs):
+        for index in rows.by_group(torch.randperm(rows.n_users) % batches):
+            batch, others = rows.select(index), rows.items[torch.randint(len(rows), (_NEGATIVES,))]
+            vectors, queries = towers.leave_one_out(batch)
+            hidden = block.hides(batch.users, others)
+            losses = -_scores(queries, vectors, towers.vectors(others), hidden).log_softmax(1)[:, 0]
+            loss = (losses if weights is None else losses * weights[index]).mean()
+            optimizer.zero_grad()
+            (loss - towers.log_prior() / len(rows)).backward()
+            optimizer.step()
+            schedule.step()
+        yield epoch
+
+
+class _HeldOut:
+    """Held-out rows. Each competes with other held-out rows' items, which are as popular then."""
+
+    def __init__(self, rows: Histories, block: Block) -> None:
+        chosen = torch.randperm(len(rows))[:_HELD_OUT_ROWS]
+        self.users, self._items, self._block = rows.users[chosen], rows.items[chosen], block
+        self._groups = [
+            (slice(first, first + 64), rows.items[torch.randint(len(rows), (_NEGATIVES,))])
+            for first in range(0, len(chosen), 64)
+        ]
+
+    @torch.no_grad()
+    def scores(self, towers: TwoTowers, past: Histories) -> Tensor:
+        queries, vectors = towers.queries(past), towers.vectors()
+        scores = torch.empty(len(self.users), 1 + _NEGATIVES)
+        for part, others in self._groups:
+            users, own = self.users[part], vectors[self._items[part]]
+            hidden = self._block.hides(users, others)
+            scores[part] = _scores(queries[users], own, vectors[others], hidden)
+        return scores
+
+
+def _scores(queries: Tensor, vectors: Tensor, others: Tensor, hidden: Tensor) -> Tensor:
+    """Return (R, 1 + M) scores: of each row's own item, and then of M other items."""
+    own = (queries * vectors).sum(1, keepdim=True)
+    return torch.cat([own, (queries @ others.T).masked_fill_(hidden, -torch.inf)], 1)
+
+
+def _gains(scores: Tensor, sharpnesses: Tensor) -> Tensor:
+    """Return each row's (S, R) gain in log-likelihood over popularity, at S sharpnesses."""
+    known = scores.isfinite()
+    likelihoods = [
+        (it * scores).where(known, -torch.inf).log_softmax(1)[:, 0] for it in sharpnesses
+    ]
+    return torch.stack(likelihoods) + known.sum(1).log()
+
+
+def _tabulate(model: ExposureModel, rows: Histories, block: Block) -> None:
+    """Fill the model's tables from all the logged rows, which is what an episode starts from."""
+    counts = rows.items.bincount(minlength=len(model.log_shares)).float()
+    # An item of the block has rows only from the users outside it.
+    outside = rows.lengths[~block.users].sum().clamp_min(1) / len(rows)
+    counts = counts.where(~block.items, counts / outside) + 0.5
+    model.log_shares = (counts / counts.sum()).log()
+    model.popularity = model.log_shares - model.log_shares[rows.items].mean()
+    if not model.sharpness:
+        return
+    queries, vectors = model.sharpness * model.towers.queries(rows), model.towers.vectors()
+    items, log_weights = _weighted_sample(counts)
+    sampled = vectors[items].T
+    totals = [log_weights.addmm(part, sampled).logsumexp(1) for part in queries.split(64)]
+    model.user_offsets = -torch.cat(totals)
+    # The model's own distribution of an item's users is far less noisy than its few logged users.
+    users, log_weights = _weighted_sample(rows.lengths.float())
+    sampled, offsets, centres = queries[users].T, model.user_offsets[users], []
+    for part in vectors.split(64):
+        log_ratios = offsets.addmm(part, sampled)
+        centres.append(((log_ratios + log_weights).softmax(1) * log_ratios).sum(1))
+    model.item_offsets = -torch.cat(centres)
+
+
+def _weighted_sample(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return indices and their log weights, which stand for a distribution with these counts."""
+    if len(counts) <= _SAMPLE:
+        return torch.arange(len(counts)), (counts / counts.sum()).log()
+    shares = counts.double().cumsum(0) / counts.double().sum()
+    drawn = torch.searchsorted(shares, (torch.arange(_SAMPLE) + 0.5) / _SAMPLE)
+    return drawn, torch.full((_SAMPLE,), -math.log(_SAMPLE))
