@@ -1,6 +1,6 @@
 """The catalogue, which holds everything that a policy may know about the users and items."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -9,20 +9,18 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from kuaisim.core.serialization import Bundle, Part
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
+from kuaisim.simulator.item_vectors import VECTOR_WIDTH as VECTOR_WIDTH
+from kuaisim.simulator.item_vectors import content_vectors, item_vectors
 from kuaisim.simulator.platform_ranker import PlatformRanker
 
-VECTOR_WIDTH = 32
 PRIOR_ROWS = 20
 """An item's rates are smoothed with this many rows at the overall rate."""
-_CHUNK_ITEMS = 8192
-"""The number of items whose one-hot features are in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Catalogue:
     item_rates: Tensor
     """(N, F) each item's smoothed rates."""
     item_vectors: Tensor
-    """(N, 32) principal components of the rates, the popularity and the features."""
+    """(N, 32) the public vectors, which `item_vectors.py` describes."""
     user_sessions: Tensor
     """(U,) on how many days each user came."""
     ranker: PlatformRanker
@@ -67,17 +65,13 @@ class Catalogue:
         return self.user_ids.astype(str), self.item_ids.astype(str)
 
     @classmethod
-    def from_training(cls, train: Dataset) -> Self:
+    def from_training(cls, train: Dataset, collaborative: bool = True) -> Self:
         rows, n_items = train.rows, len(train.item_ids)
         counts = torch.bincount(rows.items, minlength=n_items).float()
         positives = torch.zeros(n_items, len(train.behaviours))
         positives.index_add_(0, rows.items, rows.feedback.float())
         base_rates = (positives.sum(0) + 0.5) / (len(rows) + 1)
         rates = (positives + PRIOR_ROWS * base_rates) / (counts[:, None] + PRIOR_ROWS)
-        # An item's rates of the rarer behaviours are mostly noise.
-        commonest = base_rates.argsort(descending=True, stable=True)[:3]
-        numbers = torch.cat([rates[:, commonest].logit(), counts.log1p()[:, None]], 1)
-        numbers = (numbers - numbers.mean(0)) / numbers.std(0, correction=0).clamp_min(1e-3)
         leave_one_out = (positives + PRIOR_ROWS * base_rates)[rows.items] - rows.feedback.float()
         leave_one_out /= counts[rows.items, None] - 1 + PRIOR_ROWS
         visitors = torch.tensor(train.visits()["user"].to_numpy())
@@ -90,7 +84,7 @@ class Catalogue:
             base_rates=base_rates,
             item_counts=counts,
             item_rates=rates,
-            item_vectors=principal_components(numbers, train.item_attributes),
+            item_vectors=item_vectors(train, base_rates, rates, collaborative),
             user_sessions=visitors.bincount(minlength=rows.n_users),
             ranker=PlatformRanker.fit(
                 train, content_vectors(train.item_attributes), rates, leave_one_out
@@ -133,32 +127,6 @@ class Catalogue:
 
 
 _STATISTICS = ("base_rates", "item_counts", "item_rates", "item_vectors")
-
-
-def content_vectors(items: Attributes) -> Tensor:
-    """Return (N, 32) unit vectors of the items' features. They are zero if there are none."""
-    return normalize(principal_components(torch.zeros(len(items.codes), 0), items))
-
-
-def principal_components(numbers: Tensor, items: Attributes) -> Tensor:
-    """Project (N, C) numbers and the one-hot features to (N, 32), padding with zeros if needed."""
-    parts = [slice(first, first + _CHUNK_ITEMS) for first in range(0, len(numbers), _CHUNK_ITEMS)]
-
-    def tables() -> Iterator[Tensor]:
-        return (torch.cat([numbers[part], items.one_hot(part)], 1) for part in parts)
-
-    mean = torch.stack([table.mean(0) * (len(table) / len(numbers)) for table in tables()]).sum(0)
-    products = torch.zeros(len(mean), len(mean), dtype=torch.float64)
-    for table in tables():
-        centred = (table - mean).double()
-        products += centred.T @ centred
-    axes = torch.linalg.eigh(products).eigenvectors.flip(1)[:, :VECTOR_WIDTH]
-    components = torch.zeros(len(numbers), VECTOR_WIDTH)
-    if axes.numel():
-        axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-        for part, table in zip(parts, tables(), strict=True):
-            components[part, : axes.shape[1]] = (table - mean).double() @ axes
-    return components
 
 
 def _as_text(ids: Any) -> pd.Index:

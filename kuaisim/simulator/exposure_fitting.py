@@ -59,13 +59,17 @@ def fit_exposure(
 
 
 def train_towers(
-    towers: TwoTowers, rows: Histories, block: Block, weights: Tensor | None = None
+    towers: TwoTowers,
+    rows: Histories,
+    block: Block,
+    weights: Tensor | None = None,
+    epochs: int = _EPOCHS,
 ) -> Iterator[int]:
     """Yield after each epoch. A row's item competes with items that are drawn by popularity."""
     optimizer = torch.optim.Adam(towers.parameters(), _LEARNING_RATE, fused=True)
     batch_rows = max(_BATCH_ROWS, len(towers.item_ids) // 4)
     batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
-    epochs = min(_EPOCHS, max(1, _TRAINING_ROWS // len(rows)))
+    epochs = min(epochs, max(1, _TRAINING_ROWS // len(rows)))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, epochs * batches)
     for epoch in range(epochs):
         for index in rows.by_group(torch.randperm(rows.n_users) % batches):

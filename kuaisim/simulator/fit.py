@@ -139,7 +139,7 @@ def refit(simulator: Simulator, number: int) -> Simulator:
 def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") -> Catalogue:
     training = dataset.select(split.train)
     check_learnable(training, "training row")
-    return Catalogue.from_training(training)
+    return Catalogue.from_training(training, collaborative=preset != "paper")
 
 
 def fit_responses(

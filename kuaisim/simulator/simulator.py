@@ -16,9 +16,10 @@ from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.seeding import one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format, Part
 from kuaisim.data.history import Histories
-from kuaisim.simulator.catalogue import Catalogue, content_vectors
+from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
+from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.registry import MODELS
 from kuaisim.simulator.response import Preset, ResponseModel
