@@ -131,6 +131,16 @@ def synthesize(
     items: int = 500,
     days: int = 14,
     rows_per_session: Annotated[float, typer.Option(help="The mean session length.")] = 4,
+    platform: Annotated[
+        Literal["promotes", "random", "personalises", "personalises_wrongly"],
+        typer.Option(
+            help="How items are chosen: good ones for everyone, uniformly, by the user's taste, "
+            "or by another user's."
+        ),
+    ] = "promotes",
+    random_rows: Annotated[
+        int, typer.Option(min=0, help="Also write a random log of this many rows.")
+    ] = 0,
     seed: SeedOption = 0,
     json: Json = False,
 ) -> None:
@@ -139,5 +149,10 @@ def synthesize(
     from kuaisim.data.synthetic import SyntheticLog
 
     size = {"users": users, "items": items, "days": days, "rows_per_session": rows_per_session}
-    rows = SyntheticLog.parse({**size, "seed": seed}).write(local_path(out))
-    show({"path": out, "rows": rows}, json, [f"Wrote {rows:,} rows to {out}"])
+    log = SyntheticLog.parse(
+        size | {"platform": platform, "random_rows": random_rows, "seed": seed}
+    )
+    rows = log.write(local_path(out))
+    written = f"{rows:,} rows" + f" and {random_rows:,} random rows" * bool(random_rows)
+    report = {"path": out, "rows": rows, "random_rows": random_rows}
+    show(report, json, [f"Wrote {written} to {out}"])

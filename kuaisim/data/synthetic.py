@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from scipy.special import expit
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
-from kuaisim.core.settings import Seed, Settings
+from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
-from kuaisim.data.readers.rows import DAY_MS
-from kuaisim.data.synthetic_world import SyntheticWorld, true_feedback
+from kuaisim.data.readers.rows import DAY_MS, MAX_ROWS
+from kuaisim.data.synthetic_world import Platform, SyntheticWorld, true_feedback
 
 _FIRST_DAY = pd.Timestamp("2022-04-08")
 _SATISFACTION = 1.0
 """How much a session's click rate adds to the logit of coming back."""
+_PAIRS_AT_ONCE = 2**20
 
 
 class SyntheticLog(Settings):
@@ -29,13 +32,20 @@ class SyntheticLog(Settings):
     days: int = Field(14, ge=1)
     rows_per_session: float = Field(4, ge=1)
     seed: Seed = 0
+    platform: Annotated[Platform, Neutral("promotes")] = "promotes"
+    """How the logged items are chosen. The world is the same under every platform."""
+    random_rows: Annotated[int, Neutral(0)] = Field(0, ge=0, le=MAX_ROWS)
+    """The size of a second log, whose users, items and days are drawn uniformly."""
 
     def world(self) -> SyntheticWorld:
         """Return the ground truth. Its users and items are indexed by their ids in the log."""
         return SyntheticWorld.random(self.users, self.items, self._rng("world"))
 
     def write(self, folder: Path) -> int:
-        """Write `folder/data/*.csv` and return the row count. Only a synthetic log is replaced."""
+        """Write `folder/data/*.csv` and return the standard log's row count.
+
+        Only a synthetic log is replaced.
+        """
         data = folder / "data"
         if folder.is_file() or any(
             not path.name.endswith("_synthetic.csv") for path in data.glob("*.csv*")
@@ -45,12 +55,11 @@ class SyntheticLog(Settings):
         world = self.world()
         self._users(world).to_csv(data / "user_features_synthetic.csv", index=False)
         self._videos(world).to_csv(data / "video_features_basic_synthetic.csv", index=False)
-        rows = 0
-        with (data / "log_standard_synthetic.csv").open("w", newline="") as stream:
-            for day, table in enumerate(self._days(world)):
-                table.to_csv(stream, index=False, header=day == 0)
-                rows += len(table)
-        return rows
+        random_log = data / "log_random_synthetic.csv"
+        random_log.unlink(missing_ok=True)
+        if self.random_rows:
+            _write_days(random_log, self._random_days(world))
+        return _write_days(data / "log_standard_synthetic.csv", self._days(world))
 
     def _days(self, world: SyntheticWorld) -> Iterator[pd.DataFrame]:
         rng = self._rng("log")
@@ -58,24 +67,38 @@ class SyntheticLog(Settings):
         for day in pd.date_range(_FIRST_DAY, periods=self.days):
             visitors = np.flatnonzero(rng.random(self.users) < hazards)
             lengths = 1 + rng.poisson(self.rows_per_session - 1, len(visitors))
-            users = visitors.repeat(lengths)
-            items = rng.choice(self.items, len(users), p=world.exposure)
-            noise = torch.from_numpy(rng.random((len(users), 1, len(BEHAVIOURS))))
-            feedback = true_feedback(
-                world.user_traits[users], world.item_traits[items][:, None], noise
-            )[:, 0].numpy()
-            click_rates = np.bincount(users, feedback[:, 0], self.users)[visitors] / lengths
+            users, items = visitors.repeat(lengths), self._shown(world, visitors, lengths, rng)
+            table = _responses(world, day, users, items, rng)
+            click_rates = np.bincount(users, table["is_click"], self.users)[visitors] / lengths
             hazards[visitors] = expit(world.loyalty[visitors] + _SATISFACTION * (click_rates - 0.5))
-            midnight = int(day.timestamp()) * 1000
-            yield pd.DataFrame(
-                {
-                    "user_id": users,
-                    "video_id": items,
-                    "date": day.strftime("%Y%m%d"),
-                    "time_ms": midnight + rng.integers(DAY_MS, size=len(users)),
-                    **dict(zip(BEHAVIOURS.names, feedback.astype(np.int8).T, strict=True)),
-                }
-            )
+            yield table
+
+    def _shown(
+        self,
+        world: SyntheticWorld,
+        visitors: NDArray[np.int64],
+        lengths: NDArray[np.int64],
+        rng: np.random.Generator,
+    ) -> NDArray[np.int64]:
+        """Draw the platform's items for each visitor in turn, as many as `lengths` says."""
+        if self.platform == "promotes":
+            return rng.choice(self.items, lengths.sum(), p=world.exposure)
+        if self.platform == "random" or not len(visitors):
+            return rng.integers(self.items, size=lengths.sum())
+        shown, step = [], max(1, _PAIRS_AT_ONCE // self.items)
+        for start in range(0, len(visitors), step):
+            part = slice(start, start + step)
+            cumulative = world.exposure_of(visitors[part], self.platform).cumsum(1)[:, :-1]
+            for bounds, length in zip(cumulative, lengths[part], strict=True):
+                shown.append(bounds.searchsorted(rng.random(length)))
+        return np.concatenate(shown)
+
+    def _random_days(self, world: SyntheticWorld) -> Iterator[pd.DataFrame]:
+        rng = self._rng("random log")
+        sizes = rng.multinomial(self.random_rows, np.full(self.days, 1 / self.days))
+        for day, size in zip(pd.date_range(_FIRST_DAY, periods=self.days), sizes, strict=True):
+            users, items = rng.integers(self.users, size=size), rng.integers(self.items, size=size)
+            yield _responses(world, day, users, items, rng)
 
     def _users(self, world: SyntheticWorld) -> pd.DataFrame:
         """Build the user features. Two of them are informative, and the rest are noise."""
@@ -102,3 +125,33 @@ class SyntheticLog(Settings):
 
     def _rng(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.seed, "synthetic", purpose))
+
+
+def _responses(
+    world: SyntheticWorld,
+    day: pd.Timestamp,
+    users: NDArray[np.int64],
+    items: NDArray[np.int64],
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    """Draw a time and the feedback for each pair of a user and an item that is shown on a day."""
+    noise = torch.from_numpy(rng.random((len(users), 1, len(BEHAVIOURS))))
+    feedback = true_feedback(world.user_traits[users], world.item_traits[items][:, None], noise)
+    return pd.DataFrame(
+        {
+            "user_id": users,
+            "video_id": items,
+            "date": day.strftime("%Y%m%d"),
+            "time_ms": int(day.timestamp()) * 1000 + rng.integers(DAY_MS, size=len(users)),
+            **dict(zip(BEHAVIOURS.names, feedback[:, 0].numpy().astype(np.int8).T, strict=True)),
+        }
+    )
+
+
+def _write_days(path: Path, days: Iterator[pd.DataFrame]) -> int:
+    rows = 0
+    with path.open("w", newline="") as stream:
+        for day, table in enumerate(days):
+            table.to_csv(stream, index=False, header=day == 0)
+            rows += len(table)
+    return rows

@@ -5,7 +5,7 @@ factors. The other behaviours almost always need a click first.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kuaisim.data.readers.kuairand import BEHAVIOURS
+
+Platform = Literal["promotes", "random", "personalises", "personalises_wrongly"]
 
 TOPICS = 12
 GROUPS = 7
@@ -26,6 +28,9 @@ _BASE_LOGITS = (-0.3, 0.7, -3.2, -4.8, -5.5, -5.2, -5.5)
 _MATCH_WEIGHTS = (1.0, 0.4, 0.6, 0.3, 0.3, 0.5, -0.8)
 _WITHOUT_CLICK = 0.004
 """Without a click, the probability of every other behaviour is multiplied by this."""
+_PERSONALISATION = 1.5
+"""The weight of the dot product in a personalising platform's choice. It gives about KuaiRand's
+gap in log-odds between the click rates of logged and of random items."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,10 @@ class SyntheticWorld:
     loyalty: NDArray[np.float64]
     """(U,) the logit of coming back on any one day."""
     exposure: NDArray[np.float64]
-    """(N,) the probability that the logging platform picks the item. It favours good ones."""
+    """(N,) the probability that a platform that only promotes picks the item. It favours good
+    ones."""
+    mistaken_for: NDArray[np.int64]
+    """(U,) the other user whose taste a platform that personalises wrongly takes for the user's."""
 
     @classmethod
     def random(cls, users: int, items: int, rng: np.random.Generator) -> Self:
@@ -55,14 +63,29 @@ class SyntheticWorld:
         user_biases = 0.7 * rng.normal(size=(users, _F))
         exposure = np.exp(0.8 * rng.normal(size=items) + 0.5 * item_biases[:, 0])
         user_factors, item_factors = user_factors / _FACTORS**0.5, 0.7 * item_factors
+        loyalty, cycle = rng.normal(0.1, 0.8, size=users), rng.permutation(users)
         return cls(
             user_traits=torch.tensor(np.hstack([user_factors, user_biases])).float(),
             item_traits=torch.tensor(np.hstack([item_factors, item_biases])).float(),
             groups=groups,
             topics=topics,
-            loyalty=rng.normal(0.1, 0.8, size=users),
+            loyalty=loyalty,
             exposure=exposure / exposure.sum(),
+            mistaken_for=np.roll(cycle, 1)[cycle.argsort()],
         )
+
+    def exposure_of(self, users: NDArray[np.int64], platform: Platform) -> NDArray[np.float64]:
+        """(B,) users -> (B, N) the probability that the platform picks each item for them."""
+        shape = (len(users), len(self.exposure))
+        if platform == "random":
+            return np.full(shape, 1 / len(self.exposure))
+        if platform == "promotes":
+            return np.broadcast_to(self.exposure, shape)
+        assumed = users if platform == "personalises" else self.mistaken_for[users]
+        factors = _PERSONALISATION * self.user_traits.numpy()[assumed, :_FACTORS]
+        item_factors = self.item_traits.numpy()[:, :_FACTORS].T.copy()
+        weights = self.exposure * np.exp(np.einsum("bd,dn->bn", factors, item_factors))
+        return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
 def true_probabilities(users: Tensor, items: Tensor) -> Tensor:

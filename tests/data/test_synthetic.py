@@ -1,5 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.stats
 import torch
 
 from kuaisim import InputError
@@ -13,6 +15,49 @@ def test_the_seed_decides_the_files(tmp_path):
         return [path.read_bytes() for path in sorted((tmp_path / name / "data").iterdir())]
 
     assert content("a", 1) == content("b", 1) != content("a", 2)
+
+
+def _log(folder, kind="standard"):
+    return pd.read_csv(folder / f"data/log_{kind}_synthetic.csv")
+
+
+@pytest.mark.parametrize("platform", ["promotes", "random", "personalises", "personalises_wrongly"])
+def test_each_platform_shows_items_by_its_own_rule(tmp_path, platform):
+    log = SyntheticLog(users=5, items=8, rows_per_session=500, platform=platform)
+    log.write(tmp_path)
+    world, rows = SyntheticLog(users=5, items=8).world(), _log(tmp_path)
+    assert torch.equal(world.user_traits, log.world().user_traits)
+    assert (world.mistaken_for != np.arange(5)).all() and len({*world.mistaken_for}) == 5
+    match = (world.user_traits[:, :6] @ world.item_traits[:, :6].T).double().numpy()
+    weights = {
+        "promotes": np.tile(world.exposure, (5, 1)),
+        "random": np.ones((5, 8)),
+        "personalises": world.exposure * np.exp(1.5 * match),
+        "personalises_wrongly": world.exposure * np.exp(1.5 * match[world.mistaken_for]),
+    }[platform]
+    shares = weights / weights.sum(1, keepdims=True)
+    assert world.exposure_of(np.arange(5), platform) == pytest.approx(shares, rel=1e-4)
+    for user, items in rows.groupby("user_id")["video_id"]:
+        counts = np.bincount(items, minlength=8)
+        assert scipy.stats.chisquare(counts, len(items) * shares[user]).pvalue > 1e-4
+
+
+def test_the_random_log_is_uniform_and_leaves_the_standard_log_alone(tmp_path):
+    log = SyntheticLog(users=30, items=20, platform="personalises", random_rows=20_000)
+    log.write(tmp_path)
+    standard, random, world = _log(tmp_path), _log(tmp_path, "random"), log.world()
+    assert len(random) == 20_000 and {*random["date"]} == {*standard["date"]}
+    for column in ("user_id", "video_id", "date"):
+        assert scipy.stats.chisquare(random[column].value_counts()).pvalue > 0.001
+    rate = true_probabilities(world.user_traits, world.item_traits[None])[..., 0].mean()
+    assert random["is_click"].mean() == pytest.approx(rate.item(), abs=0.012)
+
+    log.model_copy(update={"random_rows": 0}).write(tmp_path)
+    assert _log(tmp_path).equals(standard) and not [*tmp_path.glob("data/log_random*")]
+
+
+def test_the_default_platform_is_left_out_of_ids():
+    assert not {"platform", "random_rows"} & {*SyntheticLog().identifying_values()}
 
 
 def test_it_never_writes_among_real_files(tmp_path):
