@@ -27,7 +27,8 @@ def test_each_platform_shows_items_by_its_own_rule(tmp_path, platform):
     log.write(tmp_path)
     world, rows = SyntheticLog(users=5, items=8).world(), _log(tmp_path)
     assert torch.equal(world.user_traits, log.world().user_traits)
-    assert (world.mistaken_for != np.arange(5)).all() and len({*world.mistaken_for}) == 5
+    assert (world.mistaken_for != np.arange(5)).all()
+    assert len({*world.mistaken_for}) == 5
     match = (world.user_traits[:, :6] @ world.item_traits[:, :6].T).double().numpy()
     weights = {
         "promotes": np.tile(world.exposure, (5, 1)),
@@ -46,14 +47,16 @@ def test_the_random_log_is_uniform_and_leaves_the_standard_log_alone(tmp_path):
     log = SyntheticLog(users=30, items=20, platform="personalises", random_rows=20_000)
     log.write(tmp_path)
     standard, random, world = _log(tmp_path), _log(tmp_path, "random"), log.world()
-    assert len(random) == 20_000 and {*random["date"]} == {*standard["date"]}
+    assert len(random) == 20_000
+    assert {*random["date"]} == {*standard["date"]}
     for column in ("user_id", "video_id", "date"):
         assert scipy.stats.chisquare(random[column].value_counts()).pvalue > 0.001
     rate = true_probabilities(world.user_traits, world.item_traits[None])[..., 0].mean()
     assert random["is_click"].mean() == pytest.approx(rate.item(), abs=0.012)
 
     log.model_copy(update={"random_rows": 0}).write(tmp_path)
-    assert _log(tmp_path).equals(standard) and not [*tmp_path.glob("data/log_random*")]
+    assert _log(tmp_path).equals(standard)
+    assert not [*tmp_path.glob("data/log_random*")]
 
 
 def test_the_default_platform_is_left_out_of_ids():
