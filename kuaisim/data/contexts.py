@@ -53,12 +53,16 @@ class Contexts:
         return {name: values[0] for name, values in self.values.items()}
 
     def encode(self, table: pd.DataFrame) -> Tensor:
-        """Return the (R, C) codes of a table's rows. A value that is not listed gets -1."""
+        """Return the (R, C) codes of a table's rows. A value that is not listed gets -1.
+
+        A column that the table lacks has its value in the commonest context.
+        """
         offsets = accumulate((len(values) - 1 for values in self.values.values()), initial=0)
         codes = np.zeros((len(table), len(self.values)), np.int32)
         for column, (name, offset) in enumerate(zip(self.values, offsets, strict=False)):
-            places = pd.Index(self.values[name]).get_indexer(pd.Index(table[name]))
-            codes[:, column] = np.where(places > 0, places + offset, places)
+            if name in table:
+                places = pd.Index(self.values[name]).get_indexer(pd.Index(table[name]))
+                codes[:, column] = np.where(places > 0, places + offset, places)
         return torch.from_numpy(codes)
 
     def codes_of(self, given: Mapping[str, object]) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.contexts import Contexts
+from kuaisim.data.empty_days import DayRanges, date_of
 from kuaisim.data.history import Histories
 
 SplitRule = Literal["days", "last_rows", "last_share"]
@@ -34,6 +35,8 @@ class Rows:
     """How many rows repeat an earlier one in every column. They are kept."""
     context: pd.DataFrame | None = None
     """A categorical column of text for each context column, in the order of `table`."""
+    empty_days: DayRanges = ()
+    """The days without a row in the whole log, before any of it was cut or filtered."""
 
     def __len__(self) -> int:
         return len(self.table)
@@ -89,6 +92,8 @@ class Dataset:
     """This and the next two are those of the `RawLog`."""
     random_rates: dict[str, float] = field(default_factory=dict)
     partial: bool = False
+    empty_days: DayRanges = ()
+    """The days, between the first row and the last, on which nothing was logged for anybody."""
     notes: tuple[str, ...] = ()
 
     def select(self, rows: Tensor) -> Self:
@@ -104,16 +109,22 @@ class Dataset:
         return positions[(index * first_of_its_time).cummax(0).values]
 
     def visits(self) -> pd.DataFrame:
-        """Return a row for each user and active day, with `user`, `day`, `rows` and `gap`.
+        """Return a row for each user and active day, with `user`, `day`, `rows` and two more.
 
-        `gap` is the number of days until the user's next visit. It is missing for the last visit.
+        `days_left` counts the days after the visit, until the log ends or has an empty day. `gap`
+        is the number of days until the user's next visit. It is missing unless that falls on one
+        of those days.
         """
         rows = pd.DataFrame({"user": self.rows.users.numpy(), "day": self.days.numpy()})
         sessions = rows.groupby(["user", "day"]).size().rename("rows").reset_index()
-        return sessions.assign(gap=sessions.groupby("user")["day"].shift(-1) - sessions["day"])
+        day = sessions["day"]
+        ends = np.array([first - 1 for first, _ in self.empty_days] + [np.iinfo(np.int64).max])
+        days_left = pd.Series(ends[ends.searchsorted(day)]).clip(upper=day.max()) - day
+        gap = sessions.groupby("user")["day"].shift(-1) - day
+        return sessions.assign(gap=gap.where(gap <= days_left), days_left=days_left)
 
     def date_range(self) -> tuple[str, str] | None:
         if not self.timed:
             return None
-        first, last = (str(np.datetime64(int(day), "D")) for day in self.days.aminmax())
+        first, last = (date_of(int(day)) for day in self.days.aminmax())
         return first, last

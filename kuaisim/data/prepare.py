@@ -14,6 +14,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
+from kuaisim.data.empty_days import DayRanges, empty_day_notes
 from kuaisim.data.history import Histories
 
 MIN_INTERACTIONS = 5
@@ -41,6 +42,8 @@ def prepare(
     if split == "days" and not timed:
         raise InputError(f"{log.name} has no timestamps, so no days. Use --split last_share.")
     contexts = Contexts() if log.rows.context is None else Contexts.of(log.rows.context.iloc[kept])
+    empty_days = _empty_days_within(log.rows, kept)
+    notes = [*log.notes, *_absent_behaviour_notes(log), *empty_day_notes(empty_days)]
     dataset = Dataset(
         name=log.name,
         behaviours=log.behaviours,
@@ -50,18 +53,27 @@ def prepare(
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
         timed=timed,
         split=split or (log.split if timed else "last_share"),
-        notes=(*log.notes, *_absent_behaviour_notes(log), *[UNTIMED] * (not timed)),
+        notes=(*notes, *[UNTIMED] * (not timed)),
         contexts=contexts,
         randomised=log.randomised,
         random_rates=log.random_rates,
         partial=log.partial,
+        empty_days=empty_days,
         **_sorted(log.rows, user_ids, item_ids, contexts),
     )
     check_learnable(dataset, "row")
     if log.unbiased is None:
         return dataset
     rows = _sorted(log.unbiased, user_ids, item_ids, contexts)
+    if log.randomised and not len(rows["rows"]):
+        raise _no_random_rows(log.unbiased, dataset, min_interactions)
     return replace(dataset, unbiased=replace(dataset, timed="time" in log.unbiased.table, **rows))
+
+
+def passing_filter(rows: Rows, dataset: Dataset) -> NDArray[np.bool_]:
+    """Return (R, 2): whether the data set has each row's user, and whether it has its item."""
+    users = rows.user_ids.isin(dataset.user_ids)[rows.table["user"]]
+    return np.stack([users, rows.item_ids.isin(dataset.item_ids)[rows.table["item"]]], 1)
 
 
 def check_learnable(dataset: Dataset, rows: str) -> None:
@@ -91,6 +103,33 @@ def _absent_behaviour_notes(log: RawLog) -> list[str]:
     return [f"No row has {absent}. If some should, check the column or the rule."] * bool(absent)
 
 
+def _empty_days_within(rows: Rows, kept: NDArray[np.intp]) -> DayRanges:
+    if not rows.empty_days:
+        return ()
+    days = rows.table["day"].to_numpy()[kept]
+    first, last = days.min(), days.max()
+    return tuple(run for run in rows.empty_days if first < run[0] < last)
+
+
+def _no_random_rows(random: Rows, dataset: Dataset, minimum: int) -> InputError:
+    """Explain why none of the random log's rows is left."""
+    passing = passing_filter(random, dataset)
+    if random.context is not None and passing.all(1).any():
+        example = random.context[passing.all(1)].iloc[0].to_dict()
+        return InputError(
+            f"the random log has no context in common with the log. It has such as {example}, "
+            f"and the log's commonest is {dataset.contexts.commonest}. Write the values alike in "
+            "both, or remove those columns from the random log."
+        )
+    has_user, has_item = passing.any(0)
+    what = "item" if not has_item else "user" if not has_user else "row with a user and an item"
+    return InputError(
+        f"the random log has no {what} in common with the log once users and items with fewer "
+        f"than {minimum} interactions are dropped. Lower --min-interactions, or leave out the "
+        "random log."
+    )
+
+
 def _kept_rows(log: RawLog, minimum: int) -> NDArray[np.intp]:
     users, items = log.rows.table["user"].to_numpy(), log.rows.table["item"].to_numpy()
     if not len(kept := k_core(users, items, minimum)):
@@ -115,8 +154,8 @@ def _sorted(
     else:
         pairs = pd.util.hash_array(users * len(item_ids) + items)
         times, days = (pairs >> 24).astype(np.int64), np.zeros(len(table), np.int64)
+    codes = contexts.encode(table[[]] if rows.context is None else rows.context).numpy()
     # Ties in time are broken by content, so the order of the file does not affect the result.
-    codes = contexts.encode(table if rows.context is None else rows.context).numpy()
     order = _order_by(users, times, items, days, *np.packbits(rows.feedback, axis=1).T, *codes.T)
     order = order[((users >= 0) & (items >= 0) & (codes >= 0).all(1))[order]]
 

@@ -34,9 +34,11 @@ def label_columns(table: InputTable, names: Sequence[str]) -> list[str]:
     return labels
 
 
-def time_column(table: InputTable, name: str, stated: str | None) -> Column:
-    """Return the time column. A format is inferred only if exactly one fits every value."""
-    column = Column(name, time_in([stated]) if stated else _time_kind(table, name))
+def time_column(
+    table: InputTable, name: str, stated: str | None, preferred: Kind | None = None
+) -> Column:
+    """Return the time column, in the one format that fits every value, or else in `preferred`."""
+    column = Column(name, time_in([stated]) if stated else _time_kind(table, name, preferred))
     time = table.value(column)
     ((first, middle, last),) = table.query(
         f"SELECT min(t), approx_quantile(t, 0.5), max(t) FROM (SELECT {time} AS t FROM body)"
@@ -52,7 +54,7 @@ def time_column(table: InputTable, name: str, stated: str | None) -> Column:
     return column
 
 
-def _time_kind(table: InputTable, name: str) -> Kind:
+def _time_kind(table: InputTable, name: str, preferred: Kind | None) -> Kind:
     value = table.text(name)
     rows = f"FROM body WHERE {value} <> ''"
     first = next((text for (text,) in table.query(f"SELECT {value} {rows} LIMIT 1")), "")
@@ -67,7 +69,10 @@ def _time_kind(table: InputTable, name: str) -> Kind:
         return next(iter(matching_kinds(_DIGITS)), _TIME)
     if not re.match(r"\d\d?[-/.]\d\d?[-/.]", first):
         return _TIME
-    if len(kinds := matching_kinds(_ORDERS)) != 1:
+    kinds = matching_kinds(_ORDERS)
+    if preferred and preferred in kinds:
+        return preferred
+    if len(kinds) != 1:
         cause = (
             "Its day, month and year can be read in two orders"
             if kinds

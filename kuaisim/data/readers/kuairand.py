@@ -1,16 +1,20 @@
 """The reader for KuaiRand (Gao et al., CIKM 2022)."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
-from kuaisim.data.dataset import RawLog, Rows
+from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
-from kuaisim.data.files.table import Column, open_table
+from kuaisim.data.files.table import Column, InputTable, open_table
 from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
 from kuaisim.data.readers.folders import csv_files, single_file
+from kuaisim.data.readers.random_log import read_random_rows
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 BEHAVIOURS = Behaviours(
@@ -33,6 +37,17 @@ USER_FEATURES = (
 VIDEO_FEATURES = ("video_type", "upload_type", "music_type", "tag")
 RANDOM_RATES = {"is_click": 0.176, "long_view": 0.085}
 """The rates in the whole random-exposure log, of 1,186,059 rows over 7,583 videos."""
+_RATES_NOTE = (
+    "The random log is absent, so its published rates stand in for it: "
+    f"{', '.join(f'{name} {rate}' for name, rate in RANDOM_RATES.items())}. They are of all its "
+    "7,583 videos, not only of those kept here. Matching them is calibration, not evidence that "
+    "a simulator is right."
+)
+_PARTIAL_NOTE = (
+    "KuaiRand-Pure keeps only the rows of a pool of 7,583 videos. So its sessions and return gaps "
+    "measure when a pool video was shown, not when the user came."
+)
+_RELEASE = re.compile(r"_(pure|1k|27k)(?:_part\d+)?\.csv", re.IGNORECASE)
 
 USER, VIDEO = Column("user_id", INTEGER), Column("video_id", INTEGER)
 _SCHEMA = RowSchema(
@@ -50,8 +65,14 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
     user_file = single_file(folder, "user_features_*")
     video_file = single_file(folder, "video_features_basic_*")
     limits.check_size(standard)
-    rows = _rows(standard, limits)
-    official = "synthetic" not in user_file.name
+    with _opened(standard) as (table, schema):
+        rows = read_rows(table, schema, limits)
+    unbiased = None
+    if random:
+        with _opened(random) as (table, schema):
+            unbiased = read_random_rows(table, schema, rows, limits)
+    releases = {_release(path) for path in standard}
+    states_rates, partial = None not in releases and not random, releases == {"pure"}
     return RawLog(
         name=folder.name,
         files=tuple(path.name for path in (*standard, *random, user_file, video_file)),
@@ -61,9 +82,11 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         # 27K lists 32 million videos, and a subsampled log needs few of them.
         item_features=_videos(video_file, rows.item_ids if limits.any_set else None),
         session_rule="a user's rows of one date",
-        unbiased=_rows(random, SizeLimits(), among=rows) if random else None,
+        unbiased=unbiased,
         randomised=bool(random),
-        random_rates=RANDOM_RATES if official and not random else {},
+        random_rates=dict(RANDOM_RATES) if states_rates else {},
+        partial=partial,
+        notes=(*[_RATES_NOTE] * states_rates, *[_PARTIAL_NOTE] * partial),
     )
 
 
@@ -73,11 +96,17 @@ def read_users(path: Path) -> pd.DataFrame:
     return users.assign(is_live_streamer=streams.mask(streams.notna() & (streams != "1"), "0"))
 
 
-def _rows(paths: list[Path], limits: SizeLimits, among: Rows | None = None) -> Rows:
+def _release(path: Path) -> str | None:
+    """Return the official release that a file's name ends with, if any."""
+    found = _RELEASE.search(path.name)
+    return found[1].lower() if found else None
+
+
+@contextmanager
+def _opened(paths: list[Path]) -> Iterator[tuple[InputTable, RowSchema]]:
     required = ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]
     with open_table(paths, required, ["tab"]) as table:
-        schema = replace(_SCHEMA, context=["tab"] * ("tab" in table.names))
-        return read_rows(table, schema, limits, among)
+        yield table, replace(_SCHEMA, context=["tab"] * ("tab" in table.names))
 
 
 def _videos(path: Path, among: pd.Index | None) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from pydantic import Field
 from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Rows
+from kuaisim.data.empty_days import DayRanges, empty_ranges
 from kuaisim.data.files.kinds import CATEGORY
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, InputTable
@@ -19,6 +20,7 @@ MAX_ROWS = 100_000_000
 MAX_WHOLE_BYTES = 10 * 10**9
 _SIZE_HINT = "Cut it to size with --max-users, and --max-items if need be."
 DAY_MS = 86_400_000
+_QUARTER_HOUR_MS = 900_000
 
 
 class SizeLimits(Settings):
@@ -110,10 +112,16 @@ def read_rows(
     found, feedback = (part.sort_values("at", ignore_index=True) for part in (found, feedback))
     codes, user_ids = index_ids(found.pop("user"), schema.user.name in table.typed_as_text)
     item_codes, item_ids = index_ids(found.pop("item"), schema.item.name in table.typed_as_text)
+    if among is not None:
+        user_ids, item_ids = _as_in(user_ids, among.user_ids), _as_in(item_ids, among.item_ids)
     rows = pd.DataFrame({"user": codes, "item": item_codes})
+    empty_days: DayRanges = ()
     if schema.time:
         rows["time"] = found["time"]
         rows["day"] = found["day"] if schema.day else _days(rows["time"], schema.time_zone)
+        empty_days = empty_ranges(rows["day"])
+        if empty_days and limits.any_set:  # The rows that were cut may fall on those days.
+            empty_days = empty_ranges(_all_days(table, schema.time, schema))
         if schema.idle_minutes:
             rows = _with_sessions(rows, schema.idle_minutes)
     context = {it: found[f"context {it}"].fillna("").astype("category") for it in schema.context}
@@ -126,6 +134,7 @@ def read_rows(
         dropped={reason: count for reason, count in dropped.items() if count},
         duplicates=len(found) - found["content"].nunique(),
         context=pd.DataFrame(context) if context else None,
+        empty_days=empty_days,
     )
 
 
@@ -149,6 +158,21 @@ def index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
             numbers = pd.Index([*map(int, ids)])
             ids = numbers if numbers.dtype.kind in "iu" else ids
     return order.argsort().astype(np.int32)[codes], ids[order]
+
+
+def _as_in(ids: pd.Index, known: pd.Index) -> pd.Index:
+    """Give ids the type that they have in `known`. One file may hold 7 as text and another not."""
+    return known[known.astype(str).get_indexer(ids.astype(str))]
+
+
+def _all_days(table: InputTable, time: Column, schema: RowSchema) -> pd.Series:
+    """Return the days of the whole table, without loading its rows."""
+    # Every time zone's day begins on a quarter of an hour.
+    quarter = f"{table.value(time)} // {_QUARTER_HOUR_MS} * {_QUARTER_HOUR_MS}"
+    value = table.value(schema.day) if schema.day else quarter
+    found = table.query(f"SELECT DISTINCT v FROM (SELECT {value} AS v FROM body) WHERE v NOTNULL")
+    values = pd.Series([it for (it,) in found])
+    return values if schema.day else _days(values, schema.time_zone)
 
 
 def _days(times: pd.Series, time_zone: str) -> pd.Series:

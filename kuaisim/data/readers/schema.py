@@ -15,6 +15,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainValidator,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -27,6 +28,7 @@ from kuaisim.data.behaviours import check_count
 from kuaisim.data.files.kinds import LABEL, Kind, Operator, literal, threshold
 from kuaisim.data.files.sources import Source, plain_name
 from kuaisim.data.files.table import Column
+from kuaisim.data.readers.random_rates import parse_rate
 
 _RULE = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
 
@@ -48,6 +50,7 @@ def _name(given: str) -> str:
 Name = Annotated[str, AfterValidator(_name)]
 Names = Annotated[list[Name], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 SourceField = Annotated[Source, PlainValidator(_source)]
+Rate = Annotated[float, BeforeValidator(parse_rate)]
 
 
 class Columns(Settings):
@@ -89,6 +92,12 @@ class Description(Settings):
     """The zone in which days begin, and that of timestamps that name no zone."""
     idle_minutes: float | None = Field(None, gt=0)
     """A gap that ends a session. By default a session is a user's rows of one day."""
+    context: Names = Field(default_factory=list)
+    """Columns that are known before the item is chosen, such as the page of an app."""
+    random_log: SourceField | None = None
+    """Rows whose items were drawn uniformly. They are read by the same rules as the log."""
+    random_rates: dict[Name, Rate] = Field(default_factory=dict)
+    """The rates that some behaviours are known to have on uniformly drawn items."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -104,7 +113,9 @@ class Description(Settings):
             for key, table in tables.items()
             if table
         }
-        return given.model_copy(update={"log": path.parent / cast(Path, given.log), **moved})
+        logs = {"log": given.log, "random_log": given.random_log}
+        paths = {key: path.parent / log for key, log in logs.items() if isinstance(log, Path)}
+        return given.model_copy(update={**paths, **moved})
 
     @property
     def rules(self) -> dict[str, Column]:
@@ -143,6 +154,27 @@ class Description(Settings):
     def _needs_times(self) -> Self:
         if self.idle_minutes and not self.columns.timestamp:
             raise InputError("idle_minutes needs a timestamp column. Name one, or remove it.")
+        return self
+
+    @field_validator("context", "random_rates", mode="before")
+    @classmethod
+    def _none_as_empty(cls, given: Any, info: ValidationInfo) -> Any:
+        return ([] if info.field_name == "context" else {}) if given is None else given
+
+    @model_validator(mode="after")
+    def _context_has_no_other_role(self) -> Self:
+        outcomes = [column.name for column in self.rules.values()] or [self.primary, *self.negative]
+        roles = dict.fromkeys(outcomes, "a behaviour's") | {
+            name: f"the {role}" for role, name in self.columns
+        }
+        for name in self.context:
+            if self.context.count(name) > 1:
+                raise InputError(f"context: {name} is listed twice. Remove one.")
+            if name in roles:
+                raise InputError(
+                    f"context: {name} is {roles[name]} column. A context is another column that "
+                    "is known before the item is chosen, such as the page of an app."
+                )
         return self
 
     @field_validator("time_format")
