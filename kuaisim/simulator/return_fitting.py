@@ -10,14 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.return_model import (
-    ACTIVITY,
-    CHURN,
-    HORIZON,
-    ReturnModel,
-    after_gap,
-    draw_day,
-)
+from kuaisim.simulator.return_model import CHURN, HORIZON, ReturnModel, after_gap, draw_day
 from kuaisim.simulator.solvers import minimise
 
 _PROFILE_PRIOR_STD, _EFFECT_PRIOR_STD = 0.1, 3.0
@@ -32,7 +25,9 @@ class Sessions:
     activity: Tensor
     """(S, ACTIVITY) the user's activity up to the session, without the gap that follows it."""
     days_left: Tensor
-    """(S,) the number of days until the log ends."""
+    """(S,) the number of days until the log ends, or has a day with no row for anybody."""
+    starts: Tensor
+    """(S,) whether the session is its user's first, or their first after such a day."""
     at_risk: Tensor
     """(S, HORIZON) the days on which the log would have shown a first return."""
     returned: Tensor
@@ -44,10 +39,15 @@ class Sessions:
     def of(cls, dataset: Dataset) -> Self:
         table, behaviours = dataset.visits(), dataset.behaviours
         gaps = table["gap"].clip(upper=CHURN)
-        last = gaps.groupby(table["user"]).shift().fillna(0)
-        last_by_user = last.groupby(table["user"])
-        before = [last_by_user.cumcount(), last_by_user.cumsum(), last]
-        days_left = torch.tensor((table["day"].max() - table["day"]).to_numpy())
+        # A gap across empty days is unknown, so it leaves the user's activity as it was.
+        user = table["user"]
+        previous = gaps.groupby(user).shift()
+        before = [
+            previous.notna().groupby(user).cumsum(),
+            previous.fillna(0).groupby(user).cumsum(),
+            previous.groupby(user).ffill().fillna(0),
+        ]
+        days_left = torch.tensor(table["days_left"].to_numpy())
         gap, days = torch.tensor(gaps.fillna(CHURN).to_numpy())[:, None], torch.arange(1, CHURN)
 
         first_day, span = dataset.days.min(), dataset.days.max() - dataset.days.min() + 1
@@ -55,9 +55,10 @@ class Sessions:
         _, session = user_days.unique(return_inverse=True)
         rewards = dataset.rows.feedback.float() @ behaviours.weights(behaviours.positives)
         return cls(
-            users=torch.tensor(table["user"].to_numpy()),
+            users=torch.tensor(user.to_numpy()),
             activity=torch.stack([torch.tensor(part.to_numpy()).float() for part in before], 1),
             days_left=days_left,
+            starts=torch.tensor(previous.isna().to_numpy()),
             at_risk=((days <= gap) & (days <= days_left[:, None])).float(),
             returned=(days == gap).float(),
             l_rewards=session.bincount(rewards) / session.bincount(),
@@ -131,10 +132,12 @@ _METRICS = (
 
 
 def _simulate_gaps(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
-    """Simulate each user from their first day to the log's end. Return (HORIZON,) gap counts."""
-    first = sessions.select(sessions.activity[:, 0] == 0)
-    users, days_left = first.users, first.days_left
-    activity = torch.zeros(len(users), ACTIVITY)
+    """Simulate each user through each unbroken run of logged days, from their first session in it.
+
+    Return (HORIZON,) gap counts.
+    """
+    first = sessions.select(sessions.starts)
+    users, days_left, activity = first.users, first.days_left, first.activity
     counts, rng = torch.zeros(CHURN), generator(seed, "replay of returns")
     while len(users):
         noise = torch.rand(len(users), generator=rng)
