@@ -34,11 +34,39 @@ def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
         yield f"Return gaps: {shares}; mean {summary['mean_return_gap']:.2f} days."
     if extra := summary["unbiased"]:
         why = "".join(f"; {reason}: {rows:,}" for reason, rows in extra["dropped_rows"].items())
-        yield f"Of {extra['read']:,} unbiased rows, {extra['rows']:,} will test a fit{why}."
+        if summary["randomised"]:
+            yield f"Of {extra['read']:,} randomised rows, {extra['rows']:,} are kept{why}."
+            yield (
+                "The rows of half of their users will fit the selection correction, and those of "
+                "the other half will test it."
+            )
+        else:
+            yield f"Of {extra['read']:,} unbiased rows, {extra['rows']:,} will test a fit{why}."
     yield from summary["notes"]
     marks = {summary["primary"]: " (primary)"} | dict.fromkeys(summary["negative"], " (negative)")
-    rates = [[name + marks.get(name, ""), number(it)] for name, it in summary["rates"].items()]
-    yield Table(["behaviour", "rate"], rates)
+    columns = {"rate": summary["rates"]}
+    if summary["randomised"]:
+        columns["rate on\nrandom items"] = extra["rates"]
+    if summary["random_rates"]:
+        columns["stated rate on\nrandom items"] = summary["random_rates"]
+    rates = [
+        [name + marks.get(name, ""), *(number(column.get(name)) for column in columns.values())]
+        for name in summary["rates"]
+    ]
+    yield Table(["behaviour", *columns], rates)
+    yield from _contexts(summary)
+
+
+def _contexts(summary: Mapping[str, Any]) -> Iterator[Table | str]:
+    for name, values in summary["contexts"].items():
+        rows = [
+            [value or "(empty)", f"{found['rows']:,}", number(found["rate"])]
+            for value, found in values.items()
+        ]
+        yield Table([name, "rows", f"{summary['primary']} rate"], rows)
+    if commonest := summary["commonest_context"]:
+        named = ", ".join(f"{name} = {value or '(empty)'}" for name, value in commonest.items())
+        yield f"The commonest context is {named}. An env serves it by default."
 
 
 def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:

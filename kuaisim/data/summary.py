@@ -5,6 +5,8 @@ from typing import Any
 import pandas as pd
 
 from kuaisim.data.dataset import Dataset, RawLog, Rows
+from kuaisim.data.empty_days import date_of
+from kuaisim.data.prepare import passing_filter
 
 
 def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
@@ -15,13 +17,15 @@ def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
     }
     gaps = dataset.visits()["gap"].dropna().astype(int)
     sessions = pd.DataFrame({0: dataset.rows.users.numpy(), 1: dataset.session_keys.numpy()})
-    rates = dataset.rows.feedback.numpy().mean(0).tolist()
     first_day, last_day = dataset.date_range() or (None, None)
-    unbiased = None
+    unbiased: dict[str, Any] | None = None
     if log.unbiased is not None and dataset.unbiased is not None:
         rows = len(dataset.unbiased.rows)
-        dropped = _dropped(log.unbiased, rows)
+        passing = int(passing_filter(log.unbiased, dataset).all(1).sum())
+        dropped = _dropped(log.unbiased, passing)
+        dropped |= {"other contexts": passing - rows} if rows < passing else {}
         unbiased = {"read": log.unbiased.read["rows"], "dropped_rows": dropped, "rows": rows}
+        unbiased["rates"] = _rates(dataset.unbiased) if rows else None
     return {
         "name": log.name,
         "files": list(log.files),
@@ -38,14 +42,42 @@ def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
         "session_rule": log.session_rule if dataset.timed else None,
         "first_day": first_day,
         "last_day": last_day,
+        "empty_days": [[date_of(first), date_of(last)] for first, last in dataset.empty_days],
+        "partial": dataset.partial,
         "primary": dataset.behaviours.primary,
         "negative": list(dataset.behaviours.negative),
-        "rates": dict(zip(dataset.behaviours.names, rates, strict=True)),
+        "rates": _rates(dataset),
         "return_gaps": gaps.value_counts(normalize=True).sort_index().rename(str).to_dict(),
         "mean_return_gap": float(gaps.mean()) if len(gaps) else None,
+        "contexts": _contexts(dataset),
+        "commonest_context": dataset.contexts.commonest,
         "unbiased": unbiased,
+        "randomised": dataset.randomised,
+        "random_rates": dataset.random_rates,
         "notes": list(dataset.notes),
     }
+
+
+def _rates(dataset: Dataset) -> dict[str, float]:
+    rates = dataset.rows.feedback.numpy().mean(0).tolist()
+    return dict(zip(dataset.behaviours.names, rates, strict=True))
+
+
+def _contexts(dataset: Dataset) -> dict[str, dict[str, dict[str, float]]]:
+    """Return the rows and the primary rate of each value of each context column, by size."""
+    if (codes := dataset.rows.contexts) is None:
+        return {}
+    primary = pd.Series(dataset.rows.feedback[:, dataset.behaviours.primary_index].numpy())
+    columns = {}
+    for column, (name, values) in enumerate(dataset.contexts.values.items()):
+        # A column's codes rise in the order of its values, and every value has a row.
+        table = primary.groupby(codes[:, column].numpy()).agg(rows="size", rate="mean")
+        table = table.set_axis(values).sort_values("rows", ascending=False, kind="stable")
+        columns[name] = {
+            str(value): {"rows": int(rows), "rate": float(rate)}
+            for value, rows, rate in table.itertuples()
+        }
+    return columns
 
 
 def _dropped(rows: Rows, kept: int) -> dict[str, int]:
