@@ -58,6 +58,29 @@ def test_either_level_of_the_archive_and_every_part(tmp_path):
     assert len(read_log(tmp_path).rows) == len(read_log(tmp_path / "data").rows) == 10
 
 
+@pytest.mark.parametrize(
+    ("suffix", "official", "partial"),
+    [("pure", True, True), ("1k", True, False), ("27k_part2", True, False), ("mine", False, False)],
+)
+def test_only_official_releases_state_random_rates(tmp_path, suffix, official, partial):
+    log = read_log(write(tmp_path, name=f"log_standard_a_{suffix}.csv"))
+    assert log.random_rates == ({"is_click": 0.176, "long_view": 0.085} if official else {})
+    assert ("calibration, not evidence" in str(log.notes)) == official
+    assert ("when a pool video was shown" in str(log.notes)) == log.partial == partial
+    assert log.rows.context["tab"].tolist() == ["1", "1", "1", "1", "2"]
+
+    log = read_log(write(tmp_path, name=f"log_random_{suffix}.csv"))
+    assert (log.randomised, log.random_rates, log.partial) == (True, {}, partial)
+    assert "calibration" not in str(log.notes)
+
+
+@pytest.mark.parametrize(("ids", "what"), [("0,99", "item"), ("99,7", "user")])
+def test_a_random_log_with_nothing_in_common_is_refused(tmp_path, ids, what):
+    random = f"{HEADER}\n{ids},20220425,1650882384975,1,0,0,0,0,0,1,1\n"
+    with pytest.raises(InputError, match=f"log_random_pure.csv.* has no {what} in common"):
+        read_log(write(write(tmp_path), random, name="log_random_pure.csv"))
+
+
 HEADER, BODY = LOG.split("\n", 1)
 SAVED_OTHERWISE = {
     "semicolons": LOG.replace(",", ";"),

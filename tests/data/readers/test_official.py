@@ -108,6 +108,7 @@ def test_kuairecs_behaviours_and_its_rows_without_times(small, tmp_path):
     assert rows["like"].tolist() == source["is_click"].tolist()
     assert rows["finished"].tolist() == (source["is_click"] | (source.index % 3 == 0)).tolist()
     assert log.item_features.loc[0, "tag"][1] == "30"
+    assert not log.randomised
     unbiased = summarise(log, prepare(log))["unbiased"]
     assert unbiased["dropped_rows"]["no timestamp"] == 7
     assert unbiased["rows"] + sum(unbiased["dropped_rows"].values()) == unbiased["read"]
