@@ -13,9 +13,10 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.networks import STATE
 from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics.leave_rules import LeaveRule
 from kuaisim.envs.dynamics.return_rules import ReturnRule
-from kuaisim.evaluation.external_rankers import Requests
+from kuaisim.evaluation.function_ranker import Requests
 from kuaisim.simulator.return_model import draw_day
 from kuaisim.studies.kuairec.dialogue import Dialogues, Method
 
@@ -24,6 +25,7 @@ __all__ = [
     "Algorithm",
     "AlgorithmSettings",
     "Batch",
+    "Candidates",
     "Decision",
     "Dialogues",
     "Exploration",

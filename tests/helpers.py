@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pandas as pd
 import torch
 
 from kuaisim.algorithms.common.batch import Batch, split
@@ -33,6 +34,22 @@ def random_actions(env, generator):
 
 def generator(seed=0):
     return torch.Generator().manual_seed(seed)
+
+
+def random_mask(simulator, seed):
+    """Return (U, N) booleans in which 40 users have from 6 candidates to the whole catalogue."""
+    randomness, n_items = generator(seed), simulator.n_items
+    mask = torch.zeros(simulator.catalogue.n_users, n_items, dtype=torch.bool)
+    counts = (6 * (n_items / 6) ** torch.linspace(0, 1, 40)).round()[:, None]
+    users = torch.randperm(len(mask), generator=randomness)[:40]
+    mask[users] = torch.rand(40, n_items, generator=randomness).argsort() < counts
+    return mask
+
+
+def candidate_table(simulator, mask):
+    users, items = mask.nonzero().T.numpy()
+    ids = {"user_id": simulator.user_ids[users], "item_id": simulator.item_ids[items]}
+    return pd.DataFrame(ids)
 
 
 def untrained(kind, simulator, task, seed=0, env=None, **settings):

@@ -12,7 +12,9 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, mlp, optimizer_step
-from kuaisim.envs.observation import ITEMS
+from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.item_lists import repeated, within
+from kuaisim.envs.observation import ITEMS, USER
 from kuaisim.envs.topk import top_unseen
 
 _SCORES_AT_ONCE = 2**24
@@ -59,7 +61,7 @@ class A2C(Algorithm):
         scores = self.scorer.queries(self.encoder(observation)) @ self.scorer.items().T
         if exploration is not None:
             add_gumbel(scores, exploration.generator)
-        return top_unseen(scores, observation, self.problem.slate_size)
+        return top_unseen(scores, observation, self.problem.slate_size, self.problem.candidates)
 
     def update(self, batch: Batch) -> dict[str, float]:
         settings = self.settings
@@ -87,28 +89,62 @@ class A2C(Algorithm):
         shown, seen = self.scorer(state, slates), observation[:, ITEMS].long()
         excluded = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)
         queries, items = self.scorer.queries(state), self.scorer.items()
-        rest: Tensor = _LogSumExp.apply(queries, items, excluded)  # type: ignore[no-untyped-call]
+        candidates, allowed = self.problem.candidates, None
+        if candidates is not None:
+            candidates = candidates.to(state.device)
+            allowed = candidates.mask(observation[:, USER])
+        rest: Tensor = _LogSumExp.apply(queries, items, excluded, allowed)  # type: ignore[no-untyped-call]
+        if candidates is not None:
+            totals = self._totals_by_tier(state, observation, slates, shown, rest, candidates)
+            return torch.sum(shown - totals, 1)
         # Draw k is from the slate's items k to K and the rest of the catalogue.
         totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
         return torch.sum(shown - totals, 1)
+
+    def _totals_by_tier(
+        self,
+        state: Tensor,
+        observation: Tensor,
+        slates: Tensor,
+        shown: Tensor,
+        rest_unseen: Tensor,
+        candidates: Candidates,
+    ) -> Tensor:
+        """Return the (B, K) logsumexp of the items that each draw was from.
+
+        Draws are from a user's unseen candidates until those run out, and then from the seen ones.
+        """
+        seen = observation[:, ITEMS].long()
+        unused = candidates.allows(observation[:, USER], seen) & ~repeated(seen)
+        unused &= ~within(seen, slates)
+        rest_seen = self.scorer(state, seen.clamp_min(0)).where(unused, _EXCLUDED).logsumexp(1)
+        is_seen = within(slates, seen)
+        rest = rest_seen[:, None].where(is_seen, rest_unseen[:, None])
+        later_in_tier = (is_seen[:, :, None] == is_seen[:, None]).triu()
+        return shown[:, None].where(later_in_tier, _EXCLUDED).logsumexp(2).logaddexp(rest)
 
 
 class _LogSumExp(torch.autograd.Function):
     """Computes logsumexp of `queries @ items.T` without the excluded items, in one (B, N) tensor.
 
+    An item that is false in the optional (B, N) `allowed` is excluded too.
     Autograd would make six, and they would be most of an update's cost.
     """
 
     @staticmethod
-    def forward(context: Any, queries: Tensor, items: Tensor, excluded: Tensor) -> Tensor:
+    def forward(
+        context: Any, queries: Tensor, items: Tensor, excluded: Tensor, allowed: Tensor | None
+    ) -> Tensor:
         weights = (queries @ items.T).scatter_(1, excluded, _EXCLUDED)
+        if allowed is not None:
+            weights.masked_fill_(~allowed, _EXCLUDED)
         highest = weights.amax(1, keepdim=True)
         totals = weights.sub_(highest).clamp_min_(-60).exp_().sum(1, keepdim=True)
         context.save_for_backward(queries, items, weights, totals)
         return (highest + totals.log())[:, 0]
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         queries, items, weights, totals = context.saved_tensors
         scale = gradient[:, None] / totals
-        return weights @ items * scale, weights.T @ (queries * scale), None
+        return weights @ items * scale, weights.T @ (queries * scale), None, None

@@ -13,6 +13,8 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.envs.base import MAX_USERS
+from kuaisim.envs.candidate_table import read_candidates
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
@@ -65,6 +67,8 @@ class Problem:
     """(F,) each behaviour's weight in the item rewards that it trains on."""
     skips_history: bool = True
     """Whether the env leaves out the user's history when it makes a slate from a vector action."""
+    candidates: Candidates | None = None
+    """The items that each user may be shown, on the CPU, or None if any item may be."""
 
     @property
     def action_width(self) -> int:
@@ -149,7 +153,9 @@ class Algorithm(nn.Module, ABC):
         parsed = kind.settings_type.parse(env)
         action = kind.vector_action if cls.action_kind == "vector" else cls.action_kind
         weights = kind.weights(catalogue, settings.reward or parsed.reward_weights)
-        return Problem(catalogue, parsed.slate_size, action, weights, parsed.preset != "paper")
+        size, skips_history = parsed.slate_size, parsed.preset != "paper"
+        candidates = read_candidates(parsed.candidates, catalogue, size).candidates
+        return Problem(catalogue, size, action, weights, skips_history, candidates)
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, problem: Problem, seed: int) -> Self:

@@ -40,7 +40,8 @@ class CF(Algorithm):
         else:
             items = self.scorer.noisy_items(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
-        return Decision(TopKRanker(items)(queries, observation, self.problem.slate_size))
+        size, candidates = self.problem.slate_size, self.problem.candidates
+        return Decision(TopKRanker(items)(queries, observation, size, candidates=candidates))
 
     def update(self, batch: Batch) -> dict[str, float]:
         scores = self.scorer(self.encoder(batch.observation), batch.slate)

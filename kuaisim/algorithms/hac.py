@@ -106,7 +106,9 @@ class HAC(Algorithm):
         # The inverse map must invert the ranking that the env uses.
         seen = batch.observation
         seen = seen if self.problem.skips_history else without_history(seen)
-        slates = self.ranker(noisy.detach(), seen, self.problem.slate_size)
+        slates = self.ranker(
+            noisy.detach(), seen, self.problem.slate_size, candidates=self.problem.candidates
+        )
         alignment = (self.inverse(slates) - noisy).square().sum(1).mean()
 
         scores = (embedding(batch.slate, self.inverse.vectors) * action[:, None]).sum(2)

@@ -10,8 +10,9 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, R
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, mlp, optimizer_step
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics import rng
-from kuaisim.envs.observation import ITEMS
+from kuaisim.envs.observation import HISTORY, ITEMS, USER
 from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
@@ -71,12 +72,30 @@ class ListCVAE(Algorithm):
         context = self._context(observation, self.wanted.expand(users))
         prior = _gaussian(self.prior(context))
         slots = self._decode(context, prior.loc + prior.scale * draw)
-        if exploration is not None:
+        allowed = self.problem.candidates
+        if exploration is not None and allowed is None:
             return Decision(self._sample(slots, observation, exploration.generator))
         slate = observation.new_empty(users, 0, dtype=torch.int64)
         for queries in slots.unbind(1):
-            slate = torch.cat([slate, self.ranker(queries, observation, 1, excluded=slate)], 1)
+            if exploration is None or allowed is None:
+                item = self.ranker(queries, observation, 1, excluded=slate, candidates=allowed)
+            else:
+                ranked = self._sample_allowed(queries, observation, allowed, exploration.generator)
+                item = allowed.choose(observation, ranked, 1, excluded=slate)
+            slate = torch.cat([slate, item], 1)
         return Decision(slate)
+
+    def _sample_allowed(
+        self, queries: Tensor, observation: Tensor, allowed: Candidates, generator: torch.Generator
+    ) -> Tensor:
+        """Draw a ranking from one slot's softmax over a random set of each user's allowed items."""
+        needed = HISTORY + self.problem.slate_size
+        count = max(self.settings.candidates, needed)
+        noise = torch.rand(len(queries), 1 + count, generator=generator)
+        items = allowed.sample(observation[:, USER], noise)
+        logits = (embedding(items.clamp_min(0), self.vectors) @ queries[:, :, None])[..., 0]
+        add_gumbel(logits, generator)
+        return items.gather(1, logits.masked_fill_(items < 0, -torch.inf).topk(needed).indices)
 
     def _sample(self, slots: Tensor, observation: Tensor, generator: torch.Generator) -> Tensor:
         """Draw each slot from its softmax over a separate random set of candidates.

@@ -13,6 +13,7 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import adam, optimizer_step, transformer
+from kuaisim.envs.item_lists import within
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.topk import TopKRanker
 
@@ -71,13 +72,23 @@ class PRM(Algorithm):
         if exploration is not None:
             noisy = self.scorer.noisy_items(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
-        candidates = TopKRanker(noisy)(queries, observation, self._count)
+        candidates = TopKRanker(noisy)(
+            queries, observation, self._count, candidates=self.problem.candidates
+        )
         scores = self.reranker(items[candidates], queries) + (noisy - items)[:, -1][candidates]
-        # In a small catalogue, the first stage has to fill its list with seen items.
-        seen = (candidates[:, :, None].int() ^ observation[:, None, ITEMS]).abs_().amin(2) == 0
-        positions = scores.masked_fill(seen, -torch.inf).topk(self.problem.slate_size).indices
+        positions = self._best_positions(observation, candidates, scores)
         extras = {"candidates": candidates, "positions": positions}
         return Decision(candidates.gather(1, positions), extras)
+
+    def _best_positions(self, observation: Tensor, items: Tensor, scores: Tensor) -> Tensor:
+        """The first stage may have had to fill its list with seen or disallowed items."""
+        size, allowed = self.problem.slate_size, self.problem.candidates
+        if allowed is None:
+            seen = within(items, observation[:, ITEMS])
+            return scores.masked_fill(seen, -torch.inf).topk(size).indices
+        order = scores.argsort(descending=True, stable=True)
+        tiers = allowed.tiers(observation, items.gather(1, order))
+        return order.gather(1, tiers.argsort(stable=True)[:, :size])
 
     def update(self, batch: Batch) -> dict[str, float]:
         state, rewards = self.encoder(batch.observation), self.scaled_rewards(batch.feedback)

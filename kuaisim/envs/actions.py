@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.fusion import POOL_SIZE, CandidatePools
 from kuaisim.envs.observation import REQUEST
 from kuaisim.envs.topk import TopKRanker
@@ -29,6 +30,7 @@ class Actions(ABC):
                 f"slate_size is {slate_size}, with only {catalogue.n_items} items. Lower it."
             )
         self.slate_size = slate_size
+        self.candidates: Candidates | None = None
         self.state: State = {}
         """This lasts from one request to the next. It is replaced, never changed in place."""
 
@@ -53,13 +55,18 @@ class Actions(ABC):
 
 
 class SlateActions(Actions):
-    """The action is the slate itself: K item indices."""
+    """The action is the slate itself: K item indices.
+
+    An item outside the user's candidates is replaced by their most popular unused one.
+    """
 
     kind = "slate"
 
     def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         super().__init__(catalogue, slate_size)
-        self._last = catalogue.n_items - 1
+        self._last, self._popularity = catalogue.n_items - 1, catalogue.item_counts
+        self.replaced: Tensor | None = None
+        """(B,) how many items of each user's last slate were replaced, if there are candidates."""
         self.space = spaces.MultiDiscrete([catalogue.n_items] * slate_size)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
@@ -69,7 +76,11 @@ class SlateActions(Actions):
             raise InputError(f"the slates hold {found}. {hint}")
         slates = action.to(torch.int64, copy=True)
         _check_range(slates, 0, self._last, hint)
-        return slates
+        if self.candidates is None:
+            return slates
+        allowed = self.candidates.fill(observation, slates, self._popularity)
+        self.replaced = (allowed != slates).sum(1)
+        return allowed
 
 
 class HyperActions(Actions):
@@ -84,11 +95,13 @@ class HyperActions(Actions):
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
         _check_range(action, -1, 1, _CLIP_HINT)
-        return self._ranker.forward(action.float(), observation, self.slate_size)
+        return self._ranker.forward(
+            action.float(), observation, self.slate_size, candidates=self.candidates
+        )
 
 
 class FusionActions(Actions):
-    """The action is F weights in [-1, 1] on the ranker's scores of the session's candidates."""
+    """The action is F weights in [-1, 1] on the ranker's scores of the session's pool."""
 
     kind = "fusion"
 
@@ -108,13 +121,14 @@ class FusionActions(Actions):
         _check_range(action, -1, 1, _CLIP_HINT)
         rows = (observation[:, REQUEST] == 0).nonzero()[:, 0]
         if len(rows):
-            drawn = self._pools.draw(observation[rows], noise(1 + self._pools.size)[rows])
+            uniform = noise(1 + self._pools.size)[rows]
+            drawn = self._pools.draw(observation[rows], uniform, self.candidates)
             everyone = len(rows) == len(observation)
             self.state = drawn if everyone else replace(self.state, rows, drawn)
         pools = self.state
         if self.true_scores is not None:
-            pools = pools | {"scores": self.true_scores(pools["items"])}
-        return self._pools.top(pools, action.float(), observation, self.slate_size)
+            pools = pools | {"scores": self.true_scores(pools["items"].clamp_min(0))}
+        return self._pools.top(pools, action.float(), observation, self.slate_size, self.candidates)
 
 
 ACTIONS: dict[str, type[Actions]] = {

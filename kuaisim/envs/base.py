@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from kuaisim.core.devices import on
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.settings import RewardWeights, Seed, Settings
+from kuaisim.core.settings import Neutral, RewardWeights, Seed, Settings
 from kuaisim.envs import paper
-from kuaisim.envs.actions import ACTIONS, FusionActions
+from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
+from kuaisim.envs.candidate_table import CandidatesSetting, read_candidates
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.dynamics.users import Cohort, CohortSettings, repeat_rule_notes
-from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
+from kuaisim.envs.observation import GAP, HISTORY, REQUEST, SESSION, USER
 from kuaisim.envs.plugins import Plugin, build_plugins
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State, replace
@@ -36,6 +38,8 @@ Tier = Literal["request", "session", "retention"]
 class TaskSettings(CohortSettings):
     reward_weights: RewardWeights = None
     """Each behaviour's weight in an item's reward, or zero if left out. Each task has a default."""
+    candidates: Annotated[CandidatesSetting, Neutral(None)] = None
+    """A table with `item_id` and optionally `user_id`, of all that a policy may show."""
 
 
 class CohortSize(Settings):
@@ -114,7 +118,14 @@ class TaskEnv(ABC):
         self.users, self.autoreset = size.users, autoreset
         self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
         self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
-        self.cohort = Cohort(simulator, settings, self.users, evaluating)
+        self.actions.candidates, self._table_notes = read_candidates(
+            settings.candidates, simulator.catalogue, settings.slate_size
+        )
+        self.replaced_items = 0
+        """How many items of slate actions have been replaced for not being candidates."""
+        counts = self._candidate_counts()
+        listed = None if counts is None else counts > 0
+        self.cohort = Cohort(simulator, settings, self.users, evaluating, listed)
         if isinstance(self.actions, FusionActions) and settings.preset == "paper":
             self.actions.true_scores = self._true_scores
         self._seed, self._episode = size.seed, 0
@@ -140,8 +151,46 @@ class TaskEnv(ABC):
 
     def notes(self) -> list[str]:
         """Return warnings about settings under which one of the env's assumptions fails."""
-        ignored = self.settings.repeats == "ignored"
-        return repeat_rule_notes(self.simulator.n_items) if ignored else []
+        if self.settings.repeats != "ignored":
+            return list(self._table_notes)
+        repeats = self._few_candidates_notes() or repeat_rule_notes(self.simulator.n_items)
+        return self._table_notes + repeats
+
+    @property
+    def candidates(self) -> Candidates | None:
+        """The items that may be shown to each user, or None if any may."""
+        return self.actions.candidates
+
+    def restrict(self, candidates: Candidates) -> None:
+        """Replace the env's candidates, without changing which users it draws.
+
+        If a user has too few for a slate, other items fill its end. A fusion pool is drawn from
+        the new candidates at the first request of a session.
+        """
+        self.actions.candidates = candidates.to(self.device)
+
+    def _candidate_counts(self) -> Tensor | None:
+        if self.candidates is None:
+            return None
+        everyone = torch.arange(self.simulator.catalogue.n_users, device=self.device)
+        return self.candidates.counts(everyone)
+
+    def _few_candidates_notes(self) -> list[str]:
+        """Warn if what a typical user has just been shown can cover half of their candidates."""
+        if (counts := self._candidate_counts()) is None or not counts.any():
+            return []
+        typical = int(counts[counts > 0].median())
+        if typical > 2 * min(HISTORY, self._most_requests() * self.settings.slate_size):
+            return []
+        return [
+            f"The median user has only {typical} candidates, and an item among the last {HISTORY} "
+            "that a user saw gets no feedback. That rule can matter more than the policy does. "
+            "List more candidates, or set env.repeats=allowed if users do respond to an item again."
+        ]
+
+    def _most_requests(self) -> int:
+        """Return the most requests that a session can have."""
+        return MAX_REQUESTS
 
     def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
         """Warn if the L-reward is far from the scale that the leave and return rules assume."""
@@ -188,6 +237,8 @@ class TaskEnv(ABC):
         slates = self.actions.slates(
             action, self.for_ranking(before), partial(cohort.noise, Purpose.POOL)
         )
+        if isinstance(self.actions, SlateActions) and self.actions.replaced is not None:
+            self.replaced_items += int(self.actions.replaced[present].sum())
         feedback = cohort.show(slates)
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]

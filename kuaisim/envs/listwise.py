@@ -35,6 +35,9 @@ class ListwiseEnv(TaskEnv):
     def discount(self, step: Step, gamma: float) -> Tensor:
         return torch.zeros_like(step.reward)
 
+    def _most_requests(self) -> int:
+        return self.settings.requests
+
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests
         no_return = torch.zeros(self.users, dtype=torch.int64)

@@ -4,18 +4,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from kuaisim.envs.observation import ITEMS
+from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.observation import HISTORY, ITEMS, USER
 
 _BLOCK = 32
 _CACHED_SCORES = 2**18
 """Users are ranked in groups of about this many scores, which stay in the CPU's cache."""
 
 
-def top_unseen(scores: Tensor, observation: Tensor, size: int) -> Tensor:
+def top_unseen(
+    scores: Tensor, observation: Tensor, size: int, candidates: Candidates | None = None
+) -> Tensor:
     """Turn (B, N) scores into (B, size) items, best first, skipping each user's history.
 
-    Seen items are used only where too few others are left.
+    Seen items are used only where too few others are left, and items outside `candidates` only
+    after those.
     """
+    if candidates is not None:
+        return _top_candidates(scores, observation, size, candidates)
     n_items = scores.shape[-1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
     seen = _as_columns(observation[:, ITEMS].long(), n_items)
@@ -35,15 +41,45 @@ class TopKRanker(nn.Module):
         self._group = 32 * max(1, round(_CACHED_SCORES / vectors.shape[1] / 32))
 
     def forward(
-        self, queries: Tensor, observation: Tensor, size: int, excluded: Tensor | None = None
+        self,
+        queries: Tensor,
+        observation: Tensor,
+        size: int,
+        excluded: Tensor | None = None,
+        candidates: Candidates | None = None,
     ) -> Tensor:
         """`excluded` holds further items for each user to skip."""
+        if candidates is not None:
+            tops, vectors = [], self.vectors[:, : self._n_items]
+            for first in range(0, len(queries), self._group):
+                rows = slice(first, first + self._group)
+                scores, skipped = (
+                    queries[rows] @ vectors,
+                    None if excluded is None else excluded[rows],
+                )
+                tops.append(_top_candidates(scores, observation[rows], size, candidates, skipped))
+            return torch.cat(tops)
         seen = observation[:, ITEMS].long()
         seen = seen if excluded is None else torch.cat([seen, excluded], 1)
         seen = _as_columns(seen, self._n_items)
         groups = zip(queries.split(self._group), seen.split(self._group), strict=True)
         tops = [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
         return tops[0] if len(tops) == 1 else torch.cat(tops)
+
+
+def _top_candidates(
+    scores: Tensor,
+    observation: Tensor,
+    size: int,
+    candidates: Candidates,
+    excluded: Tensor | None = None,
+) -> Tensor:
+    candidates = candidates.to(scores.device)
+    allowed = candidates.mask(observation[:, USER])
+    scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(allowed, -torch.inf)
+    needed = HISTORY + size + (0 if excluded is None else excluded.shape[1])
+    ranked = scores.topk(min(needed, scores.shape[1])).indices
+    return candidates.choose(observation, ranked, size, excluded)
 
 
 def _padding(n_items: int) -> int:

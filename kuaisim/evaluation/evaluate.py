@@ -6,9 +6,9 @@ Training and evaluation draw from the same pool of users, unless the env sets `h
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import warn
 
 import pandas as pd
@@ -18,9 +18,10 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning, unknown
+from kuaisim.core.paths import Location
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Seed, Settings
-from kuaisim.envs.base import MAX_USERS
+from kuaisim.envs.base import MAX_USERS, TaskEnv
 from kuaisim.envs.metrics import Metrics, Rollout, compute_metrics, per_user_totals
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.external_rankers import (
@@ -55,6 +56,14 @@ class Evaluation:
     """Warnings about the env and the policy, and about changes made to a ranker's slates."""
 
 
+class EvaluationEnv(NamedTuple):
+    env: TaskEnv
+    conditions: dict[str, Any]
+    """The `users`, `seed` and `env` settings, with their defaults filled in."""
+    notes: list[str]
+    """Warnings about the env, and about evaluating this policy in it."""
+
+
 @one_thread()
 @torch.no_grad()
 def evaluate(
@@ -74,25 +83,57 @@ def evaluate(
     env `settings`. A trained policy defaults to the arguments of its run, and so repeats its logged
     evaluation. Other policies default to 2,048 users, seed 0 and the task's default settings.
     """
-    env_type, simulator = task_named(task), as_simulator(simulator)
+    task_named(task)
+    simulator = as_simulator(simulator)
+    policy = resolve(policy, simulator, task)
+    env, conditions, notes = evaluation_env(
+        policy, simulator, task, users=users, seed=seed, **settings
+    )
+    for note in notes:
+        warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
+    rollout = Rollout.play(env, actor(policy, env))
+    window = conditions["env"].get("retention_window", 1)
+    totals = per_user_totals(rollout, simulator, env.tier, window)
+    metrics = compute_metrics(rollout, totals, simulator.n_items)
+    if isinstance(policy, ExternalRanker):
+        notes += policy.notes()
+    if env.replaced_items:
+        notes.append(
+            f"{env.replaced_items / totals['items'].sum():.1%} of the items that the policy chose "
+            "were not among the user's candidates, and were replaced by popular ones that are."
+        )
+    return Evaluation(metrics, totals, conditions, notes)
+
+
+def evaluation_env(
+    policy: Resolved,
+    simulator: Simulator,
+    task: str,
+    *,
+    users: int | None = None,
+    seed: int | None = None,
+    **settings: Any,
+) -> EvaluationEnv:
+    """Build the env in which `evaluate` plays this policy. It has not been reset yet."""
+    env_type, warnings = task_named(task), []
     given = {name: value for name, value in (("users", users), ("seed", seed)) if value is not None}
     action = settings.pop("action", None) if callable(policy) else None
-    policy, warnings = resolve(policy, simulator, task), []
     if isinstance(policy, ExternalRanker):
         action = "slate"
     elif isinstance(policy, Policy):
         trained = env_type.settings_type.neutral_values() | policy.origin["env"]
         if (policy.origin["task"], trained.get("preset", "calibrated")) != (task, simulator.preset):
             trained = {}
+        if "candidates" not in settings:
+            _check_candidates_exist(trained.get("candidates"))
         settings = trained | {"slate_size": policy.slate_size} | settings
         _check_compatible(policy, simulator, task, settings["slate_size"])
         given = policy.origin["evaluation"] | given
         held_out = env_type.settings_on(simulator, settings).held_out_users
         warnings += policy.source_notes(settings) + _overlap_notes(policy, held_out)
-        action, policy = policy.action_kind, policy.act
+        action = policy.action_kind
     cohort = EvaluationSettings.parse(given)
     parsed = env_type.settings_on(simulator, settings)
-    env_settings = parsed.model_dump()
     env = env_type(
         simulator.to(CPU),
         parsed,
@@ -103,20 +144,23 @@ def evaluate(
         autoreset=False,
         evaluating=True,
     )
-    warnings += env.notes()
-    for warning in warnings:
-        warn(warning, ResultWarning, stacklevel=4)  # This skips the two decorators.
-    ranker_notes: Callable[[], list[str]] = list
+    conditions = {**cohort.model_dump(), "env": parsed.model_dump()}
+    return EvaluationEnv(env, conditions, warnings + env.notes())
+
+
+def actor(policy: Resolved, env: TaskEnv) -> Callable[[Tensor], object]:
+    """Return the function from the env's observations to the policy's actions.
+
+    Each call uses the candidates that the env has at that time.
+    """
     if isinstance(policy, ExternalRanker):
-        ranker_notes, policy = policy.notes, partial(policy.slates, env)
-    elif isinstance(policy, str):
-        policy = partial(HEURISTICS[task].act, policy, env)
-    rollout = Rollout.play(env, policy)
-    window = env_settings.get("retention_window", 1)
-    totals = per_user_totals(rollout, simulator, env_type.tier, window)
-    conditions = {**cohort.model_dump(), "env": env_settings}
-    metrics = compute_metrics(rollout, totals, simulator.n_items)
-    return Evaluation(metrics, totals, conditions, warnings + ranker_notes())
+        return partial(policy.slates, env)
+    if isinstance(policy, str):
+        return partial(HEURISTICS[env.name].act, policy, env)
+    if isinstance(policy, Policy):
+        restricted = lru_cache(maxsize=1)(policy.restricted)
+        return lambda observation: restricted(env.candidates).act(observation)
+    return policy
 
 
 def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
@@ -160,6 +204,14 @@ def _overlap_notes(policy: Policy, held_out: float) -> list[str]:
         f"The policy was trained with held_out_users={trained:g}, so training could meet users "
         f"that held_out_users={held_out:g} evaluates on. Train it with that setting too."
     ]
+
+
+def _check_candidates_exist(name: object) -> None:
+    if isinstance(name, str) and not Location.of(name).is_file():
+        raise InputError(
+            f"the policy was trained with the candidates in {name}, which is not there. Give "
+            "env.candidates=PATH, or env.candidates=null to allow every item."
+        )
 
 
 def _check_compatible(policy: Policy, simulator: Simulator, task: str, slate_size: object) -> None:

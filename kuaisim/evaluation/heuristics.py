@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import HISTORY, ITEMS, PADDING
+from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
 from kuaisim.envs.topk import top_unseen
 
 REVISIONS: dict[str, int] = {}
@@ -19,19 +19,16 @@ _ORACLE_SCORES = 2**19
 
 def random(env: TaskEnv, observation: Tensor) -> Tensor:
     """Draw distinct unseen items uniformly."""
-    n_items, padding = env.simulator.n_items, 2**40
-    excluded = observation[:, ITEMS].long().sort().values
-    repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], PADDING)) == 0
-    excluded = excluded.masked_fill(repeated, padding)
-    slate = []
-    for noise in env.cohort.noise(Purpose.POLICY, env.settings.slate_size).T.double():
-        excluded = excluded.sort().values
-        rank = (noise * (n_items - (excluded < padding).sum(1))).long()[:, None]
-        # The allowed item of that rank is one index further for each excluded item before it.
-        item = rank + (excluded - torch.arange(excluded.shape[1]) <= rank).sum(1, keepdim=True)
-        excluded = torch.cat([excluded, item.where(item < n_items, padding)], 1)
-        slate.append(item.where(item < n_items, (noise[:, None] * n_items).long()))
-    return torch.cat(slate, 1)
+    size, seen, candidates = env.settings.slate_size, observation[:, ITEMS].long(), env.candidates
+    if candidates is None:
+        n_items, noise = env.simulator.n_items, env.cohort.noise(Purpose.POLICY, size).double()
+        slates = _draw_distinct(noise, torch.full((len(seen), 1), n_items), seen)
+        return slates.where(slates >= 0, (noise * n_items).long())
+    users, noise = observation[:, USER], env.cohort.noise(Purpose.POLICY, 2 * size).double()
+    counts = candidates.counts(users)[:, None]
+    unseen = _draw_distinct(noise[:, :size], counts, candidates.positions(users, seen))
+    spare = _draw_distinct(noise[:, size:], counts, torch.full_like(counts, PADDING))
+    return candidates.choose(observation, candidates.at(users, torch.cat([unseen, spare], 1)), size)
 
 
 def popular(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -51,12 +48,12 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
     """
     needed = int(env.reward_weights.nonzero().max()) + 1
     group = max(1, _ORACLE_SCORES // env.simulator.n_items)
-    slates = []
+    slates, size = [], env.settings.slate_size
     for first in range(0, env.users, group):
         rows = slice(first, first + group)
         probabilities = env.cohort.probabilities(None, needed, rows)
         rewards = (probabilities * env.reward_weights[:needed]).sum(-1)
-        slates.append(top_unseen(rewards, observation[rows], env.settings.slate_size))
+        slates.append(top_unseen(rewards, observation[rows], size, env.candidates))
     return torch.cat(slates)
 
 
@@ -104,9 +101,28 @@ HEURISTICS = {"listwise": _FOR_SLATES, "session": _FOR_SLATES, "retention": _FOR
 HEURISTIC_NAMES = frozenset({*_FOR_SLATES.policies, *_FOR_WEIGHTS.policies})
 
 
+def _draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
+    """Turn (B, K) noise into distinct numbers below (B, 1) `counts`, or -1 when none is left."""
+    padding, excluded = 2**40, excluded.sort().values
+    repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], PADDING)) == 0
+    excluded = excluded.masked_fill(repeated, padding)
+    drawn = []
+    for uniform in noise.split(1, 1):
+        excluded = excluded.sort().values
+        rank = (uniform * (counts - (excluded < padding).sum(1, keepdim=True))).long()
+        # The free number of that rank is one further for each excluded number before it.
+        number = rank + (excluded - torch.arange(excluded.shape[1]) <= rank).sum(1, keepdim=True)
+        excluded = torch.cat([excluded, number.where(number < counts, padding)], 1)
+        drawn.append(number.where(number < counts, PADDING))
+    return torch.cat(drawn, 1)
+
+
 def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:
     """Rank by (N,) scores. All users share them, so only the best H + K items can matter."""
     size = env.settings.slate_size
+    if env.candidates is not None:
+        best = env.candidates.best(observation[:, USER], scores, HISTORY + size)
+        return env.candidates.choose(observation, best, size)
     best = scores.argsort(descending=True, stable=True)[: HISTORY + size]
     seen = (observation[:, None, ITEMS] == best[:, None].int()).any(2)
     return best[seen.argsort(stable=True)[:, :size]]

@@ -1,6 +1,7 @@
 """A trained policy: stored without pickle, and usable without Ray or the simulator."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any, Self
 from warnings import warn
@@ -18,6 +19,7 @@ from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.observation import USER, first_observations
 from kuaisim.simulator.catalogue import Catalogue
 
@@ -32,23 +34,38 @@ class Policy:
         about = bundle.about
         self.origin: dict[str, Any] = about["origin"]
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
-        algorithm_type = algorithm_named(about["algorithm"])
         self.catalogue = Catalogue.from_stored(bundle)
         self.slate_size: int = about["slate_size"]
         self.action_kind: str = about["action"]
+        self._algorithm = self._build(candidates=None)
+
+    def _build(self, candidates: Candidates | None) -> Algorithm:
+        about = self._bundle.about
+        algorithm_type = algorithm_named(about["algorithm"])
         weights = torch.tensor(about["reward_weights"])
         skips_history = self.origin.get("env", {}).get("preset") != "paper"
-        problem = Problem(self.catalogue, self.slate_size, self.action_kind, weights, skips_history)
+        problem = Problem(
+            self.catalogue, self.slate_size, self.action_kind, weights, skips_history, candidates
+        )
         stored = algorithm_type.settings_type.neutral_values() | about["settings"]
         settings = algorithm_type.settings_type.parse(stored, about["algorithm"])
-        self._algorithm = algorithm_type.build(settings, problem, seed=0).for_acting()
+        algorithm = algorithm_type.build(settings, problem, seed=0).for_acting()
         try:
-            self._algorithm.load_state_dict(bundle.tensors("weights"))
+            algorithm.load_state_dict(self._bundle.tensors("weights"))
         except RuntimeError:
             raise InputError(
                 f"the networks of {about['algorithm']} have changed since this policy was saved. "
                 "Restore that version of its source, or train it again."
             ) from None
+        return algorithm
+
+    def restricted(self, candidates: Candidates | None) -> Self:
+        """Return the same policy with these as its algorithm's `problem.candidates`."""
+        if candidates is self._algorithm.problem.candidates:
+            return self
+        policy = copy(self)
+        policy._algorithm = self._build(candidates)
+        return policy
 
     @classmethod
     def assemble(

@@ -1,7 +1,6 @@
 """A ranker given as a table of user, item and score."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,12 +8,13 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.paths import Location
 from kuaisim.data.files.kinds import NUMBER
-from kuaisim.data.files.sources import Source
-from kuaisim.data.files.table import Column, open_table
+from kuaisim.data.files.table import Column
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
+from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.id_tables import id_columns, open_id_table, table_name
+from kuaisim.envs.item_lists import ItemLists, within
+from kuaisim.envs.observation import HISTORY, ITEMS, USER
 from kuaisim.simulator.catalogue import Catalogue
 
 _MAX_POPULAR = 3 * HISTORY
@@ -25,7 +25,7 @@ class ScoreTable:
     """Shows a user's best unseen items. Where those run out, the most popular fill the slate."""
 
     def __init__(self, given: str | pd.DataFrame, catalogue: Catalogue) -> None:
-        self._name = given if isinstance(given, str) else "the DataFrame"
+        self._name, self._catalogue = table_name(given), catalogue
         rows = _read(given)
         users, items = catalogue.user_indices(rows["user"]), catalogue.item_indices(rows["item"])
         known = (users >= 0) & (items >= 0)
@@ -38,26 +38,30 @@ class ScoreTable:
         scores = rows["score"].to_numpy()[known.numpy()]
         users, items = users[known], items[known]
         order = np.lexsort([items, -scores, users])
-        self._counts = users.bincount(minlength=catalogue.n_users)
-        self._starts, self._items = self._counts.cumsum(0) - self._counts, items[order]
+        self._users, self._items = users[order], items[order]
+        self._scores = torch.tensor(scores[order], dtype=torch.float64)
+        self._held_to: Candidates | None = None
+        self._lists = ItemLists(self._users, self._items, catalogue.n_users)
         self._popular = catalogue.item_counts.argsort(descending=True, stable=True)[:_MAX_POPULAR]
         self._filled = self._shown = 0
 
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
         users, size = observation[:, USER].long(), env.settings.slate_size
-        ranks = torch.arange(HISTORY + size)
-        scored = self._items[(self._starts[users, None] + ranks).clamp_max(len(self._items) - 1)]
-        scored = scored.where(ranks < self._counts[users, None], PADDING)
-        popular = self._popular[: HISTORY + 2 * size].expand(len(users), -1)
-        seen = observation[:, ITEMS]
-        is_repeat = _within(popular, seen) | _within(popular, scored)
-        skip = [_within(scored, seen) | (scored < 0), is_repeat]
-        candidates = torch.cat([scored, popular], 1)
-        # In a catalogue too small to avoid them, seen items come before the padding.
-        chosen = (torch.cat(skip, 1).int() + (candidates < 0)).argsort(stable=True)[:, :size]
-        self._filled += int((chosen[env.active] >= len(ranks)).sum())
-        self._shown += chosen[env.active].numel()
-        return candidates.gather(1, chosen)
+        scored = self._allowed_lists(env.candidates).first(users, HISTORY + size)
+        if env.candidates is None:
+            slates, filled = self._from_catalogue(observation, scored, size)
+        else:
+            popular = env.candidates.best(users, self._catalogue.item_counts, HISTORY + size)
+            slates = env.candidates.choose(observation, torch.cat([scored, popular], 1), size)
+            filled = ~within(slates, scored)
+        self._filled += int(filled[env.active].sum())
+        self._shown += filled[env.active].numel()
+        return slates
+
+    def scores(self, observation: Tensor, rows: Tensor, items: Tensor, slate_size: int) -> Tensor:
+        pairs, scores = self._scores_by_pair
+        found = pairs.find(observation[rows, USER], items[:, None])[:, 0]
+        return scores[found].where(found >= 0, -torch.inf)
 
     def notes(self) -> list[str]:
         unknown = (
@@ -70,39 +74,42 @@ class ScoreTable:
         )
         return [unknown] * bool(self._unknown) + [filled] * bool(self._filled)
 
+    def _allowed_lists(self, candidates: Candidates | None) -> ItemLists:
+        """Return each user's scored candidates, best first."""
+        if candidates is not self._held_to:
+            users, items = self._users, self._items
+            if candidates is not None:
+                allowed = candidates.allows(users, items[:, None])[:, 0]
+                users, items = users[allowed], items[allowed]
+            self._held_to = candidates
+            self._lists = ItemLists(users, items, self._catalogue.n_users)
+        return self._lists
 
-def table_content(name: str) -> bytes:
-    if (content := Location.of(name).read()) is None:
-        raise InputError(f"there is no table of scores {name}. Give the path of one file.")
-    return content
+    def _from_catalogue(
+        self, observation: Tensor, scored: Tensor, size: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return the slates where any item is allowed, and which of their items are fillers."""
+        popular = self._popular[: HISTORY + 2 * size].expand(len(scored), -1)
+        seen = observation[:, ITEMS]
+        is_repeat = within(popular, seen) | within(popular, scored)
+        skip = [within(scored, seen) | (scored < 0), is_repeat]
+        items = torch.cat([scored, popular], 1)
+        # In a catalogue too small to avoid them, seen items come before the padding.
+        chosen = (torch.cat(skip, 1).int() + (items < 0)).argsort(stable=True)[:, :size]
+        return items.gather(1, chosen), chosen >= scored.shape[1]
 
-
-def _within(items: Tensor, others: Tensor) -> Tensor:
-    return (items[:, :, None] == others[:, None]).any(2)
+    @cached_property
+    def _scores_by_pair(self) -> tuple[Candidates, Tensor]:
+        users, items, catalogue = self._users, self._items, self._catalogue
+        pairs = Candidates.of_pairs(users, items, catalogue.n_users, catalogue.n_items)
+        places = pairs.find(users, items[:, None])[:, 0]
+        return pairs, self._scores.new_empty(len(pairs)).index_copy_(0, places, self._scores)
 
 
 def _read(given: str | pd.DataFrame) -> pd.DataFrame:
-    if isinstance(given, pd.DataFrame):
-        return _rows(given)
-    location = Location.of(given)
-    if location.local is not None and location.is_file():
-        return _rows(location.local)
-    with TemporaryDirectory(prefix="kuaisim-") as folder:
-        (copy := Path(folder, Path(location.path).name)).write_bytes(table_content(given))
-        return _rows(copy)
-
-
-def _rows(source: Source) -> pd.DataFrame:
-    with open_table([source], ["score"], ["user_id", "item_id", "user", "item"]) as table:
-        columns = {"score": Column("score", NUMBER)}
-        for key in ("user", "item"):
-            name = f"{key}_id" if f"{key}_id" in table.names else key
-            if name not in table.names:
-                raise InputError(
-                    f"{table.origin} has no column {key}_id. "
-                    "A table of scores has user_id, item_id and score."
-                )
-            columns[key] = table.ids(name)
+    with open_id_table(given, "scores", ["score"]) as table:
+        hint = "A table of scores has user_id, item_id and score."
+        columns = {"score": Column("score", NUMBER), **id_columns(table, ["user", "item"], hint)}
         rows = table.frame(columns).drop_duplicates()
         if len(duplicates := rows[rows.duplicated(["user", "item"])]):
             user, item = duplicates[["user", "item"]].iloc[0]

@@ -49,10 +49,18 @@ class Cohort:
     """B users. Row b's e-th episode is the seed's episode e * B + b, which fixes user and noise."""
 
     def __init__(
-        self, simulator: Simulator, settings: CohortSettings, size: int, evaluating: bool
+        self,
+        simulator: Simulator,
+        settings: CohortSettings,
+        size: int,
+        evaluating: bool,
+        listed: Tensor | None = None,
     ) -> None:
+        """If the (U,) booleans `listed` are given, only the users that they mark are drawn."""
         self._simulator, self._settings, self._size = simulator, settings, size
         self._pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
+        if listed is not None:
+            self._pool = _listed_users(self._pool, listed.cpu(), evaluating)
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
         self._responses = simulator.responses(settings.selection_correction, settings.context)
@@ -169,6 +177,15 @@ def _user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
         )
     order = torch.randperm(n_users, generator=generator(0, "held-out users"), device="cpu")
     return order[:count] if evaluating else order[count:]
+
+
+def _listed_users(pool: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
+    if not listed[pool].any():
+        raise InputError(
+            f"held_out_users leaves none of the {int(listed.sum()):,} users who have candidates "
+            f"for {'evaluation' if evaluating else 'training'}. List more users, or change it."
+        )
+    return pool[listed[pool]]
 
 
 def slate_similarity(slates: Tensor, simulator: Simulator) -> Tensor:

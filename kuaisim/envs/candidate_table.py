@@ -1,0 +1,103 @@
+"""The `candidates` setting: a table of the log's ids, and how it becomes `Candidates`."""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple
+
+import pandas as pd
+import torch
+from pydantic import AfterValidator
+from torch import Tensor
+
+from kuaisim.core.errors import InputError
+from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.id_tables import (
+    content_digest,
+    id_columns,
+    open_id_table,
+    table_content,
+    table_name,
+)
+from kuaisim.simulator.catalogue import Catalogue
+
+
+def _check_setting(given: object) -> str | pd.DataFrame | None:
+    given = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if given is None or isinstance(given, pd.DataFrame) or (isinstance(given, str) and given):
+        return given
+    raise InputError(
+        "expected the path of a CSV or Parquet file with item_id and optionally user_id, "
+        f"or in Python a DataFrame, not {given!r:.60}."
+    )
+
+
+CandidatesSetting = Annotated[Any, AfterValidator(_check_setting)]
+"""A path or URI as text, a DataFrame, or None."""
+
+
+class CandidateTable(NamedTuple):
+    candidates: Candidates | None
+    notes: list[str]
+    """They count the rows and the users that are not used."""
+
+
+def read_candidates(
+    given: str | pd.DataFrame | None, catalogue: Catalogue, slate_size: int
+) -> CandidateTable:
+    """Read the setting's table. A user who has too few candidates for a slate is given none."""
+    if given is None:
+        return CandidateTable(None, [])
+    name = table_name(given)
+    rows = _cached_rows(given, candidates_digest(given)) if isinstance(given, str) else _rows(given)
+    items = _indices(rows["item"], catalogue.item_indices)
+    by_user = "user" in rows
+    users = _indices(rows["user"], catalogue.user_indices) if by_user else torch.zeros_like(items)
+    if not (known := (users >= 0) & (items >= 0)).any():
+        item = f"an item of the simulator, such as {catalogue.item_ids[0]}"
+        user = f", and one of its users, such as {catalogue.user_ids[0]}"
+        raise InputError(f"no row of {name} has {item}{user * by_user}. Use the log's own ids.")
+
+    # The rows are distinct, so these are counts of distinct items.
+    counts = users[known].bincount(minlength=catalogue.n_users)
+    if counts.max() < slate_size:
+        raise InputError(
+            f"{name} gives no user more than {int(counts.max())} of the simulator's items, and a "
+            f"slate needs {slate_size}. List more candidates, or lower slate_size."
+        )
+    notes = []
+    if unknown := int((~known).sum()):
+        notes.append(
+            f"{unknown:,} of the {len(rows):,} candidates in {name} have "
+            f"{'a user or ' * by_user}an item that is not in the simulator, and are not used."
+        )
+    listed = users[users >= 0].unique()
+    if left_out := int((counts[listed] < slate_size).sum()):
+        notes.append(
+            f"{left_out:,} of the simulator's {len(listed):,} users in {name} have fewer than "
+            f"{slate_size} known candidates, which a slate needs, and are left out."
+        )
+    used = known & (counts[users] >= slate_size)
+    owners = users[used] if by_user else None
+    candidates = Candidates.of_pairs(owners, items[used], catalogue.n_users, catalogue.n_items)
+    return CandidateTable(candidates, notes)
+
+
+def candidates_digest(name: str) -> str:
+    return content_digest(table_content(name, "candidates"))
+
+
+@lru_cache(maxsize=1)
+def _cached_rows(name: str, digest: str) -> pd.DataFrame:
+    """A trial or a comparison builds many envs from one file. An edit changes its `digest`."""
+    return _rows(name)
+
+
+def _rows(given: str | pd.DataFrame) -> pd.DataFrame:
+    with open_id_table(given, "candidates") as table:
+        hint = "A table of candidates has a header row with item_id, and optionally user_id."
+        return table.frame(id_columns(table, ["item"], hint)).astype("category").drop_duplicates()
+
+
+def _indices(ids: pd.Series, look_up: Callable[[pd.Index], Tensor]) -> Tensor:
+    return look_up(ids.cat.categories)[torch.tensor(ids.cat.codes.to_numpy()).long()]
