@@ -8,6 +8,8 @@ algorithms:
   random: {}
   popular: {}
   best_rate: {}
+  best_fixed: {}
+  logging_policy: {}
   myopic_oracle: {}
   ddpg: {}
   td3: {}

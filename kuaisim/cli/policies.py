@@ -14,8 +14,8 @@ PolicyName = Annotated[
     str,
     typer.Argument(
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
-        "of user_id, item_id and score; or a heuristic baseline: random, popular, best_rate or "
-        "myopic_oracle, and for retention, random, uniform or click_only."
+        "of user_id, item_id and score; or a heuristic baseline: random, popular, best_rate, "
+        "best_fixed, logging_policy or myopic_oracle, and for retention, random, uniform or click_only."
     ),
 ]
 EnvSettings = Annotated[

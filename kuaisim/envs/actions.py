@@ -90,12 +90,12 @@ class HyperActions(Actions):
 
     def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         super().__init__(catalogue, slate_size)
-        self._ranker = TopKRanker(catalogue.item_vectors)
+        self.ranker = TopKRanker(catalogue.item_vectors)
         self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
 
     def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
         _check_range(action, -1, 1, _CLIP_HINT)
-        return self._ranker.forward(
+        return self.ranker.forward(
             action.float(), observation, self.slate_size, candidates=self.candidates
         )
 

@@ -308,7 +308,8 @@ class TaskEnv(ABC):
 
     def _true_scores(self, items: Tensor) -> Tensor:
         behaviours = len(self.simulator.behaviours)
-        return self.cohort.probabilities(items, behaviours).mT
+        cohort, users = self.cohort, self.cohort.observation[:, USER]
+        return cohort.responses.probabilities(cohort.state, users, items, behaviours).mT
 
     def _default_plugins(self) -> dict[str, type[Plugin]]:
         """Map each setting that can name a plug-in to the class that is used if it names none."""

@@ -21,9 +21,11 @@ from kuaisim.core.errors import InputError, ResultWarning, unknown
 from kuaisim.core.paths import Location
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Seed, Settings
+from kuaisim.envs.actions import HyperActions
 from kuaisim.envs.base import MAX_USERS, TaskEnv
 from kuaisim.envs.metrics import Metrics, Rollout, compute_metrics, per_user_totals
 from kuaisim.envs.registry import task_named
+from kuaisim.envs.topk import TopKRanker
 from kuaisim.evaluation.external_rankers import (
     ExternalRanker,
     is_code,
@@ -144,6 +146,9 @@ def evaluation_env(
         autoreset=False,
         evaluating=True,
     )
+    if isinstance(policy, Policy) and isinstance(env.actions, HyperActions):
+        # Another fit of the same log may have other item vectors than the policy has learned.
+        env.actions.ranker = TopKRanker(policy.catalogue.item_vectors)
     conditions = {**cohort.model_dump(), "env": parsed.model_dump()}
     return EvaluationEnv(env, conditions, warnings + env.notes())
 
@@ -229,7 +234,6 @@ def _check_compatible(policy: Policy, simulator: Simulator, task: str, slate_siz
         trained.behaviours == given.behaviours
         and trained.user_ids.equals(given.user_ids)
         and trained.item_ids.equals(given.item_ids)
-        and torch.allclose(trained.item_vectors, given.item_vectors, atol=1e-3)
     ):
         raise InputError(
             "the policy was trained on other users or items than this simulator's. "

@@ -1,20 +1,28 @@
-"""The heuristic baselines of every leaderboard. None learns, and all skip the visible history."""
+"""The heuristic baselines of the leaderboards. None learns, and all skip the visible history."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from kuaisim.algorithms.common.networks import add_gumbel
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
 from kuaisim.envs.topk import top_unseen
+from kuaisim.simulator.response import State, select
 
 REVISIONS: dict[str, int] = {}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
-_ORACLE_SCORES = 2**19
-"""The oracle takes users in groups of about this many user-item pairs."""
+_GROUP_SCORES = 2**19
+"""A policy that scores every item takes users in groups of about this many user-item pairs."""
+_AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
+"""`best_fixed` averages over a sample of users of about this many user-item pairs."""
+_mean_rewards: WeakKeyDictionary[TaskEnv, Tensor] = WeakKeyDictionary()
 
 
 def random(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -46,15 +54,47 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
 
     This is not an upper bound: it ignores the similarity penalty, and how a slate changes the user.
     """
-    needed = int(env.reward_weights.nonzero().max()) + 1
-    group = max(1, _ORACLE_SCORES // env.simulator.n_items)
-    slates, size = [], env.settings.slate_size
-    for first in range(0, env.users, group):
-        rows = slice(first, first + group)
-        probabilities = env.cohort.probabilities(None, needed, rows)
-        rewards = (probabilities * env.reward_weights[:needed]).sum(-1)
-        slates.append(top_unseen(rewards, observation[rows], size, env.candidates))
-    return torch.cat(slates)
+
+    def rewards(rows: slice) -> Tensor:
+        return _expected_rewards(env, select(env.cohort.state, rows), observation[rows, USER])
+
+    return _best_unseen(rewards, env, observation)
+
+
+def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Show everyone the items of highest expected reward, averaged over the simulator's users.
+
+    A policy can beat it only by personalising, by varying its slates or by planning.
+    """
+    if env not in _mean_rewards:
+        simulator = env.simulator
+        users = env.cohort.pool[
+            torch.randperm(len(env.cohort.pool), generator=generator(0, "fixed"))
+        ]
+        users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
+        _mean_rewards[env] = torch.zeros(simulator.n_items)
+        for group in users.split(_group_size(env)):
+            state = select(simulator.start_states, group)
+            _mean_rewards[env] += _expected_rewards(env, state, group).sum(0) / len(users)
+    return _first_unseen(_mean_rewards[env], env, observation)
+
+
+def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Draw unseen items from the exposure model, which imitates the platform that made the log."""
+    exposure, factors = env.simulator.exposure, env.simulator.match_factors
+    if exposure is None or factors is None:
+        raise InputError(
+            "logging_policy needs an exposure model, which a simulator from release 0.1.0 does "
+            "not have. Fit the simulator again."
+        )
+    rng = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[0].tolist()))
+
+    def noisy_logits(rows: slice) -> Tensor:
+        logits = exposure.logits(factors[0][observation[rows, USER]] @ factors[1].T)
+        add_gumbel(logits, rng)
+        return logits
+
+    return _best_unseen(noisy_logits, env, observation)
 
 
 def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -79,18 +119,24 @@ class Heuristics:
 
     policies: dict[str, Callable[[TaskEnv, Tensor], Tensor]]
     baselines: tuple[str, ...]
-    """The policies against which a leaderboard shows paired differences."""
+    """The policies against which a leaderboard shows paired differences, if it has them."""
     gap: tuple[str, str] | None
     """The policies that define 0% and 100% of a leaderboard's "gap closed"."""
+    optional: tuple[str, ...] = ()
+    """The policies that a leaderboard has only if its experiment lists them."""
 
     def act(self, name: str, env: TaskEnv, observation: Tensor) -> Tensor:
         return self.policies[name](env, env.for_ranking(observation))
 
 
 _FOR_SLATES = Heuristics(
-    {policy.__name__: policy for policy in (random, popular, best_rate, myopic_oracle)},
-    baselines=("best_rate",),
+    {
+        policy.__name__: policy
+        for policy in (random, popular, best_rate, best_fixed, logging_policy, myopic_oracle)
+    },
+    baselines=("best_rate", "best_fixed"),
     gap=("random", "myopic_oracle"),
+    optional=("best_fixed", "logging_policy"),
 )
 _FOR_WEIGHTS = Heuristics(
     {"random": random_weights, "uniform": uniform, "click_only": click_only},
@@ -115,6 +161,25 @@ def _draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
         excluded = torch.cat([excluded, number.where(number < counts, padding)], 1)
         drawn.append(number.where(number < counts, PADDING))
     return torch.cat(drawn, 1)
+
+
+def _expected_rewards(env: TaskEnv, state: State, users: Tensor) -> Tensor:
+    needed = int(env.reward_weights.nonzero().max()) + 1
+    probabilities = env.cohort.responses.probabilities(state, users, None, needed)
+    return (probabilities * env.reward_weights[:needed]).sum(-1)
+
+
+def _group_size(env: TaskEnv) -> int:
+    return max(1, _GROUP_SCORES // env.simulator.n_items)
+
+
+def _best_unseen(scores: Callable[[slice], Tensor], env: TaskEnv, observation: Tensor) -> Tensor:
+    """Rank by a function that gives the (B, N) scores of a group of the users."""
+    group, size = _group_size(env), env.settings.slate_size
+    groups = (slice(first, first + group) for first in range(0, env.users, group))
+    return torch.cat(
+        [top_unseen(scores(it), observation[it], size, env.candidates) for it in groups]
+    )
 
 
 def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:

@@ -38,7 +38,8 @@ class Row:
 
 
 def lifts(per_user: pd.DataFrame, heuristics: Mapping[str, Score], task: str) -> dict[str, Metrics]:
-    return {name: lift(per_user, heuristics[name].per_user) for name in HEURISTICS[task].baselines}
+    baselines = (name for name in HEURISTICS[task].baselines if name in heuristics)
+    return {name: lift(per_user, heuristics[name].per_user) for name in baselines}
 
 
 def leaderboard(

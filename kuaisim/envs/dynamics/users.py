@@ -58,12 +58,12 @@ class Cohort:
     ) -> None:
         """If the (U,) booleans `listed` are given, only the users that they mark are drawn."""
         self._simulator, self._settings, self._size = simulator, settings, size
-        self._pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
+        self.pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
         if listed is not None:
-            self._pool = _listed_users(self._pool, listed.cpu(), evaluating)
+            self.pool = _listed_users(self.pool, listed.cpu(), evaluating)
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
-        self._responses = simulator.responses(settings.selection_correction, settings.context)
+        self.responses = simulator.responses(settings.selection_correction, settings.context)
         # This mask compares slot i only with the history and with the slots before i.
         slots = torch.arange(settings.slate_size)
         self._not_earlier = (torch.arange(-HISTORY, settings.slate_size) >= slots[:, None]).int()
@@ -72,8 +72,8 @@ class Cohort:
     def begin(self, seed: int, episode: int = 0) -> None:
         """Start every row on its episode with this number."""
         # The users are shuffled on the CPU, so that devices agree.
-        order = torch.randperm(len(self._pool), generator=generator(seed, "users"), device="cpu")
-        self._order = self._pool[order].to(self._first_observations.device)
+        order = torch.randperm(len(self.pool), generator=generator(seed, "users"), device="cpu")
+        self._order = self.pool[order].to(self._first_observations.device)
         self._seed_key = derive_seed(seed, "noise")
         self.episodes = episode * self._size + torch.arange(self._size)
         users = self._users(self.episodes)
@@ -105,13 +105,6 @@ class Cohort:
         self._keys = rng.next_request(self._keys)
         return feedback
 
-    def probabilities(
-        self, items: Tensor | None, behaviours: int, rows: slice = slice(None)
-    ) -> Tensor:
-        """Return some users' probabilities of the first behaviours, on (B, K) items or on all."""
-        state, users = select(self.state, rows), self.observation[rows, USER]
-        return self._responses.probabilities(state, users, items, behaviours)
-
     def feedback_noise(self) -> Tensor:
         """Return the next request's (B, K, 1 + F) noise: for skipping, then for each behaviour."""
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
@@ -142,7 +135,7 @@ class Cohort:
             noticed = noise[..., 0] >= penalty
         if self._settings.repeats == "ignored":
             noticed &= self._is_new(slates.int())
-        drawn = self._responses.draw(self.state, self.observation[:, USER], slates, noise[..., 1:])
+        drawn = self.responses.draw(self.state, self.observation[:, USER], slates, noise[..., 1:])
         return drawn * noticed[..., None]
 
     def _is_new(self, slates: Tensor) -> Tensor:

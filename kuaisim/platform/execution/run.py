@@ -162,6 +162,8 @@ def _heuristic_scores(
     conditions: dict[str, Any] = spec.evaluation_options | spec.env
     heuristics = {}
     for name in HEURISTICS[spec.task].policies:
+        if name in HEURISTICS[spec.task].optional and name not in known:
+            continue
         found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)
         heuristics[name] = Score(name, name, found.metrics, found.per_user)
     return heuristics

@@ -153,7 +153,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                 reward = single.entries[label].settings.model_dump().get("reward")
                 simulator.catalogue.behaviours.weights(reward or {})
                 where, name = f"algorithms.{label}", single.entries[label].algorithm
-                if is_ranker(name) and name not in rankers:
+                if (is_ranker(name) or name == "logging_policy") and name not in rankers:
                     notes += evaluate(name, simulator, single.task, users=128, **env).notes
                     rankers.add(name)
             except InputError as error:
