@@ -7,6 +7,7 @@ from kuaisim.reporting.tables import Table, interval, number
 
 if TYPE_CHECKING:
     from kuaisim.evaluation.compare import Comparison
+    from kuaisim.evaluation.held_out import HeldOut
 
 
 def conditions_text(subject: str, task: str, conditions: Mapping[str, Any]) -> str:
@@ -24,7 +25,7 @@ def comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Tabl
     for name, lift in result.lift.items():
         means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
         rows.append([name, *means, interval(lift, "+.4f"), verdicts.get(name, "")])
-    yield Table(["metric", "A", "B", "lift ± 95%", "B is"], rows)
+    yield Table(["metric", "A", "B", "lift ± 95%", "simulated B is"], rows)
 
     primary_metric = task_named(task).primary_metric
     settings = [f"{variant.setting}={variant.value}" for variant in result.variants]
@@ -36,4 +37,23 @@ def comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Tabl
         if variant.sign_changes
     ]
     yield from changes or ["No significant lift changes sign under these assumptions."]
+    yield from _held_out(result.held_out)
     yield from result.notes
+    yield f"\nVerdict on B: {result.verdict}"
+    yield from (f"- {reason}" for reason in result.reasons)
+
+
+def _held_out(held_out: "HeldOut") -> Iterator[Table]:
+    checks = {"logged: per-user AUC": held_out.logged, "randomised: reward": held_out.randomised}
+    rows = [
+        [
+            name,
+            f"{it.users:,}",
+            *(number(estimate["mean"]) for estimate in (it.a, it.b, it.simulator)),
+            interval(it.lift, "+.4f"),
+        ]
+        for name, it in checks.items()
+        if it
+    ]
+    if rows:
+        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)

@@ -15,7 +15,8 @@ PolicyName = Annotated[
     typer.Argument(
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
         "of user_id, item_id and score; or a heuristic baseline: random, popular, best_rate, "
-        "best_fixed, logging_policy or myopic_oracle, and for retention, random, uniform or click_only."
+        "best_fixed, logging_policy or myopic_oracle, and for retention, random, uniform or "
+        "click_only."
     ),
 ]
 EnvSettings = Annotated[
@@ -67,17 +68,24 @@ def compare(
     task: Task = None,
     users: Users = None,
     seed: Seed = None,
+    refits: Annotated[
+        int, typer.Option(help="How often to fit the simulator again, to find the fit's own error.")
+    ] = 4,
     json: Json = False,
 ) -> None:
-    """Give the paired lift of B over A, then again with each assumption weaker and stronger."""
+    """Give a verdict on B against A, from the simulated lift and the log's held-out rows."""
     from kuaisim.evaluation.compare import compare
     from kuaisim.evaluation.evaluate import default_task
     from kuaisim.platform.config.loader import env_overrides
+    from kuaisim.simulator.simulator import load_simulator
 
     with quiet_stdout():
         task = task or default_task(a, b)
         env = env_overrides(task, settings or [])
-        result = compare(a, b, simulator, task, users=users, seed=seed, **env)
+        loaded = load_simulator(simulator)
+        if loaded.log and refits > 1:
+            stderr.print(f"Comparing on the simulator, and on {refits} refits of it")
+        result = compare(a, b, loaded, task, users=users, seed=seed, refits=refits, **env)
     document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}
     document |= document.pop("conditions")
     show(document, json, comparison(result, a, b, task))

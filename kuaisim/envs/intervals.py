@@ -1,5 +1,6 @@
 """95% confidence intervals."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -43,6 +44,15 @@ def welch_interval(first: ArrayLike, second: ArrayLike) -> Estimate:
         return point_estimate(mean)
     freedom = errors.sum() ** 2 / (errors**2 / [len(sample) - 1 for sample in samples]).sum()
     half = float(stdtrit(freedom, 0.975) * np.sqrt(errors.sum()))
+    return Estimate(mean=mean, low=mean - half, high=mean + half)
+
+
+def widened(estimate: Estimate, repeats: Sequence[float]) -> Estimate:
+    """Add to an interval, in quadrature, the variation between repeats of what it holds fixed."""
+    mean, half = estimate["mean"], estimate["high"] - estimate["mean"]
+    if len(repeats) < 2 or not half:
+        return estimate
+    half = float(np.hypot(half, stdtrit(len(repeats) - 1, 0.975) * np.std(repeats, ddof=1)))
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 

@@ -1,17 +1,39 @@
-"""The paired lift of one policy over another, and its sensitivity to the env's assumptions."""
+"""The paired lift of one policy over another, how far it can be trusted, and the verdict."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from kuaisim.envs.intervals import Estimate, is_significant, point_estimate
+import pandas as pd
+from pydantic import Field, field_validator
+
+from kuaisim.core.errors import InputError
+from kuaisim.core.settings import Settings
+from kuaisim.envs.intervals import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate, resolve
+from kuaisim.evaluation.held_out import HeldOut, score_held_out
 from kuaisim.evaluation.policy import Policy
-from kuaisim.simulator.simulator import SimulatorLike, as_simulator
+from kuaisim.evaluation.verdict import SimulatedLift, Verdict, changes_sign, judge
+from kuaisim.simulator.fit import refit
+from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
+REFITS = 4
 _LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
+_NO_CORRECTION = {"selection_correction": 0.0}
+
+
+class _Options(Settings):
+    refits: int = Field(ge=0, le=32)
+
+    @field_validator("refits")
+    @classmethod
+    def _enough(cls, refits: int) -> int:
+        if refits == 1:
+            raise InputError("one refit says too little. Give 2 or more, or 0 for none.")
+        return refits
 
 
 @dataclass(frozen=True)
@@ -30,14 +52,19 @@ class Comparison:
     a: Metrics
     b: Metrics
     lift: Metrics
-    """B minus A, with paired 95% intervals over users. One that excludes 0 is significant."""
+    """B minus A. Its 95% intervals cover the sampling of users and the variation between refits."""
     gains: list[str]
-    """The metrics on which B is significantly better."""
+    """The metrics on which B is significantly better in the simulator."""
     harms: list[str]
     """The metrics on which B is significantly worse, such as more of a negative behaviour."""
     variants: list[Variant]
     conditions: dict[str, Any]
     notes: list[str]
+    held_out: HeldOut
+    """Both policies and the simulator, scored on the log's held-out rows."""
+    verdict: Verdict
+    """Whether B is `better`, `worse` or a `tie` on the primary metric, or else `cannot_judge`."""
+    reasons: list[str]
 
 
 def compare(
@@ -48,34 +75,63 @@ def compare(
     *,
     users: int | None = None,
     seed: int | None = None,
+    refits: int = REFITS,
     **settings: Any,
 ) -> Comparison:
-    """Measure the lift of `b` over `a`, on the same users and with common random numbers.
+    """Measure the lift of `b` over `a` on the same simulated users, and give a verdict on `b`.
 
     Each policy is anything that `evaluate` takes. Arguments that are left out come from the run of
-    the first policy that was trained on this task.
+    the first policy that was trained on this task. The simulator is fitted again `refits` times, to
+    find how much the lift depends on the fit. Later comparisons in this process reuse those fits.
+
+        result = kuaisim.compare("popular", "scores.csv", "sims/shop", "listwise")
+        print(result.verdict, *result.reasons, sep="\\n")
     """
-    task_named(task)
+    env_type, refits = task_named(task), _Options.parse({"refits": refits}).refits
     loaded = as_simulator(simulator)
     policies = [resolve(policy, loaded, task) for policy in (a, b)]
     # One policy's default conditions are imposed on the other, so that the results are paired.
     anchor = min(policies, key=lambda it: _precedence(it, task))
     base = evaluate(anchor, loaded, task, users=users, seed=seed, **settings)
     cohort, env = {key: base.conditions[key] for key in ("users", "seed")}, base.conditions["env"]
-    given = cohort | env | {key: settings[key] for key in {"action"} & {*settings}}
+    given = env | {key: settings[key] for key in {"action"} & {*settings}}
 
-    def evaluate_both(**change: Any) -> list[Evaluation]:
+    def evaluate_both(on: Simulator, change: Mapping[str, Any]) -> list[Evaluation]:
+        is_base = on is loaded and not change
         return [
-            base if it is anchor and not change else evaluate(it, loaded, task, **given | change)
+            base if it is anchor and is_base else evaluate(it, on, task, **cohort | given | change)
             for it in policies
         ]
 
-    first, second = evaluate_both()
-    lifts, variants = _lifts(first, second), []
-    for setting, value in _variations(env):
-        varied = _lifts(*evaluate_both(**{setting: value}))
-        changed = [name for name in lifts if _changes_sign(lifts[name], varied[name])]
+    def lifts_on(on: Simulator, change: Mapping[str, Any]) -> Metrics:
+        return _lifts(evaluate_both(on, change), by_user=loaded.log is not None)
+
+    first, second = evaluate_both(loaded, {})
+    others = _refits(loaded, refits) if loaded.log else []
+    main = _lifts([first, second], by_user=loaded.log is not None)
+    fits = [main, *(lifts_on(it, {}) for it in others)]
+    lifts, variants, uncorrected = _across_fits(main, fits), [], None
+    for setting, value in _variations(env, loaded):
+        varied = lifts_on(loaded, change := {setting: value})
+        if change == _NO_CORRECTION:  # The verdict depends on it, so it gets refits of its own.
+            varied = _across_fits(varied, [varied, *(lifts_on(it, change) for it in others)])
+            uncorrected = varied[env_type.primary_metric]
+        else:
+            varied = _across_fits(varied, fits)
+        changed = [name for name in lifts if changes_sign(lifts[name], varied[name])]
         variants.append(Variant(setting, value, varied, changed))
+
+    metric = env_type.primary_metric
+    held_out = score_held_out(policies, loaded, task, given | {"seed": cohort["seed"]})
+    simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
+    verdict, reasons = judge(simulated, held_out, loaded)
+    reasons += [
+        f"With {it.setting}={it.value}, the simulated lift changes sign."
+        for it in variants
+        if metric in it.sign_changes and {it.setting: it.value} != _NO_CORRECTION
+    ]
+    if loaded.log and not refits:
+        reasons.append("With no refits, the simulated lift's interval ignores the fit's own error.")
 
     negative = [f"behaviour/{name}_rate" for name in loaded.catalogue.behaviours.negative]
     better = {
@@ -92,6 +148,9 @@ def compare(
         variants=variants,
         conditions=base.conditions,
         notes=list(dict.fromkeys(first.notes + second.notes)),
+        held_out=held_out,
+        verdict=verdict,
+        reasons=reasons,
     )
 
 
@@ -99,15 +158,39 @@ def _precedence(policy: object, task: str) -> int:
     return 2 if not isinstance(policy, Policy) else int(policy.origin["task"] != task)
 
 
-def _lifts(a: Evaluation, b: Evaluation) -> Metrics:
-    """Coverage and maxima have no per-user values, so their lift has no interval."""
+def _refits(simulator: Simulator, count: int) -> list[Simulator]:
+    fitted = _refits_so_far(simulator.checksum)
+    fitted += (refit(simulator, number) for number in range(len(fitted), count))
+    return fitted[:count]
+
+
+@lru_cache(maxsize=1)
+def _refits_so_far(checksum: str) -> list[Simulator]:
+    return []
+
+
+def _lifts(pair: list[Evaluation], by_user: bool) -> Metrics:
+    """Coverage and maxima have no per-user values, so their lift has no interval.
+
+    With `by_user`, the episodes of one logged user count as one observation, since more copies of
+    the same users say nothing more about other users.
+    """
+
+    def observations(totals: pd.DataFrame) -> pd.DataFrame:
+        return totals.groupby("user_id", as_index=False, sort=False).sum() if by_user else totals
+
+    a, b = pair
     means = {
         name: point_estimate(b.metrics[name]["mean"] - it["mean"]) for name, it in a.metrics.items()
     }
-    return means | lift(b.per_user, a.per_user)
+    return means | lift(observations(b.per_user), observations(a.per_user))
 
 
-def _variations(env: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _across_fits(lifts: Metrics, fits: list[Metrics]) -> Metrics:
+    return {name: widened(it, [fit[name]["mean"] for fit in fits]) for name, it in lifts.items()}
+
+
+def _variations(env: Mapping[str, Any], simulator: Simulator) -> Iterator[tuple[str, Any]]:
     """Yield a weaker and then a stronger value of each assumption that is in force."""
     rho, kappa = env["rho"], env["kappa"]
     values: dict[str, list[Any]] = {
@@ -119,8 +202,6 @@ def _variations(env: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         values["initial_temper"] = [2 * env["initial_temper"], max(1.0, env["initial_temper"] / 2)]
     if "lambda_" in env and not env["returns"] and env["preset"] != "paper":
         values["lambda_"] = [env["lambda_"] / 4, max(-100.0, min(100.0, 2 * env["lambda_"])) or 1.0]
+    if simulator.correction is not None:
+        values["selection_correction"] = [0.0, min(2.0, 2 * env["selection_correction"]) or 1.0]
     return ((key, value) for key in values for value in values[key] if value != env[key])
-
-
-def _changes_sign(first: Estimate, second: Estimate) -> bool:
-    return first["mean"] * second["mean"] < 0 and (is_significant(first) or is_significant(second))

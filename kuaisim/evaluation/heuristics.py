@@ -81,16 +81,16 @@ def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
 
 def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
     """Draw unseen items from the exposure model, which imitates the platform that made the log."""
-    exposure, factors = env.simulator.exposure, env.simulator.match_factors
-    if exposure is None or factors is None:
+    if (exposure := env.simulator.exposure) is None:
         raise InputError(
             "logging_policy needs an exposure model, which a simulator from release 0.1.0 does "
             "not have. Fit the simulator again."
         )
+    users, items = env.simulator.match_factors
     rng = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[0].tolist()))
 
     def noisy_logits(rows: slice) -> Tensor:
-        logits = exposure.logits(factors[0][observation[rows, USER]] @ factors[1].T)
+        logits = exposure.logits(users[observation[rows, USER]] @ items.T)
         add_gumbel(logits, rng)
         return logits
 

@@ -139,9 +139,10 @@ class _Fitter:
         parts = zip(rows.users.split(2**16), rows.items[:, None].split(2**16), strict=True)
         table = torch.cat([responses.covariates(*part)[..., 0].T for part in parts])
         table = pad(table, (1, 0), value=1).double()
-        pairs = zip(defaults.T, offsets.T, rows.feedback.T, strict=True)
+        columns = zip(defaults.T, offsets.T, rows.feedback.T, strict=True)
         fits = [
-            _regress(table, *(it.double() for it in (*pair, weights)), rows.users) for pair in pairs
+            _regress(table, default.double(), offset, labels.double(), weights, rows.users)
+            for default, offset, labels in columns
         ]
         terms, errors = (torch.stack(it, 1).float() for it in zip(*fits, strict=True))
         return Correction(terms, none), errors
@@ -155,7 +156,7 @@ def _regress(
 
     def loss() -> Tensor:
         logits = offsets + table @ terms
-        total = binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+        total = binary_cross_entropy_with_logits(logits, labels, weights.double(), reduction="sum")
         return total + precision @ (terms - default).square() / 2
 
     minimise([terms], loss, tolerance=1e-4)

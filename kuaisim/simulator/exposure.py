@@ -78,7 +78,8 @@ class TwoTowers(nn.Module):
             )
             counts.append(torch.zeros(rows.n_users).index_add_(0, rows.users, weights))
         means = torch.stack(sums, 1) / (torch.stack(counts, 1)[..., None] + _PRIOR_ROWS)
-        return self._profiles(torch.arange(rows.n_users)) + self.of_history(means.flatten(1))
+        history: Tensor = self.of_history(means.flatten(1))
+        return self._profiles(torch.arange(rows.n_users)) + history
 
     def leave_one_out(self, rows: Histories) -> tuple[Tensor, Tensor]:
         """Return each row's item vector, and its user's query given their other rows."""

@@ -132,8 +132,16 @@ def refit(simulator: Simulator, number: int) -> Simulator:
         model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
         exposure, _ = _fit_exposure(log, seed, weights)
         correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
-    parts = (model, simulator.returns, {}, exposure, correction)
-    return Simulator.assemble(simulator.name, catalogue, simulator.histories, *parts)
+    return Simulator.assemble(
+        simulator.name,
+        catalogue,
+        log.dataset.rows,
+        model,
+        simulator.returns,
+        {},
+        exposure,
+        correction,
+    )
 
 
 def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") -> Catalogue:
@@ -167,8 +175,8 @@ def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]
     log = StoredLog(dataset, split_rows(dataset), Block.of(dataset))
     catalogue = catalogue_of(dataset, log.split)
     returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
-    parts = (truth(catalogue), returns, {}, _fit_exposure(log, seed=0)[0])
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, *parts)
+    model, exposure = truth(catalogue), _fit_exposure(log, seed=0)[0]
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {}, exposure)
 
 
 def _fit_exposure(

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,7 +15,7 @@ from kuaisim.core.devices import moved, on
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.seeding import one_thread, seeded
-from kuaisim.core.serialization import Bundle, Format, Part
+from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
@@ -58,10 +59,9 @@ class Simulator:
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
             self.exposure = _exposure(bundle, self.catalogue)
-            """This is None in a simulator from release 0.1.0, and so are the next two."""
-            self.match_factors = self.exposure and self.exposure.factors(self.histories)
+            """This is None in a simulator from release 0.1.0."""
         self.correction: Correction | None = None
-        """Nor does a known truth or the paper preset have a correction."""
+        """This is None there too, and in a known truth, and under the paper preset."""
         if "correction" in bundle.parts:
             self.correction = Correction(**bundle.tensors("correction"))
         self.returns: ReturnModel | None = None
@@ -96,12 +96,10 @@ class Simulator:
             "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
             "histories": histories.tensors(),
         }
-        optional: dict[str, Part | None] = {
-            "returns": returns and returns.state_dict(),
-            "exposure": exposure and exposure.state_dict(),
-            "correction": correction and vars(correction),
-        }
-        parts |= {name: part for name, part in optional.items() if part is not None}
+        modules = {"returns": returns, "exposure": exposure}
+        parts |= {name: it.state_dict() for name, it in modules.items() if it is not None}
+        if correction is not None:
+            parts["correction"] = vars(correction)
         return cls(FORMAT.pack(about, parts | (log.stored() if log else {})))
 
     @cached_property
@@ -111,12 +109,32 @@ class Simulator:
             return None
         return StoredLog.from_stored(self._bundle, self.catalogue, self.histories)
 
+    @cached_property
+    def match_factors(self) -> tuple[Tensor, Tensor]:
+        """The users' and the items' factors under the exposure model."""
+        assert self.exposure is not None
+        with one_thread(), on(self.similarity.device):
+            return self.exposure.factors(self.histories)
+
+    def training_rows(self) -> pd.DataFrame:
+        """Return the logged rows that `compare` does not test on, to train a ranker with.
+
+        The columns are `user_id`, `item_id` and the behaviours. Each user's rows are in order.
+        """
+        if self.log is None:
+            raise InputError("this simulator does not record its held-out rows. Fit a new one.")
+        rows = self.histories.select(~self.log.split.test)
+        labels = pd.DataFrame(rows.feedback.long().numpy(), columns=list(self.behaviours))
+        ids = {"user_id": self.user_ids[rows.users], "item_id": self.item_ids[rows.items]}
+        return pd.concat([pd.DataFrame(ids), labels], axis=1)
+
     def responses(self, share: float, context: Mapping[str, object] | None) -> Responses:
         """Return the responses to a policy's items, with this share of the correction."""
         codes = self.catalogue.contexts.codes_of(context or {}).to(self.similarity.device)
         if self.correction is None or not (share or codes.any()):
             return Responses(self.model)
-        assert isinstance(self.model, FittedModel) and self.exposure and self.match_factors
+        assert isinstance(self.model, FittedModel)
+        assert self.exposure is not None
         scaled = replace(self.correction, terms=share * self.correction.terms)
         popularity = self.exposure.popularity
         return CorrectedResponses(self.model, scaled, self.match_factors, popularity, codes)
@@ -126,7 +144,6 @@ class Simulator:
         earlier = type(self)(self._bundle)
         earlier.histories = self.histories.select(rows)
         earlier.start_states = self.model.start(earlier.histories)
-        earlier.match_factors = self.exposure and self.exposure.factors(earlier.histories)
         return earlier
 
     @property
@@ -159,8 +176,6 @@ class Simulator:
             copy.model.to(device).eval()
             for module in filter(None, (copy.returns, copy.exposure)):
                 module.to(device)
-        if copy.match_factors:
-            copy.match_factors = copy.match_factors[0].to(device), copy.match_factors[1].to(device)
         return copy
 
     def save(self, path: PathLike | Location) -> None:

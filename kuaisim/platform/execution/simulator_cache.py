@@ -58,10 +58,11 @@ def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:
 def fingerprint(dataset: Dataset) -> str:
     """A digest of everything that a fit learns from or is validated on."""
     rows, features = dataset.rows, (dataset.user_attributes, dataset.item_attributes)
-    tensors = [rows.users, rows.items, rows.feedback, dataset.times, dataset.days]
-    tensors.append(dataset.session_keys)
+    tensors = [*rows.tensors().values(), dataset.times, dataset.days, dataset.session_keys]
     tensors += [attributes.codes for attributes in features]
     names = [dataset.user_ids.tolist(), dataset.item_ids.tolist(), *(it.names for it in features)]
-    about = [dataset.name, dataset.split, dataset.behaviours.identifying_values()]
+    about: list[object] = [dataset.name, dataset.split, dataset.behaviours.identifying_values()]
+    about += [dataset.contexts.values, dataset.randomised, dataset.random_rates, dataset.partial]
+    about.append(dataset.empty_days)
     unbiased = dataset.unbiased and fingerprint(dataset.unbiased)
     return digest([about, names, tensor_digest(*tensors), unbiased])

@@ -43,7 +43,7 @@ class JointBehaviours(Link):
         return self._decide(self._margins(scores, noise)).view(scores.shape)
 
     def draw_twice(self, scores: Tensor, noise: Tensor, shifts: Tensor, levels: Tensor) -> Tensor:
-        """Draw (2, ..., F) feedback with one noise: logits plus `shifts`, and plus (F,) `levels`."""
+        """Draw (2, ..., F) feedback with one noise: with `shifts`, and with (F,) `levels`."""
         margins = self._margins(scores, noise)
         both = torch.cat([margins + shifts.flatten(0, -2).T, margins + levels[:, None]], 1)
         return self._decide(both).view(2, *scores.shape)

@@ -64,7 +64,7 @@ class SimulatorsStudy(RunConfig):
     """DDPG's seeds on the real log. Where the truth is known, only the first is used."""
     user_steps: int = Field(300_000, ge=1)
     evaluation: EvaluationSettings = EvaluationSettings()
-    synthetic: SyntheticLog = SyntheticLog(users=6000, items=1000)
+    synthetic: SyntheticLog = SyntheticLog(users=6000, items=1000, platform="personalises")
     kuairec_density: float = Field(0.05, gt=0, le=1)
 
     @field_validator("models")

@@ -1,0 +1,135 @@
+"""Scoring two policies, and the simulator itself, on real rows that the fit did not learn from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.core.seeding import generator, one_thread
+from kuaisim.data.history import Histories
+from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.intervals import Estimate, mean_interval
+from kuaisim.evaluation.evaluate import Resolved, evaluation_env
+from kuaisim.evaluation.row_scores import policy_scores, simulator_scores
+from kuaisim.simulator.correction_fitting import split_randomised
+from kuaisim.simulator.simulator import Simulator
+
+MAX_USERS, MAX_ROWS_PER_USER = 16_384, 64
+
+
+@dataclass(frozen=True)
+class RowCheck:
+    """Each user's held-out rows are ranked, and the intervals are over those users."""
+
+    metric: str
+    rows: int
+    users: int
+    a: Estimate
+    b: Estimate
+    simulator: Estimate
+    lift: Estimate
+    """B minus A."""
+    above_simulator: dict[str, Estimate]
+    """`a` and `b`, each minus the simulator."""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    logged: RowCheck | None = None
+    """The per-user AUC of the primary behaviour on the test rows. The simulator is uncorrected."""
+    randomised: RowCheck | None = None
+    """The mean reward of each user's best-ranked randomised rows: a slate, or at most half."""
+
+
+@one_thread()
+@torch.no_grad()
+def score_held_out(
+    policies: list[Resolved], simulator: Simulator, task: str, settings: dict[str, Any]
+) -> HeldOut:
+    """`settings` are the env's. A check is None if fewer than two users have rows to rank."""
+    if (log := simulator.log) is None:
+        return HeldOut()
+    env = evaluation_env(policies[0], simulator, task, users=2, **settings).env
+    primary, size = simulator.catalogue.behaviours.primary_index, env.settings.slate_size
+    logged = randomised = None
+
+    test = _sample(simulator.histories.select(log.split.test))
+    if (rows := _with_varied_groups(test, test.feedback[:, primary])) is not None:
+        # The users start from before their test rows, so that nobody sees the answers.
+        earlier, labels = simulator.as_of(~log.split.test), rows.feedback[:, primary].double()
+        scores = [policy_scores(it, earlier, task, settings, rows) for it in policies]
+        weights = torch.eye(len(simulator.behaviours))[primary]
+        scores.append(simulator_scores(earlier, earlier.responses(0, None), rows, weights))
+        logged = _check("user_auc", rows, [_user_aucs(rows, labels, it) for it in scores])
+
+    if (rows := _allowed(split_randomised(log.dataset)[1], env)) is not None:
+        rewards = (rows.feedback.float() @ env.reward_weights).double()
+        scores = [policy_scores(it, simulator, task, settings, rows) for it in policies]
+        scores.append(simulator_scores(simulator, env.cohort.responses, rows, env.reward_weights))
+        values = [_top_rewards(rows, rewards, it, size) for it in scores]
+        randomised = _check("avg_l_reward", rows, values)
+    return HeldOut(logged, randomised)
+
+
+def _sample(rows: Histories) -> Histories:
+    """Keep a fixed sample of the users, and of each user's rows."""
+    rng, users = generator(0, "held-out rows"), rows.users.unique()
+    users = users[torch.randperm(len(users), generator=rng)[:MAX_USERS]]
+    rows = rows.select(torch.isin(rows.users, users))
+    shuffled = (rows.users + torch.rand(len(rows), generator=rng, dtype=torch.float64)).argsort()
+    return rows.select(shuffled[rows.positions < MAX_ROWS_PER_USER])
+
+
+def _allowed(rows: Histories | None, env: TaskEnv) -> Histories | None:
+    """Keep the rows that a policy may show, where there is a choice between at least two."""
+    if rows is None:
+        return None
+    if env.candidates is not None:
+        rows = rows.select(env.candidates.allows(rows.users, rows.items[:, None])[:, 0])
+    rows = _sample(rows)
+    return _with_varied_groups(rows, rows.items)
+
+
+def _with_varied_groups(rows: Histories, values: Tensor) -> Histories | None:
+    if not len(rows):
+        return None
+    varied = pd.Series(values.numpy()).groupby(rows.groups().numpy()).transform("nunique") > 1
+    rows = rows.select(torch.tensor(varied.to_numpy()))
+    return rows if len(rows.users.unique()) > 1 else None
+
+
+def _user_aucs(rows: Histories, labels: Tensor, scores: Tensor) -> "pd.Series[float]":
+    """Rank within each user and context, since a ranker does not choose the context."""
+    table = pd.DataFrame({"label": labels.numpy(), "score": scores.numpy()})
+    groups = [rows.users.numpy(), rows.groups().numpy()]
+    table["won"] = table["score"].groupby(groups).rank() * table["label"]
+    sums, counts = table.groupby(groups)[["label", "won"]].sum(), table.groupby(groups).size()
+    positives = sums["label"]
+    aucs = (sums["won"] - positives * (positives + 1) / 2) / (positives * (counts - positives))
+    return aucs.groupby(level=0).mean()
+
+
+def _top_rewards(rows: Histories, rewards: Tensor, scores: Tensor, size: int) -> "pd.Series[float]":
+    """Rows with equal scores share the places that are left."""
+    groups = [rows.users.numpy(), rows.groups().numpy()]
+    by_group = pd.Series(scores.numpy()).groupby(groups)
+    first, last = (by_group.rank(method=it, ascending=False) for it in ("min", "max"))
+    chosen = (by_group.transform("size") // 2).clip(upper=size)
+    shares = ((chosen - first + 1) / (last - first + 1)).clip(0, 1)
+    return (shares * rewards.numpy() / chosen).groupby(groups).sum().groupby(level=0).mean()
+
+
+def _check(metric: str, rows: Histories, by_user: "list[pd.Series[float]]") -> RowCheck:
+    a, b, simulator = by_user
+    return RowCheck(
+        metric=metric,
+        rows=len(rows),
+        users=len(a),
+        a=mean_interval(a),
+        b=mean_interval(b),
+        simulator=mean_interval(simulator),
+        lift=mean_interval(b - a),
+        above_simulator={"a": mean_interval(a - simulator), "b": mean_interval(b - simulator)},
+    )

@@ -1,0 +1,68 @@
+"""Scores by which a policy, or the simulator, ranks given rows of each user."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kuaisim.data.history import Histories
+from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.envs.observation import USER
+from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
+from kuaisim.evaluation.external_rankers import ExternalRanker
+from kuaisim.simulator.correction import Responses
+from kuaisim.simulator.response import select
+from kuaisim.simulator.simulator import Simulator
+
+_CHUNK_ROWS = 8192
+
+
+def policy_scores(
+    policy: Resolved, simulator: Simulator, task: str, settings: dict[str, Any], rows: Histories
+) -> Tensor:
+    """Return (R,) scores at the start of an episode. An item that is never listed gets -inf.
+
+    Most policies give slates and no scores. Such a policy is held to each user's items, and asked
+    again with those that it has not yet listed, until it lists no more.
+    """
+    users = rows.users.unique()
+    settings = settings | {"candidates": None}
+    env = evaluation_env(policy, simulator, task, users=len(users), **settings).env
+    env.cohort.pool = users
+    observation = env.reset()
+    places = observation[:, USER].argsort()[torch.searchsorted(users, rows.users)]
+    if isinstance(policy, ExternalRanker):
+        return policy.scores(observation, places, rows.items, env.settings.slate_size)
+
+    act, noise = actor(policy, env), partial(env.cohort.noise, Purpose.POOL)
+    scores, listed = torch.full((len(rows),), -torch.inf, dtype=torch.float64), 0
+    while (left := scores.isinf()).any():
+        sizes = (rows.n_users, simulator.n_items)
+        env.restrict(Candidates.of_pairs(rows.users[left], rows.items[left], *sizes))
+        action = act(observation)
+        if env.actions.kind == "slate":  # The env would fill in the items that it did not list.
+            slates = torch.tensor(np.asarray(action))
+        else:
+            slates = env.actions.slates(action, env.for_ranking(observation), noise)
+        found, position = (slates[places] == rows.items[:, None]).max(1)
+        if not (found := found & left).any():
+            break
+        scores[found] = -(listed + position[found]).double()
+        listed += slates.shape[1]
+    return scores
+
+
+def simulator_scores(
+    simulator: Simulator, responses: Responses, rows: Histories, weights: Tensor
+) -> Tensor:
+    """Return the (R,) expected rewards at the start of an episode, given (F,) reward weights."""
+    needed, scores = int(weights.nonzero().max()) + 1, []
+    parts = zip(rows.users.split(_CHUNK_ROWS), rows.items.split(_CHUNK_ROWS), strict=True)
+    for users, items in parts:
+        state = select(simulator.start_states, users)
+        probabilities = responses.probabilities(state, users, items[:, None], needed)
+        scores.append(probabilities[:, 0] @ weights[:needed])
+    return torch.cat(scores).double()
