@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,8 @@ class Contexts:
     """The values of C context columns, as text. A missing value is the empty text.
 
     Each column lists first its value in the commonest context. That value has code 0, and every
-    other value of any column has a code of its own.
+    other value of any column has a code of its own. Values that differ only in case or in their
+    Unicode form are one value, which is listed in its commonest spelling.
     """
 
     values: dict[str, list[str]] = field(default_factory=dict)
@@ -33,7 +35,12 @@ class Contexts:
             return cls(values)
         counts = table.groupby(list(table.columns), observed=True).size().reset_index(name="")
         counts = counts.astype(dict.fromkeys(table.columns, str))
-        commonest = counts.sort_values(list(table.columns)).nlargest(1, "").iloc[0]
+        for name in table.columns:
+            spellings = counts.groupby(name)[""].sum().sort_values(kind="stable").index
+            usual = {_folded(text): text for text in spellings}
+            counts[name] = [usual[_folded(text)] for text in counts[name]]
+        counts = counts.groupby(list(table.columns), as_index=False).sum()
+        commonest = counts.nlargest(1, "").iloc[0]
         for name in map(str, table.columns):
             others = sorted({*counts[name]} - {commonest[name]}, key=lambda it: (len(it), it))
             if len(others) >= MAX_VALUES:
@@ -61,7 +68,9 @@ class Contexts:
         codes = np.zeros((len(table), len(self.values)), np.int32)
         for column, (name, offset) in enumerate(zip(self.values, offsets, strict=False)):
             if name in table:
-                places = pd.Index(self.values[name]).get_indexer(pd.Index(table[name]))
+                rows, texts = pd.factorize(table[name])
+                listed = pd.Index([*map(_folded, self.values[name])])
+                places = listed.get_indexer(pd.Index([*map(_folded, texts)]))[rows]
                 codes[:, column] = np.where(places > 0, places + offset, places)
         return torch.from_numpy(codes)
 
@@ -84,7 +93,12 @@ class Contexts:
         text = "" if value is None else str(value).strip()
         text = text.removesuffix(".0") if isinstance(value, float) else text
         spellings = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
+        wanted = spellings[value] if isinstance(value, bool) else (_folded(text),)
         for listed in self.values[name]:
-            if listed == text or (isinstance(value, bool) and listed.lower() in spellings[value]):
+            if _folded(listed) in wanted:
                 return listed
         raise InputError(f"context: {unknown(name, text, self.values[name])}")
+
+
+def _folded(text: str) -> str:
+    return normalize("NFKC", text).casefold()

@@ -121,7 +121,7 @@ def _no_random_rows(random: Rows, dataset: Dataset, minimum: int) -> InputError:
             f"and the log's commonest is {dataset.contexts.commonest}. Write the values alike in "
             "both, or remove those columns from the random log."
         )
-    has_user, has_item = passing.any(0)
+    has_user, has_item = (column.any() for column in passing.T)
     what = "item" if not has_item else "user" if not has_user else "row with a user and an item"
     return InputError(
         f"the random log has no {what} in common with the log once users and items with fewer "

@@ -71,11 +71,11 @@ def _contexts(dataset: Dataset) -> dict[str, dict[str, dict[str, float]]]:
     columns = {}
     for column, (name, values) in enumerate(dataset.contexts.values.items()):
         # A column's codes rise in the order of its values, and every value has a row.
-        table = primary.groupby(codes[:, column].numpy()).agg(rows="size", rate="mean")
-        table = table.set_axis(values).sort_values("rows", ascending=False, kind="stable")
+        groups = primary.groupby(codes[:, column].numpy())
+        found = zip(values, groups.size().tolist(), groups.mean().tolist(), strict=True)
         columns[name] = {
-            str(value): {"rows": int(rows), "rate": float(rate)}
-            for value, rows, rate in table.itertuples()
+            value: {"rows": rows, "rate": rate}
+            for value, rows, rate in sorted(found, key=lambda it: -it[1])
         }
     return columns
 

@@ -82,9 +82,9 @@ class SyntheticLog(Settings):
     ) -> NDArray[np.int64]:
         """Draw the platform's items for each visitor in turn, as many as `lengths` says."""
         if self.platform == "promotes":
-            return rng.choice(self.items, lengths.sum(), p=world.exposure)
+            return rng.choice(self.items, int(lengths.sum()), p=world.exposure)
         if self.platform == "random" or not len(visitors):
-            return rng.integers(self.items, size=lengths.sum())
+            return rng.integers(self.items, size=int(lengths.sum()))
         shown, step = [], max(1, _PAIRS_AT_ONCE // self.items)
         for start in range(0, len(visitors), step):
             part = slice(start, start + step)

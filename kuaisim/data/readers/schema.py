@@ -163,7 +163,8 @@ class Description(Settings):
 
     @model_validator(mode="after")
     def _context_has_no_other_role(self) -> Self:
-        outcomes = [column.name for column in self.rules.values()] or [self.primary, *self.negative]
+        named = [*filter(None, [self.primary, *self.negative])]
+        outcomes = [column.name for column in self.rules.values()] or named
         roles = dict.fromkeys(outcomes, "a behaviour's") | {
             name: f"the {role}" for role, name in self.columns
         }

@@ -69,6 +69,17 @@ def test_context_columns_are_not_behaviours():
     assert "commonest context is page = home, promoted = 0." in parts[-1]
 
 
+def test_a_context_value_may_be_spelled_in_any_case_or_unicode_form():
+    pages = ["café page", "café page", "CAFE\u0301\u00a0page", "search", "search"]
+    log = frame(LOG).assign(page=pages, promoted=False).to_csv(index=False)
+    random = frame(RANDOM).assign(page="Search", promoted="FALSE")
+    _, dataset = load(log, random_log=random)
+    assert dataset.contexts.values == {"page": ["café page", "search"], "promoted": ["false"]}
+    assert dataset.rows.contexts[:, 0].bincount().tolist() == [3, 2]
+    assert dataset.unbiased.rows.contexts.tolist() == [[1, 0]] * 4
+    assert dataset.contexts.codes_of({"page": "SEARCH", "promoted": False}).tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -153,7 +164,7 @@ def test_the_log_is_not_its_own_random_log(tmp_path, log, random):
         ({"user_id": [1, 5] * 3, "item_id": [5, 7] * 3}, "no row .* has both a user and an item"),
         ({"item_id": "x"}, "no item in common with the log once .* fewer than 2"),
         ({"user_id": "guest"}, "no user in common with the log once .* fewer than 2"),
-        ({"page": "Home"}, "no context in common with the log.*'Home'.*'home'"),
+        ({"page": "feed"}, "no context in common with the log.*'feed'.*'home'"),
         ({"click": 2}, "row 1: click is '2'"),
     ],
 )
