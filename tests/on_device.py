@@ -17,14 +17,25 @@ from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED
-from tests.helpers import BASELINES, generator, random_actions, unreported, untrained
+from tests.helpers import (
+    BASELINES,
+    candidate_table,
+    generator,
+    random_actions,
+    random_mask,
+    unreported,
+    untrained,
+)
 
 SHORT = {"epochs": 1}
 
 
-def env_gap(simulator, task, action, device):
+def env_gap(simulator, task, action, device, **env):
     """The share of feedback that differs over 32 steps, autoresets included."""
-    envs = [kuaisim.make(task, simulator, users=16, action=action, device=d) for d in (CPU, device)]
+    envs = [
+        kuaisim.make(task, simulator, users=16, action=action, device=d, **env)
+        for d in (CPU, device)
+    ]
     randomness, gaps = generator(), []
     assert [env.reset().device for env in envs] == [CPU, device]
     for _ in range(32):
@@ -35,12 +46,13 @@ def env_gap(simulator, task, action, device):
     return max(gaps)
 
 
-def update_gap(simulator, name, task, encoder, device):
+def update_gap(simulator, name, task, encoder, device, **settings):
     """The largest difference in what four updates report."""
     kind, reports = ALGORITHMS[name], []
     given = {"encoder": encoder} if "encoder" in kind.settings_type.model_fields else {}
+    given["env"] = settings
     actor = untrained(kind, simulator, task, **given)
-    env = kuaisim.make(task, simulator, users=4, action=actor.problem.action)
+    env = kuaisim.make(task, simulator, users=4, action=actor.problem.action, **settings)
     columns = Collector(env, actor, seed=0).collect(32 if name == "cem" else 6)
     for place in (CPU, device):
         algorithm = untrained(kind, simulator, task, **given).to(place).for_learning(0)
@@ -67,6 +79,7 @@ def main(log, device_name):
     others = {
         it: unreported(dataset, model=it, settings=SHORT) for it in FITTED.keys() - {"recurrent"}
     }
+    table = candidate_table(simulator, random_mask(simulator, 0))
     if device_name == "emulated":
         Factories().__enter__()
     device = resolve_device(device_name)
@@ -78,6 +91,14 @@ def main(log, device_name):
     gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
     updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
     gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
+    for action in TASKS["retention"].action_kinds:
+        gaps[f"candidates {action}"] = env_gap(
+            simulator, "retention", action, device, candidates=table
+        )
+    for name in ("a2c", "hac"):
+        gaps[f"candidates {name}"] = update_gap(
+            simulator, name, "session", "pooled", device, candidates=table
+        )
     # The emulated device is slow, and lacks the fused kernel that trains a GRU.
     fitted = ["recurrent"] if device_name == "emulated" else FITTED
     gaps |= {f"fit {model}": fit_gap(dataset, model, device) for model in fitted}

@@ -50,6 +50,8 @@ def read_candidates(
         return CandidateTable(None, [])
     name = table_name(given)
     rows = _cached_rows(given, candidates_digest(given)) if isinstance(given, str) else _rows(given)
+    if rows.empty:
+        raise InputError(f"{name} has no rows below its header. List the candidates there.")
     items = _indices(rows["item"], catalogue.item_indices)
     by_user = "user" in rows
     users = _indices(rows["user"], catalogue.user_indices) if by_user else torch.zeros_like(items)

@@ -106,7 +106,7 @@ def test_what_is_not_used_is_counted(simulator):
     [
         (None, "there is no table of candidates"),
         ("", "is empty"),
-        ("item_id\n", "no row of"),
+        ("item_id\n", "has no rows below its header"),
         ("video\n1", "has no column item_id"),
         ("item_id\ngone", "no row of .* has an item of the simulator, such as"),
         ("user_id,item_id\nnobody,{item}", "and one of its users"),
