@@ -162,6 +162,8 @@ def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
         same_model = [it for it in peers if it["model"] == this["model"]]
         if any(it["simulator_checksum"] != checksum for it in same_model):
             differing["checksum"] = checksum[:8]
+    if table_digest := differing.get("env.candidates"):
+        differing["env.candidates"] = f"{run.params['env.candidates']} ({table_digest[:8]})"
     words = [f"{key}={value}" for key, value in differing.items()]
     preset = ["(paper preset)"] if this["env.preset"] == "paper" else []
     return " ".join([run.tags["simulator"], *preset, *words])

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, Self
 
+import pandas as pd
 from pydantic import Field, model_validator
 
 from kuaisim.algorithms.base import Algorithm
@@ -123,6 +124,10 @@ class Experiment(RunConfig):
             raise InputError(
                 "give either `simulator` (a folder from `kuaisim fit`) or `data` (a log), "
                 "in the file or as simulator=PATH after it."
+            )
+        if isinstance((self.env or {}).get("candidates"), pd.DataFrame):
+            raise InputError(
+                "env.candidates: an experiment needs a file. Save the DataFrame as one."
             )
         if self.user_steps > MAX_CURVE_POINTS * self.evaluation.every:
             raise InputError(

@@ -5,13 +5,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.data.dataset import Dataset
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
+from kuaisim.platform.execution.candidate_copies import copy_candidates
 from kuaisim.platform.execution.job import Job
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for_workers, source_of
@@ -71,6 +72,7 @@ class Driver:
         self._exit_stack = exit_stack
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
+        self._candidate_copies: dict[str, Location] = {}
         self._running: dict[str, TrialRun] = {}
         self._started_at = datetime.now(UTC).isoformat(timespec="milliseconds")
         exit_stack.callback(self._mark_interrupted)
@@ -87,6 +89,16 @@ class Driver:
         if simulator.checksum not in self._copies:
             self._copies[simulator.checksum] = copy_for_workers(simulator, self.storage)
         return self._copies[simulator.checksum]
+
+    def env(self, spec: TrialSpec) -> dict[str, Any]:
+        """Return a trial's env settings, with its candidates read from their copy in storage."""
+        if (digest := spec.candidates_digest) is None:
+            return spec.env
+        if digest not in self._candidate_copies:
+            self._candidate_copies[digest] = copy_candidates(
+                spec.env["candidates"], digest, self.storage, self.run_config.name
+            )
+        return spec.env | {"candidates": str(self._candidate_copies[digest])}
 
     @cached_property
     def backend(self) -> "RayBackend":
@@ -165,7 +177,8 @@ class Driver:
         resources = self.run_config.resources
         workers = (resources.env_runners, resources.learners, self.backend.gpus_per_learner)
         copy = self.copy(self.simulator(spec))
-        return Job(spec, copy, self.folder(spec), *workers, resources.checkpoint_seconds)
+        env, folder = self.env(spec), self.folder(spec)
+        return Job(spec, copy, env, folder, *workers, resources.checkpoint_seconds)
 
     def _mark_interrupted(self) -> None:
         for entry in self._running.values():

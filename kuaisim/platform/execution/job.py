@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location
@@ -15,6 +16,8 @@ from kuaisim.platform.storage.layout import CurvePoint, TrialFolder
 class Job:
     spec: TrialSpec
     simulator: Location
+    env: dict[str, Any]
+    """The spec's env settings, in which `candidates` names the copy in storage."""
     folder: TrialFolder
     env_runners: int
     learners: int

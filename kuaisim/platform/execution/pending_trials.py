@@ -23,6 +23,8 @@ class PendingTrials(TrialQueue):
         for trial in trials:
             self._trials.setdefault(trial.spec.id, trial)
         specs = [trial.spec for trial in self._trials.values()]
+        for spec in specs:  # Copy the candidates now, so that a later edit affects no trial.
+            driver.env(spec)
         self.missing = {it.id: it for it in specs if rerun or driver.folder(it).result() is None}
         self._errors: dict[str, str] = {}
         self._queue = [spec for spec in self.missing.values() if not spec.is_evaluation_only][::-1]
@@ -75,7 +77,7 @@ class PendingTrials(TrialQueue):
             key, simulator = digest(spec.identity | {"seed": None}), self._driver.simulator(spec)
             try:
                 if key not in latest:
-                    conditions: dict[str, Any] = spec.evaluation_options | spec.env
+                    conditions: dict[str, Any] = spec.evaluation_options | self._driver.env(spec)
                     latest = {key: evaluate(spec.algorithm, simulator, spec.task, **conditions)}
             except Exception as error:  # noqa: BLE001 - a user's rule or ranker can raise anything.
                 self.failed(spec, Fault.of(error))

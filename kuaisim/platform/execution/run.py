@@ -131,7 +131,7 @@ def _add_results(
         else:
             result.failures.append(queue.failure(trial))
 
-    heuristics = _heuristic_scores(simulator, trials[0], scores)
+    heuristics = _heuristic_scores(driver, simulator, trials[0], scores)
     files = heuristic_files(heuristics)
     for (spec, stored), score in zip(finished, scores, strict=True):
         queue.attach(spec, files)
@@ -155,11 +155,11 @@ def _add_results(
 
 
 def _heuristic_scores(
-    simulator: Simulator, trial: PlannedTrial, scores: Sequence[Score]
+    driver: Driver, simulator: Simulator, trial: PlannedTrial, scores: Sequence[Score]
 ) -> dict[str, Score]:
     """Score the task's heuristic baselines under this trial's conditions, reusing `scores`."""
     spec, known = trial.spec, {score.algorithm: score for score in scores}
-    conditions: dict[str, Any] = spec.evaluation_options | spec.env
+    conditions: dict[str, Any] = spec.evaluation_options | driver.env(spec)
     heuristics = {}
     for name in HEURISTICS[spec.task].policies:
         if name in HEURISTICS[spec.task].optional and name not in known:

@@ -126,7 +126,7 @@ class TrialTrainable(tune.Trainable):
         algorithm_type = algorithm_named(spec.algorithm)
         settings = algorithm_type.settings_type.parse(spec.settings)
         config = rllib_config(job)
-        config.problem(algorithm_type, settings, self._simulator, spec.task, spec.env, spec.seed)
+        config.problem(algorithm_type, settings, self._simulator, spec.task, job.env, spec.seed)
         self._rllib = ColumnarAlgorithm(config)
         self._saved_at = time.monotonic()
         if state := checkpoint.load(job.folder.checkpoint):
@@ -166,7 +166,7 @@ class TrialTrainable(tune.Trainable):
         origin = {
             "simulator_checksum": spec.simulator_checksum,
             "task": spec.task,
-            "env": spec.env,
+            "env": self._job.env,
             "evaluation": spec.evaluation_options,
         }
         return Policy.assemble(
@@ -176,7 +176,7 @@ class TrialTrainable(tune.Trainable):
     def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
         spec = self._job.spec
         evaluation = evaluate(
-            policy, self._simulator, spec.task, **spec.evaluation_options, **spec.env
+            policy, self._simulator, spec.task, **spec.evaluation_options, **self._job.env
         )
         self._curve += points_of(evaluation, points, self._train_metrics)
         self._job.folder.record(self._curve, evaluation.per_user)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
+from kuaisim.envs.candidate_table import candidates_digest
 from kuaisim.envs.registry import make, task_named
-from kuaisim.evaluation.evaluate import evaluate
+from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.evaluation.external_rankers import digest_of, is_evaluation_only, is_ranker
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
@@ -48,6 +49,12 @@ class TrialSpec:
     def description(self) -> dict[str, Any]:
         """The fields that a result and an MLflow run record, with every setting."""
         return {key: getattr(self, key) for key in self.__dataclass_fields__ if key != "identity"}
+
+    @property
+    def candidates_digest(self) -> str | None:
+        """The digest of the env's table of candidates. The identity has it in place of the path."""
+        found: str | None = self.identity["env"].get("candidates")
+        return found
 
     @cached_property
     def is_evaluation_only(self) -> bool:
@@ -130,6 +137,8 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     }
     described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
+    if (table := described["env"]["candidates"]) is not None:
+        identifying["env"]["candidates"] = candidates_digest(table)
     revisions = revisions_of(algorithm, single.task)
     identity = identity_of(identifying, revisions)
     return [
@@ -148,6 +157,8 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
             try:
                 if (env := single.env or {}) not in checked:
                     notes += make(single.task, simulator, users=1, **env).notes()
+                    if env.get("candidates"):  # The held-out users need some too.
+                        evaluation_env("random", simulator, single.task, users=2, **env)
                     checked.append(env)
                 where = f"algorithms.{label}.reward"
                 reward = single.entries[label].settings.model_dump().get("reward")

@@ -14,7 +14,8 @@ from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
 from kuaisim.platform.tracking.mlflow_writer import FOLDER_TAG, SUMMARY_TAG, TRIAL_TAG, folder_key
 
 _RESULT_FILE = re.compile(
-    r"(trials/[0-9a-f]{16}|artifacts/[0-9a-f]{32})/.+|(sweeps|cells)/\.?[0-9a-f]{16}\.[\w.]+"
+    r"((trials|candidates)/[0-9a-f]{16}|artifacts/[0-9a-f]{32})/.+"
+    r"|(sweeps|cells)/\.?[0-9a-f]{16}\.[\w.]+"
 )
 _AUXILIARY_FILE = re.compile(r"best\.yaml|\.lock|\.lease|\.probe-\w+|\.best\.yaml\.\w+\.partial")
 _DEMO_LOG = re.compile(r"demo/synthetic/data/\w+\.csv")

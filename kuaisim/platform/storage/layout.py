@@ -214,6 +214,10 @@ class Storage:
     def task_traceback(self, study: str, task_id: str) -> Location:
         return self.root / study / "cells" / f"{task_id}.error.txt"
 
+    def candidates(self, experiment: str, digest: str) -> Location:
+        """The folder that holds the copy of a table of candidates with this digest."""
+        return self.root / experiment / "candidates" / digest
+
     def simulator(self, key: str) -> Location:
         """The folder of a simulator that was fitted for `data`, or copied for the workers."""
         return self.root / "simulators" / key
