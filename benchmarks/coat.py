@@ -103,7 +103,9 @@ def main(folder: str, *seeds: str) -> None:
         for trained_on, rows in (("training rows", simulator.training_rows()), ("all rows", log)):
             scores = rankers(rows, items)
             ids = {"user_id": everyone[0].ravel(), "item_id": everyone[1].ravel()}
-            tables = {name: pd.DataFrame(ids | {"score": it.ravel()}) for name, it in scores.items()}
+            tables = {
+                name: pd.DataFrame(ids | {"score": it.ravel()}) for name, it in scores.items()
+            }
             real = {name: real_values(it, random) for name, it in scores.items()}
             errors, verdicts = {}, Counter()
             for a, b in combinations(scores, 2):
@@ -111,7 +113,9 @@ def main(folder: str, *seeds: str) -> None:
                 for name, metrics in ((a, result.a), (b, result.b)):
                     errors[name] = metrics["request/avg_l_reward"]["mean"] - real[name].mean()
                 test = ttest_rel(real[b], real[a])
-                truth = "tie" if test.pvalue >= 0.05 else "better" if test.statistic > 0 else "worse"
+                truth = (
+                    "tie" if test.pvalue >= 0.05 else "better" if test.statistic > 0 else "worse"
+                )
                 verdicts[outcome(truth, result.verdict)] += 1
             found = {"seed": seed, "rankers": trained_on, "user_auc": aucs, **verdicts}
             found["mean_error"] = np.abs(list(errors.values())).mean()

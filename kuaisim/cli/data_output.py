@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kuaisim.reporting.tables import Table, number
+from kuaisim.studies.fidelity import selection
 
 _SPLITS = {
     "days": "the test days",
@@ -70,6 +71,8 @@ def _contexts(summary: Mapping[str, Any]) -> Iterator[Table | str]:
 
 
 def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:
+    yield from selection.randomised_checks(report)
+    yield from selection.correction(report)
     days = report["days"]
     yield Table(
         ["", "rows", *(("from", "to") if days["train"] else ())],
@@ -88,9 +91,6 @@ def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:
         logged_given=f"logged with\n{primary}",
         simulated_given=f"drawn with\n{primary}",
     )
-    if unbiased := report["unbiased"]:
-        yield f"On {unbiased['rows']:,} unbiased rows, whose items no recommender chose:"
-        yield _by_behaviour(unbiased, auc="AUC", **_RATES)
     drift = report["drift"]
     yield (
         f"Over {drift['items']} simulated items, the mean {primary} propensity goes from "

@@ -9,8 +9,9 @@ from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series
 from kuaisim.reporting.page import Bullets, Heading, Part, render
 from kuaisim.reporting.tables import Table, number
 from kuaisim.simulator.response import KAPPA
+from kuaisim.studies.fidelity import selection
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
-from kuaisim.studies.fidelity.verdicts import weaknesses
+from kuaisim.studies.fidelity.verdicts import PARTIAL_LOG, weaknesses
 
 _PREDICTORS = {"": "simulator", "two_means_": "two means", "item_mean_": "item mean"}
 _METRICS = {
@@ -18,6 +19,10 @@ _METRICS = {
     "user_auc": ("per-user AUC", ".3f"),
     "log_loss": ("log loss", ".4f"),
 }
+_CORRECTION = (
+    "selection_correction: 1. The share of the correction that is applied. Its match term rewards "
+    "a policy for imitating the platform, whether or not the platform was right."
+)
 
 
 def fidelity_page(evidence: Evidence) -> str:
@@ -33,21 +38,31 @@ def _parts(evidence: Evidence) -> Iterator[Part]:
         f"items. Trained on {rows['train']:,} rows, stopped on {rows['valid']:,}, and tested on "
         f"{rows['test']:,} test rows."
     )
-    yield from report["notes"]
+    yield Heading("Checks on randomised rows")
+    yield from selection.randomised_checks(report)
     yield Heading("Where it is poor")
     found = weaknesses(evidence)
     yield Bullets(found, warn=True) if found else "No check on this page found a weakness."
+    yield from report["notes"]
+    yield Heading("The selection correction")
+    yield (
+        "The response model predicts the response to items that the platform chose. For an item "
+        "that a policy chooses, each logit gains a level, a weight times how well the item matches "
+        "what the platform shows this user, and a weight times the item's log popularity."
+    )
+    yield from selection.correction(report)
 
     yield Heading("Responses on the test rows")
     yield (
         "Two means is a logistic regression on the item's mean and the user's running mean. Only "
         "what the simulator gains over it can be personal taste. Per-user AUC compares one user's "
-        "items at one moment, as a recommender must. A lower log loss is better."
+        "items at one moment and in one context, as a recommender must. A lower log loss is "
+        "better. The platform chose these items, so the correction is not applied."
     )
     yield from _responses(report)
     if unbiased := report["unbiased"]:
         yield Heading("Responses on the unbiased rows")
-        yield f"No recommender chose the items of these {unbiased['rows']:,} rows."
+        yield "These are the rows of the first section, predicted as an env predicts them."
         yield from _responses(unbiased)
     yield from _drift(report)
     yield from _sessions_and_returns(evidence)
@@ -105,7 +120,7 @@ def _drift(report: Mapping[str, Any]) -> Iterator[Part]:
     yield (
         f"Users are shown {drift['items']} items drawn from the log. Each line is their mean "
         "probability of the behaviour on fixed probe items, and should stay level. It need not "
-        "start at the logged rate, in which active users count for more."
+        "start at the logged rate, in which active users count for more, and contexts are mixed."
     )
     charts = []
     for name, rate in report["logged_rate"].items():
@@ -124,6 +139,8 @@ def _sessions_and_returns(evidence: Evidence) -> Iterator[Part]:
     lengths = {"logged": evidence.logged_lengths, "simulated": evidence.simulated_lengths}
     yield Heading("Sessions and returns")
     logged, simulated = map(mean_length, lengths.values())
+    if evidence.report.get("partial"):
+        yield PARTIAL_LOG
     yield (
         f"A logged session has {logged:.1f} items on average. In the session task, with items "
         f"drawn from the log, one has {simulated:.1f}."
@@ -153,8 +170,6 @@ def _assumptions(evidence: Evidence) -> list[str]:
         f"initial_temper: {session.initial_temper:g}. Temper falls by clip(2 - L-reward, 0, 2) a "
         "request, and the user leaves when it is below 1.",
         "The interaction filter favours users who return.",
-        "The platform showed items to users who were likely to want them. A policy that strays "
-        "from what was logged is scored by extrapolation.",
     ]
     if evidence.simulator.preset == "paper":
         return [
@@ -166,6 +181,7 @@ def _assumptions(evidence: Evidence) -> list[str]:
         ]
     fitted = f" The log puts it at {returns['fitted_lambda']:.3f}." if returns else ""
     return [
+        *[_CORRECTION] * bool(evidence.report.get("correction")),
         f"rho: {session.rho}. An item is passed over with this probability, times its mean "
         "similarity to the rest of its slate.",
         f"repeats: {session.repeats}. An item among the last 50 shown gets no feedback.",

@@ -19,6 +19,9 @@ def fit_record(simulator: Simulator, files: Mapping[str, str]) -> SummaryRun:
         for name, value in metrics[metric].items()
     }
     values |= {f"validation_auc/{name}": it for name, it in report["validation"]["auc"].items()}
+    values["exposure/auc"] = report.get("exposure", {}).get("auc")
+    for name, terms in (report.get("correction") or {"terms": {}})["terms"].items():
+        values |= {f"correction_{term}/{name}": value for term, value in terms.items()}
     values["drift/correlation"] = report["drift"]["correlation"]
     values["returns/total_variation"] = (report["returns"] or {}).get("total_variation")
     known = {key: value for key, value in values.items() if value is not None}

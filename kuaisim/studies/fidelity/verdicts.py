@@ -11,6 +11,10 @@ _MIN_POSITIVES = 100
 _RATE_ERROR, _SHARE_ERROR, _DRIFT, _LOSS_ERROR = 0.1, 0.1, 0.1, 0.02
 _MIN_CORRELATION, _MIN_USER_AUC_GAIN = 0.8, 0.01
 _RETURN_DISTANCE, _LENGTH_RATIO = 0.05, 1.5
+PARTIAL_LOG = (
+    "The logged sessions and return gaps are of a partial log. They measure when one of its items "
+    "was shown, not when the user came."
+)
 
 
 def weaknesses(evidence: Evidence) -> list[str]:
@@ -21,15 +25,34 @@ def weaknesses(evidence: Evidence) -> list[str]:
             "that figures can be related to published ones. It does not describe real users."
         )
     found += repeat_rule_notes(evidence.simulator.n_items) * (report["preset"] != "paper")
+    found += _check_selection(report, evidence.primary)
     found += _check_responses(report, evidence.primary, "the test rows")
-    if report["unbiased"]:
-        found += _check_responses(report["unbiased"], evidence.primary, "the unbiased rows")
-    else:
-        found.append(
+    return [*found, *_check_drift(report["drift"], evidence.primary), *_check_sessions(evidence)]
+
+
+def _check_selection(report: Mapping[str, Any], primary: str) -> Iterator[str]:
+    unbiased, correction = report["unbiased"], report.get("correction")
+    if not unbiased:
+        yield (
             "There is no random-exposure log. Nothing here checks the response to items that the "
             "platform would not have shown, which is what a new policy shows."
         )
-    return [*found, *_check_drift(report["drift"], evidence.primary), *_check_sessions(evidence)]
+    else:
+        yield from _check_responses(unbiased, primary, "the unbiased rows")
+    if not correction:
+        return
+    if correction["source"] == "default":
+        yield (
+            "Absolute rates are probably too high: the log gives neither a `random_log` nor "
+            "`random_rates`, so random items are taken to do nearly as well as the platform's."
+        )
+    if unbiased:
+        corrected, plain = (unbiased[it][primary] for it in ("log_loss", "uncorrected_log_loss"))
+        if corrected > (1 + _LOSS_ERROR) * plain:
+            yield (
+                f"On the unbiased rows, the correction raises the log loss of {primary} from "
+                f"{plain:.4f} to {corrected:.4f}. Consider env.selection_correction=0."
+            )
 
 
 def _check_responses(metrics: Mapping[str, Any], primary: str, rows: str) -> Iterator[str]:
@@ -76,7 +99,7 @@ def _check_responses(metrics: Mapping[str, Any], primary: str, rows: str) -> Ite
     auc, baseline = metrics["user_auc"][primary], metrics["item_mean_user_auc"][primary]
     if auc is not None and auc < baseline + _MIN_USER_AUC_GAIN:
         yield (
-            f"On {rows}, it knows little personal taste. It ranks one user's items for {primary} "
+            f"On {rows}, it shows little personal taste. It ranks one user's items for {primary} "
             f"with an AUC of {auc:.3f}, and the items' means alone give {baseline:.3f}."
         )
 
@@ -97,7 +120,9 @@ def _check_sessions(evidence: Evidence) -> Iterator[str]:
         yield "The log has no timestamps, so neither sessions nor returns can be checked."
         return
     logged, simulated = map(mean_length, (evidence.logged_lengths, evidence.simulated_lengths))
-    if not 1 / _LENGTH_RATIO < simulated / logged < _LENGTH_RATIO:
+    if evidence.report.get("partial"):
+        yield f"{PARTIAL_LOG} So they cannot check session lengths, and the fitted gaps are too long."
+    elif not 1 / _LENGTH_RATIO < simulated / logged < _LENGTH_RATIO:
         yield (
             f"A simulated session has {simulated:.1f} items on average, and a logged one "
             f"{logged:.1f}. Leaving is a rule, not a fit: do not read depth as a forecast."
