@@ -123,10 +123,11 @@ def main(folder: str, *seeds: str) -> None:
 
 
 def outcome(truth: str, verdict: str) -> str:
+    decided = verdict in ("better", "worse")
     if truth == "tie":
-        return f"no real difference: {verdict.replace('worse', 'better').replace('better', 'a winner')}"
-    wrong = verdict in ("better", "worse") and verdict != truth
-    return f"real difference: {'opposite' if wrong else 'right' if verdict == truth else verdict}"
+        return f"no real difference: {'a winner' if decided else verdict}"
+    found = "right" if verdict == truth else "opposite" if decided else verdict
+    return f"real difference: {found}"
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Sweep each baseline for 5 minutes of one core, on its task's ready experiment.
 
-    python benchmarks/tune_baselines.py SIMULATOR [TASK | TASK.ALGORITHM]...
+    python benchmarks/tune_baselines.py SIMULATOR [TASK | TASK.ALGORITHM | KEY=VALUE]...
 
 Each sweep ends by running its winner on the experiment's seeds. Once the winners are the defaults,
-`kuaisim run` finds those trials finished.
+`kuaisim run` finds those trials finished. A KEY=VALUE is passed to every sweep.
 """
 
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 LR = {"log_uniform": [3e-4, 5e-3]}
+FAST_LR = {"log_uniform": [1e-3, 4e-3]}
 ACTOR_LR = {"log_uniform": [1e-4, 1e-3]}
 NOISE = {"log_uniform": [0.07, 0.3]}
 FUSION_NOISE = {"uniform": [0.3, 0.8]}
@@ -25,9 +26,14 @@ SPACES = {
     "listwise.prm": {"lr": LR, "reranker_lr": LR, "noise": NOISE},
     "session.ddpg": RATES | {"noise": NOISE, "gamma": GAMMA},
     "session.td3": RATES | {"noise": NOISE, "gamma": GAMMA},
-    "session.a2c": {"lr": LR, "item_lr": {"log_uniform": [1e-3, 1e-2]}, "gamma": GAMMA},
-    "session.hac": RATES | {"noise": NOISE, "gamma": GAMMA},
-    "session.ppo": {"lr": ACTOR_LR, "noise": NOISE, "gamma": GAMMA},
+    "session.a2c": {"lr": FAST_LR, "item_lr": {"log_uniform": [1e-3, 1e-2]}, "gamma": GAMMA},
+    "session.hac": {
+        "actor_lr": FAST_LR,
+        "critic_lr": FAST_LR,
+        "supervision": {"log_uniform": [10, 100]},
+        "gamma": GAMMA,
+    },
+    "session.ppo": {"lr": FAST_LR, "noise": {"uniform": [0.15, 0.3]}, "gamma": GAMMA},
     "session.sac": RATES | {"target_entropy": {"uniform": [-2.5, -0.5]}, "gamma": GAMMA},
     "retention.cem": {
         "step_size": {"uniform": [0.2, 0.8]},
@@ -40,7 +46,8 @@ SPACES = {
 }
 
 
-def main(simulator: str, *chosen: str) -> None:
+def main(simulator: str, *arguments: str) -> None:
+    chosen = [it for it in arguments if "=" not in it]
     for name, spaces in SPACES.items():
         task, algorithm = name.split(".")
         if chosen and not {task, name} & {*chosen}:
@@ -52,6 +59,7 @@ def main(simulator: str, *chosen: str) -> None:
         }
         command = [sys.executable, "-m", "kuaisim", "sweep", EXPERIMENTS / f"{task}.yaml", "--json"]
         command += [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
+        command += [it for it in arguments if "=" in it]
         done = subprocess.run([*command, f"simulator={simulator}"], stdout=subprocess.PIPE)
         found = json.loads(done.stdout)
         print(

@@ -121,7 +121,7 @@ def _check_sessions(evidence: Evidence) -> Iterator[str]:
         return
     logged, simulated = map(mean_length, (evidence.logged_lengths, evidence.simulated_lengths))
     if evidence.report.get("partial"):
-        yield f"{PARTIAL_LOG} So they cannot check session lengths, and the fitted gaps are too long."
+        yield f"{PARTIAL_LOG} So session lengths are unchecked, and returns are too slow."
     elif not 1 / _LENGTH_RATIO < simulated / logged < _LENGTH_RATIO:
         yield (
             f"A simulated session has {simulated:.1f} items on average, and a logged one "
