@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from kuaisim.simulator.response import select
 from kuaisim.simulator.validation.metrics import user_auc
 
 USERS, ITEMS, CHOSEN = 290, 300, 4
-ENV = {"slate_size": CHOSEN, "requests": 1, "rho": 0, "repeats": "allowed", "users": 20 * USERS}
+ENV = {"slate_size": CHOSEN, "requests": 1, "rho": 0, "repeats": "allowed"}
 
 
 def rankers(rows: pd.DataFrame, items: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -87,7 +88,10 @@ def main(folder: str, *seeds: str) -> None:
     log["like"], random["like"] = log["rating"] >= 4, random["rating"] >= 4
     pairs = pd.MultiIndex.from_frame(log[["user_id", "item_id"]])
     random["rated"] = pd.MultiIndex.from_frame(random[["user_id", "item_id"]]).isin(pairs)
-    env, everyone = ENV | {"candidates": random[["user_id", "item_id"]]}, np.indices((USERS, ITEMS))
+    candidates = random[["user_id", "item_id"]]
+    scratch = TemporaryDirectory()
+    candidates.to_csv(file := Path(scratch.name, "candidates.csv"), index=False)
+    env = ENV | {"candidates": file}
     for seed in map(int, seeds or range(5)):
         simulator = kuaisim.fit(
             Path(folder, "self_selected.csv"),
@@ -102,16 +106,18 @@ def main(folder: str, *seeds: str) -> None:
         aucs = {share: simulated_auc(simulator, random, share) for share in (0, 1)}
         for trained_on, rows in (("training rows", simulator.training_rows()), ("all rows", log)):
             scores = rankers(rows, items)
-            ids = {"user_id": everyone[0].ravel(), "item_id": everyone[1].ravel()}
+            pairs = pd.concat([log[["user_id", "item_id"]], candidates]).drop_duplicates()
             tables = {
-                name: pd.DataFrame(ids | {"score": it.ravel()}) for name, it in scores.items()
+                name: pairs.assign(score=it[pairs["user_id"], pairs["item_id"]])
+                for name, it in scores.items()
             }
             real = {name: real_values(it, random) for name, it in scores.items()}
             errors, verdicts = {}, Counter()
+            for name, table in tables.items():
+                found = kuaisim.evaluate(table, simulator, "listwise", users=100 * USERS, **env)
+                errors[name] = found.metrics["request/avg_l_reward"]["mean"] - real[name].mean()
             for a, b in combinations(scores, 2):
                 result = kuaisim.compare(tables[a], tables[b], simulator, "listwise", **env)
-                for name, metrics in ((a, result.a), (b, result.b)):
-                    errors[name] = metrics["request/avg_l_reward"]["mean"] - real[name].mean()
                 test = ttest_rel(real[b], real[a])
                 truth = (
                     "tie" if test.pvalue >= 0.05 else "better" if test.statistic > 0 else "worse"

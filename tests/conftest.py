@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from functools import partial
@@ -26,6 +27,9 @@ os.environ.update(
 )
 for _name in ("MLFLOW_TRACKING_URI", "KUAISIM_STORAGE"):
     os.environ.pop(_name, None)
+
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -52,8 +52,14 @@ def read_candidates(
     rows = _cached_rows(given, candidates_digest(given)) if isinstance(given, str) else _rows(given)
     if rows.empty:
         raise InputError(f"{name} has no rows below its header. List the candidates there.")
+    by_user, notes = "user" in rows, []
+    if len(distinct := rows.drop_duplicates()) < len(rows) and not by_user:
+        notes.append(
+            f"{name} repeats items and has no user_id column, so its items are every user's "
+            "candidates. If they differ by user, name that column user_id."
+        )
+    rows = distinct
     items = _indices(rows["item"], catalogue.item_indices)
-    by_user = "user" in rows
     users = _indices(rows["user"], catalogue.user_indices) if by_user else torch.zeros_like(items)
     if not (known := (users >= 0) & (items >= 0)).any():
         item = f"an item of the simulator, such as {catalogue.item_ids[0]}"
@@ -67,7 +73,6 @@ def read_candidates(
             f"{name} gives no user more than {int(counts.max())} of the simulator's items, and a "
             f"slate needs {slate_size}. List more candidates, or lower slate_size."
         )
-    notes = []
     if unknown := int((~known).sum()):
         notes.append(
             f"{unknown:,} of the {len(rows):,} candidates in {name} have "
@@ -98,7 +103,7 @@ def _cached_rows(name: str, digest: str) -> pd.DataFrame:
 def _rows(given: str | pd.DataFrame) -> pd.DataFrame:
     with open_id_table(given, "candidates") as table:
         hint = "A table of candidates has a header row with item_id, and optionally user_id."
-        return table.frame(id_columns(table, ["item"], hint)).astype("category").drop_duplicates()
+        return table.frame(id_columns(table, ["item"], hint)).astype("category")
 
 
 def _indices(ids: pd.Series, look_up: Callable[[pd.Index], Tensor]) -> Tensor:

@@ -6,6 +6,9 @@ from torch.nn.functional import pad
 
 from kuaisim.envs.observation import PADDING
 
+_CACHED_PAIRS = 2**18
+"""Rows are compared in groups of about this many pairs, which stay in the CPU's cache."""
+
 
 class ItemLists:
     """Numbered lists, stored end to end. The list numbered -1 is empty."""
@@ -35,7 +38,9 @@ class ItemLists:
 def within(items: Tensor, others: Tensor) -> Tensor:
     """Return whether each of (B, L) items is in the same row of (B, M) others."""
     # On a CPU, integer minima vectorise far better than `==` and `any` do.
-    return (items.int()[:, :, None] ^ others.int()[:, None]).abs_().amin(2) == 0
+    group = max(1, _CACHED_PAIRS // max(1, items.shape[1] * others.shape[1]))
+    groups = zip(items.int().split(group), others.int().split(group), strict=True)
+    return torch.cat([(a[:, :, None] ^ b[:, None]).abs_().amin(2) for a, b in groups]) == 0
 
 
 def repeated(items: Tensor) -> Tensor:
