@@ -27,6 +27,8 @@ from kuaisim.data.load import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.intervals import is_significant
 from kuaisim.envs.metrics import lift
+from kuaisim.evaluation.evaluate import resolve
+from kuaisim.evaluation.verdict import SimulatedLift, judge
 from kuaisim.simulator.fit import fit, true_simulator
 from kuaisim.simulator.models.ground_truth import GroundTruthModel
 from kuaisim.studies.simulators.rules import rule_based_policies
@@ -65,7 +67,9 @@ def verdicts(log: SyntheticLog) -> dict:
     """A verdict is wrong if it names a winner that is not significantly better in the truth."""
     dataset, simulator = fitted(log)
     truth = true_simulator(dataset, partial(GroundTruthModel.of, log.world()))
-    policies = rankers(log, simulator)
+    policies = {
+        name: resolve(it, simulator, "listwise") for name, it in rankers(log, simulator).items()
+    }
     true = {
         name: kuaisim.evaluate(it, truth, "listwise", users=20_000, seed=1, **ENV).per_user
         for name, it in policies.items()
@@ -74,15 +78,14 @@ def verdicts(log: SyntheticLog) -> dict:
     for a, b in combinations(policies, 2):
         real = lift(true[b], true[a])[METRIC]
         right = "tie" if not is_significant(real) else "better" if real["mean"] > 0 else "worse"
-        for share, found in zip((1, 0), counts.values(), strict=True):
-            pair = policies[a], policies[b]
-            result = kuaisim.compare(
-                *pair, simulator, "listwise", selection_correction=share, **ENV
-            )
-            undecided = result.verdict in ("tie", "cannot_judge")
-            found[
-                "right" if result.verdict == right else result.verdict if undecided else "wrong"
-            ] += 1
+        result = kuaisim.compare(policies[a], policies[b], simulator, "listwise", **ENV)
+        # This is the verdict with selection_correction=0, without repeating the comparison.
+        plain = next(it for it in result.variants if it.setting == "selection_correction")
+        simulated = SimulatedLift(METRIC, False, plain.lift[METRIC], None)
+        given = result.verdict, judge(simulated, result.held_out, simulator)[0]
+        for verdict, found in zip(given, counts.values(), strict=True):
+            undecided = verdict in ("tie", "cannot_judge")
+            found["right" if verdict == right else verdict if undecided else "wrong"] += 1
     return counts
 
 

@@ -79,6 +79,29 @@ def truth(dataset, synthetic):
     return true_simulator(dataset, partial(GroundTruthModel.of, synthetic.world()))
 
 
+@pytest.fixture(scope="session")
+def personalised_log():
+    """A world whose platform personalises well, and which has a random log."""
+    from kuaisim.data.synthetic import SyntheticLog
+
+    return SyntheticLog(users=800, items=200, platform="personalises", random_rows=60_000, seed=2)
+
+
+@pytest.fixture(scope="session")
+def personalised_dataset(personalised_log, tmp_path_factory):
+    from kuaisim.data.load import LoadSettings
+
+    personalised_log.write(folder := tmp_path_factory.mktemp("logs") / "personalised")
+    return LoadSettings().dataset(folder)
+
+
+@pytest.fixture(scope="session")
+def personalised(personalised_dataset):
+    from kuaisim.simulator.fit import fit
+
+    return fit(personalised_dataset)
+
+
 @pytest.fixture(params=["simulator", "truth"])
 def any_simulator(request):
     """A fitted one, and one whose state is of another kind."""

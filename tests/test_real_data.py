@@ -66,6 +66,33 @@ def test_it_beats_two_means_and_is_calibrated(real, name, two_means, tolerance):
     assert report["simulated_given"]["long_view"]["is_click"] > 0.98
 
 
+def test_the_context_raises_the_auc_and_random_items_get_their_real_rates(real):
+    assert real.fit_report["auc"]["is_click"] >= 0.745
+    assert real.fit_report["exposure"]["auc"] > 0.77
+    metrics = kuaisim.evaluate("random", real, "session", rho=0).metrics
+    rates = [metrics[f"behaviour/{name}_rate"]["mean"] for name in ("is_click", "long_view")]
+    assert rates == pytest.approx([0.176, 0.085], rel=0.1)
+
+
+def test_on_coat_the_correction_ranks_random_ratings_better():
+    folder = Path(os.environ["KUAISIM_DATA"]) / "Coat"
+    if not folder.exists():
+        pytest.skip("Coat is not in KUAISIM_DATA")
+    report = kuaisim.fit(
+        folder / "self_selected.csv",
+        columns={"timestamp": None},
+        behaviours={"like": "rating >= 4"},
+        user_features=folder / "users.csv",
+        item_features=folder / "items.csv",
+        random_log=folder / "random.csv",
+        min_interactions=1,
+    ).fit_report
+    held_out = report["unbiased"]
+    assert (held_out["rows"], report["correction"]["rows"]) == (145 * 16, 145 * 16)
+    assert held_out["user_auc"]["like"] > held_out["uncorrected_user_auc"]["like"]
+    assert held_out["log_loss"]["like"] < held_out["uncorrected_log_loss"]["like"]
+
+
 def test_scrambled_test_labels_cannot_be_predicted(log):
     auc = fit(scramble_test_days(prepare(log))).fit_report["auc"]
     assert [auc["is_click"], auc["long_view"]] == pytest.approx([0.5, 0.5], abs=0.01)
@@ -108,7 +135,7 @@ def test_the_return_model_agrees_with_held_out_users(real):
     assert report["total_variation"] < 0.03
 
 
-def test_the_shipped_experiment_trains_a2c_past_best_rate(real, tmp_path):
+def test_the_shipped_experiment_trains_a2c_past_best_fixed(real, tmp_path):
     real.save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"
     runs = kuaisim_json(
@@ -116,12 +143,12 @@ def test_the_shipped_experiment_trains_a2c_past_best_rate(real, tmp_path):
         file,
         "simulator=sim",
         "seeds=[0]",
-        "algorithms={a2c: }",
+        "algorithms={a2c: , best_fixed: }",
         "evaluation.every=1e6",
         cwd=tmp_path,
     )["runs"]
     a2c = next(run for run in runs if run["algorithm"] == "a2c")
-    assert a2c["lift"]["best_rate"]["session/total_reward"]["low"] > 0
+    assert a2c["lift"]["best_fixed"]["session/total_reward"]["low"] > 0
     again = kuaisim_json(
         "evaluate", a2c["policy"], "--simulator", "sim", "--task", "session", cwd=tmp_path
     )

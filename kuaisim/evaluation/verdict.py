@@ -45,7 +45,7 @@ def judge(
             "immediate response to items, and no later effect.",
             in_simulator,
         ]
-    doubts = [*_unfit_simulator(simulator), *_sign_change(simulated)]
+    doubts = [*_unfit_simulator(simulator), *_rests_on_correction(simulated, simulator)]
     doubts += _better_than_simulator(held_out.logged) if held_out.logged else []
     reasons = [*doubts, in_simulator, *_missing_checks(held_out, simulator)]
     return "cannot_judge" if doubts else simulated.verdict, reasons
@@ -66,13 +66,20 @@ def _unfit_simulator(simulator: Simulator) -> list[str]:
     return []
 
 
-def _sign_change(simulated: SimulatedLift) -> list[str]:
-    if simulated.uncorrected is None or not changes_sign(simulated.lift, simulated.uncorrected):
+def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list[str]:
+    """A lift that is not significant has no known sign, so it cannot confirm an assumed match."""
+    if (uncorrected := simulated.uncorrected) is None:
+        return []
+    is_assumed = simulator.fit_report["correction"]["source"] != "randomised_rows"
+    if changes_sign(simulated.lift, uncorrected):
+        change = "the lift changes sign, to"
+    elif is_assumed and is_significant(simulated.lift) and not is_significant(uncorrected):
+        change = "the lift could have either sign:"
+    else:
         return []
     return [
-        f"Without the selection correction, the lift changes sign, to "
-        f"{_text(simulated.uncorrected)}. The correction favours a ranker that imitates the "
-        "platform, and logged rows cannot show whether the platform was right."
+        f"Without the selection correction, {change} {_text(uncorrected)}. The correction favours "
+        "a ranker that imitates the platform, and logged rows cannot show whether that was right."
     ]
 
 

@@ -145,7 +145,7 @@ class _Fitter:
             for default, offset, labels in columns
         ]
         terms, errors = (torch.stack(it, 1).float() for it in zip(*fits, strict=True))
-        return Correction(terms, none), errors
+        return Correction(terms, none), errors * table.any(0)[:, None]
 
 
 def _regress(

@@ -37,9 +37,11 @@ class Block:
             users[dataset.unbiased.rows.users] = items[dataset.unbiased.rows.items] = True
         return cls(users, items)
 
-    def hides(self, users: Tensor, items: Tensor) -> Tensor:
-        """Return (B, M) booleans for B users and M items."""
-        return self.users[users, None] & self.items[items]
+    def log_boosts(self, rows: Histories) -> Tensor:
+        """Return the (N,) logs of what the items' counts would be multiplied by without the cut."""
+        outside = ~self.users[rows.users]
+        others = outside & ~self.items[rows.items]
+        return self.items * (1 + (~outside).sum() / others.sum().clamp_min(1)).log()
 
 
 class TwoTowers(nn.Module):

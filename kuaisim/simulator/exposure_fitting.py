@@ -41,20 +41,19 @@ def fit_exposure(
 
     best_gain, best_weights = 0.0, towers.state_dict()
     for _ in train_towers(towers, training, block, weights):
-        gains = _gains(valid.scores(towers, past), sharpnesses)
+        gains = valid.gains(valid.scores(towers, past), sharpnesses)
         gain, best = gains.mean(1).max(0)
         if gain > best_gain:
             best_gain, best_weights = float(gain), copy.deepcopy(towers.state_dict())
-            standard_error = valid.users.bincount(gains[best] - gain).norm() / gains.shape[1]
+            standard_error = valid.rows.users.bincount(gains[best] - gain).norm() / gains.shape[1]
             model.sharpness = sharpnesses[best] * (gain > 2 * standard_error)
     towers.load_state_dict(best_weights)
     _tabulate(model.requires_grad_(False), rows, block)
 
     report: dict[str, Any] = {"personal": bool(model.sharpness), "auc": None, "gain": None}
     if len(scores := test.scores(towers, rows.select(~split.test))):
-        wins = (1 + (scores[:, :1] - scores[:, 1:]).sign()) / 2
-        report["auc"] = float(wins[scores[:, 1:].isfinite()].mean().nan_to_num(0.5))
-        report["gain"] = float(_gains(scores, model.sharpness[None]).mean())
+        report["auc"] = test.auc(scores)
+        report["gain"] = float(test.gains(scores, model.sharpness[None]).mean())
     return model, report
 
 
@@ -71,12 +70,13 @@ def train_towers(
     batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
     epochs = min(epochs, max(1, _TRAINING_ROWS // len(rows)))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, epochs * batches)
+    negatives = _Negatives(rows, block)
     for epoch in range(epochs):
         for index in rows.by_group(torch.randperm(rows.n_users) % batches):
-            batch, others = rows.select(index), rows.items[torch.randint(len(rows), (_NEGATIVES,))]
+            batch, others = rows.select(index), negatives.draw()
             vectors, queries = towers.leave_one_out(batch)
-            hidden = block.hides(batch.users, others)
-            losses = -_scores(queries, vectors, towers.vectors(others), hidden).log_softmax(1)[:, 0]
+            scores = _scores(queries, vectors, towers.vectors(others))
+            losses = -(scores + negatives.offsets(batch, others)).log_softmax(1)[:, 0]
             loss = (losses if weights is None else losses * weights[index]).mean()
             optimizer.zero_grad()
             (loss - towers.log_prior() / len(rows)).backward()
@@ -85,49 +85,66 @@ def train_towers(
         yield epoch
 
 
+class _Negatives:
+    """Draws the items that a row's item competes with, by their popularity in these rows."""
+
+    def __init__(self, rows: Histories, block: Block) -> None:
+        self._items, self._block, self._log_boosts = rows.items, block, block.log_boosts(rows)
+        self._is_cut = bool(block.items.any())
+
+    def draw(self) -> Tensor:
+        return self._items[torch.randint(len(self._items), (_NEGATIVES,))]
+
+    def offsets(self, rows: Histories, others: Tensor) -> Tensor:
+        """Return what to add to `_scores` for the block, which is -inf where it hides an item."""
+        if not self._is_cut:
+            return torch.zeros(1, 1 + _NEGATIVES)
+        hidden = self._block.users[rows.users, None] & self._block.items[others]
+        own = self._log_boosts[rows.items, None]
+        return torch.cat([own, self._log_boosts[others].masked_fill(hidden, -torch.inf)], 1)
+
+
 class _HeldOut:
     """Held-out rows. Each competes with other held-out rows' items, which are as popular then."""
 
     def __init__(self, rows: Histories, block: Block) -> None:
-        chosen = torch.randperm(len(rows))[:_HELD_OUT_ROWS]
-        self.users, self._items, self._block = rows.users[chosen], rows.items[chosen], block
-        self._groups = [
-            (slice(first, first + 64), rows.items[torch.randint(len(rows), (_NEGATIVES,))])
-            for first in range(0, len(chosen), 64)
-        ]
+        negatives = _Negatives(rows, block)
+        self.rows = rows.select(torch.randperm(len(rows))[:_HELD_OUT_ROWS].sort().values)
+        firsts = range(0, len(self.rows), 64)
+        self._groups = [(slice(first, first + 64), negatives.draw()) for first in firsts]
+        self._offsets = torch.empty(len(self.rows), 1 + _NEGATIVES)
+        for part, others in self._groups:
+            self._offsets[part] = negatives.offsets(self.rows.select(part), others)
 
     @torch.no_grad()
     def scores(self, towers: TwoTowers, past: Histories) -> Tensor:
-        queries, vectors = towers.queries(past), towers.vectors()
-        scores = torch.empty(len(self.users), 1 + _NEGATIVES)
+        queries, vectors = towers.queries(past)[self.rows.users], towers.vectors()
+        scores = torch.empty_like(self._offsets)
         for part, others in self._groups:
-            users, own = self.users[part], vectors[self._items[part]]
-            hidden = self._block.hides(users, others)
-            scores[part] = _scores(queries[users], own, vectors[others], hidden)
+            scores[part] = _scores(queries[part], vectors[self.rows.items[part]], vectors[others])
         return scores
 
+    def gains(self, scores: Tensor, sharpnesses: Tensor) -> Tensor:
+        """Return each row's (S, R) gain in log-likelihood over popularity, at S sharpnesses."""
+        found = [
+            self._offsets.add(scores, alpha=it).log_softmax(1)[:, 0] for it in sharpnesses.tolist()
+        ]
+        return torch.stack(found) - self._offsets.log_softmax(1)[:, 0]
 
-def _scores(queries: Tensor, vectors: Tensor, others: Tensor, hidden: Tensor) -> Tensor:
+    def auc(self, scores: Tensor) -> float:
+        wins = (1 + (scores[:, :1] - scores[:, 1:]).sign()) / 2
+        return float(wins[self._offsets[:, 1:].isfinite()].mean().nan_to_num(0.5))
+
+
+def _scores(queries: Tensor, vectors: Tensor, others: Tensor) -> Tensor:
     """Return (R, 1 + M) scores: of each row's own item, and then of M other items."""
-    own = (queries * vectors).sum(1, keepdim=True)
-    return torch.cat([own, (queries @ others.T).masked_fill_(hidden, -torch.inf)], 1)
-
-
-def _gains(scores: Tensor, sharpnesses: Tensor) -> Tensor:
-    """Return each row's (S, R) gain in log-likelihood over popularity, at S sharpnesses."""
-    known = scores.isfinite()
-    likelihoods = [
-        (it * scores).where(known, -torch.inf).log_softmax(1)[:, 0] for it in sharpnesses
-    ]
-    return torch.stack(likelihoods) + known.sum(1).log()
+    return torch.cat([(queries * vectors).sum(1, keepdim=True), queries @ others.T], 1)
 
 
 def _tabulate(model: ExposureModel, rows: Histories, block: Block) -> None:
     """Fill the model's tables from all the logged rows, which is what an episode starts from."""
     counts = rows.items.bincount(minlength=len(model.log_shares)).float()
-    # An item of the block has rows only from the users outside it.
-    outside = rows.lengths[~block.users].sum().clamp_min(1) / len(rows)
-    counts = counts.where(~block.items, counts / outside) + 0.5
+    counts = counts * block.log_boosts(rows).exp() + 0.5
     model.log_shares = (counts / counts.sum()).log()
     model.popularity = model.log_shares - model.log_shares[rows.items].mean()
     if not model.sharpness:

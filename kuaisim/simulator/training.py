@@ -38,6 +38,7 @@ def train(
     valid_feedback = known.rows.feedback[valid].float()
     settings = model.settings
     model.link.initialise(rows.feedback[torch.randperm(len(rows))[:100_000]].float())
+    model.initialise_contexts(rows)
 
     layers = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -44,13 +44,29 @@ def test_each_weakness_is_named_only_when_it_is_there(evidence, path, value, wor
     assert words in " ".join(weaknesses(replace(evidence, report=report)))
 
 
-def test_a_random_exposure_log_gets_the_same_checks(evidence):
-    unbiased = evidence.report | {"rows": 77, "auc": evidence.report["auc"] | {"is_click": 0.5}}
-    page = fidelity_page(replace(evidence, report=evidence.report | {"unbiased": unbiased}))
-    assert "On the unbiased rows, is_click is ranked worse" in page
-    assert page.count("Co-occurrence:") == 2
-    assert "There is no random-exposure log" in fidelity_page(evidence)
-    assert "There is no random-exposure log" not in page
+def test_the_page_leads_with_the_randomised_rows_or_with_their_absence(evidence, personalised):
+    checked, unchecked = fidelity_page(Evidence.of(personalised)), fidelity_page(evidence)
+    poor = "Where it is poor"
+    assert checked.index("randomised rows are of users whose") < checked.index(poor)
+    assert unchecked.index("There are no randomised rows") < unchecked.index(poor)
+    assert checked.count("Co-occurrence:") == 2
+    for words in ("There is no random-exposure log", "Absolute rates are probably too high"):
+        assert (words in checked, words in unchecked) == (False, True)
+
+
+def test_the_randomised_rows_get_the_same_checks(personalised):
+    evidence = Evidence.of(personalised)
+    report = copy.deepcopy(evidence.report)
+    report["unbiased"]["auc"]["is_click"], report["unbiased"]["log_loss"]["is_click"] = 0.5, 2
+    found = " ".join(weaknesses(replace(evidence, report=report)))
+    for words in ("unbiased rows, is_click is ranked worse", "the correction raises the log loss"):
+        assert (words in found, words in " ".join(weaknesses(evidence))) == (True, False)
+
+
+def test_the_sessions_and_returns_of_a_partial_log_are_said_to_be(evidence):
+    partial = replace(evidence, report=evidence.report | {"partial": True})
+    assert fidelity_page(partial).count("are of a partial log") == 2
+    assert "partial log" not in fidelity_page(evidence)
 
 
 def test_a_simulator_that_was_not_fitted_has_no_page(truth):

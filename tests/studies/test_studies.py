@@ -96,3 +96,8 @@ def test_regret_is_what_the_simulators_winner_loses_in_the_truth():
     )
     assert (trust.winner, trust.regret, trust.mean_error) == ("ddpg in m", 1, 3)
     assert (trust.tau, trust.tau_of_rules) == pytest.approx((1 / 3, 1))
+
+
+def test_a_near_tie_does_not_count_against_the_tau_of_clear_pairs():
+    trust = RankAgreement.of("m", {"a": 1, "b": 3, "c": 2}, {"a": 50, "b": 100, "c": 100.5})
+    assert (trust.tau, trust.tau_of_clear_pairs) == pytest.approx((1 / 3, 1))

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
+from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.models.joint_behaviours import JointBehaviours
 from kuaisim.simulator.models.link import DoubledSigmoid
 from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.response import Preset, ResponseModel, State
+from kuaisim.simulator.solvers import minimise
 
 _ITEM_BIAS_STD, _CONTEXT_STD = 0.4, 2.0
+_CONTEXT_ROWS = 100_000
 
 
 class FittedModel(ResponseModel):
@@ -73,6 +76,25 @@ class FittedModel(ResponseModel):
         if codes is None or self.context_biases is None:
             return self.centre.new_zeros(1, self.behaviours)
         return embedding(codes, self.context_biases, padding_idx=0).sum(1)
+
+    def initialise_contexts(self, rows: Histories) -> None:
+        """Fit the contexts' biases and the link alone. Adam would leave part of them to items."""
+        if self.context_biases is None or rows.contexts is None:
+            return
+        biases, columns = self.context_biases, rows.contexts.shape[1]
+        sample = torch.randperm(len(rows))[:_CONTEXT_ROWS]
+        patterns = torch.column_stack([rows.contexts[sample], pack(rows.feedback[sample])])
+        patterns, counts = patterns.unique(dim=0, return_counts=True)
+        feedback = unpack(patterns[:, columns], self.behaviours)
+
+        def loss() -> Tensor:
+            losses = self.link.losses(self.context_scores(patterns[:, :columns]), feedback)
+            drift = sum((it - start).square().sum() for it, start in zip(link, starts, strict=True))
+            return counts.float() @ losses.sum(1) + (biases.square().sum() + drift) / 2
+
+        link = [it for it in self.link.parameters() if it.requires_grad]
+        starts = [it.detach().clone() for it in link]
+        minimise([biases, *link], loss, tolerance=1e-3)
 
     def refine(self, rows: Histories) -> None:
         """Run any further training on the training rows, after the cross-entropy epochs."""

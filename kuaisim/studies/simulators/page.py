@@ -35,6 +35,7 @@ def parts(settings: Mapping[str, Any], found: Mapping[str, LogResult]) -> Iterat
             "A high reward in a simulator does not make it true. Where the truth is known, "
             "the same policies are scored in both, and tau is Kendall's between the two rankings.",
             "Nearly tied policies lower tau. The truth on other users shows what noise alone does.",
+            "A clear pair is two policies whose true rewards differ by more than 1%.",
             "Regret is the true total reward that is lost by choosing the simulator's winner.",
             "Speed was measured beside other work, so it is rough.",
         ]
@@ -72,9 +73,17 @@ def _tables(result: LogResult) -> Iterator[Table]:
         return
     rows = []
     for it in result.trust:
-        taus = (number(tau, ".2f") for tau in (it.tau, it.tau_of_rules))
+        taus = (number(tau, ".2f") for tau in (it.tau, it.tau_of_rules, it.tau_of_clear_pairs))
         rows.append([it.model, *taus, it.winner, f"{it.regret:.2f}", f"{it.mean_error:.2f}"])
-    headers = ["model", "tau", "tau of the rules", "its winner", "regret", "mean error"]
+    headers = [
+        "model",
+        "tau",
+        "of the rules",
+        "of clear pairs",
+        "its winner",
+        "regret",
+        "mean error",
+    ]
     count = len(result.rewards[TRUTH])
     yield Table(headers, rows, f"{result.log}: ranking {count} policies")
 

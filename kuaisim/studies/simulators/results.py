@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Self
+
+import numpy as np
 
 from kuaisim.envs.metrics import Metrics
 from kuaisim.studies.agreement import kendall_tau
@@ -13,6 +16,7 @@ TRUTH_RESAMPLED = "truth, other users"
 """The truth on a second sample of users. It shows the disagreement due to sampling noise alone."""
 DDPG_PREFIX = "ddpg in "
 """With a model's name after it, this labels the policy that was trained in that model."""
+_CLEAR_DIFFERENCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class RankAgreement:
     """Kendall's tau with the true ranking."""
     tau_of_rules: float | None
     """The same over the rule-based policies alone."""
+    tau_of_clear_pairs: float | None
+    """The same over the pairs of policies whose true rewards differ by more than 1%."""
     winner: str
     regret: float
     """The best policy's true total reward minus the winner's."""
@@ -54,11 +60,17 @@ class RankAgreement:
         def tau(names: list[str]) -> float | None:
             return kendall_tau([predicted[it] for it in names], [true[it] for it in names])
 
+        agreements = [
+            np.sign((predicted[a] - predicted[b]) * (true[a] - true[b]))
+            for a, b in combinations(true, 2)
+            if abs(true[a] - true[b]) > _CLEAR_DIFFERENCE * max(abs(true[a]), abs(true[b]))
+        ]
         winner = max(predicted, key=predicted.__getitem__)
         return cls(
             model=model,
             tau=tau(list(true)),
             tau_of_rules=tau([name for name in true if not name.startswith(DDPG_PREFIX)]),
+            tau_of_clear_pairs=float(np.mean(agreements)) if agreements else None,
             winner=winner,
             regret=max(true.values()) - true[winner],
             mean_error=sum(abs(predicted[name] - true[name]) for name in true) / len(true),
