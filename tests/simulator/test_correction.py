@@ -180,7 +180,7 @@ def test_an_env_serves_one_context_and_placement_is_not_taken_for_quality(placed
         home = random_rates(placed, context={"page": "home"}, selection_correction=share)
         assert home["click"] == pytest.approx(0.6, abs=0.04)
     by_item = placed.model.probabilities(placed.start_states, None, 1).mean((0, 2))
-    assert by_item[:30].mean() == pytest.approx(by_item[30:].mean(), abs=0.03)
+    assert by_item[:30].mean() == pytest.approx(by_item[30:].mean().item(), abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,10 @@ class RecurrentModel(FittedModel):
         self.gates = nn.Parameter(0.5 + 0.3 * torch.randn(behaviours, width))
         for layer in (self.output, self.shortcut):
             nn.init.normal_(layer.weight, std=0.01)
+        self.context_evidence: nn.Parameter | None = None
+        """It lets a missing click count for less where clicks are rare anyway."""
+        if (codes := catalogue.contexts.n_codes) > 1:
+            self.context_evidence = nn.Parameter(torch.zeros(codes, width))
         self.register_buffer("usual_rates", catalogue.item_rates.clone())
 
     def finish(self, rows: Histories) -> None:
@@ -101,6 +105,7 @@ class RecurrentModel(FittedModel):
             part = slice(first, first + 65_536)
             rows = histories.select(part)
             residual = self._summed_residuals(rows.items[:, None], rows.feedback[:, None])
+            residual = self._with_context(residual, rows)
             evidence = torch.stack([tables.item_usual[rows.items], residual], 1)
             weights = (tables.log_decay * ages[part, None, None]).exp()
             traces.index_add_(0, rows.users, evidence.mul_(weights))
@@ -137,7 +142,7 @@ class RecurrentModel(FittedModel):
         items, positions = self._items(rows.items), rows.positions[:, None]
         item_added, item_gated = self._item_evidence(items)
         code_added, code_gates = self._feedback_evidence(rows.feedback)
-        traces = item_added + code_added + item_gated * code_gates
+        traces = self._with_context(item_added + code_added + item_gated * code_gates, rows)
         # This is the recurrence as a prefix scan: each pass doubles how far back a trace reaches.
         for power in range(int(positions.max()).bit_length()):
             reach = 2**power
@@ -183,6 +188,11 @@ class RecurrentModel(FittedModel):
     def _feedback_evidence(self, feedback: Tensor) -> tuple[Tensor, Tensor]:
         standardised = self._standardise(feedback)
         return self.feedback_evidence(standardised), self.feedback_gate(standardised)
+
+    def _with_context(self, evidence: Tensor, rows: Histories) -> Tensor:
+        if self.context_evidence is None or rows.contexts is None:
+            return evidence
+        return evidence + embedding(rows.contexts, self.context_evidence, padding_idx=0).sum(1)
 
     def _summed_residuals(self, slates: Tensor, feedback: Tensor) -> Tensor:
         tables, codes = self._tables, pack(feedback)
