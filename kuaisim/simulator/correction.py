@@ -33,9 +33,15 @@ class Responses:
     def __init__(self, model: ResponseModel) -> None:
         self._model = model
 
-    def draw(self, state: State, users: Tensor, slates: Tensor, noise: Tensor) -> Tensor:
-        """Return (1 or 2, B, K, F) feedback. Users give the first, and are changed by the last."""
-        return self._model.draw(state, slates, noise)[None]
+    def draw(
+        self, state: State, users: Tensor, slates: Tensor, noise: Tensor, noticed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the (B, K, F) feedback that users give, and that which changes their state.
+
+        Items outside the (B, K) booleans `noticed` get none.
+        """
+        feedback = self._model.draw(state, slates, noise) * noticed[..., None]
+        return feedback, feedback
 
     def probabilities(
         self, state: State, users: Tensor, slates: Tensor | None, behaviours: int
@@ -72,15 +78,21 @@ class CorrectedResponses(Responses):
             correction.terms[0] + model.context_scores(context[None])[0] * self._link.scale
         )
         self._exempt_levels = self._levels * self._exempt
+        self._both_levels = torch.stack([self._levels, self._exempt_levels], 1)[..., None]
         self._exempt_columns: list[int] = self._exempt.nonzero()[:, 0].tolist()
 
-    def draw(self, state: State, users: Tensor, slates: Tensor, noise: Tensor) -> Tensor:
-        scores = self._model.scores(state, slates, noise.shape[-1])
-        shifts = self._shifts(users, slates, noise.shape[-1])
-        both = self._link.draw_twice(scores, noise, shifts, self._exempt_levels)
+    def draw(
+        self, state: State, users: Tensor, slates: Tensor, noise: Tensor, noticed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        count = noise.shape[-1]
+        margins = self._link.margins(self._model.scores(state, slates, count), noise)
+        both = margins[:, None] + self._both_levels
+        both[:, 0].addmm_(self._slopes, self.covariates(users, slates).view(2, -1))
+        self._link.decide(both.view(count, -1))
+        corrected, plain = both.mul_(noticed.flatten().float()).unbind(1)
         for column in self._exempt_columns:
-            both[0, ..., column] = both[1, ..., column]
-        return both
+            corrected[column] = plain[column]
+        return corrected.T.contiguous().view(noise.shape), plain.T.view(noise.shape)
 
     def probabilities(
         self, state: State, users: Tensor, slates: Tensor | None, behaviours: int
@@ -90,7 +102,9 @@ class CorrectedResponses(Responses):
     def marginals(self, scores: Tensor, users: Tensor, slates: Tensor | None) -> Tensor:
         """Turn the model's (B, K, F) scores into probabilities. They may be of the first few."""
         count = scores.shape[-1]
-        corrected = self._link.marginals(scores, self._shifts(users, slates, count))
+        covariates = self.covariates(users, slates).flatten(1)
+        shifts = self._levels[:count, None].addmm(self._slopes[:count], covariates)
+        corrected = self._link.marginals(scores, shifts.T.view(scores.shape))
         if not self._exempt_columns or self._exempt_columns[0] >= count:
             return corrected
         exempt = self._link.marginals(scores, self._exempt_levels[:count])
@@ -102,11 +116,5 @@ class CorrectedResponses(Responses):
         if slates is None:
             match = queries @ self._item_factors.T
             return torch.stack([match, self._popularity.expand_as(match)])
-        match = embedding(slates, self._item_factors).mul_(queries[:, None]).sum(2)
+        match = embedding(slates, self._item_factors).bmm(queries[..., None])[..., 0]
         return torch.stack([match, self._popularity.take(slates)])
-
-    def _shifts(self, users: Tensor, slates: Tensor | None, behaviours: int) -> Tensor:
-        """Return (B, K, behaviours) shifts of the logits. In memory, a behaviour is contiguous."""
-        covariates = self.covariates(users, slates)
-        levels, slopes = self._levels[:behaviours, None], self._slopes[:behaviours]
-        return levels.addmm(slopes, covariates.flatten(1)).T.view(*covariates.shape[1:], -1)

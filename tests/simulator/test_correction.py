@@ -74,7 +74,9 @@ def test_randomised_rows_recover_the_terms_that_drew_them(personalised, without_
     users, randomness = torch.arange(personalised.catalogue.n_users), generator()
     items = torch.randint(personalised.n_items, (len(users), 200), generator=randomness)
     noise = torch.rand(*items.shape, 7, generator=randomness)
-    feedback = true.draw(personalised.start_states, users, items, noise)[0].flatten(0, 1)
+    feedback = true.draw(personalised.start_states, users, items, noise, items >= 0)[0].flatten(
+        0, 1
+    )
     rows = Histories(len(users), users.repeat_interleave(200), items.flatten(), feedback.bool())
     data = without_random_log
     data = replace(data, unbiased=replace(data, rows=rows), randomised=True)
@@ -114,7 +116,8 @@ def test_the_draws_have_the_probabilities_that_the_oracle_sees(name, request):
     simulator, users = request.getfixturevalue(name), torch.arange(8)
     state, responses = select(simulator.start_states, users), simulator.responses(1, None)
     items = torch.arange(8)[:, None].expand(-1, 30_000).contiguous()
-    drawn = responses.draw(state, users, items, torch.rand(8, 30_000, 7, generator=generator()))
+    noise = torch.rand(8, 30_000, 7, generator=generator())
+    drawn = responses.draw(state, users, items, noise, items >= 0)
     expected = responses.probabilities(state, users, None, 7)[users, users]
     errors = (drawn[0].mean(1) - expected).abs() / (expected / 30_000).sqrt().clamp_min(1e-4)
     assert errors.max() < 4.5

@@ -66,7 +66,8 @@ class Cohort:
         self.responses = simulator.responses(settings.selection_correction, settings.context)
         # This mask compares slot i only with the history and with the slots before i.
         slots = torch.arange(settings.slate_size)
-        self._not_earlier = (torch.arange(-HISTORY, settings.slate_size) >= slots[:, None]).int()
+        not_earlier = torch.arange(-HISTORY, settings.slate_size)[:, None] >= slots
+        self._not_earlier = not_earlier[..., None].int()
         self.begin(seed=0)
 
     def begin(self, seed: int, episode: int = 0) -> None:
@@ -98,9 +99,9 @@ class Cohort:
     def show(self, slates: Tensor) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
         model = self._simulator.model
-        drawn = self._respond(slates)
-        feedback, drift = drawn[0], partial(self.noise, Purpose.DRIFT)
-        self.state = model.advance(self.state, slates, drawn[-1], self._settings.kappa, drift)
+        feedback, as_logged = self._respond(slates)
+        drift = partial(self.noise, Purpose.DRIFT)
+        self.state = model.advance(self.state, slates, as_logged, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
         self._keys = rng.next_request(self._keys)
         return feedback
@@ -125,7 +126,7 @@ class Cohort:
     def _users(self, episodes: Tensor) -> Tensor:
         return self._order.index_select(0, episodes % len(self._order))
 
-    def _respond(self, slates: Tensor) -> Tensor:
+    def _respond(self, slates: Tensor) -> tuple[Tensor, Tensor]:
         noise, simulator = self.feedback_noise(), self._simulator
         penalty = self._settings.rho * slate_similarity(slates, simulator)
         if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
@@ -135,14 +136,14 @@ class Cohort:
             noticed = noise[..., 0] >= penalty
         if self._settings.repeats == "ignored":
             noticed &= self._is_new(slates.int())
-        drawn = self.responses.draw(self.state, self.observation[:, USER], slates, noise[..., 1:])
-        return drawn * noticed[..., None]
+        users = self.observation[:, USER]
+        return self.responses.draw(self.state, users, slates, noise[..., 1:], noticed)
 
     def _is_new(self, slates: Tensor) -> Tensor:
         """Return (B, K) booleans, false for an item in the history or earlier in its slate."""
         # On a CPU, integer minima vectorise far better than `==` and `any` do.
-        shown = torch.cat([self.observation[:, ITEMS], slates], 1).bitwise_and_(2**31 - 1)
-        return (slates[:, :, None] ^ shown[:, None]).bitwise_or_(self._not_earlier).amin(2) > 0
+        shown = torch.cat([self.observation[:, ITEMS].T, slates.T]).bitwise_and_(2**31 - 1)
+        return (shown[HISTORY:] ^ shown[:, None]).bitwise_or_(self._not_earlier).amin(0).T > 0
 
 
 _STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")

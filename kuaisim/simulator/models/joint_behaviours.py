@@ -40,25 +40,20 @@ class JointBehaviours(Link):
 
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         """A behaviour occurs where its uniform number is below its conditional probability."""
-        return self._decide(self._margins(scores, noise)).view(scores.shape)
+        return self.decide(self.margins(scores, noise)).T.contiguous().view(scores.shape)
 
-    def draw_twice(self, scores: Tensor, noise: Tensor, shifts: Tensor, levels: Tensor) -> Tensor:
-        """Draw (2, ..., F) feedback with one noise: with `shifts`, and with (F,) `levels`."""
-        margins = self._margins(scores, noise)
-        both = torch.cat([margins + shifts.flatten(0, -2).T, margins + levels[:, None]], 1)
-        return self._decide(both).view(2, *scores.shape)
-
-    def _margins(self, scores: Tensor, noise: Tensor) -> Tensor:
+    def margins(self, scores: Tensor, noise: Tensor) -> Tensor:
         """Return the (F, R) amounts by which the logits exceed those of the noise."""
         # With a row for each behaviour, every operation runs along the long dimension.
         noise = noise.flatten(0, -2).T.contiguous()
         margins = (1 - noise).div_(noise).log_().add_(self.bias[:, None])
         return margins.addcmul_(scores.flatten(0, -2).T, self.scale[:, None])
 
-    def _decide(self, margins: Tensor) -> Tensor:
+    def decide(self, margins: Tensor) -> Tensor:
+        """Turn `margins` into (F, R) feedback, in place."""
         for margin, offsets in zip(margins.unbind(), self.offsets.unbind(), strict=False):
             margins.addr_(offsets, margin.sign().relu_())
-        return margins.sign_().relu_().T.contiguous()
+        return margins.sign_().relu_()
 
     def marginals(self, scores: Tensor, shifts: Tensor | None = None) -> Tensor:
         """Return the exact probabilities, after adding any `shifts` to the logits."""

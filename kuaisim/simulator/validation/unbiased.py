@@ -54,7 +54,8 @@ def on_unbiased_rows(
                     *given, items, model.behaviours
                 )[:, 0]
             noise = torch.rand(len(part), repeats, model.behaviours, generator=rng)
-            feedback = responses(1, context).draw(*given, items.repeat(1, repeats), noise)
+            slates = items.repeat(1, repeats)
+            feedback = responses(1, context).draw(*given, slates, noise, slates >= 0)
             drawn.append(feedback[0].flatten(0, 1))
     predictions = {
         "": corrected,
