@@ -1,4 +1,4 @@
-"""A simulator: a catalogue, the users' logged histories, a response model and a return model."""
+"""A simulator: a catalogue, the users' logged histories, and the models that were fitted."""
 
 from collections.abc import Mapping
 from dataclasses import replace
