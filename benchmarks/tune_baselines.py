@@ -13,28 +13,25 @@ from pathlib import Path
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 LR = {"log_uniform": [3e-4, 5e-3]}
-FAST_LR = {"log_uniform": [1e-3, 4e-3]}
+HAC_LR = {"log_uniform": [1e-3, 3e-3]}
+ON_POLICY_LR = {"log_uniform": [5e-4, 1.5e-3]}
 ACTOR_LR = {"log_uniform": [1e-4, 1e-3]}
 NOISE = {"log_uniform": [0.07, 0.3]}
 FUSION_NOISE = {"uniform": [0.3, 0.8]}
-GAMMA = {"choice": [0, 0.3, 0.6]}
+SESSION = {"gamma": 0}  # What a policy shows hardly changes a user, so a horizon only adds noise.
 RETENTION_GAMMA = {"choice": [0.5, 0.7, 0.9]}
 RATES = {"actor_lr": ACTOR_LR, "critic_lr": LR}
 SPACES = {
     "listwise.cf": {"lr": LR, "noise": NOISE},
     "listwise.listcvae": {"lr": LR, "beta": {"uniform": [0.2, 0.8]}},
     "listwise.prm": {"lr": LR, "reranker_lr": LR, "noise": NOISE},
-    "session.ddpg": RATES | {"noise": NOISE, "gamma": GAMMA},
-    "session.td3": RATES | {"noise": NOISE, "gamma": GAMMA},
-    "session.a2c": {"lr": FAST_LR, "item_lr": {"log_uniform": [1e-3, 1e-2]}, "gamma": GAMMA},
-    "session.hac": {
-        "actor_lr": FAST_LR,
-        "critic_lr": FAST_LR,
-        "supervision": {"log_uniform": [10, 100]},
-        "gamma": GAMMA,
-    },
-    "session.ppo": {"lr": FAST_LR, "noise": {"uniform": [0.15, 0.3]}, "gamma": GAMMA},
-    "session.sac": RATES | {"target_entropy": {"uniform": [-2.5, -0.5]}, "gamma": GAMMA},
+    "session.ddpg": RATES | SESSION | {"noise": NOISE, "replay_size": 1_000_000},
+    "session.td3": RATES | SESSION | {"noise": NOISE, "replay_size": 1_000_000},
+    "session.a2c": SESSION | {"lr": ON_POLICY_LR, "item_lr": {"log_uniform": [1e-3, 6e-3]}},
+    "session.hac": SESSION
+    | {"actor_lr": HAC_LR, "critic_lr": HAC_LR, "supervision": {"log_uniform": [10, 100]}},
+    "session.ppo": SESSION | {"lr": ON_POLICY_LR, "noise": {"uniform": [0.12, 0.25]}},
+    "session.sac": RATES | SESSION | {"target_entropy": {"uniform": [-2.5, -0.5]}},
     "retention.cem": {
         "step_size": {"uniform": [0.2, 0.8]},
         "least_spread": {"uniform": [0.05, 0.3]},

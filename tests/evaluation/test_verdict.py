@@ -131,6 +131,7 @@ def test_a_lift_that_the_correction_makes_cannot_be_judged(personalised_dataset)
     assert result.reasons[0].startswith("Without the selection correction")
 
 
+@pytest.mark.learning
 def test_the_interval_covers_refits_and_does_not_shrink_with_copies_of_the_users(personalised):
     def half_width(**changes):
         pair = "best_rate", "myopic_oracle"

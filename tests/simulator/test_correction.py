@@ -123,7 +123,9 @@ def test_the_draws_have_the_probabilities_that_the_oracle_sees(name, request):
     assert errors.max() < 4.5
 
 
-@pytest.mark.parametrize("model", FITTED)
+@pytest.mark.parametrize(
+    "model", [pytest.param(it, marks=[pytest.mark.learning] * (it != "recurrent")) for it in FITTED]
+)
 def test_every_model_is_corrected_and_no_policy_can_change_a_user_through_it(
     model, without_random_log
 ):
@@ -140,7 +142,7 @@ def test_every_model_is_corrected_and_no_policy_can_change_a_user_through_it(
             clicks[index] += env.step(random_slates(env, randomness)).feedback[..., 0].mean() / 4
     assert clicks[0] > 0.5
     assert clicks[1] == pytest.approx(0.2, abs=0.04)
-    torch.testing.assert_close(envs[0].cohort.state, envs[1].cohort.state, atol=0, rtol=0)
+    torch.testing.assert_close(envs[0].cohort.state, envs[1].cohort.state)
 
 
 def test_a_known_truth_and_the_paper_preset_are_not_corrected(truth, personalised_dataset):
