@@ -265,10 +265,12 @@ def test_the_commands_and_compare_take_the_setting(cli, simulator, simulator_fol
     table = pd.DataFrame({"item_id": simulator.item_ids[:6]})
     table.to_csv("c.csv")
     options = "--simulator", simulator_folder, "--task", "listwise", "--users", 8
-    for command in (("evaluate", "popular"), ("compare", "popular", "random")):
+    for command in (("evaluate", "popular"), ("compare", "popular", "random", "--refits", 0)):
         assert "candidates=c.csv" in cli(*command, *options, "env.candidates=c.csv")[1]
         document = json.loads(cli(*command, *options, "env.candidates=c.csv", "--json")[1])
         assert document["env"]["candidates"] == "c.csv"
         assert "only 6 candidates" in document["notes"][0]
-    result = kuaisim.compare("popular", "random", simulator, "listwise", users=8, candidates=table)
+    result = kuaisim.compare(
+        "popular", "random", simulator, "listwise", users=8, candidates=table, refits=0
+    )
     assert result.b == document["b"]

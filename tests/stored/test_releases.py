@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import kuaisim
 from tests.helpers import kuaisim_json
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
 from tests.stored.interface import interface
@@ -25,6 +26,24 @@ def test_simulators_and_policies_answer_as_they_did(expected, tmp_path):
     assert found["policies"] == expected["policies"]
     for name, probabilities in expected["simulators"].items():
         assert found["simulators"][name] == pytest.approx(probabilities, abs=1e-5), name
+
+
+@pytest.mark.filterwarnings("ignore:The catalogue has only")
+@pytest.mark.parametrize(
+    ("model", "clicks"), [("recurrent", [840, 2499, 5543]), ("transformer", [891, 2521, 5683])]
+)
+def test_a_simulator_of_0_1_0_gives_the_clicks_that_it_gave_then(model, clicks, tmp_path):
+    with tarfile.open(ARCHIVES[0]) as tar:
+        tar.extractall(tmp_path, filter="data")
+    simulator = kuaisim.load_simulator(tmp_path / "simulators" / model)
+    policies = {"listwise": "random", "session": "myopic_oracle", "retention": "uniform"}
+    found = [
+        kuaisim.evaluate(policy, simulator, task, users=64, repeats="allowed").per_user
+        for task, policy in policies.items()
+    ]
+    # Another CPU rounds differently, which can flip a close draw.
+    assert [it["behaviour/is_click"].sum() for it in found] == pytest.approx(clicks, abs=3)
+    assert kuaisim.compare("random", "popular", simulator, "listwise").verdict == "cannot_judge"
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)

@@ -96,6 +96,7 @@ def test_the_released_id_of_a_plugins_trial_holds(own):
 
 def test_a_new_version_of_the_package_refits_nothing(monkeypatch):
     monkeypatch.setattr("kuaisim.__version__", "9.0.0")
+    monkeypatch.setattr("kuaisim.platform.execution.simulator_cache.REVISION", "0.1.0")
     assert {
         model: fit_key("abc", FitConfig(model=model)) for model in RELEASED_FITS
     } == RELEASED_FITS
