@@ -151,10 +151,10 @@ class TaskEnv(ABC):
 
     def notes(self) -> list[str]:
         """Return warnings about settings under which one of the env's assumptions fails."""
+        notes = self._table_notes + self.simulator.context_notes(self.settings.context)
         if self.settings.repeats != "ignored":
-            return list(self._table_notes)
-        repeats = self._few_candidates_notes() or repeat_rule_notes(self.simulator.n_items)
-        return self._table_notes + repeats
+            return notes
+        return notes + (self._few_candidates_notes() or repeat_rule_notes(self.simulator.n_items))
 
     @property
     def candidates(self) -> Candidates | None:

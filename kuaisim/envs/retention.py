@@ -16,7 +16,7 @@ from kuaisim.envs.observation import REQUEST, SESSION, USER
 from kuaisim.envs.paper import GeometricReturn
 from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.response import State, select
-from kuaisim.simulator.return_model import CHURN, HORIZON
+from kuaisim.simulator.return_model import CHURN, HORIZON, unobserved_days_notes
 
 
 class RetentionSettings(TaskSettings):
@@ -71,10 +71,13 @@ class RetentionEnv(TaskEnv):
         return torch.where(step.session_end, gamma, 1.0) * ~step.terminated
 
     def notes(self) -> list[str]:
+        notes = super().notes()
+        if not self.settings.returns and self.settings.preset != "paper":
+            notes += unobserved_days_notes(self.simulator.fit_report.get("returns"))
         if self.settings.returns or self.settings.lambda_ != 1:  # The caller has chosen the scale.
-            return super().notes()
+            return notes
         rule = "The return rule assumes the default's scale, so"
-        return super().notes() + self._reward_scale_notes(
+        return notes + self._reward_scale_notes(
             too_large=f"{rule} a session's effect on returning is exaggerated.",
             too_small=f"{rule} returning hardly depends on what users are shown.",
         )

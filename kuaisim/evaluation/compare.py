@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from pydantic import Field, field_validator
 
+from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
 from kuaisim.envs.intervals import is_significant, point_estimate, widened
@@ -88,7 +89,7 @@ def compare(
         print(result.verdict, *result.reasons, sep="\\n")
     """
     env_type, refits = task_named(task), _Options.parse({"refits": refits}).refits
-    loaded = as_simulator(simulator)
+    loaded = as_simulator(simulator).to(CPU)
     policies = [resolve(policy, loaded, task) for policy in (a, b)]
     # One policy's default conditions are imposed on the other, so that the results are paired.
     anchor = min(policies, key=lambda it: _precedence(it, task))

@@ -86,7 +86,7 @@ def evaluate(
     evaluation. Other policies default to 2,048 users, seed 0 and the task's default settings.
     """
     task_named(task)
-    simulator = as_simulator(simulator)
+    simulator = as_simulator(simulator).to(CPU)
     policy = resolve(policy, simulator, task)
     env, conditions, notes = evaluation_env(
         policy, simulator, task, users=users, seed=seed, **settings
@@ -137,7 +137,7 @@ def evaluation_env(
     cohort = EvaluationSettings.parse(given)
     parsed = env_type.settings_on(simulator, settings)
     env = env_type(
-        simulator.to(CPU),
+        simulator,
         parsed,
         users=cohort.users,
         # This differs from every training seed, even one that a user passes to `make`.

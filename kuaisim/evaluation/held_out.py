@@ -16,7 +16,9 @@ from kuaisim.evaluation.row_scores import policy_scores, simulator_scores
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.simulator import Simulator
 
-MAX_USERS, MAX_ROWS_PER_USER = 16_384, 64
+_MIN_USERS, _MAX_USERS, _MAX_ROWS_PER_USER = 1024, 16_384, 64
+_MAX_SCORES = 2**27
+"""A policy may score the whole catalogue for each user, so a large one gets fewer users."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class RowCheck:
     """B minus A."""
     above_simulator: dict[str, Estimate]
     """`a` and `b`, each minus the simulator."""
+    listed: dict[str, float]
+    """The share of the scored rows that `a` and `b` list. The others tie for the last place."""
 
 
 @dataclass(frozen=True)
@@ -55,40 +59,46 @@ def score_held_out(
     primary, size = simulator.catalogue.behaviours.primary_index, env.settings.slate_size
     logged = randomised = None
 
-    test = _sample(simulator.histories.select(log.split.test))
+    test = _sample(simulator.histories.select(log.split.test), simulator.n_items)
     if (rows := _with_varied_groups(test, test.feedback[:, primary])) is not None:
         # The users start from before their test rows, so that nobody sees the answers.
         earlier, labels = simulator.as_of(~log.split.test), rows.feedback[:, primary].double()
         scores = [policy_scores(it, earlier, task, settings, rows) for it in policies]
         weights = torch.eye(len(simulator.behaviours))[primary]
         scores.append(simulator_scores(earlier, earlier.responses(0, None), rows, weights))
-        logged = _check("user_auc", rows, [_user_aucs(rows, labels, it) for it in scores])
+        listed = [float(it.isfinite().double().mean()) for it in scores[:2]]
+        logged = _check("user_auc", rows, [_user_aucs(rows, labels, it) for it in scores], listed)
 
     if (rows := _allowed(split_randomised(log.dataset)[1], env)) is not None:
         rewards = (rows.feedback.float() @ env.reward_weights).double()
         scores = [policy_scores(it, simulator, task, settings, rows) for it in policies]
         scores.append(simulator_scores(simulator, env.cohort.responses, rows, env.reward_weights))
         values = [_top_rewards(rows, rewards, it, size) for it in scores]
-        randomised = _check("avg_l_reward", rows, values)
+        listed = [_top_rewards(rows, it.isfinite().double(), it, size).mean() for it in scores[:2]]
+        randomised = _check("avg_l_reward", rows, values, listed)
     return HeldOut(logged, randomised)
 
 
-def _sample(rows: Histories) -> Histories:
+def _sample(rows: Histories, n_items: int) -> Histories:
     """Keep a fixed sample of the users, and of each user's rows."""
     rng, users = generator(0, "held-out rows"), rows.users.unique()
-    users = users[torch.randperm(len(users), generator=rng)[:MAX_USERS]]
+    count = min(_MAX_USERS, max(_MIN_USERS, _MAX_SCORES // n_items))
+    users = users[torch.randperm(len(users), generator=rng)[:count]]
     rows = rows.select(torch.isin(rows.users, users))
     shuffled = (rows.users + torch.rand(len(rows), generator=rng, dtype=torch.float64)).argsort()
-    return rows.select(shuffled[rows.positions < MAX_ROWS_PER_USER])
+    return rows.select(shuffled[rows.positions < _MAX_ROWS_PER_USER])
 
 
 def _allowed(rows: Histories | None, env: TaskEnv) -> Histories | None:
-    """Keep the rows that a policy may show, where there is a choice between at least two."""
+    """Keep the rows that a policy may show in this env, where it has a choice of two or more."""
     if rows is None:
         return None
     if env.candidates is not None:
         rows = rows.select(env.candidates.allows(rows.users, rows.items[:, None])[:, 0])
-    rows = _sample(rows)
+    if env.settings.context and rows.contexts is not None:
+        served = env.simulator.catalogue.contexts.codes_of(env.settings.context)
+        rows = rows.select((rows.contexts == served).all(1))
+    rows = _sample(rows, env.simulator.n_items)
     return _with_varied_groups(rows, rows.items)
 
 
@@ -121,7 +131,9 @@ def _top_rewards(rows: Histories, rewards: Tensor, scores: Tensor, size: int) ->
     return (shares * rewards.numpy() / chosen).groupby(groups).sum().groupby(level=0).mean()
 
 
-def _check(metric: str, rows: Histories, by_user: "list[pd.Series[float]]") -> RowCheck:
+def _check(
+    metric: str, rows: Histories, by_user: "list[pd.Series[float]]", listed: list[float]
+) -> RowCheck:
     a, b, simulator = by_user
     return RowCheck(
         metric=metric,
@@ -132,4 +144,5 @@ def _check(metric: str, rows: Histories, by_user: "list[pd.Series[float]]") -> R
         simulator=mean_interval(simulator),
         lift=mean_interval(b - a),
         above_simulator={"a": mean_interval(a - simulator), "b": mean_interval(b - simulator)},
+        listed={"a": float(listed[0]), "b": float(listed[1])},
     )

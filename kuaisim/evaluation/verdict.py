@@ -9,6 +9,10 @@ from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.simulator import Simulator
 
 Verdict = Literal["better", "worse", "tie", "cannot_judge"]
+_ENOUGH_LISTED = 0.9
+"""A ranker that lists less of the held-out rows is scored on the length of its lists."""
+_FITTED_MATCH_ERROR = 0.125
+"""The weight of the match counts as fitted once its standard error is half of the prior's."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ def judge(
         f"In the simulator, B {finding}: the lift in {simulated.metric} is {_text(simulated.lift)}."
     )
     randomised = held_out.randomised
-    if randomised and is_significant(randomised.lift):
+    if randomised and is_significant(randomised.lift) and not _short_lists(randomised):
         verdict: Verdict = "better" if randomised.lift["mean"] > 0 else "worse"
         return verdict, [
             f"On the held-out randomised rows of {randomised.users:,} real users, B is {verdict}: "
@@ -46,6 +50,8 @@ def judge(
             in_simulator,
         ]
     doubts = [*_unfit_simulator(simulator), *_rests_on_correction(simulated, simulator)]
+    if simulated.lift["low"] == simulated.lift["high"] != 0:
+        doubts.append("The simulated lift has no interval, since it rests on a single user.")
     doubts += _better_than_simulator(held_out.logged) if held_out.logged else []
     reasons = [*doubts, in_simulator, *_missing_checks(held_out, simulator)]
     return "cannot_judge" if doubts else simulated.verdict, reasons
@@ -70,7 +76,9 @@ def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list
     """A lift that is not significant has no known sign, so it cannot confirm an assumed match."""
     if (uncorrected := simulated.uncorrected) is None:
         return []
-    is_assumed = simulator.fit_report["correction"]["source"] != "randomised_rows"
+    errors = simulator.fit_report["correction"]["standard_errors"]
+    primary = simulator.catalogue.behaviours.primary
+    is_assumed = errors is None or errors[primary]["match"] > _FITTED_MATCH_ERROR
     if changes_sign(simulated.lift, uncorrected):
         change = "the lift changes sign, to"
     elif is_assumed and is_significant(simulated.lift) and not is_significant(uncorrected):
@@ -96,7 +104,12 @@ def _better_than_simulator(check: RowCheck) -> list[str]:
 def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
     if simulator.log is None:
         return []
-    if randomised := held_out.randomised:
+    if (randomised := held_out.randomised) and (short := _short_lists(randomised)):
+        reasons = [
+            f"The held-out randomised rows cannot decide it, because {short} of the places in "
+            "each user's best slate of them. Give a score for every item."
+        ]
+    elif randomised:
         reasons = [
             f"The held-out randomised rows of {randomised.users:,} real users do not decide it: "
             f"the lift in reward per item is {_text(randomised.lift)}."
@@ -105,7 +118,17 @@ def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
         reasons = ["There are no held-out randomised rows, so nothing confirms this on real users."]
     if held_out.logged is None:
         reasons.append("Too few users have held-out logged rows of both kinds to check a ranking.")
+    elif short := _short_lists(held_out.logged):
+        reasons.append(
+            f"The check on held-out logged rows is weak, because {short} of them. It may miss a "
+            "ranker that knows more than the simulator. Give a score for every item."
+        )
     return reasons
+
+
+def _short_lists(check: RowCheck) -> str:
+    short = {name: share for name, share in check.listed.items() if share < _ENOUGH_LISTED}
+    return " and ".join(f"{name.upper()} lists only {share:.0%}" for name, share in short.items())
 
 
 def _text(estimate: Estimate) -> str:

@@ -23,6 +23,10 @@ DEFAULT_MATCH = 0.25
 """The default of a. It was estimated on Coat, whose users chose their items themselves."""
 _PRIOR_STDS = (1.0, 0.25, 0.25)
 """How far each of the terms is expected to lie from its default."""
+MIN_RANDOMISED_ROWS = 500
+"""Fewer rows than this would leave the terms near their defaults, and yet count as evidence."""
+_MIN_POSITIVES = 30
+"""With fewer than this in the randomised rows, a negative behaviour is left uncorrected."""
 _RANDOM_PAIRS = 65_536
 _MAX_LEVEL = 20
 
@@ -30,16 +34,18 @@ _MAX_LEVEL = 20
 def split_randomised(dataset: Dataset) -> tuple[Histories | None, Histories | None]:
     """Return the randomised rows that fit the correction, and those that are held out.
 
-    Each holds all the rows of half the users. Every fit of a log holds out the same ones.
+    Each holds all the rows of half the users. Every fit of a log holds out the same ones. If
+    there are too few to fit on, all are held out.
     """
     if dataset.unbiased is None or not dataset.randomised:
         return None, None
     rows = dataset.unbiased.rows
     users = rows.users.unique()
+    if len(rows) < MIN_RANDOMISED_ROWS or len(users) < 2:
+        return None, rows
     fitting = users[torch.randperm(len(users), generator=generator(0, "randomised rows"))[1::2]]
     fits = torch.isin(rows.users, fitting)
-    first, second = (rows.select(it) if it.any() else None for it in (fits, ~fits))
-    return first, second
+    return rows.select(fits), rows.select(~fits)
 
 
 def fit_correction(
@@ -53,8 +59,12 @@ def fit_correction(
     fitter = _Fitter(dataset.rows, model, exposure)
     correction, errors = Correction(terms, negative), None
     if (rows := split_randomised(dataset)[0]) is not None:
-        weights = torch.empty(len(rows)).exponential_() if bootstrap else torch.ones(len(rows))
-        source, (correction, errors) = "randomised_rows", fitter.on_rows(terms, rows, weights)
+        weights = (
+            torch.empty(rows.n_users).exponential_() if bootstrap else torch.ones(rows.n_users)
+        )
+        terms, errors = fitter.on_rows(terms, rows, weights[rows.users])
+        exempt = negative & (rows.feedback.sum(0) < _MIN_POSITIVES)
+        source, correction = "randomised_rows", Correction(terms * ~exempt, exempt)
     elif dataset.random_rates:
         rates = {names.index(name): rate for name, rate in dataset.random_rates.items()}
         source, correction = "random_rates", fitter.to_rates(correction, rates, names)
@@ -69,6 +79,7 @@ def fit_correction(
         "source": source,
         "rows": 0 if rows is None else len(rows),
         "stated_rates": dataset.random_rates if source == "random_rates" else {},
+        "exempt": [name for name, it in zip(names, correction.exempt, strict=True) if it],
         "terms": by_name(correction.terms),
         "standard_errors": None if errors is None else by_name(errors),
         "random_rates": dict(zip(names, fitter.random_rates(correction).tolist(), strict=True)),
@@ -124,12 +135,10 @@ class _Fitter:
             terms[0, behaviour] = brentq(excess, -_MAX_LEVEL, _MAX_LEVEL, (behaviour,), xtol=1e-4)
         return replace(correction, terms=terms)
 
-    def on_rows(
-        self, defaults: Tensor, rows: Histories, weights: Tensor
-    ) -> tuple[Correction, Tensor]:
+    def on_rows(self, defaults: Tensor, rows: Histories, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Fit a logistic regression for each behaviour, with a prior centred on the defaults.
 
-        The (3, F) standard errors allow for the dependence between one user's rows.
+        Return the (3, F) terms, and standard errors that allow for one user's rows being alike.
         """
         none = torch.zeros(defaults.shape[1], dtype=torch.bool)
         scores = start_scores(self._model, self._state, rows.users, rows.items)
@@ -145,7 +154,7 @@ class _Fitter:
             for default, offset, labels in columns
         ]
         terms, errors = (torch.stack(it, 1).float() for it in zip(*fits, strict=True))
-        return Correction(terms, none), errors * table.any(0)[:, None]
+        return terms, errors * table.any(0)[:, None]
 
 
 def _regress(

@@ -116,6 +116,7 @@ def fit(
 
 
 @one_thread()
+@torch.inference_mode(False)
 @torch.enable_grad()
 def refit(simulator: Simulator, number: int) -> Simulator:
     """Fit the same users again, with another seed and a Bayesian bootstrap of the rows.

@@ -107,6 +107,7 @@ def _train(model: ReturnModel, sessions: Sessions) -> None:
 def _report(model: ReturnModel, training: Sessions, unseen: Sessions, seed: int) -> dict[str, Any]:
     """Evaluate on held-out users. Every metric is None if none of them ever returned."""
     report: dict[str, Any] = {"held_out_sessions": len(unseen.users)}
+    report["observed_days"] = int(training.at_risk.any(0).sum())
     if not unseen.returned.any():
         return report | dict.fromkeys(_METRICS)
     constants = (training.returned.sum(0) + 0.5) / (training.at_risk.sum(0) + 1)

@@ -1,5 +1,8 @@
 """The return model: after a session, the hazard of coming back on each of the next ten days."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
@@ -59,3 +62,13 @@ def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | Non
 
 def after_gap(activity: Tensor, days: Tensor) -> Tensor:
     return torch.stack([activity[:, 0] + 1, activity[:, 1] + days, days.float()], 1)
+
+
+def unobserved_days_notes(report: Mapping[str, Any] | None) -> list[str]:
+    """Warn if the fit's `report` on returns says that some days' hazards had no data."""
+    if (days := (report or {}).get("observed_days", HORIZON)) >= HORIZON:
+        return []
+    return [
+        f"The log shows nobody who could have returned on day {days + 1} after a session, or "
+        "later. Those days' hazards, and so churn, are extrapolated and not fitted."
+    ]

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kuaisim.core.devices import moved, on
+from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.seeding import one_thread, seeded
@@ -29,6 +29,7 @@ from kuaisim.simulator.stored_log import StoredLog
 
 FORMAT = Format("simulator", version=2, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts and the stored log."""
+_FEW_CONTEXT_ROWS = 100
 
 
 class Simulator:
@@ -123,13 +124,15 @@ class Simulator:
         """
         if self.log is None:
             raise InputError("this simulator does not record its held-out rows. Fit a new one.")
-        rows = self.histories.select(~self.log.split.test)
+        rows = moved(self.histories, CPU).select(~self.log.split.test)
         labels = pd.DataFrame(rows.feedback.long().numpy(), columns=list(self.behaviours))
         ids = {"user_id": self.user_ids[rows.users], "item_id": self.item_ids[rows.items]}
         return pd.concat([pd.DataFrame(ids), labels], axis=1)
 
     def responses(self, share: float, context: Mapping[str, object] | None) -> Responses:
         """Return the responses to a policy's items, with this share of the correction."""
+        if context and self.preset == "paper":
+            raise InputError("context: the paper preset ignores contexts. Remove the key.")
         codes = self.catalogue.contexts.codes_of(context or {}).to(self.similarity.device)
         if self.correction is None or not (share or codes.any()):
             return Responses(self.model)
@@ -138,6 +141,19 @@ class Simulator:
         scaled = replace(self.correction, terms=share * self.correction.terms)
         popularity = self.exposure.popularity
         return CorrectedResponses(self.model, scaled, self.match_factors, popularity, codes)
+
+    def context_notes(self, context: Mapping[str, object] | None) -> list[str]:
+        """Warn of each value in this context whose effect was fitted on few rows, or none."""
+        if self.histories.contexts is None or self.log is None:
+            return []
+        rows, contexts = self.histories.contexts.cpu(), self.catalogue.contexts
+        counts = (rows[self.log.split.train] == contexts.codes_of(context or {})).sum(0).tolist()
+        return [
+            f"Only {count} training rows have this context's {name}, so its effect on the "
+            "simulated rates is mostly unknown."
+            for name, count in zip(contexts.values, counts, strict=True)
+            if count < _FEW_CONTEXT_ROWS
+        ]
 
     def as_of(self, rows: Tensor) -> Self:
         """Return a simulator whose users start from only the logged rows in this (R,) mask."""

@@ -43,7 +43,9 @@ def around(mean):
 def check(lift=0, a=0, b=0):
     means = dict.fromkeys(("a", "b", "simulator"), around(0))
     above = {"a": around(a), "b": around(b)}
-    return RowCheck("m", 9, 3, **means, lift=around(lift), above_simulator=above)
+    return RowCheck(
+        "m", 9, 3, **means, lift=around(lift), above_simulator=above, listed={"a": 1, "b": 1}
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,11 +107,9 @@ def test_a_ranker_that_knows_more_than_the_simulator_cannot_be_judged(simulator,
     assert len(simulator.training_rows()) + len(rows) == len(simulator.histories)
 
 
-def test_randomised_rows_decide_and_unlisted_items_share_the_last_place(
-    personalised, personalised_log
-):
+def test_randomised_rows_decide_and_equal_scores_share_their_places(personalised, personalised_log):
     scores = true_clicks(personalised_log, personalised)
-    silent = table(personalised, 0).head(1)
+    silent = table(personalised, 0)
     result = kuaisim.compare(table(personalised, scores), silent, personalised, "listwise", **QUICK)
     assert result.verdict == "worse"
     assert result.reasons[0].startswith("On the held-out randomised rows")
@@ -117,6 +117,24 @@ def test_randomised_rows_decide_and_unlisted_items_share_the_last_place(
     assert found.b["mean"] == pytest.approx(rows.feedback[:, 0].float().mean().item(), abs=0.01)
     assert found.a["mean"] > found.simulator["mean"] > found.b["mean"] + 0.2
     assert result.held_out.logged.b["mean"] == pytest.approx(0.5, abs=0.002)
+
+
+def test_a_ranker_is_not_called_worse_for_listing_only_its_best_items(
+    personalised, personalised_log
+):
+    whole = table(personalised, true_clicks(personalised_log, personalised))
+    best = whole.sort_values("score", ascending=False).groupby("user_id").head(20)
+    result = kuaisim.compare(whole, best, personalised, "listwise", **QUICK)
+    assert result.held_out.randomised.lift["high"] < 0
+    assert result.verdict != "worse"
+    for words in ("randomised rows cannot decide it, because B lists only", "logged rows is weak"):
+        assert words in " ".join(result.reasons)
+
+
+def test_one_user_is_too_few_to_judge_by(simulator):
+    one = pd.DataFrame({"user_id": simulator.user_ids[0], "item_id": simulator.item_ids})
+    result = kuaisim.compare("random", "best_rate", simulator, "listwise", candidates=one, **QUICK)
+    assert result.verdict == "cannot_judge"
 
 
 def test_a_lift_that_the_correction_makes_cannot_be_judged(personalised_dataset):

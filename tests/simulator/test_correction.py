@@ -55,6 +55,15 @@ def test_without_rows_or_rates_there_is_only_the_default_match(personalised, wit
     assert correction.terms[:, 0].tolist() == [0, 0.25, 0]
 
 
+def test_a_few_randomised_rows_do_not_override_the_stated_rates(personalised, personalised_dataset):
+    random = personalised_dataset.unbiased
+    few = random.select(torch.arange(len(random.rows)) < 499)
+    data = replace(personalised_dataset, unbiased=few, random_rates=RATES)
+    report = fit_correction(data, personalised.model, personalised.exposure)[1]
+    assert report["source"] == "random_rates"
+    assert len(split_randomised(data)[1]) == 499
+
+
 def test_a_rate_that_no_level_reaches_is_refused(personalised, without_random_log):
     data = replace(without_random_log, random_rates={"is_click": 1e-12})
     with pytest.raises(kuaisim.InputError, match="no correction gives is_click a rate of 1e-12"):
@@ -156,7 +165,8 @@ def test_a_known_truth_and_the_paper_preset_are_not_corrected(truth, personalise
 
 def test_a_refit_differs_a_little_and_is_the_same_after_saving(stated, tmp_path):
     stated.save(tmp_path)
-    again = refit(stated, 0)
+    with torch.inference_mode():
+        again = refit(stated, 0)
     assert refit(kuaisim.load_simulator(tmp_path), 0).checksum == again.checksum
     ours, theirs = (
         it.model.probabilities(it.start_states, None, 1).flatten() for it in (stated, again)
@@ -199,3 +209,16 @@ def test_an_env_serves_one_context_and_placement_is_not_taken_for_quality(placed
 def test_an_unknown_context_is_refused(name, context, words, request):
     with pytest.raises(kuaisim.InputError, match=words):
         kuaisim.make("session", request.getfixturevalue(name), context=context)
+
+
+def test_a_context_that_no_training_row_has_gets_a_warning():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"user_id": np.arange(900) % 30, "item_id": rng.integers(110, size=900)})
+    log["timestamp"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(900) // 300 * 2, "D")
+    log["page"], log["click"] = np.where(log.index < 700, "home", "new"), rng.random(900) < 0.4
+    simulator = kuaisim.fit(log, context="page", min_interactions=1, settings={"epochs": 1})
+    assert kuaisim.make("listwise", simulator).notes() == []
+    with pytest.warns(UserWarning, match="Only 0 training rows have this context's page"):
+        kuaisim.make("listwise", simulator, context={"page": "new"})
+    with pytest.warns(UserWarning, match="nobody who could have returned on day 1"):
+        kuaisim.make("retention", simulator, action="slate")

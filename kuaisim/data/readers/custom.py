@@ -62,7 +62,7 @@ def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
         ordered = replace(schema, behaviours={name: rules[name] for name in behaviours.names})
         random = _read_random(random_sources, spec, ordered, rows, limits)
         if spec.random_rates:
-            notes.append("random_rates is not used, because random_log gives the rates itself.")
+            notes.append("random_rates is used only if random_log has too few rows to fit on.")
 
     return RawLog(
         name=spec.log.name if isinstance(spec.log, Path) else "DataFrame",
@@ -78,7 +78,7 @@ def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
         ),
         unbiased=random,
         randomised=random is not None,
-        random_rates=spec.random_rates if random is None else {},
+        random_rates=spec.random_rates,
         notes=tuple(notes),
     )
 

@@ -90,7 +90,7 @@ class FittedModel(ResponseModel):
         def loss() -> Tensor:
             losses = self.link.losses(self.context_scores(patterns[:, :columns]), feedback)
             drift = sum((it - start).square().sum() for it, start in zip(link, starts, strict=True))
-            return counts.float() @ losses.sum(1) + (biases.square().sum() + drift) / 2
+            return torch.dot(counts.float(), losses.sum(1)).add((biases.square().sum() + drift) / 2)
 
         link = [it for it in self.link.parameters() if it.requires_grad]
         starts = [it.detach().clone() for it in link]

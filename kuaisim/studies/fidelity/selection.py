@@ -87,12 +87,17 @@ def _source(fitted: Mapping[str, Any]) -> str:
     if fitted["source"] == "randomised_rows":
         return f"The selection correction is fitted on {fitted['rows']:,} randomised rows."
     assumed = "The weight of the match is an assumption."
+    others = [
+        name for name in fitted["terms"] if name not in (*fitted["stated_rates"], *fitted["exempt"])
+    ]
     if stated := ", ".join(f"{name} {rate:g}" for name, rate in fitted["stated_rates"].items()):
         return (
             f"The selection correction's level is solved from the stated rates of random items: "
             f"{stated}. Matching them is calibration, not evidence. {assumed}"
+            + f" No rate is stated for {', '.join(others)}, which may stay too high."
+            * bool(others)
         )
     return (
-        "The selection correction has no level, because the log has neither a `random_log` nor "
-        f"`random_rates`. So absolute rates are probably too high. {assumed}"
+        "The selection correction has no level, because the log has neither `random_rates` nor "
+        f"a `random_log` of 500 rows or more. So absolute rates are probably too high. {assumed}"
     )

@@ -5,12 +5,13 @@ from math import sqrt
 from typing import Any
 
 from kuaisim.envs.dynamics.users import repeat_rule_notes
+from kuaisim.simulator.return_model import unobserved_days_notes
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 
 _MIN_POSITIVES = 100
 _RATE_ERROR, _SHARE_ERROR, _DRIFT, _LOSS_ERROR = 0.1, 0.1, 0.1, 0.02
 _MIN_CORRELATION, _MIN_USER_AUC_GAIN = 0.8, 0.01
-_RETURN_DISTANCE, _LENGTH_RATIO = 0.05, 1.5
+_RETURN_DISTANCE, _LENGTH_RATIO, _NESTED_SHARE = 0.05, 1.5, 0.95
 PARTIAL_LOG = (
     "The logged sessions and return gaps are of a partial log. They measure when one of its items "
     "was shown, not when the user came."
@@ -43,9 +44,16 @@ def _check_selection(report: Mapping[str, Any], primary: str) -> Iterator[str]:
         return
     if correction["source"] == "default":
         yield (
-            "Absolute rates are probably too high: the log gives neither a `random_log` nor "
-            "`random_rates`, so random items are taken to do nearly as well as the platform's."
+            "Absolute rates are probably too high: with no `random_rates` and no usable "
+            "`random_log`, random items are taken to do nearly as well as the platform's."
         )
+    for name in correction["exempt"]:
+        with_primary, terms = report["logged_given"][name][primary], correction["terms"][primary]
+        if with_primary is not None and with_primary > _NESTED_SHARE and any(terms.values()):
+            yield (
+                f"In the log, {name} nearly always comes with {primary}. The correction leaves "
+                f"its rate alone, so on a policy's items it also happens without {primary}."
+            )
     if unbiased:
         corrected, plain = (unbiased[it][primary] for it in ("log_loss", "uncorrected_log_loss"))
         if corrected > (1 + _LOSS_ERROR) * plain:
@@ -128,6 +136,7 @@ def _check_sessions(evidence: Evidence) -> Iterator[str]:
             f"{logged:.1f}. Leaving is a rule, not a fit: do not read depth as a forecast."
         )
     returns = evidence.report["returns"]
+    yield from unobserved_days_notes(returns)
     if returns["total_variation"] is None:
         yield "No held-out user came back, so the return model cannot be checked."
         return
