@@ -83,7 +83,7 @@ def compare(
         task = task or default_task(a, b)
         env = env_overrides(task, settings or [])
         loaded = load_simulator(simulator)
-        if loaded.log and refits > 1:
+        if loaded.log and refits > 1 and stderr.is_terminal:
             stderr.print(f"Comparing on the simulator, and on {refits} refits of it")
         result = compare(a, b, loaded, task, users=users, seed=seed, refits=refits, **env)
     document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}

@@ -180,14 +180,14 @@ def test_a_missing_random_log_or_column_is_named():
         load(random_log=frame(RANDOM).drop(columns="like"))
 
 
-def test_stated_rates_are_kept_unless_there_is_a_random_log():
+def test_stated_rates_are_kept_and_yield_to_a_random_log():
     log, dataset = load(random_rates={"Like": "0.185"})
     assert (dataset.random_rates, dataset.randomised) == ({"like": 0.185}, False)
     rates = [it for it in inspection(summarise(log, dataset)) if isinstance(it, Table)][1]
     assert rates.rows == [["click (primary)", "0.6000", "-"], ["like", "0.2000", "0.1850"]]
     _, dataset = load(random_rates={"like": 0.185}, random_log=frame(RANDOM))
-    assert (dataset.random_rates, dataset.randomised) == ({}, True)
-    assert any("random_rates is not used" in note for note in dataset.notes)
+    assert (dataset.random_rates, dataset.randomised) == ({"like": 0.185}, True)
+    assert any("random_rates is used only if" in note for note in dataset.notes)
     assert load(random_rates=None, random_log=None, context=None)[1].random_rates == {}
 
 
