@@ -25,8 +25,8 @@ _EXCLUDED = -1e4
 class A2CSettings(NetworkSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
     """This is also the most steps that a return looks ahead before it bootstraps."""
-    lr: float = Field(1.25e-3, gt=0)
-    item_lr: float = Field(5.8e-3, gt=0)
+    lr: float = Field(8.74e-4, gt=0)
+    item_lr: float = Field(3.92e-3, gt=0)
     """The learning rate of the learned part of the items' vectors."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
     entropy: float = Field(1e-3, ge=0)
@@ -38,7 +38,7 @@ class A2C(Algorithm):
     learns_from = "steps"
     tasks = ("session",)
     settings_type = A2CSettings
-    task_defaults: ClassVar = {"session": {"gamma": 0.6}}
+    task_defaults: ClassVar = {"session": {"gamma": 0}}
     learning_only = ("value",)
 
     settings: A2CSettings

@@ -35,7 +35,7 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 class HACSettings(DDPGSettings):
     alignment: float = Field(0.1, ge=0)
     """The weight of the distance from a hyper-action to what is inferred from its slate."""
-    supervision: float = Field(1, ge=0)
+    supervision: float = Field(55.4, ge=0)
     """The weight of the cross-entropy between the shown items' scores and their rewards."""
 
 
@@ -60,7 +60,7 @@ class HAC(Algorithm):
     tasks = ("session",)
     settings_type = HACSettings
     task_defaults: ClassVar = {
-        "session": {"gamma": 0.6, "actor_lr": 9.6e-4, "critic_lr": 4.72e-4, "noise": 0.206}
+        "session": {"gamma": 0, "actor_lr": 2.94e-3, "critic_lr": 1.19e-3, "noise": 0.206}
     }
     learning_only = ("critic", "targets", "inverse", "calibration", "ranker")
     revision = 2

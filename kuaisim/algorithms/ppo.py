@@ -19,7 +19,7 @@ from kuaisim.algorithms.common.networks import STATE, Actor, adam, mlp, optimize
 class PPOSettings(NetworkSettings):
     """`gamma` applies at each request, in every task."""
 
-    lr: float = Field(3.38e-4, gt=0)
+    lr: float = Field(1.29e-3, gt=0)
     epochs: int = Field(2, ge=1, le=100)
     minibatches: int = Field(4, ge=1, le=1000)
     """The number of minibatches in an epoch."""
@@ -27,7 +27,7 @@ class PPOSettings(NetworkSettings):
     clip: float = Field(0.2, gt=0)
     entropy: float = Field(0, ge=0)
     """The weight of the entropy bonus."""
-    noise: float = Field(0.205, gt=0)
+    noise: float = Field(0.243, gt=0)
     """The policy's standard deviation at the start, in each of the unit action's dimensions."""
 
 

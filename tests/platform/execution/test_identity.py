@@ -39,6 +39,12 @@ RELEASED = {
 }
 """The ids that release 0.1.0 gave. If a new setting changes one, mark that setting `Neutral`."""
 REVISED = {("retention", "sac"), ("retention", "rlur")}
+RELEASED_DEFAULTS = {
+    ("session", "a2c"): {"gamma": 0.6, "lr": 1.25e-3, "item_lr": 5.8e-3},
+    ("session", "hac"): {"gamma": 0.6, "actor_lr": 9.6e-4, "critic_lr": 4.72e-4, "supervision": 1},
+    ("session", "ppo"): {"lr": 3.38e-4, "noise": 0.205},
+}
+"""The values that release 0.1.0 gave to the defaults that have changed since."""
 RELEASED_FITS = {
     "recurrent": "5ee3204776871b7a",
     "transformer": "5647deeb49530354",
@@ -86,7 +92,8 @@ def spec(task="session", algorithm="ddpg", preset="calibrated", settings=None, *
 
 @pytest.mark.parametrize(("task", "algorithm"), RELEASED)
 def test_a_released_id_holds_unless_its_algorithm_was_revised(task, algorithm):
-    holds = spec(task, algorithm).id == RELEASED[task, algorithm]
+    settings = RELEASED_DEFAULTS.get((task, algorithm))
+    holds = spec(task, algorithm, settings=settings).id == RELEASED[task, algorithm]
     assert holds == ((task, algorithm) not in REVISED)
 
 
