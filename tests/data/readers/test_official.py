@@ -12,13 +12,13 @@ import kuaisim
 from kuaisim.algorithms.cf import CF
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
-from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.policy import Policy
 from kuaisim.platform.execution.simulator_cache import fingerprint
-from kuaisim.simulator.validation.fidelity import on_unbiased_rows
+from kuaisim.simulator.response import select
+from kuaisim.simulator.validation.unbiased import on_unbiased_rows
 from tests.data.official import kuairand, kuairec, movielens, pack, tables
 from tests.helpers import as_frame, train_without_ray
 
@@ -132,14 +132,19 @@ def test_movielens_behaviours_features_and_split(small, tmp_path):
         read_log(ratings.parent)
 
 
-def test_an_unbiased_row_is_scored_as_a_logged_one_at_its_time_would_be(simulator, dataset):
+def test_an_unbiased_row_is_scored_as_an_env_would_at_the_start(simulator, dataset):
     test = dataset.days >= dataset.days.max() - 1
     both = replace(dataset, unbiased=dataset.select(test))
     assert fingerprint(both) != fingerprint(dataset)  # Otherwise a cached fit would lack them.
-    report = on_unbiased_rows(simulator.model, both, split_rows(dataset), simulator.catalogue, 0)
-    assert report["rows"] == simulator.fit_report["rows"]["test"]
-    for measure in ("auc", "simulated_rate"):
-        assert report[measure] == pytest.approx(simulator.fit_report[measure], abs=1e-5)
+    log, rows = replace(simulator.log, dataset=both), both.unbiased.rows
+    models = simulator.catalogue, simulator.exposure, simulator.correction
+    report = on_unbiased_rows(simulator.model, log, *models, 0)
+    assert (report["rows"], report["randomised"]) == (simulator.fit_report["rows"]["test"], False)
+    state = select(simulator.start_states, rows.users)
+    rates = simulator.responses(1, None).probabilities(state, rows.users, rows.items[:, None], 7)
+    assert list(report["simulated_rate"].values()) == pytest.approx(
+        rates.mean((0, 1)).tolist(), abs=1e-5
+    )
 
 
 def test_a_folder_of_two_data_sets_or_none_is_refused(small, tmp_path):
