@@ -6,6 +6,7 @@ import torch
 import kuaisim
 from examples.reinforce import Reinforce
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.data.split import split_rows
 from kuaisim.envs.base import Outcome
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.listwise import ListwiseEnv
@@ -13,6 +14,7 @@ from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import FEEDBACK, REQUEST, USER
 from kuaisim.envs.retention import RetentionEnv, RetentionSettings
 from kuaisim.envs.session import SessionEnv, SessionSettings
+from kuaisim.simulator.fit import catalogue_of
 from tests.helpers import altered, train_without_ray
 
 QUICK = {"batch_size": 128, "tau": 0.05}
@@ -25,9 +27,9 @@ def is_even(items):
 
 
 @pytest.fixture(scope="module")
-def planted(truth):
+def planted(truth, dataset):
     """Users with no history, and items whose first coordinate says whether they are even."""
-    vectors = 0.1 * truth.catalogue.item_vectors
+    vectors = 0.1 * catalogue_of(dataset, split_rows(dataset), "paper").item_vectors
     vectors[:, 0] = is_even(torch.arange(truth.n_items)) * 2.0 - 1
     return altered(truth, truth.histories.select(slice(0)), item_vectors=vectors)
 
@@ -53,7 +55,7 @@ class DelayedReward(SessionEnv):
     [
         ("ddpg", {**QUICK, "noise": 0.3}),
         ("td3", {**QUICK, "noise": 0.3}),
-        ("hac", {**QUICK, "noise": 0.3}),
+        ("hac", {**QUICK, "noise": 0.3, "supervision": 1}),
         ("sac", {**QUICK, "actor_lr": 1e-3, "critic_lr": 1e-3, "target_entropy": -1}),
         ("a2c", {"batch_size": 128, "gae_lambda": 0}),
         ("ppo", {"gae_lambda": 0}),
