@@ -34,4 +34,6 @@ def test_the_fidelity_page_draws_every_plot_offline(browser, tmp_path, simulator
     page = opened(browser, tmp_path, fidelity_page(Evidence.of(simulator)))
     titles = page.locator(".gtitle").all_text_contents()
     assert titles == [*simulator.behaviours * 2, "Session length", "Return day"]
-    assert f"{simulator.fit_report['auc']['is_click']:.3f} / " in page.inner_text("table")
+    assert f"{simulator.fit_report['auc']['is_click']:.3f} / " in " ".join(
+        page.locator("table").all_inner_texts()
+    )
