@@ -15,6 +15,7 @@ from kuaisim.evaluation.evaluate import Resolved, evaluation_env
 from kuaisim.evaluation.row_scores import policy_scores, simulator_scores
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.validation.metrics import group_aucs
 
 _MIN_USERS, _MAX_USERS, _MAX_ROWS_PER_USER = 1024, 16_384, 64
 _MAX_SCORES = 2**27
@@ -112,13 +113,9 @@ def _with_varied_groups(rows: Histories, values: Tensor) -> Histories | None:
 
 def _user_aucs(rows: Histories, labels: Tensor, scores: Tensor) -> "pd.Series[float]":
     """Rank within each user and context, since a ranker does not choose the context."""
-    table = pd.DataFrame({"label": labels.numpy(), "score": scores.numpy()})
-    groups = [rows.users.numpy(), rows.groups().numpy()]
-    table["won"] = table["score"].groupby(groups).rank() * table["label"]
-    sums, counts = table.groupby(groups)[["label", "won"]].sum(), table.groupby(groups).size()
-    positives = sums["label"]
-    aucs = (sums["won"] - positives * (positives + 1) / 2) / (positives * (counts - positives))
-    return aucs.groupby(level=0).mean()
+    groups = rows.groups()
+    owners = pd.Series(rows.users.numpy()).groupby(groups.numpy()).first().to_numpy()
+    return pd.Series(group_aucs(labels, scores, groups).numpy()).groupby(owners).mean()
 
 
 def _top_rewards(rows: Histories, rewards: Tensor, scores: Tensor, size: int) -> "pd.Series[float]":

@@ -26,6 +26,9 @@ class Correction:
     """(F,) true for the behaviours that are drawn as if the others were not corrected. A negative
     behaviour often follows a click, and must not become rarer merely because clicks do."""
 
+    def scaled(self, share: float) -> "Correction":
+        return Correction(share * self.terms, self.exempt)
+
 
 class Responses:
     """How users respond to the items that a policy chooses. Here, as the response model says."""

@@ -1,7 +1,6 @@
 """A simulator: a catalogue, the users' logged histories, and the models that were fitted."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -138,7 +137,7 @@ class Simulator:
             return Responses(self.model)
         assert isinstance(self.model, FittedModel)
         assert self.exposure is not None
-        scaled = replace(self.correction, terms=share * self.correction.terms)
+        scaled = self.correction.scaled(share)
         popularity = self.exposure.popularity
         return CorrectedResponses(self.model, scaled, self.match_factors, popularity, codes)
 

@@ -29,11 +29,16 @@ def auc(labels: Tensor, predictions: Tensor) -> float | None:
 
 def user_auc(labels: Tensor, predictions: Tensor, users: Tensor) -> float | None:
     """Return the mean AUC of the users who have rows both with and without the behaviour."""
-    ranks = pd.Series(predictions.numpy()).groupby(users.numpy()).rank().to_numpy(float)
-    positives = users.bincount(labels.double())
-    pairs = positives * (users.bincount() - positives)
-    won = users.bincount(torch.tensor(ranks) * labels) - positives * (positives + 1) / 2
-    return finite_or_none((won / pairs)[pairs > 0].mean())
+    return finite_or_none(group_aucs(labels, predictions, users).mean())
+
+
+def group_aucs(labels: Tensor, predictions: Tensor, groups: Tensor) -> Tensor:
+    """Return the AUC of each group that has both labels, in the order of the groups' numbers."""
+    ranks = pd.Series(predictions.numpy()).groupby(groups.numpy()).rank().to_numpy(float)
+    positives = groups.bincount(labels.double())
+    pairs = positives * (groups.bincount() - positives)
+    won = groups.bincount(torch.tensor(ranks) * labels) - positives * (positives + 1) / 2
+    return (won / pairs)[pairs > 0]
 
 
 def calibration(labels: Tensor, predictions: Tensor) -> list[dict[str, float]]:

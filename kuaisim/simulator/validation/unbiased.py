@@ -42,20 +42,19 @@ def on_unbiased_rows(
     def responses(share: float, context: Tensor) -> Responses:
         if correction is None:
             return Responses(model)
-        scaled = Correction(share * correction.terms, correction.exempt)
+        scaled = correction.scaled(share)
         return CorrectedResponses(model, scaled, factors, exposure.popularity, context)
 
     for context, index in _by_context(rows):
+        plain, served = responses(0, context), responses(1, context)
         for part in index.split(_CHUNK_ROWS):
             users, items = rows.users[part], rows.items[part, None]
             given = (select(state, users), users)
-            for share, found in ((0, uncorrected), (1, corrected)):
-                found[part] = responses(share, context).probabilities(
-                    *given, items, model.behaviours
-                )[:, 0]
+            uncorrected[part] = plain.probabilities(*given, items, model.behaviours)[:, 0]
+            corrected[part] = served.probabilities(*given, items, model.behaviours)[:, 0]
             noise = torch.rand(len(part), repeats, model.behaviours, generator=rng)
             slates = items.repeat(1, repeats)
-            feedback = responses(1, context).draw(*given, slates, noise, slates >= 0)
+            feedback = served.draw(*given, slates, noise, slates >= 0)
             drawn.append(feedback[0].flatten(0, 1))
     predictions = {
         "": corrected,
