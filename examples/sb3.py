@@ -10,7 +10,6 @@ import gymnasium
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
 import kuaisim
 
@@ -25,9 +24,8 @@ def main(simulator, steps=20_000):
 
     envs = make_vec_env(make, n_envs=8, seed=0)
     model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, gamma=0.5, seed=0).learn(steps)
-    learned, _ = evaluate_policy(model, make_vec_env(make, n_envs=8, seed=100), 200)
-    random = kuaisim.evaluate("random", simulator, "session").metrics["session/total_reward"]
-    return float(learned), random["mean"]
+    results = (kuaisim.evaluate(policy, simulator, "session") for policy in (model, "random"))
+    return [result.metrics["session/total_reward"]["mean"] for result in results]
 
 
 if __name__ == "__main__":

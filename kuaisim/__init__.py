@@ -13,6 +13,7 @@ import gymnasium
 from kuaisim.core.errors import InputError
 
 if TYPE_CHECKING:
+    from kuaisim.api import report, run, sweep
     from kuaisim.envs.adapters.rllib import register_rllib
     from kuaisim.envs.registry import make
     from kuaisim.evaluation.compare import compare
@@ -31,6 +32,9 @@ __all__ = [
     "load_simulator",
     "make",
     "register_rllib",
+    "report",
+    "run",
+    "sweep",
 ]
 
 _MODULES = {
@@ -41,6 +45,9 @@ _MODULES = {
     "load_simulator": "kuaisim.simulator.simulator",
     "make": "kuaisim.envs.registry",
     "register_rllib": "kuaisim.envs.adapters.rllib",
+    "report": "kuaisim.api",
+    "run": "kuaisim.api",
+    "sweep": "kuaisim.api",
 }
 
 for _task in ("listwise", "session", "retention"):

@@ -64,6 +64,27 @@ def test_the_rules_reward_the_better_policy(
     assert sign * (float(better) - float(random)) > 0
 
 
+def test_the_oracle_sees_the_tag_effect(simulator_folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["tag_effect.py", str(simulator_folder)])
+    runpy.run_path(str(ROOT / "examples/tag_effect.py"), run_name="__main__")
+    *fixed, plain, lifted = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
+    assert abs(fixed[0] - fixed[1]) <= 1
+    assert lifted > plain + 10
+
+
+@pytest.mark.learning
+def test_the_response_model_is_fitted_stored_and_corrected(log_folder, tmp_path):
+    kind = importlib.import_module("examples.response_model").Factorisation
+    kuaisim.fit(log_folder, model=kind, settings={"user_std": 0.3}).save(tmp_path / "own")
+    loaded = kuaisim.load_simulator(tmp_path / "own")
+    assert (type(loaded.model), loaded.model.settings.user_std) == (kind, 0.3)
+    assert loaded.fit_report["auc"]["is_click"] > 0.6
+    oracle, random = (
+        kuaisim.evaluate(name, loaded, "session", users=64) for name in ("myopic_oracle", "random")
+    )
+    assert oracle.metrics[REWARD]["low"] > random.metrics[REWARD]["high"]
+
+
 def test_the_ranker_pays_only_if_repeats_get_feedback(examples, simulator):
     def reward(policy, repeats):
         result = kuaisim.evaluate(policy, simulator, "session", users=512, repeats=repeats)

@@ -1,6 +1,6 @@
 """A2C (Mnih et al., 2016) with a Plackett-Luce policy over slates."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import Field
@@ -9,17 +9,16 @@ from torch.nn.functional import mse_loss
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
-from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, mlp, optimizer_step
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
+from kuaisim.algorithms.common.softmax import EXCLUDED, log_normaliser, user_groups
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.item_lists import repeated, within
 from kuaisim.envs.observation import ITEMS, USER
 from kuaisim.envs.topk import top_unseen
-
-_SCORES_AT_ONCE = 2**24
-_EXCLUDED = -1e4
-"""The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
 
 
 class A2CSettings(NetworkSettings):
@@ -54,7 +53,7 @@ class A2C(Algorithm):
         return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        groups = observation.split(max(1, _SCORES_AT_ONCE // self.problem.catalogue.n_items))
+        groups = (observation[rows] for rows in user_groups(len(observation), self.problem))
         return Decision(torch.cat([self._slates(group, exploration) for group in groups]))
 
     def _slates(self, observation: Tensor, exploration: Exploration | None) -> Tensor:
@@ -86,15 +85,10 @@ class A2C(Algorithm):
 
     def log_prob(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
         """Return the (B,) log-probability of drawing each slate, in its order."""
-        shown, seen = self.scorer(state, slates), observation[:, ITEMS].long()
-        excluded = torch.cat([seen.where(seen >= 0, slates[:, :1]), slates], 1)
-        queries, items = self.scorer.queries(state), self.scorer.items()
-        candidates, allowed = self.problem.candidates, None
-        if candidates is not None:
-            candidates = candidates.to(state.device)
-            allowed = candidates.mask(observation[:, USER])
-        rest: Tensor = _LogSumExp.apply(queries, items, excluded, allowed)  # type: ignore[no-untyped-call]
-        if candidates is not None:
+        shown, queries = self.scorer(state, slates), self.scorer.queries(state)
+        rest = log_normaliser(queries, self.scorer.items(), observation, slates, self.problem)
+        if self.problem.candidates is not None:
+            candidates = self.problem.candidates.to(state.device)
             totals = self._totals_by_tier(state, observation, slates, shown, rest, candidates)
             return torch.sum(shown - totals, 1)
         # Draw k is from the slate's items k to K and the rest of the catalogue.
@@ -117,34 +111,8 @@ class A2C(Algorithm):
         seen = observation[:, ITEMS].long()
         unused = candidates.allows(observation[:, USER], seen) & ~repeated(seen)
         unused &= ~within(seen, slates)
-        rest_seen = self.scorer(state, seen.clamp_min(0)).where(unused, _EXCLUDED).logsumexp(1)
+        rest_seen = self.scorer(state, seen.clamp_min(0)).where(unused, EXCLUDED).logsumexp(1)
         is_seen = within(slates, seen)
         rest = rest_seen[:, None].where(is_seen, rest_unseen[:, None])
         later_in_tier = (is_seen[:, :, None] == is_seen[:, None]).triu()
-        return shown[:, None].where(later_in_tier, _EXCLUDED).logsumexp(2).logaddexp(rest)
-
-
-class _LogSumExp(torch.autograd.Function):
-    """Computes logsumexp of `queries @ items.T` without the excluded items, in one (B, N) tensor.
-
-    An item that is false in the optional (B, N) `allowed` is excluded too.
-    Autograd would make six, and they would be most of an update's cost.
-    """
-
-    @staticmethod
-    def forward(
-        context: Any, queries: Tensor, items: Tensor, excluded: Tensor, allowed: Tensor | None
-    ) -> Tensor:
-        weights = (queries @ items.T).scatter_(1, excluded, _EXCLUDED)
-        if allowed is not None:
-            weights.masked_fill_(~allowed, _EXCLUDED)
-        highest = weights.amax(1, keepdim=True)
-        totals = weights.sub_(highest).clamp_min_(-60).exp_().sum(1, keepdim=True)
-        context.save_for_backward(queries, items, weights, totals)
-        return (highest + totals.log())[:, 0]
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        queries, items, weights, totals = context.saved_tensors
-        scale = gradient[:, None] / totals
-        return weights @ items * scale, weights.T @ (queries * scale), None, None
+        return shown[:, None].where(later_in_tier, EXCLUDED).logsumexp(2).logaddexp(rest)

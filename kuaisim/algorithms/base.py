@@ -10,13 +10,15 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.encoders.registry import ENCODERS
+from kuaisim.algorithms.problem import Problem as Problem
+from kuaisim.core.plugin_choices import Choice
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.envs.base import MAX_USERS
 from kuaisim.envs.candidate_table import read_candidates
-from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.registry import TASKS, task_named
-from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+from kuaisim.simulator.catalogue import Catalogue
 
 Experience = Literal["replay", "steps", "sessions", "episodes"]
 
@@ -41,7 +43,10 @@ class AlgorithmSettings(Settings):
 class NetworkSettings(AlgorithmSettings):
     """Settings for an algorithm that encodes its observations with `make_encoder`."""
 
-    encoder: Literal["pooled", "transformer"] = "pooled"
+    encoder: Choice = "pooled"
+    """The name of a built-in `Encoder`, or a plug-in."""
+
+    _encoder = ENCODERS.one("encoder")
 
 
 class ReplaySettings(NetworkSettings):
@@ -53,27 +58,6 @@ class ReplaySettings(NetworkSettings):
     """The replay buffer's capacity in rows."""
     warmup: int = Field(2048, ge=0)
     """The number of user-steps before the first update."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """All that an algorithm may know beyond its observations."""
-
-    catalogue: Catalogue
-    slate_size: int
-    action: str
-    """A slate of items, a hyper-action that scores items, or fusion weights of the behaviours."""
-    reward_weights: Tensor
-    """(F,) each behaviour's weight in the item rewards that it trains on."""
-    skips_history: bool = True
-    """Whether the env leaves out the user's history when it makes a slate from a vector action."""
-    candidates: Candidates | None = None
-    """The items that each user may be shown, on the CPU, or None if any item may be."""
-
-    @property
-    def action_width(self) -> int:
-        fusion = len(self.catalogue.behaviours)
-        return {"slate": self.slate_size, "hyper": VECTOR_WIDTH, "fusion": fusion}[self.action]
 
 
 @dataclass

@@ -9,7 +9,6 @@ from torch.nn.functional import mse_loss
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.networks import (
     Actor,
     Critic,
@@ -18,6 +17,7 @@ from kuaisim.algorithms.common.networks import (
     explore,
     optimizer_step,
 )
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 

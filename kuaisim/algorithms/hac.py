@@ -15,18 +15,18 @@ from torch.nn.functional import (
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import (
-    STATE,
     Actor,
     Critic,
     TargetNetworks,
     adam,
     explore,
-    mlp,
     optimizer_step,
 )
 from kuaisim.algorithms.ddpg import DDPGSettings
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.paper import without_history
 from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH

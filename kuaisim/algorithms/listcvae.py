@@ -8,8 +8,10 @@ from torch.nn.functional import embedding
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import STATE, adam, add_gumbel, mlp, optimizer_step
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.observation import HISTORY, ITEMS, USER

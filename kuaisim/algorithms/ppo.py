@@ -1,7 +1,6 @@
 """PPO (Schulman et al., 2017) with the clipped objective, and no KL penalty."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -10,23 +9,19 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torch.nn.functional import normalize
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import STATE, Actor, adam, mlp, optimizer_step
+from kuaisim.algorithms.common.clipped_objective import ClippedSettings, clipped_loss, minibatches
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import Actor, adam, optimizer_step
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
 
 
-class PPOSettings(NetworkSettings):
+class PPOSettings(ClippedSettings):
     """`gamma` applies at each request, in every task."""
 
     lr: float = Field(1.29e-3, gt=0)
-    epochs: int = Field(2, ge=1, le=100)
-    minibatches: int = Field(4, ge=1, le=1000)
-    """The number of minibatches in an epoch."""
-    gae_lambda: float = Field(0.5, ge=0, le=1)
-    clip: float = Field(0.2, gt=0)
-    entropy: float = Field(0, ge=0)
-    """The weight of the entropy bonus."""
     noise: float = Field(0.243, gt=0)
     """The policy's standard deviation at the start, in each of the unit action's dimensions."""
 
@@ -82,12 +77,11 @@ class PPO(Algorithm):
         returns = values + advantages
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
-        for rows in self._minibatches(len(batch), draws.device):
+        for rows in minibatches(settings, len(batch), self.generator, draws.device):
             state = self.encoder(batch.observation[rows])
             policy = _gaussian(self.actor(state), self.log_spread)
-            ratio = (policy.log_prob(draws[rows]).sum(1) - old_log_probs[rows]).exp()
-            clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-            policy_loss = -torch.minimum(ratio * advantages[rows], clipped * advantages[rows])
+            log_ratio = policy.log_prob(draws[rows]).sum(1) - old_log_probs[rows]
+            policy_loss = clipped_loss(log_ratio, advantages[rows], settings.clip)
             value_loss = (self.value(state)[:, 0] - returns[rows]).square()
             entropy = policy.entropy().sum(1)
             loss = policy_loss + value_loss - settings.entropy * entropy
@@ -97,13 +91,6 @@ class PPO(Algorithm):
             "vf_loss": value_loss.mean().item(),
             "entropy": entropy.mean().item(),
         }
-
-    def _minibatches(self, size: int, device: torch.device) -> Iterator[Tensor]:
-        """Yield row indices. Every learner takes as many steps, however few rows it has."""
-        count = self.settings.minibatches
-        for _ in range(self.settings.epochs):
-            order = torch.randperm(max(size, count), generator=self.generator)
-            yield from (order.to(device) % size).tensor_split(count)
 
 
 def _gaussian(mean: Tensor, log_std: Tensor) -> Any:

@@ -10,9 +10,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.cf import CFSettings
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.item_scorer import ItemScorer
-from kuaisim.algorithms.common.networks import adam, optimizer_step, transformer
+from kuaisim.algorithms.common.layers import transformer
+from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.item_lists import within
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.topk import TopKRanker

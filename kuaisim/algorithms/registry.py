@@ -5,20 +5,39 @@ from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.cem import CEM
 from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.ddpg import DDPG
+from kuaisim.algorithms.gfn4rec import GFN4Rec
+from kuaisim.algorithms.gfn4retention import GFN4Retention
 from kuaisim.algorithms.hac import HAC
 from kuaisim.algorithms.listcvae import ListCVAE
 from kuaisim.algorithms.ppo import PPO
 from kuaisim.algorithms.prm import PRM
 from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
+from kuaisim.algorithms.slateq import SlateQ
+from kuaisim.algorithms.slot_ppo import SlotPPO
 from kuaisim.algorithms.td3 import TD3
+from kuaisim.algorithms.topk_reinforce import TopKReinforce
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins import is_plugin, load_class
 from kuaisim.envs.registry import TASKS
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    kind.__name__.lower(): kind
-    for kind in (CF, ListCVAE, PRM, DDPG, TD3, A2C, HAC, CEM, RLUR, PPO, SAC)
+    "cf": CF,
+    "listcvae": ListCVAE,
+    "prm": PRM,
+    "gfn4rec": GFN4Rec,
+    "ddpg": DDPG,
+    "td3": TD3,
+    "a2c": A2C,
+    "hac": HAC,
+    "slateq": SlateQ,
+    "topk_reinforce": TopKReinforce,
+    "slot_ppo": SlotPPO,
+    "cem": CEM,
+    "rlur": RLUR,
+    "gfn4retention": GFN4Retention,
+    "ppo": PPO,
+    "sac": SAC,
 }
 
 

@@ -16,15 +16,9 @@ from torch.nn.functional import (
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
-from kuaisim.algorithms.common.networks import (
-    Actor,
-    Critic,
-    TargetNetworks,
-    adam,
-    mlp,
-    optimizer_step,
-)
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import Actor, Critic, TargetNetworks, adam, optimizer_step
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.algorithms.td3 import TD3Settings
 from kuaisim.envs.features import Features
 from kuaisim.envs.observation import USER

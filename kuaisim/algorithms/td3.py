@@ -9,7 +9,6 @@ from torch.nn.functional import mse_loss, normalize
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.encoders import make_encoder
 from kuaisim.algorithms.common.networks import (
     Actor,
     Critic,
@@ -19,6 +18,7 @@ from kuaisim.algorithms.common.networks import (
     optimizer_step,
 )
 from kuaisim.algorithms.ddpg import DDPGSettings
+from kuaisim.algorithms.encoders.registry import make_encoder
 
 
 class TD3Settings(DDPGSettings):

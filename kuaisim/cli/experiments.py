@@ -163,7 +163,8 @@ def report(
         file.write(write(found).encode())
         stderr.print(f"Wrote {file}", soft_wrap=True)
     if json or output_format == "table":
-        show({"rows": formats.rows(found), "notes": found.notes}, json, parts(found))
+        document = {"rows": formats.rows(found), "aggregate": formats.aggregate_rows(found)}
+        show(document | {"notes": found.notes}, json, parts(found))
     else:
         print(formats.BY_NAME[output_format](found), end="")
         for note in found.notes if output_format == "csv" else ():  # CSV cannot hold them.

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from kuaisim.reporting.tables import DIVERSITY, FORMATS, Table, heading, interval, number
+from kuaisim.reporting.tables import (
+    ADDED_FORMAT,
+    DIVERSITY,
+    FORMATS,
+    Table,
+    heading,
+    interval,
+    is_added,
+    number,
+    scenario_note,
+)
 
 if TYPE_CHECKING:
     from kuaisim.evaluation.leaderboard import Row
@@ -37,7 +47,11 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
         yield Table([title, *rows[0][1]], [[label, *it.values()] for label, it in rows])
     yield "95% intervals: over seeds for a learner with several, and otherwise over users."
     if result.leaderboard[0].gap_closed is not None:
-        yield "Gap closed runs from random (0%) to myopic_oracle (100%)."
+        plans = any(row.algorithm == "planner" for row in result.leaderboard)
+        ceiling = "planner" if plans else "myopic_oracle"
+        yield f"Gap closed runs from random (0%) to {ceiling} (100%)."
+    if result.scenarios:
+        yield scenario_note(result.scenarios)
     if result.task == "retention":
         yield "A lower return day is better."
     yield ""
@@ -115,4 +129,5 @@ def _by_heading(row: "Row", task: str) -> dict[str, str]:
     for name in others:
         if name in row.metrics:  # A slate of one has no diversity.
             texts[heading(name)] = number(row.metrics[name]["mean"], FORMATS[name])
-    return texts
+    added = (name for name in row.metrics if is_added(name))
+    return texts | {name: number(row.metrics[name]["mean"], ADDED_FORMAT) for name in added}

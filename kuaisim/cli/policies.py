@@ -16,7 +16,7 @@ PolicyName = Annotated[
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
         "of user_id, item_id and score; or a heuristic baseline: random, popular, best_rate, "
         "best_fixed, logging_policy or myopic_oracle, and for retention, random, uniform or "
-        "click_only."
+        "click_only; or a scenario's planner."
     ),
 ]
 EnvSettings = Annotated[
@@ -38,6 +38,16 @@ def evaluate(
     users: Users = None,
     seed: Seed = None,
     out: Annotated[str | None, typer.Option(help="A Parquet file for each user's totals.")] = None,
+    trajectories: Annotated[
+        str | None, typer.Option(help="A Parquet file with a row for each item that was shown.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A metric to add: category_entropy, gini, novelty or package.module:Class. You "
+            "can repeat this option."
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
@@ -45,12 +55,17 @@ def evaluate(
     from kuaisim.evaluation.evaluate import default_task, evaluate
     from kuaisim.platform.config.loader import env_overrides
 
-    if out is not None:
-        Location.of(out).check_persistent("Give --out an absolute path or a URI.")
+    for option, path in (("--out", out), ("--trajectories", trajectories)):
+        if path is not None:
+            Location.of(path).check_persistent(f"Give {option} an absolute path or a URI.")
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(policy)
         env = env_overrides(task, settings or [])
-        result = evaluate(policy, simulator, task, users=users, seed=seed, **env)
+        result = evaluate(
+            policy, simulator, task, users=users, seed=seed, metrics=metric or None, **env
+        )
+    if trajectories is not None:
+        Location.of(trajectories).write(result.trajectories.to_frame().to_parquet())
     if out is not None:
         Location.of(out).write(result.per_user.to_parquet())
     rows = [[name, interval(estimate, ".4f")] for name, estimate in result.metrics.items()]

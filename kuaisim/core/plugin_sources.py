@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name, spec_from_file_location
 from pathlib import Path
 
+from kuaisim.core.live_plugins import PREFIX, LivePlugins, live_digest, member_named
 from kuaisim.core.plugins import NAME
 from kuaisim.core.seeding import digest
 
@@ -29,14 +30,23 @@ def plugins_in(value: object, key: str = "") -> dict[str, str]:
     match = NAME.fullmatch(value) if isinstance(value, str) else None
     if match is None or not match[2].isidentifier():
         return {}
+    if match[0].startswith(PREFIX):
+        return {} if member_named(match[0]) is None else {key: match[0]}
     if match[1].partition(".")[0] in _LIBRARIES | sys.stdlib_module_names:
         return {}
     spec = _find(match[1])
     return {key: match[0]} if spec and spec.origin else {}
 
 
+def live_plugins_in(value: object) -> LivePlugins:
+    """Pack those of the plug-ins that a value names which a worker could not import."""
+    return LivePlugins.of(plugins_in(value).values(), source_digest)
+
+
 def source_digest(name: str) -> str:
     """Digest a plug-in's module and the user's modules that it imports."""
+    if name.startswith(PREFIX):
+        return live_digest(name, _user_module_digest)
     root = name.partition(":")[0]
     sources, pending, visited = {}, [root], set()
     while pending:
@@ -48,6 +58,11 @@ def source_digest(name: str) -> str:
             sources[module] = hashlib.sha256(source).hexdigest()
             pending += _imports(source, spec.parent or "")
     return digest(sources)[:16]
+
+
+def _user_module_digest(module: str) -> str | None:
+    spec = None if module == "__main__" else _find(module)
+    return source_digest(module) if spec and _is_user_source(module, spec, "") else None
 
 
 def _find(module: str) -> ModuleSpec | None:

@@ -12,13 +12,11 @@ from pydantic import (
     SerializationInfo,
     SerializerFunctionWrapHandler,
     ValidationError,
-    field_validator,
     model_serializer,
     model_validator,
 )
 
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugins import load_class
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -115,13 +113,3 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise unknown("key", key, cls.model_fields)
         return values
-
-
-def plugin_of(key: str, base: type) -> Any:
-
-    def check(name: str | None) -> str | None:
-        if name is not None:
-            load_class(name, base)
-        return name
-
-    return field_validator(key)(check)

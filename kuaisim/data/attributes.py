@@ -8,11 +8,32 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kuaisim.core.errors import unknown
+
 MAX_VALUES = 256
 """A column keeps this many of its commonest values. The rest count as missing."""
 MAX_NAMES = 4096
 """With over 16 columns, each column keeps fewer values, so that the total stays within this."""
 _ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One feature of N items, such as their tags. An item may have several values, or none."""
+
+    name: str
+    values: tuple[str, ...]
+    """The V values, as text."""
+    first: Tensor
+    """(N,) the index of each item's first value, or V if it has none."""
+    multi_hot: Tensor
+    """(N, V) booleans that mark all of each item's values."""
+
+    def has(self, value: object) -> Tensor:
+        """Return (N,) booleans that are true for the items with this value."""
+        if str(value) not in self.values:
+            raise unknown(f"value of {self.name}", str(value), self.values)
+        return self.multi_hot[:, self.values.index(str(value))]
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,20 @@ class Attributes:
             names += [f"{column}={value}" for value in kept]
         codes = np.hstack(blocks) if blocks else np.zeros((len(table), 1), np.int32)
         return cls(torch.from_numpy(codes), tuple(names))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name.partition("=")[0] for name in self.names))
+
+    def column(self, name: str) -> Attribute:
+        positions = [at for at, it in enumerate(self.names) if it.startswith(f"{name}=")]
+        values = tuple(self.names[at].removeprefix(f"{name}=") for at in positions)
+        indices = self.codes.long() - 1 - positions[0]  # A column's codes are consecutive.
+        is_own = (indices >= 0) & (indices < len(values))
+        indices = indices.where(is_own, len(values))
+        first = indices.gather(1, is_own.int().argmax(1, keepdim=True))[:, 0]
+        marks = is_own.new_zeros(len(indices), len(values) + 1).scatter_(1, indices, True)
+        return Attribute(name, values, first, marks[:, :-1])
 
     def one_hot(self, rows: slice = _ALL) -> Tensor:
         codes = self.codes[rows].long()

@@ -88,11 +88,21 @@ class SyntheticWorld:
         return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def true_probabilities(users: Tensor, items: Tensor) -> Tensor:
-    """(B, TRAITS) users and (B or 1, K, TRAITS) items -> (B, K, F) marginal probabilities."""
+def true_probabilities(users: Tensor, items: Tensor, shifts: Tensor | None = None) -> Tensor:
+    """(B, TRAITS) users and (B or 1, K, TRAITS) items -> (B, K, F) marginal probabilities.
+
+    Any `shifts` are added to the logits of the first behaviours, and only those are returned.
+    """
     probabilities = _probabilities(users, items)
-    click = probabilities[..., :1]
-    return torch.cat([click, probabilities[..., 1:] * _gate(click)], -1)
+    if shifts is None:
+        click = probabilities[..., :1]
+        return torch.cat([click, probabilities[..., 1:] * _gate(click)], -1)
+    clicked, unclicked = (
+        ((share * probabilities[..., : shifts.shape[-1]]).logit() + shifts).sigmoid()
+        for share in (1, _WITHOUT_CLICK)
+    )
+    click = clicked[..., :1]
+    return torch.cat([click, unclicked.lerp(clicked, click)[..., 1:]], -1)
 
 
 def true_feedback(users: Tensor, items: Tensor, noise: Tensor) -> Tensor:

@@ -12,15 +12,19 @@ from torch import Tensor
 
 from kuaisim.core.devices import on
 from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.plugin_choices import Choices
 from kuaisim.core.settings import Neutral, RewardWeights, Seed, Settings
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
 from kuaisim.envs.candidate_table import CandidatesSetting, read_candidates
 from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.dynamics.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.dynamics.users import Cohort, CohortSettings, repeat_rule_notes
-from kuaisim.envs.observation import GAP, HISTORY, REQUEST, SESSION, USER
-from kuaisim.envs.plugins import Plugin, build_plugins
+from kuaisim.envs.dynamics.users import Cohort, CohortSettings
+from kuaisim.envs.notes import repeat_rule_notes, reward_scale_notes, unused_effect_notes
+from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
+from kuaisim.envs.scenarios.active import ActiveScenarios
+from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.response import State, replace
 from kuaisim.simulator.simulator import Simulator
@@ -28,9 +32,6 @@ from kuaisim.simulator.simulator import Simulator
 MAX_USERS = 100_000
 MAX_REQUESTS = 100
 """A safety limit on a session's length. The only truncation is reaching it in the session task."""
-
-_REWARD_SCALE_RATIO = 2
-"""Reward weights get a warning if their scale differs from the default's by this factor."""
 
 Tier = Literal["request", "session", "retention"]
 
@@ -40,6 +41,10 @@ class TaskSettings(CohortSettings):
     """Each behaviour's weight in an item's reward, or zero if left out. Each task has a default."""
     candidates: Annotated[CandidatesSetting, Neutral(None)] = None
     """A table with `item_id` and optionally `user_id`, of all that a policy may show."""
+    scenarios: Annotated[Choices | None, Neutral(None)] = None
+    """The assumptions about long-term behaviour that are added to the simulator."""
+
+    _scenarios = SCENARIOS.several("scenarios")
 
 
 class CohortSize(Settings):
@@ -130,8 +135,13 @@ class TaskEnv(ABC):
             self.actions.true_scores = self._true_scores
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
-        self._plugins = build_plugins(self._default_plugins(), simulator, settings)
-        self._task_state = self._initial_state(self.cohort.observation[:, USER].long())
+        self._task_state: State = {}
+        self._rules = self._build_rules()
+        scenarios = SCENARIOS.build_all(settings.scenarios, simulator, settings)
+        behaviours = simulator.catalogue.behaviours
+        primary = behaviours.weights({behaviours.primary: 1})
+        self.scenarios = ActiveScenarios(scenarios, self.cohort, primary)
+        self._begin_episodes()
 
     @classmethod
     def settings_on(cls, simulator: Simulator, given: Mapping[str, Any] | None) -> TaskSettings:
@@ -152,9 +162,12 @@ class TaskEnv(ABC):
     def notes(self) -> list[str]:
         """Return warnings about settings under which one of the env's assumptions fails."""
         notes = self._table_notes + self.simulator.context_notes(self.settings.context)
+        notes += self.simulator.source_notes()
+        notes += unused_effect_notes(self.scenarios, self._scenario_effects())
         if self.settings.repeats != "ignored":
             return notes
-        return notes + (self._few_candidates_notes() or repeat_rule_notes(self.simulator.n_items))
+        shown = self._most_requests() * self.settings.slate_size
+        return notes + repeat_rule_notes(self.simulator.n_items, self._candidate_counts(), shown)
 
     @property
     def candidates(self) -> Candidates | None:
@@ -175,39 +188,14 @@ class TaskEnv(ABC):
         everyone = torch.arange(self.simulator.catalogue.n_users, device=self.device)
         return self.candidates.counts(everyone)
 
-    def _few_candidates_notes(self) -> list[str]:
-        """Warn if what a typical user has just been shown can cover half of their candidates."""
-        if (counts := self._candidate_counts()) is None or not counts.any():
-            return []
-        typical = int(counts[counts > 0].median())
-        if typical > 2 * min(HISTORY, self._most_requests() * self.settings.slate_size):
-            return []
-        return [
-            f"The median user has only {typical} candidates, and an item among the last {HISTORY} "
-            "that a user saw gets no feedback. That rule can matter more than the policy does. "
-            "List more candidates, or set env.repeats=allowed if users do respond to an item again."
-        ]
-
     def _most_requests(self) -> int:
         """Return the most requests that a session can have."""
         return MAX_REQUESTS
 
     def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
-        """Warn if the L-reward is far from the scale that the leave and return rules assume."""
-        catalogue, weights = self.simulator.catalogue, self.reward_weights
-        default = self.weights(catalogue, None)
-        logged, usual = (float(catalogue.base_rates @ it) for it in (weights, default))
-        if abs(logged) >= _REWARD_SCALE_RATIO * usual > 0:
-            cause = f"make the log's mean reward {logged:.3g}, against {usual:.3g} by default"
-            effect = too_large if logged > 0 else too_small
-        elif (largest := float(weights.abs().sum())) <= 1 / _REWARD_SCALE_RATIO:
-            cause, effect = f"keep every reward within {largest:.3g} of zero", too_small
-        else:
-            return []
-        return [
-            f"env.reward_weights {cause}. {effect} Rescale them, or give them as an algorithm's "
-            "`reward`, which changes only what it trains on."
-        ]
+        catalogue = self.simulator.catalogue
+        weights = self.reward_weights, self.weights(catalogue, None)
+        return reward_scale_notes(*weights, catalogue.base_rates, too_large, too_small)
 
     def reset(self, seed: int | None = None) -> Tensor:
         """Start B episodes. A seed starts its first ones, and no seed goes on to unused ones."""
@@ -219,7 +207,7 @@ class TaskEnv(ABC):
         with on(self.device):
             self.cohort.begin(self._seed, self._episode)
             self._active = torch.ones(self.users, dtype=torch.bool)
-            self._task_state = self._initial_state(self.cohort.observation[:, USER].long())
+            self._begin_episodes()
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:
@@ -234,15 +222,20 @@ class TaskEnv(ABC):
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
         cohort, present, before = self.cohort, self._active, self.cohort.observation
+        scenarios = self.scenarios
         slates = self.actions.slates(
             action, self.for_ranking(before), partial(cohort.noise, Purpose.POOL)
         )
         if isinstance(self.actions, SlateActions) and self.actions.replaced is not None:
             self.replaced_items += int(self.actions.replaced[present].sum())
-        feedback = cohort.show(slates)
+        shifts = scenarios.logit_shifts(scenarios.states, before[:, USER], slates)
+        feedback = cohort.show(slates, shifts)
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
         l_reward = feedback.sum(1) @ self.reward_weights / self.settings.slate_size
+        scenarios.step(slates, feedback, l_reward)
+        if not self.autoreset:
+            scenarios.measure()
         outcome = self._outcome(l_reward, feedback)
         _advance_counters(cohort.observation, outcome)
         truncated = (cohort.observation[:, REQUEST] >= MAX_REQUESTS) & ~outcome.terminated
@@ -257,9 +250,10 @@ class TaskEnv(ABC):
             self._active = present & ~done
         elif len(rows := done.nonzero()[:, 0]):
             cohort.replace(rows)
-            if self._task_state:
+            if self._task_state or scenarios.states:
                 users = cohort.observation[:, USER].index_select(0, rows).long()
                 self._task_state = replace(self._task_state, rows, self._initial_state(users))
+                scenarios.restart(rows, users)
         return Step(
             observation=cohort.observation,
             reward=outcome.reward,
@@ -298,26 +292,46 @@ class TaskEnv(ABC):
     def snapshot(self) -> dict[str, Any]:
         """Return the env's whole state, which `restore` takes."""
         state = {name: getattr(self, name) for name in _STATE_ATTRIBUTES}
-        return {**state, "cohort": self.cohort.snapshot(), "actions": self.actions.state}
+        state |= {"cohort": self.cohort.snapshot(), "actions": self.actions.state}
+        return state | {"scenarios": self.scenarios.states}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         for name in _STATE_ATTRIBUTES:
             setattr(self, name, snapshot[name])
         self.cohort.restore(snapshot["cohort"])
         self.actions.state = snapshot["actions"]
+        self.scenarios.states = snapshot.get("scenarios", {})  # Release 0.1.0 had none.
 
     def _true_scores(self, items: Tensor) -> Tensor:
         behaviours = len(self.simulator.behaviours)
         cohort, users = self.cohort, self.cohort.observation[:, USER]
-        return cohort.responses.probabilities(cohort.state, users, items, behaviours).mT
+        shifts = self.scenarios.logit_shifts(self.scenarios.states, users, items)
+        return cohort.responses.probabilities(cohort.state, users, items, behaviours, shifts).mT
 
-    def _default_plugins(self) -> dict[str, type[Plugin]]:
-        """Map each setting that can name a plug-in to the class that is used if it names none."""
+    def _build_rules(self) -> dict[str, Any]:
+        """Build the task's rules, under the keys that their states have in `_task_state`."""
         return {}
+
+    def _scenario_effects(self) -> list[str]:
+        """List those of the scenarios' `leave_shift` and `satisfaction` that this env heeds."""
+        rule = self._rules.get("leave")
+        heeds_noise = isinstance(rule, LeaveRule) and rule.uses_noise
+        return ["leave_shift"] * heeds_noise + ["satisfaction"] * ("returns" in self._rules)
+
+    def _leaves(self, l_reward: Tensor, feedback: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the leave rule's new state, and who leaves under it or because of a scenario."""
+        rule, noise = self._rules["leave"], self.scenarios.leave_noise(noise)
+        state, leaves = step_leave_rule(rule, self._task_state["leave"], l_reward, feedback, noise)
+        return state, self.scenarios.with_exits(leaves)
+
+    def _begin_episodes(self) -> None:
+        users = self.cohort.observation[:, USER].long()
+        self._task_state = self._initial_state(users)
+        self.scenarios.states = self.scenarios.initial_states(users)
 
     def _initial_state(self, users: Tensor) -> State:
         """Return the task's state for new users with these indices, with a row for each."""
-        return {key: plugin.start(users) for key, plugin in self._plugins.items()}
+        return {key: rule.start(users) for key, rule in self._rules.items()}
 
     @abstractmethod
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:

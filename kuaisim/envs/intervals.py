@@ -37,12 +37,16 @@ def mean_interval(values: ArrayLike) -> Estimate:
 
 def welch_interval(first: ArrayLike, second: ArrayLike) -> Estimate:
     """Estimate the first mean minus the second, with Welch's interval."""
-    samples = np.asarray(first, float), np.asarray(second, float)
-    errors = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
-    mean = float(samples[0].mean() - samples[1].mean())
-    if not errors.any():
+    return weighted_sum_interval([first, second], [1, -1])
+
+
+def weighted_sum_interval(samples: Sequence[ArrayLike], weights: Sequence[float]) -> Estimate:
+    """Estimate a weighted sum of independent samples' means. A sample of one gives no interval."""
+    scaled = [weight * np.asarray(it, float) for it, weight in zip(samples, weights, strict=True)]
+    mean, sizes = float(sum(it.mean() for it in scaled)), np.array([len(it) for it in scaled])
+    if sizes.min() < 2 or not (errors := np.array([it.var(ddof=1) for it in scaled]) / sizes).any():
         return point_estimate(mean)
-    freedom = errors.sum() ** 2 / (errors**2 / [len(sample) - 1 for sample in samples]).sum()
+    freedom = errors.sum() ** 2 / (errors**2 / (sizes - 1)).sum()
     half = float(stdtrit(freedom, 0.975) * np.sqrt(errors.sum()))
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 

@@ -40,5 +40,6 @@ class ListwiseEnv(TaskEnv):
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests
+        last = self.scenarios.with_exits(last)
         no_return = torch.zeros(self.users, dtype=torch.int64)
         return Outcome(l_reward, last, last, no_return)

@@ -1,17 +1,15 @@
 """The metrics. They are pure functions of a rollout, so that any policy's slates can be scored."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.envs.base import TaskEnv, Tier
+from kuaisim.envs.base import Tier
 from kuaisim.envs.dynamics.users import slate_similarity
 from kuaisim.envs.intervals import Estimate, paired_ratios, point_estimate, ratio
-from kuaisim.envs.observation import USER
+from kuaisim.envs.trajectories import Trajectories
 from kuaisim.simulator.return_model import CHURN
 from kuaisim.simulator.simulator import Simulator
 
@@ -23,43 +21,8 @@ BATCH = 128
 Metrics = dict[str, Estimate]
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """T requests of a fixed cohort of B users, run to the end."""
-
-    users: Tensor
-    """(B,) user indices."""
-    shown: Tensor
-    """(T, B) whether the user was still active."""
-    slates: Tensor
-    """(T, B, K) item indices."""
-    counts: Tensor
-    """(T, B, F) how many of the slate's items got each behaviour."""
-    l_rewards: Tensor
-    """(T, B) each request's L-reward."""
-    session_ends: Tensor
-    """(T, B) whether a session ended, by leaving or by truncation."""
-    return_days: Tensor
-    """(T, B) zero where no session ended, or the task has no returns."""
-
-    @classmethod
-    def play(cls, env: TaskEnv, act: Callable[[Tensor], object]) -> Self:
-        """Run an env that was made with `autoreset=False` until everyone has left."""
-        if env.autoreset:
-            raise ValueError("a rollout needs a fixed cohort: make the env with autoreset=False")
-        observation, shown = env.reset(), torch.ones(env.users, dtype=torch.bool)
-        users, requests = observation[:, USER].long(), []
-        while shown.any():
-            step = env.step(act(observation))
-            ended = step.session_end | step.truncated
-            counts, l_rewards = step.feedback.sum(1), step.immediate_reward
-            requests.append((shown, step.slate, counts, l_rewards, ended, step.return_day))
-            observation, shown = step.observation, step.active
-        return cls(users, *(torch.stack(column) for column in zip(*requests, strict=True)))
-
-
 def per_user_totals(
-    rollout: Rollout, simulator: Simulator, tier: Tier, retention_window: int = 1
+    rollout: Trajectories, simulator: Simulator, tier: Tier, retention_window: int = 1
 ) -> pd.DataFrame:
     """Return a row for each episode. A metric with an interval is a ratio of two columns' sums."""
     requests, size = rollout.shown.sum(0), rollout.slates.shape[-1]
@@ -81,13 +44,21 @@ def per_user_totals(
     if size > 1:
         similarity = [slate_similarity(s, simulator).mean(1) for s in rollout.slates]
         totals["diversity"] = ((1 - torch.stack(similarity).double()) * rollout.shown).sum(0)
-    for name, counts in zip(simulator.behaviours, rollout.counts.sum(0).T, strict=True):
-        totals[f"behaviour/{name}"] = counts.long()
+    for name, counts in zip(simulator.behaviours, rollout.feedback.sum((0, 2)).T, strict=True):
+        totals[f"behaviour/{name}"] = counts
+    for name, values in rollout.scenario_metrics.items():
+        totals[f"scenario/{name}"] = values.double().sum(0)
     columns = {name: values.numpy() for name, values in totals.items()}
     return pd.DataFrame({"user_id": simulator.user_ids[rollout.users.numpy()], **columns})
 
 
-def compute_metrics(rollout: Rollout, totals: pd.DataFrame, n_items: int) -> Metrics:
+def with_measurements(totals: pd.DataFrame, measured: Mapping[str, Tensor]) -> pd.DataFrame:
+    """Add the plug-in metrics that have a value for each episode."""
+    columns = {name: values.double().numpy() for name, values in measured.items() if values.dim()}
+    return totals.assign(episodes=1, **columns) if columns else totals
+
+
+def compute_metrics(rollout: Trajectories, totals: pd.DataFrame, n_items: int) -> Metrics:
     """Compute every metric, given the rollout's `per_user_totals`."""
     metrics = {name: ratio(*parts) for name, parts in _ratios(totals).items()}
     batches = _batches(rollout.shown)
@@ -128,6 +99,8 @@ def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
         "retention/return_day": ("return_days", "gaps"),
         "retention/user_retention": ("retained", "gaps"),
     }
+    columns |= {name: (name, "requests") for name in totals.filter(regex="^scenario/").columns}
+    columns |= {name: (name, "episodes") for name in totals.filter(regex="^metric/").columns}
     if "sessions" in totals:
         columns |= {
             "session/avg_reward": ("reward", "requests"),
@@ -152,7 +125,7 @@ def _batches(shown: Tensor) -> list[tuple[int, Tensor]]:
     ]
 
 
-def _max_depth(rollout: Rollout) -> int:
+def _max_depth(rollout: Trajectories) -> int:
     deepest, depths = 0, torch.zeros_like(rollout.users)
     for shown, ended in zip(rollout.shown, rollout.session_ends, strict=True):
         depths += shown

@@ -1,7 +1,5 @@
 """The original KuaiSim's behaviour, defects included, which the `paper` preset restores."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,6 @@ from kuaisim.envs.observation import ITEMS, PADDING
 from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.response import State
 from kuaisim.simulator.return_model import HORIZON
-from kuaisim.simulator.simulator import Simulator
 
 DEFAULTS = {"repeats": "allowed", "kappa": 1}
 _VECTOR_WIDTH = 64
@@ -33,14 +30,16 @@ def without_history(observation: Tensor) -> Tensor:
 class GeometricReturn(Plugin):
     """Draws a geometric day from 1 to 10, with p = 0.4 + a user term + 0.1 x the last reward."""
 
-    def __init__(self, simulator: Simulator, settings: Any) -> None:
-        super().__init__(simulator, settings)
-        states = _flatten(simulator.start_states)
+    def setup(self) -> None:
+        states = _flatten(self.simulator.start_states)
         self._centre, std = states.mean(0), states.std(0, correction=0)
         varies = std > 1e-4
         # The user term is an untrained linear layer on the standardised columns that vary.
         weights = 2 * torch.rand(len(std), generator=generator(0, "paper"), device="cpu") - 1
         self._weights = (weights.to(std.device) / std / varies.sum().sqrt()).where(varies, 0)
+
+    def start(self, users: Tensor) -> Tensor:
+        return torch.zeros_like(users)
 
     def days(self, state: State, l_reward: Tensor, noise: Tensor) -> Tensor:
         personal = (_flatten(state) - self._centre) @ self._weights

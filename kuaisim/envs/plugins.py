@@ -1,45 +1,50 @@
-"""The parts of an env that a setting can replace with a custom class.
+"""The base class of an env's plug-ins, and the checks on what they return."""
 
-To add a kind of plug-in, subclass `Plugin`, give the task's settings a key that `plugin_of`
-validates, and name the built-in class under that key in the env's `_default_plugins`.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins import load_class
+from kuaisim.core.plugin_choices import Configurable
 from kuaisim.simulator.simulator import Simulator
 
 
-class Plugin:
-    """The env holds a plug-in's state, a row for each user, so that it can reset and save it."""
+class Plugin(Configurable):
+    """It can read `self.simulator`, the env's `self.settings` and its own `self.options`.
 
-    def __init__(self, simulator: Simulator, settings: Any) -> None:
-        self.simulator, self.settings = simulator, settings
+    An instance that is made from options alone, such as `Boredom(threshold=2)`, only describes a
+    choice. Each env builds its own copy.
+    """
 
-    def start(self, users: Tensor) -> Tensor:
-        """Return the initial state of the users with these (B,) indices. By default it is zero."""
-        return torch.zeros_like(users)
+    def __init__(
+        self, simulator: Simulator | None = None, settings: Any = None, **options: Any
+    ) -> None:
+        self.options = self.Options.parse(options, type(self).__name__)
+        if simulator is not None:
+            self.simulator, self.settings = simulator, settings
+            self.setup()
 
-
-def build_plugins(
-    defaults: Mapping[str, type[Plugin]], simulator: Simulator, settings: Any
-) -> dict[str, Any]:
-    """Build the class that the settings name under each key, or else that key's default."""
-    plugins = {}
-    for key, default in defaults.items():
-        name = getattr(settings, key)
-        plugins[key] = (load_class(name, Plugin) if name else default)(simulator, settings)
-    return plugins
+    def setup(self) -> None:
+        """Compute any constants, such as a table with a row for each item."""
 
 
 def check_step(
     plugin: Plugin, result: object, users: int, is_valid: Callable[[Tensor], bool], expected: str
 ) -> None:
-    """Raise an InputError unless a plug-in's `step` gave one valid value for each user."""
+    """Raise an InputError unless a rule's `step` gave one valid value for each user."""
     if not (isinstance(result, Tensor) and result.shape == (users,) and is_valid(result)):
         raise InputError(f"{type(plugin).__name__}.step must return the state, then {expected}.")
+
+
+def checked(plugin: object, method: str, result: object, *shapes: tuple[int, ...]) -> Tensor:
+    """Return a method's result as floats, if it is a finite tensor with one of these shapes."""
+    where = f"{type(plugin).__name__}.{method}"
+    if not isinstance(result, Tensor) or result.shape not in shapes:
+        found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in shapes))
+        raise InputError(f"{where} must return a tensor of shape {expected}, not {found}.")
+    if result.is_floating_point() and not result.sum().isfinite():
+        found = "NaN" if result.isnan().any() else "an infinite value"
+        raise InputError(f"{where} returned {found}. Every value must be finite.")
+    return result.float()

@@ -1,20 +1,19 @@
 """The retention task."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.settings import plugin_of
+from kuaisim.core.plugin_choices import Choice
 from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
-from kuaisim.envs.dynamics.leave_rules import FixedLength, LeaveRule, step_leave_rule
-from kuaisim.envs.dynamics.return_rules import FittedReturn, ReturnRule, step_return_rule
+from kuaisim.envs.dynamics.leave_rules import LEAVE_RULES, REQUESTS
+from kuaisim.envs.dynamics.return_rules import RETURN_RULES, FittedReturn, step_return_rule
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import REQUEST, SESSION, USER
 from kuaisim.envs.paper import GeometricReturn
-from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.response import State, select
 from kuaisim.simulator.return_model import CHURN, HORIZON, unobserved_days_notes
 
@@ -22,19 +21,19 @@ from kuaisim.simulator.return_model import CHURN, HORIZON, unobserved_days_notes
 class RetentionSettings(TaskSettings):
     sessions: int = Field(6, ge=1, le=MAX_REQUESTS)
     """The number of sessions in an episode, unless the user churns."""
-    requests: int = Field(5, ge=1, le=MAX_REQUESTS)
+    requests: int = Field(REQUESTS, ge=1, le=MAX_REQUESTS)
     """The number of requests in a session, unless `leave` names a rule."""
     lambda_: float = Field(1, ge=-100, le=100)
     """What a unit of a session's mean L-reward adds to the logit of each day's hazard."""
     retention_window: int = Field(1, ge=1, le=HORIZON)
     """`retention/user_retention` counts the returns within this many days."""
-    leave: str | None = None
-    """A custom `LeaveRule`, written as package.module:Class."""
-    returns: str | None = None
-    """A custom `ReturnRule`, written in the same way."""
+    leave: Choice | None = None
+    """The `LeaveRule` that replaces `fixed_length`."""
+    returns: Choice | None = None
+    """The `ReturnRule` that replaces the preset's."""
 
-    _leave_rule = plugin_of("leave", LeaveRule)
-    _return_rule = plugin_of("returns", ReturnRule)
+    _leave_rule = LEAVE_RULES.one("leave")
+    _return_rule = RETURN_RULES.one("returns")
 
     @model_validator(mode="after")
     def _check_lambda_is_used(self) -> Self:
@@ -72,7 +71,7 @@ class RetentionEnv(TaskEnv):
 
     def notes(self) -> list[str]:
         notes = super().notes()
-        if not self.settings.returns and self.settings.preset != "paper":
+        if isinstance(self._rules["returns"], FittedReturn):
             notes += unobserved_days_notes(self.simulator.fit_report.get("returns"))
         if self.settings.returns or self.settings.lambda_ != 1:  # The caller has chosen the scale.
             return notes
@@ -82,20 +81,22 @@ class RetentionEnv(TaskEnv):
             too_small=f"{rule} returning hardly depends on what users are shown.",
         )
 
-    def _default_plugins(self) -> dict[str, type[Plugin]]:
-        is_paper = self.settings.preset == "paper"
-        return {"leave": FixedLength, "returns": GeometricReturn if is_paper else FittedReturn}
+    def _build_rules(self) -> dict[str, Any]:
+        settings, arguments = self.settings, (self.simulator, self.settings)
+        leave = LEAVE_RULES.build(settings.leave or "fixed_length", *arguments)
+        if settings.preset == "paper" and not settings.returns:
+            return {"leave": leave, "returns": GeometricReturn(*arguments)}
+        returns = RETURN_RULES.build(settings.returns or "fitted", *arguments)
+        return {"leave": leave, "returns": returns}
 
     def _initial_state(self, users: Tensor) -> State:
         return super()._initial_state(users) | {"reward": torch.zeros(len(users))}
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        leave_rule, return_rule = self._plugins["leave"], self._plugins["returns"]
-        leave_state, return_state = self._task_state["leave"], self._task_state["returns"]
+        leave_rule, return_rule = self._rules["leave"], self._rules["returns"]
+        scenarios, return_state = self.scenarios, self._task_state["returns"]
         observation, noise = self.cohort.observation, self.cohort.noise(Purpose.ENDINGS, 2)
-        leave_state, leaves = step_leave_rule(
-            leave_rule, leave_state, l_reward, feedback, noise[:, 0]
-        )
+        leave_state, leaves = self._leaves(l_reward, feedback, noise[:, 0])
         # The safety limit ends only the session here, so that every session has a return day.
         leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
         total = self._task_state["reward"] + l_reward
@@ -104,13 +105,15 @@ class RetentionEnv(TaskEnv):
             users = observation[rows, USER].long()
             if isinstance(return_rule, GeometricReturn):
                 user_state = select(self.cohort.state, rows)
-                return_day[rows] = return_rule.days(user_state, l_reward[rows], noise[rows, 1])
+                last_reward = scenarios.satisfaction(rows, l_reward[rows])
+                return_day[rows] = return_rule.days(user_state, last_reward, noise[rows, 1])
             else:
-                mean = total[rows] / (observation[rows, REQUEST] + 1)
+                mean = scenarios.satisfaction(rows, total[rows] / (observation[rows, REQUEST] + 1))
                 changed, return_day[rows] = step_return_rule(
                     return_rule, return_state[rows], users, mean, noise[rows, 1]
                 )
                 return_state = return_state.index_copy(0, rows, changed.to(return_state.dtype))
+            scenarios.next_session(rows, return_day[rows])
             restarted = leave_rule.start(users).to(leave_state.dtype)
             leave_state = leave_state.index_copy(0, rows, restarted)
         self._task_state = {

@@ -1,26 +1,26 @@
 """The session task."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.core.settings import plugin_of
+from kuaisim.core.plugin_choices import Choice
 from kuaisim.envs.base import Outcome, TaskEnv, TaskSettings
-from kuaisim.envs.dynamics.leave_rules import LeaveRule, Temper, step_leave_rule
+from kuaisim.envs.dynamics.leave_rules import INITIAL_TEMPER, LEAVE_RULES
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.plugins import Plugin
 from kuaisim.simulator.catalogue import Catalogue
 
 
 class SessionSettings(TaskSettings):
-    initial_temper: float = Field(20, ge=1)
+    initial_temper: float = Field(INITIAL_TEMPER, ge=1)
     """A user's patience at the start. Poor slates use it up, as `Temper` describes."""
-    leave: str | None = None
-    """A custom `LeaveRule` that replaces `Temper`, written as package.module:Class."""
+    leave: Choice | None = None
+    """The `LeaveRule` that replaces `temper`."""
 
-    _leave_rule = plugin_of("leave", LeaveRule)
+    _leave_rule = LEAVE_RULES.one("leave")
 
 
 class SessionEnv(TaskEnv):
@@ -47,7 +47,7 @@ class SessionEnv(TaskEnv):
         return super().weights(catalogue, given or {catalogue.behaviours.primary: 1})
 
     def notes(self) -> list[str]:
-        if self.settings.leave:
+        if self.settings.leave not in (None, "temper"):
             return super().notes()
         rule = "The leave rule assumes rewards between 0 and 1, so"
         return super().notes() + self._reward_scale_notes(
@@ -55,13 +55,13 @@ class SessionEnv(TaskEnv):
             too_small=f"{rule} leaving hardly depends on what users are shown.",
         )
 
-    def _default_plugins(self) -> dict[str, type[Plugin]]:
-        return {"leave": Temper}
+    def _build_rules(self) -> dict[str, Any]:
+        choice = self.settings.leave or "temper"
+        return {"leave": LEAVE_RULES.build(choice, self.simulator, self.settings)}
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         noise = self.cohort.noise(Purpose.ENDINGS, 1)[:, 0]
-        rule, state = self._plugins["leave"], self._task_state["leave"]
-        state, leaves = step_leave_rule(rule, state, l_reward, feedback, noise)
+        state, leaves = self._leaves(l_reward, feedback, noise)
         self._task_state = {"leave": state}
         no_return = torch.zeros(self.users, dtype=torch.int64)
         return Outcome(l_reward, leaves, leaves, no_return)

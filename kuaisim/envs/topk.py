@@ -13,19 +13,23 @@ _CACHED_SCORES = 2**18
 
 
 def top_unseen(
-    scores: Tensor, observation: Tensor, size: int, candidates: Candidates | None = None
+    scores: Tensor,
+    observation: Tensor,
+    size: int,
+    candidates: Candidates | None = None,
+    excluded: Tensor | None = None,
 ) -> Tensor:
     """Turn (B, N) scores into (B, size) items, best first, skipping each user's history.
 
     Seen items are used only where too few others are left, and items outside `candidates` only
-    after those.
+    after those. The (B, E) `excluded` items, such as a slate's earlier slots, are skipped too.
     """
     if candidates is not None:
-        return _top_candidates(scores, observation, size, candidates)
+        return _top_candidates(scores, observation, size, candidates, excluded)
     n_items = scores.shape[-1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
     seen = _as_columns(observation[:, ITEMS].long(), n_items)
-    return _top(scores.contiguous(), seen, size, n_items)
+    return _top(scores.contiguous(), seen, size, n_items, excluded)
 
 
 class TopKRanker(nn.Module):
@@ -92,11 +96,15 @@ def _as_columns(seen: Tensor, n_items: int) -> Tensor:
     return seen.where(seen >= 0, n_items)
 
 
-def _top(scores: Tensor, seen: Tensor, size: int, n_items: int) -> Tensor:
+def _top(
+    scores: Tensor, seen: Tensor, size: int, n_items: int, excluded: Tensor | None = None
+) -> Tensor:
     """Find the exact top K faster than `topk` does. It overwrites the padded `scores`."""
     users, width = scores.shape
     scores.scatter_(1, seen, torch.finfo(scores.dtype).min)
     scores[:, n_items:] = -torch.inf
+    if excluded is not None:
+        scores.scatter_(1, excluded, -torch.inf)
     blocks = width // _BLOCK
     if blocks <= size:
         return scores.topk(size).indices

@@ -90,11 +90,13 @@ def compare(
     """
     env_type, refits = task_named(task), _Options.parse({"refits": refits}).refits
     loaded = as_simulator(simulator).to(CPU)
-    policies = [resolve(policy, loaded, task) for policy in (a, b)]
+    observation = settings.pop("observation", None)
+    policies = [resolve(policy, loaded, task, observation) for policy in (a, b)]
     # One policy's default conditions are imposed on the other, so that the results are paired.
     anchor = min(policies, key=lambda it: _precedence(it, task))
     base = evaluate(anchor, loaded, task, users=users, seed=seed, **settings)
     cohort, env = {key: base.conditions[key] for key in ("users", "seed")}, base.conditions["env"]
+    cohort["metrics"] = base.conditions.get("added_metrics", [])
     given = env | {key: settings[key] for key in {"action"} & {*settings}}
 
     def evaluate_both(on: Simulator, change: Mapping[str, Any]) -> list[Evaluation]:
@@ -131,14 +133,19 @@ def compare(
         for it in variants
         if metric in it.sign_changes and {it.setting: it.value} != _NO_CORRECTION
     ]
+    if env["scenarios"]:
+        reasons.append(
+            f"The simulated lift assumes the scenarios {', '.join(env['scenarios'])}. The log's "
+            "held-out rows do not test them."
+        )
     if loaded.log and not refits:
         reasons.append("With no refits, the simulated lift's interval ignores the fit's own error.")
 
     negative = [f"behaviour/{name}_rate" for name in loaded.catalogue.behaviours.negative]
-    better = {
+    better = {  # Nothing says in which direction a plug-in's metric is better.
         name: (estimate["mean"] > 0) != (name in (*negative, *_LOWER_IS_BETTER))
         for name, estimate in lifts.items()
-        if is_significant(estimate)
+        if is_significant(estimate) and not name.startswith(("scenario/", "metric/"))
     }
     return Comparison(
         a=first.metrics,

@@ -5,10 +5,10 @@ Training and evaluation draw from the same pool of users, unless the env sets `h
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from warnings import warn
 
 import pandas as pd
@@ -19,13 +19,16 @@ from torch import Tensor
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning, unknown
 from kuaisim.core.paths import Location
+from kuaisim.core.plugin_choices import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
-from kuaisim.core.settings import Seed, Settings
+from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.envs.actions import HyperActions
 from kuaisim.envs.base import MAX_USERS, TaskEnv
-from kuaisim.envs.metrics import Metrics, Rollout, compute_metrics, per_user_totals
+from kuaisim.envs.intervals import point_estimate
+from kuaisim.envs.metrics import Metrics, compute_metrics, per_user_totals, with_measurements
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.topk import TopKRanker
+from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.external_rankers import (
     ExternalRanker,
     is_code,
@@ -33,17 +36,23 @@ from kuaisim.evaluation.external_rankers import (
     is_ranker,
     load_ranker,
 )
+from kuaisim.evaluation.feature_policy import FeaturePolicy, Predictor
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
+from kuaisim.evaluation.metrics.registry import METRICS, measure
 from kuaisim.evaluation.policy import Policy, load_policy
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
-Resolved = Policy | ExternalRanker | Callable[[Tensor], object] | str
-PolicyLike = Resolved | pd.DataFrame | os.PathLike[str]
+Resolved = Policy | ExternalRanker | FeaturePolicy | Callable[[Tensor], object] | str
+PolicyLike = Resolved | Predictor | pd.DataFrame | os.PathLike[str]
 
 
 class EvaluationSettings(Settings):
     users: int = Field(2048, ge=2, le=MAX_USERS)
     seed: Seed = 0
+    metrics: Annotated[Choices | None, Neutral(None)] = None
+    """The metrics that are added to the task's."""
+
+    _metrics = METRICS.several("metrics")
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,8 @@ class Evaluation:
     """The `users`, `seed` and `env` settings that were used."""
     notes: list[str]
     """Warnings about the env and the policy, and about changes made to a ranker's slates."""
+    trajectories: Trajectories = field(repr=False)
+    """Every request behind `metrics`. Its `to_frame()` has a row for each shown item."""
 
 
 class EvaluationEnv(NamedTuple):
@@ -75,6 +86,7 @@ def evaluate(
     *,
     users: int | None = None,
     seed: int | None = None,
+    metrics: object = None,
     **settings: Any,
 ) -> Evaluation:
     """Play one episode for each of `users` simulated users, and measure the policy.
@@ -82,21 +94,28 @@ def evaluate(
     `policy` is a trained policy or its folder, a heuristic baseline's name, a ranker's
     `package.module:function`, a table of scores or its file, or a function of observations. Such a
     function returns slates (in the retention task, fusion weights), unless `action` is among the
-    env `settings`. A trained policy defaults to the arguments of its run, and so repeats its logged
-    evaluation. Other policies default to 2,048 users, seed 0 and the task's default settings.
+    env `settings`. A policy that was trained through Gymnasium is an object with a `predict`
+    method, as in Stable-Baselines3, or a function together with `observation="features"`.
+
+    `metrics` adds to the task's metrics, as in `["gini", MyMetric]`. A trained policy defaults to
+    the arguments of its run, and so repeats its logged evaluation. Other policies default to 2,048
+    users, seed 0 and the task's default settings.
     """
     task_named(task)
     simulator = as_simulator(simulator).to(CPU)
-    policy = resolve(policy, simulator, task)
+    policy = resolve(policy, simulator, task, settings.pop("observation", None))
     env, conditions, notes = evaluation_env(
-        policy, simulator, task, users=users, seed=seed, **settings
+        policy, simulator, task, users=users, seed=seed, metrics=metrics, **settings
     )
+    added = METRICS.build_all(conditions.get("added_metrics"), simulator, env.settings)
     for note in notes:
         warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
-    rollout = Rollout.play(env, actor(policy, env))
+    rollout = Trajectories.play(env, actor(policy, env))
     window = conditions["env"].get("retention_window", 1)
     totals = per_user_totals(rollout, simulator, env.tier, window)
-    metrics = compute_metrics(rollout, totals, simulator.n_items)
+    totals = with_measurements(totals, measured := measure(added, rollout))
+    found = compute_metrics(rollout, totals, simulator.n_items)
+    found |= {name: point_estimate(float(it)) for name, it in measured.items() if not it.dim()}
     if isinstance(policy, ExternalRanker):
         notes += policy.notes()
     if env.replaced_items:
@@ -104,7 +123,7 @@ def evaluate(
             f"{env.replaced_items / totals['items'].sum():.1%} of the items that the policy chose "
             "were not among the user's candidates, and were replaced by popular ones that are."
         )
-    return Evaluation(metrics, totals, conditions, notes)
+    return Evaluation(dict(sorted(found.items())), totals, conditions, notes, rollout)
 
 
 def evaluation_env(
@@ -114,13 +133,18 @@ def evaluation_env(
     *,
     users: int | None = None,
     seed: int | None = None,
+    metrics: object = None,
     **settings: Any,
 ) -> EvaluationEnv:
     """Build the env in which `evaluate` plays this policy. It has not been reset yet."""
     env_type, warnings = task_named(task), []
-    given = {name: value for name, value in (("users", users), ("seed", seed)) if value is not None}
-    action = settings.pop("action", None) if callable(policy) else None
-    if isinstance(policy, ExternalRanker):
+    given = {"users": users, "seed": seed, "metrics": metrics}
+    given = {name: value for name, value in given.items() if value is not None}
+    is_function = callable(policy) or isinstance(policy, FeaturePolicy)
+    action = settings.pop("action", None) if is_function else None
+    if isinstance(policy, FeaturePolicy):
+        action = action or env_type.vector_action
+    elif isinstance(policy, ExternalRanker):
         action = "slate"
     elif isinstance(policy, Policy):
         trained = env_type.settings_type.neutral_values() | policy.origin["env"]
@@ -149,7 +173,9 @@ def evaluation_env(
     if isinstance(policy, Policy) and isinstance(env.actions, HyperActions):
         # Another fit of the same log may have other item vectors than the policy has learned.
         env.actions.ranker = TopKRanker(policy.catalogue.item_vectors)
-    conditions = {**cohort.model_dump(), "env": parsed.model_dump()}
+    conditions = {"users": cohort.users, "seed": cohort.seed, "env": parsed.model_dump()}
+    if cohort.metrics:
+        conditions["added_metrics"] = cohort.metrics
     return EvaluationEnv(env, conditions, warnings + env.notes())
 
 
@@ -160,6 +186,8 @@ def actor(policy: Resolved, env: TaskEnv) -> Callable[[Tensor], object]:
     """
     if isinstance(policy, ExternalRanker):
         return partial(policy.slates, env)
+    if isinstance(policy, FeaturePolicy):
+        return policy.acting_in(env)
     if isinstance(policy, str):
         return partial(HEURISTICS[env.name].act, policy, env)
     if isinstance(policy, Policy):
@@ -168,8 +196,14 @@ def actor(policy: Resolved, env: TaskEnv) -> Callable[[Tensor], object]:
     return policy
 
 
-def resolve(policy: PolicyLike, simulator: Simulator, task: str) -> Resolved:
+def resolve(
+    policy: PolicyLike, simulator: Simulator, task: str, observation: str | None = None
+) -> Resolved:
     """Load a policy that is given by name, path or table. A heuristic baseline stays a name."""
+    if observation not in (None, "features", "ids"):
+        raise unknown("observation", observation, ("features", "ids"))
+    if isinstance(policy, Predictor) or (observation and callable(policy)):
+        return FeaturePolicy(policy, observation)
     if isinstance(policy, pd.DataFrame):
         return load_ranker(policy, simulator.catalogue)
     if not isinstance(policy, str | os.PathLike):

@@ -1,6 +1,6 @@
 """The heuristic baselines of the leaderboards. None learns, and all skip the visible history."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -9,17 +9,18 @@ from torch import Tensor
 
 from kuaisim.algorithms.common.networks import add_gumbel
 from kuaisim.core.errors import InputError
+from kuaisim.core.plugin_choices import Choices
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
+from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.topk import top_unseen
-from kuaisim.simulator.response import State, select
+from kuaisim.evaluation.oracles import expected_rewards, group_size, oracle_slates
+from kuaisim.simulator.response import select
 
 REVISIONS: dict[str, int] = {}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
-_GROUP_SCORES = 2**19
-"""A policy that scores every item takes users in groups of about this many user-item pairs."""
 _AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
 """`best_fixed` averages over a sample of users of about this many user-item pairs."""
 _mean_rewards: WeakKeyDictionary[TaskEnv, Tensor] = WeakKeyDictionary()
@@ -54,11 +55,13 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
 
     This is not an upper bound: it ignores the similarity penalty, and how a slate changes the user.
     """
+    return oracle_slates(env, observation, plans=False)
 
-    def rewards(rows: slice) -> Tensor:
-        return _expected_rewards(env, select(env.cohort.state, rows), observation[rows, USER])
 
-    return _best_unseen(rewards, env, observation)
+def planner(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Fill each slate slot by slot, with the values that the scenarios' planners give the items."""
+    _check_has_planner(env)
+    return oracle_slates(env, observation, plans=True)
 
 
 def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -73,9 +76,9 @@ def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
         ]
         users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
         _mean_rewards[env] = torch.zeros(simulator.n_items)
-        for group in users.split(_group_size(env)):
-            state = select(simulator.start_states, group)
-            _mean_rewards[env] += _expected_rewards(env, state, group).sum(0) / len(users)
+        for group in users.split(group_size(env)):
+            states = select(simulator.start_states, group), env.scenarios.initial_states(group)
+            _mean_rewards[env] += expected_rewards(env, group, *states)[0].sum(0) / len(users)
     return _first_unseen(_mean_rewards[env], env, observation)
 
 
@@ -89,12 +92,12 @@ def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
     users, items = env.simulator.match_factors
     rng = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[0].tolist()))
 
-    def noisy_logits(rows: slice) -> Tensor:
-        logits = exposure.logits(users[observation[rows, USER]] @ items.T)
+    def draw(group: Tensor) -> Tensor:
+        logits = exposure.logits(users[group[:, USER]] @ items.T)
         add_gumbel(logits, rng)
-        return logits
+        return top_unseen(logits, group, env.settings.slate_size, env.candidates)
 
-    return _best_unseen(noisy_logits, env, observation)
+    return torch.cat([draw(group) for group in observation.split(group_size(env))])
 
 
 def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -113,6 +116,13 @@ def click_only(env: TaskEnv, observation: Tensor) -> Tensor:
     return behaviours.weights({behaviours.primary: 1}).expand(env.users, -1)
 
 
+def planned_weights(env: TaskEnv, observation: Tensor) -> Tensor:
+    """Use the fusion weights that the scenarios' planners give."""
+    _check_has_planner(env)
+    weights = env.scenarios.planned_weights(observation[:, USER].long())
+    return click_only(env, observation) if weights is None else weights
+
+
 @dataclass(frozen=True)
 class Heuristics:
     """A task's heuristic baselines. Each returns the task's default kind of action."""
@@ -120,10 +130,24 @@ class Heuristics:
     policies: dict[str, Callable[[TaskEnv, Tensor], Tensor]]
     baselines: tuple[str, ...]
     """The policies against which a leaderboard shows paired differences, if it has them."""
-    gap: tuple[str, str] | None
-    """The policies that define 0% and 100% of a leaderboard's "gap closed"."""
+    planning_method: str
+    """The method of a scenario that `planner` calls."""
     optional: tuple[str, ...] = ()
     """The policies that a leaderboard has only if its experiment lists them."""
+
+    def has_planner(self, scenarios: Choices | None) -> bool:
+        classes = map(SCENARIOS.class_of, (scenarios or {}).values())
+        return any(it.defines(self.planning_method) for it in classes)
+
+    def always_shown(self, scenarios: Choices | None) -> list[str]:
+        """List the policies that every leaderboard with these scenarios has."""
+        absent = {*self.optional} | (set() if self.has_planner(scenarios) else {"planner"})
+        return [name for name in self.policies if name not in absent]
+
+    def baselines_among(self, names: Collection[str]) -> list[str]:
+        """Where planning can pay, the difference from the myopic oracle is shown too."""
+        wanted = [*self.baselines, *["myopic_oracle"] * ("planner" in names)]
+        return [name for name in wanted if name in names]
 
     def act(self, name: str, env: TaskEnv, observation: Tensor) -> Tensor:
         return self.policies[name](env, env.for_ranking(observation))
@@ -132,19 +156,38 @@ class Heuristics:
 _FOR_SLATES = Heuristics(
     {
         policy.__name__: policy
-        for policy in (random, popular, best_rate, best_fixed, logging_policy, myopic_oracle)
+        for policy in (
+            random,
+            popular,
+            best_rate,
+            best_fixed,
+            logging_policy,
+            myopic_oracle,
+            planner,
+        )
     },
     baselines=("best_rate", "best_fixed"),
-    gap=("random", "myopic_oracle"),
+    planning_method="planner",
     optional=("best_fixed", "logging_policy"),
 )
 _FOR_WEIGHTS = Heuristics(
-    {"random": random_weights, "uniform": uniform, "click_only": click_only},
+    {
+        "random": random_weights,
+        "uniform": uniform,
+        "click_only": click_only,
+        "planner": planned_weights,
+    },
     baselines=("uniform", "click_only"),
-    gap=None,
+    planning_method="fusion_planner",
 )
 HEURISTICS = {"listwise": _FOR_SLATES, "session": _FOR_SLATES, "retention": _FOR_WEIGHTS}
 HEURISTIC_NAMES = frozenset({*_FOR_SLATES.policies, *_FOR_WEIGHTS.policies})
+
+
+def gap_ends(names: Collection[str]) -> tuple[str, str] | None:
+    """Return the policies at 0% and 100% of "gap closed", on a leaderboard that has these."""
+    ceiling = next((it for it in ("planner", "myopic_oracle") if it in names), None)
+    return ("random", ceiling) if ceiling and "random" in names else None
 
 
 def _draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
@@ -163,23 +206,12 @@ def _draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
     return torch.cat(drawn, 1)
 
 
-def _expected_rewards(env: TaskEnv, state: State, users: Tensor) -> Tensor:
-    needed = int(env.reward_weights.nonzero().max()) + 1
-    probabilities = env.cohort.responses.probabilities(state, users, None, needed)
-    return (probabilities * env.reward_weights[:needed]).sum(-1)
-
-
-def _group_size(env: TaskEnv) -> int:
-    return max(1, _GROUP_SCORES // env.simulator.n_items)
-
-
-def _best_unseen(scores: Callable[[slice], Tensor], env: TaskEnv, observation: Tensor) -> Tensor:
-    """Rank by a function that gives the (B, N) scores of a group of the users."""
-    group, size = _group_size(env), env.settings.slate_size
-    groups = (slice(first, first + group) for first in range(0, env.users, group))
-    return torch.cat(
-        [top_unseen(scores(it), observation[it], size, env.candidates) for it in groups]
-    )
+def _check_has_planner(env: TaskEnv) -> None:
+    if not HEURISTICS[env.name].has_planner(env.settings.scenarios):
+        raise InputError(
+            f"planner needs a scenario that has a planner for the {env.name} task. Name one in "
+            "env.scenarios."
+        )
 
 
 def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.intervals import mean_interval
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.external_rankers import is_evaluation_only
-from kuaisim.evaluation.heuristics import HEURISTICS
+from kuaisim.evaluation.heuristics import HEURISTICS, gap_ends
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,13 @@ class Row:
     lift: dict[str, Metrics]
     """The paired difference from each of the task's baselines."""
     gap_closed: float | None
-    """The primary metric, from 0 at `random` to 1 at `myopic_oracle`. Retention has no oracle."""
+    """The primary metric, from 0 at `random` to 1 at `planner`, or else at `myopic_oracle`."""
     env_cell: dict[str, Any]
     """The row's point in the grid of env settings, if there is a grid."""
 
 
 def lifts(per_user: pd.DataFrame, heuristics: Mapping[str, Score], task: str) -> dict[str, Metrics]:
-    baselines = (name for name in HEURISTICS[task].baselines if name in heuristics)
+    baselines = HEURISTICS[task].baselines_among(heuristics)
     return {name: lift(per_user, heuristics[name].per_user) for name in baselines}
 
 
@@ -52,7 +53,7 @@ def leaderboard(
     listed = {score.algorithm for score in scores}
     groups |= {(name, name): [score] for name, score in heuristics.items() if name not in listed}
     metric = env_type.primary_metric
-    ends = [heuristics[name].metrics[metric]["mean"] for name in HEURISTICS[task].gap or ()]
+    ends = [heuristics[name].metrics[metric]["mean"] for name in gap_ends(heuristics) or ()]
 
     rows = []
     for (label, algorithm), group in groups.items():
@@ -60,14 +61,16 @@ def leaderboard(
         metrics = over_seeds([run.metrics for run in runs])
         per_seed = [lifts(run.per_user, heuristics, task) for run in runs]
         paired = {name: over_seeds([run[name] for run in per_seed]) for name in per_seed[0]}
-        closed = gap_closed(metrics[metric]["mean"], *ends) if ends else None
+        closed = gap_closed(env_type, metrics[metric]["mean"], *ends) if ends else None
         rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
     sign = 1 if env_type.lower_is_better else -1
     return sorted(rows, key=lambda row: sign * row.metrics[metric]["mean"])
 
 
-def gap_closed(value: float, floor: float, ceiling: float) -> float | None:
-    return (value - floor) / (ceiling - floor) if ceiling > floor else None
+def gap_closed(task: type[TaskEnv], value: float, floor: float, ceiling: float) -> float | None:
+    """Return None if the ceiling is no better than the floor."""
+    has_gap = ceiling < floor if task.lower_is_better else ceiling > floor
+    return (value - floor) / (ceiling - floor) if has_gap else None
 
 
 def over_seeds(runs: Sequence[Metrics]) -> Metrics:

@@ -9,6 +9,7 @@ from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
 from kuaisim.reporting.current import CurrentRuns, grouped
 from kuaisim.reporting.standings import Standing, standings
+from kuaisim.reporting.tables import scenario_note
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = Fals
         searched, lambda run: [run.experiment, run.row_label, run.conditions["task"]]
     )
     searches = [of_latest_command(trials) for trials in searches]
+    if scenarios := sorted({label for run in shown for label in run.scenarios}):
+        notes.append(scenario_note(scenarios))
     return Report(names, reader, boards, searches, list(dict.fromkeys(notes)))
 
 
@@ -164,6 +167,17 @@ def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
             differing["checksum"] = checksum[:8]
     if table_digest := differing.get("env.candidates"):
         differing["env.candidates"] = f"{run.params['env.candidates']} ({table_digest[:8]})"
-    words = [f"{key}={value}" for key, value in differing.items()]
+    # Scenarios are always named. Their options matter only between boards with the same ones.
+    scenarios = run.scenarios
+    same = [
+        described(it) for it in first_runs if (family(it), it.scenarios) == (family(run), scenarios)
+    ]
+    words = [
+        f"{key}={value}"
+        for key, value in differing.items()
+        if "env.scenarios" not in key or any(peer.get(key) != value for peer in same)
+    ]
+    if scenarios:
+        words.insert(0, f"with {' and '.join(scenarios)}")
     preset = ["(paper preset)"] if this["env.preset"] == "paper" else []
     return " ".join([run.tags["simulator"], *preset, *words])

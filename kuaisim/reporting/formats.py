@@ -11,11 +11,13 @@ from typing import Any
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
 from kuaisim.envs.registry import TASKS
+from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.boards import Report
 from kuaisim.reporting.leaderboards import parts
 from kuaisim.reporting.report_page import html
 from kuaisim.reporting.tables import Table
 
+_NAMES = ("board", "task", "preset", "label", "algorithm")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     # LaTeX would read these as options of the line break before them.
@@ -69,18 +71,24 @@ def latex(report: Report) -> str:
     return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
 
 
-def as_csv(report: Report) -> str:
-    """Write a line for each row, with every metric and its interval as numbers."""
+def aggregate_rows(report: Report) -> list[dict[str, Any]]:
+    return [asdict(row) for table in aggregates(report.boards) for row in table]
+
+
+def flat_rows(report: Report) -> list[dict[str, Any]]:
+    """Make a flat dict for each row, with every metric and its interval as numbers."""
     lines = []
     for row in rows(report):
-        line = {
-            key: _csv_text(row[key]) for key in ("board", "task", "preset", "label", "algorithm")
-        }
-        line |= {key: row[key] for key in ("seeds", "rank", "gap_closed", "real")}
+        line = {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
         for name, estimate in {"vs_leader": row["vs_leader"], **row["metrics"]}.items():
             for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high")):
                 line[name + suffix] = estimate and estimate[end]
         lines.append(line)
+    return lines
+
+
+def as_csv(report: Report) -> str:
+    lines = [it | {key: _csv_text(it[key]) for key in _NAMES} for it in flat_rows(report)]
     stream, columns = io.StringIO(), dict.fromkeys(key for line in lines for key in line)
     writer = csv.DictWriter(stream, columns, lineterminator="\n")
     writer.writeheader()

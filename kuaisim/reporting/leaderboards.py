@@ -4,20 +4,32 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kuaisim.envs.registry import TASKS
+from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.standings import TIERS, Standing
-from kuaisim.reporting.tables import FORMATS, Table, heading, interval, number
+from kuaisim.reporting.tables import (
+    ADDED_FORMAT,
+    FORMATS,
+    Table,
+    heading,
+    interval,
+    is_added,
+    number,
+)
 
 NOTES = (
     "Intervals are 95%: over seeds where there are several, and otherwise over users.",
-    'The leader is the best row other than myopic_oracle. Under "real", yes means that the paired '
-    "difference from it is significant: its interval excludes zero, with no correction for the "
-    "number of rows. With one seed, this compares two policies, not their algorithms.",
-    "Gap closed runs from random (0%) to myopic_oracle (100%). A lower return day is better.",
+    'The leader is the best row other than myopic_oracle and planner. Under "real", yes means '
+    "that the paired difference from it is significant: its interval excludes zero, with no "
+    "correction for the number of rows. With one seed, this compares two policies, not their "
+    "algorithms.",
+    "Gap closed runs from random (0%) to planner, or without one to myopic_oracle (100%). A lower "
+    "return day is better.",
 )
 
 
 def parts(report: Report) -> Iterator[Table | str]:
+    yield from across_scenarios(report)
     yield from side_by_side(report)
     for board in report.boards:
         yield from leaderboards(board)
@@ -28,8 +40,24 @@ def leaderboards(board: Board) -> Iterator[Table]:
     for tier in board.rows[0].tiers:
         ranked = sorted(board.rows, key=lambda row: row.tiers[tier].rank)
         texts = [_by_heading(row, tier) for row in ranked]
+        if tier == TASKS[board.task].tier:
+            texts = [text | _added(row) for row, text in zip(ranked, texts, strict=True)]
         rows = [[row.label, *it.values()] for row, it in zip(ranked, texts, strict=True)]
         yield Table(["", *texts[0]], rows, f"{board.name}, {board.task} task: {tier} tier")
+
+
+def across_scenarios(report: Report) -> Iterator[Table]:
+    for found in aggregates(report.boards):
+        rows = [
+            [
+                it.label,
+                *(number(share, ".0%") for share in it.gap_closed.values()),
+                interval(it.score, ".1%") if it.score else "-",
+            ]
+            for it in found
+        ]
+        caption = f"{found[0].task} task: gap closed from random to planner, and its mean"
+        yield Table(["", *found[0].gap_closed, "mean"], rows, caption)
 
 
 def side_by_side(report: Report) -> Iterator[Table]:
@@ -48,6 +76,10 @@ def side_by_side(report: Report) -> Iterator[Table]:
             rows = [[label, *(column.get(label, "-") for column in columns)] for label in labels]
             caption = f"{task} task: {heading(metric)}, side by side. Compare within a column"
             yield Table(["", *(board.name for board in boards)], rows, caption)
+
+
+def _added(row: Standing) -> dict[str, str]:
+    return {name: interval(it, ADDED_FORMAT) for name, it in row.metrics.items() if is_added(name)}
 
 
 def _by_heading(row: Standing, tier: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series, axis_range
-from kuaisim.reporting.leaderboards import NOTES, leaderboards, side_by_side
+from kuaisim.reporting.leaderboards import NOTES, across_scenarios, leaderboards, side_by_side
 from kuaisim.reporting.page import Bullets, Heading, Part, render
 from kuaisim.reporting.standings import TIERS
 from kuaisim.reporting.tables import DIVERSITY, heading
@@ -22,6 +22,7 @@ def html(report: Report) -> str:
 
 def _parts(report: Report) -> Iterator[Part]:
     yield Bullets([*report.notes, *NOTES, "Drag in a plot to zoom, and double-click to go back."])
+    yield from across_scenarios(report)
     yield from side_by_side(report)
     for board in report.boards:
         yield Heading(f"{board.name}, {board.task} task")

@@ -1,6 +1,6 @@
 """Ranks a board's rows on each tier: the metrics of a request, a session or a user's returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -8,12 +8,12 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.intervals import Estimate, is_significant, welch_interval
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.heuristics import HEURISTICS
+from kuaisim.evaluation.heuristics import gap_ends
 from kuaisim.evaluation.leaderboard import Score, gap_closed, over_seeds
 
 TIERS: dict[str, type[TaskEnv]] = {task.tier: task for task in reversed(TASKS.values())}
 """Each tier, the longest first, with the task whose primary metric ranks it."""
-_ORACLE = "myopic_oracle"
+_ORACLES = ("myopic_oracle", "planner")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class TierResult:
     rank: int
     gap_closed: float | None
     vs_leader: Estimate | None
-    """The paired difference from the leader (the best row but the oracle), which has None."""
+    """The paired difference from the leader (the best row but the oracles), which has None."""
     real: bool | None
     """Whether that difference is significant."""
 
@@ -47,21 +47,19 @@ def standings(task: str, rows: Mapping[str, Mapping[int, Score]]) -> list[Standi
         table.append(Standing(label, runs[0].algorithm, len(runs), metrics, {}))
     for tier, env_type in TIERS.items():
         if env_type.primary_metric in table[0].metrics:
-            _rank_tier(table, rows, tier, HEURISTICS[task].gap or ())
+            _rank_tier(table, rows, tier)
     return sorted(table, key=lambda row: row.tiers[TASKS[task].tier].rank)
 
 
-def _rank_tier(
-    table: list[Standing], rows: Mapping[str, Mapping[int, Score]], tier: str, gap: Sequence[str]
-) -> None:
+def _rank_tier(table: list[Standing], rows: Mapping[str, Mapping[int, Score]], tier: str) -> None:
     env_type = TIERS[tier]
     metric, sign = env_type.primary_metric, 1 if env_type.lower_is_better else -1
     ranked = sorted(table, key=lambda row: sign * row.metrics[metric]["mean"])
-    leader = min(ranked, key=lambda row: row.algorithm == _ORACLE)
+    leader = min(ranked, key=lambda row: row.algorithm in _ORACLES)
     means = {row.algorithm: row.metrics[metric]["mean"] for row in table}
-    ends = [means[name] for name in gap if name in means]
+    ends = [means[name] for name in gap_ends(means) or ()]
     for rank, row in enumerate(ranked, 1):
-        closed = gap_closed(row.metrics[metric]["mean"], *ends) if len(ends) == 2 else None
+        closed = gap_closed(env_type, row.metrics[metric]["mean"], *ends) if ends else None
         behind = None if row is leader else _difference(rows[row.label], rows[leader.label], metric)
         significant = None if behind is None else is_significant(behind)
         row.tiers[tier] = TierResult(rank, closed, behind, significant)

@@ -17,6 +17,7 @@ FORMATS = {
     "retention/churn": ".4f",
 }
 """The metrics that leaderboards show, and their formats."""
+ADDED_FORMAT = ".3f"
 DIVERSITY = ("request/coverage", "request/ild")
 
 
@@ -27,6 +28,15 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+
+
+def is_added(metric: str) -> bool:
+    """Whether a scenario or `evaluation.metrics` added it. Leaderboards show all such metrics."""
+    return metric.startswith(("scenario/", "metric/"))
+
+
+def scenario_note(labels: Sequence[str]) -> str:
+    return f"Scenarios are assumptions, not findings from the log: {', '.join(labels)}."
 
 
 def heading(metric: str) -> str:

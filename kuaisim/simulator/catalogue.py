@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
 from kuaisim.core.serialization import Bundle, Part
-from kuaisim.data.attributes import Attributes
+from kuaisim.data.attributes import Attribute, Attributes
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
@@ -59,6 +60,16 @@ class Catalogue:
 
     def item_indices(self, ids: Iterable[object]) -> Tensor:
         return torch.tensor(self._text_ids[1].get_indexer(_as_text(ids)))
+
+    def item_attribute(self, name: str) -> Attribute:
+        """Return one of the items' features, as in `item_attribute("tag").has(39)`."""
+        if name not in (columns := self.item_attributes.columns):
+            hint = f"They have: {', '.join(columns)}." if columns else "They have none."
+            raise InputError(
+                f"the simulator's items have no attribute {name!r}. {hint} Name another, or fit "
+                "a log whose item features include it."
+            )
+        return self.item_attributes.column(name)
 
     @cached_property
     def _text_ids(self) -> tuple[pd.Index, pd.Index]:

@@ -47,9 +47,19 @@ class Responses:
         return feedback, feedback
 
     def probabilities(
-        self, state: State, users: Tensor, slates: Tensor | None, behaviours: int
+        self,
+        state: State,
+        users: Tensor,
+        slates: Tensor | None,
+        behaviours: int,
+        shifts: Tensor | None = None,
     ) -> Tensor:
-        """Return what `ResponseModel.probabilities` does, for the users with these (B,) indices."""
+        """Return what `ResponseModel.probabilities` does, for the users with these (B,) indices.
+
+        Any `shifts`, of the result's shape, are added to the logits.
+        """
+        if shifts is not None:
+            return self._model.shifted_probabilities(state, slates, shifts)
         return self._model.probabilities(state, slates, behaviours)
 
 
@@ -98,9 +108,17 @@ class CorrectedResponses(Responses):
         return corrected.T.contiguous().view(noise.shape), plain.T.view(noise.shape)
 
     def probabilities(
-        self, state: State, users: Tensor, slates: Tensor | None, behaviours: int
+        self,
+        state: State,
+        users: Tensor,
+        slates: Tensor | None,
+        behaviours: int,
+        shifts: Tensor | None = None,
     ) -> Tensor:
-        return self.marginals(self._model.scores(state, slates, behaviours), users, slates)
+        scores = self._model.scores(state, slates, behaviours)
+        if shifts is not None:
+            scores = scores + shifts / self._link.scale[:behaviours]
+        return self.marginals(scores, users, slates)
 
     def marginals(self, scores: Tensor, users: Tensor, slates: Tensor | None) -> Tensor:
         """Turn the model's (B, K, F) scores into probabilities. They may be of the first few."""

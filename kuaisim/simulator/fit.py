@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
-from kuaisim.core.errors import unknown
+from kuaisim.core.plugin_choices import as_data
+from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.seeding import derive_seed, one_thread, seeded
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.contexts import Contexts
@@ -21,7 +22,7 @@ from kuaisim.simulator.correction_fitting import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel
 from kuaisim.simulator.exposure_fitting import fit_exposure
 from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.registry import FITTED
+from kuaisim.simulator.models.registry import fitted_model
 from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_fitting import fit_returns
@@ -47,16 +48,17 @@ class FitConfig(Settings):
 
     @property
     def model_settings(self) -> FittedSettings:
-        return FITTED[self.model].settings_type.parse(self.settings, "settings")
+        return fitted_model(self.model).settings_type.parse(self.settings, "settings")
 
     @property
     def identity(self) -> list[Any]:
-        return [self.model, self.model_settings.identifying_values(), self.preset, self.seed]
+        values = [self.model, self.model_settings.identifying_values(), self.preset, self.seed]
+        return values + [source_digest(plugin) for plugin in plugins_in(self.model).values()]
+
+    _model_by_name = field_validator("model", mode="before")(as_data)
 
     @model_validator(mode="after")
     def _known(self) -> Self:
-        if self.model not in FITTED:
-            raise unknown("model", self.model, FITTED)
         _ = self.model_settings
         return self
 
@@ -163,8 +165,9 @@ def fit_responses(
     """Return the trained response model, and the epoch whose weights were kept."""
     known, valid = dataset.select(~split.test), split.valid[~split.test]
     weights = None if weights is None else weights[split.train].to(device)
+    kind = fitted_model(config.model)
     with seeded(config.seed, "fit", device=device):
-        model = FITTED[config.model](catalogue, config.model_settings, config.preset).to(device)
+        model = kind(catalogue, config.model_settings, config.preset).to(device)
         with on(device):
             epoch = train(model, moved(known, device), valid.to(device), on_epoch, weights)
     return model.to(CPU).eval(), epoch

@@ -12,6 +12,7 @@ from kuaisim.data.prepare import MIN_INTERACTIONS
 from kuaisim.data.readers.registry import Data
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.fit import fit as fit_dataset
+from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.response import Preset
 from kuaisim.simulator.simulator import Simulator
 
@@ -23,7 +24,7 @@ class FitSettings(LoadSettings, FitConfig):
 def fit(
     data: Data,
     *,
-    model: str = "recurrent",
+    model: str | type[FittedModel] = "recurrent",
     settings: Mapping[str, Any] | None = None,
     preset: Preset = "calibrated",
     min_interactions: int = MIN_INTERACTIONS,

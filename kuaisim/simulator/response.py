@@ -52,11 +52,24 @@ class ResponseModel(nn.Module, ABC):
         The result is (B, K, behaviours) for (B, K) items, or (B, N, behaviours) for None.
         """
 
+    def shifted_probabilities(self, state: State, slates: Tensor | None, shifts: Tensor) -> Tensor:
+        """Return the marginals of `draw` under `shifted_noise`, given `shifts` of their shape.
+
+        The default is exact if the behaviours are drawn independently.
+        """
+        plain = self.probabilities(state, slates, shifts.shape[-1])
+        return (plain.logit() + shifts).sigmoid()
+
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
         """Return the state after a request (see `KAPPA`). By default, users never change."""
         return state
+
+
+def shifted_noise(noise: Tensor, shifts: Tensor) -> Tensor:
+    """Change uniform noise so that the logit of any event `noise < p` rises by `shifts`."""
+    return noise / (noise + (1 - noise) * shifts.clamp(-30, 30).exp())
 
 
 def select(state: State, rows: Tensor | slice) -> State:

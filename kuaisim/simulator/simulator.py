@@ -12,7 +12,9 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
+from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.paths import Location, PathLike
+from kuaisim.core.plugin_sources import live_plugins_in, plugins_in, source_digest
 from kuaisim.core.seeding import one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.history import Histories
@@ -21,7 +23,7 @@ from kuaisim.simulator.correction import CorrectedResponses, Correction, Respons
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.registry import MODELS
+from kuaisim.simulator.models.registry import model_name, stored_model
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_model import ReturnModel
 from kuaisim.simulator.stored_log import StoredLog
@@ -48,14 +50,19 @@ class Simulator:
         self.histories = Histories(self.catalogue.n_users, **bundle.tensors("histories"))
         self.similarity = bundle.tensors("similarity")["vectors"]
         """(N, 32) unit vectors of the items' features. They are zero if there are no features."""
-        if about["model"] not in MODELS:
-            raise InputError(f"unknown response model {about['model']!r}. Upgrade kuaisim.")
-        kind = MODELS[about["model"]]
+        self.model_name: str = about["model"]
+        kind = stored_model(self.model_name)
         with one_thread(), seeded(0):
             stored = kind.settings_type.neutral_values() | about["model_settings"]
             settings = kind.settings_type.parse(stored)
             self.model = kind(self.catalogue, settings, self.preset)
-            self.model.load_state_dict(bundle.tensors("model"))
+            try:
+                self.model.load_state_dict(bundle.tensors("model"))
+            except RuntimeError:
+                raise InputError(
+                    f"the layers of {self.model_name} have changed since this simulator was "
+                    "fitted. Restore that version of its source, or fit again."
+                ) from None
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
             self.exposure = _exposure(bundle, self.catalogue)
@@ -86,11 +93,13 @@ class Simulator:
         about, parts = catalogue.stored()
         about |= {
             "name": name,
-            "model": model.name,
+            "model": model_name(type(model)),
             "model_settings": model.settings.model_dump(),
             "preset": model.preset,
             "fit": fit_report,
         }
+        if plugins := plugins_in(about["model"]).values():
+            about["plugin_sources"] = {plugin: source_digest(plugin) for plugin in plugins}
         parts |= {
             "model": model.state_dict(),
             "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
@@ -154,6 +163,15 @@ class Simulator:
             if count < _FEW_CONTEXT_ROWS
         ]
 
+    def source_notes(self) -> list[str]:
+        """Warn if the response model is a plug-in that has been edited since the fit."""
+        return [
+            f"The source of {name} has changed since this simulator was fitted, so its users may "
+            "respond differently. Restore that source, or fit again."
+            for name, saved in self._bundle.about.get("plugin_sources", {}).items()
+            if source_digest(name) != saved
+        ]
+
     def as_of(self, rows: Tensor) -> Self:
         """Return a simulator whose users start from only the logged rows in this (R,) mask."""
         earlier = type(self)(self._bundle)
@@ -197,8 +215,8 @@ class Simulator:
         """Write the simulator to a folder or URI, which `load_simulator` can open."""
         FORMAT.write(path, self._bundle)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Bundle]]:
-        return type(self), (self._bundle,)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, (self._bundle, live_plugins_in(self.model_name))
 
     def __deepcopy__(self, memo: object) -> Self:
         """Skip the copy: a simulator never changes, and Gymnasium and RLlib copy freely."""
@@ -206,6 +224,11 @@ class Simulator:
 
     def __repr__(self) -> str:
         return f"<Simulator {self.name}: {len(self.user_ids):,} users, {self.n_items:,} items>"
+
+
+def _unpickled(bundle: Bundle, live: LivePlugins) -> Simulator:
+    live.install()
+    return Simulator(bundle)
 
 
 def _exposure(bundle: Bundle, catalogue: Catalogue) -> ExposureModel | None:

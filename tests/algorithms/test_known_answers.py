@@ -59,6 +59,9 @@ class DelayedReward(SessionEnv):
         ("sac", {**QUICK, "actor_lr": 1e-3, "critic_lr": 1e-3, "target_entropy": -1}),
         ("a2c", {"batch_size": 128, "gae_lambda": 0}),
         ("ppo", {"gae_lambda": 0}),
+        ("slateq", {**QUICK, "noise": 0.3}),
+        ("topk_reinforce", {"batch_size": 128}),
+        ("slot_ppo", {"gae_lambda": 0, "shortlist": 300, "steps_per_sync": 2, "lr": 0.02}),
         ("reinforce", {}),
     ],
 )
@@ -113,6 +116,36 @@ def test_a_retention_learner_gives_up_clicks_only_where_they_drive_users_away(
     assert (learned - random) / (best - random) > 0.6
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_gfn4retention_follows_the_reward_that_flows_through_a_session(truth, sign):
+    env = kuaisim.make("retention", truth, users=128, sessions=1, requests=3)
+    algorithm = train_without_ray(
+        ALGORITHMS["gfn4retention"], env, 60_000, reward={"is_click": sign}
+    )
+
+    def clicks(policy):
+        scored = kuaisim.evaluate(policy, truth, "retention", users=512, sessions=1, requests=1)
+        return scored.metrics["behaviour/is_click_rate"]["mean"]
+
+    learned, random = clicks(lambda seen: algorithm.act(seen).action), clicks("random")
+    best = clicks(lambda seen: sign * torch.eye(7)[0].expand(512, -1))
+    assert (learned - random) / (best - random) > 0.6
+
+
+def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
+    settings = {"leave": "probabilistic", "scenarios": {"filter_bubble": {"window": 1, "limit": 2}}}
+
+    def over_limit(gamma):
+        env = kuaisim.make("session", truth, users=128, **settings)
+        learned = train_without_ray(ALGORITHMS["slot_ppo"], env, 40_000, gamma=gamma)
+        scored = kuaisim.evaluate(
+            lambda seen: learned.act(seen).action, truth, "session", users=128, **settings
+        )
+        return scored.metrics["scenario/filter_bubble/over_limit"]["mean"]
+
+    assert over_limit(0.9) < 0.05 < 0.2 < over_limit(0)
+
+
 class TwoTastes(ListwiseEnv):
     """Users of one kind click only even items, and the others only odd ones."""
 
@@ -123,7 +156,7 @@ class TwoTastes(ListwiseEnv):
         self.kinds = simulator.catalogue.user_attributes.one_hot()[:, 0] > 0
         show = self.cohort.show
 
-        def planted(slates):
+        def planted(slates, shifts):
             liked = self.liked(self.cohort.observation, slates)
             clicked = liked & (self.cohort.noise(Purpose.DRIFT, 6) < 0.9)
             return torch.zeros_like(show(slates)) + clicked[..., None] * torch.eye(7)[0]
@@ -140,6 +173,7 @@ class TwoTastes(ListwiseEnv):
         ("cf", {}),
         ("prm", {"candidates": 12}),
         ("listcvae", {"updates_per_step": 2.5}),
+        ("gfn4rec", {}),
     ],
 )
 def test_a_listwise_learner_finds_each_users_planted_preference(planted, name, settings):
@@ -162,11 +196,12 @@ def test_prms_reranker_finds_what_a_frozen_first_stage_cannot(planted):
     assert is_even(decision.action).float().mean() > 0.95
 
 
-def test_the_transformer_encoder_learns(planted):
+@pytest.mark.parametrize(
+    "encoder", ["transformer", "topics", {"name": "gru", "length": 6}, "examples.encoder:Attention"]
+)
+def test_an_encoder_learns(planted, encoder):
     env = TwoTastes(planted)
-    cf = train_without_ray(
-        ALGORITHMS["cf"], env, 8000, batch_size=32, encoder="transformer", lr=3e-3
-    )
+    cf = train_without_ray(ALGORITHMS["cf"], env, 8000, batch_size=32, encoder=encoder, lr=3e-3)
     observation = env.reset()
     assert env.liked(observation, cf.act(observation).action).float().mean() > 0.9
 

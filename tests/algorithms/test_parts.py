@@ -15,7 +15,7 @@ import kuaisim
 from kuaisim.algorithms.base import Exploration, NetworkSettings
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.collector import Collector
-from kuaisim.algorithms.common.encoders import make_encoder
+from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rlur import ReturnTimes
 from kuaisim.envs.observation import FEEDBACK, ITEMS

@@ -6,7 +6,8 @@ import scipy.stats
 import torch
 
 from kuaisim.envs.intervals import mean_interval, paired_ratios, ratio
-from kuaisim.envs.metrics import Rollout, compute_metrics, per_user_totals
+from kuaisim.envs.metrics import compute_metrics, per_user_totals
+from kuaisim.envs.trajectories import Trajectories
 
 
 def test_every_metric_by_hand():
@@ -18,11 +19,14 @@ def test_every_metric_by_hand():
         behaviours=("a", "b"),
         user_ids=np.array([70, 80]),
     )
-    rollout = Rollout(
+    counts = torch.tensor([[[2, 1], [1, 0]], [[0, 0], [0, 0]], [[1, 0], [0, 0]]])
+    rollout = Trajectories(
+        catalogue=None,
+        scenario_metrics={},
         users=torch.tensor([1, 0]),
         shown=torch.tensor([[True, True], [True, False], [True, False]]),
         slates=torch.tensor([[[0, 1], [1, 2]], [[2, 3], [4, 4]], [[0, 3], [4, 4]]]),
-        counts=torch.tensor([[[2, 1], [1, 0]], [[0, 0], [0, 0]], [[1, 0], [0, 0]]]),
+        feedback=torch.arange(2)[:, None] < counts[:, :, None],
         l_rewards=torch.tensor([[1, 0.5], [0, 0], [0.5, 0]]),
         session_ends=torch.tensor([[False, True], [False, False], [True, False]]),
         return_days=torch.tensor([[0, 11], [0, 0], [2, 0]]),

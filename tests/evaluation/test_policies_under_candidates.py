@@ -17,9 +17,9 @@ from kuaisim.algorithms.base import Exploration
 from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.metrics import Rollout
 from kuaisim.envs.observation import ITEMS, USER
 from kuaisim.envs.registry import TASKS
+from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.evaluate import actor, evaluation_env, resolve
 from kuaisim.evaluation.function_ranker import FunctionRanker
 from kuaisim.evaluation.heuristics import HEURISTICS
@@ -89,7 +89,7 @@ def test_no_policy_shows_a_disallowed_item(simulator, task, seed):
     settings |= {"sessions": 2} if task == "retention" else {}
     for policy in every_policy(simulator, task):
         env = evaluation_env(policy, simulator, task, **settings).env
-        rollout = Rollout.play(env, actor(policy, env))
+        rollout = Trajectories.play(env, actor(policy, env))
         assert mask[rollout.users[:, None], rollout.slates][rollout.shown].all(), policy
         assert (rollout.slates[rollout.shown].sort().values.diff() > 0).all(), policy
         assert env.replaced_items == 0, policy

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
-from kuaisim.algorithms.common.networks import STATE
+from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 

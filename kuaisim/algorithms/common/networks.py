@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -10,23 +9,8 @@ from torch.nn.functional import normalize
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from kuaisim.algorithms.base import Exploration
-
-STATE = 64
-"""The width of an encoded observation."""
-
-
-def mlp(*widths: int) -> nn.Sequential:
-    """Stack linear layers of these widths, with LayerNorm and ReLU between them."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-2])
-
-
-def transformer(width: int) -> nn.TransformerEncoder:
-    """Build 2 layers with 4 heads each, for (B, length, width) tokens."""
-    layer = nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True, norm_first=True)
-    return nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), enable_nested_tensor=False)
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.encoders.base import STATE
 
 
 class Actor(nn.Module):

@@ -12,6 +12,8 @@ from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
 from kuaisim.algorithms.rllib.learner import ColumnarLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule, AlgorithmSpec
 from kuaisim.algorithms.rllib.options import check_options
+from kuaisim.core.plugin_choices import as_data
+from kuaisim.core.plugin_sources import live_plugins_in
 from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import Simulator
@@ -61,7 +63,8 @@ class ColumnarConfig(AlgorithmConfig):
         # A gamma that the caller set is left for `validate` to refuse.
         if self.algorithm_spec or self.gamma is None:
             self.gamma = settings.gamma
-        self.algorithm_spec = AlgorithmSpec(kind, settings, problem, seed)
+        live = live_plugins_in([settings.model_dump(), as_data(env)])
+        self.algorithm_spec = AlgorithmSpec(kind, settings, problem, seed, live)
         cohort = {"users": settings.users, "action": problem.action, "observation": "ids"}
         self.environment(
             task_named(task).env_id, env_config={"simulator": simulator, **cohort, **env}

@@ -35,6 +35,7 @@ class ColumnarRunner(EnvRunner, Checkpointable):
         super().__init__(config=config, **kwargs)
         self._env_creator = env_creator
         self._spec: AlgorithmSpec = config.algorithm_spec
+        self._spec.live.install()
         self._multi_agent_env = env_creator(EnvContext(config.env_config, self.worker_index or 0))
         spec = self.config.get_multi_rl_module_spec(spaces=self.get_spaces(), inference_only=True)
         self.module: Any = spec.build()

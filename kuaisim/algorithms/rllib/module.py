@@ -8,6 +8,7 @@ from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
+from kuaisim.core.live_plugins import LivePlugins
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,11 @@ class AlgorithmSpec:
     settings: AlgorithmSettings
     problem: Problem
     seed: int
+    live: LivePlugins
+    """The plug-ins of the env and the settings that a runner or a learner cannot import."""
 
     def build(self) -> Algorithm:
+        self.live.install()
         return self.kind.build(self.settings, self.problem, self.seed)
 
     def __deepcopy__(self, memo: object) -> "AlgorithmSpec":

@@ -1,19 +1,28 @@
 """The rules that decide when a user ends a session."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from kuaisim.core.plugin_choices import PluginKind
 from kuaisim.envs.plugins import Plugin, check_step
+
+INITIAL_TEMPER, REQUESTS = 20, 5
+"""The defaults of the env's settings, which also hold in a task that lacks the setting."""
 
 
 class LeaveRule(Plugin, ABC):
     """Decides after each request who ends their session.
 
-    Name a subclass in the env's setting `leave`, as in `leave="my.module:Boredom"`. It can read
-    `self.simulator` and the env's `self.settings`. See examples/leave_rule.py.
+    Name a subclass in the env's setting `leave`, as in `leave="my.module:Rule"`. It can read
+    `self.simulator`, the env's `self.settings` and its `self.options`. See examples/leave_rule.py.
     """
+
+    uses_noise: ClassVar[bool] = True
+    """Whether a user leaves where `noise` is below a probability, which a scenario can shift."""
 
     @abstractmethod
     def start(self, users: Tensor) -> Tensor:
@@ -32,8 +41,11 @@ class LeaveRule(Plugin, ABC):
 class Temper(LeaveRule):
     """KuaiSim's rule. Temper falls by clip(2 - r, 0, 2) a request, and the user leaves below 1."""
 
+    uses_noise = False
+
     def start(self, users: Tensor) -> Tensor:
-        return torch.full(users.shape, self.settings.initial_temper, dtype=torch.float64)
+        temper = getattr(self.settings, "initial_temper", INITIAL_TEMPER)
+        return torch.full(users.shape, temper, dtype=torch.float64)
 
     def step(
         self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
@@ -46,13 +58,40 @@ class Temper(LeaveRule):
 class FixedLength(LeaveRule):
     """Every user leaves after the number of requests in the setting `requests`."""
 
+    uses_noise = False
+
     def start(self, users: Tensor) -> Tensor:
         return torch.zeros_like(users)
 
     def step(
         self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return state + 1, state + 1 >= self.settings.requests
+        return state + 1, state + 1 >= getattr(self.settings, "requests", REQUESTS)
+
+
+class Probabilistic(LeaveRule):
+    """After each request, the user leaves with probability sigmoid(bias - slope x L-reward)."""
+
+    class Options(LeaveRule.Options):
+        bias: float = Field(-2.2, ge=-30, le=30)
+        slope: float = Field(1, ge=-100, le=100)
+
+    options: Options
+
+    def start(self, users: Tensor) -> Tensor:
+        return torch.zeros_like(users)
+
+    def step(
+        self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return state, noise < (self.options.bias - self.options.slope * l_reward).sigmoid()
+
+
+LEAVE_RULES = PluginKind(
+    "leave rule",
+    LeaveRule,
+    {"temper": Temper, "fixed_length": FixedLength, "probabilistic": Probabilistic},
+)
 
 
 def step_leave_rule(

@@ -1,22 +1,21 @@
 """The rules that decide when a user comes back after a session."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.plugin_choices import PluginKind
 from kuaisim.envs.plugins import Plugin, check_step
 from kuaisim.simulator.return_model import CHURN, after_gap, draw_day
-from kuaisim.simulator.simulator import Simulator
 
 
 class ReturnRule(Plugin, ABC):
     """Decides after each session on which day the user comes back.
 
-    Name a subclass in the env's setting `returns`, as in `returns="my.module:Habit"`. It can read
-    `self.simulator` and the env's `self.settings`. See examples/return_rule.py.
+    Name a subclass in the env's setting `returns`, as in `returns="my.module:Rule"`. It can read
+    `self.simulator`, the env's `self.settings` and its `self.options`. See examples/return_rule.py.
     """
 
     @abstractmethod
@@ -37,8 +36,8 @@ class ReturnRule(Plugin, ABC):
 class FittedReturn(ReturnRule):
     """Adds lambda x (the session's mean L-reward - the log's) to each fitted hazard's logit."""
 
-    def __init__(self, simulator: Simulator, settings: Any) -> None:
-        super().__init__(simulator, settings)
+    def setup(self) -> None:
+        simulator, settings = self.simulator, self.settings
         if simulator.returns is None:
             raise InputError(
                 f"{simulator.name} has no timestamps, so its simulator has no return model. Use "
@@ -57,6 +56,9 @@ class FittedReturn(ReturnRule):
         effect = self.settings.lambda_ * (l_reward - self._logged_reward)
         days = draw_day((self._model(users, state) + effect[:, None]).sigmoid(), noise)
         return after_gap(state, days), days
+
+
+RETURN_RULES = PluginKind("return rule", ReturnRule, {"fitted": FittedReturn})
 
 
 def step_return_rule(

@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     POLICY = 2
     ENDINGS = 3
     POOL = 4
+    SCENARIO = 5
 
 
 def episode_keys(seed: int, episodes: Tensor) -> Tensor:

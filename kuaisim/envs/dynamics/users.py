@@ -15,7 +15,7 @@ from kuaisim.envs import paper
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import HISTORY, ITEMS, USER, append, first_observations
-from kuaisim.simulator.response import KAPPA, Preset, select
+from kuaisim.simulator.response import KAPPA, Preset, select, shifted_noise
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -96,10 +96,13 @@ class Cohort:
         }
         self._keys = self._keys.index_copy(0, rows, rng.episode_keys(self._seed_key, episodes))
 
-    def show(self, slates: Tensor) -> Tensor:
-        """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request."""
+    def show(self, slates: Tensor, shifts: Tensor | None = None) -> Tensor:
+        """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request.
+
+        Any (B, K, F) `shifts` are added to the behaviours' logits.
+        """
         model = self._simulator.model
-        feedback, as_logged = self._respond(slates)
+        feedback, as_logged = self._respond(slates, shifts)
         drift = partial(self.noise, Purpose.DRIFT)
         self.state = model.advance(self.state, slates, as_logged, self._settings.kappa, drift)
         self.observation = append(self.observation, slates, feedback)
@@ -111,9 +114,12 @@ class Cohort:
         shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
         return self.noise(Purpose.FEEDBACK, shape[1] * shape[2]).view(shape)
 
-    def noise(self, use: Purpose, count: int) -> Tensor:
-        """Return (B, count) uniform numbers for the next request, independent of other uses'."""
-        return rng.uniform(self._keys, use, count)
+    def noise(self, use: Purpose, count: int, stream: int = 0) -> Tensor:
+        """Return (B, count) uniform numbers for the next request.
+
+        They are independent of those of any other use, or any other hashed `stream`.
+        """
+        return rng.uniform(self._keys + stream if stream else self._keys, use, count)
 
     def snapshot(self) -> dict[str, object]:
         """Nothing here is ever changed in place, so no copy is needed."""
@@ -126,8 +132,10 @@ class Cohort:
     def _users(self, episodes: Tensor) -> Tensor:
         return self._order.index_select(0, episodes % len(self._order))
 
-    def _respond(self, slates: Tensor) -> tuple[Tensor, Tensor]:
+    def _respond(self, slates: Tensor, shifts: Tensor | None) -> tuple[Tensor, Tensor]:
         noise, simulator = self.feedback_noise(), self._simulator
+        if shifts is not None:
+            noise[..., 1:] = shifted_noise(noise[..., 1:], shifts)
         penalty = self._settings.rho * slate_similarity(slates, simulator)
         if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
             noticed = torch.ones_like(slates, dtype=torch.bool)
@@ -147,17 +155,6 @@ class Cohort:
 
 
 _STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
-
-
-def repeat_rule_notes(n_items: int) -> list[str]:
-    """Warn if a user's visible history can cover half of the catalogue."""
-    if n_items > 2 * HISTORY:
-        return []
-    return [
-        f"The catalogue has only {n_items} items, and an item among the last {HISTORY} that a "
-        "user saw gets no feedback. Simulated rates can therefore fall far below the log's. "
-        "Set env.repeats=allowed if users do respond to an item again."
-    ]
 
 
 def _user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """Reading an experiment file, with `key=value` overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -28,6 +28,22 @@ def load_experiment(path: PathLike, overrides: Sequence[str] = ()) -> Experiment
         return Experiment.parse(OmegaConf.to_container(config))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def changed_experiment(path: PathLike | None, changes: Mapping[str, Any]) -> Experiment:
+    """Validate a file, or nothing, with new values at these dotted keys."""
+    config = OmegaConf.create() if path is None else read_yaml(Location.of(path), "experiment file")
+    for key, value in changes.items():
+        try:
+            OmegaConf.update(config, key, value, merge=False)
+        except OmegaConfBaseException as error:
+            raise InputError(
+                f"{key}: {cause(error)}. An experiment holds numbers, text, lists, dicts and "
+                "plug-ins. Save a table as a file, and give its path."
+            ) from None
+        if key in _OTHER_SOURCE and value is not None and _OTHER_SOURCE[key] not in changes:
+            config[_OTHER_SOURCE[key]] = None
+    return Experiment.parse(OmegaConf.to_container(config))
 
 
 def as_yaml(document: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location, StorageError
+from kuaisim.core.plugin_sources import live_plugins_in
 from kuaisim.data.dataset import Dataset
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
@@ -160,7 +161,7 @@ class Driver:
         attachments: Mapping[str, bytes] | None = None,
     ) -> None:
         simulator = self.simulator(spec)
-        tags = {**tags, "simulator": simulator.name, "model": simulator.model.name}
+        tags = {**tags, "simulator": simulator.name, "model": simulator.model_name}
         tags |= {
             "preset": simulator.preset,
             "seed": str(spec.seed),
@@ -178,7 +179,8 @@ class Driver:
         workers = (resources.env_runners, resources.learners, self.backend.gpus_per_learner)
         copy = self.copy(self.simulator(spec))
         env, folder = self.env(spec), self.folder(spec)
-        return Job(spec, copy, env, folder, *workers, resources.checkpoint_seconds)
+        live = live_plugins_in([spec.description, self.simulator(spec).model_name])
+        return Job(spec, copy, env, folder, *workers, resources.checkpoint_seconds, live)
 
     def _mark_interrupted(self) -> None:
         for entry in self._running.values():

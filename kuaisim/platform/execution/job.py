@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuaisim.core.errors import Fault
+from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.paths import Location
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.execution.trial_spec import TrialSpec
@@ -23,6 +24,8 @@ class Job:
     learners: int
     gpus_per_learner: float
     checkpoint_seconds: float
+    live: LivePlugins
+    """The trial's plug-ins that a worker cannot import."""
 
 
 class TrialQueue(ABC):

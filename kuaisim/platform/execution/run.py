@@ -64,6 +64,8 @@ class ExperimentResult:
     """The links to MLflow's pages, or None if MLflow could not be reached."""
     notes: list[str] = field(default_factory=list)
     """The warnings that were also printed as the command ran."""
+    scenarios: list[str] = field(default_factory=list)
+    """The labels of the scenarios that were on."""
 
     @staticmethod
     def empty(experiment: Experiment, source: SimulatorSource) -> "ExperimentResult":
@@ -108,6 +110,9 @@ def run_trials(
     for trial in trials:
         by_env[digest(trial.env_point)].append(trial)
     result = ExperimentResult.empty(experiment, source)
+    result.scenarios.extend(
+        sorted({it for _, spec, _ in trials for it in spec.env["scenarios"] or ()})
+    )
     for group in by_env.values():
         _add_results(result, driver, source.simulator, group, queue)
     return result
@@ -161,8 +166,9 @@ def _heuristic_scores(
     spec, known = trial.spec, {score.algorithm: score for score in scores}
     conditions: dict[str, Any] = spec.evaluation_options | driver.env(spec)
     heuristics = {}
+    always_shown = HEURISTICS[spec.task].always_shown(spec.env["scenarios"])
     for name in HEURISTICS[spec.task].policies:
-        if name in HEURISTICS[spec.task].optional and name not in known:
+        if name not in always_shown and name not in known:
             continue
         found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)
         heuristics[name] = Score(name, name, found.metrics, found.per_user)

@@ -15,6 +15,7 @@ from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.live_plugins import PREFIX
 from kuaisim.core.paths import DiskFullError, StorageError
 from kuaisim.core.plugin_sources import source_digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
@@ -26,8 +27,12 @@ from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.simulator.simulator import load_simulator
 
 _REPORT_SECONDS = 2
-_digest_as_imported = cache(source_digest)
-"""A worker imports a plug-in once, so it does not see an edit that comes later."""
+_first_digest = cache(source_digest)
+
+
+def _digest_as_imported(name: str) -> str:
+    """A worker imports a module once, so it does not see an edit that comes later."""
+    return source_digest(name) if name.startswith(PREFIX) else _first_digest(name)
 
 
 def rllib_config(job: Job) -> ColumnarConfig:
@@ -121,6 +126,7 @@ class TrialTrainable(tune.Trainable):
 
     def _begin(self) -> None:
         job, spec = self._job, self._job.spec
+        job.live.install()
         self._check_node()
         self._simulator = load_simulator(job.simulator)
         algorithm_type = algorithm_named(spec.algorithm)

@@ -4,18 +4,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from kuaisim.algorithms.base import NetworkSettings
+from kuaisim.algorithms.encoders.registry import check_encoder
+from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
 from kuaisim.envs.candidate_table import candidates_digest
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.evaluation.external_rankers import digest_of, is_evaluation_only, is_ranker
+from kuaisim.evaluation.heuristics import HEURISTICS
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
 from kuaisim.platform.execution.identity import Identity, identity_of, revisions_of, user_code
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000
+_TRIED_USERS = 37
+"""It is unlike any other dimension, so that a transposed result has the wrong shape."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,8 @@ class TrialSpec:
         return [*range(0, self.user_steps, self.evaluation["every"]), self.user_steps]
 
     @property
-    def evaluation_options(self) -> dict[str, int]:
-        return {key: self.evaluation[key] for key in ("users", "seed")}
+    def evaluation_options(self) -> dict[str, Any]:
+        return {key: it for key, it in self.evaluation.items() if key != "every" and it is not None}
 
 
 class PlannedTrial(NamedTuple):
@@ -159,6 +165,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                     notes += make(single.task, simulator, users=1, **env).notes()
                     if env.get("candidates"):  # The held-out users need some too.
                         evaluation_env("random", simulator, single.task, users=2, **env)
+                    _try_plugins(simulator, single)
                     checked.append(env)
                 where = f"algorithms.{label}.reward"
                 reward = single.entries[label].settings.model_dump().get("reward")
@@ -167,9 +174,33 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                 if (is_ranker(name) or name == "logging_policy") and name not in rankers:
                     notes += evaluate(name, simulator, single.task, users=128, **env).notes
                     rankers.add(name)
+                if name == "planner":
+                    evaluate(name, simulator, single.task, users=2, **env)
+                _try_networks(simulator, single, label)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
     return list(dict.fromkeys(notes))
+
+
+def _try_plugins(simulator: Simulator, single: Experiment) -> None:
+    """Play a few episodes, so that a fault in a scenario, a rule or a metric shows at once."""
+    env, metrics = single.env or {}, single.evaluation.metrics
+    scenarios = task_named(single.task).settings_on(simulator, env).scenarios
+    if scenarios or metrics or env.get("leave") or env.get("returns"):
+        shown = HEURISTICS[single.task].always_shown(scenarios)
+        for name in (it for it in ("random", "myopic_oracle", "planner") if it in shown):
+            evaluate(name, simulator, single.task, users=_TRIED_USERS, metrics=metrics, **env)
+
+
+def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
+    """Build a learner whose settings can name a plug-in or an attribute, and try its encoder."""
+    name, settings = single.entries[label]
+    if isinstance(settings, NetworkSettings):
+        kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
+        problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
+        check_encoder(settings, problem)
+        if name in ALGORITHMS:
+            kind.build(settings, problem, seed=0)
 
 
 def _grid_of(experiment: Experiment, label: str) -> dict[Key, Space]:

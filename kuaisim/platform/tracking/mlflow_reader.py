@@ -37,6 +37,7 @@ from kuaisim.platform.tracking.tracker import (
 _CONDITION_PREFIXES = (
     *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),
     *("plugin_sources.leave", "plugin_sources.returns", "plugin_sources.env."),
+    *("evaluation.metrics", "plugin_sources.evaluation."),
     *("revisions.task", "revisions.metrics"),
 )
 
@@ -80,6 +81,11 @@ class LoggedRun:
     def conditions(self) -> dict[str, str]:
         """The parameters that must be equal for runs to be ranked together."""
         return {k: it for k, it in self.identity.items() if k.startswith(_CONDITION_PREFIXES)}
+
+    @property
+    def scenarios(self) -> list[str]:
+        keys = (key.split(".") for key in self.identity if key.startswith("env.scenarios."))
+        return sorted({parts[2] for parts in keys})
 
     @property
     def variant(self) -> dict[str, str]:

@@ -119,6 +119,11 @@ class FittedModel(ResponseModel):
     def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
         return self.link.marginals(self.scores(state, slates, behaviours))
 
+    def shifted_probabilities(self, state: State, slates: Tensor | None, shifts: Tensor) -> Tensor:
+        if not isinstance(self.link, JointBehaviours):
+            return super().shifted_probabilities(state, slates, shifts)
+        return self.link.marginals(self.scores(state, slates, shifts.shape[-1]), shifts)
+
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Leaving training mode fills the tables that rollouts look up."""
         if not mode:

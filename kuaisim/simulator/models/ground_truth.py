@@ -42,3 +42,7 @@ class GroundTruthModel(ResponseModel):
     def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
         items = self.item_traits[None] if slates is None else self.item_traits[slates]
         return true_probabilities(state["traits"], items)[..., :behaviours]
+
+    def shifted_probabilities(self, state: State, slates: Tensor | None, shifts: Tensor) -> Tensor:
+        items = self.item_traits[None] if slates is None else self.item_traits[slates]
+        return true_probabilities(state["traits"], items, shifts)

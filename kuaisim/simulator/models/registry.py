@@ -1,5 +1,8 @@
 """The response models, by name."""
 
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.live_plugins import name_of
+from kuaisim.core.plugins import is_plugin, load_class
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.ground_truth import GroundTruthModel
 from kuaisim.simulator.models.label_matrix import LabelMatrixModel
@@ -7,6 +10,7 @@ from kuaisim.simulator.models.recogym import RecoGymModel
 from kuaisim.simulator.models.recsim import RecSimModel
 from kuaisim.simulator.models.recurrent import RecurrentModel
 from kuaisim.simulator.models.rl4rs import RL4RSModel
+from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.models.transformer import TransformerModel
 from kuaisim.simulator.models.virtual_taobao import VirtualTaobaoModel
 from kuaisim.simulator.response import ResponseModel
@@ -29,4 +33,29 @@ MODELS: dict[str, type[ResponseModel]] = {
     GroundTruthModel.name: GroundTruthModel,
     LabelMatrixModel.name: LabelMatrixModel,
 }
-"""The models that a stored simulator can name."""
+"""The built-in models that a stored simulator can name."""
+
+
+def fitted_model(name: str) -> type[FittedModel]:
+    """Find a built-in model that can be fitted, or a plug-in."""
+    if not is_plugin(name):
+        if name not in FITTED:
+            raise unknown("model", name, FITTED)
+        return FITTED[name]
+    kind: type[FittedModel] = load_class(name, FittedModel)
+    if not issubclass(kind.settings_type, FittedSettings):
+        raise InputError(f"{name} must set settings_type to FittedSettings or a subclass of it.")
+    return kind
+
+
+def stored_model(name: str) -> type[ResponseModel]:
+    if is_plugin(name):
+        return fitted_model(name)
+    if name not in MODELS:
+        raise InputError(f"unknown response model {name!r}. Upgrade kuaisim.")
+    return MODELS[name]
+
+
+def model_name(kind: type[ResponseModel]) -> str:
+    """Return the name under which a simulator stores its model."""
+    return kind.name if kind in MODELS.values() else name_of(kind)

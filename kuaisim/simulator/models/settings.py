@@ -16,17 +16,17 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class FittedSettings(Settings):
-    """Each model's subclass supplies the defaults that are missing here."""
+    """The settings of a fit. Each built-in model's subclass has defaults that were tuned for it."""
 
     width: Width = 32
     """D, the width of an item's vector."""
     hidden: Width = 64
     """The width of a profile's embedding, and of hidden layers."""
-    own_spread: Std
+    own_spread: Std = 0.18
     """The prior on an item's id embedding. If it is small, only many rows can move an embedding."""
-    feature_spread: Std
+    feature_spread: Std = 0.045
     """The prior on the embeddings of item features."""
     epochs: Epochs = 6
-    learning_rate: Rate
-    weight_decay: Decay
+    learning_rate: Rate = 0.02
+    weight_decay: Decay = 1.0
     """This applies to the linear layers only."""

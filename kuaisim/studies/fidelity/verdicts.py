@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import sqrt
 from typing import Any
 
-from kuaisim.envs.dynamics.users import repeat_rule_notes
+from kuaisim.envs.notes import repeat_rule_notes
 from kuaisim.simulator.return_model import unobserved_days_notes
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 

@@ -1,0 +1,33 @@
+"""The parts of PPO that do not depend on the kind of policy."""
+
+from collections.abc import Iterator
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.algorithms.base import NetworkSettings
+
+
+class ClippedSettings(NetworkSettings):
+    epochs: int = Field(2, ge=1, le=100)
+    minibatches: int = Field(4, ge=1, le=1000)
+    """The number of minibatches in an epoch."""
+    gae_lambda: float = Field(0.5, ge=0, le=1)
+    clip: float = Field(0.2, gt=0)
+    entropy: float = Field(0, ge=0)
+    """The weight of the entropy bonus."""
+
+
+def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    ratios = log_ratios.exp()
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def minibatches(
+    settings: ClippedSettings, size: int, generator: torch.Generator, device: torch.device
+) -> Iterator[Tensor]:
+    """Yield row indices. Every learner takes as many steps, however few rows it has."""
+    for _ in range(settings.epochs):
+        order = torch.randperm(max(size, settings.minibatches), generator=generator)
+        yield from (order.to(device) % size).tensor_split(settings.minibatches)

@@ -1,0 +1,1 @@
+"""The state encoders, which map (B, WIDTH) observations to (B, STATE) states."""

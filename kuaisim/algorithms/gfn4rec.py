@@ -1,0 +1,101 @@
+"""GFN4Rec (Liu et al., 2023): a generative flow network that fills a slate slot by slot."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.common.softmax import draw, log_normaliser, user_groups
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.envs.dynamics import rng
+from kuaisim.envs.topk import top_unseen
+from kuaisim.simulator.catalogue import VECTOR_WIDTH
+
+
+class GFN4RecSettings(ReplaySettings):
+    batch_size: int = Field(128, ge=1, le=1_000_000)
+    replay_size: int = Field(20_000, ge=1, le=10_000_000)
+    lr: float = Field(2e-3, gt=0)
+    forward_bias: float = Field(1, ge=0)
+    """The paper's b_f, which is added to each item's probability."""
+    reward_bias: float = Field(0.1, gt=0)
+    """The paper's b_r, which is added to the slate's reward."""
+    flow_bias: float = 0.5
+    """The paper's b_z, which is added to the log-flow."""
+    acting: Literal["greedy", "sampled"] = "greedy"
+    """How the trained policy fills a slot. Training always samples."""
+
+
+class GFN4Rec(Algorithm):
+    action_kind = "slate"
+    learns_from = "replay"
+    tasks = ("listwise",)
+    settings_type = GFN4RecSettings
+    learning_only = ("log_flow",)
+
+    settings: GFN4RecSettings
+
+    def __init__(self, settings: GFN4RecSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.with_slate = nn.Sequential(
+            mlp(STATE + VECTOR_WIDTH + 1, 64, STATE), nn.LayerNorm(STATE)
+        )
+        self.log_flow = mlp(STATE, 64, 1)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"all": adam([self], self.settings.lr)}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        size, noise = self.problem.slate_size, None
+        if exploration is not None:
+            noise = torch.rand(len(observation), size, generator=exploration.generator)
+        elif self.settings.acting == "sampled":
+            noise = rng.from_observation(observation, size)
+        slates = [
+            self._slates(observation[rows], None if noise is None else noise[rows])
+            for rows in user_groups(len(observation), self.problem)
+        ]
+        return Decision(torch.cat(slates))
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        settings, state, slates = self.settings, self.encoder(batch.observation), batch.slate
+        items, forward = self.scorer.items(), torch.zeros_like(batch.reward)
+        for slot in range(slates.shape[1]):
+            queries = self._queries(state, slates[:, :slot])
+            shown = (queries * self.scorer.items(slates[:, slot])).sum(1)
+            rest = log_normaliser(
+                queries, items, batch.observation, slates[:, : slot + 1], self.problem
+            )
+            forward = forward + ((shown - rest).sigmoid() + settings.forward_bias + 1e-30).log()
+        reward = (
+            self.scaled_rewards(batch.feedback).mean(1) * self.problem.reward_weights.abs().sum()
+        )
+        log_flow = settings.flow_bias + self.log_flow(state)[:, 0]
+        balance = log_flow + forward - (reward + settings.reward_bias).log()
+        return {"loss": optimizer_step(self.optimizers["all"], balance.square().mean())}
+
+    def _queries(self, state: Tensor, chosen: Tensor) -> Tensor:
+        """Encode the state with the (B, t) items that the slates hold so far, and their number."""
+        vectors = self.scorer.vectors[chosen, :VECTOR_WIDTH].sum(1)
+        slate = pad(vectors, (0, 1), value=chosen.shape[1]) / self.problem.slate_size
+        return self.scorer.queries(self.with_slate(torch.cat([state, slate], 1)))
+
+    def _slates(self, observation: Tensor, noise: Tensor | None) -> Tensor:
+        state, items = self.encoder(observation), self.scorer.items().T
+        chosen, candidates = observation[:, :0].long(), self.problem.candidates
+        for slot in range(self.problem.slate_size):
+            scores = self._queries(state, chosen) @ items
+            if noise is not None:  # The drawn item wins, unless the user has no unseen item left.
+                drawn = draw(scores, observation, chosen, noise[:, slot], self.problem)
+                scores.scatter_(1, drawn, torch.finfo(scores.dtype).max)
+            chosen = torch.cat([chosen, top_unseen(scores, observation, 1, candidates, chosen)], 1)
+        return chosen

@@ -1,0 +1,34 @@
+"""What an algorithm and its encoder are built for."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from kuaisim.envs.candidates import Candidates
+from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that an algorithm may know beyond its observations."""
+
+    catalogue: Catalogue
+    slate_size: int
+    action: str
+    """A slate of items, a hyper-action that scores items, or fusion weights of the behaviours."""
+    reward_weights: Tensor
+    """(F,) each behaviour's weight in the item rewards that it trains on."""
+    skips_history: bool = True
+    """Whether the env leaves out the user's history when it makes a slate from a vector action."""
+    candidates: Candidates | None = None
+    """The items that each user may be shown, on the CPU, or None if any item may be."""
+
+    @property
+    def action_width(self) -> int:
+        fusion = len(self.catalogue.behaviours)
+        return {"slate": self.slate_size, "hyper": VECTOR_WIDTH, "fusion": fusion}[self.action]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Skip the copy: a problem never changes, and a target network copies its encoder."""
+        return self

@@ -1,0 +1,168 @@
+"""PPO with a policy that fills a slate slot by slot, knowing the topics that it has chosen."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.clipped_objective import ClippedSettings, clipped_loss, minibatches
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.core.plugin_choices import Choice
+from kuaisim.envs.item_lists import within
+from kuaisim.envs.observation import ITEMS
+from kuaisim.envs.topic_features import TopicFeatures
+from kuaisim.envs.topk import TopKRanker
+
+_HIDDEN = 16
+_EXCLUDED = 1e3
+"""This is subtracted from the logit of an item that should be shown only if no other is left."""
+
+
+class SlotPPOSettings(ClippedSettings):
+    encoder: Choice = "topics"
+    attribute: str = "tag"
+    """The item attribute whose first value is an item's topic."""
+    shortlist: int = Field(48, ge=1, le=1000)
+    """How many items the first stage passes on. It is at least a slate's size."""
+    noise: float = Field(0.2, ge=0)
+    """The standard deviation of exploration, on each item's logit in the first stage."""
+    sharpness: float = Field(4, gt=0)
+    """The factor from the first stage's logits to the policy's."""
+    lr: float = Field(2e-3, gt=0)
+    epochs: int = Field(1, ge=1, le=100)
+    minibatches: int = Field(8, ge=1, le=1000)
+
+
+class SlotPPO(Algorithm):
+    """A first stage shortlists items by their predicted reward and a learned long-term bonus.
+
+    Each slot is then drawn from the shortlist. A small network, which all topics share, adds to an
+    item's logit according to what its topic had in the session, and has in the slate so far.
+    """
+
+    action_kind = "slate"
+    learns_from = "steps"
+    tasks = ("session",)
+    settings_type = SlotPPOSettings
+    task_defaults: ClassVar = {"session": {"gamma": 0}}
+    learning_only = ("value",)
+
+    settings: SlotPPOSettings
+
+    def __init__(self, settings: SlotPPOSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        catalogue = problem.catalogue
+        self.encoder, self.value = make_encoder(settings, problem), mlp(STATE, 64, 1)
+        self.rewards = ItemScorer(catalogue)
+        self.bonus = nn.Parameter(torch.zeros(catalogue.n_items))
+        self.topics = TopicFeatures(catalogue, problem.slate_size, settings.attribute)
+        self.of_item = nn.Linear(self.topics.width + 1, _HIDDEN)
+        self.of_slate = nn.Linear(2, _HIDDEN, bias=False)
+        self.head = nn.Linear(_HIDDEN, 1, bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"all": adam([self], self.settings.lr)}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        state = self.encoder(observation)
+        shortlist = self._shortlist(state, observation, exploration)
+        items = _Shortlist(self, state, observation, shortlist)
+        picked = torch.zeros(len(state), 1, shortlist.shape[1])
+        picks, log_prob = [], torch.zeros(len(state))
+        same_topic = torch.zeros(*picked.shape, 2)
+        for _ in range(self.problem.slate_size):
+            logits = self._logits(items, picked, same_topic)[:, 0].log_softmax(1)
+            noisy = logits.clone()
+            if exploration is not None:
+                add_gumbel(noisy, exploration.generator)
+            picks.append(pick := noisy.argmax(1, keepdim=True))
+            log_prob += logits.gather(1, pick)[:, 0]
+            picked += one_hot(pick, shortlist.shape[1])
+            same_topic += items.topic_counts(pick)
+        extras = {"shortlist": shortlist, "picks": torch.cat(picks, 1), "log_prob": log_prob}
+        return Decision(shortlist.gather(1, extras["picks"]), extras)
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Take a step on each minibatch of each epoch, and report the last one's losses."""
+        settings, extras = self.settings, batch.extras
+        with torch.no_grad():
+            values = self.value(self.encoder(batch.observation))[:, 0]
+            next_values = self.value(self.encoder(batch.next_observation))[:, 0]
+        advantages = batch.advantages(values, next_values, settings.gae_lambda)
+        returns, rewards = values + advantages, self.scaled_rewards(batch.feedback)
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+
+        for rows in minibatches(settings, len(batch), self.generator, values.device):
+            observation, picks = batch.observation[rows], extras["picks"][rows]
+            state = self.encoder(observation)
+            items = _Shortlist(self, state, observation, extras["shortlist"][rows])
+            picked, counts = one_hot(picks, items.logits.shape[1]), items.topic_counts(picks)
+            earlier = picked.cumsum(1) - picked, counts.cumsum(1) - counts
+            log_probs = self._logits(items, *earlier).log_softmax(2)
+            log_ratio = log_probs.gather(2, picks[..., None]).sum((1, 2)) - extras["log_prob"][rows]
+            entropy = -(log_probs.exp() * log_probs).sum(2).mean()
+            policy_loss = clipped_loss(log_ratio, advantages[rows], settings.clip).mean()
+
+            predicted = self.rewards(state, batch.slate[rows])
+            reward_loss = binary_cross_entropy_with_logits(predicted, rewards[rows])
+            value_loss = (self.value(state)[:, 0] - returns[rows]).square().mean()
+            # Returns grow with the horizon, and must not crowd the rewards out of the encoder.
+            loss = policy_loss + reward_loss + (1 - settings.gamma + 0.05) ** 2 * value_loss
+            optimizer_step(self.optimizers["all"], loss - settings.entropy * entropy)
+        return {
+            "policy_loss": policy_loss.item(),
+            "reward_loss": reward_loss.item(),
+            "vf_loss": value_loss.item(),
+            "entropy": entropy.item(),
+        }
+
+    def _shortlist(
+        self, state: Tensor, observation: Tensor, exploration: Exploration | None
+    ) -> Tensor:
+        settings, problem = self.settings, self.problem
+        if exploration is None:
+            items = self.rewards.items()
+        else:
+            items = self.rewards.noisy_items(settings.noise, exploration.generator)
+        items[:, -1] += self.bonus
+        size = min(max(settings.shortlist, problem.slate_size), len(items))
+        queries = self.rewards.queries(state)
+        return TopKRanker(items).forward(queries, observation, size, candidates=problem.candidates)
+
+    def _logits(self, items: "_Shortlist", picked: Tensor, same_topic: Tensor) -> Tensor:
+        """Return (B, slots, C) logits, given each slot's earlier picks and their `topic_counts`."""
+        hidden = (items.hidden[:, None] + self.of_slate(same_topic)).relu()
+        logits: Tensor = items.logits[:, None] + self.settings.sharpness * self.head(hidden)[..., 0]
+        return logits - 3 * _EXCLUDED * picked
+
+
+class _Shortlist:
+    """What the policy knows of B users' C shortlisted items, before it fills any slot."""
+
+    def __init__(self, owner: SlotPPO, state: Tensor, observation: Tensor, items: Tensor) -> None:
+        with torch.no_grad():
+            predicted = owner.rewards(state, items)
+        self.rewards, self.topics = predicted.sigmoid(), owner.topics.topics[items]
+        history = owner.topics(observation)
+        history = history.gather(1, self.topics[..., None].expand(-1, -1, history.shape[2]))
+        self.hidden = owner.of_item(torch.cat([history, self.rewards[..., None]], 2))
+        tiers = within(items, observation[:, ITEMS])
+        if (candidates := owner.problem.candidates) is not None:
+            tiers = candidates.to(items.device).tiers(observation, items)
+        self.logits = (
+            owner.settings.sharpness * (predicted + owner.bonus[items]) - _EXCLUDED * tiers
+        )
+
+    def topic_counts(self, picks: Tensor) -> Tensor:
+        """Return the (B, k, C, 2) count and reward that (B, k) picks add to each item's topic."""
+        same = (self.topics.gather(1, picks)[..., None] == self.topics[:, None]).float()
+        return torch.stack([same / 2, same * self.rewards.gather(1, picks)[..., None]], 3)

@@ -1,0 +1,87 @@
+"""REINFORCE with the top-K off-policy correction (Chen et al., 2019)."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSettings, Problem
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
+from kuaisim.algorithms.common.softmax import log_normaliser, user_groups
+from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.envs.topk import top_unseen
+
+
+class TopKReinforceSettings(NetworkSettings):
+    steps_per_sync: int = Field(2, ge=1, le=1000)
+    lr: float = Field(1e-3, gt=0)
+    item_lr: float = Field(4e-3, gt=0)
+    """The learning rate of the learned part of the items' vectors."""
+    cap: float = Field(5, ge=1)
+    """The largest importance weight."""
+
+
+class TopKReinforce(Algorithm):
+    """The policy is a softmax over the catalogue, from which a slate takes K draws."""
+
+    action_kind = "slate"
+    learns_from = "sessions"
+    tasks = ("session",)
+    settings_type = TopKReinforceSettings
+    task_defaults: ClassVar = {"session": {"gamma": 0}}
+    learning_only = ("baseline",)
+
+    settings: TopKReinforceSettings
+
+    def __init__(self, settings: TopKReinforceSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.baseline = mlp(STATE, 64, 1)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        optimizer = adam([self.encoder, self.scorer.head, self.baseline], self.settings.lr)
+        optimizer.add_param_group({"params": [self.scorer.own], "lr": self.settings.item_lr})
+        return {"all": optimizer}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        state, problem, slates = self.encoder(observation), self.problem, []
+        for rows in user_groups(len(state), problem):
+            scores = self.scorer.queries(state[rows]) @ self.scorer.items().T
+            if exploration is not None:
+                add_gumbel(scores, exploration.generator)
+            slates.append(
+                top_unseen(scores, observation[rows], problem.slate_size, problem.candidates)
+            )
+        chosen = torch.cat(slates)
+        if exploration is None:
+            return Decision(chosen)
+        return Decision(chosen, {"log_mu": self.log_pi(state, observation, chosen)})
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        size, state = self.problem.slate_size, self.encoder(batch.observation)
+        rewards = batch.feedback @ self.problem.reward_weights.to(state.device)
+        session_returns = batch.sums_ahead(batch.reward, batch.discount)
+        # An item's return is the slate's, with the item's own reward in place of the mean.
+        returns = rewards + (session_returns - rewards.mean(1))[:, None]
+        baseline = self.baseline(state)[:, 0]
+
+        log_pi = self.log_pi(state, batch.observation, batch.slate)
+        with torch.no_grad():
+            ratio = (log_pi - batch.extras["log_mu"]).exp().clamp_max(self.settings.cap)
+            top_k = size * (1 - log_pi.exp()) ** (size - 1)
+            weights = ratio * top_k * (returns - baseline[:, None])
+        policy_loss, baseline_loss = -(weights * log_pi).mean(), mse_loss(baseline, session_returns)
+        optimizer_step(self.optimizers["all"], policy_loss + baseline_loss)
+        return {"policy_loss": policy_loss.item(), "baseline_loss": baseline_loss.item()}
+
+    def log_pi(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
+        """Return the (B, K) log-probability of each item in a single draw."""
+        shown, queries = self.scorer(state, slates), self.scorer.queries(state)
+        rest = log_normaliser(queries, self.scorer.items(), observation, slates, self.problem)
+        return torch.sub(shown, shown.logsumexp(1).logaddexp(rest)[:, None])

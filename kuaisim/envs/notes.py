@@ -1,0 +1,66 @@
+"""Warnings about settings under which one of an env's assumptions fails."""
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from kuaisim.envs.observation import HISTORY
+from kuaisim.envs.scenarios.active import ActiveScenarios
+
+_REWARD_SCALE_RATIO = 2
+"""Reward weights get a warning if their scale differs from the default's by this factor."""
+_NEEDS = {
+    "leave_shift": "changes the probability of leaving, which needs the session or retention task "
+    "and a leave rule that draws at random, such as env.leave=probabilistic",
+    "satisfaction": "changes when users come back, which needs the retention task",
+}
+
+
+def repeat_rule_notes(
+    n_items: int, candidate_counts: Tensor | None = None, most_shown: int = HISTORY
+) -> list[str]:
+    """Warn if a user's visible history can cover half of their candidates, or of the catalogue."""
+    if candidate_counts is not None and candidate_counts.any():
+        typical = int(candidate_counts[candidate_counts > 0].median())
+        if typical <= 2 * min(HISTORY, most_shown):
+            return [
+                f"The median user has only {typical} candidates, and an item among the last "
+                f"{HISTORY} that a user saw gets no feedback. That rule can matter more than the "
+                "policy does. List more candidates, or set env.repeats=allowed if users do respond "
+                "to an item again."
+            ]
+    if n_items > 2 * HISTORY:
+        return []
+    return [
+        f"The catalogue has only {n_items} items, and an item among the last {HISTORY} that a "
+        "user saw gets no feedback. Simulated rates can therefore fall far below the log's. "
+        "Set env.repeats=allowed if users do respond to an item again."
+    ]
+
+
+def reward_scale_notes(
+    weights: Tensor, default: Tensor, base_rates: Tensor, too_large: str, too_small: str
+) -> list[str]:
+    """Warn if the L-reward is far from the scale that the leave and return rules assume."""
+    logged, usual = (float(base_rates @ it) for it in (weights, default))
+    if abs(logged) >= _REWARD_SCALE_RATIO * usual > 0:
+        cause = f"make the log's mean reward {logged:.3g}, against {usual:.3g} by default"
+        effect = too_large if logged > 0 else too_small
+    elif (largest := float(weights.abs().sum())) <= 1 / _REWARD_SCALE_RATIO:
+        cause, effect = f"keep every reward within {largest:.3g} of zero", too_small
+    else:
+        return []
+    return [
+        f"env.reward_weights {cause}. {effect} Rescale them, or give them as an algorithm's "
+        "`reward`, which changes only what it trains on."
+    ]
+
+
+def unused_effect_notes(scenarios: ActiveScenarios, used: Collection[str]) -> list[str]:
+    """Warn of each scenario's method that has no effect, given the methods that the env uses."""
+    return [
+        f"The scenario {label} {needs}. That part of it has no effect here."
+        for method, needs in _NEEDS.items()
+        if method not in used
+        for label, _ in scenarios.defining(method)
+    ]

@@ -1,0 +1,158 @@
+"""Runs an env's scenarios: holds their states, checks their results and combines their effects."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import derive_seed
+from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.envs.dynamics.users import Cohort
+from kuaisim.envs.observation import USER
+from kuaisim.envs.plugins import checked
+from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
+from kuaisim.simulator import response
+from kuaisim.simulator.response import State, select, shifted_noise
+
+States = dict[str, State]
+"""Each scenario's state, by its label."""
+
+
+class ActiveScenarios:
+    """With no scenarios, every method leaves its argument as it is."""
+
+    def __init__(self, scenarios: Mapping[str, Scenario], cohort: Cohort, primary: Tensor) -> None:
+        """`primary` is the (F,) one-hot vector of the primary behaviour."""
+        self.scenarios, self._cohort, self._primary = scenarios, cohort, primary
+        # Each scenario's random numbers depend on its label, and not on which others are on.
+        self._streams = {label: derive_seed(0, "scenario", label) for label in scenarios}
+        self.states: States = {}
+        """It is replaced, never changed in place."""
+        self.metrics: dict[str, Tensor] = {}
+        """The (B,) values that `measure` found."""
+
+    def initial_states(self, users: Tensor) -> States:
+        return {
+            label: _checked_state(it, "start", it.start(users), len(users))
+            for label, it in self.scenarios.items()
+        }
+
+    def restart(self, rows: Tensor, users: Tensor) -> None:
+        self.states = {
+            label: response.replace(self.states[label], rows, state)
+            for label, state in self.initial_states(users).items()
+        }
+
+    def select(self, rows: Tensor) -> States:
+        return {label: select(state, rows) for label, state in self.states.items()}
+
+    def defining(self, method: str) -> Iterator[tuple[str, Scenario]]:
+        """Yield the scenarios that define this method and have any strength, with labels."""
+        for label, scenario in self.scenarios.items():
+            if scenario.options.strength and scenario.defines(method):
+                yield label, scenario
+
+    def logit_shifts(
+        self, states: States, users: Tensor, items: Tensor, behaviours: int | None = None
+    ) -> Tensor | None:
+        """Return the (B, K, F) shifts of the first `behaviours`, or None if nothing shifts them."""
+        total, shape = None, (*items.shape, len(self._primary))
+        for label, it in self.defining("logit_shifts"):
+            shifts = it.logit_shifts(states[label], users.long(), items)
+            shifts = checked(it, "logit_shifts", shifts, shape[:2], (len(items), 1), shape)
+            if shifts.dim() == 2:
+                shifts = shifts[..., None] * self._primary[:behaviours]
+            shifts = it.options.strength * shifts[..., :behaviours]
+            total = shifts if total is None else total + shifts
+        return None if total is None else total.expand(*items.shape, -1)
+
+    def step(self, slates: Tensor, feedback: Tensor, l_reward: Tensor) -> None:
+        if not self.scenarios:
+            return
+        users, clicks = self._cohort.observation[:, USER].long(), feedback @ self._primary
+        states = {}
+        for label, it in self.scenarios.items():
+            noise = partial(self._cohort.noise, Purpose.SCENARIO, stream=self._streams[label])
+            interaction = Interaction(users, slates, feedback, clicks, l_reward, noise)
+            state = it.step(_copy(self.states[label]), interaction)
+            states[label] = _checked_state(it, "step", state, len(users), self.states[label])
+        self.states = states
+
+    def measure(self) -> None:
+        self.metrics = {
+            f"{label}/{name}": checked(it, "metrics", values, self._cohort.episodes.shape)
+            for label, it in self.scenarios.items()
+            for name, values in it.metrics(self.states[label]).items()
+        }
+
+    def leave_noise(self, noise: Tensor) -> Tensor:
+        """Change a leave rule's (B,) noise so that `noise < p` has the shifted probability."""
+        for label, it in self.defining("leave_shift"):
+            shift = checked(it, "leave_shift", it.leave_shift(self.states[label]), noise.shape)
+            noise = shifted_noise(noise, it.options.strength * shift)
+        return noise
+
+    def with_exits(self, leaves: Tensor) -> Tensor:
+        """Add the users who end their sessions because of a scenario to these (B,) booleans."""
+        for label, it in self.defining("exit_probability"):
+            probability = it.exit_probability(self.states[label])
+            probability = checked(it, "exit_probability", probability, leaves.shape)
+            noise = self._cohort.noise(Purpose.ENDINGS, 1, self._streams[label])[:, 0]
+            leaves = leaves | (noise < it.options.strength * probability)
+        return leaves
+
+    def satisfaction(self, rows: Tensor, l_reward: Tensor) -> Tensor:
+        """Return what the return rule gets for these rows, given their sessions' mean L-rewards."""
+        total = l_reward
+        for label, it in self.defining("satisfaction"):
+            values = it.satisfaction(select(self.states[label], rows), l_reward)
+            values = checked(it, "satisfaction", values, rows.shape)
+            total = total + it.options.strength * (values - l_reward)
+        return total
+
+    def next_session(self, rows: Tensor, days: Tensor) -> None:
+        states = {}
+        for label, before in self.select(rows).items():
+            it = self.scenarios[label]
+            after = it.next_session(dict(before), days)
+            after = _checked_state(it, "next_session", after, len(rows), before)
+            states[label] = response.replace(self.states[label], rows, after)
+        self.states = states
+
+    def planned_values(self, states: States, plan: Plan) -> Tensor:
+        for label, it in self.defining("planner"):
+            values = checked(it, "planner", it.planner(states[label], plan), plan.values.shape)
+            plan = replace(plan, values=values)
+        return plan.values
+
+    def planned_weights(self, users: Tensor) -> Tensor | None:
+        """Return the mean of the planners' (B, F) fusion weights, or None if there are none."""
+        shape = (len(users), len(self._primary))
+        weights = [
+            checked(it, "fusion_planner", it.fusion_planner(self.states[label], users), shape)
+            for label, it in self.defining("fusion_planner")
+        ]
+        scaled = [torch.nn.functional.normalize(it).clamp(-1, 1) for it in weights]
+        return torch.stack(scaled).mean(0) if scaled else None
+
+
+def _copy(state: State) -> State:
+    """A scenario may change its state in place, and a snapshot may share those tensors."""
+    return {name: values.clone() for name, values in state.items()}
+
+
+def _checked_state(
+    scenario: Scenario, method: str, state: object, users: int, before: State | None = None
+) -> State:
+    where = f"{type(scenario).__name__}.{method}"
+    if not (isinstance(state, dict) and all(isinstance(it, Tensor) for it in state.values())):
+        raise InputError(f"{where} must return the state, which is a dict of tensors.")
+    if before is not None and state.keys() != before.keys():
+        raise InputError(f"{where} must return the keys {sorted(before)}, not {sorted(state)}.")
+    for name, values in state.items():
+        shape = (users, *values.shape[1:]) if before is None else before[name].shape
+        checked(scenario, f"{method}, under {name!r},", values, shape)
+    return state

@@ -1,0 +1,117 @@
+"""The interface of a scenario."""
+
+from dataclasses import dataclass
+
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.envs.plugins import Plugin
+from kuaisim.simulator.response import Noise, State
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """What happened to B users at one request."""
+
+    users: Tensor
+    """(B,) user indices."""
+    slate: Tensor
+    """(B, K) item indices."""
+    feedback: Tensor
+    """(B, K, F) float zeros and ones."""
+    clicks: Tensor
+    """(B, K) the feedback's primary behaviour."""
+    l_reward: Tensor
+    """(B,) the mean of the items' rewards."""
+    noise: Noise
+    """`noise(n)` returns (B, n) uniform numbers, which are the same for every policy."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a planner knows as it chooses the next item of B users' slates."""
+
+    users: Tensor
+    """(B,) user indices."""
+    clicks: Tensor
+    """(B, N) each item's true probability of the primary behaviour."""
+    values: Tensor
+    """(B, N) each item's expected reward, as any other scenarios' planners have changed it."""
+    chosen: Tensor
+    """(B, k) the items that the slates hold so far. For the first slot, k is 0."""
+
+
+class Scenario(Plugin):
+    """One assumption about how a slate changes a user. Define only the methods that it needs.
+
+    The state is a dict of tensors with a row for each user, which the env resets and saves. The
+    env also multiplies every effect by the option `strength`, so that 0 gives the plain env.
+
+        class Fatigue(Scenario):
+            class Options(Scenario.Options):
+                cost: float = 0.1
+
+            def start(self, users):
+                return {"clicks": torch.zeros(len(users))}
+
+            def step(self, state, interaction):
+                return {"clicks": state["clicks"] + interaction.clicks.sum(1)}
+
+            def logit_shifts(self, state, users, items):
+                return -self.options.cost * state["clicks"][:, None]
+
+        env = kuaisim.make("session", simulator, scenarios=[Fatigue(cost=0.2)])
+    """
+
+    class Options(Plugin.Options):
+        strength: float = Field(1, ge=0, le=100)
+
+    options: Options
+
+    def start(self, users: Tensor) -> State:
+        """Return the state of the users with these (B,) indices as they begin an episode."""
+        return {}
+
+    def step(self, state: State, interaction: Interaction) -> State:
+        """Return the state after a request, with the same keys and shapes."""
+        return state
+
+    def next_session(self, state: State, days: Tensor) -> State:
+        """Return the state of users who come back after (B,) days, in the retention task."""
+        return state
+
+    def logit_shifts(self, state: State, users: Tensor, items: Tensor) -> Tensor:
+        """Return what is added to the logits of the response to (B, K) items.
+
+        A result of shape (B, K), or (B, 1) for all items alike, shifts the primary behaviour. One
+        of shape (B, K, F) shifts each behaviour. The oracles pass the whole catalogue as `items`.
+        """
+        raise NotImplementedError
+
+    def leave_shift(self, state: State) -> Tensor:
+        """Return what is added to the (B,) logits of leaving, under a rule that draws at random."""
+        raise NotImplementedError
+
+    def exit_probability(self, state: State) -> Tensor:
+        """Return the (B,) probabilities of ending the session now, whatever the leave rule says."""
+        raise NotImplementedError
+
+    def satisfaction(self, state: State, l_reward: Tensor) -> Tensor:
+        """Return what the return rule gets in place of the sessions' (B,) mean L-rewards."""
+        raise NotImplementedError
+
+    def metrics(self, state: State) -> dict[str, Tensor]:
+        """Return (B,) values by name. An evaluation reports their means over requests."""
+        return {}
+
+    def planner(self, state: State, plan: Plan) -> Tensor:
+        """Return the items' (B, N) long-term values. The best unseen item fills the next slot."""
+        raise NotImplementedError
+
+    def fusion_planner(self, state: State, users: Tensor) -> Tensor:
+        """Return the (B, F) fusion weights of the retention task's `planner`."""
+        raise NotImplementedError
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Scenario, method)

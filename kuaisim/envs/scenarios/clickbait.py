@@ -1,0 +1,62 @@
+"""Clickbait, after RecSim's long-term satisfaction env (Ie et al., 2019)."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
+from kuaisim.simulator.response import State
+
+
+class Clickbait(Scenario):
+    """Each item has a hidden quality. Clicks on poor items make a user leave sooner.
+
+    A good item gets more of the other positive behaviours, such as likes, which a policy can see.
+    """
+
+    class Options(Scenario.Options):
+        correlation: float = Field(-0.15, ge=-1, le=1)
+        """Between an item's quality, which has a standard deviation of 1, and its click rate."""
+        decay: float = Field(0.7, ge=0, le=1)
+        """The share of the satisfaction that remains after a request."""
+        gain: float = Field(0.6, ge=0)
+        """What the slate's mean of click x quality adds to the satisfaction."""
+        trace: float = Field(0.5, ge=0)
+        """What a unit of quality adds to the logits of the other positive behaviours."""
+        seed: int = Field(0, ge=0, lt=2**63)
+        """It decides the qualities, which are the same in training and in evaluation."""
+
+    options: Options
+
+    def setup(self) -> None:
+        catalogue, correlation = self.simulator.catalogue, self.options.correlation
+        behaviours = catalogue.behaviours
+        appeal = catalogue.item_rates[:, behaviours.primary_index].logit()
+        appeal = (appeal - appeal.mean()) / appeal.std().clamp_min(1e-6)
+        generator = torch.Generator().manual_seed(self.options.seed)
+        drawn = torch.randn(len(appeal), generator=generator, device="cpu").to(appeal.device)
+        self.quality: Tensor = correlation * appeal + (1 - correlation**2) ** 0.5 * drawn
+        traced = behaviours.weights(behaviours.positives | {behaviours.primary: 0})
+        self._shifts = self.options.trace * self.quality[:, None] * traced
+
+    def start(self, users: Tensor) -> State:
+        return {"satisfaction": torch.zeros(len(users))}
+
+    def step(self, state: State, interaction: Interaction) -> State:
+        consumed = (interaction.clicks * self.quality.take(interaction.slate)).mean(1)
+        kept = self.options.decay * state["satisfaction"]
+        return {"satisfaction": kept + self.options.gain * consumed}
+
+    def logit_shifts(self, state: State, users: Tensor, items: Tensor) -> Tensor:
+        return torch.nn.functional.embedding(items, self._shifts)
+
+    def leave_shift(self, state: State) -> Tensor:
+        return -state["satisfaction"]
+
+    def metrics(self, state: State) -> dict[str, Tensor]:
+        return state
+
+    def planner(self, state: State, plan: Plan) -> Tensor:
+        """Add the satisfaction that an item is expected to give to its reward."""
+        weight = self.options.strength * self.options.gain
+        return plan.values + weight * plan.clicks * self.quality

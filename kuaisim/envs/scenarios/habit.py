@@ -1,0 +1,61 @@
+"""Habit, after Kleinberg et al. (2022): time spent is not always time well spent."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.envs.observation import HISTORY
+from kuaisim.envs.scenarios.base import Interaction, Scenario
+from kuaisim.simulator.response import State
+
+
+class Habit(Scenario):
+    """Users come back when they are satisfied, and what shows it depends on their habit.
+
+    An occasional user is satisfied by long views. A regular one watches out of habit and regrets
+    it, and is satisfied by what they like. A user is regular after coming back the next day, and
+    in their first session if their logged history is longer than the median user's.
+    """
+
+    class Options(Scenario.Options):
+        occasional: dict[str, float] = Field({"long_view": 1})
+        """What a doubling of each behaviour's count in a session adds to the satisfaction."""
+        regular: dict[str, float] = Field({"long_view": -1, "is_like": 1})
+        """The same, for a regular user."""
+
+    options: Options
+
+    def setup(self) -> None:
+        catalogue, options = self.simulator.catalogue, self.options
+        behaviours = catalogue.behaviours
+        self._signals = torch.stack(
+            [*map(behaviours.weights, (options.occasional, options.regular))]
+        )
+        rewards = behaviours.weights(self.settings.reward_weights or behaviours.positives)
+        self._logged_reward = catalogue.base_rates @ rewards
+        lengths = self.simulator.histories.users.bincount(minlength=catalogue.n_users)
+        self._first_gaps = torch.where(lengths > lengths.median().clamp_max(HISTORY - 1), 1, 2)
+
+    def start(self, users: Tensor) -> State:
+        return self.next_session({}, self._first_gaps[users])
+
+    def step(self, state: State, interaction: Interaction) -> State:
+        counts = state["counts"] + interaction.feedback.sum(1)
+        return state | {"counts": counts, "shown": state["shown"] + interaction.slate.shape[1]}
+
+    def next_session(self, state: State, days: Tensor) -> State:
+        counts = torch.zeros(len(days), self._signals.shape[1])
+        return {"regular": (days == 1).long(), "counts": counts, "shown": torch.zeros(len(days))}
+
+    def satisfaction(self, state: State, l_reward: Tensor) -> Tensor:
+        """A session with the log's rates gives the log's mean reward, and so its return days."""
+        usual = state["shown"][:, None] * self.simulator.catalogue.base_rates
+        doublings = ((1 + state["counts"]) / (1 + usual)).log2()
+        return self._logged_reward + (self._signals[state["regular"]] * doublings).sum(1)
+
+    def metrics(self, state: State) -> dict[str, Tensor]:
+        return {"regular": state["regular"]}
+
+    def fusion_planner(self, state: State, users: Tensor) -> Tensor:
+        """Rank by the behaviours that would satisfy the user now."""
+        return self._signals[state["regular"]]

@@ -1,0 +1,21 @@
+"""The built-in scenarios, by name."""
+
+from kuaisim.core.plugin_choices import PluginKind
+from kuaisim.envs.scenarios.base import Scenario
+from kuaisim.envs.scenarios.boredom import Boredom
+from kuaisim.envs.scenarios.clickbait import Clickbait
+from kuaisim.envs.scenarios.filter_bubble import FilterBubble
+from kuaisim.envs.scenarios.habit import Habit
+from kuaisim.envs.scenarios.interest_growth import InterestGrowth
+
+SCENARIOS = PluginKind(
+    "scenario",
+    Scenario,
+    {
+        "boredom": Boredom,
+        "clickbait": Clickbait,
+        "filter_bubble": FilterBubble,
+        "interest_growth": InterestGrowth,
+        "habit": Habit,
+    },
+)

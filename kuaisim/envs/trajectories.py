@@ -1,0 +1,85 @@
+"""Playing whole episodes, and the record of what happened in them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.observation import USER
+from kuaisim.simulator.catalogue import Catalogue
+
+
+@dataclass(frozen=True)
+class Trajectories:
+    """T requests of B episodes, each run to its end. Where `shown` is false, ignore the rest."""
+
+    catalogue: Catalogue = field(repr=False)
+    scenario_metrics: dict[str, Tensor]
+    """The (T, B) values of each scenario's metrics, by `label/name`."""
+    users: Tensor
+    """(B,) user indices."""
+    shown: Tensor
+    """(T, B) whether the user was still active."""
+    slates: Tensor
+    """(T, B, K) item indices."""
+    feedback: Tensor
+    """(T, B, K, F) booleans."""
+    l_rewards: Tensor
+    """(T, B) each request's L-reward."""
+    session_ends: Tensor
+    """(T, B) whether a session ended, by leaving or by truncation."""
+    return_days: Tensor
+    """(T, B) zero where no session ended, or the task has no returns."""
+
+    @classmethod
+    def play(cls, env: TaskEnv, act: Callable[[Tensor], object]) -> Self:
+        """Run an env that was made with `autoreset=False` until everyone has left."""
+        if env.autoreset:
+            raise ValueError("a rollout needs a fixed cohort: make the env with autoreset=False")
+        observation, shown = env.reset(), torch.ones(env.users, dtype=torch.bool)
+        users, requests, measured = observation[:, USER].long(), [], []
+        while shown.any():
+            step = env.step(act(observation))
+            ended = step.session_end | step.truncated
+            feedback, l_rewards = step.feedback.bool(), step.immediate_reward
+            requests.append((shown, step.slate, feedback, l_rewards, ended, step.return_day))
+            measured.append({name: it * shown for name, it in env.scenarios.metrics.items()})
+            observation, shown = step.observation, step.active
+        columns = (torch.stack(column) for column in zip(*requests, strict=True))
+        metrics = {name: torch.stack([it[name] for it in measured]) for name in measured[0]}
+        return cls(env.simulator.catalogue, metrics, users, *columns)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each shown item, in the log's ids and in order within each episode.
+
+        The columns are `episode`, `session`, `request`, `position`, `user_id`, `item_id`, the
+        behaviours, and the request's `l_reward`, `session_end`, `return_day` and scenario metrics.
+        `episode` is the row of `Evaluation.per_user`, and `request` counts through the episode.
+        """
+        shown = self.shown.T[..., None].expand(-1, -1, self.slates.shape[2])
+        episodes, requests, positions = shown.nonzero().T
+        catalogue, at = self.catalogue, (requests, episodes)
+        columns = {
+            "episode": episodes,
+            "session": (self.session_ends.cumsum(0) - self.session_ends.long())[at],
+            "request": requests,
+            "position": positions,
+            "user_id": catalogue.user_ids[self.users[episodes].numpy()],
+            "item_id": catalogue.item_ids[self.slates[*at, positions].numpy()],
+        }
+        feedback = self.feedback[*at, positions].to(torch.int8).T
+        results = {
+            "l_reward": self.l_rewards[at],
+            "session_end": self.session_ends[at],
+            "return_day": self.return_days[at],
+            **{f"scenario/{name}": it[at] for name, it in self.scenario_metrics.items()},
+        }
+        for name, values in zip(catalogue.behaviours.names, feedback, strict=True):
+            is_taken = name in columns or name in results
+            columns[f"behaviour/{name}" if is_taken else name] = values
+        return pd.DataFrame({name: np.asarray(it) for name, it in (columns | results).items()})

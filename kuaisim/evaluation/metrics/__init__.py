@@ -1,0 +1,1 @@
+"""The metrics that an evaluation can add to its task's. Start with `base.py`."""

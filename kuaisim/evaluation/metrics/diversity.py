@@ -1,0 +1,49 @@
+"""The built-in metrics of diversity and novelty."""
+
+import torch
+from torch import Tensor
+
+from kuaisim.envs.trajectories import Trajectories
+from kuaisim.evaluation.metrics.base import Metric
+
+
+class CategoryEntropy(Metric):
+    """The entropy in bits of an episode's categories. An item's category is its first value."""
+
+    class Options(Metric.Options):
+        attribute: str = "tag"
+
+    options: Options
+
+    def setup(self) -> None:
+        self._attribute = self.simulator.catalogue.item_attribute(self.options.attribute)
+
+    def measure(self, trajectories: Trajectories) -> Tensor:
+        categories = self._attribute.first[trajectories.slates].transpose(0, 1)
+        shown = trajectories.shown.T[..., None].expand_as(categories).float()
+        counts = torch.zeros(len(categories), len(self._attribute.values) + 1)
+        counts.scatter_add_(1, categories.flatten(1), shown.flatten(1))
+        entropy: Tensor = torch.special.entr(counts / counts.sum(1, keepdim=True)).sum(1)
+        return entropy / torch.tensor(2.0).log()
+
+
+class Gini(Metric):
+    """The Gini coefficient of exposure: 0 if all items are shown equally, and near 1 if few are.
+
+    Sampling noise raises it, so compare only evaluations that show about as many items.
+    """
+
+    def measure(self, trajectories: Trajectories) -> float:
+        n_items, shown = self.simulator.n_items, trajectories.slates[trajectories.shown]
+        counts = shown.flatten().bincount(minlength=n_items).sort().values.double()
+        ranks = 2 * torch.arange(1, n_items + 1) - n_items - 1
+        return float((ranks * counts).sum() / (n_items * counts.sum()))
+
+
+class Novelty(Metric):
+    """An episode's mean self-information, which is -log2 of an item's share of the log's rows."""
+
+    def measure(self, trajectories: Trajectories) -> Tensor:
+        counts = self.simulator.catalogue.item_counts + 1  # An item may have no training rows.
+        bits = -(counts / counts.sum()).log2()[trajectories.slates].mean(2)
+        return (bits * trajectories.shown).sum(0) / trajectories.shown.sum(0)

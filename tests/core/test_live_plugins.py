@@ -1,0 +1,84 @@
+"""Plug-ins that are defined in a notebook, whose cells run in `__main__`."""
+
+import sys
+from types import ModuleType
+
+import pytest
+
+from kuaisim import InputError
+from kuaisim.core.live_plugins import name_of
+from kuaisim.core.plugin_sources import live_plugins_in, source_digest
+from kuaisim.core.plugins import load
+
+CELL = """
+import torch
+from kuaisim.extend import Scenario
+
+SCALE, TABLE, UNUSED = 2, torch.ones(3), 0
+
+def helper(values):
+    return [SCALE * it for it in values]
+
+class Mine(Scenario):
+    class Options(Scenario.Options):
+        lift: float = 0.5
+
+    def leave_shift(self, state):
+        return helper(TABLE)[0] + 1
+"""
+
+
+@pytest.fixture
+def notebook(monkeypatch):
+    def start(cell):
+        monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+        exec(cell, vars(main))
+        return main
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changes"),
+    [
+        ("+ 1", "+ 2", True),
+        ("= 2,", "= 3,", True),
+        ("ones", "zeros", True),
+        ("SCALE * it", "SCALE + it", True),
+        ("0.5", "0.25", True),
+        (", 0\n", ", 1\n", False),
+        ("class Mine", "\n\n# A comment.\nclass Mine", False),
+    ],
+)
+def test_the_digest_follows_the_code_and_the_values_that_it_uses(notebook, old, new, changes):
+    before = source_digest(name_of(notebook(CELL).Mine))
+    after = source_digest(name_of(notebook(CELL.replace(old, new)).Mine))
+    assert (before != after) == changes
+
+
+def test_a_worker_gets_the_latest_version_and_its_digest(notebook):
+    versions = []
+    for scale in (2, 5):
+        name = name_of(notebook(CELL.replace("= 2,", f"= {scale},")).Mine)
+        versions.append((live_plugins_in({"env": name}), source_digest(name), scale + 1))
+    notebook("")
+    for live, digest, expected in versions:
+        live.install()
+        assert (load(name, "class", bool)().leave_shift({}), source_digest(name)) == (
+            expected,
+            digest,
+        )
+
+
+def test_classes_from_one_factory_have_different_names(notebook):
+    main = notebook(
+        "def make(n):\n    class Mine:\n        def get(self): return n\n    return Mine"
+    )
+    names = [name_of(main.make(number)) for number in (1, 2)]
+    assert [load(name, "class", bool)().get() for name in names] == [1, 2]
+
+
+def test_a_global_that_cannot_be_sent_gets_a_message(notebook):
+    main = notebook("import threading\nLOCK = threading.Lock()\ndef uses(): return LOCK")
+    with pytest.raises(InputError, match="uses a global value that cannot be sent"):
+        source_digest(name_of(main.uses))
