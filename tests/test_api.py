@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import kuaisim
+from examples.response_model import Factorisation
+from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.extend import STATE, Encoder, Features, Metric, Scenario
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
@@ -117,3 +119,16 @@ def test_the_report_scores_each_label_across_the_scenarios(small, shared_ray, tm
     assert (closed["random"], closed["planner"]) == (0, 1)
     assert scores["ppo"]["low"] < scores["ppo"]["high"]
     assert "| synthetic with boredom |" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.integration
+def test_each_fit_of_a_grid_has_a_board_of_its_own(small, tmp_path):
+    SyntheticLog(users=300, items=120).write(tmp_path / "log")
+    fit = {"model": Factorisation, "settings": {"epochs": 1, "user_std": {"grid": [0.1, 0.4]}}}
+    keys = {"simulator": None, "data": tmp_path / "log", "fit": fit, "algorithms": {"popular": {}}}
+    labels = kuaisim.run(small, **keys)["label"].tolist()
+    assert labels == [f"popular fit.settings.user_std={it}" for it in (0.1, 0.4)]
+    table = kuaisim.report("small", storage=small["storage"]).query("label == 'popular'")
+    assert sorted(table["board"]) == [label.replace("popular", "log") for label in labels]
+    with pytest.raises(kuaisim.InputError, match="a sweep cannot choose among fits"):
+        kuaisim.sweep(small, **keys)

@@ -7,6 +7,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
+from kuaisim.platform.tracking.mlflow_writer import FIT_TAG
 from kuaisim.reporting.current import CurrentRuns, grouped
 from kuaisim.reporting.standings import Standing, standings
 from kuaisim.reporting.tables import scenario_note
@@ -161,6 +162,10 @@ def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
 
     this, peers = described(run), [described(it) for it in first_runs if family(it) == family(run)]
     differing = {key: it for key, it in this.items() if any(peer.get(key) != it for peer in peers)}
+    if fit_point := run.tags.get(FIT_TAG, ""):
+        differing = {
+            key: it for key, it in differing.items() if key not in ("model", "simulator_checksum")
+        }
     if checksum := differing.pop("simulator_checksum", None):
         same_model = [it for it in peers if it["model"] == this["model"]]
         if any(it["simulator_checksum"] != checksum for it in same_model):
@@ -180,4 +185,4 @@ def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
     if scenarios:
         words.insert(0, f"with {' and '.join(scenarios)}")
     preset = ["(paper preset)"] if this["env.preset"] == "paper" else []
-    return " ".join([run.tags["simulator"], *preset, *words])
+    return " ".join([run.tags["simulator"], *preset, *filter(None, [fit_point]), *words])

@@ -15,7 +15,15 @@ from kuaisim.evaluation.evaluate import EvaluationSettings
 from kuaisim.evaluation.external_rankers import is_ranker
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
 from kuaisim.platform.config.run_config import RunConfig
-from kuaisim.platform.config.search_spaces import Key, Space, Values, filled, spaces_in
+from kuaisim.platform.config.search_spaces import (
+    Key,
+    Space,
+    Values,
+    filled,
+    grid_points,
+    named,
+    spaces_in,
+)
 from kuaisim.simulator.fit_log import FitSettings
 
 MAX_CURVE_POINTS = 1000
@@ -48,8 +56,8 @@ class Experiment(RunConfig):
     simulator: str | None = None
     data: str | None = None
     """A log to use in place of `simulator`. It is fitted once, and the fit is kept in `storage`."""
-    fit: FitSettings = FitSettings()
-    """The options of `kuaisim fit` with which `data` is fitted."""
+    fit: dict[str, Any] | None = None
+    """The options of `kuaisim fit` with which `data` is fitted. Any of them may be a grid."""
     task: str
     env: dict[str, Any] | None = None
     algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
@@ -65,6 +73,22 @@ class Experiment(RunConfig):
         if label is not None:
             spaces.update(spaces_in(self.algorithms[label], ("algorithms", label)))
         return spaces
+
+    @property
+    def fit_settings(self) -> FitSettings:
+        return FitSettings.parse(self.fit, "fit")
+
+    def by_fit(self) -> list[tuple[dict[str, Any], Self]]:
+        """Each point of the grid under `fit`, with the experiment that has only that fit."""
+        if not (spaces := dict(spaces_in(self.fit, ("fit",)))):
+            return [({}, self)]
+        for key, space in spaces.items():
+            if space.kind != "grid" or not self.data:
+                raise InputError(
+                    f"{'.'.join(key)}: a fit can vary only as {{grid: [...]}}, and with `data`."
+                )
+        document = self.model_dump()
+        return [(named(it), self.parse(filled(document, it))) for it in grid_points(spaces)]
 
     def only(self, label: str, values: Values, **changes: Any) -> Self:
         """One label's experiment, with a value in place of each of its search spaces."""
@@ -134,6 +158,7 @@ class Experiment(RunConfig):
                 f"evaluation.every: that makes over {MAX_CURVE_POINTS} evaluations a run. "
                 f"Raise it to at least {-(-self.user_steps // MAX_CURVE_POINTS)}."
             )
+        _ = [single.fit_settings for _, single in self.by_fit()]
         if any(self.spaces(label) for label in self.algorithms):
             _ = [self.representatives(label) for label in self.algorithms]
         else:

@@ -1,6 +1,7 @@
 """Checking an experiment and listing its trials, without starting or writing anything."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
@@ -31,12 +32,20 @@ class _NotFittedError(Exception):
 
 
 def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
+    parts = [_of_one_fit(single, point, rerun) for point, single in experiment.by_fit()]
+    notes = dict.fromkeys(note for part in parts for note in part.notes)
+    return DryRun(experiment.name, [it for part in parts for it in part.trials], list(notes))
+
+
+def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) -> DryRun:
     name, storage, points = experiment.name, Storage(experiment.storage), grids(experiment)
     tracking_uri(experiment.tracking, storage)
     try:
         source = source_of(experiment, storage, _do_not_fit)
     except _NotFittedError:
-        labels = [label_of(label, point) for label, grid in points.items() for point in grid]
+        labels = [
+            label_of(label, point, fit_point) for label, grid in points.items() for point in grid
+        ]
         trials = [TrialStatus(it, seed, False, None) for it in labels for seed in experiment.seeds]
         note = (
             f"{experiment.data} would be fitted first. What depends on the simulator, such as the "
@@ -45,7 +54,7 @@ def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
         return DryRun(name, trials, [note])
 
     notes = source.notes + check_against(source.simulator, experiment)
-    planned = plan(experiment, source.simulator)
+    planned = plan(experiment, source.simulator, fit_point)
     folders = {it.spec.id: storage.trial(name, it.spec.id) for it in planned}
     finished = {trial_id for trial_id, folder in folders.items() if folder.result()}
     if rerun:

@@ -7,11 +7,12 @@ from typing import Any
 from kuaisim.core.errors import Fault
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
+from kuaisim.platform.config.search_spaces import describe
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue, points_of
 from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
-from kuaisim.platform.tracking.mlflow_writer import ROW_TAG, Status
+from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, ROW_TAG, Status
 
 
 class PendingTrials(TrialQueue):
@@ -100,6 +101,8 @@ class PendingTrials(TrialQueue):
     ) -> None:
         trial = self._trials[trial_id]
         tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row_label}
+        if fit := {key: it for key, it in trial.env_point.items() if key.startswith("fit.")}:
+            tags[FIT_TAG] = " ".join(describe(fit))
         self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 

@@ -94,28 +94,34 @@ def run_experiment(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> ExperimentResult:
     grids(experiment)  # This refuses a bad grid before anything is fitted.
-    source = load_or_fit_simulator(experiment, reporter)
+    fits = [(point, it, load_or_fit_simulator(it, reporter)) for point, it in experiment.by_fit()]
+    result = ExperimentResult.empty(experiment, fits[0][2])
+    result.notes[:] = dict.fromkeys(note for *_, source in fits for note in source.notes)
     with open_driver(experiment, reporter) as driver:
-        result = run_trials(driver, experiment, source, rerun)
+        for point, single, source in fits:
+            run_trials(
+                result, driver, plan(single, source.simulator, point), source.simulator, rerun
+            )
     return result.with_mlflow(driver)
 
 
 def run_trials(
-    driver: Driver, experiment: Experiment, source: SimulatorSource, rerun: bool
-) -> ExperimentResult:
-    driver.register_simulator(source.simulator)
-    trials = plan(experiment, source.simulator)
+    result: ExperimentResult,
+    driver: Driver,
+    trials: Sequence[PlannedTrial],
+    simulator: Simulator,
+    rerun: bool,
+) -> None:
+    """Run the trials that are missing, and add every trial's outcome to `result`."""
+    driver.register_simulator(simulator)
     queue = run_pending(driver, trials, rerun)
     by_env = defaultdict(list)
     for trial in trials:
         by_env[digest(trial.env_point)].append(trial)
-    result = ExperimentResult.empty(experiment, source)
-    result.scenarios.extend(
-        sorted({it for _, spec, _ in trials for it in spec.env["scenarios"] or ()})
-    )
+    scenarios = (label for trial in trials for label in trial.spec.env["scenarios"] or ())
+    result.scenarios[:] = sorted({*result.scenarios, *scenarios})
     for group in by_env.values():
-        _add_results(result, driver, source.simulator, group, queue)
-    return result
+        _add_results(result, driver, simulator, group, queue)
 
 
 def _add_results(

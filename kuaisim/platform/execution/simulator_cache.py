@@ -30,11 +30,11 @@ def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Simulato
     if experiment.simulator:
         folder = Location.of(experiment.simulator).resolve()
         return SimulatorSource(folder, load_simulator(folder), [])
-    dataset = experiment.fit.dataset(str(experiment.data))
-    key = fit_key(fingerprint(dataset), experiment.fit)
+    dataset = experiment.fit_settings.dataset(str(experiment.data))
+    key = fit_key(fingerprint(dataset), experiment.fit_settings)
     folder, origin = storage.simulator(key), storage.fit_origin(key)
     if not (folder / MANIFEST).is_file():
-        fit(dataset, experiment.fit, folder)
+        fit(dataset, experiment.fit_settings, folder)
         origin.write(tags=origin_tags(experiment.user))
     tags = (origin.read("tags") or {}).get("tags", {})
     notes = other_code_notes("fits", [tags], f"delete {folder}")

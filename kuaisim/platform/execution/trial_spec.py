@@ -81,7 +81,7 @@ class PlannedTrial(NamedTuple):
     label: str
     spec: TrialSpec
     env_point: dict[str, Any]
-    """Its point on the env's grid. Trials at different points are not comparable."""
+    """Its point on the grid of fits and envs. Trials at different points are not comparable."""
 
     @property
     def row_label(self) -> str:
@@ -103,19 +103,22 @@ def grids(experiment: Experiment) -> dict[str, list[Values]]:
     return found
 
 
-def plan(experiment: Experiment, simulator: Simulator) -> list[PlannedTrial]:
+def plan(
+    experiment: Experiment, simulator: Simulator, fit_point: dict[str, Any] | None = None
+) -> list[PlannedTrial]:
     """List a trial for each label, grid point and seed. Equal settings give equal specs."""
     trials = []
     for label, grid in grids(experiment).items():
         for point in grid:
             env_point = named({key: value for key, value in point.items() if key[0] == "env"})
             specs = specs_of(experiment.only(label, point), simulator)
-            trials += [PlannedTrial(label_of(label, point), spec, env_point) for spec in specs]
+            name = label_of(label, point, fit_point)
+            trials += [PlannedTrial(name, spec, (fit_point or {}) | env_point) for spec in specs]
     return trials
 
 
-def label_of(label: str, point: Values) -> str:
-    return " ".join([label, *describe(named(point))])
+def label_of(label: str, point: Values, fit_point: dict[str, Any] | None = None) -> str:
+    return " ".join([label, *describe((fit_point or {}) | named(point))])
 
 
 def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:

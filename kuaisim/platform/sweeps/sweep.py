@@ -15,6 +15,7 @@ from kuaisim.platform.execution.driver import (
     open_driver,
 )
 from kuaisim.platform.execution.run import ExperimentResult, run_trials
+from kuaisim.platform.execution.trial_spec import plan
 from kuaisim.platform.sweeps.controller import Candidate, SweepController
 from kuaisim.platform.sweeps.sampler import Sampler
 
@@ -34,6 +35,11 @@ class SweepResult(ExperimentResult):
 def run_sweep(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> SweepResult:
+    if experiment.by_fit()[0][0]:
+        raise InputError(
+            "fit: rewards in different simulators do not compare, so a sweep cannot choose among "
+            "fits. Give one, or run the grid with `kuaisim run`."
+        )
     samplers = _samplers(experiment)
     for label, sampler in samplers.items():
         if sampler.limit < sampler.grid_size:
@@ -56,7 +62,8 @@ def run_sweep(
             document = _best_experiment(experiment, controller, best, samplers)
             file = driver.storage.experiment(experiment.name) / "best.yaml"
             file.write(as_yaml(document).encode())
-            result = run_trials(driver, Experiment.parse(document), source, rerun)
+            winners = plan(Experiment.parse(document), source.simulator)
+            run_trials(result, driver, winners, source.simulator, rerun)
     result = result.with_mlflow(driver)
     result.failures[:0] = failures
     return SweepResult(

@@ -26,6 +26,8 @@ from kuaisim.platform.tracking.mlflow_names import accepted_names
 
 TRIAL_TAG = "kuaisim.trial"
 ATTACHED_TAG = "kuaisim.attached"
+FIT_TAG = "kuaisim.fit"
+"""The run's point on its experiment's grid of fits, if there is such a grid."""
 ROW_TAG = "kuaisim.row"
 """The label without the env's grid values, so that grid points can be shown side by side."""
 REQUESTED_AT_TAG = "kuaisim.requested_at"
