@@ -20,9 +20,9 @@ class CEMSettings(AlgorithmSettings):
     """The number of draws in a generation."""
     elite: float = Field(0.2, gt=0, le=1)
     """The share of the draws that is kept."""
-    step_size: float = Field(0.696, gt=0, le=1)
+    step_size: float = Field(0.289, gt=0, le=1)
     """How far the mean and the variance move towards those of the kept draws."""
-    least_spread: float = Field(0.216, ge=0)
+    least_spread: float = Field(0.184, ge=0)
     """The floor of each weight's standard deviation, which starts at 1."""
 
 

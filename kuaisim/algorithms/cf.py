@@ -14,8 +14,8 @@ from kuaisim.envs.topk import TopKRanker
 
 
 class CFSettings(ReplaySettings):
-    lr: float = Field(1.88e-3, gt=0)
-    noise: float = Field(0.07, ge=0)
+    lr: float = Field(2e-3, gt=0)
+    noise: float = Field(0.112, ge=0)
     """The standard deviation of exploration, on each item's logit."""
 
 

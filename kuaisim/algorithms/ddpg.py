@@ -36,7 +36,15 @@ class DDPG(Algorithm):
     learns_from = "replay"
     tasks = ("session",)
     settings_type = DDPGSettings
-    task_defaults: ClassVar = {"session": {"gamma": 0}}
+    task_defaults: ClassVar = {
+        "session": {
+            "gamma": 0,
+            "actor_lr": 5.83e-4,
+            "critic_lr": 6.04e-4,
+            "noise": 0.156,
+            "replay_size": 1_000_000,
+        }
+    }
     reads_feedback = False
     learning_only = ("critic", "targets")
 

@@ -34,12 +34,18 @@ class TD3(Algorithm):
     tasks = ("session", "retention")
     settings_type = TD3Settings
     task_defaults: ClassVar = {
-        "session": {"gamma": 0.3, "actor_lr": 9.41e-4, "critic_lr": 3.04e-4, "noise": 0.202},
+        "session": {
+            "gamma": 0,
+            "actor_lr": 9.28e-4,
+            "critic_lr": 1.12e-3,
+            "noise": 0.236,
+            "replay_size": 1_000_000,
+        },
         "retention": {
             "gamma": 0.7,
-            "actor_lr": 9.41e-4,
-            "critic_lr": 3.04e-4,
-            "noise": 0.665,
+            "actor_lr": 9.28e-4,
+            "critic_lr": 1.12e-3,
+            "noise": 0.718,
             "tau": 0.05,
             "policy_delay": 4,
             "replay_size": 300_000,

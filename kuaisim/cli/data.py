@@ -61,7 +61,11 @@ def fit(
         typer.Argument(metavar="[KEY=VALUE]...", help="The model's settings, as in epochs=4."),
     ] = None,
     model: Annotated[
-        str, typer.Option(help="recurrent, transformer, rl4rs, recsim, recogym or virtual_taobao.")
+        str,
+        typer.Option(
+            help="recurrent, transformer, rl4rs, recsim, recogym, virtual_taobao, or your own as "
+            "package.module:Class."
+        ),
     ] = "recurrent",
     preset: Annotated[
         Literal["calibrated", "paper"],

@@ -15,6 +15,7 @@ from kuaisim.envs.intervals import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate, resolve
+from kuaisim.evaluation.function_ranker import FunctionRanker
 from kuaisim.evaluation.held_out import HeldOut, score_held_out
 from kuaisim.evaluation.policy import Policy
 from kuaisim.evaluation.verdict import SimulatedLift, Verdict, changes_sign, judge
@@ -126,6 +127,10 @@ def compare(
 
     metric = env_type.primary_metric
     held_out = score_held_out(policies, loaded, task, given | {"seed": cohort["seed"]})
+    rankers = (it for it in policies if isinstance(it, FunctionRanker))
+    failures = [
+        note for it in rankers for note in it.failure_notes()
+    ]  # Some arise only just above.
     simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
     verdict, reasons = judge(simulated, held_out, loaded)
     reasons += [
@@ -155,7 +160,7 @@ def compare(
         harms=[name for name in better if not better[name]],
         variants=variants,
         conditions=base.conditions,
-        notes=list(dict.fromkeys(first.notes + second.notes)),
+        notes=list(dict.fromkeys(first.notes + second.notes + failures)),
         held_out=held_out,
         verdict=verdict,
         reasons=reasons,

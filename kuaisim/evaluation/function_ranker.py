@@ -85,6 +85,14 @@ class FunctionRanker:
         scores.scatter_reduce_(0, places, (-positions).double(), "amax")
         return scores[wanted.find(rows, items[:, None])[:, 0]]
 
+    def failure_notes(self) -> list[str]:
+        if not self._failure:
+            return []
+        return [
+            f"Shorter lists from {self._name} are used, because it failed when it was asked for "
+            f"{self._failure[0]:,} items: {self._failure[1]}"
+        ]
+
     def notes(self) -> list[str]:
         name, notes = self._name, []
         if self._unknown:
@@ -92,11 +100,7 @@ class FunctionRanker:
             notes.append(
                 f"{share:.1%} of the ids from {name} are not in the simulator, and skipped."
             )
-        if self._failure:
-            notes.append(
-                f"Shorter lists from {name} are used, because it failed when it was asked for "
-                f"{self._failure[0]:,} items: {self._failure[1]}"
-            )
+        notes += self.failure_notes()
         if self._filled:
             notes.append(
                 f"{self._filled / self._shown:.1%} of the items shown are popular candidates, "

@@ -12,9 +12,10 @@ from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
 from kuaisim.simulator.exposure import Block, ExposureModel, TwoTowers
+from kuaisim.simulator.solvers import batches_per_epoch
 
 _EPOCHS, _LEARNING_RATE = 6, 0.02
-_BATCHES, _BATCH_ROWS, _NEGATIVES = 64, 4096, 128
+_NEGATIVES = 128
 _TRAINING_ROWS = 3_000_000
 """A large log gets fewer epochs, so that training takes about this many rows, or one epoch."""
 _HELD_OUT_ROWS = 16_384
@@ -66,8 +67,7 @@ def train_towers(
 ) -> Iterator[int]:
     """Yield after each epoch. A row's item competes with items that are drawn by popularity."""
     optimizer = torch.optim.Adam(towers.parameters(), _LEARNING_RATE, fused=True)
-    batch_rows = max(_BATCH_ROWS, len(towers.item_ids) // 4)
-    batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
+    batches = batches_per_epoch(len(rows), rows.n_users, len(towers.item_ids))
     epochs = min(epochs, max(1, _TRAINING_ROWS // len(rows)))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, epochs * batches)
     negatives = _Negatives(rows, block)

@@ -29,3 +29,11 @@ def minimise(parameters: Iterable[Tensor], loss: Callable[[], Tensor], tolerance
         return value.detach()
 
     optimizer.step(closure)
+
+
+def batches_per_epoch(rows: int, users: int, items: int) -> int:
+    """Return 64, or more if a batch would have over 4,096 rows. A batch holds whole users.
+
+    A step also costs in proportion to the catalogue, so a large one gets larger batches.
+    """
+    return min(max(64, rows // max(4096, items // 4)), users)

@@ -12,9 +12,8 @@ from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.response import State, select
+from kuaisim.simulator.solvers import batches_per_epoch
 
-_BATCHES = 64
-"""An epoch has this many batches, or more if a batch would have over `_BATCH_ROWS` rows."""
 _BATCH_ROWS = 4096
 
 OnEpoch = Callable[[int, float], None]
@@ -47,9 +46,7 @@ def train(
         {"params": [p for p in learned if p not in layers], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
-    # A step also costs in proportion to the catalogue, so a large one gets larger batches.
-    batch_rows = max(_BATCH_ROWS, len(known.item_ids) // 4)
-    batches = min(max(_BATCHES, len(rows) // batch_rows), rows.n_users)
+    batches = batches_per_epoch(len(rows), rows.n_users, len(known.item_ids))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, settings.epochs * batches)
 
     best_loss, best_epoch, best_weights = math.inf, 0, model.state_dict()

@@ -186,3 +186,16 @@ def test_a_policy_keeps_its_own_item_vectors_on_another_fit_of_its_log(personali
         for it in (vectors, -vectors)
     ]
     assert results[0] == results[1]
+
+
+def only_short_lists(requests):
+    return [requests.item_ids[np.arange(6 if requests.slate_size <= 6 else 10**6)]] * len(
+        requests.user_ids
+    )
+
+
+def test_a_ranker_that_fails_only_on_the_held_out_rows_gets_a_note(personalised):
+    found = kuaisim.compare(
+        f"{__name__}:only_short_lists", "popular", personalised, "listwise", **QUICK
+    )
+    assert sum(note.startswith("Shorter lists") for note in found.notes) == 1

@@ -58,5 +58,6 @@ def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}
 
     before = results()
-    assert sweep_answers(kuaisim_json(*SWEEP, cwd=tmp_path)) == expected["sweep"]
+    earlier_default = "algorithms.cem.least_spread=0.216"
+    assert sweep_answers(kuaisim_json(*SWEEP, earlier_default, cwd=tmp_path)) == expected["sweep"]
     assert results() == before

@@ -121,7 +121,7 @@ class Experiment(RunConfig):
         if settings.reward and self.task == "retention" and not learner_type.reads_feedback:
             raise InputError(
                 f"{where}.reward: on the retention task {name} learns from return days alone, "
-                "so these weights would change nothing. Remove them, or use rlur."
+                "so these weights would change nothing. Remove them, or use rlur or gfn4retention."
             )
         return AlgorithmEntry(name, settings)
 

@@ -46,7 +46,13 @@ from kuaisim.studies.simulators.results import (
 from kuaisim.studies.simulators.rules import rule_based_policies
 from kuaisim.studies.simulators.worlds import StudyWorld, kuairec_world, synthetic_world
 
-_DDPG = {"gamma": 0.5, "actor_lr": 2.81e-4, "critic_lr": 1.77e-3, "noise": 0.186}
+_DDPG = {
+    "gamma": 0.5,
+    "actor_lr": 2.81e-4,
+    "critic_lr": 1.77e-3,
+    "noise": 0.186,
+    "replay_size": 100_000,
+}
 """A sweep in the default simulator found these. They are fixed, so new defaults change nothing."""
 _REVISION = "0.1.0"
 """Change it when a change to the rules alters their scores. Stored scores are then redone."""

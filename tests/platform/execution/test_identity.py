@@ -40,6 +40,24 @@ RELEASED = {
 """The ids that release 0.1.0 gave. If a new setting changes one, mark that setting `Neutral`."""
 REVISED = {("retention", "sac"), ("retention", "rlur")}
 RELEASED_DEFAULTS = {
+    ("listwise", "cf"): {"lr": 1.88e-3, "noise": 0.07},
+    ("listwise", "listcvae"): {"lr": 1.02e-3, "beta": 0.694},
+    ("retention", "cem"): {"step_size": 0.696, "least_spread": 0.216},
+    ("retention", "td3"): {"actor_lr": 9.41e-4, "critic_lr": 3.04e-4, "noise": 0.665},
+    ("session", "ddpg"): {
+        "actor_lr": 1.09e-4,
+        "critic_lr": 4.43e-4,
+        "noise": 0.0895,
+        "replay_size": 100_000,
+    },
+    ("session", "td3"): {
+        "gamma": 0.3,
+        "actor_lr": 9.41e-4,
+        "critic_lr": 3.04e-4,
+        "noise": 0.202,
+        "replay_size": 100_000,
+    },
+    ("session", "sac"): {"actor_lr": 3.44e-4, "critic_lr": 6.69e-4, "target_entropy": -2.46},
     ("session", "a2c"): {"gamma": 0.6, "lr": 1.25e-3, "item_lr": 5.8e-3},
     ("session", "hac"): {"gamma": 0.6, "actor_lr": 9.6e-4, "critic_lr": 4.72e-4, "supervision": 1},
     ("session", "ppo"): {"lr": 3.38e-4, "noise": 0.205},
@@ -83,7 +101,9 @@ def own(tmp_path, monkeypatch):
 
 
 def spec(task="session", algorithm="ddpg", preset="calibrated", settings=None, **values):
-    entry = {"algorithm": algorithm, **(settings or {})}
+    """Plan a trial with the defaults of release 0.1.0."""
+    released = RELEASED_DEFAULTS.get((task, algorithm), {})
+    entry = {"algorithm": algorithm, **released, **(settings or {})}
     least = {"name": "e", "simulator": "s", "task": task, "algorithms": {"label": entry}}
     simulator = named("abc")
     simulator.preset = preset
@@ -92,8 +112,7 @@ def spec(task="session", algorithm="ddpg", preset="calibrated", settings=None, *
 
 @pytest.mark.parametrize(("task", "algorithm"), RELEASED)
 def test_a_released_id_holds_unless_its_algorithm_was_revised(task, algorithm):
-    settings = RELEASED_DEFAULTS.get((task, algorithm))
-    holds = spec(task, algorithm, settings=settings).id == RELEASED[task, algorithm]
+    holds = spec(task, algorithm).id == RELEASED[task, algorithm]
     assert holds == ((task, algorithm) not in REVISED)
 
 
