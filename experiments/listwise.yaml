@@ -14,6 +14,7 @@ algorithms:
   cf: {}
   listcvae: {}
   prm: {}
+  gfn4rec: {}
 seeds: [0, 1, 2, 3, 4]
 user_steps: 300_000
 evaluation: {every: 50_000, users: 2048}

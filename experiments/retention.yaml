@@ -13,6 +13,7 @@ algorithms:
   rlur: {}
   ppo: {}
   sac: {}
+  gfn4retention: {}
 seeds: [0, 1, 2, 3, 4]
 user_steps: 1_200_000
 evaluation: {every: 200_000, users: 8192}

@@ -17,6 +17,9 @@ algorithms:
   hac: {}
   ppo: {}
   sac: {}
+  slateq: {}
+  topk_reinforce: {}
+  slot_ppo: {}
 seeds: [0, 1, 2, 3, 4]
 user_steps: 1_000_000
 evaluation: {every: 100_000, users: 2048}

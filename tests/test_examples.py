@@ -11,10 +11,12 @@ import pytest
 import torch
 
 import kuaisim
+from kuaisim.algorithms.cf import CF
 from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.extend import FEEDBACK
 from kuaisim.platform.config.loader import load_experiment
 from kuaisim.studies.kuairec.judging import evaluate_methods, train_method
-from tests.helpers import train_without_ray
+from tests.helpers import train_without_ray, untrained
 from tests.studies.labels import write
 
 ROOT = Path(__file__).parents[1]
@@ -70,6 +72,16 @@ def test_the_oracle_sees_the_tag_effect(simulator_folder, monkeypatch, capsys):
     *fixed, plain, lifted = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
     assert abs(fixed[0] - fixed[1]) <= 1
     assert lifted > plain + 10
+
+
+def test_the_encoder_reads_only_the_clicked_items(simulator):
+    problem = untrained(CF, simulator, "listwise").problem
+    encoder = importlib.import_module("examples.encoder").Attention(problem, hidden=8)
+    observation = kuaisim.make("listwise", simulator, users=4).reset()
+    for clicked in (0, 1):
+        observation[:, FEEDBACK] = clicked
+        (gradient,) = torch.autograd.grad(encoder(observation).sum(), encoder.position_logits)
+        assert gradient.any() == bool(clicked)
 
 
 @pytest.mark.learning

@@ -20,6 +20,7 @@ from kuaisim.envs.item_lists import within
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.topic_features import TopicFeatures
 from kuaisim.envs.topk import TopKRanker
+from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 _HIDDEN = 16
 _EXCLUDED = 1e3
@@ -60,14 +61,18 @@ class SlotPPO(Algorithm):
     def __init__(self, settings: SlotPPOSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         catalogue = problem.catalogue
-        self.encoder, self.value = make_encoder(settings, problem), mlp(STATE, 64, 1)
+        self.encoder = make_encoder(settings, problem)
+        # Returns vary far more than rewards do, and would dominate a shared encoder.
+        self.value = nn.Sequential(make_encoder(settings, problem), mlp(STATE, 64, 1))
         self.rewards = ItemScorer(catalogue)
-        self.bonus = nn.Parameter(torch.zeros(catalogue.n_items))
+        self.item_bonus = nn.Parameter(torch.zeros(catalogue.n_items))
+        self.bonus_query = nn.Linear(STATE, VECTOR_WIDTH, bias=False)
         self.topics = TopicFeatures(catalogue, problem.slate_size, settings.attribute)
         self.of_item = nn.Linear(self.topics.width + 1, _HIDDEN)
         self.of_slate = nn.Linear(2, _HIDDEN, bias=False)
         self.head = nn.Linear(_HIDDEN, 1, bias=False)
         nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.bonus_query.weight)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {"all": adam([self], self.settings.lr)}
@@ -95,8 +100,8 @@ class SlotPPO(Algorithm):
         """Take a step on each minibatch of each epoch, and report the last one's losses."""
         settings, extras = self.settings, batch.extras
         with torch.no_grad():
-            values = self.value(self.encoder(batch.observation))[:, 0]
-            next_values = self.value(self.encoder(batch.next_observation))[:, 0]
+            values = self.value(batch.observation)[:, 0]
+            next_values = self.value(batch.next_observation)[:, 0]
         advantages = batch.advantages(values, next_values, settings.gae_lambda)
         returns, rewards = values + advantages, self.scaled_rewards(batch.feedback)
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
@@ -114,9 +119,8 @@ class SlotPPO(Algorithm):
 
             predicted = self.rewards(state, batch.slate[rows])
             reward_loss = binary_cross_entropy_with_logits(predicted, rewards[rows])
-            value_loss = (self.value(state)[:, 0] - returns[rows]).square().mean()
-            # Returns grow with the horizon, and must not crowd the rewards out of the encoder.
-            loss = policy_loss + reward_loss + (1 - settings.gamma + 0.05) ** 2 * value_loss
+            value_loss = (self.value(observation)[:, 0] - returns[rows]).square().mean()
+            loss = policy_loss + reward_loss + value_loss
             optimizer_step(self.optimizers["all"], loss - settings.entropy * entropy)
         return {
             "policy_loss": policy_loss.item(),
@@ -124,6 +128,16 @@ class SlotPPO(Algorithm):
             "vf_loss": value_loss.item(),
             "entropy": entropy.item(),
         }
+
+    def bonus(self, state: Tensor, items: Tensor) -> Tensor:
+        """Return what the policy adds to the predicted reward's logit, for (B, C) items."""
+        vectors = self.rewards.vectors[items, :VECTOR_WIDTH]
+        return self.item_bonus[items] + vectors.bmm(self._bonus_queries(state)[..., None])[..., 0]
+
+    def _bonus_queries(self, state: Tensor) -> Tensor:
+        # The policy gradient is noisy, so a step moves a query only as far as an item's bonus.
+        queries: Tensor = self.bonus_query(state) / STATE
+        return queries
 
     def _shortlist(
         self, state: Tensor, observation: Tensor, exploration: Exploration | None
@@ -133,9 +147,10 @@ class SlotPPO(Algorithm):
             items = self.rewards.items()
         else:
             items = self.rewards.noisy_items(settings.noise, exploration.generator)
-        items[:, -1] += self.bonus
+        items[:, -1] += self.item_bonus
+        items = torch.cat([items, self.rewards.vectors[:, :VECTOR_WIDTH]], 1)
         size = min(max(settings.shortlist, problem.slate_size), len(items))
-        queries = self.rewards.queries(state)
+        queries = torch.cat([self.rewards.queries(state), self._bonus_queries(state)], 1)
         return TopKRanker(items).forward(queries, observation, size, candidates=problem.candidates)
 
     def _logits(self, items: "_Shortlist", picked: Tensor, same_topic: Tensor) -> Tensor:
@@ -159,7 +174,7 @@ class _Shortlist:
         if (candidates := owner.problem.candidates) is not None:
             tiers = candidates.to(items.device).tiers(observation, items)
         self.logits = (
-            owner.settings.sharpness * (predicted + owner.bonus[items]) - _EXCLUDED * tiers
+            owner.settings.sharpness * (predicted + owner.bonus(state, items)) - _EXCLUDED * tiers
         )
 
     def topic_counts(self, picks: Tensor) -> Tensor:

@@ -17,11 +17,11 @@ class Plugin(Configurable):
     choice. Each env builds its own copy.
     """
 
-    def __init__(
-        self, simulator: Simulator | None = None, settings: Any = None, **options: Any
-    ) -> None:
+    simulator: Simulator
+
+    def __init__(self, simulator: Any = None, settings: Any = None, **options: Any) -> None:
         self.options = self.Options.parse(options, type(self).__name__)
-        if simulator is not None:
+        if simulator is not None or settings is not None:
             self.simulator, self.settings = simulator, settings
             self.setup()
 

@@ -61,7 +61,18 @@ class DelayedReward(SessionEnv):
         ("ppo", {"gae_lambda": 0}),
         ("slateq", {**QUICK, "noise": 0.3}),
         ("topk_reinforce", {"batch_size": 128}),
-        ("slot_ppo", {"gae_lambda": 0, "shortlist": 300, "steps_per_sync": 2, "lr": 0.02}),
+        (
+            "slot_ppo",
+            {
+                "gae_lambda": 0,
+                "shortlist": 24,
+                "entropy": 0.5,
+                "sharpness": 1,
+                "steps_per_sync": 2,
+                "minibatches": 2,
+                "noise": 1,
+            },
+        ),
         ("reinforce", {}),
     ],
 )
@@ -71,6 +82,10 @@ def test_a_session_learner_waits_for_a_late_reward_unless_it_is_myopic(
     kind = (ALGORITHMS | {"reinforce": Reinforce})[name]
     action = "slate" if kind.action_kind == "slate" else "hyper"
     env = DelayedReward(planted, SessionSettings(), users=64, seed=0, action=action, autoreset=True)
+    if name in ("slateq", "topk_reinforce", "slot_ppo"):
+        # These credit each item with its own clicks, which have no part in this task's reward.
+        show = env.cohort.show
+        env.cohort.show = lambda *slates: 0 * show(*slates)
     algorithm = train_without_ray(kind, env, 25_000, gamma=gamma, **settings)
     observation = env.reset()
     action = algorithm.act(observation).action

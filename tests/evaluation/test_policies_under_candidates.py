@@ -69,6 +69,12 @@ def score_table(simulator, mask):
     return candidate_table(simulator, mask).assign(score=rates[mask.nonzero()[:, 1]].numpy())
 
 
+def scenario_for(policy, task):
+    return (
+        {"scenarios": "habit" if task == "retention" else "boredom"} if policy == "planner" else {}
+    )
+
+
 def every_policy(simulator, task):
     yield from HEURISTICS[task].policies
     for name in (name for name, fitting in BASELINES if fitting == task):
@@ -88,7 +94,7 @@ def test_no_policy_shows_a_disallowed_item(simulator, task, seed):
     settings = {"users": 24, "seed": seed, "candidates": table}
     settings |= {"sessions": 2} if task == "retention" else {}
     for policy in every_policy(simulator, task):
-        env = evaluation_env(policy, simulator, task, **settings).env
+        env = evaluation_env(policy, simulator, task, **settings, **scenario_for(policy, task)).env
         rollout = Trajectories.play(env, actor(policy, env))
         assert mask[rollout.users[:, None], rollout.slates][rollout.shown].all(), policy
         assert (rollout.slates[rollout.shown].sort().values.diff() > 0).all(), policy
@@ -98,7 +104,7 @@ def test_no_policy_shows_a_disallowed_item(simulator, task, seed):
 @pytest.mark.parametrize("task", TASKS)
 def test_restrict_puts_however_few_candidates_first(simulator, task):
     for policy in every_policy(simulator, task):
-        env = evaluation_env(policy, simulator, task, users=16).env
+        env = evaluation_env(policy, simulator, task, users=16, **scenario_for(policy, task)).env
         act, observation = actor(policy, env), env.reset()
         users, start = observation[:, USER].long(), env.snapshot()
         for seed in range(2):

@@ -99,7 +99,8 @@ def test_every_baseline_trains_saves_and_recommends(renamed, tmp_path, name, tas
     fresh = untrained(kind, renamed, task, env={"slate_size": size})
     env = kuaisim.make(task, renamed, users=7, slate_size=size, action=fresh.problem.action)
     eager = {"warmup": 0} if kind.learns_from == "replay" else {}
-    trained = train_without_ray(kind, env, 7 * (32 if name == "cem" else 10), batch_size=9, **eager)
+    steps = 32 if kind.learns_from in ("sessions", "episodes") else 10
+    trained = train_without_ray(kind, env, 7 * steps, batch_size=9, **eager)
     origin = {"task": task, "env": {"slate_size": size}, "evaluation": {}}
     Policy.assemble(name, trained, trained.state_dict(), origin).save(tmp_path)
 

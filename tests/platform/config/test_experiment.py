@@ -55,8 +55,8 @@ def test_the_shipped_files_hold_every_baseline(task):
     ("task", "algorithms", "message"),
     [
         ("listwise", "{ddpg: }", "it is for session. These do fit: cf, listcvae, prm, .*random"),
-        ("session", "{rlur: }", "These do fit: ddpg, td3, a2c, hac, ppo, sac, .*random"),
-        ("retention", "{best_rate: }", "for listwise and session. .*: td3, cem, rlur, ppo, sac"),
+        ("session", "{rlur: }", "These do fit: ddpg, td3, a2c, hac, .*ppo, sac, .*random"),
+        ("retention", "{best_rate: }", "for listwise and session. .*: td3, cem, rlur, .*ppo, sac"),
         ("retention", "{cem: {reward: {is_like: 1}}}", "would change nothing"),
     ],
 )

@@ -86,7 +86,8 @@ def test_results_stay_reportable_after_a_default_changes(lab, monkeypatch):
 def test_runs_logged_before_a_setting_existed_share_a_board_with_later_ones(lab):
     lab.run()
     with sqlite3.connect("runs/mlflow.db") as database:  # As release 0.1.0 logged it.
-        for added in ("revisions.%", *(f"env.{it}" for it in SessionSettings.neutral_values())):
+        of_env = (f"env.{it}" for it in SessionSettings.neutral_values())
+        for added in ("revisions.%", "evaluation.metrics", *of_env):
             database.execute("DELETE FROM params WHERE key LIKE ?", [added])
         database.execute("DELETE FROM tags WHERE key IN ('kuaisim.identity', 'kuaisim.revisions')")
     lab.run("algorithms={best_rate: }")

@@ -1,0 +1,16 @@
+# Clicks on items of poor hidden quality make the user leave sooner.
+#   kuaisim fit kuairand-pure --out sims/kuairand
+#   kuaisim run experiments/clickbait.yaml
+name: clickbait
+simulator: sims/kuairand
+task: session
+env:
+  leave: probabilistic
+  scenarios: {clickbait: {}}
+algorithms:
+  best_fixed: {}
+  slot_ppo: {gamma: 0.9, gae_lambda: 0.8}
+  myopic_slot_ppo: {algorithm: slot_ppo, gamma: 0}
+seeds: [0, 1, 2]
+user_steps: 2_000_000
+evaluation: {every: 500_000, users: 2048}
