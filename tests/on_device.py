@@ -15,6 +15,7 @@ from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
+from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED
 from tests.helpers import (
@@ -53,7 +54,8 @@ def update_gap(simulator, name, task, encoder, device, **settings):
     given["env"] = settings
     actor = untrained(kind, simulator, task, **given)
     env = kuaisim.make(task, simulator, users=4, action=actor.problem.action, **settings)
-    columns = Collector(env, actor, seed=0).collect(32 if name == "cem" else 6)
+    steps = 32 if kind.learns_from in ("sessions", "episodes") else 6
+    columns = Collector(env, actor, seed=0).collect(steps)
     for place in (CPU, device):
         algorithm = untrained(kind, simulator, task, **given).to(place).for_learning(0)
         batch = Batch.of(moved(columns, place))
@@ -89,6 +91,8 @@ def main(log, device_name):
         for action in kind.action_kinds
     }
     gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
+    scenarios = {"scenarios": list(SCENARIOS.built_in), "leave": "probabilistic"}
+    gaps["env scenarios"] = env_gap(simulator, "retention", "slate", device, **scenarios)
     updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
     gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
     for action in TASKS["retention"].action_kinds:

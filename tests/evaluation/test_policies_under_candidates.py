@@ -146,7 +146,8 @@ def test_a_learner_learns_under_candidates(truth, name, task):
     kind, table = ALGORITHMS[name], candidate_table(truth, mask)
     action = "slate" if kind.action_kind == "slate" else "hyper"
     env = kuaisim.make(task, truth, users=64, action=action, candidates=table)
-    policy = saved(name, train_without_ray(kind, env, 40_000), task)
+    settings = {"updates_per_step": 2.5} if name == "listcvae" else {}
+    policy = saved(name, train_without_ray(kind, env, 40_000, **settings), task)
     learned, random = (
         kuaisim.evaluate(it, truth, task, users=512, candidates=table).metrics[env.primary_metric]
         for it in (policy, "random")
