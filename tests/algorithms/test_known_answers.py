@@ -53,7 +53,7 @@ class DelayedReward(SessionEnv):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("ddpg", {**QUICK, "noise": 0.3}),
+        ("ddpg", {**QUICK, "noise": 0.3, "actor_lr": 1e-4, "critic_lr": 4e-4}),
         ("td3", {**QUICK, "noise": 0.3}),
         ("hac", {**QUICK, "noise": 0.3, "supervision": 1}),
         ("sac", {**QUICK, "actor_lr": 1e-3, "critic_lr": 1e-3, "target_entropy": -1}),
