@@ -48,7 +48,7 @@ class TagShare(Metric):
 if __name__ == "__main__":
     for policy in ("best_rate", "myopic_oracle"):
         for lift in (0, 1):
-            settings = {"scenarios": [TagEffect(lift=lift)], "metrics": [TagShare]}
+            settings = {"scenario": TagEffect(lift=lift), "metrics": [TagShare]}
             result = kuaisim.evaluate(policy, sys.argv[1], "session", users=256, **settings)
             share = result.metrics["metric/tag_share"]["mean"]
             print(f"{policy}, lift {lift}: {share:.0%} of its items have the tag")

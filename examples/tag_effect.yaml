@@ -5,8 +5,7 @@ name: tag_effect
 simulator: sims/kuairand
 task: session
 env:
-  scenarios:
-    tags: {name: "examples.tag_effect:TagEffect", lift: {grid: [0, 1]}}
+  scenario: {name: "examples.tag_effect:TagEffect", lift: {grid: [0, 1]}}
 algorithms:
   a2c: {encoder: topics}
 user_steps: 200_000

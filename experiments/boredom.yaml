@@ -6,7 +6,7 @@ simulator: sims/kuairand
 task: session
 env:
   leave: probabilistic
-  scenarios: {boredom: {}}
+  scenario: boredom
 algorithms:
   best_fixed: {}
   slot_ppo: {gamma: 0.8}

@@ -6,7 +6,7 @@ simulator: sims/kuairand
 task: session
 env:
   leave: probabilistic
-  scenarios: {filter_bubble: {}}
+  scenario: filter_bubble
 algorithms:
   best_fixed: {}
   slot_ppo: {gamma: 0.8}

@@ -5,7 +5,7 @@ name: habit
 simulator: sims/kuairand
 task: retention
 env:
-  scenarios: {habit: {}}
+  scenario: habit
 algorithms:
   cem: {}
   ppo: {encoder: topics}

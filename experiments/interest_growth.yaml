@@ -6,7 +6,7 @@ simulator: sims/kuairand
 task: session
 env:
   leave: probabilistic
-  scenarios: {interest_growth: {}}
+  scenario: interest_growth
 algorithms:
   best_fixed: {}
   slot_ppo: {gamma: 0.9, gae_lambda: 0.8}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any
 from warnings import warn
 
@@ -31,47 +31,73 @@ class TrialError(RuntimeError):
     """Some trials failed. Those that finished are stored, and the same call does the rest."""
 
 
-def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> pd.DataFrame:
-    """Train every algorithm on every seed, as `kuaisim run` does, and return a row for each run.
+@dataclass(frozen=True, repr=False)
+class Results:
+    """What an experiment found. It prints as its leaderboard."""
+
+    leaderboard: pd.DataFrame
+    """A row for each label, best first: `label`, `algorithm`, `seeds`, any `env.` setting that has
+    a grid, `gap_closed`, each metric, and the primary metric's difference from each baseline as
+    `vs_<baseline>`. The suffixes `_low` and `_high` name the ends of a 95% interval."""
+    runs: pd.DataFrame
+    """A row for each run: `label`, `algorithm`, `seed`, each metric's mean, `policy`, `trial`,
+    `run_id` and `seconds`."""
+
+    def __repr__(self) -> str:
+        return repr(self._means())
+
+    def _repr_html_(self) -> str:
+        return self._means().to_html()
+
+    def _means(self) -> pd.DataFrame:
+        return self.leaderboard.filter(regex="(?<!_low)(?<!_high)$")
+
+
+@dataclass(frozen=True, repr=False)
+class SweepResults(Results):
+    """What a sweep found. The leaderboard and the runs are those of the winners, on fresh seeds."""
+
+    trials: pd.DataFrame
+    """A row for each trial of the search: `label`, `number`, the searched settings, `state`,
+    `user_steps`, `score`, `error` and `best`."""
+    experiment_file: str | None
+    """The file that holds the winners' settings."""
+
+
+def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> Results:
+    """Train every algorithm on every seed, as `kuaisim run` does.
 
     `experiment` is an experiment file or a dict of its content, and `keys` replace its keys. A key
     may be dotted, as in `**{"env.rho": 0}`. Plug-ins may be classes or instances, and `simulator`
     may be a `Simulator`. Trials that have finished before are reused, unless `rerun` is set.
 
-    The columns are `label`, `algorithm`, `seed`, each metric's mean, `policy`, `trial`, `run_id`
-    and `seconds`. `attrs["leaderboard"]` lists the rows that the command prints.
-
-        runs = kuaisim.run("experiments/boredom.yaml", simulator=sim, seeds=[0])
+        results = kuaisim.run("experiments/boredom.yaml", simulator=sim, seeds=[0])
+        results.leaderboard[["label", "gap_closed"]]
     """
     parsed = _experiment(experiment, keys)
     with TrialProgress(task_named(parsed.task).primary_metric) as reporter:
         result = run_experiment(parsed, reporter, rerun)
     _raise_failures(result)
-    return _runs(result)
+    return Results(_leaderboard(result), _runs(result))
 
 
-def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> pd.DataFrame:
+def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> SweepResults:
     """Search the spaces and run the winners, as `kuaisim sweep` does. It takes `run`'s arguments.
 
-    There is a row for each trial of the search: `label`, `number`, the searched settings, `state`,
-    `user_steps`, `score`, `error` and `best`. `attrs["experiment_file"]` names the winners' file,
-    for which `run` returns their finished runs on fresh seeds.
-
-        space = {"ddpg": {"gamma": {"uniform": [0, 0.9]}}}
-        trials = kuaisim.sweep("experiments/session.yaml", algorithms=space, sweep={"trials": 8})
+    space = {"ddpg": {"gamma": {"uniform": [0, 0.9]}}}
+    kuaisim.sweep("experiments/session.yaml", algorithms=space, sweep={"trials": 8}).trials
     """
     parsed = _experiment(experiment, keys)
     with TrialProgress(task_named(parsed.task).primary_metric) as reporter:
         result = run_sweep(parsed, reporter, rerun)
     _raise_failures(result, allowed=bool(result.best))
-    frame = pd.DataFrame(
+    trials = pd.DataFrame(
         {"label": it.label, "number": it.number, **it.values}
         | {key: getattr(it, key) for key in ("state", "user_steps", "score", "error")}
         | {"best": it == result.best.get(it.label)}
         for it in result.trials
     )
-    frame.attrs["experiment_file"] = result.experiment_file
-    return frame
+    return SweepResults(_leaderboard(result), _runs(result), trials, result.experiment_file)
 
 
 def report(
@@ -126,12 +152,23 @@ def _raise_failures(result: ExperimentResult, allowed: bool = False) -> None:
         warn(line, ResultWarning, stacklevel=3)
 
 
+def _leaderboard(result: ExperimentResult) -> pd.DataFrame:
+    primary = task_named(result.task).primary_metric
+    return pd.DataFrame(
+        {key: getattr(row, key) for key in ("label", "algorithm", "seeds")}
+        | row.env_cell
+        | {"gap_closed": row.gap_closed}
+        | formats.flat_estimates(
+            row.metrics | {f"vs_{name}": it[primary] for name, it in row.lift.items()}
+        )
+        for row in result.leaderboard
+    )
+
+
 def _runs(result: ExperimentResult) -> pd.DataFrame:
-    frame = pd.DataFrame(
+    return pd.DataFrame(
         {key: getattr(it, key) for key in ("label", "algorithm", "seed")}
         | {name: estimate["mean"] for name, estimate in it.metrics.items()}
         | {key: getattr(it, key) for key in ("policy", "trial", "run_id", "seconds")}
         for it in result.runs
     )
-    frame.attrs["leaderboard"] = [asdict(row) for row in result.leaderboard]
-    return frame

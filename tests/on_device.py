@@ -91,7 +91,7 @@ def main(log, device_name):
         for action in kind.action_kinds
     }
     gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
-    scenarios = {"scenarios": list(SCENARIOS.built_in), "leave": "probabilistic"}
+    scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     gaps["env scenarios"] = env_gap(simulator, "retention", "slate", device, **scenarios)
     updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
     gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}

@@ -44,7 +44,7 @@ def test_a_faulty_plugin_stops_the_run_before_anything_is_stored(small, tmp_path
 
     for keys, message in [
         ({"algorithms.ppo.encoder": Narrow}, r"ppo: Narrow.forward must .* \(3, 64\)"),
-        ({"env": {"scenarios": Transposed}}, "env: Transposed.logit_shifts must"),
+        ({"env": {"scenario": Transposed}}, "env: Transposed.logit_shifts must"),
         ({"evaluation.metrics": [Undefined]}, "Undefined.measure returned NaN"),
         ({"algorithms": {"slot_ppo": {"attribute": "genre"}}}, "no attribute 'genre'"),
         ({"algorithms": {"planner": {}}}, "planner needs a scenario"),
@@ -76,15 +76,15 @@ def test_a_notebooks_plugins_are_trained_with_tracked_and_reported(small, shared
             return self.layer(self.features(observation))
 
     keys = {
-        "env": {"scenarios": {"keen": {"name": Keen, "lift": {"grid": [0, 2]}}}},
+        "env": {"scenario": {"keen": {"name": Keen, "lift": {"grid": [0, 2]}}}},
         "algorithms": {"ppo": {"encoder": Linear}},
         "evaluation.metrics": [Requests],
         "resources": {"env_runners": 1},
     }
-    runs = kuaisim.run(small, **keys)
+    runs = kuaisim.run(small, **keys).runs
     assert runs[REWARD][1] > 1.5 * runs[REWARD][0]
     assert runs["metric/requests"].tolist() == runs["session/depth"].tolist()
-    assert kuaisim.run(small, **keys)["seconds"].equals(runs["seconds"])
+    assert kuaisim.run(small, **keys).runs["seconds"].equals(runs["seconds"])
     again = kuaisim.evaluate(runs["policy"][1], small["simulator"], "session")
     assert again.metrics["metric/requests"]["mean"] == runs["metric/requests"][1]
 
@@ -92,7 +92,7 @@ def test_a_notebooks_plugins_are_trained_with_tracked_and_reported(small, shared
     assert table["metric/requests"].to_numpy() == pytest.approx(table["session/depth"].to_numpy())
     assert {*table["label"]} > {"ppo", "random", "myopic_oracle"}
     assert sorted({*table["board"]}) == [
-        f"synthetic with keen env.scenarios.keen.lift={lift}" for lift in (0.0, 2.0)
+        f"synthetic with keen env.scenario.keen.lift={lift}" for lift in (0.0, 2.0)
     ]
     client = MlflowReader.of(Storage(str(small["storage"])), None).client
     assert len(client.get_metric_history(runs["run_id"][0], "metric/requests")) == 2
@@ -101,16 +101,20 @@ def test_a_notebooks_plugins_are_trained_with_tracked_and_reported(small, shared
 @pytest.mark.integration
 def test_a_sweep_searches_an_encoders_option(small, shared_ray):
     encoder = {"name": "gru", "length": {"choice": [2, 4]}}
-    trials = kuaisim.sweep(small, algorithms={"ppo": {"encoder": encoder}})
+    results = kuaisim.sweep(small, algorithms={"ppo": {"encoder": encoder}})
+    trials = results.trials
     assert (sorted(trials["encoder.length"]), trials["best"].sum()) == ([2, 4], 1)
-    assert kuaisim.run(trials.attrs["experiment_file"])["label"].tolist() == ["ppo"]
+    assert kuaisim.run(results.experiment_file).leaderboard.equals(results.leaderboard)
 
 
 @pytest.mark.integration
 def test_the_report_scores_each_label_across_the_scenarios(small, shared_ray, tmp_path):
-    env = {"scenarios": {"grid": ["boredom", "filter_bubble"]}}
-    runs = kuaisim.run(small, env=env, seeds=[0, 1])
-    assert "myopic_oracle" in runs.attrs["leaderboard"][0]["lift"]
+    env = {"scenario": {"grid": ["boredom", "filter_bubble"]}}
+    results = kuaisim.run(small, env=env, seeds=[0, 1])
+    board = results.leaderboard.set_index(["env.scenario", "algorithm"]).loc["boredom"]
+    differences = board[REWARD] - board[REWARD]["myopic_oracle"]
+    assert board["vs_myopic_oracle"].to_numpy() == pytest.approx(differences.to_numpy())
+    assert "planner" in repr(results)
     with pytest.warns(UserWarning, match="assumptions, not findings.*boredom, filter_bubble"):
         table = kuaisim.report("small", storage=small["storage"], out=tmp_path / "report.md")
     closed = table.groupby("label")["gap_closed"].mean()
@@ -126,7 +130,7 @@ def test_each_fit_of_a_grid_has_a_board_of_its_own(small, tmp_path):
     SyntheticLog(users=300, items=120).write(tmp_path / "log")
     fit = {"model": Factorisation, "settings": {"epochs": 1, "user_std": {"grid": [0.1, 0.4]}}}
     keys = {"simulator": None, "data": tmp_path / "log", "fit": fit, "algorithms": {"popular": {}}}
-    labels = kuaisim.run(small, **keys)["label"].tolist()
+    labels = kuaisim.run(small, **keys).runs["label"].tolist()
     assert labels == [f"popular fit.settings.user_std={it}" for it in (0.1, 0.4)]
     table = kuaisim.report("small", storage=small["storage"]).query("label == 'popular'")
     assert sorted(table["board"]) == [label.replace("popular", "log") for label in labels]

@@ -1,7 +1,7 @@
 """Commands on a simulator: evaluate, compare and bench."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -61,11 +61,10 @@ def evaluate(
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(policy)
         env = env_overrides(task, settings or [])
-        result = evaluate(
-            policy, simulator, task, users=users, seed=seed, metrics=metric or None, **env
-        )
-    if trajectories is not None:
-        Location.of(trajectories).write(result.trajectories.to_frame().to_parquet())
+        asked: dict[str, Any] = {"metrics": metric or None, "trajectories": bool(trajectories)}
+        result = evaluate(policy, simulator, task, users=users, seed=seed, **asked, **env)
+    if trajectories and result.trajectories is not None:
+        Location.of(trajectories).write(result.trajectories.to_parquet())
     if out is not None:
         Location.of(out).write(result.per_user.to_parquet())
     rows = [[name, interval(estimate, ".4f")] for name, estimate in result.metrics.items()]

@@ -41,10 +41,10 @@ class TaskSettings(CohortSettings):
     """Each behaviour's weight in an item's reward, or zero if left out. Each task has a default."""
     candidates: Annotated[CandidatesSetting, Neutral(None)] = None
     """A table with `item_id` and optionally `user_id`, of all that a policy may show."""
-    scenarios: Annotated[Choices | None, Neutral(None)] = None
-    """The assumptions about long-term behaviour that are added to the simulator."""
+    scenario: Annotated[Choices | None, Neutral(None)] = None
+    """One or several assumptions about long-term behaviour, which are added to the simulator."""
 
-    _scenarios = SCENARIOS.several("scenarios")
+    _scenario = SCENARIOS.several("scenario")
 
 
 class CohortSize(Settings):
@@ -137,7 +137,7 @@ class TaskEnv(ABC):
         self._active: Tensor | None = None
         self._task_state: State = {}
         self._rules = self._build_rules()
-        scenarios = SCENARIOS.build_all(settings.scenarios, simulator, settings)
+        scenarios = SCENARIOS.build_all(settings.scenario, simulator, settings)
         behaviours = simulator.catalogue.behaviours
         primary = behaviours.weights({behaviours.primary: 1})
         self.scenarios = ActiveScenarios(scenarios, self.cohort, primary)

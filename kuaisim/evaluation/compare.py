@@ -138,9 +138,9 @@ def compare(
         for it in variants
         if metric in it.sign_changes and {it.setting: it.value} != _NO_CORRECTION
     ]
-    if env["scenarios"]:
+    if env["scenario"]:
         reasons.append(
-            f"The simulated lift assumes the scenarios {', '.join(env['scenarios'])}. The log's "
+            f"The simulated lift assumes the scenarios {', '.join(env['scenario'])}. The log's "
             "held-out rows do not test them."
         )
     if loaded.log and not refits:

@@ -65,8 +65,8 @@ class Evaluation:
     """The `users`, `seed` and `env` settings that were used."""
     notes: list[str]
     """Warnings about the env and the policy, and about changes made to a ranker's slates."""
-    trajectories: Trajectories = field(repr=False)
-    """Every request behind `metrics`. Its `to_frame()` has a row for each shown item."""
+    trajectories: pd.DataFrame | None = field(default=None, repr=False)
+    """A row for each item shown in the episodes behind `metrics`, if they were asked for."""
 
 
 class EvaluationEnv(NamedTuple):
@@ -87,6 +87,7 @@ def evaluate(
     users: int | None = None,
     seed: int | None = None,
     metrics: object = None,
+    trajectories: bool = False,
     **settings: Any,
 ) -> Evaluation:
     """Play one episode for each of `users` simulated users, and measure the policy.
@@ -99,7 +100,7 @@ def evaluate(
 
     `metrics` adds to the task's metrics, as in `["gini", MyMetric]`. A trained policy defaults to
     the arguments of its run, and so repeats its logged evaluation. Other policies default to 2,048
-    users, seed 0 and the task's default settings.
+    users, seed 0 and the task's default settings. `trajectories=True` keeps every item shown.
     """
     task_named(task)
     simulator = as_simulator(simulator).to(CPU)
@@ -123,7 +124,8 @@ def evaluate(
             f"{env.replaced_items / totals['items'].sum():.1%} of the items that the policy chose "
             "were not among the user's candidates, and were replaced by popular ones that are."
         )
-    return Evaluation(dict(sorted(found.items())), totals, conditions, notes, rollout)
+    shown = rollout.to_frame() if trajectories else None
+    return Evaluation(dict(sorted(found.items())), totals, conditions, notes, shown)
 
 
 def evaluation_env(

@@ -207,10 +207,10 @@ def _draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
 
 
 def _check_has_planner(env: TaskEnv) -> None:
-    if not HEURISTICS[env.name].has_planner(env.settings.scenarios):
+    if not HEURISTICS[env.name].has_planner(env.settings.scenario):
         raise InputError(
             f"planner needs a scenario that has a planner for the {env.name} task. Name one in "
-            "env.scenarios."
+            "env.scenario."
         )
 
 

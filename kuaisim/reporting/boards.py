@@ -180,7 +180,7 @@ def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
     words = [
         f"{key}={value}"
         for key, value in differing.items()
-        if "env.scenarios" not in key or any(peer.get(key) != value for peer in same)
+        if "env.scenario" not in key or any(peer.get(key) != value for peer in same)
     ]
     if scenarios:
         words.insert(0, f"with {' and '.join(scenarios)}")

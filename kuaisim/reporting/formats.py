@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -77,14 +77,19 @@ def aggregate_rows(report: Report) -> list[dict[str, Any]]:
 
 def flat_rows(report: Report) -> list[dict[str, Any]]:
     """Make a flat dict for each row, with every metric and its interval as numbers."""
-    lines = []
-    for row in rows(report):
-        line = {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
-        for name, estimate in {"vs_leader": row["vs_leader"], **row["metrics"]}.items():
-            for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high")):
-                line[name + suffix] = estimate and estimate[end]
-        lines.append(line)
-    return lines
+    return [
+        {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
+        | flat_estimates({"vs_leader": row["vs_leader"], **row["metrics"]})
+        for row in rows(report)
+    ]
+
+
+def flat_estimates(estimates: Mapping[str, Any]) -> dict[str, float | None]:
+    return {
+        name + suffix: estimate and estimate[end]
+        for name, estimate in estimates.items()
+        for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high"))
+    }
 
 
 def as_csv(report: Report) -> str:

@@ -148,7 +148,7 @@ def test_gfn4retention_follows_the_reward_that_flows_through_a_session(truth, si
 
 
 def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
-    settings = {"leave": "probabilistic", "scenarios": {"filter_bubble": {"window": 1, "limit": 2}}}
+    settings = {"leave": "probabilistic", "scenario": {"filter_bubble": {"window": 1, "limit": 2}}}
 
     def over_limit(gamma):
         env = kuaisim.make("session", truth, users=128, **settings)

@@ -16,13 +16,18 @@ from kuaisim.extend import Metric
 @pytest.fixture(scope="module")
 def result(truth):
     metrics = ["category_entropy", "gini", "novelty"]
-    settings = {"leave": "probabilistic", "scenarios": "boredom", "sessions": 2}
+    settings = {
+        "leave": "probabilistic",
+        "scenario": "boredom",
+        "sessions": 2,
+        "trajectories": True,
+    }
     return kuaisim.evaluate("click_only", truth, "retention", users=24, metrics=metrics, **settings)
 
 
 def test_the_trajectories_are_those_behind_the_table(result):
     rows, means = (
-        result.trajectories.to_frame(),
+        result.trajectories,
         {k: it["mean"] for k, it in result.metrics.items()},
     )
     requests = rows[rows["position"] == 0]
@@ -39,7 +44,7 @@ def test_the_trajectories_are_those_behind_the_table(result):
 
 
 def test_the_built_in_metrics_match_their_definitions(result, truth):
-    rows, catalogue = result.trajectories.to_frame(), truth.catalogue
+    rows, catalogue = result.trajectories, truth.catalogue
     items = catalogue.item_indices(rows["item_id"])
     shares = (catalogue.item_counts + 1) / (catalogue.item_counts + 1).sum()
     rows = rows.assign(

@@ -22,7 +22,7 @@ def test_the_references_rank_as_they_should(any_simulator):
 @pytest.mark.parametrize("size", [1, 6, 10])
 def test_references_show_distinct_unseen_items(simulator, name, size):
     scenarios = "boredom" if name == "planner" else None
-    env = kuaisim.make("session", simulator, users=32, slate_size=size, scenarios=scenarios)
+    env = kuaisim.make("session", simulator, users=32, slate_size=size, scenario=scenarios)
     observation = env.reset()
     for _ in range(12):
         slates = HEURISTICS["session"].policies[name](env, observation)

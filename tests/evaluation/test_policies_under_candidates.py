@@ -71,7 +71,7 @@ def score_table(simulator, mask):
 
 def scenario_for(policy, task):
     return (
-        {"scenarios": "habit" if task == "retention" else "boredom"} if policy == "planner" else {}
+        {"scenario": "habit" if task == "retention" else "boredom"} if policy == "planner" else {}
     )
 
 

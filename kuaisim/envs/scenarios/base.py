@@ -60,7 +60,7 @@ class Scenario(Plugin):
             def logit_shifts(self, state, users, items):
                 return -self.options.cost * state["clicks"][:, None]
 
-        env = kuaisim.make("session", simulator, scenarios=[Fatigue(cost=0.2)])
+        env = kuaisim.make("session", simulator, scenario=Fatigue(cost=0.2))
     """
 
     class Options(Plugin.Options):

@@ -35,7 +35,7 @@ def changed_experiment(path: PathLike | None, changes: Mapping[str, Any]) -> Exp
     config = OmegaConf.create() if path is None else read_yaml(Location.of(path), "experiment file")
     for key, value in changes.items():
         try:
-            OmegaConf.update(config, key, value, merge=False)
+            _replace(config, key, value)
         except OmegaConfBaseException as error:
             raise InputError(
                 f"{key}: {cause(error)}. An experiment holds numbers, text, lists, dicts and "
@@ -70,13 +70,21 @@ def _apply(override: str, config: DictConfig) -> str:
     if not (key and equals):
         raise InputError(f"{override!r} is not an override. Write key=value, with no spaces.")
     try:
-        OmegaConf.update(config, key, _value(key, text), merge=False)
+        _replace(config, key, _value(key, text))
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise InputError(
             f"the override {override!r} cannot be used: {cause(error)}. Write the value as YAML, "
             "with a space after each colon, as in 'algorithms={ddpg: {gamma: 0}}'."
         ) from None
     return key
+
+
+def _replace(config: DictConfig, key: str, value: object) -> None:
+    """Set a dotted key. A plug-in that is given by its name alone keeps it beside a new option."""
+    parent = key.rpartition(".")[0]
+    if "." in parent and isinstance(name := OmegaConf.select(config, parent), str):
+        OmegaConf.update(config, parent, {"name": name}, merge=False)
+    OmegaConf.update(config, key, value, merge=False)
 
 
 def _value(key: str, text: str) -> object:

@@ -118,7 +118,7 @@ def run_trials(
     by_env = defaultdict(list)
     for trial in trials:
         by_env[digest(trial.env_point)].append(trial)
-    scenarios = (label for trial in trials for label in trial.spec.env["scenarios"] or ())
+    scenarios = (label for trial in trials for label in trial.spec.env["scenario"] or ())
     result.scenarios[:] = sorted({*result.scenarios, *scenarios})
     for group in by_env.values():
         _add_results(result, driver, simulator, group, queue)
@@ -172,7 +172,7 @@ def _heuristic_scores(
     spec, known = trial.spec, {score.algorithm: score for score in scores}
     conditions: dict[str, Any] = spec.evaluation_options | driver.env(spec)
     heuristics = {}
-    always_shown = HEURISTICS[spec.task].always_shown(spec.env["scenarios"])
+    always_shown = HEURISTICS[spec.task].always_shown(spec.env["scenario"])
     for name in HEURISTICS[spec.task].policies:
         if name not in always_shown and name not in known:
             continue

@@ -188,7 +188,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
 def _try_plugins(simulator: Simulator, single: Experiment) -> None:
     """Play a few episodes, so that a fault in a scenario, a rule or a metric shows at once."""
     env, metrics = single.env or {}, single.evaluation.metrics
-    scenarios = task_named(single.task).settings_on(simulator, env).scenarios
+    scenarios = task_named(single.task).settings_on(simulator, env).scenario
     if scenarios or metrics or env.get("leave") or env.get("returns"):
         shown = HEURISTICS[single.task].always_shown(scenarios)
         for name in (it for it in ("random", "myopic_oracle", "planner") if it in shown):

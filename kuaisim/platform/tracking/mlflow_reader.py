@@ -84,7 +84,7 @@ class LoggedRun:
 
     @property
     def scenarios(self) -> list[str]:
-        keys = (key.split(".") for key in self.identity if key.startswith("env.scenarios."))
+        keys = (key.split(".") for key in self.identity if key.startswith("env.scenario."))
         return sorted({parts[2] for parts in keys})
 
     @property

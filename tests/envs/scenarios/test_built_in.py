@@ -68,7 +68,7 @@ def test_an_interest_grows_only_outside_a_users_habits(truth):
 
 @pytest.mark.parametrize(("days", "sign"), [(1, -1), (3, 1)])
 def test_long_views_satisfy_an_occasional_user_and_not_a_regular_one(truth, days, sign):
-    habit = kuaisim.make("retention", truth, users=1, scenarios=Habit).scenarios.scenarios["habit"]
+    habit = kuaisim.make("retention", truth, users=1, scenario=Habit).scenarios.scenarios["habit"]
     state = habit.next_session({}, torch.tensor([days]))
     few, many = (
         habit.satisfaction(habit.step(state, interaction(torch.arange(6), count, 1)), None)
@@ -81,19 +81,18 @@ def test_long_views_satisfy_an_occasional_user_and_not_a_regular_one(truth, days
     "scenario", [Boredom(), Clickbait(), FilterBubble(), InterestGrowth(common=0, gain=3)], ids=type
 )
 def test_a_planner_beats_the_myopic_oracle(truth, scenario):
-    settings = {"users": 200, "leave": "probabilistic", "scenarios": scenario}
+    settings = {"users": 200, "leave": "probabilistic", "scenario": scenario}
     planner, oracle = (
-        kuaisim.evaluate(name, truth, "session", **settings)
+        kuaisim.evaluate(name, truth, "session", trajectories=True, **settings)
         for name in ("planner", "myopic_oracle")
     )
     assert lift(planner.per_user, oracle.per_user)["session/total_reward"]["low"] > 0
-    slates = planner.trajectories.slates[planner.trajectories.shown]
-    assert slates.sort().values.diff().all()
+    assert not planner.trajectories.duplicated(["episode", "request", "item_id"]).any()
 
 
 def test_the_habit_planner_beats_ranking_by_clicks(truth):
     planner, clicks = (
-        kuaisim.evaluate(name, truth, "retention", users=512, scenarios="habit").per_user
+        kuaisim.evaluate(name, truth, "retention", users=512, scenario="habit").per_user
         for name in ("planner", "click_only")
     )
     assert lift(planner, clicks)["retention/return_day"]["high"] < 0
@@ -101,7 +100,7 @@ def test_the_habit_planner_beats_ranking_by_clicks(truth):
 
 def test_gymnasium_takes_scenarios(truth):
     envs = gymnasium.make_vec(
-        "KuaiSim/Session-v0", 8, simulator=truth, scenarios=[FilterBubble(limit=1)]
+        "KuaiSim/Session-v0", 8, simulator=truth, scenario=[FilterBubble(limit=1)]
     )
     envs.reset(seed=0)
     assert envs.step(envs.action_space.sample())[2].mean() > 0.5

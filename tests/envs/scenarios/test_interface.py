@@ -41,14 +41,14 @@ def are_equal(first, second):
 @pytest.mark.parametrize("task", RULES)
 def test_at_strength_zero_every_scenario_repeats_the_plain_env(simulator, task):
     def run(scenarios):
-        return played(started(task, simulator, scenarios=scenarios), 15)
+        return played(started(task, simulator, scenario=scenarios), 15)
 
     assert are_equal(run({name: {"strength": 0} for name in ALL}), plain := run(None))
     assert not are_equal(run(ALL), plain)
 
 
 def test_at_strength_zero_the_planner_is_the_myopic_oracle(simulator):
-    off = {"users": 16, "scenarios": {name: {"strength": 0} for name in ALL}}
+    off = {"users": 16, "scenario": {name: {"strength": 0} for name in ALL}}
     planner = kuaisim.evaluate("planner", simulator, "session", **off).per_user
     oracle = kuaisim.evaluate("myopic_oracle", simulator, "session", users=16).per_user
     assert planner[oracle.columns].equals(oracle)
@@ -56,7 +56,7 @@ def test_at_strength_zero_the_planner_is_the_myopic_oracle(simulator):
 
 @pytest.mark.parametrize("task", ["session", "retention"])
 def test_a_restored_env_repeats_itself(simulator, task):
-    env, other = (started(task, simulator, scenarios=ALL, seed=seed) for seed in (0, 1))
+    env, other = (started(task, simulator, scenario=ALL, seed=seed) for seed in (0, 1))
     played(env, 5)
     snapshot, expected = env.snapshot(), played(env, 8, seed=1)
     other.restore(snapshot)
@@ -83,7 +83,7 @@ class Noisy(Scenario):
 
 def test_an_episode_does_not_depend_on_who_else_is_in_the_batch(simulator):
     few, many = (
-        kuaisim.evaluate("popular", simulator, "session", users=n, scenarios=[Noisy, "boredom"])
+        kuaisim.evaluate("popular", simulator, "session", users=n, scenario=[Noisy, "boredom"])
         for n in (8, 40)
     )
     assert few.per_user.equals(many.per_user[:8])
@@ -91,8 +91,13 @@ def test_an_episode_does_not_depend_on_who_else_is_in_the_batch(simulator):
 
 def test_a_scenarios_noise_is_its_own_and_the_same_for_every_policy(simulator):
     def first_moods(policy, scenarios):
-        result = kuaisim.evaluate(policy, simulator, "listwise", users=8, scenarios=scenarios)
-        return {name: it[0] for name, it in result.trajectories.scenario_metrics.items()}
+        settings = {"users": 8, "scenario": scenarios, "trajectories": True}
+        rows = kuaisim.evaluate(policy, simulator, "listwise", **settings).trajectories
+        first = rows.query("request == 0 and position == 0").filter(like="scenario/")
+        return {
+            name.removeprefix("scenario/"): torch.tensor(it.to_numpy())
+            for name, it in first.items()
+        }
 
     alone, both = (
         first_moods("random", {"a": Noisy}),
@@ -103,7 +108,7 @@ def test_a_scenarios_noise_is_its_own_and_the_same_for_every_policy(simulator):
 
 
 def test_a_new_user_starts_with_a_new_state(simulator):
-    env = started("session", simulator, scenarios=Noisy)
+    env = started("session", simulator, scenario=Noisy)
     ended = played(env, 3)[-1]["terminated"]
     assert 0 < ended.sum() < env.users
     assert torch.equal(env.scenarios.states["noisy"]["mood"] == 0, ended)
@@ -118,7 +123,7 @@ class ShiftsAll(Scenario):
 def test_the_oracles_probabilities_are_the_rates_that_users_have(name, request):
     weights = {"is_click": 1, "long_view": 1, "is_like": 1}
     settings = {"rho": 0, "repeats": "allowed", "reward_weights": weights, "users": 5000}
-    env = started("listwise", request.getfixturevalue(name), scenarios=ShiftsAll, **settings)
+    env = started("listwise", request.getfixturevalue(name), scenario=ShiftsAll, **settings)
     users, slates = env.cohort.observation[:, USER], torch.arange(6).expand(env.users, -1)
     rewards, _ = expected_rewards(env, users, env.cohort.state, env.scenarios.states)
     found = (env.step(slates).feedback @ env.reward_weights).mean(0)
@@ -134,7 +139,7 @@ class Restless(Scenario):
 
 
 def test_a_leave_shift_moves_the_rules_logit_by_strength(truth):
-    settings = {"leave": {"name": "probabilistic", "slope": 0}, "scenarios": Restless(strength=2)}
+    settings = {"leave": {"name": "probabilistic", "slope": 0}, "scenario": Restless(strength=2)}
     left = played(started("session", truth, users=20_000, **settings), 1)[0]["terminated"]
     assert left.float().mean().item() == pytest.approx(expit(-2.2 + 2), abs=0.01)
 
@@ -145,7 +150,7 @@ def test_a_leave_shift_moves_the_rules_logit_by_strength(truth):
 )
 def test_an_effect_that_the_env_cannot_have_gets_a_warning(truth, task, scenario, needs):
     with pytest.warns(ResultWarning, match=f"{scenario} .*{needs}.* no effect here"):
-        kuaisim.make(task, truth, scenarios=scenario)
+        kuaisim.make(task, truth, scenario=scenario)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +172,7 @@ def test_a_wrong_result_gets_a_message_that_names_the_method(truth, method, resu
     faulty = type("Faulty", (Scenario,), {method: lambda *_: result})
     policy = "planner" if method == "planner" else "random"
     with pytest.raises(InputError, match=f"Faulty.*{message}"):
-        kuaisim.evaluate(policy, truth, "session", users=5, scenarios=faulty)
+        kuaisim.evaluate(policy, truth, "session", users=5, scenario=faulty)
 
 
 class OwnConstructor(Scenario):
@@ -193,7 +198,7 @@ class OwnConstructor(Scenario):
 )
 def test_a_bad_choice_gets_one_message(truth, scenarios, message):
     with pytest.raises(InputError, match=message):
-        kuaisim.make("session", truth, scenarios=scenarios)
+        kuaisim.make("session", truth, scenario=scenarios)
 
 
 def test_every_way_to_write_a_choice_gives_the_same_settings(truth):
@@ -205,14 +210,14 @@ def test_every_way_to_write_a_choice_gives_the_same_settings(truth):
         Boredom,
         [Boredom(decay=0.7)],
     ]
-    first, *rest = (kuaisim.make("session", truth, users=1, scenarios=it).settings for it in ways)
+    first, *rest = (kuaisim.make("session", truth, users=1, scenario=it).settings for it in ways)
     assert rest == [first] * len(rest)
     assert type(first).parse(first.model_dump()) == first
 
 
 def test_a_planner_needs_a_scenario_that_has_one(truth):
     with pytest.raises(InputError, match="planner needs a scenario"):
-        kuaisim.evaluate("planner", truth, "retention", scenarios="boredom")
+        kuaisim.evaluate("planner", truth, "retention", scenario="boredom")
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -75,6 +75,12 @@ def test_overrides_replace_what_is_at_their_key(load):
     assert env_overrides("session", ["env.rho=0"]) == {"rho": 0}
 
 
+def test_an_override_adds_an_option_to_a_plugin_that_is_given_by_name(load):
+    short = load("env.scenario=boredom", "env.scenario.strength=0.5")
+    assert ids(short) == ids(load("env.scenario={name: boredom, strength: 0.5}"))
+    assert ids(short) != ids(load("env.scenario=boredom"))
+
+
 @pytest.mark.parametrize(
     "text",
     [
