@@ -9,6 +9,7 @@ env:
   scenario: boredom
 algorithms:
   best_fixed: {}
+  slateq: {gamma: 0.8, encoder: topics}
   slot_ppo: {gamma: 0.8}
   myopic_slot_ppo: {algorithm: slot_ppo, gamma: 0}
 seeds: [0, 1, 2]

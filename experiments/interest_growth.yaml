@@ -9,8 +9,9 @@ env:
   scenario: interest_growth
 algorithms:
   best_fixed: {}
-  slot_ppo: {gamma: 0.9, gae_lambda: 0.8}
+  slateq: {gamma: 0.8, encoder: topics}
+  slot_ppo: {gamma: 0.8, gae_lambda: 0.8}
   myopic_slot_ppo: {algorithm: slot_ppo, gamma: 0}
 seeds: [0, 1, 2]
-user_steps: 2_000_000
-evaluation: {every: 500_000, users: 2048}
+user_steps: 500_000
+evaluation: {every: 125_000, users: 2048}
