@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kuaisim.envs.registry import make
     from kuaisim.evaluation.compare import compare
     from kuaisim.evaluation.evaluate import evaluate
+    from kuaisim.evaluation.export import export
     from kuaisim.evaluation.policy import load_policy
     from kuaisim.simulator.fit_log import fit
     from kuaisim.simulator.simulator import load_simulator
@@ -27,6 +28,7 @@ __all__ = [
     "InputError",
     "compare",
     "evaluate",
+    "export",
     "fit",
     "load_policy",
     "load_simulator",
@@ -40,6 +42,7 @@ __all__ = [
 _MODULES = {
     "compare": "kuaisim.evaluation.compare",
     "evaluate": "kuaisim.evaluation.evaluate",
+    "export": "kuaisim.evaluation.export",
     "fit": "kuaisim.simulator.fit_log",
     "load_policy": "kuaisim.evaluation.policy",
     "load_simulator": "kuaisim.simulator.simulator",

@@ -44,13 +44,14 @@ class Results:
     `run_id` and `seconds`."""
 
     def __repr__(self) -> str:
-        return repr(self._means())
+        return self._summary().to_string()
 
     def _repr_html_(self) -> str:
-        return self._means().to_html()
+        return self._summary().to_html()
 
-    def _means(self) -> pd.DataFrame:
-        return self.leaderboard.filter(regex="(?<!_low)(?<!_high)$")
+    def _summary(self) -> pd.DataFrame:
+        means = self.leaderboard.filter(regex="(?<!_low)(?<!_high)$")
+        return means.drop(columns=["algorithm", *means.filter(like="/").columns[1:]])
 
 
 @dataclass(frozen=True, repr=False)
@@ -159,7 +160,9 @@ def _leaderboard(result: ExperimentResult) -> pd.DataFrame:
         | row.env_cell
         | {"gap_closed": row.gap_closed}
         | formats.flat_estimates(
-            row.metrics | {f"vs_{name}": it[primary] for name, it in row.lift.items()}
+            {primary: row.metrics[primary]}
+            | {f"vs_{name}": it[primary] for name, it in row.lift.items()}
+            | row.metrics
         )
         for row in result.leaderboard
     )

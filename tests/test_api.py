@@ -1,5 +1,7 @@
 """`kuaisim.run`, `sweep` and `report`, with plug-ins that no worker can import."""
 
+import mlflow
+import pandas as pd
 import pytest
 import torch
 
@@ -136,3 +138,15 @@ def test_each_fit_of_a_grid_has_a_board_of_its_own(small, tmp_path):
     assert sorted(table["board"]) == [label.replace("popular", "log") for label in labels]
     with pytest.raises(kuaisim.InputError, match="a sweep cannot choose among fits"):
         kuaisim.sweep(small, **keys)
+
+
+@pytest.mark.integration
+def test_a_tracked_policy_loads_as_an_mlflow_model(small, shared_ray, truth):
+    run = kuaisim.run(small, env={"candidates": {"last_days": 1}}).runs.iloc[0]
+    client = MlflowReader.of(Storage(str(small["storage"])), None).client
+    model = mlflow.pyfunc.load_model(f"{client.get_run(run['run_id']).info.artifact_uri}/policy")
+    user, item = truth.user_ids[0], truth.item_ids[0]
+    rows = pd.DataFrame({"user_id": [user, -1], "item_id": [item, None], "is_click": [1, None]})
+    found = model.predict(rows, params={"k": 9}).groupby("user_id", sort=False)["item_id"].agg(list)
+    assert found.tolist() == kuaisim.load_policy(run["policy"]).recommend([user, -1], rows[:1], k=9)
+    assert len(model.predict(rows[["user_id"]])) == 2 * 6

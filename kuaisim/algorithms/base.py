@@ -29,7 +29,7 @@ class AlgorithmSettings(Settings):
     gamma: float = Field(0.9, ge=0, le=1)
     """The discount, as the task applies it. The listwise task has none."""
     reward: RewardWeights = None
-    """Behaviours' weights to train on in place of the env's. Users and metrics do not change."""
+    """The weights to train on in place of the env's. Users and metrics do not change."""
     users: int = Field(256, ge=1, le=MAX_USERS)
     """The number of users that each runner steps together."""
     steps_per_sync: int = Field(8, ge=1, le=1000)
@@ -136,7 +136,14 @@ class Algorithm(nn.Module, ABC):
         kind = task_named(task)
         parsed = kind.settings_type.parse(env)
         action = kind.vector_action if cls.action_kind == "vector" else cls.action_kind
-        weights = kind.weights(catalogue, settings.reward or parsed.reward_weights)
+        given = settings.reward or parsed.reward_weights
+        weights, of_amounts = (
+            kind.weights(catalogue, given),
+            catalogue.reward_weights(given or {})[1],
+        )
+        if of_amounts.any():
+            weights = torch.cat([weights, of_amounts * torch.tensor([*catalogue.amounts.values()])])
+            weights /= weights.abs().sum()
         size, skips_history = parsed.slate_size, parsed.preset != "paper"
         candidates = read_candidates(parsed.candidates, catalogue, size).candidates
         return Problem(catalogue, size, action, weights, skips_history, candidates)

@@ -18,7 +18,12 @@ class Problem:
     action: str
     """A slate of items, a hyper-action that scores items, or fusion weights of the behaviours."""
     reward_weights: Tensor
-    """(F,) each behaviour's weight in the item rewards that it trains on."""
+    """(F,) each behaviour's weight in the item rewards that it trains on.
+
+    If the reward has an amount, these and `Batch.feedback` have A more columns, for the amounts in
+    units of `catalogue.amounts`. The weights' sizes then sum to 1, so that learning rates suit
+    seconds and money as they suit clicks.
+    """
     skips_history: bool = True
     """Whether the env leaves out the user's history when it makes a slate from a vector action."""
     candidates: Candidates | None = None

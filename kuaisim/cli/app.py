@@ -26,6 +26,7 @@ for command in (
     experiments.sweep,
     policies.evaluate,
     policies.compare,
+    policies.export,
     experiments.report,
     experiments.ui,
     housekeeping.delete,

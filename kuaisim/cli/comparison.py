@@ -44,15 +44,19 @@ def comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Tabl
 
 
 def _held_out(held_out: "HeldOut") -> Iterator[Table]:
-    checks = {"logged: per-user AUC": held_out.logged, "randomised: reward": held_out.randomised}
+    names = {
+        "user_auc": "logged: per-user AUC",
+        "later_reward": "logged: reward per new item",
+        "avg_l_reward": "randomised: reward",
+    }
     rows = [
         [
-            name,
+            names[it.metric],
             f"{it.users:,}",
             *(number(estimate["mean"]) for estimate in (it.a, it.b, it.simulator)),
             interval(it.lift, "+.4f"),
         ]
-        for name, it in checks.items()
+        for it in (held_out.logged, held_out.randomised)
         if it
     ]
     if rows:

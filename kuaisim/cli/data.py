@@ -16,8 +16,8 @@ _NAMES = "kuairand-pure, kuairand-1k, kuairand-27k, kuairec or ml-1m"
 Data = Annotated[
     str,
     typer.Argument(
-        help=f"An official archive, its folder or its name ({_NAMES}); or your own CSV or Parquet "
-        "file, a folder of them, or a YAML description."
+        help=f"An official archive, its folder or its name ({_NAMES}); or your own CSV, Parquet "
+        "or JSON Lines file, a folder of them, or a YAML description."
     ),
 ]
 MinInteractions = Annotated[
@@ -46,10 +46,22 @@ def inspect(
 ) -> None:
     """Show what is read from a log, what is dropped and what is kept."""
     from kuaisim.data.load import LoadSettings
+    from kuaisim.data.readers.recognition import DescriptionNeeded
     from kuaisim.data.summary import summarise
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
-    summary = summarise(*LoadSettings.parse(limits).load(data))
+    settings, suggested = LoadSettings.parse(limits), None
+    try:
+        loaded = settings.load(data)
+    except DescriptionNeeded as needed:
+        if "rows" not in needed.keys:
+            raise
+        try:
+            loaded, suggested = settings.load(data, needed.keys), needed.text
+        except InputError as error:
+            cause = f"this looks like a log of {needed.keys['rows']}. Read as that, {error}"
+            raise DescriptionNeeded(cause, needed.log, needed.keys) from None
+    summary = summarise(*loaded, suggested)
     show(summary, json, data_output.inspection(summary))
 
 
@@ -108,6 +120,7 @@ def fit(
     report: dict[str, Any] = {"simulator": out, "checksum": simulator.checksum}
     report |= {"primary": evidence.primary, "page": str(folder / PAGE)}
     report["weaknesses"] = weaknesses(evidence)
+    report["session_length_distance"] = evidence.depth_distance
     report["run_id"] = _track(simulator, page, storage, tracking)
     report |= simulator.fit_report
     show(report, json, data_output.fidelity(report, evidence.primary))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kuaisim.reporting.tables import Table, number
-from kuaisim.studies.fidelity import selection
+from kuaisim.studies.fidelity import findings, selection
 
 _SPLITS = {
     "days": "the test days",
@@ -16,6 +16,12 @@ _RATES = {"logged_rate": "logged\nrate", "simulated_rate": "simulated\nrate"}
 
 def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     timed = summary["sessions"] is not None
+    if suggested := summary["suggested_description"]:
+        yield (
+            f"This looks like a log of {summary['shape']}, so it needs a description. What follows "
+            "is read with this guess. Check it, save it as a .yaml file, and give that to `fit`.\n"
+        )
+        yield suggested
     yield summary["name"] + f", {summary['first_day']} to {summary['last_day']}" * timed
     yield from (f"  {file}" for file in summary["files"])
     counts = ("rows", "users", "items")
@@ -55,6 +61,9 @@ def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
         for name in summary["rates"]
     ]
     yield Table(["behaviour", *columns], rates)
+    if amounts := summary["amounts"]:
+        rows = [[name, *(f"{value:.4g}" for value in it.values())] for name, it in amounts.items()]
+        yield Table(["amount", "mean", "median", "largest"], rows)
     yield from _contexts(summary)
 
 
@@ -71,6 +80,28 @@ def _contexts(summary: Mapping[str, Any]) -> Iterator[Table | str]:
 
 
 def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:
+    yield from findings.choices(report) if "choices" in report else _responses(report, primary)
+    yield from findings.amounts(report)
+    yield from findings.fitted_or_assumed(report, primary)
+    if (distance := report["session_length_distance"]) is not None:
+        yield (
+            f"With leave=fitted, simulated session lengths are {distance:.3f} in total variation "
+            "from the held-out ones."
+        )
+    if returns := report["returns"]:
+        yield (
+            f"Returns, on a held-out fifth of the users: log-likelihood "
+            f"{number(returns['log_likelihood'])} a session, against "
+            f"{number(returns['constant_log_likelihood'])} for a constant hazard each day;\n"
+            f"simulated return days are {number(returns['total_variation'], '.3f')} in total "
+            f"variation from the logged ones."
+        )
+    yield from ["", "Where it is poor:"] if report["weaknesses"] else ()
+    yield from (f"- {weakness}" for weakness in report["weaknesses"])
+    yield f"\nSaved to {report['simulator']} (checksum {report['checksum'][:12]})."
+
+
+def _responses(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:
     yield from selection.randomised_checks(report)
     yield from selection.correction(report)
     days = report["days"]
@@ -97,17 +128,6 @@ def fidelity(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]:
         f"{drift['propensity_before']:.3f} to {drift['propensity_after']:.3f};\n"
         f"its correlation across users with the start is {number(drift['correlation'], '.2f')}."
     )
-    if returns := report["returns"]:
-        yield (
-            f"Returns, on a held-out fifth of the users: log-likelihood "
-            f"{number(returns['log_likelihood'])} a session, against "
-            f"{number(returns['constant_log_likelihood'])} for a constant hazard each day;\n"
-            f"simulated return days are {number(returns['total_variation'], '.3f')} in total "
-            f"variation from the logged ones."
-        )
-    yield from ["", "Where it is poor:"] if report["weaknesses"] else ()
-    yield from (f"- {weakness}" for weakness in report["weaknesses"])
-    yield f"\nSaved to {report['simulator']} (checksum {report['checksum'][:12]})."
 
 
 def _by_behaviour(report: Mapping[str, Any], **columns: str) -> Table:

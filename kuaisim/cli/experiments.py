@@ -79,7 +79,7 @@ def sweep(
 
 
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
-    """Fit a simulator to a synthetic log, train policies and rank them, all offline."""
+    """Fit a simulator to a synthetic log, and train a policy that plans ahead, all offline."""
     from kuaisim.core.paths import local_path
     from kuaisim.data.synthetic import SyntheticLog
     from kuaisim.platform.config.experiment import Experiment
@@ -92,15 +92,16 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             "name": "demo",
             "data": str(log),
             "task": "session",
+            "env": {"scenario": "clickbait", "leave": "probabilistic"},
             "algorithms": {
-                "ddpg": {"actor_lr": 3e-4, "critic_lr": 1e-3, "noise": 0.2},  # For a short run.
-                "a2c": {},
+                "a2c": {"gamma": 0.9},
+                "myopic_a2c": {"algorithm": "a2c", "gamma": 0},
                 "random": {},
                 "best_rate": {},
                 "myopic_oracle": {},
             },
-            "user_steps": 200_000,
-            "evaluation": {"every": 25_000, "users": 1024},
+            "user_steps": 400_000,
+            "evaluation": {"every": 50_000, "users": 1024},
             "storage": storage,
         }
     )

@@ -105,6 +105,29 @@ def compare(
     show(document, json, comparison(result, a, b, task))
 
 
+def export(
+    baseline: Annotated[
+        str, typer.Argument(help="popular, best_rate, best_fixed, uniform or click_only.")
+    ],
+    simulator: SimulatorOption,
+    out: Annotated[str, typer.Option(help="The folder or URI for the policy.")],
+    settings: EnvSettings = None,
+    task: Task = None,
+    json: Json = False,
+) -> None:
+    """Save a heuristic baseline as a policy, to serve it like a trained one."""
+    from kuaisim.core.paths import Location
+    from kuaisim.evaluation.evaluate import default_task
+    from kuaisim.evaluation.export import export
+    from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
+    from kuaisim.platform.config.loader import env_overrides
+
+    Location.of(out).check_persistent("Give --out an absolute path or a URI.")
+    task = task or default_task(*{baseline} & HEURISTIC_NAMES)
+    export(baseline, simulator, task, **env_overrides(task, settings or [])).save(out)
+    show({"policy": out, "task": task}, json, [f"Saved {baseline} to {out}."])
+
+
 def bench(
     simulator: SimulatorOption,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="CPU time for each figure.")] = 5,

@@ -40,7 +40,8 @@ def fit_with_progress(
 
     for note in dataset.notes:
         stderr.print(note, soft_wrap=True)
-    stderr.print(f"Fitting {config.model} to {len(dataset.rows):,} rows of {dataset.name}")
+    model = "the choice model" if dataset.positives_only else config.model
+    stderr.print(f"Fitting {model} to {len(dataset.rows):,} rows of {dataset.name}")
     simulator = fit(dataset, config, on_epoch, resolve_device(device))
     simulator.save(folder)
     page = fidelity_page(evidence := Evidence.of(simulator))

@@ -16,6 +16,7 @@ from kuaisim.data.empty_days import DayRanges, date_of
 from kuaisim.data.history import Histories
 
 SplitRule = Literal["days", "last_rows", "last_share"]
+Shape = Literal["impressions", "events", "slates", "positives"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Rows:
     item_ids: pd.Index
     table: pd.DataFrame
     """Its columns `user` and `item` index the ids. With timestamps, it also has `time` (Unix ms),
-    `day` (since 1970) and, unless a session is a day, `session`."""
+    `day` (since 1970) and, unless a session is a day, `session`. It may have `request`, and in
+    place of times an `order`."""
     feedback: NDArray[np.bool_]  # (R, F)
     read: dict[str, int]
     """How many `rows`, `users` and `items` the files have."""
@@ -37,6 +39,8 @@ class Rows:
     """A categorical column of text for each context column, in the order of `table`."""
     empty_days: DayRanges = ()
     """The days without a row in the whole log, before any of it was cut or filtered."""
+    amounts: pd.DataFrame | None = None
+    """A column of non-negative numbers for each amount, in the order of `table`."""
 
     def __len__(self) -> int:
         return len(self.table)
@@ -62,6 +66,10 @@ class RawLog:
     """The stated rates of some behaviours on uniformly drawn items."""
     partial: bool = False
     """Whether the log holds only some of each user's rows, which distorts sessions and gaps."""
+    shape: Shape = "impressions"
+    """How the files hold the rows. With `positives`, every row has the one behaviour."""
+    anonymous: bool = False
+    """Whether the log has no user ids, so that each "user" is a session, a request or a row."""
     notes: tuple[str, ...] = ()
     """Messages that tell the user which choices the reader made for them."""
 
@@ -95,11 +103,21 @@ class Dataset:
     empty_days: DayRanges = ()
     """The days, between the first row and the last, on which nothing was logged for anybody."""
     notes: tuple[str, ...] = ()
+    amounts: tuple[str, ...] = ()
+    """The names of the columns of `rows.amounts`."""
+    request_keys: Tensor | None = None
+    """(R,) keys that are equal for the rows of one request of a user, if the log has requests."""
+    whole_sessions: bool = False
+    """Whether a session is a real visit, from a session id or idle time, and not merely a day."""
+    positives_only: bool = False
+    anonymous: bool = False
 
     def select(self, rows: Tensor) -> Self:
         """Keep the rows marked in the (R,) mask, and all the users and items."""
         times, days, keys = self.times[rows], self.days[rows], self.session_keys[rows]
-        return replace(self, rows=self.rows.select(rows), times=times, days=days, session_keys=keys)
+        requests = None if self.request_keys is None else self.request_keys[rows]
+        columns = {"times": times, "days": days, "session_keys": keys, "request_keys": requests}
+        return replace(self, rows=self.rows.select(rows), **columns)  # type: ignore[arg-type]
 
     def past_lengths(self) -> Tensor:
         """(R,) how many of the user's rows have an earlier timestamp. A prediction sees those."""

@@ -19,6 +19,8 @@ class Histories:
     feedback: Tensor  # (R, F) booleans
     contexts: Tensor | None = None
     """(R, C) codes of `Contexts`, if the log has context columns."""
+    amounts: Tensor | None = None
+    """(R, A) non-negative outcomes, such as watch time, if the log has any."""
 
     def __len__(self) -> int:
         return len(self.users)
@@ -28,8 +30,8 @@ class Histories:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the columns by name, as they are stored."""
-        columns = {"users": self.users, "items": self.items, "feedback": self.feedback}
-        return columns if self.contexts is None else columns | {"contexts": self.contexts}
+        names = ("users", "items", "feedback", "contexts", "amounts")
+        return {name: it for name in names if (it := getattr(self, name)) is not None}
 
     def groups(self) -> Tensor:
         """Return (R,) labels that are equal for the rows of one user in one context."""

@@ -24,6 +24,7 @@ UNTIMED = (
     "needs a return rule of your own. Each user's rows are taken in an arbitrary order."
 )
 """A simulator stores this note, so a change to it would change the checksum of a new fit."""
+_IN_FILE_ORDER = UNTIMED.replace("an arbitrary order", "the order of the files")
 
 
 def prepare(
@@ -53,12 +54,16 @@ def prepare(
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
         timed=timed,
         split=split or (log.split if timed else "last_share"),
-        notes=(*notes, *[UNTIMED] * (not timed)),
+        notes=(*notes, *[_IN_FILE_ORDER if "order" in table else UNTIMED] * (not timed)),
         contexts=contexts,
         randomised=log.randomised,
         random_rates=log.random_rates,
         partial=log.partial,
         empty_days=empty_days,
+        amounts=() if log.rows.amounts is None else tuple(log.rows.amounts.columns),
+        whole_sessions=timed and "session" in table and not log.partial,
+        positives_only=log.shape == "positives",
+        anonymous=log.anonymous,
         **_sorted(log.rows, user_ids, item_ids, contexts),
     )
     check_learnable(dataset, "row")
@@ -78,12 +83,13 @@ def passing_filter(rows: Rows, dataset: Dataset) -> NDArray[np.bool_]:
 
 def check_learnable(dataset: Dataset, rows: str) -> None:
     labels = dataset.rows.feedback[:, dataset.behaviours.primary_index]
-    if labels.all() or not labels.any():
+    if (labels.all() or not labels.any()) and not dataset.positives_only:
         cause = "it is a log of positives only" if labels.any() else "there is nothing to learn"
+        other = "say `rows: positives`" if labels.any() else "choose other `behaviours`"
         raise InputError(
             f"{dataset.behaviours.primary} is {int(labels.any())} in every {rows} of "
             f"{dataset.name}, so {cause}. Give a log of all items shown, with and without a "
-            "response, or choose other `behaviours` in a YAML description."
+            f"response, or {other} in a YAML description."
         )
 
 
@@ -132,6 +138,7 @@ def _no_random_rows(random: Rows, dataset: Dataset, minimum: int) -> InputError:
 
 def _kept_rows(log: RawLog, minimum: int) -> NDArray[np.intp]:
     users, items = log.rows.table["user"].to_numpy(), log.rows.table["item"].to_numpy()
+    users = items if log.anonymous else users  # Such "users" have few rows, so only items count.
     if not len(kept := k_core(users, items, minimum)):
         limits = range(1, min(minimum, len(users) + 1))
         highest = bisect_left(limits, True, key=lambda limit: not len(k_core(users, items, limit)))
@@ -151,12 +158,16 @@ def _sorted(
     items = item_ids.get_indexer(rows.item_ids)[table["item"]]
     if "time" in table:
         times, days = table["time"].to_numpy(np.int64), table["day"].to_numpy(np.int64)
+    elif "order" in table:
+        times, days = table["order"].to_numpy(np.int64), np.zeros(len(table), np.int64)
     else:
         pairs = pd.util.hash_array(users * len(item_ids) + items)
         times, days = (pairs >> 24).astype(np.int64), np.zeros(len(table), np.int64)
     codes = contexts.encode(table[[]] if rows.context is None else rows.context).numpy()
     # Ties in time are broken by content, so the order of the file does not affect the result.
-    order = _order_by(users, times, items, days, *np.packbits(rows.feedback, axis=1).T, *codes.T)
+    amounts = np.zeros((len(table), 0)) if rows.amounts is None else rows.amounts.to_numpy()
+    content = *np.packbits(rows.feedback, axis=1).T, *codes.T, *amounts.T
+    order = _order_by(users, times, items, days, *content)
     order = order[((users >= 0) & (items >= 0) & (codes >= 0).all(1))[order]]
 
     def ordered(values: NDArray[Any]) -> torch.Tensor:
@@ -165,7 +176,8 @@ def _sorted(
     day, in_context = ordered(days), ordered(codes) if contexts.values else None
     columns = ordered(users), ordered(items), ordered(rows.feedback), in_context
     return {
-        "rows": Histories(len(user_ids), *columns),
+        "rows": Histories(len(user_ids), *columns, ordered(amounts) if amounts.size else None),
+        "request_keys": ordered(table["request"].to_numpy()) if "request" in table else None,
         "times": ordered(times),
         "days": day,
         "session_keys": ordered(table["session"].to_numpy()) if "session" in table else day,

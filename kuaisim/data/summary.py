@@ -9,7 +9,7 @@ from kuaisim.data.empty_days import date_of
 from kuaisim.data.prepare import passing_filter
 
 
-def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
+def summarise(log: RawLog, dataset: Dataset, suggested: str | None = None) -> dict[str, Any]:
     kept = {
         "rows": len(dataset.rows),
         "users": len(dataset.user_ids),
@@ -29,6 +29,8 @@ def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
     return {
         "name": log.name,
         "files": list(log.files),
+        "shape": log.shape,
+        "suggested_description": suggested,
         "read": log.rows.read,
         "dropped": {key: log.rows.read[key] - kept[key] for key in kept},
         "dropped_rows": _dropped(log.rows, kept["rows"]),
@@ -47,6 +49,7 @@ def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
         "primary": dataset.behaviours.primary,
         "negative": list(dataset.behaviours.negative),
         "rates": _rates(dataset),
+        "amounts": _amounts(dataset),
         "return_gaps": gaps.value_counts(normalize=True).sort_index().rename(str).to_dict(),
         "mean_return_gap": float(gaps.mean()) if len(gaps) else None,
         "contexts": _contexts(dataset),
@@ -61,6 +64,14 @@ def summarise(log: RawLog, dataset: Dataset) -> dict[str, Any]:
 def _rates(dataset: Dataset) -> dict[str, float]:
     rates = dataset.rows.feedback.numpy().mean(0).tolist()
     return dict(zip(dataset.behaviours.names, rates, strict=True))
+
+
+def _amounts(dataset: Dataset) -> dict[str, dict[str, float]]:
+    columns = () if dataset.rows.amounts is None else dataset.rows.amounts.double().T
+    return {
+        name: {"mean": float(it.mean()), "median": float(it.median()), "max": float(it.max())}
+        for name, it in zip(dataset.amounts, columns, strict=True)
+    }
 
 
 def _contexts(dataset: Dataset) -> dict[str, dict[str, dict[str, float]]]:

@@ -21,7 +21,7 @@ from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.dynamics.users import Cohort, CohortSettings
-from kuaisim.envs.notes import repeat_rule_notes, reward_scale_notes, unused_effect_notes
+from kuaisim.envs.notes import fit_notes, repeat_rule_notes, reward_scale_notes, unused_effect_notes
 from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
@@ -38,9 +38,9 @@ Tier = Literal["request", "session", "retention"]
 
 class TaskSettings(CohortSettings):
     reward_weights: RewardWeights = None
-    """Each behaviour's weight in an item's reward, or zero if left out. Each task has a default."""
+    """Each behaviour's or amount's weight in an item's reward. Each task has a default."""
     candidates: Annotated[CandidatesSetting, Neutral(None)] = None
-    """A table with `item_id` and optionally `user_id`, of all that a policy may show."""
+    """A table with `item_id` and optionally `user_id`, or `{last_days: N}`: what may be shown."""
     scenario: Annotated[Choices | None, Neutral(None)] = None
     """One or several assumptions about long-term behaviour, which are added to the simulator."""
 
@@ -75,6 +75,8 @@ class Step:
     session_end: Tensor
     return_day: Tensor
     """(B,) days until the next session. It is zero unless a retention task's session just ended."""
+    amounts: Tensor
+    """(B, K, A) the simulator's amounts. A is 0 unless the env's `draws_amounts` is true."""
 
 
 class Outcome(NamedTuple):
@@ -122,7 +124,11 @@ class TaskEnv(ABC):
         self.device = simulator.similarity.device
         self.users, self.autoreset = size.users, autoreset
         self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
-        self.reward_weights = self.weights(simulator.catalogue, settings.reward_weights)
+        catalogue, given = simulator.catalogue, settings.reward_weights
+        self.reward_weights = self.weights(catalogue, given)
+        self.amount_weights = catalogue.reward_weights(given or {})[1]
+        self._pays_amounts = bool(given) and catalogue.felt_weights(given) is None
+        self._felt_weights = self.weights(catalogue, catalogue.felt_weights(given))
         self.actions.candidates, self._table_notes = read_candidates(
             settings.candidates, simulator.catalogue, settings.slate_size
         )
@@ -131,6 +137,7 @@ class TaskEnv(ABC):
         counts = self._candidate_counts()
         listed = None if counts is None else counts > 0
         self.cohort = Cohort(simulator, settings, self.users, evaluating, listed)
+        self.draws_amounts = not autoreset
         if isinstance(self.actions, FusionActions) and settings.preset == "paper":
             self.actions.true_scores = self._true_scores
         self._seed, self._episode = size.seed, 0
@@ -157,12 +164,22 @@ class TaskEnv(ABC):
     @classmethod
     def weights(cls, catalogue: Catalogue, given: Mapping[str, float] | None) -> Tensor:
         """Return each behaviour's weight in an item's reward, with shape (F,)."""
-        return catalogue.behaviours.weights(given or catalogue.behaviours.positives)
+        return catalogue.reward_weights(given or catalogue.behaviours.positives)[0]
+
+    @property
+    def draws_amounts(self) -> bool:
+        """Whether steps have amounts. That costs time, so with `autoreset` it is off by default."""
+        return self.cohort.draws_amounts
+
+    @draws_amounts.setter
+    def draws_amounts(self, wanted: bool) -> None:
+        self.cohort.draws_amounts = wanted or self._pays_amounts
+        self.cohort.amounts = self.cohort.amounts[..., :0]
 
     def notes(self) -> list[str]:
         """Return warnings about settings under which one of the env's assumptions fails."""
         notes = self._table_notes + self.simulator.context_notes(self.settings.context)
-        notes += self.simulator.source_notes()
+        notes += self.simulator.source_notes() + fit_notes(self.simulator.fit_report, self.settings)
         notes += unused_effect_notes(self.scenarios, self._scenario_effects())
         if self.settings.repeats != "ignored":
             return notes
@@ -194,7 +211,7 @@ class TaskEnv(ABC):
 
     def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
         catalogue = self.simulator.catalogue
-        weights = self.reward_weights, self.weights(catalogue, None)
+        weights = self._felt_weights, self.weights(catalogue, None)
         return reward_scale_notes(*weights, catalogue.base_rates, too_large, too_small)
 
     def reset(self, seed: int | None = None) -> Tensor:
@@ -229,14 +246,18 @@ class TaskEnv(ABC):
         if isinstance(self.actions, SlateActions) and self.actions.replaced is not None:
             self.replaced_items += int(self.actions.replaced[present].sum())
         shifts = scenarios.logit_shifts(scenarios.states, before[:, USER], slates)
-        feedback = cohort.show(slates, shifts)
+        feedback, amounts = cohort.show(slates, shifts), cohort.amounts
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
-        l_reward = feedback.sum(1) @ self.reward_weights / self.settings.slate_size
+            amounts = amounts * present[:, None, None]
+        l_reward = feedback.sum(1) @ self._felt_weights / self.settings.slate_size
         scenarios.step(slates, feedback, l_reward)
         if not self.autoreset:
             scenarios.measure()
         outcome = self._outcome(l_reward, feedback)
+        if self._pays_amounts:
+            l_reward = (feedback @ self.reward_weights + amounts @ self.amount_weights).mean(1)
+            outcome = outcome if self.tier == "retention" else outcome._replace(reward=l_reward)
         _advance_counters(cohort.observation, outcome)
         truncated = (cohort.observation[:, REQUEST] >= MAX_REQUESTS) & ~outcome.terminated
         if not self.autoreset:
@@ -266,6 +287,7 @@ class TaskEnv(ABC):
             immediate_reward=l_reward,
             session_end=outcome.session_end,
             return_day=outcome.return_day,
+            amounts=amounts,
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The `candidates` setting: a table of the log's ids, and how it becomes `Candidates`."""
+"""The `candidates` setting: a table of the log's ids, or the items of the log's last days."""
 
 import os
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from typing import Annotated, Any, NamedTuple
 
 import pandas as pd
 import torch
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.settings import Settings
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.id_tables import (
     content_digest,
@@ -21,19 +22,27 @@ from kuaisim.envs.id_tables import (
 )
 from kuaisim.simulator.catalogue import Catalogue
 
+Given = str | pd.DataFrame | dict[str, int] | None
 
-def _check_setting(given: object) -> str | pd.DataFrame | None:
+
+class _Live(Settings):
+    last_days: int = Field(ge=1, le=100_000)
+
+
+def _check_setting(given: object) -> Given:
+    if isinstance(given, dict):
+        return _Live.parse(given).model_dump()
     given = os.fspath(given) if isinstance(given, os.PathLike) else given
     if given is None or isinstance(given, pd.DataFrame) or (isinstance(given, str) and given):
         return given
     raise InputError(
         "expected the path of a CSV or Parquet file with item_id and optionally user_id, "
-        f"or in Python a DataFrame, not {given!r:.60}."
+        f"or {{last_days: N}}, or in Python a DataFrame, not {given!r:.60}."
     )
 
 
 CandidatesSetting = Annotated[Any, AfterValidator(_check_setting)]
-"""A path or URI as text, a DataFrame, or None."""
+"""A path or URI as text, a DataFrame, `{"last_days": N}`, or None."""
 
 
 class CandidateTable(NamedTuple):
@@ -42,12 +51,12 @@ class CandidateTable(NamedTuple):
     """They count the rows and the users that are not used."""
 
 
-def read_candidates(
-    given: str | pd.DataFrame | None, catalogue: Catalogue, slate_size: int
-) -> CandidateTable:
+def read_candidates(given: Given, catalogue: Catalogue, slate_size: int) -> CandidateTable:
     """Read the setting's table. A user who has too few candidates for a slate is given none."""
     if given is None:
         return CandidateTable(None, [])
+    if isinstance(given, dict):
+        return CandidateTable(_live_items(given["last_days"], catalogue, slate_size), [])
     name = table_name(given)
     rows = _cached_rows(given, candidates_digest(given)) if isinstance(given, str) else _rows(given)
     if rows.empty:
@@ -88,6 +97,20 @@ def read_candidates(
     owners = users[used] if by_user else None
     candidates = Candidates.of_pairs(owners, items[used], catalogue.n_users, catalogue.n_items)
     return CandidateTable(candidates, notes)
+
+
+def _live_items(days: int, catalogue: Catalogue, slate_size: int) -> Candidates:
+    if catalogue.item_ages is None:
+        raise InputError(
+            "candidates: this simulator does not record when its items were live. Fit a new one, "
+            "to a log with timestamps."
+        )
+    if len(items := (catalogue.item_ages.cpu() < days).nonzero()[:, 0]) < slate_size:
+        raise InputError(
+            f"candidates: only {len(items)} items have a row in the log's last {days} day(s), and "
+            f"a slate needs {slate_size}. Raise last_days."
+        )
+    return Candidates.of_pairs(None, items, catalogue.n_users, catalogue.n_items)
 
 
 def candidates_digest(name: str) -> str:

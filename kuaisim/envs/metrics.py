@@ -46,6 +46,11 @@ def per_user_totals(
         totals["diversity"] = ((1 - torch.stack(similarity).double()) * rollout.shown).sum(0)
     for name, counts in zip(simulator.behaviours, rollout.feedback.sum((0, 2)).T, strict=True):
         totals[f"behaviour/{name}"] = counts
+    if rollout.amounts is not None:
+        for name, sums in zip(
+            simulator.amounts, rollout.amounts.double().sum((0, 2)).T, strict=True
+        ):
+            totals[f"amount/{name}"] = sums
     for name, values in rollout.scenario_metrics.items():
         totals[f"scenario/{name}"] = values.double().sum(0)
     columns = {name: values.numpy() for name, values in totals.items()}
@@ -101,7 +106,10 @@ def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
     }
     columns |= {name: (name, "requests") for name in totals.filter(regex="^scenario/").columns}
     columns |= {name: (name, "episodes") for name in totals.filter(regex="^metric/").columns}
+    amounts = totals.filter(regex="^amount/").columns
+    columns |= {f"{name}_per_item": (name, "items") for name in amounts}
     if "sessions" in totals:
+        columns |= {f"{name}_per_session": (name, "sessions") for name in amounts}
         columns |= {
             "session/avg_reward": ("reward", "requests"),
             "session/depth": ("requests", "sessions"),

@@ -32,6 +32,18 @@ def top_unseen(
     return _top(scores.contiguous(), seen, size, n_items, excluded)
 
 
+def first_unseen(
+    scores: Tensor, observation: Tensor, size: int, candidates: Candidates | None
+) -> Tensor:
+    """Rank by (N,) scores. All users share them, so only the best H + K items can matter."""
+    if candidates is not None:
+        best = candidates.best(observation[:, USER], scores, HISTORY + size)
+        return candidates.choose(observation, best, size)
+    best = scores.argsort(descending=True, stable=True)[: HISTORY + size]
+    seen = (observation[:, None, ITEMS] == best[:, None].int()).any(2)
+    return best[seen.argsort(stable=True)[:, :size]]
+
+
 class TopKRanker(nn.Module):
     """Computes `top_unseen` for scores that are dot products with fixed (N, D) item vectors."""
 

@@ -35,6 +35,8 @@ class Trajectories:
     """(T, B) whether a session ended, by leaving or by truncation."""
     return_days: Tensor
     """(T, B) zero where no session ended, or the task has no returns."""
+    amounts: Tensor | None = None
+    """(T, B, K, A) the simulator's amounts, if it has any."""
 
     @classmethod
     def play(cls, env: TaskEnv, act: Callable[[Tensor], object]) -> Self:
@@ -47,7 +49,10 @@ class Trajectories:
             step = env.step(act(observation))
             ended = step.session_end | step.truncated
             feedback, l_rewards = step.feedback.bool(), step.immediate_reward
-            requests.append((shown, step.slate, feedback, l_rewards, ended, step.return_day))
+            amounts = (step.amounts,) * bool(step.amounts.numel())
+            requests.append(
+                (shown, step.slate, feedback, l_rewards, ended, step.return_day, *amounts)
+            )
             measured.append({name: it * shown for name, it in env.scenarios.metrics.items()})
             observation, shown = step.observation, step.active
         columns = (torch.stack(column) for column in zip(*requests, strict=True))
@@ -58,7 +63,8 @@ class Trajectories:
         """Return a row for each shown item, in the log's ids and in order within each episode.
 
         The columns are `episode`, `session`, `request`, `position`, `user_id`, `item_id`, the
-        behaviours, and the request's `l_reward`, `session_end`, `return_day` and scenario metrics.
+        behaviours and amounts, and the request's `l_reward`, `session_end`, `return_day` and
+        scenario metrics.
         `episode` is the row of `Evaluation.per_user`, and `request` counts through the episode.
         """
         shown = self.shown.T[..., None].expand(-1, -1, self.slates.shape[2])
@@ -79,7 +85,10 @@ class Trajectories:
             "return_day": self.return_days[at],
             **{f"scenario/{name}": it[at] for name, it in self.scenario_metrics.items()},
         }
-        for name, values in zip(catalogue.behaviours.names, feedback, strict=True):
-            is_taken = name in columns or name in results
-            columns[f"behaviour/{name}" if is_taken else name] = values
+        outcomes = {"behaviour": zip(catalogue.behaviours.names, feedback, strict=True)}
+        if self.amounts is not None:
+            outcomes["amount"] = zip(catalogue.amounts, self.amounts[*at, positions].T, strict=True)
+        for kind, named in outcomes.items():
+            for name, values in named:
+                columns[f"{kind}/{name}" if name in columns or name in results else name] = values
         return pd.DataFrame({name: np.asarray(it) for name, it in (columns | results).items()})

@@ -10,8 +10,11 @@ from torch import Tensor
 from kuaisim.core.seeding import generator, one_thread
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.intervals import Estimate, mean_interval
-from kuaisim.evaluation.evaluate import Resolved, evaluation_env
+from kuaisim.envs.observation import USER
+from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
+from kuaisim.evaluation.oracles import oracle_slates
 from kuaisim.evaluation.row_scores import policy_scores, simulator_scores
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.simulator import Simulator
@@ -20,6 +23,7 @@ from kuaisim.simulator.validation.metrics import group_aucs
 _MIN_USERS, _MAX_USERS, _MAX_ROWS_PER_USER = 1024, 16_384, 64
 _MAX_SCORES = 2**27
 """A policy may score the whole catalogue for each user, so a large one gets fewer users."""
+_MAX_PAIRS = 2**23
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,10 @@ class RowCheck:
 @dataclass(frozen=True)
 class HeldOut:
     logged: RowCheck | None = None
-    """The per-user AUC of the primary behaviour on the test rows. The simulator is uncorrected."""
+    """The per-user AUC of the primary behaviour on the test rows. The simulator is uncorrected.
+
+    In a log of positives, it is the reward that a slate of new items has in the user's test rows.
+    """
     randomised: RowCheck | None = None
     """The mean reward of each user's best-ranked randomised rows: a slate, or at most half."""
 
@@ -56,7 +63,15 @@ def score_held_out(
     """`settings` are the env's. A check is None if fewer than two users have rows to rank."""
     if (log := simulator.log) is None:
         return HeldOut()
-    env = evaluation_env(policies[0], simulator, task, users=2, **settings).env
+    if log.dataset.positives_only:
+        return HeldOut(logged=_later_choices(policies, simulator, task, settings))
+
+    def env_of(on: Simulator, **changes: Any) -> TaskEnv:
+        """The real rows know of no scenario, so the simulator is scored without any."""
+        given = settings | {"scenario": None, **changes}
+        return evaluation_env(policies[0], on, task, users=2, **given).env
+
+    env = env_of(simulator)
     primary, size = simulator.catalogue.behaviours.primary_index, env.settings.slate_size
     logged = randomised = None
 
@@ -65,19 +80,65 @@ def score_held_out(
         # The users start from before their test rows, so that nobody sees the answers.
         earlier, labels = simulator.as_of(~log.split.test), rows.feedback[:, primary].double()
         scores = [policy_scores(it, earlier, task, settings, rows) for it in policies]
-        weights = torch.eye(len(simulator.behaviours))[primary]
-        scores.append(simulator_scores(earlier, earlier.responses(0, None), rows, weights))
+        uncorrected = env_of(earlier, selection_correction=0, context=None)
+        scores.append(simulator_scores(uncorrected, rows)[1])
         listed = [float(it.isfinite().double().mean()) for it in scores[:2]]
         logged = _check("user_auc", rows, [_user_aucs(rows, labels, it) for it in scores], listed)
 
-    if (rows := _allowed(split_randomised(log.dataset)[1], env)) is not None:
-        rewards = (rows.feedback.float() @ env.reward_weights).double()
+    rows = _allowed(split_randomised(log.dataset)[1], env)
+    if rows is not None and (rewards := _rewards(rows, env)) is not None:
         scores = [policy_scores(it, simulator, task, settings, rows) for it in policies]
-        scores.append(simulator_scores(simulator, env.cohort.responses, rows, env.reward_weights))
+        scores.append(simulator_scores(env, rows)[0])
         values = [_top_rewards(rows, rewards, it, size) for it in scores]
         listed = [_top_rewards(rows, it.isfinite().double(), it, size).mean() for it in scores[:2]]
         randomised = _check("avg_l_reward", rows, values, listed)
     return HeldOut(logged, randomised)
+
+
+def _rewards(rows: Histories, env: TaskEnv) -> Tensor | None:
+    """Return the rows' (R,) rewards, or None if they lack an amount that the reward has."""
+    rewards = (rows.feedback.float() @ env.reward_weights).double()
+    if not env.amount_weights.any():
+        return rewards
+    return None if rows.amounts is None else rewards + rows.amounts @ env.amount_weights
+
+
+def _later_choices(
+    policies: list[Resolved], simulator: Simulator, task: str, settings: dict[str, Any]
+) -> RowCheck | None:
+    """Ask for a slate of items that are new to each user, and look for them in the test rows."""
+    assert simulator.log is not None
+    split, n_items = simulator.log.split, simulator.n_items
+    rows = simulator.histories.select(split.test & simulator.histories.first_showings())
+    users = rows.users.unique()
+    order = torch.randperm(len(users), generator=generator(0, "held-out rows"))
+    if len(users := users[order[: min(_MAX_USERS, max(2, _MAX_PAIRS // n_items))]]) < 2:
+        return None
+    earlier, settings = simulator.as_of(~split.test), settings | {"scenario": None}
+    rows, by_user = rows.select(torch.isin(rows.users, users)), []
+    for policy in (*policies, None):
+        env = evaluation_env(policy or policies[0], earlier, task, users=len(users), **settings).env
+        env.cohort.pool = users
+        observation = env.reset()
+        served = observation[:, USER].long()
+        past = Candidates.of_pairs(
+            earlier.histories.users, earlier.histories.items, rows.n_users, n_items
+        )
+        allowed = ~past.mask(served) & (
+            True if env.candidates is None else env.candidates.mask(served)
+        )
+        places, items = allowed.nonzero().T
+        env.restrict(Candidates.of_pairs(served[places], items, rows.n_users, n_items))
+        if policy is None:
+            slates = oracle_slates(env, observation, plans=False)
+        else:
+            slates = env.step(actor(policy, env)(observation)).slate
+        rewards = _rewards(rows, env)
+        assert rewards is not None
+        pairs = pd.Series(rewards.numpy(), (rows.users * n_items + rows.items).numpy())
+        found = pairs.reindex((served[:, None] * n_items + slates).flatten().numpy(), fill_value=0)
+        by_user.append(pd.Series(found.to_numpy().reshape(slates.shape).mean(1)))
+    return _check("later_reward", rows, by_user, [1, 1])
 
 
 def _sample(rows: Histories, n_items: int) -> Histories:

@@ -13,9 +13,9 @@ from kuaisim.core.plugin_choices import Choices
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
+from kuaisim.envs.observation import ITEMS, PADDING, USER
 from kuaisim.envs.scenarios.registry import SCENARIOS
-from kuaisim.envs.topk import top_unseen
+from kuaisim.envs.topk import first_unseen, top_unseen
 from kuaisim.evaluation.oracles import expected_rewards, group_size, oracle_slates
 from kuaisim.simulator.response import select
 
@@ -42,12 +42,12 @@ def random(env: TaskEnv, observation: Tensor) -> Tensor:
 
 def popular(env: TaskEnv, observation: Tensor) -> Tensor:
     """Show the items that were shown most in the training days."""
-    return _first_unseen(env.simulator.catalogue.item_counts, env, observation)
+    return _first_unseen(FIXED_SCORES["popular"](env), env, observation)
 
 
 def best_rate(env: TaskEnv, observation: Tensor) -> Tensor:
     """Show the items with the highest smoothed reward in the training days."""
-    return _first_unseen(env.simulator.catalogue.item_rates @ env.reward_weights, env, observation)
+    return _first_unseen(_logged_rewards(env), env, observation)
 
 
 def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -69,17 +69,37 @@ def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
 
     A policy can beat it only by personalising, by varying its slates or by planning.
     """
+    return _first_unseen(_simulated_rewards(env), env, observation)
+
+
+def _logged_rewards(env: TaskEnv) -> Tensor:
+    catalogue = env.simulator.catalogue
+    rewards = catalogue.item_rates @ env.reward_weights
+    return (
+        rewards
+        if catalogue.item_amounts is None
+        else rewards + catalogue.item_amounts @ env.amount_weights
+    )
+
+
+def _simulated_rewards(env: TaskEnv) -> Tensor:
     if env not in _mean_rewards:
-        simulator = env.simulator
-        users = env.cohort.pool[
-            torch.randperm(len(env.cohort.pool), generator=generator(0, "fixed"))
-        ]
+        simulator, pool = env.simulator, env.cohort.pool
+        users = pool[torch.randperm(len(pool), generator=generator(0, "fixed"))]
         users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
         _mean_rewards[env] = torch.zeros(simulator.n_items)
         for group in users.split(group_size(env)):
             states = select(simulator.start_states, group), env.scenarios.initial_states(group)
             _mean_rewards[env] += expected_rewards(env, group, *states)[0].sum(0) / len(users)
-    return _first_unseen(_mean_rewards[env], env, observation)
+    return _mean_rewards[env]
+
+
+FIXED_SCORES: dict[str, Callable[[TaskEnv], Tensor]] = {
+    "popular": lambda env: env.simulator.catalogue.item_counts,
+    "best_rate": _logged_rewards,
+    "best_fixed": _simulated_rewards,
+}
+"""The (N,) scores of the baselines that rank alike for everyone."""
 
 
 def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -215,11 +235,4 @@ def _check_has_planner(env: TaskEnv) -> None:
 
 
 def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:
-    """Rank by (N,) scores. All users share them, so only the best H + K items can matter."""
-    size = env.settings.slate_size
-    if env.candidates is not None:
-        best = env.candidates.best(observation[:, USER], scores, HISTORY + size)
-        return env.candidates.choose(observation, best, size)
-    best = scores.argsort(descending=True, stable=True)[: HISTORY + size]
-    seen = (observation[:, None, ITEMS] == best[:, None].int()).any(2)
-    return best[seen.argsort(stable=True)[:, :size]]
+    return first_unseen(scores, observation, env.settings.slate_size, env.candidates)

@@ -19,16 +19,25 @@ def group_size(env: TaskEnv) -> int:
 
 
 def expected_rewards(
-    env: TaskEnv, users: Tensor, state: State, scenario_states: States
+    env: TaskEnv, users: Tensor, state: State, scenario_states: States, slates: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return every item's (B, N) expected reward, and its probability of the primary behaviour."""
-    catalogue = env.simulator.catalogue
+    """Return the (B, K) expected rewards, and the probabilities of the primary behaviour.
+
+    With no `slates`, they are those of all N items.
+    """
+    catalogue, amounts = env.simulator.catalogue, env.simulator.amount_model
     primary = catalogue.behaviours.primary_index
-    needed = max(int(env.reward_weights.nonzero().max()), primary) + 1
-    items = torch.arange(catalogue.n_items).expand(len(users), -1)
+    needed = max([*env.reward_weights.nonzero()[:, 0].tolist(), primary]) + 1
+    if amounts is not None:
+        needed = max(needed, amounts.behaviours_needed(env.amount_weights))
+    items = torch.arange(catalogue.n_items).expand(len(users), -1) if slates is None else slates
     shifts = env.scenarios.logit_shifts(scenario_states, users, items, needed)
-    probabilities = env.cohort.responses.probabilities(state, users, None, needed, shifts)
-    return (probabilities * env.reward_weights[:needed]).sum(-1), probabilities[..., primary]
+    probabilities = env.cohort.responses.probabilities(state, users, slates, needed, shifts)
+    rewards = (probabilities * env.reward_weights[:needed]).sum(-1)
+    if amounts is not None and env.amount_weights.any():
+        weights, context = env.amount_weights, env.cohort.context
+        rewards += amounts.expected(weights, users, slates, probabilities, context)
+    return rewards, probabilities[..., primary]
 
 
 def oracle_slates(env: TaskEnv, observation: Tensor, plans: bool) -> Tensor:

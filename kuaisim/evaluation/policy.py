@@ -1,29 +1,30 @@
 """A trained policy: stored without pickle, and usable without Ray or the simulator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
-from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 from warnings import warn
 
 import pandas as pd
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Problem
+from kuaisim.algorithms.fixed import EXPORTED
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.serialization import Bundle, Format
-from kuaisim.data.files.sources import plain_names
-from kuaisim.data.history import Histories
-from kuaisim.envs.actions import ACTIONS, Actions, FusionActions
+from kuaisim.core.settings import Settings
 from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.observation import USER, first_observations
+from kuaisim.evaluation.requests import Items, Requests
+from kuaisim.evaluation.serving import rank
 from kuaisim.simulator.catalogue import Catalogue
 
-FORMAT = Format("policy", version=1, remake="kuaisim run")
+FORMAT = Format("policy", version=2, remake="kuaisim run")
+"""Version 2 adds the exported heuristic baselines, and the catalogue's amounts and item ages."""
 
 
 class Policy:
@@ -41,7 +42,7 @@ class Policy:
 
     def _build(self, candidates: Candidates | None) -> Algorithm:
         about = self._bundle.about
-        algorithm_type = algorithm_named(about["algorithm"])
+        algorithm_type = EXPORTED.get(about["algorithm"]) or algorithm_named(about["algorithm"])
         weights = torch.tensor(about["reward_weights"])
         skips_history = self.origin.get("env", {}).get("preset") != "paper"
         problem = Problem(
@@ -59,9 +60,13 @@ class Policy:
             ) from None
         return algorithm
 
+    @property
+    def candidates(self) -> Candidates | None:
+        return self._algorithm.problem.candidates
+
     def restricted(self, candidates: Candidates | None) -> Self:
         """Return the same policy with these as its algorithm's `problem.candidates`."""
-        if candidates is self._algorithm.problem.candidates:
+        if candidates is self.candidates:
             return self
         policy = copy(self)
         policy._algorithm = self._build(candidates)
@@ -125,54 +130,38 @@ class Policy:
         """Return the actions, of kind `action_kind`, for a batched env's observation."""
         return self._algorithm.act(observation).action
 
-    def recommend(self, user_id: object, history: pd.DataFrame | None = None) -> list[Any]:
-        """Return a slate for the first request of a session, best first, in the log's own ids.
+    def recommend(
+        self,
+        user_id: object,
+        history: pd.DataFrame | None = None,
+        k: int | None = None,
+        candidates: Items = None,
+        exclude: Items = None,
+    ) -> list[Any]:
+        """Return `k` item ids, best first, for the first request of a session. By default, a slate.
 
         `history` has `item_id` and behaviour columns, oldest first. The primary behaviour is
-        required, and another that is absent counts as 0. Items outside the catalogue are skipped,
-        and a user outside it is served from the history alone. Fusion weights rank the whole
-        catalogue here, not a pool.
+        required, and another that is absent counts as 0. Its items come back only if too few
+        others are left. Only `candidates` are returned, and never an item of `exclude`, so the
+        list may be shorter than `k`. Each is a list of ids, a dict of such lists by user id, or a
+        DataFrame with `item_id` and optionally `user_id`.
+
+        For a list of user ids, the result is a list of lists, and `history` also has `user_id`.
+        Items outside the catalogue are skipped, and a user outside it is served from the history
+        alone. Fusion weights rank the whole catalogue here, not a pool.
+
+            policy.recommend(["ann", "bo"], history, k=20, exclude=sold_out)
         """
-        observation = first_observations(self._history(history))
-        # An unknown id gets -1, which is also the observation's mark for an unknown user.
-        observation[0, USER] = self.catalogue.user_indices([user_id])[0]
-        action = self.act(observation)
-        slate = self._actions.slates(action, observation, lambda n: torch.zeros(1, n))
-        return list(self.catalogue.item_ids[slate[0].numpy()].tolist())
+        size = self.slate_size if k is None else _Size.parse({"k": k}).k
+        is_batch = pd.api.types.is_list_like(user_id)
+        ids = list(cast(Iterable[Any], user_id)) if is_batch else [user_id]
+        requests = Requests.parse(self.catalogue, ids, history, candidates, exclude, is_batch)
+        lists = [self.catalogue.item_ids[it.numpy()].tolist() for it in rank(self, requests, size)]
+        return lists if is_batch else lists[0]
 
-    @cached_property
-    def _actions(self) -> Actions:
-        if self.action_kind == "fusion":
-            return FusionActions(self.catalogue, self.slate_size, pool=self.catalogue.n_items)
-        return ACTIONS[self.action_kind](self.catalogue, self.slate_size)
 
-    def _history(self, history: pd.DataFrame | None) -> Histories:
-        behaviours = self.catalogue.behaviours
-        required = ["item_id", behaviours.primary]
-        if history is None or (isinstance(history, pd.DataFrame) and not len(history)):
-            history = pd.DataFrame(columns=required)
-        if isinstance(history, pd.DataFrame):
-            history = history.set_axis(plain_names(history.columns, required), axis=1)
-        if not (
-            isinstance(history, pd.DataFrame)
-            and set(required) <= set(history.columns)
-            and history.columns.is_unique
-        ):
-            raise InputError(
-                f"history must be a DataFrame with the columns {' and '.join(required)}, "
-                "and no column twice."
-            )
-        labels = history.reindex(columns=list(behaviours.names), fill_value=0)
-        for name, column in labels.items():
-            if len(wrong := column[~column.isin([0, 1, False, True])]):
-                row, value = wrong.index[0], wrong.tolist()[0]
-                raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
-        items = self.catalogue.item_indices(history["item_id"])
-        if len(items) and (items < 0).all():
-            example = self.catalogue.item_ids[:1].tolist()[0]
-            warn(f"no item of the history is known. Ids look like {example!r}.", stacklevel=3)
-        rows = Histories(1, torch.zeros_like(items), items, torch.tensor(labels.to_numpy(bool)))
-        return rows.select(items >= 0)
+class _Size(Settings):
+    k: int = Field(ge=1, le=10_000)
 
 
 def load_policy(path: PathLike) -> Policy:

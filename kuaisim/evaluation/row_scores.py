@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from kuaisim.data.history import Histories
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import USER
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
 from kuaisim.evaluation.external_rankers import ExternalRanker
-from kuaisim.simulator.correction import Responses
+from kuaisim.evaluation.oracles import expected_rewards
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
 
@@ -55,14 +56,13 @@ def policy_scores(
     return scores
 
 
-def simulator_scores(
-    simulator: Simulator, responses: Responses, rows: Histories, weights: Tensor
-) -> Tensor:
-    """Return the (R,) expected rewards at the start of an episode, given (F,) reward weights."""
-    needed, scores = int(weights.nonzero().max()) + 1, []
-    parts = zip(rows.users.split(_CHUNK_ROWS), rows.items.split(_CHUNK_ROWS), strict=True)
-    for users, items in parts:
-        state = select(simulator.start_states, users)
-        probabilities = responses.probabilities(state, users, items[:, None], needed)
-        scores.append(probabilities[:, 0] @ weights[:needed])
-    return torch.cat(scores).double()
+def simulator_scores(env: TaskEnv, rows: Histories) -> tuple[Tensor, Tensor]:
+    """Return the rows' (R,) expected rewards and primary probabilities, as an episode starts."""
+    found = []
+    for users, items in zip(
+        rows.users.split(_CHUNK_ROWS), rows.items.split(_CHUNK_ROWS), strict=True
+    ):
+        states = select(env.simulator.start_states, users), env.scenarios.initial_states(users)
+        found.append(torch.cat(expected_rewards(env, users, *states, items[:, None]), 1))
+    rewards, probabilities = torch.cat(found).double().T
+    return rewards, probabilities

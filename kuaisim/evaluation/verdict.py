@@ -7,12 +7,18 @@ from kuaisim.envs.intervals import Estimate, is_significant
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.validation.log_checks import leak_notes
 
 Verdict = Literal["better", "worse", "tie", "cannot_judge"]
 _ENOUGH_LISTED = 0.9
 """A ranker that lists less of the held-out rows is scored on the length of its lists."""
 _FITTED_MATCH_ERROR = 0.125
 """The weight of the match counts as fitted once its standard error is half of the prior's."""
+_ONLY_POSITIVES = (
+    "A log of positives shows what users chose anyway. It cannot show that recommending an item "
+    "makes them choose it, so the size of the lift is no forecast."
+)
+_METRICS = {"user_auc": "per-user AUC", "later_reward": "reward per new item"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,21 @@ def judge(
     if simulated.lift["low"] == simulated.lift["high"] != 0:
         doubts.append("The simulated lift has no interval, since it rests on a single user.")
     doubts += _better_than_simulator(held_out.logged) if held_out.logged else []
+    doubts += leak_notes(simulator.fit_report)
+    if (later := held_out.logged) and later.metric == "later_reward":
+        found = (
+            f"In the real test rows of {later.users:,} users, the lift in reward per new item is "
+            f"{_text(later.lift)}."
+        )
+        agrees = (later.lift["mean"] > 0) == (simulated.verdict == "better")
+        if is_significant(later.lift) and (simulated.verdict == "tie" or not agrees):
+            doubts.append("The simulator does not find the difference that the test rows show.")
+        return "cannot_judge" if doubts else simulated.verdict, [
+            *doubts,
+            in_simulator,
+            found,
+            _ONLY_POSITIVES,
+        ]
     reasons = [*doubts, in_simulator, *_missing_checks(held_out, simulator)]
     return "cannot_judge" if doubts else simulated.verdict, reasons
 
@@ -94,8 +115,9 @@ def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list
 def _better_than_simulator(check: RowCheck) -> list[str]:
     return [
         f"{name.upper()} ranks the held-out logged rows better than the simulator does: its "
-        f"per-user AUC is higher by {_text(lead)}. Either it knows something that the simulator "
-        "does not, or it was trained on those rows, and should be trained again without them."
+        f"{_METRICS[check.metric]} is higher by {_text(lead)}. Either it knows something that the "
+        "simulator does not, or it was trained on those rows, and should be trained again without "
+        "them."
         for name, lead in check.above_simulator.items()
         if is_significant(lead) and lead["mean"] > 0
     ]

@@ -1,7 +1,7 @@
 """The catalogue, which holds everything that a policy may know about the users and items."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.serialization import Bundle, Part
 from kuaisim.data.attributes import Attribute, Attributes
 from kuaisim.data.behaviours import Behaviours
@@ -45,6 +45,12 @@ class Catalogue:
     """(U,) on how many days each user came."""
     ranker: PlatformRanker
     contexts: Contexts
+    amounts: dict[str, float] = field(default_factory=dict)
+    """The A amounts' names, each with its scale: the 95th percentile of its values above 0."""
+    item_amounts: Tensor | None = None
+    """(N, A) each item's smoothed mean amounts, if there are any."""
+    item_ages: Tensor | None = None
+    """(N,) the days from each item's last row to the log's last day, if the log has times."""
 
     @property
     def n_users(self) -> int:
@@ -56,10 +62,26 @@ class Catalogue:
 
     def user_indices(self, ids: Iterable[object]) -> Tensor:
         """Look up the log's user ids, given as text or numbers. An unknown id gives -1."""
-        return torch.tensor(self._text_ids[0].get_indexer(_as_text(ids)))
+        return torch.tensor(self._text_ids[0].get_indexer(as_text(ids)))
 
     def item_indices(self, ids: Iterable[object]) -> Tensor:
-        return torch.tensor(self._text_ids[1].get_indexer(_as_text(ids)))
+        return torch.tensor(self._text_ids[1].get_indexer(as_text(ids)))
+
+    def reward_weights(self, given: Mapping[str, float]) -> tuple[Tensor, Tensor]:
+        """Return the (F,) weights of the behaviours, and the (A,) weights of the amounts."""
+        names = [*self.behaviours.names, *self.amounts]
+        for name in given:
+            if name not in names:
+                raise unknown("behaviour" + " or amount" * bool(self.amounts), name, names)
+        weights = torch.tensor([float(given.get(name, 0)) for name in names])
+        return weights[: len(self.behaviours)], weights[len(self.behaviours) :]
+
+    def felt_weights(self, given: dict[str, float] | None) -> dict[str, float] | None:
+        """Return the reward weights that leaving and returning depend on, or None for the default.
+
+        Those rules assume the scale of the behaviours, so a reward with an amount is not used.
+        """
+        return None if any((given or {}).get(name) for name in self.amounts) else given
 
     def item_attribute(self, name: str) -> Attribute:
         """Return one of the items' features, as in `item_attribute("tag").has(39)`."""
@@ -101,23 +123,27 @@ class Catalogue:
                 train, content_vectors(train.item_attributes), rates, leave_one_out
             ),
             contexts=train.contexts,
+            **_amount_statistics(train, counts),
         )
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Part]]:
         """Return the manifest's entries and the files. Per-user data goes only in `users`."""
-        about = {
+        about: dict[str, Any] = {
             "behaviours": self.behaviours.model_dump(),
             "user_features": self.user_attributes.names,
             "item_features": self.item_attributes.names,
         }
         if self.contexts.values:
             about["contexts"] = self.contexts.values
+        if self.amounts:
+            about["amounts"] = list(self.amounts.items())
+        statistics = {name: it for name in _STATISTICS if (it := getattr(self, name)) is not None}
         return about, {
             "users": _table(self.user_ids, self.user_attributes).assign(
                 sessions=self.user_sessions.numpy()
             ),
             "items": _table(self.item_ids, self.item_attributes),
-            "statistics": {name: getattr(self, name) for name in _STATISTICS},
+            "statistics": statistics,
             "ranker": vars(self.ranker),
         }
 
@@ -133,14 +159,33 @@ class Catalogue:
             user_sessions=torch.tensor(users["sessions"].to_numpy()),
             ranker=PlatformRanker(**bundle.tensors("ranker")),
             contexts=Contexts(bundle.about.get("contexts", {})),
+            amounts=dict(bundle.about.get("amounts", [])),
             **bundle.tensors("statistics"),
         )
 
 
-_STATISTICS = ("base_rates", "item_counts", "item_rates", "item_vectors")
+_STATISTICS = (
+    "base_rates",
+    "item_counts",
+    "item_rates",
+    "item_vectors",
+    "item_amounts",
+    "item_ages",
+)
 
 
-def _as_text(ids: Any) -> pd.Index:
+def _amount_statistics(train: Dataset, counts: Tensor) -> dict[str, Any]:
+    if (values := train.rows.amounts) is None:
+        return {}
+    scales = [float(np.quantile(it[it > 0], 0.95)) if it.any() else 1.0 for it in values.T.numpy()]
+    totals = torch.zeros(len(counts), len(scales)).index_add_(0, train.rows.items, values)
+    return {
+        "amounts": dict(zip(train.amounts, scales, strict=True)),
+        "item_amounts": (totals + PRIOR_ROWS * values.mean(0)) / (counts[:, None] + PRIOR_ROWS),
+    }
+
+
+def as_text(ids: Any) -> pd.Index:
     """Convert ids to text. pandas often turns integers into floats, and 7.0 still means id 7."""
     return pd.Index(pd.Series(ids).convert_dtypes().astype(str).str.strip())
 

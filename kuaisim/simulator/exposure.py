@@ -4,6 +4,7 @@ The probability that a row of user u shows item i is proportional to p(i) x exp(
 where p(i) is the item's share of the log. `exposure_fitting` trains it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,6 +21,8 @@ _PRIOR_ROWS = 2
 """A user's mean vectors are shrunk as if the user had this many more rows, with a zero vector."""
 _ID_STD, _ITEM_FEATURE_STD, _USER_FEATURE_STD = 0.35, 0.3, 0.05
 """The standard deviations of the embeddings' Gaussian priors."""
+_SAMPLE = 4096
+"""A sum over more users or items than this is estimated from a sample of this size."""
 
 
 @dataclass(frozen=True)
@@ -144,3 +147,12 @@ class ExposureModel(nn.Module):
     def logits(self, match: Tensor) -> Tensor:
         """Turn a (B, N) match into log p(i | u)."""
         return match + (self.log_shares - self.item_offsets)
+
+
+def weighted_sample(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return indices and their log weights, which stand for a distribution with these counts."""
+    if len(counts) <= _SAMPLE:
+        return torch.arange(len(counts)), (counts / counts.sum()).log()
+    shares = counts.double().cumsum(0) / counts.double().sum()
+    drawn = torch.searchsorted(shares, (torch.arange(_SAMPLE) + 0.5) / _SAMPLE)
+    return drawn, torch.full((_SAMPLE,), -math.log(_SAMPLE))

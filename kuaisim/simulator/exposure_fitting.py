@@ -1,7 +1,6 @@
 """Fitting the exposure model by sampled softmax, and checking it against popularity alone."""
 
 import copy
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,12 @@ from torch import Tensor
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
-from kuaisim.simulator.exposure import Block, ExposureModel, TwoTowers
+from kuaisim.simulator.exposure import (
+    Block,
+    ExposureModel,
+    TwoTowers,
+    weighted_sample,
+)
 from kuaisim.simulator.solvers import batches_per_epoch
 
 _EPOCHS, _LEARNING_RATE = 6, 0.02
@@ -20,8 +24,6 @@ _TRAINING_ROWS = 3_000_000
 """A large log gets fewer epochs, so that training takes about this many rows, or one epoch."""
 _HELD_OUT_ROWS = 16_384
 """The model is validated and tested on samples of at most this many rows."""
-_SAMPLE = 4096
-"""A sum over more users or items than this is estimated from a sample of this size."""
 
 
 def fit_exposure(
@@ -40,8 +42,9 @@ def fit_exposure(
     model, past, sharpnesses = ExposureModel(towers), rows.select(split.train), torch.arange(9) / 5
     weights = None if weights is None else weights[first & split.train]
 
+    epochs = _EPOCHS * (3 if dataset.positives_only else 1)  # There, the towers are the main model.
     best_gain, best_weights = 0.0, towers.state_dict()
-    for _ in train_towers(towers, training, block, weights):
+    for _ in train_towers(towers, training, block, weights, epochs):
         gains = valid.gains(valid.scores(towers, past), sharpnesses)
         gain, best = gains.mean(1).max(0)
         if gain > best_gain:
@@ -150,23 +153,14 @@ def _tabulate(model: ExposureModel, rows: Histories, block: Block) -> None:
     if not model.sharpness:
         return
     queries, vectors = model.sharpness * model.towers.queries(rows), model.towers.vectors()
-    items, log_weights = _weighted_sample(counts)
+    items, log_weights = weighted_sample(counts)
     sampled = vectors[items].T
     totals = [log_weights.addmm(part, sampled).logsumexp(1) for part in queries.split(64)]
     model.user_offsets = -torch.cat(totals)
     # The model's own distribution of an item's users is far less noisy than its few logged users.
-    users, log_weights = _weighted_sample(rows.lengths.float())
+    users, log_weights = weighted_sample(rows.lengths.float())
     sampled, offsets, centres = queries[users].T, model.user_offsets[users], []
     for part in vectors.split(64):
         log_ratios = offsets.addmm(part, sampled)
         centres.append(((log_ratios + log_weights).softmax(1) * log_ratios).sum(1))
     model.item_offsets = -torch.cat(centres)
-
-
-def _weighted_sample(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Return indices and their log weights, which stand for a distribution with these counts."""
-    if len(counts) <= _SAMPLE:
-        return torch.arange(len(counts)), (counts / counts.sum()).log()
-    shares = counts.double().cumsum(0) / counts.double().sum()
-    drawn = torch.searchsorted(shares, (torch.arange(_SAMPLE) + 0.5) / _SAMPLE)
-    return drawn, torch.full((_SAMPLE,), -math.log(_SAMPLE))

@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
+from kuaisim.core.errors import InputError
 from kuaisim.core.plugin_choices import as_data
 from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.seeding import derive_seed, one_thread, seeded
@@ -17,13 +18,20 @@ from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.prepare import check_learnable
 from kuaisim.data.split import Split, split_rows
+from kuaisim.simulator import choice_fitting
+from kuaisim.simulator.amount_fitting import amount_report, fit_amounts
+from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction_fitting import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel
 from kuaisim.simulator.exposure_fitting import fit_exposure
+from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.registry import fitted_model
 from kuaisim.simulator.models.settings import FittedSettings
+from kuaisim.simulator.positions import position_effects
+from kuaisim.simulator.repeats import fit_repeats
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_fitting import fit_returns
 from kuaisim.simulator.simulator import Simulator
@@ -31,6 +39,7 @@ from kuaisim.simulator.stored_log import StoredLog
 from kuaisim.simulator.training import OnEpoch, train
 from kuaisim.simulator.validation import fidelity
 from kuaisim.simulator.validation.drift import drift
+from kuaisim.simulator.validation.log_checks import known_item_share
 from kuaisim.simulator.validation.unbiased import on_unbiased_rows
 
 REVISION = "0.2.0"
@@ -78,43 +87,74 @@ def fit(
     Only the return model is trained on the test rows, and it uses only their dates.
     """
     is_paper = config.preset == "paper"
-    dataset = _without_contexts(dataset) if is_paper else dataset
-    split, seed = split_rows(dataset), config.seed
-    log, catalogue = (
-        StoredLog(dataset, split, Block.of(dataset)),
-        catalogue_of(dataset, split, config.preset),
-    )
-    model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
-    exposure, exposure_report = _fit_exposure(log, seed)
-    with seeded(seed, "correction"):
-        correction, correction_report = (
-            (None, None) if is_paper else fit_correction(dataset, model, exposure)
+    if dataset.positives_only and (is_paper or config.settings or config.model != _DEFAULT.model):
+        raise InputError(
+            "a log of positives is fitted by the choice model, which has no settings. Leave out "
+            "the model, its settings and the preset."
         )
-    returns, return_report = (
-        fit_returns(dataset, catalogue, seed) if dataset.timed else (None, None)
-    )
+    dataset = _behaviours_only(dataset) if is_paper else dataset
+    split, seed = split_rows(dataset), config.seed
+    log = StoredLog(dataset, split, Block.of(dataset))
+    catalogue = catalogue_of(dataset, split, config.preset)
+    exposure, exposure_report = _fit_exposure(log, seed)
+    amounts, correction = fit_amounts(dataset, split), None
+    model: ResponseModel
+    if dataset.positives_only:
+        with seeded(seed, "choices"):
+            model = choices = choice_fitting.fit_choices(dataset, split, catalogue, exposure)
+        found = _choice_findings(choices, log, amounts, seed)
+    else:
+        model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
+        with seeded(seed, "correction"):
+            correction, correction_report = (
+                (None, None) if is_paper else fit_correction(dataset, model, exposure)
+            )
+        found = {
+            "model": config.model,
+            "epoch": epoch,
+            "validation": fidelity.on_validation_rows(model, dataset, split),
+            **fidelity.on_test_rows(model, dataset, split, catalogue, seed, amounts),
+            "unbiased": on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
+            "correction": correction_report,
+            "drift": drift(model, dataset, seed),
+            "session_lengths": fidelity.session_lengths(dataset),
+            "positions": position_effects(model, dataset.contexts, dataset.behaviours.names),
+            "repeats": fit_repeats(dataset, split, model),
+        }
+    has_returns = dataset.timed and not dataset.anonymous
+    returns, return_report = fit_returns(dataset, catalogue, seed) if has_returns else (None, None)
     report = {
-        "model": config.model,
+        **found,
         "preset": config.preset,
         "seed": seed,
         "split": dataset.split,
         "rows": split.sizes(),
         "days": {part: dataset.select(mask).date_range() for part, mask in vars(split).items()},
-        "epoch": epoch,
-        "validation": fidelity.on_validation_rows(model, dataset, split),
-        **fidelity.on_test_rows(model, dataset, split, catalogue, seed),
-        "unbiased": on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
         "exposure": exposure_report,
-        "correction": correction_report,
         "context": dataset.contexts.commonest,
         "partial": dataset.partial,
-        "drift": drift(model, dataset, seed),
-        "session_lengths": fidelity.session_lengths(dataset),
+        "known_item_share": known_item_share(dataset, split),
+        "leaving": fit_leaving(dataset, split),
         "returns": return_report,
         "notes": dataset.notes,
     }
-    parts = (model, returns, report, exposure, correction, None if is_paper else log)
+    parts = (model, returns, report, exposure, correction, None if is_paper else log, amounts)
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, *parts)
+
+
+def _choice_findings(
+    model: ChoiceModel, log: StoredLog, amounts: AmountModel | None, seed: int
+) -> dict[str, Any]:
+    dataset, found = log.dataset, {}
+    rows = dataset.rows.select(log.split.test & dataset.rows.first_showings())
+    if amounts is not None and len(rows):
+        feedback = rows.feedback[:, None].float().expand(-1, fidelity.draws_per_row(len(rows)), -1)
+        found["amounts"] = amount_report(amounts, dataset.amounts, rows, feedback, seed)
+    return found | {
+        "model": model.name,
+        "choices": choice_fitting.choice_report(model, dataset, log.split),
+        "repeats": choice_fitting.fit_choice_repeats(model, dataset, log.split),
+    }
 
 
 @one_thread()
@@ -124,33 +164,40 @@ def refit(simulator: Simulator, number: int) -> Simulator:
     """Fit the same users again, with another seed and a Bayesian bootstrap of the rows.
 
     Such refits vary about as much as fits to other logs of these users would. They share the
-    catalogue and the return model, so that every policy runs on each of them.
+    catalogue, so that every policy runs on each of them, and all that is fitted beside the
+    responses, such as the return model.
     """
     log, catalogue, report = simulator.log, simulator.catalogue, simulator.fit_report
     assert log is not None
     seed, settings = derive_seed(report["seed"], "refit", number), simulator.model.settings
-    config = FitConfig(model=report["model"], settings=settings.model_dump(), seed=seed)
+    model: ResponseModel
     with seeded(seed, "bootstrap"):
         weights = torch.empty(len(log.dataset.rows)).exponential_()
-        model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
-        exposure, _ = _fit_exposure(log, seed, weights)
-        correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
-    return Simulator.assemble(
-        simulator.name,
-        catalogue,
-        log.dataset.rows,
-        model,
-        simulator.returns,
-        {},
-        exposure,
-        correction,
-    )
+        exposure, correction = _fit_exposure(log, seed, weights)[0], None
+        if isinstance(simulator.model, ChoiceModel):
+            given = log.dataset, log.split, catalogue, exposure
+            model = choice_fitting.fit_choices(*given, original=simulator.model)
+        else:
+            config = FitConfig(model=report["model"], settings=settings.model_dump(), seed=seed)
+            model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
+            correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
+    shared = {key: report.get(key) for key in ("leaving", "positions", "repeats")}
+    parts = (model, simulator.returns, shared, exposure, correction, None, simulator.amount_model)
+    return Simulator.assemble(simulator.name, catalogue, log.dataset.rows, *parts)
 
 
 def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") -> Catalogue:
     training = dataset.select(split.train)
     check_learnable(training, "training row")
-    return Catalogue.from_training(training, collaborative=preset != "paper")
+    catalogue = Catalogue.from_training(training, collaborative=preset != "paper")
+    if dataset.timed:
+        ages = (dataset.days.max() - dataset.days).int()
+        youngest = ages.new_zeros(catalogue.n_items)
+        youngest.scatter_reduce_(0, dataset.rows.items, ages, "amin", include_self=False)
+        catalogue = replace(catalogue, item_ages=youngest)
+    if dataset.positives_only:
+        return choice_fitting.with_choice_rates(catalogue, choice_fitting.stated_rate(dataset))
+    return catalogue
 
 
 def fit_responses(
@@ -176,6 +223,7 @@ def fit_responses(
 @one_thread()
 def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]) -> Simulator:
     """Build a simulator whose response model is the known ground truth of the log."""
+    dataset = replace(dataset, rows=replace(dataset.rows, amounts=None), amounts=())
     log = StoredLog(dataset, split_rows(dataset), Block.of(dataset))
     catalogue = catalogue_of(dataset, log.split)
     returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
@@ -190,5 +238,6 @@ def _fit_exposure(
         return fit_exposure(log.dataset, log.split, log.block, weights)
 
 
-def _without_contexts(dataset: Dataset) -> Dataset:
-    return replace(dataset, rows=replace(dataset.rows, contexts=None), contexts=Contexts())
+def _behaviours_only(dataset: Dataset) -> Dataset:
+    rows = replace(dataset.rows, contexts=None, amounts=None)
+    return replace(dataset, rows=rows, contexts=Contexts(), amounts=())

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from typing import Any
+from warnings import warn
 
 import torch
 
 from kuaisim.core.devices import resolve_device
+from kuaisim.core.errors import ResultWarning
 from kuaisim.data.dataset import SplitRule
 from kuaisim.data.load import LoadSettings
 from kuaisim.data.prepare import MIN_INTERACTIONS
@@ -15,6 +17,7 @@ from kuaisim.simulator.fit import fit as fit_dataset
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.response import Preset
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.validation.log_checks import leak_notes
 
 
 class FitSettings(LoadSettings, FitConfig):
@@ -46,4 +49,7 @@ def fit(
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
     options, device = FitSettings.parse(limits | config | {"split": split}), resolve_device(device)
-    return fit_dataset(options.dataset(data, description), options, device=device)
+    simulator = fit_dataset(options.dataset(data, description), options, device=device)
+    for note in leak_notes(simulator.fit_report):
+        warn(note, ResultWarning, stacklevel=2)
+    return simulator

@@ -18,6 +18,7 @@ from kuaisim.core.plugin_sources import live_plugins_in, plugins_in, source_dige
 from kuaisim.core.seeding import one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.history import Histories
+from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
@@ -29,7 +30,7 @@ from kuaisim.simulator.return_model import ReturnModel
 from kuaisim.simulator.stored_log import StoredLog
 
 FORMAT = Format("simulator", version=2, remake="kuaisim fit")
-"""Version 2 adds the exposure model, the selection correction, contexts and the stored log."""
+"""Version 2 adds the exposure model, the selection correction, contexts, amounts and the log."""
 _FEW_CONTEXT_ROWS = 100
 
 
@@ -71,6 +72,9 @@ class Simulator:
         """This is None there too, and in a known truth, and under the paper preset."""
         if "correction" in bundle.parts:
             self.correction = Correction(**bundle.tensors("correction"))
+        self.amount_model: AmountModel | None = None
+        if "amounts" in bundle.parts:
+            self.amount_model = AmountModel(**bundle.tensors("amounts"))
         self.returns: ReturnModel | None = None
         """This is None for a log without timestamps."""
         if "returns" in bundle.parts:
@@ -89,6 +93,7 @@ class Simulator:
         exposure: ExposureModel | None = None,
         correction: Correction | None = None,
         log: StoredLog | None = None,
+        amounts: AmountModel | None = None,
     ) -> Self:
         about, parts = catalogue.stored()
         about |= {
@@ -107,8 +112,8 @@ class Simulator:
         }
         modules = {"returns": returns, "exposure": exposure}
         parts |= {name: it.state_dict() for name, it in modules.items() if it is not None}
-        if correction is not None:
-            parts["correction"] = vars(correction)
+        tables = {"correction": correction, "amounts": amounts}
+        parts |= {name: vars(it) for name, it in tables.items() if it is not None}
         return cls(FORMAT.pack(about, parts | (log.stored() if log else {})))
 
     @cached_property
@@ -128,12 +133,15 @@ class Simulator:
     def training_rows(self) -> pd.DataFrame:
         """Return the logged rows that `compare` does not test on, to train a ranker with.
 
-        The columns are `user_id`, `item_id` and the behaviours. Each user's rows are in order.
+        The columns are `user_id`, `item_id`, the behaviours and the amounts. Each user's rows are
+        in order.
         """
         if self.log is None:
             raise InputError("this simulator does not record its held-out rows. Fit a new one.")
         rows = moved(self.histories, CPU).select(~self.log.split.test)
         labels = pd.DataFrame(rows.feedback.long().numpy(), columns=list(self.behaviours))
+        if rows.amounts is not None:
+            labels[list(self.amounts)] = rows.amounts.numpy()
         ids = {"user_id": self.user_ids[rows.users], "item_id": self.item_ids[rows.items]}
         return pd.concat([pd.DataFrame(ids), labels], axis=1)
 
@@ -189,6 +197,11 @@ class Simulator:
         return self.catalogue.behaviours.names
 
     @property
+    def amounts(self) -> tuple[str, ...]:
+        """The names of the non-negative outcomes, such as watch time, that are drawn too."""
+        return tuple(self.catalogue.amounts)
+
+    @property
     def item_ids(self) -> NDArray[Any]:
         """Each item's id in the log, by item index."""
         return np.asarray(self.catalogue.item_ids)
@@ -203,7 +216,8 @@ class Simulator:
         if device == self.similarity.device:
             return self
         copy = type(self)(self._bundle)
-        for name in ("catalogue", "histories", "similarity", "start_states", "correction"):
+        tables = ("catalogue", "histories", "similarity", "start_states", "correction")
+        for name in (*tables, "amount_model"):
             setattr(copy, name, moved(getattr(copy, name), device))
         with on(device):
             copy.model.to(device).eval()

@@ -33,7 +33,11 @@ class StoredLog:
 
     @classmethod
     def from_stored(cls, bundle: Bundle, catalogue: Catalogue, rows: Histories) -> Self:
-        tensors = bundle.tensors("log")
+        tensors, report = bundle.tensors("log"), bundle.about["fit"]
+        if choices := report.get("choices"):
+            rates = {catalogue.behaviours.primary: choices["rate"]}
+        else:
+            rates = report["correction"]["stated_rates"]
         dataset = Dataset(
             name=bundle.about["name"],
             behaviours=catalogue.behaviours,
@@ -43,8 +47,10 @@ class StoredLog:
             item_attributes=catalogue.item_attributes,
             contexts=catalogue.contexts,
             timed=False,
-            split=bundle.about["fit"]["split"],
-            random_rates=bundle.about["fit"]["correction"]["stated_rates"],
+            split=report["split"],
+            random_rates=rates,
+            amounts=tuple(catalogue.amounts),
+            positives_only=bool(choices),
             **_untimed(rows, tensors["order"]),
         )
         if "randomised" in bundle.parts:

@@ -10,6 +10,9 @@ from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate, take
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 
+_LARGEST_AMOUNT = 10
+"""A learner sees at most this many times an amount's scale, so that one huge order is no shock."""
+
 
 class Collector:
     """Returns rows sorted by user and then by time, in the units that `learns_from` names."""
@@ -17,6 +20,13 @@ class Collector:
     def __init__(self, env: TaskEnv, algorithm: Algorithm, seed: int) -> None:
         self.env, self._algorithm = env, algorithm
         self.finished_episodes = 0
+        catalogue = algorithm.problem.catalogue
+        self._amount_scales: Tensor | None = None
+        if len(algorithm.problem.reward_weights) > len(catalogue.behaviours):
+            self._amount_scales, env.draws_amounts = (
+                torch.tensor([*catalogue.amounts.values()]),
+                True,
+            )
         self._observation = env.reset()
         everyone = torch.ones(env.users, dtype=torch.bool)
         self._exploration = Exploration(generator(seed, "exploration"), starting=everyone)
@@ -76,8 +86,12 @@ class Collector:
         step = self.env.step(decision.action)
         reward, immediate_reward = step.reward, step.immediate_reward
         gamma = algorithm.settings.gamma
-        if algorithm.settings.reward is not None:
-            immediate_reward = step.feedback.mean(1) @ algorithm.problem.reward_weights
+        feedback = step.feedback
+        if self._amount_scales is not None:
+            amounts = (step.amounts / self._amount_scales).clamp_max(_LARGEST_AMOUNT)
+            feedback = torch.cat([feedback, amounts], 2)
+        if algorithm.settings.reward is not None or self._amount_scales is not None:
+            immediate_reward = feedback.mean(1) @ algorithm.problem.reward_weights
             reward = reward if self.env.tier == "retention" else immediate_reward
         discount = (
             gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
@@ -95,7 +109,7 @@ class Collector:
             "action": decision.action.clone(),
             **{EXTRA + name: column.clone() for name, column in decision.extras.items()},
             "slate": step.slate,
-            "feedback": step.feedback.bool(),
+            "feedback": feedback.bool() if self._amount_scales is None else feedback,
             "reward": reward,
             "immediate_reward": immediate_reward,
             "discount": discount,

@@ -5,6 +5,14 @@ from typing import Literal
 
 Operator = Literal[">=", "<=", "==", "!=", ">", "<"]
 
+NULL_WORDS = (
+    r"('', 'NULL', 'null', 'Null', '(null)', '\N', 'None', 'NaN', 'nan', '<NA>', 'N/A', '#N/A', "
+    "'undefined')"
+)
+"""What databases, pandas and spreadsheets write for a missing value."""
+MISSING = f"({{}} IN {NULL_WORDS} OR {{}} = 'NA')"
+"""R writes NA. That is also a possible id, so an id column is checked for it separately."""
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -15,6 +23,10 @@ class Kind:
 
     def of(self, text: str) -> str:
         return f"({self.sql.replace('{}', text)})"
+
+    def or_else(self, value: str) -> "Kind":
+        """Give the SQL `value` where the text is missing."""
+        return replace(self, sql=f"CASE WHEN {MISSING} THEN {value} ELSE {self.sql} END")
 
     @property
     def or_nothing(self) -> "Kind":
@@ -46,8 +58,8 @@ INTEGER = Kind(
 )
 LABEL = Kind(
     "CASE WHEN {} = '0' THEN false WHEN {} = '1' THEN true "
-    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('1', 'true', 'yes') THEN true "
-    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('0', 'false', 'no') THEN false END",
+    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('1', 'true', 'yes', 't', 'y') THEN true "
+    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('0', 'false', 'no', 'f', 'n') THEN false END",
     "0 or 1",
 )
 NUMBER = Kind(
@@ -63,13 +75,15 @@ DAY = Kind(
 
 # Between 1973 and 2100, the size of a Unix time tells whether it is in s, ms, us or ns.
 _UNIX = r"try_cast(replace({}, ',', '.') AS DOUBLE)"
+# Snowflake, Ruby and Go write a space before the offset, and Go adds the zone's name after it.
+_JOINED_OFFSET = r"regexp_replace({}, ' ([+-]\d\d(:?\d\d)?)( [A-Z]+)?$', '\1')"
 TIME = Kind(
     rf"""CASE WHEN regexp_full_match({{}}, '\d+([.,]\d+)?') THEN CASE
         WHEN {_UNIX} < 4.2e9 THEN {_UNIX} * 1e3 WHEN {_UNIX} BETWEEN 1e11 AND 4.2e12 THEN {_UNIX}
         WHEN {_UNIX} BETWEEN 1e14 AND 4.2e15 THEN {_UNIX} / 1e3
         WHEN {_UNIX} BETWEEN 1e17 AND 4.2e18 THEN {_UNIX} / 1e6 END::BIGINT
     WHEN regexp_matches({{}}, '^(19|20)\d\d[-/]')
-    THEN epoch_ms(try_cast({{}} AS TIMESTAMPTZ)) END""",
+    THEN epoch_ms(try_cast({_JOINED_OFFSET} AS TIMESTAMPTZ)) END""",
     "a time such as 2022-04-25 18:30:00, or Unix seconds or milliseconds in plain digits",
 )
 """Parses a time into Unix milliseconds. A time without a zone is in the table's time zone."""

@@ -1,12 +1,14 @@
-"""Opening a CSV file, a Parquet file or a DataFrame as columns of text in DuckDB."""
+"""Opening a CSV, Parquet or JSON Lines file, or a DataFrame, as columns of text in DuckDB."""
 
 import csv
 import glob
 import io
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TextIO
 from unicodedata import normalize
 
 import duckdb
@@ -19,21 +21,25 @@ from kuaisim.data.files.kinds import literal
 
 Source = Path | pd.DataFrame
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
+JSON_SUFFIXES = tuple(it + gz for it in (".jsonl", ".ndjson", ".json") for gz in ("", ".gz"))
+RECBOLE_SUFFIXES = (".inter", ".user", ".item")
 MAX_COLUMNS = 1000
 _HEADER_WITHIN = 20
 """A title may precede the header, so the header is searched for in this many lines."""
 _LONGEST_HEADER = 100_000
+_RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?\s*$")
 # Plain `trim` leaves tabs. Trimming them everywhere would double the time that reading takes.
 _TRIMMED = "coalesce(trim(CASE WHEN contains({0}, '\t') THEN trim({0}, ' \t') ELSE {0} END), '')"
 
 
 @dataclass(frozen=True)
 class TextLayout:
-    """Describes a text file that has no header and no quotes."""
+    """Describes a text file that has no header."""
 
     names: Sequence[str]
-    separator: str
-    encoding: str
+    separator: str | None = None
+    """By default it is found from the first row. A file that is given one has no quotes."""
+    encoding: str = "utf-8-sig"
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,13 @@ class OpenedSource:
     semicolons: bool = False
     malformed: str = "NULL"
     """SQL that gives 'fewer' or 'more' values than the header, 'rows' (a stray quote) or NULL."""
+    spaced_lists: Collection[str] = ()
+    """The columns that a RecBole header declares to hold values that are separated by spaces."""
+
+    def with_constants(self, constants: Mapping[str, str]) -> "OpenedSource":
+        """Add columns that have one value throughout, unless the source has them itself."""
+        added = {name: literal(it) for name, it in constants.items() if name not in self.names}
+        return replace(self, names=[*self.names, *added], values=[*self.values, *added.values()])
 
 
 def plain_name(name: object) -> str:
@@ -56,7 +69,7 @@ def plain_name(name: object) -> str:
 
 
 def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES)
+    return path.name.lower().endswith((*SUFFIXES, *JSON_SUFFIXES, *RECBOLE_SUFFIXES))
 
 
 def open_source(
@@ -80,6 +93,8 @@ def open_source(
         relation = f"read_parquet({path}, hive_partitioning = false)"
         names = plain_names(database.sql(f"FROM {relation}").columns, wanted)
         return _open_typed(database, relation, names)
+    if source.name.lower().endswith(JSON_SUFFIXES):
+        return _open_json(database, source, wanted, scratch)
     return _open_csv(source, wanted, scratch, layout)
 
 
@@ -100,14 +115,32 @@ def _open_typed(database: duckdb.DuckDBPyConnection, source: str, names: list[st
     return OpenedSource(relation, names, values, texts)
 
 
-def _open_csv(
-    path: Path, wanted: Collection[str], scratch: Path, layout: TextLayout | None
+def _open_json(
+    database: duckdb.DuckDBPyConnection, path: Path, wanted: Collection[str], scratch: Path
 ) -> OpenedSource:
-    encoding = layout.encoding if layout else "utf-8-sig"
+    """Every value is taken as text, since warehouses put large integers in quotes."""
+    with _copied(path, "utf-8-sig", copy := scratch / "rows.json") as (lines, stream):
+        stream.writelines(lines)
+    objects = f"read_json_objects({literal(glob.escape(str(copy)))}, format = 'auto')"
+    found = database.execute(
+        f"SELECT DISTINCT unnest(json_keys(json)) FROM {objects} ORDER BY 1 LIMIT {MAX_COLUMNS + 1}"
+    )
+    if not (keys := [key for (key,) in found.fetchall()]):
+        raise InputError(f"{path} holds no JSON objects. Write one object for each row.")
+    pointers = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
+    relation = f"(SELECT json_extract_string(json, [{pointers}]) AS texts FROM {objects})"
+    values = [_TRIMMED.format(f"texts[{place}]") for place in range(1, len(keys) + 1)]
+    return OpenedSource(relation, plain_names(keys, wanted), values)
+
+
+@contextmanager
+def _copied(path: Path, encoding: str, copy: Path) -> Iterator[tuple[list[str], TextIO]]:
+    """Copy a text file as UTF-8. The caller gets its first lines, and writes those it wants.
+
+    The copy has uniform line endings. DuckDB accepts mixed ones only in its lenient mode, where a
+    stray quote merges rows without an error.
+    """
     compression = "gzip" if path.suffix.lower() == ".gz" else "detect"
-    # Copy the file with uniform line endings. DuckDB accepts mixed ones only in its lenient mode,
-    # where a stray quote merges rows without an error.
-    copy = scratch / "rows.csv"
     with (
         io.TextIOWrapper(pyarrow.input_stream(path, compression), encoding) as text,
         copy.open("w", encoding="utf-8") as stream,
@@ -115,17 +148,28 @@ def _open_csv(
         lines = [text.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
         if not "".join(lines).strip():
             raise InputError(f"{path} is empty. Download or export it again.")
-        start, separator, names = (
-            (0, layout.separator, list(layout.names)) if layout else _header(lines, wanted)
-        )
-        stream.writelines(lines[start:])
+        yield lines, stream
         limit = UnpackLimit(path)
         while piece := text.read(2**22):
             limit.add(stream.write(piece))
 
+
+def _open_csv(
+    path: Path, wanted: Collection[str], scratch: Path, layout: TextLayout | None
+) -> OpenedSource:
+    encoding, copy = layout.encoding if layout else "utf-8-sig", scratch / "rows.csv"
+    with _copied(path, encoding, copy) as (lines, stream):
+        if layout:
+            separator = layout.separator or _separator(path, lines, len(layout.names))
+            start, header = 0, list(layout.names)
+        else:
+            start, separator, header = _header(lines, wanted)
+        stream.writelines(lines[start:])
+    names = plain_names(header, wanted)
+
     # One spare column catches a row that is too long. No value equals `nullstr`, so NULL means that
     # the row ended early.
-    width, quote = len(names), "''" if layout else "'\"'"
+    width, quote = len(names), "''" if layout and layout.separator else "'\"'"
     columns = ", ".join(f"'c{index}': 'VARCHAR'" for index in range(width + 1))
     relation = (
         f"read_csv({literal(glob.escape(str(copy)))}, delim = {literal(separator)}, "
@@ -138,7 +182,19 @@ def _open_csv(
         f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' WHEN trim(c{width}) <> '' THEN 'more' "
         f"WHEN {_spans_rows(width, separator)} THEN 'rows' END"
     )
-    return OpenedSource(relation, names, values, semicolons=separator == ";", malformed=malformed)
+    spaced = {name for name, it in zip(names, header, strict=True) if it.endswith(":token_seq")}
+    return OpenedSource(relation, names, values, (), separator == ";", malformed, spaced)
+
+
+def _separator(path: Path, lines: list[str], width: int) -> str:
+    first = next(line for line in lines if line.strip())
+    for separator in "\t,;| ":
+        if len(next(csv.reader([first], delimiter=separator))) == width:
+            return separator
+    raise InputError(
+        f"`header` names {width} columns, and the first row of {path} has another number of "
+        f"values: {first.strip()[:80]!r}. Name every column."
+    )
 
 
 def _spans_rows(width: int, separator: str) -> str:
@@ -156,29 +212,39 @@ def _spans_rows(width: int, separator: str) -> str:
 
 
 def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    """Return the first data line, the separator and the names that match `wanted` best.
+    """Return the first data line, the separator and the header that matches `wanted` best.
 
     DuckDB's sniffer relies on the rows' lengths, so a title or one malformed row misleads it.
     """
+
+    def fit(found: tuple[int, str, list[str]]) -> tuple[int, int]:
+        names = plain_names(found[2], wanted)
+        return len({*wanted} & {*names}), sum(map(bool, names))
+
     candidates = (
-        (above + 1, separator, plain_names(values, wanted))
+        (above + 1, separator, values)
         for above, line in enumerate(lines)
         for separator in ",;\t|"
         for values in csv.reader([line], delimiter=separator, skipinitialspace=True)
     )
-    start, separator, names = max(
-        candidates, key=lambda found: (len({*wanted} & {*found[2]}), sum(map(bool, found[2])))
-    )
-    while len(names) > 1 and not names[-1]:
-        names.pop()
-    return start, separator, names
+    start, separator, header = max(candidates, key=fit)
+    while len(header) > 1 and not header[-1].strip():
+        header.pop()
+    return start, separator, header
 
 
 def plain_names(header: Collection[object], wanted: Collection[str]) -> list[str]:
-    """Normalise a header. A name such as userId becomes user_id if that is among `wanted`."""
+    """Normalise a header. A name such as userId becomes user_id if that is among `wanted`.
+
+    RecBole's `user_id:token` loses its type, unless the name is wanted with it.
+    """
     spellings = {name.replace("_", ""): name for name in wanted}
-    names = [plain_name(value) or _numbered(value, index) for index, value in enumerate(header, 1)]
-    return [n if n in wanted else spellings.get(n.replace("_", ""), n) for n in names]
+    names = []
+    for index, value in enumerate(header, 1):
+        if (name := plain_name(value)) not in wanted:
+            name = plain_name(_RECBOLE_TYPE.sub("", str(value))) or _numbered(value, index)
+        names.append(name if name in wanted else spellings.get(name.replace("_", ""), name))
+    return names
 
 
 def _numbered(value: object, index: int) -> str:

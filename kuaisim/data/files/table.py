@@ -1,18 +1,28 @@
 """Reading and validating typed columns from one or more files, with DuckDB."""
 
 import csv
+import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import duckdb
 import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import ID, Kind, literal
-from kuaisim.data.files.sources import MAX_COLUMNS, OpenedSource, Source, TextLayout, open_source
+from kuaisim.data.files.sources import (
+    MAX_COLUMNS,
+    OpenedSource,
+    Source,
+    TextLayout,
+    open_source,
+    plain_names,
+)
 
 _MALFORMED = {
     "fewer": "fewer values than the header. Close any open quote in it, or if the file was cut "
@@ -28,17 +38,39 @@ class Column(NamedTuple):
     kind: Kind
 
 
+class Expression(NamedTuple):
+    """A value that is computed from any number of columns."""
+
+    parts: tuple[str | Column, ...]
+    """Pieces of SQL, and the columns whose parsed values stand between them."""
+    hint: str = ""
+    """What an error says if the columns are valid, and the result is not."""
+
+    @property
+    def columns(self) -> list[Column]:
+        return [part for part in self.parts if isinstance(part, Column)]
+
+    @property
+    def name(self) -> str:
+        return next((column.name for column in self.columns), "")
+
+
+Value = Column | Expression
+
+
 class _Wanted(NamedTuple):
     required: Collection[str]
     optional: Collection[str] | None
     missing_hint: str
+    spellings: Collection[str]
 
 
 class InputTable:
     """Rows of text in an on-disk database, so that a log larger than memory can be read.
 
-    Queries read the view `body`, which leaves out the empty rows of the table `all_rows`. The
-    column `content` is a hash of the whole row, including the columns that are not read.
+    Queries read the view `body`, which leaves out the dropped rows of the table `all_rows`. Its
+    `rowid` is the row of the files, and `ordinal` orders its own rows. The column `content` is a
+    hash of the whole row, including the columns that are not read.
     """
 
     def __init__(self, database: duckdb.DuckDBPyConnection, scratch: Path, wanted: _Wanted) -> None:
@@ -46,6 +78,11 @@ class InputTable:
         self._sources: list[tuple[str, str]] = []
         self.names: list[str] = []
         self.typed_as_text: set[str] = set()
+        self.spaced_lists: set[str] = set()
+        self.partitions: set[str] = set()
+        """The columns that come from folders' names, such as `day=2024-03-01`."""
+        self.dropped: Counter[str] = Counter()
+        """The numbers of rows that `body` leaves out, by reason."""
 
     @property
     def origin(self) -> str:
@@ -56,7 +93,10 @@ class InputTable:
         """Return SQL for a column's raw text. `value` returns SQL for its parsed value."""
         return f"c{self.names.index(name)}"
 
-    def value(self, column: Column) -> str:
+    def value(self, column: Value) -> str:
+        if isinstance(column, Expression):
+            parts = (it if isinstance(it, str) else self.value(it) for it in column.parts)
+            return f"({' '.join(parts)})"
         return column.kind.of(self.text(column.name))
 
     def query(self, sql: str) -> list[tuple[Any, ...]]:
@@ -65,8 +105,21 @@ class InputTable:
     def register(self, name: str, frame: pd.DataFrame) -> None:
         self._database.register(name, frame)
 
+    def count(self, where: str = "true") -> int:
+        return int(self.query(f"SELECT count(*) FROM body WHERE {where}")[0][0])
+
+    def drop(self, reason: str, where: str) -> None:
+        """Leave out the rows for which the SQL `where` holds. Call this before `reshape`."""
+        changed = self.query(f"UPDATE all_rows SET dropped = true WHERE NOT dropped AND ({where})")
+        self.dropped[reason] += changed[0][0]
+
+    def reshape(self, select: str) -> None:
+        """Replace `body` by the result of a query, which must keep its columns."""
+        self.query(f"CREATE TABLE reshaped AS {select}")
+        self.query("CREATE OR REPLACE VIEW body AS FROM reshaped")
+
     def frame(
-        self, columns: Mapping[str, Column], where: str = "true", **others: str
+        self, columns: Mapping[str, Value], where: str = "true", **others: str
     ) -> pd.DataFrame:
         """Read and validate `columns`, and also `others`, which are SQL expressions."""
         values = [*map(self.value, columns.values()), *others.values()]
@@ -89,7 +142,14 @@ class InputTable:
             )
         return Column(name, ID)
 
-    def check(self, column: Column, where: str = "true") -> None:
+    def check(self, column: Value, where: str = "true") -> None:
+        if isinstance(column, Expression):
+            wrong = f"({where}) AND {self.value(column)} IS NULL"
+            for operand in column.columns:
+                self.check(operand, wrong)
+            if column.hint:
+                self.reject_first(column.name, wrong, column.hint)
+            return
         given = f"{self.text(column.name)} <> ''" if column.kind.optional else "true"
         wrong = f"({where}) AND {given} AND {self.value(column)} IS NULL"
         self.reject_first(column.name, wrong, f"It must be {column.kind.expected}.")
@@ -100,23 +160,28 @@ class InputTable:
             row, text = found
             raise InputError(f"{row}: {name} is {repr(text[:80]) if text else 'empty'}. {hint}")
 
-    def add(self, source: Source, layout: TextLayout | None) -> None:
+    def add(self, source: Source, layout: TextLayout | None, partitions: Mapping[str, str]) -> None:
         label = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
         try:
-            wanted = [*self._wanted.required, *(self._wanted.optional or ())]
+            wanted = [*self._wanted.required, *(self._wanted.optional or self._wanted.spellings)]
             opened = open_source(self._database, source, wanted, self._scratch, layout)
+            constants = dict(zip(plain_names(partitions, wanted), partitions.values(), strict=True))
+            self.partitions |= constants.keys() - {*opened.names}
+            opened = opened.with_constants(constants)
             self._load(label, opened, self._chosen(label, opened.names))
         except (duckdb.Error, csv.Error, UnicodeDecodeError, OSError) as error:
-            cause = " ".join(str(error).partition("Possible")[0].split())[:300]
+            cause = str(error).replace(str(self._scratch / "rows.json"), label)
+            cause = " ".join(re.split("Possible|Try |LINE ", cause)[0].split())[:300]
             raise InputError(
-                f"{label} cannot be read ({cause}). Save it whole, as Parquet or as CSV in UTF-8."
+                f"{label} cannot be read ({cause}). Save it whole, as Parquet, or as CSV or JSON "
+                "Lines in UTF-8."
             ) from None
         last = len(self._sources) - 1
         if found := self._first("malformed", f"source = {last} AND malformed > ''"):
             raise InputError(f"{found[0]}, has {_MALFORMED[found[1]]}.")
 
     def _chosen(self, label: str, names: list[str]) -> list[str]:
-        required, optional, hint = self._wanted
+        required, optional, hint, _ = self._wanted
         if len(names) > MAX_COLUMNS:
             raise InputError(
                 f"{label} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. "
@@ -142,17 +207,20 @@ class InputTable:
         command = "INSERT INTO all_rows" if self._sources else "CREATE TABLE all_rows AS"
         self.names = self.names or names
         self.typed_as_text |= {*opened.typed_as_text}
+        self.spaced_lists |= {*opened.spaced_lists}
         texts = ", ".join(f"{text} AS t{index}" for index, text in enumerate(opened.values))
         every = ", ".join(f"t{p}" for _, p in sorted((n, p) for p, n in enumerate(opened.names)))
-        kept = ", ".join(f"t{opened.names.index(n)} AS {self.text(n)}" for n in self.names)
+        own = ", ".join(f"t{p}" for p, n in enumerate(opened.names) if n not in self.partitions)
+        kept = "".join(f", t{opened.names.index(n)} AS {self.text(n)}" for n in self.names)
         self._database.execute(
             f"{command} SELECT {len(self._sources)} AS source, {opened.semicolons} AS semicolons, "
-            f"malformed, hash({every}) AS content, concat({every}) = '' AS empty, {kept} "
+            f"malformed, hash({every}) AS content, concat({own}) = '' AS dropped{kept} "
             f"FROM (SELECT {opened.malformed}::VARCHAR AS malformed, {texts} "
             f"FROM {opened.relation})"
         )
         self._database.execute(
-            "CREATE OR REPLACE VIEW body AS SELECT rowid, * FROM all_rows WHERE NOT empty"
+            "CREATE OR REPLACE VIEW body AS "
+            "SELECT rowid, rowid AS ordinal, * FROM all_rows WHERE NOT dropped"
         )
         self._sources.append((label, "" if opened.malformed == "NULL" else " below the header"))
 
@@ -167,6 +235,17 @@ class InputTable:
         return f"{label}, row {index - start + 1}{below}", value
 
 
+def _partitions(sources: Sequence[Source], root: Path | None) -> list[dict[str, str]]:
+    """Read the folders that Hive, Spark and Athena name as `key=value`, if every file has them."""
+    found = []
+    for source in sources:
+        folders = source.relative_to(root).parent.parts if root and isinstance(source, Path) else ()
+        pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
+        found.append({key: it.replace("__HIVE_DEFAULT_PARTITION__", "") for key, it in pairs})
+    shared = [key for key in found[0] if all(key in it for it in found)]
+    return [{key: it[key].strip() for key in shared} for it in found]
+
+
 @contextmanager
 def open_table(
     sources: Sequence[Source],
@@ -175,15 +254,22 @@ def open_table(
     layout: TextLayout | None = None,
     time_zone: str = "UTC",
     missing_hint: str = "",
+    root: Path | None = None,
+    spellings: Collection[str] = (),
 ) -> Iterator[InputTable]:
-    """Load the named columns of all the sources. With `optional=None`, load every column."""
+    """Load the named columns of all the sources. With `optional=None`, load every column.
+
+    Partition folders below `root` become columns. `spellings` are names that the header may have.
+    """
     settings: Any = {"autoinstall_known_extensions": False, "memory_limit": "1GB", "threads": 2}
     with (
         TemporaryDirectory(prefix="kuaisim-") as scratch,
         duckdb.connect(Path(scratch, "table.duckdb"), config=settings) as database,
     ):
         database.execute(f"SET enable_progress_bar = false; SET TimeZone = {literal(time_zone)}")
-        table = InputTable(database, Path(scratch), _Wanted(required, optional, missing_hint))
-        for source in sources:
-            table.add(source, layout)
+        wanted = _Wanted(required, optional, missing_hint, spellings)
+        table = InputTable(database, Path(scratch), wanted)
+        for source, partitions in zip(sources, _partitions(sources, root), strict=True):
+            table.add(source, layout, partitions)
+        table.dropped["empty"] = table.query("SELECT count(*) FROM all_rows WHERE dropped")[0][0]
         yield table

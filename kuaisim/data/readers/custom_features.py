@@ -32,7 +32,8 @@ def read_custom_features(
                 f"{table.origin} has {len(names)} features, and the limit is {MAX_FEATURES}. "
                 "Choose some under its `columns` in a YAML description."
             )
-        numeric = [n for n in names if n not in given.lists and _is_numeric(table, n)]
+        lists = dict.fromkeys(table.spaced_lists, " ") | given.lists
+        numeric = [n for n in names if n not in lists and _is_numeric(table, n)]
         kinds = {name: _NUMERIC if name in numeric else CATEGORY for name in names}
         features, origin = features_of(table, table.ids(key), kinds, ids), table.origin
     if not len(features):
@@ -45,7 +46,7 @@ def read_custom_features(
         column = features[name]
         if name in numeric and (gaps := column.isna().sum()):
             notes.append(f"{name} has no number in {gaps:,} row(s) of {origin}, and is left empty.")
-        separator = given.lists.get(name)
+        separator = lists.get(name)
         features[name] = quantile_bins(column) if name in numeric else _split(column, separator)
     unique = [] if given.columns else [name for name in names if _is_mostly_unique(features[name])]
     if unique:

@@ -11,11 +11,12 @@ import pandas as pd
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
-from kuaisim.data.files.table import Column, InputTable, open_table
+from kuaisim.data.files.table import Column, InputTable, Value, open_table
 from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
 from kuaisim.data.readers.folders import csv_files, single_file
 from kuaisim.data.readers.random_log import read_random_rows
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
+from kuaisim.data.readers.rules import amount_of
 
 BEHAVIOURS = Behaviours(
     names=("is_click", "long_view", "is_like", "is_comment", "is_forward", "is_follow", "is_hate"),
@@ -96,6 +97,13 @@ def read_users(path: Path) -> pd.DataFrame:
     return users.assign(is_live_streamer=streams.mask(streams.notna() & (streams != "1"), "0"))
 
 
+def watch_time(table: InputTable, name: str) -> dict[str, Value]:
+    """Offer a column of milliseconds as the amount `watch_seconds`, if every row has a value."""
+    seconds = amount_of((Column(name, NUMBER), "/ 1000"))
+    is_usable = name in table.names and not table.count(f"{table.value(seconds)} IS NULL")
+    return {"watch_seconds": seconds} if is_usable else {}
+
+
 def _release(path: Path) -> str | None:
     """Return the official release that a file's name ends with, if any."""
     found = _RELEASE.search(path.name)
@@ -105,8 +113,9 @@ def _release(path: Path) -> str | None:
 @contextmanager
 def _opened(paths: list[Path]) -> Iterator[tuple[InputTable, RowSchema]]:
     required = ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]
-    with open_table(paths, required, ["tab"]) as table:
-        yield table, replace(_SCHEMA, context=["tab"] * ("tab" in table.names))
+    with open_table(paths, required, ["tab", "play_time_ms"]) as table:
+        context = {"tab": Column("tab", CATEGORY)} if "tab" in table.names else {}
+        yield table, replace(_SCHEMA, context=context, amounts=watch_time(table, "play_time_ms"))
 
 
 def _videos(path: Path, among: pd.Index | None) -> pd.DataFrame:

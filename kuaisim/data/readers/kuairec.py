@@ -11,7 +11,7 @@ from kuaisim.data.files.kinds import CATEGORY, DAY, TIME, threshold
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
 from kuaisim.data.readers.folders import csv_files, single_file
-from kuaisim.data.readers.kuairand import USER, VIDEO, read_users
+from kuaisim.data.readers.kuairand import USER, VIDEO, read_users, watch_time
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 POSITIVE = Column("watch_ratio", threshold(">", 2))
@@ -50,10 +50,13 @@ def read_kuairec(folder: Path, limits: SizeLimits) -> RawLog:
 
 
 def _rows(path: Path, limits: SizeLimits, among: Rows | None = None) -> Rows:
-    with open_table([path], ["user_id", "video_id", "watch_ratio"], ["timestamp", "date"]) as table:
+    optional = ["timestamp", "date", "play_duration"]
+    with open_table([path], ["user_id", "video_id", "watch_ratio"], optional) as table:
         timed = "timestamp" in table.names and table.query(
             f"FROM body WHERE {table.text('timestamp')} <> '' LIMIT 1"
         )
         day = Column("date", DAY) if "date" in table.names else None
-        schema = replace(_UNTIMED, time=Column("timestamp", TIME.or_nothing), day=day)
-        return read_rows(table, schema if timed else _UNTIMED, limits, among)
+        schema = replace(_UNTIMED, amounts=watch_time(table, "play_duration"))
+        if timed:
+            schema = replace(schema, time=Column("timestamp", TIME.or_nothing), day=day)
+        return read_rows(table, schema, limits, among)

@@ -43,7 +43,7 @@ def read_movielens(folder: Path, limits: SizeLimits) -> RawLog:
     ratings = layouts["ratings.dat"]
     with open_table([folder / "ratings.dat"], ratings.names, layout=ratings) as table:
         table.check(Column("rating", _STARS))
-        schema = replace(_SCHEMA, time=time_column(table, "timestamp", None))
+        schema = replace(_SCHEMA, time=time_column(table, "timestamp", None, []))
         rows = read_rows(table, schema, limits)
     movies = features("movies.dat", _SCHEMA.item, "title", "genres")
     decades = movies["title"].str.extract(r"\((\d{3})\d\)$")[0] + "0s"
@@ -52,7 +52,9 @@ def read_movielens(folder: Path, limits: SizeLimits) -> RawLog:
         files=tuple(_FIELDS),
         behaviours=Behaviours(names=tuple(_MIN_RATINGS), primary="click"),
         rows=rows,
-        user_features=features("users.dat", _SCHEMA.user, "gender", "age", "occupation"),
+        user_features=features(
+            "users.dat", Column("user_id", INTEGER), "gender", "age", "occupation"
+        ),
         item_features=pd.DataFrame({"genre": movies["genres"].str.split("|"), "decade": decades}),
         session_rule="a user's rows of one UTC day",
         split="last_rows",  # Most ratings fall in the first year, so the last days have few.

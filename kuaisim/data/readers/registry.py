@@ -21,6 +21,7 @@ from kuaisim.data.readers.folders import is_hidden
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
+from kuaisim.data.readers.recognition import DescriptionNeeded, suggest_description
 from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.readers.schema import Description
 
@@ -57,7 +58,7 @@ def read_log(
         with _unpacked(path) as folder:
             return read_log(folder, limits)
     if not (official := _official(path)):
-        return read_custom(Description(log=path), limits)
+        return _read_undescribed(path, limits)
     (reader, folder), *others = official
     if others:
         raise InputError(f"{path} holds both {folder} and {others[0][1]}. Give one of them.")
@@ -80,6 +81,15 @@ def _official(path: Path) -> list[tuple[Reader, Path]]:
 
 def _is_description(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
+
+
+def _read_undescribed(path: Path, limits: SizeLimits) -> RawLog:
+    try:
+        return read_custom(Description(log=path), limits)
+    except InputError as error:
+        if not (keys := suggest_description(path, limits)):
+            raise
+        raise DescriptionNeeded(str(error), path, keys) from None
 
 
 def _read_described(description: Description, limits: SizeLimits) -> RawLog:
@@ -106,5 +116,8 @@ def _unpacked(archive: Path) -> Iterator[Path]:
         unpack(archive, folder, wanted)
         try:
             yield folder
+        except DescriptionNeeded as error:
+            cause = error.reason.replace(str(folder), str(archive))
+            raise DescriptionNeeded(cause, archive, error.keys) from None
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None

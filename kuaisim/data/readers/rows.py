@@ -1,7 +1,7 @@
 """The steps that all readers share: subsample the rows, parse them and count what is dropped."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,16 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Rows
 from kuaisim.data.empty_days import DayRanges, empty_ranges
-from kuaisim.data.files.kinds import CATEGORY
 from kuaisim.data.files.sources import Source
-from kuaisim.data.files.table import Column, InputTable
+from kuaisim.data.files.table import Column, InputTable, Value
 
 MAX_ROWS = 100_000_000
 MAX_WHOLE_BYTES = 10 * 10**9
 _SIZE_HINT = "Cut it to size with --max-users, and --max-items if need be."
 DAY_MS = 86_400_000
 _QUARTER_HOUR_MS = 900_000
+_LONGEST_PAUSE_MINUTES = 24 * 60
+"""Systems reuse session ids, so the same id after a longer pause begins another session."""
 
 
 class SizeLimits(Settings):
@@ -47,15 +48,20 @@ class SizeLimits(Settings):
 class RowSchema:
     """Says which columns hold what. Without `day`, the day is that of `time` in `time_zone`."""
 
-    user: Column
+    user: Value
     item: Column
-    behaviours: Mapping[str, Column]
+    behaviours: Mapping[str, Value]
     time: Column | None
     """If this column's kind is optional, the rows without a time are dropped."""
     day: Column | None = None
     time_zone: str = "UTC"
     idle_minutes: float | None = None
-    context: Sequence[str] = ()
+    context: Mapping[str, Value] = field(default_factory=dict)
+    amounts: Mapping[str, Value] = field(default_factory=dict)
+    session: Value | None = None
+    request: Value | None = None
+    file_order: bool = False
+    """Whether the rows of a log without times are in the order in which they happened."""
 
 
 def read_rows(
@@ -67,18 +73,17 @@ def read_rows(
         f"SELECT count(*), count(DISTINCT u), count(DISTINCT i), least(count(u), count(i)) "
         f"FROM (SELECT {user} AS u, {item} AS i FROM body)"
     )
-    if not total:
-        raise InputError(f"{table.origin} has a header but no rows. Download or export it again.")
+    check_has_rows(table)
     if with_ids < total:
         table.check(schema.user)
         table.check(schema.item)
-    ((lines,),) = table.query("SELECT count(*) FROM all_rows")
-    where, left, dropped = "true", total, {"empty": lines - total}
+    where, left, dropped = "true", total, dict(table.dropped)
+    lines = total + table.dropped.total()
 
     def keep(reason: str, condition: str) -> None:
         nonlocal where, left
         where = f"{where} AND {condition}"
-        ((kept,),) = table.query(f"SELECT count(*) FROM body WHERE {where}")
+        kept = table.count(where)
         dropped[reason], left = left - kept, kept
 
     def keep_first(reason: str, value: str, order: str, most: int) -> None:
@@ -101,13 +106,15 @@ def read_rows(
         raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_SIZE_HINT}")
 
     columns = {"user": schema.user, "item": schema.item, "time": schema.time, "day": schema.day}
-    columns |= {f"context {name}": Column(name, CATEGORY) for name in schema.context}
+    columns |= {"session": schema.session, "request": schema.request}
+    columns |= {f"context {name}": it for name, it in schema.context.items()}
+    columns |= {f"amount {name}": it for name, it in schema.amounts.items()}
     found = table.frame(
-        {k: v for k, v in columns.items() if v}, where, content="content", at="rowid"
+        {k: v for k, v in columns.items() if v}, where, content="content", at="ordinal"
     )
     # A filter may change the order of the rows, and differently in each query.
     feedback = table.frame(
-        {f"b{n}": c for n, c in enumerate(schema.behaviours.values())}, where, at="rowid"
+        {f"b{n}": c for n, c in enumerate(schema.behaviours.values())}, where, at="ordinal"
     )
     found, feedback = (part.sort_values("at", ignore_index=True) for part in (found, feedback))
     codes, user_ids = index_ids(found.pop("user"), schema.user.name in table.typed_as_text)
@@ -122,8 +129,13 @@ def read_rows(
         empty_days = empty_ranges(rows["day"])
         if empty_days and limits.any_set:  # The rows that were cut may fall on those days.
             empty_days = empty_ranges(_all_days(table, schema.time, schema))
-        if schema.idle_minutes:
-            rows = _with_sessions(rows, schema.idle_minutes)
+    elif schema.file_order:
+        rows["order"] = found["at"]
+    for name in {"session", "request"} & {*found}:
+        rows[name] = pd.factorize(found.pop(name))[0]
+    if schema.time and (schema.idle_minutes or schema.session):
+        rows = _with_sessions(rows, schema.idle_minutes or _LONGEST_PAUSE_MINUTES)
+    amounts = {name: found[f"amount {name}"].astype(np.float32) for name in schema.amounts}
     context = {it: found[f"context {it}"].fillna("").astype("category") for it in schema.context}
     return Rows(
         user_ids=user_ids,
@@ -135,7 +147,16 @@ def read_rows(
         duplicates=len(found) - found["content"].nunique(),
         context=pd.DataFrame(context) if context else None,
         empty_days=empty_days,
+        amounts=pd.DataFrame(amounts) if amounts else None,
     )
+
+
+def check_has_rows(table: InputTable) -> None:
+    if table.query("FROM body LIMIT 1"):
+        return
+    if reasons := sorted((+table.dropped).keys() - {"empty"}):
+        raise InputError(f"every row of {table.origin} is dropped: {', '.join(reasons)}.")
+    raise InputError(f"{table.origin} has a header but no rows. Download or export it again.")
 
 
 def is_among(table: InputTable, value: str, ids: pd.Index) -> str:
@@ -181,8 +202,11 @@ def _days(times: pd.Series, time_zone: str) -> pd.Series:
 
 
 def _with_sessions(rows: pd.DataFrame, idle_minutes: float) -> pd.DataFrame:
-    """Add a `session` column, and give all of a session's rows the day on which it began."""
-    ordered = rows.sort_values(["user", "time"])
-    begins = ordered["user"].diff().ne(0) | (ordered["time"].diff() > idle_minutes * 60_000)
+    """Number the sessions, and give all of a session's rows the day on which it began."""
+    keys = [name for name in ("user", "session") if name in rows]
+    ordered = rows[[*keys, "time", "day"]].sort_values([*keys, "time"])
+    begins = ordered["time"].diff() > idle_minutes * 60_000
+    for key in keys:
+        begins |= ordered[key].diff().ne(0)
     sessions = begins.cumsum()
     return rows.assign(session=sessions, day=ordered["day"].groupby(sessions).transform("first"))

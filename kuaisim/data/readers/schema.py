@@ -1,8 +1,8 @@
 """The description of a custom log, which a user gives as a YAML file or as keywords."""
 
-import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
 from zoneinfo import available_timezones
@@ -25,12 +25,13 @@ from kuaisim.core.paths import Location, local_path
 from kuaisim.core.settings import Settings
 from kuaisim.core.yaml_file import read_yaml
 from kuaisim.data.behaviours import check_count
-from kuaisim.data.files.kinds import LABEL, Kind, Operator, literal, threshold
+from kuaisim.data.dataset import Shape
+from kuaisim.data.files.kinds import literal
 from kuaisim.data.files.sources import Source, plain_name
-from kuaisim.data.files.table import Column
 from kuaisim.data.readers.random_rates import parse_rate
+from kuaisim.data.readers.rules import Rule, parse_amount, parse_rule
 
-_RULE = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
+MAX_AMOUNTS = 8
 
 
 def _source(given: object) -> Source:
@@ -53,16 +54,29 @@ SourceField = Annotated[Source, PlainValidator(_source)]
 Rate = Annotated[float, BeforeValidator(parse_rate)]
 
 
+def _checked(parse: Callable[[str], Rule]) -> AfterValidator:
+    return AfterValidator(lambda text: parse(text) and text)
+
+
+RuleText = Annotated[str, _checked(parse_rule)]
+
+
 class Columns(Settings):
-    user_id: Name = "user_id"
+    user_id: Name | None = "user_id"
+    """This is null for a log without user ids."""
     item_id: Name = "item_id"
     timestamp: Name | None = "timestamp"
     """This is null for a log without timestamps."""
+    session_id: Name | None = None
+    request_id: Name | None = None
+    position: Name | None = None
+    """The item's position in its list, as a whole number."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        if len({self.user_id, self.item_id, self.timestamp}) < 3:
-            raise InputError("two of them name the same column. Give three different ones.")
+        main = [it for it in (self.user_id, self.item_id, self.timestamp, self.position) if it]
+        if len({*main}) < len(main):
+            raise InputError("two of them name the same column. Give different ones.")
         return self
 
 
@@ -78,9 +92,28 @@ class FeatureTable(Settings):
 
 class Description(Settings):
     log: SourceField
+    rows: Shape | None = None
+    """What a row is. By default it is a shown item, unless the rows are evidently events."""
+    header: Names | None = Field(None, min_length=1)
+    """The names of all the columns, for a CSV file that has no header row."""
     columns: Columns = Columns()
-    behaviours: dict[Name, str] | None = Field(None, min_length=1)
+    filter: RuleText | None = None
+    """Only the rows for which this rule holds are read."""
+    behaviours: dict[Name, RuleText] | None = Field(None, min_length=1)
     """Each is a 0/1 column, or a rule such as `rating >= 4`. By default, all the 0/1 columns."""
+    amounts: dict[Name, Annotated[str, _checked(parse_amount)]] = Field({}, max_length=MAX_AMOUNTS)
+    """Each is a column of non-negative numbers, or a product such as `quantity * price`."""
+    shown: RuleText | None = None
+    """Among events, the rule that marks an impression."""
+    window_minutes: float = Field(60, gt=0, le=1e7)
+    """Among events, an action belongs to an impression that is at most this much earlier."""
+    ordered_lists: bool = False
+    """Among slates, whether each list is in the order in which its items were displayed."""
+    file_order: bool = False
+    """Whether the rows of a log without times are in the order in which they happened."""
+    empty_as_zero: bool = False
+    """Whether an empty label or amount means 0."""
+    drop_missing_users: bool = False
     primary: Name | None = None
     """By default, this is the commonest behaviour that is not negative."""
     negative: Names = Field(default_factory=list)
@@ -118,8 +151,10 @@ class Description(Settings):
         return given.model_copy(update={**paths, **moved})
 
     @property
-    def rules(self) -> dict[str, Column]:
-        return {name: _column(rule) for name, rule in (self.behaviours or {}).items()}
+    def rules(self) -> list[Rule]:
+        """All the rules and amounts that the description states."""
+        texts = [*(self.behaviours or {}).values(), self.filter, self.shown]
+        return [*map(parse_rule, filter(None, texts)), *map(parse_amount, self.amounts.values())]
 
     @field_validator("behaviours", mode="before")
     @classmethod
@@ -138,12 +173,15 @@ class Description(Settings):
             raise InputError("give each a distinct name, other than user_id and item_id.")
         return {name: name if rule is None else rule for name, rule in given.items()}
 
-    @field_validator("behaviours")
+    @field_validator("amounts", mode="before")
     @classmethod
-    def _valid_rules(cls, rules: dict[str, str] | None) -> dict[str, str] | None:
-        for rule in (rules or {}).values():
-            _column(rule)
-        return rules
+    def _as_amounts(cls, given: Any) -> Any:
+        """Expand the short forms: a list entry, or a key without a value, names a column."""
+        if isinstance(given, str | list | tuple):
+            given = dict.fromkeys([given] if isinstance(given, str) else map(str, given))
+        if isinstance(given, dict):
+            return {name: name if it is None else it for name, it in given.items()}
+        return {} if given is None else given
 
     @field_validator("user_features", "item_features", mode="before")
     @classmethod
@@ -151,10 +189,42 @@ class Description(Settings):
         return given if given is None or isinstance(given, dict) else {"file": given}
 
     @model_validator(mode="after")
-    def _needs_times(self) -> Self:
-        if self.idle_minutes and not self.columns.timestamp:
-            raise InputError("idle_minutes needs a timestamp column. Name one, or remove it.")
+    def _keys_fit_together(self) -> Self:
+        columns, rows, given = self.columns, self.rows, self.model_fields_set
+        needs_times = {"idle_minutes": self.idle_minutes, "session_id": columns.session_id}
+        for key, value in needs_times.items():
+            if value and not columns.timestamp:
+                raise InputError(f"{key} needs a timestamp column. Name one, or remove it.")
+        if self.file_order and columns.timestamp:
+            raise InputError("file_order is for a log without times. Add `timestamp: null`.")
+        for key, shape in (
+            ("shown", "events"),
+            ("window_minutes", "events"),
+            ("ordered_lists", "slates"),
+        ):
+            if key in given and rows != shape:
+                raise InputError(f"{key} is for `rows: {shape}`. Say so, or remove the key.")
+        if rows == "slates" and columns.position:
+            raise InputError("a slate's positions are its list's order. Use `ordered_lists: true`.")
+        if rows == "positives":
+            self._check_positives()
+        if shared := self.amounts.keys() & {*(self.behaviours or ()), self.primary}:
+            raise InputError(f"{shared.pop()} names both a behaviour and an amount. Rename one.")
         return self
+
+    def _check_positives(self) -> None:
+        if not self.columns.user_id or len(self.behaviours or ()) > 1:
+            raise InputError(
+                "a log of positives needs user ids, and has one behaviour. Name it with `primary`, "
+                "and choose its rows with `filter`."
+            )
+        unusable = {"context": self.context, "columns.position": self.columns.position}
+        for key, value in (unusable | {"random_log": self.random_log is not None}).items():
+            if value:
+                raise InputError(
+                    f"{key} needs a log of all the items shown, and a log of positives is not one. "
+                    "Remove the key."
+                )
 
     @field_validator("context", "random_rates", mode="before")
     @classmethod
@@ -164,7 +234,8 @@ class Description(Settings):
     @model_validator(mode="after")
     def _context_has_no_other_role(self) -> Self:
         named = [*filter(None, [self.primary, *self.negative])]
-        outcomes = [column.name for column in self.rules.values()] or named
+        rules = map(parse_rule, (self.behaviours or {}).values())
+        outcomes = [name for rule in rules for name in rule.required] or named
         roles = dict.fromkeys(outcomes, "a behaviour's") | {
             name: f"the {role}" for role, name in self.columns
         }
@@ -194,22 +265,3 @@ class Description(Settings):
         if name != "UTC" and name not in available_timezones() - {"localtime", "Factory"}:
             raise InputError(f"unknown zone {name!r}. Give UTC, or a name such as Asia/Shanghai.")
         return name
-
-
-def _column(rule: str) -> Column:
-    if not re.search("[<>=!]", rule):
-        return Column(_name(rule), LABEL)
-    if match := _RULE.fullmatch(rule):
-        name, operator, value = _name(match[1]), cast(Operator, match[2]), match[3].strip()
-        number = pd.to_numeric(value, errors="coerce")
-        if math.isfinite(number):
-            return Column(name, threshold(operator, number))
-        if operator in ("=", "==", "!="):
-            if value.lower() in ("true", "false"):
-                return Column(name, Kind(f"{LABEL.sql} {operator} {value}", LABEL.expected))
-            text = literal(value.strip("'\"").lower())
-            return Column(name, Kind(f"lower({{}}) {operator} {text}", "any text"))
-    raise InputError(
-        f"{rule!r} is not a rule. Compare one column with one value, as in `rating >= 4` or "
-        "`event == purchase`."
-    )

@@ -72,5 +72,6 @@ class NumpyAdapter:
 
 
 def step_info(step: Step) -> dict[str, Array]:
-    names = ("slate", "feedback", "immediate_reward", "session_end", "return_day")
+    names: tuple[str, ...] = ("slate", "feedback", "immediate_reward", "session_end", "return_day")
+    names += ("amounts",) * bool(step.amounts.numel())
     return {name: getattr(step, name).numpy() for name in names}

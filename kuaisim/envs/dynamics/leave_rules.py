@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from kuaisim.core.errors import InputError
 from kuaisim.core.plugin_choices import PluginKind
 from kuaisim.envs.plugins import Plugin, check_step
 
@@ -87,10 +88,40 @@ class Probabilistic(LeaveRule):
         return state, noise < (self.options.bias - self.options.slope * l_reward).sigmoid()
 
 
+class FittedLeave(LeaveRule):
+    """Users leave as they did in the log, by the request's number and its primary behaviour."""
+
+    def setup(self) -> None:
+        if not (fitted := self.simulator.fit_report.get("leaving")):
+            raise InputError(
+                "this simulator has no fitted leave rule. That needs a log of the items shown in "
+                "at least 100 whole sessions, from `session_id` or `idle_minutes`."
+            )
+        device = self.simulator.similarity.device
+        self._firsts = torch.tensor(fitted["first_requests"], device=device)
+        self._biases, self._slope = torch.tensor(fitted["biases"], device=device), fitted["slope"]
+        self._primary = self.simulator.catalogue.behaviours.primary_index
+
+    def start(self, users: Tensor) -> Tensor:
+        return torch.zeros_like(users)
+
+    def step(
+        self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        biases = self._biases[torch.bucketize(state, self._firsts, right=True) - 1]
+        logits = biases + (self._slope or 0) * feedback[..., self._primary].mean(1)
+        return state + 1, noise < logits.sigmoid()
+
+
 LEAVE_RULES = PluginKind(
     "leave rule",
     LeaveRule,
-    {"temper": Temper, "fixed_length": FixedLength, "probabilistic": Probabilistic},
+    {
+        "temper": Temper,
+        "fixed_length": FixedLength,
+        "probabilistic": Probabilistic,
+        "fitted": FittedLeave,
+    },
 )
 
 

@@ -40,12 +40,13 @@ class FittedReturn(ReturnRule):
         simulator, settings = self.simulator, self.settings
         if simulator.returns is None:
             raise InputError(
-                f"{simulator.name} has no timestamps, so its simulator has no return model. Use "
-                "the listwise or session task, or name a custom return rule in env.returns."
+                f"{simulator.name} has no user ids or no timestamps, so its simulator has no "
+                "return model. Use the listwise or session task, or name a custom return rule in "
+                "env.returns."
             )
         self._model, catalogue = simulator.returns, simulator.catalogue
-        weights = settings.reward_weights or catalogue.behaviours.positives
-        self._logged_reward = catalogue.base_rates @ catalogue.behaviours.weights(weights)
+        weights = catalogue.felt_weights(settings.reward_weights) or catalogue.behaviours.positives
+        self._logged_reward = catalogue.base_rates @ catalogue.reward_weights(weights)[0]
 
     def start(self, users: Tensor) -> Tensor:
         return self._model.logged_activity[users]

@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     ENDINGS = 3
     POOL = 4
     SCENARIO = 5
+    AMOUNTS = 6
 
 
 def episode_keys(seed: int, episodes: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import paper
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.envs.dynamics.slate_effects import FittedRepeats, position_shifts
 from kuaisim.envs.observation import HISTORY, ITEMS, USER, append, first_observations
 from kuaisim.simulator.response import KAPPA, Preset, select, shifted_noise
 from kuaisim.simulator.simulator import Simulator
@@ -27,8 +28,10 @@ class CohortSettings(Settings):
     """An item is skipped with probability rho x its mean similarity to the others."""
     kappa: float = Field(KAPPA, ge=0, le=1)
     """The share of a user's distance from their starting state that remains after a request."""
-    repeats: Literal["ignored", "allowed"] = "ignored"
-    """Whether an item in the visible history, or earlier in the slate, can get feedback."""
+    repeats: Literal["ignored", "allowed", "fitted"] = "ignored"
+    """Whether an item in the visible history gets no feedback, that of a new item, or the log's."""
+    positions: Annotated[Literal["ignored", "fitted"], Neutral("ignored")] = "ignored"
+    """Whether all of a slate's slots are alike, or each has the effect of its logged position."""
     preset: Preset = "calibrated"
     """It must match the simulator's preset, which an env uses by default."""
     held_out_users: Annotated[float, Neutral(0)] = Field(0, ge=0, le=0.9)
@@ -64,6 +67,15 @@ class Cohort:
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
         self.responses = simulator.responses(settings.selection_correction, settings.context)
+        codes = simulator.catalogue.contexts.codes_of(settings.context or {})
+        self.context = codes.long().to(simulator.similarity.device)
+        self._repeats = FittedRepeats(simulator) if settings.repeats == "fitted" else None
+        self._positions: Tensor | None = None
+        if settings.positions == "fitted":
+            self._positions = position_shifts(simulator, settings.slate_size, settings.context)
+        self.draws_amounts = False
+        self.amounts = torch.zeros(size, settings.slate_size, 0)
+        """The last request's (B, K, A) amounts, if `draws_amounts` is set."""
         # This mask compares slot i only with the history and with the slots before i.
         slots = torch.arange(settings.slate_size)
         not_earlier = torch.arange(-HISTORY, settings.slate_size)[:, None] >= slots
@@ -134,8 +146,12 @@ class Cohort:
 
     def _respond(self, slates: Tensor, shifts: Tensor | None) -> tuple[Tensor, Tensor]:
         noise, simulator = self.feedback_noise(), self._simulator
-        if shifts is not None:
-            noise[..., 1:] = shifted_noise(noise[..., 1:], shifts)
+        of_repeats, responds = (
+            self._repeats(self.observation, slates) if self._repeats else (None, None)
+        )
+        for shift in (shifts, self._positions, of_repeats):
+            if shift is not None:
+                noise[..., 1:] = shifted_noise(noise[..., 1:], shift)
         penalty = self._settings.rho * slate_similarity(slates, simulator)
         if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
             noticed = torch.ones_like(slates, dtype=torch.bool)
@@ -144,8 +160,16 @@ class Cohort:
             noticed = noise[..., 0] >= penalty
         if self._settings.repeats == "ignored":
             noticed &= self._is_new(slates.int())
+        elif responds is not None:
+            noticed &= responds
         users = self.observation[:, USER]
-        return self.responses.draw(self.state, users, slates, noise[..., 1:], noticed)
+        feedback = self.responses.draw(self.state, users, slates, noise[..., 1:], noticed)
+        if self.draws_amounts and (model := simulator.amount_model) is not None:
+            shape = (*slates.shape, len(simulator.amounts))
+            uniform = self.noise(Purpose.AMOUNTS, shape[1] * shape[2]).view(shape)
+            drawn = model.draw(users.long(), slates, feedback[0], uniform, self.context[None])
+            self.amounts = drawn * noticed[..., None]
+        return feedback
 
     def _is_new(self, slates: Tensor) -> Tensor:
         """Return (B, K) booleans, false for an item in the history or earlier in its slate."""

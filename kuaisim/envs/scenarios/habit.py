@@ -31,8 +31,8 @@ class Habit(Scenario):
         self._signals = torch.stack(
             [*map(behaviours.weights, (options.occasional, options.regular))]
         )
-        rewards = behaviours.weights(self.settings.reward_weights or behaviours.positives)
-        self._logged_reward = catalogue.base_rates @ rewards
+        rewards = catalogue.felt_weights(self.settings.reward_weights) or behaviours.positives
+        self._logged_reward = catalogue.base_rates @ catalogue.reward_weights(rewards)[0]
         lengths = self.simulator.histories.users.bincount(minlength=catalogue.n_users)
         self._first_gaps = torch.where(lengths > lengths.median().clamp_max(HISTORY - 1), 1, 2)
 

@@ -59,8 +59,8 @@ class TrialSpec:
     @property
     def candidates_digest(self) -> str | None:
         """The digest of the env's table of candidates. The identity has it in place of the path."""
-        found: str | None = self.identity["env"].get("candidates")
-        return found
+        found = self.identity["env"].get("candidates")
+        return found if isinstance(found, str) else None
 
     @cached_property
     def is_evaluation_only(self) -> bool:
@@ -146,7 +146,7 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     }
     described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
-    if (table := described["env"]["candidates"]) is not None:
+    if isinstance(table := described["env"]["candidates"], str):
         identifying["env"]["candidates"] = candidates_digest(table)
     revisions = revisions_of(algorithm, single.task)
     identity = identity_of(identifying, revisions)
@@ -172,7 +172,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                     checked.append(env)
                 where = f"algorithms.{label}.reward"
                 reward = single.entries[label].settings.model_dump().get("reward")
-                simulator.catalogue.behaviours.weights(reward or {})
+                simulator.catalogue.reward_weights(reward or {})
                 where, name = f"algorithms.{label}", single.entries[label].algorithm
                 if (is_ranker(name) or name == "logging_policy") and name not in rankers:
                     notes += evaluate(name, simulator, single.task, users=128, **env).notes

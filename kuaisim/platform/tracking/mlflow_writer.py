@@ -22,6 +22,7 @@ from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, CurvePoint, TrialFolder, TrialResult
+from kuaisim.platform.tracking.mlflow_model import add_model_files
 from kuaisim.platform.tracking.mlflow_names import accepted_names
 
 TRIAL_TAG = "kuaisim.trial"
@@ -208,6 +209,8 @@ class MlflowWriter:
         """The final metrics come last, since they mark the run as complete."""
         with TemporaryDirectory(prefix="kuaisim-") as copy:
             entry.folder.path.download(Path(copy))
+            if (policy := Path(copy, "policy")).is_dir():
+                add_model_files(policy)
             self._client.log_artifacts(run_id, copy)
         values = {"train/seconds": result.seconds}
         for name, estimate in self._with_accepted_names(result.metrics).items():

@@ -4,6 +4,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.live_plugins import name_of
 from kuaisim.core.plugins import is_plugin, load_class
 from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.ground_truth import GroundTruthModel
 from kuaisim.simulator.models.label_matrix import LabelMatrixModel
 from kuaisim.simulator.models.recogym import RecoGymModel
@@ -30,6 +31,7 @@ FITTED: dict[str, type[FittedModel]] = {
 
 MODELS: dict[str, type[ResponseModel]] = {
     **FITTED,
+    ChoiceModel.name: ChoiceModel,
     GroundTruthModel.name: GroundTruthModel,
     LabelMatrixModel.name: LabelMatrixModel,
 }

@@ -10,6 +10,8 @@ from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
+from kuaisim.simulator.amount_fitting import amount_report
+from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.training import predict, predict_rows
@@ -32,7 +34,12 @@ def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> di
 
 
 def on_test_rows(
-    model: FittedModel, dataset: Dataset, split: Split, catalogue: Catalogue, seed: int
+    model: FittedModel,
+    dataset: Dataset,
+    split: Split,
+    catalogue: Catalogue,
+    seed: int,
+    amounts: AmountModel | None = None,
 ) -> dict[str, Any]:
     rows, past_lengths, test = dataset.rows, dataset.past_lengths(), split.test
 
@@ -51,7 +58,13 @@ def on_test_rows(
     _, from_first = predicted(firsts[rows.users].where(test, past_lengths))
     scores = scores.repeat(draws_per_row(len(scores)), 1)
     drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
-    return response_metrics(rows.select(test), predictions, from_first, drawn, catalogue)
+    report = response_metrics(
+        tested := rows.select(test), predictions, from_first, drawn, catalogue
+    )
+    if amounts is not None:
+        feedback = drawn.view(-1, *tested.feedback.shape).transpose(0, 1)
+        report["amounts"] = amount_report(amounts, dataset.amounts, tested, feedback, seed)
+    return report
 
 
 def draws_per_row(rows: int) -> int:
@@ -59,7 +72,7 @@ def draws_per_row(rows: int) -> int:
 
 
 def session_lengths(dataset: Dataset) -> dict[str, list[int]] | None:
-    if not dataset.timed:
+    if not dataset.timed or dataset.anonymous:
         return None
     keys = dataset.session_keys.unique(return_inverse=True)[1]
     lengths = (keys * dataset.rows.n_users + dataset.rows.users).unique(return_counts=True)[1]

@@ -13,7 +13,7 @@ from kuaisim.envs.dynamics.users import CohortSettings
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.simulator.simulator import Simulator
 
-_USERS = 512
+_USERS, _SESSIONS = 512, 8192
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Evidence:
     logged_lengths: "pd.Series[int] | None"
     """How many sessions have each number of items. It is None for a log without timestamps."""
     simulated_lengths: "pd.Series[int]"
+    depths: pd.DataFrame | None = None
+    """By number of requests, the shares of the `held-out` sessions and of the `simulated` ones
+    under the fitted leave rule."""
 
     @classmethod
     def of(cls, simulator: Simulator) -> Self:
@@ -35,9 +38,23 @@ class Evidence:
             return items[torch.randint(len(items), (len(observation), size), generator=rng)]
 
         played = evaluate(logged_items, simulator, "session", users=_USERS, slate_size=size)
-        lengths = report["session_lengths"]
+        lengths, depths = report.get("session_lengths"), None
         logged = pd.Series(lengths["sessions"], lengths["rows"]) if lengths else None
-        return cls(simulator, report, logged, played.per_user["items"].value_counts().sort_index())
+        if (leaving := report.get("leaving")) and (held_out := leaving["held_out"])["sessions"]:
+            settings: dict[str, Any] = {"users": _SESSIONS, "slate_size": size, "leave": "fitted"}
+            fitted = evaluate(logged_items, simulator, "session", **settings).per_user["requests"]
+            counts = pd.Series(held_out["sessions"], held_out["requests"])
+            depths = pd.DataFrame({"held-out": counts, "simulated": fitted.value_counts()})
+            depths = depths.fillna(0).sort_index() / depths.sum()
+        simulated = played.per_user["items"].value_counts().sort_index()
+        return cls(simulator, report, logged, simulated, depths)
+
+    @property
+    def depth_distance(self) -> float | None:
+        """The total variation between the held-out and the simulated numbers of requests."""
+        return (
+            None if self.depths is None else float(self.depths.diff(axis=1).abs().sum().sum() / 2)
+        )
 
     @property
     def primary(self) -> str:

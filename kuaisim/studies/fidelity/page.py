@@ -9,7 +9,7 @@ from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series
 from kuaisim.reporting.page import Bullets, Heading, Part, render
 from kuaisim.reporting.tables import Table, number
 from kuaisim.simulator.response import KAPPA
-from kuaisim.studies.fidelity import selection
+from kuaisim.studies.fidelity import findings, selection
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 from kuaisim.studies.fidelity.verdicts import PARTIAL_LOG, weaknesses
 
@@ -38,12 +38,22 @@ def _parts(evidence: Evidence) -> Iterator[Part]:
         f"items. Trained on {rows['train']:,} rows, stopped on {rows['valid']:,}, and tested on "
         f"{rows['test']:,} test rows."
     )
-    yield Heading("Checks on randomised rows")
-    yield from selection.randomised_checks(report)
+    has_choices = "choices" in report
+    yield Heading("Checks on the test rows" if has_choices else "Checks on randomised rows")
+    yield from findings.choices(report) if has_choices else selection.randomised_checks(report)
     yield Heading("Where it is poor")
     found = weaknesses(evidence)
     yield Bullets(found, warn=True) if found else "No check on this page found a weakness."
     yield from report["notes"]
+    yield from findings.amounts(report) if has_choices else _fitted_responses(evidence)
+    yield Heading("What is fitted, and what is assumed")
+    yield from findings.fitted_or_assumed(report, evidence.primary)
+    yield "By default an env assumes these. Vary each setting before you trust a conclusion."
+    yield Bullets(_assumptions(evidence))
+
+
+def _fitted_responses(evidence: Evidence) -> Iterator[Part]:
+    report = evidence.report
     yield Heading("The selection correction")
     yield (
         "The response model predicts the response to items that the platform chose. For an item "
@@ -60,15 +70,13 @@ def _parts(evidence: Evidence) -> Iterator[Part]:
         "better. The platform chose these items, so the correction is not applied."
     )
     yield from _responses(report)
+    yield from findings.amounts(report)
     if unbiased := report["unbiased"]:
         yield Heading("Responses on the unbiased rows")
         yield "These are the rows of the first section, predicted as an env predicts them."
         yield from _responses(unbiased)
     yield from _drift(report)
     yield from _sessions_and_returns(evidence)
-    yield Heading("What is assumed")
-    yield "A log cannot show these. Vary each setting before you trust a conclusion."
-    yield Bullets(_assumptions(evidence))
 
 
 def _responses(metrics: Mapping[str, Any]) -> Iterator[Part]:
@@ -151,6 +159,16 @@ def _sessions_and_returns(evidence: Evidence) -> Iterator[Part]:
     ]
     axes = LOG_AXIS, {"rangemode": "tozero"}
     charts = [Chart("Session length", "items", "cumulative share", series, *axes)]
+    if (depths := evidence.depths) is not None:
+        yield (
+            "With leave=fitted, the number of requests in a session is "
+            f"{evidence.depth_distance:.3f} in total variation from that of the held-out sessions."
+        )
+        series = [
+            Series(str(name), it.index.tolist(), it.tolist(), "bars")
+            for name, it in depths.head(20).items()
+        ]
+        charts.append(Chart("Session length with leave=fitted", "requests", "share", series))
     if (returns := evidence.report["returns"])["logged_days"]:
         yield (
             f"Returns are for a held-out fifth of the users, simulated with λ = 0 and censored as "

@@ -6,6 +6,8 @@ from typing import Any
 
 from kuaisim.envs.notes import repeat_rule_notes
 from kuaisim.simulator.return_model import unobserved_days_notes
+from kuaisim.simulator.validation.log_checks import leak_notes, stale_item_notes
+from kuaisim.studies.fidelity import findings
 from kuaisim.studies.fidelity.evidence import Evidence, mean_length
 
 _MIN_POSITIVES = 100
@@ -26,6 +28,9 @@ def weaknesses(evidence: Evidence) -> list[str]:
             "that figures can be related to published ones. It does not describe real users."
         )
     found += repeat_rule_notes(evidence.simulator.n_items) * (report["preset"] != "paper")
+    found += [*leak_notes(report), *stale_item_notes(report), *findings.amount_weaknesses(report)]
+    if "choices" in report:
+        return [*findings.choice_weaknesses(report), *found]
     found += _check_selection(report, evidence.primary)
     found += _check_responses(report, evidence.primary, "the test rows")
     return [*found, *_check_drift(report["drift"], evidence.primary), *_check_sessions(evidence)]
@@ -125,11 +130,17 @@ def _check_drift(drift: Mapping[str, Any], primary: str) -> Iterator[str]:
 
 def _check_sessions(evidence: Evidence) -> Iterator[str]:
     if evidence.logged_lengths is None:
-        yield "The log has no timestamps, so neither sessions nor returns can be checked."
+        yield "The log has no timestamps or no users, so sessions and returns cannot be checked."
         return
     logged, simulated = map(mean_length, (evidence.logged_lengths, evidence.simulated_lengths))
     if evidence.report.get("partial"):
         yield f"{PARTIAL_LOG} So session lengths are unchecked, and returns are too slow."
+    elif (distance := evidence.depth_distance) is not None:
+        if distance > _RETURN_DISTANCE:
+            yield (
+                f"Under the fitted leave rule, simulated session lengths are {distance:.3f} in "
+                "total variation from the held-out ones."
+            )
     elif not 1 / _LENGTH_RATIO < simulated / logged < _LENGTH_RATIO:
         yield (
             f"A simulated session has {simulated:.1f} items on average, and a logged one "

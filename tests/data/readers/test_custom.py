@@ -123,7 +123,7 @@ def test_gzip_parquet_a_folder_and_a_dataframe_read_the_same(read, tmp_path):
     assert_clean(log := read_log(parts.parent))
     assert log.notes[:2] == (
         "These are in the folder, and are not read: c.txt.",
-        "A folder's name, such as day=1, is not read as a column.",
+        "Only some files are under day=..., so that is not a column.",
     )
     assert_clean(read_log(typed.assign(band=pd.cut(typed["seconds"], 2))))
     assert_clean(read(gzip.compress(LOG.encode()), "LOG.CSV.GZ"))
@@ -282,7 +282,7 @@ def test_a_log_without_times_is_said_to_have_none_and_its_order_decides_nothing(
         ("behaviours: [share]", "has no column share"),
         ("behaviours: [seconds]", "row 1 below the header: seconds is '1.5'.*0 or 1"),
         ("behaviours: [seconds > 2]", "give 'seconds > 2' a name"),
-        ("behaviours: {a: seconds > 1 and like > 0}", "is not a rule"),
+        ("behaviours: {a: seconds > 1 & like > 0}", "is not a rule"),
         ("behaviours: {a: item_id > 1}", "item_id is 'NA'. It must be a number"),
         ("behaviours: {a: like, A: click}", "give each a distinct name"),
         (f"behaviours: {MANY}", "17 behaviours, and the limit is 16"),

@@ -1,0 +1,53 @@
+"""The heuristic baselines that can be exported, in the form in which a policy is stored."""
+
+from abc import ABC
+
+import torch
+from torch import Tensor
+
+from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.envs.topk import first_unseen
+
+
+class Fixed(Algorithm, ABC):
+    """It acts by one table of `values`, and never learns."""
+
+    learns_from = "steps"
+    settings_type = AlgorithmSettings
+
+    values: Tensor
+
+    def __init__(self, settings: AlgorithmSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        size = problem.catalogue.n_items if problem.action == "slate" else problem.action_width
+        self.register_buffer("values", torch.zeros(size))
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {}
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        return {}
+
+
+class FixedRanking(Fixed):
+    action_kind = "slate"
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        problem = self.problem
+        return Decision(
+            first_unseen(self.values, observation, problem.slate_size, problem.candidates)
+        )
+
+
+class FixedWeights(Fixed):
+    action_kind = "fusion"
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        return Decision(self.values.expand(len(observation), -1))
+
+
+EXPORTED: dict[str, type[Fixed]] = {
+    **dict.fromkeys(("popular", "best_rate", "best_fixed"), FixedRanking),
+    **dict.fromkeys(("uniform", "click_only"), FixedWeights),
+}

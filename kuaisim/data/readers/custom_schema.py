@@ -1,0 +1,121 @@
+"""Applying a description to an opened log: its filter, its ids, its rules and its shape."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kuaisim.core.errors import InputError
+from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, Kind
+from kuaisim.data.files.table import Column, Expression, InputTable, Value
+from kuaisim.data.readers.events import is_event_stream, join_events
+from kuaisim.data.readers.ids import id_column, is_missing, key_column
+from kuaisim.data.readers.inference import infer_behaviours, time_column
+from kuaisim.data.readers.rows import RowSchema, check_has_rows
+from kuaisim.data.readers.rules import parse_amount, parse_rule
+from kuaisim.data.readers.schema import Description
+from kuaisim.data.readers.slates import explode_slates, has_labelled_items
+
+_POSITIONS = 50
+"""Later positions count as the last of these."""
+
+
+def apply_description(
+    table: InputTable, spec: Description, notes: list[str], time_kind: Kind | None = None
+) -> tuple[RowSchema, Description]:
+    """Leave a row in `table` for each item shown. Return their schema, and the full description.
+
+    That description states the shape and the behaviours, where they were inferred.
+    """
+    _drop_rows(table, spec)
+    check_has_rows(table)
+    schema = _without_outcomes(table, spec, notes, time_kind)
+    behaviours = spec.behaviours or _default_behaviours(table, spec, schema, notes)
+    spec = spec.model_copy(update={"behaviours": behaviours})
+    if spec.rows is None:
+        is_stream = is_event_stream(table, _with_outcomes(table, spec, schema), spec.window_minutes)
+        spec = spec.model_copy(update={"rows": "events" if is_stream else "impressions"})
+        notes += [
+            "The rows are read as events, because the rows with a behaviour follow another row "
+            "of the same user and item. If each row is a separate showing, say `rows: impressions`."
+        ] * is_stream
+    schema = _with_outcomes(table, spec, schema)
+    if spec.rows == "events":
+        shown = parse_rule(spec.shown).on(table, True) if spec.shown else None
+        schema = join_events(table, schema, shown, spec.window_minutes, notes)
+    elif spec.rows == "slates":
+        schema = explode_slates(table, schema, spec.primary, spec.ordered_lists, notes)
+    if name := spec.columns.position:
+        schema = replace(schema, context={**schema.context, "position": _position(table, name)})
+    return schema, spec
+
+
+def _drop_rows(table: InputTable, spec: Description) -> None:
+    # A log of positives may state its one behaviour as a rule, which then chooses its rows.
+    texts = [spec.filter, *((spec.behaviours or {}).values() if spec.rows == "positives" else ())]
+    for text in filter(None, texts):
+        table.check(keeps := parse_rule(text).on(table, empty_as_zero=True))
+        table.drop("outside the filter", f"NOT {table.value(keeps)}")
+    if spec.drop_missing_users and spec.columns.user_id:
+        table.drop("no user", is_missing(table, spec.columns.user_id))
+
+
+def _without_outcomes(
+    table: InputTable, spec: Description, notes: list[str], time_kind: Kind | None
+) -> RowSchema:
+    columns = spec.columns
+    session, request = (
+        it and key_column(table, it) for it in (columns.session_id, columns.request_id)
+    )
+    user: Value = Expression(("rowid",))
+    if key := columns.user_id or columns.session_id or columns.request_id:
+        user = id_column(table, key, is_user=bool(columns.user_id))
+    elif spec.rows == "events":
+        raise InputError("events need a user_id, a session_id or a request_id to be joined by.")
+    item = (
+        Column(columns.item_id, ID) if spec.rows == "slates" else id_column(table, columns.item_id)
+    )
+    time = None
+    if columns.timestamp:
+        time = time_column(table, columns.timestamp, spec.time_format, notes, time_kind)
+    return RowSchema(
+        user,
+        item,
+        {},
+        time,
+        time_zone=spec.time_zone,
+        idle_minutes=spec.idle_minutes,
+        context={name: Column(name, CATEGORY) for name in spec.context},
+        session=session or None,
+        request=request or None,
+        file_order=spec.file_order,
+    )
+
+
+def _default_behaviours(
+    table: InputTable, spec: Description, schema: RowSchema, notes: list[str]
+) -> dict[str, str]:
+    if spec.rows == "positives":
+        return {spec.primary or next(iter(spec.random_rates), "positive"): ""}
+    if spec.rows == "slates" and has_labelled_items(table, spec.columns.item_id):
+        return {spec.primary or "click": spec.columns.item_id}
+    if spec.rows == "slates":
+        raise InputError("slates need `behaviours`, as in `behaviours: {click: clicked_ids}`.")
+    taken = {*dict(spec.columns).values(), *spec.context, *spec.amounts, "user_id", "item_id"}
+    others = [name for name in table.names if name not in taken]
+    named = [*filter(None, [spec.primary, *spec.negative])]
+    return {name: name for name in infer_behaviours(table, others, named, schema, notes)}
+
+
+def _with_outcomes(table: InputTable, spec: Description, schema: RowSchema) -> RowSchema:
+    # An event has only the values of its own kind, so the others are empty.
+    lenient, stated = spec.empty_as_zero or spec.rows == "events", spec.behaviours or {}
+    behaviours: Mapping[str, Value] = dict.fromkeys(stated, Expression(("true",)))
+    if spec.rows != "positives":
+        behaviours = {name: parse_rule(it).on(table, lenient) for name, it in stated.items()}
+    amounts = {name: parse_amount(it).on(table, lenient) for name, it in spec.amounts.items()}
+    return replace(schema, behaviours=behaviours, amounts=amounts)
+
+
+def _position(table: InputTable, name: str) -> Value:
+    table.check(column := Column(name, INTEGER))
+    ((first,),) = table.query(f"SELECT coalesce(min({table.value(column)}), 0) FROM body")
+    return Expression(("least(", column, f", {first + _POSITIONS - 1})::VARCHAR"))

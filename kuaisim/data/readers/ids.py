@@ -1,0 +1,35 @@
+"""Checking a custom log's id columns for missing values and for lists."""
+
+from kuaisim.data.files.kinds import ID, MISSING, NULL_WORDS, Kind
+from kuaisim.data.files.table import Column, InputTable
+
+_NESTED = r"'\[.*\]|\{.*[,:].*\}'"
+_DROP_HINT = "To drop such rows, say `drop_missing_users: true` in a YAML description."
+_LIST_HINT = (
+    "That is not one id. If a row lists the items shown, say `rows: slates` in a YAML description."
+)
+
+
+def is_missing(table: InputTable, name: str) -> str:
+    """Return SQL for whether an id is missing. NA is an id, unless all the others are numbers."""
+    text = table.text(name)
+    missing = MISSING.replace("{}", text)
+    if table.query(f"FROM body WHERE NOT {missing} AND try_cast({text} AS DOUBLE) ISNULL LIMIT 1"):
+        return f"{text} IN {NULL_WORDS}"
+    return missing
+
+
+def id_column(table: InputTable, name: str, is_user: bool = False) -> Column:
+    """Refuse an id that stands for a missing value, and a column of lists or records."""
+    hint = "It must be an id, not a missing value. " + _DROP_HINT * is_user
+    table.reject_first(name, is_missing(table, name), hint.strip())
+    plain = f"NOT regexp_full_match({table.text(name)}, {_NESTED})"
+    if not table.query(f"FROM body WHERE {plain} LIMIT 1"):
+        table.reject_first(name, "true", _LIST_HINT)
+    return table.ids(name)
+
+
+def key_column(table: InputTable, name: str) -> Column:
+    """Return a column of session or request ids. Only equality matters, so they are hashed."""
+    sql = f"CASE WHEN {{}} NOT IN {NULL_WORDS} AND {ID.sql} NOTNULL THEN hash({{}}) END"
+    return Column(table.ids(name).name, Kind(sql, ID.expected))

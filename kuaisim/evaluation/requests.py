@@ -1,0 +1,146 @@
+"""Checking the arguments of `Policy.recommend`, and turning the log's ids into indices."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from warnings import warn
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.core.errors import InputError
+from kuaisim.data.files.sources import plain_names
+from kuaisim.data.history import Histories
+from kuaisim.simulator.catalogue import Catalogue, as_text
+
+Items = Iterable[Any] | Mapping[Any, Iterable[Any]] | pd.DataFrame | None
+
+
+@dataclass(frozen=True)
+class ItemSets:
+    """A set of items for each of B users. Without `users`, all have the same."""
+
+    users: Tensor | None
+    items: Tensor
+
+    def mask(self, rows: Tensor, n_items: int) -> Tensor:
+        """Return (len(rows), N) booleans for these sorted users."""
+        mask = torch.zeros(len(rows), n_items, dtype=torch.bool)
+        if self.users is None:
+            return mask.index_fill_(1, self.items, True)
+        own = torch.isin(self.users, rows)
+        mask[torch.searchsorted(rows, self.users[own]), self.items[own]] = True
+        return mask
+
+
+@dataclass(frozen=True)
+class Requests:
+    """B distinct users who ask for recommendations. They are numbered from 0 here."""
+
+    users: Tensor
+    """(B,) their indices in the catalogue, or -1 for a user who is not in it."""
+    order: list[int]
+    """The number of each user id that was given."""
+    histories: Histories
+    candidates: ItemSets | None
+    excluded: ItemSets | None
+
+    @classmethod
+    def parse(
+        cls,
+        catalogue: Catalogue,
+        user_ids: list[Any],
+        history: pd.DataFrame | None,
+        candidates: Items,
+        exclude: Items,
+        is_batch: bool,
+    ) -> Self:
+        order, ids = pd.factorize(as_text(user_ids), use_na_sentinel=False)
+        owners = pd.Index(ids) if is_batch else None
+        return cls(
+            catalogue.user_indices(ids),
+            order.tolist(),
+            _histories(catalogue, history, owners),
+            _item_sets(catalogue, "candidates", candidates, pd.Index(ids)),
+            _item_sets(catalogue, "exclude", exclude, pd.Index(ids)),
+        )
+
+
+def _histories(catalogue: Catalogue, history: object, owners: pd.Index | None) -> Histories:
+    behaviours = catalogue.behaviours
+    required = ["item_id", behaviours.primary] + ["user_id"] * (owners is not None)
+    if history is None or (isinstance(history, pd.DataFrame) and not len(history)):
+        history = pd.DataFrame(columns=required)
+    if isinstance(history, pd.DataFrame):
+        history = history.set_axis(plain_names(history.columns, required), axis=1)
+    if not (
+        isinstance(history, pd.DataFrame)
+        and set(required) <= set(history.columns)
+        and history.columns.is_unique
+    ):
+        raise InputError(
+            f"history must be a DataFrame with the columns {' and '.join(required)}, "
+            "and no column twice."
+        )
+    labels = history.reindex(columns=list(behaviours.names), fill_value=0)
+    for name, column in labels.items():
+        if len(wrong := column[~column.isin([0, 1, False, True])]):
+            row, value = wrong.index[0], wrong.tolist()[0]
+            raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
+    items = _known_items(catalogue, history["item_id"], "the history")
+    users = (
+        torch.zeros_like(items)
+        if owners is None
+        else _owners(owners, history["user_id"], "history")
+    )
+    rows = Histories(
+        1 if owners is None else len(owners), users, items, torch.tensor(labels.to_numpy(bool))
+    )
+    order = users.argsort(stable=True)
+    return rows.select(order[((items >= 0) & (users >= 0))[order]])
+
+
+def _item_sets(catalogue: Catalogue, name: str, given: Items, owners: pd.Index) -> ItemSets | None:
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        pairs = [(user, item) for user, items in given.items() for item in _listed(name, items)]
+        given = pd.DataFrame(pairs, columns=["user_id", "item_id"], dtype=object)
+    if isinstance(given, pd.DataFrame):
+        table = given.set_axis(plain_names(given.columns, ["user_id", "item_id"]), axis=1)
+        if "item_id" not in table:
+            raise InputError(f"{name} has no column item_id. Add it, or give a list of ids.")
+    else:
+        table = pd.DataFrame({"item_id": _listed(name, given)}, dtype=object)
+    items = _known_items(catalogue, table["item_id"], name)
+    if "user_id" not in table:
+        return ItemSets(None, items[items >= 0])
+    users = _owners(owners, table["user_id"], name)
+    return ItemSets(users[(items >= 0) & (users >= 0)], items[(items >= 0) & (users >= 0)])
+
+
+def _listed(name: str, items: Any) -> list[Any]:
+    if not pd.api.types.is_list_like(items) or any(
+        map(pd.api.types.is_list_like, items := list(items))
+    ):
+        raise InputError(
+            f"{name} must be a list of item ids, a dict of such lists by user id, or a DataFrame "
+            "with item_id and optionally user_id."
+        )
+    return list(items)
+
+
+def _known_items(catalogue: Catalogue, ids: pd.Series, name: str) -> Tensor:
+    items = catalogue.item_indices(ids)
+    if len(items) and (items < 0).all():
+        example = catalogue.item_ids[:1].tolist()[0]
+        warn(f"no item of {name} is known. Ids look like {example!r}.", stacklevel=5)
+    return items
+
+
+def _owners(owners: pd.Index, ids: pd.Series, name: str) -> Tensor:
+    users = torch.tensor(owners.get_indexer(as_text(ids)))
+    if len(users) and (users < 0).all():
+        warn(f"no user_id of {name} is among the users that were given.", stacklevel=5)
+    return users

@@ -1,0 +1,83 @@
+"""Fitting when users end a session, from a log that has whole sessions.
+
+After each request, the logit of leaving is a bias for that request's number in the session, plus a
+slope times the share of the request's items that got the primary behaviour.
+"""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from kuaisim.data.dataset import Dataset
+from kuaisim.data.split import Split
+from kuaisim.simulator.solvers import minimise
+
+ROWS_PER_REQUEST = 6
+"""In a log without requests, this many of a session's rows count as one, as in a default slate."""
+_FIRST_REQUESTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)
+"""The requests from each of these numbers up to the next share a bias."""
+_MIN_SESSIONS, _MIN_UNANSWERED, _STEP_STD = 100, 0.01, 0.5
+
+
+def fit_leaving(dataset: Dataset, split: Split) -> dict[str, Any] | None:
+    """Return the rule and the held-out session lengths, or None if the log cannot show them."""
+    if not dataset.whole_sessions or dataset.positives_only:
+        return None
+    requests = _requests(dataset, split)
+    lengths = requests.loc[requests["test"] & requests["last"], "number"].add(1).value_counts()
+    known = requests[~requests["test"]]
+    if known["last"].sum() < _MIN_SESSIONS:
+        return None
+    firsts = torch.tensor(_FIRST_REQUESTS)
+    bins = torch.bucketize(torch.tensor(known["number"].to_numpy()), firsts, right=True) - 1
+    shares, left = (torch.tensor(known[it].to_numpy(float)) for it in ("share", "last"))
+    # If only requests with a response were logged, the share shows merely how long a list was.
+    has_slope = bool((shares == 0).double().mean() >= _MIN_UNANSWERED)
+    biases = left.mean().logit(1e-3).repeat(len(firsts)).requires_grad_()
+    slope, centred = left.new_zeros(()).requires_grad_(), (shares - shares.mean()) * has_slope
+
+    def loss() -> torch.Tensor:
+        logits = biases[bins] + slope * centred
+        prior = (biases.diff() / _STEP_STD).square().sum() + slope.square()
+        return binary_cross_entropy_with_logits(logits, left, reduction="sum") + prior / 2
+
+    minimise([biases, slope], loss, tolerance=1e-4)
+    return {
+        "sessions": int(known["last"].sum()),
+        "first_requests": _FIRST_REQUESTS,
+        "biases": (biases - slope * shares.mean()).tolist(),
+        "slope": slope.item() if has_slope else None,
+        "logged_requests": dataset.request_keys is not None,
+        "held_out": {
+            "requests": lengths.sort_index().index.tolist(),
+            "sessions": lengths.sort_index().tolist(),
+        },
+    }
+
+
+def _requests(dataset: Dataset, split: Split) -> pd.DataFrame:
+    """Return a row for each request: its `number`, `share`, and whether it is `last` or `test`."""
+    columns = {
+        "user": dataset.rows.users,
+        "session": dataset.session_keys,
+        "share": dataset.rows.feedback[:, dataset.behaviours.primary_index].float(),
+        "test": split.test,
+    }
+    rows, session = (
+        pd.DataFrame({key: it.numpy() for key, it in columns.items()}),
+        ["user", "session"],
+    )
+    if dataset.request_keys is None:
+        rows["request"] = rows.groupby(session).cumcount() // ROWS_PER_REQUEST
+    else:
+        rows["request"] = dataset.request_keys.numpy()
+    groups = rows.groupby([*session, "request"], sort=False)
+    requests = groups.agg(share=("share", "mean"), test=("test", "max"))
+    by_session = requests.groupby(session, sort=False)
+    return requests.assign(
+        number=by_session.cumcount(),
+        last=by_session.cumcount(ascending=False) == 0,
+        test=by_session["test"].transform("max"),
+    )
