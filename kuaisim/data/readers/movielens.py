@@ -21,8 +21,9 @@ _FIELDS = {
     "movies.dat": ("movie", "title", "genres"),
 }
 _MIN_RATINGS = {"click": 3, "like": 4, "star": 5}
+_USER = Column("user", INTEGER)
 _SCHEMA = RowSchema(
-    Column("user", INTEGER),
+    _USER,
     Column("movie", INTEGER),
     {name: Column("rating", threshold(">=", least)) for name, least in _MIN_RATINGS.items()},
     time=None,
@@ -52,9 +53,7 @@ def read_movielens(folder: Path, limits: SizeLimits) -> RawLog:
         files=tuple(_FIELDS),
         behaviours=Behaviours(names=tuple(_MIN_RATINGS), primary="click"),
         rows=rows,
-        user_features=features(
-            "users.dat", Column("user_id", INTEGER), "gender", "age", "occupation"
-        ),
+        user_features=features("users.dat", _USER, "gender", "age", "occupation"),
         item_features=pd.DataFrame({"genre": movies["genres"].str.split("|"), "decade": decades}),
         session_rule="a user's rows of one UTC day",
         split="last_rows",  # Most ratings fall in the first year, so the last days have few.
