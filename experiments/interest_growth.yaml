@@ -9,8 +9,8 @@ env:
   scenario: interest_growth
 algorithms:
   best_fixed: {}
-  slateq: {gamma: 0.8, encoder: topics}
-  slot_ppo: {gamma: 0.8, gae_lambda: 0.8}
+  slateq: {gamma: 0.9, encoder: topics}
+  slot_ppo: {gamma: 0.9, gae_lambda: 0.8}
   myopic_slot_ppo: {algorithm: slot_ppo, gamma: 0}
 seeds: [0, 1, 2]
 user_steps: 500_000

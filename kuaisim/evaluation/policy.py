@@ -153,6 +153,8 @@ class Policy:
             policy.recommend(["ann", "bo"], history, k=20, exclude=sold_out)
         """
         size = self.slate_size if k is None else _Size.parse({"k": k}).k
+        if isinstance(user_id, pd.DataFrame | Mapping):
+            raise InputError("user_id must be one id or a list of ids, such as a table's column.")
         is_batch = pd.api.types.is_list_like(user_id)
         ids = list(cast(Iterable[Any], user_id)) if is_batch else [user_id]
         requests = Requests.parse(self.catalogue, ids, history, candidates, exclude, is_batch)

@@ -57,23 +57,24 @@ class Requests:
         is_batch: bool,
     ) -> Self:
         order, ids = pd.factorize(as_text(user_ids), use_na_sentinel=False)
-        owners = pd.Index(ids) if is_batch else None
         return cls(
             catalogue.user_indices(ids),
             order.tolist(),
-            _histories(catalogue, history, owners),
+            _histories(catalogue, history, pd.Index(ids), is_batch),
             _item_sets(catalogue, "candidates", candidates, pd.Index(ids)),
             _item_sets(catalogue, "exclude", exclude, pd.Index(ids)),
         )
 
 
-def _histories(catalogue: Catalogue, history: object, owners: pd.Index | None) -> Histories:
+def _histories(
+    catalogue: Catalogue, history: object, owners: pd.Index, is_batch: bool
+) -> Histories:
     behaviours = catalogue.behaviours
-    required = ["item_id", behaviours.primary] + ["user_id"] * (owners is not None)
+    required = ["item_id", behaviours.primary] + ["user_id"] * is_batch
     if history is None or (isinstance(history, pd.DataFrame) and not len(history)):
         history = pd.DataFrame(columns=required)
     if isinstance(history, pd.DataFrame):
-        history = history.set_axis(plain_names(history.columns, required), axis=1)
+        history = _with_plain_names(history, behaviours.primary)
     if not (
         isinstance(history, pd.DataFrame)
         and set(required) <= set(history.columns)
@@ -89,14 +90,11 @@ def _histories(catalogue: Catalogue, history: object, owners: pd.Index | None) -
             row, value = wrong.index[0], wrong.tolist()[0]
             raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
     items = _known_items(catalogue, history["item_id"], "the history")
+    has_owners = is_batch or ("user_id" in history and history["user_id"].nunique() > 1)
     users = (
-        torch.zeros_like(items)
-        if owners is None
-        else _owners(owners, history["user_id"], "history")
+        _owners(owners, history["user_id"], "history") if has_owners else torch.zeros_like(items)
     )
-    rows = Histories(
-        1 if owners is None else len(owners), users, items, torch.tensor(labels.to_numpy(bool))
-    )
+    rows = Histories(len(owners), users, items, torch.tensor(labels.to_numpy(bool)))
     order = users.argsort(stable=True)
     return rows.select(order[((items >= 0) & (users >= 0))[order]])
 
@@ -108,9 +106,14 @@ def _item_sets(catalogue: Catalogue, name: str, given: Items, owners: pd.Index) 
         pairs = [(user, item) for user, items in given.items() for item in _listed(name, items)]
         given = pd.DataFrame(pairs, columns=["user_id", "item_id"], dtype=object)
     if isinstance(given, pd.DataFrame):
-        table = given.set_axis(plain_names(given.columns, ["user_id", "item_id"]), axis=1)
-        if "item_id" not in table:
-            raise InputError(f"{name} has no column item_id. Add it, or give a list of ids.")
+        table = _with_plain_names(given)
+        if "item_id" not in table or not table.columns.is_unique:
+            raise InputError(f"{name} must have the column item_id, and no column twice.")
+        if "user_id" not in table and len(table.columns) > 1 and not table["item_id"].is_unique:
+            raise InputError(
+                f"{name} repeats items, and has no user_id. If its items differ by user, name that "
+                "column user_id. Otherwise give only item_id."
+            )
     else:
         table = pd.DataFrame({"item_id": _listed(name, given)}, dtype=object)
     items = _known_items(catalogue, table["item_id"], name)
@@ -118,6 +121,13 @@ def _item_sets(catalogue: Catalogue, name: str, given: Items, owners: pd.Index) 
         return ItemSets(None, items[items >= 0])
     users = _owners(owners, table["user_id"], name)
     return ItemSets(users[(items >= 0) & (users >= 0)], items[(items >= 0) & (users >= 0)])
+
+
+def _with_plain_names(table: pd.DataFrame, *others: str) -> pd.DataFrame:
+    """Normalise the columns' names, and make a named index a column."""
+    indexed = [name for name in table.index.names if name and name not in table.columns]
+    table = table.reset_index(indexed) if indexed else table
+    return table.set_axis(plain_names(table.columns, ["user_id", "item_id", *others]), axis=1)
 
 
 def _listed(name: str, items: Any) -> list[Any]:

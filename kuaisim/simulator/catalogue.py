@@ -187,7 +187,10 @@ def _amount_statistics(train: Dataset, counts: Tensor) -> dict[str, Any]:
 
 def as_text(ids: Any) -> pd.Index:
     """Convert ids to text. pandas often turns integers into floats, and 7.0 still means id 7."""
-    return pd.Index(pd.Series(ids).convert_dtypes().astype(str).str.strip())
+    values = pd.Series(ids).convert_dtypes()
+    if values.dtype == object:  # The ids are of mixed types.
+        values = values.map(lambda it: f"{it:.0f}" if isinstance(it, float) and it % 1 == 0 else it)
+    return pd.Index(values.astype(str).str.strip())
 
 
 def _table(ids: pd.Index, attributes: Attributes) -> pd.DataFrame:

@@ -162,7 +162,7 @@ class Simulator:
         """Warn of each value in this context whose effect was fitted on few rows, or none."""
         if self.histories.contexts is None or self.log is None:
             return []
-        rows, contexts = self.histories.contexts.cpu(), self.catalogue.contexts
+        rows, contexts = self._bundle.tensors("histories")["contexts"], self.catalogue.contexts
         counts = (rows[self.log.split.train] == contexts.codes_of(context or {})).sum(0).tolist()
         return [
             f"Only {count} training rows have this context's {name}, so its effect on the "

@@ -44,6 +44,8 @@ def test_a_batch_gives_what_single_calls_do(truth):
     )
     alone = [policy.recommend(it, history[history["user_id"] == it], k=9) for it in users]
     assert policy.recommend(users, history, k=9) == alone
+    assert policy.recommend(users[0], history, k=9) == alone[0]
+    assert policy.recommend(users, history.set_index("user_id"), k=9) == alone
     assert policy.recommend([]) == []
 
 
@@ -51,7 +53,9 @@ def test_the_history_comes_last_and_excluded_items_never(truth):
     policy = kuaisim.export("popular", truth)
     a, b, c, d = policy.recommend("u", k=4)
     history = pd.DataFrame({"item_id": [a], "is_click": 0})
-    assert policy.recommend("u", history, candidates=[d, c, b, a, "gone"], exclude=[c]) == [b, d, a]
+    assert policy.recommend(
+        "u", history, candidates=[d, c, b, a, "gone"], exclude=[float(c), "x"]
+    ) == [b, d, a]
     assert policy.recommend("u", candidates=[]) == []
 
 

@@ -88,6 +88,12 @@ def test_the_fitted_leave_rule_gives_the_logs_sessions(shop):
     )
 
 
+def test_compare_checks_the_held_out_rows_of_a_log_with_contexts(shop):
+    result = kuaisim.compare("random", "best_rate", shop, "listwise", users=64, refits=0, **REVENUE)
+    assert result.held_out.logged.simulator["mean"] > 0.55
+    assert "amount/revenue_per_item" in result.gains
+
+
 def test_positions_matter_only_with_their_setting(shop):
     def slope(**settings):
         rates = (

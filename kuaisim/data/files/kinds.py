@@ -7,7 +7,7 @@ Operator = Literal[">=", "<=", "==", "!=", ">", "<"]
 
 NULL_WORDS = (
     r"('', 'NULL', 'null', 'Null', '(null)', '\N', 'None', 'NaN', 'nan', '<NA>', 'N/A', '#N/A', "
-    "'undefined')"
+    "'undefined', 'NONE', 'NAN', 'n/a', 'nil', '(not set)')"
 )
 """What databases, pandas and spreadsheets write for a missing value."""
 MISSING = f"({{}} IN {NULL_WORDS} OR {{}} = 'NA')"
@@ -75,16 +75,21 @@ DAY = Kind(
 
 # Between 1973 and 2100, the size of a Unix time tells whether it is in s, ms, us or ns.
 _UNIX = r"try_cast(replace({}, ',', '.') AS DOUBLE)"
-# Snowflake, Ruby and Go write a space before the offset, and Go adds the zone's name after it.
-_JOINED_OFFSET = r"regexp_replace({}, ' ([+-]\d\d(:?\d\d)?)( [A-Z]+)?$', '\1')"
+# Snowflake, Ruby and Go write a space before the offset. Go and Java add the zone's name after it.
+_JOINED_OFFSET = (
+    r"regexp_replace({}, '(:\d\d(?:\.\d+)?) ?(Z|[+-]\d\d(?::?\d\d)?)(?: [A-Z]+|\[.*\])?$', '\1\2')"
+)
+# Each of these abbreviations names several zones.
+_UNCLEAR_ZONE = r"(suffix({}, 'ST') AND regexp_matches({}, ':[\d.]+ [ABCI]ST$'))"
 TIME = Kind(
     rf"""CASE WHEN regexp_full_match({{}}, '\d+([.,]\d+)?') THEN CASE
         WHEN {_UNIX} < 4.2e9 THEN {_UNIX} * 1e3 WHEN {_UNIX} BETWEEN 1e11 AND 4.2e12 THEN {_UNIX}
         WHEN {_UNIX} BETWEEN 1e14 AND 4.2e15 THEN {_UNIX} / 1e3
         WHEN {_UNIX} BETWEEN 1e17 AND 4.2e18 THEN {_UNIX} / 1e6 END::BIGINT
-    WHEN regexp_matches({{}}, '^(19|20)\d\d[-/]')
+    WHEN regexp_matches({{}}, '^(19|20)\d\d[-/]') AND NOT {_UNCLEAR_ZONE}
     THEN epoch_ms(try_cast({_JOINED_OFFSET} AS TIMESTAMPTZ)) END""",
-    "a time such as 2022-04-25 18:30:00, or Unix seconds or milliseconds in plain digits",
+    "a time such as 2022-04-25 18:30:00 or 2022-04-25 18:30:00+01:00, or Unix seconds or "
+    "milliseconds in plain digits",
 )
 """Parses a time into Unix milliseconds. A time without a zone is in the table's time zone."""
 

@@ -56,6 +56,9 @@ class OpenedSource:
     """SQL that gives 'fewer' or 'more' values than the header, 'rows' (a stray quote) or NULL."""
     spaced_lists: Collection[str] = ()
     """The columns that a RecBole header declares to hold values that are separated by spaces."""
+    typed_lists: Collection[str] = ()
+    is_sparse: bool = False
+    """Whether it leaves out a column that has no value in any of its rows, as JSON does."""
 
     def with_constants(self, constants: Mapping[str, str]) -> "OpenedSource":
         """Add columns that have one value throughout, unless the source has them itself."""
@@ -112,7 +115,8 @@ def _open_typed(database: duckdb.DuckDBPyConnection, source: str, names: list[st
             )
         values.append(_TRIMMED.format(f"({text})"))
     texts = {name for name, kind in zip(names, kinds, strict=True) if kind in ("varchar", "enum")}
-    return OpenedSource(relation, names, values, texts)
+    lists = {name for name, kind in zip(names, kinds, strict=True) if kind in ("list", "array")}
+    return OpenedSource(relation, names, values, texts, typed_lists=lists)
 
 
 def _open_json(
@@ -130,7 +134,7 @@ def _open_json(
     pointers = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
     relation = f"(SELECT json_extract_string(json, [{pointers}]) AS texts FROM {objects})"
     values = [_TRIMMED.format(f"texts[{place}]") for place in range(1, len(keys) + 1)]
-    return OpenedSource(relation, plain_names(keys, wanted), values)
+    return OpenedSource(relation, plain_names(keys, wanted), values, is_sparse=True)
 
 
 @contextmanager

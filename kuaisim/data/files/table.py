@@ -79,6 +79,8 @@ class InputTable:
         self.names: list[str] = []
         self.typed_as_text: set[str] = set()
         self.spaced_lists: set[str] = set()
+        self.typed_lists: set[str] = set()
+        self._sparse_names: list[str] = []
         self.partitions: set[str] = set()
         """The columns that come from folders' names, such as `day=2024-03-01`."""
         self.dropped: Counter[str] = Counter()
@@ -168,6 +170,8 @@ class InputTable:
             constants = dict(zip(plain_names(partitions, wanted), partitions.values(), strict=True))
             self.partitions |= constants.keys() - {*opened.names}
             opened = opened.with_constants(constants)
+            if opened.is_sparse:
+                opened = self._with_absent_keys(opened)
             self._load(label, opened, self._chosen(label, opened.names))
         except (duckdb.Error, csv.Error, UnicodeDecodeError, OSError) as error:
             cause = str(error).replace(str(self._scratch / "rows.json"), label)
@@ -180,19 +184,39 @@ class InputTable:
         if found := self._first("malformed", f"source = {last} AND malformed > ''"):
             raise InputError(f"{found[0]}, has {_MALFORMED[found[1]]}.")
 
-    def _chosen(self, label: str, names: list[str]) -> list[str]:
-        required, optional, hint, _ = self._wanted
-        if len(names) > MAX_COLUMNS:
-            raise InputError(
-                f"{label} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. "
-                "Give a row for each user and item, not a matrix."
-            )
+    def finish(self) -> None:
+        """Check what only all the sources together show."""
+        if self._sparse_names:
+            self._check_required(self.origin, self._sparse_names)
+        self.dropped["empty"] = self.query("SELECT count(*) FROM all_rows WHERE dropped")[0][0]
+
+    def _with_absent_keys(self, opened: OpenedSource) -> OpenedSource:
+        """Give this source the earlier ones' columns, and them its own, with no values."""
+        required, optional = self._wanted.required, self._wanted.optional
+        self._sparse_names = list(dict.fromkeys([*self._sparse_names, *opened.names]))
+        for name in opened.names if self._sources else ():
+            if name and name not in self.names and (optional is None or name in optional):
+                self.names.append(name)
+                self.query(f"ALTER TABLE all_rows ADD COLUMN {self.text(name)} VARCHAR DEFAULT ''")
+        return opened.with_constants(dict.fromkeys([*required, *self.names], ""))
+
+    def _check_required(self, label: str, names: list[str]) -> None:
+        required, hint = self._wanted.required, self._wanted.missing_hint
         if missing := [name for name in required if name not in names]:
             found = ", ".join(names[:30])[:400]
             raise InputError(
                 f"{label} has no column {', '.join(missing)}. Its header row must name "
                 f"{', '.join(required)}, and it names {found}. {hint}".rstrip()
             )
+
+    def _chosen(self, label: str, names: list[str]) -> list[str]:
+        required, optional = self._wanted.required, self._wanted.optional
+        if len(names) > MAX_COLUMNS:
+            raise InputError(
+                f"{label} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. "
+                "Give a row for each user and item, not a matrix."
+            )
+        self._check_required(label, names)
         chosen = [n for n in names if n and (optional is None or n in required or n in optional)]
         if twice := [name for name in chosen if chosen.count(name) > 1]:
             raise InputError(f"{label} has two columns named {twice[0]}. Remove one.")
@@ -208,6 +232,7 @@ class InputTable:
         self.names = self.names or names
         self.typed_as_text |= {*opened.typed_as_text}
         self.spaced_lists |= {*opened.spaced_lists}
+        self.typed_lists |= {*opened.typed_lists}
         texts = ", ".join(f"{text} AS t{index}" for index, text in enumerate(opened.values))
         every = ", ".join(f"t{p}" for _, p in sorted((n, p) for p, n in enumerate(opened.names)))
         own = ", ".join(f"t{p}" for p, n in enumerate(opened.names) if n not in self.partitions)
@@ -271,5 +296,5 @@ def open_table(
         table = InputTable(database, Path(scratch), wanted)
         for source, partitions in zip(sources, _partitions(sources, root), strict=True):
             table.add(source, layout, partitions)
-        table.dropped["empty"] = table.query("SELECT count(*) FROM all_rows WHERE dropped")[0][0]
+        table.finish()
         yield table

@@ -86,7 +86,9 @@ def _opened(
     return open_table(
         sources,
         required=[name for name in dict.fromkeys(needed) if name not in dispensable],
-        optional=None if infers else possible,
+        optional=None
+        if infers
+        else [*possible, *filter(None, [spec.primary] * (spec.rows == "positives"))],
         layout=TextLayout(spec.header) if spec.header else None,
         time_zone=spec.time_zone,
         missing_hint=hint,

@@ -27,7 +27,11 @@ def _tables_in(folder: Path) -> list[Path]:
     files = (path for path in folder.rglob("*") if path.is_file() and is_table(path))
     visible = [path for path in files if not is_hidden(path.relative_to(folder))]
     # Beside CSV or Parquet files, a JSON file is usually their metadata.
-    return [path for path in visible if path.name.lower().endswith(SUFFIXES)] or visible
+    return [path for path in visible if path.name.lower().endswith(SUFFIXES)] or [
+        path
+        for path in visible
+        if path.stat().st_size  # Spark writes empty parts.
+    ]
 
 
 def _ungzipped(path: Path) -> str:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, Kind
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
-from kuaisim.data.readers.events import is_event_stream, join_events
+from kuaisim.data.readers.events import join_events, shape_of
 from kuaisim.data.readers.ids import id_column, is_missing, key_column
-from kuaisim.data.readers.inference import infer_behaviours, time_column
+from kuaisim.data.readers.inference import infer_behaviours, label_columns, time_column
 from kuaisim.data.readers.rows import RowSchema, check_has_rows
 from kuaisim.data.readers.rules import parse_amount, parse_rule
 from kuaisim.data.readers.schema import Description
@@ -31,18 +31,14 @@ def apply_description(
     behaviours = spec.behaviours or _default_behaviours(table, spec, schema, notes)
     spec = spec.model_copy(update={"behaviours": behaviours})
     if spec.rows is None:
-        is_stream = is_event_stream(table, _with_outcomes(table, spec, schema), spec.window_minutes)
-        spec = spec.model_copy(update={"rows": "events" if is_stream else "impressions"})
-        notes += [
-            "The rows are read as events, because the rows with a behaviour follow another row "
-            "of the same user and item. If each row is a separate showing, say `rows: impressions`."
-        ] * is_stream
+        shape = shape_of(table, _with_outcomes(table, spec, schema), spec.window_minutes, notes)
+        spec = spec.model_copy(update={"rows": shape})
     schema = _with_outcomes(table, spec, schema)
     if spec.rows == "events":
         shown = parse_rule(spec.shown).on(table, True) if spec.shown else None
         schema = join_events(table, schema, shown, spec.window_minutes, notes)
     elif spec.rows == "slates":
-        schema = explode_slates(table, schema, spec.primary, spec.ordered_lists, notes)
+        schema = explode_slates(table, schema, spec, notes)
     if name := spec.columns.position:
         schema = replace(schema, context={**schema.context, "position": _position(table, name)})
     return schema, spec
@@ -50,10 +46,15 @@ def apply_description(
 
 def _drop_rows(table: InputTable, spec: Description) -> None:
     # A log of positives may state its one behaviour as a rule, which then chooses its rows.
-    texts = [spec.filter, *((spec.behaviours or {}).values() if spec.rows == "positives" else ())]
+    texts = [spec.filter]
+    if spec.rows == "positives":
+        named = label_columns(table, [it for it in table.names if it == spec.primary])
+        texts += spec.behaviours.values() if spec.behaviours else named
     for text in filter(None, texts):
         table.check(keeps := parse_rule(text).on(table, empty_as_zero=True))
         table.drop("outside the filter", f"NOT {table.value(keeps)}")
+    if spec.rows == "events":
+        table.drop("events without an item", is_missing(table, spec.columns.item_id))
     if spec.drop_missing_users and spec.columns.user_id:
         table.drop("no user", is_missing(table, spec.columns.user_id))
 

@@ -1,37 +1,64 @@
 """Logs of events, in which an impression and the actions that follow it are separate rows."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
+from kuaisim.data.dataset import Shape
 from kuaisim.data.files.kinds import literal
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
 from kuaisim.data.readers.rows import RowSchema
-from kuaisim.data.readers.rules import ANY_TEXT
+from kuaisim.data.readers.rules import ANY_TEXT, has_condition
 
-IMPRESSION_WORDS = (
-    *("impression", "impress", "imp", "shown", "show", "exposure", "expose", "display"),
-    *("displayed", "served", "seen", "view", "viewed", "pageview", "page_view", "pv"),
+_IMPRESSION_WORDS = (
+    *("impression", "impressions", "impress", "imp", "shown", "show", "exposure", "expose"),
+    *("display", "displayed", "served", "seen", "view", "viewed", "pageview", "pv"),
 )
-"""The usual names of the event of being shown, with the most certain first."""
+"""The usual words for the event of being shown, with the most certain first."""
 _FEW_ACTIONS = 20
 
 
-def is_event_stream(table: InputTable, schema: RowSchema, window_minutes: float) -> bool:
-    """Whether rows with a behaviour repeat an earlier row's item far more often than others do."""
-    if schema.time is None:
-        return False
+def impression_among(values: Sequence[str]) -> str | None:
+    """Return the event, such as `view_item`, whose name most surely means an impression."""
+    words = {value: re.split("[^a-z]+", value) for value in values}
+    named = (value for word in _IMPRESSION_WORDS for value in values if word in words[value])
+    return next(named, None)
+
+
+def shape_of(
+    table: InputTable, schema: RowSchema, window_minutes: float, notes: list[str]
+) -> Shape:
+    """Tell events from impressions: an action follows an earlier row of its user and item."""
+    column, acts = _event_column(schema), _acts(table, schema)
+    names_impressions = column and impression_among(_other_events(table, column, acts))
+    if not (schema.time or names_impressions):
+        return "impressions"
+    time = table.value(schema.time) if schema.time else "rowid" if schema.file_order else "0"
+    window = "'inf'::DOUBLE" if names_impressions else window_minutes * 60_000
     rows, actions, after_rows, after_actions = table.query(
         "SELECT count(*) FILTER (NOT acts), count(*) FILTER (acts), "
         "count(*) FILTER (follows AND NOT acts), count(*) FILTER (follows AND acts) FROM ("
         "SELECT acts, t - max(t) FILTER (NOT acts) OVER (PARTITION BY k ORDER BY t, acts ROWS "
-        f"BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) <= {window_minutes * 60_000} AS follows "
-        f"FROM (SELECT {_key(table, schema)} AS k, {table.value(schema.time)} AS t, "
-        f"{_acts(table, schema)} AS acts FROM body WHERE {_some_users(table, schema)}))"
+        f"BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) <= {window} AS follows "
+        f"FROM (SELECT {_key(table, schema.user, schema.item)} AS k, {time} AS t, {acts} AS acts "
+        f"FROM body WHERE {_some_users(table, schema)}))"
     )[0]
-    # Columns of zeros and ones are seldom events, so a few coincidences are no evidence there.
-    if not rows or actions < (1 if _event_column(schema) else _FEW_ACTIONS):
-        return False
-    return bool(after_actions / actions >= max(0.5, after_rows / rows + 0.4))
+    if not rows or actions < (1 if column else _FEW_ACTIONS):
+        return "impressions"
+    # Where items are often shown again, most actions follow a row by chance.
+    by_chance = min(after_rows / rows + 0.4, 0.9 if names_impressions else 2)
+    if after_actions / actions < max(0.5, by_chance):
+        return "impressions"
+    cause = "most rows with a behaviour follow another row of the same user and item"
+    notes.append(
+        f"The rows are read as events, because {cause}. If each row is a separate showing, say "
+        "`rows: impressions`."
+        if column
+        else f"The rows may be events, because {cause}. If they are, say `rows: events`, or each "
+        "action is counted as another impression."
+    )
+    return "events" if column else "impressions"
 
 
 def join_events(
@@ -54,9 +81,22 @@ def join_events(
     is_shown = table.value(shown) if shown else _is_impression(table, schema, acts, notes)
     if not table.count(is_shown):
         raise InputError(f"no row of {table.origin} is an impression. Check `shown`.")
-    table.drop("other events", f"NOT {is_shown} AND NOT {acts}")
-    for amount in schema.amounts.values():
-        table.check(amount)
+    for name, amount in schema.amounts.items():
+        _check_amount(
+            table, name, amount, [is_shown, *map(table.value, schema.behaviours.values())]
+        )
+    is_used = [is_shown, acts, *(f"{table.value(it)} > 0" for it in schema.amounts.values())]
+    table.drop("other events", f"NOT ({' OR '.join(is_used)})")
+    table.drop(
+        "duplicate actions",
+        f"rowid IN (SELECT rowid FROM body WHERE NOT {is_shown} "
+        f"QUALIFY row_number() OVER (PARTITION BY content ORDER BY rowid) > 1)"
+        if schema.time
+        else "false",
+    )
+    joined_by = [schema.user, schema.item]
+    if schema.request and not table.count(f"{table.value(schema.request)} IS NULL"):
+        joined_by.append(schema.request)
 
     outcomes = {f"b{n}": ("bool_or", it) for n, it in enumerate(schema.behaviours.values())}
     outcomes |= {f"a{n}": ("sum", it) for n, it in enumerate(schema.amounts.values())}
@@ -65,7 +105,7 @@ def join_events(
         time, window = table.value(schema.time), repr(window_minutes * 60_000)
     values = ", ".join(f"{table.value(it)} AS {name}" for name, (_, it) in outcomes.items())
     table.query(
-        f"CREATE TABLE events AS SELECT rowid AS id, {_key(table, schema)} AS k, {time} AS t, "
+        f"CREATE TABLE events AS SELECT rowid AS id, {_key(table, *joined_by)} AS k, {time} AS t, "
         f"{is_shown} AS shown, content, {values} FROM body"
     )
     table.query(
@@ -100,10 +140,29 @@ def _acts(table: InputTable, schema: RowSchema) -> str:
     return f"coalesce({' OR '.join(map(table.value, schema.behaviours.values()))}, false)"
 
 
-def _key(table: InputTable, schema: RowSchema) -> str:
-    """Return SQL for a number that is equal for the rows of one user and item."""
-    user, item = table.value(schema.user), table.value(schema.item)
-    return f"md5_number({user}::VARCHAR || chr(0) || {item})"
+def _key(table: InputTable, *ids: Value) -> str:
+    """Return SQL for a number that is equal for the rows in which all these ids are."""
+    return f"md5_number({' || chr(0) || '.join(f'{table.value(it)}::VARCHAR' for it in ids)})"
+
+
+def _check_amount(table: InputTable, name: str, amount: Value, kinds: list[str]) -> None:
+    """Shops put the price on every event, and a sum over all of them would be no revenue."""
+    table.check(amount)
+    paid = f"SELECT DISTINCT {', '.join(kinds)} FROM body WHERE {table.value(amount)} > 0"
+    if not has_condition(amount) and len(table.query(paid)) > 1:
+        raise InputError(
+            f"amounts.{name}: several kinds of event have a value, and all would be added up. Say "
+            f"which count, as in `{amount.name} if event == purchase`."
+        )
+
+
+def _other_events(table: InputTable, name: str, acts: str) -> list[str]:
+    """List the kinds of event that are no behaviour, with the commonest first."""
+    found = table.query(
+        f"SELECT lower({table.text(name)}) FROM body WHERE NOT {acts} GROUP BY 1 "
+        "ORDER BY count(*) DESC, 1 LIMIT 100"
+    )
+    return [value for (value,) in found]
 
 
 def _some_users(table: InputTable, schema: RowSchema) -> str:
@@ -129,18 +188,14 @@ def _is_impression(table: InputTable, schema: RowSchema, acts: str, notes: list[
     if (name := _event_column(schema)) is None:
         notes.append("The impressions are the events that have no behaviour.")
         return f"(NOT {acts})"
-    text = f"lower({table.text(name)})"
-    found = table.query(
-        f"SELECT {text} FROM body WHERE NOT {acts} GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 100"
-    )
-    others = [value for (value,) in found]
-    known = others if len(others) == 1 else [it for it in IMPRESSION_WORDS if it in others]
-    if not known:
+    others = _other_events(table, name, acts)
+    known = others[0] if len(others) == 1 else impression_among(others)
+    if known is None:
         listed = ", ".join(others[:10])[:200] or "none"
         raise InputError(
             f"{table.origin} does not say which events are impressions. Those that are no "
             f"behaviour are: {listed}. Say `rows: events` and `shown: {name} == ...`, or "
             "`rows: positives` if impressions were not logged."
         )
-    notes.append(f"The impressions are the events whose {name} is {known[0]}.")
-    return f"({text} = {literal(known[0])})"
+    notes.append(f"The impressions are the events whose {name} is {known}.")
+    return f"(lower({table.text(name)}) = {literal(known)})"

@@ -26,6 +26,8 @@ def id_column(table: InputTable, name: str, is_user: bool = False) -> Column:
     plain = f"NOT regexp_full_match({table.text(name)}, {_NESTED})"
     if not table.query(f"FROM body WHERE {plain} LIMIT 1"):
         table.reject_first(name, "true", _LIST_HINT)
+    text = table.text(name)
+    table.reject_first(name, f"{text} LIKE '[%,%]'", _LIST_HINT)
     return table.ids(name)
 
 

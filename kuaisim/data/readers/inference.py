@@ -8,7 +8,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import check_count
 from kuaisim.data.files.kinds import LABEL, MISSING, TIME, Kind, time_in
 from kuaisim.data.files.table import Column, InputTable
-from kuaisim.data.readers.events import IMPRESSION_WORDS
+from kuaisim.data.readers.events import impression_among
 from kuaisim.data.readers.rows import DAY_MS, RowSchema
 
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f")
@@ -28,8 +28,8 @@ _COMPACT_DATES = {
     10: ("%y%m%d%H%M",),
     12: ("%y%m%d%H%M%S",),
 }
-_EVENT_COLUMNS = ("event", "action", "behaviour", "behavior", "interaction", "activity", "type")
-_ACTION_WORDS = "click|purchase|buy|cart|like|play|order|transaction|convers"
+_EVENT_COLUMNS = ("event", "action", "behaviour", "behavior", "interaction", "activity")
+_ACTION_WORDS = "click|purchase|buy|cart|like|play|order|transaction|convers|select"
 
 
 def infer_behaviours(
@@ -40,12 +40,13 @@ def infer_behaviours(
     notes: list[str],
 ) -> list[str]:
     """Choose the behaviours among `names`. Those that the description has `named` always count."""
-    if name := event_column(table, names):
+    labels = label_columns(table, [it for it in names if it in named or it not in table.partitions])
+    has_actions = any(it in named or re.search(_ACTION_WORDS, it) for it in labels)
+    if not has_actions and (name := event_column(table, names)):
         raise InputError(
             f"the rows of {table.origin} are events, whose kind is in {name}. Name the behaviours "
             f"in a YAML description, as in `behaviours: {{click: {name} == click}}`."
         )
-    labels = label_columns(table, [it for it in names if it in named or it not in table.partitions])
     found, excluded = _responses(table, labels, named, schema)
     if not found:
         raise InputError(
@@ -65,11 +66,10 @@ def infer_behaviours(
 def event_column(table: InputTable, names: Sequence[str]) -> str | None:
     """Find a column that is named as a kind of event, and holds impressions and actions."""
     for name in names:
-        if {*name.split("_")} & {*_EVENT_COLUMNS} or name.startswith("event"):
+        if {*name.split("_")} & {*_EVENT_COLUMNS} or name.startswith("event") or name == "type":
             found = table.query(f"SELECT DISTINCT lower({table.text(name)}) FROM body LIMIT 100")
-            values = {value for (value,) in found}
-            others = values - {*IMPRESSION_WORDS}
-            if others < values and any(re.search(_ACTION_WORDS, it) for it in others):
+            shown = impression_among(values := [value for (value,) in found])
+            if shown and any(re.search(_ACTION_WORDS, it) for it in values if it != shown):
                 return name
     return None
 

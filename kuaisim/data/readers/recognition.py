@@ -13,7 +13,7 @@ from kuaisim.data.files.kinds import LABEL, NUMBER
 from kuaisim.data.files.sources import plain_name
 from kuaisim.data.files.table import InputTable, open_table
 from kuaisim.data.readers.custom_files import sources_of
-from kuaisim.data.readers.events import IMPRESSION_WORDS
+from kuaisim.data.readers.events import impression_among
 from kuaisim.data.readers.ids import is_missing
 from kuaisim.data.readers.inference import event_column, label_columns
 from kuaisim.data.readers.rows import SizeLimits
@@ -81,7 +81,7 @@ def _suggest(table: InputTable) -> dict[str, Any]:
     elif columns["item_id"] is None:
         return {}
     elif name := event_column(table, others):
-        keys = _events(table, name)
+        keys = _events(table, name, columns["item_id"])
     elif "rating" in others:
         keys = {"behaviours": {"like": "rating >= 4"}}
     elif behaviours := _behaviours(table, others):
@@ -143,12 +143,13 @@ def _slates(
     return None
 
 
-def _events(table: InputTable, name: str) -> dict[str, Any]:
+def _events(table: InputTable, name: str, item: str) -> dict[str, Any]:
     found = table.query(
-        f"SELECT lower({table.text(name)}) FROM body GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 100"
+        f"SELECT lower({table.text(name)}) FROM body WHERE NOT {is_missing(table, item)} "
+        "GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 100"
     )
     values = [it for (it,) in found if re.fullmatch(r"[^\W\d][\w -]*", it)]
-    shown = next(it for it in IMPRESSION_WORDS if it in values)
+    shown = impression_among(values)
     behaviours = {plain_name(it): f"{name} == {it}" for it in values[:7] if it != shown}
     return {"rows": "events", "shown": f"{name} == {shown}", "behaviours": behaviours}
 

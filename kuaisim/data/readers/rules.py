@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,12 +11,14 @@ import pandas as pd
 import pyparsing as pp
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.kinds import LABEL, NUMBER, Kind, Operator, literal, threshold
+from kuaisim.data.files.kinds import LABEL, NUMBER, TIME, Kind, Operator, literal, threshold
 from kuaisim.data.files.sources import plain_name
-from kuaisim.data.files.table import Column, Expression, InputTable
+from kuaisim.data.files.table import Column, Expression, InputTable, Value
 
 MAX_LENGTH, _MAX_NESTING = 4000, 20
 ANY_TEXT = "any text"
+_ONLY_IF = "CASE true WHEN"
+_DATE = re.compile(r"\d{4}-(0\d|1[012])-[0-3]\d([ T]\d\d:\d\d(:\d\d)?)?")
 _COMPARISON = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
 
 Parts = tuple[str | Column, ...]
@@ -27,8 +30,8 @@ class Rule:
 
     text: str
     readings: Sequence[Expression]
-    zero: str
-    """SQL for what an empty value stands for, where that is allowed."""
+    verbatim: tuple[str, str] | None = None
+    """A column and a value such as `rock and roll`. The last reading holds only if a row has it."""
 
     @property
     def possible(self) -> list[str]:
@@ -43,66 +46,105 @@ class Rule:
 
     def on(self, table: InputTable, empty_as_zero: bool) -> Expression:
         """Return the first reading whose columns the table has."""
-        for reading in self.readings:
+        readings = list(self.readings)
+        if self.verbatim:
+            (name, value), last = self.verbatim, readings.pop()
+            if name in table.names and table.count(f"lower({table.text(name)}) = {literal(value)}"):
+                readings.insert(0, last)
+        for reading in readings:
             if all(column.name in table.names for column in reading.columns):
-                return self._lenient(reading) if empty_as_zero else reading
-        fullest = max(self.readings[::-1], key=lambda it: len(it.columns))
+                return _lenient(reading) if empty_as_zero else reading
+        if not readings:
+            raise _not_a_rule(self.text)
+        fullest = max(readings[::-1], key=lambda it: len(it.columns))
         name = next(it.name for it in fullest.columns if it.name not in table.names)
         raise InputError(f"{table.origin} has no column {name}, which `{self.text}` needs.")
-
-    def _lenient(self, reading: Expression) -> Expression:
-        parts = (
-            it if isinstance(it, str) else Column(it.name, it.kind.or_else(self.zero))
-            for it in reading.parts
-        )
-        return reading._replace(parts=tuple(parts))
 
 
 def parse_rule(text: str) -> Rule:
     """Read a 0/1 column, or comparisons that are joined by `and`, `or` and `not`."""
     _check_size(text)
-    readings: list[Parts | None] = []
-    if not re.search("[<>=!]", text) and plain_name(text):
+    readings: list[Parts] = []
+    if not re.search(r"[<>=!~&|]", text.replace(" & ", " ")) and plain_name(text):
         readings.append((Column(plain_name(text), LABEL),))
-    try:
+    with suppress(pp.ParseBaseException):
         readings.append(_GRAMMAR.parse_string(text, parse_all=True)[0].parts)
-    except pp.ParseBaseException:
-        readings.append(None)
-    if match := _COMPARISON.fullmatch(text):  # Its name or its value may hold `and`, or brackets.
-        readings.append(_comparison(*match.groups()))
-    if not (found := [Expression(it) for it in dict.fromkeys(readings) if it]):
-        raise InputError(
-            f"{text!r} is not a rule. Compare a column with a value, as in `rating >= 4` or "
-            "`event in [cart, purchase]`, and join comparisons with `and` and `or`."
-        )
-    return Rule(text, found, "false")
+    verbatim, match = None, _COMPARISON.fullmatch(text)
+    if match and (parts := _comparison(*match.groups())) and parts not in readings:
+        readings.append(parts)  # Its name or its value may hold `and`, or brackets.
+        if re.search(r"(?i)[][(),&|]|\s(and|or)\b", match[3]):
+            verbatim = plain_name(match[1]), _unquoted(match[3])
+    if not readings:
+        raise _not_a_rule(text)
+    return Rule(text, [Expression(it) for it in dict.fromkeys(readings)], verbatim)
 
 
 def parse_amount(text: str) -> Rule:
-    """Read a column of numbers, or columns and numbers that are joined by `*` and `/`."""
+    """Read columns and numbers that are joined by `*` and `/`, and any `if` with a rule."""
     _check_size(text)
+    product, *condition = re.split(r"(?i)\s+if\s+", text, maxsplit=1)
     parts: list[str | Column] = []
-    for piece in map(str.strip, re.split("([*/])", text)):
+    for piece in map(str.strip, re.split("([*/])", product)):
         if piece in ("*", "/"):
             parts.append(piece)
         elif math.isfinite(number := pd.to_numeric(piece, errors="coerce")):
             parts.append(f"{float(number)!r}::DOUBLE")
         else:
-            parts.append(Column(plain_name(piece), NUMBER))
+            is_name = piece.count("(") == piece.count(")") and not re.search(r"^-|\s[-+]|\+", piece)
+            parts.append(Column(plain_name(piece) * is_name, NUMBER))
     names = [it.name for it in parts if isinstance(it, Column)]
-    if not names or not all(names):
+    products = [tuple(parts)] * (bool(names) and all(names))
+    if not re.search(r"[*+]|/\s*[(\d]|^-", product) and re.search(r"[^\W\d]", product):
+        products.insert(0, (Column(plain_name(product), NUMBER),))  # As in `price/unit`.
+    if not products:
         raise InputError(
-            f"{text!r} is not an amount. Give a column, or a product such as `quantity * price` "
-            "or `play_ms / 1000`."
+            f"{text!r} is not an amount. Give a column, or a product without brackets, such as "
+            "`quantity * price` or `play_ms / 1000`."
         )
-    whole = [(Column(plain_name(text), NUMBER),)] * ("*" not in text)  # As in `price/unit`.
-    return Rule(text, [amount_of(it) for it in dict.fromkeys([*whole, tuple(parts)])], "0")
+    readings = [amount_of(it) for it in dict.fromkeys(products)]
+    if condition:
+        rule = parse_rule(condition[0])
+        if not (tests := rule.readings[: -1 if rule.verbatim else None]):
+            raise _not_a_rule(condition[0])
+        readings = [
+            it._replace(parts=(_ONLY_IF, *test.parts, "THEN", *it.parts, "ELSE 0 END"))
+            for it in readings
+            for test in tests
+        ]
+    return Rule(text, readings)
 
 
 def amount_of(product: Parts) -> Expression:
     parts = ("CASE WHEN", *product, "BETWEEN 0 AND 1e15 THEN", *product, "END")
     hint = "An amount must lie between 0 and 1e15. To drop such rows, as for refunds, use `filter`."
     return Expression(parts, hint)
+
+
+def has_condition(amount: Value) -> bool:
+    return isinstance(amount, Expression) and amount.parts[0] == _ONLY_IF
+
+
+def _lenient(reading: Expression) -> Expression:
+    """Make a missing number 0, and a test of a missing label or number false. Text stays text."""
+    parts = (
+        it
+        if isinstance(it, str) or it.kind.expected == ANY_TEXT
+        else Column(it.name, it.kind.or_else("0" if it.kind == NUMBER else "false"))
+        for it in reading.parts
+    )
+    return reading._replace(parts=tuple(parts))
+
+
+def _not_a_rule(text: str) -> InputError:
+    return InputError(
+        f"{text!r} is not a rule. Compare a column with a value, as in `rating >= 4` or "
+        "`event in [cart, purchase]`, and join comparisons with `and`, `or` and `not`. Only "
+        "numbers and ISO dates have an order."
+    )
+
+
+def _unquoted(value: str) -> str:
+    return value.strip().strip("'\"").lower()
 
 
 def _check_size(text: str) -> None:
@@ -115,14 +157,21 @@ def _check_size(text: str) -> None:
 
 def _comparison(name: str, operator: str, value: str) -> Parts | None:
     name, value = plain_name(name), value.strip()
-    if math.isfinite(number := pd.to_numeric(value, errors="coerce")):
+    is_equality = operator in ("=", "==", "!=")
+    # A double would round a long id, and in an id 007 is not 7.
+    is_id = re.fullmatch(r"\d{16,}|0\d+" if name.endswith("id") else r"\d{16,}", value)
+    number = pd.to_numeric(value, errors="coerce")
+    if math.isfinite(number) and not (is_equality and is_id):
         kind = threshold(cast(Operator, operator), number)
-    elif operator not in ("=", "==", "!="):
-        return None
+    elif not is_equality:
+        if not _DATE.fullmatch(date := value.strip("'\"")):
+            return None
+        limit = TIME.of(literal(date))
+        kind = Kind(f"{TIME.sql} {operator} {limit}", TIME.expected)
     elif value.lower() in ("true", "false"):
         kind = Kind(f"{LABEL.sql} {operator} {value}", LABEL.expected)
     else:
-        text = literal(value.strip("'\"").lower())
+        text = literal(_unquoted(value))
         kind = Kind(f"lower({{}}) {operator} {text}", ANY_TEXT)
     return (Column(name, kind),) if name else None
 
@@ -150,7 +199,7 @@ def _member(tokens: Any) -> Expression:
 
 def _grammar() -> pp.ParserElement:
     and_, or_, not_, in_ = (pp.CaselessKeyword(it) for it in ("and", "or", "not", "in"))
-    word = pp.Regex(r"[^\s<>=!(),\[\]]+")
+    word = pp.Regex(r"(?![&|~])[^\s<>=!(),\[\]]+")
     quoted = pp.Regex("\"[^\"]*\"|'[^']*'")
     name = quoted | pp.original_text_for(pp.OneOrMore(~(and_ | or_ | not_ | in_) + word))
     value = quoted | pp.original_text_for(pp.OneOrMore(~(and_ | or_) + word))

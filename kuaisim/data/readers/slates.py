@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.kinds import ID, LABEL, MISSING, NULL_WORDS, NUMBER
-from kuaisim.data.files.table import Expression, InputTable, Value
+from kuaisim.data.files.kinds import ID, LABEL, MISSING, NULL_WORDS
+from kuaisim.data.files.table import Column, Expression, InputTable, Value
 from kuaisim.data.readers.rows import MAX_ROWS, RowSchema
-from kuaisim.data.readers.rules import amount_of
+from kuaisim.data.readers.schema import Description
 
 MAX_LENGTH = 4096
 _INNER = r"trim(CASE WHEN regexp_full_match({}, '(?s)[\[{(].*[\]})]') THEN {}[2:-2] ELSE {} END)"
@@ -18,10 +18,13 @@ def list_of(table: InputTable, name: str) -> str:
     """Return SQL for a column's lists of text, such as `[a, b]`, `{a,b}`, `a|b` or `a b`."""
     text = table.text(name)
     inner = _INNER.replace("{}", text)
-    marks = table.query(
-        "SELECT " + ", ".join(f"bool_or(contains({text}, '{it}'))" for it in ",|;") + " FROM body"
-    )[0]
-    if separator := next((it for it, found in zip(",|;", marks, strict=True) if found), None):
+    marks = "," if is_list(table, name) else ",|;"  # In brackets, the others belong to the ids.
+    tests = ", ".join(f"bool_or(contains({text}, '{it}'))" for it in marks)
+    present = zip(marks, table.query(f"SELECT {tests} FROM body")[0], strict=True)
+    separator = (
+        "," if name in table.typed_lists else next((it for it, found in present if found), None)
+    )
+    if separator:
         parts = f"string_split({inner}, '{separator}')"
         if separator == ",":  # A cast also understands a comma inside quotes.
             parts = f"coalesce(try_cast('[' || {inner} || ']' AS VARCHAR[]), {parts})"
@@ -49,12 +52,12 @@ def has_labelled_items(table: InputTable, name: str) -> bool:
 
 
 def explode_slates(
-    table: InputTable, schema: RowSchema, primary: str | None, ordered: bool, notes: list[str]
+    table: InputTable, schema: RowSchema, spec: Description, notes: list[str]
 ) -> RowSchema:
     """Leave a row for each item shown. A row of the files becomes a request."""
     shown, sources = schema.item.name, _list_columns(schema.behaviours)
-    amount_lists = {it.name for it in schema.amounts.values() if is_list(table, it.name)}
-    names = dict.fromkeys([shown, *sources.values(), *sorted(amount_lists)])
+    operands = [it.name for amount in schema.amounts.values() for it in _columns(amount)]
+    names = dict.fromkeys([shown, *sources.values(), *operands])
     lists = {name: f"l{number}" for number, name in enumerate(names)}
     parsed = ", ".join(f"{list_of(table, name)} AS {it}" for name, it in lists.items())
     table.query(f"CREATE TABLE lists AS SELECT rowid AS id, {parsed} FROM body")
@@ -70,20 +73,25 @@ def explode_slates(
     labels = [
         "list_transform(l0, lambda x: suffix(x, '-1'))"
         if column == shown
-        else _labels(table, column, lists[column], notes)
+        else _labels(table, column, lists[column], spec.empty_as_zero, notes)
         for column in sources.values()
     ]
-    credited = labels[list(sources).index(primary) if primary in sources else 0]
-    amounts = [
-        _listed_amounts(table, it.name, lists[it.name])
-        if it.name in amount_lists
-        else _shared_amounts(table, it, credited)
-        for it in schema.amounts.values()
-    ]
+    by_name, amounts = dict(zip(sources, labels, strict=True)), []
+    listed = {it: lists[it] for it in operands if _has_one_for_each_item(table, it, lists[it])}
+    for name, amount in schema.amounts.items():
+        if any(it.name in listed for it in _columns(amount)):
+            amounts.append(_listed_amounts(table, amount, listed))
+        elif credited := by_name.get(spec.primary or "") or (len(labels) == 1 and labels[0]):
+            amounts.append(_shared_amounts(table, amount, credited))
+        else:
+            raise InputError(
+                f"amounts.{name} has one number for a slate, which goes to the items with the "
+                "primary behaviour. Name that behaviour as `primary`."
+            )
     outcomes = {f"b{n}": it for n, it in enumerate(labels)}
     outcomes |= {f"a{n}": it for n, it in enumerate(amounts)}
     items = "list_transform(l0, lambda x: x[:-3])" if is_labelled else "l0"
-    emptied = "".join(f", '' AS {table.text(name)}" for name in lists if name != shown)
+    emptied = "".join(f", '' AS {table.text(name)}" for name in {*sources.values()} - {shown})
     slates = table.count()
     table.reshape(
         f"SELECT * REPLACE (ordinal * {MAX_LENGTH} + place AS ordinal, hash(content, place) AS "
@@ -93,7 +101,9 @@ def explode_slates(
         + " FROM body JOIN lists ON body.rowid = id)"
     )
     notes.append(f"The {slates:,} slates hold {table.count():,} shown items, each now a row.")
-    position = {"position": Expression(("least(place + 1, 50)::VARCHAR",))} if ordered else {}
+    position = (
+        {"position": Expression(("least(place + 1, 50)::VARCHAR",))} if spec.ordered_lists else {}
+    )
     return replace(
         schema,
         behaviours={name: Expression((f"b{n}",)) for n, name in enumerate(schema.behaviours)},
@@ -139,18 +149,20 @@ def _check_items(table: InputTable, name: str) -> None:
         )
 
 
-def _labels(table: InputTable, name: str, values: str, notes: list[str]) -> str:
+def _labels(table: InputTable, name: str, values: str, lenient: bool, notes: list[str]) -> str:
     """Return SQL for a list of booleans, given a list of labels or one of the responding items."""
+    label = (LABEL.or_else("false") if lenient else LABEL).of("x")
     ((rows, aligned, only_labels, listed, stray),) = table.query(
-        f"SELECT count(*), count(*) FILTER (len({values}) = len(l0)), "
-        f"bool_and({_all(values, LABEL.of('x') + ' NOTNULL')}), sum(len({values})), "
+        f"SELECT count(*) FILTER (len({values}) > 0), count(*) FILTER (len({values}) = len(l0)), "
+        f"bool_and({_all(values, label + ' NOTNULL')}), sum(len({values})), "
         f"sum(len(list_filter({values}, lambda x: NOT list_contains(l0, x)))) "
         "FROM lists WHERE len(l0) > 0"
     )
     if only_labels and aligned > rows / 2:
         hint = "A list of labels must have one for each item shown."
-        table.reject_first(name, _where(f"len({values}) <> len(l0)"), hint)
-        return f"list_transform({values}, lambda x: {LABEL.of('x')})"
+        allowed = "len(l0), 0" if lenient else "len(l0)"
+        table.reject_first(name, _where(f"len({values}) NOT IN ({allowed})"), hint)
+        return f"list_transform(list_resize({values}, len(l0), ''), lambda x: {label})"
     if listed and stray > listed / 2:
         hint = "It must list some of the items shown, or hold a 0 or 1 for each of them."
         table.reject_first(name, _where(f"NOT list_has_all(l0, {values})"), hint)
@@ -159,11 +171,37 @@ def _labels(table: InputTable, name: str, values: str, notes: list[str]) -> str:
     return f"list_transform(l0, lambda x: list_contains({values}, x))"
 
 
-def _listed_amounts(table: InputTable, name: str, values: str) -> str:
-    number = table.value(amount_of((NUMBER.or_else("0").of("x").replace("semicolons", "false"),)))
-    wrong = f"len({values}) <> len(l0) OR NOT {_all(values, number + ' NOTNULL')}"
-    table.reject_first(name, _where(wrong), "It must hold a number of 0 or more for each item.")
-    return f"list_transform({values}, lambda x: {number})"
+def _columns(amount: Value) -> list[Column]:
+    return amount.columns if isinstance(amount, Expression) else [amount]
+
+
+def _has_one_for_each_item(table: InputTable, name: str, values: str) -> bool:
+    """Whether a column holds lists. `5,7` is a list only if it is as long as its slate."""
+    aligned = f"avg((len({values}) = len(l0))::INT) > 0.9 AND max(len({values})) > 1"
+    found = table.query(f"SELECT {aligned} FROM lists WHERE len({values}) > 0")
+    return is_list(table, name) or bool(found[0][0])
+
+
+def _listed_amounts(table: InputTable, amount: Value, listed: Mapping[str, str]) -> str:
+    """Compute an amount for each item. A column with one number applies to them all."""
+    assert isinstance(amount, Expression)
+    parts = (
+        it.kind.of(f"coalesce({listed[it.name]}[i], '')")
+        if isinstance(it, Column) and it.name in listed
+        else it
+        for it in amount.parts
+    )
+    numbers = (
+        f"list_transform(range(1, len(l0) + 1), lambda i: {table.value(Expression(tuple(parts)))})"
+    )
+    used = [it.name for it in amount.columns if it.name in listed]
+    wrong = [f"len({listed[it]}) NOT IN (len(l0), 0)" for it in used]
+    wrong.append(f"list_count({numbers}) < len(l0)")
+    rows = (
+        f"rowid IN (SELECT id FROM body JOIN lists ON body.rowid = id WHERE {' OR '.join(wrong)})"
+    )
+    table.reject_first(used[0], rows, "It must give a number of 0 or more for each item.")
+    return numbers
 
 
 def _shared_amounts(table: InputTable, amount: Value, credited: str) -> str:

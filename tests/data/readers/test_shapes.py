@@ -41,6 +41,24 @@ def test_an_impression_and_its_click_are_one_row(keys):
     assert (outcomes(log), log.shape) == ([["u1", "a", True]], "events")
 
 
+def test_items_that_are_shown_again_and_again_do_not_hide_that_rows_are_events():
+    shown = [("u", item, minute, "item_impression") for item in "ab" for minute in range(4)]
+    log = read_log(events(*shown, ("u", "a", 5, "click")), described=CLICK)
+    assert (len(log.rows), log.rows.feedback.sum()) == (8, 1)
+
+
+def test_a_price_on_every_event_counts_once_and_only_on_request():
+    kinds = ("impression", "click", "purchase", "purchase")
+    rows = [("u", "a", 0, kind, 10, 1) for kind in kinds]
+    rows += [("u", "a", 0, "impression", 10, 2), ("u", None, 1, "login", None, None)]
+    table = events(*rows, columns=("user_id", "item_id", "timestamp", "event", "price", "request"))
+    keys = CLICK | {"rows": "events", "columns": {"request_id": "request"}}
+    with pytest.raises(InputError, match="several kinds of event have a value"):
+        read_log(table, described=keys | {"amounts": "price"})
+    log = read_log(table, described=keys | {"amounts": {"paid": "price if event == purchase"}})
+    assert outcomes(log) == [["u", "a", True, 10], ["u", "a", False, 0]]
+
+
 def test_rows_that_each_state_an_outcome_are_not_joined():
     table = events(("u1", "a", 0, "skip"), ("u1", "b", 1, "click"), ("u2", "a", 2, "click"))
     assert len(read_log(table, described=CLICK).rows) == 3
@@ -172,6 +190,26 @@ def test_a_slate_is_a_request_with_positions_and_amounts():
     assert log.rows.context["position"].tolist() == [*"12312"]
     assert log.rows.amounts.T.to_numpy().tolist() == [[0, 30, 0, 0, 0], [1, 2, 3, 4, 5.5]]
     assert log.rows.duplicates == 0
+
+
+def test_an_amounts_product_applies_to_each_item():
+    table = slates(units=["1,0,2", "3,1"], cents=[[100, 200, 300], None], rate=[2, 1])
+    keys = {"amounts": {"paid": "units * cents * rate / 100"}, "empty_as_zero": True}
+    assert read_log(table, described=SLATES | keys).rows.amounts["paid"].tolist() == [
+        2,
+        0,
+        12,
+        0,
+        0,
+    ]
+
+
+def test_an_id_in_a_typed_list_may_hold_any_separator():
+    table = slates(shown=(["red shoe"], ["v1|2"]), clicked=(["red shoe"], []))
+    assert outcomes(read_log(table, described=SLATES)) == [
+        [1, "red shoe", True],
+        [2, "v1|2", False],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,21 @@ def test_json_is_read(tmp_path, name, content):
     assert_clean(read_log(tmp_path))
 
 
+def test_a_json_part_may_lack_a_key_or_be_empty(tmp_path):
+    lines = JSON_LINES.replace(',"click":0', "").splitlines()
+    for number, line in enumerate([lines[1], lines[0], "", lines[2], lines[3]]):
+        (tmp_path / f"part-{number}.json").write_text(line)
+    for keys in ({}, {"behaviours": "click"}):
+        log = read_log(tmp_path, described=keys | {"empty_as_zero": True})
+        assert log.rows.feedback[:, 0].tolist() == [0, 1, 0, 1]
+    with pytest.raises(InputError, match="has no column like"):
+        read_log(tmp_path, described={"behaviours": "like"})
+
+
+def test_a_column_of_kinds_does_not_make_a_log_of_impressions_events(read):
+    assert_clean(read(frame(action=["click", "view", "view", "click"])))
+
+
 def test_a_json_file_that_was_cut_off_is_refused(tmp_path):
     (tmp_path / "log.jsonl").write_text(JSON_LINES[:-20])
     with pytest.raises(InputError, match=r"log.jsonl cannot be read .*Malformed JSON"):
@@ -98,6 +113,8 @@ def test_recboles_files_are_read_as_they_are(tmp_path):
         ("not click and stars < 3", [0, 1, 0, 0]),
         ("event == buy now and click", [0, 0, 0, 0]),
         ("event == rock and roll", [0, 0, 0, 1]),
+        ("event not in [NA, view] and timestamp < 2024-03-09 11:49", [0, 1, 0, 0]),
+        ("user_id != 01", [1, 1, 1, 1]),
         ("Signed in or out", [0, 0, 1, 1]),
         ('event == "x\'); DROP TABLE all_rows; --" or stars == 1', [1, 0, 0, 0]),
     ],
@@ -118,6 +135,12 @@ def test_rules(read, rule, expected):
         ({"filter": "click == 1 && stars == 2"}, "is not a rule"),
         ({"filter": "(" * 500 + "click" + ")" * 500}, "at most"),
         ({"filter": "not " * 900 + "click == 1"}, "at most"),
+        ({"filter": "item_id != a and not clik"}, "no column clik"),
+        ({"filter": "item_id != a & not click"}, "is not a rule"),
+        ({"filter": "item_id != [a, b]"}, "is not a rule"),
+        ({"filter": "~click"}, "is not a rule"),
+        ({"amounts": {"paid": "click / (2 * user_id)"}}, "without brackets"),
+        ({"amounts": {"paid": "click + user_id"}}, "is not an amount"),
         ({"filter": "page in [a]"}, "no column page"),
         ({"filter": "item_id > 3"}, "row 1 below the header: item_id is 'a'"),
         ({"filter": "click > 1"}, "every row .* is dropped: outside the filter"),
@@ -180,7 +203,9 @@ def test_postgres_labels(read, labels):
     assert (log.behaviours.primary, log.rows.feedback[:, 0].tolist()) == ("click", [1, 0, 0, 1])
 
 
-@pytest.mark.parametrize("ending", [".000 -0800", " -08:00", " -08", " -0800 PST"])
+@pytest.mark.parametrize(
+    "ending", [".000 -0800", " -08:00", " -08", "-08:00[America/Los_Angeles]", " -0800 PST"]
+)
 def test_a_space_before_the_offset(read, ending):
     assert_clean(read(LOG.replace(" 11:", " 03:").replace(":00,", f":00{ending},")))
 
