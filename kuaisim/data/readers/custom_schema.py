@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, Kind
+from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, NUMBER, Kind
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
 from kuaisim.data.readers.events import join_events, shape_of
 from kuaisim.data.readers.ids import id_column, is_missing, key_column
@@ -25,6 +25,7 @@ def apply_description(
 
     That description states the shape and the behaviours, where they were inferred.
     """
+    _check_decimal_marks(table, spec)
     _drop_rows(table, spec)
     check_has_rows(table)
     schema = _without_outcomes(table, spec, notes, time_kind)
@@ -42,6 +43,16 @@ def apply_description(
     if name := spec.columns.position:
         schema = replace(schema, context={**schema.context, "position": _position(table, name)})
     return schema, spec
+
+
+def _check_decimal_marks(table: InputTable, spec: Description) -> None:
+    """Where a comma is the decimal mark, 1.200 is probably over a thousand."""
+    columns = (it for rule in spec.rules for reading in rule.readings for it in reading.columns)
+    for name in {it.name for it in columns if it.kind.expected == NUMBER.expected} & {*table.names}:
+        text = table.text(name)
+        if table.query(f"FROM body WHERE semicolons AND contains({text}, ',') LIMIT 1"):
+            grouped = rf"semicolons AND regexp_full_match({text}, '-?[1-9]\d{{0,2}}\.\d{{3}}')"
+            table.reject_first(name, grouped, "Save the numbers without thousands separators.")
 
 
 def _drop_rows(table: InputTable, spec: Description) -> None:

@@ -39,6 +39,8 @@ _NAMES = {
 }
 _QUANTITIES, _PRICES = ("quantity", "qty"), ("unit_price", "price")
 _ORDERS = ("invoice_no", "order_id", *_QUANTITIES, *_PRICES)
+_LABEL_NAME = "(is_)?(click|clicked|like|liked|label|response)"
+"""A column with such a name, whatever its values, shows that not every row is a positive."""
 _SAMPLE = "(FROM body LIMIT 1000)"
 
 
@@ -87,7 +89,7 @@ def _suggest(table: InputTable) -> dict[str, Any]:
     elif behaviours := _behaviours(table, others):
         # Without users, the columns that describe them cannot be told from the behaviours.
         keys = {} if columns["user_id"] else {"behaviours": behaviours}
-    elif columns["user_id"]:
+    elif columns["user_id"] and not any(re.fullmatch(_LABEL_NAME, it) for it in others):
         keys, columns = _positives(table), columns | {"position": None}
     else:
         return {}

@@ -173,6 +173,12 @@ def test_rows_without_a_user_are_refused_or_dropped_and_counted(read, missing):
     assert log.rows.dropped == {"no user": 2}
 
 
+def test_a_thousands_point_is_not_read_as_a_decimal_point(read):
+    text = frame(paid=["1,5", "0", "1.200", "0"]).to_csv(sep=";", index=False)
+    with pytest.raises(InputError, match="row 3 .* without thousands separators"):
+        read(text, amounts="paid")
+
+
 def test_file_order_is_the_order_of_a_log_without_times(read):
     table = pd.DataFrame({"user_id": 1, "item_id": [5, 3, 9, 1, 7], "click": [0, 1, 0, 1, 1]})
     data = prepare(read(table, columns={"timestamp": None}, file_order=True), 1)
