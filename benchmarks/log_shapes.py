@@ -53,7 +53,7 @@ def read(file, shape, total):
 
 
 if __name__ == "__main__":
-    for total in map(int, sys.argv[2:] or (2_500_000, 10_000_000)):
+    for total in map(int, sys.argv[2:] or (1_000_000, 10_000_000)):
         for shape in SHAPES:
             alone(write, file := Path(sys.argv[1], f"{shape}.csv"), shape, total)
             alone(read, file, shape, total)

@@ -8,7 +8,7 @@ env:
   scenario: habit
 algorithms:
   cem: {}
-  ppo: {encoder: topics}
+  ppo: {encoder: topics, gamma: 0.9, lr: 3.0e-3}
 seeds: [0, 1, 2]
 user_steps: 1_200_000
 evaluation: {every: 200_000, users: 8192}

@@ -175,7 +175,7 @@ def test_rows_without_a_user_are_refused_or_dropped_and_counted(read, missing):
 
 def test_a_thousands_point_is_not_read_as_a_decimal_point(read):
     text = frame(paid=["1,5", "0", "1.200", "0"]).to_csv(sep=";", index=False)
-    with pytest.raises(InputError, match="row 3 .* without thousands separators"):
+    with pytest.raises(InputError, match=r"row 3 .* without thousands separators"):
         read(text, amounts="paid")
 
 
