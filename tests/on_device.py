@@ -27,6 +27,7 @@ from tests.helpers import (
     unreported,
     untrained,
 )
+from tests.simulator.shop import DESCRIPTION, purchases, shop_log
 
 SHORT = {"epochs": 1}
 
@@ -93,6 +94,12 @@ def main(log, device_name):
     gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     gaps["env scenarios"] = env_gap(simulator, "retention", "slate", device, **scenarios)
+    shop = kuaisim.fit(shop_log(users=60), **DESCRIPTION | {"settings": SHORT})
+    fitted_effects = dict.fromkeys(("leave", "positions", "repeats"), "fitted")
+    paid = {"reward_weights": {"revenue": 1}, "candidates": {"last_days": 2}}
+    gaps["env fitted effects"] = env_gap(shop, "session", "slate", device, **fitted_effects, **paid)
+    choices = kuaisim.fit(purchases(users=100), rows="positives", min_interactions=1)
+    gaps["env choices"] = env_gap(choices, "session", "hyper", device)
     updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
     gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
     for action in TASKS["retention"].action_kinds:

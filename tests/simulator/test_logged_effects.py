@@ -1,6 +1,7 @@
 """Amounts, leaving, positions, repeats and live items, fitted to a log whose truth is known."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ from kuaisim.evaluation.oracles import expected_rewards
 from kuaisim.studies.fidelity.evidence import Evidence
 from kuaisim.studies.fidelity.page import fidelity_page
 from kuaisim.studies.fidelity.verdicts import weaknesses
-from tests.helpers import generator, random_slates, train_without_ray
+from tests.helpers import BASELINES, generator, random_slates, train_without_ray, untrained
 from tests.simulator import shop as known
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
@@ -20,7 +21,8 @@ REVENUE = {"reward_weights": {"revenue": 1}}
 
 @pytest.fixture(scope="module")
 def shop():
-    return kuaisim.fit(known.shop_log(), **known.DESCRIPTION)
+    tags = pd.DataFrame({"item_id": range(known.ITEMS), "tag": np.arange(known.ITEMS) % 7})
+    return kuaisim.fit(known.shop_log(), item_features=tags, **known.DESCRIPTION)
 
 
 def shown(shop, policy="random", task="listwise", **settings):
@@ -77,6 +79,17 @@ def test_a_learner_earns_more_of_the_amount_that_it_trains_on(shop, name):
         )
         earned.append(result.metrics["amount/revenue_per_item"])
     assert earned[1]["low"] > 1.2 * earned[0]["high"]
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(("name", "task"), BASELINES)
+def test_every_learner_takes_a_reward_of_amounts(shop, name, task):
+    kind = ALGORITHMS[name]
+    settings = {"warmup": 0} if kind.learns_from == "replay" else {}
+    action = untrained(kind, shop, task).problem.action
+    env = kuaisim.make(task, shop, users=8, action=action, **REVENUE)
+    trained = train_without_ray(kind, env, 8 * 40, batch_size=16, **settings)
+    assert all(it.isfinite().all() for it in trained.parameters())
 
 
 def test_the_fitted_leave_rule_gives_the_logs_sessions(shop):

@@ -25,8 +25,9 @@ def training(
         small |= {"warmup": 128, "replay_size": 600}
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
     config.update_from_dict(options or {})
+    env = given.pop("env", {})
     settings = kind.settings_for(task, small | given)
-    algorithm = config.problem(kind, settings, simulator, task, {}, seed).build_algo()
+    algorithm = config.problem(kind, settings, simulator, task, env, seed).build_algo()
     try:
         yield algorithm
     finally:
@@ -103,13 +104,20 @@ def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
     assert not equal(runs[0], runs[2])
 
 
-@pytest.mark.parametrize(("name", "task"), BASELINES)
-def test_a_checkpoint_continues_bit_for_bit(simulator, name, task):
-    with training(simulator, name=name, task=task) as algorithm:
+@pytest.mark.parametrize(
+    ("name", "task", "env"),
+    [
+        *((*it, {}) for it in BASELINES),
+        ("slot_ppo", "session", {"scenario": ["boredom", "clickbait"], "leave": "probabilistic"}),
+        ("ppo", "retention", {"scenario": "habit"}),
+    ],
+)
+def test_a_checkpoint_continues_bit_for_bit(simulator, name, task, env):
+    with training(simulator, name=name, task=task, env=env) as algorithm:
         halfway = weights_after(algorithm, 6)
         saved = cloudpickle.dumps(algorithm.get_state())
         unbroken, averaged = weights_after(algorithm, 4), algorithm.policy_weights
-    with training(simulator, name=name, task=task) as algorithm:
+    with training(simulator, name=name, task=task, env=env) as algorithm:
         algorithm.set_state(cloudpickle.loads(saved))
         assert equal(weights_after(algorithm, 0), halfway)
         assert equal(weights_after(algorithm, 4), unbroken)

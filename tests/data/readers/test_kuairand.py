@@ -33,6 +33,14 @@ def write(folder, log=LOG, videos=VIDEOS, name="log_standard_a_pure.csv"):
     return folder
 
 
+@pytest.mark.parametrize(("last", "seconds"), [("0", [1.5] * 4 + [0]), ("", None)])
+def test_watch_time_is_offered_if_every_row_has_it(tmp_path, last, seconds):
+    values = ["play_time_ms", *["1500"] * 4, last]
+    lines = map(",".join, zip(LOG.splitlines(), values, strict=True))
+    amounts = read_log(write(tmp_path, "\n".join(lines))).rows.amounts
+    assert (amounts if amounts is None else amounts["watch_seconds"].tolist()) == seconds
+
+
 def test_rows_and_features(tmp_path):
     log = read_log(write(tmp_path))
     rows = as_frame(log)
