@@ -165,3 +165,18 @@ def test_under_the_paper_preset_ddpg_and_td3_come_within_a_tenth_of_the_publishe
     for learner in ("ddpg", "td3"):
         assert means[learner] == pytest.approx([14.89, 0.6841, 10.0873], rel=0.1)
     assert 0.5 < means["random"][1] < 0.56
+
+
+def test_watch_time_has_the_logs_distribution(real):
+    logged, simulated = real.fit_report["amounts"]["watch_seconds"].values()
+    assert simulated["mean"] == pytest.approx(logged["mean"], rel=0.05)
+    assert simulated == pytest.approx(logged, rel=0.15)
+
+
+def test_online_retail_is_read_as_inspect_suggests_and_has_personal_taste(tmp_path):
+    file = Path(os.environ["KUAISIM_DATA"]) / "OnlineRetail/online_retail.csv.gz"
+    (tmp_path / "log.yaml").write_text(kuaisim_json("inspect", file)["suggested_description"])
+    simulator = kuaisim.fit(tmp_path / "log.yaml")
+    assert (len(simulator.histories), simulator.amounts) == (396_325, ("revenue",))
+    choices = simulator.fit_report["choices"]
+    assert choices["precision"] > 1.1 * choices["popularity_precision"]
