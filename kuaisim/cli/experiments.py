@@ -100,7 +100,7 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
                 "best_rate": {},
                 "myopic_oracle": {},
             },
-            "user_steps": 400_000,
+            "user_steps": 300_000,
             "evaluation": {"every": 50_000, "users": 1024},
             "storage": storage,
         }

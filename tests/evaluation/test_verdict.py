@@ -44,7 +44,7 @@ def check(lift=0, a=0, b=0):
     means = dict.fromkeys(("a", "b", "simulator"), around(0))
     above = {"a": around(a), "b": around(b)}
     return RowCheck(
-        "m", 9, 3, **means, lift=around(lift), above_simulator=above, listed={"a": 1, "b": 1}
+        "user_auc", 9, 3, **means, lift=around(lift), above_simulator=above, listed={"a": 1, "b": 1}
     )
 
 

@@ -38,7 +38,7 @@ def fitted(dataset, simulator, truth):
     )
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=[name for name in MODELS if name != "choice"])  # It needs another log.
 def any_simulator(request, fitted):
     return fitted(request.param)
 
