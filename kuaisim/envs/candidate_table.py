@@ -105,7 +105,7 @@ def _live_items(days: int, catalogue: Catalogue, slate_size: int) -> Candidates:
             "candidates: this simulator does not record when its items were live. Fit a new one, "
             "to a log with timestamps."
         )
-    if len(items := (catalogue.item_ages.cpu() < days).nonzero()[:, 0]) < slate_size:
+    if len(items := (catalogue.item_ages < days).nonzero()[:, 0]) < slate_size:
         raise InputError(
             f"candidates: only {len(items)} items have a row in the log's last {days} day(s), and "
             f"a slate needs {slate_size}. Raise last_days."
