@@ -20,9 +20,11 @@ from kuaisim.envs.item_lists import within
 from kuaisim.envs.observation import ITEMS
 from kuaisim.envs.topic_features import TopicFeatures
 from kuaisim.envs.topk import TopKRanker
-from kuaisim.simulator.catalogue import VECTOR_WIDTH
+from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 _HIDDEN = 16
+_ITEM_STEP = 2
+"""An item is in few minibatches, so its effects on the behaviours move this many times as fast."""
 _EXCLUDED = 1e3
 """This is subtracted from the logit of an item that should be shown only if no other is left."""
 
@@ -45,6 +47,9 @@ class SlotPPOSettings(ClippedSettings):
 class SlotPPO(Algorithm):
     """A first stage shortlists items by their predicted reward and a learned long-term bonus.
 
+    The bonus includes learned weights on how often an item gets the other behaviours, such as
+    likes. They are seen at once, so they tell items apart far sooner than returns do.
+
     Each slot is then drawn from the shortlist. A small network, which all topics share, adds to an
     item's logit according to what its topic had in the session, and has in the slate so far.
     """
@@ -66,6 +71,8 @@ class SlotPPO(Algorithm):
         self.value = nn.Sequential(make_encoder(settings, problem), mlp(STATE, 64, 1))
         self.rewards = ItemScorer(catalogue)
         self.item_bonus = nn.Parameter(torch.zeros(catalogue.n_items))
+        self.behaviours = _OtherBehaviours(catalogue)
+        self.behaviour_weights = nn.Parameter(torch.zeros(self.behaviours.count))
         self.bonus_query = nn.Linear(STATE, VECTOR_WIDTH, bias=False)
         self.topics = TopicFeatures(catalogue, problem.slate_size, settings.attribute)
         self.of_item = nn.Linear(self.topics.width + 1, _HIDDEN)
@@ -120,7 +127,8 @@ class SlotPPO(Algorithm):
             predicted = self.rewards(state, batch.slate[rows])
             reward_loss = binary_cross_entropy_with_logits(predicted, rewards[rows])
             value_loss = (self.value(observation)[:, 0] - returns[rows]).square().mean()
-            loss = policy_loss + reward_loss + value_loss
+            behaviour_loss = self.behaviours.loss(state, batch.slate[rows], batch.feedback[rows])
+            loss = policy_loss + reward_loss + behaviour_loss + value_loss
             optimizer_step(self.optimizers["all"], loss - settings.entropy * entropy)
         return {
             "policy_loss": policy_loss.item(),
@@ -132,7 +140,11 @@ class SlotPPO(Algorithm):
     def bonus(self, state: Tensor, items: Tensor) -> Tensor:
         """Return what the policy adds to the predicted reward's logit, for (B, C) items."""
         vectors = self.rewards.vectors[items, :VECTOR_WIDTH]
-        return self.item_bonus[items] + vectors.bmm(self._bonus_queries(state)[..., None])[..., 0]
+        personal = vectors.bmm(self._bonus_queries(state)[..., None])[..., 0]
+        return self._item_bonuses()[items] + personal
+
+    def _item_bonuses(self) -> Tensor:
+        return self.item_bonus + self.behaviours.of_items().detach() @ self.behaviour_weights
 
     def _bonus_queries(self, state: Tensor) -> Tensor:
         # The policy gradient is noisy, so a step moves a query only as far as an item's bonus.
@@ -147,7 +159,7 @@ class SlotPPO(Algorithm):
             items = self.rewards.items()
         else:
             items = self.rewards.noisy_items(settings.noise, exploration.generator)
-        items[:, -1] += self.item_bonus
+        items[:, -1] += self._item_bonuses()
         items = torch.cat([items, self.rewards.vectors[:, :VECTOR_WIDTH]], 1)
         size = min(max(settings.shortlist, problem.slate_size), len(items))
         queries = torch.cat([self.rewards.queries(state), self._bonus_queries(state)], 1)
@@ -158,6 +170,36 @@ class SlotPPO(Algorithm):
         hidden = (items.hidden[:, None] + self.of_slate(same_topic)).relu()
         logits: Tensor = items.logits[:, None] + self.settings.sharpness * self.head(hidden)[..., 0]
         return logits - 3 * _EXCLUDED * picked
+
+
+class _OtherBehaviours(nn.Module):
+    """Predicts the behaviours other than the primary one, given whether that one happened."""
+
+    others: Tensor
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        super().__init__()
+        self._primary = catalogue.behaviours.primary_index
+        columns = torch.arange(len(catalogue.behaviours))
+        self.register_buffer("others", columns[columns != self._primary], persistent=False)
+        self.count = len(self.others)
+        rates = catalogue.base_rates[self.others].logit(1e-6)
+        self.intercepts = nn.Parameter(rates.repeat(2, 1))
+        self.of_state = nn.Parameter(torch.zeros(STATE, 2, self.count))
+        self.own = nn.Parameter(torch.zeros(catalogue.n_items, self.count))
+
+    def of_items(self) -> Tensor:
+        """Return what each item adds to the logits, as (N, F - 1)."""
+        return _ITEM_STEP * self.own
+
+    def loss(self, state: Tensor, slates: Tensor, feedback: Tensor) -> Tensor:
+        of_users = self.intercepts + torch.tensordot(state.detach(), self.of_state, 1)
+        primary = feedback[..., self._primary, None]
+        logits = of_users[:, :1].lerp(of_users[:, 1:], primary) + self.of_items()[slates]
+        losses = binary_cross_entropy_with_logits(
+            logits, feedback[..., self.others], reduction="none"
+        )
+        return losses.sum(2).mean()
 
 
 class _Shortlist:
