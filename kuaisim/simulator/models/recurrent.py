@@ -14,7 +14,8 @@ from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.settings import Decay, Dropout, FittedSettings, Rate, Std
 from kuaisim.simulator.response import Noise, Preset, State, select
 
-_USUAL_USERS = 512
+_USUAL_USERS, _USUAL_BUDGET = 512, 2**26
+"""The usual rates are means over this many users, or as many as this many pairs allow."""
 _USUAL_PAIRS = 2**14
 """The number of (user, item) pairs whose probabilities are in memory at once."""
 
@@ -91,7 +92,8 @@ class RecurrentModel(FittedModel):
 
     def finish(self, rows: Histories) -> None:
         state = self.start(rows)
-        users = torch.randperm(rows.n_users)[:_USUAL_USERS]
+        count = min(_USUAL_USERS, _USUAL_BUDGET // len(self.usual_rates))
+        users = torch.randperm(rows.n_users)[:count]
         groups = users.split(max(1, _USUAL_PAIRS // len(self.usual_rates)))
         sums = (
             self.probabilities(select(state, it), None, self.behaviours).sum(0) for it in groups
@@ -139,7 +141,7 @@ class RecurrentModel(FittedModel):
 
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         log_decay = logsigmoid(self.decay_logits)
-        items, positions = self._items(rows.items), rows.positions[:, None]
+        items, positions = self._embed(rows.items), rows.positions[:, None]
         item_added, item_gated = self._item_evidence(items)
         code_added, code_gates = self._feedback_evidence(rows.feedback)
         traces = self._with_context(item_added + code_added + item_gated * code_gates, rows)
@@ -156,7 +158,6 @@ class RecurrentModel(FittedModel):
         return (queries * items[:, : self.width]) @ self.gates.T + biases + items[:, self.width :]
 
     def _tabulate(self, items: Tensor) -> None:
-        super()._tabulate(items)
         added, gated = self._item_evidence(items)
         usual_added, usual_gates = self._feedback_evidence(self.usual_rates)
         of_feedback = usual_added + gated * usual_gates
