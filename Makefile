@@ -3,7 +3,7 @@ BIN := .venv/bin
 # `make install TORCH=cpu` takes torch from PyTorch's CPU index, without the CUDA libraries.
 TORCH =
 # The marks of the tests that `make test` leaves out. CONTRIBUTING.md describes them.
-SLOW := browser or cluster or fault or integration or learning or real_data or storage
+SLOW := browser or cluster or compiler or fault or integration or learning or real_data or storage
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test_retention.py \
 	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py studies/test_dialogue.py)

@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import pandas as pd
 import torch
 
-from kuaisim.algorithms.common.batch import Batch, split
-from kuaisim.algorithms.common.buffers import buffer_for
-from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.common.softmax import ItemSoftmax
+from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.core.seeding import one_thread
 from kuaisim.data.split import split_rows
@@ -62,14 +61,17 @@ def untrained(kind, simulator, task, seed=0, env=None, **settings):
 def train_without_ray(kind, env, user_steps, seed=0, **settings):
     given = env.settings.model_dump()
     algorithm = untrained(kind, env.simulator, env.name, seed, given, users=env.users, **settings)
-    settings = algorithm.for_learning(seed).settings
-    collector, buffer = Collector(env, algorithm, seed), buffer_for(kind, settings, seed)
-    for _ in range(user_steps // (env.users * settings.steps_per_sync)):
-        buffer.add(collector.collect(settings.steps_per_sync))
-        if train_batch := buffer.train_batch(learners=1):
-            for columns in split(train_batch.shards[0], train_batch.updates):
-                algorithm.update(Batch.of(columns))
+    trainer = Trainer(algorithm.for_learning(seed), env, seed)
+    trainer.train(user_steps // (env.users * algorithm.settings.steps_per_sync))
     return algorithm
+
+
+def exact_log_prob(a2c, observation, slates):
+    """Return A2C's log-probabilities of any slates, with the exact normaliser."""
+    state = a2c.encoder(observation)
+    softmax = ItemSoftmax(a2c.scorer, observation, a2c.problem, {})
+    rest = softmax.log_normaliser(a2c.scorer.queries(state), slates)
+    return a2c.log_prob(state, observation, slates, rest, negatives=slates)
 
 
 def altered(simulator, histories=None, **catalogue):
@@ -83,7 +85,7 @@ def altered(simulator, histories=None, **catalogue):
 
 def named(checksum):
     """Return a stand-in for a simulator, with only the attributes that planning reads."""
-    return SimpleNamespace(checksum=checksum, preset="calibrated")
+    return SimpleNamespace(checksum=checksum, preset="calibrated", n_items=100)
 
 
 @one_thread()

@@ -60,7 +60,9 @@ def update_gap(simulator, name, task, encoder, device, **settings):
     for place in (CPU, device):
         algorithm = untrained(kind, simulator, task, **given).to(place).for_learning(0)
         batch = Batch.of(moved(columns, place))
-        reports.append([value for _ in range(4) for value in algorithm.update(batch).values()])
+        reports.append(
+            [float(value) for _ in range(4) for value in algorithm.update(batch).values()]
+        )
     return max(abs(ours - theirs) / (1 + abs(ours)) for ours, theirs in zip(*reports, strict=True))
 
 

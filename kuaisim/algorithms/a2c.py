@@ -11,14 +11,14 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSet
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
-from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
-from kuaisim.algorithms.common.softmax import EXCLUDED, log_normaliser, user_groups
+from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.common.softmax import EXCLUDED, ItemSoftmax
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.item_lists import repeated, within
-from kuaisim.envs.observation import ITEMS, USER
-from kuaisim.envs.topk import top_unseen
+from kuaisim.envs.item_lists import within
+from kuaisim.envs.observation import ITEMS
+
+_NEGATIVES = 16
 
 
 class A2CSettings(NetworkSettings):
@@ -39,12 +39,16 @@ class A2C(Algorithm):
     settings_type = A2CSettings
     task_defaults: ClassVar = {"session": {"gamma": 0}}
     learning_only = ("value",)
+    revision = 2
 
     settings: A2CSettings
 
     def __init__(self, settings: A2CSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.encoder, self.scorer = (
+            make_encoder(settings, problem),
+            ItemScorer(problem.catalogue, problem.indexed),
+        )
         self.value = mlp(STATE, 64, 1)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -53,66 +57,56 @@ class A2C(Algorithm):
         return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        groups = (observation[rows] for rows in user_groups(len(observation), self.problem))
-        return Decision(torch.cat([self._slates(group, exploration) for group in groups]))
+        queries, size = self.scorer.queries(self.encoder(observation)), self.problem.slate_size
+        softmax = ItemSoftmax.of(self.scorer, queries, observation, self.problem)
+        if exploration is None:
+            return Decision(softmax.top(queries, size))
+        shape = (len(queries), 2, size + _NEGATIVES)
+        draws = softmax.draw(queries, torch.rand(shape, generator=exploration.generator), size)
+        return Decision(draws.items, {"log_rest": draws.log_rest, "negatives": draws.negatives})
 
-    def _slates(self, observation: Tensor, exploration: Exploration | None) -> Tensor:
-        scores = self.scorer.queries(self.encoder(observation)) @ self.scorer.items().T
-        if exploration is not None:
-            add_gumbel(scores, exploration.generator)
-        return top_unseen(scores, observation, self.problem.slate_size, self.problem.candidates)
-
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings = self.settings
         state = self.encoder(batch.observation)
         value = self.value(state)[:, 0]
         with torch.no_grad():
-            next_value = self.value(self.encoder(batch.next_observation))[:, 0]
-            advantage = batch.advantages(value, next_value, settings.gae_lambda)
+            advantage = batch.reward - value
+            if settings.gamma:
+                next_value = self.value(self.encoder(batch.next_observation))[:, 0]
+                advantage = batch.advantages(value, next_value, settings.gae_lambda)
         value_loss = mse_loss(value, value.detach() + advantage)
 
         # Entropy is the mean surprisal, so its bonus acts as a reward for improbable slates.
-        log_prob = self.log_prob(state, batch.observation, batch.slate)
+        log_prob = self.log_prob(state, batch.observation, batch.slate, **batch.extras)
         surprisal = -log_prob.detach()
         entropy = surprisal.mean()
         policy_loss = -((advantage + settings.entropy * (surprisal - entropy)) * log_prob).mean()
         optimizer_step(self.optimizers["all"], policy_loss + value_loss)
         return {
-            "policy_loss": policy_loss.item(),
-            "value_loss": value_loss.item(),
-            "entropy": entropy.item(),
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
         }
 
-    def log_prob(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
-        """Return the (B,) log-probability of drawing each slate, in its order."""
-        shown, queries = self.scorer(state, slates), self.scorer.queries(state)
-        rest = log_normaliser(queries, self.scorer.items(), observation, slates, self.problem)
-        if self.problem.candidates is not None:
-            candidates = self.problem.candidates.to(state.device)
-            totals = self._totals_by_tier(state, observation, slates, shown, rest, candidates)
-            return torch.sum(shown - totals, 1)
-        # Draw k is from the slate's items k to K and the rest of the catalogue.
-        totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
-        return torch.sum(shown - totals, 1)
-
-    def _totals_by_tier(
+    def log_prob(
         self,
         state: Tensor,
         observation: Tensor,
         slates: Tensor,
-        shown: Tensor,
-        rest_unseen: Tensor,
-        candidates: Candidates,
+        log_rest: Tensor,
+        negatives: Tensor,
     ) -> Tensor:
-        """Return the (B, K) logsumexp of the items that each draw was from.
+        """Return the (B,) log-probability of drawing each slate's unseen items, in their order.
 
-        Draws are from a user's unseen candidates until those run out, and then from the seen ones.
+        The other items' logsumexp is the one that `act` found. Its gradient is the mean gradient of
+        their scores, which the `negatives` estimate without bias and without the whole catalogue.
         """
-        seen = observation[:, ITEMS].long()
-        unused = candidates.allows(observation[:, USER], seen) & ~repeated(seen)
-        unused &= ~within(seen, slates)
-        rest_seen = self.scorer(state, seen.clamp_min(0)).where(unused, EXCLUDED).logsumexp(1)
-        is_seen = within(slates, seen)
-        rest = rest_seen[:, None].where(is_seen, rest_unseen[:, None])
-        later_in_tier = (is_seen[:, :, None] == is_seen[:, None]).triu()
-        return shown[:, None].where(later_in_tier, EXCLUDED).logsumexp(2).logaddexp(rest)
+        scores = self.scorer(state, torch.cat([slates, negatives], 1))
+        shown, sampled = scores[:, : slates.shape[1]], scores[:, slates.shape[1] :].mean(1)
+        rest = log_rest + (sampled - sampled.detach())
+        # A seen item is drawn only when no other is left, and then whatever its score.
+        is_seen = within(slates, observation[:, ITEMS])
+        shown = shown.masked_fill(is_seen, EXCLUDED)
+        # Draw k is from the slate's items k to K and the rest of the catalogue.
+        totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
+        return torch.sub(shown, totals).masked_fill(is_seen, 0).sum(1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.encoders.registry import ENCODERS
 from kuaisim.algorithms.problem import Problem as Problem
+from kuaisim.core.devices import CPU
 from kuaisim.core.plugin_choices import Choice
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.core.settings import RewardWeights, Settings
-from kuaisim.envs.base import MAX_USERS
 from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.registry import TASKS, task_named
+from kuaisim.envs.settings import MAX_USERS
 from kuaisim.simulator.catalogue import Catalogue
 
 Experience = Literal["replay", "steps", "sessions", "episodes"]
@@ -31,11 +32,11 @@ class AlgorithmSettings(Settings):
     reward: RewardWeights = None
     """The weights to train on in place of the env's. Users and metrics do not change."""
     users: int = Field(256, ge=1, le=MAX_USERS)
-    """The number of users that each runner steps together."""
+    """The number of users that each runner or worker steps together."""
     steps_per_sync: int = Field(8, ge=1, le=1000)
     """The number of steps that a runner takes before it gets new weights."""
     batch_size: int = Field(256, ge=1, le=1_000_000)
-    """The rows in an update, summed over all learners. Without replay, it is a minimum."""
+    """The rows in an update: of each worker, or of all learners. Without replay, a minimum."""
     weight_averaging: float = Field(0.1, ge=0, le=1)
     """The policy's weights are averaged over about this last share of training. 0 turns it off."""
 
@@ -146,7 +147,8 @@ class Algorithm(nn.Module, ABC):
             weights /= weights.abs().sum()
         size, skips_history = parsed.slate_size, parsed.preset != "paper"
         candidates = read_candidates(parsed.candidates, catalogue, size).candidates
-        return Problem(catalogue, size, action, weights, skips_history, candidates)
+        indexed = parsed.is_indexed(catalogue.n_items)
+        return Problem(catalogue, size, action, weights, skips_history, candidates, indexed)
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, problem: Problem, seed: int) -> Self:
@@ -159,9 +161,15 @@ class Algorithm(nn.Module, ABC):
             delattr(self, name)
         return self.requires_grad_(False).eval()
 
-    def for_learning(self, seed: int, learner: int = 0) -> Self:
+    def for_learning(self, seed: int, learner: int = 0, device: torch.device = CPU) -> Self:
+        """Make the optimizers. With a `device`, `update` is later called inside `on(device)`."""
+        if device != CPU:
+            self.to(device)
+            self.problem = replace(
+                self.problem, reward_weights=self.problem.reward_weights.to(device)
+            )
         self.optimizers = self.make_optimizers()
-        self.generator = generator(seed, "updates", learner)
+        self.generator = generator(seed, "updates", learner, device=device)
         return self.train()
 
     def noise(self, like: Tensor) -> Tensor:
@@ -181,5 +189,8 @@ class Algorithm(nn.Module, ABC):
         """Act on (B, WIDTH) observations, under `no_grad`. Only `exploration` may add noise."""
 
     @abstractmethod
-    def update(self, batch: Batch) -> dict[str, float]:
-        """Learn from one batch. The returned numbers are averaged, and logged as `train/<name>`."""
+    def update(self, batch: Batch) -> Mapping[str, Tensor | float]:
+        """Learn from one batch. The returned numbers are averaged, and logged as `train/<name>`.
+
+        Return them as tensors: on a GPU, `.item()` would make every update wait.
+        """

@@ -60,7 +60,7 @@ class CEM(Algorithm):
         state["draw"] = new.where(exploration.starting[:, None], state.get("draw", new))
         return Decision(_direction(state["draw"]), {"draw": state["draw"]})
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         totals = batch.sums_ahead(batch.reward, batch.discount)[batch.first]
         draws, members = batch.extras["draw"][batch.first].unique(dim=0, return_inverse=True)
         # Scores are shrunk towards the mean. Otherwise a draw left over from the last generation,
@@ -77,8 +77,8 @@ class CEM(Algorithm):
         optimizer_step(self.optimizers["all"], loss)
         self.generation += 1
         return {
-            "episode_reward": batch.sums_ahead(batch.reward, 1)[batch.first].mean().item(),
-            "spread": self.variance.mean().sqrt().item(),
+            "episode_reward": batch.sums_ahead(batch.reward, 1)[batch.first].mean(),
+            "spread": self.variance.mean().sqrt(),
         }
 
 

@@ -10,7 +10,6 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.envs.topk import TopKRanker
 
 
 class CFSettings(ReplaySettings):
@@ -29,21 +28,21 @@ class CF(Algorithm):
 
     def __init__(self, settings: CFSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.encoder, self.scorer = (
+            make_encoder(settings, problem),
+            ItemScorer(problem.catalogue, problem.indexed),
+        )
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {"all": adam([self], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        if exploration is None:
-            items = self.scorer.items()
-        else:
-            items = self.scorer.noisy_items(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
         size, candidates = self.problem.slate_size, self.problem.candidates
-        return Decision(TopKRanker(items)(queries, observation, size, candidates=candidates))
+        noise = self.settings.noise, exploration.generator if exploration else None
+        return Decision(self.scorer.best(queries, observation, size, candidates, *noise)[0])
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         scores = self.scorer(self.encoder(batch.observation), batch.slate)
         loss = binary_cross_entropy_with_logits(scores, self.scaled_rewards(batch.feedback))
         return {"loss": optimizer_step(self.optimizers["all"], loss)}

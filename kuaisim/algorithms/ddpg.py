@@ -68,11 +68,12 @@ class DDPG(Algorithm):
         action = self.actor(self.encoder(observation))
         return Decision(explore(action, self.settings.noise, exploration))
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         targets = self.targets
-        next_state = targets["encoder"](batch.next_observation)
-        next_value = targets["critic"](next_state, targets["actor"](next_state))
-        y = batch.reward + batch.discount * next_value
+        y = batch.reward
+        if self.settings.gamma:
+            next_state = targets["encoder"](batch.next_observation)
+            y = y + batch.discount * targets["critic"](next_state, targets["actor"](next_state))
 
         state = self.encoder(batch.observation)
         value = self.critic(state, batch.action)
@@ -82,5 +83,6 @@ class DDPG(Algorithm):
         value = self.critic(state, self.actor(state))
         actor_loss = optimizer_step(self.optimizers["actor"], -value.mean())
 
-        targets.polyak_update()
+        if self.settings.gamma:
+            targets.polyak_update()
         return {"critic_loss": critic_loss, "actor_loss": actor_loss}

@@ -26,7 +26,7 @@ class Fixed(Algorithm, ABC):
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {}
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         return {}
 
 

@@ -12,11 +12,10 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, optimizer_step
-from kuaisim.algorithms.common.softmax import draw, log_normaliser, user_groups
+from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.dynamics import rng
-from kuaisim.envs.topk import top_unseen
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
@@ -45,7 +44,10 @@ class GFN4Rec(Algorithm):
 
     def __init__(self, settings: GFN4RecSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.encoder, self.scorer = (
+            make_encoder(settings, problem),
+            ItemScorer(problem.catalogue, problem.indexed),
+        )
         self.with_slate = nn.Sequential(
             mlp(STATE + VECTOR_WIDTH + 1, 64, STATE), nn.LayerNorm(STATE)
         )
@@ -57,24 +59,29 @@ class GFN4Rec(Algorithm):
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         size, noise = self.problem.slate_size, None
         if exploration is not None:
-            noise = torch.rand(len(observation), size, generator=exploration.generator)
+            noise = torch.rand(len(observation), 2 * size, generator=exploration.generator)
         elif self.settings.acting == "sampled":
-            noise = rng.from_observation(observation, size)
-        slates = [
-            self._slates(observation[rows], None if noise is None else noise[rows])
-            for rows in user_groups(len(observation), self.problem)
-        ]
-        return Decision(torch.cat(slates))
+            noise = rng.from_observation(observation, 2 * size)
+        state, chosen = self.encoder(observation), observation[:, :0].long()
+        queries = self._queries(state, chosen)
+        softmax = ItemSoftmax.of(self.scorer, queries, observation, self.problem)
+        for slot in range(size):
+            queries = self._queries(state, chosen) if slot else queries
+            if noise is None:
+                item = softmax.top(queries, 1, chosen)
+            else:
+                item = softmax.draw(queries, noise[:, slot::size, None], 1, chosen).items
+            chosen = torch.cat([chosen, item], 1)
+        return Decision(chosen, softmax.extras)
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, state, slates = self.settings, self.encoder(batch.observation), batch.slate
-        items, forward = self.scorer.items(), torch.zeros_like(batch.reward)
+        softmax = ItemSoftmax(self.scorer, batch.observation, self.problem, batch.extras)
+        forward = torch.zeros_like(batch.reward)
         for slot in range(slates.shape[1]):
             queries = self._queries(state, slates[:, :slot])
             shown = (queries * self.scorer.items(slates[:, slot])).sum(1)
-            rest = log_normaliser(
-                queries, items, batch.observation, slates[:, : slot + 1], self.problem
-            )
+            rest = softmax.log_normaliser(queries, slates[:, : slot + 1])
             forward = forward + ((shown - rest).sigmoid() + settings.forward_bias + 1e-30).log()
         reward = (
             self.scaled_rewards(batch.feedback).mean(1) * self.problem.reward_weights.abs().sum()
@@ -85,17 +92,6 @@ class GFN4Rec(Algorithm):
 
     def _queries(self, state: Tensor, chosen: Tensor) -> Tensor:
         """Encode the state with the (B, t) items that the slates hold so far, and their number."""
-        vectors = self.scorer.vectors[chosen, :VECTOR_WIDTH].sum(1)
+        vectors = self.scorer.vectors[chosen].sum(1)
         slate = pad(vectors, (0, 1), value=chosen.shape[1]) / self.problem.slate_size
         return self.scorer.queries(self.with_slate(torch.cat([state, slate], 1)))
-
-    def _slates(self, observation: Tensor, noise: Tensor | None) -> Tensor:
-        state, items = self.encoder(observation), self.scorer.items().T
-        chosen, candidates = observation[:, :0].long(), self.problem.candidates
-        for slot in range(self.problem.slate_size):
-            scores = self._queries(state, chosen) @ items
-            if noise is not None:  # The drawn item wins, unless the user has no unseen item left.
-                drawn = draw(scores, observation, chosen, noise[:, slot], self.problem)
-                scores.scatter_(1, drawn, torch.finfo(scores.dtype).max)
-            chosen = torch.cat([chosen, top_unseen(scores, observation, 1, candidates, chosen)], 1)
-        return chosen

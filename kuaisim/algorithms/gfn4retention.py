@@ -55,11 +55,12 @@ class GFN4Retention(Algorithm):
             draw += self.settings.noise * torch.randn(draw.shape, generator=exploration.generator)
         return Decision(normalize(draw).clamp(-1, 1), {"draw": draw})
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings = self.settings
         state, next_state = self.encoder(batch.observation), self.encoder(batch.next_observation)
         flow, next_flow = self.log_flow(state)[:, 0], self.log_flow(next_state)[:, 0]
-        policy: Any = Normal(self.actor(state), settings.noise, validate_args=False)
+        mean = self.actor(state)
+        policy: Any = Normal(mean, torch.full_like(mean, settings.noise), validate_args=False)
         forward = policy.log_prob(batch.extras["draw"]).sum(1).exp()
         backward = self.backward_probability(next_state)[:, 0].sigmoid()
 

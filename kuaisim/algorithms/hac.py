@@ -27,8 +27,8 @@ from kuaisim.algorithms.common.networks import (
 from kuaisim.algorithms.ddpg import DDPGSettings
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.envs.item_index import catalogue_ranker
 from kuaisim.envs.paper import without_history
-from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
@@ -73,7 +73,10 @@ class HAC(Algorithm):
         self.encoder, self.actor = make_encoder(settings, problem), Actor(VECTOR_WIDTH)
         self.critic, self.inverse = Critic(VECTOR_WIDTH), Inverse(vectors)
         # A unit action's scores need a scale and a bias before they can be logits.
-        self.calibration, self.ranker = nn.Linear(STATE, 2), TopKRanker(vectors)
+        self.calibration = nn.Linear(STATE, 2)
+        self.ranker = catalogue_ranker(
+            problem.catalogue, problem.indexed and problem.candidates is None
+        )
         self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
         )
@@ -88,11 +91,12 @@ class HAC(Algorithm):
         action = self.actor(self.encoder(observation))
         return Decision(explore(action, self.settings.noise, exploration))
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, targets = self.settings, self.targets
-        next_state = targets["encoder"](batch.next_observation)
-        next_value = targets["critic"](next_state, targets["actor"](next_state))
-        y = batch.reward + batch.discount * next_value
+        y = batch.reward
+        if settings.gamma:
+            next_state = targets["encoder"](batch.next_observation)
+            y = y + batch.discount * targets["critic"](next_state, targets["actor"](next_state))
 
         state = self.encoder(batch.observation)
         value = self.critic(state, self.inverse(batch.slate).detach())
@@ -119,10 +123,11 @@ class HAC(Algorithm):
         auxiliary = settings.alignment * alignment + settings.supervision * supervision
         optimizer_step(self.optimizers["actor"], actor_loss + auxiliary)
 
-        targets.polyak_update()
+        if settings.gamma:
+            targets.polyak_update()
         return {
             "critic_loss": critic_loss,
-            "actor_loss": actor_loss.item(),
-            "alignment_loss": alignment.item(),
-            "supervision_loss": supervision.item(),
+            "actor_loss": actor_loss,
+            "alignment_loss": alignment,
+            "supervision_loss": supervision,
         }

@@ -14,8 +14,8 @@ from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics import rng
+from kuaisim.envs.item_index import catalogue_ranker
 from kuaisim.envs.observation import HISTORY, ITEMS, USER
-from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 LATENT, CONDITION = 32, 16
@@ -55,7 +55,9 @@ class ListCVAE(Algorithm):
         self.wanted = nn.Parameter(torch.zeros(()))
         """The L-reward that `act` conditions on."""
         self.register_buffer("vectors", problem.catalogue.item_vectors, persistent=False)
-        self.ranker = TopKRanker(self.vectors)
+        self.ranker = catalogue_ranker(
+            problem.catalogue, problem.indexed and problem.candidates is None
+        )
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         networks = [self.encoder, self.condition, self.posterior, self.prior, self.decoder]
@@ -107,15 +109,19 @@ class ListCVAE(Algorithm):
         """
         n_items, size = len(self.vectors), slots.shape[1]
         count = min(self.settings.candidates, n_items // size)
-        items = torch.randperm(n_items, generator=generator)[: size * count].view(size, count)
+        if self.problem.indexed:  # One item from each stratum, since a permutation costs O(N).
+            stratum = n_items // (size * count)
+            items = stratum * torch.arange(size * count)
+            items += torch.randint(stratum, items.shape, generator=generator)
+            items = items.view(count, size).T
+        else:
+            items = torch.randperm(n_items, generator=generator)[: size * count].view(size, count)
         logits = slots.transpose(0, 1) @ self.vectors[items].mT
         add_gumbel(logits, generator)
-        seen = torch.zeros(len(slots), n_items + 1, dtype=torch.bool)
-        seen.scatter_(1, observation[:, ITEMS].long() + 1, True)
-        logits.masked_fill_(seen[:, items + 1].transpose(0, 1), -torch.inf)
+        logits.masked_fill_(_seen(items, observation).transpose(0, 1), -torch.inf)
         return items.gather(1, logits.argmax(2)).T
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, rewards = self.settings, batch.immediate_reward
         context = self._context(batch.observation, rewards)
         shown = embedding(batch.slate, self.vectors)
@@ -134,9 +140,9 @@ class ListCVAE(Algorithm):
         pinball = (excess.relu() + (settings.quantile - 1) * excess).mean()
         optimizer_step(self.optimizers["wanted"], pinball)
         return {
-            "reconstruction_loss": reconstruction.item(),
-            "kl": kl.item(),
-            "wanted_reward": self.wanted.item(),
+            "reconstruction_loss": reconstruction,
+            "kl": kl,
+            "wanted_reward": self.wanted.detach().clone(),
         }
 
     def _context(self, observation: Tensor, rewards: Tensor) -> Tensor:
@@ -146,6 +152,16 @@ class ListCVAE(Algorithm):
         """Return a query for each slot, with shape (B, K, 32)."""
         slots: Tensor = self.decoder(torch.cat([context, latent], 1))
         return slots.view(len(context), -1, VECTOR_WIDTH)
+
+
+def _seen(items: Tensor, observation: Tensor) -> Tensor:
+    """Return whether each of these (K, C) distinct items is in a user's history, as (B, K, C)."""
+    ordered, order = items.flatten().sort()
+    history = observation[:, ITEMS].long()
+    places = torch.searchsorted(ordered, history).clamp_max(len(order) - 1)
+    places = order[places].where(ordered[places] == history, len(order))
+    seen = torch.zeros(len(history), len(order) + 1, dtype=torch.bool).scatter_(1, places, True)
+    return seen[:, :-1].reshape(-1, *items.shape)
 
 
 def _gaussian(outputs: Tensor) -> Normal:

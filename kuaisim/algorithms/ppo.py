@@ -65,7 +65,7 @@ class PPO(Algorithm):
         extras = {"draw": draw, "mean": mean, "log_std": log_std}
         return Decision(normalize(draw).clamp(-1, 1), extras)
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         """Take a step on each minibatch of each epoch, and report the last one's losses."""
         settings, draws = self.settings, batch.extras["draw"]
         old_policy = _gaussian(batch.extras["mean"], batch.extras["log_std"])
@@ -87,9 +87,9 @@ class PPO(Algorithm):
             loss = policy_loss + value_loss - settings.entropy * entropy
             optimizer_step(self.optimizers["all"], loss.mean())
         return {
-            "policy_loss": policy_loss.mean().item(),
-            "vf_loss": value_loss.mean().item(),
-            "entropy": entropy.mean().item(),
+            "policy_loss": policy_loss.mean(),
+            "vf_loss": value_loss.mean(),
+            "entropy": entropy.mean(),
         }
 
 

@@ -16,7 +16,9 @@ from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.envs.item_lists import within
 from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.topk import TopKRanker
+
+_GROUP = 256
+"""The re-ranker takes this many users at once, which bounds the memory of its attention."""
 
 
 class PRMSettings(CFSettings):
@@ -58,7 +60,10 @@ class PRM(Algorithm):
 
     def __init__(self, settings: PRMSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.encoder, self.scorer = (
+            make_encoder(settings, problem),
+            ItemScorer(problem.catalogue, problem.indexed),
+        )
         self._count = min(max(settings.candidates, problem.slate_size), problem.catalogue.n_items)
         self.reranker = Reranker(self._count, self.scorer.own.shape[1], settings.width)
 
@@ -69,14 +74,13 @@ class PRM(Algorithm):
         }
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        items = noisy = self.scorer.items()
-        if exploration is not None:
-            noisy = self.scorer.noisy_items(self.settings.noise, exploration.generator)
         queries = self.scorer.queries(self.encoder(observation))
-        candidates = TopKRanker(noisy)(
-            queries, observation, self._count, candidates=self.problem.candidates
+        noise = self.settings.noise, exploration.generator if exploration else None
+        candidates, added = self.scorer.best(
+            queries, observation, self._count, self.problem.candidates, *noise
         )
-        scores = self.reranker(items[candidates], queries) + (noisy - items)[:, -1][candidates]
+        groups = zip(candidates.split(_GROUP), queries.split(_GROUP), strict=True)
+        scores = torch.cat([self.reranker(self.scorer.items(it), of) for it, of in groups]) + added
         positions = self._best_positions(observation, candidates, scores)
         extras = {"candidates": candidates, "positions": positions}
         return Decision(candidates.gather(1, positions), extras)
@@ -91,7 +95,7 @@ class PRM(Algorithm):
         tiers = allowed.tiers(observation, items.gather(1, order))
         return order.gather(1, tiers.argsort(stable=True)[:, :size])
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         state, rewards = self.encoder(batch.observation), self.scaled_rewards(batch.feedback)
         first_loss = binary_cross_entropy_with_logits(self.scorer(state, batch.slate), rewards)
 

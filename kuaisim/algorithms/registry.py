@@ -15,9 +15,10 @@ from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
 from kuaisim.algorithms.slateq import SlateQ
 from kuaisim.algorithms.slot_ppo import SlotPPO
+from kuaisim.algorithms.stock import STOCK, StockPolicy
 from kuaisim.algorithms.td3 import TD3
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.plugins import is_plugin, load_class
 from kuaisim.envs.registry import TASKS
 
@@ -43,6 +44,10 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 def algorithm_named(name: str) -> type[Algorithm]:
     """Find a built-in algorithm, or a custom one that is named as `package.module:Class`."""
+    if name.startswith("rllib:"):
+        if name not in STOCK:
+            raise unknown("algorithm of RLlib's", name, STOCK)
+        return StockPolicy
     if not is_plugin(name):
         if name not in ALGORITHMS:
             raise InputError(f"unknown algorithm {name!r}. If it is a newer one, upgrade kuaisim.")

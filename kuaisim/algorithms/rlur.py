@@ -17,7 +17,14 @@ from torch.nn.functional import (
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
-from kuaisim.algorithms.common.networks import Actor, Critic, TargetNetworks, adam, optimizer_step
+from kuaisim.algorithms.common.networks import (
+    Actor,
+    Counter,
+    Critic,
+    TargetNetworks,
+    adam,
+    optimizer_step,
+)
 from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.algorithms.td3 import TD3Settings
 from kuaisim.envs.features import Features
@@ -124,7 +131,6 @@ class RLUR(Algorithm):
     revision = 2
 
     settings: RLURSettings
-    updates: Tensor
 
     def __init__(self, settings: RLURSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
@@ -137,7 +143,7 @@ class RLUR(Algorithm):
         )
         self.return_times = ReturnTimes(problem.catalogue, settings.beta, settings.alpha)
         self.novelty = Novelty(problem)
-        self.register_buffer("updates", torch.tensor(0))
+        self.updates = Counter()
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         networks = [self.encoder, self.critics, self.novelty.predictor]
@@ -153,7 +159,7 @@ class RLUR(Algorithm):
         draw = mean + self.settings.noise * torch.randn(mean.shape, generator=exploration.generator)
         return Decision(normalize(draw).clamp(-1, 1), {"mean": mean, "draw": draw})
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, targets = self.settings, self.targets
         retention, return_loss = self.return_times(batch.observation[:, USER], batch.return_day)
         novelty = self.novelty(batch.next_observation)
@@ -176,8 +182,7 @@ class RLUR(Algorithm):
         }
         optimizer_step(self.optimizers["critic"], torch.stack(list(losses.values())).sum())
 
-        self.updates += 1
-        if self.updates % settings.policy_delay == 0:
+        if self.updates.next() % settings.policy_delay == 0:
             state = state.detach()
             action = self.actors(state, batch.observation)
             value = settings.retention_weight * self.critics[0](state, action)
@@ -185,7 +190,7 @@ class RLUR(Algorithm):
             losses["actor_loss"] = -(self.sample_weights(action.detach(), batch) * value).mean()
             optimizer_step(self.optimizers["actor"], losses["actor_loss"])
             targets.polyak_update()
-        return {name: loss.item() for name, loss in losses.items()}
+        return losses
 
     def sample_weights(self, mean: Tensor, batch: Batch) -> Tensor:
         """Return the soft regulariser's (R,) weights, low where the policy has left the action.

@@ -89,7 +89,7 @@ class SAC(Algorithm):
         log_prob = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std - log_jacobian
         return raw.tanh(), log_prob.sum(1)
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         alpha = self.log_alpha.detach().exp()
         y = batch.reward + batch.discount * self.next_value(batch, alpha)
         state = self.encoder(batch.observation)
@@ -113,7 +113,7 @@ class SAC(Algorithm):
         self.optimizers["qf_twin"].step()
 
         self.targets.polyak_update()
-        return {"policy_loss": policy_loss, "qf_loss": first.item(), "alpha_value": alpha.item()}
+        return {"policy_loss": policy_loss, "qf_loss": first, "alpha_value": alpha}
 
     @torch.no_grad()
     def next_value(self, batch: Batch, alpha: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import TargetNetworks, adam, optimizer_step
 from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.envs.topk import TopKRanker
 
 
 class SlateQSettings(ReplaySettings):
@@ -37,33 +36,37 @@ class SlateQ(Algorithm):
 
     def __init__(self, settings: SlateQSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.q = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.encoder, self.q = (
+            make_encoder(settings, problem),
+            ItemScorer(problem.catalogue, problem.indexed),
+        )
         self.targets = TargetNetworks(settings.tau, encoder=self.encoder, q=self.q)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {"all": adam([self.encoder, self.q], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        if exploration is None:
-            return Decision(self._best(observation, self.q.items()))
-        items = self.q.noisy_items(self.settings.noise, exploration.generator)
-        return Decision(self._best(observation, items))
+        generator = exploration.generator if exploration else None
+        return Decision(self._best(observation, generator))
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         y = batch.feedback @ self.problem.reward_weights.to(batch.reward.device)
         # The slate's reward is its items' mean, unless a task adds to it.
         y += (batch.reward - y.mean(1))[:, None]
         if self.settings.gamma:
             with torch.no_grad():  # As in double DQN, the targets value what the networks choose.
-                best = self._best(batch.next_observation, self.q.items())
+                best = self._best(batch.next_observation)
                 next_state = self.targets["encoder"](batch.next_observation)
                 y += (batch.discount * self.targets["q"](next_state, best).mean(1))[:, None]
         values = self.q(self.encoder(batch.observation), batch.slate)
         loss = optimizer_step(self.optimizers["all"], mse_loss(values, y))
-        self.targets.polyak_update()
-        return {"loss": loss, "value": values.mean().item()}
+        if self.settings.gamma:
+            self.targets.polyak_update()
+        return {"loss": loss, "value": values.mean()}
 
-    def _best(self, observation: Tensor, items: Tensor) -> Tensor:
+    def _best(self, observation: Tensor, generator: torch.Generator | None = None) -> Tensor:
         queries = self.q.queries(self.encoder(observation))
         size, candidates = self.problem.slate_size, self.problem.candidates
-        return TopKRanker(items).forward(queries, observation, size, candidates=candidates)
+        return self.q.best(queries, observation, size, candidates, self.settings.noise, generator)[
+            0
+        ]

@@ -69,9 +69,9 @@ class SlotPPO(Algorithm):
         self.encoder = make_encoder(settings, problem)
         # Returns vary far more than rewards do, and would dominate a shared encoder.
         self.value = nn.Sequential(make_encoder(settings, problem), mlp(STATE, 64, 1))
-        self.rewards = ItemScorer(catalogue)
-        self.item_bonus = nn.Parameter(torch.zeros(catalogue.n_items))
-        self.behaviours = _OtherBehaviours(catalogue)
+        self.rewards = ItemScorer(catalogue, problem.indexed)
+        self.item_bonus = nn.Parameter(torch.zeros(len(self.rewards.own)))
+        self.behaviours = _OtherBehaviours(catalogue, len(self.rewards.own))
         self.behaviour_weights = nn.Parameter(torch.zeros(self.behaviours.count))
         self.bonus_query = nn.Linear(STATE, VECTOR_WIDTH, bias=False)
         self.topics = TopicFeatures(catalogue, problem.slate_size, settings.attribute)
@@ -103,7 +103,7 @@ class SlotPPO(Algorithm):
         extras = {"shortlist": shortlist, "picks": torch.cat(picks, 1), "log_prob": log_prob}
         return Decision(shortlist.gather(1, extras["picks"]), extras)
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         """Take a step on each minibatch of each epoch, and report the last one's losses."""
         settings, extras = self.settings, batch.extras
         with torch.no_grad():
@@ -127,21 +127,23 @@ class SlotPPO(Algorithm):
             predicted = self.rewards(state, batch.slate[rows])
             reward_loss = binary_cross_entropy_with_logits(predicted, rewards[rows])
             value_loss = (self.value(observation)[:, 0] - returns[rows]).square().mean()
-            behaviour_loss = self.behaviours.loss(state, batch.slate[rows], batch.feedback[rows])
+            behaviour_loss = self.behaviours.loss(
+                state, self.rewards.rows(batch.slate[rows]), batch.feedback[rows]
+            )
             loss = policy_loss + reward_loss + behaviour_loss + value_loss
             optimizer_step(self.optimizers["all"], loss - settings.entropy * entropy)
         return {
-            "policy_loss": policy_loss.item(),
-            "reward_loss": reward_loss.item(),
-            "vf_loss": value_loss.item(),
-            "entropy": entropy.item(),
+            "policy_loss": policy_loss,
+            "reward_loss": reward_loss,
+            "vf_loss": value_loss,
+            "entropy": entropy,
         }
 
     def bonus(self, state: Tensor, items: Tensor) -> Tensor:
         """Return what the policy adds to the predicted reward's logit, for (B, C) items."""
-        vectors = self.rewards.vectors[items, :VECTOR_WIDTH]
+        vectors = self.rewards.vectors[items]
         personal = vectors.bmm(self._bonus_queries(state)[..., None])[..., 0]
-        return self._item_bonuses()[items] + personal
+        return self._item_bonuses()[self.rewards.rows(items)] + personal
 
     def _item_bonuses(self) -> Tensor:
         return self.item_bonus + self.behaviours.of_items().detach() @ self.behaviour_weights
@@ -155,15 +157,19 @@ class SlotPPO(Algorithm):
         self, state: Tensor, observation: Tensor, exploration: Exploration | None
     ) -> Tensor:
         settings, problem = self.settings, self.problem
-        if exploration is None:
-            items = self.rewards.items()
-        else:
-            items = self.rewards.noisy_items(settings.noise, exploration.generator)
-        items[:, -1] += self._item_bonuses()
-        items = torch.cat([items, self.rewards.vectors[:, :VECTOR_WIDTH]], 1)
-        size = min(max(settings.shortlist, problem.slate_size), len(items))
-        queries = torch.cat([self.rewards.queries(state), self._bonus_queries(state)], 1)
-        return TopKRanker(items).forward(queries, observation, size, candidates=problem.candidates)
+        scorer, generator = self.rewards, exploration.generator if exploration else None
+        size = min(max(settings.shortlist, problem.slate_size), problem.catalogue.n_items)
+        queries, of_bonus = scorer.queries(state), self._bonus_queries(state)
+        if scorer.searches(problem.candidates):  # The index cannot know each item's own bonus.
+            queries[:, :VECTOR_WIDTH] += of_bonus
+            return scorer.best(queries, observation, size, None, settings.noise, generator)[0]
+        items = (
+            scorer.items() if generator is None else scorer.noisy_items(settings.noise, generator)
+        )
+        items[:, -1] += self._item_bonuses()[scorer.rows(None)]
+        ranker = TopKRanker(torch.cat([items, scorer.vectors], 1))
+        queries = torch.cat([queries, of_bonus], 1)
+        return ranker.forward(queries, observation, size, candidates=problem.candidates)
 
     def _logits(self, items: "_Shortlist", picked: Tensor, same_topic: Tensor) -> Tensor:
         """Return (B, slots, C) logits, given each slot's earlier picks and their `topic_counts`."""
@@ -177,7 +183,7 @@ class _OtherBehaviours(nn.Module):
 
     others: Tensor
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: Catalogue, item_rows: int) -> None:
         super().__init__()
         self._primary = catalogue.behaviours.primary_index
         columns = torch.arange(len(catalogue.behaviours))
@@ -186,16 +192,16 @@ class _OtherBehaviours(nn.Module):
         rates = catalogue.base_rates[self.others].logit(1e-6)
         self.intercepts = nn.Parameter(rates.repeat(2, 1))
         self.of_state = nn.Parameter(torch.zeros(STATE, 2, self.count))
-        self.own = nn.Parameter(torch.zeros(catalogue.n_items, self.count))
+        self.own = nn.Parameter(torch.zeros(item_rows, self.count))
 
     def of_items(self) -> Tensor:
         """Return what each item adds to the logits, as (N, F - 1)."""
         return _ITEM_STEP * self.own
 
-    def loss(self, state: Tensor, slates: Tensor, feedback: Tensor) -> Tensor:
+    def loss(self, state: Tensor, item_rows: Tensor, feedback: Tensor) -> Tensor:
         of_users = self.intercepts + torch.tensordot(state.detach(), self.of_state, 1)
         primary = feedback[..., self._primary, None]
-        logits = of_users[:, :1].lerp(of_users[:, 1:], primary) + self.of_items()[slates]
+        logits = of_users[:, :1].lerp(of_users[:, 1:], primary) + self.of_items()[item_rows]
         losses = binary_cross_entropy_with_logits(
             logits, feedback[..., self.others], reduction="none"
         )

@@ -11,6 +11,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.networks import (
     Actor,
+    Counter,
     Critic,
     TargetNetworks,
     adam,
@@ -55,7 +56,6 @@ class TD3(Algorithm):
     learning_only = ("critics", "targets", "updates")
 
     settings: TD3Settings
-    updates: Tensor
 
     def __init__(self, settings: TD3Settings, problem: Problem) -> None:
         super().__init__(settings, problem)
@@ -64,7 +64,7 @@ class TD3(Algorithm):
         self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critics=self.critics
         )
-        self.register_buffer("updates", torch.tensor(0))
+        self.updates = Counter()
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {
@@ -76,20 +76,22 @@ class TD3(Algorithm):
         action = self.actor(self.encoder(observation))
         return Decision(explore(action, self.settings.noise, exploration))
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, targets = self.settings, self.targets
-        next_state = targets["encoder"](batch.next_observation)
-        noise = settings.target_noise * self.noise(batch.action).clamp(-2.5, 2.5)
-        next_action = normalize(targets["actor"](next_state) + noise)
-        next_values = [critic(next_state, next_action) for critic in targets["critics"].children()]
-        y = batch.reward + batch.discount * torch.minimum(*next_values)
+        y = batch.reward
+        # Inside a session of the retention task, the discount is 1 whatever gamma is.
+        if settings.gamma or self.problem.action == "fusion":
+            next_state = targets["encoder"](batch.next_observation)
+            noise = settings.target_noise * self.noise(batch.action).clamp(-2.5, 2.5)
+            next_action = normalize(targets["actor"](next_state) + noise)
+            values = [critic(next_state, next_action) for critic in targets["critics"].children()]
+            y = y + batch.discount * torch.minimum(*values)
 
         state = self.encoder(batch.observation)
         first, second = (mse_loss(critic(state, batch.action), y) for critic in self.critics)
         losses = {"critic_loss": optimizer_step(self.optimizers["critic"], first + second)}
 
-        self.updates += 1
-        if self.updates % settings.policy_delay == 0:
+        if self.updates.next() % settings.policy_delay == 0:
             state = state.detach()
             value = self.critics[0](state, self.actor(state))
             losses["actor_loss"] = optimizer_step(self.optimizers["actor"], -value.mean())

@@ -11,11 +11,10 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, NetworkSet
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
-from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
-from kuaisim.algorithms.common.softmax import log_normaliser, user_groups
+from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.envs.topk import top_unseen
 
 
 class TopKReinforceSettings(NetworkSettings):
@@ -41,7 +40,10 @@ class TopKReinforce(Algorithm):
 
     def __init__(self, settings: TopKReinforceSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = make_encoder(settings, problem), ItemScorer(problem.catalogue)
+        self.encoder, self.scorer = (
+            make_encoder(settings, problem),
+            ItemScorer(problem.catalogue, problem.indexed),
+        )
         self.baseline = mlp(STATE, 64, 1)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -50,20 +52,16 @@ class TopKReinforce(Algorithm):
         return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        state, problem, slates = self.encoder(observation), self.problem, []
-        for rows in user_groups(len(state), problem):
-            scores = self.scorer.queries(state[rows]) @ self.scorer.items().T
-            if exploration is not None:
-                add_gumbel(scores, exploration.generator)
-            slates.append(
-                top_unseen(scores, observation[rows], problem.slate_size, problem.candidates)
-            )
-        chosen = torch.cat(slates)
+        queries, size = self.scorer.queries(self.encoder(observation)), self.problem.slate_size
+        softmax = ItemSoftmax.of(self.scorer, queries, observation, self.problem)
         if exploration is None:
-            return Decision(chosen)
-        return Decision(chosen, {"log_mu": self.log_pi(state, observation, chosen)})
+            return Decision(softmax.top(queries, size))
+        noise = torch.rand(len(queries), 2, size, generator=exploration.generator)
+        slates, log_rest, _ = softmax.draw(queries, noise, size)
+        log_mu = _log_shares(self.scorer.scores(queries, slates), log_rest)
+        return Decision(slates, {"log_mu": log_mu, **softmax.extras})
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def update(self, batch: Batch) -> dict[str, Tensor]:
         size, state = self.problem.slate_size, self.encoder(batch.observation)
         rewards = batch.feedback @ self.problem.reward_weights.to(state.device)
         session_returns = batch.sums_ahead(batch.reward, batch.discount)
@@ -71,17 +69,22 @@ class TopKReinforce(Algorithm):
         returns = rewards + (session_returns - rewards.mean(1))[:, None]
         baseline = self.baseline(state)[:, 0]
 
-        log_pi = self.log_pi(state, batch.observation, batch.slate)
+        log_pi = self.log_pi(state, batch)
         with torch.no_grad():
             ratio = (log_pi - batch.extras["log_mu"]).exp().clamp_max(self.settings.cap)
             top_k = size * (1 - log_pi.exp()) ** (size - 1)
             weights = ratio * top_k * (returns - baseline[:, None])
         policy_loss, baseline_loss = -(weights * log_pi).mean(), mse_loss(baseline, session_returns)
         optimizer_step(self.optimizers["all"], policy_loss + baseline_loss)
-        return {"policy_loss": policy_loss.item(), "baseline_loss": baseline_loss.item()}
+        return {"policy_loss": policy_loss, "baseline_loss": baseline_loss}
 
-    def log_pi(self, state: Tensor, observation: Tensor, slates: Tensor) -> Tensor:
-        """Return the (B, K) log-probability of each item in a single draw."""
-        shown, queries = self.scorer(state, slates), self.scorer.queries(state)
-        rest = log_normaliser(queries, self.scorer.items(), observation, slates, self.problem)
-        return torch.sub(shown, shown.logsumexp(1).logaddexp(rest)[:, None])
+    def log_pi(self, state: Tensor, batch: Batch) -> Tensor:
+        queries = self.scorer.queries(state)
+        softmax = ItemSoftmax(self.scorer, batch.observation, self.problem, batch.extras)
+        log_rest = softmax.log_normaliser(queries, batch.slate)
+        return _log_shares(self.scorer.scores(queries, batch.slate), log_rest)
+
+
+def _log_shares(shown: Tensor, log_rest: Tensor) -> Tensor:
+    """Turn the (B, K) scores of a slate's items into their log-probabilities in a single draw."""
+    return shown - shown.logsumexp(1).logaddexp(log_rest)[:, None]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from kuaisim.cli import data, experiments, housekeeping, policies, studies
+from kuaisim.cli import data, experiments, housekeeping, policies, speed, studies
 from kuaisim.core.errors import InputError, ResultWarning
 
 app = typer.Typer(
@@ -31,7 +31,8 @@ for command in (
     experiments.ui,
     housekeeping.delete,
     housekeeping.clean,
-    policies.bench,
+    speed.bench,
+    speed.check_device,
     data.synthesize,
 ):
     app.command()(command)

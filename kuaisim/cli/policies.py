@@ -1,4 +1,4 @@
-"""Commands on a simulator: evaluate, compare and bench."""
+"""Commands on a simulator: evaluate, compare and export."""
 
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -126,29 +126,3 @@ def export(
     task = task or default_task(*{baseline} & HEURISTIC_NAMES)
     export(baseline, simulator, task, **env_overrides(task, settings or [])).save(out)
     show({"policy": out, "task": task}, json, [f"Saved {baseline} to {out}."])
-
-
-def bench(
-    simulator: SimulatorOption,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="CPU time for each figure.")] = 5,
-    json: Json = False,
-) -> None:
-    """Measure the speed of the envs and of training, on one thread. Use a quiet machine."""
-    from kuaisim.simulator.simulator import load_simulator
-
-    loaded = load_simulator(simulator)
-    stderr.print("Timing a matrix product, the three envs, then DDPG through RLlib")
-    with quiet_stdout():
-        from kuaisim.platform.bench import bench
-
-        speeds = bench(loaded, seconds)
-    work = {
-        "listwise_env_steps_per_s": "listwise env, 256 users",
-        "env_steps_per_s": "session env, 256 users",
-        "retention_env_steps_per_s": "retention env, 256 users",
-        "sample_steps_per_s": "RLlib sampling, with DDPG acting",
-        "train_steps_per_s": "DDPG, 32 users, 128 rows a step",
-    }
-    rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]
-    rows += ([name, f"{speeds[key]:,.0f}", "user-steps"] for key, name in work.items())
-    show(speeds, json, [Table(["work", "per CPU-second", ""], rows)])

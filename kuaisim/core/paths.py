@@ -117,11 +117,11 @@ class Location:
                         return content
             return None
 
-    def write(self, content: bytes) -> None:
+    def write(self, *parts: bytes) -> None:
         """Replace a file atomically. A failed or interrupted write leaves no file behind."""
         with self._filesystem() as (filesystem, path):
             if filesystem.type_name in ("s3", "gcs"):  # Uploads to these stores are atomic.
-                _upload(filesystem, path, content)
+                _upload(filesystem, path, b"".join(parts))
                 return
             target = Path(path)
             partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}{_PARTIAL}")
@@ -129,13 +129,13 @@ class Location:
                 if self.uri is None:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     with partial.open("wb") as file:
-                        file.write(content)
+                        file.writelines(parts)
                         file.flush()
                         os.fsync(file.fileno())
                     partial.replace(target)
                 else:
                     filesystem.create_dir(target.parent.as_posix())
-                    _upload(filesystem, str(partial), content)
+                    _upload(filesystem, str(partial), b"".join(parts))
                     filesystem.move(str(partial), path)
             except BaseException:
                 with suppress(OSError):

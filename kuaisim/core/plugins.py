@@ -12,7 +12,7 @@ NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
 
 
 def is_plugin(name: object) -> bool:
-    return isinstance(name, str) and ":" in name
+    return isinstance(name, str) and ":" in name and not name.startswith("rllib:")
 
 
 def load_class(name: str, base: type) -> Any:

@@ -24,8 +24,10 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
     return int(digest([int(seed), *purpose])[:15], 16)
 
 
-def generator(seed: int, *purpose: str | int) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(seed, *purpose))
+def generator(
+    seed: int, *purpose: str | int, device: torch.device | str = "cpu"
+) -> torch.Generator:
+    return torch.Generator(device).manual_seed(derive_seed(seed, *purpose))
 
 
 @contextmanager

@@ -48,7 +48,8 @@ def check_count(behaviours: int) -> None:
 
 def pack(feedback: Tensor) -> Tensor:
     """(..., F) zeros and ones -> (...) int32 codes, with behaviour f in bit f."""
-    return (feedback.float() @ _bit_values(feedback.shape[-1], feedback.device)).int()
+    values = _bit_values.__wrapped__ if torch.compiler.is_compiling() else _bit_values
+    return (feedback.float() @ values(feedback.shape[-1], feedback.device)).int()
 
 
 def unpack(codes: Tensor, behaviours: int) -> Tensor:

@@ -10,12 +10,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import Rows, may_wait
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.fusion import POOL_SIZE, CandidatePools
+from kuaisim.envs.item_index import catalogue_ranker
 from kuaisim.envs.observation import REQUEST
-from kuaisim.envs.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
-from kuaisim.simulator.response import Noise, State, replace
+from kuaisim.simulator.response import Noise, State
 
 
 class Actions(ABC):
@@ -24,7 +25,7 @@ class Actions(ABC):
     kind: ClassVar[str]
     space: spaces.Box | spaces.MultiDiscrete
 
-    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
+    def __init__(self, catalogue: Catalogue, slate_size: int, indexed: bool = False) -> None:
         if slate_size > catalogue.n_items:
             raise InputError(
                 f"slate_size is {slate_size}, with only {catalogue.n_items} items. Lower it."
@@ -34,24 +35,31 @@ class Actions(ABC):
         self.state: State = {}
         """This lasts from one request to the next. It is replaced, never changed in place."""
 
-    def slates(self, action: object, observation: Tensor, noise: Noise) -> Tensor:
-        """Check the B users' actions, and return their (B, K) slates."""
+    def checked(self, action: object, users: int, device: torch.device) -> Tensor:
+        """Return the users' actions as a tensor on the device, or raise an InputError."""
         try:
             tensor = (
                 action.detach() if isinstance(action, Tensor) else torch.tensor(np.asarray(action))
             )
         except (TypeError, ValueError):
             raise InputError(f"a {self.kind} action must be an array of numbers.") from None
-        expected = (len(observation), *self.space.shape)
+        expected = (users, *self.space.shape)
         if tensor.shape != expected:
             raise InputError(
                 f"the action has shape {tuple(tensor.shape)}, and action={self.kind!r} takes "
                 f"{expected}, a row for each user. Reshape it, or choose another `action`."
             )
-        return self._slates(tensor.to(observation.device), observation, noise)
+        return self._checked_values(tensor.to(device))
+
+    def _checked_values(self, action: Tensor) -> Tensor:
+        _check_range(
+            action, -1, 1, "Clip or squash the action, and check that it has not diverged."
+        )
+        return action.float()
 
     @abstractmethod
-    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor: ...
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+        """Return the (B, K) slates of checked actions."""
 
 
 class SlateActions(Actions):
@@ -62,24 +70,27 @@ class SlateActions(Actions):
 
     kind = "slate"
 
-    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
+    def __init__(self, catalogue: Catalogue, slate_size: int, indexed: bool = False) -> None:
         super().__init__(catalogue, slate_size)
         self._last, self._popularity = catalogue.n_items - 1, catalogue.item_counts
         self.replaced: Tensor | None = None
         """(B,) how many items of each user's last slate were replaced, if there are candidates."""
         self.space = spaces.MultiDiscrete([catalogue.n_items] * slate_size)
 
-    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+    def _checked_values(self, action: Tensor) -> Tensor:
         hint = "A slate holds integer indices into `simulator.item_ids`, not the log's ids."
         if action.is_floating_point() or action.dtype == torch.bool:
             found = "NaN" if action.isnan().any() else f"{action.dtype} values"
             raise InputError(f"the slates hold {found}. {hint}")
         slates = action.to(torch.int64, copy=True)
         _check_range(slates, 0, self._last, hint)
+        return slates
+
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
         if self.candidates is None:
-            return slates
-        allowed = self.candidates.fill(observation, slates, self._popularity)
-        self.replaced = (allowed != slates).sum(1)
+            return action
+        allowed = self.candidates.fill(observation, action, self._popularity)
+        self.replaced = (allowed != action).sum(1)
         return allowed
 
 
@@ -88,16 +99,20 @@ class HyperActions(Actions):
 
     kind = "hyper"
 
-    def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
+    def __init__(self, catalogue: Catalogue, slate_size: int, indexed: bool = False) -> None:
         super().__init__(catalogue, slate_size)
-        self.ranker = TopKRanker(catalogue.item_vectors)
+        self._indexed = indexed
+        self.rank_by(catalogue)
         self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
 
-    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        _check_range(action, -1, 1, _CLIP_HINT)
-        return self.ranker.forward(
-            action.float(), observation, self.slate_size, candidates=self.candidates
-        )
+    def rank_by(self, catalogue: Catalogue) -> None:
+        self._catalogue, self._ranker = catalogue, catalogue_ranker(catalogue, self._indexed)
+
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+        if self._indexed and self.candidates is not None:  # The env has been restricted since.
+            self._indexed = False
+            self.rank_by(self._catalogue)
+        return self._ranker.forward(action, observation, self.slate_size, None, self.candidates)
 
 
 class FusionActions(Actions):
@@ -105,39 +120,39 @@ class FusionActions(Actions):
 
     kind = "fusion"
 
-    def __init__(self, catalogue: Catalogue, slate_size: int, pool: int = POOL_SIZE) -> None:
+    def __init__(
+        self, catalogue: Catalogue, slate_size: int, indexed: bool = False, pool: int = POOL_SIZE
+    ) -> None:
         super().__init__(catalogue, slate_size)
         if len(catalogue.behaviours) < 2:
             raise InputError(
                 "fusion weights need two behaviours or more, and this simulator has one. "
                 "Fit it to a log with more."
             )
-        self._pools = CandidatePools(catalogue, pool)
+        self._pools = CandidatePools(catalogue, pool, indexed)
         self.true_scores: Callable[[Tensor], Tensor] | None = None
         """If set, it maps (B, P) items to (B, F, P) scores, which replace the ranker's."""
         self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
 
-    def _slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        _check_range(action, -1, 1, _CLIP_HINT)
-        rows = (observation[:, REQUEST] == 0).nonzero()[:, 0]
-        if len(rows):
-            uniform = noise(1 + self._pools.size)[rows]
-            drawn = self._pools.draw(observation[rows], uniform, self.candidates)
-            everyone = len(rows) == len(observation)
-            self.state = drawn if everyone else replace(self.state, rows, drawn)
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+        if not (rows := Rows(observation[:, REQUEST] == 0)).is_empty:
+            uniform = rows.of(noise(1 + self._pools.size))
+            drawn = self._pools.draw(rows.of(observation), uniform, self.candidates)
+            self.state = rows.put_state(self.state, drawn) if self.state else drawn
         pools = self.state
         if self.true_scores is not None:
             pools = pools | {"scores": self.true_scores(pools["items"].clamp_min(0))}
-        return self._pools.top(pools, action.float(), observation, self.slate_size, self.candidates)
+        return self._pools.top(pools, action, observation, self.slate_size, self.candidates)
 
 
 ACTIONS: dict[str, type[Actions]] = {
     kind.kind: kind for kind in (SlateActions, HyperActions, FusionActions)
 }
-_CLIP_HINT = "Clip or squash the action, and check that it has not diverged."
 
 
 def _check_range(action: Tensor, low: int, high: int, hint: str) -> None:
+    if not may_wait():
+        return
     smallest, largest = action.aminmax()
     if not low <= smallest.item() <= largest.item() <= high:  # NaN fails every comparison.
         row, column = (~((action >= low) & (action <= high))).nonzero()[0].tolist()

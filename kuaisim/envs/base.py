@@ -1,91 +1,37 @@
 """The batched env. A task subclasses it to define the reward and when an episode ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from kuaisim.core.devices import on
+from kuaisim.core.devices import compiled, copied, on
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugin_choices import Choices
-from kuaisim.core.settings import Neutral, RewardWeights, Seed, Settings
+from kuaisim.core.host_waits import Rows
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
-from kuaisim.envs.candidate_table import CandidatesSetting, read_candidates
+from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.dynamics.users import Cohort, CohortSettings
+from kuaisim.envs.dynamics.users import Cohort
 from kuaisim.envs.notes import fit_notes, repeat_rule_notes, reward_scale_notes, unused_effect_notes
-from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
+from kuaisim.envs.observation import REQUEST, USER
 from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.envs.settings import CohortSize, TaskSettings
+from kuaisim.envs.step import Outcome, Step
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.response import State, replace
+from kuaisim.simulator.response import State
 from kuaisim.simulator.simulator import Simulator
 
-MAX_USERS = 100_000
 MAX_REQUESTS = 100
 """A safety limit on a session's length. The only truncation is reaching it in the session task."""
 
 Tier = Literal["request", "session", "retention"]
-
-
-class TaskSettings(CohortSettings):
-    reward_weights: RewardWeights = None
-    """Each behaviour's or amount's weight in an item's reward. Each task has a default."""
-    candidates: Annotated[CandidatesSetting, Neutral(None)] = None
-    """A table with `item_id` and optionally `user_id`, or `{last_days: N}`: what may be shown."""
-    scenario: Annotated[Choices | None, Neutral(None)] = None
-    """One or several assumptions about long-term behaviour, which are added to the simulator."""
-
-    _scenario = SCENARIOS.several("scenario")
-
-
-class CohortSize(Settings):
-    users: int = Field(ge=1, le=MAX_USERS)
-    seed: Seed
-
-
-@dataclass(frozen=True)
-class Step:
-    """The result of one request. For a user who had already left, all but observations are zero."""
-
-    observation: Tensor
-    """(B, WIDTH) the observation to act on next. After an autoreset, it is the new user's."""
-    reward: Tensor
-    """(B,) the task's reward."""
-    terminated: Tensor
-    truncated: Tensor
-    final_observation: Tensor
-    """(B, WIDTH) the observation after this slate, before any autoreset."""
-    active: Tensor
-    """(B,) true for the users who take part in the next step."""
-    slate: Tensor
-    """(B, K) item indices."""
-    feedback: Tensor
-    """(B, K, F) float zeros and ones."""
-    immediate_reward: Tensor
-    """(B,) the L-reward: the mean of the items' rewards."""
-    session_end: Tensor
-    return_day: Tensor
-    """(B,) days until the next session. It is zero unless a retention task's session just ended."""
-    amounts: Tensor
-    """(B, K, A) the simulator's amounts. A is 0 unless the env's `draws_amounts` is true."""
-
-
-class Outcome(NamedTuple):
-    """The part of a step that the task decides. Each field has shape (B,)."""
-
-    reward: Tensor
-    session_end: Tensor
-    terminated: Tensor
-    return_day: Tensor
 
 
 class TaskEnv(ABC):
@@ -123,12 +69,14 @@ class TaskEnv(ABC):
         self.simulator, self.settings = simulator, settings
         self.device = simulator.similarity.device
         self.users, self.autoreset = size.users, autoreset
-        self.actions = ACTIONS[action](simulator.catalogue, settings.slate_size)
+        self.actions = ACTIONS[action](
+            simulator.catalogue, settings.slate_size, settings.is_indexed(simulator.n_items)
+        )
         catalogue, given = simulator.catalogue, settings.reward_weights
         self.reward_weights = self.weights(catalogue, given)
         self.amount_weights = catalogue.reward_weights(given or {})[1]
-        self._pays_amounts = bool(given) and catalogue.felt_weights(given) is None
-        self._felt_weights = self.weights(catalogue, catalogue.felt_weights(given))
+        self._pays_amounts = bool(given) and catalogue.dynamics_weights(given) is None
+        self._dynamics_weights = self.weights(catalogue, catalogue.dynamics_weights(given))
         self.actions.candidates, self._table_notes = read_candidates(
             settings.candidates, simulator.catalogue, settings.slate_size
         )
@@ -143,6 +91,8 @@ class TaskEnv(ABC):
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
         self._task_state: State = {}
+        self._compiled: Callable[..., tuple[dict[str, Tensor], dict[str, Any]]] | None = None
+        self._is_checked = False
         self._rules = self._build_rules()
         scenarios = SCENARIOS.build_all(settings.scenario, simulator, settings)
         behaviours = simulator.catalogue.behaviours
@@ -211,7 +161,7 @@ class TaskEnv(ABC):
 
     def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
         catalogue = self.simulator.catalogue
-        weights = self._felt_weights, self.weights(catalogue, None)
+        weights = self._dynamics_weights, self.weights(catalogue, None)
         return reward_scale_notes(*weights, catalogue.base_rates, too_large, too_small)
 
     def reset(self, seed: int | None = None) -> Tensor:
@@ -229,15 +179,44 @@ class TaskEnv(ABC):
 
     def step(self, action: object) -> Step:
         """Take one action for each user. An invalid action raises an error and changes nothing."""
-        with on(self.device):
-            step = self._step(action)
-        # The caller may change these copies, and autograd accepts them, unlike inference tensors.
-        return Step(*(values.clone() for values in vars(step).values()))
-
-    @torch.inference_mode()  # The step is many small operations, and this makes each cheaper.
-    def _step(self, action: object) -> Step:
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
+        # The step is many small operations, and inference mode makes each cheaper.
+        with on(self.device), torch.inference_mode():
+            tensor = self.actions.checked(action, self.users, self.device)
+            fields = vars(self._step(tensor)) if self._compiled is None else self._replay(tensor)
+        # The caller may change these copies, and autograd accepts them, unlike inference tensors.
+        return Step(*(values.clone() for values in fields.values()))
+
+    def compile(self) -> None:
+        """Step through `torch.compile` from now on. `make(..., compile=True)` calls this."""
+        if not self.autoreset or self.candidates is not None:
+            raise InputError(
+                "compile needs shapes that never change: autoreset, and no candidates."
+            )
+        self._compiled = compiled(self._transition, self.device)
+
+    def _replay(self, action: Tensor) -> dict[str, Tensor]:
+        assert self._compiled is not None
+        state = self._tensors()
+        if not self._is_checked:  # A compiled step cannot check the values that plug-ins return.
+            self._step(action)
+            self._is_checked = True
+        if not state["_active"].is_inference():  # Other kinds of tensor would compile again.
+            state = copied(state)
+        fields, state = self._compiled(state, action)
+        self._restore_tensors(state)
+        return fields
+
+    def _transition(
+        self, state: dict[str, Any], action: Tensor
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Take a step as a function from one state to the next, as a CUDA graph needs."""
+        self._restore_tensors(state)
+        return dict(vars(self._step(action))), self._tensors()
+
+    def _step(self, action: Tensor) -> Step:
+        assert self._active is not None
         cohort, present, before = self.cohort, self._active, self.cohort.observation
         scenarios = self.scenarios
         slates = self.actions.slates(
@@ -250,7 +229,7 @@ class TaskEnv(ABC):
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
             amounts = amounts * present[:, None, None]
-        l_reward = feedback.sum(1) @ self._felt_weights / self.settings.slate_size
+        l_reward = feedback.sum(1) @ self._dynamics_weights / self.settings.slate_size
         scenarios.step(slates, feedback, l_reward)
         if not self.autoreset:
             scenarios.measure()
@@ -258,7 +237,7 @@ class TaskEnv(ABC):
         if self._pays_amounts:
             l_reward = (feedback @ self.reward_weights + amounts @ self.amount_weights).mean(1)
             outcome = outcome if self.tier == "retention" else outcome._replace(reward=l_reward)
-        _advance_counters(cohort.observation, outcome)
+        self._advance_counters(cohort.observation, outcome)
         truncated = (cohort.observation[:, REQUEST] >= MAX_REQUESTS) & ~outcome.terminated
         if not self.autoreset:
             outcome = Outcome(*(values * present for values in outcome))
@@ -269,11 +248,11 @@ class TaskEnv(ABC):
         done = outcome.terminated | truncated
         if not self.autoreset:
             self._active = present & ~done
-        elif len(rows := done.nonzero()[:, 0]):
+        elif not (rows := Rows(done)).is_empty:
             cohort.replace(rows)
             if self._task_state or scenarios.states:
-                users = cohort.observation[:, USER].index_select(0, rows).long()
-                self._task_state = replace(self._task_state, rows, self._initial_state(users))
+                users = rows.of(cohort.observation[:, USER]).long()
+                self._task_state = rows.put_state(self._task_state, self._initial_state(users))
                 scenarios.restart(rows, users)
         return Step(
             observation=cohort.observation,
@@ -313,16 +292,26 @@ class TaskEnv(ABC):
 
     def snapshot(self) -> dict[str, Any]:
         """Return the env's whole state, which `restore` takes."""
-        state = {name: getattr(self, name) for name in _STATE_ATTRIBUTES}
-        state |= {"cohort": self.cohort.snapshot(), "actions": self.actions.state}
-        return state | {"scenarios": self.scenarios.states}
+        return self._tensors() | {"_seed": self._seed, "_episode": self._episode}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        for name in _STATE_ATTRIBUTES:
-            setattr(self, name, snapshot[name])
-        self.cohort.restore(snapshot["cohort"])
-        self.actions.state = snapshot["actions"]
-        self.scenarios.states = snapshot.get("scenarios", {})  # Release 0.1.0 had none.
+        self._seed, self._episode = snapshot["_seed"], snapshot["_episode"]
+        self._restore_tensors(snapshot)
+
+    def _tensors(self) -> dict[str, Any]:
+        return {
+            "_active": self._active,
+            "_task_state": self._task_state,
+            "cohort": self.cohort.snapshot(),
+            "actions": self.actions.state,
+            "scenarios": self.scenarios.states,
+        }
+
+    def _restore_tensors(self, state: dict[str, Any]) -> None:
+        self._active, self._task_state = state["_active"], state["_task_state"]
+        self.cohort.restore(state["cohort"])
+        self.actions.state = state["actions"]
+        self.scenarios.states = state.get("scenarios", {})  # Release 0.1.0 had none.
 
     def _true_scores(self, items: Tensor) -> Tensor:
         behaviours = len(self.simulator.behaviours)
@@ -346,6 +335,10 @@ class TaskEnv(ABC):
         state, leaves = step_leave_rule(rule, self._task_state["leave"], l_reward, feedback, noise)
         return state, self.scenarios.with_exits(leaves)
 
+    def _advance_counters(self, observation: Tensor, outcome: Outcome) -> None:
+        """Count the request in a new observation."""
+        observation[:, REQUEST] += 1
+
     def _begin_episodes(self) -> None:
         users = self.cohort.observation[:, USER].long()
         self._task_state = self._initial_state(users)
@@ -358,16 +351,3 @@ class TaskEnv(ABC):
     @abstractmethod
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         """Compute a request's reward and who finishes, and replace `_task_state`."""
-
-
-_STATE_ATTRIBUTES = ("_seed", "_episode", "_active", "_task_state")
-
-
-def _advance_counters(observation: Tensor, outcome: Outcome) -> None:
-    """Count the request in a new observation, or start the next session of a user who returns."""
-    observation[:, REQUEST] += 1
-    returning = outcome.session_end & ~outcome.terminated
-    if returning.any():
-        observation[returning, REQUEST] = 0
-        observation[returning, SESSION] += 1
-        observation[returning, GAP] = outcome.return_day[returning].int()

@@ -34,10 +34,7 @@ class Features(nn.Module):
         behaviours, rates = len(catalogue.behaviours), catalogue.base_rates
         self._primary = catalogue.behaviours.primary_index
         self._profile_width = len(catalogue.user_attributes.names)
-        # An item's row holds its vector, its rates and a 1 that counts it. Row 0 is for padding.
-        counted = torch.ones(catalogue.n_items, 1)
-        items = torch.cat([catalogue.item_vectors, catalogue.item_rates, counted], 1)
-        items = pad(items, (0, 0, 1, 0))
+        items = catalogue.derived(_item_rows)
         scales = [
             torch.full((VECTOR_WIDTH,), 1.0),
             torch.full((VECTOR_WIDTH,), 8.0),
@@ -78,3 +75,16 @@ class Features(nn.Module):
             profile[:, 1:],
         ]
         return torch.cat(parts, 1).mul_(self.scales).clamp_(-LIMIT, LIMIT)
+
+
+def _item_rows(catalogue: Catalogue) -> Tensor:
+    """An item's row holds its vector, its rates and a 1 that counts it. Row 0 is for padding."""
+    rows = catalogue.item_rates.new_zeros(
+        1 + catalogue.n_items, 1 + VECTOR_WIDTH + len(catalogue.behaviours)
+    )
+    rows[1:, :VECTOR_WIDTH], rows[1:, VECTOR_WIDTH:-1] = (
+        catalogue.item_vectors,
+        catalogue.item_rates,
+    )
+    rows[1:, -1] = 1
+    return rows

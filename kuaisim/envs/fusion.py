@@ -22,7 +22,8 @@ class CandidatePools:
     candidates, and -1 pads the pool of a user who has fewer than P.
     """
 
-    def __init__(self, catalogue: Catalogue, size: int) -> None:
+    def __init__(self, catalogue: Catalogue, size: int, is_large: bool = False) -> None:
+        self._is_large = is_large
         self._ranker, self._primary = catalogue.ranker, catalogue.behaviours.primary_index
         self._n_items = catalogue.n_items
         self.size = min(size, self._n_items)
@@ -42,7 +43,8 @@ class CandidatePools:
             score = self._standardised_scores
         else:
             items, score = candidates.sample(observation[:, USER], noise), self._padded_scores
-        groups = zip(observation.split(_GROUP), items.split(_GROUP), strict=True)
+        size = _GROUP if items.device.type == "cpu" else 2**12
+        groups = zip(observation.split(size), items.split(size), strict=True)
         scores = torch.cat([score(*group) for group in groups])
         return {"offsets": offsets, "items": items, "scores": scores}
 
@@ -79,4 +81,4 @@ class CandidatePools:
 
     def _scores(self, observation: Tensor, items: Tensor) -> Tensor:
         primary = (observation[:, FEEDBACK] >> self._primary & 1).float()
-        return self._ranker.scores(observation[:, ITEMS], primary, items)
+        return self._ranker.scores(observation[:, ITEMS], primary, items, self._is_large)

@@ -38,7 +38,8 @@ class ItemLists:
 def within(items: Tensor, others: Tensor) -> Tensor:
     """Return whether each of (B, L) items is in the same row of (B, M) others."""
     # On a CPU, integer minima vectorise far better than `==` and `any` do.
-    group = max(1, _CACHED_PAIRS // max(1, items.shape[1] * others.shape[1]))
+    pairs = _CACHED_PAIRS if items.device.type == "cpu" else 2**26
+    group = max(1, pairs // max(1, items.shape[1] * others.shape[1]))
     groups = zip(items.int().split(group), others.int().split(group), strict=True)
     return torch.cat([(a[:, :, None] ^ b[:, None]).abs_().amin(2) for a, b in groups]) == 0
 

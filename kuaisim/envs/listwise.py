@@ -4,8 +4,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
+from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
 from kuaisim.envs.observation import REQUEST
+from kuaisim.envs.settings import TaskSettings
+from kuaisim.envs.step import Outcome, Step
 
 
 class ListwiseSettings(TaskSettings):

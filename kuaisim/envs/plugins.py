@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import may_wait
 from kuaisim.core.plugin_choices import Configurable
 from kuaisim.simulator.simulator import Simulator
 
@@ -44,7 +45,7 @@ def checked(plugin: object, method: str, result: object, *shapes: tuple[int, ...
         found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in shapes))
         raise InputError(f"{where} must return a tensor of shape {expected}, not {found}.")
-    if result.is_floating_point() and not result.sum().isfinite():
+    if may_wait() and result.is_floating_point() and not result.sum().isfinite():
         found = "NaN" if result.isnan().any() else "an infinite value"
         raise InputError(f"{where} returned {found}. Every value must be finite.")
     return result.float()

@@ -33,12 +33,14 @@ def make(
     action: str | None = None,
     autoreset: bool = True,
     device: str | torch.device = "cpu",
+    compile: bool = False,
     **settings: Any,
 ) -> TaskEnv:
     """Return the batched env of a task, as in `make("session", "sims/kuairand", users=64)`.
 
     `settings` are those under `env:` in an experiment file. By default an action is a slate, or
     fusion weights in the retention task. The env computes on `device` and returns tensors there.
+    With `compile`, its first step takes about a minute, and the later ones are faster.
     """
     env_class, target = task_named(task), resolve_device(device)
     loaded = as_simulator(simulator).to(target)
@@ -47,4 +49,6 @@ def make(
         env = env_class(loaded, parsed, users=users, seed=seed, action=action, autoreset=autoreset)
         for note in env.notes():
             warn(note, ResultWarning, stacklevel=2)
+    if compile:
+        env.compile()
     return env

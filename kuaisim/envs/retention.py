@@ -7,14 +7,17 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import Rows
 from kuaisim.core.plugin_choices import Choice
-from kuaisim.envs.base import MAX_REQUESTS, Outcome, Step, TaskEnv, TaskSettings
+from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
 from kuaisim.envs.dynamics.leave_rules import LEAVE_RULES, REQUESTS
 from kuaisim.envs.dynamics.return_rules import RETURN_RULES, FittedReturn, step_return_rule
 from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import REQUEST, SESSION, USER
+from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.envs.paper import GeometricReturn
-from kuaisim.simulator.response import State, select
+from kuaisim.envs.settings import TaskSettings
+from kuaisim.envs.step import Outcome, Step
+from kuaisim.simulator.response import State
 from kuaisim.simulator.return_model import CHURN, HORIZON, unobserved_days_notes
 
 
@@ -92,6 +95,13 @@ class RetentionEnv(TaskEnv):
     def _initial_state(self, users: Tensor) -> State:
         return super()._initial_state(users) | {"reward": torch.zeros(len(users))}
 
+    def _advance_counters(self, observation: Tensor, outcome: Outcome) -> None:
+        """A user who returns starts their next session."""
+        returning = outcome.session_end & ~outcome.terminated
+        observation[:, REQUEST] = (observation[:, REQUEST] + 1) * ~returning
+        observation[:, SESSION] += returning
+        observation[:, GAP] = outcome.return_day.where(returning, observation[:, GAP])
+
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         leave_rule, return_rule = self._rules["leave"], self._rules["returns"]
         scenarios, return_state = self.scenarios, self._task_state["returns"]
@@ -101,21 +111,20 @@ class RetentionEnv(TaskEnv):
         leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
         total = self._task_state["reward"] + l_reward
         return_day = torch.zeros(self.users, dtype=torch.int64)
-        if len(rows := leaves.nonzero()[:, 0]):
-            users = observation[rows, USER].long()
+        if not (rows := Rows(leaves)).is_empty:
+            users, uniform = rows.of(observation[:, USER]).long(), rows.of(noise[:, 1])
             if isinstance(return_rule, GeometricReturn):
-                user_state = select(self.cohort.state, rows)
-                last_reward = scenarios.satisfaction(rows, l_reward[rows])
-                return_day[rows] = return_rule.days(user_state, last_reward, noise[rows, 1])
+                last_reward = scenarios.satisfaction(rows, rows.of(l_reward))
+                days = return_rule.days(rows.of_state(self.cohort.state), last_reward, uniform)
             else:
-                mean = scenarios.satisfaction(rows, total[rows] / (observation[rows, REQUEST] + 1))
-                changed, return_day[rows] = step_return_rule(
-                    return_rule, return_state[rows], users, mean, noise[rows, 1]
+                mean = scenarios.satisfaction(rows, rows.of(total / (observation[:, REQUEST] + 1)))
+                changed, days = step_return_rule(
+                    return_rule, rows.of(return_state).clone(), users, mean, uniform
                 )
-                return_state = return_state.index_copy(0, rows, changed.to(return_state.dtype))
-            scenarios.next_session(rows, return_day[rows])
-            restarted = leave_rule.start(users).to(leave_state.dtype)
-            leave_state = leave_state.index_copy(0, rows, restarted)
+                return_state = rows.put(return_state, changed)
+            scenarios.next_session(rows, days)
+            return_day = rows.put(return_day, days)
+            leave_state = rows.put(leave_state, leave_rule.start(users))
         self._task_state = {
             "leave": leave_state,
             "returns": return_state,

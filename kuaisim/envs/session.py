@@ -8,9 +8,11 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.core.plugin_choices import Choice
-from kuaisim.envs.base import Outcome, TaskEnv, TaskSettings
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.leave_rules import INITIAL_TEMPER, LEAVE_RULES
 from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.envs.settings import TaskSettings
+from kuaisim.envs.step import Outcome
 from kuaisim.simulator.catalogue import Catalogue
 
 

@@ -10,6 +10,7 @@ from kuaisim.envs.observation import HISTORY, ITEMS, USER
 _BLOCK = 32
 _CACHED_SCORES = 2**18
 """Users are ranked in groups of about this many scores, which stay in the CPU's cache."""
+_GPU_SCORES = 2**26
 
 
 def top_unseen(
@@ -54,7 +55,11 @@ class TopKRanker(nn.Module):
         self._n_items = len(item_vectors)
         vectors = pad(item_vectors, (0, 0, 0, _padding(self._n_items))).T.contiguous()
         self.register_buffer("vectors", vectors, persistent=False)
-        self._group = 32 * max(1, round(_CACHED_SCORES / vectors.shape[1] / 32))
+
+    @property
+    def _group(self) -> int:
+        at_once = _CACHED_SCORES if self.vectors.device.type == "cpu" else _GPU_SCORES
+        return 32 * max(1, round(at_once / self.vectors.shape[1] / 32))
 
     def forward(
         self,
@@ -112,17 +117,22 @@ def _top(
     scores: Tensor, seen: Tensor, size: int, n_items: int, excluded: Tensor | None = None
 ) -> Tensor:
     """Find the exact top K faster than `topk` does. It overwrites the padded `scores`."""
-    users, width = scores.shape
     scores.scatter_(1, seen, torch.finfo(scores.dtype).min)
     scores[:, n_items:] = -torch.inf
     if excluded is not None:
         scores.scatter_(1, excluded, -torch.inf)
-    blocks = width // _BLOCK
-    if blocks <= size:
+    if scores.shape[1] // _BLOCK <= size:
         return scores.topk(size).indices
+    return top_by_blocks(scores, size, _BLOCK)
+
+
+def top_by_blocks(scores: Tensor, size: int, block: int) -> Tensor:
+    """Return `scores.topk(size).indices`, for rows that are a whole number of blocks."""
+    users, width = scores.shape
+    blocks = width // block
     # The K best items lie in the K blocks with the highest maxima.
     # Block j is the items j, j + blocks, j + 2 blocks..., so that the maximum is taken row by row.
-    best_blocks = scores.view(users, _BLOCK, blocks).amax(1).topk(size, sorted=False).indices
+    best_blocks = scores.view(users, block, blocks).amax(1).topk(size, sorted=False).indices
     members = torch.arange(0, width, blocks, device=scores.device)
     candidates = (best_blocks[:, :, None] + members).flatten(1)
     return candidates.gather(1, scores.gather(1, candidates).topk(size).indices)

@@ -23,11 +23,11 @@ from kuaisim.core.plugin_choices import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.envs.actions import HyperActions
-from kuaisim.envs.base import MAX_USERS, TaskEnv
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.intervals import point_estimate
 from kuaisim.envs.metrics import Metrics, compute_metrics, per_user_totals, with_measurements
 from kuaisim.envs.registry import task_named
-from kuaisim.envs.topk import TopKRanker
+from kuaisim.envs.settings import MAX_USERS
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.external_rankers import (
     ExternalRanker,
@@ -174,7 +174,7 @@ def evaluation_env(
     )
     if isinstance(policy, Policy) and isinstance(env.actions, HyperActions):
         # Another fit of the same log may have other item vectors than the policy has learned.
-        env.actions.ranker = TopKRanker(policy.catalogue.item_vectors)
+        env.actions.rank_by(policy.catalogue)
     conditions = {"users": cohort.users, "seed": cohort.seed, "env": parsed.model_dump()}
     if cohort.metrics:
         conditions["added_metrics"] = cohort.metrics

@@ -1,5 +1,6 @@
 """A trained policy: stored without pickle, and usable without Ray or the simulator."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from typing import Any, Self, cast
@@ -16,7 +17,7 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugin_sources import plugins_in, source_digest
-from kuaisim.core.serialization import Bundle, Format
+from kuaisim.core.serialization import Format
 from kuaisim.core.settings import Settings
 from kuaisim.envs.candidates import Candidates
 from kuaisim.evaluation.requests import Items, Requests
@@ -24,35 +25,41 @@ from kuaisim.evaluation.serving import rank
 from kuaisim.simulator.catalogue import Catalogue
 
 FORMAT = Format("policy", version=2, remake="kuaisim run")
-"""Version 2 adds the exported heuristic baselines, and the catalogue's amounts and item ages."""
+"""Version 2 adds the heuristic baselines, RLlib's policies, `indexed`, amounts and item ages."""
 
 
 class Policy:
-    """A trained policy, as `load_policy` returns it. It is always built from its stored form."""
+    """A trained policy, as `load_policy` returns it."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
-        about = bundle.about
+    def __init__(
+        self, about: dict[str, Any], catalogue: Catalogue, weights: Mapping[str, Tensor]
+    ) -> None:
+        self._about, self.catalogue, self._weights = about, catalogue, weights
         self.origin: dict[str, Any] = about["origin"]
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
-        self.catalogue = Catalogue.from_stored(bundle)
         self.slate_size: int = about["slate_size"]
         self.action_kind: str = about["action"]
         self._algorithm = self._build(candidates=None)
 
     def _build(self, candidates: Candidates | None) -> Algorithm:
-        about = self._bundle.about
+        about = self._about
         algorithm_type = EXPORTED.get(about["algorithm"]) or algorithm_named(about["algorithm"])
         weights = torch.tensor(about["reward_weights"])
         skips_history = self.origin.get("env", {}).get("preset") != "paper"
         problem = Problem(
-            self.catalogue, self.slate_size, self.action_kind, weights, skips_history, candidates
+            self.catalogue,
+            self.slate_size,
+            self.action_kind,
+            weights,
+            skips_history,
+            candidates,
+            about.get("indexed", False),
         )
         stored = algorithm_type.settings_type.neutral_values() | about["settings"]
         settings = algorithm_type.settings_type.parse(stored, about["algorithm"])
         algorithm = algorithm_type.build(settings, problem, seed=0).for_acting()
         try:
-            algorithm.load_state_dict(self._bundle.tensors("weights"))
+            algorithm.load_state_dict(self._weights)
         except RuntimeError:
             raise InputError(
                 f"the networks of {about['algorithm']} have changed since this policy was saved. "
@@ -85,30 +92,32 @@ class Policy:
 
         `digest_of` gives the digest of the source that a plug-in had during training.
         """
-        about, parts = algorithm.problem.catalogue.stored()
-        about |= {
+        about = {
             "algorithm": name,
             "settings": algorithm.settings.model_dump(),
             "slate_size": algorithm.problem.slate_size,
             "action": algorithm.problem.action,
             "reward_weights": algorithm.problem.reward_weights.tolist(),
+            "indexed": algorithm.problem.indexed,
             "origin": origin,
         }
         if plugins := plugins_in([name, about["settings"], origin.get("env")]).values():
             about["plugin_sources"] = {plugin: digest_of(plugin) for plugin in plugins}
         weights = {
-            key: tensor
+            key: tensor.detach().cpu().clone()
             for key, tensor in weights.items()
             if key.split(".")[0] not in algorithm.learning_only
         }
-        return cls(FORMAT.pack(about, {**parts, "weights": weights}))
+        # Going through JSON makes a new policy and its reloaded copy equal.
+        return cls(json.loads(json.dumps(about)), algorithm.problem.catalogue, weights)
 
     def save(self, path: PathLike | Location) -> None:
-        FORMAT.write(path, self._bundle)
+        about, parts = self.catalogue.stored()
+        FORMAT.write(path, FORMAT.pack(about | self._about, {**parts, "weights": self._weights}))
 
     def source_notes(self, env: Mapping[str, Any] | None = None) -> list[str]:
         """Warn of edits to the algorithm's plug-ins, and to the run's env plug-ins in `env`."""
-        about, notes = self._bundle.about, []
+        about, notes = self._about, []
         saved = about.get("plugin_sources", {})
         shared = {*plugins_in(env).values()} & {*plugins_in(self.origin.get("env")).values()}
         of_algorithm = plugins_in([about["algorithm"], about["settings"]]).values()
@@ -171,7 +180,8 @@ def load_policy(path: PathLike) -> Policy:
 
     It warns if the policy is a plug-in's, and that plug-in has been edited since.
     """
-    policy = Policy(FORMAT.read(path))
+    bundle = FORMAT.read(path)
+    policy = Policy(bundle.about, Catalogue.from_stored(bundle), bundle.tensors("weights"))
     for note in policy.source_notes():
         warn(note, ResultWarning, stacklevel=2)
     return policy

@@ -47,7 +47,8 @@ def policy_scores(
         if env.actions.kind == "slate":  # The env would fill in the items that it did not list.
             slates = torch.tensor(np.asarray(action))
         else:
-            slates = env.actions.slates(action, env.for_ranking(observation), noise)
+            checked = env.actions.checked(action, env.users, env.device)
+            slates = env.actions.slates(checked, env.for_ranking(observation), noise)
         found, position = (slates[places] == rows.items[:, None]).max(1)
         if not (found := found & left).any():
             break

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
-from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.core.seeding import generator, one_thread
 from kuaisim.envs.registry import make
 from kuaisim.platform.cluster import connect
@@ -62,11 +62,12 @@ def env_rate(simulator: Simulator, task: str, seconds: float) -> float:
 
 
 def _ddpg_rate(simulator: Simulator, settings: DDPGSettings, seconds: float) -> float:
-    config = ColumnarAlgorithm.get_default_config()
-    rllib = ColumnarAlgorithm(config.problem(DDPG, settings, simulator, "session", {}, seed=0))
+    config = DataParallelAlgorithm.get_default_config()
+    rllib = DataParallelAlgorithm(config.problem(DDPG, settings, simulator, "session", {}, seed=0))
 
     def work() -> float:
         before = rllib.user_steps
+        rllib.stop_at = before + 4096
         rllib.train()
         return rllib.user_steps - before
 

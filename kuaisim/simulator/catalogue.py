@@ -1,9 +1,9 @@
 """The catalogue, which holds everything that a policy may know about the users and items."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from kuaisim.simulator.item_vectors import VECTOR_WIDTH as VECTOR_WIDTH
 from kuaisim.simulator.item_vectors import content_vectors, item_vectors
 from kuaisim.simulator.platform_ranker import PlatformRanker
 
+T = TypeVar("T")
 PRIOR_ROWS = 20
 """An item's rates are smoothed with this many rows at the overall rate."""
 
@@ -76,7 +77,7 @@ class Catalogue:
         weights = torch.tensor([float(given.get(name, 0)) for name in names])
         return weights[: len(self.behaviours)], weights[len(self.behaviours) :]
 
-    def felt_weights(self, given: dict[str, float] | None) -> dict[str, float] | None:
+    def dynamics_weights(self, given: dict[str, float] | None) -> dict[str, float] | None:
         """Return the reward weights that leaving and returning depend on, or None for the default.
 
         Those rules assume the scale of the behaviours, so a reward with an amount is not used.
@@ -92,6 +93,17 @@ class Catalogue:
                 "a log whose item features include it."
             )
         return self.item_attributes.column(name)
+
+    def derived(self, build: Callable[["Catalogue"], T]) -> T:
+        """Return `build(self)`, made once, so that every network shares a large, fixed table."""
+        if build not in self._derived:
+            with torch.inference_mode(False):
+                self._derived[build] = build(self)
+        return cast(T, self._derived[build])
+
+    @cached_property
+    def _derived(self) -> dict[object, object]:
+        return {}
 
     @cached_property
     def _text_ids(self) -> tuple[pd.Index, pd.Index]:

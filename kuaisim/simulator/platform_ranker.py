@@ -58,9 +58,18 @@ class PlatformRanker:
             match_weights[f] = slopes[1]
         return cls(item_scores, match_weights, content, rates[:, primary].contiguous())
 
-    def scores(self, history: Tensor, primary: Tensor, items: Tensor) -> Tensor:
-        """Score (B, P) items as (B, F, P), given (B, H) items (-1 pads) and primary labels."""
-        match = (self.taste(history, primary) @ self.content.T).gather(1, items)[:, None]
+    def scores(
+        self, history: Tensor, primary: Tensor, items: Tensor, is_large: bool = False
+    ) -> Tensor:
+        """Score (B, P) items as (B, F, P), given (B, H) items (-1 pads) and primary labels.
+
+        Unless the catalogue `is_large`, matching all of it is faster than looking up P items.
+        """
+        taste = self.taste(history, primary)
+        if is_large:
+            match = taste[:, None] @ embedding(items, self.content).mT
+        else:
+            match = (taste @ self.content.T).gather(1, items)[:, None]
         return (match * self.match_weights[:, None]).add_(embedding(items, self.item_scores).mT)
 
     def taste(self, history: Tensor, primary: Tensor) -> Tensor:

@@ -74,7 +74,3 @@ def shifted_noise(noise: Tensor, shifts: Tensor) -> Tensor:
 
 def select(state: State, rows: Tensor | slice) -> State:
     return {name: tensor[rows] for name, tensor in state.items()}
-
-
-def replace(state: State, rows: Tensor, new: State) -> State:
-    return {name: old.index_copy(0, rows, new[name].to(old.dtype)) for name, old in state.items()}

@@ -20,7 +20,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rlur import ReturnTimes
 from kuaisim.envs.observation import FEEDBACK, ITEMS
 from kuaisim.envs.session import SessionEnv, SessionSettings
-from tests.helpers import generator, untrained
+from tests.helpers import exact_log_prob, generator, untrained
 
 
 def batch_for(algorithm, simulator, task, steps=5):
@@ -96,27 +96,32 @@ def test_a2c_draws_slates_with_the_probabilities_that_it_learns_from(truth):
     slates = torch.tensor(list(permutations(free, 2)))
     with torch.no_grad():
         six = observation.expand(6, -1)
-        probabilities = a2c.log_prob(a2c.encoder(six), six, slates).double().exp()
+        probabilities = exact_log_prob(a2c, six, slates).double().exp()
         drawn = a2c.act(observation.expand(6000, -1), Exploration(generator(), None)).action
     assert probabilities.sum() == pytest.approx(1, abs=1e-4)
     counts = (drawn[:, None] == slates).all(2).sum(0)
     assert scipy.stats.chisquare(counts, 6000 * probabilities / probabilities.sum()).pvalue > 0.001
 
 
-def test_a2cs_gradient_is_autograds(truth):
+def test_a2cs_log_probability_is_exact_and_its_gradient_unbiased(truth):
     a2c = untrained(ALGORITHMS["a2c"], truth, "session")
-    batch = batch_for(a2c, truth, "session")
-    state = a2c.encoder(batch.observation).detach()
+    a2c.scorer.own.data.normal_(std=0.5, generator=generator())
+    observation = kuaisim.make("session", truth, users=3).reset().repeat(1000, 1)
+    with torch.no_grad():
+        decision, state = (
+            a2c.act(observation, Exploration(generator(), None)),
+            a2c.encoder(observation),
+        )
     scores = a2c.scorer.queries(state) @ a2c.scorer.items().T
-    excluded = (batch.observation[:, ITEMS, None] == torch.arange(truth.n_items)).any(1)
+    excluded = (observation[:, ITEMS, None] == torch.arange(truth.n_items)).any(1)
     plain = 0
-    for items in batch.slate.T[..., None]:
+    for items in decision.action.T[..., None]:
         plain += scores.masked_fill(excluded, -torch.inf).log_softmax(1).gather(1, items)[:, 0]
         excluded = excluded.scatter(1, items, True)
-    fast, weights = a2c.log_prob(state, batch.observation, batch.slate), batch.reward - 0.3
-    gradients = [torch.autograd.grad(it @ weights, a2c.scorer.parameters()) for it in (fast, plain)]
-    torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    fast = a2c.log_prob(state, observation, decision.action, **decision.extras)
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    ours, exact = (torch.autograd.grad(it.mean(), a2c.scorer.own)[0] for it in (fast, plain))
+    torch.testing.assert_close(ours[:, -1], exact[:, -1], atol=0.02, rtol=0)
 
 
 def test_cem_holds_each_draw_for_a_whole_episode(truth):

@@ -32,6 +32,29 @@ def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance):
     assert {name: gap for name, gap in gaps.items() if not gap < tolerance} == {}
 
 
+@pytest.mark.learning
+def test_training_on_a_device_makes_no_host_waits(simulator_folder):
+    done = python("-m", "tests.resident", simulator_folder)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    # These two learn from whole sessions or episodes, whose sizes depend on the values.
+    for name in ("topk_reinforce session", "cem retention"):
+        assert found.pop(name)["waits"]
+    assert {name: it for name, it in found.items() if it["waits"] or not it["learned"]} == {}
+
+
+@pytest.mark.learning
+def test_check_device_passes_on_the_cpu_without_importing_ray(simulator_folder):
+    arguments = ["check-device", "cpu", "--simulator", str(simulator_folder), "--users", "64"]
+    script = "import sys; sys.modules['ray'] = sys.modules['mlflow'] = None\n"
+    script += "from kuaisim.cli.app import main; main()"
+    done = python("-c", script, *arguments, "--seconds", "0", "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["checks"]["share of feedback unlike the CPU's"]["value"] == 0
+    assert min(found["rates"][0].values()) > 0
+
+
 def test_the_second_device_refuses_a_misplaced_tensor():
     script = "from tests.second_device import *; Factories().__enter__()\n"
     done = python("-c", script + "torch.ones(2, device=DEVICE) + torch.ones(2)")

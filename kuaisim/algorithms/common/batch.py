@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from kuaisim.core.host_waits import may_wait
+
 Columns = dict[str, Tensor]
 """The fields of a `Batch` in one flat dict, as they are stored and sent."""
 
@@ -15,7 +17,7 @@ EXTRA = "extra/"
 
 @dataclass(frozen=True)
 class Batch:
-    """Holds R user-steps. A field that `envs.base.Step` also has means the same there."""
+    """Holds R user-steps. A field that `envs.step.Step` also has means the same there."""
 
     observation: Tensor
     action: Tensor
@@ -44,7 +46,8 @@ class Batch:
         """
         factors = factors * ~self.first.roll(-1)
         offset = 1
-        while factors.any():  # Each pass doubles how far ahead a row's sum reaches.
+        # Each pass doubles how far ahead a row's sum reaches.
+        while factors.any() if may_wait() else offset < len(values):
             values = values + factors * values.roll(-offset)
             factors, offset = factors * factors.roll(-offset), 2 * offset
         return values

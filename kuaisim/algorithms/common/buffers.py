@@ -7,6 +7,8 @@ import torch
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, ReplaySettings
 from kuaisim.algorithms.common.batch import Columns, concatenate, split, take
+from kuaisim.algorithms.common.packed_rows import RowPacking
+from kuaisim.core.devices import CPU, moved
 from kuaisim.core.seeding import generator
 
 
@@ -22,12 +24,16 @@ class Buffer(ABC):
     def add(self, columns: Columns) -> None: ...
 
     @abstractmethod
+    def is_ready(self) -> bool:
+        """Whether an update has come due."""
+
+    @abstractmethod
     def train_batch(self, learners: int) -> TrainBatch | None:
         """Return the rows for the updates that have come due since the last call, if any have."""
 
     @abstractmethod
     def snapshot(self) -> dict[str, Any]:
-        """Return the state for `restore`. Later calls of `add` do not change it."""
+        """Return the state for `restore`. It shares memory, so store it before the next `add`."""
 
     @abstractmethod
     def restore(self, snapshot: dict[str, Any]) -> None: ...
@@ -36,38 +42,50 @@ class Buffer(ABC):
 class ReplayBuffer(Buffer):
     """A ring buffer, sampled uniformly at a fixed ratio of updates to user-steps."""
 
-    def __init__(self, settings: ReplaySettings, seed: int) -> None:
-        self._settings = settings
-        self._generator = generator(seed, "replay")
+    def __init__(
+        self, settings: ReplaySettings, packing: RowPacking, seed: int, device: torch.device = CPU
+    ) -> None:
+        self._settings, self._packing, self._device = settings, packing, device
+        self._generator = generator(seed, "replay", device=device)
         self._ring: Columns = {}
         self._added = self._updates = 0
 
     def add(self, columns: Columns) -> None:
+        self._store(self._packing.pack(columns))
+
+    def _store(self, columns: Columns) -> None:
         capacity, count = self._settings.replay_size, len(columns["reward"])
-        positions = torch.arange(self._added, self._added + count)[-capacity:] % capacity
+        positions = torch.arange(self._added, self._added + count, device=self._device)
+        positions = positions[-capacity:] % capacity
         for name, column in columns.items():
             if name not in self._ring:
                 self._ring[name] = column.new_empty(capacity, *column.shape[1:])
             self._ring[name].index_copy_(0, positions, column[-capacity:])
         self._added += count
 
+    def is_ready(self) -> bool:
+        return self._due() >= 1
+
+    def _due(self) -> int:
+        steps = (self._added - self._settings.warmup) / self._settings.users
+        return int(steps * self._settings.updates_per_step) - self._updates
+
     def train_batch(self, learners: int) -> TrainBatch | None:
         settings = self._settings
-        steps = (self._added - settings.warmup) / settings.users
-        updates = int(steps * settings.updates_per_step) - self._updates
-        if updates < 1:
+        if (updates := self._due()) < 1:
             return None
         self._updates += updates
         count = updates * learners * -(-settings.batch_size // learners)
         stored = min(self._added, settings.replay_size)
-        columns = take(self._ring, torch.randint(stored, (count,), generator=self._generator))
+        rows = torch.randint(stored, (count,), generator=self._generator, device=self._device)
+        columns = self._packing.unpack(take(self._ring, rows))
         columns["first"].fill_(True)
         return TrainBatch(split(columns, learners), updates)
 
     def snapshot(self) -> dict[str, Any]:
         return {
-            # The filled rows are copied, because a view would be pickled with the whole ring.
-            "rows": {name: column[: self._added].clone() for name, column in self._ring.items()},
+            # These are arrays, since a view of a tensor would be pickled with the whole ring.
+            "rows": {name: it[: self._added].cpu().numpy() for name, it in self._ring.items()},
             "added": self._added,
             "updates": self._updates,
             "generator": self._generator.get_state(),
@@ -75,10 +93,10 @@ class ReplayBuffer(Buffer):
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._ring, self._added = {}, 0
-        if snapshot["rows"]:
-            self.add(snapshot["rows"])  # This writes from position 0, so no row moves.
+        if rows := {name: torch.from_numpy(it) for name, it in snapshot["rows"].items()}:
+            self._store(moved(rows, self._device))  # This writes from position 0, so no row moves.
         self._added, self._updates = snapshot["added"], snapshot["updates"]
-        self._generator.set_state(snapshot["generator"])
+        self._generator.set_state(snapshot["generator"].cpu())
 
 
 class RolloutBuffer(Buffer):
@@ -91,15 +109,18 @@ class RolloutBuffer(Buffer):
     def add(self, columns: Columns) -> None:
         self._waiting.append(columns)
 
+    def is_ready(self) -> bool:
+        return sum(len(part["first"]) for part in self._waiting) >= self._min_rows
+
     def train_batch(self, learners: int) -> TrainBatch | None:
-        if sum(len(part["first"]) for part in self._waiting) < self._min_rows:
+        if not self.is_ready():
             return None
-        columns = concatenate(self._waiting)
-        starts = columns["first"].nonzero()[:, 0]
-        if len(starts) < learners:
-            return None
+        columns, cuts = concatenate(self._waiting), []
+        if learners > 1:
+            if len(starts := columns["first"].nonzero()[:, 0]) < learners:
+                return None
+            cuts = [int(part[0]) for part in starts.tensor_split(learners)[1:]]
         self._waiting = []
-        cuts = [int(part[0]) for part in starts.tensor_split(learners)[1:]]
         return TrainBatch(split(columns, cuts), updates=1)
 
     def snapshot(self) -> dict[str, Any]:
@@ -109,8 +130,8 @@ class RolloutBuffer(Buffer):
         self._waiting = list(snapshot["waiting"])
 
 
-def buffer_for(kind: type[Algorithm], settings: AlgorithmSettings, seed: int) -> Buffer:
-    if kind.learns_from != "replay":
-        return RolloutBuffer(settings)
-    assert isinstance(settings, ReplaySettings)
-    return ReplayBuffer(settings, seed)
+def buffer_for(algorithm: Algorithm, seed: int, device: torch.device = CPU) -> Buffer:
+    if algorithm.learns_from != "replay":
+        return RolloutBuffer(algorithm.settings)
+    assert isinstance(algorithm.settings, ReplaySettings)
+    return ReplayBuffer(algorithm.settings, RowPacking(algorithm.problem.catalogue), seed, device)

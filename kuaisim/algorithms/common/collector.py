@@ -19,7 +19,7 @@ class Collector:
 
     def __init__(self, env: TaskEnv, algorithm: Algorithm, seed: int) -> None:
         self.env, self._algorithm = env, algorithm
-        self.finished_episodes = 0
+        self.finished_episodes = torch.zeros((), dtype=torch.int64)
         catalogue = algorithm.problem.catalogue
         self._amount_scales: Tensor | None = None
         if len(algorithm.problem.reward_weights) > len(catalogue.behaviours):
@@ -29,7 +29,9 @@ class Collector:
             )
         self._observation = env.reset()
         everyone = torch.ones(env.users, dtype=torch.bool)
-        self._exploration = Exploration(generator(seed, "exploration"), starting=everyone)
+        self._exploration = Exploration(
+            generator(seed, "exploration", device=env.device), starting=everyone
+        )
         self._unfinished: list[Columns] = []
         self._running_rewards = torch.zeros(env.users)
         self._episode_rewards = torch.full((env.users,), torch.nan)
@@ -48,7 +50,7 @@ class Collector:
         if unit == "sessions":
             ends |= columns["session_end"]
         columns["first"] = (slots != slots.roll(1)) | ends.roll(1)
-        columns["first"][0] = True
+        columns["first"][:1].fill_(True)
         if unit in ("sessions", "episodes"):
             whole = _followed_by_an_end(slots, ends, self.env.users)
             self._unfinished = [take(columns, (~whole).nonzero()[:, 0])]
@@ -76,7 +78,7 @@ class Collector:
         self._running_rewards = snapshot["running_rewards"]
         self._episode_rewards = snapshot["episode_rewards"]
         state = {name: tensor.clone() for name, tensor in snapshot["state"].items()}
-        randomness = torch.Generator().set_state(snapshot["generator"])
+        randomness = self._exploration.generator.set_state(snapshot["generator"].cpu())
         self._exploration = Exploration(randomness, snapshot["starting"], state)
 
     @torch.inference_mode()
@@ -98,7 +100,7 @@ class Collector:
         )
         self._observation = step.observation
         self._exploration.starting = ended = step.terminated | step.truncated
-        self.finished_episodes += int(ended.sum())
+        self.finished_episodes = self.finished_episodes + ended.sum()
         total = self._running_rewards + step.reward
         self._running_rewards = total * ~ended
         self._episode_rewards = total.where(ended, self._episode_rewards)

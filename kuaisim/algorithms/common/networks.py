@@ -52,7 +52,13 @@ class TargetNetworks(nn.ModuleDict):
     """Holds copies of the named networks, which track them by Polyak averaging."""
 
     def __init__(self, tau: float, **networks: nn.Module) -> None:
-        super().__init__(copy.deepcopy(networks))
+        stored = {
+            id(it) for net in networks.values() for it in net.state_dict(keep_vars=True).values()
+        }
+        buffers = [it for network in networks.values() for it in network.buffers()]
+        # A table that is not stored is a fixed one, such as the items' vectors, and is shared.
+        shared = {id(it): it for it in buffers if it.dim() > 1 and id(it) not in stored}
+        super().__init__(copy.deepcopy(networks, shared))
         self.requires_grad_(False)
         self._pairs = (
             list(self.parameters()),
@@ -64,6 +70,22 @@ class TargetNetworks(nn.ModuleDict):
         get_ema_multi_avg_fn(1 - self._tau)(*self._pairs, 0)
 
 
+class Counter(nn.Module):
+    """A count that is stored with the weights, and that stays on the host, where it can be read."""
+
+    count = 0
+
+    def next(self) -> int:
+        self.count += 1
+        return self.count
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.count, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.count = int(state)
+
+
 def adam(networks: Iterable[nn.Module], learning_rate: float) -> torch.optim.Optimizer:
     parameters = [parameter for network in networks for parameter in network.parameters()]
     return torch.optim.Adam(parameters, learning_rate, fused=True)
@@ -73,11 +95,11 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def optimizer_step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
+def optimizer_step(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
     """Take one gradient step and return the loss. Only the optimizer's parameters get gradients."""
     parameters = parameters_of(optimizer)
     for parameter in parameters:  # `zero_grad` costs a thirtieth of a small update.
         parameter.grad = None
     loss.backward(inputs=parameters)
     optimizer.step()
-    return loss.item()
+    return loss.detach()

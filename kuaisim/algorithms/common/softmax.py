@@ -1,51 +1,171 @@
-"""A softmax over the catalogue, without the items that a user may not be shown."""
+"""A softmax over the items that each user may be shown: all of them, or a shortlist."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.problem import Problem
+from kuaisim.envs.item_lists import within
 from kuaisim.envs.observation import ITEMS, USER
+from kuaisim.envs.topk import top_unseen
 
-_SCORES_AT_ONCE = 2**24
 EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
+_UNSEEN_FLOOR, _SEEN_WEIGHT = 1e-20, 1e-30
+"""With these weights, a seen item is drawn only when no unseen one is left."""
+_SCORES_AT_ONCE = 2**24
+_BLOCK = 64
 
 
-def user_groups(users: int, problem: Problem) -> list[slice]:
-    """Split the users into groups whose scores of the whole catalogue fit in memory."""
-    size = max(1, _SCORES_AT_ONCE // problem.catalogue.n_items)
-    return [slice(first, first + size) for first in range(0, users, size)]
+class Draws(NamedTuple):
+    items: Tensor
+    """(B, K) draws without replacement."""
+    log_rest: Tensor
+    """(B,) the logsumexp of the scores of the items that are left."""
+    negatives: Tensor
+    """(B, M) independent draws from the items that are left."""
 
 
-def log_normaliser(
-    queries: Tensor, items: Tensor, observation: Tensor, chosen: Tensor, problem: Problem
-) -> Tensor:
-    """Return the (B,) logsumexp of the scores of the unseen candidates outside (B, k) `chosen`."""
-    seen = observation[:, ITEMS].long()
-    excluded = torch.cat([seen.where(seen >= 0, chosen[:, :1]), chosen], 1)
-    total: Tensor = _LogSumExp.apply(queries, items, excluded, _allowed(observation, problem))  # type: ignore[no-untyped-call]
-    return total
+class ItemSoftmax:
+    """The softmax of B users over their unseen candidates, for any (B, 34) queries.
+
+    In an indexed catalogue, it is over each user's shortlist. If `act` returns `extras`, then
+    `update` can rebuild the very distribution that was drawn from.
+    """
+
+    def __init__(
+        self,
+        scorer: ItemScorer,
+        observation: Tensor,
+        problem: Problem,
+        extras: Mapping[str, Tensor],
+    ) -> None:
+        self._observation, self._shortlist = observation, extras.get("shortlist")
+        self._candidates = problem.candidates
+        self.extras = {} if self._shortlist is None else {"shortlist": self._shortlist}
+        self._items = scorer.items(self._shortlist)
+        self._width = self._items.shape[-2]
+
+    @classmethod
+    def of(cls, scorer: ItemScorer, queries: Tensor, observation: Tensor, problem: Problem) -> Self:
+        """Retrieve the shortlists for these queries, if the catalogue is indexed."""
+        if not scorer.searches(problem.candidates):
+            return cls(scorer, observation, problem, {})
+        shortlist = scorer.shortlist(queries, problem.slate_size)
+        return cls(scorer, observation, problem, {"shortlist": shortlist})
+
+    def top(self, queries: Tensor, size: int, chosen: Tensor | None = None) -> Tensor:
+        """Return the (B, size) likeliest items, other than the (B, k) `chosen`."""
+        if self._shortlist is not None:
+            logits = self._shortlist_logits(queries, self._shortlist, chosen)
+            return self._shortlist.gather(1, logits.topk(size).indices)
+        tops = []
+        for rows in self._groups():
+            scores, skipped = (
+                queries[rows] @ self._items.T,
+                None if chosen is None else chosen[rows],
+            )
+            tops.append(
+                top_unseen(scores, self._observation[rows], size, self._candidates, skipped)
+            )
+        return torch.cat(tops)
+
+    def draw(
+        self, queries: Tensor, noise: Tensor, size: int, chosen: Tensor | None = None
+    ) -> Draws:
+        """Turn (B, 2, size + M) uniform numbers into draws of items other than `chosen`."""
+        if self._shortlist is None:
+            parts = [self._draw_from_all(queries, noise, size, chosen, it) for it in self._groups()]
+            return Draws(*map(torch.cat, zip(*parts, strict=True)))
+        logits = self._shortlist_logits(queries, self._shortlist, chosen)
+        weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR)
+        weights.masked_fill_(logits == EXCLUDED, _SEEN_WEIGHT).mul_(logits >= EXCLUDED)
+        padded = pad(weights, (0, -self._width % _BLOCK))
+        places, log_rest, others = _inverse_cdf_draws(logits, padded, noise, size)
+        return Draws(self._shortlist.gather(1, places), log_rest, self._shortlist.gather(1, others))
+
+    def log_normaliser(self, queries: Tensor, chosen: Tensor) -> Tensor:
+        """Return the (B,) logsumexp of the scores of the items other than the (B, k) `chosen`."""
+        if self._shortlist is not None:
+            return self._shortlist_logits(queries, self._shortlist, chosen).logsumexp(1)
+        seen = self._observation[:, ITEMS].long()
+        excluded = torch.cat([seen.where(seen >= 0, chosen[:, :1]), chosen], 1)
+        allowed = self._allowed(self._observation)
+        total: Tensor = _LogSumExp.apply(queries, self._items, excluded, allowed)  # type: ignore[no-untyped-call]
+        return total
+
+    def _allowed(self, observation: Tensor) -> Tensor | None:
+        if self._candidates is None:
+            return None
+        return self._candidates.to(observation.device).mask(observation[:, USER])
+
+    def _groups(self) -> list[slice]:
+        """Split the users into groups whose scores of the whole catalogue fit in memory."""
+        size = max(1, _SCORES_AT_ONCE // self._width)
+        return [slice(first, first + size) for first in range(0, len(self._observation), size)]
+
+    def _shortlist_logits(self, queries: Tensor, items: Tensor, chosen: Tensor | None) -> Tensor:
+        logits = self._items.bmm(queries[..., None])[..., 0]
+        logits = logits.masked_fill(within(items, self._observation[:, ITEMS]), EXCLUDED)
+        if chosen is None or not chosen.shape[1]:
+            return logits
+        return logits.masked_fill(within(items, chosen), 2 * EXCLUDED)
+
+    def _draw_from_all(
+        self, queries: Tensor, noise: Tensor, size: int, chosen: Tensor | None, rows: slice
+    ) -> Draws:
+        width, observation = self._width, self._observation[rows]
+        spare = _BLOCK - width % _BLOCK  # One of the spare columns takes the history's padding.
+        seen = observation[:, ITEMS].long() % (width + 1)
+        taken = seen[:, :0] if chosen is None else chosen[rows]
+        logits = queries[rows] @ pad(self._items, (0, 0, 0, spare)).T
+        logits.scatter_(1, torch.cat([seen, taken], 1), EXCLUDED)[:, width:].fill_(2 * EXCLUDED)
+        allowed = self._allowed(observation)
+        if allowed is not None:
+            logits[:, :width].masked_fill_(~allowed, 2 * EXCLUDED)
+        weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR).scatter_(1, seen, _SEEN_WEIGHT)
+        weights.scatter_(1, taken, 0)[:, width:].zero_()
+        if allowed is not None:
+            weights[:, :width] *= allowed
+        return _inverse_cdf_draws(logits, weights, noise[rows], size)
 
 
-def draw(
-    scores: Tensor, observation: Tensor, chosen: Tensor, noise: Tensor, problem: Problem
-) -> Tensor:
-    """Turn (B,) uniform numbers into (B, 1) unseen candidates that are not among `chosen`."""
-    n_items, seen = scores.shape[1], observation[:, ITEMS].long()
-    logits = torch.nn.functional.pad(scores, (0, 1))  # The last column is for the padding.
-    logits = logits.scatter_(1, torch.cat([seen % (n_items + 1), chosen], 1), EXCLUDED)[:, :-1]
-    if (allowed := _allowed(observation, problem)) is not None:
-        logits.masked_fill_(~allowed, EXCLUDED)
-    totals = logits.softmax(1).cumsum_(1)
-    return torch.searchsorted(totals, noise[:, None] * totals[:, -1:]).clamp_max_(n_items - 1)
+def _inverse_cdf_draws(logits: Tensor, weights: Tensor, noise: Tensor, size: int) -> Draws:
+    """Draw columns by the logits' softmax `weights`, which are overwritten.
 
+    A draw picks a block of columns, and then one of them. Only that block is summed again, so this
+    costs far less than Gumbel noise on every column, and it stays exact for a peaked softmax.
+    """
+    blocks, everyone = (
+        weights.view(-1, _BLOCK),
+        torch.arange(len(weights), device=weights.device)[:, None],
+    )
+    sums = blocks.sum(1).view(len(weights), -1)
+    starts = everyone * sums.shape[1]
 
-def _allowed(observation: Tensor, problem: Problem) -> Tensor | None:
-    if problem.candidates is None:
-        return None
-    return problem.candidates.to(observation.device).mask(observation[:, USER])
+    def pick(of_block: Tensor, of_column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        totals = sums.cumsum(1)
+        block = torch.searchsorted(totals, (1 - of_block) * totals[:, -1:])
+        members = blocks.index_select(0, (starts + block).flatten())
+        totals = members.cumsum(1)
+        place = torch.searchsorted(totals, (1 - of_column).view(-1, 1) * totals[:, -1:])
+        return block, place, members
+
+    columns = []
+    for slot in range(size):
+        block, place, members = pick(*noise[..., slot, None].unbind(1))
+        columns.append(column := block * _BLOCK + place)
+        if not slot:
+            log_total = logits.gather(1, column) - members.gather(1, place).log()
+        weights.scatter_(1, column, 0)
+        sums.scatter_(1, block, members.scatter_(1, place, 0).sum(1, keepdim=True))
+    block, place, _ = pick(*noise[..., size:].unbind(1))
+    log_rest = log_total[:, 0] + sums.sum(1).clamp_min(_SEEN_WEIGHT).log()
+    return Draws(torch.cat(columns, 1), log_rest, block * _BLOCK + place.view(block.shape))
 
 
 class _LogSumExp(torch.autograd.Function):

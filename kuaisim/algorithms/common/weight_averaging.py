@@ -1,6 +1,7 @@
 """A running average of the policy's weights, which is what is evaluated and exported."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -25,3 +26,10 @@ class WeightAverage:
             else tensor.clone()
             for name, tensor in weights.items()
         }
+
+    def snapshot(self) -> dict[str, Any]:
+        """The weights are never changed in place, so no copy is needed."""
+        return {"count": self._count, "weights": self.weights}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._count, self.weights = snapshot["count"], snapshot["weights"]

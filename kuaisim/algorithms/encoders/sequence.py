@@ -17,8 +17,6 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 class SequenceEncoder(Encoder):
     """Embeds each row of the history, and joins a summary of them with the context features."""
 
-    vectors: Tensor
-
     def setup(self) -> None:
         catalogue = self.problem.catalogue
         self.features = Features(catalogue, self.problem.slate_size)
@@ -26,12 +24,12 @@ class SequenceEncoder(Encoder):
         self.setup_summary()
         context = self.features.width - self.features.context.start
         self.head = nn.Sequential(mlp(STATE + context, 128, STATE), nn.LayerNorm(STATE))
-        self.register_buffer("vectors", pad(catalogue.item_vectors, (0, 0, 1, 0)), persistent=False)
 
     def forward(self, observation: Tensor) -> Tensor:
         items = observation[:, ITEMS]
         feedback = embedding(observation[:, FEEDBACK], self.features.patterns)
-        rows = self.row(torch.cat([embedding(items + 1, self.vectors), feedback], 2))
+        vectors = embedding(items + 1, self.features.items)[..., :VECTOR_WIDTH]
+        rows = self.row(torch.cat([vectors, feedback], 2))
         context = self.features(observation)[:, self.features.context]
         state: Tensor = self.head(torch.cat([self.summary(rows, items < 0), context], 1))
         return state

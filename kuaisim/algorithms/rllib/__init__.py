@@ -1,4 +1,4 @@
-"""Trains any of the algorithms on RLlib. Start with `training_step` in `algorithm.py`.
+"""Trains any of the algorithms on RLlib. Start with `data_parallel.py`, which is the default.
 
-Experience goes from runners through a buffer to learners as columns of tensors, not as episodes.
+In `runners_and_learners.py`, rows go from runners to learners as columns, not as episodes.
 """

@@ -12,8 +12,6 @@ from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
 from kuaisim.algorithms.rllib.learner import ColumnarLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule, AlgorithmSpec
 from kuaisim.algorithms.rllib.options import check_options
-from kuaisim.core.plugin_choices import as_data
-from kuaisim.core.plugin_sources import live_plugins_in
 from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import Simulator
@@ -28,6 +26,8 @@ class ColumnarConfig(AlgorithmConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
         self.algorithm_spec: AlgorithmSpec | None = None
+        self.overlap = False
+        """Whether the remote runners sample while the learners update."""
         # There are no connector states to exchange, and weights are synced in `training_step`.
         self.env_runners(
             env_runner_cls=ColumnarRunner,
@@ -58,14 +58,11 @@ class ColumnarConfig(AlgorithmConfig):
     ) -> Self:
         """Train this algorithm on the task's registered multi-agent env."""
         register_rllib()
-        with_preset = {"preset": simulator.preset, **env}
-        problem = kind.problem_for(settings, simulator.catalogue, task, with_preset)
         # A gamma that the caller set is left for `validate` to refuse.
         if self.algorithm_spec or self.gamma is None:
             self.gamma = settings.gamma
-        live = live_plugins_in([settings.model_dump(), as_data(env)])
-        self.algorithm_spec = AlgorithmSpec(kind, settings, problem, seed, live)
-        cohort = {"users": settings.users, "action": problem.action, "observation": "ids"}
+        self.algorithm_spec = spec = AlgorithmSpec.of(kind, settings, simulator, task, env, seed)
+        cohort = {"users": settings.users, "action": spec.problem.action, "observation": "ids"}
         self.environment(
             task_named(task).env_id, env_config={"simulator": simulator, **cohort, **env}
         )

@@ -20,9 +20,9 @@ from ray.rllib.utils.metrics import (
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.common.trainer import sampling_seed
 from kuaisim.algorithms.rllib.batches import to_rllib
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
-from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.adapters.rllib import CohortEnv
 
 
@@ -48,7 +48,7 @@ class ColumnarRunner(EnvRunner, Checkpointable):
     @cached_property
     def collector(self) -> Collector:
         # The local runner has the first remote one's seed: only one of the two ever samples.
-        seed = derive_seed(self._spec.seed, "runner", self.worker_index or 1, 0)
+        seed = sampling_seed(self._spec.seed, (self.worker_index or 1) - 1)
         return Collector(self._multi_agent_env.batched(seed), self.algorithm, seed)
 
     def sample(self, **kwargs: Any) -> list[MultiAgentBatch]:
@@ -58,7 +58,9 @@ class ColumnarRunner(EnvRunner, Checkpointable):
         user_steps = steps * collector.env.users
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED, user_steps, reduce="sum")
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, user_steps, reduce="lifetime_sum")
-        self.metrics.log_value(NUM_EPISODES, collector.finished_episodes - before, reduce="sum")
+        self.metrics.log_value(
+            NUM_EPISODES, int(collector.finished_episodes - before), reduce="sum"
+        )
         if len(returns := collector.episode_returns):
             self.metrics.log_value(EPISODE_RETURN_MEAN, returns.mean().item(), reduce="mean")
         return [batch]

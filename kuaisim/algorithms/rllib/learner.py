@@ -1,8 +1,5 @@
 """A Learner that calls an algorithm's `update` many times in one of RLlib's updates."""
 
-import math
-import reprlib
-from collections import defaultdict
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -14,10 +11,10 @@ from torch import distributed
 from torch.nn.utils import parameters_to_vector
 
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.common.batch import Batch, split
 from kuaisim.algorithms.common.networks import parameters_of
+from kuaisim.algorithms.common.updates import means, run_updates
 from kuaisim.algorithms.rllib.module import AlgorithmModule
-from kuaisim.core.errors import InputError
+from kuaisim.core.devices import CPU
 
 REPORTED = "reported"
 """The key, in a learner's results, of the numbers that `Algorithm.update` returned."""
@@ -26,6 +23,9 @@ REPORTED = "reported"
 class ColumnarLearner(TorchLearner):
     """Runs `Algorithm.update` on each minibatch, without RLlib's costly per-step hooks."""
 
+    config: Any
+    _device: Any
+
     @property
     def algorithm(self) -> Algorithm:
         return cast(AlgorithmModule, self.module[DEFAULT_MODULE_ID]).algorithm
@@ -33,6 +33,11 @@ class ColumnarLearner(TorchLearner):
     @property
     def rank(self) -> int:
         return distributed.get_rank() if self.config.num_learners > 1 else 0
+
+    @property
+    def update_device(self) -> torch.device:
+        """Where an update draws its random numbers. On the CPU, every device gets the same ones."""
+        return CPU
 
     def build(self) -> None:
         if self._is_built:
@@ -43,7 +48,7 @@ class ColumnarLearner(TorchLearner):
                 optimizer.register_step_pre_hook(partial(_clip_gradients, self.config))
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank)
+        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank, self.update_device)
         for name, optimizer in self.algorithm.optimizers.items():
             self.register_optimizer(
                 module_id=module_id,
@@ -58,17 +63,9 @@ class ColumnarLearner(TorchLearner):
         return super().update(*args, **kwargs)
 
     def _update(self, batch: dict[str, Any], **kwargs: Any) -> tuple[Any, Any, Any]:
-        numbers = defaultdict(list)
-        for columns in split(batch[DEFAULT_MODULE_ID], self._updates):
-            result = self.algorithm.update(Batch.of(columns))
-            for name, value in _as_numbers(result, type(self.algorithm)).items():
-                numbers[name].append(value)
-        for name, values in numbers.items():
-            if not math.isfinite(total := sum(values)):
-                raise FloatingPointError(
-                    f"training diverged: {name} is {total}. Lower the learning rates."
-                )
-            self.metrics.log_value((REPORTED, name), total / len(values), reduce="mean")
+        reports = run_updates(self.algorithm, batch[DEFAULT_MODULE_ID], self._updates)
+        for name, mean in means(reports).items():
+            self.metrics.log_value((REPORTED, name), mean, reduce="mean")
         return {}, {}, {}
 
     def compute_loss_for_module(self, **kwargs: Any) -> NoReturn:
@@ -78,29 +75,10 @@ class ColumnarLearner(TorchLearner):
         """Keep learners identical without RLlib's DDP wrapper, which only sees a `forward`."""
         if self.config.num_learners > 1:
             for tensor in self.algorithm.state_dict().values():
-                distributed.broadcast(tensor, src=0)
+                if tensor.device == torch.device(self._device):  # A `Counter` stays on the host.
+                    distributed.broadcast(tensor, src=0)
             for optimizer in self.algorithm.optimizers.values():
                 optimizer.register_step_pre_hook(_average_gradients)
-
-
-def _as_numbers(result: Any, kind: type[Algorithm]) -> dict[str, float]:
-    def refusal(returned: str) -> InputError:
-        return InputError(
-            f"{kind.__module__}:{kind.__qualname__}.update returned {returned}. It must return a "
-            'dict of single numbers, such as {"loss": loss.item()}, or {} to report nothing.'
-        )
-
-    if not hasattr(result, "items"):
-        raise refusal("None" if result is None else f"a value of type {type(result).__name__}")
-    numbers = {}
-    for name, value in result.items():
-        try:
-            numbers[name] = float(value)
-        except (TypeError, ValueError, RuntimeError):
-            shape = getattr(value, "shape", None)
-            what = reprlib.repr(value) if shape is None else f"an array of shape {tuple(shape)}"
-            raise refusal(f"{what} for {name!r}") from None
-    return numbers
 
 
 def _clip_gradients(config: Any, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

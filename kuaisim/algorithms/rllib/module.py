@@ -1,7 +1,8 @@
 """Wraps an algorithm as an RLModule."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
@@ -9,6 +10,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
 from kuaisim.core.live_plugins import LivePlugins
+from kuaisim.core.plugin_choices import as_data
+from kuaisim.core.plugin_sources import live_plugins_in
+from kuaisim.simulator.simulator import Simulator
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,25 @@ class AlgorithmSpec:
     settings: AlgorithmSettings
     problem: Problem
     seed: int
+    task: str
+    env: Mapping[str, Any]
     live: LivePlugins
     """The plug-ins of the env and the settings that a runner or a learner cannot import."""
+
+    @classmethod
+    def of(
+        cls,
+        kind: type[Algorithm],
+        settings: AlgorithmSettings,
+        simulator: Simulator,
+        task: str,
+        env: Mapping[str, Any],
+        seed: int,
+    ) -> Self:
+        with_preset = {"preset": simulator.preset, **env}
+        problem = kind.problem_for(settings, simulator.catalogue, task, with_preset)
+        live = live_plugins_in([settings.model_dump(), as_data(env)])
+        return cls(kind, settings, problem, seed, task, env, live)
 
     def build(self) -> Algorithm:
         self.live.install()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import may_wait
 from kuaisim.core.plugin_choices import PluginKind
 from kuaisim.envs.plugins import Plugin, check_step
 from kuaisim.simulator.return_model import CHURN, after_gap, draw_day
@@ -29,7 +30,8 @@ class ReturnRule(Plugin, ABC):
         """Return the new state, and (B,) return days from 1 to 11, where 11 is churn.
 
         It is given only the users whose sessions just ended: their indices, their sessions' mean
-        L-rewards, and a uniform number each.
+        L-rewards, and a uniform number each. On a GPU or when compiled, it is given everyone, and
+        the other users' results are dropped.
         """
 
 
@@ -45,7 +47,9 @@ class FittedReturn(ReturnRule):
                 "env.returns."
             )
         self._model, catalogue = simulator.returns, simulator.catalogue
-        weights = catalogue.felt_weights(settings.reward_weights) or catalogue.behaviours.positives
+        weights = (
+            catalogue.dynamics_weights(settings.reward_weights) or catalogue.behaviours.positives
+        )
         self._logged_reward = catalogue.base_rates @ catalogue.reward_weights(weights)[0]
 
     def start(self, users: Tensor) -> Tensor:
@@ -72,4 +76,4 @@ def step_return_rule(
 
 
 def _are_days(days: Tensor) -> bool:
-    return torch.equal(days, days.long().clamp(1, CHURN).to(days.dtype))
+    return not may_wait() or torch.equal(days, days.long().clamp(1, CHURN).to(days.dtype))

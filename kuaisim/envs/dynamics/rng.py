@@ -32,7 +32,7 @@ class Purpose(IntEnum):
     AMOUNTS = 6
 
 
-def episode_keys(seed: int, episodes: Tensor) -> Tensor:
+def episode_keys(seed: int | Tensor, episodes: Tensor) -> Tensor:
     """Return the (B,) keys of these episodes' first requests. `seed` must already be hashed."""
     return (episodes * _int64(_EPISODE * _GOLDEN)).add_(seed)
 
@@ -55,6 +55,13 @@ def from_observation(observation: Tensor, count: int) -> Tensor:
     return uniform((observation * (columns ^ columns >> 31)).sum(1), Purpose.POLICY, count)
 
 
-@cache
 def _offsets(use: Purpose, count: int, device: torch.device) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _cached_offsets(use, count, device)
+    # The compiler would treat a product with `arange` as an index, and fold it without wrapping.
+    return (torch.arange(count, device=device) + use * _USE).bitwise_xor(0).mul(_int64(_GOLDEN))
+
+
+@cache
+def _cached_offsets(use: Purpose, count: int, device: torch.device) -> Tensor:
     return (torch.arange(count, device=device) + use * _USE) * _int64(_GOLDEN)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import Rows
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import paper
@@ -87,26 +88,26 @@ class Cohort:
         # The users are shuffled on the CPU, so that devices agree.
         order = torch.randperm(len(self.pool), generator=generator(seed, "users"), device="cpu")
         self._order = self.pool[order].to(self._first_observations.device)
-        self._seed_key = derive_seed(seed, "noise")
+        # A tensor, so that another seed needs no other compiled graph.
+        self._seed_key = torch.tensor(derive_seed(seed, "noise"))
         self.episodes = episode * self._size + torch.arange(self._size)
         users = self._users(self.episodes)
         self.observation = self._first_observations[users]
         self.state = select(self._simulator.start_states, users)
         self._keys = rng.episode_keys(self._seed_key, self.episodes)
 
-    def replace(self, rows: Tensor) -> None:
+    def replace(self, rows: Rows) -> None:
         """Move these rows on to their next episodes."""
-        episodes = self.episodes.index_select(0, rows) + self._size
+        episodes = rows.of(self.episodes) + self._size
         users = self._users(episodes)
-        self.episodes = self.episodes.index_copy(0, rows, episodes)
-        self.observation = self.observation.index_copy(
-            0, rows, self._first_observations.index_select(0, users)
-        )
+        self.episodes = rows.put(self.episodes, episodes)
+        first = self._first_observations.index_select(0, users)
+        self.observation = rows.put(self.observation, first)
         self.state = {
-            name: self.state[name].index_copy(0, rows, start.index_select(0, users))
+            name: rows.put(self.state[name], start.index_select(0, users))
             for name, start in self._simulator.start_states.items()
         }
-        self._keys = self._keys.index_copy(0, rows, rng.episode_keys(self._seed_key, episodes))
+        self._keys = rows.put(self._keys, rng.episode_keys(self._seed_key, episodes))
 
     def show(self, slates: Tensor, shifts: Tensor | None = None) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request.

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import Rows
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.dynamics.users import Cohort
 from kuaisim.envs.observation import USER
 from kuaisim.envs.plugins import checked
 from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
-from kuaisim.simulator import response
 from kuaisim.simulator.response import State, select, shifted_noise
 
 States = dict[str, State]
@@ -40,9 +40,9 @@ class ActiveScenarios:
             for label, it in self.scenarios.items()
         }
 
-    def restart(self, rows: Tensor, users: Tensor) -> None:
+    def restart(self, rows: Rows, users: Tensor) -> None:
         self.states = {
-            label: response.replace(self.states[label], rows, state)
+            label: rows.put_state(self.states[label], state)
             for label, state in self.initial_states(users).items()
         }
 
@@ -104,22 +104,22 @@ class ActiveScenarios:
             leaves = leaves | (noise < it.options.strength * probability)
         return leaves
 
-    def satisfaction(self, rows: Tensor, l_reward: Tensor) -> Tensor:
+    def satisfaction(self, rows: Rows, l_reward: Tensor) -> Tensor:
         """Return what the return rule gets for these rows, given their sessions' mean L-rewards."""
         total = l_reward
         for label, it in self.defining("satisfaction"):
-            values = it.satisfaction(select(self.states[label], rows), l_reward)
-            values = checked(it, "satisfaction", values, rows.shape)
+            values = it.satisfaction(rows.of_state(self.states[label]), l_reward)
+            values = checked(it, "satisfaction", values, l_reward.shape)
             total = total + it.options.strength * (values - l_reward)
         return total
 
-    def next_session(self, rows: Tensor, days: Tensor) -> None:
+    def next_session(self, rows: Rows, days: Tensor) -> None:
         states = {}
-        for label, before in self.select(rows).items():
-            it = self.scenarios[label]
-            after = it.next_session(dict(before), days)
-            after = _checked_state(it, "next_session", after, len(rows), before)
-            states[label] = response.replace(self.states[label], rows, after)
+        for label, it in self.scenarios.items():
+            before = rows.of_state(self.states[label])
+            after = it.next_session(_copy(before), days)
+            after = _checked_state(it, "next_session", after, len(days), before)
+            states[label] = rows.put_state(self.states[label], after)
         self.states = states
 
     def planned_values(self, states: States, plan: Plan) -> Tensor:

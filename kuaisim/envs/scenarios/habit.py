@@ -31,7 +31,7 @@ class Habit(Scenario):
         self._signals = torch.stack(
             [*map(behaviours.weights, (options.occasional, options.regular))]
         )
-        rewards = catalogue.felt_weights(self.settings.reward_weights) or behaviours.positives
+        rewards = catalogue.dynamics_weights(self.settings.reward_weights) or behaviours.positives
         self._logged_reward = catalogue.base_rates @ catalogue.reward_weights(rewards)[0]
         lengths = self.simulator.histories.users.bincount(minlength=catalogue.n_users)
         self._first_gaps = torch.where(lengths > lengths.median().clamp_max(HISTORY - 1), 1, 2)

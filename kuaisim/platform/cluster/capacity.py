@@ -20,7 +20,10 @@ from kuaisim.platform.cluster.gpus import GpuNode, gpu_memory
 
 JOIN_SECONDS = 180
 """How long to wait for a node that should be there. `ray up` returns before its workers join."""
-_HINTS = {"CPU": "resources.env_runners or resources.learners", "GPU": "resources.gpus_per_learner"}
+_HINTS = {
+    "CPU": "resources.workers, resources.env_runners or resources.learners",
+    "GPU": "resources.gpus_per_learner",
+}
 
 Amounts = Mapping[str, float]
 Node = dict[str, Any]

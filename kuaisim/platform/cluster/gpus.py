@@ -50,9 +50,9 @@ def gpus_per_learner(
         if asked > 1:
             say(f"A learner uses one GPU, so it reserves 1, not {asked:g}. Add learners for more.")
         return min(asked, 1)
-    if sum(node.gpus for node in nodes) < max(1, resources.learners):
+    if sum(node.gpus for node in nodes) < resources.learning_processes:
         return 0
-    if resources.learners > 1:
+    if resources.learning_processes > 1:
         return 1  # NCCL wants a GPU for each learner.
     # As many trials share a GPU as there are cores for, if its memory holds them.
     wanted = max(math.ceil(node.cpus / node.gpus) for node in nodes)

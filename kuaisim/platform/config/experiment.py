@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugins import is_plugin
 from kuaisim.core.settings import Seed, Seeds, Settings
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.evaluation.evaluate import EvaluationSettings
@@ -130,7 +129,7 @@ class Experiment(RunConfig):
         suitable += HEURISTICS[self.task].policies
         if name in HEURISTIC_NAMES:
             tasks = [task for task in TASKS if name in HEURISTICS[task].policies]
-        elif name in ALGORITHMS or is_plugin(name):
+        elif name in ALGORITHMS or ":" in name:
             learner_type = algorithm_named(name)
             tasks = [task for task in TASKS if learner_type.fits(task)]
             if self.task in tasks:

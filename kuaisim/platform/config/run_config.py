@@ -11,14 +11,24 @@ from kuaisim.core.settings import Settings
 
 
 class Resources(Settings):
+    workers: int = Field(0, ge=0, le=10_000)
+    """Each trial's data-parallel workers, which both sample and learn, on a GPU if they get one."""
+    compile: bool = False
+    """Whether the env's step goes through `torch.compile` in training."""
     env_runners: int = Field(0, ge=0, le=10_000)
     """The count for each trial. Zero runners or learners means one, inside the trial's process."""
     learners: int = Field(0, ge=0, le=10_000)
+    overlap: bool = False
+    """Whether the runners sample while the learners update, with weights one iteration old."""
     gpus_per_learner: float | Literal["auto"] = "auto"
     max_concurrent: int | None = Field(None, ge=1)
     """The most trials that run at once. The default is as many as the cluster holds."""
     checkpoint_seconds: float = Field(60, ge=0)
     """A trial saves a checkpoint this often, so an interruption loses no more work than that."""
+
+    @property
+    def learning_processes(self) -> int:
+        return max(1, self.workers, self.learners)
 
     @field_validator("gpus_per_learner", mode="before")
     @classmethod
@@ -30,8 +40,16 @@ class Resources(Settings):
         raise InputError(f"give auto, 0, a fraction of one GPU or a whole number, not {value!r}.")
 
     @model_validator(mode="after")
-    def _check_learners_do_not_share(self) -> Self:
-        if self.learners > 1 and self.gpus_per_learner != "auto" and 0 < self.gpus_per_learner < 1:
+    def _check_consistency(self) -> Self:
+        if (self.workers or self.compile) and (self.env_runners or self.learners):
+            raise InputError(
+                "`workers` and `compile` are for processes that both sample and learn. Remove "
+                "them, or remove env_runners and learners."
+            )
+        if self.overlap and not self.env_runners:
+            raise InputError("overlap needs a runner in another process. Set env_runners.")
+        share = self.gpus_per_learner
+        if self.learning_processes > 1 and share != "auto" and 0 < share < 1:
             raise InputError(
                 "several learners cannot share a GPU. Give gpus_per_learner 1, or use one learner."
             )

@@ -14,10 +14,11 @@ from kuaisim.data.dataset import Dataset
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.candidate_copies import copy_candidates
+from kuaisim.platform.execution.checks import check_against
 from kuaisim.platform.execution.job import Job
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for_workers, source_of
-from kuaisim.platform.execution.trial_spec import TrialSpec, check_against
+from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import SIMULATOR_TAG, CurvePoint, Storage, TrialFolder
 from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.storage.provenance import origin_tags
@@ -175,12 +176,12 @@ class Driver:
         self.tracker.update(entry)
 
     def _job(self, spec: TrialSpec) -> Job:
-        resources = self.run_config.resources
-        workers = (resources.env_runners, resources.learners, self.backend.gpus_per_learner)
         copy = self.copy(self.simulator(spec))
         env, folder = self.env(spec), self.folder(spec)
         live = live_plugins_in([spec.description, self.simulator(spec).model_name])
-        return Job(spec, copy, env, folder, *workers, resources.checkpoint_seconds, live)
+        return Job(
+            spec, copy, env, folder, self.run_config.resources, self.backend.gpus_per_learner, live
+        )
 
     def _mark_interrupted(self) -> None:
         for entry in self._running.values():

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.execution.checks import check_against
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import source_of
-from kuaisim.platform.execution.trial_spec import check_against, grids, label_of, plan
+from kuaisim.platform.execution.trial_spec import grids, label_of, plan
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.tracker import tracking_uri
 

@@ -9,6 +9,7 @@ from kuaisim.core.errors import Fault
 from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.paths import Location
 from kuaisim.evaluation.evaluate import Evaluation
+from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import CurvePoint, TrialFolder
 
@@ -20,10 +21,9 @@ class Job:
     env: dict[str, Any]
     """The spec's env settings, in which `candidates` names the copy in storage."""
     folder: TrialFolder
-    env_runners: int
-    learners: int
+    resources: Resources
     gpus_per_learner: float
-    checkpoint_seconds: float
+    """The share that `resources` comes to on this cluster."""
     live: LivePlugins
     """The trial's plug-ins that a worker cannot import."""
 

@@ -11,7 +11,7 @@ from kuaisim.platform.cluster.capacity import Capacity, check_shared, gpu_nodes
 from kuaisim.platform.cluster.gpus import gpus_per_learner
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.job import Job, TrialQueue
-from kuaisim.platform.execution.trainable import resources_of
+from kuaisim.platform.execution.trainers import resources_of
 from kuaisim.platform.execution.tune_adapter import run_jobs
 
 

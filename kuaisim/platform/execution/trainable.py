@@ -9,9 +9,6 @@ from ray import tune
 from ray.exceptions import RayError, RayTaskError
 from ray.rllib.utils.metrics import LEARNER_RESULTS
 
-from kuaisim.algorithms.registry import algorithm_named
-from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
-from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
@@ -22,6 +19,7 @@ from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.evaluation.policy import Policy
 from kuaisim.platform.execution.identity import user_code
 from kuaisim.platform.execution.job import Job, points_of
+from kuaisim.platform.execution.trainers import RLlibTrainer, build_trainer, resources_of
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.simulator.simulator import load_simulator
@@ -33,17 +31,6 @@ _first_digest = cache(source_digest)
 def _digest_as_imported(name: str) -> str:
     """A worker imports a module once, so it does not see an edit that comes later."""
     return source_digest(name) if name.startswith(PREFIX) else _first_digest(name)
-
-
-def rllib_config(job: Job) -> ColumnarConfig:
-    config = ColumnarAlgorithm.get_default_config()
-    return config.workers(job.env_runners, job.learners, job.gpus_per_learner)
-
-
-def resources_of(job: Job) -> tune.PlacementGroupFactory:
-    request: Any = ColumnarAlgorithm.default_resource_request(rllib_config(job).to_dict())
-    assert isinstance(request, tune.PlacementGroupFactory)
-    return request
 
 
 class TrialTrainable(tune.Trainable):
@@ -59,7 +46,7 @@ class TrialTrainable(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         """Store the job. Building waits for `step`, whose errors Tune reports more clearly."""
         self._job: Job = config["job"]
-        self._rllib: ColumnarAlgorithm | None = None
+        self._rllib: RLlibTrainer | None = None
         self._curve: list[CurvePoint] = []
         self._train_metrics: dict[str, float] = {}
         self._started_at = self._saved_at = time.monotonic()
@@ -87,7 +74,9 @@ class TrialTrainable(tune.Trainable):
 
     def _is_transient(self, error: Exception) -> bool:
         if isinstance(error, RayTaskError):  # When one learner dies, the others' all-reduce fails.
-            return self._job.learners > 1 and isinstance(error.cause, RuntimeError)
+            return self._job.resources.learning_processes > 1 and isinstance(
+                error.cause, RuntimeError
+            )
         return isinstance(error, RayError | StorageError)
 
     def _step(self) -> dict[str, Any]:
@@ -110,7 +99,7 @@ class TrialTrainable(tune.Trainable):
             folder.finish(
                 TrialResult(spec.description, self._curve, metrics, self._seconds, runners)
             )
-        elif time.monotonic() - self._saved_at >= self._job.checkpoint_seconds:
+        elif time.monotonic() - self._saved_at >= self._job.resources.checkpoint_seconds:
             progress = {
                 "curve": self._curve,
                 "reported": self._train_metrics,
@@ -125,15 +114,11 @@ class TrialTrainable(tune.Trainable):
         return time.monotonic() - self._started_at
 
     def _begin(self) -> None:
-        job, spec = self._job, self._job.spec
+        job = self._job
         job.live.install()
         self._check_node()
         self._simulator = load_simulator(job.simulator)
-        algorithm_type = algorithm_named(spec.algorithm)
-        settings = algorithm_type.settings_type.parse(spec.settings)
-        config = rllib_config(job)
-        config.problem(algorithm_type, settings, self._simulator, spec.task, job.env, spec.seed)
-        self._rllib = ColumnarAlgorithm(config)
+        self._rllib = build_trainer(job, self._simulator)
         self._saved_at = time.monotonic()
         if state := checkpoint.load(job.folder.checkpoint):
             self._rllib.set_state(state["rllib"])
@@ -143,7 +128,7 @@ class TrialTrainable(tune.Trainable):
     def _check_node(self) -> None:
         """This node may have joined, or a plug-in been edited, since the driver made its checks."""
         job, spec = self._job, self._job.spec
-        if job.gpus_per_learner and not job.learners:
+        if job.gpus_per_learner and not job.resources.learners and "workers" not in spec.execution:
             resolve_device("cuda")
         for key, name in user_code(spec.description).items():
             if _digest_as_imported(name) != spec.plugin_sources.get(key):
@@ -153,8 +138,8 @@ class TrialTrainable(tune.Trainable):
                     "the same files, as `ray job submit --working-dir .` does."
                 )
 
-    def _train(self, rllib: ColumnarAlgorithm, until: int) -> None:
-        deadline = time.monotonic() + _REPORT_SECONDS
+    def _train(self, rllib: RLlibTrainer, until: int) -> None:
+        deadline, rllib.stop_at = time.monotonic() + _REPORT_SECONDS, until
         while rllib.user_steps < until and time.monotonic() < deadline:
             reported = rllib.train().get(LEARNER_RESULTS, {}).get(REPORTED, {})
             self._train_metrics |= {
@@ -163,9 +148,9 @@ class TrialTrainable(tune.Trainable):
                 if value == value  # NaN means that the iteration had no update.
             }
 
-    def _policy(self, rllib: ColumnarAlgorithm) -> Policy:
-        spec = self._job.spec
-        if not all(tensor.isfinite().all() for tensor in rllib.policy_weights.values()):
+    def _policy(self, rllib: RLlibTrainer) -> Policy:
+        spec, weights = self._job.spec, rllib.policy_weights
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise FloatingPointError(
                 "training diverged: a weight is not finite. Lower the learning rates."
             )
@@ -175,9 +160,7 @@ class TrialTrainable(tune.Trainable):
             "env": self._job.env,
             "evaluation": spec.evaluation_options,
         }
-        return Policy.assemble(
-            spec.algorithm, rllib.acting, rllib.policy_weights, origin, _digest_as_imported
-        )
+        return Policy.assemble(spec.algorithm, rllib.acting, weights, origin, _digest_as_imported)
 
     def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
         spec = self._job.spec

@@ -4,24 +4,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kuaisim.algorithms.base import NetworkSettings
-from kuaisim.algorithms.encoders.registry import check_encoder
-from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
+from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.algorithms.stock import STOCK
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest
 from kuaisim.envs.candidate_table import candidates_digest
-from kuaisim.envs.registry import make, task_named
-from kuaisim.evaluation.evaluate import evaluate, evaluation_env
-from kuaisim.evaluation.external_rankers import digest_of, is_evaluation_only, is_ranker
-from kuaisim.evaluation.heuristics import HEURISTICS
+from kuaisim.envs.registry import task_named
+from kuaisim.evaluation.external_rankers import digest_of, is_evaluation_only
 from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
 from kuaisim.platform.execution.identity import Identity, identity_of, revisions_of, user_code
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000
-_TRIED_USERS = 37
-"""It is unlike any other dimension, so that a transposed result has the wrong shape."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,8 @@ class TrialSpec:
     env_runners: int
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
+    execution: dict[str, Any]
+    """Whichever of several `workers`, `compile`, `overlap` and indexed `retrieval` apply."""
     plugin_sources: dict[str, str]
     """A digest of each of the user's classes, functions and tables, by the key that names it."""
     revisions: dict[str, int]
@@ -54,7 +52,8 @@ class TrialSpec:
     @property
     def description(self) -> dict[str, Any]:
         """The fields that a result and an MLflow run record, with every setting."""
-        return {key: getattr(self, key) for key in self.__dataclass_fields__ if key != "identity"}
+        left_out = ("identity",) if self.execution else ("identity", "execution")
+        return {key: getattr(self, key) for key in self.__dataclass_fields__ if key not in left_out}
 
     @property
     def candidates_digest(self) -> str | None:
@@ -129,8 +128,9 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
         task_named(single.task),
         not is_evaluation_only(algorithm),
     )
+    env = task.settings_on(simulator, single.env)
     groups = {
-        "env": task.settings_on(simulator, single.env),
+        "env": env,
         "settings": settings,
         "evaluation": single.evaluation,
     }
@@ -146,6 +146,8 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     }
     described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
+    described["execution"] = _execution(algorithm, resources, env.is_indexed(simulator.n_items))
+    identifying |= {"execution": described["execution"]} if described["execution"] else {}
     if isinstance(table := described["env"]["candidates"], str):
         identifying["env"]["candidates"] = candidates_digest(table)
     revisions = revisions_of(algorithm, single.task)
@@ -156,54 +158,16 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     ]
 
 
-def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
-    """Check what depends on the simulator, such as the behaviours' names. Return warnings."""
-    checked, notes = [], []
-    rankers: set[str] = set()
-    for label in experiment.algorithms:
-        for single in experiment.representatives(label):
-            where = "env"
-            try:
-                if (env := single.env or {}) not in checked:
-                    notes += make(single.task, simulator, users=1, **env).notes()
-                    if env.get("candidates"):  # The held-out users need some too.
-                        evaluation_env("random", simulator, single.task, users=2, **env)
-                    _try_plugins(simulator, single)
-                    checked.append(env)
-                where = f"algorithms.{label}.reward"
-                reward = single.entries[label].settings.model_dump().get("reward")
-                simulator.catalogue.reward_weights(reward or {})
-                where, name = f"algorithms.{label}", single.entries[label].algorithm
-                if (is_ranker(name) or name == "logging_policy") and name not in rankers:
-                    notes += evaluate(name, simulator, single.task, users=128, **env).notes
-                    rankers.add(name)
-                if name == "planner":
-                    evaluate(name, simulator, single.task, users=2, **env)
-                _try_networks(simulator, single, label)
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-    return list(dict.fromkeys(notes))
-
-
-def _try_plugins(simulator: Simulator, single: Experiment) -> None:
-    """Play a few episodes, so that a fault in a scenario, a rule or a metric shows at once."""
-    env, metrics = single.env or {}, single.evaluation.metrics
-    scenarios = task_named(single.task).settings_on(simulator, env).scenario
-    if scenarios or metrics or env.get("leave") or env.get("returns"):
-        shown = HEURISTICS[single.task].always_shown(scenarios)
-        for name in (it for it in ("random", "myopic_oracle", "planner") if it in shown):
-            evaluate(name, simulator, single.task, users=_TRIED_USERS, metrics=metrics, **env)
-
-
-def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
-    """Build a learner whose settings can name a plug-in or an attribute, and try its encoder."""
-    name, settings = single.entries[label]
-    if isinstance(settings, NetworkSettings):
-        kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
-        problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
-        check_encoder(settings, problem)
-        if name in ALGORITHMS:
-            kind.build(settings, problem, seed=0)
+def _execution(algorithm: str, resources: Resources, is_indexed: bool) -> dict[str, Any]:
+    """Return how a trial is run, where that changes its numbers."""
+    if is_evaluation_only(algorithm):
+        return {}
+    found: dict[str, Any] = {"retrieval": "indexed"} if is_indexed else {}
+    if algorithm in STOCK:
+        return found
+    if resources.workers > 1 and not algorithm_named(algorithm).needs_whole_batch:
+        found["workers"] = resources.workers
+    return found | {name: True for name in ("compile", "overlap") if getattr(resources, name)}
 
 
 def _grid_of(experiment: Experiment, label: str) -> dict[Key, Space]:

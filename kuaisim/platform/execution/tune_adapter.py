@@ -17,7 +17,8 @@ from kuaisim.core.paths import DiskFullError
 from kuaisim.platform.cluster.capacity import JOIN_SECONDS, Capacity, not_shared
 from kuaisim.platform.cluster.connect import environment
 from kuaisim.platform.execution.job import Job, TrialQueue
-from kuaisim.platform.execution.trainable import TrialTrainable, resources_of
+from kuaisim.platform.execution.trainable import TrialTrainable
+from kuaisim.platform.execution.trainers import resources_of
 
 _MAX_RESTARTS = 5
 """How often one command restarts a trial that has lost a process, a node or its storage."""

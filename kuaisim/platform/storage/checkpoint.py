@@ -1,6 +1,7 @@
 """A trial's state between two iterations. It is a pickle, so load only checkpoints you trust."""
 
 from pickle import UnpicklingError
+from types import SimpleNamespace
 from typing import Any
 
 from ray import cloudpickle
@@ -10,7 +11,10 @@ from kuaisim.platform.storage.provenance import code_version
 
 
 def save(file: Location, state: dict[str, Any]) -> None:
-    file.write(_header() + cloudpickle.dumps(state))
+    # Pickle hands a large array over as a view, so a replay buffer is written without a copy.
+    parts = [_header()]
+    cloudpickle.dump(state, SimpleNamespace(write=parts.append), protocol=5)
+    file.write(*parts)
 
 
 def load(file: Location) -> dict[str, Any] | None:

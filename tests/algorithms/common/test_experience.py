@@ -1,5 +1,8 @@
 """The collector and the memories, for each kind of experience."""
 
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,8 +13,12 @@ from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Repl
 from kuaisim.algorithms.common.batch import Batch, concatenate
 from kuaisim.algorithms.common.buffers import ReplayBuffer, RolloutBuffer
 from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.common.packed_rows import RowPacking
+from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.observation import REQUEST
 from tests.helpers import untrained
+
+UNPACKED = SimpleNamespace(pack=dict, unpack=dict)
 
 
 def collector_for(simulator, unit, task="session", **settings):
@@ -94,11 +101,11 @@ def test_a_restored_replay_continues_the_same(added):
         return {"reward": numbers, "first": numbers < 0}
 
     settings = ReplaySettings(users=4, batch_size=20, replay_size=30, warmup=0)
-    buffer, other = ReplayBuffer(settings, seed=0), ReplayBuffer(settings, seed=1)
+    buffer, other = ReplayBuffer(settings, UNPACKED, 0), ReplayBuffer(settings, UNPACKED, 1)
     if added:
         buffer.add(rows(0, added))
         buffer.train_batch(1)
-    snapshot = buffer.snapshot()
+    snapshot = copy.deepcopy(buffer.snapshot())
     buffer.add(rows(100, 109))
     other.restore(snapshot)
     other.add(rows(100, 109))
@@ -124,7 +131,11 @@ def test_replay_serves_the_latest_rows_at_its_ratio(sizes, ratio, learners):
     settings = ReplaySettings(
         users=4, batch_size=6, replay_size=30, warmup=8, updates_per_step=ratio
     )
-    buffer, added, updates = ReplayBuffer(settings, seed=0), 0, 0
+    buffer, added, updates = (
+        ReplayBuffer(settings, UNPACKED, 0),
+        0,
+        0,
+    )
     for size in sizes:
         numbers = torch.arange(added, added := added + size)
         buffer.add({"reward": numbers, "twice": 2 * numbers, "first": numbers < 0})
@@ -137,3 +148,13 @@ def test_replay_serves_the_latest_rows_at_its_ratio(sizes, ratio, learners):
             assert max(0, added - 30) <= rows["reward"].min() <= rows["reward"].max() < added
             assert torch.equal(rows["twice"], 2 * rows["reward"])
     assert updates == max(0, int((added - 8) / 4 * ratio))
+
+
+@pytest.mark.parametrize(("name", "task"), [("ddpg", "session"), ("td3", "retention")])
+def test_packed_rows_lose_nothing_and_take_under_half_the_room(simulator, name, task):
+    algorithm = untrained(ALGORITHMS[name], simulator, task)
+    env = kuaisim.make(task, simulator, users=8, action=algorithm.problem.action)
+    columns, packing = Collector(env, algorithm, 0).collect(40), RowPacking(simulator.catalogue)
+    packed = packing.pack(columns)
+    torch.testing.assert_close(packing.unpack(packed), columns, rtol=0, atol=0)
+    assert sum(it.nbytes for it in packed.values()) < sum(it.nbytes for it in columns.values()) / 2

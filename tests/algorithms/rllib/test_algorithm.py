@@ -8,8 +8,9 @@ from ray import cloudpickle
 
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
 from kuaisim.evaluation.policy import Policy
 from tests.helpers import BASELINES
 
@@ -24,6 +25,8 @@ def training(
     if kind.learns_from == "replay":
         small |= {"warmup": 128, "replay_size": 600}
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
+    if workers := given.pop("workers", 0):
+        config = DataParallelAlgorithm.get_default_config().data_parallel(workers)
     config.update_from_dict(options or {})
     env = given.pop("env", {})
     settings = kind.settings_for(task, small | given)
@@ -37,7 +40,10 @@ def training(
 def weights_after(algorithm, iterations):
     for _ in range(iterations):
         algorithm.train()
-    return {name: tensor.clone() for name, tensor in algorithm.acting.state_dict().items()}
+    weights = algorithm.acting.state_dict()
+    if isinstance(algorithm, DataParallelAlgorithm):
+        weights = algorithm._on_learners(lambda it: it.trainer.acting_weights())[0]
+    return {name: tensor.clone() for name, tensor in weights.items()}
 
 
 def equal(first, second):
@@ -97,33 +103,82 @@ def test_a_checkpoint_holds_only_the_filled_rows_of_the_replay(simulator):
 
 def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
     runs = []
-    for arguments in ({}, {"runners": 1, "learners": 1}, {"seed": 1}):
+    for arguments in ({}, {"runners": 1, "learners": 1}, {"seed": 1}, {"workers": 1}):
         with training(simulator, **arguments) as algorithm:
             runs.append(weights_after(algorithm, 6))
     assert equal(runs[0], runs[1])
+    assert equal(runs[0], runs[3])
     assert not equal(runs[0], runs[2])
 
 
 @pytest.mark.parametrize(
-    ("name", "task", "env"),
+    "given",
     [
-        *((*it, {}) for it in BASELINES),
-        ("slot_ppo", "session", {"scenario": ["boredom", "clickbait"], "leave": "probabilistic"}),
-        ("ppo", "retention", {"scenario": "habit"}),
+        *({"name": name, "task": task, "workers": 1} for name, task in BASELINES),
+        {
+            "name": "slot_ppo",
+            "env": {"scenario": ["boredom", "clickbait"], "leave": "probabilistic"},
+            "workers": 1,
+        },
+        {"name": "ppo", "task": "retention", "env": {"scenario": "habit"}},
+        {"name": "td3"},
+        {"name": "a2c", "runners": 1, "options": {"overlap": True}},
+        {"name": "td3", "workers": 2},
     ],
+    ids=str,
 )
-def test_a_checkpoint_continues_bit_for_bit(simulator, name, task, env):
-    with training(simulator, name=name, task=task, env=env) as algorithm:
+def test_a_checkpoint_continues_bit_for_bit(simulator, given):
+    with training(simulator, **given) as algorithm:
         halfway = weights_after(algorithm, 6)
         saved = cloudpickle.dumps(algorithm.get_state())
         unbroken, averaged = weights_after(algorithm, 4), algorithm.policy_weights
-    with training(simulator, name=name, task=task, env=env) as algorithm:
+    with training(simulator, **given) as algorithm:
         algorithm.set_state(cloudpickle.loads(saved))
         assert equal(weights_after(algorithm, 0), halfway)
         assert equal(weights_after(algorithm, 4), unbroken)
         assert equal(algorithm.policy_weights, averaged)
         assert not equal(averaged, unbroken)
-        assert algorithm.user_steps == 10 * algorithm.acting.settings.steps_per_sync * 16
+        steps = algorithm.acting.settings.steps_per_sync * given.get("workers", 1)
+        assert algorithm.user_steps == 10 * steps * 16
+
+
+def test_overlapping_runners_act_with_weights_that_are_one_iteration_old(simulator):
+    with training(simulator, name="a2c") as algorithm:
+        start, first, second = (weights_after(algorithm, it) for it in (0, 1, 1))
+    with training(simulator, name="a2c", runners=1, options={"overlap": True}) as algorithm:
+        assert equal(weights_after(algorithm, 1), start)
+        assert equal(weights_after(algorithm, 1), first)
+        assert not equal(weights_after(algorithm, 1), second)
+
+
+def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(simulator):
+    """One pair of workers trains each learner in turn, since starting a pair takes long."""
+
+    def train_each(worker):
+        found, config = {}, worker.config
+        for name, task in (it for it in BASELINES if it[0] != "cem"):
+            kind = ALGORITHMS[name]
+            small = {"users": 8, "batch_size": 32} | (
+                {"warmup": 0} if kind.learns_from == "replay" else {}
+            )
+            settings, here = kind.settings_for(task, small), config.env_config["simulator"]
+            own = config.copy(copy_frozen=False).problem(kind, settings, here, task, {}, 0)
+            spaces = {"default_policy": (None, None)}
+            other = type(worker)(
+                config=own, module_spec=own.get_multi_rl_module_spec(spaces=spaces)
+            )
+            other.build()
+            reported = other.iterate(12)["learners"][REPORTED]
+            users = other.trainer.collector.env.cohort.observation[:, 0].tolist()
+            found[name, task] = other.algorithm.state_dict(), users, reported
+        return found
+
+    with training(simulator, workers=2) as algorithm:
+        first, second = algorithm._on_learners(train_each)
+    for key, (weights, users, reported) in first.items():
+        assert reported, key
+        assert equal(weights, second[key][0]), key
+        assert users != second[key][1], key
 
 
 # RLUR delays its actor's steps, PPO takes many steps in an update, and SAC has four optimizers.

@@ -11,9 +11,9 @@ from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.algorithms.rllib.algorithm import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.batches import to_rllib
 from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
 from tests.helpers import unreported
 
 

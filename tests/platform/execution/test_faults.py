@@ -117,6 +117,28 @@ def test_a_killed_runner(values, unbroken, checkpoint_seconds):
     assert_whole(Storage(values["storage"]).database_uri, name, [run.trial], STEPS)
 
 
+def test_a_killed_worker(values):
+    killed, resources = [], {"workers": 2, "checkpoint_seconds": 0}
+
+    def kill_once(name, spec, user_steps, points):
+        if user_steps > 20_000 and not killed:
+            actors = ray._private.state.actors().values()
+            alive = [it for it in actors if it["State"] == "ALIVE"]
+            killed.extend(it["Pid"] for it in alive if "Executable" in it["ActorClassName"])
+            os.kill(killed[0], signal.SIGKILL)
+
+    runs = []
+    for name, meddle in (("two workers", None), ("a lost worker", kill_once)):
+        experiment = Experiment.parse(values | {"name": name, "resources": resources})
+        runs += run_experiment(experiment, reporter := ProgressReporter(meddle)).runs
+    assert len(killed) == 2
+    assert [line.partition(": ")[0] for line in reporter.said] == [
+        "Restarting ddpg seed 0 from its checkpoint (1 of 5)"
+    ]
+    first, second = (Path(run.policy, "manifest.json").read_text() for run in runs)
+    assert first == second
+
+
 def test_mlflow_down_for_a_while_and_then_until_the_next_command(values, unbroken, tmp_path):
     server = MlflowServer(tmp_path)
     experiment = Experiment.parse(values | {"name": "outage", "tracking": server.uri})

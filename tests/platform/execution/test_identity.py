@@ -38,7 +38,7 @@ RELEASED = {
     ("retention", "uniform"): "e32ff64d2821a1b3",
 }
 """The ids that release 0.1.0 gave. If a new setting changes one, mark that setting `Neutral`."""
-REVISED = {("retention", "sac"), ("retention", "rlur")}
+REVISED = {("retention", "sac"), ("retention", "rlur"), ("session", "a2c")}
 RELEASED_DEFAULTS = {
     ("listwise", "cf"): {"lr": 1.88e-3, "noise": 0.07},
     ("listwise", "listcvae"): {"lr": 1.02e-3, "beta": 0.694},
@@ -202,3 +202,23 @@ def test_a_module_that_is_imported_inside_a_function_counts_without_being_run(ow
 @pytest.mark.parametrize("text", ["cuda:0", "12:30", "a:b", "torch.nn:ReLU", "math:pi", "s3://b/k"])
 def test_other_text_with_a_colon_is_no_plugin(text):
     assert plugins_in({"key": [text]}) == {}
+
+
+@pytest.mark.parametrize(
+    ("given", "is_new"),
+    [
+        ({"resources": {"workers": 1}}, False),
+        ({"resources": {"workers": 2}}, True),
+        ({"resources": {"compile": True}}, True),
+        ({"resources": {"env_runners": 1, "overlap": True}}, True),
+        ({"env": {"retrieval": "indexed"}}, True),
+    ],
+)
+def test_a_way_of_running_counts_if_it_changes_the_numbers(given, is_new):
+    assert (spec(**given).id != RELEASED["session", "ddpg"]) == is_new
+
+
+def test_a_catalogue_that_is_now_indexed_reuses_no_exact_result(monkeypatch):
+    monkeypatch.setattr("kuaisim.envs.item_index.MOST_EXACT_ITEMS", 10)
+    assert spec().id != RELEASED["session", "ddpg"]
+    assert spec(algorithm="best_rate").id == RELEASED["session", "best_rate"]

@@ -1,0 +1,92 @@
+"""Samples and learns in one process, on one device, without Ray."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.common.buffers import buffer_for
+from kuaisim.algorithms.common.collector import Collector
+from kuaisim.algorithms.common.updates import Reports, run_updates
+from kuaisim.algorithms.common.weight_averaging import WeightAverage
+from kuaisim.core.devices import CPU, moved, on
+from kuaisim.core.host_waits import host_waits
+from kuaisim.core.seeding import derive_seed
+from kuaisim.envs.base import TaskEnv
+
+
+def sampling_seed(seed: int, worker: int = 0) -> int:
+    """Return the seed of a worker's or a runner's users and exploration."""
+    return derive_seed(seed, "runner", worker + 1, 0)
+
+
+class Trainer:
+    """Holds the env, the buffer and the networks together, so that no row is ever sent anywhere."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        env: TaskEnv,
+        seed: int,
+        worker: int = 0,
+        all_agree: Callable[[bool], bool] = bool,
+    ) -> None:
+        """`algorithm` is ready for learning, and is on the env's device.
+
+        `all_agree` says whether every worker has given it True, since they must update together.
+        """
+        self.algorithm, self._device, self._all_agree = algorithm, env.device, all_agree
+        self.iterations = 0
+        self.average = WeightAverage(algorithm.settings.weight_averaging)
+        self.average.add(self.acting_weights())
+        with on(self._device):
+            self.collector = Collector(env, algorithm, sampling_seed(seed, worker))
+            self._buffer = buffer_for(
+                algorithm, derive_seed(seed, worker) if worker else seed, self._device
+            )
+
+    @property
+    def user_steps(self) -> int:
+        return self.iterations * self.algorithm.settings.steps_per_sync * self.collector.env.users
+
+    def train(self, iterations: int) -> Reports:
+        """Sample and then learn, this many times. Return the latest report under each name."""
+        algorithm = self.algorithm
+        reports: Reports = {}
+        # Only these units have a size that differs between workers.
+        agree = self._all_agree if algorithm.learns_from in ("sessions", "episodes") else bool
+        for _ in range(iterations):
+            # On a GPU, only the first iteration checks the values of actions and of plug-ins.
+            with on(self._device), host_waits(self._device == CPU or not self.iterations):
+                algorithm.eval()
+                self._buffer.add(self.collector.collect(algorithm.settings.steps_per_sync))
+                algorithm.train()
+                if agree(self._buffer.is_ready()) and (batch := self._buffer.train_batch(1)):
+                    reports |= run_updates(algorithm, batch.shards[0], batch.updates)
+                    self.average.add(self.acting_weights())
+            self.iterations += 1
+        return reports
+
+    def acting_weights(self) -> dict[str, Tensor]:
+        skipped = self.algorithm.learning_only
+        weights = self.algorithm.state_dict().items()
+        return {name: tensor for name, tensor in weights if name.split(".")[0] not in skipped}
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return all but the weights and optimizers, on the CPU. Store it before training on."""
+        parts = {
+            "iterations": self.iterations,
+            "average": self.average.snapshot(),
+            "collector": self.collector.snapshot(),
+            "buffer": self._buffer.snapshot(),
+            "generator": self.algorithm.generator.get_state(),
+        }
+        return moved(parts, CPU)
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.iterations = snapshot["iterations"]
+        self.average.restore(moved(snapshot["average"], self._device))
+        self.collector.restore(moved(snapshot["collector"], self._device))
+        self._buffer.restore(moved(snapshot["buffer"], self._device))
+        self.algorithm.generator.set_state(snapshot["generator"])

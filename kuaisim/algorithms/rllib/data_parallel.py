@@ -1,0 +1,140 @@
+"""Data-parallel training, as in DD-PPO (Wijmans et al., 2020).
+
+Each worker is one of RLlib's Learners that also has its own users and its own buffer. Only the
+gradients cross the network. A single worker runs inside the Algorithm's process.
+"""
+
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    EPISODE_RETURN_MEAN,
+    LEARNER_RESULTS,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
+from torch import Tensor, distributed
+
+from kuaisim.algorithms.common.trainer import Trainer, sampling_seed
+from kuaisim.algorithms.common.updates import means
+from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, node_name
+from kuaisim.algorithms.rllib.config import ColumnarConfig
+from kuaisim.algorithms.rllib.learner import REPORTED, ColumnarLearner
+from kuaisim.core.devices import CPU, moved, on
+from kuaisim.envs.registry import task_named
+
+_STEP_SECONDS = 1
+"""A training step has as many iterations as take about this long, which hides RLlib's own cost."""
+
+
+class Worker(ColumnarLearner):
+    def build(self) -> None:
+        if self._is_built:
+            return
+        super().build()
+        spec, device = self.config.algorithm_spec, self.update_device
+        task, simulator = task_named(spec.task), self.config.env_config["simulator"].to(device)
+        with on(device):
+            env = task(
+                simulator,
+                task.settings_on(simulator, spec.env),
+                users=spec.settings.users,
+                seed=sampling_seed(spec.seed, self.rank),
+                action=spec.problem.action,
+                autoreset=True,
+            )
+        if self.config.compile_env:
+            env.compile()
+        self.trainer = Trainer(self.algorithm, env, spec.seed, self.rank, self._all_agree)
+        # N workers take one step where a single worker takes N. For Adam, the square root of N
+        # keeps the progress and the noise for each row as they were (Malladi et al., 2022).
+        for optimizer in self.algorithm.optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] *= max(1, self.config.num_learners) ** 0.5
+
+    @property
+    def update_device(self) -> torch.device:
+        return torch.device(self._device)
+
+    def iterate(self, iterations: int) -> dict[str, Any]:
+        reported = means(self.trainer.train(iterations))
+        returns = self.trainer.collector.episode_returns
+        finished = {EPISODE_RETURN_MEAN: returns.mean().item()} if len(returns) else {}
+        return {LEARNER_RESULTS: {REPORTED: reported}, ENV_RUNNER_RESULTS: finished}
+
+    def _all_agree(self, is_true: bool) -> bool:
+        if self.config.num_learners < 2:
+            return is_true
+        votes = torch.tensor(int(is_true), device=self.update_device)
+        distributed.all_reduce(votes, distributed.ReduceOp.MIN)
+        return bool(votes)
+
+
+class DataParallelConfig(ColumnarConfig):
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class=algo_class)
+        self.compile_env = False
+
+    def data_parallel(
+        self, workers: int, gpus: float = 0, compile_env: bool = False
+    ) -> "DataParallelConfig":
+        """Use this many workers, each with a CPU and with this share of a GPU."""
+        self.compile_env = compile_env
+        return self.workers(0, workers if workers > 1 else 0, gpus)
+
+    def get_default_learner_class(self) -> type[Worker]:
+        return Worker
+
+
+class DataParallelAlgorithm(BaseAlgorithm):
+    """The workers update in lockstep, so a seed repeats exactly for a given number of them."""
+
+    @classmethod
+    def get_default_config(cls) -> DataParallelConfig:
+        return DataParallelConfig(cls)
+
+    def setup(self, config: Any) -> None:
+        super().setup(config)
+        settings, workers = self.config.algorithm_spec.settings, max(1, self.config.num_learners)
+        self._iteration_steps = workers * settings.users * settings.steps_per_sync
+        self._iterations = 1
+
+    @property
+    def policy_weights(self) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = self._on_learners(_averaged_weights)[0]
+        return weights
+
+    def runner_nodes(self) -> list[str]:
+        return self._on_learners(lambda _: node_name())
+
+    def training_step(self) -> None:
+        """Take several iterations, but at least one, and none after `stop_at` is reached."""
+        remaining = -(-(self.stop_at - self.user_steps) // self._iteration_steps)
+        iterations, start = max(1, min(self._iterations, remaining)), time.monotonic()
+        results = self._on_learners(partial(Worker.iterate, iterations=iterations))
+        self._iterations = int(iterations * _STEP_SECONDS / (time.monotonic() - start))
+        for result in results:
+            self.metrics.log_dict(result, reduce="mean")
+        key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+        self.metrics.log_value(key, iterations * self._iteration_steps, reduce="lifetime_sum")
+
+    def _snapshot(self) -> Any:
+        return self._on_learners(lambda worker: worker.trainer.snapshot())
+
+    def _restore(self, snapshot: Any) -> None:
+        if not self.learner_group.is_remote:
+            self._on_learners(lambda worker: worker.trainer.restore(snapshot[0]))
+            return
+        for rank, part in enumerate(snapshot):  # Each is sent only its own buffer.
+            self._on_learners(partial(_restore_worker, rank, part), only=rank)
+
+
+def _averaged_weights(worker: Worker) -> dict[str, Tensor]:
+    return {} if worker.rank else moved(worker.trainer.average.weights, CPU)
+
+
+def _restore_worker(rank: int, snapshot: dict[str, Any], worker: Worker) -> None:
+    assert worker.rank == rank
+    worker.trainer.restore(snapshot)

@@ -1,0 +1,146 @@
+"""Trains one of RLlib's own algorithms, with its own runners, on the registered multi-agent env."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    LEARNER_RESULTS,
+    NUM_MODULE_STEPS_SAMPLED_LIFETIME,
+)
+from ray.tune.registry import get_trainable_cls
+from torch import Tensor
+
+from kuaisim.algorithms.common.weight_averaging import WeightAverage
+from kuaisim.algorithms.rllib.algorithm import node_name
+from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.stock import StockSettings
+from kuaisim.core.errors import InputError, first_line, unknown
+from kuaisim.core.seeding import derive_seed
+from kuaisim.envs.adapters.rllib import register_rllib
+from kuaisim.envs.registry import task_named
+from kuaisim.simulator.simulator import Simulator
+
+_SHARED = "shared"
+_OURS = {
+    "env env_config observation_space action_space": "Set `task` and `env`.",
+    "num_env_runners num_learners num_gpus num_gpus_per_learner": "Set `resources`.",
+    "seed": "Set `seeds`.",
+    "evaluation_interval": "Set `evaluation`.",
+    "policies policy_mapping_fn policies_to_train count_steps_by observation_filter "
+    "normalize_actions clip_actions enable_rl_module_and_learner "
+    "enable_env_runner_and_connector_v2": "The exported policy depends on it, so remove it.",
+}
+"""The options that an experiment decides, separated by spaces, and what to do in their place."""
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "PPO": {"lr": 1e-3, "minibatch_size": 256, "num_epochs": 4},
+    "APPO": {"lr": 1e-3, "entropy_coeff": 0.0},
+    "IMPALA": {"lr": 1e-3, "entropy_coeff": 0.0},
+}
+_LOSSES = ("total_loss", "policy_loss", "pi_loss", "vf_loss", "entropy")
+
+
+def stock_config(
+    name: str, settings: StockSettings, env_runners: int, learners: int, gpus_per_learner: float
+) -> Any:
+    """Return the AlgorithmConfig without an env, after checking the user's `config`."""
+    name, given = name.removeprefix("rllib:"), dict(settings.config)
+    logging.getLogger("ray.rllib.algorithms.algorithm_config").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # Importing RLlib tries envs of its own.
+        config: Any = get_trainable_cls(name).get_default_config()
+    given.pop("model_config", None)
+    for key in given:
+        for names, hint in _OURS.items():
+            if key in names.split():
+                raise InputError(f"config.{key}: the experiment decides this. {hint}")
+        if key.startswith("_") or key not in {it.lstrip("_") for it in vars(config)}:
+            raise unknown(
+                f"option of RLlib's {name}", key, [it for it in vars(config) if it[0] != "_"]
+            )
+    config.env_runners(num_env_runners=env_runners, batch_mode="complete_episodes")
+    config.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
+    config.multi_agent(policies={_SHARED}, policy_mapping_fn=_shared, count_steps_by="agent_steps")
+    config.rl_module(model_config=DefaultModelConfig(**settings.network.model_dump()))
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0)
+    config.fault_tolerance(restart_failed_env_runners=False)
+    ours: dict[str, Any] = {
+        "gamma": settings.gamma,
+        "train_batch_size_per_learner": settings.batch_size,
+    }
+    if name != "PPO":  # These two count a batch in steps of the whole cohort.
+        steps = max(2, settings.batch_size // settings.users)
+        ours |= {"train_batch_size_per_learner": steps, "rollout_fragment_length": steps}
+        ours |= {"batch_mode": "truncate_episodes", "count_steps_by": "env_steps"}
+    try:
+        config.update_from_dict(ours | _DEFAULTS[name] | given)
+        config.copy().validate()
+    except (ValueError, TypeError) as error:
+        raise InputError(f"config: RLlib refuses it: {first_line(error)}") from None
+    return config
+
+
+class StockAlgorithm:
+    """Gives RLlib's algorithm the members of `BaseAlgorithm` that a trial uses."""
+
+    stop_at = 0
+
+    def __init__(self, config: Any, spec: AlgorithmSpec, simulator: Simulator) -> None:
+        register_rllib()
+        seed = derive_seed(spec.seed, "rllib") % 2**31
+        cohort = {"simulator": simulator, "users": spec.settings.users, "seed": seed}
+        config.environment(task_named(spec.task).env_id, env_config={**cohort, **spec.env})
+        self.acting, self.user_steps = spec.build().for_acting(), 0
+        self.rllib = config.debugging(seed=seed).build_algo()
+        self._average = WeightAverage(spec.settings.weight_averaging)
+        self._average.add(self.latest_weights())
+
+    @property
+    def policy_weights(self) -> dict[str, Tensor]:
+        return self._average.weights
+
+    def latest_weights(self) -> dict[str, Tensor]:
+        """Return the layers from the observation to the action's mean, under our names."""
+        theirs: Mapping[str, Any] = self.rllib.learner_group.get_weights([_SHARED])[_SHARED]
+        paths = ("encoder.actor_encoder.", "encoder.encoder.", "pi.")
+        layers = [
+            torch.tensor(values)
+            for name, values in theirs.items()
+            if name.startswith(paths) and name.endswith((".weight", ".bias"))
+        ]
+        # The last layer may go on to give the standard deviations.
+        pairs = zip(self.acting.state_dict().items(), layers, strict=True)
+        return {name: layer[: len(ours)] for (name, ours), layer in pairs}
+
+    def train(self) -> dict[str, Any]:
+        result = self.rllib.train()
+        sampled = result.get(ENV_RUNNER_RESULTS, {}).get(NUM_MODULE_STEPS_SAMPLED_LIFETIME, {})
+        self.user_steps = int(sampled.get(_SHARED, self.user_steps))
+        self._average.add(self.latest_weights())
+        learned = result.get(LEARNER_RESULTS, {}).get(_SHARED, {})
+        return {LEARNER_RESULTS: {REPORTED: {it: learned[it] for it in _LOSSES if it in learned}}}
+
+    def runner_nodes(self) -> list[str]:
+        group, is_local = self.rllib.env_runner_group, not self.rllib.config.num_env_runners
+        return list(group.foreach_env_runner(lambda _: node_name(), local_env_runner=is_local))
+
+    def get_state(self) -> dict[str, Any]:
+        ours = {"average": self._average.snapshot(), "user_steps": self.user_steps}
+        return {"rllib": self.rllib.get_state(), **ours}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.rllib.set_state(state["rllib"])
+        self._average.restore(state["average"])
+        self.user_steps = state["user_steps"]
+
+    def stop(self) -> None:
+        self.rllib.stop()
+        torch.use_deterministic_algorithms(False)  # RLlib's seed turned this on for the process.
+
+
+def _shared(agent: str, episode: object, **others: object) -> str:
+    return _SHARED

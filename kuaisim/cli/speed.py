@@ -1,0 +1,68 @@
+"""The commands that measure speed."""
+
+from typing import Annotated
+
+import typer
+
+from kuaisim.cli.output import Json, quiet_stdout, show, stderr
+from kuaisim.cli.policies import SimulatorOption
+from kuaisim.reporting.tables import Table
+
+
+def bench(
+    simulator: SimulatorOption,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="CPU time for each figure.")] = 5,
+    json: Json = False,
+) -> None:
+    """Measure the speed of the envs and of training, on one thread. Use a quiet machine."""
+    from kuaisim.simulator.simulator import load_simulator
+
+    loaded = load_simulator(simulator)
+    stderr.print("Timing a matrix product, the three envs, then DDPG through RLlib")
+    with quiet_stdout():
+        from kuaisim.platform.bench import bench
+
+        speeds = bench(loaded, seconds)
+    work = {
+        "listwise_env_steps_per_s": "listwise env, 256 users",
+        "env_steps_per_s": "session env, 256 users",
+        "retention_env_steps_per_s": "retention env, 256 users",
+        "sample_steps_per_s": "RLlib sampling, with DDPG acting",
+        "train_steps_per_s": "DDPG, 32 users, 128 rows a step",
+    }
+    rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]
+    rows += ([name, f"{speeds[key]:,.0f}", "user-steps"] for key, name in work.items())
+    show(speeds, json, [Table(["work", "per CPU-second", ""], rows)])
+
+
+def check_device(
+    device: Annotated[str, typer.Argument(help="A torch device.")] = "cuda",
+    simulator: Annotated[
+        str | None, typer.Option(help="By default, a small synthetic one is fitted.")
+    ] = None,
+    users: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=100_000, help="The users to step together. It may be repeated."),
+    ] = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Compile the env's step.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="Time for each figure.")] = 2,
+    json: Json = False,
+) -> None:
+    """Check and time training on a GPU, without Ray. A failed check gives exit code 1."""
+    from kuaisim.core.devices import resolve_device
+    from kuaisim.platform import device_check
+    from kuaisim.simulator.simulator import load_simulator
+
+    target = resolve_device(device)
+    loaded = load_simulator(simulator) if simulator else device_check.synthetic_simulator()
+    stderr.print("Comparing the env with the CPU's, training DDPG and A2C, then timing them")
+    found = device_check.check_device(loaded, target, users or [256, 4096, 32768], compile, seconds)
+    checks = [
+        [name, f"{it['value']:.3g}", "passed" if it["passed"] else "FAILED"]
+        for name, it in found["checks"].items()
+    ]
+    rates = [[f"{it:,.0f}" for it in row.values()] for row in found["rates"]]
+    speeds = Table(list(found["rates"][0]), rates)
+    show(found, json, [Table([found["device"], "", ""], checks), "User-steps a second:", speeds])
+    if not all(it["passed"] for it in found["checks"].values()):
+        raise typer.Exit(1)

@@ -1,0 +1,35 @@
+"""The settings that every task has."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from kuaisim.core.plugin_choices import Choices
+from kuaisim.core.settings import Neutral, RewardWeights, Seed, Settings
+from kuaisim.envs.candidate_table import CandidatesSetting
+from kuaisim.envs.dynamics.users import CohortSettings
+from kuaisim.envs.item_index import Retrieval, is_indexed
+from kuaisim.envs.scenarios.registry import SCENARIOS
+
+MAX_USERS = 100_000
+
+
+class TaskSettings(CohortSettings):
+    reward_weights: RewardWeights = None
+    """Each behaviour's or amount's weight in an item's reward. Each task has a default."""
+    candidates: Annotated[CandidatesSetting, Neutral(None)] = None
+    """A table with `item_id` and optionally `user_id`, or `{last_days: N}`: what may be shown."""
+    scenario: Annotated[Choices | None, Neutral(None)] = None
+    """One or several assumptions about long-term behaviour, which are added to the simulator."""
+    retrieval: Annotated[Retrieval, Neutral("auto")] = "auto"
+    """Whether rankings score every item or search an index. `auto` chooses by the catalogue."""
+
+    _scenario = SCENARIOS.several("scenario")
+
+    def is_indexed(self, n_items: int) -> bool:
+        return is_indexed(self.retrieval, n_items, self.candidates is not None)
+
+
+class CohortSize(Settings):
+    users: int = Field(ge=1, le=MAX_USERS)
+    seed: Seed

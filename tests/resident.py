@@ -1,0 +1,48 @@
+"""Prints the host waits of training on the emulated device. Run by test_devices.py."""
+
+import json
+import sys
+
+import torch
+
+import kuaisim
+from kuaisim.algorithms.common.trainer import Trainer
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.envs.scenarios.registry import SCENARIOS
+from tests.helpers import BASELINES, untrained
+
+
+def trainer_on(device, simulator, there, name, task, env):
+    kind = ALGORITHMS[name]
+    small = {"users": 4, "batch_size": 8, "steps_per_sync": 2}
+    small |= {"warmup": 0, "updates_per_step": 0.5} if kind.learns_from == "replay" else {}
+    small |= {"minibatches": 1} if "minibatches" in kind.settings_type.model_fields else {}
+    algorithm = untrained(kind, simulator, task, env=env, **small).for_learning(0, device=device)
+    stepped = kuaisim.make(
+        task, there, users=4, action=algorithm.problem.action, device=device, **env
+    )
+    return Trainer(algorithm, stepped, seed=0)
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    simulator = kuaisim.load_simulator(folder)
+    from tests.second_device import DEVICE, WAITS, Factories
+
+    Factories().__enter__()
+    there, found = simulator.to(DEVICE), {}
+    scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
+    cases = [(*it, {}) for it in BASELINES] + [("ppo", "retention", scenarios)]
+    cases += [(name, "session", {"retrieval": "indexed"}) for name in ("a2c", "ddpg", "slateq")]
+    for name, task, env in cases:
+        trainer = trainer_on(DEVICE, simulator, there, name, task, env)
+        trainer.train(1)
+        WAITS.clear()
+        reports = trainer.train(2)
+        found[" ".join([name, task, *env])] = {"waits": sorted({*WAITS}), "learned": bool(reports)}
+        trainer.restore(trainer.snapshot())
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
