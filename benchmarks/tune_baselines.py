@@ -25,8 +25,8 @@ SPACES = {
     "listwise.cf": {"lr": LR, "noise": NOISE},
     "listwise.listcvae": {"lr": LR, "beta": {"uniform": [0.2, 0.8]}},
     "listwise.prm": {"lr": LR, "reranker_lr": LR, "noise": NOISE},
-    "session.ddpg": RATES | SESSION | {"noise": NOISE, "replay_size": 1_000_000},
-    "session.td3": RATES | SESSION | {"noise": NOISE, "replay_size": 1_000_000},
+    "session.ddpg": RATES | SESSION | {"noise": NOISE},
+    "session.td3": RATES | SESSION | {"noise": NOISE},
     "session.a2c": SESSION | {"lr": ON_POLICY_LR, "item_lr": {"log_uniform": [1e-3, 6e-3]}},
     "session.hac": SESSION
     | {"actor_lr": HAC_LR, "critic_lr": HAC_LR, "supervision": {"log_uniform": [10, 100]}},

@@ -39,10 +39,13 @@ class DDPG(Algorithm):
     task_defaults: ClassVar = {
         "session": {
             "gamma": 0,
-            "actor_lr": 5.83e-4,
-            "critic_lr": 6.04e-4,
+            "users": 512,
+            "steps_per_sync": 2,
+            "batch_size": 512,
+            "actor_lr": 2e-3,
+            "critic_lr": 3e-3,
             "noise": 0.156,
-            "replay_size": 1_000_000,
+            "replay_size": 400_000,
         }
     }
     reads_feedback = False

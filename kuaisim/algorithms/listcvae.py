@@ -113,7 +113,8 @@ class ListCVAE(Algorithm):
             stratum = n_items // (size * count)
             items = stratum * torch.arange(size * count)
             items += torch.randint(stratum, items.shape, generator=generator)
-            items = items.view(count, size).T
+            items += torch.randint(n_items, (), generator=generator)
+            items = items.view(count, size).T % n_items
         else:
             items = torch.randperm(n_items, generator=generator)[: size * count].view(size, count)
         logits = slots.transpose(0, 1) @ self.vectors[items].mT

@@ -40,7 +40,7 @@ class TD3(Algorithm):
             "actor_lr": 9.28e-4,
             "critic_lr": 1.12e-3,
             "noise": 0.236,
-            "replay_size": 1_000_000,
+            "replay_size": 400_000,
         },
         "retention": {
             "gamma": 0.7,

@@ -53,6 +53,8 @@ def copied(tensors: T) -> T:
 
 def compiled(function: Callable[..., T], device: torch.device) -> Callable[..., T]:
     """Compile a function of tensors whose shapes never change. On a GPU it is a CUDA graph."""
+    # Every env of a process compiles the same code, and torch would give up silently after 8.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     if device.type != "cuda":
         return torch.compile(function, dynamic=False, options={"cpp_wrapper": True})
     graph = torch.compile(function, dynamic=False, mode="reduce-overhead")

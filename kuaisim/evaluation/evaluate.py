@@ -162,9 +162,11 @@ def evaluation_env(
         action = policy.action_kind
     cohort = EvaluationSettings.parse(given)
     parsed = env_type.settings_on(simulator, settings)
+    # A policy that was trained without the index, as in release 0.1.0, keeps its exact rankings.
+    keeps_exact = isinstance(policy, Policy) and not policy.indexed and parsed.retrieval == "auto"
     env = env_type(
         simulator,
-        parsed,
+        parsed.model_copy(update={"retrieval": "exact"}) if keeps_exact else parsed,
         users=cohort.users,
         # This differs from every training seed, even one that a user passes to `make`.
         seed=derive_seed(cohort.seed, "evaluation"),

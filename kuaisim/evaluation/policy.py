@@ -39,6 +39,7 @@ class Policy:
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
         self.slate_size: int = about["slate_size"]
         self.action_kind: str = about["action"]
+        self.indexed: bool = about.get("indexed", False)
         self._algorithm = self._build(candidates=None)
 
     def _build(self, candidates: Candidates | None) -> Algorithm:
@@ -53,7 +54,7 @@ class Policy:
             weights,
             skips_history,
             candidates,
-            about.get("indexed", False),
+            self.indexed,
         )
         stored = algorithm_type.settings_type.neutral_values() | about["settings"]
         settings = algorithm_type.settings_type.parse(stored, about["algorithm"])

@@ -41,8 +41,9 @@ class Simulator:
     """
 
     def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
+        self._stored: Bundle | Location = bundle
         about = bundle.about
+        self._plugin_sources: dict[str, str] = about.get("plugin_sources", {})
         self.name: str = about["name"]
         self.preset: Preset = about["preset"]
         self.checksum = bundle.checksum
@@ -80,6 +81,21 @@ class Simulator:
         if "returns" in bundle.parts:
             self.returns = ReturnModel(self.catalogue).requires_grad_(False)
             self.returns.load_state_dict(bundle.tensors("returns"))
+
+    @classmethod
+    def by_reference(cls, folder: Location) -> Self:
+        """Load from a folder that every node can read, and that does not change.
+
+        It keeps no second copy in its stored form, and Ray sends it as the folder's name.
+        """
+        simulator = cls(FORMAT.read(folder))
+        _ = simulator.log
+        simulator._stored = folder
+        return simulator
+
+    @property
+    def _bundle(self) -> Bundle:
+        return self._stored if isinstance(self._stored, Bundle) else FORMAT.read(self._stored)
 
     @classmethod
     def assemble(
@@ -162,7 +178,8 @@ class Simulator:
         """Warn of each value in this context whose effect was fitted on few rows, or none."""
         if self.histories.contexts is None or self.log is None:
             return []
-        rows, contexts = self._bundle.tensors("histories")["contexts"], self.catalogue.contexts
+        rows, contexts = self.log.dataset.rows.contexts, self.catalogue.contexts
+        assert rows is not None
         counts = (rows[self.log.split.train] == contexts.codes_of(context or {})).sum(0).tolist()
         return [
             f"Only {count} training rows have this context's {name}, so its effect on the "
@@ -176,13 +193,14 @@ class Simulator:
         return [
             f"The source of {name} has changed since this simulator was fitted, so its users may "
             "respond differently. Restore that source, or fit again."
-            for name, saved in self._bundle.about.get("plugin_sources", {}).items()
+            for name, saved in self._plugin_sources.items()
             if source_digest(name) != saved
         ]
 
     def as_of(self, rows: Tensor) -> Self:
         """Return a simulator whose users start from only the logged rows in this (R,) mask."""
         earlier = type(self)(self._bundle)
+        earlier.log = self.log
         earlier.histories = self.histories.select(rows)
         earlier.start_states = self.model.start(earlier.histories)
         return earlier
@@ -216,6 +234,7 @@ class Simulator:
         if device == self.similarity.device:
             return self
         copy = type(self)(self._bundle)
+        copy.log = self.log
         tables = ("catalogue", "histories", "similarity", "start_states", "correction")
         for name in (*tables, "amount_model"):
             setattr(copy, name, moved(getattr(copy, name), device))
@@ -230,7 +249,7 @@ class Simulator:
         FORMAT.write(path, self._bundle)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickled, (self._bundle, live_plugins_in(self.model_name))
+        return _unpickled, (self._stored, live_plugins_in(self.model_name))
 
     def __deepcopy__(self, memo: object) -> Self:
         """Skip the copy: a simulator never changes, and Gymnasium and RLlib copy freely."""
@@ -240,9 +259,9 @@ class Simulator:
         return f"<Simulator {self.name}: {len(self.user_ids):,} users, {self.n_items:,} items>"
 
 
-def _unpickled(bundle: Bundle, live: LivePlugins) -> Simulator:
+def _unpickled(stored: Bundle | Location, live: LivePlugins) -> Simulator:
     live.install()
-    return Simulator(bundle)
+    return Simulator(stored) if isinstance(stored, Bundle) else Simulator.by_reference(stored)
 
 
 def _exposure(bundle: Bundle, catalogue: Catalogue) -> ExposureModel | None:

@@ -12,6 +12,7 @@ from kuaisim.envs.item_index import ItemIndex
 from kuaisim.envs.item_lists import repeated, within
 from kuaisim.envs.observation import ITEMS, PADDING, WIDTH
 from kuaisim.envs.topk import TopKRanker
+from kuaisim.evaluation.evaluate import evaluation_env
 from kuaisim.evaluation.policy import Policy
 from tests.helpers import BASELINES, generator, train_without_ray, untrained
 
@@ -79,3 +80,16 @@ def test_every_learner_learns_and_is_stored_with_an_index(simulator, tmp_path, n
 def test_an_index_is_refused_beside_candidates(simulator):
     with pytest.raises(kuaisim.InputError, match="always ranked exactly"):
         kuaisim.make("session", simulator, retrieval="indexed", candidates={"last_days": 3})
+
+
+def test_a_policy_that_was_trained_without_the_index_keeps_exact_rankings(simulator, monkeypatch):
+    ddpg, origin = (
+        untrained(ALGORITHMS["ddpg"], simulator, "session"),
+        {"task": "session", "env": {}, "evaluation": {}},
+    )
+    monkeypatch.setattr("kuaisim.envs.item_index.MOST_EXACT_ITEMS", 10)
+    policy = Policy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
+    assert not evaluation_env(policy, simulator, "session").env.settings.is_indexed(
+        simulator.n_items
+    )
+    assert evaluation_env("random", simulator, "session").env.settings.is_indexed(simulator.n_items)

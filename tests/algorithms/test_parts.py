@@ -20,7 +20,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rlur import ReturnTimes
 from kuaisim.envs.observation import FEEDBACK, ITEMS
 from kuaisim.envs.session import SessionEnv, SessionSettings
-from tests.helpers import exact_log_prob, generator, untrained
+from tests.helpers import exact_log_prob, generator, train_without_ray, untrained
 
 
 def batch_for(algorithm, simulator, task, steps=5):
@@ -218,3 +218,11 @@ def test_the_transformer_sees_order_and_ignores_padding(truth):
     encoder.positions.data[1:40] = 9
     with torch.no_grad():  # Acting takes torch's fused path, which must agree.
         torch.testing.assert_close(encoder.eval()(observation), states, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("a2c", "lr"), ("ddpg", "critic_lr")])
+def test_a_divergence_is_named_whichever_part_meets_it_first(truth, name, rate):
+    kind = ALGORITHMS[name]
+    env = kuaisim.make("session", truth, users=256, action=kind.action_kind)
+    with pytest.raises(FloatingPointError, match="Lower the learning rates"):
+        train_without_ray(kind, env, 20_000, **{rate: 1e30})

@@ -85,7 +85,7 @@ class ItemSoftmax:
         weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR)
         weights.masked_fill_(logits == EXCLUDED, _SEEN_WEIGHT).mul_(logits >= EXCLUDED)
         padded = pad(weights, (0, -self._width % _BLOCK))
-        places, log_rest, others = _inverse_cdf_draws(logits, padded, noise, size)
+        places, log_rest, others = _inverse_cdf_draws(logits, padded, noise, size, self._width)
         return Draws(self._shortlist.gather(1, places), log_rest, self._shortlist.gather(1, others))
 
     def log_normaliser(self, queries: Tensor, chosen: Tensor) -> Tensor:
@@ -131,11 +131,13 @@ class ItemSoftmax:
         weights.scatter_(1, taken, 0)[:, width:].zero_()
         if allowed is not None:
             weights[:, :width] *= allowed
-        return _inverse_cdf_draws(logits, weights, noise[rows], size)
+        return _inverse_cdf_draws(logits, weights, noise[rows], size, width)
 
 
-def _inverse_cdf_draws(logits: Tensor, weights: Tensor, noise: Tensor, size: int) -> Draws:
-    """Draw columns by the logits' softmax `weights`, which are overwritten.
+def _inverse_cdf_draws(
+    logits: Tensor, weights: Tensor, noise: Tensor, size: int, width: int
+) -> Draws:
+    """Draw from the first `width` columns by the logits' softmax `weights`, overwriting those.
 
     A draw picks a block of columns, and then one of them. Only that block is summed again, so this
     costs far less than Gumbel noise on every column, and it stays exact for a peaked softmax.
@@ -150,10 +152,11 @@ def _inverse_cdf_draws(logits: Tensor, weights: Tensor, noise: Tensor, size: int
     def pick(of_block: Tensor, of_column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         totals = sums.cumsum(1)
         block = torch.searchsorted(totals, (1 - of_block) * totals[:, -1:])
+        block.clamp_max_(sums.shape[1] - 1)  # After a divergence, NaN is beyond every total.
         members = blocks.index_select(0, (starts + block).flatten())
         totals = members.cumsum(1)
         place = torch.searchsorted(totals, (1 - of_column).view(-1, 1) * totals[:, -1:])
-        return block, place, members
+        return block, place.clamp_max_(_BLOCK - 1), members
 
     columns = []
     for slot in range(size):
@@ -165,7 +168,10 @@ def _inverse_cdf_draws(logits: Tensor, weights: Tensor, noise: Tensor, size: int
         sums.scatter_(1, block, members.scatter_(1, place, 0).sum(1, keepdim=True))
     block, place, _ = pick(*noise[..., size:].unbind(1))
     log_rest = log_total[:, 0] + sums.sum(1).clamp_min(_SEEN_WEIGHT).log()
-    return Draws(torch.cat(columns, 1), log_rest, block * _BLOCK + place.view(block.shape))
+    others = block * _BLOCK + place.view(block.shape)
+    return Draws(
+        torch.cat(columns, 1).clamp_max_(width - 1), log_rest, others.clamp_max_(width - 1)
+    )
 
 
 class _LogSumExp(torch.autograd.Function):

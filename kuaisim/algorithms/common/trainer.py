@@ -8,7 +8,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.buffers import buffer_for
 from kuaisim.algorithms.common.collector import Collector
-from kuaisim.algorithms.common.updates import Reports, run_updates
+from kuaisim.algorithms.common.updates import Reports, means, run_updates
 from kuaisim.algorithms.common.weight_averaging import WeightAverage
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.host_waits import host_waits
@@ -65,6 +65,8 @@ class Trainer:
                 if agree(self._buffer.is_ready()) and (batch := self._buffer.train_batch(1)):
                     reports |= run_updates(algorithm, batch.shards[0], batch.updates)
                     self.average.add(self.acting_weights())
+                    if self._device == CPU:  # Raise now if it has diverged, before it acts again.
+                        means(reports)
             self.iterations += 1
         return reports
 

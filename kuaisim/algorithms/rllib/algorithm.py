@@ -5,6 +5,7 @@ from socket import gethostname
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.rllib.algorithms.algorithm import Algorithm as RLlibAlgorithm
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -73,10 +74,18 @@ class BaseAlgorithm(RLlibAlgorithm, ABC):
 
     def _on_learners(self, function: Any, only: int | None = None) -> list[Any]:
         """Return the results in the order of the learners' ranks, or raise the first error."""
-        chosen = None if only is None else [only]
-        results = self.learner_group.foreach_learner(function, remote_actor_ids=chosen)
-        ordered = sorted(results, key=lambda result: result.actor_id or 0)
-        for result in ordered:
-            if not result.ok:
-                raise result.get()
-        return [result.get() for result in ordered]
+        if not self.learner_group.is_remote:
+            return [result.get() for result in self.learner_group.foreach_learner(function)]
+        # RLlib's `foreach_learner` waits for all, but the others would wait for a failed one.
+        actors = self.learner_group._workers
+        chosen = actors if only is None else [actors[only]]
+        pending = futures = [actor.apply.remote(function) for actor in chosen]
+        try:
+            while pending:
+                ready, pending = ray.wait(pending)
+                ray.get(ready)
+        except RayError:
+            for actor in actors:
+                ray.kill(actor)
+            raise
+        return list(ray.get(futures))

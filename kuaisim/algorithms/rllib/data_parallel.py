@@ -35,7 +35,7 @@ class Worker(ColumnarLearner):
             return
         super().build()
         spec, device = self.config.algorithm_spec, self.update_device
-        task, simulator = task_named(spec.task), self.config.env_config["simulator"].to(device)
+        task, simulator = task_named(spec.task), spec.simulator.to(device)
         with on(device):
             env = task(
                 simulator,

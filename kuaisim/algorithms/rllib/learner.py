@@ -1,5 +1,6 @@
 """A Learner that calls an algorithm's `update` many times in one of RLlib's updates."""
 
+import copy
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -48,7 +49,9 @@ class ColumnarLearner(TorchLearner):
                 optimizer.register_step_pre_hook(partial(_clip_gradients, self.config))
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank, self.update_device)
+        # A plug-in may override this method with the two arguments that it had in release 0.1.0.
+        device = () if self.update_device == CPU else (self.update_device,)
+        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank, *device)
         for name, optimizer in self.algorithm.optimizers.items():
             self.register_optimizer(
                 module_id=module_id,
@@ -56,6 +59,10 @@ class ColumnarLearner(TorchLearner):
                 optimizer=optimizer,
                 params=parameters_of(optimizer),
             )
+
+    def _set_optimizer_state(self, state: Any) -> None:
+        """Copy it, or the learners of one node would all update one array in the object store."""
+        super()._set_optimizer_state(copy.deepcopy(state))
 
     def update(self, *args: Any, updates: int = 1, **kwargs: Any) -> Any:
         """Cut the batch into `updates` parts, and learn from each in turn."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from ray.rllib.core.columns import Columns
@@ -21,10 +22,10 @@ class AlgorithmSpec:
 
     kind: type[Algorithm]
     settings: AlgorithmSettings
-    problem: Problem
-    seed: int
+    simulator: Simulator
     task: str
     env: Mapping[str, Any]
+    seed: int
     live: LivePlugins
     """The plug-ins of the env and the settings that a runner or a learner cannot import."""
 
@@ -38,13 +39,20 @@ class AlgorithmSpec:
         env: Mapping[str, Any],
         seed: int,
     ) -> Self:
-        with_preset = {"preset": simulator.preset, **env}
-        problem = kind.problem_for(settings, simulator.catalogue, task, with_preset)
         live = live_plugins_in([settings.model_dump(), as_data(env)])
-        return cls(kind, settings, problem, seed, task, env, live)
+        return cls(kind, settings, simulator, task, env, seed, live)
+
+    @cached_property
+    def problem(self) -> Problem:
+        self.live.install()
+        env = {"preset": self.simulator.preset, **self.env}
+        return self.kind.problem_for(self.settings, self.simulator.catalogue, self.task, env)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the problem, so that each process has only its simulator's catalogue."""
+        return {name: value for name, value in vars(self).items() if name != "problem"}
 
     def build(self) -> Algorithm:
-        self.live.install()
         return self.kind.build(self.settings, self.problem, self.seed)
 
     def __deepcopy__(self, memo: object) -> "AlgorithmSpec":

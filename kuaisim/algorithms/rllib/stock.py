@@ -24,12 +24,14 @@ from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
-from kuaisim.simulator.simulator import Simulator
 
 _SHARED = "shared"
 _OURS = {
     "env env_config observation_space action_space": "Set `task` and `env`.",
     "num_env_runners num_learners num_gpus num_gpus_per_learner": "Set `resources`.",
+    "train_batch_size train_batch_size_per_learner": "Set `batch_size` beside `config`.",
+    "gamma": "Set `gamma` beside `config`.",
+    "model rl_module_spec": "Set `config.model_config`.",
     "seed": "Set `seeds`.",
     "evaluation_interval": "Set `evaluation`.",
     "policies policy_mapping_fn policies_to_train count_steps_by observation_filter "
@@ -62,6 +64,13 @@ def stock_config(
             raise unknown(
                 f"option of RLlib's {name}", key, [it for it in vars(config) if it[0] != "_"]
             )
+        default, value = getattr(config, key, None), given[key]
+        is_number = isinstance(default, int | float) and not isinstance(default, bool)
+        if is_number and (
+            isinstance(value, str)
+            or (key == "lr" and isinstance(value, int | float) and value <= 0)
+        ):
+            raise InputError(f"config.{key}: expected a number such as {default}, not {value!r}.")
     config.env_runners(num_env_runners=env_runners, batch_mode="complete_episodes")
     config.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
     config.multi_agent(policies={_SHARED}, policy_mapping_fn=_shared, count_steps_by="agent_steps")
@@ -89,10 +98,15 @@ class StockAlgorithm:
 
     stop_at = 0
 
-    def __init__(self, config: Any, spec: AlgorithmSpec, simulator: Simulator) -> None:
+    def __init__(self, config: Any, spec: AlgorithmSpec) -> None:
         register_rllib()
         seed = derive_seed(spec.seed, "rllib") % 2**31
-        cohort = {"simulator": simulator, "users": spec.settings.users, "seed": seed}
+        cohort = {
+            "simulator": spec.simulator,
+            "users": spec.settings.users,
+            "seed": seed,
+            "live": spec.live,
+        }
         config.environment(task_named(spec.task).env_id, env_config={**cohort, **spec.env})
         self.acting, self.user_steps = spec.build().for_acting(), 0
         self.rllib = config.debugging(seed=seed).build_algo()

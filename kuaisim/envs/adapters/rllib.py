@@ -29,6 +29,8 @@ class CohortEnv(MultiAgentEnv):
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         settings = {"simulator": None, "users": 64, **config}
+        if (live := settings.pop("live", None)) is not None:  # A notebook's plug-ins.
+            live.install()
         # RLlib checks each copy by resetting it with seed 42. If that alone chose the users,
         # every runner would meet the same ones.
         indices = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))

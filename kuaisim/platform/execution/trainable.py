@@ -1,5 +1,6 @@
 """One trial as a Tune Trainable: train to each evaluation point, evaluate, and store."""
 
+import gc
 import time
 from functools import cache
 from socket import gethostname
@@ -22,7 +23,7 @@ from kuaisim.platform.execution.job import Job, points_of
 from kuaisim.platform.execution.trainers import RLlibTrainer, build_trainer, resources_of
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
-from kuaisim.simulator.simulator import load_simulator
+from kuaisim.simulator.simulator import Simulator
 
 _REPORT_SECONDS = 2
 _first_digest = cache(source_digest)
@@ -60,6 +61,9 @@ class TrialTrainable(tune.Trainable):
     def cleanup(self) -> None:
         if self._rllib is not None:
             self._rllib.stop()
+            self._rllib = None
+            del self._simulator
+            gc.collect()  # RLlib's objects refer to each other, and hold the replay buffer.
 
     def step(self) -> dict[str, Any]:
         """Tune restarts a trial that raises, so only a transient error is raised."""
@@ -90,12 +94,15 @@ class TrialTrainable(tune.Trainable):
         remaining = spec.evaluation_steps[len(self._curve) :]
         self._train(rllib, until=remaining[0])
         reached = [point for point in remaining if point <= rllib.user_steps]
+        user_steps = rllib.user_steps
         if reached:
             policy = self._policy(rllib)
             evaluation = self._evaluate(policy, reached)
         if done := reached == remaining:
-            policy.save(folder.policy)
             metrics, runners = evaluation.metrics, rllib.runner_nodes()
+            del rllib
+            self.cleanup()  # Saving copies the catalogue, so free the memory first.
+            policy.save(folder.policy)
             folder.finish(
                 TrialResult(spec.description, self._curve, metrics, self._seconds, runners)
             )
@@ -104,10 +111,11 @@ class TrialTrainable(tune.Trainable):
                 "curve": self._curve,
                 "reported": self._train_metrics,
                 "seconds": self._seconds,
+                "layout": self._layout,
             }
             checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **progress})
             self._saved_at = time.monotonic()
-        return {"user_steps": rllib.user_steps, "points": self._curve[known:], "done": done}
+        return {"user_steps": user_steps, "points": self._curve[known:], "done": done}
 
     @property
     def _seconds(self) -> float:
@@ -117,10 +125,12 @@ class TrialTrainable(tune.Trainable):
         job = self._job
         job.live.install()
         self._check_node()
-        self._simulator = load_simulator(job.simulator)
+        self._simulator = Simulator.by_reference(job.simulator)
         self._rllib = build_trainer(job, self._simulator)
         self._saved_at = time.monotonic()
-        if state := checkpoint.load(job.folder.checkpoint):
+        self._layout = type(self._rllib).__name__, bool(job.gpus_per_learner)
+        state = checkpoint.load(job.folder.checkpoint)
+        if state and state["layout"] == self._layout:  # With other resources, it starts again.
             self._rllib.set_state(state["rllib"])
             self._curve, self._train_metrics = state["curve"], state["reported"]
             self._started_at -= state["seconds"]
@@ -128,7 +138,7 @@ class TrialTrainable(tune.Trainable):
     def _check_node(self) -> None:
         """This node may have joined, or a plug-in been edited, since the driver made its checks."""
         job, spec = self._job, self._job.spec
-        if job.gpus_per_learner and not job.resources.learners and "workers" not in spec.execution:
+        if job.gpus_per_learner and not job.resources.learners and job.resources.workers < 2:
             resolve_device("cuda")
         for key, name in user_code(spec.description).items():
             if _digest_as_imported(name) != spec.plugin_sources.get(key):

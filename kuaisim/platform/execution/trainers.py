@@ -11,6 +11,7 @@ from kuaisim.algorithms.rllib.module import AlgorithmSpec
 from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
 from kuaisim.algorithms.rllib.stock import StockAlgorithm, stock_config
 from kuaisim.algorithms.stock import STOCK, StockSettings
+from kuaisim.core.plugins import is_plugin
 from kuaisim.platform.execution.job import Job
 from kuaisim.simulator.simulator import Simulator
 
@@ -36,7 +37,7 @@ def build_trainer(job: Job, simulator: Simulator) -> RLlibTrainer:
         spec.seed,
     )
     if spec.algorithm in STOCK:
-        return StockAlgorithm(config, AlgorithmSpec.of(*problem), simulator)
+        return StockAlgorithm(config, AlgorithmSpec.of(*problem))
     trainer: BaseAlgorithm = config.algo_class(config.problem(*problem))
     return trainer
 
@@ -46,8 +47,10 @@ def _config(job: Job) -> Any:
     separate = resources.env_runners, resources.learners, gpus
     if spec.algorithm in STOCK:
         return stock_config(spec.algorithm, StockSettings.parse(spec.settings), *separate)
-    # On a GPU a worker draws other random numbers, so it is used only if it was asked for.
-    if resources.workers or resources.compile or not any(separate):
+    # Unasked, a worker is used only where it changes no number. On a GPU it draws other random
+    # numbers, and a plug-in may rely on `act` being called on a copy of its networks.
+    is_same = not any(separate) and not is_plugin(spec.algorithm)
+    if resources.workers or resources.compile or is_same:
         workers, compiles = spec.execution.get("workers", 1), spec.execution.get("compile", False)
         return DataParallelAlgorithm.get_default_config().data_parallel(workers, gpus, compiles)
     config = ColumnarAlgorithm.get_default_config().workers(*separate)

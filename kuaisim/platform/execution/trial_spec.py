@@ -37,7 +37,7 @@ class TrialSpec:
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
     execution: dict[str, Any]
-    """Whichever of several `workers`, `compile`, `overlap` and indexed `retrieval` apply."""
+    """Whichever of `workers`, `compile`, `overlap` and indexed `retrieval` apply."""
     plugin_sources: dict[str, str]
     """A digest of each of the user's classes, functions and tables, by the key that names it."""
     revisions: dict[str, int]
@@ -165,8 +165,8 @@ def _execution(algorithm: str, resources: Resources, is_indexed: bool) -> dict[s
     found: dict[str, Any] = {"retrieval": "indexed"} if is_indexed else {}
     if algorithm in STOCK:
         return found
-    if resources.workers > 1 and not algorithm_named(algorithm).needs_whole_batch:
-        found["workers"] = resources.workers
+    if resources.workers:  # Even one counts, since on a GPU it draws other random numbers.
+        found["workers"] = 1 if algorithm_named(algorithm).needs_whole_batch else resources.workers
     return found | {name: True for name in ("compile", "overlap") if getattr(resources, name)}
 
 

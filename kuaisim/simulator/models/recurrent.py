@@ -158,16 +158,18 @@ class RecurrentModel(FittedModel):
         return (queries * items[:, : self.width]) @ self.gates.T + biases + items[:, self.width :]
 
     def _tabulate(self, items: Tensor) -> None:
-        added, gated = self._item_evidence(items)
-        usual_added, usual_gates = self._feedback_evidence(self.usual_rates)
-        of_feedback = usual_added + gated * usual_gates
+        # This works in place where it can, since each table has a row for every item.
+        added, gated = (it.contiguous() for it in self._item_evidence(items))
+        usual_added, of_feedback = self._feedback_evidence(self.usual_rates)
+        of_feedback.mul_(gated).add_(usual_added)
+        del usual_added
         if self.preset == "paper":
             # The usual part becomes zero, so a rollout updates all of it, as in the original.
             of_feedback = -added
         tables = (
             *items.split([self.width, self.behaviours], 1),
-            added + of_feedback,
-            -of_feedback,
+            added.add_(of_feedback),
+            of_feedback.neg_(),
             gated,
             *self._feedback_evidence(unpack(torch.arange(2**self.behaviours), self.behaviours)),
             logsigmoid(self.decay_logits),

@@ -151,6 +151,14 @@ def test_overlapping_runners_act_with_weights_that_are_one_iteration_old(simulat
         assert not equal(weights_after(algorithm, 1), second)
 
 
+def test_one_workers_error_is_raised_while_the_other_waits_for_it(simulator):
+    def fail_or_wait(worker):
+        return 1 / 0 if worker.rank else worker.iterate(5)
+
+    with training(simulator, workers=2) as algorithm, pytest.raises(ZeroDivisionError):
+        algorithm._on_learners(fail_or_wait)
+
+
 def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(simulator):
     """One pair of workers trains each learner in turn, since starting a pair takes long."""
 

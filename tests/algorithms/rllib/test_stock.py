@@ -39,9 +39,7 @@ def test_the_export_acts_as_rllibs_module_after_a_checkpoint(shared_ray, simulat
     given = {"users": 16, "batch_size": 256, "config": {"model_config": network}}
     settings = StockPolicy.settings_for("session", given)
     spec = AlgorithmSpec.of(StockPolicy, settings, simulator, "session", {}, 0)
-    first, second = (
-        StockAlgorithm(stock_config(name, settings, 0, 0, 0), spec, simulator) for _ in range(2)
-    )
+    first, second = (StockAlgorithm(stock_config(name, settings, 0, 0, 0), spec) for _ in range(2))
     try:
         first.train()
         second.set_state(first.get_state())
@@ -66,7 +64,9 @@ def test_the_export_acts_as_rllibs_module_after_a_checkpoint(shared_ray, simulat
         ({"config": {"learning_rate": 1}}, "learning_rate"),
         ({"config": {"num_env_runners": 2}}, "Set `resources`"),
         ({"config": {"model_config": {"use_lstm": True}}}, "use_lstm"),
-        ({"config": {"lr": "fast"}}, "RLlib refuses"),
+        ({"config": {"lr": "fast"}}, "expected a number"),
+        ({"config": {"minibatch_size": 10**6}}, "RLlib refuses"),
+        ({"config": {"train_batch_size": 500}}, "Set `batch_size`"),
         ({"reward": {"is_like": 1}}, "env.reward_weights"),
     ],
 )

@@ -45,6 +45,9 @@ RELEASED_DEFAULTS = {
     ("retention", "cem"): {"step_size": 0.696, "least_spread": 0.216},
     ("retention", "td3"): {"actor_lr": 9.41e-4, "critic_lr": 3.04e-4, "noise": 0.665},
     ("session", "ddpg"): {
+        "users": 256,
+        "steps_per_sync": 8,
+        "batch_size": 256,
         "actor_lr": 1.09e-4,
         "critic_lr": 4.43e-4,
         "noise": 0.0895,
@@ -207,7 +210,7 @@ def test_other_text_with_a_colon_is_no_plugin(text):
 @pytest.mark.parametrize(
     ("given", "is_new"),
     [
-        ({"resources": {"workers": 1}}, False),
+        ({"resources": {"env_runners": 1}}, False),
         ({"resources": {"workers": 2}}, True),
         ({"resources": {"compile": True}}, True),
         ({"resources": {"env_runners": 1, "overlap": True}}, True),
