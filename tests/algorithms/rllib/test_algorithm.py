@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from ray import cloudpickle
 
 import kuaisim
@@ -22,6 +23,8 @@ def training(
     simulator, runners=0, learners=0, seed=0, name="ddpg", task="session", options=None, **given
 ):
     kind, small = ALGORITHMS[name], {"users": 16, "batch_size": 32}
+    if name == "ddpg":
+        small["steps_per_sync"] = 8
     if kind.learns_from == "replay":
         small |= {"warmup": 128, "replay_size": 600}
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
@@ -171,7 +174,7 @@ def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(s
             )
             settings, here = kind.settings_for(task, small), config.env_config["simulator"]
             own = config.copy(copy_frozen=False).problem(kind, settings, here, task, {}, 0)
-            spaces = {"default_policy": (None, None)}
+            spaces = {"default_policy": (Discrete(1), Discrete(1))}
             other = type(worker)(
                 config=own, module_spec=own.get_multi_rl_module_spec(spaces=spaces)
             )

@@ -41,13 +41,14 @@ def test_the_export_acts_as_rllibs_module_after_a_checkpoint(shared_ray, simulat
     spec = AlgorithmSpec.of(StockPolicy, settings, simulator, "session", {}, 0)
     first, second = (StockAlgorithm(stock_config(name, settings, 0, 0, 0), spec) for _ in range(2))
     try:
+        untrained = first.latest_weights()
         first.train()
         second.set_state(first.get_state())
-        second.acting.load_state_dict(first.latest_weights())
+        second.acting.load_state_dict(restored := second.latest_weights())
+        assert not torch.equal(restored["layers.0.weight"], untrained["layers.0.weight"])
         observation = kuaisim.make("session", simulator, users=8).reset()
-        outputs = second.rllib.get_module("shared").forward_inference(
-            {"obs": second.acting.features(observation)}
-        )
+        (module,) = second.rllib.learner_group.foreach_learner(lambda it: it.module["shared"])
+        outputs = module.get().forward_inference({"obs": second.acting.features(observation)})
         means = outputs["action_dist_inputs"].chunk(2, 1)[0].clamp(-1, 1)
         torch.testing.assert_close(second.acting.act(observation).action, means)
         second.train()
