@@ -20,7 +20,7 @@ from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.serialization import Format
 from kuaisim.core.settings import Settings
 from kuaisim.envs.candidates import Candidates
-from kuaisim.evaluation.requests import Items, Requests
+from kuaisim.evaluation.requests import Items, ServingRequests
 from kuaisim.evaluation.serving import rank
 from kuaisim.simulator.catalogue import Catalogue
 
@@ -167,7 +167,9 @@ class Policy:
             raise InputError("user_id must be one id or a list of ids, such as a table's column.")
         is_batch = pd.api.types.is_list_like(user_id)
         ids = list(cast(Iterable[Any], user_id)) if is_batch else [user_id]
-        requests = Requests.parse(self.catalogue, ids, history, candidates, exclude, is_batch)
+        requests = ServingRequests.parse(
+            self.catalogue, ids, history, candidates, exclude, is_batch
+        )
         lists = [self.catalogue.item_ids[it.numpy()].tolist() for it in rank(self, requests, size)]
         return lists if is_batch else lists[0]
 

@@ -35,7 +35,7 @@ class ItemSets:
 
 
 @dataclass(frozen=True)
-class Requests:
+class ServingRequests:
     """B distinct users who ask for recommendations. They are numbered from 0 here."""
 
     users: Tensor

@@ -13,7 +13,7 @@ from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.fusion import CandidatePools
 from kuaisim.envs.item_lists import repeated
 from kuaisim.envs.observation import USER, first_observations
-from kuaisim.evaluation.requests import ItemSets, Requests
+from kuaisim.evaluation.requests import ItemSets, ServingRequests
 
 if TYPE_CHECKING:
     from kuaisim.evaluation.policy import Policy
@@ -34,7 +34,7 @@ class _RowCandidates(Candidates):
 
 
 @torch.no_grad()
-def rank(policy: "Policy", requests: Requests, k: int) -> list[Tensor]:
+def rank(policy: "Policy", requests: ServingRequests, k: int) -> list[Tensor]:
     """Return each user's best `k` items, or all that they may get if those are fewer.
 
     Items of the history come after all the others.

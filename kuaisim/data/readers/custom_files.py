@@ -26,12 +26,17 @@ def random_sources_of(spec: Description) -> list[Source]:
 def _tables_in(folder: Path) -> list[Path]:
     files = (path for path in folder.rglob("*") if path.is_file() and is_table(path))
     visible = [path for path in files if not is_hidden(path.relative_to(folder))]
-    # Beside CSV or Parquet files, a JSON file is usually their metadata.
-    return [path for path in visible if path.name.lower().endswith(SUFFIXES)] or [
-        path
-        for path in visible
-        if path.stat().st_size  # Spark writes empty parts.
-    ]
+    plain = [path for path in visible if path.name.lower().endswith(SUFFIXES)]
+    if any(_entity(path) not in ("user", "item") for path in plain):
+        return plain  # Beside a CSV or Parquet log, a JSON file is usually its metadata.
+    return [path for path in visible if path.stat().st_size]  # Spark writes empty parts.
+
+
+def _entity(path: Path) -> str:
+    """Return `user` or `item` for a file that is named as a table of their features."""
+    if path.suffix in RECBOLE_SUFFIXES:
+        return path.suffix[1:]
+    return plain_name(path.name.partition(".")[0]).removesuffix("_features").removesuffix("s")
 
 
 def _ungzipped(path: Path) -> str:
@@ -59,9 +64,7 @@ def sources_of(
     found = [path for path in _tables_in(folder) if path.resolve() not in taken]
     parts: list[Source] = []
     for path in without_gzip_copies([path for path in found if _ungzipped(path) not in random]):
-        stem = plain_name(path.name.partition(".")[0])
-        entity = stem.removesuffix("_features").removesuffix("s")
-        entity = path.suffix[1:] if path.suffix in RECBOLE_SUFFIXES else entity
+        entity = _entity(path)
         if entity in tables and not tables[entity]:
             tables[entity] = FeatureTable(file=path)
         else:

@@ -48,6 +48,9 @@ from kuaisim.studies.simulators.worlds import StudyWorld, kuairec_world, synthet
 
 _DDPG = {
     "gamma": 0.5,
+    "users": 256,
+    "steps_per_sync": 8,
+    "batch_size": 256,
     "actor_lr": 2.81e-4,
     "critic_lr": 1.77e-3,
     "noise": 0.186,

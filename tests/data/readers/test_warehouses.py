@@ -230,3 +230,12 @@ def test_a_list_or_a_record_is_not_an_id(tmp_path, suffix, items):
     getattr(frame(item_id=items), f"to_{suffix}")(tmp_path / f"log.{suffix}", index=False)
     with pytest.raises(InputError, match=r"not one id.*rows: slates"):
         read_log(tmp_path / f"log.{suffix}")
+
+
+def test_json_parts_are_the_log_beside_a_csv_of_users(tmp_path):
+    log = pd.DataFrame({"user_id": [1, 1, 2, 2], "item_id": [1, 2, 1, 2], "click": [1, 0, 0, 1]})
+    log.to_json(tmp_path / "part-0.jsonl", orient="records", lines=True)
+    pd.DataFrame({"user_id": [1, 2], "city": ["a", "b"]}).to_csv(
+        tmp_path / "users.csv", index=False
+    )
+    assert len(read_log(tmp_path).rows.table) == 4
