@@ -37,6 +37,7 @@ class Rows:
         self._mask = mask
         self._indices = mask.nonzero()[:, 0] if may_wait() else None
         self.is_empty = self._indices is not None and not len(self._indices)
+        self.is_all = self._indices is not None and len(self._indices) == len(mask)
 
     def of(self, values: Tensor) -> Tensor:
         return values if self._indices is None else values.index_select(0, self._indices)

@@ -32,6 +32,8 @@ class Actions(ABC):
             )
         self.slate_size = slate_size
         self.candidates: Candidates | None = None
+        self.absent: Tensor | None = None
+        """Without autoreset, (B,) true for the users who have left, whose slates are dropped."""
         self.state: State = {}
         """This lasts from one request to the next. It is replaced, never changed in place."""
 
@@ -135,7 +137,12 @@ class FusionActions(Actions):
         self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
 
     def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        if not (rows := Rows(observation[:, REQUEST] == 0)).is_empty:
+        starting = observation[:, REQUEST] == 0
+        if self.absent is not None and (starting | self.absent).all():
+            starting |= self.absent  # Nobody needs their old pool.
+        if not (rows := Rows(starting)).is_empty:
+            if rows.is_all:  # Free the old pools first, since they are most of an env's memory.
+                self.state = {}
             uniform = rows.of(noise(1 + self._pools.size))
             drawn = self._pools.draw(rows.of(observation), uniform, self.candidates)
             self.state = rows.put_state(self.state, drawn) if self.state else drawn

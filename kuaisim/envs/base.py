@@ -219,6 +219,7 @@ class TaskEnv(ABC):
         assert self._active is not None
         cohort, present, before = self.cohort, self._active, self.cohort.observation
         scenarios = self.scenarios
+        self.actions.absent = None if self.autoreset else ~present
         slates = self.actions.slates(
             action, self.for_ranking(before), partial(cohort.noise, Purpose.POOL)
         )

@@ -37,15 +37,18 @@ class CandidatePools:
     ) -> State:
         """Turn (B, 1 + P) uniform numbers into (B, P) `items` and their (B, F, P) `scores`."""
         offsets = (noise[:, :1].double() * self._n_items).long()
-        if candidates is None:
-            within = (noise[:, 1:] * self._lengths.float()).long()
-            items = self._wrapped.take(within.add_(self._starts).add_(offsets))
-            score = self._standardised_scores
-        else:
-            items, score = candidates.sample(observation[:, USER], noise), self._padded_scores
+        items = offsets.new_empty(len(noise), self.size)
         size = _GROUP if items.device.type == "cpu" else 2**12
-        groups = zip(observation.split(size), items.split(size), strict=True)
-        scores = torch.cat([score(*group) for group in groups])
+        scores = noise.new_empty(len(items), len(self._ranker.match_weights), self.size)
+        for first in range(0, len(items), size):
+            rows = slice(first, first + size)
+            if candidates is None:
+                within = (noise[rows, 1:] * self._lengths.float()).long()
+                items[rows] = self._wrapped.take(within.add_(self._starts).add_(offsets[rows]))
+                scores[rows] = self._standardised_scores(observation[rows], items[rows])
+            else:
+                items[rows] = candidates.sample(observation[rows, USER], noise[rows])
+                scores[rows] = self._padded_scores(observation[rows], items[rows])
         return {"offsets": offsets, "items": items, "scores": scores}
 
     def top(

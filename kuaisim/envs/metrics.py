@@ -1,6 +1,7 @@
 """The metrics. They are pure functions of a rollout, so that any policy's slates can be scored."""
 
 from collections.abc import Mapping
+from functools import reduce
 
 import pandas as pd
 import torch
@@ -42,9 +43,13 @@ def per_user_totals(
             "churned": (days == CHURN).sum(0),
         }
     if size > 1:
-        similarity = [slate_similarity(s, simulator).mean(1) for s in rollout.slates]
-        totals["diversity"] = ((1 - torch.stack(similarity).double()) * rollout.shown).sum(0)
-    for name, counts in zip(simulator.behaviours, rollout.feedback.sum((0, 2)).T, strict=True):
+        # Filling one tensor keeps small results from pinning the large temporaries' memory.
+        similarity = torch.empty(rollout.shown.shape, dtype=torch.float64)
+        for request, slates in enumerate(rollout.slates):
+            similarity[request] = slate_similarity(slates, simulator).mean(1)
+        totals["diversity"] = ((1 - similarity) * rollout.shown).sum(0)
+    counted = reduce(torch.add, (it.sum(1) for it in rollout.feedback))
+    for name, counts in zip(simulator.behaviours, counted.T, strict=True):
         totals[f"behaviour/{name}"] = counts
     if rollout.amounts is not None:
         for name, sums in zip(
