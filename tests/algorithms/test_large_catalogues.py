@@ -61,8 +61,13 @@ def test_target_networks_share_the_items_table(simulator):
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize(("name", "task"), [it for it in BASELINES if it[1] != "retention"])
-def test_every_learner_learns_and_is_stored_with_an_index(simulator, tmp_path, name, task):
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [it for it in BASELINES if ALGORITHMS[it[0]].action_kind in ("slate", "hyper")],
+)
+def test_a_learner_that_ranks_items_learns_and_is_stored_with_an_index(
+    simulator, tmp_path, name, task
+):
     kind, given = ALGORITHMS[name], {"retrieval": "indexed"}
     action = untrained(kind, simulator, task).problem.action
     algorithm = train_without_ray(

@@ -1,0 +1,60 @@
+"""Recall, speed and memory with a million items. Use a quiet machine.
+
+    python benchmarks/million_items.py FOLDER
+
+If FOLDER has no simulator, one is fitted to a synthetic log, which takes 12 minutes and 6 GB.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import kuaisim
+from kuaisim.algorithms.common.trainer import Trainer
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.data.synthetic import SyntheticLog
+from kuaisim.envs.item_index import ItemIndex
+from kuaisim.envs.item_lists import within
+from kuaisim.envs.topk import TopKRanker
+
+LOG = SyntheticLog(users=20_000, items=1_070_000, rows_per_session=22, platform="random")
+
+
+def recall(exact, found):
+    return f"recall@6 {within(exact, found).float().mean():.3f}"
+
+
+def main(folder):
+    if not (folder / "simulator").exists():
+        LOG.write(folder / "log")
+        fitted = kuaisim.fit(folder / "log", min_interactions=1, settings={"epochs": 3})
+        fitted.save(folder / "simulator")
+    torch.set_num_threads(1)
+    simulator = kuaisim.load_simulator(folder / "simulator")
+    catalogue, observation = simulator.catalogue, kuaisim.make("session", simulator).reset()
+    index, exact = ItemIndex(catalogue), TopKRanker(catalogue.item_vectors)
+    queries = torch.randn(len(observation), 32, generator=torch.Generator().manual_seed(1))
+    print("random queries:", recall(*(it(queries, observation, 6) for it in (exact, index))))
+    for name in ("ddpg", "a2c"):
+        kind = ALGORITHMS[name]
+        settings = kind.settings_for("session", {})
+        problem = kind.problem_for(settings, catalogue, "session", {})
+        algorithm = kind.build(settings, problem, 0).for_learning(0)
+        env = kuaisim.make("session", simulator, users=settings.users, action=problem.action)
+        trainer, start = Trainer(algorithm, env, 0), time.process_time()
+        trainer.train(30_000 // (settings.users * settings.steps_per_sync))
+        rate = trainer.user_steps / (time.process_time() - start)
+        with torch.no_grad():
+            action = algorithm.act(observation).action
+            if name == "ddpg":
+                slates = [it(action, observation, 6) for it in (exact, index)]
+            else:
+                queries = algorithm.scorer.queries(algorithm.encoder(observation))
+                slates = [TopKRanker(algorithm.scorer.items())(queries, observation, 6), action]
+        print(f"{name}: {rate:,.0f} user-steps a CPU-second, trained {recall(*slates)}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
