@@ -8,6 +8,7 @@ start-up and evaluation. With one worker the time is CPU time, and otherwise it 
 """
 
 import copy
+import json
 import resource
 import sys
 import time
@@ -19,7 +20,7 @@ import yaml
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
-from kuaisim.platform.cluster.connect import connected
+from kuaisim.platform.cluster.connect import connected, environment
 
 SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75, 1)
 REWARD = "session/total_reward"
@@ -52,7 +53,9 @@ def main(folder, name, *pairs):
     simulator, kind = kuaisim.load_simulator(folder), ALGORITHMS[name]
     settings = kind.settings_for("session", given)
     torch.set_num_threads(1)
-    with connected():
+    # Ray is told of a CPU for each worker, even if the machine has fewer.
+    cpus = environment(RAY_OVERRIDE_RESOURCES=json.dumps({"CPU": workers + 1}))
+    with cpus, connected():
         curves = np.array([curve(simulator, kind, settings, workers, steps, it) for it in seeds])
     user_steps, seconds, scores = curves.mean(0).T
     random = kuaisim.evaluate("random", simulator, "session").metrics[REWARD]["mean"]
