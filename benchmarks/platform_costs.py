@@ -1,4 +1,4 @@
-"""What each part of the platform costs, for DDPG with its defaults. Use a quiet machine.
+"""What each part of the platform costs, for DDPG with 256 users. Use a quiet machine.
 
 python benchmarks/platform_costs.py sims/kuairand
 """
@@ -22,6 +22,8 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.tracking import mlflow_writer, tracker
 
+SETTINGS = {"users": 256, "steps_per_sync": 8, "batch_size": 256}
+
 
 def milliseconds(work, repeats=200):
     """The median, by the wall clock."""
@@ -37,7 +39,7 @@ def milliseconds(work, repeats=200):
 def training(simulator, runners, learners):
     config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
     rllib = ColumnarAlgorithm(
-        config.problem(DDPG, DDPG.settings_for("session", {}), simulator, "session", {}, 0)
+        config.problem(DDPG, DDPG.settings_for("session", SETTINGS), simulator, "session", {}, 0)
     )
     try:
         for _ in range(5):

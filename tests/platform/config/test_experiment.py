@@ -40,7 +40,7 @@ def test_labels_defaults_and_the_grid(load):
         ("myopic", "ddpg", 5),
     ]
     last = trials[-1][1]
-    assert (last.settings["gamma"], last.settings["users"], last.env["slate_size"]) == (0, 256, 6)
+    assert (last.settings["gamma"], last.settings["users"], last.env["slate_size"]) == (0, 512, 6)
     assert last.evaluation_steps == [0, 100_000, 200_000, 250_000]
 
 
