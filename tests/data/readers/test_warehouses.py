@@ -234,6 +234,7 @@ def test_a_list_or_a_record_is_not_an_id(tmp_path, suffix, items):
 
 def test_json_parts_are_the_log_beside_a_csv_of_users(tmp_path):
     log = pd.DataFrame({"user_id": [1, 1, 2, 2], "item_id": [1, 2, 1, 2], "click": [1, 0, 0, 1]})
+    log["timestamp"] = "2024-01-01"
     log.to_json(tmp_path / "part-0.jsonl", orient="records", lines=True)
     pd.DataFrame({"user_id": [1, 2], "city": ["a", "b"]}).to_csv(
         tmp_path / "users.csv", index=False
