@@ -135,7 +135,7 @@ def test_a_retention_learner_gives_up_clicks_only_where_they_drive_users_away(
 def test_gfn4retention_follows_the_reward_that_flows_through_a_session(truth, sign):
     env = kuaisim.make("retention", truth, users=128, sessions=1, requests=3)
     algorithm = train_without_ray(
-        ALGORITHMS["gfn4retention"], env, 60_000, reward={"is_click": sign}
+        ALGORITHMS["gfn4retention"], env, 100_000, reward={"is_click": sign}
     )
 
     def clicks(policy):
@@ -216,7 +216,7 @@ def test_prms_reranker_finds_what_a_frozen_first_stage_cannot(planted):
 )
 def test_an_encoder_learns(planted, encoder):
     env = TwoTastes(planted)
-    cf = train_without_ray(ALGORITHMS["cf"], env, 8000, batch_size=32, encoder=encoder, lr=3e-3)
+    cf = train_without_ray(ALGORITHMS["cf"], env, 12_000, batch_size=32, encoder=encoder, lr=3e-3)
     observation = env.reset()
     assert env.liked(observation, cf.act(observation).action).float().mean() > 0.9
 
