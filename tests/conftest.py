@@ -42,6 +42,14 @@ def _one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A network's initial weights must not depend on which tests this process ran before."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def synthetic():
     from kuaisim.data.synthetic import SyntheticLog

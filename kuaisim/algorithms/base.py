@@ -161,6 +161,11 @@ class Algorithm(nn.Module, ABC):
             delattr(self, name)
         return self.requires_grad_(False).eval()
 
+    def acting_weights(self, weights: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Return its weights, or the given ones, without those of `learning_only`."""
+        named = (self.state_dict() if weights is None else weights).items()
+        return {name: it for name, it in named if name.split(".")[0] not in self.learning_only}
+
     def for_learning(self, seed: int, learner: int = 0, device: torch.device = CPU) -> Self:
         """Make the optimizers. With a `device`, `update` is later called inside `on(device)`."""
         if device != CPU:

@@ -1,20 +1,21 @@
 """The batched env. A task subclasses it to define the reward and when an episode ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import compiled, copied, on
+from kuaisim.core.devices import on
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.host_waits import Rows
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
 from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.candidates import Candidates
+from kuaisim.envs.compiled_step import CompiledStep
 from kuaisim.envs.dynamics.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.dynamics.users import Cohort
@@ -91,8 +92,7 @@ class TaskEnv(ABC):
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
         self._task_state: State = {}
-        self._compiled: Callable[..., tuple[dict[str, Tensor], dict[str, Any]]] | None = None
-        self._is_checked = False
+        self._compiled: CompiledStep | None = None
         self._rules = self._build_rules()
         scenarios = SCENARIOS.build_all(settings.scenario, simulator, settings)
         behaviours = simulator.catalogue.behaviours
@@ -184,9 +184,9 @@ class TaskEnv(ABC):
         # The step is many small operations, and inference mode makes each cheaper.
         with on(self.device), torch.inference_mode():
             tensor = self.actions.checked(action, self.users, self.device)
-            fields = vars(self._step(tensor)) if self._compiled is None else self._replay(tensor)
+            step = (self._compiled or self._step)(tensor)
         # The caller may change these copies, and autograd accepts them, unlike inference tensors.
-        return Step(*(values.clone() for values in fields.values()))
+        return Step(*(values.clone() for values in vars(step).values()))
 
     def compile(self) -> None:
         """Step through `torch.compile` from now on. `make(..., compile=True)` calls this."""
@@ -194,26 +194,7 @@ class TaskEnv(ABC):
             raise InputError(
                 "compile needs shapes that never change: autoreset, and no candidates."
             )
-        self._compiled = compiled(self._transition, self.device)
-
-    def _replay(self, action: Tensor) -> dict[str, Tensor]:
-        assert self._compiled is not None
-        state = self._tensors()
-        if not self._is_checked:  # A compiled step cannot check the values that plug-ins return.
-            self._step(action)
-            self._is_checked = True
-        if not state["_active"].is_inference():  # Other kinds of tensor would compile again.
-            state = copied(state)
-        fields, state = self._compiled(state, action)
-        self._restore_tensors(state)
-        return fields
-
-    def _transition(
-        self, state: dict[str, Any], action: Tensor
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Take a step as a function from one state to the next, as a CUDA graph needs."""
-        self._restore_tensors(state)
-        return dict(vars(self._step(action))), self._tensors()
+        self._compiled = CompiledStep(self._step, self._tensors, self._restore_tensors, self.device)
 
     def _step(self, action: Tensor) -> Step:
         assert self._active is not None

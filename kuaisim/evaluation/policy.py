@@ -104,11 +104,8 @@ class Policy:
         }
         if plugins := plugins_in([name, about["settings"], origin.get("env")]).values():
             about["plugin_sources"] = {plugin: digest_of(plugin) for plugin in plugins}
-        weights = {
-            key: tensor.detach().cpu().clone()
-            for key, tensor in weights.items()
-            if key.split(".")[0] not in algorithm.learning_only
-        }
+        acting = algorithm.acting_weights(weights).items()
+        weights = {key: tensor.detach().cpu().clone() for key, tensor in acting}
         # Going through JSON makes a new policy and its reloaded copy equal.
         return cls(json.loads(json.dumps(about)), algorithm.problem.catalogue, weights)
 

@@ -46,8 +46,8 @@ def test_a_scorer_keeps_its_size_and_finds_an_item_by_its_learned_offset(large):
     assert sum(it.numel() for it in scorer.state_dict().values()) < 150_000
     favourite = large.item_counts.argmax()
     scorer.own.data[scorer.rows(favourite), -1] = 100
-    queries = scorer.queries(torch.randn(20, 64, generator=generator()))
-    best, _ = scorer.best(queries, torch.full((20, WIDTH), PADDING), 6, None)
+    queries = scorer.queries(torch.randn(200, 64, generator=generator()))
+    best, _ = scorer.best(queries, torch.full((200, WIDTH), PADDING), 6, None)
     assert (best[:, 0] == favourite).all()
     assert not repeated(best).any()
     assert within((queries @ scorer.items().T).topk(6).indices, best).float().mean() >= 0.95

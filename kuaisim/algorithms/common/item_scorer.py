@@ -25,7 +25,7 @@ class ItemScorer(nn.Module):
     """
 
     vectors: Tensor
-    head_items: Tensor
+    items_with_offsets: Tensor
     offset_rows: Tensor
 
     def __init__(self, catalogue: Catalogue, indexed: bool = False) -> None:
@@ -38,7 +38,7 @@ class ItemScorer(nn.Module):
         if indexed:
             for name, table in catalogue.derived(_offset_rows).items():
                 self.register_buffer(name, table, persistent=False)
-            count = 1 + len(self.head_items)
+            count = 1 + len(self.items_with_offsets)
         # This is the learned offset. Stored policies have it under this name.
         self.own = nn.Parameter(torch.zeros(count, VECTOR_WIDTH + 2))
 
@@ -83,13 +83,13 @@ class ItemScorer(nn.Module):
         """Return the (B, C) best items by the index, among which are `size` unseen ones."""
         assert self.index is not None
         count = min(HISTORY + size + _SPARE, len(self.vectors))
-        scores = queries @ self.items(self.head_items).T
-        best, places = scores.topk(min(count, len(self.head_items)))
+        scores = queries @ self.items(self.items_with_offsets).T
+        best, places = scores.topk(min(count, len(self.items_with_offsets)))
         # The index knows no offsets, so it stands in only for the items that share one.
         found = self.index.search(queries[:, :VECTOR_WIDTH], count)
         of_found = self.scores(queries, found)
-        of_found.masked_fill_(self.rows(found) < len(self.head_items), -torch.inf)
-        items = torch.cat([self.head_items[places], found], 1)
+        of_found.masked_fill_(self.rows(found) < len(self.items_with_offsets), -torch.inf)
+        items = torch.cat([self.items_with_offsets[places], found], 1)
         return items.gather(1, torch.cat([best, of_found], 1).topk(count).indices)
 
     @torch.no_grad()
@@ -107,10 +107,9 @@ class ItemScorer(nn.Module):
         There is noise only with a `generator`, and `noise` is its standard deviation.
         """
         if not self.searches(candidates):
-            plain = self.items()
-            noisy = plain if generator is None else self.noisy_items(noise, generator)
-            items = TopKRanker(noisy).forward(queries, observation, size, candidates=candidates)
-            return items, (noisy[:, -1] - plain[:, -1])[items]
+            table = self.items() if generator is None else self.noisy_items(noise, generator)
+            items = TopKRanker(table).forward(queries, observation, size, candidates=candidates)
+            return items, table[items, -1] - self.own[self.rows(items), -1]
         items = self.shortlist(queries, size)
         added = torch.zeros_like(items, dtype=queries.dtype)
         if generator is not None:
@@ -124,4 +123,4 @@ def _offset_rows(catalogue: Catalogue) -> dict[str, Tensor]:
     head = catalogue.item_counts.argsort(descending=True, stable=True)[:_OWN_OFFSETS]
     rows = head.new_full((catalogue.n_items,), len(head))
     rows[head] = torch.arange(len(head), device=head.device)
-    return {"head_items": head.clone(), "offset_rows": rows}
+    return {"items_with_offsets": head.clone(), "offset_rows": rows}

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.buffers import buffer_for
 from kuaisim.algorithms.common.collector import Collector
@@ -39,7 +37,7 @@ class Trainer:
         self.algorithm, self._device, self._all_agree = algorithm, env.device, all_agree
         self.iterations = 0
         self.average = WeightAverage(algorithm.settings.weight_averaging)
-        self.average.add(self.acting_weights())
+        self.average.add(algorithm.acting_weights())
         with on(self._device):
             self.collector = Collector(env, algorithm, sampling_seed(seed, worker))
             self._buffer = buffer_for(
@@ -64,16 +62,11 @@ class Trainer:
                 algorithm.train()
                 if agree(self._buffer.is_ready()) and (batch := self._buffer.train_batch(1)):
                     reports |= run_updates(algorithm, batch.shards[0], batch.updates)
-                    self.average.add(self.acting_weights())
+                    self.average.add(algorithm.acting_weights())
                     if self._device == CPU:  # Raise now if it has diverged, before it acts again.
                         means(reports)
             self.iterations += 1
         return reports
-
-    def acting_weights(self) -> dict[str, Tensor]:
-        skipped = self.algorithm.learning_only
-        weights = self.algorithm.state_dict().items()
-        return {name: tensor for name, tensor in weights if name.split(".")[0] not in skipped}
 
     def snapshot(self) -> dict[str, Any]:
         """Return all but the weights and optimizers, on the CPU. Store it before training on."""

@@ -45,7 +45,7 @@ def weights_after(algorithm, iterations):
         algorithm.train()
     weights = algorithm.acting.state_dict()
     if isinstance(algorithm, DataParallelAlgorithm):
-        weights = algorithm._on_learners(lambda it: it.trainer.acting_weights())[0]
+        weights = algorithm._on_learners(lambda it: it.algorithm.acting_weights())[0]
     return {name: tensor.clone() for name, tensor in weights.items()}
 
 
