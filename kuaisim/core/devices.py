@@ -56,13 +56,7 @@ def compiled(function: Callable[..., T], device: torch.device) -> Callable[..., 
     # Every env of a process compiles the same code, and torch would give up silently after 8.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     if device.type != "cuda":
-        # By default, a value that is used twice is often computed twice, in loops that are scalar.
-        options: Any = {
-            "cpp_wrapper": True,
-            "realize_reads_threshold": 0,
-            "realize_opcount_threshold": 12,
-        }
-        return torch.compile(function, dynamic=False, options=options)
+        return torch.compile(function, dynamic=False, options={"cpp_wrapper": True})
     graph = torch.compile(function, dynamic=False, mode="reduce-overhead")
 
     def replay(*arguments: object) -> T:

@@ -18,7 +18,6 @@ _USUAL_USERS, _USUAL_BUDGET = 512, 2**26
 """The usual rates are means over this many users, or as many as this many pairs allow."""
 _USUAL_PAIRS = 2**14
 """The number of (user, item) pairs whose probabilities are in memory at once."""
-_LONGEST_SLATE = 50
 
 
 class RecurrentSettings(FittedSettings):
@@ -44,9 +43,6 @@ class _Tables(NamedTuple):
     code_gates: Tensor
     log_decay: Tensor
     prior_mass: Tensor
-    kept: Tensor
-    """Row K is the share of a trace that K more items leave. In `added`, it is their mass."""
-    added: Tensor
 
 
 class RecurrentModel(FittedModel):
@@ -125,7 +121,7 @@ class RecurrentModel(FittedModel):
     ) -> State:
         """Add the slate's items to the averages together, with equal weights."""
         tables, size = self._tables, slates.shape[1]
-        kept, added = tables.kept[size], tables.added[size]
+        kept, added = (tables.log_decay * size).exp_(), _mass(tables.log_decay, size)
         traces = (state["mass"] + tables.prior_mass).mul_(state["means"]).mul_(kept)
         traces.addcmul_(self._summed_residuals(slates, feedback), added, value=1 / size)
         mass = added.addcmul(state["mass"], kept)
@@ -176,10 +172,8 @@ class RecurrentModel(FittedModel):
             of_feedback.neg_(),
             gated,
             *self._feedback_evidence(unpack(torch.arange(2**self.behaviours), self.behaviours)),
-            log_decay := logsigmoid(self.decay_logits),
+            logsigmoid(self.decay_logits),
             self.log_prior_mass.exp(),
-            torch.stack([(log_decay * size).exp() for size in range(1 + _LONGEST_SLATE)]),
-            torch.stack([_mass(log_decay, size) for size in range(1 + _LONGEST_SLATE)]),
         )
         self._tables = _Tables(*(table.contiguous() for table in tables))
 
