@@ -19,14 +19,18 @@ if TYPE_CHECKING:
     from kuaisim.evaluation.compare import compare
     from kuaisim.evaluation.evaluate import evaluate
     from kuaisim.evaluation.export import export
+    from kuaisim.evaluation.off_policy.estimate import estimate
     from kuaisim.evaluation.policy import load_policy
+    from kuaisim.platform.collection import collect
     from kuaisim.simulator.fit_log import fit
     from kuaisim.simulator.simulator import load_simulator
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "collect",
     "compare",
+    "estimate",
     "evaluate",
     "export",
     "fit",
@@ -40,7 +44,9 @@ __all__ = [
 ]
 
 _MODULES = {
+    "collect": "kuaisim.platform.collection",
     "compare": "kuaisim.evaluation.compare",
+    "estimate": "kuaisim.evaluation.off_policy.estimate",
     "evaluate": "kuaisim.evaluation.evaluate",
     "export": "kuaisim.evaluation.export",
     "fit": "kuaisim.simulator.fit_log",

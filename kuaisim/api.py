@@ -37,8 +37,8 @@ class Results:
 
     leaderboard: pd.DataFrame
     """A row for each label, best first: `label`, `algorithm`, `seeds`, any `env.` setting that has
-    a grid, `gap_closed`, each metric, and the primary metric's difference from each baseline as
-    `vs_<baseline>`. The suffixes `_low` and `_high` name the ends of a 95% interval."""
+    a grid, `gap_closed`, each metric, the primary metric's difference from each baseline as
+    `vs_<baseline>`, and `offline`. Each has `_low` and `_high` for its 95% interval."""
     runs: pd.DataFrame
     """A row for each run: `label`, `algorithm`, `seed`, each metric's mean, `policy`, `trial`,
     `run_id` and `seconds`."""
@@ -51,7 +51,8 @@ class Results:
 
     def _summary(self) -> pd.DataFrame:
         means = self.leaderboard.filter(regex="(?<!_low)(?<!_high)$")
-        return means.drop(columns=["algorithm", *means.filter(like="/").columns[1:]])
+        hidden = ["algorithm", *["offline"] * (not means["offline"].any())]
+        return means.drop(columns=[*hidden, *means.filter(like="/").columns[1:]])
 
 
 @dataclass(frozen=True, repr=False)
@@ -164,6 +165,7 @@ def _leaderboard(result: ExperimentResult) -> pd.DataFrame:
             | {f"vs_{name}": it[primary] for name, it in row.lift.items()}
             | row.metrics
         )
+        | {"offline": row.offline}
         for row in result.leaderboard
     )
 

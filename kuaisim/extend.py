@@ -6,6 +6,7 @@ from kuaisim.algorithms.base import (
     Decision,
     Exploration,
     NetworkSettings,
+    OfflineSettings,
     ReplaySettings,
 )
 from kuaisim.algorithms.common.batch import Batch
@@ -76,6 +77,7 @@ __all__ = [
     "Method",
     "Metric",
     "NetworkSettings",
+    "OfflineSettings",
     "Plan",
     "Probabilistic",
     "Problem",

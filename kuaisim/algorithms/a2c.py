@@ -65,6 +65,9 @@ class A2C(Algorithm):
         draws = softmax.draw(queries, torch.rand(shape, generator=exploration.generator), size)
         return Decision(draws.items, {"log_rest": draws.log_rest, "negatives": draws.negatives})
 
+    def item_scores(self, observation: Tensor) -> Tensor:
+        return self.scorer.of_all_items(self.encoder(observation))
+
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings = self.settings
         state = self.encoder(batch.observation)

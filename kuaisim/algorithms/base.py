@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -15,7 +15,7 @@ from kuaisim.algorithms.problem import Problem as Problem
 from kuaisim.core.devices import CPU
 from kuaisim.core.plugin_choices import Choice
 from kuaisim.core.seeding import generator, seeded
-from kuaisim.core.settings import RewardWeights, Settings
+from kuaisim.core.settings import Neutral, RewardWeights, Settings
 from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.envs.settings import MAX_USERS
@@ -59,6 +59,29 @@ class ReplaySettings(NetworkSettings):
     """The replay buffer's capacity in rows."""
     warmup: int = Field(2048, ge=0)
     """The number of user-steps before the first update."""
+
+
+LOG = "log"
+"""As `data`, this names the training rows of the simulator's own log."""
+
+
+class DataSettings(NetworkSettings):
+    """Settings for an algorithm that can learn from stored requests, and take no step."""
+
+    data: Annotated[str | None, Neutral(None), Field(min_length=1)] = None
+    """A folder from `kuaisim collect`, or `log`. With none, it learns in the simulator."""
+
+
+class OfflineSettings(ReplaySettings, DataSettings):
+    """Settings for an algorithm that always learns offline. Replay shuffles the stored requests."""
+
+    data: str = Field(LOG, min_length=1)
+    """A folder from `kuaisim collect`, or `log` for the training rows of the simulator's log."""
+
+
+def data_of(settings: Settings) -> str | None:
+    """Return what an offline learner trains on, or None for any other policy."""
+    return settings.data if isinstance(settings, DataSettings) else None
 
 
 @dataclass
@@ -184,6 +207,10 @@ class Algorithm(nn.Module, ABC):
     def scaled_rewards(self, feedback: Tensor) -> Tensor:
         """Turn (R, K, F) feedback into (R, K) item rewards, scaled to the range from 0 to 1."""
         return feedback @ self._scaled_weights - self._scaled_weights.clamp_max(0).sum()
+
+    def item_scores(self, observation: Tensor) -> Tensor | None:
+        """Return (B, N) scores, if `act` shows their top K. `collect --temperature` needs them."""
+        return None
 
     @abstractmethod
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:

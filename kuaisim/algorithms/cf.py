@@ -42,6 +42,9 @@ class CF(Algorithm):
         noise = self.settings.noise, exploration.generator if exploration else None
         return Decision(self.scorer.best(queries, observation, size, candidates, *noise)[0])
 
+    def item_scores(self, observation: Tensor) -> Tensor:
+        return self.scorer.of_all_items(self.encoder(observation))
+
     def update(self, batch: Batch) -> dict[str, Tensor]:
         scores = self.scorer(self.encoder(batch.observation), batch.slate)
         loss = binary_cross_entropy_with_logits(scores, self.scaled_rewards(batch.feedback))

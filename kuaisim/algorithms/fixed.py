@@ -39,6 +39,9 @@ class FixedRanking(Fixed):
             first_unseen(self.values, observation, problem.slate_size, problem.candidates)
         )
 
+    def item_scores(self, observation: Tensor) -> Tensor:
+        return self.values.expand(len(observation), -1)
+
 
 class FixedWeights(Fixed):
     action_kind = "fusion"

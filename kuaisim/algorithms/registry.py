@@ -2,8 +2,11 @@
 
 from kuaisim.algorithms.a2c import A2C
 from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.bc import BC
+from kuaisim.algorithms.bcq import BCQ
 from kuaisim.algorithms.cem import CEM
 from kuaisim.algorithms.cf import CF
+from kuaisim.algorithms.cql import CQL
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.gfn4rec import GFN4Rec
 from kuaisim.algorithms.gfn4retention import GFN4Retention
@@ -15,6 +18,7 @@ from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
 from kuaisim.algorithms.slateq import SlateQ
 from kuaisim.algorithms.slot_ppo import SlotPPO
+from kuaisim.algorithms.sqn import SQN
 from kuaisim.algorithms.stock import STOCK, StockPolicy
 from kuaisim.algorithms.td3 import TD3
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
@@ -39,6 +43,10 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "gfn4retention": GFN4Retention,
     "ppo": PPO,
     "sac": SAC,
+    "bc": BC,
+    "sqn": SQN,
+    "bcq": BCQ,
+    "cql": CQL,
 }
 
 

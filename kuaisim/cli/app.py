@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from kuaisim.cli import data, experiments, housekeeping, policies, speed, studies
+from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies
 from kuaisim.core.errors import InputError, ResultWarning
 
 app = typer.Typer(
@@ -27,6 +27,9 @@ for command in (
     policies.evaluate,
     policies.compare,
     policies.export,
+    offline.collect,
+    offline.convert,
+    offline.estimate,
     experiments.report,
     experiments.ui,
     housekeeping.delete,

@@ -59,5 +59,13 @@ def _held_out(held_out: "HeldOut") -> Iterator[Table]:
         for it in (held_out.logged, held_out.randomised)
         if it
     ]
+    if found := held_out.off_policy:
+        means = (number(it["mean"] if it else None) for it in (found.a, found.b))
+        lift = (
+            "too little overlap"
+            if found.warnings or not found.lift
+            else interval(found.lift, "+.4f")
+        )
+        rows.append(["off-policy estimate: reward", f"{found.users:,}", *means, "", lift])
     if rows:
         yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)

@@ -15,6 +15,7 @@ from kuaisim.reporting.tables import (
     interval,
     is_added,
     number,
+    row_name,
     scenario_note,
 )
 
@@ -41,7 +42,7 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
     if not result.leaderboard:
         return
     for grid_point, group in groupby(result.leaderboard, key=lambda row: row.env_cell):
-        rows = [(row.label, _by_heading(row, result.task)) for row in group]
+        rows = [(row_name(row.label, row.offline), _by_heading(row, result.task)) for row in group]
         title = " ".join([result.name, *describe(grid_point)])
         title += " (paper preset)" * (result.preset == "paper")
         yield Table([title, *rows[0][1]], [[label, *it.values()] for label, it in rows])

@@ -83,6 +83,25 @@ def kuairec(
     _show_result(result, study, json)
 
 
+@app.command()
+def estimators(
+    settings: Settings = None,
+    simulator: Annotated[
+        str | None, typer.Option(help="A simulator's folder or URI. By default, a synthetic one.")
+    ] = None,
+    out: Out = "runs",
+    rerun: Rerun = False,
+    json: Json = False,
+) -> None:
+    """Measure each off-policy estimator's error against the simulator's true values."""
+    from kuaisim.studies.estimators.study import EstimatorsStudy, run_study
+
+    study = EstimatorsStudy.parse(_parse_settings(settings, out))
+    with reporting_progress("", rerun) as reporter:
+        result = run_study(simulator, study, reporter, rerun)
+    _show_result(result, study, json)
+
+
 def _parse_settings(settings: list[str] | None, out: str) -> dict[str, Any]:
     from kuaisim.platform.config.loader import as_mapping
 

@@ -27,8 +27,8 @@ class Rows:
     item_ids: pd.Index
     table: pd.DataFrame
     """Its columns `user` and `item` index the ids. With timestamps, it also has `time` (Unix ms),
-    `day` (since 1970) and, unless a session is a day, `session`. It may have `request`, and in
-    place of times an `order`."""
+    `day` (since 1970) and, unless a session is a day, `session`. It may have `request` and
+    `propensity`, and in place of times an `order`."""
     feedback: NDArray[np.bool_]  # (R, F)
     read: dict[str, int]
     """How many `rows`, `users` and `items` the files have."""
@@ -111,13 +111,14 @@ class Dataset:
     """Whether a session is a real visit, from a session id or idle time, and not merely a day."""
     positives_only: bool = False
     anonymous: bool = False
+    propensities: Tensor | None = None
+    """(R,) the probability with which the platform chose each row's item, if it was logged."""
 
     def select(self, rows: Tensor) -> Self:
         """Keep the rows marked in the (R,) mask, and all the users and items."""
-        times, days, keys = self.times[rows], self.days[rows], self.session_keys[rows]
-        requests = None if self.request_keys is None else self.request_keys[rows]
-        columns = {"times": times, "days": days, "session_keys": keys, "request_keys": requests}
-        return replace(self, rows=self.rows.select(rows), **columns)  # type: ignore[arg-type]
+        names = ("times", "days", "session_keys", "request_keys", "propensities")
+        columns = {name: it[rows] for name in names if (it := getattr(self, name)) is not None}
+        return replace(self, rows=self.rows.select(rows), **columns)
 
     def past_lengths(self) -> Tensor:
         """(R,) how many of the user's rows have an earlier timestamp. A prediction sees those."""

@@ -167,6 +167,7 @@ def _sorted(
     # Ties in time are broken by content, so the order of the file does not affect the result.
     amounts = np.zeros((len(table), 0)) if rows.amounts is None else rows.amounts.to_numpy()
     content = *np.packbits(rows.feedback, axis=1).T, *codes.T, *amounts.T
+    content += (table["propensity"].to_numpy(),) if "propensity" in table else ()
     order = _order_by(users, times, items, days, *content)
     order = order[((users >= 0) & (items >= 0) & (codes >= 0).all(1))[order]]
 
@@ -178,6 +179,7 @@ def _sorted(
     return {
         "rows": Histories(len(user_ids), *columns, ordered(amounts) if amounts.size else None),
         "request_keys": ordered(table["request"].to_numpy()) if "request" in table else None,
+        "propensities": ordered(table["propensity"].to_numpy()) if "propensity" in table else None,
         "times": ordered(times),
         "days": day,
         "session_keys": ordered(table["session"].to_numpy()) if "session" in table else day,

@@ -35,6 +35,18 @@ def first_observations(histories: Histories) -> Tensor:
     return observations
 
 
+def observations_before(histories: Histories, users: Tensor, lengths: Tensor) -> Tensor:
+    """Return the observations of (B,) users who have had only their first (B,) `lengths` rows."""
+    observations = torch.zeros(len(users), WIDTH, dtype=torch.int32)
+    observations[:, USER], observations[:, ITEMS] = users, PADDING
+    positions = lengths[:, None] + torch.arange(-HISTORY, 0)
+    visible = positions >= 0
+    rows = (histories.starts[users, None] + positions)[visible]
+    observations[:, ITEMS][visible] = histories.items[rows].int()
+    observations[:, FEEDBACK][visible] = pack(histories.feedback[rows])
+    return observations
+
+
 def append(observation: Tensor, slates: Tensor, feedback: Tensor) -> Tensor:
     """Return a new observation whose history ends with these slates and their feedback."""
     size = slates.shape[1]

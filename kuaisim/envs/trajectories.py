@@ -35,6 +35,11 @@ class Trajectories:
     """(T, B) whether a session ended, by leaving or by truncation."""
     return_days: Tensor
     """(T, B) zero where no session ended, or the task has no returns."""
+    rewards: Tensor
+    """(T, B) the task's rewards."""
+    terminated: Tensor
+    """(T, B) this and `truncated` mark an episode's last request."""
+    truncated: Tensor
     amounts: Tensor | None = None
     """(T, B, K, A) the simulator's amounts, if it has any."""
 
@@ -50,22 +55,22 @@ class Trajectories:
             ended = step.session_end | step.truncated
             feedback, l_rewards = step.feedback.bool(), step.immediate_reward
             amounts = (step.amounts,) * bool(step.amounts.numel())
-            requests.append(
-                (shown, step.slate, feedback, l_rewards, ended, step.return_day, *amounts)
-            )
+            ends = step.return_day, step.reward, step.terminated, step.truncated
+            requests.append((shown, step.slate, feedback, l_rewards, ended, *ends, *amounts))
             measured.append({name: it * shown for name, it in env.scenarios.metrics.items()})
             observation, shown = step.observation, step.active
         columns = (torch.stack(column) for column in zip(*requests, strict=True))
         metrics = {name: torch.stack([it[name] for it in measured]) for name in measured[0]}
         return cls(env.simulator.catalogue, metrics, users, *columns)
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, **more: Tensor) -> pd.DataFrame:
         """Return a row for each shown item, in the log's ids and in order within each episode.
 
         The columns are `episode`, `session`, `request`, `position`, `user_id`, `item_id`, the
         behaviours and amounts, and the request's `l_reward`, `session_end`, `return_day` and
         scenario metrics.
         `episode` is the row of `Evaluation.per_user`, and `request` counts through the episode.
+        Each of `more` is a further column, given as a (T, B) or (T, B, K) tensor.
         """
         shown = self.shown.T[..., None].expand(-1, -1, self.slates.shape[2])
         episodes, requests, positions = shown.nonzero().T
@@ -84,6 +89,7 @@ class Trajectories:
             "session_end": self.session_ends[at],
             "return_day": self.return_days[at],
             **{f"scenario/{name}": it[at] for name, it in self.scenario_metrics.items()},
+            **{name: it[*at, positions] if it.dim() > 2 else it[at] for name, it in more.items()},
         }
         outcomes = {"behaviour": zip(catalogue.behaviours.names, feedback, strict=True)}
         if self.amounts is not None:

@@ -4,11 +4,11 @@ Training and evaluation draw from the same pool of users, unless the env sets `h
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 from warnings import warn
 
 import pandas as pd
@@ -139,8 +139,20 @@ def evaluation_env(
     **settings: Any,
 ) -> EvaluationEnv:
     """Build the env in which `evaluate` plays this policy. It has not been reset yet."""
-    env_type, warnings = task_named(task), []
     given = {"users": users, "seed": seed, "metrics": metrics}
+    return policy_env(policy, simulator, task, "evaluation", given, settings)
+
+
+def policy_env(
+    policy: Resolved,
+    simulator: Simulator,
+    task: str,
+    purpose: Literal["evaluation", "collection"],
+    given: Mapping[str, object],
+    settings: dict[str, Any],
+) -> EvaluationEnv:
+    """`given` holds `EvaluationSettings`. Only an evaluation meets the held-out users."""
+    env_type, warnings, settings = task_named(task), [], dict(settings)
     given = {name: value for name, value in given.items() if value is not None}
     is_function = callable(policy) or isinstance(policy, FeaturePolicy)
     action = settings.pop("action", None) if is_function else None
@@ -156,7 +168,7 @@ def evaluation_env(
             _check_candidates_exist(trained.get("candidates"))
         settings = trained | {"slate_size": policy.slate_size} | settings
         _check_compatible(policy, simulator, task, settings["slate_size"])
-        given = policy.origin["evaluation"] | given
+        given = {**policy.origin["evaluation"], **given}
         held_out = env_type.settings_on(simulator, settings).held_out_users
         warnings += policy.source_notes(settings) + _overlap_notes(policy, held_out)
         action = policy.action_kind
@@ -169,10 +181,10 @@ def evaluation_env(
         parsed.model_copy(update={"retrieval": "exact"}) if keeps_exact else parsed,
         users=cohort.users,
         # This differs from every training seed, even one that a user passes to `make`.
-        seed=derive_seed(cohort.seed, "evaluation"),
+        seed=derive_seed(cohort.seed, purpose),
         action=action or env_type.action_kinds[0],
         autoreset=False,
-        evaluating=True,
+        evaluating=purpose == "evaluation",
     )
     if isinstance(policy, Policy) and isinstance(env.actions, HyperActions):
         # Another fit of the same log may have other item vectors than the policy has learned.

@@ -44,7 +44,7 @@ def is_code(name: str) -> bool:
 
 
 def is_ranker(name: str) -> bool:
-    return is_score_table(name) or (is_code(name) and not inspect.isclass(_load(name)))
+    return is_score_table(name) or (is_code(name) and not inspect.isclass(load_function(name)))
 
 
 def is_evaluation_only(name: str) -> bool:
@@ -55,7 +55,7 @@ def is_evaluation_only(name: str) -> bool:
 def load_ranker(given: str | pd.DataFrame, catalogue: Catalogue) -> ExternalRanker:
     if isinstance(given, pd.DataFrame) or is_score_table(given):
         return ScoreTable(given, catalogue)
-    return FunctionRanker(given, _load(given), catalogue)
+    return FunctionRanker(given, load_function(given), catalogue)
 
 
 def digest_of(name: str) -> str:
@@ -65,6 +65,6 @@ def digest_of(name: str) -> str:
     return source_digest(name)
 
 
-def _load(name: str) -> Any:
+def load_function(name: str) -> Any:
     module = name.partition(":")[0]
     return load(name, "function or class", lambda it: getattr(it, "__module__", "") == module)

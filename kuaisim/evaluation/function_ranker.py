@@ -18,7 +18,7 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.item_lists import ItemLists
 from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, PADDING, USER
-from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.log_index import LogIndex
 
 _LONGEST_LIST = 4096
 _IDS_AT_ONCE = 2**20
@@ -45,9 +45,7 @@ class Requests:
 class FunctionRanker:
     """Shows the first allowed items of each list. If too few are, it asks for longer lists."""
 
-    def __init__(
-        self, name: str, function: Callable[[Requests], Any], catalogue: Catalogue
-    ) -> None:
+    def __init__(self, name: str, function: Callable[[Requests], Any], catalogue: LogIndex) -> None:
         self._name, self._function, self._catalogue = name, function, catalogue
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
@@ -61,7 +59,7 @@ class FunctionRanker:
         size, active = env.settings.slate_size, env.active
         slates = torch.zeros(env.users, size, dtype=torch.int64)
         if env.candidates is None:
-            slates[active] = self._first_known(observation[active], size)
+            slates[active] = self.first_known(observation[active], size)
         else:
             own = self._first_allowed(observation[active], size, env.candidates)
             self._filled += int((own == PADDING).sum())
@@ -108,7 +106,8 @@ class FunctionRanker:
             )
         return notes
 
-    def _first_known(self, observation: Tensor, size: int) -> Tensor:
+    def first_known(self, observation: Tensor, size: int) -> Tensor:
+        """Return the first (B, size) known items of the function's lists."""
         requests = self._requests(observation, size, None)
         owners, items, _ = self._ask(requests)
         lists = ItemLists(owners, items, len(observation))

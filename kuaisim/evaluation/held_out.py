@@ -14,8 +14,9 @@ from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.intervals import Estimate, mean_interval
 from kuaisim.envs.observation import USER
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
+from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate, paired_estimate
 from kuaisim.evaluation.oracles import oracle_slates
-from kuaisim.evaluation.row_scores import policy_scores, simulator_scores
+from kuaisim.evaluation.row_scores import policy_scores, row_rewards, simulator_scores
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.validation.metrics import group_aucs
@@ -53,6 +54,8 @@ class HeldOut:
     """
     randomised: RowCheck | None = None
     """The mean reward of each user's best-ranked randomised rows: a slate, or at most half."""
+    off_policy: PairedEstimate | None = None
+    """The reward of the slates that each policy chooses from all items, by importance weighting."""
 
 
 @one_thread()
@@ -86,21 +89,13 @@ def score_held_out(
         logged = _check("user_auc", rows, [_user_aucs(rows, labels, it) for it in scores], listed)
 
     rows = _allowed(split_randomised(log.dataset)[1], env)
-    if rows is not None and (rewards := _rewards(rows, env)) is not None:
+    if rows is not None and (rewards := row_rewards(rows, env)) is not None:
         scores = [policy_scores(it, simulator, task, settings, rows) for it in policies]
         scores.append(simulator_scores(env, rows)[0])
         values = [_top_rewards(rows, rewards, it, size) for it in scores]
         listed = [_top_rewards(rows, it.isfinite().double(), it, size).mean() for it in scores[:2]]
         randomised = _check("avg_l_reward", rows, values, listed)
-    return HeldOut(logged, randomised)
-
-
-def _rewards(rows: Histories, env: TaskEnv) -> Tensor | None:
-    """Return the rows' (R,) rewards, or None if they lack an amount that the reward has."""
-    rewards = (rows.feedback.float() @ env.reward_weights).double()
-    if not env.amount_weights.any():
-        return rewards
-    return None if rows.amounts is None else rewards + rows.amounts @ env.amount_weights
+    return HeldOut(logged, randomised, paired_estimate(policies, simulator, task, settings))
 
 
 def _later_choices(
@@ -133,7 +128,7 @@ def _later_choices(
             slates = oracle_slates(env, observation, plans=False)
         else:
             slates = env.step(actor(policy, env)(observation)).slate
-        rewards = _rewards(rows, env)
+        rewards = row_rewards(rows, env)
         assert rewards is not None
         pairs = pd.Series(rewards.numpy(), (rows.users * n_items + rows.items).numpy())
         found = pairs.reindex((served[:, None] * n_items + slates).flatten().numpy(), fill_value=0)

@@ -31,12 +31,12 @@ def random(env: TaskEnv, observation: Tensor) -> Tensor:
     size, seen, candidates = env.settings.slate_size, observation[:, ITEMS].long(), env.candidates
     if candidates is None:
         n_items, noise = env.simulator.n_items, env.cohort.noise(Purpose.POLICY, size).double()
-        slates = _draw_distinct(noise, torch.full((len(seen), 1), n_items), seen)
+        slates = draw_distinct(noise, torch.full((len(seen), 1), n_items), seen)
         return slates.where(slates >= 0, (noise * n_items).long())
     users, noise = observation[:, USER], env.cohort.noise(Purpose.POLICY, 2 * size).double()
     counts = candidates.counts(users)[:, None]
-    unseen = _draw_distinct(noise[:, :size], counts, candidates.positions(users, seen))
-    spare = _draw_distinct(noise[:, size:], counts, torch.full_like(counts, PADDING))
+    unseen = draw_distinct(noise[:, :size], counts, candidates.positions(users, seen))
+    spare = draw_distinct(noise[:, size:], counts, torch.full_like(counts, PADDING))
     return candidates.choose(observation, candidates.at(users, torch.cat([unseen, spare], 1)), size)
 
 
@@ -104,20 +104,23 @@ FIXED_SCORES: dict[str, Callable[[TaskEnv], Tensor]] = {
 
 def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
     """Draw unseen items from the exposure model, which imitates the platform that made the log."""
+    rng = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[0].tolist()))
+
+    def draw(group: Tensor) -> Tensor:
+        add_gumbel(logits := exposure_logits(env, group[:, USER]), rng)
+        return top_unseen(logits, group, env.settings.slate_size, env.candidates)
+
+    return torch.cat([draw(group) for group in observation.split(group_size(env))])
+
+
+def exposure_logits(env: TaskEnv, users: Tensor) -> Tensor:
     if (exposure := env.simulator.exposure) is None:
         raise InputError(
             "logging_policy needs an exposure model, which a simulator from release 0.1.0 does "
             "not have. Fit the simulator again."
         )
-    users, items = env.simulator.match_factors
-    rng = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[0].tolist()))
-
-    def draw(group: Tensor) -> Tensor:
-        logits = exposure.logits(users[group[:, USER]] @ items.T)
-        add_gumbel(logits, rng)
-        return top_unseen(logits, group, env.settings.slate_size, env.candidates)
-
-    return torch.cat([draw(group) for group in observation.split(group_size(env))])
+    user_factors, item_factors = env.simulator.match_factors
+    return exposure.logits(user_factors[users] @ item_factors.T)
 
 
 def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -210,7 +213,7 @@ def gap_ends(names: Collection[str]) -> tuple[str, str] | None:
     return ("random", ceiling) if ceiling and "random" in names else None
 
 
-def _draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
+def draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
     """Turn (B, K) noise into distinct numbers below (B, 1) `counts`, or -1 when none is left."""
     padding, excluded = 2**40, excluded.sort().values
     repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], PADDING)) == 0

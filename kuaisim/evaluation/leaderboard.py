@@ -21,6 +21,7 @@ class Score:
     algorithm: str
     metrics: Metrics
     per_user: pd.DataFrame
+    offline: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Row:
     """The primary metric, from 0 at `random` to 1 at `planner`, or else at `myopic_oracle`."""
     env_cell: dict[str, Any]
     """The row's point in the grid of env settings, if there is a grid."""
+    offline: bool
+    """Whether it learned from stored requests, and took no step in the simulator."""
 
 
 def lifts(per_user: pd.DataFrame, heuristics: Mapping[str, Score], task: str) -> dict[str, Metrics]:
@@ -62,7 +65,9 @@ def leaderboard(
         per_seed = [lifts(run.per_user, heuristics, task) for run in runs]
         paired = {name: over_seeds([run[name] for run in per_seed]) for name in per_seed[0]}
         closed = gap_closed(env_type, metrics[metric]["mean"], *ends) if ends else None
-        rows.append(Row(label, algorithm, len(runs), metrics, paired, closed, env_cell))
+        rows.append(
+            Row(label, algorithm, len(runs), metrics, paired, closed, env_cell, runs[0].offline)
+        )
     sign = 1 if env_type.lower_is_better else -1
     return sorted(rows, key=lambda row: sign * row.metrics[metric]["mean"])
 

@@ -137,6 +137,13 @@ class Policy:
         """Return the actions, of kind `action_kind`, for a batched env's observation."""
         return self._algorithm.act(observation).action
 
+    @torch.no_grad()
+    def item_scores(self, observation: Tensor) -> Tensor | None:
+        """Return the (B, N) scores by which it ranks, or None if it has no single ranking."""
+        if self.action_kind == "hyper":
+            return self.act(observation) @ self.catalogue.item_vectors.T
+        return self._algorithm.item_scores(observation)
+
     def recommend(
         self,
         user_id: object,

@@ -12,7 +12,8 @@ from torch import Tensor
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
-from kuaisim.simulator.catalogue import Catalogue, as_text
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.log_index import as_text
 
 Items = Iterable[Any] | Mapping[Any, Iterable[Any]] | pd.DataFrame | None
 

@@ -67,3 +67,11 @@ def simulator_scores(env: TaskEnv, rows: Histories) -> tuple[Tensor, Tensor]:
         found.append(torch.cat(expected_rewards(env, users, *states, items[:, None]), 1))
     rewards, probabilities = torch.cat(found).double().T
     return rewards, probabilities
+
+
+def row_rewards(rows: Histories, env: TaskEnv) -> Tensor | None:
+    """Return the rows' (R,) rewards, or None if they lack an amount that the reward has."""
+    rewards = (rows.feedback.float() @ env.reward_weights).double()
+    if not env.amount_weights.any():
+        return rewards
+    return None if rows.amounts is None else rewards + rows.amounts @ env.amount_weights

@@ -1,5 +1,6 @@
 """A ranker given as a table of user, item and score."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -26,7 +27,7 @@ class ScoreTable:
 
     def __init__(self, given: str | pd.DataFrame, catalogue: Catalogue) -> None:
         self._name, self._catalogue = table_name(given), catalogue
-        rows = _read(given)
+        rows = read_scores(given, ["user", "item"])
         users, items = catalogue.user_indices(rows["user"]), catalogue.item_indices(rows["item"])
         known = (users >= 0) & (items >= 0)
         self._rows, self._unknown = len(rows), int((~known).sum())
@@ -106,14 +107,12 @@ class ScoreTable:
         return pairs, self._scores.new_empty(len(pairs)).index_copy_(0, places, self._scores)
 
 
-def _read(given: str | pd.DataFrame) -> pd.DataFrame:
+def read_scores(given: str | pd.DataFrame, required: Collection[str]) -> pd.DataFrame:
+    """Return `score`, `item` and any `user`. `required` lists the ids that must be there."""
     with open_id_table(given, "scores", ["score"]) as table:
-        hint = "A table of scores has user_id, item_id and score."
-        columns = {"score": Column("score", NUMBER), **id_columns(table, ["user", "item"], hint)}
-        rows = table.frame(columns).drop_duplicates()
-        if len(duplicates := rows[rows.duplicated(["user", "item"])]):
-            user, item = duplicates[["user", "item"]].iloc[0]
-            raise InputError(
-                f"{table.origin} has two scores for user {user} and item {item}. Remove one."
-            )
+        ids = id_columns(table, required, "A table of scores has user_id, item_id and score.")
+        rows = table.frame({"score": Column("score", NUMBER), **ids}).drop_duplicates()
+        if len(duplicates := rows[rows.duplicated([*ids])]):
+            pair = " and ".join(f"{key} {duplicates[key].iloc[0]}" for key in ids)
+            raise InputError(f"{table.origin} has two scores for {pair}. Remove one.")
         return rows

@@ -46,15 +46,11 @@ def judge(
     in_simulator = (
         f"In the simulator, B {finding}: the lift in {simulated.metric} is {_text(simulated.lift)}."
     )
-    randomised = held_out.randomised
-    if randomised and is_significant(randomised.lift) and not _short_lists(randomised):
-        verdict: Verdict = "better" if randomised.lift["mean"] > 0 else "worse"
-        return verdict, [
-            f"On the held-out randomised rows of {randomised.users:,} real users, B is {verdict}: "
-            f"the lift in reward per item is {_text(randomised.lift)}. Those rows show the "
-            "immediate response to items, and no later effect.",
-            in_simulator,
-        ]
+    if findings := _real_findings(held_out):
+        verdicts, reasons = {it for it, _ in findings}, [reason for _, reason in findings]
+        if len(verdicts) > 1:
+            return "cannot_judge", ["The checks on real rows disagree.", *reasons, in_simulator]
+        return verdicts.pop(), [*reasons, in_simulator]
     doubts = [*_unfit_simulator(simulator), *_rests_on_correction(simulated, simulator)]
     if simulated.lift["low"] == simulated.lift["high"] != 0:
         doubts.append("The simulated lift has no interval, since it rests on a single user.")
@@ -76,6 +72,27 @@ def judge(
         ]
     reasons = [*doubts, in_simulator, *_missing_checks(held_out, simulator)]
     return "cannot_judge" if doubts else simulated.verdict, reasons
+
+
+def _real_findings(held_out: HeldOut) -> list[tuple[Verdict, str]]:
+    """Return what each unbiased check on real rows decides, where it is sound and significant."""
+    checks = []
+    if (randomised := held_out.randomised) and not _short_lists(randomised):
+        rows = f"On the held-out randomised rows of {randomised.users:,} real users"
+        checks.append((rows, randomised.lift))
+    if (estimate := held_out.off_policy) and estimate.lift and not estimate.warnings:
+        checks.append(
+            (f"By the off-policy estimate from {estimate.rows:,} real rows", estimate.lift)
+        )
+    findings: list[tuple[Verdict, str]] = []
+    for where, lift in (it for it in checks if is_significant(it[1])):
+        verdict: Verdict = "better" if lift["mean"] > 0 else "worse"
+        reason = (
+            f"{where}, B is {verdict}: the lift in reward per item is {_text(lift)}. Those rows "
+            "show the immediate response to items, and no later effect."
+        )
+        findings.append((verdict, reason))
+    return findings
 
 
 def changes_sign(first: Estimate, second: Estimate) -> bool:
@@ -136,8 +153,17 @@ def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
             f"The held-out randomised rows of {randomised.users:,} real users do not decide it: "
             f"the lift in reward per item is {_text(randomised.lift)}."
         ]
-    else:
+    elif held_out.off_policy is None:
         reasons = ["There are no held-out randomised rows, so nothing confirms this on real users."]
+    else:
+        reasons = []
+    if estimate := held_out.off_policy:
+        start = f"The off-policy estimate from {estimate.rows:,} real rows"
+        if estimate.warnings or estimate.lift is None:
+            reasons.append(f"{start} cannot decide it. {estimate.warnings[0]}")
+        else:
+            lift = _text(estimate.lift)
+            reasons.append(f"{start} does not decide it: the lift in reward per item is {lift}.")
     if held_out.logged is None:
         reasons.append("Too few users have held-out logged rows of both kinds to check a ranking.")
     elif short := _short_lists(held_out.logged):

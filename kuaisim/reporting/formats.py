@@ -80,6 +80,7 @@ def flat_rows(report: Report) -> list[dict[str, Any]]:
     return [
         {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
         | flat_estimates({"vs_leader": row["vs_leader"], **row["metrics"]})
+        | {"offline": row["offline"]}
         for row in rows(report)
     ]
 

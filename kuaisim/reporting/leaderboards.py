@@ -15,6 +15,7 @@ from kuaisim.reporting.tables import (
     interval,
     is_added,
     number,
+    row_name,
 )
 
 NOTES = (
@@ -42,15 +43,19 @@ def leaderboards(board: Board) -> Iterator[Table]:
         texts = [_by_heading(row, tier) for row in ranked]
         if tier == TASKS[board.task].tier:
             texts = [text | _added(row) for row, text in zip(ranked, texts, strict=True)]
-        rows = [[row.label, *it.values()] for row, it in zip(ranked, texts, strict=True)]
+        rows = [
+            [row_name(row.label, row.offline), *it.values()]
+            for row, it in zip(ranked, texts, strict=True)
+        ]
         yield Table(["", *texts[0]], rows, f"{board.name}, {board.task} task: {tier} tier")
 
 
 def across_scenarios(report: Report) -> Iterator[Table]:
+    offline = {row.label for board in report.boards for row in board.rows if row.offline}
     for found in aggregates(report.boards):
         rows = [
             [
-                it.label,
+                row_name(it.label, it.label in offline),
                 *(number(share, ".0%") for share in it.gap_closed.values()),
                 interval(it.score, ".1%") if it.score else "-",
             ]
@@ -70,7 +75,11 @@ def side_by_side(report: Report) -> Iterator[Table]:
             metric = TASKS[task].primary_metric
             spec = FORMATS[metric]
             columns = [
-                {row.label: interval(row.metrics[metric], spec) for row in it.rows} for it in boards
+                {
+                    row_name(row.label, row.offline): interval(row.metrics[metric], spec)
+                    for row in it.rows
+                }
+                for it in boards
             ]
             labels = sorted({label for column in columns for label in column})
             rows = [[label, *(column.get(label, "-") for column in columns)] for label in labels]

@@ -36,6 +36,7 @@ class Standing:
     """The intervals are over this many seeds. With 1, as for a heuristic, they are over users."""
     metrics: Metrics
     tiers: dict[str, TierResult]
+    offline: bool
 
 
 def standings(task: str, rows: Mapping[str, Mapping[int, Score]]) -> list[Standing]:
@@ -44,7 +45,7 @@ def standings(task: str, rows: Mapping[str, Mapping[int, Score]]) -> list[Standi
     for label, scores in rows.items():
         runs = list(scores.values())
         metrics = over_seeds([score.metrics for score in runs])
-        table.append(Standing(label, runs[0].algorithm, len(runs), metrics, {}))
+        table.append(Standing(label, runs[0].algorithm, len(runs), metrics, {}, runs[0].offline))
     for tier, env_type in TIERS.items():
         if env_type.primary_metric in table[0].metrics:
             _rank_tier(table, rows, tier)

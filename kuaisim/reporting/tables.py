@@ -39,6 +39,10 @@ def scenario_note(labels: Sequence[str]) -> str:
     return f"Scenarios are assumptions, not findings from the log: {', '.join(labels)}."
 
 
+def row_name(label: str, offline: bool) -> str:
+    return label + " (offline)" * offline
+
+
 def heading(metric: str) -> str:
     return metric.split("/")[1].replace("_l_", "_L-").replace("_", " ").replace("ild", "ILD")
 

@@ -1,6 +1,6 @@
 """The catalogue, which holds everything that a policy may know about the users and items."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeVar, cast
@@ -18,6 +18,7 @@ from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
 from kuaisim.simulator.item_vectors import VECTOR_WIDTH as VECTOR_WIDTH
 from kuaisim.simulator.item_vectors import content_vectors, item_vectors
+from kuaisim.simulator.log_index import LogIndex
 from kuaisim.simulator.platform_ranker import PlatformRanker
 
 T = TypeVar("T")
@@ -26,18 +27,13 @@ PRIOR_ROWS = 20
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class Catalogue(LogIndex):
     """Ids, features and statistics. The statistics come from the training rows only."""
 
-    behaviours: Behaviours
-    user_ids: pd.Index
-    item_ids: pd.Index
     user_attributes: Attributes
     item_attributes: Attributes
     base_rates: Tensor
     """(F,) the share of rows with each behaviour."""
-    item_counts: Tensor
-    """(N,) how often each item was shown."""
     item_rates: Tensor
     """(N, F) each item's smoothed rates."""
     item_vectors: Tensor
@@ -52,21 +48,6 @@ class Catalogue:
     """(N, A) each item's smoothed mean amounts, if there are any."""
     item_ages: Tensor | None = None
     """(N,) the days from each item's last row to the log's last day, if the log has times."""
-
-    @property
-    def n_users(self) -> int:
-        return len(self.user_ids)
-
-    @property
-    def n_items(self) -> int:
-        return len(self.item_ids)
-
-    def user_indices(self, ids: Iterable[object]) -> Tensor:
-        """Look up the log's user ids, given as text or numbers. An unknown id gives -1."""
-        return torch.tensor(self._text_ids[0].get_indexer(as_text(ids)))
-
-    def item_indices(self, ids: Iterable[object]) -> Tensor:
-        return torch.tensor(self._text_ids[1].get_indexer(as_text(ids)))
 
     def reward_weights(self, given: Mapping[str, float]) -> tuple[Tensor, Tensor]:
         """Return the (F,) weights of the behaviours, and the (A,) weights of the amounts."""
@@ -104,10 +85,6 @@ class Catalogue:
     @cached_property
     def _derived(self) -> dict[object, object]:
         return {}
-
-    @cached_property
-    def _text_ids(self) -> tuple[pd.Index, pd.Index]:
-        return self.user_ids.astype(str), self.item_ids.astype(str)
 
     @classmethod
     def from_training(cls, train: Dataset, collaborative: bool = True) -> Self:
@@ -195,14 +172,6 @@ def _amount_statistics(train: Dataset, counts: Tensor) -> dict[str, Any]:
         "amounts": dict(zip(train.amounts, scales, strict=True)),
         "item_amounts": (totals + PRIOR_ROWS * values.mean(0)) / (counts[:, None] + PRIOR_ROWS),
     }
-
-
-def as_text(ids: Any) -> pd.Index:
-    """Convert ids to text. pandas often turns integers into floats, and 7.0 still means id 7."""
-    values = pd.Series(ids).convert_dtypes()
-    if values.dtype == object:  # The ids are of mixed types.
-        values = values.map(lambda it: f"{it:.0f}" if isinstance(it, float) and it % 1 == 0 else it)
-    return pd.Index(values.astype(str).str.strip())
 
 
 def _table(ids: pd.Index, attributes: Attributes) -> pd.DataFrame:

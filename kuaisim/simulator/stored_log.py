@@ -24,9 +24,10 @@ class StoredLog:
     def stored(self) -> dict[str, Part]:
         """Return the files. The logged rows themselves are the simulator's `histories`."""
         dataset, block = self.dataset, {f"block_{key}": it for key, it in vars(self.block).items()}
-        parts: dict[str, Part] = {
-            "log": {"order": dataset.past_lengths().int(), **vars(self.split), **block}
-        }
+        tensors = {"order": dataset.past_lengths().int(), **vars(self.split), **block}
+        if dataset.propensities is not None:
+            tensors["propensities"] = dataset.propensities
+        parts: dict[str, Part] = {"log": tensors}
         if dataset.unbiased is not None and dataset.randomised:
             parts["randomised"] = dataset.unbiased.rows.tensors()
         return parts
@@ -51,11 +52,12 @@ class StoredLog:
             random_rates=rates,
             amounts=tuple(catalogue.amounts),
             positives_only=bool(choices),
+            propensities=tensors.get("propensities"),
             **_untimed(rows, tensors["order"]),
         )
         if "randomised" in bundle.parts:
             random = Histories(rows.n_users, **bundle.tensors("randomised"))
-            unbiased = replace(dataset, **_untimed(random, random.positions))
+            unbiased = replace(dataset, propensities=None, **_untimed(random, random.positions))
             dataset = replace(dataset, unbiased=unbiased, randomised=True)
         split = Split(tensors["train"], tensors["valid"], tensors["test"])
         return cls(dataset, split, Block(tensors["block_users"], tensors["block_items"]))

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Exploration
 from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate, take
+from kuaisim.algorithms.common.training_signal import TrainingSignal
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
-
-_LARGEST_AMOUNT = 10
-"""A learner sees at most this many times an amount's scale, so that one huge order is no shock."""
 
 
 class Collector:
@@ -20,13 +18,10 @@ class Collector:
     def __init__(self, env: TaskEnv, algorithm: Algorithm, seed: int) -> None:
         self.env, self._algorithm = env, algorithm
         self.finished_episodes = torch.zeros((), dtype=torch.int64)
-        catalogue = algorithm.problem.catalogue
-        self._amount_scales: Tensor | None = None
-        if len(algorithm.problem.reward_weights) > len(catalogue.behaviours):
-            self._amount_scales, env.draws_amounts = (
-                torch.tensor([*catalogue.amounts.values()]),
-                True,
-            )
+        self.users = env.users
+        self._signal = TrainingSignal(algorithm, env.tier)
+        if self._signal.has_amounts:
+            env.draws_amounts = True
         self._observation = env.reset()
         everyone = torch.ones(env.users, dtype=torch.bool)
         self._exploration = Exploration(
@@ -86,15 +81,7 @@ class Collector:
         observation, algorithm = self._observation, self._algorithm
         decision = algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
-        reward, immediate_reward = step.reward, step.immediate_reward
         gamma = algorithm.settings.gamma
-        feedback = step.feedback
-        if self._amount_scales is not None:
-            amounts = (step.amounts / self._amount_scales).clamp_max(_LARGEST_AMOUNT)
-            feedback = torch.cat([feedback, amounts], 2)
-        if algorithm.settings.reward is not None or self._amount_scales is not None:
-            immediate_reward = feedback.mean(1) @ algorithm.problem.reward_weights
-            reward = reward if self.env.tier == "retention" else immediate_reward
         discount = (
             gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
         )
@@ -111,9 +98,7 @@ class Collector:
             "action": decision.action.clone(),
             **{EXTRA + name: column.clone() for name, column in decision.extras.items()},
             "slate": step.slate,
-            "feedback": feedback.bool() if self._amount_scales is None else feedback,
-            "reward": reward,
-            "immediate_reward": immediate_reward,
+            **self._signal(step.feedback, step.amounts, step.reward, step.immediate_reward),
             "discount": discount,
             "next_observation": step.final_observation,
             "terminated": step.terminated,

@@ -65,6 +65,10 @@ class ItemScorer(nn.Module):
         """Return the scores of (B, K) items."""
         return self.scores(self.queries(state), items)
 
+    def of_all_items(self, state: Tensor) -> Tensor:
+        """Return the (B, N) scores of the whole catalogue."""
+        return self.queries(state) @ self.items().T
+
     def scores(self, queries: Tensor, items: Tensor) -> Tensor:
         return (self.items(items) * queries[:, None]).sum(2)
 

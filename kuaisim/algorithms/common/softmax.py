@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.problem import Problem
 from kuaisim.envs.item_lists import within
@@ -45,7 +46,7 @@ class ItemSoftmax:
         extras: Mapping[str, Tensor],
     ) -> None:
         self._observation, self._shortlist = observation, extras.get("shortlist")
-        self._candidates = problem.candidates
+        self._scorer, self._candidates = scorer, problem.candidates
         self.extras = {} if self._shortlist is None else {"shortlist": self._shortlist}
         self._items = scorer.items(self._shortlist)
         self._width = self._items.shape[-2]
@@ -98,6 +99,12 @@ class ItemSoftmax:
         total: Tensor = _LogSumExp.apply(queries, self._items, excluded, allowed)  # type: ignore[no-untyped-call]
         return total
 
+    def log_shares(self, queries: Tensor, slates: Tensor) -> Tensor:
+        """Return the (B, K) log-probabilities that these items have in a single draw."""
+        return log_shares(
+            self._scorer.scores(queries, slates), self.log_normaliser(queries, slates)
+        )
+
     def _allowed(self, observation: Tensor) -> Tensor | None:
         if self._candidates is None:
             return None
@@ -132,6 +139,20 @@ class ItemSoftmax:
         if allowed is not None:
             weights[:, :width] *= allowed
         return _inverse_cdf_draws(logits, weights, noise[rows], size, width)
+
+
+def log_shares(shown: Tensor, log_rest: Tensor) -> Tensor:
+    """Turn the (B, K) scores of a slate's items into their log-probabilities in a single draw."""
+    return shown - shown.logsumexp(1).logaddexp(log_rest)[:, None]
+
+
+def cross_entropies(
+    scorer: ItemScorer, state: Tensor, batch: Batch, problem: Problem, temperature: float = 1
+) -> Tensor:
+    """Return the (R, K) losses of predicting the items that a batch shows."""
+    queries = scorer.queries(state) / temperature
+    softmax = ItemSoftmax.of(scorer, queries, batch.observation, problem)
+    return -softmax.log_shares(queries, batch.slate)
 
 
 def _inverse_cdf_draws(

@@ -1,5 +1,6 @@
 """Samples and learns in one process, on one device, without Ray."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from kuaisim.algorithms.common.buffers import buffer_for
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.common.updates import Reports, means, run_updates
 from kuaisim.algorithms.common.weight_averaging import WeightAverage
+from kuaisim.algorithms.offline.reader import OfflineReader
+from kuaisim.algorithms.offline.stored_requests import StoredRequests
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.host_waits import host_waits
 from kuaisim.core.seeding import derive_seed
@@ -19,34 +22,54 @@ def sampling_seed(seed: int, worker: int = 0) -> int:
     return derive_seed(seed, "runner", worker + 1, 0)
 
 
+def _scale_to(workers: int, algorithm: Algorithm) -> int:
+    """Make up for N workers' taking 1/N as many steps. Return into how many to split a batch.
+
+    A replay learner takes about the square root of N as many updates. An on-policy one cannot reuse
+    its rows, so its learning rates grow by that factor, as suits Adam (Malladi et al., 2022).
+    """
+    if algorithm.learns_from == "replay":
+        return min(round(math.sqrt(workers)), algorithm.settings.batch_size)
+    for optimizer in algorithm.optimizers.values():
+        for group in optimizer.param_groups:
+            group["lr"] *= math.sqrt(workers)
+    return 1
+
+
 class Trainer:
     """Holds the env, the buffer and the networks together, so that no row is ever sent anywhere."""
 
     def __init__(
         self,
         algorithm: Algorithm,
-        env: TaskEnv,
+        source: TaskEnv | StoredRequests,
         seed: int,
         worker: int = 0,
         all_agree: Callable[[bool], bool] = bool,
+        workers: int = 1,
     ) -> None:
-        """`algorithm` is ready for learning, and is on the env's device.
+        """`algorithm` is ready for learning, and is on the device of its env or its data.
 
         `all_agree` says whether every worker has given it True, since they must update together.
         """
-        self.algorithm, self._device, self._all_agree = algorithm, env.device, all_agree
-        self.iterations = 0
+        self.algorithm, self._device, self._all_agree = algorithm, source.device, all_agree
+        self.iterations, self._splits = 0, _scale_to(workers, algorithm)
         self.average = WeightAverage(algorithm.settings.weight_averaging)
         self.average.add(algorithm.acting_weights())
         with on(self._device):
-            self.collector = Collector(env, algorithm, sampling_seed(seed, worker))
+            arguments = algorithm, sampling_seed(seed, worker)
+            self.collector = (
+                Collector(source, *arguments)
+                if isinstance(source, TaskEnv)
+                else OfflineReader(source, *arguments)
+            )
             self._buffer = buffer_for(
                 algorithm, derive_seed(seed, worker) if worker else seed, self._device
             )
 
     @property
     def user_steps(self) -> int:
-        return self.iterations * self.algorithm.settings.steps_per_sync * self.collector.env.users
+        return self.iterations * self.algorithm.settings.steps_per_sync * self.collector.users
 
     def train(self, iterations: int) -> Reports:
         """Sample and then learn, this many times. Return the latest report under each name."""
@@ -61,7 +84,7 @@ class Trainer:
                 self._buffer.add(self.collector.collect(algorithm.settings.steps_per_sync))
                 algorithm.train()
                 if agree(self._buffer.is_ready()) and (batch := self._buffer.train_batch(1)):
-                    reports |= run_updates(algorithm, batch.shards[0], batch.updates)
+                    reports |= run_updates(algorithm, batch.shards[0], batch.updates * self._splits)
                     self.average.add(algorithm.acting_weights())
                     if self._device == CPU:  # Raise now if it has diverged, before it acts again.
                         means(reports)

@@ -17,12 +17,15 @@ from ray.rllib.utils.metrics import (
 )
 from torch import Tensor, distributed
 
+from kuaisim.algorithms.base import data_of
 from kuaisim.algorithms.common.trainer import Trainer, sampling_seed
 from kuaisim.algorithms.common.updates import means
+from kuaisim.algorithms.offline.stored_requests import StoredRequests, stored_requests
 from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, node_name
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED, ColumnarLearner
 from kuaisim.core.devices import CPU, moved, on
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import task_named
 
 _STEP_SECONDS = 1
@@ -34,12 +37,22 @@ class Worker(ColumnarLearner):
         if self._is_built:
             return
         super().build()
+        seed, workers = self.config.algorithm_spec.seed, max(1, self.config.num_learners)
+        self.trainer = Trainer(
+            self.algorithm, self._source(), seed, self.rank, self._all_agree, workers
+        )
+
+    def _source(self) -> TaskEnv | StoredRequests:
         spec, device = self.config.algorithm_spec, self.update_device
-        task, simulator = task_named(spec.task), spec.simulator.to(device)
+        task = task_named(spec.task)
+        settings = task.settings_on(spec.simulator, spec.env)
+        if data := data_of(spec.settings):
+            return stored_requests(data, spec.simulator, task, settings, device)
+        simulator = spec.simulator.to(device)
         with on(device):
             env = task(
                 simulator,
-                task.settings_on(simulator, spec.env),
+                settings,
                 users=spec.settings.users,
                 seed=sampling_seed(spec.seed, self.rank),
                 action=spec.problem.action,
@@ -47,12 +60,7 @@ class Worker(ColumnarLearner):
             )
         if self.config.compile_env:
             env.compile()
-        self.trainer = Trainer(self.algorithm, env, spec.seed, self.rank, self._all_agree)
-        # N workers take one step where a single worker takes N. For Adam, the square root of N
-        # keeps the progress and the noise for each row as they were (Malladi et al., 2022).
-        for optimizer in self.algorithm.optimizers.values():
-            for group in optimizer.param_groups:
-                group["lr"] *= max(1, self.config.num_learners) ** 0.5
+        return env
 
     @property
     def update_device(self) -> torch.device:

@@ -66,6 +66,10 @@ NUMBER = Kind(
     f"CASE WHEN isfinite(try_cast({_DOTTED} AS DOUBLE)) THEN try_cast({_DOTTED} AS DOUBLE) END",
     "a number such as 8700.5",
 )
+PROPENSITY = Kind(
+    f"CASE WHEN {NUMBER.sql} > 0 AND {NUMBER.sql} <= 1 THEN {NUMBER.sql} END",
+    "a probability above 0 and at most 1",
+)
 CATEGORY = Kind(f"nullif({_WITHOUT_ZERO_DECIMALS}, '')", "any text", optional=True)
 DAY = Kind(
     f"try_strptime({_WITHOUT_ZERO_DECIMALS}, ['%Y%m%d', '%Y-%m-%d'])::DATE - DATE '1970-01-01'",

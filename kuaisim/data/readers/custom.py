@@ -119,7 +119,7 @@ def _read_random(
     roles = {role: getattr(spec.columns, role) for role in ("timestamp", "position")}
     of_amounts = [name for it in spec.amounts.values() for name in parse_amount(it).possible]
     dispensable = [*roles.values(), *spec.context, *of_amounts]
-    unused = {"session_id": None, "request_id": None}
+    unused = dict.fromkeys(("session_id", "request_id", "propensity"))
     spec = spec.model_copy(update={"columns": spec.columns.model_copy(update=unused)})
     with _opened(spec, sources, spec.random_log, dispensable, _RANDOM_HINT) as table:
         absent = {role: None for role, name in roles.items() if name not in table.names}

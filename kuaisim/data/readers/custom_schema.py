@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, NUMBER, Kind
+from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, NUMBER, PROPENSITY, Kind
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
 from kuaisim.data.readers.events import join_events, shape_of
 from kuaisim.data.readers.ids import id_column, is_missing, key_column
@@ -35,6 +35,13 @@ def apply_description(
         shape = shape_of(table, _with_outcomes(table, spec, schema), spec.window_minutes, notes)
         spec = spec.model_copy(update={"rows": shape})
     schema = _with_outcomes(table, spec, schema)
+    if name := spec.columns.propensity:
+        if spec.rows != "impressions":
+            raise InputError(
+                f"columns.propensity needs a row for each item shown, and these rows are "
+                f"{spec.rows}. Export the log with such rows, or remove the key."
+            )
+        schema = replace(schema, propensity=Column(name, PROPENSITY))
     if spec.rows == "events":
         shown = parse_rule(spec.shown).on(table, True) if spec.shown else None
         schema = join_events(table, schema, shown, spec.window_minutes, notes)

@@ -60,6 +60,7 @@ class RowSchema:
     amounts: Mapping[str, Value] = field(default_factory=dict)
     session: Value | None = None
     request: Value | None = None
+    propensity: Value | None = None
     file_order: bool = False
     """Whether the rows of a log without times are in the order in which they happened."""
 
@@ -106,7 +107,11 @@ def read_rows(
         raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_SIZE_HINT}")
 
     columns = {"user": schema.user, "item": schema.item, "time": schema.time, "day": schema.day}
-    columns |= {"session": schema.session, "request": schema.request}
+    columns |= {
+        "session": schema.session,
+        "request": schema.request,
+        "propensity": schema.propensity,
+    }
     columns |= {f"context {name}": it for name, it in schema.context.items()}
     columns |= {f"amount {name}": it for name, it in schema.amounts.items()}
     found = table.frame(
@@ -122,6 +127,8 @@ def read_rows(
     if among is not None:
         user_ids, item_ids = _as_in(user_ids, among.user_ids), _as_in(item_ids, among.item_ids)
     rows = pd.DataFrame({"user": codes, "item": item_codes})
+    if schema.propensity:
+        rows["propensity"] = found.pop("propensity")
     empty_days: DayRanges = ()
     if schema.time:
         rows["time"] = found["time"]

@@ -71,10 +71,13 @@ class Columns(Settings):
     request_id: Name | None = None
     position: Name | None = None
     """The item's position in its list, as a whole number."""
+    propensity: Name | None = None
+    """The probability with which the platform chose this item, for this position."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        main = [it for it in (self.user_id, self.item_id, self.timestamp, self.position) if it]
+        main = [self.user_id, self.item_id, self.timestamp, self.position, self.propensity]
+        main = [it for it in main if it]
         if len({*main}) < len(main):
             raise InputError("two of them name the same column. Give different ones.")
         return self

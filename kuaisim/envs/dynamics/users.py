@@ -62,7 +62,7 @@ class Cohort:
     ) -> None:
         """If the (U,) booleans `listed` are given, only the users that they mark are drawn."""
         self._simulator, self._settings, self._size = simulator, settings, size
-        self.pool = _user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
+        self.pool = user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
         if listed is not None:
             self.pool = _listed_users(self.pool, listed.cpu(), evaluating)
         self._first_observations = first_observations(simulator.histories)
@@ -182,7 +182,7 @@ class Cohort:
 _STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
 
 
-def _user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
+def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
     """Return the users to draw from. The split ignores the seed, and held-out sets are nested."""
     if not held_out_share:
         return torch.arange(n_users, device="cpu")

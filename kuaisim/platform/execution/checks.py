@@ -1,7 +1,8 @@
 """Tries an experiment against its simulator, so that a fault shows before any training."""
 
-from kuaisim.algorithms.base import NetworkSettings
+from kuaisim.algorithms.base import NetworkSettings, data_of
 from kuaisim.algorithms.encoders.registry import check_encoder
+from kuaisim.algorithms.offline.stored_requests import stored_requests
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.algorithms.stock import StockSettings
 from kuaisim.core.errors import InputError
@@ -44,7 +45,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)
                 _try_networks(simulator, single, label)
-                notes += _resource_notes(single, label)
+                notes += _resource_notes(single, label) + _data_notes(simulator, single, label)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
     return list(dict.fromkeys(notes))
@@ -69,6 +70,17 @@ def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
         check_encoder(settings, problem)
         if name in ALGORITHMS:
             kind.build(settings, problem, seed=0)
+
+
+def _data_notes(simulator: Simulator, single: Experiment, label: str) -> list[str]:
+    """Open an offline learner's data, and say where it differs from this experiment."""
+    if not (data := data_of(single.entries[label].settings)):
+        return []
+    task, resources = task_named(single.task), single.resources
+    notes = stored_requests(data, simulator, task, task.settings_on(simulator, single.env)).notes
+    if resources.env_runners or resources.learners or resources.compile:
+        notes.append(f"{label} learns offline, so it ignores env_runners, learners and compile.")
+    return notes
 
 
 def _resource_notes(single: Experiment, label: str) -> list[str]:

@@ -138,7 +138,7 @@ def _add_results(
         if stored := driver.folder(spec).result():
             per_user = driver.folder(spec).read_per_user(spec.user_steps)
             finished.append((spec, stored))
-            scores.append(Score(label, spec.algorithm, stored.metrics, per_user))
+            scores.append(Score(label, spec.algorithm, stored.metrics, per_user, bool(spec.data)))
         else:
             result.failures.append(queue.failure(trial))
 

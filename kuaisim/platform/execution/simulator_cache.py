@@ -60,9 +60,10 @@ def fingerprint(dataset: Dataset) -> str:
     rows, features = dataset.rows, (dataset.user_attributes, dataset.item_attributes)
     tensors = [*rows.tensors().values(), dataset.times, dataset.days, dataset.session_keys]
     tensors += [attributes.codes for attributes in features]
+    tensors += [it for it in (dataset.request_keys, dataset.propensities) if it is not None]
     names = [dataset.user_ids.tolist(), dataset.item_ids.tolist(), *(it.names for it in features)]
     about: list[object] = [dataset.name, dataset.split, dataset.behaviours.identifying_values()]
     about += [dataset.contexts.values, dataset.randomised, dataset.random_rates, dataset.partial]
-    about.append(dataset.empty_days)
+    about += [dataset.empty_days, dataset.amounts, dataset.whole_sessions, dataset.positives_only]
     unbiased = dataset.unbiased and fingerprint(dataset.unbiased)
     return digest([about, names, tensor_digest(*tensors), unbiased])

@@ -10,6 +10,7 @@ from ray import tune
 from ray.exceptions import RayError, RayTaskError
 from ray.rllib.utils.metrics import LEARNER_RESULTS
 
+from kuaisim.algorithms.offline.stored_requests import data_checksum
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
@@ -140,6 +141,11 @@ class TrialTrainable(tune.Trainable):
         job, spec = self._job, self._job.spec
         if job.gpus_per_learner and not job.resources.learners and job.resources.workers < 2:
             resolve_device("cuda")
+        if spec.data and data_checksum(spec.settings["data"]) != spec.data:
+            raise InputError(
+                f"{spec.settings['data']} on {gethostname()} is not what the command began with. "
+                "Keep it in storage that every node shares, and run the command again."
+            )
         for key, name in user_code(spec.description).items():
             if _digest_as_imported(name) != spec.plugin_sources.get(key):
                 raise InputError(

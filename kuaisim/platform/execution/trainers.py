@@ -50,7 +50,7 @@ def _config(job: Job) -> Any:
     # Unasked, a worker is used only where it changes no number. On a GPU it draws other random
     # numbers, and a plug-in may rely on `act` being called on a copy of its networks.
     changes_no_number = not any(separate) and not is_plugin(spec.algorithm)
-    if resources.workers or resources.compile or changes_no_number:
+    if resources.workers or resources.compile or changes_no_number or spec.data:
         workers, compiles = spec.execution.get("workers", 1), spec.execution.get("compile", False)
         return DataParallelAlgorithm.get_default_config().data_parallel(workers, gpus, compiles)
     config = ColumnarAlgorithm.get_default_config().workers(*separate)

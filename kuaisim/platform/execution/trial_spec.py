@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from kuaisim.algorithms.base import data_of
+from kuaisim.algorithms.offline.stored_requests import data_checksum
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.stock import STOCK
 from kuaisim.core.errors import InputError
@@ -18,6 +20,7 @@ from kuaisim.platform.execution.identity import Identity, identity_of, revisions
 from kuaisim.simulator.simulator import Simulator
 
 MAX_TRIALS = 10_000
+_OFFLINE_KEYS = ("retrieval", "workers")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class TrialSpec:
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
     execution: dict[str, Any]
-    """Whichever of `workers`, `compile`, `overlap` and indexed `retrieval` apply."""
+    """Whichever of `workers`, `compile`, `overlap` and indexed `retrieval` apply. For an offline
+    learner, `data` is `log` or the checksum of its trajectories."""
     plugin_sources: dict[str, str]
     """A digest of each of the user's classes, functions and tables, by the key that names it."""
     revisions: dict[str, int]
@@ -60,6 +64,10 @@ class TrialSpec:
         """The digest of the env's table of candidates. The identity has it in place of the path."""
         found = self.identity["env"].get("candidates")
         return found if isinstance(found, str) else None
+
+    @property
+    def data(self) -> str | None:
+        return self.execution.get("data")
 
     @cached_property
     def is_evaluation_only(self) -> bool:
@@ -123,11 +131,8 @@ def label_of(label: str, point: Values, fit_point: dict[str, Any] | None = None)
 def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     """Make a spec for each seed of an experiment that has one label and no search spaces."""
     ((algorithm, settings),) = single.entries.values()
-    resources, task, learns = (
-        single.resources,
-        task_named(single.task),
-        not is_evaluation_only(algorithm),
-    )
+    resources, task, data = single.resources, task_named(single.task), data_of(settings)
+    samples = not (is_evaluation_only(algorithm) or data)
     env = task.settings_on(simulator, single.env)
     groups = {
         "env": env,
@@ -140,13 +145,17 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
         "env_id": task.env_id,
         "algorithm": algorithm,
         "user_steps": single.user_steps,
-        "env_runners": max(1, resources.env_runners) if learns else 1,
-        "learners": max(1, resources.learners) if learns else 1,
+        "env_runners": max(1, resources.env_runners) if samples else 1,
+        "learners": max(1, resources.learners) if samples else 1,
         **{name: group.model_dump() for name, group in groups.items()},
     }
     described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
     described["execution"] = _execution(algorithm, resources, env.is_indexed(simulator.n_items))
+    if data:  # The content identifies it, wherever it is kept.
+        found = {key: it for key, it in described["execution"].items() if key in _OFFLINE_KEYS}
+        described["execution"] = found | {"data": data_checksum(data)}
+        identifying["settings"]["data"] = described["execution"]["data"]
     identifying |= {"execution": described["execution"]} if described["execution"] else {}
     if isinstance(table := described["env"]["candidates"], str):
         identifying["env"]["candidates"] = candidates_digest(table)

@@ -163,7 +163,8 @@ class MlflowReader:
 
     def score(self, run: LoggedRun) -> Score:
         per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
-        return Score(run.row_label, run.params["algorithm"], run.metrics, pd.read_parquet(per_user))
+        algorithm, offline = run.params["algorithm"], "execution.data" in run.params
+        return Score(run.row_label, algorithm, run.metrics, pd.read_parquet(per_user), offline)
 
     def heuristic_scores(self, run: LoggedRun) -> dict[str, Score]:
         """The heuristic baselines under this run's conditions. An interrupted command logs none."""

@@ -1,0 +1,49 @@
+"""Behaviour cloning: predict the items that the logging policy showed, and show the likeliest."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, OfflineSettings, Problem
+from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.common.softmax import cross_entropies
+from kuaisim.algorithms.encoders.registry import make_encoder
+
+
+class BCSettings(OfflineSettings):
+    lr: float = Field(1e-3, gt=0)
+    """The learning rate of all the networks."""
+
+
+class BC(Algorithm):
+    action_kind = "slate"
+    learns_from = "replay"
+    tasks = ("listwise", "session")
+    settings_type = BCSettings
+    task_defaults: ClassVar = {task: {"gamma": 0} for task in tasks}
+
+    settings: BCSettings
+
+    def __init__(self, settings: BCSettings, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self.encoder = make_encoder(settings, problem)
+        self.scorer = ItemScorer(problem.catalogue, problem.indexed)
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"all": adam([self], self.settings.lr)}
+
+    def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
+        queries = self.scorer.queries(self.encoder(observation))
+        size, candidates = self.problem.slate_size, self.problem.candidates
+        return Decision(self.scorer.best(queries, observation, size, candidates)[0])
+
+    def item_scores(self, observation: Tensor) -> Tensor:
+        return self.scorer.of_all_items(self.encoder(observation))
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        losses = cross_entropies(self.scorer, self.encoder(batch.observation), batch, self.problem)
+        return {"loss": optimizer_step(self.optimizers["all"], losses.mean())}

@@ -1,0 +1,138 @@
+"""The off-policy estimators. All but `pdis` estimate the mean reward of an item that is shown."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kuaisim.envs.intervals import Estimate, paired_ratios, ratio
+from kuaisim.evaluation.off_policy.reward_model import RewardModel
+from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog
+
+NO_INTERVAL = 30
+"""Below this effective sample size, the interval is the whole range of the rewards."""
+FEW_REWARDS = 10
+
+
+class Terms(NamedTuple):
+    """An estimate is the sum of `numerators` over that of `denominators`. Each has R entries."""
+
+    numerators: Array
+    weights: Array
+    """The importance weights that it rests on. Each column is judged by itself."""
+    denominators: Array | None = None
+    """By default each request counts as 1."""
+    steps: float = 1
+    """The most rewards that the estimated value can be a sum of."""
+
+
+class Valued(NamedTuple):
+    estimate: Estimate
+    effective_sample_size: float
+    effective_rewards: float
+    """The effective number of requests, or slots, that had a reward."""
+
+
+def ips(log: WeightedLog, gamma: float) -> Terms:
+    weights = log.ratios.prod(1)
+    return Terms(weights * log.rewards.mean(1), weights[:, None])
+
+
+def snips(log: WeightedLog, gamma: float) -> Terms:
+    return (terms := ips(log, gamma))._replace(denominators=terms.weights[:, 0])
+
+
+def dm(log: WeightedLog, gamma: float) -> Terms:
+    model = RewardModel(log)
+    # These sum to 0. They bring the model's own sampling error into the interval.
+    errors = ((weights := model.row_weights()) * (log.rewards - model.logged())).mean(1)
+    return Terms(model.under_target() + errors - errors.mean(), weights)
+
+
+def dr(log: WeightedLog, gamma: float) -> Terms:
+    model, weights = RewardModel(log), log.ratios.prod(1)
+    residuals = (log.rewards - model.logged()).mean(1)
+    return Terms(model.under_target() + weights * residuals, weights[:, None])
+
+
+def iips(log: WeightedLog, gamma: float) -> Terms:
+    return Terms((log.ratios * log.rewards).mean(1), log.ratios)
+
+
+def rips(log: WeightedLog, gamma: float) -> Terms:
+    weights = log.ratios.cumprod(1)
+    return Terms((weights * log.rewards).mean(1), weights)
+
+
+def pseudo_inverse(log: WeightedLog, gamma: float) -> Terms:
+    weights = log.ratios.sum(1) - log.ratios.shape[1] + 1
+    return Terms(weights * log.rewards.mean(1), weights[:, None])
+
+
+def pdis(log: WeightedLog, gamma: float) -> Terms:
+    """Estimate an episode's discounted sum of its requests' mean rewards."""
+    assert log.first is not None
+    by_episode = pd.Series(log.ratios.prod(1)).groupby(log.first.cumsum())
+    weights, discounts = by_episode.cumprod().to_numpy(), gamma ** by_episode.cumcount().to_numpy()
+    of_episodes = weights * np.roll(log.first, -1)
+    steps = (gamma ** np.arange(by_episode.size().max())).sum()
+    return Terms(discounts * weights * log.rewards.mean(1), of_episodes[:, None], log.first, steps)
+
+
+ESTIMATORS: dict[str, Callable[[WeightedLog, float], Terms]] = {
+    it.__name__: it for it in (ips, snips, dm, dr, iips, rips, pseudo_inverse, pdis)
+}
+
+
+def refusal(name: str, log: WeightedLog) -> str | None:
+    """Say why this estimator cannot be used on this log, or return None if it can."""
+    if name == "snips" and not log.ratios.prod(1).any():
+        return "the target would have shown none of the logged requests"
+    if name in ("iips", "rips", "pseudo_inverse", "pdis") and log.slots is None:
+        return "the log must have whole slates, and --slots must say how they were drawn"
+    is_dependent = log.slots != "independent" and log.ratios.shape[1] > 1
+    if name in ("iips", "pseudo_inverse") and is_dependent:
+        return "the slots must have been drawn independently, as by `collect --independent`"
+    if name == "pdis" and log.first is None:
+        return "the log must have sessions, from `columns.session_id` or `idle_minutes`"
+    return None
+
+
+def value(name: str, log: WeightedLog, gamma: float = 1) -> Valued:
+    """Apply an estimator. The interval treats each user as one observation."""
+    terms = ESTIMATORS[name](log, gamma)
+    estimate, size = ratio(*_by_user(log, terms)), effective_sample_size(terms.weights)
+    rewards = log.rewards if terms.weights.shape == log.rewards.shape else log.rewards.mean(1)
+    rewarded = effective_sample_size((terms.weights * rewards.reshape(len(log), -1)).reshape(-1, 1))
+    lowest = terms.steps * min(0, float(log.rewards.min()))
+    highest = terms.steps * max(float(log.rewards.max()), float(not log.rewards.any()))
+    mean, low, high = estimate["mean"], estimate["low"], estimate["high"]
+    if size < NO_INTERVAL or np.ptp(log.users) == 0:
+        low, high = min(lowest, mean), max(highest, mean)
+    elif rewarded < FEW_REWARDS:  # The rule of three: no event in n trials allows a rate of 3 / n.
+        low, high = min(low, mean + 3 * lowest / size), max(high, mean + 3 * highest / size)
+    low = max(low, min(lowest, mean))
+    return Valued(Estimate(mean=mean, low=low, high=high), size, rewarded)
+
+
+def paired_lift(a: WeightedLog, b: WeightedLog) -> Estimate:
+    """Estimate B's value minus A's by `snips`, on the same rows."""
+    return paired_ratios(_by_user(b, snips(b, 1)), _by_user(a, snips(a, 1)))
+
+
+def mean_weight(log: WeightedLog) -> Estimate:
+    """It is 1 in expectation, if the propensities are right and cover all that the target shows."""
+    return ratio(*_by_user(log, Terms(log.ratios.mean(1), log.ratios)))
+
+
+def effective_sample_size(weights: Array) -> float:
+    """Return (sum of w)^2 / (sum of w^2), for the column in which it is lowest."""
+    scaled = weights / np.abs(weights).max(0).clip(1e-300)
+    return float((scaled.sum(0) ** 2 / np.square(scaled).sum(0).clip(1e-300)).min())
+
+
+def _by_user(log: WeightedLog, terms: Terms) -> tuple[Array, Array]:
+    present = np.bincount(log.users) > 0
+    top, bottom = (np.bincount(log.users, it) for it in (terms.numerators, terms.denominators))
+    return top[present], bottom[present]

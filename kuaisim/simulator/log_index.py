@@ -1,0 +1,54 @@
+"""A log's ids, and the indices that stand for them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.data.behaviours import Behaviours
+
+
+@dataclass(frozen=True)
+class LogIndex:
+    """All that is needed to call a ranker in the log's own ids. It takes no fitting."""
+
+    behaviours: Behaviours
+    user_ids: pd.Index
+    item_ids: pd.Index
+    item_counts: Tensor
+    """(N,) how often each item was shown."""
+
+    @property
+    def n_users(self) -> int:
+        return len(self.user_ids)
+
+    @property
+    def n_items(self) -> int:
+        return len(self.item_ids)
+
+    def user_indices(self, ids: Iterable[object]) -> Tensor:
+        """Look up the log's user ids, given as text or numbers. An unknown id gives -1."""
+        return torch.tensor(self._user_texts.get_indexer(as_text(ids)))
+
+    def item_indices(self, ids: Iterable[object]) -> Tensor:
+        return torch.tensor(self._item_texts.get_indexer(as_text(ids)))
+
+    @cached_property
+    def _user_texts(self) -> pd.Index:
+        return self.user_ids.astype(str)
+
+    @cached_property
+    def _item_texts(self) -> pd.Index:
+        return self.item_ids.astype(str)
+
+
+def as_text(ids: Any) -> pd.Index:
+    """Convert ids to text. pandas often turns integers into floats, and 7.0 still means id 7."""
+    values = pd.Series(ids).convert_dtypes()
+    if values.dtype == object:  # The ids are of mixed types.
+        values = values.map(lambda it: f"{it:.0f}" if isinstance(it, float) and it % 1 == 0 else it)
+    return pd.Index(values.astype(str).str.strip())

@@ -1,0 +1,1 @@
+"""The study of off-policy estimators: how far each is from the simulator's true values."""
