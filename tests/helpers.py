@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pandas as pd
 import torch
 
+from kuaisim.algorithms.base import OfflineSettings
 from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
@@ -128,3 +129,7 @@ def scramble_test_days(dataset):
 
 
 BASELINES = [(name, task) for task in TASKS for name, kind in ALGORITHMS.items() if kind.fits(task)]
+OFFLINE = [
+    name for name, kind in ALGORITHMS.items() if issubclass(kind.settings_type, OfflineSettings)
+]
+ONLINE_BASELINES = [it for it in BASELINES if it[0] not in OFFLINE]

@@ -9,7 +9,7 @@ import kuaisim
 from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.scenarios.registry import SCENARIOS
-from tests.helpers import BASELINES, untrained
+from tests.helpers import ONLINE_BASELINES, untrained
 
 
 def trainer_on(device, simulator, there, name, task, env):
@@ -32,7 +32,7 @@ def main(folder):
     Factories().__enter__()
     there, found = simulator.to(DEVICE), {}
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
-    cases = [(*it, {}) for it in BASELINES] + [("ppo", "retention", scenarios)]
+    cases = [(*it, {}) for it in ONLINE_BASELINES] + [("ppo", "retention", scenarios)]
     cases += [(name, "session", {"retrieval": "indexed"}) for name in ("a2c", "ddpg", "slateq")]
     for name, task, env in cases:
         trainer = trainer_on(DEVICE, simulator, there, name, task, env)

@@ -14,7 +14,7 @@ from kuaisim.envs.observation import ITEMS, PADDING, WIDTH
 from kuaisim.envs.topk import TopKRanker
 from kuaisim.evaluation.evaluate import evaluation_env
 from kuaisim.evaluation.policy import Policy
-from tests.helpers import BASELINES, generator, train_without_ray, untrained
+from tests.helpers import ONLINE_BASELINES, generator, train_without_ray, untrained
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_target_networks_share_the_items_table(simulator):
 @pytest.mark.learning
 @pytest.mark.parametrize(
     ("name", "task"),
-    [it for it in BASELINES if ALGORITHMS[it[0]].action_kind in ("slate", "hyper")],
+    [it for it in ONLINE_BASELINES if ALGORITHMS[it[0]].action_kind in ("slate", "hyper")],
 )
 def test_a_learner_that_ranks_items_learns_and_is_stored_with_an_index(
     simulator, tmp_path, name, task

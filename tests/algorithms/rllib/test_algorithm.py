@@ -13,7 +13,7 @@ from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
 from kuaisim.evaluation.policy import Policy
-from tests.helpers import BASELINES
+from tests.helpers import ONLINE_BASELINES
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]
 
@@ -117,7 +117,7 @@ def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
 @pytest.mark.parametrize(
     "given",
     [
-        *({"name": name, "task": task, "workers": 1} for name, task in BASELINES),
+        *({"name": name, "task": task, "workers": 1} for name, task in ONLINE_BASELINES),
         {
             "name": "slot_ppo",
             "env": {"scenario": ["boredom", "clickbait"], "leave": "probabilistic"},
@@ -127,6 +127,7 @@ def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
         {"name": "td3"},
         {"name": "a2c", "runners": 1, "options": {"overlap": True}},
         {"name": "td3", "workers": 2},
+        {"name": "cql", "workers": 2},
     ],
     ids=str,
 )
@@ -167,7 +168,7 @@ def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(s
 
     def train_each(worker):
         found, config = {}, worker.config
-        for name, task in (it for it in BASELINES if it[0] != "cem"):
+        for name, task in (it for it in ONLINE_BASELINES if it[0] != "cem"):
             kind = ALGORITHMS[name]
             small = {"users": 8, "batch_size": 32} | (
                 {"warmup": 0} if kind.learns_from == "replay" else {}

@@ -5,7 +5,7 @@ import pytest
 from kuaisim import InputError
 from kuaisim.platform.config.loader import env_overrides, load_experiment
 from kuaisim.platform.execution.trial_spec import plan
-from tests.helpers import BASELINES, named
+from tests.helpers import ONLINE_BASELINES, named
 
 TEXT = """\
 name: trial
@@ -48,7 +48,9 @@ def test_labels_defaults_and_the_grid(load):
 def test_the_shipped_files_hold_every_baseline(task):
     experiment = load_experiment(Path(__file__).parents[3] / "experiments" / f"{task}.yaml")
     assert experiment.name == experiment.task == task
-    assert {name for name, its_task in BASELINES if its_task == task} < set(experiment.entries)
+    assert {name for name, its_task in ONLINE_BASELINES if its_task == task} < set(
+        experiment.entries
+    )
 
 
 @pytest.mark.parametrize(
