@@ -1,4 +1,5 @@
-# A cluster on AWS, whose workers scale from zero. Validated, but never launched: see docs/cluster.md.
+# A cluster on AWS, whose workers scale from zero. Validated, but never launched.
+# See docs/how-to/clusters.md.
 # Fill in each <...>. Then, from the repository's root:
 #   pip install --constraint constraints.txt boto3 && make wheel && ray up cluster/aws.yaml
 cluster_name: kuaisim

@@ -1,4 +1,5 @@
-# A cluster on GCP, whose workers scale from zero. Validated, but never launched: see docs/cluster.md.
+# A cluster on GCP, whose workers scale from zero. Validated, but never launched.
+# See docs/how-to/clusters.md.
 # Fill in each <...>. Then, from the repository's root:
 #   pip install --constraint constraints.txt google-api-python-client
 #   make wheel && ray up cluster/gcp.yaml

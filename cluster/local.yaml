@@ -1,4 +1,4 @@
-# A cluster on your own machines, which you reach by ssh. See docs/cluster.md.
+# A cluster on your own machines, which you reach by ssh. See docs/how-to/clusters.md.
 # Fill in each <...>. Then, from the repository's root:
 #   make wheel && ray up cluster/local.yaml
 cluster_name: kuaisim

@@ -1,4 +1,4 @@
-"""The public names for writing a plug-in. docs/extending.md says which each kind needs."""
+"""The public names for writing a plug-in. docs/how-to/other-plugins.md lists the kinds."""
 
 from kuaisim.algorithms.base import (
     Algorithm,
