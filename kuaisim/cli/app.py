@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies
+from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies, watch
 from kuaisim.core.errors import InputError, ResultWarning
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
     experiments.sweep,
     policies.evaluate,
     policies.compare,
+    watch.watch,
     policies.export,
     offline.collect,
     offline.convert,
