@@ -23,11 +23,13 @@ _NEGATIVES = 16
 
 class A2CSettings(NetworkSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
-    """This is also the most steps that a return looks ahead before it bootstraps."""
+    """The steps between a runner's syncs, and the most that a return looks ahead."""
     lr: float = Field(8.74e-4, gt=0)
+    """The networks' learning rate."""
     item_lr: float = Field(3.92e-3, gt=0)
     """The learning rate of the learned part of the items' vectors."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
+    """The lambda of generalised advantage estimation."""
     entropy: float = Field(1e-3, ge=0)
     """The weight of the bonus for the entropy of the slate."""
 

@@ -25,33 +25,76 @@ Experience = Literal["replay", "steps", "sessions", "episodes"]
 
 
 class AlgorithmSettings(Settings):
-    """Settings for collecting and batching experience. Every algorithm's settings extend these."""
+    """Settings for collecting and batching experience. Every algorithm's settings extend these.
+
+    It is a frozen pydantic model. Each field of a subclass is a key under the algorithm in an
+    experiment file.
+
+    Example:
+        ```python
+        from kuaisim.extend import AlgorithmSettings
+
+
+        class Settings(AlgorithmSettings):
+            lr: float = 1e-3
+
+
+        print(Settings(gamma=0.5))
+        ```
+    """
 
     gamma: float = Field(0.9, ge=0, le=1)
     """The discount, as the task applies it. The listwise task has none."""
     reward: RewardWeights = None
-    """The weights to train on in place of the env's. Users and metrics do not change."""
+    """The reward weights to train on in place of the env's. Users and metrics do not change."""
     users: int = Field(256, ge=1, le=MAX_USERS)
     """The number of users that each runner or worker steps together."""
     steps_per_sync: int = Field(8, ge=1, le=1000)
     """The number of steps that a runner takes before it gets new weights."""
     batch_size: int = Field(256, ge=1, le=1_000_000)
-    """The rows in an update: of each worker, or of all learners. Without replay, a minimum."""
+    """The number of rows in an update. Each worker has this many, and separate learners share them.
+    Without replay, it is a minimum."""
     weight_averaging: float = Field(0.1, ge=0, le=1)
     """The policy's weights are averaged over about this last share of training. 0 turns it off."""
 
 
 class NetworkSettings(AlgorithmSettings):
-    """Settings for an algorithm that encodes its observations with `make_encoder`."""
+    """Settings for an algorithm that encodes its observations with `make_encoder`.
+
+    Example:
+        ```python
+        from kuaisim.extend import NetworkSettings
+
+
+        class Settings(NetworkSettings):
+            lr: float = 1e-3
+
+
+        print(Settings(encoder={"name": "gru", "length": 20}))
+        ```
+    """
 
     encoder: Choice = "pooled"
-    """The name of a built-in `Encoder`, or a plug-in."""
+    """The state encoder: a built-in name, or `package.module:Class`."""
 
     _encoder = ENCODERS.one("encoder")
 
 
 class ReplaySettings(NetworkSettings):
-    """Settings for an algorithm that learns from replay."""
+    """Settings for an algorithm whose `learns_from` is `replay`.
+
+    Example:
+        ```python
+        from kuaisim.extend import ReplaySettings
+
+
+        class Settings(ReplaySettings):
+            tau: float = 0.01
+
+
+        print(Settings(replay_size=50_000))
+        ```
+    """
 
     updates_per_step: float = Field(1, gt=0, le=100)
     """The number of updates for each step of one runner's users."""
@@ -73,7 +116,20 @@ class DataSettings(NetworkSettings):
 
 
 class OfflineSettings(ReplaySettings, DataSettings):
-    """Settings for an algorithm that always learns offline. Replay shuffles the stored requests."""
+    """Settings for an algorithm that always learns offline. Replay shuffles the stored requests.
+
+    Example:
+        ```python
+        from kuaisim.extend import OfflineSettings
+
+
+        class Settings(OfflineSettings):
+            lr: float = 1e-3
+
+
+        print(Settings(data="logs/popular"))
+        ```
+    """
 
     data: str = Field(LOG, min_length=1)
     """A folder from `kuaisim collect`, or `log` for the training rows of the simulator's log."""
@@ -86,35 +142,114 @@ def data_of(settings: Settings) -> str | None:
 
 @dataclass
 class Exploration:
-    """Holds a runner's random generator, and any `state` that `act` keeps about its B users."""
+    """Holds a runner's random generator, and any `state` that `act` keeps about its B users.
+
+    `Algorithm.act` is given one in training, and None in evaluation.
+
+    Example:
+        ```python
+        from kuaisim.extend import Decision
+
+
+        def act(self, observation, exploration=None):
+            action = self.actor(self.encoder(observation))
+            if exploration is not None:
+                action = action + 0.1 * torch.randn(action.shape, generator=exploration.generator)
+            return Decision(action.clamp(-1, 1))
+        ```
+    """
 
     generator: torch.Generator
+    """Draw all of the exploration noise from it, so that a seed repeats exactly."""
     starting: Tensor
     """(B,) true for the users whose episode begins with this observation."""
     state: dict[str, Tensor] = field(default_factory=dict)
+    """Any tensors that `act` keeps from one step to the next, such as correlated noise."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What `Algorithm.act` returns.
+
+    Example:
+        ```python
+        from kuaisim.extend import Decision
+
+        draw = torch.randn(4, 32)
+        decision = Decision(draw.clamp(-1, 1), extras={"draw": draw})
+        ```
+    """
+
     action: Tensor
+    """(B, K) item indices, or (B, `problem.action_width`) floats between -1 and 1."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     """Tensors with a row for each user. They are stored, and reach `update` as `Batch.extras`."""
 
 
 class Algorithm(nn.Module, ABC):
-    """The base class of every algorithm. See examples/reinforce.py for a complete one.
+    """The base class of every algorithm. It is a torch module.
 
     A subclass sets `action_kind` and `learns_from`, builds its networks in `__init__`, and
-    defines `make_optimizers`, `act` and `update`.
+    defines `make_optimizers`, `act` and `update`. To train it, give it as `algorithm` under a label
+    in an experiment's `algorithms`. In a file, write it as `package.module:Class`.
+
+    Args:
+        settings: An instance of `settings_type`, which it keeps as `self.settings`.
+        problem: The `Problem`, which it keeps as `self.problem`.
+
+    Example:
+        ```python
+        from kuaisim.extend import Algorithm, Decision, ItemScorer, make_encoder, top_unseen
+
+
+        class Regression(Algorithm):
+            action_kind, learns_from = "slate", "steps"
+
+            def __init__(self, settings, problem):
+                super().__init__(settings, problem)
+                self.encoder = make_encoder(settings, problem)
+                self.scorer = ItemScorer(problem.catalogue, problem.indexed)
+
+            def make_optimizers(self):
+                return {"all": torch.optim.Adam(self.parameters(), 1e-3)}
+
+            def act(self, observation, exploration=None):
+                scores = self.scorer.of_all_items(self.encoder(observation))
+                if exploration is not None:
+                    scores += 0.1 * torch.randn(scores.shape, generator=exploration.generator)
+                size, candidates = self.problem.slate_size, self.problem.candidates
+                return Decision(top_unseen(scores, observation, size, candidates))
+
+            def update(self, batch):
+                scores = self.scorer(self.encoder(batch.observation), batch.slate)
+                loss = (scores - self.scaled_rewards(batch.feedback)).square().mean()
+                self.optimizers["all"].zero_grad()
+                loss.backward()
+                self.optimizers["all"].step()
+                return {"loss": loss.detach()}
+
+
+        results = kuaisim.run(
+            name="regression",
+            simulator="sims/kuairand",
+            task="listwise",
+            algorithms={"mine": {"algorithm": Regression}},
+            user_steps=5_000,
+            evaluation={"users": 128},
+        )
+        ```
     """
 
     action_kind: ClassVar[str]
-    """It is slate, hyper or fusion, or vector for whichever of the last two the task prefers."""
+    """`slate`, `hyper` or `fusion`, or `vector` for whichever of the last two the task prefers."""
     learns_from: ClassVar[Experience]
-    """A batch holds replayed steps, on-policy steps, whole sessions or whole episodes."""
+    """What a batch holds: `replay` for replayed steps, `steps` for on-policy steps, `sessions` for
+    whole sessions, or `episodes` for whole episodes."""
     tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
     """The algorithm runs on those of these tasks that accept its kind of action."""
     settings_type: ClassVar[type[AlgorithmSettings]] = NetworkSettings
+    """The class of its settings. The default is `NetworkSettings`, and replay needs
+    `ReplaySettings` or a subclass."""
     task_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Maps a task to the defaults that differ from those of `settings_type`."""
     reads_feedback: ClassVar[bool] = True
@@ -134,6 +269,7 @@ class Algorithm(nn.Module, ABC):
         super().__init__()
         self.settings, self.problem = settings, problem
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
+        """What `make_optimizers` returned."""
         self.generator = torch.Generator()
         """`update` draws all its random numbers from this generator."""
         weights = problem.reward_weights / problem.reward_weights.abs().sum()
@@ -214,7 +350,7 @@ class Algorithm(nn.Module, ABC):
 
     @abstractmethod
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Create `self.optimizers`. With several learners, their `step` averages the gradients."""
+        """Return the optimizers by name. With several learners, their `step` averages gradients."""
 
     @abstractmethod
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:

@@ -14,6 +14,7 @@ from kuaisim.algorithms.encoders.registry import make_encoder
 
 class CFSettings(ReplaySettings):
     lr: float = Field(2e-3, gt=0)
+    """The learning rate of the encoder and the item scorer."""
     noise: float = Field(0.112, ge=0)
     """The standard deviation of exploration, on each item's logit."""
 

@@ -23,8 +23,9 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 class DDPGSettings(ReplaySettings):
     actor_lr: float = Field(1.09e-4, gt=0)
+    """The actor's learning rate."""
     critic_lr: float = Field(4.43e-4, gt=0)
-    """This is also the learning rate of the state encoder, which only the critic trains."""
+    """The learning rate of the critic and of the state encoder, which only the critic trains."""
     tau: float = Field(0.01, gt=0, le=1)
     """How far the targets move towards the networks in an update."""
     noise: float = Field(0.0895, ge=0)

@@ -23,6 +23,7 @@ class GFN4RecSettings(ReplaySettings):
     batch_size: int = Field(128, ge=1, le=1_000_000)
     replay_size: int = Field(20_000, ge=1, le=10_000_000)
     lr: float = Field(2e-3, gt=0)
+    """The networks' learning rate."""
     forward_bias: float = Field(1, ge=0)
     """The paper's b_f, which is added to each item's probability."""
     reward_bias: float = Field(0.1, gt=0)

@@ -19,8 +19,9 @@ from kuaisim.algorithms.encoders.registry import make_encoder
 class GFN4RetentionSettings(ReplaySettings):
     replay_size: int = Field(20_000, ge=1, le=10_000_000)
     actor_lr: float = Field(3e-4, gt=0)
+    """The forward policy's learning rate."""
     flow_lr: float = Field(1e-3, gt=0)
-    """This is also the learning rate of the encoder and of the backward probability."""
+    """The learning rate of the flow, the encoder and the backward probability."""
     noise: float = Field(0.4, gt=0)
     """The forward policy's standard deviation, in each of the unit action's dimensions."""
     alpha: float = Field(1, ge=0)

@@ -23,8 +23,10 @@ LATENT, CONDITION = 32, 16
 
 class ListCVAESettings(ReplaySettings):
     replay_size: int = Field(20_000, ge=1, le=10_000_000)
-    """It is small, since the model improves one step each time that the buffer is refilled."""
+    """The replay buffer's capacity in rows. It is small, since the model improves one step each
+    time that the buffer is refilled."""
     lr: float = Field(1.01e-3, gt=0)
+    """The networks' learning rate."""
     beta: float = Field(0.426, ge=0)
     """The weight of KL(posterior || prior). Lower gives more variety, and less reward."""
     negatives: int = Field(100, ge=1, le=100_000)

@@ -22,6 +22,7 @@ class PPOSettings(ClippedSettings):
     """`gamma` applies at each request, in every task."""
 
     lr: float = Field(1.29e-3, gt=0)
+    """The networks' learning rate."""
     noise: float = Field(0.243, gt=0)
     """The policy's standard deviation at the start, in each of the unit action's dimensions."""
 

@@ -27,6 +27,7 @@ class PRMSettings(CFSettings):
     width: int = Field(16, ge=4, le=1024, multiple_of=4)
     """The width of the re-ranker's transformer."""
     reranker_lr: float = Field(1.55e-3, gt=0)
+    """The re-ranker's learning rate."""
     reranker_rows: int = Field(32, ge=1)
     """The re-ranker learns from this many of a learner's rows. Each costs it a whole list."""
 

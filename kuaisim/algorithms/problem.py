@@ -11,12 +11,27 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 @dataclass(frozen=True)
 class Problem:
-    """All that an algorithm may know beyond its observations."""
+    """All that an algorithm may know beyond its observations.
+
+    The platform builds it, and an algorithm or an encoder has it as `self.problem`.
+
+    Example:
+        ```python
+        from kuaisim.extend import Problem
+
+        catalogue = kuaisim.load_simulator("sims/kuairand").catalogue
+        problem = Problem(catalogue, 6, "hyper", catalogue.behaviours.weights({"is_click": 1}))
+        print(problem.action_width, problem.catalogue.item_attribute("tag").values)
+        ```
+    """
 
     catalogue: Catalogue
+    """The `Catalogue`, which holds the items' vectors, rates and attributes, such as tags."""
     slate_size: int
+    """K, the number of items in a slate."""
     action: str
-    """A slate of items, a hyper-action that scores items, or fusion weights of the behaviours."""
+    """The kind of action: `slate` for items, `hyper` for a vector that scores the items, or
+    `fusion` for weights of the behaviours."""
     reward_weights: Tensor
     """(F,) each behaviour's weight in the item rewards that it trains on.
 
@@ -33,6 +48,8 @@ class Problem:
 
     @property
     def action_width(self) -> int:
+        """The length of an action: K for a slate, 32 for a hyper-action, and F for fusion
+        weights."""
         fusion = len(self.catalogue.behaviours)
         return {"slate": self.slate_size, "hyper": VECTOR_WIDTH, "fusion": fusion}[self.action]
 

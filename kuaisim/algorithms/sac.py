@@ -21,14 +21,17 @@ class SACSettings(ReplaySettings):
 
     updates_per_step: float = Field(0.5, gt=0, le=100)
     actor_lr: float = Field(2.35e-4, gt=0)
+    """The actor's learning rate."""
     critic_lr: float = Field(2.02e-3, gt=0)
-    """This is also the learning rate of the state encoder, which only the critics train."""
+    """The learning rate of the critics and of the state encoder, which only the critics train."""
     alpha_lr: float = Field(3e-3, gt=0)
+    """The temperature's learning rate."""
     initial_alpha: float = Field(1e-3, gt=0)
     """The initial temperature, which is the weight of the entropy."""
     target_entropy: float = -0.62
     """The temperature is tuned to reach this entropy in each of the action's dimensions."""
     tau: float = Field(0.02, gt=0, le=1)
+    """How far the targets move towards the networks in an update."""
 
 
 class SAC(Algorithm):

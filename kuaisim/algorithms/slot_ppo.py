@@ -40,6 +40,7 @@ class SlotPPOSettings(ClippedSettings):
     sharpness: float = Field(4, gt=0)
     """The factor from the first stage's logits to the policy's."""
     lr: float = Field(2e-3, gt=0)
+    """The networks' learning rate."""
     epochs: int = Field(1, ge=1, le=100)
     minibatches: int = Field(8, ge=1, le=1000)
 

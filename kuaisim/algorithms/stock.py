@@ -21,9 +21,13 @@ class ModelConfig(Settings):
     """The keys of RLlib's `model_config` whose networks can be exported."""
 
     fcnet_hiddens: list[int] = Field([128, 64], min_length=1, max_length=100)
+    """The widths of the hidden layers."""
     fcnet_activation: str = "tanh"
+    """`tanh`, `relu` or `silu`."""
     vf_share_layers: bool = False
+    """Whether the value function shares the policy's hidden layers."""
     free_log_std: bool = True
+    """Whether the log standard deviation is a parameter that ignores the observation."""
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:

@@ -20,6 +20,7 @@ from kuaisim.algorithms.encoders.registry import make_encoder
 class TopKReinforceSettings(DataSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
     lr: float = Field(1e-3, gt=0)
+    """The networks' learning rate."""
     item_lr: float = Field(4e-3, gt=0)
     """The learning rate of the learned part of the items' vectors."""
     cap: float = Field(5, ge=1)

@@ -8,7 +8,18 @@ from typing import Self
 
 
 class InputError(ValueError):
-    """The user's input is wrong. The message names the cause and says how to correct it."""
+    """The user's input is wrong. The message names the cause and says how to correct it.
+
+    It is a `ValueError`, and its one argument is that message.
+
+    Example:
+        ```python
+        try:
+            kuaisim.make("sesion", "sims/kuairand")
+        except kuaisim.InputError as error:
+            print(error)
+        ```
+    """
 
 
 class ResultWarning(UserWarning):

@@ -19,9 +19,20 @@ _ALL = slice(None)
 
 @dataclass(frozen=True)
 class Attribute:
-    """One feature of N items, such as their tags. An item may have several values, or none."""
+    """One feature of N items, such as their tags. An item may have several values, or none.
+
+    Get one from `catalogue.item_attribute(name)`, and index its tensors with item indices.
+
+    Example:
+        ```python
+        tags = kuaisim.load_simulator("sims/kuairand").catalogue.item_attribute("tag")
+        slates = torch.tensor([[0, 1, 2], [3, 4, 5]])
+        print(tags.values, tags.first[slates], tags.has(3)[slates])
+        ```
+    """
 
     name: str
+    """The feature's name in the log."""
     values: tuple[str, ...]
     """The V values, as text."""
     first: Tensor

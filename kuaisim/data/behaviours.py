@@ -17,21 +17,27 @@ class Behaviours(Settings):
     """A data set's F binary behaviours, in the order of every feedback tensor's last dimension."""
 
     names: tuple[str, ...]
+    """The behaviours' names."""
     primary: str
+    """The main behaviour, such as a click, which is the session task's default reward."""
     negative: tuple[str, ...] = ()
+    """The behaviours that are signs of harm, such as a dislike."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def primary_index(self) -> int:
+        """The position of the primary behaviour in `names`."""
         return self.names.index(self.primary)
 
     @property
     def positives(self) -> dict[str, float]:
+        """A weight of 1 for each behaviour that is not negative, by name."""
         return {name: 1 for name in self.names if name not in self.negative}
 
     def weights(self, by_name: Mapping[str, float]) -> Tensor:
+        """Turn weights by name into an (F,) tensor, with 0 for the other behaviours."""
         for name in by_name:
             if name not in self.names:
                 raise unknown("behaviour", name, self.names)

@@ -11,12 +11,23 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Histories:
-    """R rows of U users, sorted by user and then by time. Users and items are indices."""
+    """R rows of U users, sorted by user and then by time. Users and items are indices.
+
+    Example:
+        ```python
+        rows = kuaisim.load_simulator("sims/kuairand").histories
+        print(rows.select(rows.users == 0).items, rows.lengths.float().mean())
+        ```
+    """
 
     n_users: int
-    users: Tensor  # (R,)
-    items: Tensor  # (R,)
-    feedback: Tensor  # (R, F) booleans
+    """U, the number of users."""
+    users: Tensor
+    """(R,) each row's user index."""
+    items: Tensor
+    """(R,) each row's item index."""
+    feedback: Tensor
+    """(R, F) booleans."""
     contexts: Tensor | None = None
     """(R, C) codes of `Contexts`, if the log has context columns."""
     amounts: Tensor | None = None
@@ -26,6 +37,7 @@ class Histories:
         return len(self.users)
 
     def select(self, rows: Tensor | slice) -> Self:
+        """Return the rows that an (R,) mask, some indices or a slice picks."""
         return type(self)(self.n_users, **{key: it[rows] for key, it in self.tensors().items()})
 
     def tensors(self) -> dict[str, Tensor]:

@@ -36,9 +36,23 @@ Tier = Literal["request", "session", "retention"]
 
 
 class TaskEnv(ABC):
-    """Steps B users together. With `autoreset`, a user who finishes is replaced in that step."""
+    """Steps B users together. With `autoreset`, a user who finishes is replaced in that step.
+
+    Get one from `kuaisim.make`. An observation is a (B, WIDTH) int32 tensor, whose columns are
+    named by `USER`, `REQUEST`, `SESSION`, `GAP`, `ITEMS` and `FEEDBACK` in `kuaisim.extend`.
+
+    Example:
+        ```python
+        env = kuaisim.make("session", "sims/kuairand", users=8, action="hyper", autoreset=False)
+        observation, total = env.reset(seed=1), torch.zeros(8)
+        while env.active.any():
+            total += env.step(2 * torch.rand(8, 32) - 1).reward
+        print(total)
+        ```
+    """
 
     name: ClassVar[str]
+    """The task's name."""
     env_id: ClassVar[str]
     settings_type: ClassVar[type[TaskSettings]]
     action_kinds: ClassVar[tuple[str, ...]] = ("slate", "hyper")
@@ -68,13 +82,16 @@ class TaskEnv(ABC):
             raise unknown("action", action, self.action_kinds)
         size = CohortSize.parse({"users": users, "seed": seed})
         self.simulator, self.settings = simulator, settings
+        """These are the env's `Simulator`, and its settings with their defaults filled in."""
         self.device = simulator.similarity.device
         self.users, self.autoreset = size.users, autoreset
+        """These are B, and whether a user who finishes is replaced."""
         self.actions = ACTIONS[action](
             simulator.catalogue, settings.slate_size, settings.is_indexed(simulator.n_items)
         )
         catalogue, given = simulator.catalogue, settings.reward_weights
         self.reward_weights = self.weights(catalogue, given)
+        """(F,) each behaviour's weight in an item's reward."""
         self.amount_weights = catalogue.reward_weights(given or {})[1]
         self._pays_amounts = bool(given) and catalogue.dynamics_weights(given) is None
         self._dynamics_weights = self.weights(catalogue, catalogue.dynamics_weights(given))
@@ -165,7 +182,12 @@ class TaskEnv(ABC):
         return reward_scale_notes(*weights, catalogue.base_rates, too_large, too_small)
 
     def reset(self, seed: int | None = None) -> Tensor:
-        """Start B episodes. A seed starts its first ones, and no seed goes on to unused ones."""
+        """Start B episodes, and return their (B, WIDTH) observations.
+
+        Args:
+            seed: With a seed, the env starts that seed's first episodes. With none, it goes on to
+                episodes that it has not played yet.
+        """
         if seed is not None:
             self._seed = CohortSize.parse({"users": self.users, "seed": seed}).seed
             self._episode = 0
@@ -178,7 +200,15 @@ class TaskEnv(ABC):
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:
-        """Take one action for each user. An invalid action raises an error and changes nothing."""
+        """Take one action for each user. An invalid action raises an error and changes nothing.
+
+        Args:
+            action: (B, K) item indices for slates, (B, 32) floats for hyper-actions, or (B, F)
+                floats for fusion weights. Floats are between -1 and 1.
+
+        Returns:
+            A `Step`.
+        """
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
         # The step is many small operations, and inference mode makes each cheaper.
@@ -277,6 +307,8 @@ class TaskEnv(ABC):
         return self._tensors() | {"_seed": self._seed, "_episode": self._episode}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        """Go back to the state that `snapshot` returned, so that a planner can try other
+        actions."""
         self._seed, self._episode = snapshot["_seed"], snapshot["_episode"]
         self._restore_tensors(snapshot)
 

@@ -16,10 +16,21 @@ _UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
 class Candidates:
     """Each user's allowed items, stored as sorted pairs. Users and items are catalogue indices.
 
-    `users` is always a (B,) tensor of integers, on the same device as the candidates. For example:
+    An algorithm has them as `problem.candidates`, and `of_pairs` builds new ones. `users` is always
+    a (B,) tensor of integers, on the same device as the candidates.
+
+    Args:
+        keys: Each pair as user x N + item, sorted and distinct. With no `n_users`, the items.
+        n_users: U, or None if all the users share one list.
+        n_items: N.
+
+    Example:
+        ```python
+        from kuaisim.extend import Candidates
 
         candidates = Candidates.of_pairs(torch.tensor([0, 0]), torch.tensor([2, 0]), 2, 3)
-        candidates.mask(torch.tensor([0, 1]))  # [[True, False, True], [False, False, False]]
+        print(candidates.mask(torch.tensor([0, 1])))  # [[True, False, True], [False, False, False]]
+        ```
     """
 
     def __init__(self, keys: Tensor, n_users: int | None, n_items: int) -> None:

@@ -20,6 +20,19 @@ class Features(nn.Module):
     of the history's items, the same weighted by the primary behaviour's residuals, and each
     behaviour's mean residual. The `context` columns follow: this session's count of each behaviour,
     the progress counters, the history's length and the one-hot profile.
+
+    Args:
+        catalogue: The simulator's `Catalogue`.
+        slate_size: K, by which it tells the history's requests apart.
+
+    Example:
+        ```python
+        from kuaisim.extend import Features
+
+        env = kuaisim.make("session", "sims/kuairand", users=4)
+        features = Features(env.simulator.catalogue, slate_size=6)
+        assert features(env.reset()).shape == (4, features.width)
+        ```
     """
 
     items: Tensor
@@ -54,7 +67,9 @@ class Features(nn.Module):
         }.items():
             self.register_buffer(name, tensor, persistent=False)
         self.width = len(self.scales)
+        """The number of columns."""
         self.context = slice(2 * VECTOR_WIDTH + behaviours, self.width)
+        """The slice of the columns that do not summarise the whole history."""
 
     def forward(self, observation: Tensor) -> Tensor:
         items, codes = observation[:, ITEMS] + 1, observation[:, FEEDBACK].contiguous()

@@ -12,13 +12,19 @@ from kuaisim.data.behaviours import pack
 from kuaisim.data.history import Histories
 
 HISTORY = 50
+"""H, the number of a user's last items that an observation holds."""
 PADDING = -1
 """Marks an empty position in the history, or a user who is not in the catalogue."""
 
 USER, REQUEST, SESSION, GAP = range(4)
+"""These columns hold the user's index, the request's index in the session, the session's index, and
+the days between the last two sessions. The last three start at 0."""
 PROGRESS = slice(REQUEST, GAP + 1)
 ITEMS = slice(4, 4 + HISTORY)
+"""These H columns hold the last items' indices, oldest first, padded on the left with `PADDING`."""
 FEEDBACK = slice(4 + HISTORY, 4 + 2 * HISTORY)
+"""These H columns hold those items' feedback, with behaviour f in bit f. So `observation[:,
+FEEDBACK] >> f & 1` is that behaviour's (B, H) zeros and ones."""
 WIDTH = FEEDBACK.stop
 
 

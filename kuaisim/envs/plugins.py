@@ -27,7 +27,8 @@ class Plugin(Configurable):
             self.setup()
 
     def setup(self) -> None:
-        """Compute any constants, such as a table with a row for each item."""
+        """Compute any constants, such as a table with a row for each item. The env calls it
+        once."""
 
 
 def check_step(

@@ -36,11 +36,34 @@ def make(
     compile: bool = False,
     **settings: Any,
 ) -> TaskEnv:
-    """Return the batched env of a task, as in `make("session", "sims/kuairand", users=64)`.
+    """Build the batched env of a task, which steps many users at once as torch tensors.
 
-    `settings` are those under `env:` in an experiment file. By default an action is a slate, or
-    fusion weights in the retention task. The env computes on `device` and returns tensors there.
-    With `compile`, its first step takes about a minute, and the later ones are faster.
+    For a Gymnasium env, use `gymnasium.make("KuaiSim/Session-v0", simulator=...)` instead. The
+    other ids are `KuaiSim/Listwise-v0` and `KuaiSim/Retention-v0`.
+
+    Args:
+        task: `listwise`, `session` or `retention`.
+        simulator: A simulator or its folder.
+        users: B, the number of users in a batch.
+        seed: The seed of the users and of their random numbers.
+        action: `slate`, `hyper`, or in the retention task `fusion`. The default is `fusion` there,
+            and `slate` in the other tasks.
+        autoreset: Whether a user who finishes is replaced by a new one in the same step.
+        device: The device on which the env computes and returns its tensors.
+        compile: Whether to step through `torch.compile`. The first step then takes about a minute,
+            and the later ones are faster.
+        **settings: The env's settings, which are the keys under `env:` in an experiment file.
+
+    Returns:
+        A `TaskEnv`. Call its `reset` before the first `step`.
+
+    Example:
+        ```python
+        env = kuaisim.make("session", "sims/kuairand", users=64, scenario="boredom")
+        observation = env.reset()
+        step = env.step(torch.randint(env.simulator.n_items, (64, 6)))
+        print(step.reward.mean())
+        ```
     """
     env_class, target = task_named(task), resolve_device(device)
     loaded = as_simulator(simulator).to(target)

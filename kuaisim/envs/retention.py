@@ -31,9 +31,10 @@ class RetentionSettings(TaskSettings):
     retention_window: int = Field(1, ge=1, le=HORIZON)
     """`retention/user_retention` counts the returns within this many days."""
     leave: Choice | None = None
-    """The `LeaveRule` that replaces `fixed_length`."""
+    """The leave rule: a built-in name or `package.module:Class`. By default it is
+    `fixed_length`."""
     returns: Choice | None = None
-    """The `ReturnRule` that replaces the preset's."""
+    """The return rule: `fitted` or `package.module:Class`. By default it is the preset's."""
 
     _leave_rule = LEAVE_RULES.one("leave")
     _return_rule = RETURN_RULES.one("returns")

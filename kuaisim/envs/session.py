@@ -18,9 +18,9 @@ from kuaisim.simulator.catalogue import Catalogue
 
 class SessionSettings(TaskSettings):
     initial_temper: float = Field(INITIAL_TEMPER, ge=1)
-    """A user's patience at the start. Poor slates use it up, as `Temper` describes."""
+    """A user's patience at the start, under the `temper` leave rule. Poor slates use it up."""
     leave: Choice | None = None
-    """The `LeaveRule` that replaces `temper`."""
+    """The leave rule: a built-in name or `package.module:Class`. By default it is `temper`."""
 
     _leave_rule = LEAVE_RULES.one("leave")
 

@@ -18,7 +18,8 @@ class TaskSettings(CohortSettings):
     reward_weights: RewardWeights = None
     """Each behaviour's or amount's weight in an item's reward. Each task has a default."""
     candidates: Annotated[CandidatesSetting, Neutral(None)] = None
-    """A table with `item_id` and optionally `user_id`, or `{last_days: N}`: what may be shown."""
+    """The items that may be shown: a table with `item_id` and optionally `user_id`, or `{last_days:
+    N}` for the items of the log's last N days. By default, all may be."""
     scenario: Annotated[Choices | None, Neutral(None)] = None
     """One or several assumptions about long-term behaviour, which are added to the simulator."""
     retrieval: Annotated[Retrieval, Neutral("auto")] = "auto"

@@ -8,14 +8,25 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Step:
-    """The result of one request. For a user who had already left, all but observations are zero."""
+    """The result of one request. For a user who had already left, all but observations are zero.
+
+    Example:
+        ```python
+        env = kuaisim.make("listwise", "sims/kuairand", users=2)
+        env.reset()
+        step = env.step([[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]])
+        print(step.feedback[..., env.simulator.behaviours.index("is_click")])
+        ```
+    """
 
     observation: Tensor
     """(B, WIDTH) the observation to act on next. After an autoreset, it is the new user's."""
     reward: Tensor
     """(B,) the task's reward."""
     terminated: Tensor
+    """(B,) true where the episode has ended by the task's rules."""
     truncated: Tensor
+    """(B,) true where the episode was cut off at 100 requests."""
     final_observation: Tensor
     """(B, WIDTH) the observation after this slate, before any autoreset."""
     active: Tensor
@@ -27,6 +38,7 @@ class Step:
     immediate_reward: Tensor
     """(B,) the L-reward: the mean of the items' rewards."""
     session_end: Tensor
+    """(B,) true where the user has ended a session."""
     return_day: Tensor
     """(B,) days until the next session. It is zero unless a retention task's session just ended."""
     amounts: Tensor

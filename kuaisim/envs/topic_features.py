@@ -14,10 +14,25 @@ class TopicFeatures(nn.Module):
     An item's topic is its first value of the attribute, and the items with none share one. The
     columns count a topic's items in the last slate and in this session, halving with each request;
     its clicks in the same two ways and in the whole session; and its clicks before the session.
+
+    Args:
+        catalogue: The simulator's `Catalogue`.
+        slate_size: K, by which it tells the history's requests apart.
+        attribute: The item attribute that gives the topics.
+
+    Example:
+        ```python
+        from kuaisim.extend import TopicFeatures
+
+        env = kuaisim.make("session", "sims/kuairand", users=4)
+        topics = TopicFeatures(env.simulator.catalogue, slate_size=6, attribute="tag")
+        assert topics(env.reset()).shape == (4, topics.count, topics.width)
+        ```
     """
 
     LAST_SHOWN, SESSION_CLICKS = 0, 4
     width = 6
+    """The number of columns of each topic, which is 6."""
 
     topics: Tensor
     requests_ago: Tensor
@@ -26,6 +41,7 @@ class TopicFeatures(nn.Module):
         super().__init__()
         found = catalogue.item_attribute(attribute)
         self.count, self._primary = len(found.values) + 1, catalogue.behaviours.primary_index
+        """The number of topics, including the one for items with no value."""
         # The last entry is for the history's padding, which has the index -1.
         self.register_buffer("topics", pad(found.first, (0, 1)), persistent=False)
         requests_ago = torch.arange(HISTORY).flip(0) // slate_size

@@ -20,10 +20,29 @@ def top_unseen(
     candidates: Candidates | None = None,
     excluded: Tensor | None = None,
 ) -> Tensor:
-    """Turn (B, N) scores into (B, size) items, best first, skipping each user's history.
+    """Choose each user's best items, skipping their history.
 
     Seen items are used only where too few others are left, and items outside `candidates` only
-    after those. The (B, E) `excluded` items, such as a slate's earlier slots, are skipped too.
+    after those.
+
+    Args:
+        scores: (B, N) a score for every item.
+        observation: (B, WIDTH) the observations, which hold the histories.
+        size: How many items to choose.
+        candidates: The items that each user may be shown, such as `problem.candidates`.
+        excluded: (B, E) further items to skip, such as a slate's earlier slots.
+
+    Returns:
+        (B, size) item indices, best first.
+
+    Example:
+        ```python
+        from kuaisim.extend import top_unseen
+
+        env = kuaisim.make("session", "sims/kuairand", users=4)
+        scores = env.simulator.catalogue.item_counts.expand(4, -1)
+        print(env.step(top_unseen(scores, env.reset(), 6)).reward)
+        ```
     """
     if candidates is not None:
         return _top_candidates(scores, observation, size, candidates, excluded)

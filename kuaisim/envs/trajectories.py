@@ -16,9 +16,22 @@ from kuaisim.simulator.catalogue import Catalogue
 
 @dataclass(frozen=True)
 class Trajectories:
-    """T requests of B episodes, each run to its end. Where `shown` is false, ignore the rest."""
+    """T requests of B episodes, each run to its end. Where `shown` is false, ignore the rest.
+
+    A `Metric` is given these. B is the number of the evaluation's users.
+
+    Example:
+        ```python
+        from kuaisim.extend import Trajectories
+
+        env = kuaisim.make("session", "sims/kuairand", users=4, autoreset=False)
+        played = Trajectories.play(env, lambda _: torch.randint(env.simulator.n_items, (4, 6)))
+        print(played.shown.sum(0), played.to_frame().head())
+        ```
+    """
 
     catalogue: Catalogue = field(repr=False)
+    """The simulator's `Catalogue`."""
     scenario_metrics: dict[str, Tensor]
     """The (T, B) values of each scenario's metrics, by `label/name`."""
     users: Tensor
@@ -40,6 +53,7 @@ class Trajectories:
     terminated: Tensor
     """(T, B) this and `truncated` mark an episode's last request."""
     truncated: Tensor
+    """(T, B) true where the episode was cut off at 100 requests."""
     amounts: Tensor | None = None
     """(T, B, K, A) the simulator's amounts, if it has any."""
 

@@ -43,16 +43,23 @@ class Variant:
     """A repeat of the comparison, with one assumption weakened or strengthened."""
 
     setting: str
+    """The name of the env setting that was changed."""
     value: Any
+    """The value that the setting had in this repeat."""
     lift: Metrics
+    """B minus A under that value."""
     sign_changes: list[str]
     """The metrics whose lift changes sign, and is significant here or in the main comparison."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` found."""
+
     a: Metrics
+    """The first policy's metrics, as in `Evaluation.metrics`."""
     b: Metrics
+    """The second policy's metrics."""
     lift: Metrics
     """B minus A. Its 95% intervals cover the sampling of users and the variation between refits."""
     gains: list[str]
@@ -60,13 +67,17 @@ class Comparison:
     harms: list[str]
     """The metrics on which B is significantly worse, such as more of a negative behaviour."""
     variants: list[Variant]
+    """The comparison again, with each assumption weakened and strengthened."""
     conditions: dict[str, Any]
+    """The `users`, `seed` and `env` settings that both policies had."""
     notes: list[str]
+    """Warnings about the env and the policies."""
     held_out: HeldOut
     """Both policies and the simulator, scored on the log's held-out rows."""
     verdict: Verdict
     """Whether B is `better`, `worse` or a `tie` on the primary metric, or else `cannot_judge`."""
     reasons: list[str]
+    """The sentences that explain the verdict."""
 
 
 def compare(
@@ -82,12 +93,27 @@ def compare(
 ) -> Comparison:
     """Measure the lift of `b` over `a` on the same simulated users, and give a verdict on `b`.
 
-    Each policy is anything that `evaluate` takes. Arguments that are left out come from the run of
-    the first policy that was trained on this task. The simulator is fitted again `refits` times, to
-    find how much the lift depends on the fit. Later comparisons in this process reuse those fits.
+    Arguments that are left out come from the run of the first policy that was trained on this task.
 
-        result = kuaisim.compare("popular", "scores.csv", "sims/shop", "listwise")
-        print(result.verdict, *result.reasons, sep="\\n")
+    Args:
+        a: The current policy. It is anything that `evaluate` takes.
+        b: The challenger, in any of the same forms.
+        simulator: A simulator or its folder.
+        task: `listwise`, `session` or `retention`.
+        users: How many episodes each policy plays.
+        seed: The seed of the users and of their random numbers.
+        refits: How many times the simulator is fitted again, to find how much the lift depends on
+            the fit. Give 2 or more, or 0. Later comparisons in this process reuse those fits.
+        **settings: The env's settings.
+
+    Returns:
+        A `Comparison`, which has the lifts, the verdict and the reasons for it.
+
+    Example:
+        ```python
+        result = kuaisim.compare("popular", "best_rate", "sims/kuairand", "listwise", refits=0)
+        print(result.verdict, result.reasons)
+        ```
     """
     env_type, refits = task_named(task), _Options.parse({"refits": refits}).refits
     loaded = as_simulator(simulator).to(CPU)

@@ -48,7 +48,9 @@ PolicyLike = Resolved | Predictor | pd.DataFrame | os.PathLike[str]
 
 class EvaluationSettings(Settings):
     users: int = Field(2048, ge=2, le=MAX_USERS)
+    """How many episodes an evaluation plays."""
     seed: Seed = 0
+    """The seed of the evaluation's users and random numbers. Training never uses those."""
     metrics: Annotated[Choices | None, Neutral(None)] = None
     """The metrics that are added to the task's."""
 
@@ -57,6 +59,8 @@ class EvaluationSettings(Settings):
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` measured."""
+
     metrics: Metrics
     """Each metric's `mean`, and the `low` and `high` ends of its 95% interval over users."""
     per_user: pd.DataFrame
@@ -92,15 +96,32 @@ def evaluate(
 ) -> Evaluation:
     """Play one episode for each of `users` simulated users, and measure the policy.
 
-    `policy` is a trained policy or its folder, a heuristic baseline's name, a ranker's
-    `package.module:function`, a table of scores or its file, or a function of observations. Such a
-    function returns slates (in the retention task, fusion weights), unless `action` is among the
-    env `settings`. A policy that was trained through Gymnasium is an object with a `predict`
-    method, as in Stable-Baselines3, or a function together with `observation="features"`.
+    A trained policy defaults to the arguments of its run, and so repeats its logged evaluation.
+    Other policies default to 2,048 users, seed 0 and the task's default settings.
 
-    `metrics` adds to the task's metrics, as in `["gini", MyMetric]`. A trained policy defaults to
-    the arguments of its run, and so repeats its logged evaluation. Other policies default to 2,048
-    users, seed 0 and the task's default settings. `trajectories=True` keeps every item shown.
+    Args:
+        policy: A trained policy or its folder, a heuristic baseline's name, a ranker's
+            `package.module:function`, a table of scores or its file, or a function of (B, WIDTH)
+            observations. Such a function returns slates (in the retention task, fusion weights),
+            unless `action` is among the settings. A policy that was trained through Gymnasium is
+            an object with a `predict` method, as in Stable-Baselines3, or a function together
+            with `observation="features"`.
+        simulator: A simulator or its folder.
+        task: `listwise`, `session` or `retention`.
+        users: How many episodes to play.
+        seed: The seed of the users and of their random numbers.
+        metrics: The metrics to add to the task's, as in `["gini", MyMetric]`.
+        trajectories: Whether to keep a row for every item shown.
+        **settings: The env's settings.
+
+    Returns:
+        An `Evaluation`, which has each metric with its 95% interval.
+
+    Example:
+        ```python
+        result = kuaisim.evaluate("popular", "sims/kuairand", "session", users=256, rho=0)
+        print(result.metrics["session/total_reward"])
+        ```
     """
     task_named(task)
     simulator = as_simulator(simulator).to(CPU)

@@ -19,10 +19,20 @@ from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 def export(name: str, simulator: SimulatorLike, task: str | None = None, **settings: Any) -> Policy:
     """Return a heuristic baseline as a policy, which needs no simulator to recommend.
 
-    `name` is `popular`, `best_rate`, `best_fixed`, `uniform` or `click_only`. The task, by default
-    the session task if it has that baseline, and the env `settings` decide the reward.
+    Args:
+        name: `popular`, `best_rate`, `best_fixed`, `uniform` or `click_only`.
+        simulator: A simulator or its folder.
+        task: The task that decides the reward. By default it is `session`, if that has the
+            baseline, and otherwise `retention`.
+        **settings: The env's settings, such as `reward_weights`.
 
-        kuaisim.export("best_rate", "sims/shop").save("policies/best_rate")
+    Returns:
+        A `Policy`.
+
+    Example:
+        ```python
+        kuaisim.export("best_rate", "sims/kuairand").save("policies/best_rate")
+        ```
     """
     if name not in EXPORTED:
         if name in HEURISTIC_NAMES:

@@ -27,10 +27,22 @@ _IDS_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class Requests:
-    """The argument of a ranker function, which returns item ids for each user, best first."""
+    """The argument of a ranker function, which returns item ids for each user, best first.
+
+    Name the function as `package.module:function` wherever a policy is taken.
+
+    Example:
+        ```python
+        def unseen_first(requests):
+            seen = requests.history.groupby(level=0)["item_id"].agg(set)
+            rows, size = range(len(requests.user_ids)), requests.slate_size
+            unseen = ([it for it in requests.item_ids if it not in seen.get(r, ())] for r in rows)
+            return [items[:size] for items in unseen]
+        ```
+    """
 
     user_ids: NDArray[Any]
-    """An id may appear more than once. Each appearance is an independent copy of that user."""
+    """The log's ids of the users. If an id repeats, each is an independent copy of that user."""
     history: pd.DataFrame
     """Each user's last 50 items, oldest first, with `item_id` and a column for each behaviour, as
     `Policy.recommend` takes them. The index is the user's position in `user_ids`."""

@@ -47,6 +47,8 @@ class RowCheck:
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The checks of two policies on real rows. A check that the log cannot support is None."""
+
     logged: RowCheck | None = None
     """The per-user AUC of the primary behaviour on the test rows. The simulator is uncorrected.
 

@@ -29,16 +29,27 @@ FORMAT = Format("policy", version=2, remake="kuaisim run")
 
 
 class Policy:
-    """A trained policy, as `load_policy` returns it."""
+    """A trained policy, as `load_policy` returns it. It needs neither Ray nor the simulator.
+
+    Example:
+        ```python
+        policy = kuaisim.export("best_rate", "sims/kuairand")
+        user_id = policy.catalogue.user_ids[0]
+        print(policy.recommend(user_id, k=10, exclude=[1, 2]))
+        ```
+    """
 
     def __init__(
         self, about: dict[str, Any], catalogue: Catalogue, weights: Mapping[str, Tensor]
     ) -> None:
         self._about, self.catalogue, self._weights = about, catalogue, weights
+        """The `Catalogue` of the users and items that it was trained on."""
         self.origin: dict[str, Any] = about["origin"]
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
         self.slate_size: int = about["slate_size"]
+        """K, the number of items in its slates."""
         self.action_kind: str = about["action"]
+        """What `act` returns: `slate`, `hyper` or `fusion`."""
         self.indexed: bool = about.get("indexed", False)
         self._algorithm = self._build(candidates=None)
 
@@ -110,6 +121,7 @@ class Policy:
         return cls(json.loads(json.dumps(about)), algorithm.problem.catalogue, weights)
 
     def save(self, path: PathLike | Location) -> None:
+        """Write the policy to a folder or URI, which `load_policy` can open."""
         about, parts = self.catalogue.stored()
         FORMAT.write(path, FORMAT.pack(about | self._about, {**parts, "weights": self._weights}))
 
@@ -152,19 +164,24 @@ class Policy:
         candidates: Items = None,
         exclude: Items = None,
     ) -> list[Any]:
-        """Return `k` item ids, best first, for the first request of a session. By default, a slate.
+        """Return item ids, best first, for the first request of a session.
 
-        `history` has `item_id` and behaviour columns, oldest first. The primary behaviour is
-        required, and another that is absent counts as 0. Its items come back only if too few
-        others are left. Only `candidates` are returned, and never an item of `exclude`, so the
-        list may be shorter than `k`. Each is a list of ids, a dict of such lists by user id, or a
-        DataFrame with `item_id` and optionally `user_id`.
-
-        For a list of user ids, the result is a list of lists, and `history` also has `user_id`.
         Items outside the catalogue are skipped, and a user outside it is served from the history
         alone. Fusion weights rank the whole catalogue here, not a pool.
 
-            policy.recommend(["ann", "bo"], history, k=20, exclude=sold_out)
+        Args:
+            user_id: One of the log's user ids, or a list of them.
+            history: A table with `item_id` and behaviour columns, oldest first, and with `user_id`
+                for a list of users. The primary behaviour is required, and another that is absent
+                counts as 0. Its items come back only if too few others are left.
+            k: How many items to return. By default, a slate.
+            candidates: The only items that may be returned. Give a list of ids, a dict of such
+                lists by user id, or a DataFrame with `item_id` and optionally `user_id`.
+            exclude: The items that are never returned, in any of the same forms.
+
+        Returns:
+            A list of ids, which is shorter than `k` if too few items are allowed. For a list of
+            users, it is a list of such lists.
         """
         size = self.slate_size if k is None else _Size.parse({"k": k}).k
         if isinstance(user_id, pd.DataFrame | Mapping):
@@ -183,9 +200,22 @@ class _Size(Settings):
 
 
 def load_policy(path: PathLike) -> Policy:
-    """Open a policy's folder or URI, written by `kuaisim run`, verifying its checksums.
+    """Open a stored policy, and verify its checksums.
 
     It warns if the policy is a plug-in's, and that plug-in has been edited since.
+
+    Args:
+        path: A folder or URI that `kuaisim run`, `kuaisim export` or `Policy.save` wrote.
+
+    Returns:
+        The `Policy`.
+
+    Example:
+        ```python
+        kuaisim.export("popular", "sims/kuairand").save("policies/popular")
+        policy = kuaisim.load_policy("policies/popular")
+        print(policy.recommend(policy.catalogue.user_ids[0]))
+        ```
     """
     bundle = FORMAT.read(path)
     policy = Policy(bundle.about, Catalogue.from_stored(bundle), bundle.tensors("weights"))

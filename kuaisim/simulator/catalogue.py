@@ -28,16 +28,31 @@ PRIOR_ROWS = 20
 
 @dataclass(frozen=True)
 class Catalogue(LogIndex):
-    """Ids, features and statistics. The statistics come from the training rows only."""
+    """Ids, features and statistics. The statistics come from the training rows only.
+
+    A scenario, a rule or a metric has it as `self.simulator.catalogue`, and an algorithm or an
+    encoder as `self.problem.catalogue`. Tensors hold indices, and not the log's ids.
+
+    Example:
+        ```python
+        catalogue = kuaisim.load_simulator("sims/kuairand").catalogue
+        print(catalogue.item_attributes.columns)  # The names that `item_attribute` takes.
+        tags = catalogue.item_attribute("tag")
+        click_rates = catalogue.item_rates[:, catalogue.behaviours.primary_index]
+        print(click_rates[tags.has(3)].mean())
+        ```
+    """
 
     user_attributes: Attributes
+    """The users' features. `.columns` lists them, and `.column(name)` gives an `Attribute`."""
     item_attributes: Attributes
+    """The items' features. `.columns` lists the names that `item_attribute` takes."""
     base_rates: Tensor
     """(F,) the share of rows with each behaviour."""
     item_rates: Tensor
-    """(N, F) each item's smoothed rates."""
+    """(N, F) each item's smoothed rate of each behaviour."""
     item_vectors: Tensor
-    """(N, 32) the public vectors, which `item_vectors.py` describes."""
+    """(N, 32) the public item vectors, by which a hyper-action scores the items."""
     user_sessions: Tensor
     """(U,) on how many days each user came."""
     ranker: PlatformRanker
@@ -66,7 +81,7 @@ class Catalogue(LogIndex):
         return None if any((given or {}).get(name) for name in self.amounts) else given
 
     def item_attribute(self, name: str) -> Attribute:
-        """Return one of the items' features, as in `item_attribute("tag").has(39)`."""
+        """Return one of the items' features, such as `tag`, as an `Attribute`."""
         if name not in (columns := self.item_attributes.columns):
             hint = f"They have: {', '.join(columns)}." if columns else "They have none."
             raise InputError(

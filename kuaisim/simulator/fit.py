@@ -50,10 +50,13 @@ class FitConfig(Settings):
     """The settings for fitting a data set. `FitSettings` adds those for reading the log."""
 
     model: str = "recurrent"
+    """The response model: a built-in name, or `package.module:Class`."""
     settings: dict[str, Any] | None = None
     """Overrides of the response model's default settings."""
     preset: Preset = "calibrated"
+    """`paper` restores the original KuaiSim's objective and dynamics, defects included."""
     seed: Seed = 0
+    """The seed of the fit."""
 
     @property
     def model_settings(self) -> FittedSettings:

@@ -40,11 +40,30 @@ def fit(
 ) -> Simulator:
     """Fit a simulator to a log and return it, as the `kuaisim fit` command does.
 
-    `data` is a DataFrame, a path or an official data set's name. `settings` overrides the model's
-    defaults, and the other named arguments are the command's options. `description` takes the keys
-    of a log's YAML description, where a table may also be a DataFrame.
+    Args:
+        data: A DataFrame, the path of a log or of its YAML description, or an official data set's
+            name.
+        model: The response model's name, or a subclass of `QueryModel`.
+        settings: Overrides of the response model's default settings.
+        preset: `calibrated`, or `paper` for the original KuaiSim's objective and dynamics.
+        min_interactions: Users and items with fewer rows than this are dropped.
+        split: How rows are held out: `days`, `last_rows` or `last_share`. By default, the rule
+            that suits the data set.
+        max_users: Keep a sample of this many users.
+        max_items: Keep this many of the items that those users were shown most.
+        seed: The seed of the fit.
+        device: The device on which the response model is trained.
+        **description: The keys of a log's description, such as `behaviours`. A table may be a
+            DataFrame here.
 
-        kuaisim.fit("log.csv", behaviours={"like": "rating >= 4"}).save("simulator")
+    Returns:
+        The `Simulator`. It is not stored until you call its `save`.
+
+    Example:
+        ```python
+        simulator = kuaisim.fit("KuaiRand-Pure", max_users=500, settings={"epochs": 2})
+        simulator.save("sims/small")
+        ```
     """
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}

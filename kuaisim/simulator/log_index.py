@@ -17,17 +17,22 @@ class LogIndex:
     """All that is needed to call a ranker in the log's own ids. It takes no fitting."""
 
     behaviours: Behaviours
+    """The F kinds of feedback, as `Behaviours`."""
     user_ids: pd.Index
+    """Each user's id in the log, by user index."""
     item_ids: pd.Index
+    """Each item's id in the log, by item index."""
     item_counts: Tensor
     """(N,) how often each item was shown."""
 
     @property
     def n_users(self) -> int:
+        """U, the number of users."""
         return len(self.user_ids)
 
     @property
     def n_items(self) -> int:
+        """N, the number of items."""
         return len(self.item_ids)
 
     def user_indices(self, ids: Iterable[object]) -> Tensor:
@@ -35,6 +40,7 @@ class LogIndex:
         return torch.tensor(self._user_texts.get_indexer(as_text(ids)))
 
     def item_indices(self, ids: Iterable[object]) -> Tensor:
+        """Look up the log's item ids, given as text or numbers. An unknown id gives -1."""
         return torch.tensor(self._item_texts.get_indexer(as_text(ids)))
 
     @cached_property

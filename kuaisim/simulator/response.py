@@ -17,7 +17,7 @@ Preset = Literal["calibrated", "paper"]
 """`paper` restores the original KuaiSim's objective and dynamics, defects included."""
 
 State = dict[str, Tensor]
-"""The state of B users. Each model chooses the keys, and every tensor has a row for each user."""
+"""The state of B users: a dict of tensors, each of which has a row for each user."""
 
 Noise = Callable[[int], Tensor]
 """Given n, returns the (B, n) uniform numbers of these users at this request."""

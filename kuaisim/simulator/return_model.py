@@ -49,10 +49,25 @@ class ReturnModel(nn.Module):
 
 
 def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | None = None) -> Tensor:
-    """Draw (B,) return days, from 1 to CHURN, given (B, HORIZON) hazards and (B,) uniform `noise`.
+    """Draw return days from daily hazards.
 
     One number decides the day, so with the same noise, higher hazards never give a later day.
-    `luck` is an older name for `noise`.
+
+    Args:
+        hazards: (B, 10) the probability of returning on each day, given no earlier return.
+        luck: An older name for `noise`. A second positional argument is the noise.
+        noise: (B,) uniform random numbers.
+
+    Returns:
+        (B,) days from 1 to 11, where 11 is churn.
+
+    Example:
+        ```python
+        from kuaisim.extend import draw_day
+
+        days = draw_day(torch.full((2, 10), 0.5), noise=torch.tensor([0.9, 0.2]))
+        assert days.tolist() == [1, 3]
+        ```
     """
     if (noise := luck if noise is None else noise) is None:
         raise TypeError("draw_day needs `noise`, a uniform number for each user")

@@ -38,6 +38,13 @@ class Simulator:
     """Simulated users. Get them from `fit` or `load_simulator`, and step them with `make`.
 
     A simulator is always built from its stored form, so a new one and its reloaded copy are equal.
+
+    Example:
+        ```python
+        simulator = kuaisim.load_simulator("sims/kuairand")
+        tags = simulator.catalogue.item_attribute("tag")
+        print(simulator.item_ids[tags.has(3).numpy()])  # The log's ids of the items with tag 3.
+        ```
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -45,11 +52,18 @@ class Simulator:
         about = bundle.about
         self._plugin_sources: dict[str, str] = about.get("plugin_sources", {})
         self.name: str = about["name"]
+        """The name of the log that it was fitted to."""
         self.preset: Preset = about["preset"]
+        """The preset with which it was fitted: `calibrated` or `paper`."""
         self.checksum = bundle.checksum
+        """A digest of everything that it stores. Equal simulators have equal checksums."""
         self.fit_report: dict[str, Any] = about["fit"]
+        """What the fit measured, such as the model's scores on the held-out rows."""
         self.catalogue = Catalogue.from_stored(bundle)
+        """The `Catalogue`, which holds the ids, the item attributes such as tags, and
+        statistics."""
         self.histories = Histories(self.catalogue.n_users, **bundle.tensors("histories"))
+        """The logged rows from which the users start, as `Histories`."""
         self.similarity = bundle.tensors("similarity")["vectors"]
         """(N, 32) unit vectors of the items' features. They are zero if there are no features."""
         self.model_name: str = about["model"]
@@ -207,6 +221,7 @@ class Simulator:
 
     @property
     def n_items(self) -> int:
+        """N, the number of items."""
         return self.catalogue.n_items
 
     @property
@@ -277,7 +292,20 @@ SimulatorLike = Simulator | PathLike
 
 
 def load_simulator(path: PathLike | Location) -> Simulator:
-    """Return the simulator in a folder or URI from `kuaisim fit`, after verifying its checksums."""
+    """Open a stored simulator, and verify its checksums.
+
+    Args:
+        path: A folder or URI that `kuaisim fit` or `Simulator.save` wrote.
+
+    Returns:
+        The `Simulator`.
+
+    Example:
+        ```python
+        simulator = kuaisim.load_simulator("sims/kuairand")
+        print(simulator.behaviours, simulator.n_items)
+        ```
+    """
     return Simulator(FORMAT.read(path))
 
 

@@ -17,24 +17,45 @@ EXTRA = "extra/"
 
 @dataclass(frozen=True)
 class Batch:
-    """Holds R user-steps. A field that `envs.step.Step` also has means the same there."""
+    """Holds R user-steps, each of which is one request of one user. `Algorithm.update` gets it.
+
+    Example:
+        ```python
+        def critic_loss(critic, batch):
+            with torch.no_grad():
+                target = batch.reward + batch.discount * critic(batch.next_observation)
+            return (critic(batch.observation) - target).square().mean()
+        ```
+    """
 
     observation: Tensor
+    """(R, WIDTH) the observation that was acted on."""
     action: Tensor
+    """(R, `problem.action_width`) the action that was taken."""
     slate: Tensor
+    """(R, K) the indices of the items that were shown."""
     feedback: Tensor
+    """(R, K, F) float zeros and ones."""
     reward: Tensor
+    """(R,) the task's reward."""
     immediate_reward: Tensor
+    """(R,) the L-reward: the mean of the items' rewards."""
     discount: Tensor
     """(R,) the weight of the next state's value: zero after a termination, not a truncation."""
     next_observation: Tensor
+    """(R, WIDTH) the same user's observation after the slate, even if their episode ended."""
     terminated: Tensor
+    """(R,) true where the episode has ended by the task's rules."""
     truncated: Tensor
+    """(R,) true where the episode was cut off at 100 requests."""
     session_end: Tensor
+    """(R,) true where the user has ended a session."""
     return_day: Tensor
+    """(R,) days until the next session. It is zero unless a retention task's session just ended."""
     first: Tensor
     """(R,) true where a user's consecutive steps begin. In replay it is always true."""
     extras: dict[str, Tensor]
+    """The tensors that `act` returned in `Decision.extras`, with R rows each."""
 
     def __len__(self) -> int:
         return len(self.reward)

@@ -11,10 +11,13 @@ from kuaisim.algorithms.base import NetworkSettings
 
 class ClippedSettings(NetworkSettings):
     epochs: int = Field(2, ge=1, le=100)
+    """The number of passes over each batch."""
     minibatches: int = Field(4, ge=1, le=1000)
     """The number of minibatches in an epoch."""
     gae_lambda: float = Field(0.5, ge=0, le=1)
+    """The lambda of generalised advantage estimation."""
     clip: float = Field(0.2, gt=0)
+    """The probability ratio is clipped to within this distance of 1."""
     entropy: float = Field(0, ge=0)
     """The weight of the entropy bonus."""
 

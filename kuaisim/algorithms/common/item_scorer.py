@@ -20,8 +20,22 @@ _SPARE = 72
 class ItemScorer(nn.Module):
     """Scores item i as z(s) . e_i, where e_i is its catalogue vector plus a learned offset.
 
-    Pass `problem.indexed`. If it is true, only the 4,096 most logged items have an offset each, and
-    the rest share one. The weights and their optimizer's state then do not grow with the catalogue.
+    Here s is an encoder's (B, STATE) state, and z is a linear layer.
+
+    Args:
+        catalogue: The simulator's `Catalogue`.
+        indexed: Pass `problem.indexed`. If it is true, only the 4,096 most logged items have an
+            offset each, and the rest share one. The weights and their optimizer's state then do
+            not grow with the catalogue.
+
+    Example:
+        ```python
+        from kuaisim.extend import STATE, ItemScorer
+
+        catalogue = kuaisim.load_simulator("sims/kuairand").catalogue
+        scorer, state = ItemScorer(catalogue), torch.zeros(4, STATE)
+        assert scorer.of_all_items(state).shape == (4, catalogue.n_items)
+        ```
     """
 
     vectors: Tensor
@@ -62,7 +76,7 @@ class ItemScorer(nn.Module):
         return torch.cat([vectors, constants], -1) + own
 
     def forward(self, state: Tensor, items: Tensor) -> Tensor:
-        """Return the scores of (B, K) items."""
+        """Return the (B, K) scores of (B, K) items, for (B, STATE) states."""
         return self.scores(self.queries(state), items)
 
     def of_all_items(self, state: Tensor) -> Tensor:

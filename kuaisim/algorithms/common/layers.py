@@ -6,7 +6,21 @@ from torch import nn
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    """Stack linear layers of these widths, with LayerNorm and ReLU between them."""
+    """Stack linear layers, with LayerNorm and ReLU between them and nothing after the last.
+
+    Args:
+        *widths: The widths of the input, of each hidden layer and of the output.
+
+    Returns:
+        The layers, as a `torch.nn.Sequential`.
+
+    Example:
+        ```python
+        from kuaisim.extend import STATE, mlp
+
+        assert mlp(STATE, 128, 1)(torch.zeros(4, STATE)).shape == (4, 1)
+        ```
+    """
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]

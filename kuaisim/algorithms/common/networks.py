@@ -49,7 +49,22 @@ def add_gumbel(logits: Tensor, generator: torch.Generator) -> None:
 
 
 class TargetNetworks(nn.ModuleDict):
-    """Holds copies of the named networks, which track them by Polyak averaging."""
+    """Holds copies of the named networks, which track them by Polyak averaging.
+
+    Args:
+        tau: How far a copy moves towards its network in each `polyak_update`.
+        **networks: The networks to copy. Each copy is found under the same name.
+
+    Example:
+        ```python
+        from kuaisim.extend import STATE, TargetNetworks, mlp
+
+        critic = mlp(STATE, 64, 1)
+        targets = TargetNetworks(0.01, critic=critic)
+        next_values = targets["critic"](torch.zeros(4, STATE))
+        targets.polyak_update()
+        ```
+    """
 
     def __init__(self, tau: float, **networks: nn.Module) -> None:
         stored = {
@@ -67,6 +82,7 @@ class TargetNetworks(nn.ModuleDict):
         self._tau = tau
 
     def polyak_update(self) -> None:
+        """Move each copy's weights towards its network's. Call it after an optimizer step."""
         get_ema_multi_avg_fn(1 - self._tau)(*self._pairs, 0)
 
 

@@ -31,6 +31,7 @@ class TopicEncoder(Encoder):
 
     class Options(Encoder.Options):
         attribute: str = "tag"
+        """The item attribute whose first value is an item's topic."""
 
     options: Options
 

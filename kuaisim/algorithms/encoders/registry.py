@@ -30,7 +30,25 @@ class HasEncoder(Protocol):
 
 
 def make_encoder(settings: HasEncoder, problem: Problem) -> Encoder:
-    """Build the encoder that `settings.encoder` names. It returns (B, STATE) states."""
+    """Build the encoder that an algorithm's settings name.
+
+    Args:
+        settings: A `NetworkSettings`, whose `encoder` is the choice.
+        problem: The algorithm's `Problem`.
+
+    Returns:
+        An `Encoder`, which maps (B, WIDTH) observations to (B, STATE) states.
+
+    Example:
+        ```python
+        from kuaisim.extend import STATE, NetworkSettings, Problem, make_encoder
+
+        env = kuaisim.make("session", "sims/kuairand", users=4)
+        problem = Problem(env.simulator.catalogue, 6, "slate", env.reward_weights)
+        encoder = make_encoder(NetworkSettings(encoder="gru"), problem)
+        assert encoder(env.reset()).shape == (4, STATE)
+        ```
+    """
     encoder: Encoder = ENCODERS.build(settings.encoder, problem)
     return encoder
 

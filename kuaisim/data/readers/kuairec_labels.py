@@ -26,18 +26,30 @@ _MIN_DENSITY = 0.9
 
 @dataclass(frozen=True)
 class Training:
-    """The data that a method may learn from.
+    """The data that a conversational `Method` may learn from, in `kuaisim study kuairec`.
 
     "Judged" users and items are the U and N of the small matrix. They have the first indices.
+
+    Example:
+        ```python
+        from kuaisim.extend import Training
+
+        users, items = torch.tensor([0, 1, 1]), torch.tensor([2, 0, 2])
+        training = Training(users, items, torch.eye(3).bool(), n_users=2, judged_items=2)
+        print(training.items.bincount(minlength=len(training.tags)))  # Each item's positives.
+        ```
     """
 
     users: Tensor
     """(R,) the user of each positive pair outside the small matrix."""
-    items: Tensor  # (R,)
-    tags: Tensor  # (all items, T) booleans
+    items: Tensor
+    """(R,) the item of each of those pairs."""
+    tags: Tensor
+    """(all items, T) whether each item has each of the T tags."""
     n_users: int
     """The number of all users, judged or not."""
     judged_items: int
+    """N, the number of items that a dialogue can recommend."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class SizeLimits(Settings):
     max_users: int | None = Field(None, ge=1, le=MAX_ROWS)
     """Keep a sample of this many users. A hash of the id picks them, so it is always the same."""
     max_items: int | None = Field(None, ge=1, le=MAX_ROWS)
-    """Keep the items that those users were shown most."""
+    """Keep this many items: those that the kept users were shown most."""
 
     @property
     def any_set(self) -> bool:

@@ -63,12 +63,15 @@ RuleText = Annotated[str, _checked(parse_rule)]
 
 class Columns(Settings):
     user_id: Name | None = "user_id"
-    """This is null for a log without user ids."""
+    """The column of user ids. Give null for a log that has none."""
     item_id: Name = "item_id"
+    """The column of item ids."""
     timestamp: Name | None = "timestamp"
-    """This is null for a log without timestamps."""
+    """The column of times. Give null for a log that has none."""
     session_id: Name | None = None
+    """The column that says which rows belong to one session."""
     request_id: Name | None = None
+    """The column that says which rows were shown together, as one slate."""
     position: Name | None = None
     """The item's position in its list, as a whole number."""
     propensity: Name | None = None
@@ -85,27 +88,32 @@ class Columns(Settings):
 
 class FeatureTable(Settings):
     file: SourceField
+    """The table's file. In Python it may be a DataFrame."""
     id: Name | None = None
     """The table's id column, if its name differs from the log's."""
     columns: Names | None = None
-    """By default, all columns are used except those that differ in most rows, such as titles."""
+    """The columns to use. By default, all but those that differ in most rows, such as titles."""
     lists: dict[Name, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
     """The separator of each column that holds lists. `a|b` and `[a, b]` need none."""
 
 
 class Description(Settings):
     log: SourceField
+    """The log's file or folder. A relative path starts from the description's own folder."""
     rows: Shape | None = None
     """What a row is. By default it is a shown item, unless the rows are evidently events."""
     header: Names | None = Field(None, min_length=1)
     """The names of all the columns, for a CSV file that has no header row."""
     columns: Columns = Columns()
+    """The log's names for the standard columns, where they differ."""
     filter: RuleText | None = None
     """Only the rows for which this rule holds are read."""
     behaviours: dict[Name, RuleText] | None = Field(None, min_length=1)
-    """Each is a 0/1 column, or a rule such as `rating >= 4`. By default, all the 0/1 columns."""
+    """The kinds of feedback: a list of 0/1 columns, or names that each have a column or a rule such
+    as `rating >= 4`. By default, all the 0/1 columns."""
     amounts: dict[Name, Annotated[str, _checked(parse_amount)]] = Field({}, max_length=MAX_AMOUNTS)
-    """Each is a column of non-negative numbers, or a product such as `quantity * price`."""
+    """Up to 8 non-negative outcomes, such as watch time: a list of columns, or names that each have
+    a column or a product such as `quantity * price`."""
     shown: RuleText | None = None
     """Among events, the rule that marks an impression."""
     window_minutes: float = Field(60, gt=0, le=1e7)
@@ -115,13 +123,18 @@ class Description(Settings):
     file_order: bool = False
     """Whether the rows of a log without times are in the order in which they happened."""
     empty_as_zero: bool = False
-    """Whether an empty label or amount means 0."""
+    """Whether an empty label or amount means 0. Otherwise it is refused."""
     drop_missing_users: bool = False
+    """Whether rows without a user are dropped and counted. Otherwise they are refused."""
     primary: Name | None = None
-    """By default, this is the commonest behaviour that is not negative."""
+    """The behaviour that is the session task's reward. By default, it is the commonest one that is
+    not negative."""
     negative: Names = Field(default_factory=list)
+    """The behaviours that earn no reward. `compare` counts a rise in one as harm."""
     user_features: FeatureTable | None = None
+    """A table with a row of features for each user. Give its file, or the keys of a table."""
     item_features: FeatureTable | None = None
+    """The same for the items. Its columns, such as tags, become the item attributes."""
     time_format: str | None = None
     """A strptime format, for timestamps that are ambiguous."""
     time_zone: str = "UTC"

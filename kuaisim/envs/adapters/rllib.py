@@ -109,6 +109,20 @@ class CohortEnv(MultiAgentEnv):
 
 
 def register_rllib() -> None:
-    """Register each task with RLlib as a multi-agent env, under its Gymnasium id."""
+    """Register each task with RLlib as a multi-agent env, under its Gymnasium id.
+
+    Each user is an agent. The env config holds `simulator`, and may hold `users` (64 by default),
+    `seed`, `action`, `observation` and the env's settings.
+
+    Example:
+        ```python
+        from ray.rllib.algorithms.ppo import PPOConfig
+
+        kuaisim.register_rllib()
+        env_config = {"simulator": kuaisim.load_simulator("sims/kuairand"), "users": 16}
+        config = PPOConfig().environment("KuaiSim/Session-v0", env_config=env_config)
+        config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
+        ```
+    """
     for name, task in TASKS.items():
         register_env(task.env_id, partial(CohortEnv, name))

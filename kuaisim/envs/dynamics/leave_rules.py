@@ -18,8 +18,27 @@ INITIAL_TEMPER, REQUESTS = 20, 5
 class LeaveRule(Plugin, ABC):
     """Decides after each request who ends their session.
 
-    Name a subclass in the env's setting `leave`, as in `leave="my.module:Rule"`. It can read
-    `self.simulator`, the env's `self.settings` and its `self.options`. See examples/leave_rule.py.
+    Give a subclass as the env's setting `leave`, which in a file is `package.module:Class`. It can
+    read `self.simulator`, the env's `self.settings`, and the `self.options` that it declares in a
+    nested `Options` class.
+
+    Example:
+        ```python
+        from kuaisim.extend import LeaveRule
+
+
+        class Impatient(LeaveRule):
+            def start(self, users):
+                return torch.zeros(len(users))
+
+            def step(self, state, l_reward, feedback, noise):
+                streak = (state + 1) * (l_reward == 0)
+                return streak, noise < 0.1 + 0.2 * streak
+
+
+        result = kuaisim.evaluate("popular", "sims/kuairand", "session", users=64, leave=Impatient)
+        print(result.metrics["session/depth"])
+        ```
     """
 
     uses_noise: ClassVar[bool] = True
@@ -40,7 +59,16 @@ class LeaveRule(Plugin, ABC):
 
 
 class Temper(LeaveRule):
-    """KuaiSim's rule. Temper falls by clip(2 - r, 0, 2) a request, and the user leaves below 1."""
+    """KuaiSim's rule. Temper falls by clip(2 - r, 0, 2) a request, and the user leaves below 1.
+
+    Here r is the request's L-reward, and the temper starts at the setting `initial_temper`. It is
+    the session task's default.
+
+    Example:
+        ```python
+        env = kuaisim.make("session", "sims/kuairand", leave="temper", initial_temper=10)
+        ```
+    """
 
     uses_noise = False
 
@@ -57,7 +85,15 @@ class Temper(LeaveRule):
 
 
 class FixedLength(LeaveRule):
-    """Every user leaves after the number of requests in the setting `requests`."""
+    """Every user leaves after the number of requests in the setting `requests`.
+
+    It is the retention task's default. In the session task, which lacks that setting, it is 5.
+
+    Example:
+        ```python
+        env = kuaisim.make("retention", "sims/kuairand", leave="fixed_length", requests=3)
+        ```
+    """
 
     uses_noise = False
 
@@ -71,11 +107,21 @@ class FixedLength(LeaveRule):
 
 
 class Probabilistic(LeaveRule):
-    """After each request, the user leaves with probability sigmoid(bias - slope x L-reward)."""
+    """After each request, the user leaves with probability sigmoid(bias - slope x L-reward).
+
+    Example:
+        ```python
+        from kuaisim.extend import Probabilistic
+
+        env = kuaisim.make("session", "sims/kuairand", leave=Probabilistic(bias=-2, slope=2))
+        ```
+    """
 
     class Options(LeaveRule.Options):
         bias: float = Field(-2.2, ge=-30, le=30)
+        """The logit of leaving after a request with no reward."""
         slope: float = Field(1, ge=-100, le=100)
+        """How far a unit of L-reward lowers that logit."""
 
     options: Options
 

@@ -15,8 +15,27 @@ from kuaisim.simulator.return_model import CHURN, after_gap, draw_day
 class ReturnRule(Plugin, ABC):
     """Decides after each session on which day the user comes back.
 
-    Name a subclass in the env's setting `returns`, as in `returns="my.module:Rule"`. It can read
-    `self.simulator`, the env's `self.settings` and its `self.options`. See examples/return_rule.py.
+    Give a subclass as the retention task's setting `returns`, which in a file is
+    `package.module:Class`. It can read `self.simulator`, the env's `self.settings`, and the
+    `self.options` that it declares in a nested `Options` class.
+
+    Example:
+        ```python
+        from kuaisim.extend import ReturnRule, draw_day
+
+
+        class Daily(ReturnRule):
+            def start(self, users):
+                return torch.zeros(len(users))
+
+            def step(self, state, users, l_reward, noise):
+                hazards = (l_reward - 1).sigmoid()[:, None].expand(-1, 10)
+                return state, draw_day(hazards, noise)
+
+
+        result = kuaisim.evaluate("uniform", "sims/kuairand", "retention", users=64, returns=Daily)
+        print(result.metrics["retention/return_day"])
+        ```
     """
 
     @abstractmethod
@@ -36,7 +55,16 @@ class ReturnRule(Plugin, ABC):
 
 
 class FittedReturn(ReturnRule):
-    """Adds lambda x (the session's mean L-reward - the log's) to each fitted hazard's logit."""
+    """Adds lambda x (the session's mean L-reward - the log's) to each fitted hazard's logit.
+
+    A hazard is the probability of returning on a day, given no earlier return. Lambda is the env's
+    setting `lambda_`. This rule is the retention task's default.
+
+    Example:
+        ```python
+        env = kuaisim.make("retention", "sims/kuairand", returns="fitted", lambda_=2)
+        ```
+    """
 
     def setup(self) -> None:
         simulator, settings = self.simulator, self.settings

@@ -25,16 +25,20 @@ class CohortSettings(Settings):
     """The slate's size, and the assumptions about how users respond to a slate."""
 
     slate_size: int = Field(6, ge=1, le=HISTORY)
+    """K, the number of items in a slate."""
     rho: float = Field(0.2, ge=0, le=1)
-    """An item is skipped with probability rho x its mean similarity to the others."""
+    """The penalty on similar items. A user skips an item with probability rho times its mean
+    similarity to the slate's other items."""
     kappa: float = Field(KAPPA, ge=0, le=1)
     """The share of a user's distance from their starting state that remains after a request."""
     repeats: Literal["ignored", "allowed", "fitted"] = "ignored"
-    """Whether an item in the visible history gets no feedback, that of a new item, or the log's."""
+    """What an item gets if it is among the user's last 50: no feedback (`ignored`), the feedback of
+    a new item (`allowed`), or that of a repeat in the log (`fitted`)."""
     positions: Annotated[Literal["ignored", "fitted"], Neutral("ignored")] = "ignored"
-    """Whether all of a slate's slots are alike, or each has the effect of its logged position."""
+    """Whether all of a slate's slots are alike (`ignored`), or each has the effect that its
+    position had in the log (`fitted`)."""
     preset: Preset = "calibrated"
-    """It must match the simulator's preset, which an env uses by default."""
+    """The preset of the simulator's fit. An env uses that by default, and refuses any other."""
     held_out_users: Annotated[float, Neutral(0)] = Field(0, ge=0, le=0.9)
     """The share of the simulator's users that are used only for evaluation."""
     selection_correction: Annotated[float, Neutral(1)] = Field(1, ge=0, le=2)

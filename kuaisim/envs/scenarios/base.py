@@ -11,7 +11,16 @@ from kuaisim.simulator.response import Noise, State
 
 @dataclass(frozen=True)
 class Interaction:
-    """What happened to B users at one request."""
+    """What happened to B users at one request. `Scenario.step` is given it.
+
+    Example:
+        ```python
+        def step(self, state, interaction):
+            tags = self.simulator.catalogue.item_attribute("tag").multi_hot[interaction.slate]
+            clicks_by_tag = (interaction.clicks[..., None] * tags).sum(1)  # (B, V)
+            return {"clicks": state["clicks"] + clicks_by_tag}
+        ```
+    """
 
     users: Tensor
     """(B,) user indices."""
@@ -29,7 +38,16 @@ class Interaction:
 
 @dataclass(frozen=True)
 class Plan:
-    """What a planner knows as it chooses the next item of B users' slates."""
+    """What a planner knows as it chooses the next item of B users' slates.
+
+    `Scenario.planner` is given it, once for each slot.
+
+    Example:
+        ```python
+        def planner(self, state, plan):
+            return plan.values - self.options.cost * plan.clicks  # A click has a later cost.
+        ```
+    """
 
     users: Tensor
     """(B,) user indices."""
@@ -44,8 +62,21 @@ class Plan:
 class Scenario(Plugin):
     """One assumption about how a slate changes a user. Define only the methods that it needs.
 
+    Give a subclass as the env's setting `scenario`, which in a file is `package.module:Class`. It
+    can read `self.simulator`, the env's `self.settings`, and the `self.options` that it declares in
+    a nested `Options` class. The items' tags are `self.simulator.catalogue.item_attribute("tag")`.
+
     The state is a dict of tensors with a row for each user, which the env resets and saves. The
     env also multiplies every effect by the option `strength`, so that 0 gives the plain env.
+
+    In each request, the env calls `logit_shifts`, draws the feedback, calls `step` and `metrics`,
+    and decides who leaves with `leave_shift` and `exit_probability`. When a session of the
+    retention task ends, it then calls `satisfaction` and `next_session`.
+
+    Example:
+        ```python
+        from kuaisim.extend import Scenario
+
 
         class Fatigue(Scenario):
             class Options(Scenario.Options):
@@ -60,11 +91,16 @@ class Scenario(Plugin):
             def logit_shifts(self, state, users, items):
                 return -self.options.cost * state["clicks"][:, None]
 
-        env = kuaisim.make("session", simulator, scenario=Fatigue(cost=0.2))
+
+        tired = Fatigue(cost=0.2)
+        result = kuaisim.evaluate("popular", "sims/kuairand", "session", users=64, scenario=tired)
+        print(result.metrics["session/total_reward"])
+        ```
     """
 
     class Options(Plugin.Options):
         strength: float = Field(1, ge=0, le=100)
+        """The factor on every effect of the scenario. At 0, the env is the plain one."""
 
     options: Options
 

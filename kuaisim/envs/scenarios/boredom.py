@@ -13,6 +13,13 @@ class Boredom(TopicScenario):
     """A user who has recently clicked one topic too often loses interest in everything for a while.
 
     The cost comes after the clicks that cause it, so a greedy policy never sees it coming.
+
+    Example:
+        ```python
+        from kuaisim.extend import Boredom
+
+        env = kuaisim.make("session", "sims/kuairand", scenario=Boredom(threshold=2))
+        ```
     """
 
     class Options(TopicScenario.Options):

@@ -12,11 +12,19 @@ class Clickbait(Scenario):
     """Each item has a hidden quality. Clicks on poor items make a user leave sooner.
 
     A good item gets more of the other positive behaviours, such as likes, which a policy can see.
+
+    Example:
+        ```python
+        from kuaisim.extend import Clickbait
+
+        scenario = Clickbait(gain=1)
+        env = kuaisim.make("session", "sims/kuairand", scenario=scenario, leave="probabilistic")
+        ```
     """
 
     class Options(Scenario.Options):
         correlation: float = Field(-0.15, ge=-1, le=1)
-        """Between an item's quality, which has a standard deviation of 1, and its click rate."""
+        """The correlation of an item's click rate with its quality, whose variance is 1."""
         decay: float = Field(0.7, ge=0, le=1)
         """The share of the satisfaction that remains after a request."""
         gain: float = Field(0.6, ge=0)

@@ -10,7 +10,15 @@ from kuaisim.simulator.response import State
 
 
 class FilterBubble(TopicScenario):
-    """A user quits when one topic fills too much of what they have just been shown."""
+    """A user quits when one topic fills too much of what they have just been shown.
+
+    Example:
+        ```python
+        from kuaisim.extend import FilterBubble
+
+        env = kuaisim.make("session", "sims/kuairand", scenario=FilterBubble(limit=4))
+        ```
+    """
 
     class Options(TopicScenario.Options):
         window: int = Field(2, ge=1, le=100)

@@ -15,11 +15,18 @@ class Habit(Scenario):
     An occasional user is satisfied by long views. A regular one watches out of habit and regrets
     it, and is satisfied by what they like. A user is regular after coming back the next day, and
     in their first session if their logged history is longer than the median user's.
+
+    Example:
+        ```python
+        from kuaisim.extend import Habit
+
+        env = kuaisim.make("retention", "sims/kuairand", scenario=Habit(regular={"is_like": 1}))
+        ```
     """
 
     class Options(Scenario.Options):
         occasional: dict[str, float] = Field({"long_view": 1})
-        """What a doubling of each behaviour's count in a session adds to the satisfaction."""
+        """What a doubling of each behaviour's count adds to an occasional user's satisfaction."""
         regular: dict[str, float] = Field({"long_view": -1, "is_like": 1})
         """The same, for a regular user."""
 

@@ -13,6 +13,13 @@ class InterestGrowth(TopicScenario):
     """A user is wary of topics outside their habits, until enough clicks turn one into an interest.
 
     A user's habits are the topics that they clicked in the log, and the most clicked ones overall.
+
+    Example:
+        ```python
+        from kuaisim.extend import InterestGrowth
+
+        env = kuaisim.make("session", "sims/kuairand", scenario=InterestGrowth(clicks=2))
+        ```
     """
 
     class Options(TopicScenario.Options):

@@ -11,13 +11,25 @@ from kuaisim.envs.trajectories import Trajectories
 class Metric(Plugin, ABC):
     """A function of an evaluation's trajectories. It is reported as `metric/<label>`.
 
-    Name it in `evaluation.metrics`, or pass it to `evaluate`:
+    Name a subclass in an experiment's `evaluation.metrics`, or pass it to `evaluate`. Its default
+    label is the class's name in snake case. It can read `self.simulator`, the env's
+    `self.settings`, and the `self.options` that it declares in a nested `Options` class.
 
-        class Clicks(Metric):
+    Example:
+        ```python
+        from kuaisim.extend import Metric
+
+
+        class TagShare(Metric):
             def measure(self, trajectories):
-                return trajectories.feedback[..., 0].sum((0, 2))
+                tagged = self.simulator.catalogue.item_attribute("tag").has(3)  # (N,)
+                shares = tagged[trajectories.slates].float().mean(2)  # (T, B)
+                return (shares * trajectories.shown).sum(0) / trajectories.shown.sum(0)
 
-        kuaisim.evaluate("popular", simulator, "session", metrics=[Clicks])
+
+        result = kuaisim.evaluate("popular", "sims/kuairand", "session", metrics=[TagShare])
+        print(result.metrics["metric/tag_share"])
+        ```
     """
 
     @abstractmethod

@@ -12,6 +12,7 @@ class CategoryEntropy(Metric):
 
     class Options(Metric.Options):
         attribute: str = "tag"
+        """The item attribute whose first value is an item's category."""
 
     options: Options
 

@@ -30,20 +30,24 @@ MAX_CURVE_POINTS = 1000
 
 class Schedule(EvaluationSettings):
     every: int = Field(100_000, ge=1)
-    """User-steps between the points of the learning curve."""
+    """The user-steps between the points of the learning curve, which may have up to 1,000."""
 
 
 class Sweep(Settings):
     """How `kuaisim sweep` searches. `kuaisim run` ignores it."""
 
     search: Literal["random", "grid", "optuna"] = "random"
+    """`random` draws the settings, `grid` takes their combinations in order, and `optuna` uses TPE
+    after 5 scores."""
     trials: int | None = Field(None, ge=1, le=1000)
     """The trials for each searched label. The default is 20, or every point of a larger grid."""
     minutes: float | None = Field(None, gt=0)
     """The time limit of the whole search, summed over all the commands that continue it."""
     asha: bool = True
-    """Whether to stop the trials that fall behind."""
+    """Whether to stop the worse half of the trials at an eighth, a quarter and a half of
+    `user_steps`."""
     seed: Seed = 0
+    """The seed of the draws, and of the search's training and evaluation."""
 
 
 class AlgorithmEntry(NamedTuple):
@@ -53,18 +57,26 @@ class AlgorithmEntry(NamedTuple):
 
 class Experiment(RunConfig):
     simulator: str | None = None
+    """A folder or URI from `kuaisim fit`. Give either this or `data`."""
     data: str | None = None
     """A log to use in place of `simulator`. It is fitted once, and the fit is kept in `storage`."""
     fit: dict[str, Any] | None = None
     """The options of `kuaisim fit` with which `data` is fitted. Any of them may be a grid."""
     task: str
+    """`listwise`, `session` or `retention`."""
     env: dict[str, Any] | None = None
+    """The task's settings."""
     algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
-    """The key is a label, and also the algorithm unless `algorithm` names one."""
+    """Maps each label to its settings. The label is also the algorithm, unless the setting
+    `algorithm` names one, a heuristic baseline, a ranker or a `package.module:Class`."""
     seeds: Seeds = Field([0])
+    """The training seeds. Every algorithm runs once with each."""
     user_steps: int = Field(1_000_000, ge=1)
+    """The length of each run. A user-step is one request of one user."""
     evaluation: Schedule = Schedule()
+    """How often and on how many users the policies are evaluated."""
     sweep: Sweep = Sweep()
+    """How `kuaisim sweep` searches. `kuaisim run` ignores it."""
 
     def spaces(self, label: str | None = None) -> dict[Key, Space]:
         """The env's search spaces, and those of this label if one is given."""

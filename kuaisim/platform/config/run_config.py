@@ -16,11 +16,14 @@ class Resources(Settings):
     compile: bool = False
     """Whether the env's step goes through `torch.compile` in training."""
     env_runners: int = Field(0, ge=0, le=10_000)
-    """The count for each trial. Zero runners or learners means one, inside the trial's process."""
+    """The number of processes that sample for each trial. With 0, the trial's own process does."""
     learners: int = Field(0, ge=0, le=10_000)
+    """The number of processes that learn for each trial. With 0, the trial's own process does."""
     overlap: bool = False
     """Whether the runners sample while the learners update, with weights one iteration old."""
     gpus_per_learner: float | Literal["auto"] = "auto"
+    """The GPUs of each worker or learner: 0, a fraction of one, a whole number, or `auto` to choose
+    by the cluster's GPUs."""
     max_concurrent: int | None = Field(None, ge=1)
     """The most trials that run at once. The default is as many as the cluster holds."""
     checkpoint_seconds: float = Field(60, ge=0)
@@ -58,9 +61,14 @@ class Resources(Settings):
 
 class RunConfig(Settings):
     name: str
+    """Names the results folder and the MLflow experiment."""
     resources: Resources = Resources()
+    """The processes and GPUs of each trial."""
     storage: str = "runs"
+    """The folder or URI of the results. A relative one is under `KUAISIM_STORAGE`, if that is
+    set."""
     tracking: str | None = None
+    """The MLflow URI. By default it is `MLFLOW_TRACKING_URI`, or else a SQLite file in storage."""
     user: str | None = Field(None, max_length=200)
     """The user name that MLflow records. The default is the login name of the driver's process."""
 

@@ -24,6 +24,7 @@ class FittedModel(ResponseModel):
     """Embeds items and user profiles, and scores each behaviour. A `Link` draws the feedback."""
 
     settings_type: ClassVar[type[FittedSettings]] = FittedSettings
+    """The class of its settings, which is `FittedSettings` or a subclass."""
 
     settings: FittedSettings
     user_codes: Tensor
@@ -156,14 +157,48 @@ class FittedModel(ResponseModel):
 
 
 class QueryModel(FittedModel):
-    """Scores an item by the dot product of its vector with the user's query for each behaviour.
+    """The base class of a response model that scores items by a user's queries.
 
-    A query is D numbers and a bias. The state holds the (B, F, D + 1) `queries`.
+    An item's score for a behaviour is the dot product of its vector with the user's query for that
+    behaviour. A query is D numbers and a bias. The state holds the (B, F, D + 1) `queries`. Give a
+    subclass as the `model` of a fit. It has D as `self.width`, and F as `self.behaviours`.
+
+    Args:
+        catalogue: The log's `Catalogue`.
+        settings: An instance of `settings_type`, which it keeps as `self.settings`.
+        preset: `calibrated` or `paper`.
+
+    Example:
+        ```python
+        from kuaisim.extend import QueryModel
+
+
+        class Factorisation(QueryModel):
+            def __init__(self, catalogue, settings, preset):
+                super().__init__(catalogue, settings, preset)
+                shape = (catalogue.n_users, self.behaviours, self.width + 1)
+                self.users = torch.nn.Parameter(torch.zeros(shape))
+
+            def row_queries(self, rows, past_lengths):
+                return self.users[rows.users]
+
+            def start(self, histories):
+                return {"queries": self.users.detach()}
+
+            def log_prior(self):
+                return super().log_prior() - 5 * self.users.square().sum()
+
+
+        simulator = kuaisim.fit("KuaiRand-Pure", model=Factorisation, max_users=300)
+        ```
     """
 
     @abstractmethod
     def row_queries(self, rows: Histories, past_lengths: Tensor) -> Tensor:
-        """Return (R, F, D + 1) queries, using only the rows that `row_scores` may see."""
+        """Return the (R, F, D + 1) queries of logged rows.
+
+        Row r may depend only on the first `past_lengths[r]` rows of its user.
+        """
 
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         queries, items = self.row_queries(rows, past_lengths), self._items(rows.items)

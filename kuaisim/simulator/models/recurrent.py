@@ -26,6 +26,7 @@ class RecurrentSettings(FittedSettings):
     learning_rate: Rate = 0.032
     weight_decay: Decay = 0.041
     dropout: Dropout = 0.1
+    """The dropout rate in training."""
 
 
 class _Tables(NamedTuple):

@@ -23,6 +23,7 @@ class RL4RSSettings(FittedSettings):
     interests: Width = 16
     """The width of the GRU."""
     dropout: Dropout = 0.1
+    """The dropout rate in training."""
 
 
 class RL4RSModel(FittedModel):

@@ -39,6 +39,7 @@ class TransformerSettings(FittedSettings):
     tokens: int = Field(48, ge=4, le=1024, multiple_of=_HEADS)
     """The width of a token: half for the item, and half for its feedback."""
     dropout: Dropout = 0.0
+    """The dropout rate in training."""
 
 
 class TransformerModel(QueryModel):

@@ -22,6 +22,7 @@ class VirtualTaobaoSettings(FittedSettings):
     learning_rate: Rate = 0.0041
     weight_decay: Decay = 1.3
     dropout: Dropout = 0.4
+    """The dropout rate in training."""
     rounds: int = Field(200, ge=0, le=100_000)
     """The number of rounds of adversarial imitation."""
     imitation_rate: Rate = 3.1e-05

@@ -21,7 +21,15 @@ _SUCCESS, _USEFUL, _WASTED, _TIMEOUT = 1.0, 0.1, -0.1, -0.3
 
 @dataclass(frozen=True)
 class Dialogues:
-    """What a method knows of B dialogues. They opened with the same tag, which C items have."""
+    """What a method knows of B dialogues. They opened with the same tag, which C items have.
+
+    Example:
+        ```python
+        def commonest_open_tag(dialogues):
+            counts = dialogues.candidates.float() @ dialogues.tags.float()  # (B, T)
+            return (counts * ~(dialogues.confirmed | dialogues.denied)).argmax(1)
+        ```
+    """
 
     turn: int
     """The number of turns so far."""
@@ -41,12 +49,30 @@ class Dialogues:
     """Use it for a method's random choices, so that the study is repeatable."""
 
     def select(self, rows: Tensor) -> Self:
+        """Return the dialogues that these rows pick."""
         batched = ("users", "candidates", "confirmed", "denied")
         return replace(self, **{name: getattr(self, name)[rows] for name in batched})
 
 
 class Method(ABC):
-    """A conversational recommender. It learns in `__init__`, under a seeded global generator."""
+    """A conversational recommender. It learns in `__init__`, under a seeded global generator.
+
+    Name a subclass in `kuaisim study kuairec --method package.module:Class`.
+
+    Args:
+        training: The `Training` data, which it keeps as `self.training`.
+
+    Example:
+        ```python
+        from kuaisim.extend import Method
+
+
+        class MostLiked(Method):
+            def scores(self, dialogues):
+                likes = self.training.items.bincount(minlength=len(self.training.tags))
+                return likes[dialogues.items]
+        ```
+    """
 
     def __init__(self, training: Training) -> None:
         self.training = training

@@ -1,0 +1,1 @@
+"""The parts of docs/generate.py. A page is a function that yields blocks of Markdown."""

@@ -1,0 +1,184 @@
+"""The pages of settings: experiments, descriptions of logs, algorithms and scenarios."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from generator.docstrings import Docstring, module_docstring
+from generator.markdown import listed, prose, table
+from generator.settings_tables import own_keys, settings_table
+from kuaisim.algorithms.base import (
+    Algorithm,
+    AlgorithmSettings,
+    DataSettings,
+    NetworkSettings,
+    ReplaySettings,
+)
+from kuaisim.algorithms.encoders.registry import ENCODERS
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.stock import STOCK, ModelConfig, StockSettings
+from kuaisim.core.plugin_choices import PluginKind
+from kuaisim.data.readers.schema import Columns, Description, FeatureTable
+from kuaisim.envs.dynamics.leave_rules import LEAVE_RULES
+from kuaisim.envs.dynamics.return_rules import RETURN_RULES
+from kuaisim.envs.registry import TASKS
+from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.envs.settings import TaskSettings
+from kuaisim.evaluation.heuristics import HEURISTICS
+from kuaisim.evaluation.metrics.registry import METRICS
+from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
+from kuaisim.platform.config.run_config import Resources
+from kuaisim.simulator.fit_log import FitSettings
+from kuaisim.simulator.models.registry import FITTED
+
+_LAST_KEYS = ("resources", "storage", "tracking", "user")
+_ACTIONS = {
+    "slate": "slates",
+    "hyper": "hyper-actions",
+    "fusion": "fusion weights",
+    "vector": "hyper-actions, or fusion weights in the retention task",
+}
+_EXPERIENCE = {
+    "replay": "replayed steps",
+    "steps": "on-policy steps",
+    "sessions": "whole sessions",
+    "episodes": "whole episodes",
+}
+
+
+def experiment_page() -> Iterator[str]:
+    yield "# Experiment keys"
+    yield (
+        "An experiment file is YAML. A `key=value` after the file on the command line replaces "
+        "one key, as in `env.rho=0`. [Run experiments](../how-to/experiments.md) shows how to use "
+        "these keys, and the [glossary](glossary.md) defines the terms."
+    )
+    yield "## Top level"
+    yield settings_table(Experiment, [*_without(Experiment, *_LAST_KEYS), *_LAST_KEYS])
+    yield "The settings under a label are listed in [Algorithm settings](algorithms.md)."
+    yield "## env"
+    yield (
+        "Every [task](tasks.md) has these settings. They are also keyword arguments of `make`, "
+        "`evaluate` and `compare`. The defaults are those of the `calibrated` preset. The "
+        "built-in scenarios and rules are listed in [Scenario settings](scenarios.md)."
+    )
+    yield settings_table(TaskSettings, prefix="env.")
+    for name, task in TASKS.items():
+        yield f"### The {name} task"
+        yield settings_table(task.settings_type, own_keys(task.settings_type, TaskSettings), "env.")
+    for key, cls in {"evaluation": Schedule, "resources": Resources, "sweep": Sweep}.items():
+        yield f"## {key}"
+        yield settings_table(cls, prefix=f"{key}.")
+    yield "## fit"
+    yield "These keys apply with `data`. They are also the options of `kuaisim fit`."
+    yield settings_table(FitSettings, prefix="fit.")
+    for name, model in FITTED.items():
+        yield f"### The {name} model"
+        yield _first_paragraph(model)
+        yield settings_table(model.settings_type, prefix="fit.settings.")
+
+
+def description_page() -> Iterator[str]:
+    yield "# Description keys"
+    yield (
+        "A description is a YAML file that says how to read your own log. Its keys are also "
+        "keyword arguments of `kuaisim.fit` and `kuaisim.estimate`. "
+        "[Use your own data](../how-to/own-data.md) shows how to write one."
+    )
+    yield "## Top level"
+    yield settings_table(Description)
+    yield "## columns"
+    yield settings_table(Columns, prefix="columns.")
+    yield "## user_features and item_features"
+    yield settings_table(FeatureTable)
+
+
+def algorithms_page() -> Iterator[str]:
+    yield "# Algorithm settings"
+    yield (
+        "Each setting is a key under the algorithm's label in an experiment file, as in "
+        "`algorithms: {ddpg: {actor_lr: 0.0003}}`. [Algorithms](../explanation/algorithms.md) "
+        "explains the methods, and the [glossary](glossary.md) defines the terms."
+    )
+    yield "## Shared settings"
+    yield (
+        "An algorithm's own table repeats one of these only where its default or its meaning "
+        "differs."
+    )
+    yield settings_table(ReplaySettings)
+    for name, algorithm in ALGORITHMS.items():
+        yield f"## {name}"
+        yield from _algorithm(algorithm)
+    yield "## RLlib's algorithms"
+    yield f"{listed(STOCK)} train RLlib's own implementations."
+    yield settings_table(StockSettings, own_keys(StockSettings, AlgorithmSettings))
+    yield settings_table(ModelConfig, prefix="config.model_config.")
+    yield "## Heuristic baselines"
+    yield "These policies do not learn, and have no settings."
+    yield table(["Name", "Tasks", "What it does"], _heuristics())
+    yield "## Encoders"
+    yield (
+        "An encoder turns an observation into the state that an algorithm's networks take. Choose "
+        "one as `encoder: gru`, or with options as `encoder: {name: gru, length: 20}`."
+    )
+    yield from _plugins(ENCODERS)
+
+
+def scenarios_page() -> Iterator[str]:
+    yield "# Scenario settings"
+    yield (
+        "This page lists the built-in scenarios, rules and metrics. Choose one by its name, as in "
+        "`env.scenario=boredom`, or with options, as in `scenario: {name: boredom, threshold: 2}`. "
+        "`scenario` and `metrics` also take a list. [Scenarios](../explanation/scenarios.md) gives "
+        "the reasons for the defaults, and the [glossary](glossary.md) defines the terms."
+    )
+    for title, key, kind in [
+        ("Scenarios", "env.scenario", SCENARIOS),
+        ("Leave rules", "env.leave", LEAVE_RULES),
+        ("Return rules", "env.returns", RETURN_RULES),
+        ("Metrics", "evaluation.metrics", METRICS),
+    ]:
+        yield f"## {title}"
+        yield f"These are the built-in choices of `{key}`."
+        yield from _plugins(kind)
+
+
+def _algorithm(algorithm: type[Algorithm]) -> Iterator[str]:
+    settings = algorithm.settings_type
+    by_task = {it: algorithm.task_defaults.get(it, {}) for it in TASKS if algorithm.fits(it)}
+    bases = AlgorithmSettings, NetworkSettings, ReplaySettings
+    differing = {*own_keys(settings, *bases), *(key for it in by_task.values() for key in it)}
+    shared = _without(settings, *differing)
+    experience = _EXPERIENCE[algorithm.learns_from]
+    if issubclass(settings, DataSettings) and settings.model_fields["data"].default:
+        experience = "stored requests, offline"
+    yield _first_paragraph(algorithm)
+    yield (
+        f"It runs on {listed(by_task)}. Its actions are {_ACTIONS[algorithm.action_kind]}. It "
+        f"learns from {experience}. It also takes the shared settings {listed(shared)}."
+    )
+    yield settings_table(settings, _without(settings, *shared), by_task=by_task)
+
+
+def _heuristics() -> Iterator[list[str]]:
+    tasks: dict[tuple[str, Any], list[str]] = {}
+    for task, heuristics in HEURISTICS.items():
+        for named in heuristics.policies.items():
+            tasks.setdefault(named, []).append(task)
+    for (name, function), its_tasks in tasks.items():
+        yield [f"`{name}`", ", ".join(its_tasks), Docstring.of(function).text]
+
+
+def _plugins(kind: PluginKind) -> Iterator[str]:
+    for name, cls in kind.built_in.items():
+        yield f"### {name}"
+        yield prose(Docstring.of(cls).text)
+        yield settings_table(cls.Options) or "It has no options."
+
+
+def _first_paragraph(cls: type) -> str:
+    """An algorithm or a model has a module of its own, whose docstring introduces it."""
+    return prose(module_docstring(cls).partition("\n\n")[0])
+
+
+def _without(cls: Any, *names: str) -> list[str]:
+    return [name for name in cls.model_fields if name not in names]

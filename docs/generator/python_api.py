@@ -1,0 +1,246 @@
+"""The pages of `kuaisim` and `kuaisim.extend`."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+import kuaisim
+from generator import docstrings
+from generator.docstrings import Docstring
+from generator.markdown import listed, prose, table
+from generator.settings_tables import own_keys, settings_table
+from kuaisim import extend
+from kuaisim.api import Results, SweepResults, TrialError
+from kuaisim.data.behaviours import Behaviours
+from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.observation import WIDTH
+from kuaisim.envs.plugins import Plugin
+from kuaisim.envs.step import Step
+from kuaisim.evaluation.compare import Comparison, Variant
+from kuaisim.evaluation.evaluate import Evaluation
+from kuaisim.evaluation.held_out import HeldOut
+from kuaisim.evaluation.off_policy.estimate import Estimates
+from kuaisim.evaluation.policy import Policy
+from kuaisim.platform.collection import Collection
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.simulator import Simulator
+
+PYTHON = {
+    "Simulators": "fit load_simulator Simulator",
+    "Envs": "make TaskEnv Step register_rllib",
+    "Experiments": "run sweep report Results SweepResults",
+    "Evaluation": "evaluate Evaluation compare Comparison Variant HeldOut",
+    "Policies": "load_policy export Policy",
+    "Offline data": "collect Collection estimate Estimates",
+    "Errors": "InputError TrialError",
+}
+EXTEND = {
+    "Items and users": "Catalogue Attribute Behaviours Histories Candidates",
+    "Scenarios": "Scenario TopicScenario Interaction Plan Boredom Clickbait FilterBubble "
+    "InterestGrowth Habit",
+    "Metrics": "Metric Trajectories",
+    "Encoders": "Encoder make_encoder Features TopicFeatures",
+    "Algorithms": "Algorithm Problem Decision Exploration Batch AlgorithmSettings NetworkSettings "
+    "ReplaySettings OfflineSettings ItemScorer TargetNetworks mlp top_unseen",
+    "Leave and return rules": "LeaveRule Temper FixedLength Probabilistic ReturnRule FittedReturn "
+    "draw_day",
+    "Rankers": "Requests",
+    "Response models": "QueryModel FittedSettings",
+    "Conversational methods": "Method Dialogues Training",
+}
+RETURNED = {
+    it.__name__: it
+    for it in (
+        *(Simulator, Catalogue, Behaviours, TaskEnv, Step, Policy, TrialError),
+        *(Results, SweepResults, Evaluation, Comparison, Variant, HeldOut, Collection, Estimates),
+    )
+}
+"""The classes that a user is given, and never builds or imports."""
+MEMBERS = {
+    "Simulator": "name preset checksum fit_report catalogue histories behaviours amounts n_items "
+    "item_ids user_ids training_rows save",
+    "TaskEnv": "name primary_metric simulator settings users autoreset reward_weights active "
+    "candidates reset step discount snapshot restore restrict notes",
+    "Policy": "catalogue origin slate_size action_kind recommend act item_scores save",
+    "Catalogue": "n_users n_items user_ids item_ids behaviours user_attributes item_attributes "
+    "item_vectors item_counts item_rates base_rates user_sessions amounts item_amounts item_ages "
+    "item_attribute user_indices item_indices",
+    "Behaviours": "names primary negative primary_index positives weights",
+    "Histories": "n_users users items feedback contexts amounts lengths positions select",
+    "Candidates": "of_pairs mask allows counts lists",
+    "Scenario": "setup start step logit_shifts leave_shift exit_probability satisfaction "
+    "next_session metrics planner fusion_planner",
+    "Metric": "setup measure",
+    "LeaveRule": "uses_noise setup start step",
+    "ReturnRule": "setup start step",
+    "Algorithm": "action_kind learns_from tasks settings_type task_defaults reads_feedback "
+    "one_discount needs_whole_batch learning_only revision optimizers generator make_optimizers "
+    "act update item_scores scaled_rewards noise",
+    "ItemScorer": "forward of_all_items queries items best",
+    "QueryModel": "settings_type row_queries start advance log_prior",
+}
+"""The public members of the classes that also have members for kuaisim's own use."""
+
+_SHAPES = (
+    "Shapes use B for the users of a batch, U for all users, K for the slate size, N for items, H "
+    "for the history's length, F for behaviours, A for amounts, D for a vector's width and R for "
+    f"rows. WIDTH, the length of an observation, is {WIDTH}. The [glossary](glossary.md) defines "
+    "the terms."
+)
+_SETUP = (
+    "The examples assume `import kuaisim` and `import torch`, the log in `KuaiRand-Pure`, and a "
+    "simulator of it in `sims/kuairand`."
+)
+
+
+def python_page() -> Iterator[str]:
+    yield "# Python API"
+    yield (
+        "The functions and `InputError` are in the package `kuaisim`. The other classes are those "
+        "of their results. To write a plug-in, see the [extension API](extend.md)."
+    )
+    yield from (_SETUP, _SHAPES, _contents(PYTHON))
+    yield from _groups(kuaisim, PYTHON)
+
+
+def extend_page() -> Iterator[str]:
+    yield "# Extension API"
+    yield (
+        "Import these names from `kuaisim.extend`, except for `Catalogue` and `Behaviours`, which "
+        "a plug-in is given. The guides show how to write "
+        "[an algorithm](../how-to/own-algorithm.md), [a scenario](../how-to/own-scenario.md) and "
+        "[the other plug-ins](../how-to/other-plugins.md)."
+    )
+    yield from (_SETUP, _SHAPES, _contents(EXTEND))
+    yield "## Observation columns and constants"
+    yield (
+        "An observation is a (B, WIDTH) int32 tensor. Select its columns by these names, as in "
+        "`observation[:, ITEMS]`. Users and items are indices into the `Catalogue`."
+    )
+    yield table(["Name", "Value", "Meaning"], _constants())
+    yield from _groups(extend, EXTEND)
+
+
+def is_constant(value: object) -> bool:
+    return not callable(value) or hasattr(value, "__origin__")  # The latter is a type alias.
+
+
+def parameters(value: Any) -> list[inspect.Parameter]:
+    """List a function's parameters, or those of a constructor that a user calls or overrides."""
+    if inspect.isclass(value):
+        takes_options = issubclass(value, Plugin)
+        has_fields = dataclasses.is_dataclass(value) or issubclass(value, BaseModel | Exception)
+        if takes_options or has_fields or value in RETURNED.values():
+            return []
+        value = value.__init__
+    return [it for it in inspect.signature(value).parameters.values() if it.name != "self"]
+
+
+def undocumented_members(cls: type) -> list[str]:
+    return [name for name in _member_names(cls) if not docstrings.member(cls, name)]
+
+
+def _contents(groups: dict[str, str]) -> str:
+    return "\n".join(
+        f"- {title}: " + ", ".join(f"[`{it}`](#{it.lower()})" for it in names.split())
+        for title, names in groups.items()
+    )
+
+
+def _groups(module: Any, groups: dict[str, str]) -> Iterator[str]:
+    grouped = " ".join(groups.values()).split()
+    for name in module.__all__:
+        if name not in grouped and not is_constant(getattr(module, name)):
+            raise ValueError(f"{name} is public. Add it to a group in {__file__}.")
+    for title, names in groups.items():
+        yield f"## {title}"
+        for name in names.split():
+            value = RETURNED.get(name) or getattr(module, name)
+            yield f"### {name}"
+            if parameters(value) or not inspect.isclass(value):
+                prefix = "kuaisim." * (module is kuaisim)
+                yield f"```text\n{_signature(prefix + name, value)}\n```"
+            docstring = Docstring.of(value)
+            yield from _description(docstring)
+            if inspect.isclass(value):
+                yield from _attributes(value)
+            yield docstring.sections.get("Example", "")
+            if inspect.isclass(value):
+                yield from _methods(value)
+
+
+def _description(docstring: Docstring) -> Iterator[str]:
+    yield prose(docstring.text)
+    yield table(["Argument", "Meaning"], ([f"`{k}`", it] for k, it in docstring.arguments.items()))
+    for title in ("Returns", "Raises"):
+        if text := docstring.sections.get(title):
+            yield f"**{title}:** {prose(' '.join(text.split()))}"
+
+
+def _signature(name: str, value: Any) -> str:
+    """Annotations are left out. They name internal aliases, and print differently by version."""
+    bare = [it.replace(annotation=it.empty) for it in parameters(value)]
+    return name + str(inspect.Signature(bare))
+
+
+def _member_names(cls: type) -> list[str]:
+    if cls.__name__ in MEMBERS:
+        return MEMBERS[cls.__name__].split()
+    if issubclass(cls, BaseModel):
+        return []
+    fields = [it.name for it in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    own = [name for name, text in docstrings.own_members(cls).items() if text]
+    inherited = {name for it in cls.__mro__[1:] for name in MEMBERS.get(it.__name__, "").split()}
+    return [name for name in dict.fromkeys(fields + own) if name not in inherited]
+
+
+def _is_method(cls: type, name: str) -> bool:
+    return inspect.isfunction(found := getattr(cls, name, None)) or inspect.ismethod(found)
+
+
+def _attributes(cls: Any) -> Iterator[str]:
+    parent = next((it for it in cls.__mro__[1:] if it.__name__ in extend.__all__), None)
+    if issubclass(cls, BaseModel) and cls.__name__ not in MEMBERS:
+        yield f"It adds these keys to those of `{parent.__name__}`." if parent else ""
+        yield settings_table(cls, own_keys(cls, parent) if parent else None)
+    elif hasattr(cls, "Options") and cls.Options.model_fields:
+        yield "Its options are keyword arguments in Python, and keys beside its `name` in a file."
+        yield settings_table(cls.Options)
+    # Attributes that one statement assigns share their docstring, and so their row.
+    rows: dict[str, list[str]] = {}
+    for name in _member_names(cls):
+        if not _is_method(cls, name):
+            rows.setdefault(docstrings.member(cls, name), []).append(name)
+    plain = rows.pop("", None)
+    yield table(["Attribute", "Meaning"], ([listed(names), text] for text, names in rows.items()))
+    yield f"It also has {listed(plain)}." if plain else ""
+
+
+def _methods(cls: type) -> Iterator[str]:
+    for name in _member_names(cls):
+        if _is_method(cls, name):
+            if not (text := docstrings.member(cls, name)):
+                raise ValueError(f"{cls.__name__}.{name} has no docstring. Write one.")
+            docstring = Docstring.parse(text)
+            yield f"#### `{_signature(f'{cls.__name__}.{name}', getattr(cls, name))}`"
+            yield from _description(docstring)
+            yield docstring.sections.get("Example", "")
+
+
+def _constants() -> Iterator[list[str]]:
+    origins = docstrings.imported_from(extend.__name__)
+    constants = [name for name in extend.__all__ if is_constant(getattr(extend, name))]
+    for module in dict.fromkeys(origins[name] for name in constants):
+        for names, text in docstrings.assigned_in_module(module).items():
+            if {*names} <= {*constants}:
+                values = (_constant_text(getattr(extend, name)) for name in names)
+                yield [listed(names), ", ".join(values), text]
+
+
+def _constant_text(value: object) -> str:
+    if isinstance(value, slice):
+        return f"`{value.start}:{value.stop}`"
+    return f"`{value}`" if isinstance(value, int) else "a type"
