@@ -14,7 +14,7 @@ _PRIOR_ROWS = 3
 
 
 class Features(nn.Module):
-    """Maps (B, WIDTH) observations to (B, `width`) floats in [-LIMIT, LIMIT]. It has no weights.
+    """Maps (B, WIDTH) observations to (B, `width`) floats between -10 and 10. It has no weights.
 
     A residual is a behaviour (0 or 1) minus the item's rate of it. The columns are the mean vector
     of the history's items, the same weighted by the primary behaviour's residuals, and each
