@@ -85,6 +85,13 @@ def compare(
     refits: Annotated[
         int, typer.Option(help="How often to fit the simulator again, to find the fit's own error.")
     ] = 4,
+    test_rows_unseen: Annotated[
+        bool,
+        typer.Option(
+            "--test-rows-unseen",
+            help="Neither policy was trained on the test rows, so those may decide the verdict.",
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Give a verdict on B against A, from the simulated lift and the log's held-out rows."""
@@ -99,7 +106,8 @@ def compare(
         loaded = load_simulator(simulator)
         if loaded.log and refits > 1 and stderr.is_terminal:
             stderr.print(f"Comparing on the simulator, and on {refits} refits of it")
-        result = compare(a, b, loaded, task, users=users, seed=seed, refits=refits, **env)
+        env |= {"refits": refits, "test_rows_unseen": test_rows_unseen}
+        result = compare(a, b, loaded, task, users=users, seed=seed, **env)
     document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}
     document |= document.pop("conditions")
     show(document, json, comparison(result, a, b, task))

@@ -89,6 +89,7 @@ def compare(
     users: int | None = None,
     seed: int | None = None,
     refits: int = REFITS,
+    test_rows_unseen: bool = False,
     **settings: Any,
 ) -> Comparison:
     """Measure the lift of `b` over `a` on the same simulated users, and give a verdict on `b`.
@@ -104,6 +105,8 @@ def compare(
         seed: The seed of the users and of their random numbers.
         refits: How many times the simulator is fitted again, to find how much the lift depends on
             the fit. Give 2 or more, or 0. Later comparisons in this process reuse those fits.
+        test_rows_unseen: Whether neither policy was trained on the log's test rows. Otherwise those
+            rows cannot confirm a winner that ranks them better than the simulator does.
         **settings: The env's settings.
 
     Returns:
@@ -158,7 +161,7 @@ def compare(
         note for it in rankers for note in it.failure_notes()
     ]  # Some arise only just above.
     simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
-    verdict, reasons = judge(simulated, held_out, loaded)
+    verdict, reasons = judge(simulated, held_out, loaded, test_rows_unseen)
     reasons += [
         f"With {it.setting}={it.value}, the simulated lift changes sign."
         for it in variants

@@ -39,14 +39,17 @@ class SimulatedLift:
 
 
 def judge(
-    simulated: SimulatedLift, held_out: HeldOut, simulator: Simulator
+    simulated: SimulatedLift,
+    held_out: HeldOut,
+    simulator: Simulator,
+    test_rows_unseen: bool = False,
 ) -> tuple[Verdict, list[str]]:
     """Return the verdict on B, and its reasons with the deciding ones first."""
     finding = {"tie": "cannot be told from A"}.get(simulated.verdict, f"is {simulated.verdict}")
     in_simulator = (
         f"In the simulator, B {finding}: the lift in {simulated.metric} is {_text(simulated.lift)}."
     )
-    if findings := _real_findings(held_out):
+    if findings := _real_findings(held_out, test_rows_unseen):
         verdicts, reasons = {it for it, _ in findings}, [reason for _, reason in findings]
         if len(verdicts) > 1:
             return "cannot_judge", ["The checks on real rows disagree.", *reasons, in_simulator]
@@ -74,13 +77,17 @@ def judge(
     return "cannot_judge" if doubts else simulated.verdict, reasons
 
 
-def _real_findings(held_out: HeldOut) -> list[tuple[Verdict, str]]:
+def _real_findings(held_out: HeldOut, test_rows_unseen: bool) -> list[tuple[Verdict, str]]:
     """Return what each unbiased check on real rows decides, where it is sound and significant."""
     checks = []
     if (randomised := held_out.randomised) and not _short_lists(randomised):
         rows = f"On the held-out randomised rows of {randomised.users:,} real users"
         checks.append((rows, randomised.lift))
-    if (estimate := held_out.off_policy) and estimate.lift and not estimate.warnings:
+    if (
+        (estimate := held_out.off_policy)
+        and estimate.lift
+        and not _estimate_doubt(held_out, test_rows_unseen)
+    ):
         checks.append(
             (f"By the off-policy estimate from {estimate.rows:,} real rows", estimate.lift)
         )
@@ -93,6 +100,23 @@ def _real_findings(held_out: HeldOut) -> list[tuple[Verdict, str]]:
         )
         findings.append((verdict, reason))
     return findings
+
+
+def _estimate_doubt(held_out: HeldOut, test_rows_unseen: bool = False) -> str | None:
+    """Say why the off-policy estimate must not decide the verdict, if it must not."""
+    estimate = held_out.off_policy
+    assert estimate is not None
+    if estimate.warnings or estimate.lift is None:
+        return estimate.warnings[0]
+    may_leak = estimate.source == "propensities" and not test_rows_unseen
+    if may_leak and held_out.logged and is_significant(estimate.lift):
+        winner = "b" if estimate.lift["mean"] > 0 else "a"
+        if is_significant(lead := held_out.logged.above_simulator[winner]) and lead["mean"] > 0:
+            return (
+                f"Its lift of {_text(estimate.lift)} holds only if {winner.upper()} was not "
+                "trained on those rows. If neither policy was, add --test-rows-unseen."
+            )
+    return None
 
 
 def changes_sign(first: Estimate, second: Estimate) -> bool:
@@ -159,8 +183,8 @@ def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
         reasons = []
     if estimate := held_out.off_policy:
         start = f"The off-policy estimate from {estimate.rows:,} real rows"
-        if estimate.warnings or estimate.lift is None:
-            reasons.append(f"{start} cannot decide it. {estimate.warnings[0]}")
+        if (doubt := _estimate_doubt(held_out)) or estimate.lift is None:
+            reasons.append(f"{start} cannot decide it. {doubt}")
         else:
             lift = _text(estimate.lift)
             reasons.append(f"{start} does not decide it: the lift in reward per item is {lift}.")

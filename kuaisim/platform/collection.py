@@ -43,15 +43,21 @@ class Collection:
     """What `collect` wrote."""
 
     path: str
+    """The folder or URI of the Parquet files."""
     rows: int
     """The number of items shown, each of which is a row."""
     episodes: int
+    """The number of episodes played."""
     requests: int
+    """The number of slates shown."""
     mean_return: float
     """The mean total of the task's reward in an episode."""
     epsilon: float
+    """The probability with which a slot held a uniformly drawn item."""
     temperature: float | None
+    """The temperature of the softmax, if one was given."""
     notes: list[str]
+    """Warnings about the env and the policy."""
 
 
 class _File(NamedTuple):

@@ -126,7 +126,7 @@ def test_a_ranker_is_not_called_worse_for_listing_only_its_best_items(
     best = whole.sort_values("score", ascending=False).groupby("user_id").head(20)
     result = kuaisim.compare(whole, best, personalised, "listwise", **QUICK)
     assert result.held_out.randomised.lift["high"] < 0
-    assert result.verdict != "worse"
+    assert result.verdict != "worse", (result.reasons, result.held_out.off_policy)
     for words in ("randomised rows cannot decide it, because B lists only", "logged rows is weak"):
         assert words in " ".join(result.reasons)
 

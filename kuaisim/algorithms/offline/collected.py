@@ -8,6 +8,7 @@ import hashlib
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from kuaisim.simulator.simulator import Simulator, load_simulator
 
 FORMAT = Format("trajectories", version=1, remake="kuaisim collect")
 _ABOUT, _SIMULATOR = "_about", "_simulator"
-_OUR_ENTRY = re.compile(rf"trajectories-\d+\.parquet|{_ABOUT}|{_SIMULATOR}|_candidates|\..*")
+_UNFINISHED = "_unfinished"
+"""This file marks a folder that is being written, or whose writing was interrupted."""
 
 
 class Collected:
@@ -83,15 +85,19 @@ def check_free(folder: Location) -> None:
     folder.check_persistent("Give --out an absolute path or a URI.")
     if is_collected(folder):
         raise InputError(f"{folder} already holds trajectories. Choose another, or delete it.")
-    if folder.is_file() or not all(map(_OUR_ENTRY.fullmatch, folder.names())):
+    names = [] if folder.is_file() else [it for it in folder.names() if not it.startswith(".")]
+    if folder.is_file() or (names and _UNFINISHED not in names):
         raise InputError(f"{folder} holds something else. Choose a new or empty folder.")
 
 
 def write_collected(
     folder: Location, simulator: Simulator, about: Mapping[str, Any], files: Iterable[bytes]
 ) -> None:
+    files = iter(files)
+    first = next(files)  # Most errors show here, before anything is written.
+    (folder / _UNFINISHED).write(b"")
     for name in folder.names():
-        if name.startswith("trajectories-"):
+        if re.fullmatch(r"trajectories-\d{5}\.parquet", name):
             (folder / name).delete()
     env, sums = dict(about["env"]), []
     if isinstance(given := env["candidates"], pd.DataFrame):
@@ -100,12 +106,13 @@ def write_collected(
     elif isinstance(given, str):
         env["candidates"] = Path(Location.of(given).path).name
         (folder / "_candidates" / env["candidates"]).write(table_content(given, "candidates"))
-    for number, content in enumerate(files):
+    for number, content in enumerate(chain([first], files)):
         (folder / _part_name(number)).write(content)
         sums.append(hashlib.sha256(content).hexdigest())
     simulator.save(folder / _SIMULATOR)
     origin = {"simulator": simulator.checksum, "log": log_digest(simulator)}
     FORMAT.write(folder / _ABOUT, FORMAT.pack({**about, **origin, "env": env, "files": sums}, {}))
+    (folder / _UNFINISHED).delete()
 
 
 def _part_name(number: int) -> str:

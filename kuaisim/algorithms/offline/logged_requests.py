@@ -86,14 +86,17 @@ class LoggedRequests:
         return cls(before, after, slate, feedback, amounts, **of_request, propensities=propensities)
 
     @classmethod
-    def of_log(cls, histories: Histories, rows: Tensor, slate_size: int) -> Self:
+    def of_log(
+        cls, histories: Histories, past_lengths: Tensor, rows: Tensor, slate_size: int
+    ) -> Self:
         """Treat each of these rows as a request of one item. They are all of some users' rows.
 
         A log does not show that a user left for good, so its episodes end by truncation.
+        An observation has only the rows that `past_lengths` counts, and so none of the same time.
         """
         users, positions = histories.users[rows], histories.positions[rows]
         slate, feedback = histories.items[rows, None], histories.feedback[rows, None].float()
-        before = observations_before(histories, users, positions)
+        before = observations_before(histories, users, past_lengths[rows])
         after, within = append(before, slate, feedback), positions % (_LOGGED_EPISODE * slate_size)
         before[:, REQUEST], after[:, REQUEST] = within // slate_size, (within + 1) // slate_size
         last = (within.roll(-1) == 0) | (users.roll(-1) != users)

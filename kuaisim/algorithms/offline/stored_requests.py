@@ -74,14 +74,15 @@ def _of_log(
             "data: this simulator does not record its log's training rows. Fit a new one, or give "
             "a folder from `kuaisim collect`."
         )
-    rows = simulator.histories.select(simulator.log.split.train)
+    train = simulator.log.dataset.select(simulator.log.split.train)
+    rows, past_lengths = train.rows, train.past_lengths()
     count = max(1, len(rows) // _PART_ROWS)
     part_of = torch.full((rows.n_users,), -1)
     part_of[pool] = torch.randperm(len(pool), generator=generator(0, "parts")) % count
 
     def part(number: int) -> LoggedRequests:
         chosen = (part_of[rows.users] == number).nonzero()[:, 0]
-        return LoggedRequests.of_log(rows, chosen, settings.slate_size)
+        return LoggedRequests.of_log(rows, past_lengths, chosen, settings.slate_size)
 
     notes = []
     if simulator.log.dataset.positives_only:

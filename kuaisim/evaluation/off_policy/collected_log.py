@@ -10,7 +10,7 @@ from kuaisim.algorithms.offline.logged_requests import LoggedRequests
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.observation import USER
-from kuaisim.evaluation.evaluate import Resolved, evaluation_env
+from kuaisim.evaluation.evaluate import Resolved, policy_env
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, StochasticPolicy
 from kuaisim.evaluation.off_policy.weighted_log import WeightedLog
 from kuaisim.simulator.simulator import Simulator
@@ -18,6 +18,7 @@ from kuaisim.simulator.simulator import Simulator
 _GROUP = 2048
 _SHAPING_SLATES = ("slate_size", "candidates", "preset", "retrieval", "reward_weights", "context")
 """The env settings that a policy or the reward depends on. The others only affect the users."""
+_SHAPING_BEST_FIXED = ("scenario", "held_out_users", "selection_correction")
 
 
 class CollectedTarget:
@@ -36,8 +37,13 @@ class CollectedTarget:
                 f"{policy} reads the simulator's hidden state, which a log does not hold. "
                 "Measure it with `kuaisim evaluate`."
             )
-        settings = {key: env[key] for key in (*_SHAPING_SLATES, "selection_correction")}
-        self._env = evaluation_env(policy, simulator, task, users=_GROUP, **settings).env
+        keys = _SHAPING_SLATES + _SHAPING_BEST_FIXED * (
+            isinstance(policy, str) and policy == "best_fixed"
+        )
+        settings = {key: env[key] for key in keys}
+        self._env = policy_env(
+            policy, simulator, task, "collection", {"users": _GROUP}, settings
+        ).env
         if self._env.actions.kind == "fusion":
             raise InputError(FUSION_REFUSAL)
         self._env.reset()

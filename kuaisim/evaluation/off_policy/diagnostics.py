@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from kuaisim.evaluation.off_policy.estimators import FEW_REWARDS, NO_INTERVAL, Valued, mean_weight
+from kuaisim.evaluation.off_policy.estimators import FEW_REWARDS, NO_INTERVAL, Valued
 from kuaisim.evaluation.off_policy.weighted_log import WeightedLog
 
 SMALL_SAMPLE = 50
@@ -13,7 +11,10 @@ _TOLERATED_SHARE = 0.05
 """A target may leave the log this often, and the mean weight be this far from 1, unremarked."""
 
 
-def overlap_warnings(log: WeightedLog, values: Mapping[str, Valued]) -> list[str]:
+def overlap_warnings(
+    log: WeightedLog, values: Mapping[str, Valued], share_kept: float = 1
+) -> list[str]:
+    """`share_kept` is the least share of the logged traffic that the items of `log` have."""
     found = []
     if small := _names(values, "effective_sample_size", SMALL_SAMPLE):
         found.append(
@@ -26,16 +27,19 @@ def overlap_warnings(log: WeightedLog, values: Mapping[str, Valued]) -> list[str
             f"{unseen:.0%} of what the policy shows are items that these rows never show. The log "
             "cannot value them: ips counts them as no reward, and the others as average."
         )
-    weight = mean_weight(log)
-    margin = max(_TOLERATED_SHARE, 1.5 * (weight["high"] - weight["mean"]))
-    if abs(weight["mean"] - 1) > margin and weight["mean"]:
-        found.append(
-            f"The importance weights average {weight['mean']:.3g}, and should average 1. Either "
-            "the propensities are wrong, or the policy shows what the logging policy could not, or "
-            "it was made from these rows."
-        )
-    if (users := np.count_nonzero(np.bincount(log.users))) < _FEW_USERS:
-        found.append(f"The intervals rest on only {users} users.")
+    sound = {name: it for name, it in values.items() if it.effective_sample_size >= SMALL_SAMPLE}
+    if few := _names(sound, "effective_users", _FEW_USERS):
+        return [*found, f"The effective number of users is only {few}, so do not rely on those."]
+    for name, it in sound.items():
+        mean = it.mean_weight["mean"]
+        margin = max(_TOLERATED_SHARE, 1.5 * (it.mean_weight["high"] - mean))
+        if not 1 - margin <= mean <= 1 / share_kept + margin:
+            found.append(
+                f"The importance weights average {mean:.3g} for {name}, and should average 1. "
+                "Either the propensities are wrong, or the policy shows what the logging policy "
+                "could not, or it was made from these rows."
+            )
+            break
     return found
 
 

@@ -137,6 +137,7 @@ def estimate(
         weighted, notes = weigh_real_log(target, rows, options.slate_size, options.slots)
         notes = [*(it for it in rows.log.notes if "simulator" not in it), *notes]
         notes += [_SLOT_NOTE] * (slots is None)
+        warnings += rows.uniformity_warnings()
         del rows
     found = _estimates(weighted, options, warnings, notes)
     for text in found.warnings:

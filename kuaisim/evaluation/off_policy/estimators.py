@@ -13,6 +13,10 @@ from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog
 NO_INTERVAL = 30
 """Below this effective sample size, the interval is the whole range of the rewards."""
 FEW_REWARDS = 10
+_FEWEST_USERS = 10
+"""It is so too where the weights rest on fewer users than this."""
+_COMMON_STEP = 0.02
+"""`pdis` is judged by its worst step, among those that this share of the episodes reach."""
 
 
 class Terms(NamedTuple):
@@ -25,6 +29,10 @@ class Terms(NamedTuple):
     """By default each request counts as 1."""
     steps: float = 1
     """The most rewards that the estimated value can be a sum of."""
+    bias: float = 0
+    """How far the truth may be from the estimate, beyond its sampling error."""
+    size: float = np.inf
+    """A limit on the effective sample size, which `weights` does not show."""
 
 
 class Valued(NamedTuple):
@@ -32,6 +40,9 @@ class Valued(NamedTuple):
     effective_sample_size: float
     effective_rewards: float
     """The effective number of requests, or slots, that had a reward."""
+    effective_users: float
+    mean_weight: Estimate
+    """It is 1 in expectation, if the propensities are right and cover all that the target shows."""
 
 
 def ips(log: WeightedLog, gamma: float) -> Terms:
@@ -45,9 +56,11 @@ def snips(log: WeightedLog, gamma: float) -> Terms:
 
 def dm(log: WeightedLog, gamma: float) -> Terms:
     model = RewardModel(log)
-    # These sum to 0. They bring the model's own sampling error into the interval.
-    errors = ((weights := model.row_weights()) * (log.rewards - model.logged())).mean(1)
-    return Terms(model.under_target() + errors - errors.mean(), weights)
+    weights, residuals = model.row_weights(), log.rewards - model.logged()
+    # These bring the model's own sampling error into the interval, and leave its mean as it is.
+    errors = (weights * residuals).mean(1)
+    smoothing = float((model.row_weights(prior_rows=1e-9) * residuals).mean())
+    return Terms(model.under_target() + errors - errors.mean(), weights, bias=smoothing)
 
 
 def dr(log: WeightedLog, gamma: float) -> Terms:
@@ -74,10 +87,15 @@ def pdis(log: WeightedLog, gamma: float) -> Terms:
     """Estimate an episode's discounted sum of its requests' mean rewards."""
     assert log.first is not None
     by_episode = pd.Series(log.ratios.prod(1)).groupby(log.first.cumsum())
-    weights, discounts = by_episode.cumprod().to_numpy(), gamma ** by_episode.cumcount().to_numpy()
-    of_episodes = weights * np.roll(log.first, -1)
-    steps = (gamma ** np.arange(by_episode.size().max())).sum()
-    return Terms(discounts * weights * log.rewards.mean(1), of_episodes[:, None], log.first, steps)
+    weights, steps = by_episode.cumprod().to_numpy(), by_episode.cumcount().to_numpy()
+    counts, sums, squares = (np.bincount(steps, it) for it in (None, weights, weights**2))
+    sizes = (sums**2 / squares.clip(1e-300))[counts >= _COMMON_STEP * counts[0]]
+    numerators, of_episodes = (
+        gamma**steps * weights * log.rewards.mean(1),
+        weights * np.roll(log.first, -1),
+    )
+    most = (gamma ** np.arange(len(counts))).sum()
+    return Terms(numerators, of_episodes[:, None], log.first, most, size=float(sizes.min()))
 
 
 ESTIMATORS: dict[str, Callable[[WeightedLog, float], Terms]] = {
@@ -102,28 +120,33 @@ def refusal(name: str, log: WeightedLog) -> str | None:
 def value(name: str, log: WeightedLog, gamma: float = 1) -> Valued:
     """Apply an estimator. The interval treats each user as one observation."""
     terms = ESTIMATORS[name](log, gamma)
-    estimate, size = ratio(*_by_user(log, terms)), effective_sample_size(terms.weights)
+    estimate, size = (
+        ratio(*_by_user(log, terms)),
+        min(terms.size, effective_sample_size(terms.weights)),
+    )
+    users = effective_sample_size(np.bincount(log.users, np.abs(terms.weights).mean(1))[:, None])
+    counted = log.first if name == "pdis" else None
+    weight = ratio(*_by_user(log, Terms(terms.weights.mean(1), terms.weights, counted)))
     rewards = log.rewards if terms.weights.shape == log.rewards.shape else log.rewards.mean(1)
     rewarded = effective_sample_size((terms.weights * rewards.reshape(len(log), -1)).reshape(-1, 1))
     lowest = terms.steps * min(0, float(log.rewards.min()))
     highest = terms.steps * max(float(log.rewards.max()), float(not log.rewards.any()))
-    mean, low, high = estimate["mean"], estimate["low"], estimate["high"]
-    if size < NO_INTERVAL or np.ptp(log.users) == 0:
+    mean, low, high = (
+        estimate["mean"],
+        estimate["low"] + min(0, terms.bias),
+        estimate["high"] + max(0, terms.bias),
+    )
+    if size < NO_INTERVAL or users < _FEWEST_USERS:
         low, high = min(lowest, mean), max(highest, mean)
     elif rewarded < FEW_REWARDS:  # The rule of three: no event in n trials allows a rate of 3 / n.
         low, high = min(low, mean + 3 * lowest / size), max(high, mean + 3 * highest / size)
     low = max(low, min(lowest, mean))
-    return Valued(Estimate(mean=mean, low=low, high=high), size, rewarded)
+    return Valued(Estimate(mean=mean, low=low, high=high), size, rewarded, users, weight)
 
 
 def paired_lift(a: WeightedLog, b: WeightedLog) -> Estimate:
     """Estimate B's value minus A's by `snips`, on the same rows."""
     return paired_ratios(_by_user(b, snips(b, 1)), _by_user(a, snips(a, 1)))
-
-
-def mean_weight(log: WeightedLog) -> Estimate:
-    """It is 1 in expectation, if the propensities are right and cover all that the target shows."""
-    return ratio(*_by_user(log, Terms(log.ratios.mean(1), log.ratios)))
 
 
 def effective_sample_size(weights: Array) -> float:

@@ -15,6 +15,8 @@ from kuaisim.simulator.log_index import LogIndex
 MAX_POSITIONS = 49
 """The reader counts all later positions as one."""
 _UNSEEN_ITEMS = 0.05
+_UNEVEN = 0.2
+"""In a uniform log, the items' true shares may vary by this share of their mean, unremarked."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,14 @@ class LoggedRows:
         if is_random_log:
             table["user"] = log.rows.user_ids.get_indexer(rows.user_ids)[table["user"]]
             table["item"] = log.rows.item_ids.get_indexer(rows.item_ids)[table["item"]]
+        notes = []
         if rows.context is not None and "position" in rows.context:
             positions = rows.context["position"].cat
-            ranks = positions.categories.astype(int).argsort().argsort()
+            ranks = (numbers := positions.categories.astype(int)).argsort().argsort()
+            if numbers.max() - numbers.min() >= len(numbers):
+                notes.append(f"The positions {sorted(numbers)} count as consecutive slots.")
             table["slot"] = ranks.astype(np.int8)[positions.codes]
-        counts, notes = np.bincount(table["item"]), []
+        counts = np.bincount(table["item"])
         n_items, is_uniform = int(np.count_nonzero(counts)), "propensity" not in table
         if is_uniform:
             table["propensity"] = 1 / n_items
@@ -57,6 +62,17 @@ class LoggedRows:
         shown = np.bincount(log.rows.table["item"], minlength=len(log.rows.item_ids))
         index = LogIndex(log.behaviours, log.rows.user_ids, log.rows.item_ids, torch.tensor(shown))
         return cls(log, index, table, is_random_log, is_uniform, n_items, notes)
+
+    def uniformity_warnings(self) -> list[str]:
+        counts = np.bincount(self.table["item"])
+        mean, variance = counts[counts > 0].mean(), counts[counts > 0].var()
+        by_chance = mean * (1 + 4 * np.sqrt(2 / self.n_items))
+        if not self.is_uniform or variance - by_chance < (_UNEVEN * mean) ** 2:
+            return []
+        return [
+            f"These rows do not look uniform: an item is shown from {counts[counts > 0].min():,} "
+            f"to {counts.max():,} times. Without its true propensities, every estimate is biased."
+        ]
 
     def kept(self, rows: Array, reason: str) -> Self:
         """Keep the rows that a mask marks. `reason` ends the sentence that counts the others."""

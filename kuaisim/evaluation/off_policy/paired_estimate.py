@@ -14,8 +14,14 @@ from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.observation import USER
 from kuaisim.envs.settings import MAX_USERS
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
-from kuaisim.evaluation.off_policy.diagnostics import overlap_warnings
-from kuaisim.evaluation.off_policy.estimators import FEW_REWARDS, paired_lift, refusal, value
+from kuaisim.evaluation.off_policy.diagnostics import SMALL_SAMPLE, overlap_warnings
+from kuaisim.evaluation.off_policy.estimators import (
+    FEW_REWARDS,
+    effective_sample_size,
+    paired_lift,
+    refusal,
+    value,
+)
 from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog, listed_propensities
 from kuaisim.evaluation.row_scores import row_rewards
 from kuaisim.simulator.correction_fitting import split_randomised
@@ -23,6 +29,8 @@ from kuaisim.simulator.simulator import Simulator
 
 _MAX_SCORES, _MIN_USERS = 2**28, 1024
 """A policy may score the whole catalogue for each user, so a large one gets fewer users."""
+_LEAST_SHARE_KEPT = 0.6
+"""A fit drops rare items. That raises the weights of the other rows, which `snips` undoes."""
 
 
 @dataclass(frozen=True)
@@ -95,10 +103,13 @@ def paired_estimate(
             valued.estimate if is_valued else None,
             valued.effective_sample_size,
         )
-        doubts = overlap_warnings(log, {"snips": valued})
+        doubts = overlap_warnings(log, {"snips": valued}, _LEAST_SHARE_KEPT)
         if not doubts and valued.effective_rewards < FEW_REWARDS:
             doubts = ["Too few of the rows that it would have shown have a reward."]
         warnings += [f"For {name.upper()}: {it}" for it in doubts]
+    differing = effective_sample_size(np.abs(logs["a"].ratios - logs["b"].ratios))
+    if differing < SMALL_SAMPLE:
+        warnings.append(f"The two policies differ on only {differing:.0f} effective rows.")
     lift = paired_lift(*logs.values()) if all(found.values()) else None
     return PairedEstimate(
         source, len(rows), len(users), found["a"], found["b"], lift, sizes, warnings

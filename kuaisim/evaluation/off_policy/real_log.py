@@ -1,6 +1,7 @@
 """Weighing the rows of a real log by a target policy."""
 
 import numpy as np
+import pandas as pd
 
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.evaluation.function_ranker import FunctionRanker
@@ -79,6 +80,10 @@ def _notes(target: Target, rows: LoggedRows, size: int, has_slots: bool) -> list
             notes.append(
                 f"The log has no positions, so each of the policy's first {size} counts alike."
             )
+    if isinstance(target, pd.DataFrame):
+        notes.append(
+            "The ranking is used as it is. Unlike in the simulator, it skips no seen item."
+        )
     if isinstance(target, FunctionRanker):
         notes += [it.replace("the simulator", "the log") for it in target.notes()]
     if rows.log.anonymous:

@@ -19,7 +19,7 @@ class RewardModel:
         means = sums.sum(1, keepdims=True) / counts.sum(1, keepdims=True).clip(1)
         self.of_items: Array = (sums + PRIOR_ROWS * means) / (counts + PRIOR_ROWS)
         """(FOLDS, N + 1), and `of_positions` has a column for each position."""
-        sums, counts = self._outside_folds(log.positions, log.positions.max() + 1, log.rewards)
+        sums, counts = self._outside_folds(log.positions, int(log.positions.max()) + 1, log.rewards)
         self.of_positions: Array = (sums - counts * means) / (counts + PRIOR_ROWS)
 
     def logged(self) -> Array:
@@ -37,11 +37,11 @@ class RewardModel:
             found += self.of_items[folds, items] / log.target_items.shape[1]
         return np.asarray(found)
 
-    def row_weights(self) -> Array:
+    def row_weights(self, prior_rows: float = PRIOR_ROWS) -> Array:
         """Return the (R, K) weights that the logged rewards have in the target's predictions."""
         log = self._log
-        per_row = log.target_shares() / (log.item_counts() + PRIOR_ROWS)
-        through_the_mean = PRIOR_ROWS * per_row.sum() / log.items.size
+        per_row = log.target_shares() / (log.item_counts() + prior_rows)
+        through_the_mean = prior_rows * per_row.sum() / log.items.size
         return np.asarray(log.items.size * (per_row[log.items] + through_the_mean))
 
     def _outside_folds(self, keys: Array, width: int, values: Array) -> tuple[Array, Array]:

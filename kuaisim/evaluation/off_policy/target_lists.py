@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.history import Histories
+from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.item_index import catalogue_ranker
 from kuaisim.envs.item_lists import ItemLists
 from kuaisim.envs.observation import PADDING, USER, observations_before
@@ -133,13 +134,16 @@ def _of_policy(policy: Policy, rows: LoggedRows, size: int) -> Lists:
     users = (
         torch.full((index.n_users,), -1) if anonymous else catalogue.user_indices(index.user_ids)
     )
-    ranker = catalogue_ranker(catalogue, policy.indexed)
+    trained_with = policy.origin.get("env", {}).get("candidates")
+    candidates = read_candidates(trained_with, catalogue, policy.slate_size).candidates
+    policy, ranker = policy.restricted(candidates), catalogue_ranker(catalogue, policy.indexed)
 
     def ask(observation: Tensor) -> Tensor:
         observation[:, USER] = users[observation[:, USER]]
         action = policy.act(observation)
-        is_hyper = policy.action_kind == "hyper"
-        return to_log[ranker.forward(action, observation, size) if is_hyper else action[:, :size]]
+        if policy.action_kind == "hyper":
+            action = ranker.forward(action, observation, size, None, candidates)
+        return to_log[action[:, :size]]
 
     columns = [names.index(it) if it in names else -1 for it in catalogue.behaviours.names]
     return _by_history(ask, rows, to_policy, columns, by_user=not anonymous)

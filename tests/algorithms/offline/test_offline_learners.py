@@ -7,9 +7,11 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.common.trainer import Trainer
+from kuaisim.algorithms.offline.logged_requests import LoggedRequests
 from kuaisim.algorithms.offline.reader import OfflineReader
 from kuaisim.algorithms.offline.stored_requests import stored_requests
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.data.history import Histories
 from kuaisim.envs.dynamics.users import user_pool
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.observation import ITEMS, USER
@@ -55,8 +57,12 @@ def test_the_log_gives_only_the_training_rows_of_the_training_users(simulator):
     rows = rows.select(torch.isin(rows.users, user_pool(rows.n_users, 0.3, evaluating=False)))
     assert torch.equal(requests.slate[:, 0], rows.items)
     assert torch.equal(requests.observation[:, USER].long(), rows.users)
-    latest = rows.items.roll(1).where(rows.positions > 0, -1)
-    assert torch.equal(requests.observation[:, ITEMS.stop - 1].long(), latest)
+
+
+def test_a_logged_rows_observation_holds_no_row_of_the_same_time():
+    rows = Histories(1, torch.zeros(4).long(), torch.tensor([5, 6, 7, 8]), torch.ones(4, 1).bool())
+    requests = LoggedRequests.of_log(rows, torch.tensor([0, 0, 2, 2]), torch.arange(4), 6)
+    assert requests.observation[:, ITEMS.stop - 1].tolist() == [-1, -1, 6, 6]
 
 
 @pytest.mark.parametrize("name", [*OFFLINE, "topk_reinforce"])

@@ -82,12 +82,19 @@ def test_a_temperature_is_refused_for_a_policy_without_scores(simulator, tmp_pat
 
 
 def test_no_folder_is_overwritten(written, simulator, tmp_path):
-    (tmp_path / "part-0.parquet").write_text("mine")
+    (tmp_path / "trajectories-02024.parquet").write_text("mine")
     for out, words in ((written.path, "already holds"), (tmp_path, "something else")):
         with pytest.raises(kuaisim.InputError, match=words):
             kuaisim.collect("popular", simulator, "session", out)
     with pytest.raises(kuaisim.InputError, match="not empty"):
         convert(written.path, "rllib", tmp_path)
+
+
+def test_a_policy_is_its_own_target_under_a_scenario_and_with_long_slates(simulator, tmp_path):
+    env = {"scenario": "clickbait", "held_out_users": 0.5, "slate_size": 30, "requests": 1}
+    kuaisim.collect("best_fixed", simulator, "listwise", tmp_path, episodes=80, **env)
+    found = kuaisim.estimate("best_fixed", tmp_path, epsilon=0.1)
+    assert found.effective_sample_size == pytest.approx(80)
 
 
 def test_a_changed_file_is_refused(simulator, tmp_path):

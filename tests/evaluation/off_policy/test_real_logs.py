@@ -105,6 +105,49 @@ def test_a_log_without_a_match_gives_no_confident_zero(log):
     assert "goes where the log did not" in found.warnings[0]
 
 
+def test_slate_weights_that_do_not_average_one_get_a_warning(log):
+    low_slates = log[log.groupby("request")["item_id"].transform("sum") < 10]
+    given = {"columns": COLUMNS, "slots": "independent", "estimators": ["ips"]}
+    assert (
+        "for ips, and should average 1"
+        in kuaisim.estimate("random", low_slates, **given).warnings[-1]
+    )
+
+
+def test_pdis_is_judged_by_the_later_steps_too(log):
+    sessions = log.assign(session=log["request"].where(log["user_id"] >= 40, -1))
+    sessions["timestamp"] = 1_700_000_000 + sessions["request"]
+    given = {"columns": COLUMNS | {"session_id": "session"}, "behaviours": ["click"]}
+    sessions = sessions[(sessions["slot"] == 1) & (sessions["user_id"] < 100)]
+    found = kuaisim.estimate(
+        BEST.assign(score=-BEST["score"]), sessions, slots="sequential", **given
+    )
+    assert found.effective_sample_sizes["pdis"] < 1 < 100 < found.effective_sample_size
+
+
+def test_the_interval_of_dm_allows_for_its_smoothing(log):
+    assert covers(kuaisim.estimate(BEST, log[:1500], columns=COLUMNS).estimates["dm"], 0.36)
+
+
+def test_one_heavy_user_or_a_false_claim_of_uniformity_gets_a_warning(log):
+    guest = log.assign(user_id=log["user_id"].clip(lower=500))
+    found = kuaisim.estimate("random", guest, columns=COLUMNS)
+    assert "effective number of users is only 1" in found.warnings[0]
+    assert found.estimates["snips"]["high"] == 1
+    claimed = kuaisim.estimate("random", log, uniform=True, behaviours=["click"])
+    assert "do not look uniform" in claimed.warnings[0]
+
+
+def test_a_saved_policy_keeps_its_candidates(simulator, tmp_path):
+    pd.DataFrame({"item_id": simulator.item_ids[:60]}).to_csv(file := tmp_path / "items.csv")
+    items = np.tile(np.arange(simulator.n_items), 20)
+    rows = pd.DataFrame({"item_id": simulator.item_ids[items], "is_click": items < 60})
+    policy = kuaisim.export("best_rate", simulator, candidates=file)
+    given = {"columns": {"user_id": None, "timestamp": None}, "behaviours": ["is_click"]}
+    found = kuaisim.estimate(policy, rows, uniform=True, **given)
+    assert found.estimates["snips"]["mean"] == pytest.approx(1)
+
+
 def last_item(requests):
     latest = requests.history.groupby(level=0)["item_id"].last()
     return [[latest.get(row, 0)] for row in range(len(requests.user_ids))]
@@ -153,6 +196,16 @@ def test_only_a_sound_estimate_overrules_the_simulator(simulator, randomised, wa
     found = PairedEstimate("propensities", 9, 3, around(2), around(0), around(-2), {}, warnings)
     simulated = SimulatedLift(METRIC, False, around(2), None)
     assert judge(simulated, HeldOut(check(), randomised, found), simulator)[0] == verdict
+
+
+def test_a_winner_that_may_have_seen_the_test_rows_is_not_confirmed_by_them(simulator):
+    found = PairedEstimate("propensities", 9, 3, around(0), around(2), around(2), {}, [])
+    simulated = SimulatedLift(METRIC, False, around(0), None)
+    held_out = HeldOut(check(b=2), None, found)
+    assert judge(simulated, held_out, simulator, test_rows_unseen=True)[0] == "better"
+    verdict, reasons = judge(simulated, held_out, simulator)
+    assert verdict == "cannot_judge"
+    assert "only if B was not trained on those rows" in reasons[-1]
 
 
 def real(*path):
