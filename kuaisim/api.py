@@ -22,6 +22,8 @@ from kuaisim.platform.sweeps.sweep import run_sweep
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.reporting import formats
 from kuaisim.reporting.boards import read_report
+from kuaisim.reporting.options import Band, ReportOptions
+from kuaisim.reporting.outputs import check_names, outputs
 from kuaisim.simulator.simulator import Simulator
 
 Source = PathLike | Mapping[str, Any] | None
@@ -67,14 +69,34 @@ class SweepResults(Results):
 
 
 def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> Results:
-    """Train every algorithm on every seed, as `kuaisim run` does.
+    """Train every algorithm on every seed, as `kuaisim run` does. It starts Ray if none is running.
 
-    `experiment` is an experiment file or a dict of its content, and `keys` replace its keys. A key
-    may be dotted, as in `**{"env.rho": 0}`. Plug-ins may be classes or instances, and `simulator`
-    may be a `Simulator`. Trials that have finished before are reused, unless `rerun` is set.
+    Args:
+        experiment: An experiment file, or a dict of its content. It may be left out.
+        rerun: Whether to redo the trials that have finished before, which are otherwise reused.
+        **keys: Experiment keys, which replace those of `experiment`. A key may be dotted, as in
+            `**{"env.rho": 0}`. Plug-ins may be classes or instances, and `simulator` may be a
+            `Simulator`.
 
-        results = kuaisim.run("experiments/boredom.yaml", simulator=sim, seeds=[0])
-        results.leaderboard[["label", "gap_closed"]]
+    Returns:
+        The `Results`, which print as the leaderboard.
+
+    Raises:
+        TrialError: Some trials failed. The same call does the ones that are left.
+
+    Example:
+        ```python
+        results = kuaisim.run(
+            name="session",
+            simulator="sims/kuairand",
+            task="session",
+            algorithms={"ddpg": {"gamma": 0.5}},
+            seeds=[0, 1],
+            user_steps=5_000,
+            evaluation={"users": 128, "every": 2_500},
+        )
+        print(results.leaderboard[["label", "gap_closed"]])
+        ```
     """
     parsed = _experiment(experiment, keys)
     with TrialProgress(task_named(parsed.task).primary_metric) as reporter:
@@ -84,10 +106,30 @@ def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> Re
 
 
 def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> SweepResults:
-    """Search the spaces and run the winners, as `kuaisim sweep` does. It takes `run`'s arguments.
+    """Search the experiment's spaces and run the winners, as `kuaisim sweep` does.
 
-    space = {"ddpg": {"gamma": {"uniform": [0, 0.9]}}}
-    kuaisim.sweep("experiments/session.yaml", algorithms=space, sweep={"trials": 8}).trials
+    Args:
+        experiment: An experiment file, or a dict of its content. It may be left out.
+        rerun: Whether to redo the trials that have finished before, which are otherwise reused.
+        **keys: Experiment keys, as in `run`. An algorithm's or the env's setting may be a search
+            space: `choice`, `uniform`, `log_uniform`, `integer` or `grid`.
+
+    Returns:
+        The `SweepResults`, which have the search's trials and the winners' leaderboard.
+
+    Example:
+        ```python
+        results = kuaisim.sweep(
+            name="search",
+            simulator="sims/kuairand",
+            task="listwise",
+            algorithms={"cf": {"lr": {"log_uniform": [1e-4, 1e-2]}}},
+            user_steps=5_000,
+            evaluation={"users": 128},
+            sweep={"trials": 2},
+        )
+        print(results.trials)
+        ```
     """
     parsed = _experiment(experiment, keys)
     with TrialProgress(task_named(parsed.task).primary_metric) as reporter:
@@ -108,21 +150,60 @@ def report(
     storage: PathLike = "runs",
     tracking: str | None = None,
     earlier: bool = False,
-    out: PathLike | None = None,
+    out: PathLike | Sequence[PathLike] | None = None,
+    baseline: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    latex_label: str | None = None,
+    band: Band = "se",
+    metric: str | None = None,
+    curves: str | Sequence[str] | None = None,
+    width: float | None = None,
+    ylim: tuple[float, float] | None = None,
 ) -> pd.DataFrame:
-    """Rank the named experiments' runs, and return the table of `kuaisim report --format csv`.
+    """Rank the runs of the named experiments, and write tables and figures of them.
 
-    It has each metric's mean over seeds, with `_low` and `_high` for its 95% interval. `earlier`
-    adds the runs of earlier settings and code, and `out` names a .html, .md, .tex or .csv file to
-    write. `attrs["aggregate"]` lists the scores across scenarios.
+    Args:
+        names: An experiment's name, or several.
+        storage: The folder that holds the results.
+        tracking: The MLflow URI, if the experiment set one.
+        earlier: Whether to add the runs of earlier settings and code.
+        out: A file to write, or several. A name that ends in .pdf, .svg or .png gives a figure of
+            the learning curves, .tex, .md or .csv gives tables, and .html gives a page with both.
+        baseline: The label of a row to compare the others with, by t-tests with Holm's correction.
+        columns: The columns of the tables in .tex, .md and .html files. Each is a metric, such as
+            `depth`, or one of `seeds`, `difference`, `p`, `significant` and `gap_closed`.
+        latex_label: The label of the first LaTeX table. Later tables add `-2`, `-3` and so on.
+        band: The band over seeds around each curve: `se` for one standard error, `range` for the
+            minimum to the maximum, or `bootstrap` for a 95% bootstrap interval.
+        metric: The metric that a figure shows. By default it is the task's primary metric.
+        curves: The labels of the rows that a figure shows. By default it shows every row.
+        width: A figure's width in inches. It is 3.25 by default, or 6.75 with over three boards.
+        ylim: The lower and the upper limit of a figure's vertical axis.
 
-        kuaisim.report(["boredom", "clickbait"]).pivot(index="label", columns="board")["gap_closed"]
+    Returns:
+        The table of `kuaisim report --format csv`, with a row for each label on each board. It has
+        each metric's mean over seeds, with `_low` and `_high` for its 95% interval. `real` says
+        whether the difference from the baseline, or else from the leader, is significant. A
+        baseline adds `baseline`, `vs_baseline`, `p_value` and `p_holm`. `attrs["aggregate"]` lists
+        the scores across scenarios.
+
+    Example:
+        ```python
+        table = kuaisim.report("session", baseline="random", out=["curves.pdf", "table.tex"])
+        print(table[["label", "session/total_reward", "vs_baseline", "p_holm"]])
+        ```
     """
-    target = None if out is None else formats.output_file(os.fspath(out))
+    options = ReportOptions.parse(
+        {"baseline": baseline, "columns": columns, "latex_label": latex_label, "band": band}
+        | {"metric": metric, "curves": curves, "width": width, "ylim": ylim}
+    )
+    paths = [out] if isinstance(out, str | os.PathLike) else out or []
+    files = outputs([os.fspath(path) for path in paths], options)
     reader = MlflowReader.of(Storage(os.fspath(storage)), tracking)
-    found = read_report(reader, [names] if isinstance(names, str) else names, earlier)
-    if target is not None:
-        target[0].write(target[1](found).encode())
+    found = read_report(reader, [names] if isinstance(names, str) else names, earlier, options)
+    check_names(found)
+    for file in files:
+        file.write(found)
     for note in found.notes:
         warn(note, ResultWarning, stacklevel=2)
     frame = pd.DataFrame(formats.flat_rows(found))

@@ -141,33 +141,81 @@ def report(
     ] = "table",
     out: Annotated[
         list[str] | None,
-        typer.Option(help="A file to write: .html, .md, .tex or .csv. You can repeat this option."),
+        typer.Option(
+            help="A file to write: a figure (.pdf, .svg, .png), tables (.tex, .md, .csv) or a page "
+            "(.html). You can repeat this option."
+        ),
     ] = None,
     earlier: Annotated[
         bool, typer.Option("--all", help="Also show the runs of earlier settings and code.")
     ] = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(help="Compare every row with this label's, with Holm-corrected p-values."),
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The tables' columns, separated by commas: any metrics, seeds, difference, p, "
+            "significant and gap_closed."
+        ),
+    ] = None,
+    latex_label: Annotated[
+        str | None, typer.Option(help="The label of the first LaTeX table, such as tab:main.")
+    ] = None,
+    band: Annotated[
+        Literal["se", "range", "bootstrap"],
+        typer.Option(
+            help="The band over seeds around a curve: one standard error, the minimum to the "
+            "maximum, or a 95% bootstrap interval."
+        ),
+    ] = "se",
+    metric: Annotated[
+        str | None, typer.Option(help="The metric in a figure. By default it is the primary one.")
+    ] = None,
+    curves: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--curve", help="Draw only this label in a figure. You can repeat this option."
+        ),
+    ] = None,
+    width: Annotated[
+        float | None,
+        typer.Option(help="A figure's width in inches: 3.25, or 6.75 with over three boards."),
+    ] = None,
+    ylim: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="The limits of a figure's vertical axis."),
+    ] = None,
     storage: StorageOption = "runs",
     tracking: Tracking = None,
     json: Json = False,
 ) -> None:
-    """Rank the runs that MLflow holds, with a leaderboard for each tier."""
+    """Rank the runs that MLflow holds, and write tables and figures of them."""
     from kuaisim.platform.storage.layout import Storage
     from kuaisim.platform.tracking.mlflow_reader import MlflowReader
     from kuaisim.reporting import formats
     from kuaisim.reporting.boards import read_report
     from kuaisim.reporting.leaderboards import parts
+    from kuaisim.reporting.options import ReportOptions
+    from kuaisim.reporting.outputs import TEXT_FORMATS, check_names, outputs
 
-    files = [formats.output_file(path) for path in out or ()]
+    options = ReportOptions.parse(
+        {"baseline": baseline, "columns": columns, "latex_label": latex_label, "band": band}
+        | {"metric": metric, "curves": curves, "width": width, "ylim": ylim}
+    )
+    files = outputs(out or (), options, printed="json" if json else output_format)
     with quiet_stdout():
-        found = read_report(MlflowReader.of(Storage(storage), tracking), names, earlier)
-    for file, write in files:
-        file.write(write(found).encode())
-        stderr.print(f"Wrote {file}", soft_wrap=True)
+        found = read_report(MlflowReader.of(Storage(storage), tracking), names, earlier, options)
+    check_names(found)
+    for output in files:
+        output.write(found)
+        stderr.print(f"Wrote {output.file}", soft_wrap=True)
     if json or output_format == "table":
         document = {"rows": formats.rows(found), "aggregate": formats.aggregate_rows(found)}
         show(document | {"notes": found.notes}, json, parts(found))
     else:
-        print(formats.BY_NAME[output_format](found), end="")
+        print(TEXT_FORMATS[output_format](found), end="")
         for note in found.notes if output_format == "csv" else ():  # CSV cannot hold them.
             stderr.print(note, soft_wrap=True)
 

@@ -83,6 +83,7 @@ def address_lines(addresses: "Addresses") -> Iterator[str]:
     yield f"The curves: {addresses.curves}"
     if addresses.side_by_side:
         yield f"Side by side: {addresses.side_by_side}"
+    yield "MLflow's bands span the lowest to the highest seed. They are not the report's intervals."
 
 
 def ui_command(run_config: "RunConfig") -> str:

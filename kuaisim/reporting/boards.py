@@ -1,16 +1,18 @@
 """Groups experiments' runs into boards. A board is the runs that can be ranked together."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG
 from kuaisim.reporting.current import CurrentRuns, grouped
+from kuaisim.reporting.options import ReportOptions
 from kuaisim.reporting.standings import Standing, standings
 from kuaisim.reporting.tables import scenario_note
+from kuaisim.reporting.titles import title
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Board:
 
     name: str
     """It says how this board differs from the task's other boards."""
+    title: str
+    """It says in words how this board differs from the defaults."""
     task: str
     preset: str
     conditions: dict[str, str]
@@ -27,6 +31,8 @@ class Board:
     """Each label's runs. A heuristic baseline that the experiment did not list has none."""
     earlier: set[str]
     """The labels of the rows whose settings or code have since been replaced."""
+    baseline: str | None
+    """The row that the others are compared with. Without one, that is each tier's leader."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,12 @@ class Report:
     """The trials of each searched label."""
     notes: list[str]
     """They say which runs are left out, and which are out of date."""
+    options: ReportOptions
 
 
-def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = False) -> Report:
+def read_report(
+    reader: MlflowReader, names: Sequence[str], earlier: bool, options: ReportOptions
+) -> Report:
     """Read the named experiments. `earlier` adds the runs whose settings or code were replaced."""
     names, finished, searched = list(dict.fromkeys(names)), [], []
     notes: list[str] = []
@@ -58,14 +67,38 @@ def read_report(reader: MlflowReader, names: Sequence[str], earlier: bool = Fals
     if len(grouped(finished, _row_identity)) > len(grouped(shown, _row_identity)):
         notes.append("Runs of earlier settings or code are left out. --all shows them.")
     groups = grouped(shown, lambda run: run.conditions)
-    boards = [_board(reader, group, [it[0] for it in groups], current) for group in groups]
+    first_runs = [group[0] for group in groups]
+    boards = [_board(reader, group, first_runs, current, options.baseline) for group in groups]
+    boards = _with_distinct_titles(boards)
+    if options.baseline is not None:
+        notes += _baseline_notes(boards, options.baseline)
     searches = grouped(
         searched, lambda run: [run.experiment, run.row_label, run.conditions["task"]]
     )
     searches = [of_latest_command(trials) for trials in searches]
     if scenarios := sorted({label for run in shown for label in run.scenarios}):
         notes.append(scenario_note(scenarios))
-    return Report(names, reader, boards, searches, list(dict.fromkeys(notes)))
+    return Report(names, reader, boards, searches, list(dict.fromkeys(notes)), options)
+
+
+def _with_distinct_titles(boards: Sequence[Board]) -> list[Board]:
+    """Boards can differ in what a title leaves out, such as two fits of one log."""
+    titles = [board.title for board in boards]
+    return [
+        replace(it, title=f"{it.title} [{it.name}]") if titles.count(it.title) > 1 else it
+        for it in boards
+    ]
+
+
+def _baseline_notes(boards: Sequence[Board], baseline: str) -> list[str]:
+    if not any(board.baseline for board in boards):
+        labels = dict.fromkeys(row.label for board in boards for row in board.rows)
+        raise unknown("baseline", baseline, labels)
+    return [
+        f"{board.title} has no row {baseline}, so its rows are compared with its leader."
+        for board in boards
+        if board.baseline is None
+    ]
 
 
 def _unfinished_notes(runs: Sequence[LoggedRun], done: Sequence[LoggedRun]) -> Iterator[str]:
@@ -84,6 +117,7 @@ def _board(
     runs: list[LoggedRun],
     first_runs: Sequence[LoggedRun],
     current: CurrentRuns,
+    baseline: str | None,
 ) -> Board:
     """`first_runs` has one run of every board in the report, so that this one's name can differ."""
     by_label, first = _runs_by_label(runs, current), runs[0]
@@ -98,15 +132,25 @@ def _board(
         if heuristic not in algorithms:
             rows[f"{heuristic} (reference)" if heuristic in rows else heuristic] = {0: score}
     task, preset = first.params["task"], first.params["env.preset"]
-    name = _board_name(first, first_runs)
+    state = ""
     earlier = {label for label, seeds in by_label.items() if seeds[0].run_id not in current.rows}
     if not any(run.run_id in current.boards for run in runs):
-        name, earlier = f"{name} (earlier code)", {*rows}
+        state, earlier = " (earlier code)", {*rows}
     elif any(
         it.run_id not in current.boards for it in first_runs if it.experiment == first.experiment
     ):
-        name += " (current)"
-    return Board(name, task, preset, first.conditions, standings(task, rows), by_label, earlier)
+        state = " (current)"
+    return Board(
+        name=_board_name(first, first_runs) + state,
+        title=title(first) + state,
+        task=task,
+        preset=preset,
+        conditions=first.conditions,
+        rows=standings(task, rows, baseline),
+        runs=by_label,
+        earlier=earlier,
+        baseline=baseline if baseline in rows else None,
+    )
 
 
 def _runs_by_label(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, list[LoggedRun]]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import plotly.io
 
 # Okabe and Ito's colours, which readers with a colour deficiency can tell apart, and then others.
-_COLOURS = (
+COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#8c564b",
     "#7b52ab", "#9a9a00", "#e0306a", "#888888", "#00b8b8", "#274e13",
 )  # fmt: skip
@@ -88,7 +88,7 @@ class Charts:
     @property
     def legend(self) -> dict[str, str]:
         names = dict.fromkeys(series.name for chart in self.charts for series in chart.series)
-        return dict(zip(names, cycle(_COLOURS)))
+        return dict(zip(names, cycle(COLOURS)))
 
 
 def axis_range(values: Iterable[float | None]) -> dict[str, Any]:

@@ -1,30 +1,19 @@
-"""Writes a report to a file. Every format escapes the names that a user chose."""
+"""A report as JSON rows, Markdown and CSV. Each format escapes the names that a user chose."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from kuaisim.core.errors import InputError
-from kuaisim.core.paths import Location
 from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.boards import Report
 from kuaisim.reporting.leaderboards import parts
-from kuaisim.reporting.report_page import html
 from kuaisim.reporting.tables import Table
 
 _NAMES = ("board", "task", "preset", "label", "algorithm")
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    # LaTeX would read these as options of the line break before them.
-    | {character: f"{{{character}}}" for character in "[]*"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
-)
 
 
 def rows(report: Report) -> list[dict[str, Any]]:
@@ -54,23 +43,6 @@ def markdown(report: Report) -> str:
     return "\n\n".join(written) + "\n"
 
 
-def latex(report: Report) -> str:
-    def text(value: str) -> str:
-        return " ".join(value.split()).translate(_LATEX)
-
-    def table(part: Table) -> str:
-        head, *body = (" & ".join(map(text, row)) + r" \\" for row in (part.headers, *part.rows))
-        columns = "l" + "r" * (len(part.headers) - 1)
-        opening = [r"\begin{table}", r"\centering", rf"\caption{{{text(part.caption)}}}"]
-        inside = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
-        return "\n".join([*opening, *inside, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
-
-    written = (
-        table(it) if isinstance(it, Table) else f"% {' '.join(it.split())}" for it in parts(report)
-    )
-    return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
-
-
 def aggregate_rows(report: Report) -> list[dict[str, Any]]:
     return [asdict(row) for table in aggregates(report.boards) for row in table]
 
@@ -81,8 +53,14 @@ def flat_rows(report: Report) -> list[dict[str, Any]]:
         {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
         | flat_estimates({"vs_leader": row["vs_leader"], **row["metrics"]})
         | {"offline": row["offline"]}
+        | (_flat_comparison(row) if report.options.baseline is not None else {})
         for row in rows(report)
     ]
+
+
+def _flat_comparison(row: Mapping[str, Any]) -> dict[str, Any]:
+    estimate = flat_estimates({"vs_baseline": row["vs_baseline"]})
+    return {"baseline": row["baseline"], **estimate} | {it: row[it] for it in ("p_value", "p_holm")}
 
 
 def flat_estimates(estimates: Mapping[str, Any]) -> dict[str, float | None]:
@@ -94,25 +72,15 @@ def flat_estimates(estimates: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 def as_csv(report: Report) -> str:
-    lines = [it | {key: _csv_text(it[key]) for key in _NAMES} for it in flat_rows(report)]
+    lines = [
+        line | {key: _csv_text(line[key]) for key in (*_NAMES, "baseline") if line.get(key)}
+        for line in flat_rows(report)
+    ]
     stream, columns = io.StringIO(), dict.fromkeys(key for line in lines for key in line)
     writer = csv.DictWriter(stream, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(lines)
     return stream.getvalue()
-
-
-Writer = Callable[[Report], str]
-BY_NAME: dict[str, Writer] = {"markdown": markdown, "latex": latex, "csv": as_csv}
-_BY_SUFFIX: dict[str, Writer] = {".html": html, ".md": markdown, ".tex": latex, ".csv": as_csv}
-
-
-def output_file(path: str) -> tuple[Location, Writer]:
-    file = Location.of(path)
-    file.check_persistent("Give --out an absolute path or a URI.")
-    if (suffix := Path(file.path).suffix.lower()) not in _BY_SUFFIX:
-        raise InputError(f"{path} names no format. End it with one of {', '.join(_BY_SUFFIX)}.")
-    return file, _BY_SUFFIX[suffix]
 
 
 def _backslashed(match: re.Match[str]) -> str:

@@ -1,68 +1,84 @@
 """Turns a report into tables and notes, which every output format shares."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.boards import Board, Report
-from kuaisim.reporting.standings import TIERS, Standing
-from kuaisim.reporting.tables import (
-    ADDED_FORMAT,
-    FORMATS,
-    Table,
-    heading,
-    interval,
-    is_added,
-    number,
-    row_name,
-)
+from kuaisim.reporting.columns import Column, best_of, column, default_names, metric_column
+from kuaisim.reporting.standings import ORACLES, TIERS
+from kuaisim.reporting.tables import Table, heading, interval, number, row_name
 
-NOTES = (
-    "Intervals are 95%: over seeds where there are several, and otherwise over users.",
-    'The leader is the best row other than myopic_oracle and planner. Under "real", yes means '
-    "that the paired difference from it is significant: its interval excludes zero, with no "
-    "correction for the number of rows. With one seed, this compares two policies, not their "
-    "algorithms.",
-    "Gap closed runs from random (0%) to planner, or without one to myopic_oracle (100%). A lower "
-    "return day is better.",
-)
+_INTERVALS = "Intervals are 95%: over seeds where there are several, and otherwise over users."
+_ONE_SEED = "With one seed, this compares two policies, not their algorithms."
 
 
 def parts(report: Report) -> Iterator[Table | str]:
     yield from across_scenarios(report)
     yield from side_by_side(report)
     for board in report.boards:
-        yield from leaderboards(board)
-    yield from (*NOTES, *report.notes)
+        yield from leaderboards(board, report.options.columns)
+    yield from (*explanations(report), *report.notes)
 
 
-def leaderboards(board: Board) -> Iterator[Table]:
-    for tier in board.rows[0].tiers:
+def explanations(report: Report) -> Iterator[str]:
+    yield _INTERVALS
+    if any(board.baseline is None for board in report.boards):
+        yield (
+            "The leader is the best row other than myopic_oracle and planner. A paired difference "
+            "from it is significant if its interval excludes zero, with no correction for the "
+            f"number of rows. {_ONE_SEED}"
+        )
+    if report.options.baseline is not None:
+        yield (
+            f"A paired difference from {report.options.baseline} is significant if p is below "
+            "0.05. The p-values are from two-sided t-tests, with Holm's correction for the number "
+            f"of rows in the table. The intervals are not corrected. {_ONE_SEED}"
+        )
+    yield "Gap closed runs from random (0%) to planner, or without one to myopic_oracle (100%)."
+    if any(board.task == "retention" for board in report.boards):
+        yield "A lower return day is better."
+
+
+def leaderboards(board: Board, chosen: Sequence[str] | None = None) -> Iterator[Table]:
+    """Yield a table for each tier, or one table of the chosen columns, ranked as the task is."""
+    for tier in [TASKS[board.task].tier] if chosen else board.rows[0].tiers:
         ranked = sorted(board.rows, key=lambda row: row.tiers[tier].rank)
-        texts = [_by_heading(row, tier) for row in ranked]
-        if tier == TASKS[board.task].tier:
-            texts = [text | _added(row) for row, text in zip(ranked, texts, strict=True)]
-        rows = [
-            [row_name(row.label, row.offline), *it.values()]
-            for row, it in zip(ranked, texts, strict=True)
-        ]
-        yield Table(["", *texts[0]], rows, f"{board.name}, {board.task} task: {tier} tier")
+        names = {row.label: row_name(row.label, row.offline) for row in ranked}
+        found = (column(name, board, tier) for name in chosen or default_names(board, tier))
+        note = _INTERVALS
+        if board.baseline and (not chosen or {"p", "significant"} & {*chosen}):
+            note += (
+                f" Differences in {heading(TIERS[tier].primary_metric)} from {board.baseline} are "
+                f"tested with Holm's correction for {len(ranked) - 1} comparisons."
+            )
+        caption = board.title if chosen else f"{board.title}: {tier} tier"
+        yield _table(names, [it for it in found if it], caption, note)
 
 
 def across_scenarios(report: Report) -> Iterator[Table]:
-    offline = {row.label for board in report.boards for row in board.rows if row.offline}
+    rows = [row for board in report.boards for row in board.rows]
+    offline = {row.label for row in rows if row.offline}
+    oracles = {row.label for row in rows if row.algorithm in ORACLES}
+
+    def shares(header: str, values: Mapping[str, float | None], spec: str) -> Column:
+        best = best_of({label: it for label, it in values.items() if label not in oracles}, spec)
+        return Column(header, {label: number(it, spec) for label, it in values.items()}, best)
+
     for found in aggregates(report.boards):
-        rows = [
-            [
-                row_name(it.label, it.label in offline),
-                *(number(share, ".0%") for share in it.gap_closed.values()),
-                interval(it.score, ".1%") if it.score else "-",
-            ]
-            for it in found
+        columns = [
+            shares(board, {it.label: it.gap_closed[board] for it in found}, ".0%")
+            for board in found[0].gap_closed
         ]
+        scores = {it.label: it.score for it in found if it.score}
+        best = shares("mean", {label: it["mean"] for label, it in scores.items()}, ".1%").best
+        columns.append(
+            Column("mean", {key: interval(it, ".1%") for key, it in scores.items()}, best)
+        )
+        names = {it.label: row_name(it.label, it.label in offline) for it in found}
         caption = f"{found[0].task} task: gap closed from random to planner, and its mean"
-        yield Table(["", *found[0].gap_closed, "mean"], rows, caption)
+        yield _table(names, columns, caption, "Intervals are 95%, over seeds.")
 
 
 def side_by_side(report: Report) -> Iterator[Table]:
@@ -72,34 +88,24 @@ def side_by_side(report: Report) -> Iterator[Table]:
         tasks[board.task, board.preset].append(board)
     for (task, _), boards in tasks.items():
         if len(boards) > 1:
-            metric = TASKS[task].primary_metric
-            spec = FORMATS[metric]
-            columns = [
-                {
-                    row_name(row.label, row.offline): interval(row.metrics[metric], spec)
-                    for row in it.rows
-                }
-                for it in boards
-            ]
-            labels = sorted({label for column in columns for label in column})
-            rows = [[label, *(column.get(label, "-") for column in columns)] for label in labels]
+            metric, columns = TASKS[task].primary_metric, []
+            for board in boards:
+                values = metric_column(metric, board.rows)
+                names = {row.label: row_name(row.label, row.offline) for row in board.rows}
+                texts = {names[label]: text for label, text in values.texts.items()}
+                columns.append(Column(board.name, texts, {names[it] for it in values.best}))
+            every = sorted({name for it in columns for name in it.texts})
             caption = f"{task} task: {heading(metric)}, side by side. Compare within a column"
-            yield Table(["", *(board.name for board in boards)], rows, caption)
+            yield _table({name: name for name in every}, columns, caption, _INTERVALS)
 
 
-def _added(row: Standing) -> dict[str, str]:
-    return {name: interval(it, ADDED_FORMAT) for name, it in row.metrics.items() if is_added(name)}
-
-
-def _by_heading(row: Standing, tier: str) -> dict[str, str]:
-    metric, result = TIERS[tier].primary_metric, row.tiers[tier]
-    spec = FORMATS[metric]
-    texts = {"seeds": str(row.seeds), heading(metric): interval(row.metrics[metric], spec)}
-    texts["vs leader"] = interval(result.vs_leader, f"+{spec}") if result.vs_leader else "leader"
-    texts["real"] = {True: "yes", False: "no", None: ""}[result.real]
-    if result.gap_closed is not None:
-        texts["gap closed"] = number(result.gap_closed, ".0%")
-    for name in FORMATS:
-        if name.startswith(f"{tier}/") and name != metric and name in row.metrics:
-            texts[heading(name)] = interval(row.metrics[name], FORMATS[name])
-    return texts
+def _table(names: Mapping[str, str], columns: Sequence[Column], caption: str, note: str) -> Table:
+    """`names` maps each row's key in the columns to the name that is shown, in the rows' order."""
+    rows = [[name, *(it.texts.get(key, "-") for it in columns)] for key, name in names.items()]
+    best = frozenset(
+        (row, place)
+        for row, key in enumerate(names)
+        for place, it in enumerate(columns, 1)
+        if key in it.best
+    )
+    return Table(["", *(it.header for it in columns)], rows, caption, best, note)

@@ -21,7 +21,15 @@ class Bullets:
     warn: bool = False
 
 
-Part = str | Heading | Bullets | Table | Charts
+@dataclass(frozen=True)
+class Details:
+    """Text that stays folded until its summary is clicked."""
+
+    summary: str
+    text: str
+
+
+Part = str | Heading | Bullets | Details | Table | Charts
 
 
 def render(title: str, parts: Iterable[Part]) -> str:

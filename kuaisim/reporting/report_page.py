@@ -5,15 +5,20 @@ from dataclasses import replace
 
 import pandas as pd
 
-from kuaisim.envs.intervals import mean_interval
 from kuaisim.envs.registry import TASKS
-from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader
+from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series, axis_range
-from kuaisim.reporting.leaderboards import NOTES, across_scenarios, leaderboards, side_by_side
-from kuaisim.reporting.page import Bullets, Heading, Part, render
+from kuaisim.reporting.curves import Curve, band_note, curves
+from kuaisim.reporting.leaderboards import (
+    across_scenarios,
+    explanations,
+    leaderboards,
+    side_by_side,
+)
+from kuaisim.reporting.page import Bullets, Details, Heading, Part, render
 from kuaisim.reporting.standings import TIERS
-from kuaisim.reporting.tables import DIVERSITY, heading
+from kuaisim.reporting.tables import DIVERSITY, heading, row_name
 
 
 def html(report: Report) -> str:
@@ -21,18 +26,17 @@ def html(report: Report) -> str:
 
 
 def _parts(report: Report) -> Iterator[Part]:
-    yield Bullets([*report.notes, *NOTES, "Drag in a plot to zoom, and double-click to go back."])
+    zoom = "Drag in a plot to zoom, and double-click to go back."
+    yield Bullets([*report.notes, *explanations(report), zoom])
     yield from across_scenarios(report)
     yield from side_by_side(report)
     for board in report.boards:
-        yield Heading(f"{board.name}, {board.task} task")
-        conditions = sorted(board.conditions.items())
-        yield ", ".join(f"{key}={value}" for key, value in conditions if value != "None")
-        yield from leaderboards(board)
-        metrics = (TIERS[tier].primary_metric for tier in board.rows[0].tiers)
-        curves = [_curves(report.reader, board, metric) for metric in metrics]
-        charts = [it for chart in curves for it in (chart, _close_up(chart))]
-        yield Charts(charts, columns=2, height_px=400)
+        yield Heading(board.title)
+        conditions = (f"{key}={it}" for key, it in sorted(board.conditions.items()) if it != "None")
+        yield Details("Every setting and checksum", ", ".join(conditions))
+        for table in leaderboards(board, report.options.columns):
+            yield replace(table, caption=table.caption.removeprefix(board.title).lstrip(": "))
+        yield from _learning_curves(report, board)
         yield Charts(list(_trade_offs(board)), columns=2)
     for trials in report.searches:
         if charts := list(_setting_effects(trials)):
@@ -44,39 +48,40 @@ def _parts(report: Report) -> Iterator[Part]:
             yield Charts(charts, columns=min(4, max(2, len(charts))))
 
 
-def _curves(reader: MlflowReader, board: Board, metric: str) -> Chart:
-    last = max(int(run.params["user_steps"]) for runs in board.runs.values() for run in runs)
-    series = []
-    for row in board.rows:
-        runs = board.runs.get(row.label, [])
-        if not runs or not runs[0].learns:
-            series.append(Series(row.label, [0, last], [row.metrics[metric]["mean"]] * 2, "dashes"))
-            continue
-        table = pd.DataFrame([reader.curve(run, metric) for run in runs]).T.dropna().sort_index()
-        points = pd.DataFrame([mean_interval(seeds) for seeds in table.to_numpy()])
-        # Before any training, seeds differ so widely that a band would hide all the rest.
-        points.loc[0, ["low", "high"]] = points["mean"][0]
-        band = points["low"].tolist(), points["high"].tolist()
-        series.append(Series(row.label, table.index.tolist(), points["mean"].tolist(), band=band))
-    title = f"{heading(metric)}, with 95% bands over seeds"
-    return Chart(title, "user-steps", heading(metric), series)
+def _learning_curves(report: Report, board: Board) -> Iterator[Part]:
+    metrics, band = (
+        [TIERS[tier].primary_metric for tier in board.rows[0].tiers],
+        report.options.band,
+    )
+    drawn = {metric: curves(report.reader, board, metric, band) for metric in metrics}
+    yield f"Learning curves. {band_note(drawn[metrics[0]], band)}"
+    charts = [_chart(metric, drawn[metric]) for metric in metrics]
+    yield Charts([it for chart in charts for it in (chart, _close_up(chart))], 2, height_px=400)
 
 
-def _close_up(curves: Chart) -> Chart:
+def _chart(metric: str, drawn: list[Curve]) -> Chart:
+    series = [
+        Series(it.name, it.steps, it.means, "line" if it.learns else "dashes", it.band)
+        for it in drawn
+    ]
+    return Chart(heading(metric), "user-steps", heading(metric), series)
+
+
+def _close_up(chart: Chart) -> Chart:
     """Zoom in past the first point, since learners differ by far less than they improve."""
-    learned = [value for line in curves.series if line.style == "line" for value in line.y[1:]]
-    best = curves.series[0].y[-1]
-    return replace(curves, title=f"{curves.y}, close up", y_axis=axis_range([*learned, best]))
+    learned = [value for line in chart.series if line.style == "line" for value in line.y[1:]]
+    best = chart.series[0].y[-1]
+    return replace(chart, title=f"{chart.y}, close up", y_axis=axis_range([*learned, best]))
 
 
 def _trade_offs(board: Board) -> Iterator[Chart]:
     reward = TASKS[board.task].primary_metric
-    rewards = {row.label: row.metrics[reward]["mean"] for row in board.rows}
+    rows = {row_name(row.label, row.offline): row.metrics for row in board.rows}
     for metric in DIVERSITY:
         if metric in board.rows[0].metrics:
             series = [
-                Series(it.label, [it.metrics[metric]["mean"]], [rewards[it.label]], "points")
-                for it in board.rows
+                Series(name, [it[metric]["mean"]], [it[reward]["mean"]], "points")
+                for name, it in rows.items()
             ]
             x, y = heading(metric), heading(reward)
             axis = LOG_AXIS if metric == "request/coverage" else {}

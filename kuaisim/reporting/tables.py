@@ -17,6 +17,7 @@ FORMATS = {
     "retention/churn": ".4f",
 }
 """The metrics that leaderboards show, and their formats."""
+LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
 ADDED_FORMAT = ".3f"
 DIVERSITY = ("request/coverage", "request/ild")
 
@@ -28,6 +29,10 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+    best: frozenset[tuple[int, int]] = frozenset()
+    """The row and the column of each value that LaTeX sets in bold."""
+    note: str = ""
+    """What a LaTeX caption adds, since a paper shows the table without the report's notes."""
 
 
 def is_added(metric: str) -> bool:

@@ -238,14 +238,10 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
             sections = re.findall(r"^(\w+)\n\(\d+\)$", text, re.MULTILINE)
             assert sections == ["session", "request", "behaviour", "train"]
             page.goto(side_by_side)
-            page.get_by_text("Comparing 5 Runs").wait_for(timeout=60_000)
-            assert all(name in page.inner_text("body") for name in names)
-            metrics, rows = page.get_by_text(re.compile(r"^(behaviour|final)/")), ""
-            for _ in range(15):  # The table of metrics draws only the rows in view.
-                metrics.last.evaluate("row => row.scrollIntoView()")
-                page.wait_for_timeout(200)
-                rows += page.inner_text("body")
-            assert all(f"final/{tier}/" in rows for tier in ("request", "session"))
+            page.locator(".xtitle", has_text="settings.gamma").wait_for(timeout=60_000)
+            assert page.locator(".ytitle").all_text_contents() == [f"final/{REWARD}"]
+            assert page.locator(".scatterlayer .point").count() == 2  # No baseline has a gamma.
+            assert "best_rate" not in page.inner_text("body")
             page.close()
 
             wild = "{algorithm: ddpg, critic_lr: 1e30}"

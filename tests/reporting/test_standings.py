@@ -5,6 +5,7 @@ import scipy.stats
 from kuaisim.envs.intervals import point_estimate
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
+from kuaisim.reporting.significance import difference, holm
 from kuaisim.reporting.standings import standings
 
 REWARD = "request/avg_l_reward"
@@ -49,3 +50,41 @@ def test_an_edited_rule_is_another_condition_and_an_edited_algorithm_is_not():
     assert conditions("leave", "a") != conditions("leave", "b")
     assert conditions("returns", "a") != conditions("returns", "b")
     assert conditions("algorithm", "a") == conditions("algorithm", "b")
+
+
+def test_holm_multiplies_the_smallest_most_and_keeps_the_order():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert holm([0.6, None, 0.01]) == pytest.approx([1, None, 0.03])
+
+
+def test_p_values_are_those_of_the_paired_the_one_sample_and_welchs_test():
+    rows = {
+        "base": scores("cf", s0=7, s1=8, s2=9),
+        "paired": scores("cf", s0=7.5, s1=8.3, s2=9.6),
+        "fewer": scores("cf", s0=8, s1=8.4),
+        "random": scores("random", s0=0),
+    }
+    found = {it.label: it.tiers["request"] for it in standings("listwise", rows, "base")}
+    expected = {
+        "paired": scipy.stats.ttest_rel([7.5, 8.3, 9.6], [7, 8, 9]).pvalue,
+        "fewer": scipy.stats.ttest_ind([8, 8.4], [7, 8, 9], equal_var=False).pvalue,
+        "random": scipy.stats.ttest_1samp([7, 8, 9], 0).pvalue,
+    }
+    assert {label: found[label].p_value for label in expected} == pytest.approx(expected)
+    assert found["random"].p_holm == pytest.approx(3 * expected["random"])
+    assert found["paired"].p_holm == pytest.approx(2 * expected["paired"])
+    assert expected["paired"] < 0.05  # Only the correction makes it insignificant.
+    assert [it.real for it in found.values()] == [False, False, None, True]
+    assert found["fewer"].vs_baseline["mean"] == pytest.approx(0.2)
+    assert found["base"].vs_leader["mean"] == pytest.approx(8 - 25.4 / 3)
+
+
+def test_two_single_runs_are_tested_over_users_and_equal_ones_not_at_all():
+    def run(rewards):
+        users = pd.DataFrame({"user_id": range(5), "requests": 1, "reward": rewards})
+        return {0: Score("a", "a", {REWARD: point_estimate(users["reward"].mean())}, users)}
+
+    ours, theirs = [3, 5, 4, 9, 2], [2, 5, 1, 7, 1]
+    expected = scipy.stats.ttest_rel(ours, theirs).pvalue
+    assert difference(run(ours), run(theirs), REWARD)[1] == pytest.approx(expected)
+    assert difference(run(ours), run(ours), REWARD)[1] is None

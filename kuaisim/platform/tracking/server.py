@@ -1,6 +1,5 @@
 """Serving MLflow's web interface on localhost, and making links to an experiment's pages."""
 
-import json
 import os
 import socket
 import sys
@@ -17,18 +16,17 @@ from kuaisim.platform.tracking.mlflow_reader import MlflowReader, of_latest_comm
 from kuaisim.platform.tracking.tracker import has_pages, is_server
 
 HOST, PORT = "127.0.0.1", 5000
-_MAX_COMPARED_RUNS = 20
 
 
 @dataclass(frozen=True)
 class Addresses:
     curves: str
     side_by_side: str | None
-    """The page that compares one run of each label, or a search's trials. None without trials."""
+    """Plots of the primary metric against each setting that varies. None if no setting does."""
 
 
 def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addresses:
-    """Link to the runs of an experiment's latest command, and save their view in MLflow."""
+    """Link to the runs of an experiment's latest command, and save their views in MLflow."""
     experiment, uri = reader.experiment(name), reader.uri
     if is_server(uri) and not has_pages(uri):
         raise InputError(f"{uri} serves its own pages. Open {experiment.name} in its workspace.")
@@ -41,17 +39,14 @@ def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addre
     latest = of_latest_command(trials)
     stage = "search" if any(run.tags["stage"] == "search" for run in latest) else "run"
     latest = [run for run in latest if run.tags["stage"] == stage]
-    metrics = sorted({metric for run in latest for metric in run.latest})
-    saved = saved_view.view(metrics, stage, latest[0].requested_at)
-    reader.client.set_experiment_tag(experiment.experiment_id, saved_view.TAG, saved)
 
-    one_per_label = list({run.tags["label"]: run for run in reversed(latest)}.values())[::-1]
-    compared = one_per_label if stage == "run" and len(one_per_label) > 1 else latest
-    ids = [run.run_id for run in compared[:_MAX_COMPARED_RUNS]]
-    chosen = {"runs": ids, "experiments": [experiment.experiment_id]}
-    side = urlencode({key: json.dumps(it, separators=(",", ":")) for key, it in chosen.items()})
-    curves = f"{page}?{urlencode(query | {'viewStateShareKey': saved_view.KEY})}"
-    return Addresses(curves, f"{server}/#/compare-runs?{side}")
+    def saved(key: str, view: str) -> str:
+        reader.client.set_experiment_tag(experiment.experiment_id, saved_view.tag(key), view)
+        return f"{page}?{urlencode(query | {'viewStateShareKey': key})}"
+
+    curves = saved("kuaisim", saved_view.curves(latest))
+    settings = saved_view.settings(latest)
+    return Addresses(curves, settings and saved("kuaisim-settings", settings))
 
 
 def addresses_if_up(uri: str, name: str) -> Addresses | None:

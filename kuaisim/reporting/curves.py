@@ -1,0 +1,73 @@
+"""A board's learning curves and their bands, which the page and the figures both draw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader
+from kuaisim.reporting.boards import Board
+from kuaisim.reporting.options import BANDS, Band
+from kuaisim.reporting.tables import row_name
+
+_RESAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One row's mean over its seeds. A row that does not learn is level from start to end."""
+
+    name: str
+    steps: list[int]
+    means: list[float]
+    learns: bool
+    seeds: int = 1
+    band: tuple[list[float], list[float]] | None = None
+    """The lower and the upper edge. A single seed has none."""
+
+
+def curves(
+    reader: MlflowReader, board: Board, metric: str, band: Band, only: Sequence[str] | None = None
+) -> list[Curve]:
+    """Return each row's curve, best first. `only` keeps the rows with those labels."""
+    rows = [row for row in board.rows if not only or row.label in only]
+    every = [run for runs in board.runs.values() for run in runs]
+    learners = [run for row in rows for run in board.runs.get(row.label, []) if run.learns]
+    last = max(int(run.params["user_steps"]) for run in learners or every)
+    found = []
+    for row in rows:
+        name, runs = row_name(row.label, row.offline), board.runs.get(row.label, [])
+        if not runs or not runs[0].learns:
+            found.append(Curve(name, [0, last], [row.metrics[metric]["mean"]] * 2, learns=False))
+            continue
+        table = pd.DataFrame([reader.curve(run, metric) for run in runs]).T.dropna().sort_index()
+        steps, means = table.index.tolist(), table.mean(axis=1).tolist()
+        edges = band_edges(table.to_numpy(), band) if len(runs) > 1 else None
+        found.append(Curve(name, steps, means, True, len(runs), edges))
+    return found
+
+
+def band_edges(values: NDArray[np.float64], band: Band) -> tuple[list[float], list[float]]:
+    """`values` has a row for each step and a column for each seed."""
+    seeds = values.shape[1]
+    if band == "range":
+        low, high = values.min(1), values.max(1)
+    elif band == "se":
+        error = values.std(1, ddof=1) / np.sqrt(seeds)
+        low, high = values.mean(1) - error, values.mean(1) + error
+    else:  # Whole seeds are resampled, with a fixed generator so that a figure can be made again.
+        counts = np.random.default_rng(0).multinomial(seeds, [1 / seeds] * seeds, _RESAMPLES)
+        low, high = np.percentile(values @ counts.T / seeds, [2.5, 97.5], axis=1)
+    return low.tolist(), high.tolist()
+
+
+def band_note(drawn: Sequence[Curve], band: Band) -> str:
+    """Say how many seeds the curves have, and what their bands are."""
+    if not (seeds := [curve.seeds for curve in drawn if curve.learns]):
+        return "No row learns, so each line is level."
+    if max(seeds) == 1:
+        return "One seed, so there are no bands."
+    count = f"{min(seeds)} to {max(seeds)}" if min(seeds) < max(seeds) else seeds[0]
+    return f"Mean of {count} seeds. Bands: {BANDS[band]}."

@@ -1,0 +1,198 @@
+"""Draws learning curves for a paper, as PDF, SVG or PNG. It uses no pyplot state."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from kuaisim.envs.registry import TASKS
+from kuaisim.reporting.boards import Report
+from kuaisim.reporting.charts import COLOURS
+from kuaisim.reporting.columns import metric_named
+from kuaisim.reporting.curves import Curve, band_note, curves
+from kuaisim.reporting.tables import LOWER_IS_BETTER, heading
+from kuaisim.reporting.titles import contrasts
+
+COLUMN_INCHES, PAGE_INCHES = 3.25, 6.75
+_MOST_PANELS_IN_A_COLUMN = 3
+_NARROWEST_PANEL_INCHES = 2.2
+_CHARACTERS_PER_INCH = 17
+"""About this many fit at 7 points. Longer titles and labels are wrapped."""
+_CURVE_COLOURS = [it for it in COLOURS if it not in ("#222222", "#888888")]
+"""Black and grey are kept for the rows that do not learn."""
+_MARKERS = "osD^vP*X<>hpd"
+_DASHES = (
+    (5, 2),
+    (1, 1.5),
+    (6, 1.5, 1, 1.5),
+    (2.5, 2.5),
+    (11, 2),
+    (4, 1.5, 1, 1.5, 1, 1.5),
+    (1, 4),
+)
+_USUAL_DASHES = {"best_rate": 0, "random": 1, "myopic_oracle": 2, "popular": 3, "planner": 4}
+_USUAL_DASHES |= {"logging_policy": 5, "best_fixed": 6, "click_only": 0, "uniform": 3}
+"""A heuristic baseline looks the same in all of a paper's figures."""
+_CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS")
+_STYLE: dict[Any, Any] = {
+    # Publishers refuse the Type 3 fonts that matplotlib embeds by default. Type 42 is TrueType.
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "kuaisim",
+    "text.parse_math": False,
+    "font.size": 7,
+    "legend.fontsize": 6.5,
+    "legend.title_fontsize": 6.5,
+    "axes.labelsize": 8,
+    "axes.titlesize": 7,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "savefig.dpi": 300,
+}
+_NO_DATE: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    metric: str
+    curves: Sequence[Curve]
+
+
+def figure_file(report: Report, kind: str) -> bytes:
+    """Draw a panel for each board that has the chosen metric and rows."""
+    options, panels, runs = report.options, [], []
+    for board in report.boards:
+        metric = metric_named(options.metric or TASKS[board.task].primary_metric, board)
+        if metric and (drawn := curves(report.reader, board, metric, options.band, options.curves)):
+            panels.append(Panel(board.title, metric, drawn))
+            runs.append(next(iter(board.runs.values()))[0])
+    if titles := contrasts(runs):
+        panels = [replace(it, title=title) for it, title in zip(panels, titles, strict=True)]
+    note = band_note([curve for panel in panels for curve in panel.curves], options.band)
+    return render(panels, note, kind, options.width, options.ylim)
+
+
+def render(
+    panels: Sequence[Panel],
+    note: str,
+    kind: str,
+    width: float | None = None,
+    ylim: tuple[float, float] | None = None,
+) -> bytes:
+    """The result does not depend on the user's matplotlib settings, and leaves them unchanged."""
+    width = width or (COLUMN_INCHES if len(panels) <= _MOST_PANELS_IN_A_COLUMN else PAGE_INCHES)
+    installed = {font.name for font in fontManager.ttflist}
+    fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed), "sans-serif"]
+    stream = io.BytesIO()
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE | {"font.family": fonts})
+        figure = _figure(panels, note, width, ylim)
+        figure.savefig(stream, format=kind, metadata=_NO_DATE.get(kind))
+    return stream.getvalue()
+
+
+def _figure(
+    panels: Sequence[Panel], note: str, width: float, ylim: tuple[float, float] | None
+) -> Figure:
+    rows = math.ceil(len(panels) / max(1, width // _NARROWEST_PANEL_INCHES))
+    across = math.ceil(len(panels) / rows)
+    figure, styles = Figure((width, 1), layout="constrained"), _styles(panels)
+    FigureCanvasAgg(figure)  # It measures the legend.
+    title_lines = 0
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, across, place)
+        _draw(axes, panel, styles)
+        axes.set_ylim(ylim)
+        if len(panels) > 1:  # A single panel is described by the paper's own caption.
+            title = _wrapped(panel.title, width / across - 0.5)
+            axes.set_title(title, loc="left")
+            title_lines = max(title_lines, 1 + title.count("\n"))
+    legend_height = _legend(figure, styles, note).get_window_extent().height / figure.dpi
+    panel_height = min(3.2, max(1.6, 0.62 * width / across)) + 0.12 * title_lines
+    figure.set_figheight(rows * panel_height + legend_height)
+    return figure
+
+
+def _styles(panels: Sequence[Panel]) -> dict[str, dict[str, Any]]:
+    """A name has one style in every panel. Markers and dashes tell the lines apart in grey."""
+    learns = {curve.name: curve.learns for panel in panels for curve in panel.curves}
+    styles: dict[str, dict[str, Any]] = {}
+    # Sorting by name gives a row the same style in every figure of the same rows.
+    for index, name in enumerate(sorted(it for it in learns if learns[it])):
+        colour = _CURVE_COLOURS[index % len(_CURVE_COLOURS)]
+        marker = _MARKERS[index % len(_MARKERS)]
+        styles[name] = {"color": colour, "marker": marker, "markersize": 3, "linewidth": 1.1}
+    taken: set[int] = set()
+    levels = (name for name in learns if not learns[name])
+    for name in sorted(levels, key=lambda it: (it not in _USUAL_DASHES, it)):
+        index = next(it for it in count(_USUAL_DASHES.get(name, 0)) if it not in taken)
+        taken.add(index)
+        grey, dashes = ("0.1", "0.55")[index % 2], _DASHES[index % len(_DASHES)]
+        styles[name] = {"color": grey, "dashes": dashes, "linewidth": 0.8, "zorder": 1.5}
+    return {name: styles[name] for name in sorted(learns, key=lambda it: not learns[it])}
+
+
+def _draw(axes: Axes, panel: Panel, styles: dict[str, dict[str, Any]]) -> None:
+    for curve in reversed(panel.curves):  # The best is drawn on top.
+        style = styles[curve.name]
+        if curve.band:
+            axes.fill_between(curve.steps, *curve.band, color=style["color"], alpha=0.18, lw=0)
+        every = 1 + len(curve.steps) // 10
+        axes.plot(curve.steps, curve.means, markevery=every, **style)
+    name = heading(panel.metric)
+    axes.set_ylabel(name[0].upper() + name[1:] + " ↓" * (panel.metric in LOWER_IS_BETTER))
+    axes.set_xlabel("User-steps")
+    axes.margins(x=0.02)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.tick_params(length=2.5, width=0.6)
+
+
+def _legend(figure: Figure, styles: dict[str, dict[str, Any]], note: str) -> Legend:
+    """Put a legend under the panels, in as many columns as fit."""
+    width = figure.get_figwidth()
+    entries = [(Line2D([], [], **it), _wrapped(name, width - 0.9)) for name, it in styles.items()]
+    # Learners tend to have the long names, so they may fit in one column beside the baselines.
+    learners, blank = sum("marker" in it for it in styles.values()), (Line2D([], [], lw=0), "")
+    padding = [blank] * abs(len(entries) - 2 * learners)
+    place = learners if 2 * learners < len(entries) else len(entries)
+    layouts = [(entries, columns) for columns in range(min(len(entries), 8), 1, -1)]
+    layouts += [([*entries[:place], *padding, *entries[place:]], 2), (entries, 1)]
+    for shown, columns in layouts:
+        legend = figure.legend(
+            [handle for handle, _ in shown],
+            [label for _, label in shown],
+            loc="outside lower center",
+            ncols=columns,
+            title=_wrapped(note, width),
+            frameon=False,
+            handlelength=2.6,
+            handletextpad=0.5,
+            columnspacing=1,
+            labelspacing=0.35,
+            borderpad=0.1,
+        )
+        if columns == 1 or legend.get_window_extent().width <= 0.98 * figure.bbox.width:
+            break
+        legend.remove()
+    return legend
+
+
+def _wrapped(text: str, inches: float) -> str:
+    return textwrap.fill(" ".join(text.split()), int(inches * _CHARACTERS_PER_INCH))

@@ -1,0 +1,79 @@
+"""The files that a report can write, and the checks of its options against them and its runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.paths import Location
+from kuaisim.reporting.boards import Report
+from kuaisim.reporting.columns import NOT_METRICS, metric_named, short
+from kuaisim.reporting.formats import as_csv, markdown
+from kuaisim.reporting.latex import latex
+from kuaisim.reporting.options import FIGURE_OPTIONS, ReportOptions
+from kuaisim.reporting.report_page import html
+
+TEXT_FORMATS: dict[str, Callable[[Report], str]] = {
+    "html": html,
+    "markdown": markdown,
+    "latex": latex,
+    "csv": as_csv,
+}
+_FIGURES = {".pdf": "pdf", ".svg": "svg", ".png": "png"}
+_BY_SUFFIX = {".html": "html", ".md": "markdown", ".tex": "latex", ".csv": "csv"} | _FIGURES
+
+
+@dataclass(frozen=True)
+class Output:
+    file: Location
+    kind: str
+
+    def write(self, report: Report) -> None:
+        if self.kind in TEXT_FORMATS:
+            self.file.write(TEXT_FORMATS[self.kind](report).encode())
+        else:  # Importing matplotlib is slow, and its first import builds a font cache.
+            from kuaisim.reporting.figures import figure_file
+
+            self.file.write(figure_file(report, self.kind))
+
+
+def outputs(paths: Sequence[str], options: ReportOptions, printed: str = "") -> list[Output]:
+    """Refuse an option that none of the files, nor the `printed` format, would use."""
+    found = [_output(path) for path in paths]
+    kinds = {printed, *(it.kind for it in found)}
+    for name in FIGURE_OPTIONS:
+        if getattr(options, name) is not None and kinds.isdisjoint(_FIGURES.values()):
+            raise InputError(f"{name} applies to figures. Also write a .pdf, .svg or .png file.")
+    if options.latex_label and "latex" not in kinds:
+        raise InputError("the LaTeX label applies to LaTeX tables. Also write a .tex file.")
+    if options.columns and kinds.isdisjoint(("table", "html", "markdown", "latex")):
+        raise InputError(
+            "columns applies to tables, and CSV, JSON and data frames always have every column. "
+            "Also write a .tex, .md or .html file."
+        )
+    return found
+
+
+def check_names(report: Report) -> None:
+    """Refuse a metric, a column or a curve that no board has, before any file is written."""
+    options, boards = report.options, report.boards
+    metrics = dict.fromkeys(short(name) for board in boards for name in board.rows[0].metrics)
+    for name in options.columns or ():
+        if name not in NOT_METRICS and not any(metric_named(name, it) for it in boards):
+            raise unknown("column", name, [*NOT_METRICS, *metrics])
+    if options.metric is not None:
+        boards = [it for it in boards if metric_named(options.metric, it)]
+        if not boards:
+            raise unknown("metric", options.metric, metrics)
+    labels = dict.fromkeys(row.label for board in boards for row in board.rows)
+    for label in options.curves or ():
+        if label not in labels:
+            raise unknown("curve", label, labels)
+
+
+def _output(path: str) -> Output:
+    file = Location.of(path)
+    file.check_persistent("Give --out an absolute path or a URI.")
+    if (suffix := Path(file.path).suffix.lower()) not in _BY_SUFFIX:
+        raise InputError(f"{path} names no format. End it with one of {', '.join(_BY_SUFFIX)}.")
+    return Output(file, _BY_SUFFIX[suffix])
