@@ -11,7 +11,7 @@ QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test
 # Most of what is installed is never imported, so modules are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test test-all test-group lint wheel
+.PHONY: install demo docs quick test test-all test-group lint wheel
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ wheel: install
 	rm -rf build dist
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .
 
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,10 +39,10 @@ lint: install
 quick: install
 	$(PYTEST) -q $(QUICK)
 
-test: lint
+test: lint docs
 	$(PYTEST) -m 'not ($(SLOW))'
 
-test-all: lint
+test-all: lint docs
 	$(PYTEST)
 
 test-group: install

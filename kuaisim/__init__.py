@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from kuaisim.simulator.fit_log import fit
     from kuaisim.simulator.simulator import load_simulator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "collect",

@@ -1,48 +1,124 @@
-"""The docs' Python runs, their experiment files load, and their links lead somewhere."""
+"""The docs' code runs, their experiment files load, and their links lead somewhere."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import types
 from pathlib import Path
 
 import pytest
+import yaml
 
+import kuaisim
 from kuaisim.platform.config.loader import load_experiment
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+FILE_NAME = re.compile(r"# (\S+\.(?:py|yaml))\n")
+TESTED_ELSEWHERE = ("python.md", "extend.md", "paper.md", "ab-test.md")
 
 
-def blocks(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return {page.name: found for page in PAGES if (found := pattern.findall(page.read_text()))}
+def name(page):
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", blocks("python"))
-def test_the_python_runs_and_prints(page, simulator, tmp_path, monkeypatch, capsys):
+def blocks(page):
+    """Yield each block's language and text. One that begins with a file's name is also saved."""
+    for language, text in BLOCK.findall(page.read_text()):
+        if named := FILE_NAME.match(text):
+            Path(named[1]).write_text(text)
+        yield language, text, named and named[1]
+
+
+@pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
+@pytest.mark.parametrize(
+    "page",
+    [
+        it
+        for it in PAGES
+        if it.name not in TESTED_ELSEWHERE and re.search("^```(python|yaml)", it.read_text(), re.M)
+    ],
+    ids=name,
+)
+def test_the_python_runs_and_the_experiments_load(page, simulator, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
     simulator.save("sims/kuairand")
-    exec("\n".join(blocks("python")[page]), {})
-    assert "'mean': " in capsys.readouterr().out
+    shutil.copytree(ROOT / "experiments", "experiments")
+    for language, text, file in blocks(page):
+        if language == "python" and file:
+            monkeypatch.delitem(sys.modules, Path(file).stem, raising=False)
+            __import__(Path(file).stem)
+        elif language == "python":
+            exec(compile(text, name(page), "exec"), vars(module))
+        elif language == "yaml":
+            document = yaml.safe_load(text)
+            if file and "task" in document:
+                assert load_experiment(file).algorithms
 
 
-@pytest.mark.parametrize("page", blocks("yaml"))
-def test_the_first_experiment_file_loads(page, tmp_path):
-    (tmp_path / "e.yaml").write_text(blocks("yaml")[page][0])
-    assert "ddpg" in load_experiment(tmp_path / "e.yaml").algorithms
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.integration
+def test_the_first_tutorials_notebook_runs(empty_folder):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "docs/tutorials/paper.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=3600).execute()
+    printed = "".join(
+        it.get("text", "") for cell in notebook.cells for it in cell.get("outputs", [])
+    )
+    assert float(re.search(r"bandit +3 +(0\.\d+)", printed)[1]) > 0.9
+    assert Path("curves.pdf").read_bytes().startswith(b"%PDF")
+    assert re.search(r"bandit & \\textbf", Path("table.tex").read_text())
+
+
+@pytest.mark.integration
+def test_the_second_tutorial_reaches_its_verdicts(empty_folder):
+    printed = "".join(
+        subprocess.run(text, shell=True, check=True, capture_output=True, text=True).stdout
+        for language, text, _ in blocks(ROOT / "docs/tutorials/ab-test.md")
+        if language == "sh"
+    )
+    assert re.findall(r"Verdict on B: (\w+)", printed) == ["better", "cannot_judge"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_each_link_leads_to_a_file_and_a_heading(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    text = BLOCK.sub("", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+                re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings
             ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_each_source_file_that_a_page_names_is_there(page):
-    for path in re.findall(r"`(\w+(?:/\w+)+\.py)`", page.read_text()):
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_each_file_that_a_page_names_is_there(page):
+    for path in re.findall(r"`(\w+(?:/[\w-]+)+\.(?:py|md))`", page.read_text()):
         assert (ROOT / path).exists() or (ROOT / "kuaisim" / path).exists(), path
+
+
+def test_each_page_that_the_code_names_is_there():
+    folders = ("kuaisim", "cluster", "examples", "experiments", "benchmarks")
+    files = (it for folder in folders for it in (ROOT / folder).rglob("*") if it.is_file())
+    texts = (it.read_text() for it in files if it.suffix != ".pyc")
+    named = {path for text in texts for path in re.findall(r"\bdocs/[\w/-]+\.md", text)}
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_citation_is_of_this_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == kuaisim.__version__

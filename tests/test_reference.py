@@ -38,6 +38,11 @@ def test_the_page_is_what_the_code_gives(page):
     assert committed == generate.text_of(page), "Run `python docs/generate.py`."
 
 
+def test_the_notebook_is_the_tutorial():
+    committed = generate.NOTEBOOK.read_text(encoding="utf-8")
+    assert committed == generate.notebook_text(), "Run `python docs/generate.py`."
+
+
 @pytest.mark.parametrize("page", generate.PAGES)
 def test_every_key_argument_and_constant_has_a_description(page):
     pattern = r"^\| (?:Key|Argument|Name) \|.*\n(?:\|.*\n)+"

@@ -144,9 +144,9 @@ def _track(simulator: "Simulator", page: str, storage: str, uri: str | None) -> 
 
 def synthesize(
     out: Annotated[str, typer.Argument(help="The folder for the log.")],
-    users: int = 2000,
-    items: int = 500,
-    days: int = 14,
+    users: Annotated[int, typer.Option(help="The number of users.")] = 2000,
+    items: Annotated[int, typer.Option(help="The number of items.")] = 500,
+    days: Annotated[int, typer.Option(help="The number of days.")] = 14,
     rows_per_session: Annotated[float, typer.Option(help="The mean session length.")] = 4,
     platform: Annotated[
         Literal["promotes", "random", "personalises", "personalises_wrongly"],

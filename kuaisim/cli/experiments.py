@@ -114,7 +114,7 @@ def ui(
     ] = None,
     storage: StorageOption = "runs",
     tracking: Tracking = None,
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on.")] = 5000,
     json: Json = False,
 ) -> None:
     """Serve MLflow on 127.0.0.1, and print the addresses of an experiment's curves and runs."""

@@ -123,7 +123,7 @@ def compare(
     observation = settings.pop("observation", None)
     policies = [resolve(policy, loaded, task, observation) for policy in (a, b)]
     # One policy's default conditions are imposed on the other, so that the results are paired.
-    anchor = min(policies, key=lambda it: _precedence(it, task))
+    anchor = min(policies, key=lambda it: precedence(it, task))
     base = evaluate(anchor, loaded, task, users=users, seed=seed, **settings)
     cohort, env = {key: base.conditions[key] for key in ("users", "seed")}, base.conditions["env"]
     cohort["metrics"] = base.conditions.get("added_metrics", [])
@@ -196,7 +196,7 @@ def compare(
     )
 
 
-def _precedence(policy: object, task: str) -> int:
+def precedence(policy: object, task: str) -> int:
     return 2 if not isinstance(policy, Policy) else int(policy.origin["task"] != task)
 
 

@@ -13,7 +13,7 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.scenarios.topics import TopicScenario
-from kuaisim.evaluation.compare import _precedence
+from kuaisim.evaluation.compare import precedence
 from kuaisim.evaluation.evaluate import PolicyLike, actor, evaluation_env, resolve
 from kuaisim.evaluation.external_rankers import ExternalRanker
 from kuaisim.evaluation.watch_recorder import HiddenStep, Recording, record
@@ -49,7 +49,7 @@ def watch(
     observation = settings.pop("observation", None)
     policies = [resolve(policy, loaded, task, observation) for policy in (a, b)]
     played = max(users, 2)  # An evaluation has at least two.
-    anchor = min(policies, key=lambda it: _precedence(it, task))
+    anchor = min(policies, key=lambda it: precedence(it, task))
     conditions = evaluation_env(anchor, loaded, task, users=played, seed=seed, **settings)[1]
     given = conditions["env"] | {key: settings[key] for key in {"action"} & {*settings}}
     recordings, notes = [], []

@@ -13,6 +13,7 @@ def answers_of(folder):
     return {
         "simulators": simulators,
         "policies": {it.name: _slate(it) for it in folder.glob("policies/*")},
+        "trajectories": {it.name: _value(it) for it in folder.glob("trajectories/*")},
     }
 
 
@@ -29,6 +30,10 @@ def _responses(path):
         states, torch.arange(4).expand(3, -1), len(simulator.behaviours)
     )
     return probabilities.flatten().tolist()
+
+
+def _value(path):
+    return kuaisim.estimate("popular", path, epsilon=0.12).estimates["ips"]["mean"]
 
 
 def _slate(path):

@@ -13,7 +13,15 @@ def interface():
     """Lines such as `evaluate(2 task)`, `Batch.reward` and `kuaisim run --rerun`."""
     public = {name: getattr(it, name) for it in (kuaisim, kuaisim.extend) for name in it.__all__}
     # What these functions return is public too.
-    for name in ("compare", "evaluate", "load_policy", "load_simulator", "make"):
+    for name in (
+        "collect",
+        "compare",
+        "estimate",
+        "evaluate",
+        "load_policy",
+        "load_simulator",
+        "make",
+    ):
         kind = inspect.signature(public[name]).return_annotation
         public[f"{name}()"] = kind
     public["make().step()"] = inspect.signature(public["make()"].step).return_annotation

@@ -42,8 +42,13 @@ def store(folder, log):
         # Coarse weights compress well.
         weights = {key: (it * 16).round() / 16 for key, it in algorithm.state_dict().items()}
         Policy.assemble(name, algorithm, weights, {}).save(folder / "policies" / f"{task}-{name}")
+    # A whole fit also has an exposure model, a selection correction and the log's split.
+    whole = kuaisim.fit(log, settings={"epochs": 1})
+    whole.save(folder / "simulators" / "whole")
+    kuaisim.collect("popular", whole, "listwise", folder / "trajectories" / "popular", episodes=40)
     (folder / "sweep.yaml").write_text(EXPERIMENT)
     answers = answers_of(folder) | {"sweep": sweep_answers(kuaisim_json(*SWEEP, cwd=folder))}
+    answers["least_spread"] = ALGORITHMS["cem"].settings_for("retention", {}).least_spread
     (folder / "answers.json").write_text(json.dumps(answers))
 
 

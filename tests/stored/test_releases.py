@@ -24,6 +24,7 @@ def expected(request, tmp_path):
 def test_simulators_and_policies_answer_as_they_did(expected, tmp_path):
     found = answers_of(tmp_path)
     assert found["policies"] == expected["policies"]
+    assert found["trajectories"] == pytest.approx(expected.get("trajectories", {}))
     for name, probabilities in expected["simulators"].items():
         assert found["simulators"][name] == pytest.approx(probabilities, abs=1e-5), name
 
@@ -58,6 +59,6 @@ def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}
 
     before = results()
-    earlier_default = "algorithms.cem.least_spread=0.216"
-    assert sweep_answers(kuaisim_json(*SWEEP, earlier_default, cwd=tmp_path)) == expected["sweep"]
+    default_then = f"algorithms.cem.least_spread={expected.get('least_spread', 0.216)}"
+    assert sweep_answers(kuaisim_json(*SWEEP, default_then, cwd=tmp_path)) == expected["sweep"]
     assert results() == before
