@@ -88,8 +88,10 @@ def _is_user_source(module: str, spec: ModuleSpec, plugin: str) -> bool:
     file, package = spec.origin or "", module.partition(".")[0]
     libraries = (sysconfig.get_path(part) for part in ("stdlib", "purelib", "platlib"))
     installed = any(Path(file).is_relative_to(folder) for folder in libraries)
+    # A venv may also use the system's packages, the user's own, or those of a cluster's modules.
+    installed |= bool({"site-packages", "dist-packages"} & {*Path(file).parts})
     return file.endswith(".py") and (
-        package == plugin.partition(".")[0] or not (installed or package == "kuaisim")
+        package == plugin.partition(".")[0] or not (installed or package in _LIBRARIES)
     )
 
 

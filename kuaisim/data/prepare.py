@@ -15,6 +15,7 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
 from kuaisim.data.empty_days import DayRanges, empty_day_notes
+from kuaisim.data.files.progress_bar import hide_progress_bar
 from kuaisim.data.history import Histories
 
 MIN_INTERACTIONS = 5
@@ -191,6 +192,6 @@ def _order_by(*keys: NDArray[Any]) -> NDArray[Any]:
     columns = {f"key{index}": key for index, key in enumerate(keys)}
     frame = pd.DataFrame({**columns, "place": np.arange(len(keys[0]))}, copy=False)
     with duckdb.connect() as database:
-        database.execute("SET enable_progress_bar = false")
+        hide_progress_bar(database)
         ordered = database.from_df(frame).order(", ".join(columns)).select("place")
         return np.asarray(ordered.fetchnumpy()["place"])

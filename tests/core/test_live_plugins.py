@@ -82,3 +82,15 @@ def test_a_global_that_cannot_be_sent_gets_a_message(notebook):
     main = notebook("import threading\nLOCK = threading.Lock()\ndef uses(): return LOCK")
     with pytest.raises(InputError, match="uses a global value that cannot be sent"):
         source_digest(name_of(main.uses))
+
+
+def test_a_library_outside_the_venv_is_not_part_of_a_plugins_source(tmp_path, monkeypatch):
+    (library := tmp_path / "other/site-packages/a_library.py").parent.mkdir(parents=True)
+    (tmp_path / "uses_a_library.py").write_text("import a_library")
+    for folder in (tmp_path, library.parent):
+        monkeypatch.syspath_prepend(folder)
+    digests = set()
+    for text in ("version = 1", "version = 2"):
+        library.write_text(text)
+        digests.add(source_digest("uses_a_library:Plugin"))
+    assert len(digests) == 1

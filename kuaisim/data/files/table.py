@@ -15,6 +15,7 @@ import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import ID, Kind, literal
+from kuaisim.data.files.progress_bar import hide_progress_bar
 from kuaisim.data.files.sources import (
     MAX_COLUMNS,
     OpenedSource,
@@ -291,7 +292,8 @@ def open_table(
         TemporaryDirectory(prefix="kuaisim-") as scratch,
         duckdb.connect(Path(scratch, "table.duckdb"), config=settings) as database,
     ):
-        database.execute(f"SET enable_progress_bar = false; SET TimeZone = {literal(time_zone)}")
+        hide_progress_bar(database)
+        database.execute(f"SET TimeZone = {literal(time_zone)}")
         wanted = _Wanted(required, optional, missing_hint, spellings)
         table = InputTable(database, Path(scratch), wanted)
         for source, partitions in zip(sources, _partitions(sources, root), strict=True):
