@@ -58,8 +58,8 @@ def collect(
         )
     drawn = f"epsilon {found.epsilon:g}" + f" and temperature {temperature}" * bool(temperature)
     lines = [
-        f"Played {found.episodes:,} episodes of the {task} task with {drawn}. Their mean return is "
-        f"{found.mean_return:.3f}.",
+        f"Played {found.episodes:,} episodes of the {task} task with {drawn}. Their mean total "
+        f"reward is {found.mean_return:.3f}.",
         f"Wrote {found.rows:,} rows of {found.requests:,} requests to {found.path}.",
     ]
     show({"policy": policy, "task": task, **asdict(found)}, json, [*lines, *found.notes])

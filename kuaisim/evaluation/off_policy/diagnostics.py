@@ -20,7 +20,8 @@ def overlap_warnings(
         found.append(
             f"The policy goes where the log did not. Of {len(log):,} requests, the effective "
             f"sample size is only {small}. Do not rely on those estimates. Below {NO_INTERVAL}, "
-            "the interval is the whole range of the rewards."
+            "the interval is the whole range of the rewards. More rows, more exploration, fewer "
+            "items or shorter slates would raise it."
         )
     if (unseen := log.target_shares()[log.item_counts() == 0].sum()) > _TOLERATED_SHARE:
         found.append(

@@ -232,3 +232,8 @@ def test_a_sweep_is_shipped_for_each_task(task):
     experiment = load_experiment(Path(__file__).parents[3] / "experiments" / f"{task}-sweep.yaml")
     assert experiment.task == task
     assert all(experiment.spaces(label) for label in experiment.algorithms)
+
+
+def test_a_plugin_and_its_option_can_be_two_overrides_of_a_command():
+    both = env_overrides("session", ["env.leave=probabilistic", "env.leave.bias=-3"])
+    assert both == env_overrides("session", ["leave={name: probabilistic, bias: -3}"])
