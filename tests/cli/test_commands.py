@@ -154,7 +154,7 @@ def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
         ("synthesize x --users 0", "users: "),
         ("ui", "holds no runs"),
         ("report e", "holds no runs"),
-        ("report e --out r.pdf", "r.pdf names no format"),
+        ("report e --out r.doc", "r.doc names no format"),
         ("init e.yaml", "cannot use e.yaml"),
     ],
 )
