@@ -34,7 +34,10 @@ class OfflineReader:
         return torch.zeros(0)
 
     def collect(self, steps: int) -> Columns:
-        """Return `steps` x `users` requests on average, or none. Episodes are kept whole."""
+        """Return `steps` x `users` requests, or that many on average if episodes must be whole.
+
+        A replay buffer's updates follow its rows, and several workers must take equally many.
+        """
         self._rows_owed += steps * self.users
         pieces, skipped = [self._columns(self._current().select(slice(0)))], 0
         while self._rows_owed > 0:
@@ -45,7 +48,8 @@ class OfflineReader:
                 self._parts_read, self._rows_read, self._part = self._parts_read + 1, 0, None
                 continue
             stop = min(start + self._rows_owed, len(part))
-            stop += int((part.terminated | part.truncated)[stop - 1 :].byte().argmax())
+            if self._algorithm.learns_from != "replay":
+                stop += int((part.terminated | part.truncated)[stop - 1 :].byte().argmax())
             pieces.append(self._columns(part.select(slice(start, stop))))
             self._rows_read, self._rows_owed = stop, self._rows_owed - (stop - start)
         return concatenate(pieces)

@@ -41,7 +41,7 @@ def test_an_epoch_reads_each_request_once_in_whole_episodes(folder, simulator):
     parts = [data.part(number) for number in range(data.parts)]
     total, algorithm = (
         sum(map(len, parts)),
-        untrained(ALGORITHMS["cql"], simulator, "session", gamma=0.5, users=1),
+        untrained(ALGORITHMS["topk_reinforce"], simulator, "session", gamma=0.5, users=1),
     )
     reader = OfflineReader(data, algorithm, seed=0)
     batches = [reader.collect(total // 2), reader.collect(total - total // 2)]
@@ -49,6 +49,12 @@ def test_an_epoch_reads_each_request_once_in_whole_episodes(folder, simulator):
     slates = torch.cat([it["slate"] for it in batches])
     assert sorted(slates.tolist()) == sorted(torch.cat([it.slate for it in parts]).tolist())
     assert torch.equal(batches[0]["discount"], 0.5 * ~batches[0]["terminated"])
+
+
+def test_every_worker_of_a_replay_learner_reads_equally_many_rows(folder, simulator):
+    algorithm = untrained(ALGORITHMS["cql"], simulator, "session", users=7)
+    readers = [OfflineReader(opened(folder, simulator), algorithm, seed) for seed in (0, 1)]
+    assert {len(it.collect(3)["reward"]) for it in readers for _ in range(4)} == {21}
 
 
 def test_the_log_gives_only_the_training_rows_of_the_training_users(simulator):
