@@ -162,7 +162,8 @@ def test_rllibs_own_behaviour_cloning_learns_from_an_export(shared_ray, simulato
         for _ in range(3):
             algorithm.train()
         features = Features(simulator.catalogue, 2)(kuaisim.make("listwise", simulator).reset())
-        logits = algorithm.get_module().forward_inference({"obs": features})["action_dist_inputs"]
+        (found,) = algorithm.learner_group.foreach_learner(lambda it: it.module["default_policy"])
+        logits = found.get().forward_inference({"obs": features})["action_dist_inputs"]
     finally:
         algorithm.stop()
     assert (logits.view(len(features), 2, -1).argmax(2) == torch.tensor([7, 3])).all()
