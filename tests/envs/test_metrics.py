@@ -30,6 +30,9 @@ def test_every_metric_by_hand():
         l_rewards=torch.tensor([[1, 0.5], [0, 0], [0.5, 0]]),
         session_ends=torch.tensor([[False, True], [False, False], [True, False]]),
         return_days=torch.tensor([[0, 11], [0, 0], [2, 0]]),
+        rewards=torch.tensor([[0, 0], [0, 0], [0.9, 0]]),
+        terminated=torch.tensor([[False, True], [False, False], [True, False]]),
+        truncated=torch.zeros(3, 2, dtype=torch.bool),
     )
     totals = per_user_totals(rollout, simulator, "retention", retention_window=2)
     assert totals["user_id"].tolist() == [80, 70]
