@@ -1,14 +1,6 @@
 """The public names for writing a plug-in. docs/how-to/other-plugins.md lists the kinds."""
 
-from kuaisim.algorithms.base import (
-    Algorithm,
-    AlgorithmSettings,
-    Decision,
-    Exploration,
-    NetworkSettings,
-    OfflineSettings,
-    ReplaySettings,
-)
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
@@ -16,6 +8,12 @@ from kuaisim.algorithms.common.networks import TargetNetworks
 from kuaisim.algorithms.encoders.base import STATE, Encoder
 from kuaisim.algorithms.encoders.registry import make_encoder
 from kuaisim.algorithms.problem import Problem
+from kuaisim.algorithms.settings import (
+    AlgorithmSettings,
+    NetworkSettings,
+    OfflineSettings,
+    ReplaySettings,
+)
 from kuaisim.data.attributes import Attribute
 from kuaisim.data.history import Histories
 from kuaisim.data.readers.kuairec_labels import Training

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pandas as pd
 import torch
 
-from kuaisim.algorithms.base import OfflineSettings
 from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.settings import OfflineSettings
 from kuaisim.core.seeding import one_thread
 from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS

@@ -6,15 +6,15 @@ from typing import Any
 from generator.docstrings import Docstring, module_docstring
 from generator.markdown import listed, prose, table
 from generator.settings_tables import own_keys, settings_table
-from kuaisim.algorithms.base import (
-    Algorithm,
+from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.encoders.registry import ENCODERS
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.settings import (
     AlgorithmSettings,
     DataSettings,
     NetworkSettings,
     ReplaySettings,
 )
-from kuaisim.algorithms.encoders.registry import ENCODERS
-from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.stock import STOCK, ModelConfig, StockSettings
 from kuaisim.core.plugin_choices import PluginKind
 from kuaisim.data.readers.schema import Columns, Description, FeatureTable

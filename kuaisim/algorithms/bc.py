@@ -6,12 +6,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, OfflineSettings, Problem
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import cross_entropies
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import OfflineSettings
 
 
 class BCSettings(OfflineSettings):
@@ -37,9 +38,7 @@ class BC(Algorithm):
         return {"all": adam([self], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        queries = self.scorer.queries(self.encoder(observation))
-        size, candidates = self.problem.slate_size, self.problem.candidates
-        return Decision(self.scorer.best(queries, observation, size, candidates)[0])
+        return Decision(self.scorer.slates(self.encoder(observation), observation, self.problem))
 
     def item_scores(self, observation: Tensor) -> Tensor:
         return self.scorer.of_all_items(self.encoder(observation))

@@ -8,11 +8,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from kuaisim.algorithms.base import OfflineSettings, Problem
+from kuaisim.algorithms.base import Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_q_learning import ItemQLearning, ItemQSettings
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.softmax import cross_entropies
+from kuaisim.algorithms.settings import OfflineSettings
 from kuaisim.envs.topk import top_unseen
 
 _SCORES_AT_ONCE = 2**22

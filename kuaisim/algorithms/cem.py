@@ -5,9 +5,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.networks import optimizer_step
+from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.envs.dynamics import rng
 
 

@@ -5,11 +5,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import ReplaySettings
 
 
 class CFSettings(ReplaySettings):
@@ -29,19 +30,16 @@ class CF(Algorithm):
 
     def __init__(self, settings: CFSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = (
-            make_encoder(settings, problem),
-            ItemScorer(problem.catalogue, problem.indexed),
-        )
+        self.encoder = make_encoder(settings, problem)
+        self.scorer = ItemScorer(problem.catalogue, problem.indexed)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {"all": adam([self], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        queries = self.scorer.queries(self.encoder(observation))
-        size, candidates = self.problem.slate_size, self.problem.candidates
+        state = self.encoder(observation)
         noise = self.settings.noise, exploration.generator if exploration else None
-        return Decision(self.scorer.best(queries, observation, size, candidates, *noise)[0])
+        return Decision(self.scorer.slates(state, observation, self.problem, *noise))
 
     def item_scores(self, observation: Tensor) -> Tensor:
         return self.scorer.of_all_items(self.encoder(observation))

@@ -6,10 +6,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from kuaisim.algorithms.base import OfflineSettings
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_q_learning import ItemQLearning, ItemQSettings
 from kuaisim.algorithms.common.softmax import cross_entropies
+from kuaisim.algorithms.settings import OfflineSettings
 
 
 class CQLSettings(OfflineSettings, ItemQSettings):

@@ -5,8 +5,9 @@ from abc import ABC
 import torch
 from torch import Tensor
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.envs.topk import first_unseen
 
 

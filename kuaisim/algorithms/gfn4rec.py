@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
@@ -15,6 +15,7 @@ from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import ReplaySettings
 from kuaisim.envs.dynamics import rng
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 

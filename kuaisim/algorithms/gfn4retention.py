@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.distributions import Normal
 from torch.nn.functional import normalize
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import Actor, adam, optimizer_step
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import ReplaySettings
 
 
 class GFN4RetentionSettings(ReplaySettings):

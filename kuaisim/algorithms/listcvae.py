@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import embedding
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import ReplaySettings
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics import rng
 from kuaisim.envs.item_index import catalogue_ranker

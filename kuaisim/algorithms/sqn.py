@@ -6,11 +6,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from kuaisim.algorithms.base import Decision, Exploration, OfflineSettings, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_q_learning import ItemQLearning, ItemQSettings
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.softmax import cross_entropies
+from kuaisim.algorithms.settings import OfflineSettings
 
 
 class SQNSettings(OfflineSettings, ItemQSettings):
@@ -33,9 +34,7 @@ class SQN(ItemQLearning):
         self.scorer = ItemScorer(problem.catalogue, problem.indexed)
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        queries = self.scorer.queries(self.encoder(observation))
-        size, candidates = self.problem.slate_size, self.problem.candidates
-        return Decision(self.scorer.best(queries, observation, size, candidates)[0])
+        return Decision(self.scorer.slates(self.encoder(observation), observation, self.problem))
 
     def item_scores(self, observation: Tensor) -> Tensor:
         return self.scorer.of_all_items(self.encoder(observation))

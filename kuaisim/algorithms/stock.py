@@ -7,8 +7,9 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.settings import Settings
 from kuaisim.envs.features import Features

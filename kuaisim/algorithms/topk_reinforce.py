@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from kuaisim.algorithms.base import LOG, Algorithm, DataSettings, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
@@ -15,6 +15,7 @@ from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import ItemSoftmax, cross_entropies, log_shares
 from kuaisim.algorithms.encoders.base import STATE
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import LOG, DataSettings
 
 
 class TopKReinforceSettings(DataSettings):

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, ReplaySettings
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.batch import Columns, concatenate, split, take
 from kuaisim.algorithms.common.packed_rows import RowPacking
+from kuaisim.algorithms.settings import AlgorithmSettings, ReplaySettings
 from kuaisim.core.devices import CPU, moved
 from kuaisim.core.seeding import generator
 

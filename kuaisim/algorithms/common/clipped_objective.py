@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.algorithms.base import NetworkSettings
+from kuaisim.algorithms.settings import NetworkSettings
 
 
 class ClippedSettings(NetworkSettings):

@@ -7,11 +7,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import TargetNetworks, adam, optimizer_step
 from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.settings import ReplaySettings
 
 
 class ItemQSettings(ReplaySettings):
@@ -50,9 +51,7 @@ class ItemQLearning(Algorithm, ABC):
         self, observation: Tensor, noise: float = 0, generator: torch.Generator | None = None
     ) -> Tensor:
         """Return the (B, K) slates of highest value. With a generator, the values get noise."""
-        queries = self.q.queries(self.encoder(observation))
-        size, candidates = self.problem.slate_size, self.problem.candidates
-        return self.q.best(queries, observation, size, candidates, noise, generator)[0]
+        return self.q.slates(self.encoder(observation), observation, self.problem, noise, generator)
 
     @torch.no_grad()
     def td_targets(self, batch: Batch) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
 from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.problem import Problem
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.item_index import ItemIndex
 from kuaisim.envs.item_lists import within
@@ -109,6 +110,18 @@ class ItemScorer(nn.Module):
         of_found.masked_fill_(self.rows(found) < len(self.items_with_offsets), -torch.inf)
         items = torch.cat([self.items_with_offsets[places], found], 1)
         return items.gather(1, torch.cat([best, of_found], 1).topk(count).indices)
+
+    def slates(
+        self,
+        state: Tensor,
+        observation: Tensor,
+        problem: Problem,
+        noise: float = 0,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Return the (B, K) slates of `best`, for these states and the problem's candidates."""
+        size, candidates = problem.slate_size, problem.candidates
+        return self.best(self.queries(state), observation, size, candidates, noise, generator)[0]
 
     @torch.no_grad()
     def best(

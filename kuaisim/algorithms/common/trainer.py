@@ -1,8 +1,10 @@
 """Samples and learns in one process, on one device, without Ray."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.buffers import buffer_for
@@ -10,11 +12,14 @@ from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.common.updates import Reports, means, run_updates
 from kuaisim.algorithms.common.weight_averaging import WeightAverage
 from kuaisim.algorithms.offline.reader import OfflineReader
-from kuaisim.algorithms.offline.stored_requests import StoredRequests
+from kuaisim.algorithms.offline.stored_requests import StoredRequests, stored_requests
+from kuaisim.algorithms.settings import data_of
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.host_waits import host_waits
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.registry import task_named
+from kuaisim.simulator.simulator import Simulator
 
 
 def sampling_seed(seed: int, worker: int = 0) -> int:
@@ -22,18 +27,23 @@ def sampling_seed(seed: int, worker: int = 0) -> int:
     return derive_seed(seed, "runner", worker + 1, 0)
 
 
-def _scale_to(workers: int, algorithm: Algorithm) -> int:
-    """Make up for N workers' taking 1/N as many steps. Return into how many to split a batch.
-
-    A replay learner takes about the square root of N as many updates. An on-policy one cannot reuse
-    its rows, so its learning rates grow by that factor, as suits Adam (Malladi et al., 2022).
-    """
-    if algorithm.learns_from == "replay":
-        return min(round(math.sqrt(workers)), algorithm.settings.batch_size)
-    for optimizer in algorithm.optimizers.values():
-        for group in optimizer.param_groups:
-            group["lr"] *= math.sqrt(workers)
-    return 1
+def experience_source(
+    algorithm: Algorithm,
+    simulator: Simulator,
+    task: str,
+    env: Mapping[str, Any] | None,
+    seed: int,
+    device: torch.device = CPU,
+) -> TaskEnv | StoredRequests:
+    """Return the env that an algorithm trains in, or an offline learner's data."""
+    env_type = task_named(task)
+    settings = env_type.settings_on(simulator, env)
+    if data := data_of(algorithm.settings):
+        return stored_requests(data, simulator, env_type, settings, device)
+    simulator = simulator.to(device)
+    users, action = algorithm.settings.users, algorithm.problem.action
+    with on(device):
+        return env_type(simulator, settings, users=users, seed=seed, action=action, autoreset=True)
 
 
 class Trainer:
@@ -53,7 +63,14 @@ class Trainer:
         `all_agree` says whether every worker has given it True, since they must update together.
         """
         self.algorithm, self._device, self._all_agree = algorithm, source.device, all_agree
-        self.iterations, self._splits = 0, _scale_to(workers, algorithm)
+        self.iterations, self._splits = 0, 1
+        # N workers take 1/N as many steps. A replay learner makes up for that by splitting each
+        # batch into about the square root of N updates. An on-policy one cannot reuse its rows, so
+        # its learning rates grow by that factor, as suits Adam (Malladi et al., 2022).
+        if algorithm.learns_from == "replay":
+            self._splits = min(round(math.sqrt(workers)), algorithm.settings.batch_size)
+        else:
+            _multiply_learning_rates(algorithm, math.sqrt(workers))
         self.average = WeightAverage(algorithm.settings.weight_averaging)
         self.average.add(algorithm.acting_weights())
         with on(self._device):
@@ -108,3 +125,9 @@ class Trainer:
         self.collector.restore(moved(snapshot["collector"], self._device))
         self._buffer.restore(moved(snapshot["buffer"], self._device))
         self.algorithm.generator.set_state(snapshot["generator"])
+
+
+def _multiply_learning_rates(algorithm: Algorithm, factor: float) -> None:
+    for optimizer in algorithm.optimizers.values():
+        for group in optimizer.param_groups:
+            group["lr"] *= factor

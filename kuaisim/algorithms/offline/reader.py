@@ -25,7 +25,9 @@ class OfflineReader:
         self._data, self._algorithm, self._seed = data, algorithm, seed
         self.users = algorithm.settings.users
         self._signal = TrainingSignal(algorithm, tier="session")
-        self._parts_read = self._rows_read = self._rows_owed = 0
+        self._parts_read = self._rows_read = 0
+        self._rows_due = 0
+        """It is negative after a whole episode has taken more rows than were asked for."""
         self._part: LoggedRequests | None = None
 
     @property
@@ -38,30 +40,28 @@ class OfflineReader:
 
         A replay buffer's updates follow its rows, and several workers must take equally many.
         """
-        self._rows_owed += steps * self.users
-        pieces, skipped = [self._columns(self._current().select(slice(0)))], 0
-        while self._rows_owed > 0:
+        self._rows_due += steps * self.users
+        pieces, skipped = [], 0
+        while self._rows_due > 0:
             part, start = self._current(), self._rows_read
             if start == len(part):
                 if (skipped := 0 if start else skipped + 1) > 2 * self._data.parts:
                     raise InputError("data: it has only held-out users. Lower held_out_users.")
                 self._parts_read, self._rows_read, self._part = self._parts_read + 1, 0, None
                 continue
-            stop = min(start + self._rows_owed, len(part))
+            stop = min(start + self._rows_due, len(part))
             if self._algorithm.learns_from != "replay":
                 stop += int((part.terminated | part.truncated)[stop - 1 :].byte().argmax())
             pieces.append(self._columns(part.select(slice(start, stop))))
-            self._rows_read, self._rows_owed = stop, self._rows_owed - (stop - start)
-        return concatenate(pieces)
+            self._rows_read, self._rows_due = stop, self._rows_due - (stop - start)
+        return concatenate(pieces or [self._columns(self._current().select(slice(0)))])
 
     def snapshot(self) -> dict[str, Any]:
-        return {"position": (self._parts_read, self._rows_read, self._rows_owed)}
+        return {"position": (self._parts_read, self._rows_read, self._rows_due)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        (self._parts_read, self._rows_read, self._rows_owed), self._part = (
-            snapshot["position"],
-            None,
-        )
+        self._parts_read, self._rows_read, self._rows_due = snapshot["position"]
+        self._part = None
 
     def _current(self) -> LoggedRequests:
         if self._part is None:

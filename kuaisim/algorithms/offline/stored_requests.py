@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from kuaisim.algorithms.base import LOG
 from kuaisim.algorithms.offline.collected import Collected, log_digest
 from kuaisim.algorithms.offline.logged_requests import LoggedRequests
+from kuaisim.algorithms.settings import LOG
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator

@@ -6,12 +6,13 @@ from typing import Any, Self
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.rllib.env_runner import ColumnarRunner
 from kuaisim.algorithms.rllib.evaluation import evaluate_episodes
 from kuaisim.algorithms.rllib.learner import ColumnarLearner
 from kuaisim.algorithms.rllib.module import AlgorithmModule, AlgorithmSpec
 from kuaisim.algorithms.rllib.options import check_options
+from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import Simulator

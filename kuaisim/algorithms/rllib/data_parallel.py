@@ -17,16 +17,13 @@ from ray.rllib.utils.metrics import (
 )
 from torch import Tensor, distributed
 
-from kuaisim.algorithms.base import data_of
-from kuaisim.algorithms.common.trainer import Trainer, sampling_seed
+from kuaisim.algorithms.common.trainer import Trainer, experience_source, sampling_seed
 from kuaisim.algorithms.common.updates import means
-from kuaisim.algorithms.offline.stored_requests import StoredRequests, stored_requests
 from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, node_name
 from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED, ColumnarLearner
-from kuaisim.core.devices import CPU, moved, on
+from kuaisim.core.devices import CPU, moved
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.registry import task_named
 
 _STEP_SECONDS = 1
 """A training step has as many iterations as take about this long, which hides RLlib's own cost."""
@@ -37,30 +34,16 @@ class Worker(ColumnarLearner):
         if self._is_built:
             return
         super().build()
-        seed, workers = self.config.algorithm_spec.seed, max(1, self.config.num_learners)
-        self.trainer = Trainer(
-            self.algorithm, self._source(), seed, self.rank, self._all_agree, workers
+        spec, workers = self.config.algorithm_spec, max(1, self.config.num_learners)
+        seed = sampling_seed(spec.seed, self.rank)
+        source = experience_source(
+            self.algorithm, spec.simulator, spec.task, spec.env, seed, self.update_device
         )
-
-    def _source(self) -> TaskEnv | StoredRequests:
-        spec, device = self.config.algorithm_spec, self.update_device
-        task = task_named(spec.task)
-        settings = task.settings_on(spec.simulator, spec.env)
-        if data := data_of(spec.settings):
-            return stored_requests(data, spec.simulator, task, settings, device)
-        simulator = spec.simulator.to(device)
-        with on(device):
-            env = task(
-                simulator,
-                settings,
-                users=spec.settings.users,
-                seed=sampling_seed(spec.seed, self.rank),
-                action=spec.problem.action,
-                autoreset=True,
-            )
-        if self.config.compile_env:
-            env.compile()
-        return env
+        if self.config.compile_env and isinstance(source, TaskEnv):
+            source.compile()
+        self.trainer = Trainer(
+            self.algorithm, source, spec.seed, self.rank, self._all_agree, workers
+        )
 
     @property
     def update_device(self) -> torch.device:

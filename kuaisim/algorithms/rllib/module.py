@@ -9,7 +9,8 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Problem
+from kuaisim.algorithms.base import Algorithm, Problem
+from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.plugin_choices import as_data
 from kuaisim.core.plugin_sources import live_plugins_in

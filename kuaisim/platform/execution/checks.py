@@ -1,9 +1,9 @@
 """Tries an experiment against its simulator, so that a fault shows before any training."""
 
-from kuaisim.algorithms.base import NetworkSettings, data_of
 from kuaisim.algorithms.encoders.registry import check_encoder
 from kuaisim.algorithms.offline.stored_requests import stored_requests
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
+from kuaisim.algorithms.settings import NetworkSettings, data_of
 from kuaisim.algorithms.stock import StockSettings
 from kuaisim.core.errors import InputError
 from kuaisim.envs.registry import make, task_named

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kuaisim.algorithms.base import data_of
 from kuaisim.algorithms.offline.stored_requests import data_checksum
 from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.algorithms.settings import data_of
 from kuaisim.algorithms.stock import STOCK
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import digest

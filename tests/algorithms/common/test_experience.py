@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kuaisim
-from kuaisim.algorithms.base import Algorithm, AlgorithmSettings, Decision, ReplaySettings
+from kuaisim.algorithms.base import Algorithm, Decision
 from kuaisim.algorithms.common.batch import Batch, concatenate
 from kuaisim.algorithms.common.buffers import ReplayBuffer, RolloutBuffer
 from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.common.packed_rows import RowPacking
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.settings import AlgorithmSettings, ReplaySettings
 from kuaisim.envs.observation import REQUEST
 from tests.helpers import untrained
 
