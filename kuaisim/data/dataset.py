@@ -72,6 +72,8 @@ class RawLog:
     """Whether the log has no user ids, so that each "user" is a session, a request or a row."""
     notes: tuple[str, ...] = ()
     """Messages that tell the user which choices the reader made for them."""
+    fit_notes: tuple[str, ...] = ()
+    """Further messages, which matter only to a simulator that is fitted to the log."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ def prepare(
         raise InputError(f"{log.name} has no timestamps, so no days. Use --split last_share.")
     contexts = Contexts() if log.rows.context is None else Contexts.of(log.rows.context.iloc[kept])
     empty_days = _empty_days_within(log.rows, kept)
-    notes = [*log.notes, *_absent_behaviour_notes(log), *empty_day_notes(empty_days)]
+    notes = [*log.notes, *log.fit_notes, *_absent_behaviour_notes(log)]
+    notes += empty_day_notes(empty_days)
     dataset = Dataset(
         name=log.name,
         behaviours=log.behaviours,

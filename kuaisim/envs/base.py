@@ -158,6 +158,11 @@ class TaskEnv(ABC):
         """The items that may be shown to each user, or None if any may."""
         return self.actions.candidates
 
+    @property
+    def leave_rule(self) -> LeaveRule | None:
+        """The rule by which users end a session. The listwise task has none."""
+        return self._rules.get("leave")
+
     def restrict(self, candidates: Candidates) -> None:
         """Replace the env's candidates, without changing which users it draws.
 
@@ -339,8 +344,7 @@ class TaskEnv(ABC):
 
     def _scenario_effects(self) -> list[str]:
         """List those of the scenarios' `leave_shift` and `satisfaction` that this env heeds."""
-        rule = self._rules.get("leave")
-        heeds_noise = isinstance(rule, LeaveRule) and rule.uses_noise
+        heeds_noise = self.leave_rule is not None and self.leave_rule.uses_noise
         return ["leave_shift"] * heeds_noise + ["satisfaction"] * ("returns" in self._rules)
 
     def _leaves(self, l_reward: Tensor, feedback: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

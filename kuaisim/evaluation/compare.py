@@ -14,10 +14,10 @@ from kuaisim.core.settings import Settings
 from kuaisim.envs.intervals import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate, resolve
+from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate
 from kuaisim.evaluation.function_ranker import FunctionRanker
 from kuaisim.evaluation.held_out import HeldOut, score_held_out
-from kuaisim.evaluation.policy import Policy
+from kuaisim.evaluation.pair import pair
 from kuaisim.evaluation.verdict import SimulatedLift, Verdict, changes_sign, judge
 from kuaisim.simulator.fit import refit
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
@@ -120,21 +120,14 @@ def compare(
     """
     env_type, refits = task_named(task), _Options.parse({"refits": refits}).refits
     loaded = as_simulator(simulator).to(CPU)
-    observation = settings.pop("observation", None)
-    policies = [resolve(policy, loaded, task, observation) for policy in (a, b)]
-    # One policy's default conditions are imposed on the other, so that the results are paired.
-    anchor = min(policies, key=lambda it: precedence(it, task))
-    base = evaluate(anchor, loaded, task, users=users, seed=seed, **settings)
-    cohort, env = {key: base.conditions[key] for key in ("users", "seed")}, base.conditions["env"]
-    cohort["metrics"] = base.conditions.get("added_metrics", [])
-    given = env | {key: settings[key] for key in {"action"} & {*settings}}
+    policies, conditions, given = pair(
+        a, b, loaded, task, settings | {"users": users, "seed": seed}
+    )
+    cohort, env = {key: conditions[key] for key in ("users", "seed")}, conditions["env"]
+    cohort["metrics"] = conditions.get("added_metrics", [])
 
     def evaluate_both(on: Simulator, change: Mapping[str, Any]) -> list[Evaluation]:
-        is_base = on is loaded and not change
-        return [
-            base if it is anchor and is_base else evaluate(it, on, task, **cohort | given | change)
-            for it in policies
-        ]
+        return [evaluate(it, on, task, **{**cohort, **given, **change}) for it in policies]
 
     def lifts_on(on: Simulator, change: Mapping[str, Any]) -> Metrics:
         return _lifts(evaluate_both(on, change), by_user=loaded.log is not None)
@@ -156,10 +149,9 @@ def compare(
 
     metric = env_type.primary_metric
     held_out = score_held_out(policies, loaded, task, given | {"seed": cohort["seed"]})
+    # These are read only now, since a ranker may first fail on the held-out rows.
     rankers = (it for it in policies if isinstance(it, FunctionRanker))
-    failures = [
-        note for it in rankers for note in it.failure_notes()
-    ]  # Some arise only just above.
+    failures = [note for it in rankers for note in it.failure_notes()]
     simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
     verdict, reasons = judge(simulated, held_out, loaded, test_rows_unseen)
     reasons += [
@@ -188,16 +180,12 @@ def compare(
         gains=[name for name in better if better[name]],
         harms=[name for name in better if not better[name]],
         variants=variants,
-        conditions=base.conditions,
+        conditions=conditions,
         notes=list(dict.fromkeys(first.notes + second.notes + failures)),
         held_out=held_out,
         verdict=verdict,
         reasons=reasons,
     )
-
-
-def precedence(policy: object, task: str) -> int:
-    return 2 if not isinstance(policy, Policy) else int(policy.origin["task"] != task)
 
 
 def _refits(simulator: Simulator, count: int) -> list[Simulator]:
@@ -211,7 +199,7 @@ def _refits_so_far(checksum: str) -> list[Simulator]:
     return []
 
 
-def _lifts(pair: list[Evaluation], by_user: bool) -> Metrics:
+def _lifts(evaluations: list[Evaluation], by_user: bool) -> Metrics:
     """Coverage and maxima have no per-user values, so their lift has no interval.
 
     With `by_user`, the episodes of one logged user count as one observation, since more copies of
@@ -221,7 +209,7 @@ def _lifts(pair: list[Evaluation], by_user: bool) -> Metrics:
     def observations(totals: pd.DataFrame) -> pd.DataFrame:
         return totals.groupby("user_id", as_index=False, sort=False).sum() if by_user else totals
 
-    a, b = pair
+    a, b = evaluations
     means = {
         name: point_estimate(b.metrics[name]["mean"] - it["mean"]) for name, it in a.metrics.items()
     }

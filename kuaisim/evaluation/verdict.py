@@ -57,7 +57,7 @@ def judge(
     doubts = [*_unfit_simulator(simulator), *_rests_on_correction(simulated, simulator)]
     if simulated.lift["low"] == simulated.lift["high"] != 0:
         doubts.append("The simulated lift has no interval, since it rests on a single user.")
-    doubts += _better_than_simulator(held_out.logged) if held_out.logged else []
+    doubts += _better_than_simulator(held_out.logged, test_rows_unseen) if held_out.logged else []
     doubts += leak_notes(simulator.fit_report)
     if (later := held_out.logged) and later.metric == "later_reward":
         found = (
@@ -153,12 +153,16 @@ def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list
     ]
 
 
-def _better_than_simulator(check: RowCheck) -> list[str]:
+def _better_than_simulator(check: RowCheck, test_rows_unseen: bool) -> list[str]:
+    cause = (
+        "It was not trained on those rows, so it knows something that the simulator does not."
+        if test_rows_unseen
+        else "Either it knows something that the simulator does not, or it was trained on those "
+        "rows, and should be trained again without them."
+    )
     return [
         f"{name.upper()} ranks the held-out logged rows better than the simulator does: its "
-        f"{_METRICS[check.metric]} is higher by {_text(lead)}. Either it knows something that the "
-        "simulator does not, or it was trained on those rows, and should be trained again without "
-        "them."
+        f"{_METRICS[check.metric]} is higher by {_text(lead)}. {cause}"
         for name, lead in check.above_simulator.items()
         if is_significant(lead) and lead["mean"] > 0
     ]

@@ -13,9 +13,9 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.scenarios.topics import TopicScenario
-from kuaisim.evaluation.compare import precedence
-from kuaisim.evaluation.evaluate import PolicyLike, actor, evaluation_env, resolve
+from kuaisim.evaluation.evaluate import PolicyLike, actor, evaluation_env
 from kuaisim.evaluation.external_rankers import ExternalRanker
+from kuaisim.evaluation.pair import pair
 from kuaisim.evaluation.watch_recorder import HiddenStep, Recording, record
 from kuaisim.evaluation.watch_states import numbers, of_episode, quantities
 from kuaisim.simulator.return_model import CHURN
@@ -46,12 +46,10 @@ def watch(
     """
     env_type, users = task_named(task), _Options.parse({"users": users}).users
     loaded = as_simulator(simulator).to(CPU)
-    observation = settings.pop("observation", None)
-    policies = [resolve(policy, loaded, task, observation) for policy in (a, b)]
     played = max(users, 2)  # An evaluation has at least two.
-    anchor = min(policies, key=lambda it: precedence(it, task))
-    conditions = evaluation_env(anchor, loaded, task, users=played, seed=seed, **settings)[1]
-    given = conditions["env"] | {key: settings[key] for key in {"action"} & {*settings}}
+    policies, conditions, given = pair(
+        a, b, loaded, task, settings | {"users": played, "seed": seed}
+    )
     recordings, notes = [], []
     for policy in policies:
         env, _, warnings = evaluation_env(

@@ -73,11 +73,6 @@ class _RecordedScenarios(ActiveScenarios):
         return values
 
 
-def leave_rule(env: TaskEnv) -> LeaveRule | None:
-    """The listwise task has none."""
-    return env._rules.get("leave")
-
-
 def record(env: TaskEnv, act: Callable[[Tensor], object]) -> Recording:
     """Play one episode for each user of an env that has not been reset yet."""
     plain, behaviours = env.scenarios, env.simulator.catalogue.behaviours
@@ -93,7 +88,7 @@ def record(env: TaskEnv, act: Callable[[Tensor], object]) -> Recording:
 
     trajectories = Trajectories.play(env, recording_act)
     # The plug-ins are called again only now, so that these calls cannot change the episodes.
-    rule = leave_rule(env)
+    rule = env.leave_rule
     for step, slates, feedback in zip(
         steps, trajectories.slates, trajectories.feedback, strict=True
     ):

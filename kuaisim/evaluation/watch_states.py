@@ -13,7 +13,7 @@ from kuaisim.data.attributes import Attribute
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.leave_rules import FittedLeave, FixedLength, Probabilistic, Temper
 from kuaisim.envs.scenarios.topics import TopicScenario
-from kuaisim.evaluation.watch_recorder import Recording, leave_rule
+from kuaisim.evaluation.watch_recorder import Recording
 
 MAX_COLUMNS = 64
 """Of a wider tensor, each user keeps the columns that change most."""
@@ -53,7 +53,7 @@ def quantities(recording: Recording, env: TaskEnv) -> Iterator[Quantity]:
         for key, values in recording.trajectories.scenario_metrics.items():
             if key.startswith(f"{label}/"):
                 yield Quantity(label, key.removeprefix(f"{label}/"), list(values), kind="metric")
-    if (rule := leave_rule(env)) is None:
+    if (rule := env.leave_rule) is None:
         return
     if type(rule) is not Probabilistic:  # Its state never changes.
         name, before = _LEAVE_STATES.get(type(rule), "state"), of("leave_before")

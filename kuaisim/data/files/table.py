@@ -46,6 +46,8 @@ class Expression(NamedTuple):
     """Pieces of SQL, and the columns whose parsed values stand between them."""
     hint: str = ""
     """What an error says if the columns are valid, and the result is not."""
+    empty_hint: str = ""
+    """What an error adds if a column is empty."""
 
     @property
     def columns(self) -> list[Column]:
@@ -145,23 +147,24 @@ class InputTable:
             )
         return Column(name, ID)
 
-    def check(self, column: Value, where: str = "true") -> None:
+    def check(self, column: Value, where: str = "true", empty_hint: str = "") -> None:
         if isinstance(column, Expression):
             wrong = f"({where}) AND {self.value(column)} IS NULL"
             for operand in column.columns:
-                self.check(operand, wrong)
+                self.check(operand, wrong, column.empty_hint)
             if column.hint:
                 self.reject_first(column.name, wrong, column.hint)
             return
         given = f"{self.text(column.name)} <> ''" if column.kind.optional else "true"
         wrong = f"({where}) AND {given} AND {self.value(column)} IS NULL"
-        self.reject_first(column.name, wrong, f"It must be {column.kind.expected}.")
+        self.reject_first(column.name, wrong, f"It must be {column.kind.expected}.", empty_hint)
 
-    def reject_first(self, name: str, wrong: str, hint: str) -> None:
+    def reject_first(self, name: str, wrong: str, hint: str, empty_hint: str = "") -> None:
         """Raise an InputError that names the first row for which the SQL `wrong` holds, if any."""
         if found := self._first(self.text(name), wrong):
             row, text = found
-            raise InputError(f"{row}: {name} is {repr(text[:80]) if text else 'empty'}. {hint}")
+            fault = f"{text[:80]!r}. {hint}" if text else f"empty. {hint} {empty_hint}".rstrip()
+            raise InputError(f"{row}: {name} is {fault}")
 
     def add(self, source: Source, layout: TextLayout | None, partitions: Mapping[str, str]) -> None:
         label = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)

@@ -26,6 +26,9 @@ _MISSING_HINT = (
     "`timestamp: null` is for a log without times."
 )
 _RANDOM_HINT = "A random log needs the log's columns for the ids and the behaviours."
+_ANONYMOUS_NOTE = (
+    "Without user ids, the simulator can learn little personal taste, and has no return model."
+)
 
 
 def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
@@ -49,10 +52,7 @@ def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
             notes.append("random_rates is used only if random_log has too few rows to fit on.")
     if not columns.user_id:
         unit = "session" if columns.session_id else "request" if schema.request else "row"
-        notes.append(
-            f"The log has no user ids, so each {unit} counts as a user of its own. The simulator "
-            "can learn little personal taste, and has no return model."
-        )
+        notes.append(f"The log has no user ids, so each {unit} counts as a user of its own.")
 
     return RawLog(
         name=spec.log.name if isinstance(spec.log, Path) else "DataFrame",
@@ -68,6 +68,7 @@ def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
         shape=spec.rows or "impressions",
         anonymous=not columns.user_id,
         notes=tuple(notes),
+        fit_notes=() if columns.user_id else (_ANONYMOUS_NOTE,),
     )
 
 

@@ -87,7 +87,8 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         randomised=bool(random),
         random_rates=dict(RANDOM_RATES) if states_rates else {},
         partial=partial,
-        notes=(*[_RATES_NOTE] * states_rates, *[_PARTIAL_NOTE] * partial),
+        notes=(_PARTIAL_NOTE,) * partial,
+        fit_notes=(_RATES_NOTE,) * states_rates,
     )
 
 

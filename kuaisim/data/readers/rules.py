@@ -17,6 +17,7 @@ from kuaisim.data.files.table import Column, Expression, InputTable, Value
 
 MAX_LENGTH, _MAX_NESTING = 4000, 20
 ANY_TEXT = "any text"
+_EMPTY = "If an empty cell means 0, set `empty_as_zero: true`."
 _ONLY_IF = "CASE true WHEN"
 _DATE = re.compile(r"\d{4}-(0\d|1[012])-[0-3]\d([ T]\d\d:\d\d(:\d\d)?)?")
 _COMPARISON = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
@@ -53,7 +54,7 @@ class Rule:
                 readings.insert(0, last)
         for reading in readings:
             if all(column.name in table.names for column in reading.columns):
-                return _lenient(reading) if empty_as_zero else reading
+                return _lenient(reading) if empty_as_zero else reading._replace(empty_hint=_EMPTY)
         if not readings:
             raise _not_a_rule(self.text)
         fullest = max(readings[::-1], key=lambda it: len(it.columns))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kuaisim.evaluation.off_policy.estimators import FEW_REWARDS, NO_INTERVAL, Valued
+from kuaisim.evaluation.off_policy.estimators import FEW_REWARDS, NO_INTERVAL, EstimatorResult
 from kuaisim.evaluation.off_policy.weighted_log import WeightedLog
 
 SMALL_SAMPLE = 50
@@ -12,7 +12,7 @@ _TOLERATED_SHARE = 0.05
 
 
 def overlap_warnings(
-    log: WeightedLog, values: Mapping[str, Valued], share_kept: float = 1
+    log: WeightedLog, values: Mapping[str, EstimatorResult], share_kept: float = 1
 ) -> list[str]:
     """`share_kept` is the least share of the logged traffic that the items of `log` have."""
     found = []
@@ -44,14 +44,14 @@ def overlap_warnings(
     return found
 
 
-def reward_notes(values: Mapping[str, Valued]) -> list[str]:
+def reward_notes(values: Mapping[str, EstimatorResult]) -> list[str]:
     sound = {name: it for name, it in values.items() if it.effective_sample_size >= NO_INTERVAL}
     if not (few := _names(sound, "effective_rewards", FEW_REWARDS)):
         return []
     return [f"The intervals are rough, since the effective number of rewards is only {few}."]
 
 
-def _names(values: Mapping[str, Valued], field: str, limit: float) -> str:
+def _names(values: Mapping[str, EstimatorResult], field: str, limit: float) -> str:
     """Write such as `2 for ips, snips; 40 for rips`."""
     by_size: dict[int, list[str]] = {}
     for name, it in values.items():

@@ -135,8 +135,7 @@ def estimate(
         loaded = None if simulator is None else as_simulator(simulator).to(CPU)
         target = resolve_target(policy, rows, loaded, options.reward_weights)
         weighted, notes = weigh_real_log(target, rows, options.slate_size, options.slots)
-        notes = [*(it for it in rows.log.notes if "simulator" not in it), *notes]
-        notes += [_SLOT_NOTE] * (slots is None)
+        notes = [*rows.log.notes, *notes, *[_SLOT_NOTE] * (slots is None)]
         warnings += rows.uniformity_warnings()
         del rows
     found = _estimates(weighted, options, warnings, notes)

@@ -31,11 +31,15 @@ class Terms(NamedTuple):
     """The most rewards that the estimated value can be a sum of."""
     bias: float = 0
     """How far the truth may be from the estimate, beyond its sampling error."""
-    size: float = np.inf
+    max_sample_size: float = np.inf
     """A limit on the effective sample size, which `weights` does not show."""
+    weighted_rows: Array | None = None
+    """Marks one request for each weight, if not every request has a weight of its own."""
 
 
-class Valued(NamedTuple):
+class EstimatorResult(NamedTuple):
+    """An estimate, and the measures of how much of the log it rests on."""
+
     estimate: Estimate
     effective_sample_size: float
     effective_rewards: float
@@ -89,13 +93,15 @@ def pdis(log: WeightedLog, gamma: float) -> Terms:
     by_episode = pd.Series(log.ratios.prod(1)).groupby(log.first.cumsum())
     weights, steps = by_episode.cumprod().to_numpy(), by_episode.cumcount().to_numpy()
     counts, sums, squares = (np.bincount(steps, it) for it in (None, weights, weights**2))
-    sizes = (sums**2 / squares.clip(1e-300))[counts >= _COMMON_STEP * counts[0]]
-    numerators, of_episodes = (
-        gamma**steps * weights * log.rewards.mean(1),
-        weights * np.roll(log.first, -1),
+    sizes = _effective_sizes(sums, squares)[counts >= _COMMON_STEP * counts[0]]
+    return Terms(
+        numerators=gamma**steps * weights * log.rewards.mean(1),
+        weights=(weights * np.roll(log.first, -1))[:, None],  # An episode has its last request's.
+        denominators=log.first,
+        steps=(gamma ** np.arange(len(counts))).sum(),
+        max_sample_size=float(sizes.min()),
+        weighted_rows=log.first,
     )
-    most = (gamma ** np.arange(len(counts))).sum()
-    return Terms(numerators, of_episodes[:, None], log.first, most, size=float(sizes.min()))
 
 
 ESTIMATORS: dict[str, Callable[[WeightedLog, float], Terms]] = {
@@ -117,31 +123,25 @@ def refusal(name: str, log: WeightedLog) -> str | None:
     return None
 
 
-def value(name: str, log: WeightedLog, gamma: float = 1) -> Valued:
+def value(name: str, log: WeightedLog, gamma: float = 1) -> EstimatorResult:
     """Apply an estimator. The interval treats each user as one observation."""
     terms = ESTIMATORS[name](log, gamma)
-    estimate, size = (
-        ratio(*_by_user(log, terms)),
-        min(terms.size, effective_sample_size(terms.weights)),
-    )
+    size = min(terms.max_sample_size, effective_sample_size(terms.weights))
     users = effective_sample_size(np.bincount(log.users, np.abs(terms.weights).mean(1))[:, None])
-    counted = log.first if name == "pdis" else None
-    weight = ratio(*_by_user(log, Terms(terms.weights.mean(1), terms.weights, counted)))
+    weight = ratio(*_by_user(log, Terms(terms.weights.mean(1), terms.weights, terms.weighted_rows)))
     rewards = log.rewards if terms.weights.shape == log.rewards.shape else log.rewards.mean(1)
     rewarded = effective_sample_size((terms.weights * rewards.reshape(len(log), -1)).reshape(-1, 1))
     lowest = terms.steps * min(0, float(log.rewards.min()))
     highest = terms.steps * max(float(log.rewards.max()), float(not log.rewards.any()))
-    mean, low, high = (
-        estimate["mean"],
-        estimate["low"] + min(0, terms.bias),
-        estimate["high"] + max(0, terms.bias),
-    )
+    estimate = ratio(*_by_user(log, terms))
+    mean = estimate["mean"]
+    low, high = estimate["low"] + min(0, terms.bias), estimate["high"] + max(0, terms.bias)
     if size < NO_INTERVAL or users < _FEWEST_USERS:
         low, high = min(lowest, mean), max(highest, mean)
     elif rewarded < FEW_REWARDS:  # The rule of three: no event in n trials allows a rate of 3 / n.
         low, high = min(low, mean + 3 * lowest / size), max(high, mean + 3 * highest / size)
     low = max(low, min(lowest, mean))
-    return Valued(Estimate(mean=mean, low=low, high=high), size, rewarded, users, weight)
+    return EstimatorResult(Estimate(mean=mean, low=low, high=high), size, rewarded, users, weight)
 
 
 def paired_lift(a: WeightedLog, b: WeightedLog) -> Estimate:
@@ -152,7 +152,11 @@ def paired_lift(a: WeightedLog, b: WeightedLog) -> Estimate:
 def effective_sample_size(weights: Array) -> float:
     """Return (sum of w)^2 / (sum of w^2), for the column in which it is lowest."""
     scaled = weights / np.abs(weights).max(0).clip(1e-300)
-    return float((scaled.sum(0) ** 2 / np.square(scaled).sum(0).clip(1e-300)).min())
+    return float(_effective_sizes(scaled.sum(0), np.square(scaled).sum(0)).min())
+
+
+def _effective_sizes(sums: Array, sums_of_squares: Array) -> Array:
+    return np.asarray(sums**2 / sums_of_squares.clip(1e-300))
 
 
 def _by_user(log: WeightedLog, terms: Terms) -> tuple[Array, Array]:

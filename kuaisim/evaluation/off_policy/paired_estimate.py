@@ -72,11 +72,8 @@ def paired_estimate(
     count = min(MAX_USERS, max(_MIN_USERS, _MAX_SCORES // simulator.n_items))
     users = users[torch.randperm(len(users), generator=generator(0, "held-out rows"))[:count]]
     kept &= torch.isin(rows.users, users)
-    rows, logged, slot = (
-        rows.select(kept),
-        logged[kept],
-        None if slots is None else slots[kept].numpy(),
-    )
+    rows, logged = rows.select(kept), logged[kept]
+    slot = None if slots is None else slots[kept].numpy()
     if len(users) < 2 or (rewards := row_rewards(rows, env)) is None:
         return None
 
@@ -99,10 +96,8 @@ def paired_estimate(
     for name, log in logs.items():
         is_valued = not refusal("snips", log)
         valued = value("snips" if is_valued else "ips", log)
-        found[name], sizes[name] = (
-            valued.estimate if is_valued else None,
-            valued.effective_sample_size,
-        )
+        found[name] = valued.estimate if is_valued else None
+        sizes[name] = valued.effective_sample_size
         doubts = overlap_warnings(log, {"snips": valued}, _LEAST_SHARE_KEPT)
         if not doubts and valued.effective_rewards < FEW_REWARDS:
             doubts = ["Too few of the rows that it would have shown have a reward."]

@@ -159,8 +159,9 @@ def test_a_faulty_description_gets_one_message(read, keys, message):
 @pytest.mark.parametrize("empty", ["", "NULL", r"\N", "NA"])
 def test_empty_labels_are_zero_only_on_request(read, empty):
     text = LOG.replace(",0\n", f",{empty}\n")
-    with pytest.raises(InputError, match="row 2 below the header: click is"):
+    with pytest.raises(InputError, match="row 2 below the header: click is") as refusal:
         read(text)
+    assert empty or "set `empty_as_zero: true`" in str(refusal.value)
     assert_clean(read(text, empty_as_zero=True))
 
 

@@ -208,6 +208,19 @@ def test_a_winner_that_may_have_seen_the_test_rows_is_not_confirmed_by_them(simu
     assert "only if B was not trained on those rows" in reasons[-1]
 
 
+def test_a_policy_is_not_suspected_of_seeing_rows_that_it_is_said_not_to_have_seen(simulator):
+    simulated, held_out = SimulatedLift(METRIC, False, around(0), None), HeldOut(check(b=2), None)
+    assert "trained again" in judge(simulated, held_out, simulator)[1][0]
+    verdict, reasons = judge(simulated, held_out, simulator, test_rows_unseen=True)
+    assert (verdict, "trained again" in reasons[0]) == ("cannot_judge", False)
+
+
+def test_an_estimate_keeps_the_readers_notes_and_not_those_for_a_fit(log):
+    found = kuaisim.estimate(BEST, log, columns=COLUMNS | {"user_id": None})
+    assert "The log has no user ids, so each request counts as a user of its own." in found.notes
+    assert not any("return model" in note for note in found.notes)
+
+
 def real(*path):
     if not (file := Path(os.environ.get("KUAISIM_DATA", "absent"), *path)).exists():
         pytest.skip(f"KUAISIM_DATA does not hold {path[0]}")
