@@ -5,6 +5,7 @@ from typing import Any
 
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.checks import check_against
+from kuaisim.platform.execution.first_update import try_plugin_algorithms
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import source_of
 from kuaisim.platform.execution.trial_spec import grids, label_of, plan
@@ -55,6 +56,7 @@ def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) 
         return DryRun(name, trials, [note])
 
     notes = source.notes + check_against(source.simulator, experiment)
+    notes += try_plugin_algorithms(source.simulator, experiment)
     planned = plan(experiment, source.simulator, fit_point)
     folders = {it.spec.id: storage.trial(name, it.spec.id) for it in planned}
     finished = {trial_id for trial_id, folder in folders.items() if folder.result()}

@@ -1,0 +1,39 @@
+"""A dry run trains each plug-in algorithm up to its first update."""
+
+import pytest
+
+MINE = """
+from kuaisim.algorithms.ddpg import DDPG
+from kuaisim.extend import Decision
+
+class Mine(DDPG):
+    {method}
+"""
+ARGUMENTS = ("algorithms={mine: {algorithm: 'first_update:Mine', warmup: 0}}", "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("method", "note"),
+    [
+        ("pass", "mine acted and made its first update"),
+        ("def update(self, batch): return {}", "`update` may not have been tried"),
+    ],
+)
+def test_it_says_how_far_a_plug_in_got(lab, method, note):
+    lab.write("first_update", MINE.format(method=method))
+    assert note in " ".join(lab.run(*ARGUMENTS)["notes"])
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("def update(self, batch): return batch.rewrd", "first_update.py, line 6"),
+        ("def update(self, batch): pass", "update returned None"),
+        ("def update(self, batch): return {'loss': float('nan')}", "training diverged"),
+        ("def act(self, observation, exploration=None): return Decision(observation)", "shape"),
+    ],
+)
+def test_a_fault_gets_one_message(lab, method, message):
+    lab.write("first_update", MINE.format(method=method))
+    code, _, err = lab.cli("run", "e.yaml", *ARGUMENTS)
+    assert (code, "algorithms.mine: " in err, message in err) == (2, True, True), err
