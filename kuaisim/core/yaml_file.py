@@ -29,5 +29,7 @@ def read_yaml(path: Location, what: str) -> DictConfig:
 
 def cause(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
+        is_stray = "cannot start any token" in str(error.problem)
+        examples = ", such as a tab, or an unquoted `, @ or %" * is_stray
+        return f"line {error.problem_mark.line + 1}: {error.problem}{examples}"
     return first_line(error)

@@ -171,7 +171,7 @@ def test_bad_values_name_the_key_and_the_cure(load, override, message):
     ("text", "message"),
     [
         (TEXT + "task: session\n", "line 9: .*duplicate key"),
-        (TEXT.replace("  ddpg", "\tddpg"), "not valid YAML: line 6"),
+        (TEXT.replace("  ddpg", "\tddpg"), "not valid YAML: line 6.*such as a tab"),
         ("- a\n", "`key: value` lines"),
         (TEXT.replace("trial", "007"), "name: .*reads as 7. Put it in quotes"),
         ("", "name: this key is required"),
