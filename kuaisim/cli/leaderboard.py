@@ -47,6 +47,8 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
         title += " (paper preset)" * (result.preset == "paper")
         yield Table([title, *rows[0][1]], [[label, *it.values()] for label, it in rows])
     yield "95% intervals: over seeds for a learner with several, and otherwise over users."
+    if any(row.seeds > 1 for row in result.leaderboard):
+        yield "Those over seeds hold the users fixed. `kuaisim report` tests differences over both."
     if result.leaderboard[0].gap_closed is not None:
         plans = any(row.algorithm == "planner" for row in result.leaderboard)
         ceiling = "planner" if plans else "myopic_oracle"

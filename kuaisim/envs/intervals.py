@@ -26,28 +26,27 @@ def is_significant(estimate: Estimate) -> bool:
 
 
 def mean_interval(values: ArrayLike) -> Estimate:
-    """Estimate a mean with Student's t-interval. A single value gets no interval."""
+    """Estimate a mean with Student's t-interval. Values that do not vary get no interval."""
     sample = np.asarray(values, float)
-    mean = float(sample.mean())
-    if len(sample) < 2:
-        return point_estimate(mean)
-    half = float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample)))
-    return Estimate(mean=mean, low=mean - half, high=mean + half)
+    return t_interval(float(sample.mean()), *combined_error([sample]))
 
 
-def welch_interval(first: ArrayLike, second: ArrayLike) -> Estimate:
-    """Estimate the first mean minus the second, with Welch's interval."""
-    return weighted_sum_interval([first, second], [1, -1])
+def combined_error(samples: Sequence[ArrayLike]) -> tuple[float, float]:
+    """Return the standard error of a sum of independent samples' means, as in Welch's test.
+
+    The second value is its degrees of freedom. Samples that do not vary add nothing.
+    """
+    varying = [it for it in map(np.asarray, samples) if np.ptp(it)]
+    if not varying:
+        return 0, 1
+    sizes = np.array([len(it) for it in varying])
+    variances = np.array([it.var(ddof=1) for it in varying]) / sizes
+    freedom = 1 / ((variances / variances.sum()) ** 2 / (sizes - 1)).sum()
+    return float(np.sqrt(variances.sum())), float(freedom)
 
 
-def weighted_sum_interval(samples: Sequence[ArrayLike], weights: Sequence[float]) -> Estimate:
-    """Estimate a weighted sum of independent samples' means. A sample of one gives no interval."""
-    scaled = [weight * np.asarray(it, float) for it, weight in zip(samples, weights, strict=True)]
-    mean, sizes = float(sum(it.mean() for it in scaled)), np.array([len(it) for it in scaled])
-    if sizes.min() < 2 or not (errors := np.array([it.var(ddof=1) for it in scaled]) / sizes).any():
-        return point_estimate(mean)
-    freedom = errors.sum() ** 2 / (errors**2 / (sizes - 1)).sum()
-    half = float(stdtrit(freedom, 0.975) * np.sqrt(errors.sum()))
+def t_interval(mean: float, standard_error: float, freedom: float) -> Estimate:
+    half = float(stdtrit(freedom, 0.975)) * standard_error
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
@@ -62,17 +61,17 @@ def widened(estimate: Estimate, repeats: Sequence[float]) -> Estimate:
 
 def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
     """Estimate the ratio of two sums, each of which has an entry for each user."""
-    return mean_interval(_linearised(numerators, denominators))
+    return mean_interval(linearised(numerators, denominators))
 
 
 def paired_ratios(
     first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, ArrayLike]
 ) -> Estimate:
     """Estimate the first ratio minus the second, where both are over the same users."""
-    return mean_interval(_linearised(*first) - _linearised(*second))
+    return mean_interval(linearised(*first) - linearised(*second))
 
 
-def _linearised(numerators: ArrayLike, denominators: ArrayLike) -> NDArray[np.float64]:
+def linearised(numerators: ArrayLike, denominators: ArrayLike) -> NDArray[np.float64]:
     """Apply the delta method: the users' values have the ratio's mean and standard error."""
     top, bottom = np.asarray(numerators, float), np.asarray(denominators, float)
     overall = top.sum() / bottom.sum()

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from functools import reduce
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kuaisim.envs.base import Tier
 from kuaisim.envs.dynamics.users import slate_similarity
-from kuaisim.envs.intervals import Estimate, paired_ratios, point_estimate, ratio
+from kuaisim.envs.intervals import Estimate, linearised, paired_ratios, point_estimate, ratio
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.simulator.return_model import CHURN
 from kuaisim.simulator.simulator import Simulator
@@ -96,6 +98,11 @@ def lift(totals: pd.DataFrame, baseline: pd.DataFrame) -> Metrics:
         for name, parts in _ratios(totals).items()
         if name in others
     }
+
+
+def per_episode(totals: pd.DataFrame, metric: str) -> NDArray[np.float64]:
+    """Return a value for each episode. They have a ratio metric's mean and standard error."""
+    return linearised(*_ratios(totals)[metric])
 
 
 def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:

@@ -70,6 +70,7 @@ def read_report(
     first_runs = [group[0] for group in groups]
     boards = [_board(reader, group, first_runs, current, options.baseline) for group in groups]
     boards = _with_distinct_titles(boards)
+    notes += _shared_label_notes(boards)
     if options.baseline is not None:
         notes += _baseline_notes(boards, options.baseline)
     searches = grouped(
@@ -88,6 +89,16 @@ def _with_distinct_titles(boards: Sequence[Board]) -> list[Board]:
         replace(it, title=f"{it.title} [{it.name}]") if titles.count(it.title) > 1 else it
         for it in boards
     ]
+
+
+def _shared_label_notes(boards: Sequence[Board]) -> Iterator[str]:
+    rows = [(board.task, row) for board in boards for row in board.rows]
+    for same in grouped(rows, lambda it: [it[0], it[1].label]):
+        if len(algorithms := sorted({row.algorithm for _, row in same})) > 1:
+            yield (
+                f"The label {same[0][1].label} is {' on one board and '.join(algorithms[:2])} on "
+                "another, so a table across the boards mixes algorithms in that row."
+            )
 
 
 def _baseline_notes(boards: Sequence[Board], baseline: str) -> list[str]:
@@ -204,15 +215,16 @@ def _board_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
     def family(it: LoggedRun) -> tuple[str, ...]:
         return it.params["task"], it.tags["simulator"], it.params["env.preset"]
 
+    def fit_of(it: LoggedRun) -> object:
+        return family(it), it.tags["model"], it.tags.get(FIT_TAG, "")
+
     this, peers = described(run), [described(it) for it in first_runs if family(it) == family(run)]
     differing = {key: it for key, it in this.items() if any(peer.get(key) != it for peer in peers)}
     if fit_point := run.tags.get(FIT_TAG, ""):
-        differing = {
-            key: it for key, it in differing.items() if key not in ("model", "simulator_checksum")
-        }
+        differing.pop("model", None)
     if checksum := differing.pop("simulator_checksum", None):
-        same_model = [it for it in peers if it["model"] == this["model"]]
-        if any(it["simulator_checksum"] != checksum for it in same_model):
+        alike = [it for it in first_runs if fit_of(it) == fit_of(run)]
+        if any(it.conditions["simulator_checksum"] != checksum for it in alike):
             differing["checksum"] = checksum[:8]
     if table_digest := differing.get("env.candidates"):
         differing["env.candidates"] = f"{run.params['env.candidates']} ({table_digest[:8]})"

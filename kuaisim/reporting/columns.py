@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kuaisim.core.errors import InputError
 from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.boards import Board
 from kuaisim.reporting.standings import ORACLES, TIERS, Standing, TierResult
@@ -30,8 +31,11 @@ class Column:
 
 def metric_named(name: str, board: Board) -> str | None:
     """Find a metric by its full name, as in `session/depth`, or by its last part."""
-    metrics = board.rows[0].metrics
-    return name if name in metrics else next((it for it in metrics if short(it) == name), None)
+    found = [it for it in board.rows[0].metrics if f"/{it}".endswith(f"/{name}")]
+    nearest = [it for it in found if it.count("/") == min(it.count("/") for it in found)]
+    if len(nearest) > 1:
+        raise InputError(f"{name} could be {' or '.join(nearest)}. Give the full name.")
+    return nearest[0] if nearest else None
 
 
 def short(metric: str) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import TypeVar
 
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.core.plugin_sources import plugins_in, source_digest
@@ -13,6 +14,7 @@ from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.execution.identity import revisions_of
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 
+T = TypeVar("T")
 _CODE_PREFIXES = ("plugin_sources.", "revisions.")
 """Parameters with these prefixes identify code. All the others are settings."""
 
@@ -69,10 +71,10 @@ class CurrentRuns:
         return {name: local for name in names if recorded and (local := self._local_digest(name))}
 
 
-def grouped(runs: Iterable[LoggedRun], key: Callable[[LoggedRun], object]) -> list[list[LoggedRun]]:
+def grouped(values: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[digest(key(run))].append(run)
+    for value in values:
+        groups[digest(key(value))].append(value)
     return list(groups.values())
 
 

@@ -10,7 +10,10 @@ from kuaisim.reporting.columns import Column, best_of, column, default_names, me
 from kuaisim.reporting.standings import ORACLES, TIERS
 from kuaisim.reporting.tables import Table, heading, interval, number, row_name
 
-_INTERVALS = "Intervals are 95%: over seeds where there are several, and otherwise over users."
+_INTERVALS = (
+    "Intervals are 95%: over seeds where there are several, and otherwise over users. A "
+    "difference's interval is over both."
+)
 _ONE_SEED = "With one seed, this compares two policies, not their algorithms."
 
 

@@ -49,7 +49,8 @@ def row_name(label: str, offline: bool) -> str:
 
 
 def heading(metric: str) -> str:
-    return metric.split("/")[1].replace("_l_", "_L-").replace("_", " ").replace("ild", "ILD")
+    name = metric.partition("/")[2].replace("_l_reward", "_L-reward").replace("_", " ")
+    return "ILD" if name == "ild" else name.replace("/", ": ")
 
 
 def number(value: float | None, spec: str = ".4f") -> str:

@@ -28,9 +28,9 @@ PARAMS = {f"env.{key}": str(it) for key, it in SessionSettings().model_dump().it
 PARAMS |= {"task": "session", "user_steps": "100", "evaluation.users": "2048"}
 
 
-def log_run(client, experiment, folder, label, seed, reward, changes):
-    learns = len(REWARDS[label]) > 1
-    tags = TAGS | {"label": label, "learns": str(learns).lower()}
+def log_run(client, experiment, folder, label, seed, reward, changes, tags=None):
+    learns = label not in ("random", "myopic_oracle", "planner")
+    tags = TAGS | {"label": label, "learns": str(learns).lower()} | (tags or {})
     run_id = client.create_run(experiment, tags=tags).info.run_id
     params = PARAMS | {"algorithm": label, "seed": str(seed)} | changes
     params |= {"execution.data": "rows"} if label == "cql" else {}
@@ -43,10 +43,9 @@ def log_run(client, experiment, folder, label, seed, reward, changes):
     ]
     client.log_batch(run_id, metrics, [Param(*it) for it in params.items()])
     users = {"user_id": [0, 1], "sessions": 1, "requests": 10}
-    pd.DataFrame(users | {"reward": [0.9 * reward, 1.1 * reward]}).to_parquet(
-        folder / "100.parquet"
-    )
+    pd.DataFrame(users | {"reward": [reward - 1, reward + 1]}).to_parquet(folder / "100.parquet")
     client.log_artifact(run_id, folder / "100.parquet", "evaluations")
+    return run_id
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
@@ -88,3 +89,30 @@ def test_two_single_runs_are_tested_over_users_and_equal_ones_not_at_all():
     expected = scipy.stats.ttest_rel(ours, theirs).pvalue
     assert difference(run(ours), run(theirs), REWARD)[1] == pytest.approx(expected)
     assert difference(run(ours), run(ours), REWARD)[1] is None
+
+
+def evaluated(rewards):
+    """Make a run of each row of (seeds, users) rewards."""
+    frames = (pd.DataFrame({"requests": 1, "reward": it}) for it in rewards)
+    return {seed: Score("a", "a", {}, users) for seed, users in enumerate(frames)}
+
+
+@pytest.mark.parametrize("their_seeds", [1, 3, 5])
+@pytest.mark.parametrize("of_seeds", [0.001, 0.1, 1])
+def test_equally_good_algorithms_rarely_differ_significantly(of_seeds, their_seeds):
+    rng = np.random.default_rng(0)
+
+    def algorithm(seeds):
+        """Its seeds share their fit to the 64 users. A lone run is the algorithm's mean."""
+        return evaluated(rng.normal(size=64) + of_seeds * (seeds > 1) * rng.normal(size=(seeds, 1)))
+
+    p_values = [difference(algorithm(5), algorithm(their_seeds), REWARD)[1] for _ in range(200)]
+    assert 0.01 < np.mean(np.array(p_values) < 0.05) < 0.1
+
+
+def test_identical_seeds_are_worth_one():
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 30))
+    expected = scipy.stats.ttest_rel(ours, theirs).pvalue
+    for seeds in range(1, 8):
+        found = difference(evaluated([ours] * seeds), evaluated([theirs]), REWARD)[1]
+        assert found == pytest.approx(expected)

@@ -19,6 +19,7 @@ from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.database import sqlite_file
+from kuaisim.platform.tracking.mlflow_names import accepted_names
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
     IDENTITY_TAG,
@@ -170,7 +171,10 @@ class MlflowReader:
         """The heuristic baselines under this run's conditions. An interrupted command logs none."""
         if ATTACHED_TAG not in run.tags:
             return {}
-        metrics = json.load(self._artifact(run, "references.json"))
+        metrics = {  # They get the names that the runs' own metrics have in MLflow.
+            name: {accepted: found[key] for key, accepted in accepted_names(found).items()}
+            for name, found in json.load(self._artifact(run, "references.json")).items()
+        }
         per_user = pd.read_parquet(self._artifact(run, "references.parquet"))
         return {
             name: Score(name, name, metrics[name], pd.DataFrame(per_user.xs(name)))
