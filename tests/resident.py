@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pandas as pd
 import torch
 
 import kuaisim
@@ -34,6 +35,9 @@ def main(folder):
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     cases = [(*it, {}) for it in ONLINE_BASELINES] + [("ppo", "retention", scenarios)]
     cases += [(name, "session", {"retrieval": "indexed"}) for name in ("a2c", "ddpg", "slateq")]
+    listed = {"candidates": pd.DataFrame({"item_id": simulator.item_ids[:70]})}
+    cases += [(name, "listwise", listed) for name in ("listcvae", "prm")]
+    cases += [(name, "session", listed) for name in ("a2c", "slot_ppo")]
     for name, task, env in cases:
         trainer = trainer_on(DEVICE, simulator, there, name, task, env)
         trainer.train(1)

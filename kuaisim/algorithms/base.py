@@ -209,9 +209,9 @@ class Algorithm(nn.Module, ABC):
         """Make the optimizers. With a `device`, `update` is later called inside `on(device)`."""
         if device != CPU:
             self.to(device)
-            self.problem = replace(
-                self.problem, reward_weights=self.problem.reward_weights.to(device)
-            )
+            weights, candidates = self.problem.reward_weights.to(device), self.problem.candidates
+            candidates = None if candidates is None else candidates.to(device)
+            self.problem = replace(self.problem, reward_weights=weights, candidates=candidates)
         self.optimizers = self.make_optimizers()
         self.generator = generator(seed, "updates", learner, device=device)
         return self.train()

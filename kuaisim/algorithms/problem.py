@@ -42,7 +42,7 @@ class Problem:
     skips_history: bool = True
     """Whether the env leaves out the user's history when it makes a slate from a vector action."""
     candidates: Candidates | None = None
-    """The items that each user may be shown, on the CPU, or None if any item may be."""
+    """The items that each user may be shown, or None if any item may be."""
     indexed: bool = False
     """Whether the catalogue is searched through an index, as the env's `retrieval` decides."""
 

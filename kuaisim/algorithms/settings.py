@@ -87,7 +87,7 @@ class ReplaySettings(NetworkSettings):
     replay_size: int = Field(100_000, ge=1, le=10_000_000)
     """The replay buffer's capacity in rows."""
     warmup: int = Field(2048, ge=0)
-    """The number of user-steps before the first update."""
+    """The number of user-steps before the first update. Each worker takes this many."""
 
 
 LOG = "log"

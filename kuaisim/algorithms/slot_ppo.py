@@ -221,7 +221,7 @@ class _Shortlist:
         self.hidden = owner.of_item(torch.cat([history, self.rewards[..., None]], 2))
         tiers = within(items, observation[:, ITEMS])
         if (candidates := owner.problem.candidates) is not None:
-            tiers = candidates.to(items.device).tiers(observation, items)
+            tiers = candidates.tiers(observation, items)
         self.logits = (
             owner.settings.sharpness * (predicted + owner.bonus(state, items)) - _EXCLUDED * tiers
         )

@@ -109,6 +109,7 @@ def collect(
     """
     task_named(task)
     options = _Options.parse({"episodes": episodes, "seed": seed, "workers": workers})
+    episodes, seed = options.episodes, options.seed
     check_free(folder := Location.of(out))
     loaded = as_simulator(simulator).to(CPU)
     resolved = resolve(policy, loaded, task, settings.pop("observation", None))

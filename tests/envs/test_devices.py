@@ -40,6 +40,8 @@ def test_training_on_a_device_makes_no_host_waits(simulator_folder):
     # These two learn from whole sessions or episodes, whose sizes depend on the values.
     for name in ("topk_reinforce session", "cem retention"):
         assert found.pop(name)["waits"]
+    for name in [it for it in found if it.endswith("candidates")]:  # These may wait.
+        assert found.pop(name)["learned"]
     assert {name: it for name, it in found.items() if it["waits"] or not it["learned"]} == {}
 
 

@@ -108,7 +108,7 @@ class ItemSoftmax:
     def _allowed(self, observation: Tensor) -> Tensor | None:
         if self._candidates is None:
             return None
-        return self._candidates.to(observation.device).mask(observation[:, USER])
+        return self._candidates.mask(observation[:, USER])
 
     def _groups(self) -> list[slice]:
         """Split the users into groups whose scores of the whole catalogue fit in memory."""

@@ -46,6 +46,14 @@ def experience_source(
         return env_type(simulator, settings, users=users, seed=seed, action=action, autoreset=True)
 
 
+def collector_for(
+    source: TaskEnv | StoredRequests, algorithm: Algorithm, seed: int
+) -> Collector | OfflineReader:
+    if isinstance(source, TaskEnv):
+        return Collector(source, algorithm, seed)
+    return OfflineReader(source, algorithm, seed)
+
+
 class Trainer:
     """Holds the env, the buffer and the networks together, so that no row is ever sent anywhere."""
 
@@ -74,12 +82,7 @@ class Trainer:
         self.average = WeightAverage(algorithm.settings.weight_averaging)
         self.average.add(algorithm.acting_weights())
         with on(self._device):
-            arguments = algorithm, sampling_seed(seed, worker)
-            self.collector = (
-                Collector(source, *arguments)
-                if isinstance(source, TaskEnv)
-                else OfflineReader(source, *arguments)
-            )
+            self.collector = collector_for(source, algorithm, sampling_seed(seed, worker))
             self._buffer = buffer_for(
                 algorithm, derive_seed(seed, worker) if worker else seed, self._device
             )
@@ -92,8 +95,10 @@ class Trainer:
         """Sample and then learn, this many times. Return the latest report under each name."""
         algorithm = self.algorithm
         reports: Reports = {}
-        # Only these units have a size that differs between workers.
-        agree = self._all_agree if algorithm.learns_from in ("sessions", "episodes") else bool
+        # Workers have unequally many rows wherever sessions or episodes are kept whole.
+        unit, is_offline = algorithm.learns_from, isinstance(self.collector, OfflineReader)
+        is_even = unit == "replay" or (unit == "steps" and not is_offline)
+        agree = bool if is_even else self._all_agree
         for _ in range(iterations):
             # On a GPU, only the first iteration checks the values of actions and of plug-ins.
             with on(self._device), host_waits(self._device == CPU or not self.iterations):

@@ -86,7 +86,7 @@ class ColumnarAlgorithm(BaseAlgorithm):
         return {
             "buffer": self._buffer.snapshot(),
             "average": self._average.snapshot(),
-            "runners": dict(self._on_runners(lambda r: (r.worker_index, r.collector.snapshot()))),
+            "runners": dict(self._on_runners(lambda it: (_number(it), it.collector.snapshot()))),
             "learners": self._on_learners(lambda it: it.algorithm.generator.get_state()),
         }
 
@@ -116,9 +116,13 @@ def _sample(runner: Any) -> tuple[Any, Any]:
     return runner.sample(), runner.get_metrics()
 
 
+def _number(runner: Any) -> int:
+    """The local runner stands in for the first remote one, so either continues the other."""
+    return max(1, int(runner.worker_index))
+
+
 def _restore_runner(snapshots: dict[int, Any], runner: Any) -> None:
-    if runner.worker_index in snapshots:
-        runner.collector.restore(snapshots[runner.worker_index])
+    runner.collector.restore(snapshots[_number(runner)])
 
 
 def _restore_learner(generators: list[Any], learner: Any) -> None:

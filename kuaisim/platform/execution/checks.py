@@ -3,7 +3,7 @@
 from kuaisim.algorithms.encoders.registry import check_encoder
 from kuaisim.algorithms.offline.stored_requests import stored_requests
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
-from kuaisim.algorithms.settings import NetworkSettings, data_of
+from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, data_of
 from kuaisim.algorithms.stock import StockSettings
 from kuaisim.core.errors import InputError
 from kuaisim.envs.registry import make, task_named
@@ -104,4 +104,12 @@ def _resource_notes(single: Experiment, label: str) -> list[str]:
         and algorithm_named(name).needs_whole_batch
     ):
         return [f"{name} needs its whole batch in one place, so it trains on one worker."]
+    idle = (
+        max(1, resources.workers) * settings.warmup if isinstance(settings, ReplaySettings) else 0
+    )
+    if 2 * idle > single.user_steps:
+        return [
+            f"{label} makes no update in its first {idle:,} user-steps, and has only "
+            f"{single.user_steps:,}. Raise user_steps, or lower its warmup."
+        ]
     return []

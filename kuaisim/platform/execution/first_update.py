@@ -1,8 +1,14 @@
 """Trains each plug-in algorithm up to its first update, so that a dry run finds its faults."""
 
-from kuaisim.algorithms.common.trainer import Trainer, experience_source
+from copy import deepcopy
+
+import torch
+
+from kuaisim.algorithms.common.buffers import buffer_for
+from kuaisim.algorithms.common.trainer import collector_for, experience_source
+from kuaisim.algorithms.common.updates import means, run_updates
 from kuaisim.algorithms.registry import algorithm_named
-from kuaisim.algorithms.settings import AlgorithmSettings
+from kuaisim.algorithms.settings import AlgorithmSettings, data_of
 from kuaisim.core.errors import InputError, with_source_line
 from kuaisim.core.plugins import is_plugin
 from kuaisim.core.seeding import one_thread
@@ -22,29 +28,38 @@ def try_plugin_algorithms(simulator: Simulator, experiment: Experiment) -> list[
         if not is_plugin(name) or is_evaluation_only(name):
             continue
         try:
-            has_updated = _train(simulator, single, label)
+            notes.append(f"{label} {_train(simulator, single, label)}")
         except InputError as error:
             raise InputError(f"algorithms.{label}: {error}") from None
         except Exception as error:  # noqa: BLE001 - a plug-in can raise anything.
             raise InputError(f"algorithms.{label}: {with_source_line(error)}") from None
-        notes.append(
-            f"{label} acted and made its first update without an error."
-            if has_updated
-            else f"{label} acted for {_MAX_USER_STEPS:,} user-steps without an error. It reported "
-            "no update in that time, so `update` may not have been tried."
-        )
     return notes
 
 
 @one_thread()
-def _train(simulator: Simulator, single: Experiment, label: str) -> bool:
+def _train(simulator: Simulator, single: Experiment, label: str) -> str:
+    """Return the end of a sentence that says how far it got."""
     name, settings = single.entries[label]
     assert isinstance(settings, AlgorithmSettings)
     kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
     problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
-    algorithm = kind.build(settings, problem, seed=0).for_learning(seed=0)
-    trainer = Trainer(algorithm, experience_source(algorithm, simulator, single.task, env, 0), 0)
-    while trainer.user_steps < _MAX_USER_STEPS:
-        if trainer.train(1):
-            return True
-    return False
+    actor = learner = kind.build(settings, problem, seed=0).for_learning(seed=0)
+    if not (single.resources.workers or single.resources.compile or data_of(settings)):
+        actor = kind.build(settings, problem, seed=0).for_acting()  # A runner has its own copy.
+    source = experience_source(actor, simulator, single.task, env, seed=0)
+    collector, buffer = collector_for(source, actor, seed=0), buffer_for(learner, seed=0)
+    before = deepcopy(learner.state_dict())
+    for _ in range(0, _MAX_USER_STEPS, settings.users * settings.steps_per_sync):
+        buffer.add(collector.collect(settings.steps_per_sync))
+        if batch := buffer.train_batch(1):
+            means(run_updates(learner, batch.shards[0], batch.updates))
+            if all(torch.equal(it, learner.state_dict()[name]) for name, it in before.items()):
+                return (
+                    "ran without an error, but its first update changed no weight. Check that it "
+                    "calls `loss.backward()` and the optimizer's `step()`."
+                )
+            return "acted and made its first update without an error."
+    return (
+        f"acted for {_MAX_USER_STEPS:,} user-steps without an error. No update came due in that "
+        "time, so `update` has not been tried."
+    )

@@ -57,6 +57,16 @@ def test_every_worker_of_a_replay_learner_reads_equally_many_rows(folder, simula
     assert {len(it.collect(3)["reward"]) for it in readers for _ in range(4)} == {21}
 
 
+def test_workers_that_read_whole_episodes_update_only_if_all_agree(folder, simulator):
+    class OnSteps(ALGORITHMS["bc"]):
+        learns_from = "steps"
+
+    for agreed in (True, False):
+        algorithm = untrained(OnSteps, simulator, "session").for_learning(0)
+        trainer = Trainer(algorithm, opened(folder, simulator), 0, 0, lambda _, it=agreed: it)
+        assert bool(trainer.train(1)) == agreed
+
+
 def test_the_log_gives_only_the_training_rows_of_the_training_users(simulator):
     requests = opened("log", simulator, held_out_users=0.3).part(0)
     rows = simulator.histories.select(simulator.log.split.train)

@@ -146,6 +146,15 @@ def test_a_checkpoint_continues_bit_for_bit(simulator, given):
         assert algorithm.user_steps == 10 * steps * 16
 
 
+def test_a_remote_runner_continues_a_local_ones_checkpoint(simulator):
+    with training(simulator) as algorithm:
+        weights_after(algorithm, 3)
+        saved, unbroken = cloudpickle.dumps(algorithm.get_state()), weights_after(algorithm, 3)
+    with training(simulator, runners=1) as algorithm:
+        algorithm.set_state(cloudpickle.loads(saved))
+        assert equal(weights_after(algorithm, 3), unbroken)
+
+
 def test_overlapping_runners_act_with_weights_that_are_one_iteration_old(simulator):
     with training(simulator, name="a2c") as algorithm:
         start, first, second = (weights_after(algorithm, it) for it in (0, 1, 1))

@@ -23,6 +23,13 @@ def written(simulator, tmp_path_factory):
     return kuaisim.collect("best_rate", simulator, "session", out, episodes=60, epsilon=0.3)
 
 
+def test_numpys_integers_are_taken_as_integers(simulator, tmp_path):
+    kuaisim.collect(
+        "random", simulator, "session", tmp_path, episodes=np.int64(3), seed=np.int64(1)
+    )
+    assert Collected(tmp_path).about["episodes"] == 3
+
+
 def test_pandas_reads_the_rows_in_the_logs_ids(written, simulator):
     rows = pd.read_parquet(written.path)
     assert (len(rows), rows["episode"].nunique()) == (written.rows, 60)
