@@ -34,8 +34,9 @@ def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     if timed:
         yield f"{summary['sessions']:,} sessions ({summary['session_rule']})."
     yield f"{summary['duplicate_rows']:,} of the rows read are exact duplicates, and are kept."
-    if any((missing := summary["without_features"]).values()):
-        yield f"{missing['users']:,} users and {missing['items']:,} items have no row of features."
+    for kind, count in summary["without_features"].items():
+        if count:
+            yield f"{count:,} of the {summary[kind]:,} {kind} have no features."
     if gaps := list(summary["return_gaps"].items())[:3]:
         shares = ", ".join(f"{days} d {share:.1%}" for days, share in gaps)
         yield f"Return gaps: {shares}; mean {summary['mean_return_gap']:.2f} days."
@@ -121,6 +122,10 @@ def _responses(report: Mapping[str, Any], primary: str) -> Iterator[Table | str]
         **_RATES,
         logged_given=f"logged with\n{primary}",
         simulated_given=f"drawn with\n{primary}",
+    )
+    yield (
+        "The two-means baseline knows only each item's rate and each user's. The last two columns "
+        f"are\nthe share of a behaviour's rows that also have {primary}, in the log and simulated."
     )
     drift = report["drift"]
     yield (

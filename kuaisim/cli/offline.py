@@ -101,6 +101,10 @@ def estimate(
     slots: Annotated[
         str | None, typer.Option(help="How the log's slates were drawn: sequential or independent.")
     ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(help="Use the rows from this day on, which the policy was not trained on."),
+    ] = None,
     simulator: Annotated[
         str | None, typer.Option(help="The simulator that a heuristic baseline is made from.")
     ] = None,
@@ -121,7 +125,7 @@ def estimate(
     options |= {"estimators": estimator or None, "uniform": uniform, "slots": slots, "gamma": gamma}
     options |= {"simulator": simulator, "epsilon": epsilon, "temperature": temperature}
     with quiet_stdout():
-        found = estimate(policy, log, **options)
+        found = estimate(policy, log, since=since, **options)
     show({"policy": policy, "log": log, **asdict(found)}, json, _printed(policy, log, found))
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -207,7 +208,7 @@ class InputTable:
     def _check_required(self, label: str, names: list[str]) -> None:
         required, hint = self._wanted.required, self._wanted.missing_hint
         if missing := [name for name in required if name not in names]:
-            found = ", ".join(names[:30])[:400]
+            found = textwrap.shorten(", ".join(filter(None, names)), 400, placeholder=" and more")
             raise InputError(
                 f"{label} has no column {', '.join(missing)}. Its header row must name "
                 f"{', '.join(required)}, and it names {found}. {hint}".rstrip()

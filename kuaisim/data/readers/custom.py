@@ -116,7 +116,10 @@ def _read_random(
 ) -> Rows:
     """Read the random log by the log's description. It needs only the ids and the behaviours."""
     if not spec.columns.user_id:
-        raise InputError("random_log needs user ids. Give its rates as `random_rates` instead.")
+        raise InputError(
+            "random_log needs user ids. For a fit, give its rates as `random_rates` instead. For "
+            "an estimate, give it as `log`, and add --uniform."
+        )
     roles = {role: getattr(spec.columns, role) for role in ("timestamp", "position")}
     of_amounts = [name for it in spec.amounts.values() for name in parse_amount(it).possible]
     dispensable = [*roles.values(), *spec.context, *of_amounts]

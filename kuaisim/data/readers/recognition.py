@@ -36,6 +36,7 @@ _NAMES = {
     ],
     "session_id": ["session_id"],
     "position": ["position"],
+    "propensity": ["propensity", "propensity_score", "pscore"],
 }
 _QUANTITIES, _PRICES = ("quantity", "qty"), ("unit_price", "price")
 _ORDERS = ("invoice_no", "order_id", *_QUANTITIES, *_PRICES)
@@ -93,10 +94,12 @@ def _suggest(table: InputTable) -> dict[str, Any]:
         keys, columns = _positives(table), columns | {"position": None}
     else:
         return {}
+    if "rows" in keys:  # Only a log of impressions can have propensities.
+        columns["propensity"] = None
     defaults = dict(Description.model_fields["columns"].default)
     columns["session_id"] = columns["timestamp"] and columns["session_id"]
     mapped = {role: name for role, name in columns.items() if name != defaults[role]}
-    if not keys and mapped.keys() <= {"session_id", "position"}:
+    if not keys and mapped.keys() <= {"session_id", "position", "propensity"}:
         return {}
     if (user := columns["user_id"]) and table.count(is_missing(table, user)):
         keys["drop_missing_users"] = True

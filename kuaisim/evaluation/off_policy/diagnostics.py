@@ -36,9 +36,10 @@ def overlap_warnings(
         margin = max(_TOLERATED_SHARE, 1.5 * (it.mean_weight["high"] - mean))
         if not 1 - margin <= mean <= 1 / share_kept + margin:
             found.append(
-                f"The importance weights average {mean:.3g} for {name}, and should average 1. "
-                "Either the propensities are wrong, or the policy shows what the logging policy "
-                "could not, or it was made from these rows."
+                f"The importance weights average {mean:.3g} for {name}, and should average 1. The "
+                "cause may bias the other estimators too. Either the policy was made from these "
+                "rows, or it shows what the logging policy could not, or the propensities are "
+                "wrong."
             )
             break
     return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 from warnings import warn
 
@@ -41,6 +42,7 @@ class _Options(Settings):
     reward_weights: RewardWeights
     uniform: bool
     slots: Slots | None
+    since: date | None
     gamma: float = Field(ge=0, le=1)
 
     @field_validator("estimators")
@@ -85,6 +87,7 @@ def estimate(
     reward_weights: Mapping[str, float] | None = None,
     uniform: bool = False,
     slots: Slots | None = None,
+    since: str | date | None = None,
     simulator: SimulatorLike | None = None,
     epsilon: float = 0,
     temperature: float | None = None,
@@ -102,6 +105,8 @@ def estimate(
         reward_weights: The weight of each behaviour or amount. By default, the primary one.
         uniform: Whether a real log's items were drawn uniformly, so that it needs no propensities.
         slots: How a real log's slates were drawn: `sequential` or `independent`.
+        since: A day, such as `2024-03-13`. A real log's earlier rows are only the users' histories.
+            Give the day after the policy's last training row, or its estimate will be too high.
         simulator: The simulator that `popular`, `best_rate` or `best_fixed` is made from.
         epsilon: On collected data, this makes the policy stochastic, as in `collect`.
         temperature: Likewise.
@@ -118,8 +123,10 @@ def estimate(
         ```
     """
     names = [estimators] if isinstance(estimators, str) else estimators
+    given: dict[str, object]
     given = {"estimators": names, "slate_size": slate_size, "reward_weights": reward_weights}
-    options = _Options.parse(given | {"uniform": uniform, "slots": slots, "gamma": gamma})
+    given |= {"uniform": uniform, "slots": slots, "since": since, "gamma": gamma}
+    options = _Options.parse(given)
     randomness = Randomness.parse({"epsilon": epsilon, "temperature": temperature})
     warnings: list[str] = []
     if not isinstance(log, pd.DataFrame) and not description and is_collected(Location.of(log)):
@@ -127,16 +134,21 @@ def estimate(
             raise InputError(
                 "collected data records its simulator, slate size and propensities. Leave them out."
             )
+        if since:
+            raise InputError("collected data has no dates. Leave out `since`.")
         weighted, notes = _of_collected(policy, Collected(log), options, randomness, warnings)
     else:
         if randomness != Randomness():
             raise InputError("an epsilon or a temperature is only for collected data. Remove it.")
         rows = LoggedRows.of(read_log(log, described=description), uniform, options.reward_weights)
+        rows = rows.since(options.since) if options.since else rows
         loaded = None if simulator is None else as_simulator(simulator).to(CPU)
         target = resolve_target(policy, rows, loaded, options.reward_weights)
         weighted, notes = weigh_real_log(target, rows, options.slate_size, options.slots)
         notes = [*rows.log.notes, *notes, *[_SLOT_NOTE] * (slots is None)]
         warnings += rows.uniformity_warnings()
+        if loaded and isinstance(policy, str) and policy in ("best_rate", "best_fixed"):
+            warnings += rows.training_warnings(loaded)
         del rows
     found = _estimates(weighted, options, warnings, notes)
     for text in found.warnings:

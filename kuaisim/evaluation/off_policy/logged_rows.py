@@ -1,6 +1,7 @@
 """The rows of a real log that an estimate can use, with their propensities."""
 
 from dataclasses import dataclass, replace
+from datetime import date
 from typing import Self
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.dataset import RawLog, Rows
+from kuaisim.data.empty_days import date_of
 from kuaisim.evaluation.off_policy.weighted_log import Array
 from kuaisim.simulator.log_index import LogIndex
+from kuaisim.simulator.simulator import Simulator
 
 MAX_POSITIONS = 49
 """The reader counts all later positions as one."""
@@ -74,6 +77,20 @@ class LoggedRows:
             f"to {counts.max():,} times. Without its true propensities, every estimate is biased."
         ]
 
+    def training_warnings(self, simulator: Simulator) -> list[str]:
+        """Warn if these seem to include the training rows of the simulator that made the policy."""
+        if self.is_random_log or (simulator.catalogue.user_indices(self.index.user_ids) < 0).all():
+            return []
+        overlaps, remedy = simulator.name == self.log.name, "a log of other rows"
+        if "day" in self.table and (days := simulator.fit_report.get("days", {}).get("train")):
+            first, last = np.array(days, "datetime64[D]").astype(int).tolist()
+            overlaps = bool(self.table["day"].between(first, last).any())
+            remedy = f"--since {date_of(last + 1)}"
+        return [
+            "The policy is made from the simulator's training rows, and this log seems to hold "
+            f"those. If so, every estimate is too high. Give {remedy}."
+        ] * overlaps
+
     def kept(self, rows: Array, reason: str) -> Self:
         """Keep the rows that a mask marks. `reason` ends the sentence that counts the others."""
         if rows.all():
@@ -82,6 +99,12 @@ class LoggedRows:
             raise InputError(f"no row of {self.log.name} can be used, since all {reason}")
         note = f"{(~rows).sum():,} of {len(rows):,} rows are left out, since they {reason}"
         return replace(self, table=self.table[rows], notes=[*self.notes, note])
+
+    def since(self, day: date) -> Self:
+        if "day" not in self.table:
+            raise InputError("these rows have no timestamps, so --since cannot choose among them.")
+        is_later = self.table["day"].to_numpy() >= np.datetime64(day, "D").astype(int)
+        return self.kept(is_later, f"are from before {day}.")
 
     def in_slates(self, size: int) -> Self:
         """Order the rows by user, time, request and slot. Keep the requests that have all slots."""

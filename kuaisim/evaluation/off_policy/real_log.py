@@ -75,7 +75,10 @@ def _slate_size(target: Target, rows: LoggedRows, given: int | None) -> int:
 def _notes(target: Target, rows: LoggedRows, size: int, has_slots: bool) -> list[str]:
     notes = []
     if target is not None:
-        notes.append("If the policy was trained on these rows, its estimate is too high.")
+        notes.append(
+            "If the policy was trained on any of these rows, its estimate is too high, and kuaisim "
+            "cannot tell. --since leaves out the days that it was trained on."
+        )
         if not has_slots:
             notes.append(
                 f"The log has no positions, so each of the policy's first {size} counts alike."
@@ -87,5 +90,5 @@ def _notes(target: Target, rows: LoggedRows, size: int, has_slots: bool) -> list
     if isinstance(target, FunctionRanker):
         notes += [it.replace("the simulator", "the log") for it in target.notes()]
     if rows.log.anonymous:
-        notes.append("The log has no user ids, so the intervals may be too narrow.")
+        notes.append("Without user ids, the intervals may be too narrow.")
     return notes

@@ -98,7 +98,7 @@ def _heuristic(
         return pd.DataFrame({"item": rows.index.item_ids, "score": sums / (counts + PRIOR_ROWS)})
     raise InputError(
         f"{name} is made from rewards, and must not be valued on those same rows. Give "
-        "--simulator, fitted to other rows."
+        "--simulator, fitted to other or earlier rows."
     )
 
 

@@ -55,8 +55,8 @@ def correction(report: Mapping[str, Any]) -> Iterator[Table | str]:
     exposure = report["exposure"]
     if not exposure["personal"]:
         yield (
-            "The exposure model found no personalisation on the validation rows, so the match term "
-            "is dropped."
+            "The validation rows show no sign that the platform personalised, so the correction "
+            "has no term for how well an item matches a user."
         )
     elif exposure["auc"] is not None:
         yield (
@@ -98,6 +98,7 @@ def _source(fitted: Mapping[str, Any]) -> str:
             * bool(others)
         )
     return (
-        "The selection correction has no level, because the log has neither `random_rates` nor "
-        f"a `random_log` of 500 rows or more. So absolute rates are probably too high. {assumed}"
+        "The selection correction cannot set the level of the rates, because the log has neither "
+        "`random_rates` nor a `random_log` of 500 rows or more. So absolute rates are probably too "
+        f"high. {assumed}"
     )

@@ -215,6 +215,27 @@ def test_a_policy_is_not_suspected_of_seeing_rows_that_it_is_said_not_to_have_se
     assert (verdict, "trained again" in reasons[0]) == ("cannot_judge", False)
 
 
+def test_since_values_only_the_later_rows(log):
+    later = log[log["timestamp"] >= pd.Timestamp("2023-11-20").timestamp()]
+    found = kuaisim.estimate(BEST, log, since="2023-11-20", columns=COLUMNS)
+    expected = kuaisim.estimate(BEST, later, columns=COLUMNS)
+    assert found.rows == len(later) < len(log)
+    assert found.estimates["snips"] == pytest.approx(expected.estimates["snips"])
+    for since, message in [("2030-01-01", "all are from before"), ("03/04/2023", "since: ")]:
+        with pytest.raises(kuaisim.InputError, match=message):
+            kuaisim.estimate(BEST, log, since=since, columns=COLUMNS)
+
+
+def test_a_heuristic_gets_a_warning_on_its_simulators_training_rows(log):
+    fitted = kuaisim.fit(log, columns=COLUMNS, settings={"epochs": 1})
+    seen = kuaisim.estimate("best_rate", log, simulator=fitted, columns=COLUMNS)
+    assert "too high. Give --since 2023-11-20" in seen.warnings[0]
+    found = kuaisim.estimate(
+        "best_rate", log, simulator=fitted, since="2023-11-20", columns=COLUMNS
+    )
+    assert found.warnings == []
+
+
 def test_an_estimate_keeps_the_readers_notes_and_not_those_for_a_fit(log):
     found = kuaisim.estimate(BEST, log, columns=COLUMNS | {"user_id": None})
     assert "The log has no user ids, so each request counts as a user of its own." in found.notes
