@@ -212,7 +212,10 @@ def report(
 
 
 def _experiment(source: Source, keys: Mapping[str, Any]) -> Experiment:
-    changes = {**source, **keys} if isinstance(source, Mapping) else dict(keys)
+    changes = dict(source) if isinstance(source, Mapping) else {}
+    if keys.get("simulator") is not None or keys.get("data") is not None:  # One replaces the other.
+        changes = {key: it for key, it in changes.items() if key not in ("simulator", "data")}
+    changes |= keys
     file = None if isinstance(source, Mapping) else source
     simulator = changes.get("simulator")
     if not isinstance(simulator, Simulator):

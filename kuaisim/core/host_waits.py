@@ -44,6 +44,8 @@ class Rows:
 
     def put(self, old: Tensor, new: Tensor) -> Tensor:
         """Return `old` with these rows replaced. `new` has as many rows as `of` returns."""
+        if new.is_floating_point() and not old.is_floating_point():
+            old = old.to(new.dtype)  # A plug-in's state may start as whole numbers.
         new = new.to(old.dtype)
         if self._indices is None:
             return new.where(self._mask.view(-1, *[1] * (old.dim() - 1)), old)

@@ -10,8 +10,8 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from types import CodeType, FunctionType, ModuleType
+from functools import cache, cached_property, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 import cloudpickle
@@ -23,6 +23,7 @@ from kuaisim.core.errors import InputError
 PREFIX = "__main__:"
 _received: dict[str, tuple[object, str]] = {}
 """The plug-ins that another process sent, with the digests that they had there."""
+_CACHED_FUNCTION: Any = type(cache(len))
 _BOOKKEEPING = {"_abc_impl", "model_config"}
 
 ModuleDigest = Callable[[str], str | None]
@@ -98,14 +99,21 @@ class _Description:
     def of(self, value: Any) -> object:
         if isinstance(value, ModuleType):
             return value.__name__, self._module_digest(value.__name__)
-        if isinstance(value, type | FunctionType):
+        if isinstance(value, type | FunctionType | _CACHED_FUNCTION):
             if not is_live(value):
                 return value.__module__, value.__name__, self._module_digest(value.__module__)
+            value = value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value
             if id(value) in self._visited:
                 return value.__name__
             self._visited.add(id(value))
-            parts = _class_parts(value) if isinstance(value, type) else _function_parts(value)
-            return value.__name__, self.of(parts)
+            if isinstance(value, type):
+                return value.__name__, self.of(_class_parts(value))
+            sources = filter(None, map(self._module_digest, _modules(value)))
+            return value.__name__, self.of(_function_parts(value)), sorted({*sources})
+        if isinstance(value, partial):
+            return self.of([value.func, value.args, value.keywords])
+        if isinstance(value, MethodType):
+            return value.__name__, self.of(value.__self__)
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, self.of(value.co_consts)
         if isinstance(value, staticmethod | classmethod | property | cached_property):
@@ -118,6 +126,9 @@ class _Description:
             return sorted(joblib.hash(self.of(part)) for part in value)
         if type(value).__name__ == "Tensor":  # A tensor's pickle holds its address in memory.
             return value.detach().cpu().numpy()
+        home = type(value).__module__
+        if hasattr(value, "__dict__") and (home == "__main__" or self._module_digest(home)):
+            return self.of(type(value)), value
         return value
 
 
@@ -134,14 +145,28 @@ def _class_parts(cls: type) -> list[object]:
 
 def _function_parts(function: FunctionType) -> list[object]:
     scope = function.__globals__
-    used = {name: scope[name] for name in _names(function.__code__) if name in scope}
+    used = {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
     enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, enclosed, used]
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    """Yield the global names that the code reads, also in the functions that it defines."""
-    yield from (it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL")
+def _modules(function: FunctionType) -> Iterator[str]:
+    """Yield the modules that a function imports or reads, and any that may be its submodules."""
+    code, scope = function.__code__, function.__globals__
+    used = (scope.get(name) for name in _names(code, "LOAD_GLOBAL"))
+    pending = [it.__name__ for it in used if isinstance(it, ModuleType)]
+    pending += filter(None, _names(code, "IMPORT_NAME"))
+    members = {*_names(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
+    roots = {*pending}
+    while pending:
+        yield (module := pending.pop())
+        if module in roots or module in sys.modules:
+            pending += (f"{module}.{member}" for member in members)
+
+
+def _names(code: CodeType, *operations: str) -> Iterator[str]:
+    """Yield the names that these operations use, also in the functions that the code defines."""
+    yield from (it.argval for it in dis.get_instructions(code) if it.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names(constant, *operations)

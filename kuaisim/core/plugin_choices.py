@@ -36,7 +36,7 @@ class Configurable:
 def as_data(value: Any) -> Any:
     """Replace each class, function and plug-in instance by its name, and each path by its text."""
     if isinstance(value, Configurable):
-        if not hasattr(value, "options"):
+        if not type(value).__init__.__module__.startswith("kuaisim."):  # Its arguments are lost.
             raise InputError(_own_constructor(type(value)))
         return {"name": name_of(type(value)), **value.options.model_dump(exclude_unset=True)}
     if inspect.isclass(value) or inspect.isfunction(value):
@@ -81,7 +81,8 @@ class PluginKind:
         given, labelled = as_data(given), {}
         if isinstance(given, dict) and "name" not in given:
             for label, options in given.items():
-                named = options if isinstance(options, dict) else {"name": options or label}
+                options = {} if options is None else options
+                named = options if isinstance(options, dict) else {"name": options}
                 labelled[label] = {"name": label, **named}
         elif given is not None:
             for choice in given if isinstance(given, list) else [given]:

@@ -11,6 +11,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name, spec_from_file_location
+from itertools import accumulate
 from pathlib import Path
 
 from kuaisim.core.live_plugins import PREFIX, LivePlugins, live_digest, member_named
@@ -103,7 +104,8 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            for alias in node.names:  # `import a.b` also gives access to `a`.
+                yield from accumulate(alias.name.split("."), "{}.{}".format)
         elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
             origin = resolve_name("." * node.level + (node.module or ""), package)
             yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))

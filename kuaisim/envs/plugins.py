@@ -32,11 +32,20 @@ class Plugin(Configurable):
 
 
 def check_step(
-    plugin: Plugin, result: object, users: int, is_valid: Callable[[Tensor], bool], expected: str
+    plugin: Plugin,
+    state: Tensor,
+    result: object,
+    users: int,
+    is_valid: Callable[[Tensor], bool],
+    expected: str,
 ) -> None:
-    """Raise an InputError unless a rule's `step` gave one valid value for each user."""
-    if not (isinstance(result, Tensor) and result.shape == (users,) and is_valid(result)):
-        raise InputError(f"{type(plugin).__name__}.step must return the state, then {expected}.")
+    """Raise an InputError unless a rule's `step` gave a state, and a valid value for each user."""
+    where = f"{type(plugin).__name__}.step"
+    is_right = isinstance(result, Tensor) and result.shape == (users,) and is_valid(result)
+    if not (is_right and isinstance(state, Tensor)):
+        raise InputError(f"{where} must return the state, then {expected}.")
+    if may_wait() and state.is_floating_point() and state.isnan().any():
+        raise InputError(f"{where} returned NaN in its state. Look for a division of 0 by 0.")
 
 
 def checked(plugin: object, method: str, result: object, *shapes: tuple[int, ...]) -> Tensor:

@@ -54,6 +54,7 @@ def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
     """Show the items of highest expected reward under the response model.
 
     This is not an upper bound: it ignores the similarity penalty, and how a slate changes the user.
+    It also skips the user's history under every rule for `repeats`.
     """
     return oracle_slates(env, observation, plans=False)
 

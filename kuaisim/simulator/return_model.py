@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.host_waits import may_wait
 from kuaisim.simulator.catalogue import Catalogue
 
 HORIZON = 10
@@ -71,6 +73,8 @@ def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | Non
     """
     if (noise := luck if noise is None else noise) is None:
         raise TypeError("draw_day needs `noise`, a uniform number for each user")
+    if may_wait() and hazards.isnan().any():
+        raise InputError("draw_day got a hazard of NaN. Look for a division of 0 by 0.")
     still_away = (1 - hazards).cumprod(1)
     return 1 + (still_away >= noise[:, None]).sum(1)
 

@@ -56,6 +56,47 @@ def test_the_digest_follows_the_code_and_the_values_that_it_uses(notebook, old, 
     assert (before != after) == changes
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "import functools\n@functools.cache\ndef f(): return 11",
+        "import functools\ndef g(x): return x + 11\nf = functools.partial(g, 2)",
+        "class H:\n    def w(self): return 11\nh = H()\ndef f(): return h.w()",
+        "class H:\n    def w(self): return 11\nf = H().w",
+    ],
+)
+def test_the_digest_follows_a_helper_of_any_kind(notebook, cell):
+    def digest(number):
+        main = notebook(cell.replace("11", number) + "\ndef plugin(): return f()")
+        return source_digest(name_of(main.plugin))
+
+    assert digest("11") == digest("11") != digest("12")
+
+
+@pytest.mark.parametrize(
+    ("code", "edited"),
+    [
+        ("def plugin():\n    import helpers.costs", "costs"),
+        ("def plugin():\n    from helpers import costs", "costs"),
+        ("import helpers.costs\ndef plugin(): return helpers.costs.COST", "costs"),
+        ("import helpers.costs\ndef plugin(): return helpers.COST", "__init__"),
+    ],
+)
+def test_the_digest_follows_every_form_of_import(notebook, tmp_path, monkeypatch, code, edited):
+    (package := tmp_path / "helpers").mkdir()
+    for name in ("__init__", "costs"):
+        (package / f"{name}.py").write_text("COST = 1")
+    (tmp_path / "in_a_file.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = [name_of(notebook(code).plugin), "in_a_file:plugin"]
+    before = {*map(source_digest, names)}
+    (package / f"{edited}.py").write_text("COST = 2")
+    after = {*map(source_digest, names)}
+    for name in ("helpers", "helpers.costs"):
+        sys.modules.pop(name, None)
+    assert not before & after
+
+
 def test_a_worker_gets_the_latest_version_and_its_digest(notebook):
     versions = []
     for scale in (2, 5):

@@ -177,5 +177,5 @@ def step_leave_rule(
     # A custom rule may change its state in place, and a snapshot may share that tensor.
     state, leaves = rule.step(state.clone(), l_reward, feedback, noise)
     expected = f"a boolean tensor of shape ({len(noise)},) for who leaves"
-    check_step(rule, leaves, len(noise), lambda values: values.dtype == torch.bool, expected)
+    check_step(rule, state, leaves, len(noise), lambda values: values.dtype == torch.bool, expected)
     return state, leaves

@@ -99,7 +99,7 @@ def step_return_rule(
 ) -> tuple[Tensor, Tensor]:
     state, days = rule.step(state, users, l_reward, noise)
     expected = f"a tensor of shape ({len(users)},) of whole days from 1 to {CHURN}"
-    check_step(rule, days, len(users), _are_days, expected)
+    check_step(rule, state, days, len(users), _are_days, expected)
     return state, days.long()
 
 

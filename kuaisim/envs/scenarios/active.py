@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -75,7 +74,7 @@ class ActiveScenarios:
         users, clicks = self._cohort.observation[:, USER].long(), feedback @ self._primary
         states = {}
         for label, it in self.scenarios.items():
-            noise = partial(self._cohort.noise, Purpose.SCENARIO, stream=self._streams[label])
+            noise = _StepNoise(self._cohort, self._streams[label])
             interaction = Interaction(users, slates, feedback, clicks, l_reward, noise)
             state = it.step(_copy(self.states[label]), interaction)
             states[label] = _checked_state(it, "step", state, len(users), self.states[label])
@@ -137,6 +136,17 @@ class ActiveScenarios:
         ]
         scaled = [torch.nn.functional.normalize(it).clamp(-1, 1) for it in weights]
         return torch.stack(scaled).mean(0) if scaled else None
+
+
+class _StepNoise:
+    """One scenario's random numbers for one step. Each call takes the next columns."""
+
+    def __init__(self, cohort: Cohort, stream: int) -> None:
+        self._cohort, self._stream, self._used = cohort, stream, 0
+
+    def __call__(self, count: int) -> Tensor:
+        start, self._used = self._used, self._used + count
+        return self._cohort.noise(Purpose.SCENARIO, self._used, self._stream)[:, start:]
 
 
 def _copy(state: State) -> State:

@@ -33,7 +33,7 @@ class Interaction:
     l_reward: Tensor
     """(B,) the mean of the items' rewards."""
     noise: Noise
-    """`noise(n)` returns (B, n) uniform numbers, which are the same for every policy."""
+    """`noise(n)` returns (B, n) new uniform numbers, which are the same for every policy."""
 
 
 @dataclass(frozen=True)

@@ -57,4 +57,5 @@ class Boredom(TopicScenario):
         """Avoid any item that could take its topic over the threshold, if all were clicked."""
         load = self.by_topic(plan.chosen, torch.ones(plan.chosen.shape))
         full = load + self.options.decay * state["load"] + 1 > self.options.threshold
-        return plan.values - (100.0 * full).index_select(1, self.topics)
+        penalty = 100 * plan.values.amax(1, keepdim=True).clamp_min(1)
+        return plan.values - (penalty * full).index_select(1, self.topics)

@@ -48,4 +48,5 @@ class FilterBubble(TopicScenario):
         """Avoid any item whose topic is at the limit."""
         chosen = self.by_topic(plan.chosen, torch.ones(plan.chosen.shape))
         full = state["shown"][:, 1:].sum(1) + chosen >= self.options.limit
-        return plan.values - (100.0 * full).index_select(1, self.topics)
+        penalty = 100 * plan.values.amax(1, keepdim=True).clamp_min(1)
+        return plan.values - (penalty * full).index_select(1, self.topics)

@@ -14,7 +14,8 @@ class Habit(Scenario):
 
     An occasional user is satisfied by long views. A regular one watches out of habit and regrets
     it, and is satisfied by what they like. A user is regular after coming back the next day, and
-    in their first session if their logged history is longer than the median user's.
+    in their first session if their logged history is longer than the median user's, or has 50
+    rows.
 
     Example:
         ```python
