@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from kuaisim.algorithms.encoders.registry import ENCODERS
 from kuaisim.core.plugin_choices import Choice
@@ -63,7 +63,15 @@ class NetworkSettings(AlgorithmSettings):
     encoder: Choice = "pooled"
     """The state encoder: a built-in name, or `package.module:Class`."""
 
-    _encoder = ENCODERS.one("encoder")
+    @field_validator("encoder", mode="before")
+    @classmethod
+    def _encoder(cls, given: object) -> object:
+        return given and ENCODERS.parse(given) if chooses_encoder(cls) else given
+
+
+def chooses_encoder(settings_type: type[NetworkSettings]) -> bool:
+    """Return False if a subclass gives `encoder` another type, to name encoders of its own."""
+    return bool(settings_type.model_fields["encoder"].annotation == Choice)
 
 
 class ReplaySettings(NetworkSettings):

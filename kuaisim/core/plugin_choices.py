@@ -33,12 +33,19 @@ class Configurable:
     options: Options
 
 
+def has_options(cls: type[Configurable]) -> bool:
+    declared: object = cls.Options
+    is_settings = isinstance(declared, type) and issubclass(declared, Settings)
+    return is_settings and bool(cls.Options.model_fields)
+
+
 def as_data(value: Any) -> Any:
     """Replace each class, function and plug-in instance by its name, and each path by its text."""
     if isinstance(value, Configurable):
         if not type(value).__init__.__module__.startswith("kuaisim."):  # Its arguments are lost.
             raise InputError(_own_constructor(type(value)))
-        return {"name": name_of(type(value)), **value.options.model_dump(exclude_unset=True)}
+        given = value.options.model_dump(exclude_unset=True) if has_options(type(value)) else {}
+        return {"name": name_of(type(value)), **given}
     if inspect.isclass(value) or inspect.isfunction(value):
         return name_of(value)
     if isinstance(value, os.PathLike):
@@ -55,6 +62,8 @@ class PluginKind:
     noun: str
     base: type[Configurable]
     built_in: Mapping[str, type[Configurable]]
+    reserves_options: bool = True
+    """False if a class that is given no options may use the name `Options` for anything."""
 
     def one(self, key: str) -> Any:
         """Return the validator of a setting that holds a `Choice`."""
@@ -67,12 +76,14 @@ class PluginKind:
     def parse(self, given: object, where: str = "") -> Choice:
         name, options = self._parts(as_data(given))
         cls = self.class_of(name)
+        name = next((key for key, it in self.built_in.items() if it is cls), name)
+        if not (options or has_options(cls) or self.reserves_options):
+            return name
         if not issubclass(cls.Options, self.base.Options) or "name" in cls.Options.model_fields:
             raise InputError(
                 f"{cls.__name__}.Options must be a subclass of {self.base.__name__}.Options, and "
                 "have no option called `name`."
             )
-        name = next((key for key, it in self.built_in.items() if it is cls), name)
         values = cls.Options.parse(options, where).model_dump(mode="json")
         return {"name": name, **values} if values else name
 

@@ -17,6 +17,7 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.plugins import is_plugin
 from kuaisim.core.serialization import Format
 from kuaisim.core.settings import Settings
 from kuaisim.envs.candidates import Candidates
@@ -154,7 +155,9 @@ class Policy:
         """Return the (B, N) scores by which it ranks, or None if it has no single ranking."""
         if self.action_kind == "hyper":
             return self.act(observation) @ self.catalogue.item_vectors.T
-        return self._algorithm.item_scores(observation)
+        # The base class has no such method, which would hide a plug-in's submodule of that name.
+        method = getattr(type(self._algorithm), "item_scores", None)
+        return method(self._algorithm, observation) if callable(method) else None
 
     def recommend(
         self,
@@ -173,7 +176,8 @@ class Policy:
             user_id: One of the log's user ids, or a list of them.
             history: A table with `item_id` and behaviour columns, oldest first, and with `user_id`
                 for a list of users. The primary behaviour is required, and another that is absent
-                counts as 0. Its items come back only if too few others are left.
+                counts as 0. Its items come back only if too few others are left, or if your own
+                algorithm puts them in its slate.
             k: How many items to return. By default, a slate.
             candidates: The only items that may be returned. Give a list of ids, a dict of such
                 lists by user id, or a DataFrame with `item_id` and optionally `user_id`.
@@ -191,7 +195,10 @@ class Policy:
         requests = ServingRequests.parse(
             self.catalogue, ids, history, candidates, exclude, is_batch
         )
-        lists = [self.catalogue.item_ids[it.numpy()].tolist() for it in rank(self, requests, size)]
+        # A plug-in that chooses the items also decides whether they may repeat.
+        may_repeat = self.action_kind == "slate" and is_plugin(self._about["algorithm"])
+        ranked = rank(self, requests, size, may_repeat)
+        lists = [self.catalogue.item_ids[it.numpy()].tolist() for it in ranked]
         return lists if is_batch else lists[0]
 
 

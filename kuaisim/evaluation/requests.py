@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
@@ -91,10 +91,14 @@ def _histories(
             row, value = wrong.index[0], wrong.tolist()[0]
             raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
     items = _known_items(catalogue, history["item_id"], "the history")
-    has_owners = is_batch or ("user_id" in history and history["user_id"].nunique() > 1)
-    users = (
-        _owners(owners, history["user_id"], "history") if has_owners else torch.zeros_like(items)
-    )
+    if not is_batch and "user_id" in history and history["user_id"].nunique() > 1:
+        warn(
+            "history has several values of user_id, but all its rows are taken as this user's. To "
+            "use only the user's own rows, give the id in a list.",
+            ResultWarning,
+            stacklevel=4,
+        )
+    users = _owners(owners, history["user_id"], "history") if is_batch else torch.zeros_like(items)
     rows = Histories(len(owners), users, items, torch.tensor(labels.to_numpy(bool)))
     order = users.argsort(stable=True)
     return rows.select(order[((items >= 0) & (users >= 0))[order]])

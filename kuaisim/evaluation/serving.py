@@ -34,10 +34,10 @@ class _RowCandidates(Candidates):
 
 
 @torch.no_grad()
-def rank(policy: "Policy", requests: ServingRequests, k: int) -> list[Tensor]:
+def rank(policy: "Policy", requests: ServingRequests, k: int, may_repeat: bool) -> list[Tensor]:
     """Return each user's best `k` items, or all that they may get if those are fewer.
 
-    Items of the history come after all the others.
+    Items of the history come after all the others, unless `may_repeat` is true.
     """
     n_items, histories = policy.catalogue.n_items, requests.histories
     observations = first_observations(histories)
@@ -49,7 +49,8 @@ def rank(policy: "Policy", requests: ServingRequests, k: int) -> list[Tensor]:
             allowed &= requests.candidates.mask(rows, n_items)
         if requests.excluded:
             allowed &= ~requests.excluded.mask(rows, n_items)
-        tiers = allowed & ~(had := seen.mask(rows, n_items)), allowed & had
+        had = seen.mask(rows, n_items) & (not may_repeat)
+        tiers = allowed & ~had, allowed & had
         ranker = _by_slates if policy.action_kind == "slate" else _by_scores
         counts = [tiers[0].sum(1).clamp_max(k)]
         counts.append(tiers[1].sum(1).minimum(k - counts[0]))

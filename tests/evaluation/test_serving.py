@@ -44,7 +44,9 @@ def test_a_batch_gives_what_single_calls_do(truth):
     )
     alone = [policy.recommend(it, history[history["user_id"] == it], k=9) for it in users]
     assert policy.recommend(users, history, k=9) == alone
-    assert policy.recommend(users[0], history, k=9) == alone[0]
+    with pytest.warns(UserWarning, match="all its rows are taken as this user's"):
+        merged = policy.recommend(users[0], history, k=9)
+    assert merged == policy.recommend(users[0], history.drop(columns="user_id"), k=9)
     assert policy.recommend(users, history.set_index("user_id"), k=9) == alone
     assert policy.recommend([]) == []
 
@@ -91,6 +93,12 @@ def test_a_plugin_that_ignores_candidates_gets_a_warning(truth):
     with pytest.warns(UserWarning, match="goes on with popular ones"):
         found = policy.recommend("u", k=8, exclude=truth.item_ids[:1])
     assert (found[:5], len({*found})) == (truth.item_ids[1:6].tolist(), 8)
+
+
+def test_a_plugin_may_repeat_the_history(truth):
+    policy = policy_of(Stubborn, f"{__name__}:Stubborn", truth, "session")
+    history = pd.DataFrame({"item_id": truth.item_ids[:3], "is_click": 1})
+    assert policy.recommend("u", history) == truth.item_ids[:6].tolist()
 
 
 @pytest.mark.parametrize(

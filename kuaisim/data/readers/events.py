@@ -50,15 +50,16 @@ def shape_of(
     by_chance = min(after_rows / rows + 0.4, 0.9 if names_impressions else 2)
     if after_actions / actions < max(0.5, by_chance):
         return "impressions"
+    is_certain = column and (schema.time or schema.file_order)
     cause = "most rows with a behaviour follow another row of the same user and item"
     notes.append(
         f"The rows are read as events, because {cause}. If each row is a separate showing, say "
         "`rows: impressions`."
-        if column
+        if is_certain
         else f"The rows may be events, because {cause}. If they are, say `rows: events`, or each "
         "action is counted as another impression."
     )
-    return "events" if column else "impressions"
+    return "events" if is_certain else "impressions"
 
 
 def join_events(

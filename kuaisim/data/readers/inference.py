@@ -30,6 +30,10 @@ _COMPACT_DATES = {
 }
 _EVENT_COLUMNS = ("event", "action", "behaviour", "behavior", "interaction", "activity")
 _ACTION_WORDS = "click|purchase|buy|cart|like|play|order|transaction|convers|select"
+_RESPONSE_WORDS = (
+    f"{_ACTION_WORDS}|label|target|response|reward|outcome|feedback|positive|relevan|^y$|"
+    "watch|view|finish|complete|follow|share|forward|comment|favou?rite|skip|hate"
+)
 
 
 def infer_behaviours(
@@ -41,7 +45,7 @@ def infer_behaviours(
 ) -> list[str]:
     """Choose the behaviours among `names`. Those that the description has `named` always count."""
     labels = label_columns(table, [it for it in names if it in named or it not in table.partitions])
-    has_actions = any(it in named or re.search(_ACTION_WORDS, it) for it in labels)
+    has_actions = any(it in named or re.search(_RESPONSE_WORDS, it) for it in labels)
     if not has_actions and (name := event_column(table, names)):
         raise InputError(
             f"the rows of {table.origin} are events, whose kind is in {name}. Name the behaviours "

@@ -8,11 +8,11 @@ from torch import Tensor
 from kuaisim.core.errors import InputError
 from kuaisim.core.host_waits import may_wait
 from kuaisim.core.plugin_choices import PluginKind
-from kuaisim.envs.plugins import Plugin, check_step
+from kuaisim.envs.plugins import Rule, check_step
 from kuaisim.simulator.return_model import CHURN, after_gap, draw_day
 
 
-class ReturnRule(Plugin, ABC):
+class ReturnRule(Rule, ABC):
     """Decides after each session on which day the user comes back.
 
     Give a subclass as the retention task's setting `returns`, which in a file is
@@ -91,7 +91,9 @@ class FittedReturn(ReturnRule):
         return after_gap(state, days), days
 
 
-RETURN_RULES = PluginKind("return rule", ReturnRule, {"fitted": FittedReturn})
+RETURN_RULES = PluginKind(
+    "return rule", ReturnRule, {"fitted": FittedReturn}, reserves_options=False
+)
 
 
 def step_return_rule(

@@ -3,7 +3,7 @@
 from kuaisim.algorithms.encoders.registry import check_encoder
 from kuaisim.algorithms.offline.stored_requests import stored_requests
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
-from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, data_of
+from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, chooses_encoder, data_of
 from kuaisim.algorithms.stock import StockSettings
 from kuaisim.core.errors import InputError
 from kuaisim.envs.registry import make, task_named
@@ -67,7 +67,8 @@ def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
     if isinstance(settings, NetworkSettings):
         kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
         problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
-        check_encoder(settings, problem)
+        if chooses_encoder(type(settings)):
+            check_encoder(settings, problem)
         if name in ALGORITHMS:
             kind.build(settings, problem, seed=0)
 
