@@ -1,5 +1,6 @@
 """95% confidence intervals."""
 
+import math
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -28,26 +29,24 @@ def is_significant(estimate: Estimate) -> bool:
 def mean_interval(values: ArrayLike) -> Estimate:
     """Estimate a mean with Student's t-interval. Values that do not vary get no interval."""
     sample = np.asarray(values, float)
-    return t_interval(float(sample.mean()), *combined_error([sample]))
+    return interval_around(float(sample.mean()), [sample])
 
 
-def combined_error(samples: Sequence[ArrayLike]) -> tuple[float, float]:
-    """Return the standard error of a sum of independent samples' means, as in Welch's test.
-
-    The second value is its degrees of freedom. Samples that do not vary add nothing.
-    """
-    varying = [it for it in map(np.asarray, samples) if np.ptp(it)]
-    if not varying:
-        return 0, 1
-    sizes = np.array([len(it) for it in varying])
-    variances = np.array([it.var(ddof=1) for it in varying]) / sizes
-    freedom = 1 / ((variances / variances.sum()) ** 2 / (sizes - 1)).sum()
-    return float(np.sqrt(variances.sum())), float(freedom)
-
-
-def t_interval(mean: float, standard_error: float, freedom: float) -> Estimate:
-    half = float(stdtrit(freedom, 0.975)) * standard_error
+def interval_around(mean: float, samples: Sequence[ArrayLike]) -> Estimate:
+    """Estimate a mean whose error is the sum of the errors of these independent samples' means."""
+    half = margin_of_error(samples)
     return Estimate(mean=mean, low=mean - half, high=mean + half)
+
+
+def margin_of_error(samples: Sequence[ArrayLike], level: float = 0.05) -> float:
+    """Add the half-widths of the samples' t-intervals in quadrature (Banerjee, 1961).
+
+    Welch's method would be too narrow where a sample has two or three values, as seeds often do.
+    """
+    varying = (it for it in map(np.asarray, samples) if np.ptp(it))
+    return math.hypot(
+        *(stdtrit(len(it) - 1, level / 2) * np.sqrt(it.var(ddof=1) / len(it)) for it in varying)
+    )
 
 
 def widened(estimate: Estimate, repeats: Sequence[float]) -> Estimate:

@@ -6,13 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kuaisim.envs.intervals import (
-    Estimate,
-    combined_error,
-    mean_interval,
-    point_estimate,
-    t_interval,
-)
+from kuaisim.envs.intervals import Estimate, interval_around, mean_interval, point_estimate
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import gap_closed
 from kuaisim.reporting.boards import Board
@@ -68,7 +62,7 @@ def _aggregate(task: str, label: str, boards: Sequence[Board]) -> Aggregate:
     mean = float(sum(it.mean() for it in shares))
     if min(map(len, shares)) == 1:
         return Aggregate(task, label, means, point_estimate(mean))
-    return Aggregate(task, label, means, t_interval(mean, *combined_error(shares)))
+    return Aggregate(task, label, means, interval_around(mean, shares))
 
 
 def _per_seed(board: Board, label: str) -> dict[str, float]:

@@ -1,15 +1,17 @@
-"""Two-sided t-tests of the difference between two rows, and Holm's correction."""
+"""Two-sided tests of the difference between two rows, and Holm's correction."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.special import stdtr
+from numpy.typing import ArrayLike
+from scipy.optimize import brentq
 
-from kuaisim.envs.intervals import Estimate, combined_error, t_interval
+from kuaisim.envs.intervals import Estimate, interval_around, margin_of_error
 from kuaisim.envs.metrics import per_episode
 from kuaisim.evaluation.leaderboard import Score
 
 LEVEL = 0.05
+_SMALLEST_P = 1e-50
 
 
 def difference(
@@ -28,9 +30,21 @@ def difference(
     by_user = first.mean(0) - second.mean(0)
     is_paired = ours.keys() == theirs.keys()
     by_seed = [(first - second).mean(1)] if is_paired else [first.mean(1), second.mean(1)]
-    mean, (error, freedom) = float(by_user.mean()), combined_error([by_user, *by_seed])
-    p_value = float(2 * stdtr(freedom, -abs(mean) / error)) if error else None
-    return t_interval(mean, error, freedom), p_value
+    mean, samples = float(by_user.mean()), [by_user, *by_seed]
+    return interval_around(mean, samples), _p_value(mean, samples)
+
+
+def _p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
+    """Find the level at which the interval just reaches zero, if there is an interval."""
+    if not margin_of_error(samples):
+        return None
+
+    def overshoot(log_level: float) -> float:
+        return margin_of_error(samples, np.exp(log_level)) - abs(mean)
+
+    if overshoot(lowest := np.log(_SMALLEST_P)) <= 0:
+        return _SMALLEST_P
+    return 1.0 if overshoot(0) >= 0 else float(np.exp(brentq(overshoot, lowest, 0)))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from kuaisim.envs.intervals import point_estimate
+from kuaisim.envs.intervals import is_significant, point_estimate
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.reporting.significance import difference, holm
@@ -36,10 +36,15 @@ def test_differences_are_from_the_best_row_but_the_oracle_and_paired_by_seed():
     assert places["shadow"].vs_leader["low"] == pytest.approx(expected.low)
 
 
+def margin(*samples, level=0.05):
+    intervals = (scipy.stats.ttest_1samp(it, 0).confidence_interval(1 - level) for it in samples)
+    return np.hypot(*((it.high - it.low) / 2 for it in intervals))
+
+
 def test_every_seed_counts_when_a_row_has_fewer():
     rows = {"many": scores("cf", s0=7, s1=7.5, s2=12), "few": scores("cf", s0=8, s1=8.4)}
     behind = standings("listwise", rows)[1].tiers["request"]
-    expected = scipy.stats.ttest_ind([8, 8.4], [7, 7.5, 12], equal_var=False).confidence_interval()
+    expected = 8.2 - 26.5 / 3 + np.array([-1, 1]) * margin([8, 8.4], [7, 7.5, 12])
     assert (behind.vs_leader["low"], behind.vs_leader["high"]) == pytest.approx(expected)
     assert not behind.real
 
@@ -58,7 +63,7 @@ def test_holm_multiplies_the_smallest_most_and_keeps_the_order():
     assert holm([0.6, None, 0.01]) == pytest.approx([1, None, 0.03])
 
 
-def test_p_values_are_those_of_the_paired_the_one_sample_and_welchs_test():
+def test_p_values_are_those_of_the_paired_the_one_sample_and_the_unpaired_test():
     rows = {
         "base": scores("cf", s0=7, s1=8, s2=9),
         "paired": scores("cf", s0=7.5, s1=8.3, s2=9.6),
@@ -68,10 +73,10 @@ def test_p_values_are_those_of_the_paired_the_one_sample_and_welchs_test():
     found = {it.label: it.tiers["request"] for it in standings("listwise", rows, "base")}
     expected = {
         "paired": scipy.stats.ttest_rel([7.5, 8.3, 9.6], [7, 8, 9]).pvalue,
-        "fewer": scipy.stats.ttest_ind([8, 8.4], [7, 8, 9], equal_var=False).pvalue,
         "random": scipy.stats.ttest_1samp([7, 8, 9], 0).pvalue,
     }
     assert {label: found[label].p_value for label in expected} == pytest.approx(expected)
+    assert margin([8, 8.4], [7, 8, 9], level=found["fewer"].p_value) == pytest.approx(0.2)
     assert found["random"].p_holm == pytest.approx(3 * expected["random"])
     assert found["paired"].p_holm == pytest.approx(2 * expected["paired"])
     assert expected["paired"] < 0.05  # Only the correction makes it insignificant.
@@ -107,7 +112,25 @@ def test_equally_good_algorithms_rarely_differ_significantly(of_seeds, their_see
         return evaluated(rng.normal(size=64) + of_seeds * (seeds > 1) * rng.normal(size=(seeds, 1)))
 
     p_values = [difference(algorithm(5), algorithm(their_seeds), REWARD)[1] for _ in range(200)]
-    assert 0.01 < np.mean(np.array(p_values) < 0.05) < 0.1
+    assert np.mean(np.array(p_values) < 0.05) < 0.08
+    assert np.mean(np.array(p_values) < 0.5) > 0.35
+
+
+def test_two_seeds_keep_the_level_and_a_p_value_agrees_with_its_interval():
+    """The seeds' error is three times the users', where Welch's test is wrong 13% of the time."""
+    rng, significant = np.random.default_rng(0), []
+    for _ in range(400):
+        ours = evaluated(8 * rng.normal(size=64) + 3 * 2**0.5 * rng.normal(size=(2, 1)))
+        estimate, p_value = difference(ours, evaluated([np.zeros(64)]), REWARD)
+        significant.append(p_value < 0.05)
+        assert significant[-1] == is_significant(estimate)
+    assert 0.01 < np.mean(significant) < 0.07
+
+
+@pytest.mark.parametrize(("ours", "expected"), [([-1, 1], 1), ([1, 1 + 1e-9] * 50, 1e-50)])
+def test_a_p_value_has_limits(ours, expected):
+    theirs = evaluated([np.zeros(len(ours))])
+    assert difference(evaluated([ours]), theirs, REWARD)[1] == pytest.approx(expected, abs=0)
 
 
 def test_identical_seeds_are_worth_one():

@@ -73,13 +73,13 @@ def test_either_level_of_the_archive_and_every_part(tmp_path):
 def test_only_official_releases_state_random_rates(tmp_path, suffix, official, partial):
     log = read_log(write(tmp_path, name=f"log_standard_a_{suffix}.csv"))
     assert log.random_rates == ({"is_click": 0.176, "long_view": 0.085} if official else {})
-    assert ("calibration, not evidence" in str(log.notes)) == official
+    assert ("calibration, not evidence" in str(log.fit_notes)) == official
     assert ("when a pool video was shown" in str(log.notes)) == log.partial == partial
     assert log.rows.context["tab"].tolist() == ["1", "1", "1", "1", "2"]
 
     log = read_log(write(tmp_path, name=f"log_random_{suffix}.csv"))
     assert (log.randomised, log.random_rates, log.partial) == (True, {}, partial)
-    assert "calibration" not in str(log.notes)
+    assert "calibration" not in str(log.fit_notes)
 
 
 @pytest.mark.parametrize(("ids", "what"), [("0,99", "item"), ("99,7", "user")])

@@ -132,7 +132,7 @@ def test_a_report_from_mlflow_agrees_with_the_run_and_has_each_tier(report, repo
     (leader,) = (label for label, row in rows.items() if row["vs_leader"] is None)
     behind = rows["best_rate" if leader == "mine" else "mine"]["vs_leader"]
     lift = next(row for row in report.leaderboard if row.label == "mine").lift["best_rate"][REWARD]
-    assert behind["high"] - behind["low"] == pytest.approx(lift["high"] - lift["low"])
+    assert behind["high"] - behind["low"] > lift["high"] - lift["low"]  # It covers the users too.
     assert behind["mean"] == pytest.approx(-abs(lift["mean"]))
 
 
