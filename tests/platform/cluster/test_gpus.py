@@ -56,4 +56,4 @@ def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_left_alone(
     finally:
         ray.shutdown()
     assert (report.failures, len(report.runs)) == ([], 1)
-    assert "Training on the CPU" in reporter.said[0]
+    assert sum("Training on the CPU" in line for line in reporter.said) == 1
