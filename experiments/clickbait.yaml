@@ -13,5 +13,5 @@ algorithms:
   slot_ppo: {gamma: 0.9, gae_lambda: 0.8}
   myopic_slot_ppo: {algorithm: slot_ppo, gamma: 0}
 seeds: [0, 1, 2]
-user_steps: 600_000
+user_steps: 1_000_000
 evaluation: {every: 200_000, users: 2048}
