@@ -103,8 +103,7 @@ class Simulator:
         It keeps no second copy in its stored form, and Ray sends it as the folder's name.
         """
         simulator = cls(FORMAT.read(folder))
-        _ = simulator.log
-        simulator._stored = folder
+        drop_stored_form(simulator, folder)
         return simulator
 
     @property
@@ -272,6 +271,12 @@ class Simulator:
 
     def __repr__(self) -> str:
         return f"<Simulator {self.name}: {len(self.user_ids):,} users, {self.n_items:,} items>"
+
+
+def drop_stored_form(simulator: Simulator, folder: Location) -> None:
+    """Free the memory of a simulator's stored form. `folder` has a copy that does not change."""
+    _ = simulator.log  # It is decoded now, so that using it does not read the folder again.
+    simulator._stored = folder
 
 
 def _unpickled(stored: Bundle | Location, live: LivePlugins) -> Simulator:

@@ -25,7 +25,7 @@ from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG, Status, SummaryRun, TrialRun
 from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import FitConfig
-from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.simulator import Simulator, drop_stored_form
 
 if TYPE_CHECKING:
     from kuaisim.platform.execution.ray_backend import RayBackend
@@ -176,9 +176,11 @@ class Driver:
         self.tracker.update(entry)
 
     def _job(self, spec: TrialSpec) -> Job:
-        copy = self.copy(self.simulator(spec))
+        simulator = self.simulator(spec)
+        copy = self.copy(simulator)
+        drop_stored_form(simulator, copy)
         env, folder = self.env(spec), self.folder(spec)
-        live = live_plugins_in([spec.description, self.simulator(spec).model_name])
+        live = live_plugins_in([spec.description, simulator.model_name])
         return Job(
             spec, copy, env, folder, self.run_config.resources, self.backend.gpus_per_learner, live
         )
