@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import quote
@@ -35,6 +35,8 @@ class TrialResult:
     seconds: float
     runners: list[str]
     """The node on which each env runner was at the end of the trial."""
+    notes: list[str] = field(default_factory=list)
+    """What the final evaluation said about the meaning of its numbers."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,12 @@ class TrialFolder:
         return self.path / "error.txt"
 
     def open(self, tags: Mapping[str, str]) -> None:
-        """Begin an attempt with these MLflow tags, unless the same code has one under way."""
-        if self.tags().get(CODE_TAG) != tags[CODE_TAG] or not self.curve():
+        """Begin an attempt with these MLflow tags, unless the same code has one under way.
+
+        A new attempt replaces any finished result, and its MLflow run replaces that result's.
+        """
+        is_finished = self._document("result").file.is_file()
+        if is_finished or self.tags().get(CODE_TAG) != tags[CODE_TAG] or not self.curve():
             self.clear()
             self._document("origin").write(tags={**tags, ATTEMPT_TAG: uuid4().hex})
         self.traceback.delete()
@@ -122,7 +128,7 @@ class TrialFolder:
             folder.delete_partials()
 
     def result(self) -> TrialResult | None:
-        stored = self._document("result").read(*TrialResult.__dataclass_fields__)
+        stored = self._document("result").read(*TrialResult.__dataclass_fields__, notes=[])
         return TrialResult(**stored) if stored else None
 
     def checked_policy(self) -> Location:

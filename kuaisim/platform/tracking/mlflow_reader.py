@@ -23,6 +23,7 @@ from kuaisim.platform.tracking.mlflow_names import accepted_names
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
     IDENTITY_TAG,
+    NOTE_TAG,
     REQUESTED_AT_TAG,
     REVISIONS_TAG,
     ROW_TAG,
@@ -66,6 +67,11 @@ class LoggedRun:
     @property
     def learns(self) -> bool:
         return self.tags.get("learns") != "false"
+
+    @property
+    def notes(self) -> list[str]:
+        """What the final evaluation said about the meaning of its numbers."""
+        return [text for key, text in sorted(self.tags.items()) if key.startswith(NOTE_TAG)]
 
     @cached_property
     def identity(self) -> dict[str, str]:

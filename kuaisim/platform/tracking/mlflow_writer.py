@@ -39,6 +39,8 @@ REVISIONS_TAG = "kuaisim.revisions"
 """The revisions of the last command that accepted the run's result, as JSON."""
 FOLDER_TAG = "kuaisim.folder"
 """Distinguishes the runs of people who share MLflow and an experiment's name, but not storage."""
+NOTE_TAG = "kuaisim.note."
+"""With a number after it, this tag holds one of the result's notes."""
 SUMMARY_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
 _POINTS_PER_BATCH = 10
 """MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
@@ -212,6 +214,8 @@ class MlflowWriter:
             if (policy := Path(copy, "policy")).is_dir():
                 add_model_files(policy)
             self._client.log_artifacts(run_id, copy)
+        for number, note in enumerate(result.notes, 1):
+            self._client.set_tag(run_id, f"{NOTE_TAG}{number:02}", note)
         values = {"train/seconds": result.seconds}
         for name, estimate in self._with_accepted_names(result.metrics).items():
             values[f"final/{name}"] = estimate["mean"]

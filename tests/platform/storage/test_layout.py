@@ -6,7 +6,7 @@ import pytest
 from kuaisim import InputError
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage import checkpoint
-from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.layout import Storage, TrialResult
 from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.tracking.tracker import tracking_uri
 
@@ -53,6 +53,15 @@ def test_an_attempt_is_continued_only_by_the_code_that_began_it(tmp_path):
     assert (folder.tags()["mlflow.user"], len(folder.curve())) == ("began it", 1)
     folder.open({"kuaisim.code": "new", "mlflow.user": "redid it"})
     assert (folder.tags()["mlflow.user"], folder.curve()) == ("redid it", [])
+
+
+def test_a_new_attempt_replaces_a_finished_result(tmp_path):
+    folder = Storage(str(tmp_path)).trial("e", "t")
+    folder.open({"kuaisim.code": "same"})
+    folder.finish(TrialResult({}, [{"user_steps": 0, "values": {}}], {}, 1.0, []))
+    first = folder.tags()["kuaisim.attempt"]
+    folder.open({"kuaisim.code": "same"})
+    assert (folder.result(), folder.tags()["kuaisim.attempt"] == first) == (None, False)
 
 
 @pytest.mark.parametrize("text", ["s3:/bucket/x", "file://runs/x", "ftp://host/x"])

@@ -1,5 +1,6 @@
 """MLflow's database, its names and its refusals."""
 
+import json
 import shutil
 import signal
 import sqlite3
@@ -18,6 +19,7 @@ from mlflow.utils.validation import _validate_metric_name
 
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.mlflow_names import accepted_names
+from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.platform.tracking.tracker import connect, experiment_prefix, tracking_uri
 from tests.helpers import command
 from tests.platform.helpers import runs_of
@@ -98,6 +100,19 @@ def test_any_names_become_distinct_ones_that_mlflow_accepts(names):
     for name in accepted.values():
         _validate_metric_name(f"final/{name}_high")
         _validate_metric_name(name)
+
+
+@pytest.mark.parametrize("notes", [None, [f"Note {number}: 98% é." for number in range(12)]])
+def test_the_notes_of_a_result_come_back_from_mlflow(lab, empty_database, notes):
+    lab.run()
+    (file,) = Path("runs").glob("e/trials/*/result.json")
+    stored = json.loads(file.read_text())
+    del stored["notes"]  # Release 0.2.0 stored none.
+    file.write_text(json.dumps(stored | ({"notes": notes} if notes else {})))
+    reader = MlflowReader(f"sqlite:///{shutil.copy(empty_database, Path.cwd())}")
+    lab.run(f"tracking={reader.uri}")
+    (run,) = reader.trials(reader.experiment("e"))
+    assert run.notes == (notes or [])
 
 
 def test_a_run_that_mlflow_refuses_fails_the_command_and_is_named_by_the_report(lab):
