@@ -10,6 +10,7 @@ from kuaisim.reporting.tables import (
     ADDED_FORMAT,
     DIVERSITY,
     FORMATS,
+    INTERVALS,
     Table,
     heading,
     interval,
@@ -20,11 +21,10 @@ from kuaisim.reporting.tables import (
 )
 
 if TYPE_CHECKING:
-    from kuaisim.evaluation.leaderboard import Row
     from kuaisim.platform.config.experiment import Experiment
     from kuaisim.platform.config.run_config import RunConfig
     from kuaisim.platform.execution.dry_run import DryRun
-    from kuaisim.platform.execution.run import ExperimentResult
+    from kuaisim.platform.execution.run import ExperimentResult, Row
     from kuaisim.platform.sweeps.sweep import SweepResult
     from kuaisim.platform.tracking.server import Addresses
 
@@ -46,9 +46,7 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
         title = " ".join([result.name, *describe(grid_point)])
         title += " (paper preset)" * (result.preset == "paper")
         yield Table([title, *rows[0][1]], [[label, *it.values()] for label, it in rows])
-    yield "95% intervals: over seeds for a learner with several, and otherwise over users."
-    if any(row.seeds > 1 for row in result.leaderboard):
-        yield "Those over seeds hold the users fixed. `kuaisim report` tests differences over both."
+    yield INTERVALS
     if result.leaderboard[0].gap_closed is not None:
         plans = any(row.algorithm == "planner" for row in result.leaderboard)
         ceiling = "planner" if plans else "myopic_oracle"

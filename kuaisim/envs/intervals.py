@@ -1,4 +1,4 @@
-"""95% confidence intervals."""
+"""Every formula for a 95% confidence interval, a p-value or its correction."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,12 @@ from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import brentq
 from scipy.special import stdtrit
+
+LEVEL = 0.05
+_SMALLEST_P = 1e-50
+_RESAMPLES = 10_000
 
 
 class Estimate(TypedDict):
@@ -18,6 +23,10 @@ class Estimate(TypedDict):
 def point_estimate(value: float) -> Estimate:
     """Wrap a value that has no interval."""
     return Estimate(mean=float(value), low=float(value), high=float(value))
+
+
+def half_width(estimate: Estimate) -> float:
+    return (estimate["high"] - estimate["low"]) / 2
 
 
 def is_significant(estimate: Estimate) -> bool:
@@ -38,7 +47,7 @@ def interval_around(mean: float, samples: Sequence[ArrayLike]) -> Estimate:
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
-def margin_of_error(samples: Sequence[ArrayLike], level: float = 0.05) -> float:
+def margin_of_error(samples: Sequence[ArrayLike], level: float = LEVEL) -> float:
     """Add the half-widths of the samples' t-intervals in quadrature (Banerjee, 1961).
 
     Welch's method would be too narrow where a sample has two or three values, as seeds often do.
@@ -47,6 +56,45 @@ def margin_of_error(samples: Sequence[ArrayLike], level: float = 0.05) -> float:
     return math.hypot(
         *(stdtrit(len(it) - 1, level / 2) * np.sqrt(it.var(ddof=1) / len(it)) for it in varying)
     )
+
+
+def p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
+    """Find the level at which `interval_around` just reaches zero, if there is an interval."""
+    if not margin_of_error(samples):
+        return None
+
+    def overshoot(log_level: float) -> float:
+        return margin_of_error(samples, np.exp(log_level)) - abs(mean)
+
+    lowest = np.log(_SMALLEST_P)
+    if overshoot(lowest) <= 0:
+        return _SMALLEST_P
+    return 1.0 if overshoot(0) >= 0 else float(np.exp(brentq(overshoot, lowest, 0)))
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Adjust p-values by Holm's step-down method. A missing one still counts as a comparison."""
+    known = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    adjusted: list[float | None] = [None] * len(p_values)
+    largest = 0.0
+    for place, (p, index) in enumerate(known):
+        adjusted[index] = largest = min(1.0, max(largest, (len(p_values) - place) * p))
+    return adjusted
+
+
+def bootstrap_intervals(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the low and high ends of each row's mean, by resampling the columns.
+
+    The percentiles alone cover 75% with three values, since they cannot pass the range. So they are
+    stretched about the mean to the width of the t-interval, and keep their asymmetry.
+    """
+    count, means = values.shape[1], values.mean(1)
+    # The generator is fixed, so that a figure can be made again.
+    weights = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES) / count
+    offsets = np.quantile(values @ weights.T, [LEVEL / 2, 1 - LEVEL / 2], axis=1) - means
+    wanted = np.array([2 * margin_of_error([row]) for row in values])
+    widths = offsets[1] - offsets[0]
+    return np.asarray(means + offsets * wanted / np.where(widths > 0, widths, 1))
 
 
 def widened(estimate: Estimate, repeats: Sequence[float]) -> Estimate:

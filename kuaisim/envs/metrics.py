@@ -100,9 +100,9 @@ def lift(totals: pd.DataFrame, baseline: pd.DataFrame) -> Metrics:
     }
 
 
-def per_episode(totals: pd.DataFrame, metric: str) -> NDArray[np.float64]:
-    """Return a value for each episode. They have a ratio metric's mean and standard error."""
-    return linearised(*_ratios(totals)[metric])
+def per_episode(totals: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
+    """Return each ratio metric's value in each episode. Those have its mean and standard error."""
+    return {name: linearised(*parts) for name, parts in _ratios(totals).items()}
 
 
 def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:

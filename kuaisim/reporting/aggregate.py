@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kuaisim.envs.intervals import Estimate, interval_around, mean_interval, point_estimate
+from kuaisim.envs.intervals import Estimate, interval_around, linearised
+from kuaisim.envs.metrics import per_episode
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import gap_closed
+from kuaisim.evaluation.leaderboard import Scores
 from kuaisim.reporting.boards import Board
 from kuaisim.reporting.current import grouped
 
@@ -20,7 +23,7 @@ class Aggregate:
     gap_closed: dict[str, float | None]
     """The label's result on each board, or None if it was not run there."""
     score: Estimate | None
-    """Their mean, or None if one is missing. The interval is over seeds, with the boards fixed."""
+    """Their mean, or None if one is missing. The interval is over the seeds and the users."""
 
 
 def aggregates(boards: Sequence[Board]) -> Iterator[list[Aggregate]]:
@@ -50,27 +53,41 @@ def _latest_evaluations(boards: Sequence[Board]) -> list[Board]:
 
 
 def _aggregate(task: str, label: str, boards: Sequence[Board]) -> Aggregate:
-    by_board = {board.name: _per_seed(board, label) for board in boards}
-    means = {name: float(np.mean([*it.values()])) if it else None for name, it in by_board.items()}
-    samples = list(by_board.values())
-    if not all(samples):
+    found = {board.name: _gap_closed(board, label) for board in boards if label in board.scores}
+    means: dict[str, float | None] = {board.name: None for board in boards}
+    means |= {name: float(np.mean([*gap.by_seed.values()])) for name, gap in found.items()}
+    if len(found) < len(boards):
         return Aggregate(task, label, means, None)
-    if all(it.keys() == samples[0].keys() for it in samples):  # A seed's results may be correlated.
-        score = mean_interval([np.mean([it[seed] for it in samples]) for seed in samples[0]])
-        return Aggregate(task, label, means, score)
-    shares = [np.array([*it.values()]) / len(samples) for it in samples]
-    mean = float(sum(it.mean() for it in shares))
-    if min(map(len, shares)) == 1:
-        return Aggregate(task, label, means, point_estimate(mean))
-    return Aggregate(task, label, means, interval_around(mean, shares))
+    gaps = list(found.values())
+    # Boards may share their users and seeds, so errors are added episode by episode, seed by seed.
+    longest = max(len(gap.errors) for gap in gaps)
+    by_user = np.zeros(longest)
+    for gap in gaps:
+        by_user[: len(gap.errors)] += gap.errors * longest / len(gap.errors) / len(gaps)
+    if all(gap.by_seed.keys() == gaps[0].by_seed.keys() for gap in gaps):
+        seeds = gaps[0].by_seed
+        by_seed = [np.mean([[gap.by_seed[seed] for seed in seeds] for gap in gaps], 0)]
+    else:
+        by_seed = [np.array([*gap.by_seed.values()]) / len(gaps) for gap in gaps]
+    mean = float(sum(sample.mean() for sample in by_seed))
+    return Aggregate(task, label, means, interval_around(mean, [by_user, *by_seed]))
 
 
-def _per_seed(board: Board, label: str) -> dict[str, float]:
-    task = TASKS[board.task]
-    metric = task.primary_metric
-    by_algorithm = {row.algorithm: row.metrics[metric]["mean"] for row in board.rows}
-    results = {run.params["seed"]: run.metrics for run in board.runs.get(label, ())}
-    if not results:  # A heuristic baseline that the experiment did not list has no run.
-        results = {row.algorithm: row.metrics for row in board.rows if row.label == label}
-    ends = by_algorithm["random"], by_algorithm["planner"]
-    return {seed: gap_closed(task, it[metric]["mean"], *ends) or 0 for seed, it in results.items()}
+class _Gap(NamedTuple):
+    by_seed: dict[int, float]
+    errors: NDArray[np.float64]
+    """A value for each episode. Their mean has the error that sampling the users gives."""
+
+
+def _gap_closed(board: Board, label: str) -> _Gap:
+    metric = TASKS[board.task].primary_metric
+
+    def episodes(scores: Scores) -> NDArray[np.float64]:
+        return np.array([per_episode(score.per_user)[metric] for score in scores.values()])
+
+    by_algorithm = {row.algorithm: board.scores[row.label] for row in board.rows}
+    floor, ceiling = (episodes(by_algorithm[name]).mean(0) for name in ("random", "planner"))
+    gains, gap = episodes(board.scores[label]) - floor, ceiling - floor
+    by_seed = dict(zip(board.scores[label], (gains.mean(1) / gap.mean()).tolist(), strict=True))
+    values = linearised(gains.mean(0), gap)
+    return _Gap(by_seed, values - values.mean())

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
+from kuaisim.evaluation.leaderboard import Scores, Standing, standings, with_references
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG
 from kuaisim.reporting.current import CurrentRuns, grouped
 from kuaisim.reporting.options import ReportOptions
-from kuaisim.reporting.standings import Standing, standings
 from kuaisim.reporting.tables import scenario_note
 from kuaisim.reporting.titles import title
 
@@ -27,6 +27,8 @@ class Board:
     preset: str
     conditions: dict[str, str]
     rows: list[Standing]
+    scores: dict[str, Scores]
+    """The evaluations behind each row."""
     runs: dict[str, list[LoggedRun]]
     """Each label's runs. A heuristic baseline that the experiment did not list has none."""
     earlier: set[str]
@@ -132,16 +134,13 @@ def _board(
 ) -> Board:
     """`first_runs` has one run of every board in the report, so that this one's name can differ."""
     by_label, first = _runs_by_label(runs, current), runs[0]
-    rows = {
+    listed = {
         label: {int(run.params["seed"]): reader.score(run) for run in seeds}
         for label, seeds in by_label.items()
     }
-    algorithms = {run.params["algorithm"] for seeds in by_label.values() for run in seeds}
     latest_first = sorted(runs, key=lambda run: run.requested_at, reverse=True)
     heuristics = next(filter(None, map(reader.heuristic_scores, latest_first)), {})
-    for heuristic, score in heuristics.items():
-        if heuristic not in algorithms:
-            rows[f"{heuristic} (reference)" if heuristic in rows else heuristic] = {0: score}
+    rows = with_references(listed, heuristics)
     task, preset = first.params["task"], first.params["env.preset"]
     state = ""
     earlier = {label for label, seeds in by_label.items() if seeds[0].run_id not in current.rows}
@@ -158,6 +157,7 @@ def _board(
         preset=preset,
         conditions=first.conditions,
         rows=standings(task, rows, baseline),
+        scores=rows,
         runs=by_label,
         earlier=earlier,
         baseline=baseline if baseline in rows else None,

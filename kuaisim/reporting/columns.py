@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from kuaisim.core.errors import InputError
 from kuaisim.envs.registry import TASKS
+from kuaisim.evaluation.leaderboard import ORACLES, TIERS, Standing, TierResult
 from kuaisim.reporting.boards import Board
-from kuaisim.reporting.standings import ORACLES, TIERS, Standing, TierResult
 from kuaisim.reporting.tables import (
     ADDED_FORMAT,
     FORMATS,

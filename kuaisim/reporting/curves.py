@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from kuaisim.envs.intervals import bootstrap_intervals
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.reporting.boards import Board
 from kuaisim.reporting.options import BANDS, Band
 from kuaisim.reporting.tables import row_name
-
-_RESAMPLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,8 @@ def band_edges(values: NDArray[np.float64], band: Band) -> tuple[list[float], li
     elif band == "se":
         error = values.std(1, ddof=1) / np.sqrt(seeds)
         low, high = values.mean(1) - error, values.mean(1) + error
-    else:  # Whole seeds are resampled, with a fixed generator so that a figure can be made again.
-        counts = np.random.default_rng(0).multinomial(seeds, [1 / seeds] * seeds, _RESAMPLES)
-        low, high = np.percentile(values @ counts.T / seeds, [2.5, 97.5], axis=1)
+    else:
+        low, high = bootstrap_intervals(values)
     return low.tolist(), high.tolist()
 
 

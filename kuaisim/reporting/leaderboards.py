@@ -4,16 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from kuaisim.envs.registry import TASKS
+from kuaisim.evaluation.leaderboard import ORACLES, TIERS
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.columns import Column, best_of, column, default_names, metric_column
-from kuaisim.reporting.standings import ORACLES, TIERS
-from kuaisim.reporting.tables import Table, heading, interval, number, row_name
+from kuaisim.reporting.tables import INTERVALS, Table, heading, interval, number, row_name
 
-_INTERVALS = (
-    "Intervals are 95%: over seeds where there are several, and otherwise over users. A "
-    "difference's interval is over both."
-)
 _ONE_SEED = "With one seed, this compares two policies, not their algorithms."
 
 
@@ -26,7 +22,7 @@ def parts(report: Report) -> Iterator[Table | str]:
 
 
 def explanations(report: Report) -> Iterator[str]:
-    yield _INTERVALS
+    yield INTERVALS
     if any(board.baseline is None for board in report.boards):
         yield (
             "The leader is the best row other than myopic_oracle and planner. A paired difference "
@@ -50,7 +46,7 @@ def leaderboards(board: Board, chosen: Sequence[str] | None = None) -> Iterator[
         ranked = sorted(board.rows, key=lambda row: row.tiers[tier].rank)
         names = {row.label: row_name(row.label, row.offline) for row in ranked}
         found = (column(name, board, tier) for name in chosen or default_names(board, tier))
-        note = _INTERVALS
+        note = INTERVALS
         if board.baseline and (not chosen or {"p", "significant"} & {*chosen}):
             note += (
                 f" Differences in {heading(TIERS[tier].primary_metric)} from {board.baseline} are "
@@ -81,7 +77,7 @@ def across_scenarios(report: Report) -> Iterator[Table]:
         )
         names = {it.label: row_name(it.label, it.label in offline) for it in found}
         caption = f"{found[0].task} task: gap closed from random to planner, and its mean"
-        yield _table(names, columns, caption, "Intervals are 95%, over seeds.")
+        yield _table(names, columns, caption, INTERVALS)
 
 
 def side_by_side(report: Report) -> Iterator[Table]:
@@ -99,7 +95,7 @@ def side_by_side(report: Report) -> Iterator[Table]:
                 columns.append(Column(board.name, texts, {names[it] for it in values.best}))
             every = sorted({name for it in columns for name in it.texts})
             caption = f"{task} task: {heading(metric)}, side by side. Compare within a column"
-            yield _table({name: name for name in every}, columns, caption, _INTERVALS)
+            yield _table({name: name for name in every}, columns, caption, INTERVALS)
 
 
 def _table(names: Mapping[str, str], columns: Sequence[Column], caption: str, note: str) -> Table:

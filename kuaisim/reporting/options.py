@@ -13,7 +13,7 @@ Band = Literal["se", "range", "bootstrap"]
 BANDS: dict[Band, str] = {
     "se": "± 1 standard error",
     "range": "minimum to maximum",
-    "bootstrap": "95% bootstrap interval",
+    "bootstrap": "95% bootstrap interval over seeds",
 }
 """Each kind of band around a learning curve, and how a figure names it."""
 FIGURE_OPTIONS = ("metric", "curves", "width", "ylim")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from kuaisim.envs.registry import TASKS
+from kuaisim.evaluation.leaderboard import TIERS
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series, axis_range
@@ -17,7 +18,6 @@ from kuaisim.reporting.leaderboards import (
     side_by_side,
 )
 from kuaisim.reporting.page import Bullets, Details, Heading, Part, render
-from kuaisim.reporting.standings import TIERS
 from kuaisim.reporting.tables import DIVERSITY, heading, row_name
 
 

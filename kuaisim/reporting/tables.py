@@ -18,6 +18,7 @@ FORMATS = {
 }
 """The metrics that leaderboards show, and their formats."""
 LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
+INTERVALS = "Intervals are 95%, over the evaluation's users and, where there are several, seeds."
 ADDED_FORMAT = ".3f"
 DIVERSITY = ("request/coverage", "request/ild")
 

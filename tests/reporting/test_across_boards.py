@@ -22,14 +22,15 @@ def log(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     client = connect(Storage(str(folder)).database_uri)
 
-    def log(name, scenario, rewards, params=None, tags=None, algorithm="ddpg"):
+    def log(name, scenario, rewards, params=None, tags=None, algorithm="ddpg", spread=1):
         experiment = client.create_experiment(name, (folder / name).as_uri())
         shared = {"simulator_checksum": "0123456789", f"env.scenario.{scenario}.name": scenario}
         shared |= params or {}
         for label, values in {"random": [0], "planner": [10], "mine": rewards}.items():
             changes = shared | {"algorithm": algorithm if label == "mine" else label}
             for seed, reward in enumerate(values):
-                log_run(client, experiment, folder, label, seed, reward, changes, tags)
+                own = spread if label == "mine" else 1
+                log_run(client, experiment, folder, label, seed, reward, changes, tags, own)
         return name
 
     log.storage, log.client = folder, client
@@ -47,6 +48,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarni
 def test_a_seed_is_one_observation_across_the_scenarios(log):
     score = mine(log, log("a", "boredom", [4, 5, 6]), log("b", "clickbait", [4, 5, 6]))["score"]
     expected = scipy.stats.ttest_1samp([0.4, 0.5, 0.6], 0).confidence_interval()
+    assert (score["low"], score["high"]) == pytest.approx(expected)
+
+
+def test_the_mean_across_scenarios_has_the_error_of_the_users_that_they_share(log):
+    names = log("k", "boredom", [5, 5], spread=2), log("l", "clickbait", [5, 5], spread=2)
+    score = mine(log, *names)["score"]
+    expected = scipy.stats.ttest_1samp([0.4, 0.6], 0).confidence_interval()
     assert (score["low"], score["high"]) == pytest.approx(expected)
 
 

@@ -36,12 +36,20 @@ def test_the_standard_error_and_the_range():
     assert band_edges(values, "range") == ([1], [6])
 
 
-def test_the_bootstrap_agrees_with_scipys_and_repeats():
-    values = np.random.default_rng(1).exponential(size=(1, 12))
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+def test_the_bootstrap_band_covers_the_true_curve_with_few_seeds(seeds):
+    values = np.random.default_rng(1).normal(size=(600, seeds))
+    low, high = np.array(band_edges(values, "bootstrap"))
+    assert 0.92 < np.mean((low < 0) & (high > 0)) < 0.98
+
+
+def test_the_bootstrap_agrees_with_scipys_over_many_seeds_and_repeats():
+    values = np.random.default_rng(1).exponential(size=(1, 100))
     expected = scipy.stats.bootstrap(values, np.mean, method="percentile", rng=2)
     edges = band_edges(values, "bootstrap")
-    assert np.ravel(edges) == pytest.approx(expected.confidence_interval, rel=0.04)
+    assert np.ravel(edges) == pytest.approx(expected.confidence_interval, rel=0.02)
     assert edges == band_edges(values, "bootstrap")
+    assert band_edges(np.ones((1, 3)), "bootstrap") == ([1], [1])
 
 
 def test_the_note_counts_only_the_learners_seeds():

@@ -23,12 +23,13 @@ from tests.reporting.test_figures import texts
 
 REWARD = "session/total_reward"
 REWARDS = {"myopic_oracle": [10], "ddpg": [7, 8, 9], "cql": [5.5, 6, 6.2], "random": [2]}
+ENDS = {"": 0, "_low": -0.001, "_high": 0.001}
 TAGS = {"simulator": "log", "model": "recurrent", "stage": "run", TRIAL_TAG: "0"}
 PARAMS = {f"env.{key}": str(it) for key, it in SessionSettings().model_dump().items()}
 PARAMS |= {"task": "session", "user_steps": "100", "evaluation.users": "2048"}
 
 
-def log_run(client, experiment, folder, label, seed, reward, changes, tags=None):
+def log_run(client, experiment, folder, label, seed, reward, changes, tags=None, spread=1):
     learns = label not in ("random", "myopic_oracle", "planner")
     tags = TAGS | {"label": label, "learns": str(learns).lower()} | (tags or {})
     run_id = client.create_run(experiment, tags=tags).info.run_id
@@ -39,11 +40,12 @@ def log_run(client, experiment, folder, label, seed, reward, changes, tags=None)
         Metric(key, value, 0, step)
         for name, mean in finals.items()
         for key, value, step in [(name, 0, 0), (name, mean, 100)]
-        + [(f"final/{name}{end}", mean, 100) for end in ("", "_low", "_high")]
+        + [(f"final/{name}{end}", mean + half, 100) for end, half in ENDS.items()]
     ]
     client.log_batch(run_id, metrics, [Param(*it) for it in params.items()])
     users = {"user_id": [0, 1], "sessions": 1, "requests": 10}
-    pd.DataFrame(users | {"reward": [reward - 1, reward + 1]}).to_parquet(folder / "100.parquet")
+    users["reward"] = [reward - spread, reward + spread]
+    pd.DataFrame(users).to_parquet(folder / "100.parquet")
     client.log_artifact(run_id, folder / "100.parquet", "evaluations")
     return run_id
 
@@ -107,10 +109,10 @@ def test_latex_has_the_chosen_columns_the_best_in_bold_and_a_label(report):
     assert "Holm's correction for 3 comparisons" in text
     assert [line.removesuffix(r" \\") for line in text.splitlines() if " & " in line] == [
         " & total reward & depth & vs ddpg & p (Holm)",
-        r"myopic\_oracle & 10.00 & 10.00 & +2.00 $\pm$ 2.48 & 0.074",
+        r"myopic\_oracle & 10.00 $\pm$ 0.00 & 10.00 $\pm$ 0.00 & +2.00 $\pm$ 2.48 & 0.074",
         r"ddpg & \textbf{8.00 $\pm$ 2.48} & 12.00 $\pm$ 2.48 & baseline & ",
         r"cql (offline) & 5.90 $\pm$ 0.90 & 14.10 $\pm$ 0.90 & $-$2.10 $\pm$ 1.63 & 0.062",
-        r"random & 2.00 & \textbf{18.00} & $-$6.00 $\pm$ 2.48 & 0.027",
+        r"random & 2.00 $\pm$ 0.00 & \textbf{18.00 $\pm$ 0.00} & $-$6.00 $\pm$ 2.48 & 0.027",
     ]
 
 

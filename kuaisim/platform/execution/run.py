@@ -1,15 +1,23 @@
 """Running an experiment, and what is reported of it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
+from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.evaluation.heuristics import HEURISTICS
-from kuaisim.evaluation.leaderboard import Row, Score, leaderboard, lifts
+from kuaisim.evaluation.leaderboard import (
+    Score,
+    Scores,
+    Standing,
+    differences,
+    standings,
+    with_references,
+)
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.driver import (
     Driver,
@@ -48,6 +56,18 @@ class Run:
     reused: bool
     other_code: bool
     """Whether it is a reused result that other code produced."""
+
+
+@dataclass(frozen=True)
+class Row(Standing):
+    """A label's standing, with what `run` prints beside it."""
+
+    gap_closed: float | None
+    """That of the task's own tier."""
+    lift: dict[str, Metrics]
+    """The paired difference from each of the task's baselines."""
+    env_cell: dict[str, Any]
+    """The row's point in the grid of env settings, if there is a grid."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +164,7 @@ def _add_results(
 
     heuristics = _heuristic_scores(driver, simulator, trials[0], scores)
     files = heuristic_files(heuristics)
+    by_label: dict[str, dict[int, Score]] = defaultdict(dict)
     for (spec, stored), score in zip(finished, scores, strict=True):
         queue.attach(spec, files)
         policy = spec.algorithm if spec.is_evaluation_only else driver.folder(spec).checked_policy()
@@ -155,14 +176,30 @@ def _add_results(
             run_id=None,
             policy=str(policy),
             metrics=stored.metrics,
-            lift=lifts(score.per_user, heuristics, result.task),
+            lift=_lifts({0: score}, heuristics, result.task),
             seconds=stored.seconds,
             runners=stored.runners,
             reused=spec.id not in queue.missing,
             other_code=is_other_code(driver.folder(spec).tags()),
         )
         result.runs.append(run)
-    result.leaderboard.extend(leaderboard(scores, heuristics, result.task, trials[0].env_point))
+        if not (spec.is_evaluation_only and score.label in by_label):  # Its seeds are all alike.
+            by_label[score.label][spec.seed] = score
+    rows, tier = with_references(by_label, heuristics), task_named(result.task).tier
+    result.leaderboard.extend(
+        Row(
+            **vars(standing),
+            gap_closed=standing.tiers[tier].gap_closed,
+            lift=_lifts(rows[standing.label], heuristics, result.task),
+            env_cell=trials[0].env_point,
+        )
+        for standing in standings(result.task, rows)
+    )
+
+
+def _lifts(scores: Scores, heuristics: Mapping[str, Score], task: str) -> dict[str, Metrics]:
+    baselines = HEURISTICS[task].baselines_among(heuristics)
+    return {name: differences(scores, {0: heuristics[name]}) for name in baselines}
 
 
 def _heuristic_scores(

@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
 from mlflow import MlflowClient
 
 import kuaisim
+from kuaisim.envs.intervals import half_width
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage
@@ -98,17 +100,17 @@ def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_pa
     )
 
 
-def test_the_leaderboard_has_the_references_and_intervals_over_seeds(report):
+def test_the_leaderboard_has_the_references_and_intervals_over_seeds_and_users(report):
     rows = {row.label: row for row in report.leaderboard}
     assert set(rows) == {"mine", "random", "popular", "best_rate", "myopic_oracle"}
     assert report.leaderboard[0].label == "myopic_oracle"
     assert (rows["random"].gap_closed, rows["myopic_oracle"].gap_closed) == (0, 1)
-    means = [run.metrics[REWARD]["mean"] for run in report.runs[:2]]
-    low = scipy.stats.ttest_1samp(means, 0).confidence_interval().low
-    assert rows["mine"].metrics[REWARD]["low"] == pytest.approx(low)
-    best_rate = rows["best_rate"].metrics[REWARD]
-    assert rows["mine"].lift["best_rate"][REWARD]["low"] == pytest.approx(low - best_rate["mean"])
-    assert best_rate["low"] < best_rate["mean"]
+    seeds = [run.metrics[REWARD] for run in report.runs[:2]]
+    of_seeds = scipy.stats.ttest_1samp([seed["mean"] for seed in seeds], 0).confidence_interval()
+    of_users = np.mean([half_width(seed) for seed in seeds])
+    expected = np.hypot((of_seeds.high - of_seeds.low) / 2, of_users)
+    assert half_width(rows["mine"].metrics[REWARD]) == pytest.approx(expected)
+    assert half_width(rows["best_rate"].metrics[REWARD]) > 0
 
 
 @pytest.fixture
@@ -129,11 +131,10 @@ def test_a_report_from_mlflow_agrees_with_the_run_and_has_each_tier(report, repo
         assert (ours["metrics"], ours["seeds"]) == (row.metrics, row.seeds)
         assert ours["gap_closed"] == row.gap_closed
         assert list(ours["tiers"]) == ["session", "request"]
-    (leader,) = (label for label, row in rows.items() if row["vs_leader"] is None)
-    behind = rows["best_rate" if leader == "mine" else "mine"]["vs_leader"]
-    lift = next(row for row in report.leaderboard if row.label == "mine").lift["best_rate"][REWARD]
-    assert behind["high"] - behind["low"] > lift["high"] - lift["low"]  # It covers the users too.
-    assert behind["mean"] == pytest.approx(-abs(lift["mean"]))
+    tested = {row["label"]: row for row in reported(NAME, "--baseline", "best_rate", "--json")}
+    for row in report.leaderboard:
+        if row.label != "best_rate":
+            assert tested[row.label]["vs_baseline"] == row.lift["best_rate"][REWARD]
 
 
 def test_names_stay_text_in_every_format(run, report, reported, browser):

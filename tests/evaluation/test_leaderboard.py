@@ -3,11 +3,9 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from kuaisim.envs.intervals import is_significant, point_estimate
-from kuaisim.evaluation.leaderboard import Score
+from kuaisim.envs.intervals import holm, is_significant, mean_interval, point_estimate
+from kuaisim.evaluation.leaderboard import Score, difference, over_seeds, standings
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
-from kuaisim.reporting.significance import difference, holm
-from kuaisim.reporting.standings import standings
 
 REWARD = "request/avg_l_reward"
 
@@ -139,3 +137,19 @@ def test_identical_seeds_are_worth_one():
     for seeds in range(1, 8):
         found = difference(evaluated([ours] * seeds), evaluated([theirs]), REWARD)[1]
         assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("of_seeds", [0, 0.1, 1])
+def test_a_rows_own_interval_covers_its_true_mean(of_seeds):
+    """All the seeds meet the same 64 users, so their spread says nothing of that sample's error."""
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        rewards = rng.normal(size=64) + of_seeds * rng.normal(size=(3, 1))
+        found = over_seeds([{REWARD: mean_interval(run)} for run in rewards])[REWARD]
+        covered.append(found["low"] < 0 < found["high"])
+    assert 0.92 < np.mean(covered) < 0.995
+
+
+def test_a_metric_without_values_for_users_gets_no_interval_from_its_seeds():
+    runs = [{"request/coverage": point_estimate(value)} for value in (10, 20)]
+    assert over_seeds(runs) == {"request/coverage": point_estimate(15)}
