@@ -24,7 +24,8 @@ PREFIX = "__main__:"
 _received: dict[str, tuple[object, str]] = {}
 """The plug-ins that another process sent, with the digests that they had there."""
 _CACHED_FUNCTION: Any = type(cache(len))
-_BOOKKEEPING = {"_abc_impl", "model_config"}
+_BOOKKEEPING = {"_abc_impl", "model_config", "__annotate__", "__annotate_func__"}
+"""Members that Python and pydantic add to a class. The last two are new in Python 3.14."""
 
 ModuleDigest = Callable[[str], str | None]
 """Returns the digest of a module's source, or None if the module is a library's."""
