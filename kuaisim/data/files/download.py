@@ -1,14 +1,21 @@
 """Downloading the official archives into a cache."""
 
+import hashlib
 import os
 import sys
+import time
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
-import pooch
+import requests
+from filelock import FileLock
+from platformdirs import user_cache_dir
+from tqdm import tqdm
 
 from kuaisim.core.errors import InputError, first_line, unknown
-from kuaisim.core.paths import local_path
+from kuaisim.core.paths import DiskFullError, local_path
+from kuaisim.core.temporary import reporting_full_disk
 
 
 class Archive(NamedTuple):
@@ -27,8 +34,11 @@ ARCHIVES = {
     "kuairec": Archive(_KUAIREC, "KuaiRec.zip", "261550d472c48eff4990fb13c0e5bcf7"),
     "ml-1m": Archive(_MOVIELENS, "ml-1m.zip", "c4d9eecfca2ab87c1945afe126590906"),
 }
-# Zenodo has at times blocked the default User-Agent of `requests`.
-_HEADERS = {"User-Agent": "kuaisim"}
+# Zenodo has at times blocked the default User-Agent of `requests`. A range counts the bytes as
+# they are sent, so they must not be compressed.
+_HEADERS = {"User-Agent": "kuaisim", "Accept-Encoding": "identity"}
+_PAUSES = (1, 2, 4, 8, 15, 30)
+"""The seconds before each new connection, for as long as a broken download gets no further."""
 
 
 def download(name: str) -> Path:
@@ -37,24 +47,89 @@ def download(name: str) -> Path:
         raise unknown("data set", name, ARCHIVES)
     site, file, md5 = ARCHIVES[name.lower()]
     url = f"{(os.environ.get('KUAISIM_MIRROR') or site).rstrip('/')}/{file}"
-    cache = local_path(os.environ.get("KUAISIM_CACHE") or pooch.os_cache("kuaisim")).absolute()
+    cache = local_path(os.environ.get("KUAISIM_CACHE") or user_cache_dir("kuaisim")).absolute()
+    archive, partial = cache / file, cache / f"{file}.partial"
+    if _is_whole(archive, md5):
+        return archive
+
     by_hand = f"or put {file} in {cache} yourself."
-
-    def fetch(url: str, partial: str, _: object) -> None:
-        """Download to a temporary file. pooch verifies its checksum and moves it to the cache."""
-        print(f"Downloading {url}", file=sys.stderr)
-        get = pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60, headers=_HEADERS)
-        get(url, partial, None)
-
-    pooch.get_logger().setLevel("ERROR")
+    print(f"Downloading {url}", file=sys.stderr)
     try:
-        return Path(pooch.retrieve(url, f"md5:{md5}", file, cache, downloader=fetch))
+        cache.mkdir(parents=True, exist_ok=True)
+        with reporting_full_disk(cache), FileLock(cache / f".{file}.lock"):
+            if _is_whole(archive, md5):  # Another command fetched it while this one waited.
+                return archive
+            if _fetch_checked(url, partial, md5):
+                return partial.replace(archive)
+    except DiskFullError as error:
+        raise DiskFullError(f"{error} The same command then continues.") from None
     except OSError as error:  # The errors of `requests` are among these.
+        again = "Repeat the command to continue" if _size(partial) else "Try again"
         raise InputError(
-            f"cannot download {url} ({first_line(error)}). Try again, set KUAISIM_MIRROR, {by_hand}"
+            f"cannot download {url} ({first_line(error)}). {again}, set KUAISIM_MIRROR, {by_hand}"
         ) from None
-    except ValueError:
-        raise InputError(
-            f"what {url} gave is not the official archive: its checksum is wrong. "
-            f"It was discarded. Try again, {by_hand}"
-        ) from None
+    raise InputError(
+        f"what {url} gave is not the official archive: its checksum is wrong. "
+        f"It was discarded. Try again, {by_hand}"
+    )
+
+
+def _fetch_checked(url: str, partial: Path, md5: str) -> bool:
+    """Complete `partial` and return True, or delete it if the site's file has another checksum."""
+    # The bytes of an earlier command may be damaged, or from a file that has since changed.
+    for _ in range(2 if _size(partial) else 1):
+        _fetch_reconnecting(url, partial)
+        if _is_whole(partial, md5):
+            return True
+        partial.unlink()
+    return False
+
+
+def _fetch_reconnecting(url: str, partial: Path) -> None:
+    """A site that has sent nothing is not asked again, so that a wrong address fails at once."""
+    furthest = _size(partial)
+    pauses: list[float] = []
+    while True:
+        try:
+            _fetch_rest(url, partial)
+            return
+        except requests.RequestException:
+            if _size(partial) > furthest:
+                furthest, pauses = _size(partial), list(_PAUSES)
+            if not pauses:
+                raise
+            time.sleep(pauses.pop(0))
+
+
+def _fetch_rest(url: str, partial: Path) -> None:
+    start = _size(partial)
+    headers = _HEADERS | ({"Range": f"bytes={start}-"} if start else {})
+    with requests.get(url, headers=headers, stream=True, timeout=60) as response:
+        if start and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # Nothing is left to fetch.
+        response.raise_for_status()
+        if start and response.status_code != HTTPStatus.PARTIAL_CONTENT:
+            # A network's sign-in page must not replace gigabytes.
+            if response.headers.get("Content-Type", "").startswith("text/html"):
+                raise requests.HTTPError("the answer is a web page")
+            start = 0  # The site sends only whole files.
+        rest = response.headers.get("Content-Length", "")
+        total = start + int(rest) if rest.isdigit() else None
+        with (
+            partial.open("ab" if start else "wb") as file,
+            tqdm(initial=start, total=total, unit="B", unit_scale=True) as bar,
+        ):
+            for chunk in response.iter_content(2**16):
+                bar.update(file.write(chunk))
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0
+
+
+def _is_whole(file: Path, md5: str) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
+    return digest.hexdigest() == md5

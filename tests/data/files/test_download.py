@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
@@ -15,28 +17,80 @@ from kuaisim.platform.execution.simulator_cache import source_of
 from kuaisim.platform.storage.layout import Storage
 from tests.data.official import kuairand, pack
 
+PIECE = 2**17
+CONTENT = random.Random(0).randbytes(10 * PIECE)
+
+
+@dataclass
+class Server:
+    takes_ranges: bool = True
+    content_type: str = "application/zip"
+    drops_after: list[int] = field(default_factory=list)
+    """For each of the next requests, how many bytes are sent before the connection drops."""
+    requests: list = field(default_factory=list)
+    sent: int = 0
+
 
 @pytest.fixture
-def user_agents():
-    return []
+def server():
+    return Server()
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch, user_agents):
-    class Handler(SimpleHTTPRequestHandler):
+def site(tmp_path, monkeypatch, server):
+    site = tmp_path / "site"
+    site.mkdir()
+
+    class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            user_agents.append(self.headers["User-Agent"])
-            super().do_GET()
+            server.requests.append(self.headers)
+            file = site / self.path.lstrip("/")
+            if not file.exists():
+                return self.send_error(404)
+            content = file.read_bytes()
+            wanted = self.headers["Range"] if server.takes_ranges else None
+            start = int(wanted.removeprefix("bytes=").removesuffix("-")) if wanted else 0
+            if start >= len(content):
+                return self.send_error(416)
+            self.send_response(206 if wanted else 200)
+            if wanted:
+                last = len(content) - 1
+                self.send_header("Content-Range", f"bytes {start}-{last}/{len(content)}")
+            self.send_header("Content-Type", server.content_type)
+            self.send_header("Content-Length", str(len(content) - start))
+            self.end_headers()
+            body = content[start:][: server.drops_after.pop(0) if server.drops_after else None]
+            server.sent += len(body)
+            return self.wfile.write(body)
 
-    (site := tmp_path / "site").mkdir()
-    handler = partial(Handler, directory=site)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("KUAISIM_MIRROR", f"http://127.0.0.1:{server.server_port}/")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        Thread(target=http.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("KUAISIM_MIRROR", f"http://127.0.0.1:{http.server_port}/")
         monkeypatch.setenv("KUAISIM_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("kuaisim.data.files.download._PAUSES", (0, 0), raising=False)
         yield site
-        server.shutdown()
+        http.shutdown()
+
+
+@pytest.fixture
+def large(site, monkeypatch):
+    """The site's copy of an archive that is larger than one read."""
+    md5 = hashlib.md5(CONTENT).hexdigest()
+    monkeypatch.setitem(ARCHIVES, "ml-1m", ARCHIVES["ml-1m"]._replace(md5=md5))
+    (site / "ml-1m.zip").write_bytes(CONTENT)
+    return site / "ml-1m.zip"
+
+
+def cached(site):
+    return [path.name for path in (site.parent / "cache").glob("[!.]*")]
+
+
+def break_off(server):
+    """Run a command whose connection is lost for good after four pieces."""
+    server.drops_after = [4 * PIECE, 0, 0]
+    with pytest.raises(InputError, match=r"cannot download .* Repeat the command to continue"):
+        download("ml-1m")
 
 
 @pytest.fixture
@@ -64,12 +118,12 @@ def test_what_is_not_the_archive_is_discarded(site, name):
     (site / ARCHIVES[name].file).write_text("<html>Sign in</html>")
     with pytest.raises(InputError, match="not the official archive"):
         download(name)
-    assert not list((site.parent / "cache").iterdir())
+    assert not cached(site)
 
 
-def test_a_request_names_kuaisim_as_its_user_agent(served, user_agents):
+def test_a_request_names_kuaisim_as_its_user_agent(served, server):
     download("kuairand-pure")
-    assert user_agents == ["kuaisim"]
+    assert [headers["User-Agent"] for headers in server.requests] == ["kuaisim"]
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
@@ -100,3 +154,66 @@ def test_an_experiment_names_a_data_set_and_fits_it_once(served, simulator, tmp_
         experiment = Experiment.parse(values | {"fit": options})
         source_of(experiment, Storage(str(tmp_path / "runs")), fit)
     assert fitted == [("KuaiRand-Pure", users, "last_rows", 3) for users in (300, 200)]
+
+
+def test_dropped_connections_cost_no_bytes(large, server, site):
+    server.drops_after = [PIECE, 0, 2 * PIECE, 0, PIECE, PIECE, PIECE]
+    assert download("ml-1m").read_bytes() == CONTENT
+    assert (server.sent, cached(site)) == (len(CONTENT), ["ml-1m.zip"])
+
+
+def test_the_next_command_continues(large, server):
+    break_off(server)
+    assert download("ml-1m").read_bytes() == CONTENT
+    assert server.sent == len(CONTENT)
+
+
+def test_a_site_that_ignores_ranges_sends_the_whole_file_once_more(large, server):
+    break_off(server)
+    server.takes_ranges = False
+    assert download("ml-1m").read_bytes() == CONTENT
+    assert server.sent == 4 * PIECE + len(CONTENT)
+
+
+def test_a_site_that_never_gets_further_is_given_up(large, server):
+    server.takes_ranges, server.drops_after = False, [PIECE] * 10
+    with pytest.raises(InputError, match="cannot download"):
+        download("ml-1m")
+    assert len(server.requests) == 3
+
+
+def test_a_file_that_changed_in_between_is_fetched_anew(large, server):
+    large.write_bytes(CONTENT[::-1])
+    break_off(server)
+    large.write_bytes(CONTENT)
+    assert download("ml-1m").read_bytes() == CONTENT
+
+
+def test_a_file_that_changed_for_the_worse_is_discarded(large, server, site):
+    break_off(server)
+    large.write_bytes(CONTENT[::-1])
+    with pytest.raises(InputError, match="not the official archive"):
+        download("ml-1m")
+    assert not cached(site)
+
+
+@pytest.mark.parametrize("size", [1, len(CONTENT), 2 * len(CONTENT)])
+def test_a_damaged_partial_file_is_replaced(large, server, tmp_path, size):
+    break_off(server)
+    (tmp_path / "cache/ml-1m.zip.partial").write_bytes(bytes(size))
+    assert download("ml-1m").read_bytes() == CONTENT
+
+
+def test_a_sign_in_page_does_not_replace_what_was_fetched(large, server, tmp_path):
+    break_off(server)
+    server.takes_ranges, server.content_type = False, "text/html; charset=utf-8"
+    large.write_text("<html>Sign in</html>")
+    with pytest.raises(InputError, match="the answer is a web page"):
+        download("ml-1m")
+    assert (tmp_path / "cache/ml-1m.zip.partial").read_bytes() == CONTENT[: 4 * PIECE]
+
+
+def test_commands_that_start_together_fetch_it_once(large, server):
+    with ThreadPoolExecutor() as pool:
+        (path,) = set(pool.map(download, ["ml-1m"] * 3))
+    assert (path.read_bytes(), server.sent) == (CONTENT, len(CONTENT))
