@@ -1,19 +1,22 @@
-"""Seeded logs of any size, drawn from a `SyntheticWorld` and written in KuaiRand's layout."""
+"""Seeded logs, drawn from a `SyntheticWorld` and written in KuaiRand's layout."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 from scipy.special import expit
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.paths import DiskFullError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Neutral, Seed, Settings
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
 from kuaisim.data.readers.rows import DAY_MS, MAX_ROWS
 from kuaisim.data.synthetic_world import Platform, SyntheticWorld, true_feedback
@@ -22,20 +25,39 @@ _FIRST_DAY = pd.Timestamp("2022-04-08")
 _SATISFACTION = 1.0
 """How much a session's click rate adds to the logit of coming back."""
 _PAIRS_AT_ONCE = 2**20
+_MAX_IDS = 10_000_000
+_MAX_ROWS_PER_DAY = 20_000_000
+"""A day's rows are in memory together."""
+_LEAST_ROW_BYTES = 41
+"""The length of a row whose ids have one digit each."""
+_RANDOM_LOG = "log_random_synthetic.csv"
 
 
 class SyntheticLog(Settings):
     """A log's size and seed. It has about users x days x rows_per_session / 2 rows."""
 
-    users: int = Field(2000, ge=1)
-    items: int = Field(500, ge=1)
-    days: int = Field(14, ge=1)
-    rows_per_session: float = Field(4, ge=1)
+    users: int = Field(2000, ge=1, le=_MAX_IDS)
+    items: int = Field(500, ge=1, le=_MAX_IDS)
+    days: int = Field(14, ge=1, le=10_000)
+    rows_per_session: float = Field(4, ge=1, le=MAX_ROWS)
     seed: Seed = 0
     platform: Annotated[Platform, Neutral("promotes")] = "promotes"
     """How the logged items are chosen. The world is the same under every platform."""
     random_rows: Annotated[int, Neutral(0)] = Field(0, ge=0, le=MAX_ROWS)
     """The size of a second log, whose users, items and days are drawn uniformly."""
+
+    @property
+    def _rows_per_day(self) -> float:
+        return self.users * self.rows_per_session / 2
+
+    @model_validator(mode="after")
+    def _within_the_row_limit(self) -> Self:
+        if self._rows_per_day > _MAX_ROWS_PER_DAY:
+            raise InputError(
+                f"the log would have about {self._rows_per_day:,.0f} rows a day, and the limit "
+                f"is {_MAX_ROWS_PER_DAY:,}. Ask for fewer users, or for shorter sessions."
+            )
+        return self
 
     def world(self) -> SyntheticWorld:
         """Return the ground truth. Its users and items are indexed by their ids in the log."""
@@ -44,22 +66,39 @@ class SyntheticLog(Settings):
     def write(self, folder: Path) -> int:
         """Write `folder/data/*.csv` and return the standard log's row count.
 
-        Only a synthetic log is replaced.
+        Only a synthetic log is replaced, and only once the new one is whole.
         """
         data = folder / "data"
         if folder.is_file() or any(
             not path.name.endswith("_synthetic.csv") for path in data.glob("*.csv*")
         ):
             raise InputError(f"{folder} already holds other data. Choose a new folder.")
-        data.mkdir(parents=True, exist_ok=True)
+        nearest = next(path for path in (data, *data.absolute().parents) if path.exists())
+        self._check_room(nearest)
+        with temporary_folder(nearest) as scratch:
+            rows = self._write_files(scratch)
+            data.mkdir(parents=True, exist_ok=True)
+            (data / _RANDOM_LOG).unlink(missing_ok=True)
+            for file in list(scratch.iterdir()):
+                file.replace(data / file.name)
+        return rows
+
+    def _check_room(self, folder: Path) -> None:
+        needed = _LEAST_ROW_BYTES * (self._rows_per_day * self.days + self.random_rows)
+        free = shutil.disk_usage(folder).free
+        if needed > free:
+            raise DiskFullError(
+                f"the log needs about {needed / 1e6:,.0f} MB or more, and {folder} has "
+                f"{free / 1e6:,.0f} MB free. Free some space there, or make a smaller log."
+            )
+
+    def _write_files(self, folder: Path) -> int:
         world = self.world()
-        self._users(world).to_csv(data / "user_features_synthetic.csv", index=False)
-        self._videos(world).to_csv(data / "video_features_basic_synthetic.csv", index=False)
-        random_log = data / "log_random_synthetic.csv"
-        random_log.unlink(missing_ok=True)
+        self._users(world).to_csv(folder / "user_features_synthetic.csv", index=False)
+        self._videos(world).to_csv(folder / "video_features_basic_synthetic.csv", index=False)
         if self.random_rows:
-            _write_days(random_log, self._random_days(world))
-        return _write_days(data / "log_standard_synthetic.csv", self._days(world))
+            _write_days(folder / _RANDOM_LOG, self._random_days(world))
+        return _write_days(folder / "log_standard_synthetic.csv", self._days(world))
 
     def _days(self, world: SyntheticWorld) -> Iterator[pd.DataFrame]:
         rng = self._rng("log")

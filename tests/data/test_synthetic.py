@@ -92,3 +92,36 @@ def test_loyal_users_return_sooner(synthetic, dataset):
     gaps = dataset.visits().dropna().groupby("user")["gap"].mean()
     loyalty = synthetic.world().loyalty[dataset.user_ids[gaps.index]]
     assert np.corrcoef(loyalty, gaps)[0, 1] < -0.4
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "limit"),
+    [
+        ("users", 10**9, "10000000"),
+        ("items", 10**9, "10000000"),
+        ("days", 10**6, "10000"),
+        ("rows-per-session", 10**6, "20,000,000"),
+        ("rows-per-session", "inf", "rows_per_session"),
+    ],
+)
+def test_a_size_past_a_limit_is_refused(cli, tmp_path, option, value, limit):
+    code, _, message = cli("synthesize", "log", f"--{option}", value)
+    assert (code, message.count("\n")) == (2, 1)
+    assert limit in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_interrupted_log_leaves_the_earlier_one(tmp_path, monkeypatch):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    SyntheticLog(users=30, items=20, random_rows=10).write(tmp_path)
+    before = contents()
+    monkeypatch.setattr("kuaisim.data.synthetic.true_feedback", interrupt)
+    for folder in (tmp_path, tmp_path / "new/log"):
+        with pytest.raises(KeyboardInterrupt):
+            SyntheticLog(users=40, items=20).write(folder)
+    assert contents() == before
