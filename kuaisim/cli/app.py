@@ -1,5 +1,7 @@
 """The `kuaisim` command."""
 
+import errno
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -8,6 +10,7 @@ import typer
 
 from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies, watch
 from kuaisim.core.errors import InputError, ResultWarning
+from kuaisim.core.signals import exiting_on
 
 app = typer.Typer(
     help="Simulated users, fitted to real logs, for reinforcement learning in recommendation.",
@@ -46,16 +49,26 @@ app.add_typer(studies.app, name="study")
 
 def main() -> None:
     """Run the command. Bad input ends it with one message and exit code 2."""
+    if sys.platform == "win32":
+        _exit_with_error("kuaisim does not run on Windows itself. Install it in WSL.")
     # Plug-ins are found here, as under `python -m`. It is last, so it shadows nothing installed.
     sys.path.append(str(Path.cwd()))
     try:
-        # The commands print these warnings themselves, as notes.
-        with warnings.catch_warnings(action="ignore", category=ResultWarning):
+        with (
+            exiting_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+            # The commands print these warnings themselves, as notes.
+            warnings.catch_warnings(action="ignore", category=ResultWarning),
+        ):
             app(prog_name="kuaisim")
     except InputError as error:
         _exit_with_error(str(error))
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         _exit_with_error(f"cannot use {error.filename}: {error.strerror}. Give another path.")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        target = error.filename or "the output"
+        _exit_with_error(f"cannot write {target} ({error.strerror}). Free some space there.")
 
 
 def _exit_with_error(message: str) -> None:

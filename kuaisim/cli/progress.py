@@ -62,7 +62,8 @@ def reporting_progress(primary_metric: str, rerun: bool) -> Iterator["TrialProgr
         with quiet_stdout(), TrialProgress(primary_metric) as reporter:
             yield reporter
     except KeyboardInterrupt:
-        stderr.print(f"Interrupted. The same command continues{', without --rerun' * rerun}.")
+        change = ", without --rerun" if rerun else ""
+        stderr.print(f"Interrupted. The same command continues{change}.")
         raise typer.Exit(130) from None
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
+
 
 @contextmanager
-def stopping_on_signals() -> Iterator[None]:
-    """Make SIGTERM and SIGHUP interrupt the block as Ctrl-C does, and then exit with 128 + signal.
+def exiting_on(*numbers: signal.Signals) -> Iterator[None]:
+    """Make these signals interrupt the block as Ctrl-C does, and then exit with 128 + the signal.
 
     A signal that the program handles or ignores itself, as under `nohup`, is left alone.
     """
@@ -17,23 +19,20 @@ def stopping_on_signals() -> Iterator[None]:
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        if len(received) == 1:  # `timeout` and shells send two, and the clean-up has to finish.
+        # `timeout` and shells send their signal twice, so only Ctrl-C cuts the clean-up short.
+        if len(received) == 1 or number == signal.SIGINT:
             raise KeyboardInterrupt
 
     is_main = threading.current_thread() is threading.main_thread()  # No other may set a handler.
-    numbers = [
-        number
-        for number in signal.Signals
-        if is_main
-        and number.name in ("SIGTERM", "SIGHUP")
-        and signal.getsignal(number) == signal.SIG_DFL
-    ]
+    replaced = {
+        number: signal.signal(number, interrupt)
+        for number in numbers
+        if is_main and signal.getsignal(number) in _DEFAULT_HANDLERS
+    }
     try:
-        for number in numbers:
-            signal.signal(number, interrupt)
         yield
     finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-        if received:  # This replaces any error that a library has made of the interrupt.
-            raise SystemExit(128 + received[0])
+        for number, handler in replaced.items():
+            signal.signal(number, handler)
+        if received:  # This replaces any error that a library, such as DuckDB, has made of it.
+            raise SystemExit(128 + received[0]) from None

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from ray import tune
@@ -14,6 +13,7 @@ from ray.tune.search import Searcher
 
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import DiskFullError
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.platform.cluster.capacity import JOIN_SECONDS, Capacity, not_shared
 from kuaisim.platform.cluster.connect import environment
 from kuaisim.platform.execution.job import Job, TrialQueue
@@ -38,7 +38,7 @@ def run_jobs(
     running: dict[str, Job] = {}
     stopper = _ResultStopper(queue, running, capacity)
     with (
-        TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as scratch,
+        temporary_folder() as scratch,
         environment(**_TUNE_VARIABLES, TUNE_MAX_PENDING_TRIALS_PG=str(queue.lookahead)),
     ):
         tune.Tuner(
@@ -51,7 +51,7 @@ def run_jobs(
                 trial_dirname_creator=attrgetter("trial_id"),
             ),
             run_config=tune.RunConfig(
-                storage_path=scratch,
+                storage_path=str(scratch),
                 verbose=0,
                 stop=stopper,
                 callbacks=[_FailureCallback(queue, running, say)],

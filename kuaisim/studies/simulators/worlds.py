@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
 import torch
 
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import Dataset, RawLog, Rows
 from kuaisim.data.load import LoadSettings
@@ -29,8 +28,9 @@ class StudyWorld:
 
 
 def synthetic_world(log: SyntheticLog) -> StudyWorld:
-    with TemporaryDirectory(prefix="kuaisim-") as scratch:
-        log.write(folder := Path(scratch, "synthetic"))
+    with temporary_folder() as scratch:
+        folder = scratch / "synthetic"
+        log.write(folder)
         dataset = LoadSettings().dataset(folder)
     return StudyWorld(dataset, true_simulator(dataset, partial(GroundTruthModel.of, log.world())))
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from kuaisim import InputError
@@ -60,3 +62,43 @@ def test_an_address_for_a_remote_driver_is_refused(address, no_ray, monkeypatch)
     monkeypatch.setenv("RAY_ADDRESS", address)
     with pytest.raises(InputError, match="Submit the command with `ray job submit"), connected():
         pass
+
+
+@pytest.mark.cluster
+def test_ray_starts_in_a_folder_whose_path_is_too_long_for_a_socket(tmp_path):
+    folder = tmp_path / ("long" * 30)
+    assert describe({**os.environ, "RAY_TMPDIR": str(folder)})["address"] == "127.0.0.1"
+    assert list(folder.glob("ray/session_2*/logs/raylet.out"))
+
+
+@pytest.mark.cluster
+def test_a_ray_that_misses_its_deadline_gives_a_message_and_leaves_no_process(no_ray, monkeypatch):
+    monkeypatch.setenv("RAY_gcs_server_port_wait_time_s", "0")
+    before, handler = psutil.Process().children(), signal.getsignal(signal.SIGTERM)
+    with pytest.raises(InputError, match=r"Ray did not start \(.+\). If this"), connected():
+        pass
+    assert set(psutil.Process().children()) <= set(before)
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.cluster
+def test_a_ray_that_misses_its_deadline_once_is_started_again(no_ray, monkeypatch):
+    import ray
+
+    init, deadlines = ray.init, ["0", "60"]
+
+    def init_with_next_deadline(*arguments, **options):
+        monkeypatch.setenv("RAY_gcs_server_port_wait_time_s", deadlines.pop(0))
+        return init(*arguments, **options)
+
+    monkeypatch.setattr(ray, "init", init_with_next_deadline)
+    with connected():
+        assert (len(ray.nodes()), deadlines) == (1, [])
+
+
+def test_windows_is_sent_to_wsl(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        code, _, message = cli("demo")
+    assert code == 2
+    assert "Install it in WSL" in message
