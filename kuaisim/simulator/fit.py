@@ -42,7 +42,7 @@ from kuaisim.simulator.validation.drift import drift
 from kuaisim.simulator.validation.log_checks import known_item_share
 from kuaisim.simulator.validation.unbiased import on_unbiased_rows
 
-REVISION = "0.2.0"
+REVISION = "0.3.0"
 """Change this when a change to the code alters a fit, so that cached fits are redone."""
 
 
