@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import gymnasium
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.user_modules import record_imports
 
 if TYPE_CHECKING:
     from kuaisim.api import report, run, sweep
@@ -58,6 +59,8 @@ _MODULES = {
     "run": "kuaisim.api",
     "sweep": "kuaisim.api",
 }
+
+record_imports()  # An edit to a plug-in can then be told from the code that this process runs.
 
 for _task in ("listwise", "session", "retention"):
     gymnasium.register(

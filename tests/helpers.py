@@ -86,7 +86,7 @@ def altered(simulator, histories=None, **catalogue):
 
 def named(checksum):
     """Return a stand-in for a simulator, with only the attributes that planning reads."""
-    return SimpleNamespace(checksum=checksum, preset="calibrated", n_items=100)
+    return SimpleNamespace(checksum=checksum, preset="calibrated", n_items=100, source_notes=list)
 
 
 @one_thread()

@@ -8,17 +8,18 @@ import dis
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Self
+from typing import Any
 
 import cloudpickle
 import joblib
 from pydantic import BaseModel
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.user_modules import replaced
 
 PREFIX = "__main__:"
 _received: dict[str, tuple[object, str]] = {}
@@ -39,7 +40,7 @@ def is_live(value: Any) -> bool:
 
 def name_of(value: Any) -> str:
     """Return the `package.module:name` by which a class or a function can be loaded."""
-    if not is_live(value):
+    if value in replaced or not is_live(value):  # The name stands for the module's latest source.
         return f"{value.__module__}:{value.__name__}"
     main, member = sys.modules["__main__"], value.__name__.strip("<>")
     if getattr(main, member, None) is not value:
@@ -55,6 +56,20 @@ def live_digest(name: str, module_digest: ModuleDigest) -> str:
     return digest if digest and sent is value else _digest(value, module_digest)
 
 
+def modules_used(name: str, is_users: Callable[[str], bool]) -> list[str]:
+    """Return the user's modules that a live plug-in's code uses."""
+    used = set()
+
+    def note(module: str) -> str | None:
+        if not is_users(module):
+            return None
+        used.add(module)
+        return module
+
+    _Description(note).of(member_named(name))
+    return sorted(used)
+
+
 def member_named(name: str) -> object:
     return getattr(sys.modules["__main__"], name.removeprefix(PREFIX), None)
 
@@ -64,11 +79,6 @@ class LivePlugins:
     """Pickled plug-ins with their digests, by name. A worker calls `install` before using them."""
 
     pickles: Mapping[str, tuple[bytes, str]]
-
-    @classmethod
-    def of(cls, names: Iterable[str], digest_of: Callable[[str], str]) -> Self:
-        live = [name for name in names if name.startswith(PREFIX)]
-        return cls({it: (cloudpickle.dumps(member_named(it)), digest_of(it)) for it in live})
 
     def install(self) -> None:
         for name, (pickled, digest) in self.pickles.items():

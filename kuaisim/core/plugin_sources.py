@@ -1,25 +1,29 @@
-"""Digests of plug-ins' source code, which tell whether a plug-in has been edited.
+"""Digests of plug-ins' source code, and the check that a worker runs the same code."""
 
-The files are found and parsed without being imported. So a digest runs none of the user's code, and
-does not depend on which modules this process has loaded.
-"""
-
-import ast
 import hashlib
 import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec, resolve_name, spec_from_file_location
-from itertools import accumulate
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from socket import gethostname
+from typing import Any
 
-from kuaisim.core.live_plugins import PREFIX, LivePlugins, live_digest, member_named
-from kuaisim.core.plugins import NAME
+import cloudpickle
+
+from kuaisim.core.data_files import files_read, watch_reads
+from kuaisim.core.errors import InputError
+from kuaisim.core.live_plugins import PREFIX, LivePlugins, live_digest, member_named, modules_used
+from kuaisim.core.plugins import NAME, importing
 from kuaisim.core.seeding import digest
-
-_LIBRARIES = {"gymnasium", "kuaisim", "numpy", "pandas", "ray", "scipy", "sklearn", "torch"}
-"""A setting may name a library's class, such as `torch.nn:ReLU`. That is not a plug-in."""
+from kuaisim.core.user_modules import (
+    LIBRARIES,
+    adopt_pin,
+    find,
+    is_users,
+    pin_key,
+    refresh,
+    sources,
+)
 
 
 def plugins_in(value: object, key: str = "") -> dict[str, str]:
@@ -33,79 +37,92 @@ def plugins_in(value: object, key: str = "") -> dict[str, str]:
         return {}
     if match[0].startswith(PREFIX):
         return {} if member_named(match[0]) is None else {key: match[0]}
-    if match[1].partition(".")[0] in _LIBRARIES | sys.stdlib_module_names:
+    # A setting may name a library's class, such as `torch.nn:ReLU`. That is not a plug-in.
+    if match[1].partition(".")[0] in LIBRARIES | sys.stdlib_module_names:
         return {}
-    spec = _find(match[1])
+    spec = find(match[1])
     return {key: match[0]} if spec and spec.origin else {}
 
 
-def live_plugins_in(value: object) -> LivePlugins:
-    """Pack those of the plug-ins that a value names which a worker could not import."""
-    return LivePlugins.of(plugins_in(value).values(), source_digest)
-
-
 def source_digest(name: str) -> str:
-    """Digest a plug-in's module and the user's modules that it imports."""
+    """Digest a plug-in's source and that of the user's modules that it imports. Run none of it."""
     if name.startswith(PREFIX):
         return live_digest(name, _user_module_digest)
-    root = name.partition(":")[0]
-    sources, pending, visited = {}, [root], set()
-    while pending:
-        if (module := pending.pop()) in visited:
-            continue
-        visited.add(module)
-        if (spec := _find(module)) and _is_user_source(module, spec, root):
-            source = Path(str(spec.origin)).read_bytes()
-            sources[module] = hashlib.sha256(source).hexdigest()
-            pending += _imports(source, spec.parent or "")
-    return digest(sources)[:16]
+    found = sources(name.partition(":")[0])
+    texts = {module: hashlib.sha256(source.text).hexdigest() for module, source in found.items()}
+    return digest(texts)[:16]
+
+
+def running_digest(name: str) -> str:
+    """Like `source_digest`, but first bring this process up to date with that source."""
+    for module in _modules_of(name):
+        _refresh(module)
+    return source_digest(name)
+
+
+@dataclass(frozen=True)
+class SentPlugins(LivePlugins):
+    """The plug-ins of some work for another process, which calls `install` before it begins."""
+
+    modules: Mapping[str, str]
+    """The digest of each module that holds a plug-in, or that one of those in `pickles` uses."""
+    pin: str | None
+
+    def install(self) -> None:
+        """Make this process run the sender's version of the plug-ins, or raise an InputError."""
+        self._refresh()
+        for module, expected in self.modules.items():
+            if source_digest(module) != expected:
+                raise InputError(
+                    f"the source of {module} on {gethostname()} is not what the command began "
+                    "with. If you edited it meanwhile, run the command again. Otherwise give every "
+                    "node the same files, as `ray job submit --working-dir .` does."
+                )
+        super().install()
+
+    def files_read(self) -> dict[str, str]:
+        """Return a digest of each data file that the plug-ins have read in this process."""
+        modules = [module for root in self.modules for module in sources(root)]
+        return files_read([*modules, "__main__"] if self.pickles else modules)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Ray keeps workers between commands. Whatever is unpickled after this gets fresh code."""
+        vars(self).update(state)
+        with suppress(InputError):  # `install` raises it where it can be reported.
+            self._refresh()
+
+    def _refresh(self) -> None:
+        if self.modules or self.pickles:
+            adopt_pin(self.pin)
+            watch_reads("__main__")
+            for module in self.modules:
+                _refresh(module)
+
+
+def live_plugins_in(value: object) -> SentPlugins:
+    """Pack the plug-ins that a value names, as this process runs them."""
+    digests = {name: running_digest(name) for name in plugins_in(value).values()}
+    live = (name for name in digests if name.startswith(PREFIX))
+    pickles = {name: (cloudpickle.dumps(member_named(name)), digests[name]) for name in live}
+    modules = {module: source_digest(module) for name in digests for module in _modules_of(name)}
+    return SentPlugins(pickles, modules, pin_key())
+
+
+def _refresh(module: str) -> None:
+    with importing(module):
+        refresh(module)
+
+
+def _modules_of(name: str) -> list[str]:
+    if name.startswith(PREFIX):
+        return modules_used(name, _is_user_module)
+    return [name.partition(":")[0]]
+
+
+def _is_user_module(module: str) -> bool:
+    spec = None if module == "__main__" else find(module)
+    return spec is not None and is_users(spec)
 
 
 def _user_module_digest(module: str) -> str | None:
-    spec = None if module == "__main__" else _find(module)
-    return source_digest(module) if spec and _is_user_source(module, spec, "") else None
-
-
-def _find(module: str) -> ModuleSpec | None:
-    if loaded := sys.modules.get(module):
-        file = getattr(loaded, "__file__", None)  # A script has a file, but no spec.
-        spec: ModuleSpec | None = getattr(loaded, "__spec__", None)
-        return spec or (spec_from_file_location(module, file) if file else None)
-    package, _, last = module.rpartition(".")
-    if not package:
-        return find_spec(module)
-    parent = _find(package)
-    if parent is None or parent.submodule_search_locations is None:
-        return None
-    # Given the full name of a folder without an `__init__`, the finder needs its parent imported.
-    found = PathFinder.find_spec(last, list(parent.submodule_search_locations))
-    if found is not None:
-        found.name = module
-    return found
-
-
-def _is_user_source(module: str, spec: ModuleSpec, plugin: str) -> bool:
-    """Whether the module is in the plug-in's package, or outside site-packages and kuaisim."""
-    file, package = spec.origin or "", module.partition(".")[0]
-    libraries = (sysconfig.get_path(part) for part in ("stdlib", "purelib", "platlib"))
-    installed = any(Path(file).is_relative_to(folder) for folder in libraries)
-    # A venv may also use the system's packages, the user's own, or those of a cluster's modules.
-    installed |= bool({"site-packages", "dist-packages"} & {*Path(file).parts})
-    return file.endswith(".py") and (
-        package == plugin.partition(".")[0] or not (installed or package in _LIBRARIES)
-    )
-
-
-def _imports(source: bytes, package: str) -> Iterator[str]:
-    """Yield every name that the source imports, also inside functions. Not all are modules."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # Python reports it if the module is ever imported.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:  # `import a.b` also gives access to `a`.
-                yield from accumulate(alias.name.split("."), "{}.{}".format)
-        elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
-            origin = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))
+    return source_digest(module) if _is_user_module(module) else None

@@ -2,11 +2,13 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.user_modules import refresh
 
 NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
 
@@ -25,21 +27,32 @@ def load_class(name: str, base: type) -> Any:
 
 
 def load(name: str, what: str, suits: Callable[[object], bool]) -> Any:
-    """Import the named object. If it is missing, the error suggests members that pass `suits`."""
+    """Import the named object from its module's latest source.
+
+    If it is missing, the error suggests the members that pass `suits`.
+    """
     if not (match := NAME.fullmatch(name)) or match[1].endswith(".py"):
         form = f"package.module:{'Class' if what == 'class' else 'name'}"
         raise InputError(f"{name!r} does not name a {what}. Write {form}, with dots and no .py.")
-    try:
+    with importing(match[1]):
+        refresh(match[1])
         module = import_module(match[1])
-    except Exception as error:  # noqa: BLE001 - a user's module can raise anything.
-        raise InputError(
-            f"cannot import {match[1]} ({type(error).__name__}: {error}). Correct the module, "
-            "install it, or run from the folder that holds it."
-        ) from None
     if not hasattr(module, match[2]):
         candidates = [key for key, value in vars(module).items() if suits(value)]
         raise unknown(f"{what} in {match[1]}", match[2], candidates)
     return getattr(module, match[2])
+
+
+@contextmanager
+def importing(module: str) -> Iterator[None]:
+    """Report whatever the block raises as a fault of the user's module."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - a user's module can raise anything.
+        raise InputError(
+            f"cannot import {module} ({type(error).__name__}: {error}). Correct the module, "
+            "install it, or run from the folder that holds it."
+        ) from None
 
 
 def _extends(value: object, base: type) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import pandas as pd
 from torch import Tensor
 
-from kuaisim.core.plugin_sources import source_digest
+from kuaisim.core.plugin_sources import running_digest
 from kuaisim.core.plugins import is_plugin, load
 from kuaisim.data.files.sources import is_table
 from kuaisim.envs.base import TaskEnv
@@ -62,7 +62,7 @@ def digest_of(name: str) -> str:
     """Hash a table's content, or the source of a function or class."""
     if is_score_table(name):
         return content_digest(table_content(name, "scores"))
-    return source_digest(name)
+    return running_digest(name)
 
 
 def load_function(name: str) -> Any:

@@ -14,11 +14,11 @@ from pydantic import Field
 from kuaisim.algorithms.offline.collected import check_free, write_collected
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
-from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugin_sources import live_plugins_in
+from kuaisim.core.plugin_sources import SentPlugins, live_plugins_in
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
+from kuaisim.core.user_modules import pinned
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import PolicyLike, resolve
 from kuaisim.evaluation.external_rankers import ExternalRanker
@@ -68,6 +68,7 @@ class _File(NamedTuple):
     outcomes: list[str]
 
 
+@pinned()
 def collect(
     policy: PolicyLike,
     simulator: SimulatorLike,
@@ -122,7 +123,7 @@ def collect(
     if deterministic := not (epsilon or is_stochastic):
         notes.append("Every propensity is 1, so this data cannot value any other policy.")
     for note in notes:
-        warn(note, ResultWarning, stacklevel=2)
+        warn(note, ResultWarning, stacklevel=3)  # This skips the decorator.
 
     count = -(-episodes // _FILE_EPISODES)
     starts = np.linspace(0, episodes, count + 1).round().astype(int).tolist()
@@ -130,10 +131,11 @@ def collect(
     name = os.fspath(policy) if isinstance(policy, str | os.PathLike) else type(policy).__name__
     about = {"policy": name, "task": task, "env": conditions["env"], "episodes": episodes}
     about |= {"seed": seed, **run.randomness.model_dump(), "deterministic": deterministic}
+    named = [name, {key: value for key, value in conditions["env"].items() if key != "candidates"}]
     totals = np.zeros(3)
 
     def contents() -> Iterator[bytes]:
-        for file in _files(run, jobs, options.workers, conditions["env"]):
+        for file in _files(run, jobs, options.workers, named):
             totals[:] += file.rows, file.requests, file.reward
             about["outcomes"] = file.outcomes
             yield file.content
@@ -153,9 +155,12 @@ def _play(run: LoggingRun, first_episode: int, episodes: int, seed: int) -> _Fil
 
 
 def _files(
-    run: LoggingRun, jobs: Sequence[tuple[int, int, int]], workers: int | None, env: dict[str, Any]
+    run: LoggingRun, jobs: Sequence[tuple[int, int, int]], workers: int | None, named: object
 ) -> Iterator[_File]:
-    """Yield the files in order. The first is played here, which shows how long the rest take."""
+    """Yield the files in order. The first is played here, which shows how long the rest take.
+
+    `named` holds the names of the plug-ins that the workers need.
+    """
     start = time.monotonic()
     yield _play(run, *jobs[0])
     is_long = (time.monotonic() - start) * (len(jobs) - 1) > _RAY_PAYS_SECONDS
@@ -166,7 +171,7 @@ def _files(
 
     from kuaisim.platform.cluster.connect import connected
 
-    live = live_plugins_in([env[key] for key in env if key != "candidates"])
+    live = live_plugins_in(named)
     with connected():
         shared, pending = ray.put(run), deque[Any]()
         task: Callable[..., Any] = ray.remote(_play_remotely).remote
@@ -184,6 +189,6 @@ def _files(
                 ray.cancel(future)
 
 
-def _play_remotely(live: LivePlugins, run: LoggingRun, *job: int) -> _File:
+def _play_remotely(live: SentPlugins, run: LoggingRun, *job: int) -> _File:
     live.install()
     return _play(run, *job)

@@ -78,7 +78,7 @@ def test_editing_a_plugin_or_what_it_imports_makes_a_new_trial(own):
 
     ids = [trial(), trial()]
     for module in ("own_rules.py", "own_numbers.py"):
-        (own / module).write_text((own / module).read_text().replace("DEPTH", "LENGTH"))
+        (own / module).write_text((own / module).read_text() + "LENGTH = 1\n")
         ids.append(trial())
     assert ids[0] == ids[1]
     assert len(set(ids)) == 3

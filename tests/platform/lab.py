@@ -40,8 +40,6 @@ class Lab:
         return self.json("run", "e.yaml", *overrides, code=code)
 
     def write(self, module, source):
-        """The next command imports it afresh, as a new process would."""
         Path(f"{module}.py").write_text(source)
-        shutil.rmtree("__pycache__", ignore_errors=True)
-        sys.modules.pop(module, None)
+        sys.modules.pop(module, None)  # An earlier test may have imported it from its own folder.
         importlib.invalidate_caches()

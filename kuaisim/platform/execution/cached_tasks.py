@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
 
+from kuaisim.core.data_files import changed_files
 from kuaisim.core.errors import Fault, InputError, with_source_line
+from kuaisim.core.plugin_sources import SentPlugins, live_plugins_in
 from kuaisim.core.seeding import digest, one_thread
 from kuaisim.platform.execution.driver import Driver, Failure
-from kuaisim.platform.execution.reuse import other_code_notes
+from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes
 
 _MAX_SUBMITTED = 200
 """The most tasks that are under way or queued, unless `max_concurrent` is set."""
@@ -23,6 +25,8 @@ class CachedTask:
     """Everything that decides the task's result."""
     work: Callable[..., Any]
     """It takes the shared inputs and returns a JSON value. It is pickled, so keep it small."""
+    plugins: Sequence[str] = ()
+    """The names of the plug-ins that it runs. `key` must have their digests."""
 
     @property
     def id(self) -> str:
@@ -49,11 +53,18 @@ def run_cached(
     if rerun:
         for document in files.values():
             document.file.delete()
-    stored = {key: old for key, it in files.items() if (old := it.read("result", origin={}))}
+    stored = {}
+    for key, document in files.items():
+        old = document.read("result", origin={}, files={})
+        changed = list(changed_files(old["files"])) if old else []
+        driver.note(changed_file_notes(changed))
+        if old and not changed:
+            stored[key] = old
     driver.note(other_code_notes(title, [it["origin"] for it in stored.values()], "add --rerun"))
     found = {key: old["result"] for key, old in stored.items()}
     done = CachedResults(reused=len(found))
     if queue := [*{task.id: task for task in tasks if task.id not in found}.values()][::-1]:
+        plugins = {task.id: live_plugins_in(task.plugins) for task in queue}
         inputs = shared(queue)
         _ = driver.backend  # This connects to Ray.
         inputs, attempt = [ray.put(value) for value in inputs], ray.remote(_attempt)
@@ -63,12 +74,15 @@ def run_cached(
             while queue or running:
                 while queue and len(running) < limit:
                     task = queue.pop()
-                    running[attempt.remote(task.work, *inputs)] = task
+                    running[attempt.remote(plugins[task.id], task.work, *inputs)] = task
                 (ready,), _ = ray.wait(list(running))
-                task, (result, fault) = running.pop(ready), _outcome(ready)
+                task, (result, read, fault) = running.pop(ready), _outcome(ready)
                 traceback = driver.storage.task_traceback(driver.run_config.name, task.id)
                 if fault is None:
-                    files[task.id].write(key=task.key, result=result, origin=driver.origin)
+                    read |= plugins[task.id].files_read()  # `shared` may have run the plug-ins.
+                    files[task.id].write(
+                        key=task.key, result=result, origin=driver.origin, files=read
+                    )
                     traceback.delete()
                     found[task.id] = result
                 else:
@@ -84,18 +98,27 @@ def run_cached(
     return done
 
 
-def _attempt(work: Callable[..., Any], *inputs: object) -> tuple[Any, Fault | None]:
+class _Outcome(NamedTuple):
+    result: Any
+    files_read: dict[str, str]
+    fault: Fault | None
+
+
+def _attempt(plugins: SentPlugins, work: Callable[..., Any], *inputs: object) -> _Outcome:
+    """`plugins` is the first argument, so that the others are unpickled with its version."""
     try:
+        plugins.install()
         with one_thread():
-            return work(*inputs), None
+            result = work(*inputs)
+        return _Outcome(result, plugins.files_read(), None)
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
         summary = str(error) if isinstance(error, InputError) else with_source_line(error)
-        return None, replace(Fault.of(error), summary=summary)
+        return _Outcome(None, {}, replace(Fault.of(error), summary=summary))
 
 
-def _outcome(ready: Any) -> tuple[Any, Fault | None]:
+def _outcome(ready: Any) -> _Outcome:
     try:
-        outcome: tuple[Any, Fault | None] = ray.get(ready)
+        outcome: _Outcome = ray.get(ready)
     except RayError as error:  # Ray has already tried again on another worker.
-        return None, Fault.of(error)
+        return _Outcome(None, {}, Fault.of(error))
     return outcome

@@ -6,7 +6,13 @@ from typing import Any
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.checks import check_against
 from kuaisim.platform.execution.first_update import try_plugin_algorithms
-from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
+from kuaisim.platform.execution.reuse import (
+    changed_file_notes,
+    files_changed_since,
+    is_reusable,
+    other_code_notes,
+    superseded_notes,
+)
 from kuaisim.platform.execution.simulator_cache import source_of
 from kuaisim.platform.execution.trial_spec import grids, label_of, plan
 from kuaisim.platform.storage.layout import Storage
@@ -59,12 +65,15 @@ def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) 
     notes += try_plugin_algorithms(source.simulator, experiment)
     planned = plan(experiment, source.simulator, fit_point)
     folders = {it.spec.id: storage.trial(name, it.spec.id) for it in planned}
-    finished = {trial_id for trial_id, folder in folders.items() if folder.result()}
+    finished = {spec.id for _, spec, _ in planned if is_reusable(spec, folders[spec.id])}
     if rerun:
         notes.append(f"--rerun would redo the {len(finished)} finished trials too.")
     else:
         origins = [folders[trial_id].tags() for trial_id in finished]
-        pending = [it.spec for it in planned if it.spec.id not in finished]
+        pending = [spec for _, spec, _ in planned if not folders[spec.id].result()]
+        notes += changed_file_notes(
+            file for folder in folders.values() for file in files_changed_since(folder)
+        )
         notes += other_code_notes("trials", origins, "add --rerun")
         notes += superseded_notes(storage.finished_trials(name), pending)
     trials = [TrialStatus(label, it.seed, it.id in finished, it.id) for label, it, _ in planned]

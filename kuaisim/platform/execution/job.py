@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuaisim.core.errors import Fault
-from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.paths import Location
+from kuaisim.core.plugin_sources import SentPlugins
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.trial_spec import TrialSpec
@@ -24,8 +24,8 @@ class Job:
     resources: Resources
     gpus_per_learner: float
     """The share that `resources` comes to on this cluster."""
-    live: LivePlugins
-    """The trial's plug-ins that a worker cannot import."""
+    live: SentPlugins
+    """The trial's plug-ins, in the version that its id describes."""
 
 
 class TrialQueue(ABC):

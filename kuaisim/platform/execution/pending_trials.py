@@ -1,22 +1,29 @@
-"""Running the trials that storage does not have yet."""
+"""Running the trials for which storage has no reusable result."""
 
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kuaisim.core.errors import Fault
+from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
+from kuaisim.evaluation.external_rankers import digest_of, is_score_table
 from kuaisim.platform.config.search_spaces import describe
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue, points_of
+from kuaisim.platform.execution.reuse import (
+    changed_file_notes,
+    files_changed_since,
+    is_other_code,
+    is_reusable,
+)
 from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, ROW_TAG, Status
 
 
 class PendingTrials(TrialQueue):
-    """The trials that have no result. With `rerun`, creating it clears every trial's folder."""
+    """The trials with no reusable result. With `rerun`, creating it clears every trial's folder."""
 
     def __init__(self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> None:
         self._driver = driver
@@ -26,7 +33,9 @@ class PendingTrials(TrialQueue):
         specs = [trial.spec for trial in self._trials.values()]
         for spec in specs:  # Copy the candidates now, so that a later edit affects no trial.
             driver.env(spec)
-        self.missing = {it.id: it for it in specs if rerun or driver.folder(it).result() is None}
+        self.missing = {
+            spec.id: spec for spec in specs if rerun or not is_reusable(spec, driver.folder(spec))
+        }
         self._errors: dict[str, str] = {}
         self._queue = [spec for spec in self.missing.values() if not spec.is_evaluation_only][::-1]
         if self._queue:  # Check before any result is deleted.
@@ -39,7 +48,13 @@ class PendingTrials(TrialQueue):
             for spec in specs:
                 driver.folder(spec).clear()
         else:
-            driver.note_superseded(list(self.missing.values()))
+            missing = self.missing.values()
+            driver.note_superseded([spec for spec in missing if not driver.folder(spec).result()])
+            for spec in missing:
+                changed = files_changed_since(driver.folder(spec))
+                if changed:
+                    driver.note(changed_file_notes(changed))
+                    driver.folder(spec).clear()
 
     def run(self) -> None:
         self._evaluate_fixed()
@@ -73,24 +88,42 @@ class PendingTrials(TrialQueue):
     def _evaluate_fixed(self) -> None:
         """Evaluate the policies that do not learn. That takes less time than starting Ray."""
         latest: dict[str, Evaluation] = {}  # A label's seeds are adjacent, and all score the same.
-        for spec in (it for it in self.missing.values() if it.is_evaluation_only):
-            folder, started_at = self._driver.begin_attempt(spec), time.monotonic()
-            key, simulator = digest(spec.identity | {"seed": None}), self._driver.simulator(spec)
+        for spec in (each for each in self.missing.values() if each.is_evaluation_only):
+            key, started_at = digest(spec.identity | {"seed": None}), time.monotonic()
             try:
                 if key not in latest:
-                    conditions: dict[str, Any] = spec.evaluation_options | self._driver.env(spec)
-                    latest = {key: evaluate(spec.algorithm, simulator, spec.task, **conditions)}
+                    latest = {key: self._evaluate(spec)}
             except Exception as error:  # noqa: BLE001 - a user's rule or ranker can raise anything.
+                self._driver.begin_attempt(spec)
                 self.failed(spec, Fault.of(error))
                 continue
-            curve, seconds = (
-                points_of(latest[key], spec.evaluation_steps, {}),
-                time.monotonic() - started_at,
-            )
-            folder.record(curve, latest[key].per_user)
-            folder.finish(TrialResult(spec.description, curve, latest[key].metrics, seconds, []))
+            found, seconds = latest[key], time.monotonic() - started_at
+            curve = points_of(found, spec.evaluation_steps, {})
+            if not self._is_stored(spec, found):  # An equal result keeps its MLflow run.
+                folder = self._driver.begin_attempt(spec)
+                folder.record(curve, found.per_user)
+                folder.finish(
+                    TrialResult(spec.description, curve, found.metrics, seconds, [], found.notes)
+                )
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
             self.ended(spec)
+
+    def _evaluate(self, spec: TrialSpec) -> Evaluation:
+        conditions: dict[str, Any] = spec.evaluation_options | self._driver.env(spec)
+        name = spec.algorithm
+        evaluation = evaluate(name, self._driver.simulator(spec), spec.task, **conditions)
+        if is_score_table(name) and digest_of(name) != spec.plugin_sources["algorithm"]:
+            raise InputError(f"{name} has changed since the command began. Run the command again.")
+        return evaluation
+
+    def _is_stored(self, spec: TrialSpec, evaluation: Evaluation) -> bool:
+        folder = self._driver.folder(spec)
+        stored = folder.result()
+        if stored is None or is_other_code(folder.tags()):
+            return False
+        if (stored.metrics, stored.notes) != (evaluation.metrics, evaluation.notes):
+            return False
+        return folder.read_per_user(spec.user_steps).equals(evaluation.per_user)
 
     def _track(
         self,

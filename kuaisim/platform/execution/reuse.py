@@ -1,13 +1,55 @@
-"""Telling the user which stored results came from other code, and whether they are reused."""
+"""Which stored results are reused, and what the user is told about those from other code."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kuaisim.core.data_files import changed_files
 from kuaisim.platform.execution.identity import user_code
 from kuaisim.platform.execution.trial_spec import TrialSpec
+from kuaisim.platform.storage.layout import Document, TrialFolder
 from kuaisim.platform.storage.provenance import CODE_TAG, VERSION_TAG, code_version
 
 _SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
+
+
+def is_reusable(spec: TrialSpec, folder: TrialFolder) -> bool:
+    if spec.is_always_evaluated:
+        return False
+    return folder.result() is not None and not files_changed_since(folder)
+
+
+def record_files(folder: TrialFolder, files: Mapping[str, str]) -> None:
+    """Store the digests of the data files that a trial's plug-ins have read.
+
+    They cannot be part of its id, because they are known only once it runs.
+    """
+    recorded = _recorded_files(folder) if files else {}
+    # A trial that has read two versions of a file keeps the first, and so counts as out of date.
+    if files.keys() - recorded.keys():
+        _files_document(folder).write(files={**files, **recorded})
+
+
+def files_changed_since(folder: TrialFolder) -> list[str]:
+    """Return the data files that have changed since the trial's plug-ins read them."""
+    return list(changed_files(_recorded_files(folder)))
+
+
+def changed_file_notes(files: Iterable[str]) -> list[str]:
+    return [
+        f"{file} has changed since a plug-in read it, so the results that depend on it are redone."
+        for file in sorted(set(files))
+    ]
+
+
+def _recorded_files(folder: TrialFolder) -> dict[str, str]:
+    stored = _files_document(folder).read("files")
+    return dict(stored["files"]) if stored else {}
+
+
+def _files_document(folder: TrialFolder) -> Document:
+    return Document(
+        folder.path / "files.json", "files", f"Delete {folder.path} to redo that trial."
+    )
 
 
 def is_other_code(origin: Mapping[str, str]) -> bool:

@@ -2,7 +2,6 @@
 
 import gc
 import time
-from functools import cache
 from socket import gethostname
 from typing import Any
 
@@ -14,25 +13,17 @@ from kuaisim.algorithms.offline.stored_requests import data_checksum
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
-from kuaisim.core.live_plugins import PREFIX
 from kuaisim.core.paths import DiskFullError, StorageError
-from kuaisim.core.plugin_sources import source_digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.evaluation.policy import Policy
-from kuaisim.platform.execution.identity import user_code
 from kuaisim.platform.execution.job import Job, points_of
+from kuaisim.platform.execution.reuse import record_files
 from kuaisim.platform.execution.trainers import RLlibTrainer, build_trainer, resources_of
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.simulator.simulator import Simulator
 
 _REPORT_SECONDS = 2
-_first_digest = cache(source_digest)
-
-
-def _digest_as_imported(name: str) -> str:
-    """A worker imports a module once, so it does not see an edit that comes later."""
-    return source_digest(name) if name.startswith(PREFIX) else _first_digest(name)
 
 
 class TrialTrainable(tune.Trainable):
@@ -105,7 +96,9 @@ class TrialTrainable(tune.Trainable):
             self.cleanup()  # Saving copies the catalogue, so free the memory first.
             policy.save(folder.policy)
             folder.finish(
-                TrialResult(spec.description, self._curve, metrics, self._seconds, runners)
+                TrialResult(
+                    spec.description, self._curve, metrics, self._seconds, runners, evaluation.notes
+                )
             )
         elif time.monotonic() - self._saved_at >= self._job.resources.checkpoint_seconds:
             progress = {
@@ -114,6 +107,7 @@ class TrialTrainable(tune.Trainable):
                 "seconds": self._seconds,
                 "layout": self._layout,
             }
+            record_files(folder, self._job.live.files_read())
             checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **progress})
             self._saved_at = time.monotonic()
         return {"user_steps": user_steps, "points": self._curve[known:], "done": done}
@@ -137,7 +131,7 @@ class TrialTrainable(tune.Trainable):
             self._started_at -= state["seconds"]
 
     def _check_node(self) -> None:
-        """This node may have joined, or a plug-in been edited, since the driver made its checks."""
+        """This node may have joined, or the data been edited, since the driver made its checks."""
         job, spec = self._job, self._job.spec
         if job.gpus_per_learner and not job.resources.learners and job.resources.workers < 2:
             resolve_device("cuda")
@@ -146,13 +140,6 @@ class TrialTrainable(tune.Trainable):
                 f"{spec.settings['data']} on {gethostname()} is not what the command began with. "
                 "Keep it in storage that every node shares, and run the command again."
             )
-        for key, name in user_code(spec.description).items():
-            if _digest_as_imported(name) != spec.plugin_sources.get(key):
-                raise InputError(
-                    f"the source of {name} on {gethostname()} is not what the command began with. "
-                    "If you edited it meanwhile, run the command again. Otherwise give every node "
-                    "the same files, as `ray job submit --working-dir .` does."
-                )
 
     def _train(self, rllib: RLlibTrainer, until: int) -> None:
         deadline, rllib.stop_at = time.monotonic() + _REPORT_SECONDS, until
@@ -176,7 +163,7 @@ class TrialTrainable(tune.Trainable):
             "env": self._job.env,
             "evaluation": spec.evaluation_options,
         }
-        return Policy.assemble(spec.algorithm, rllib.acting, weights, origin, _digest_as_imported)
+        return Policy.assemble(spec.algorithm, rllib.acting, weights, origin)
 
     def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
         spec = self._job.spec
@@ -184,5 +171,6 @@ class TrialTrainable(tune.Trainable):
             policy, self._simulator, spec.task, **spec.evaluation_options, **self._job.env
         )
         self._curve += points_of(evaluation, points, self._train_metrics)
+        record_files(self._job.folder, self._job.live.files_read())
         self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation

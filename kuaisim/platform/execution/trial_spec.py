@@ -75,6 +75,11 @@ class TrialSpec:
         return is_evaluation_only(self.algorithm)
 
     @property
+    def is_always_evaluated(self) -> bool:
+        """Whether it only evaluates, with a user's code or table. That is cheap to repeat."""
+        return self.is_evaluation_only and bool(self.plugin_sources)
+
+    @property
     def evaluation_steps(self) -> list[int]:
         """The user-steps at which the trial is evaluated."""
         return [*range(0, self.user_steps, self.evaluation["every"]), self.user_steps]
@@ -150,6 +155,8 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
         **{name: group.model_dump() for name, group in groups.items()},
     }
     described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
+    if simulator.source_notes():  # Its checksum covers only the source with which it was fitted.
+        described["plugin_sources"]["env.simulator"] = digest_of(simulator.model_name)
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
     described["execution"] = _execution(algorithm, resources, env.is_indexed(simulator.n_items))
     if data:  # The content identifies it, wherever it is kept.

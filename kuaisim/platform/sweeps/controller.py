@@ -12,6 +12,7 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Values, named, short_name
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue
+from kuaisim.platform.execution.reuse import changed_file_notes, files_changed_since
 from kuaisim.platform.execution.trial_spec import TrialSpec, specs_of
 from kuaisim.platform.storage.layout import CurvePoint, Document
 from kuaisim.platform.sweeps.sampler import AshaStopper, Sampler
@@ -65,6 +66,8 @@ class SweepController(TrialQueue):
         file = driver.storage.experiment(experiment.name) / "sweeps" / f"{self._journal_key()}.json"
         self._journal = Document(file, "sweep", "Delete it: the finished trials are kept.")
         stored = None if rerun else self._journal.read("seconds", "trials")
+        if stored and any(self._has_changed_files(trial["trial"]) for trial in stored["trials"]):
+            stored = None  # The search followed scores that no longer hold.
         self._seconds: float = stored["seconds"] if stored else 0
         self._started_at: float | None = None
         self._saved_at, self._rerun = 0.0, rerun
@@ -170,12 +173,18 @@ class SweepController(TrialQueue):
             if is_duplicate:  # Other values that mean the same, such as 1 and "1".
                 candidate.state = "stopped"
                 continue
-            if self._rerun:
+            if self._rerun or self._has_changed_files(spec.id):
                 self._driver.folder(spec).clear()
             if self._restore(candidate):
                 self._waiting.append(candidate)
         self._save()
         return True
+
+    def _has_changed_files(self, trial_id: str) -> bool:
+        """Whether a data file that the trial's plug-ins read has changed. If so, tell the user."""
+        changed = files_changed_since(self._driver.storage.trial(self._experiment.name, trial_id))
+        self._driver.note(changed_file_notes(changed))
+        return bool(changed)
 
     def _propose(self) -> Candidate | None:
         by_label = {

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field, field_validator
 
-from kuaisim.core.plugin_sources import source_digest
+from kuaisim.core.plugin_sources import running_digest
 from kuaisim.core.plugins import is_plugin
 from kuaisim.core.seeding import digest
 from kuaisim.core.settings import Seed
@@ -70,7 +70,6 @@ def run_study(
     for note in labels.notes:
         reporter.say(note)
     fingerprint = labels.fingerprint
-    tasks = _tasks(study, fingerprint)
 
     def shared(waiting: list[CachedTask]) -> list[object]:
         methods = {}
@@ -82,6 +81,7 @@ def run_study(
         return [labels, methods]
 
     with open_driver(study, reporter) as driver:
+        tasks = _tasks(study, fingerprint)
         done = run_cached(driver, "cells", tasks, rerun, shared)
         if done.failures:
             return StudyResult.failed(done.failures)
@@ -105,7 +105,7 @@ def _tasks(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
     """Built-in methods share tasks. A custom one has separate tasks, so it redoes no others."""
     built_in = [name for name in METHODS if name in study.methods]
     groups = [(built_in, "")] * bool(built_in)
-    groups += [([name], source_digest(name)) for name in study.methods if is_plugin(name)]
+    groups += [([name], running_digest(name)) for name in study.methods if is_plugin(name)]
     tasks = []
     for (names, source), repeat, exposure, density in product(
         groups, range(study.repeats), study.exposures, study.densities
@@ -114,7 +114,7 @@ def _tasks(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
         given |= {"names": names, "dialogues": study.dialogues, "seed": study.seed}
         key = given | {"labels": fingerprint, "source": source, "version": _REVISION}
         name = f"{exposure} {density} repeat {repeat}"
-        tasks.append(CachedTask(name, key, partial(evaluate_methods, **given)))
+        tasks.append(CachedTask(name, key, partial(evaluate_methods, **given), names))
     return tasks
 
 

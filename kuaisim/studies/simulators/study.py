@@ -127,7 +127,7 @@ class _Stages:
             config = FitConfig(model=model)
             identity = {"fit": fit_key(self.fingerprints[world], config)}
             work = partial(_fit, world, config, driver.storage)
-            tasks.append(CachedTask(f"{world} {model}", identity, work))
+            tasks.append(CachedTask(f"{world} {model}", identity, work, [model]))
             stored = driver.storage.task_result(self._study.name, tasks[-1].id)
             old = stored.read("result")
             if old and not (self._folder(old["result"]) / MANIFEST).is_file():
@@ -177,7 +177,8 @@ class _Stages:
                 key |= {"trials": [it.id for it in specs.values()]}
                 key |= {"version": _REVISION, **self._study.evaluation.identifying_values(), **seed}
                 work = partial(_score, driver.copy(simulator), policies, cohort)
-                tasks[name, model] = CachedTask(f"{name} {model}", key, work)
+                plugins = [simulator.model_name]
+                tasks[name, model] = CachedTask(f"{name} {model}", key, work, plugins)
         done = run_cached(driver, "scores", list(tasks.values()), self._rerun)
         self._rewards = dict(zip(tasks, done.results, strict=True))
         return done.failures

@@ -1,0 +1,82 @@
+"""Ray stays up, and keeps its workers, while a plug-in and its data are edited."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import ray
+
+import kuaisim
+from kuaisim.platform.execution.driver import Driver
+from tests.platform.lab import RULE
+
+pytestmark = pytest.mark.integration
+
+FILE_RULE = "from pathlib import Path\nfrom kept_helper import EXTRA\n" + RULE.format(
+    depth="int(Path('depth.txt').read_text()) + EXTRA"
+)
+LEARNER = {"algorithms": {"ddpg": {"users": 8, "warmup": 8}}, "user_steps": 64}
+ENV = {"leave": "kept_rule:Rule"}
+
+
+@pytest.fixture
+def project(no_ray, lab, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("kept_rule.py").write_text(FILE_RULE)
+    Path("kept_helper.py").write_text("EXTRA = 0")
+    Path("depth.txt").write_text("2")
+    importlib.invalidate_caches()
+    ray.init(num_cpus=1, include_dashboard=False, log_to_driver=False)
+    yield lab
+    ray.shutdown()
+    for name in ("kept_rule", "kept_helper"):
+        del sys.modules[name]
+
+
+def test_workers_run_the_code_and_the_data_that_a_result_is_stored_under(
+    project, simulator_folder, monkeypatch
+):
+    def collected(folder):
+        given = {"episodes": 4100, "workers": 2, **ENV}
+        kuaisim.collect("random", simulator_folder, "session", folder, **given)
+        return len(pd.read_parquet(folder).query("position == 0")) / 4100
+
+    def trained():
+        (run,) = kuaisim.run("e.yaml", env=ENV, **LEARNER).runs.itertuples(index=False)
+        row = kuaisim.report("e").set_index("label").loc["ddpg"]
+        return run.trial, run.run_id, row["session/depth"]
+
+    assert collected("first") == 2  # Ray now has an idle worker that has imported the rule.
+    Path("kept_helper.py").write_text("EXTRA = 1")
+    assert collected("second") == 3
+    Path("kept_helper.py").write_text("EXTRA = 2")
+    first = trained()
+    assert (first[2], trained()) == (4, first)
+
+    Path("depth.txt").write_text("3")
+    trial, _, depth = trained()
+    assert (trial, depth) == (first[0], 5)
+
+    def prepare_and_edit(driver, spec, prepare=Driver.prepare_job):
+        job = prepare(driver, spec)
+        Path("kept_helper.py").write_text("EXTRA = 3")
+        return job
+
+    monkeypatch.setattr(Driver, "prepare_job", prepare_and_edit)
+    with pytest.raises(RuntimeError, match="is not what the command began with"):
+        kuaisim.run("e.yaml", env=ENV, seeds=[1], **LEARNER)
+
+
+def test_a_sweep_searches_again_once_a_plugins_data_has_changed(project):
+    def scores():
+        space = {"ddpg": {"users": 8, "warmup": 8, "gamma": {"grid": [0.5]}}}
+        found = kuaisim.sweep("e.yaml", env=ENV, **LEARNER | {"algorithms": space})
+        return found.trials["score"][0], found.runs["session/depth"][0]
+
+    before = scores()
+    Path("depth.txt").write_text("6")
+    after = scores()
+    assert (before[1], after[1]) == (2, 6)
+    assert after[0] > before[0]
