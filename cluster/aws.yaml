@@ -21,7 +21,7 @@ available_node_types:
     resources: {CPU: 0}  # Drivers and MLflow only.
     node_config: &node
       InstanceType: m7i.xlarge
-      ImageId: <AMI of Ubuntu 24.04 with the NVIDIA driver>
+      ImageId: <AMI of Ubuntu 24.04 with NVIDIA driver 580 or later>
       # Its role must reach the bucket, run EC2 instances, and pass itself on to them.
       IamInstanceProfile: {Name: <instance profile>}
       BlockDeviceMappings:
@@ -49,7 +49,8 @@ file_mounts:
 
 initialization_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update
-  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv
+  # torch.compile needs g++ and Python's headers, on a GPU too.
+  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y g++ python3-dev python3-venv
 setup_commands:
   - bash ~/kuaisim/cluster/install.sh boto3
   - bash ~/kuaisim/cluster/configure.sh s3://<bucket> http://127.0.0.1:5000

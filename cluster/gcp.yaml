@@ -29,7 +29,7 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 150
-            sourceImage: <image of Ubuntu 24.04 with the NVIDIA driver>
+            sourceImage: <image of Ubuntu 24.04 with NVIDIA driver 580 or later>
       serviceAccounts:  # The account that Ray makes. Workers need it too, to reach the bucket.
         - email: ray-autoscaler-sa-v1@<project>.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
@@ -57,7 +57,8 @@ file_mounts:
 
 initialization_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update
-  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv
+  # torch.compile needs g++ and Python's headers, on a GPU too.
+  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y g++ python3-dev python3-venv
 setup_commands:
   - bash ~/kuaisim/cluster/install.sh google-api-python-client
   - bash ~/kuaisim/cluster/configure.sh gs://<bucket> http://127.0.0.1:5000

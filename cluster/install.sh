@@ -3,7 +3,8 @@
 #
 # Ray needs the same Python on every node, down to the patch version. KUAISIM_PYTHON names that
 # version, and a node that lacks it downloads it with uv. On a node without a GPU, the argument
-# --torch-backend=cpu skips the CUDA libraries.
+# --torch-backend=cpu skips the CUDA libraries. With an NVIDIA driver older than 580, give
+# --torch-backend=cu126.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

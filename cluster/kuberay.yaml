@@ -30,6 +30,8 @@ spec:
               image: &image <your image>
               env: &env
                 - {name: KUAISIM_STORAGE, value: "s3://<bucket>"}
+                # That server refuses this name unless it was started with:
+                #   --allowed-hosts '<MLflow host>:5000,localhost:*,127.0.0.1:*'
                 - {name: MLFLOW_TRACKING_URI, value: "http://<MLflow host>:5000"}
               envFrom: &credentials
                 - secretRef: {name: kuaisim-storage, optional: true}

@@ -7,12 +7,15 @@ already set is kept.
 
 import ast
 import os
+import shutil
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
 CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
+LEAST_DRIVER = 580
+"""The NVIDIA driver that CUDA 13 needs, for which PyPI's torch in constraints.txt is built."""
 # For each of pip's settings: the variable that uv reads, and what separates its values.
 VARIABLES = {
     "index-url": ("UV_INDEX_URL", None),
@@ -56,7 +59,26 @@ def uv_options(settings: dict[str, str]) -> tuple[list[str], dict[str, str]]:
     return flags, variables
 
 
+def driver_warning(arguments: tuple[str, ...]) -> str | None:
+    """Say so if this machine has a GPU that PyPI's torch could not use."""
+    is_chosen = any(argument.startswith("--torch-backend") for argument in arguments)
+    if is_chosen or not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    driver = subprocess.run(query, capture_output=True, text=True).stdout.partition(".")[0]
+    if not driver.isdigit() or int(driver) >= LEAST_DRIVER:
+        return None
+    return (
+        f"PyPI's torch needs NVIDIA's driver {LEAST_DRIVER} or later, and this machine has "
+        f"{driver}. To use the GPU, update the driver, or delete the venv and install with "
+        "`make install TORCH=cu126` or `install.sh --torch-backend=cu126`."
+    )
+
+
 def main(folder: str, *arguments: str) -> None:
+    warning = driver_warning(arguments)
+    if warning:
+        print(f"Warning: {warning}", file=sys.stderr)
     venv.create(folder, symlinks=True, with_pip=True)
     python = str(Path(folder, "bin", "python"))
     pip = [python, "-m", "pip"]

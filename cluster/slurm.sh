@@ -178,6 +178,7 @@ trap 'signal=${signal:-USR1}' USR1
 trap 'signal=TERM STOP_SECONDS=5' TERM # Slurm usually kills a job 30 seconds after this.
 scratch=$(make_scratch) || refuse "set RAY_TMPDIR to a folder that you can write to on each node."
 trap stop_ray EXIT
+((${#scratch} <= 38)) || refuse "RAY_TMPDIR may have 23 characters at most, since Ray's sockets go in it."
 
 if ! start_ray; then
   say "Ray did not start on every node."

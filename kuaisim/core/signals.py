@@ -19,8 +19,9 @@ def exiting_on(*numbers: signal.Signals) -> Iterator[None]:
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        # `timeout` and shells send their signal twice, so only Ctrl-C cuts the clean-up short.
-        if len(received) == 1 or number == signal.SIGINT:
+        # `timeout` and shells send their signal twice, and the clean-up has to finish. Only a
+        # second Ctrl-C cuts it short.
+        if len(received) == 1 or received.count(signal.SIGINT) > 1:
             raise KeyboardInterrupt
 
     is_main = threading.current_thread() is threading.main_thread()  # No other may set a handler.

@@ -40,7 +40,8 @@ def gpus_per_learner(
     if unusable:
         problem = (
             f"Ray counts a GPU on {unusable[0]}, but torch {torch.__version__} cannot use it there "
-            "(that needs an NVIDIA card, a CUDA build of torch and a driver that fits it)"
+            "(that needs an NVIDIA card, a CUDA build of torch and a driver that fits it: "
+            "580 or later for CUDA 13)"
         )
         if asked != "auto":
             raise InputError(f"resources.gpus_per_learner: {problem}. Fix that, or give 0.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +12,7 @@ import botocore.session
 import pytest
 import yaml
 from botocore.validate import validate_parameters
+from mlflow.server.security_utils import get_default_allowed_hosts, is_allowed_host_header
 from ray._private.runtime_env.packaging import create_package
 from ray.autoscaler._private.util import prepare_config, validate_config
 
@@ -105,3 +107,56 @@ def test_the_images_path_survives_a_login_shell(tmp_path):
     shell = [shutil.which("bash"), "-c", f'{profile}\necho "$PATH"']
     path = subprocess.check_output(shell, env={"PATH": f"{venv}:/usr/bin:/bin"}, text=True)
     assert path.split(":")[0] == venv
+    assert "/usr/local/nvidia/bin" in path.strip().split(":")
+
+
+def test_the_image_can_compile_and_finds_the_driver_that_gke_mounts():
+    lines = (FOLDER / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    (packages,) = (line.split() for line in lines if line.startswith("RUN apt-get"))
+    variables = [word for line in lines if line.startswith("ENV ") for word in line.split()]
+    assert "g++" in packages
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in variables
+
+
+@pytest.mark.parametrize("name", ["aws", "gcp"])
+def test_a_clouds_nodes_can_compile_and_have_a_driver_for_the_pinned_torch(name):
+    assert {"g++", "python3-dev"} <= {*prepared(name)["initialization_commands"][-1].split()}
+    least = runpy.run_path(str(FOLDER / "make_venv.py"))["LEAST_DRIVER"]
+    assert f"NVIDIA driver {least} or later>" in (FOLDER / f"{name}.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("printed", "arguments", "warns"),
+    [
+        ("570.133.20", (), True),
+        ("570.133.20", ("--torch-backend=cu126",), False),
+        ("580.65.06", (), False),
+        ("NVIDIA-SMI has failed.", (), False),
+    ],
+)
+def test_an_install_warns_of_an_old_driver(tmp_path, monkeypatch, printed, arguments, warns):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {printed}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    warning = runpy.run_path(str(FOLDER / "make_venv.py"))["driver_warning"](arguments)
+    assert ("this machine has 570" in warning) if warns else warning is None
+
+
+@pytest.mark.parametrize("file", ["cluster/kuberay.yaml", "docs/how-to/slurm-and-kubernetes.md"])
+def test_the_advised_hosts_let_the_ray_job_reach_mlflow(file):
+    def filled(path):
+        return (FOLDER.parent / path).read_text().replace("<MLflow host>", "mlflow.team.svc")
+
+    host = re.search(r'MLFLOW_TRACKING_URI, value: "http://(.+)"', filled("cluster/kuberay.yaml"))[
+        1
+    ]
+    advised = re.search(r"--allowed-hosts '(.+)'", filled(file))[1].split(",")
+    assert not is_allowed_host_header(get_default_allowed_hosts(), host)
+    assert is_allowed_host_header(advised, host)
+    assert is_allowed_host_header(advised, "127.0.0.1:5000")  # A forwarded port.
+
+
+def test_no_install_gets_the_duckdb_that_prints_leak_warnings_at_exit():
+    project = tomllib.loads((FOLDER.parent / "pyproject.toml").read_text())["project"]
+    (duckdb,) = (Requirement(line) for line in project["dependencies"] if line.startswith("duckdb"))
+    assert list(duckdb.specifier.filter(["2.0.0", "2.0.1"])) == ["2.0.1"]

@@ -108,6 +108,16 @@ def test_the_batch_script_refuses_before_it_starts_anything(
     assert message in done.stderr
 
 
+def test_the_batch_script_refuses_a_folder_that_is_too_long_for_rays_sockets(tmp_path):
+    folder = tmp_path / ("long" * 6)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = {"PATH": path, "RAY_TMPDIR": str(folder), **IN_A_JOB}
+    command = ["bash", SCRIPT, "run", "e.yaml"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, list(folder.iterdir())) == (2, [])
+    assert "RAY_TMPDIR may have 23 characters at most" in done.stderr
+
+
 def test_sbatch_reads_the_options_that_continuing_needs():
     """sbatch reads no option after the first command."""
     header = re.match(r"(#.*\n)+", SCRIPT.read_text())[0]
