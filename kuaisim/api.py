@@ -13,6 +13,7 @@ from kuaisim.core.errors import ResultWarning
 from kuaisim.core.paths import PathLike
 from kuaisim.core.plugin_choices import as_data
 from kuaisim.envs.registry import task_named
+from kuaisim.evaluation.leaderboard import row_notes
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.loader import changed_experiment
 from kuaisim.platform.execution.run import ExperimentResult, run_experiment
@@ -102,6 +103,7 @@ def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> Re
     with TrialProgress(task_named(parsed.task).primary_metric) as reporter:
         result = run_experiment(parsed, reporter, rerun)
     _raise_failures(result)
+    _warn_of_notes(result)
     return Results(_leaderboard(result), _runs(result))
 
 
@@ -135,6 +137,7 @@ def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> 
     with TrialProgress(task_named(parsed.task).primary_metric) as reporter:
         result = run_sweep(parsed, reporter, rerun)
     _raise_failures(result, allowed=bool(result.best))
+    _warn_of_notes(result)
     trials = pd.DataFrame(
         {"label": it.label, "number": it.number, **it.values}
         | {key: getattr(it, key) for key in ("state", "user_steps", "score", "error")}
@@ -236,6 +239,11 @@ def _raise_failures(result: ExperimentResult, allowed: bool = False) -> None:
         raise TrialError("\n".join([*lines, "What finished is kept. The same call does the rest."]))
     for line in lines:
         warn(line, ResultWarning, stacklevel=3)
+
+
+def _warn_of_notes(result: ExperimentResult) -> None:
+    for note in row_notes(result.leaderboard):
+        warn(note, ResultWarning, stacklevel=3)
 
 
 def _leaderboard(result: ExperimentResult) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """The heuristic baselines that can be exported, in the form in which a policy is stored."""
 
 from abc import ABC
+from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.settings import AlgorithmSettings
+from kuaisim.core.settings import Neutral
+from kuaisim.envs.paper import without_history
 from kuaisim.envs.topk import first_unseen
 
 
@@ -15,7 +18,7 @@ class Fixed(Algorithm, ABC):
     """It acts by one table of `values`, and never learns."""
 
     learns_from = "steps"
-    settings_type = AlgorithmSettings
+    settings_type: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
 
     values: Tensor
 
@@ -31,11 +34,20 @@ class Fixed(Algorithm, ABC):
         return {}
 
 
+class FixedRankingSettings(AlgorithmSettings):
+    skips_history: Annotated[bool, Neutral(True)] = True
+
+
 class FixedRanking(Fixed):
     action_kind = "slate"
+    settings_type = FixedRankingSettings
+
+    settings: FixedRankingSettings
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         problem = self.problem
+        if not self.settings.skips_history:
+            observation = without_history(observation)
         return Decision(
             first_unseen(self.values, observation, problem.slate_size, problem.candidates)
         )

@@ -37,15 +37,20 @@ _COLUMNS = {
 
 
 def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterator[Table | str]:
+    from kuaisim.evaluation.leaderboard import row_notes
     from kuaisim.platform.config.search_spaces import describe
 
     if not result.leaderboard:
         return
     for grid_point, group in groupby(result.leaderboard, key=lambda row: row.env_cell):
-        rows = [(row_name(row.label, row.offline), _by_heading(row, result.task)) for row in group]
+        standings = list(group)
+        rows = [
+            (row_name(row.label, row.offline), _by_heading(row, result.task)) for row in standings
+        ]
         title = " ".join([result.name, *describe(grid_point)])
         title += " (paper preset)" * (result.preset == "paper")
         yield Table([title, *rows[0][1]], [[label, *it.values()] for label, it in rows])
+        yield from row_notes(standings)
     yield INTERVALS
     if result.leaderboard[0].gap_closed is not None:
         plans = any(row.algorithm == "planner" for row in result.leaderboard)

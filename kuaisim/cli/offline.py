@@ -86,7 +86,7 @@ def estimate(
     ],
     settings: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[env.KEY=VALUE]...", help="slate_size or reward_weights."),
+        typer.Argument(metavar="[env.KEY=VALUE]...", help="slate_size, reward_weights or history."),
     ] = None,
     estimator: Annotated[
         list[str] | None,
@@ -118,9 +118,10 @@ def estimate(
     from kuaisim.platform.config.loader import as_mapping
 
     options = as_mapping([it.removeprefix("env.") for it in settings or []])
-    if other := options.keys() - {"slate_size", "reward_weights"}:
+    if other := options.keys() - {"slate_size", "reward_weights", "history"}:
         raise InputError(
-            f"an estimate takes only env.slate_size and env.reward_weights, not {other.pop()}."
+            "an estimate takes only env.slate_size, env.reward_weights and env.history, "
+            f"not {other.pop()}."
         )
     options |= {"estimators": estimator or None, "uniform": uniform, "slots": slots, "gamma": gamma}
     options |= {"simulator": simulator, "epsilon": epsilon, "temperature": temperature}

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from warnings import catch_warnings, warn
 
 import pandas as pd
 from pydantic import Field, field_validator
 
 from kuaisim.core.devices import CPU
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.settings import Settings
 from kuaisim.envs.intervals import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
@@ -127,7 +128,8 @@ def compare(
     cohort["metrics"] = conditions.get("added_metrics", [])
 
     def evaluate_both(on: Simulator, change: Mapping[str, Any]) -> list[Evaluation]:
-        return [evaluate(it, on, task, **{**cohort, **given, **change}) for it in policies]
+        with catch_warnings(action="ignore", category=ResultWarning):  # They are given once, below.
+            return [evaluate(it, on, task, **{**cohort, **given, **change}) for it in policies]
 
     def lifts_on(on: Simulator, change: Mapping[str, Any]) -> Metrics:
         return _lifts(evaluate_both(on, change), by_user=loaded.log is not None)
@@ -167,6 +169,10 @@ def compare(
     if loaded.log and not refits:
         reasons.append("With no refits, the simulated lift's interval ignores the fit's own error.")
 
+    notes = list(dict.fromkeys(first.notes + second.notes + failures))
+    for note in notes:
+        warn(note, ResultWarning, stacklevel=2)
+
     negative = [f"behaviour/{name}_rate" for name in loaded.catalogue.behaviours.negative]
     better = {  # Nothing says in which direction a plug-in's metric is better.
         name: (estimate["mean"] > 0) != (name in (*negative, *_LOWER_IS_BETTER))
@@ -181,7 +187,7 @@ def compare(
         harms=[name for name in better if not better[name]],
         variants=variants,
         conditions=conditions,
-        notes=list(dict.fromkeys(first.notes + second.notes + failures)),
+        notes=notes,
         held_out=held_out,
         verdict=verdict,
         reasons=reasons,

@@ -130,8 +130,6 @@ def evaluate(
         policy, simulator, task, users=users, seed=seed, metrics=metrics, **settings
     )
     added = METRICS.build_all(conditions.get("added_metrics"), simulator, env.settings)
-    for note in notes:
-        warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
     rollout = Trajectories.play(env, actor(policy, env))
     window = conditions["env"].get("retention_window", 1)
     totals = per_user_totals(rollout, simulator, env.tier, window)
@@ -145,6 +143,8 @@ def evaluate(
             f"{env.replaced_items / totals['items'].sum():.1%} of the items that the policy chose "
             "were not among the user's candidates, and were replaced by popular ones that are."
         )
+    for note in notes:
+        warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
     shown = rollout.to_frame() if trajectories else None
     return Evaluation(dict(sorted(found.items())), totals, conditions, notes, shown)
 
@@ -226,7 +226,7 @@ def actor(policy: Resolved, env: TaskEnv) -> Callable[[Tensor], object]:
     if isinstance(policy, FeaturePolicy):
         return policy.acting_in(env)
     if isinstance(policy, str):
-        return partial(HEURISTICS[env.name].act, policy, env)
+        return partial(HEURISTICS[env.name].policies[policy], env)
     if isinstance(policy, Policy):
         restricted = lru_cache(maxsize=1)(policy.restricted)
         return lambda observation: restricted(env.candidates).act(observation)

@@ -9,7 +9,8 @@ from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.seeding import one_thread
 from kuaisim.evaluation.evaluate import default_task, evaluation_env
-from kuaisim.evaluation.heuristics import FIXED_SCORES, HEURISTIC_NAMES, HEURISTICS
+from kuaisim.evaluation.fixed_rankings import FIXED_RANKINGS
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
 from kuaisim.evaluation.policy import Policy
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
@@ -47,12 +48,12 @@ def export(name: str, simulator: SimulatorLike, task: str | None = None, **setti
         raise InputError(f"{name} is not a baseline of the {task} task. Leave the task out.")
     if not isinstance(conditions["env"]["candidates"], str | dict | None):
         raise InputError("candidates: a saved policy needs a file. Save the DataFrame as one.")
-    fixed = kind.settings_type()
-    algorithm = kind(fixed, kind.problem_for(fixed, loaded.catalogue, task, conditions["env"]))
-    if name in FIXED_SCORES:
-        values = FIXED_SCORES[name](env)
+    if name in FIXED_RANKINGS:
+        values, skips_history = FIXED_RANKINGS[name](env)
+        fixed = kind.settings_type.parse({"skips_history": skips_history})
     else:
-        values = HEURISTICS[task].act(name, env, env.reset())[0]
+        values, fixed = HEURISTICS[task].policies[name](env, env.reset())[0], kind.settings_type()
+    algorithm = kind(fixed, kind.problem_for(fixed, loaded.catalogue, task, conditions["env"]))
     origin = {"simulator": loaded.checksum, "task": task, "env": conditions["env"]}
     origin["evaluation"] = {key: conditions[key] for key in ("users", "seed")}
     return Policy.assemble(name, algorithm, {"values": values}, origin)

@@ -210,7 +210,7 @@ class FunctionRanker:
                 f"{self._name} raised {type(error).__name__} ({error}){where}. It must be a "
                 "function of one kuaisim.extend.Requests."
             ) from error
-        lists = np.asarray(given) if isinstance(given, pd.DataFrame | Tensor) else given
+        lists = _without_tensors(given.to_numpy() if isinstance(given, pd.DataFrame) else given)
         users = len(requests.user_ids)
         if not (_is_list(lists) and len(lists) == users and all(map(_is_list, lists))):
             raise InputError(
@@ -248,6 +248,15 @@ class FunctionRanker:
 
 def _batches(count: int, size: int) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, count, size))
+
+
+def _without_tensors(value: Any) -> Any:
+    """Turn a tensor, a list of tensors or lists of single-valued tensors into NumPy's values."""
+    if isinstance(value, Tensor):
+        return value.numpy(force=True)[()]
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor | list | tuple):
+        return [_without_tensors(part) for part in value]
+    return value
 
 
 def _is_list(value: object) -> bool:

@@ -111,7 +111,7 @@ def _later_choices(
     order = torch.randperm(len(users), generator=generator(0, "held-out rows"))
     if len(users := users[order[: min(_MAX_USERS, max(2, _MAX_PAIRS // n_items))]]) < 2:
         return None
-    earlier, settings = simulator.as_of(~split.test), settings | {"scenario": None}
+    earlier, settings = simulator.as_of(~split.test), settings | {"scenario": None, "rho": 0}
     rows, by_user = rows.select(torch.isin(rows.users, users)), []
     for policy in (*policies, None):
         env = evaluation_env(policy or policies[0], earlier, task, users=len(users), **settings).env
@@ -127,7 +127,7 @@ def _later_choices(
         places, items = allowed.nonzero().T
         env.restrict(Candidates.of_pairs(served[places], items, rows.n_users, n_items))
         if policy is None:
-            slates = oracle_slates(env, observation, plans=False)
+            slates = oracle_slates(env, plans=False)
         else:
             slates = env.step(actor(policy, env)(observation)).slate
         rewards = row_rewards(rows, env)

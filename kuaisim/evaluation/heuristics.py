@@ -1,8 +1,7 @@
-"""The heuristic baselines of the leaderboards. None learns, and all skip the visible history."""
+"""The heuristic baselines of the leaderboards. None of them learns."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,20 +13,19 @@ from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import ITEMS, PADDING, USER
+from kuaisim.envs.paper import without_history
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.topk import first_unseen, top_unseen
-from kuaisim.evaluation.oracles import expected_rewards, group_size, oracle_slates
-from kuaisim.simulator.response import select
+from kuaisim.evaluation.fixed_rankings import Ranking, best_logged, best_simulated, most_shown
+from kuaisim.evaluation.oracles import group_size, oracle_slates
 
-REVISIONS: dict[str, int] = {}
+REVISIONS: dict[str, int] = {"best_fixed": 2, "myopic_oracle": 2, "planner": 2}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
-_AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
-"""`best_fixed` averages over a sample of users of about this many user-item pairs."""
-_mean_rewards: WeakKeyDictionary[TaskEnv, Tensor] = WeakKeyDictionary()
 
 
 def random(env: TaskEnv, observation: Tensor) -> Tensor:
     """Draw distinct unseen items uniformly."""
+    observation = env.for_ranking(observation)
     size, seen, candidates = env.settings.slate_size, observation[:, ITEMS].long(), env.candidates
     if candidates is None:
         n_items, noise = env.simulator.n_items, env.cohort.noise(Purpose.POLICY, size).double()
@@ -42,65 +40,35 @@ def random(env: TaskEnv, observation: Tensor) -> Tensor:
 
 def popular(env: TaskEnv, observation: Tensor) -> Tensor:
     """Show the items that were shown most in the training days."""
-    return _first_unseen(FIXED_SCORES["popular"](env), env, observation)
+    return _first_of(most_shown(env), env, observation)
 
 
 def best_rate(env: TaskEnv, observation: Tensor) -> Tensor:
     """Show the items with the highest smoothed reward in the training days."""
-    return _first_unseen(_logged_rewards(env), env, observation)
+    return _first_of(best_logged(env), env, observation)
 
 
 def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
-    """Show the items of highest expected reward under the response model.
+    """Show the slate of distinct items that has the highest expected reward now.
 
-    This is not an upper bound: it ignores the similarity penalty, and how a slate changes the user.
-    It also skips the user's history under every rule for `repeats`.
+    It heeds the rule for repeats, the penalty on similar items and the positions. It ignores how a
+    slate changes the user, so a policy that plans can beat it.
     """
-    return oracle_slates(env, observation, plans=False)
+    return oracle_slates(env, plans=False)
 
 
 def planner(env: TaskEnv, observation: Tensor) -> Tensor:
     """Fill each slate slot by slot, with the values that the scenarios' planners give the items."""
     _check_has_planner(env)
-    return oracle_slates(env, observation, plans=True)
+    return oracle_slates(env, plans=True)
 
 
 def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
-    """Show everyone the items of highest expected reward, averaged over the simulator's users.
+    """Show everyone the one ranking that earned the most when rankings were played in this env.
 
-    A policy can beat it only by personalising, by varying its slates or by planning.
+    To beat it, a policy must personalise, vary its order or react to the feedback.
     """
-    return _first_unseen(_simulated_rewards(env), env, observation)
-
-
-def _logged_rewards(env: TaskEnv) -> Tensor:
-    catalogue = env.simulator.catalogue
-    rewards = catalogue.item_rates @ env.reward_weights
-    return (
-        rewards
-        if catalogue.item_amounts is None
-        else rewards + catalogue.item_amounts @ env.amount_weights
-    )
-
-
-def _simulated_rewards(env: TaskEnv) -> Tensor:
-    if env not in _mean_rewards:
-        simulator, pool = env.simulator, env.cohort.pool
-        users = pool[torch.randperm(len(pool), generator=generator(0, "fixed"))]
-        users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
-        _mean_rewards[env] = torch.zeros(simulator.n_items)
-        for group in users.split(group_size(env)):
-            states = select(simulator.start_states, group), env.scenarios.initial_states(group)
-            _mean_rewards[env] += expected_rewards(env, group, *states)[0].sum(0) / len(users)
-    return _mean_rewards[env]
-
-
-FIXED_SCORES: dict[str, Callable[[TaskEnv], Tensor]] = {
-    "popular": lambda env: env.simulator.catalogue.item_counts,
-    "best_rate": _logged_rewards,
-    "best_fixed": _simulated_rewards,
-}
-"""The (N,) scores of the baselines that rank alike for everyone."""
+    return _first_of(best_simulated(env), env, observation)
 
 
 def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
@@ -111,7 +79,7 @@ def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
         add_gumbel(logits := exposure_logits(env, group[:, USER]), rng)
         return top_unseen(logits, group, env.settings.slate_size, env.candidates)
 
-    return torch.cat([draw(group) for group in observation.split(group_size(env))])
+    return torch.cat([draw(group) for group in env.for_ranking(observation).split(group_size(env))])
 
 
 def exposure_logits(env: TaskEnv, users: Tensor) -> Tensor:
@@ -172,9 +140,6 @@ class Heuristics:
         """Where planning can pay, the difference from the myopic oracle is shown too."""
         wanted = [*self.baselines, *["myopic_oracle"] * ("planner" in names)]
         return [name for name in wanted if name in names]
-
-    def act(self, name: str, env: TaskEnv, observation: Tensor) -> Tensor:
-        return self.policies[name](env, env.for_ranking(observation))
 
 
 _FOR_SLATES = Heuristics(
@@ -238,5 +203,6 @@ def _check_has_planner(env: TaskEnv) -> None:
         )
 
 
-def _first_unseen(scores: Tensor, env: TaskEnv, observation: Tensor) -> Tensor:
-    return first_unseen(scores, observation, env.settings.slate_size, env.candidates)
+def _first_of(ranking: Ranking, env: TaskEnv, observation: Tensor) -> Tensor:
+    visible = observation if ranking.skips_history else without_history(observation)
+    return first_unseen(ranking.scores, visible, env.settings.slate_size, env.candidates)

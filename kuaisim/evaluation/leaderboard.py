@@ -5,6 +5,7 @@ sampling those users. Each interval here therefore covers both the seeds and the
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -42,6 +43,8 @@ class Score:
     metrics: Metrics
     per_user: pd.DataFrame
     offline: bool = False
+    notes: Sequence[str] = ()
+    """The evaluation's warnings, which change what its numbers mean."""
 
 
 Scores = Mapping[int, Score]
@@ -79,6 +82,8 @@ class Standing:
     tiers: dict[str, TierResult]
     offline: bool
     """Whether it learned from stored requests, and took no step in the simulator."""
+    notes: list[str]
+    """The warnings of its evaluations."""
 
 
 def standings(task: str, rows: Mapping[str, Scores], baseline: str | None = None) -> list[Standing]:
@@ -87,13 +92,28 @@ def standings(task: str, rows: Mapping[str, Scores], baseline: str | None = None
     for label, scores in rows.items():
         runs = list(scores.values())
         metrics = over_seeds([score.metrics for score in runs])
-        table.append(Standing(label, runs[0].algorithm, len(runs), metrics, {}, runs[0].offline))
+        notes = list(dict.fromkeys(note for score in runs for note in score.notes))
+        first = runs[0]
+        table.append(Standing(label, first.algorithm, len(runs), metrics, {}, first.offline, notes))
     for tier, env_type in TIERS.items():
         if env_type.primary_metric in table[0].metrics:
             _rank_tier(table, rows, tier)
             if baseline is not None and baseline in rows:
                 _compare_tier(table, rows, tier, baseline)
     return sorted(table, key=lambda row: row.tiers[TASKS[task].tier].rank)
+
+
+def row_notes(rows: Sequence[Standing]) -> list[str]:
+    """Say each of the rows' notes once. One that is not about the whole env names its rows."""
+    labels = defaultdict(list)
+    for row in rows:
+        for note in row.notes:
+            labels[note].append(row.label)
+    noted = sum(bool(row.notes) for row in rows)
+    return [
+        note if len(named) == noted > 1 else f"{', '.join(named)}: {note}"
+        for note, named in labels.items()
+    ]
 
 
 def with_references(

@@ -7,23 +7,31 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.kinds import NUMBER
+from kuaisim.data.files.kinds import NUMBER, Kind
 from kuaisim.data.files.table import Column
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.id_tables import id_columns, open_id_table, table_name
 from kuaisim.envs.item_lists import ItemLists, within
-from kuaisim.envs.observation import HISTORY, ITEMS, USER
+from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
+from kuaisim.envs.paper import without_history
 from kuaisim.simulator.catalogue import Catalogue
 
-_MAX_POPULAR = 3 * HISTORY
-"""A slate needs at most this many popular items, since it skips the history and scored items."""
+_INFINITY = "CASE WHEN isinf(try_cast({} AS DOUBLE)) THEN try_cast({} AS DOUBLE) END"
+_SCORE = Kind(
+    f"coalesce({NUMBER.sql}, {_INFINITY})",
+    f"{NUMBER.expected}, or -inf for an item that must not be shown",
+)
 
 
 class ScoreTable:
-    """Shows a user's best unseen items. Where those run out, the most popular fill the slate."""
+    """Shows a user's best unseen items. Where those run out, the most popular fill the slate.
+
+    A score of -inf masks an item, which is then not shown, even as a filler.
+    """
 
     def __init__(self, given: str | pd.DataFrame, catalogue: Catalogue) -> None:
         self._name, self._catalogue = table_name(given), catalogue
@@ -38,23 +46,34 @@ class ScoreTable:
             )
         scores = rows["score"].to_numpy()[known.numpy()]
         users, items = users[known], items[known]
+        masked = torch.tensor(scores == -np.inf)
+        sizes = catalogue.n_users, catalogue.n_items
+        self._masked = Candidates.of_pairs(users[masked], items[masked], *sizes)
         order = np.lexsort([items, -scores, users])
+        order = order[scores[order] > -np.inf]
         self._users, self._items = users[order], items[order]
         self._scores = torch.tensor(scores[order], dtype=torch.float64)
         self._held_to: Candidates | None = None
         self._lists = ItemLists(self._users, self._items, catalogue.n_users)
-        self._popular = catalogue.item_counts.argsort(descending=True, stable=True)[:_MAX_POPULAR]
+        self._popular = catalogue.item_counts.argsort(descending=True, stable=True)
         self._filled = self._shown = 0
 
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
         users, size = observation[:, USER].long(), env.settings.slate_size
         scored = self._allowed_lists(env.candidates).first(users, HISTORY + size)
         if env.candidates is None:
-            slates, filled = self._from_catalogue(observation, scored, size)
+            popular = self._popular[: HISTORY + 2 * size].expand(len(users), -1)
         else:
-            popular = env.candidates.best(users, self._catalogue.item_counts, HISTORY + size)
-            slates = env.candidates.choose(observation, torch.cat([scored, popular], 1), size)
-            filled = ~within(slates, scored)
+            popular = env.candidates.best(users, self._catalogue.item_counts, HISTORY + 2 * size)
+        items = torch.cat([scored, popular], 1)
+        # Seen and masked items are shown only where too few others are left.
+        tiers = within(items, observation[:, ITEMS]).int()
+        tiers[:, scored.shape[1] :] += 2 * self._masked.allows(users, popular)
+        tiers[:, scored.shape[1] :] += 4 * within(popular, scored)
+        chosen = (tiers + 8 * (items == PADDING)).argsort(stable=True)[:, :size]
+        slates, filled = items.gather(1, chosen), chosen >= scored.shape[1]
+        if env.candidates is not None:  # This completes the slate of a user with too few.
+            slates = env.candidates.choose(without_history(observation), slates, size)
         self._filled += int(filled[env.active].sum())
         self._shown += filled[env.active].numel()
         return slates
@@ -62,7 +81,7 @@ class ScoreTable:
     def scores(self, observation: Tensor, rows: Tensor, items: Tensor, slate_size: int) -> Tensor:
         pairs, scores = self._scores_by_pair
         found = pairs.find(observation[rows, USER], items[:, None])[:, 0]
-        return scores[found].where(found >= 0, -torch.inf)
+        return pad(scores, (0, 1))[found].where(found >= 0, -torch.inf)
 
     def notes(self) -> list[str]:
         unknown = (
@@ -86,19 +105,6 @@ class ScoreTable:
             self._lists = ItemLists(users, items, self._catalogue.n_users)
         return self._lists
 
-    def _from_catalogue(
-        self, observation: Tensor, scored: Tensor, size: int
-    ) -> tuple[Tensor, Tensor]:
-        """Return the slates where any item is allowed, and which of their items are fillers."""
-        popular = self._popular[: HISTORY + 2 * size].expand(len(scored), -1)
-        seen = observation[:, ITEMS]
-        is_repeat = within(popular, seen) | within(popular, scored)
-        skip = [within(scored, seen) | (scored < 0), is_repeat]
-        items = torch.cat([scored, popular], 1)
-        # In a catalogue too small to avoid them, seen items come before the padding.
-        chosen = (torch.cat(skip, 1).int() + (items < 0)).argsort(stable=True)[:, :size]
-        return items.gather(1, chosen), chosen >= scored.shape[1]
-
     @cached_property
     def _scores_by_pair(self) -> tuple[Candidates, Tensor]:
         users, items, catalogue = self._users, self._items, self._catalogue
@@ -111,7 +117,7 @@ def read_scores(given: str | pd.DataFrame, required: Collection[str]) -> pd.Data
     """Return `score`, `item` and any `user`. `required` lists the ids that must be there."""
     with open_id_table(given, "scores", ["score"]) as table:
         ids = id_columns(table, required, "A table of scores has user_id, item_id and score.")
-        rows = table.frame({"score": Column("score", NUMBER), **ids}).drop_duplicates()
+        rows = table.frame({"score": Column("score", _SCORE), **ids}).drop_duplicates()
         if len(duplicates := rows[rows.duplicated([*ids])]):
             pair = " and ".join(f"{key} {duplicates[key].iloc[0]}" for key in ids)
             raise InputError(f"{table.origin} has two scores for {pair}. Remove one.")

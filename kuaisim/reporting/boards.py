@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
-from kuaisim.evaluation.leaderboard import Scores, Standing, standings, with_references
+from kuaisim.evaluation.leaderboard import Scores, Standing, row_notes, standings, with_references
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG
 from kuaisim.reporting.current import CurrentRuns, grouped
@@ -45,7 +45,7 @@ class Report:
     searches: list[list[LoggedRun]]
     """The trials of each searched label."""
     notes: list[str]
-    """They say which runs are left out, and which are out of date."""
+    """They say which runs are left out or out of date, and what the evaluations warned of."""
     options: ReportOptions
 
 
@@ -72,6 +72,9 @@ def read_report(
     first_runs = [group[0] for group in groups]
     boards = [_board(reader, group, first_runs, current, options.baseline) for group in groups]
     boards = _with_distinct_titles(boards)
+    for board in boards:
+        where = f"{board.title}. " if len(boards) > 1 else ""
+        notes += [where + note for note in row_notes(board.rows)]
     notes += _shared_label_notes(boards)
     if options.baseline is not None:
         notes += _baseline_notes(boards, options.baseline)
@@ -135,7 +138,9 @@ def _board(
     """`first_runs` has one run of every board in the report, so that this one's name can differ."""
     by_label, first = _runs_by_label(runs, current), runs[0]
     listed = {
-        label: {int(run.params["seed"]): reader.score(run) for run in seeds}
+        label: {
+            int(run.params["seed"]): replace(reader.score(run), notes=run.notes) for run in seeds
+        }
         for label, seeds in by_label.items()
     }
     latest_first = sorted(runs, key=lambda run: run.requested_at, reverse=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import ORACLES, TIERS
+from kuaisim.evaluation.leaderboard import ORACLES, TIERS, row_notes
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.boards import Board, Report
 from kuaisim.reporting.columns import Column, best_of, column, default_names, metric_column
@@ -46,7 +46,7 @@ def leaderboards(board: Board, chosen: Sequence[str] | None = None) -> Iterator[
         ranked = sorted(board.rows, key=lambda row: row.tiers[tier].rank)
         names = {row.label: row_name(row.label, row.offline) for row in ranked}
         found = (column(name, board, tier) for name in chosen or default_names(board, tier))
-        note = INTERVALS
+        note = " ".join([INTERVALS, *row_notes(ranked)])
         if board.baseline and (not chosen or {"p", "significant"} & {*chosen}):
             note += (
                 f" Differences in {heading(TIERS[tier].primary_metric)} from {board.baseline} are "

@@ -91,3 +91,12 @@ def test_an_env_takes_its_simulators_preset_and_refuses_the_other(paper, task):
     assert [spec.env[key] for key in ("preset", "repeats", "kappa")] == ["paper", "allowed", 1]
     with pytest.raises(kuaisim.InputError, match="was fitted as paper"):
         kuaisim.make(task, paper, preset="calibrated")
+
+
+@pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
+def test_no_other_ranking_for_everyone_beats_best_fixed_and_an_export_repeats_items(paper):
+    def reward(policy):
+        found = kuaisim.evaluate(policy, paper, "session", users=256)
+        return found.metrics["session/total_reward"]["mean"]
+
+    assert reward("best_fixed") > reward("best_rate") == reward(kuaisim.export("best_rate", paper))

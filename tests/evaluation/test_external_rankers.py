@@ -7,8 +7,10 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
+from kuaisim.core.errors import ResultWarning
 from kuaisim.envs.observation import ITEMS, USER
 from kuaisim.evaluation.external_rankers import load_ranker
+from kuaisim.evaluation.function_ranker import FunctionRanker
 from kuaisim.evaluation.policy import Policy
 from tests.helpers import altered, untrained
 
@@ -117,6 +119,44 @@ def test_popular_items_fill_a_short_list_and_that_is_said(sim, tmp_path):
     expected = [[popular[n] for n in (30, 2, 1, 3, 4, 5)], popular[:6]]
     assert ranker.slates(env, observation).tolist() == expected
     assert [note[:15] for note in ranker.notes()] == ["1 of the 4 rows", "83.3% of the it"]
+
+
+def test_a_short_table_warns_of_its_fillers(sim):
+    table = pd.DataFrame({"user_id": sim.user_ids[:1], "item_id": sim.item_ids[:1], "score": 1})
+    with pytest.warns(ResultWarning, match="100.0% of the items shown are popular"):
+        kuaisim.evaluate(table, sim, "listwise", users=8)
+
+
+@pytest.mark.parametrize("mask", ["-inf", "-Inf", "-Infinity", None])
+@pytest.mark.parametrize("candidates", [None, {"last_days": 30}])
+def test_a_masked_item_is_never_shown_even_as_a_filler(sim, tmp_path, mask, candidates):
+    popular = sim.item_ids[sim.catalogue.item_counts.argsort(descending=True).numpy()]
+    scores = pd.DataFrame({"item_id": popular[:5], "score": [-np.inf] * 3 + [0, np.inf]})
+    table = pd.DataFrame({"user_id": sim.user_ids}).merge(scores, how="cross")
+    if mask:
+        text, table = table.to_csv(index=False).replace("-inf", mask), tmp_path / "s.csv"
+        table.write_text(text)
+    given = {"users": 32, "trajectories": True, "candidates": candidates}
+    with pytest.warns(ResultWarning):
+        shown = kuaisim.evaluate(table, sim, "listwise", **given).trajectories
+    assert not shown["item_id"].isin(popular[:3]).any()
+    assert shown.query("request == 0 and position == 0")["item_id"].mode()[0] == popular[4]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda lists: lists,
+        lambda lists: list(lists),
+        lambda lists: [list(row) for row in lists],
+        lambda lists: lists.float().requires_grad_(),
+    ],
+)
+def test_a_ranker_may_return_tensors(truth, convert):
+    env = kuaisim.make("session", truth, users=3)
+    lists = torch.tensor(truth.item_ids[:18]).view(3, 6)
+    ranker = FunctionRanker("mine", lambda requests: convert(lists), truth.catalogue)
+    assert ranker.slates(env, env.reset()).equal(torch.arange(18).view(3, 6))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reports over several scenarios, of runs whose numbers are written here."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -9,7 +10,12 @@ import scipy.stats
 import kuaisim
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
-from kuaisim.platform.tracking.mlflow_writer import ATTACHED_TAG, FIT_TAG, REQUESTED_AT_TAG
+from kuaisim.platform.tracking.mlflow_writer import (
+    ATTACHED_TAG,
+    FIT_TAG,
+    NOTE_TAG,
+    REQUESTED_AT_TAG,
+)
 from kuaisim.platform.tracking.tracker import connect
 from kuaisim.reporting.latex import document
 from kuaisim.reporting.tables import Table, heading
@@ -56,6 +62,18 @@ def test_the_mean_across_scenarios_has_the_error_of_the_users_that_they_share(lo
     score = mine(log, *names)["score"]
     expected = scipy.stats.ttest_1samp([0.4, 0.6], 0).confidence_interval()
     assert (score["low"], score["high"]) == pytest.approx(expected)
+
+
+def test_an_evaluations_note_reaches_every_form_of_the_report(log, tmp_path):
+    name = log("m", "boredom", [5])
+    reader = MlflowReader(Storage(str(log.storage)).database_uri)
+    run = next(run for run in reader.trials(reader.experiment(name)) if run.row_label == "mine")
+    log.client.set_tag(run.run_id, f"{NOTE_TAG}01", "Most items shown are fillers.")
+    files = [tmp_path / f"report.{suffix}" for suffix in ("md", "tex", "html")]
+    with pytest.warns(kuaisim.core.errors.ResultWarning, match="mine: Most items shown"):
+        kuaisim.report(name, storage=log.storage, out=files)
+    assert all("mine: Most items shown are fillers." in file.read_text() for file in files)
+    assert re.search(r"\\caption\{.*mine: Most items", files[1].read_text())
 
 
 def test_a_scenario_that_was_evaluated_twice_counts_once(log):

@@ -10,6 +10,7 @@ from kuaisim.algorithms.offline.logged_requests import LoggedRequests
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.observation import USER
+from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Resolved, policy_env
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, StochasticPolicy
 from kuaisim.evaluation.off_policy.weighted_log import WeightedLog
@@ -18,7 +19,6 @@ from kuaisim.simulator.simulator import Simulator
 _GROUP = 2048
 _SHAPING_SLATES = ("slate_size", "candidates", "preset", "retrieval", "reward_weights", "context")
 """The env settings that a policy or the reward depends on. The others only affect the users."""
-_SHAPING_BEST_FIXED = ("scenario", "held_out_users", "selection_correction")
 
 
 class CollectedTarget:
@@ -37,10 +37,9 @@ class CollectedTarget:
                 f"{policy} reads the simulator's hidden state, which a log does not hold. "
                 "Measure it with `kuaisim evaluate`."
             )
-        keys = _SHAPING_SLATES + _SHAPING_BEST_FIXED * (
-            isinstance(policy, str) and policy == "best_fixed"
-        )
-        settings = {key: env[key] for key in keys}
+        plays_episodes = isinstance(policy, str) and policy == "best_fixed"
+        keys = task_named(task).settings_type.model_fields if plays_episodes else _SHAPING_SLATES
+        settings = {key: env[key] for key in keys if key in env}
         self._env = policy_env(
             policy, simulator, task, "collection", {"users": _GROUP}, settings
         ).env

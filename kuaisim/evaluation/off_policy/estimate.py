@@ -1,9 +1,9 @@
 """The public `kuaisim.estimate`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 from warnings import warn
 
 import pandas as pd
@@ -25,7 +25,7 @@ from kuaisim.evaluation.off_policy.diagnostics import overlap_warnings, reward_n
 from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, ips, refusal, value
 from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sample_size
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
-from kuaisim.evaluation.off_policy.real_log import weigh_real_log
+from kuaisim.evaluation.off_policy.real_log import slate_size_of, weigh_real_log
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
 from kuaisim.evaluation.off_policy.target_lists import resolve_target
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
@@ -43,6 +43,7 @@ class _Options(Settings):
     uniform: bool
     slots: Slots | None
     since: date | None
+    history: Literal["logged", "none"]
     gamma: float = Field(ge=0, le=1)
 
     @field_validator("estimators")
@@ -88,6 +89,7 @@ def estimate(
     uniform: bool = False,
     slots: Slots | None = None,
     since: str | date | None = None,
+    history: Literal["logged", "none"] = "logged",
     simulator: SimulatorLike | None = None,
     epsilon: float = 0,
     temperature: float | None = None,
@@ -107,6 +109,8 @@ def estimate(
         slots: How a real log's slates were drawn: `sequential` or `independent`.
         since: A day, such as `2024-03-13`. A real log's earlier rows are only the users' histories.
             Give the day after the policy's last training row, or its estimate will be too high.
+        history: What the policy is told of a real log's users: their `logged` earlier rows, whose
+            items a table or a baseline skips, or `none`, which values a ranking as it is.
         simulator: The simulator that `popular`, `best_rate` or `best_fixed` is made from.
         epsilon: On collected data, this makes the policy stochastic, as in `collect`.
         temperature: Likewise.
@@ -126,6 +130,7 @@ def estimate(
     given: dict[str, object]
     given = {"estimators": names, "slate_size": slate_size, "reward_weights": reward_weights}
     given |= {"uniform": uniform, "slots": slots, "since": since, "gamma": gamma}
+    given["history"] = history
     options = _Options.parse(given)
     randomness = Randomness.parse({"epsilon": epsilon, "temperature": temperature})
     warnings: list[str] = []
@@ -134,6 +139,8 @@ def estimate(
             raise InputError(
                 "collected data records its simulator, slate size and propensities. Leave them out."
             )
+        if history != "logged":
+            raise InputError("collected data holds each observation. Leave out `history`.")
         if since:
             raise InputError("collected data has no dates. Leave out `since`.")
         weighted, notes = _of_collected(policy, Collected(log), options, randomness, warnings)
@@ -142,8 +149,10 @@ def estimate(
             raise InputError("an epsilon or a temperature is only for collected data. Remove it.")
         rows = LoggedRows.of(read_log(log, described=description), uniform, options.reward_weights)
         rows = rows.since(options.since) if options.since else rows
+        rows = replace(rows, shows_history=options.history == "logged")
         loaded = None if simulator is None else as_simulator(simulator).to(CPU)
-        target = resolve_target(policy, rows, loaded, options.reward_weights)
+        size = slate_size_of(None, rows, options.slate_size)
+        target = resolve_target(policy, rows, loaded, options.reward_weights, size)
         weighted, notes = weigh_real_log(target, rows, options.slate_size, options.slots)
         notes = [*rows.log.notes, *notes, *[_SLOT_NOTE] * (slots is None)]
         warnings += rows.uniformity_warnings()

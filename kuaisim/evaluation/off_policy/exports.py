@@ -6,7 +6,6 @@ indices. So a policy that is trained on them can be passed to `evaluate`.
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from gymnasium import spaces
 from kuaisim.algorithms.offline.collected import Collected
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.paths import Location, PathLike, local_path
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.features import LIMIT, Features
 from kuaisim.evaluation.off_policy.weighted_log import Array
 
@@ -107,7 +107,7 @@ def convert(trajectories: PathLike, to: str, out: PathLike) -> dict[str, spaces.
         raise InputError(f"{folder} is not empty. Choose a new folder.")
     steps = _Steps(Collected(trajectories))
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".kuaisim-", dir=folder.parent) as scratch:
+    with temporary_folder(folder.parent) as scratch:
         (partial := Path(scratch, folder.name)).mkdir()
         FORMATS[to](steps, partial)
         partial.replace(folder)

@@ -37,6 +37,8 @@ class LoggedRows:
     n_items: int
     """How many different items these rows show."""
     notes: list[str]
+    shows_history: bool = True
+    """Whether a policy is told of the user's earlier rows."""
 
     @classmethod
     def of(cls, log: RawLog, uniform: bool, reward_weights: dict[str, float] | None) -> Self:

@@ -20,7 +20,7 @@ def weigh_real_log(
     target: Target, rows: LoggedRows, slate_size: int | None, slots: Slots | None
 ) -> tuple[WeightedLog, list[str]]:
     """Return the weighted rows, and notes on how they were chosen."""
-    size = _slate_size(target, rows, slate_size)
+    size = slate_size_of(target, rows, slate_size)
     if has_slots := "slot" in rows.table:
         rows = rows.kept(rows.table["slot"].to_numpy() < size, f"are beyond position {size}.")
     if slots:
@@ -61,7 +61,7 @@ def weigh_real_log(
     return log, [*rows.notes, *_notes(target, rows, size, has_slots)]
 
 
-def _slate_size(target: Target, rows: LoggedRows, given: int | None) -> int:
+def slate_size_of(target: Target, rows: LoggedRows, given: int | None) -> int:
     has_slots = "slot" in rows.table
     default = target.slate_size if isinstance(target, Policy) else TaskSettings().slate_size
     limits = [given or (MAX_POSITIONS if has_slots else default), rows.index.n_items]
@@ -83,9 +83,10 @@ def _notes(target: Target, rows: LoggedRows, size: int, has_slots: bool) -> list
             notes.append(
                 f"The log has no positions, so each of the policy's first {size} counts alike."
             )
-    if isinstance(target, pd.DataFrame):
+    if isinstance(target, pd.DataFrame) and rows.shows_history and not rows.log.anonymous:
         notes.append(
-            "The ranking is used as it is. Unlike in the simulator, it skips no seen item."
+            "The items of a user's last rows go to the end of their ranking, as in the simulator. "
+            "env.history=none values the ranking as it is."
         )
     if isinstance(target, FunctionRanker):
         notes += [it.replace("the simulator", "the log") for it in target.notes()]

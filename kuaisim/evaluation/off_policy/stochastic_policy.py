@@ -14,16 +14,16 @@ from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.dynamics.rng import Purpose
 from kuaisim.envs.observation import ITEMS, USER
 from kuaisim.evaluation.evaluate import Resolved, actor
-from kuaisim.evaluation.heuristics import FIXED_SCORES, exposure_logits
+from kuaisim.evaluation.fixed_rankings import FIXED_RANKINGS
+from kuaisim.evaluation.heuristics import exposure_logits
 from kuaisim.evaluation.off_policy.distributions import (
     EpsilonGreedy,
     PlackettLuce,
     SlateDistribution,
 )
-from kuaisim.evaluation.oracles import expected_rewards, group_size
+from kuaisim.evaluation.oracles import current_rewards, group_size
 from kuaisim.evaluation.policy import Policy
 from kuaisim.evaluation.score_table import ScoreTable
-from kuaisim.simulator.response import select
 
 _SEEN_PENALTY = 30
 """Policies skip a user's history. In a softmax, such an item's logit falls by at least this."""
@@ -97,11 +97,10 @@ class StochasticPolicy:
         shape, name = (len(users), env.simulator.n_items), policy if isinstance(policy, str) else ""
         if self._draws:
             return torch.zeros(shape) if name == "random" else exposure_logits(env, users)
-        if name in FIXED_SCORES:
-            return FIXED_SCORES[name](env).expand(shape)
+        if name in FIXED_RANKINGS:
+            return FIXED_RANKINGS[name](env).scores.expand(shape)
         if name == "myopic_oracle":
-            states = select(env.cohort.state, rows), env.scenarios.select(rows)
-            return expected_rewards(env, users, *states)[0]
+            return current_rewards(env, rows)[0]
         if isinstance(policy, ScoreTable):
             pairs = torch.cartesian_prod(*map(torch.arange, shape)).T
             return policy.scores(observation, pairs[0], pairs[1], 0).view(shape)

@@ -13,12 +13,14 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.history import Histories
 from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.item_index import catalogue_ranker
-from kuaisim.envs.item_lists import ItemLists
-from kuaisim.envs.observation import PADDING, USER, observations_before
-from kuaisim.evaluation.evaluate import PolicyLike, evaluation_env
+from kuaisim.envs.item_lists import ItemLists, within
+from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER, observations_before
+from kuaisim.evaluation.evaluate import PolicyLike
+from kuaisim.evaluation.export import export
 from kuaisim.evaluation.external_rankers import is_code, is_score_table, load_function
+from kuaisim.evaluation.fixed_rankings import FIXED_RANKINGS
 from kuaisim.evaluation.function_ranker import FunctionRanker
-from kuaisim.evaluation.heuristics import FIXED_SCORES, HEURISTIC_NAMES
+from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.evaluation.off_policy.collected_log import FUSION_REFUSAL
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows, rewards_of
 from kuaisim.evaluation.off_policy.weighted_log import Array
@@ -44,11 +46,12 @@ def resolve_target(
     rows: LoggedRows,
     simulator: Simulator | None,
     reward_weights: dict[str, float] | None,
+    slate_size: int,
 ) -> Target:
     if isinstance(policy, str | os.PathLike):
         name = os.fspath(policy)
         if name in HEURISTIC_NAMES:
-            return _heuristic(name, rows, simulator, reward_weights)
+            return _heuristic(name, rows, simulator, reward_weights, slate_size)
         if is_score_table(name):
             return read_scores(name, ["item"])
         if is_code(name):
@@ -77,18 +80,22 @@ def lists_of(target: Policy | FunctionRanker | pd.DataFrame, rows: LoggedRows, s
 
 
 def _heuristic(
-    name: str, rows: LoggedRows, simulator: Simulator | None, weights: dict[str, float] | None
-) -> pd.DataFrame | None:
+    name: str,
+    rows: LoggedRows,
+    simulator: Simulator | None,
+    weights: dict[str, float] | None,
+    size: int,
+) -> Target:
     if name == "random":
         return None
-    if name not in FIXED_SCORES:
+    if name not in FIXED_RANKINGS:
         raise InputError(
             f"{name} needs simulated users to act, so a real log cannot value it. These can be "
-            f"estimated: random, {', '.join(FIXED_SCORES)}."
+            f"estimated: random, {', '.join(FIXED_RANKINGS)}."
         )
     if simulator is not None:
-        env = evaluation_env(name, simulator, "session", users=2, reward_weights=weights).env
-        return pd.DataFrame({"item": simulator.item_ids, "score": FIXED_SCORES[name](env).numpy()})
+        size = min(size, simulator.n_items)
+        return export(name, simulator, "session", reward_weights=weights, slate_size=size)
     log, counts = rows.log, rows.index.item_counts.numpy()
     if name == "popular":
         return pd.DataFrame({"item": rows.index.item_ids, "score": counts})
@@ -113,9 +120,15 @@ def _of_table(table: pd.DataFrame, rows: LoggedRows, size: int) -> Lists:
         raise InputError(f"no row of the scores has ids of the log, such as {example}.")
     items, count = items.where(items >= 0, index.n_items), index.n_users if by_user else 1
     order = torch.tensor(np.lexsort([items.numpy(), -table["score"].to_numpy(), users.numpy()]))
-    order = order[users[order] >= 0]
-    lists = ItemLists(users[order], items[order], count).first(torch.arange(count), size)
-    return Lists(lists.int().numpy(), rows.table["user"].to_numpy() * by_user)
+    order = order[(users >= 0)[order] & torch.tensor(table["score"].to_numpy() > -np.inf)[order]]
+    lists = ItemLists(users[order], items[order], count)
+
+    def ask(observation: Tensor) -> Tensor:
+        ranked = lists.first(observation[:, USER].long() * by_user, HISTORY + size)
+        is_last = within(ranked, observation[:, ITEMS]) | (ranked == PADDING)
+        return ranked.gather(1, is_last.argsort(stable=True)[:, :size])
+
+    return _by_history(ask, rows, torch.arange(index.n_items), [-1], by_user)
 
 
 def _of_policy(policy: Policy, rows: LoggedRows, size: int) -> Lists:
@@ -163,7 +176,7 @@ def _by_history(
     """
     past, table = rows.log.rows.table, rows.table
     items = to_policy.numpy()[past["item"]]
-    users, known = past["user"].to_numpy(np.int64), (items >= 0).nonzero()[0]
+    users, known = past["user"].to_numpy(np.int64), ((items >= 0) & rows.shows_history).nonzero()[0]
     past_times, times = _times(rows)
     span = int(max(past_times.max(), times.max())) + 1
     keys = (users * span + past_times)[known]

@@ -1,11 +1,13 @@
 """Tries an experiment against its simulator, so that a fault shows before any training."""
 
+from warnings import catch_warnings
+
 from kuaisim.algorithms.encoders.registry import check_encoder
 from kuaisim.algorithms.offline.stored_requests import stored_requests
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, chooses_encoder, data_of
 from kuaisim.algorithms.stock import StockSettings
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.evaluation.external_rankers import is_evaluation_only, is_ranker
@@ -40,7 +42,9 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                 simulator.catalogue.reward_weights(reward or {})
                 where, name = f"algorithms.{label}", single.entries[label].algorithm
                 if (is_ranker(name) or name == "logging_policy") and name not in rankers:
-                    notes += evaluate(name, simulator, single.task, users=128, **env).notes
+                    # Its notes are left to its trial, which measures them on all the users.
+                    with catch_warnings(action="ignore", category=ResultWarning):
+                        evaluate(name, simulator, single.task, users=128, **env)
                     rankers.add(name)
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)

@@ -158,7 +158,10 @@ def _add_results(
         if stored := driver.folder(spec).result():
             per_user = driver.folder(spec).read_per_user(spec.user_steps)
             finished.append((spec, stored))
-            scores.append(Score(label, spec.algorithm, stored.metrics, per_user, bool(spec.data)))
+            offline = bool(spec.data)
+            scores.append(
+                Score(label, spec.algorithm, stored.metrics, per_user, offline, stored.notes)
+            )
         else:
             result.failures.append(queue.failure(trial))
 
@@ -214,5 +217,5 @@ def _heuristic_scores(
         if name not in always_shown and name not in known:
             continue
         found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)
-        heuristics[name] = Score(name, name, found.metrics, found.per_user)
+        heuristics[name] = Score(name, name, found.metrics, found.per_user, notes=found.notes)
     return heuristics

@@ -39,7 +39,7 @@ def covers(estimate, true):
 
 
 def test_ips_and_snips_are_their_formulas(log):
-    found = kuaisim.estimate(BEST, log, columns=COLUMNS)
+    found = kuaisim.estimate(BEST, log, columns=COLUMNS, history="none")
     weights = (log["item_id"] == 10 - log["slot"]) / log["p"]
     assert found.estimates["ips"]["mean"] == pytest.approx((weights * log["click"]).mean())
     assert found.estimates["snips"]["mean"] == pytest.approx(
@@ -49,6 +49,40 @@ def test_ips_and_snips_are_their_formulas(log):
     assert covers(found.estimates["dr"], (RATES[9] + RATES[8] / 2) / 2)
     assert found.logged["mean"] == pytest.approx(log["click"].mean())
     assert (found.warnings, found.rows) == ([], len(log))
+
+
+def test_every_form_of_one_ranking_gets_one_estimate(simulator):
+    """Each user has seen some of the most popular items by their later rows."""
+    rng, rows = np.random.default_rng(0), np.arange(6000)
+    counts = simulator.catalogue.item_counts.double()
+    items = counts.argsort(descending=True, stable=True)[:30].numpy()[rng.integers(30, size=6000)]
+    log = pd.DataFrame({"user_id": rows // 10, "item_id": simulator.item_ids[items]})
+    log = log.assign(timestamp=1_700_000_000 + rows, is_click=rng.random(6000) < 0.3)
+    scores = counts.numpy() - 1e-6 * np.arange(len(counts))
+    table = pd.DataFrame({"item_id": simulator.item_ids, "score": scores})
+
+    def values(**given):
+        return {
+            kuaisim.estimate(form, log, uniform=True, **given, **more).estimates["ips"]["mean"]
+            for form, more in [
+                ("popular", {"simulator": simulator}),
+                (kuaisim.export("popular", simulator), {}),
+                (table, {}),
+            ]
+        }
+
+    (skipping,), (as_it_is,) = values(), values(history="none")
+    is_best = log["item_id"].isin(table.nlargest(6, "score")["item_id"])
+    assert as_it_is == pytest.approx((is_best * log["is_click"]).mean() * 30 / 6)
+    assert skipping != pytest.approx(as_it_is)
+
+
+def test_an_item_with_a_score_of_minus_infinity_is_not_listed(log):
+    masked = BEST.assign(score=BEST["score"].where(BEST["item_id"] != 9, -np.inf))
+    found = (
+        kuaisim.estimate(table, log, columns=COLUMNS).estimates for table in (masked, BEST[:9])
+    )
+    assert next(found) == next(found)
 
 
 def test_random_is_uniform_over_the_logs_items_under_every_estimator(log):
@@ -99,7 +133,7 @@ def test_it_warns_of_items_that_the_log_never_shows_and_of_wrong_propensities(lo
 
 
 def test_a_log_without_a_match_gives_no_confident_zero(log):
-    found = kuaisim.estimate(BEST, log[log["item_id"] != 10 - log["slot"]], columns=COLUMNS)
+    found = kuaisim.estimate(BEST, log[log["item_id"] != 10 - log["slot"]], columns=COLUMNS, history="none")
     assert found.estimates["ips"] == {"mean": 0, "low": 0, "high": 1}
     assert "snips" in found.refused
     assert "goes where the log did not" in found.warnings[0]
@@ -217,8 +251,8 @@ def test_a_policy_is_not_suspected_of_seeing_rows_that_it_is_said_not_to_have_se
 
 def test_since_values_only_the_later_rows(log):
     later = log[log["timestamp"] >= pd.Timestamp("2023-11-20").timestamp()]
-    found = kuaisim.estimate(BEST, log, since="2023-11-20", columns=COLUMNS)
-    expected = kuaisim.estimate(BEST, later, columns=COLUMNS)
+    found = kuaisim.estimate(BEST, log, since="2023-11-20", columns=COLUMNS, history="none")
+    expected = kuaisim.estimate(BEST, later, columns=COLUMNS, history="none")
     assert found.rows == len(later) < len(log)
     assert found.estimates["snips"] == pytest.approx(expected.estimates["snips"])
     for since, message in [("2030-01-01", "all are from before"), ("03/04/2023", "since: ")]:
@@ -275,7 +309,7 @@ def test_a_rankers_estimate_on_coat_is_its_direct_value():
     scores = ((likes.sum() + 1) / (likes.size() + 4) + 1e-9 * likes.size().index).rename("score")
     given = {"columns": {"timestamp": None}, "behaviours": {"like": "rating >= 4"}}
     found = kuaisim.estimate(
-        scores.reset_index(), chosen, random_log=random, slate_size=30, **given
+        scores.reset_index(), chosen, random_log=random, slate_size=30, history="none", **given
     )
     direct = (random["rating"][random["item_id"].isin(scores.nlargest(30).index)] >= 4).mean()
     assert found.estimates["snips"]["mean"] == pytest.approx(direct)
