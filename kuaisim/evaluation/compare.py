@@ -11,7 +11,9 @@ from pydantic import Field, field_validator
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
+from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.settings import Settings
+from kuaisim.core.user_modules import pinned
 from kuaisim.envs.intervals import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
@@ -81,6 +83,7 @@ class Comparison:
     """The sentences that explain the verdict."""
 
 
+@pinned()
 def compare(
     a: PolicyLike,
     b: PolicyLike,
@@ -171,7 +174,7 @@ def compare(
 
     notes = list(dict.fromkeys(first.notes + second.notes + failures))
     for note in notes:
-        warn(note, ResultWarning, stacklevel=2)
+        warn(note, ResultWarning, stacklevel=3)  # This skips the decorator.
 
     negative = [f"behaviour/{name}_rate" for name in loaded.catalogue.behaviours.negative]
     better = {  # Nothing says in which direction a plug-in's metric is better.
@@ -195,13 +198,14 @@ def compare(
 
 
 def _refits(simulator: Simulator, count: int) -> list[Simulator]:
-    fitted = _refits_so_far(simulator.checksum)
+    sources = map(source_digest, plugins_in(simulator.model_name).values())
+    fitted = _refits_so_far(simulator.checksum, *sources)
     fitted += (refit(simulator, number) for number in range(len(fitted), count))
     return fitted[:count]
 
 
 @lru_cache(maxsize=1)
-def _refits_so_far(checksum: str) -> list[Simulator]:
+def _refits_so_far(checksum: str, *plugin_sources: str) -> list[Simulator]:
     return []
 
 

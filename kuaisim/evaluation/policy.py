@@ -1,7 +1,7 @@
 """A trained policy: stored without pickle, and usable without Ray or the simulator."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Any, Self, cast
 from warnings import warn
@@ -84,6 +84,10 @@ class Policy:
     def candidates(self) -> Candidates | None:
         return self._algorithm.problem.candidates
 
+    @property
+    def plugins(self) -> list[str]:
+        return list(self._about.get("plugin_sources", {}))
+
     def restricted(self, candidates: Candidates | None) -> Self:
         """Return the same policy with these as its algorithm's `problem.candidates`."""
         if candidates is self.candidates:
@@ -99,12 +103,8 @@ class Policy:
         algorithm: Algorithm,
         weights: Mapping[str, Tensor],
         origin: Mapping[str, Any],
-        digest_of: Callable[[str], str] = source_digest,
     ) -> Self:
-        """Build a policy from `algorithm`, whose registry name is `name`, and from `weights`.
-
-        `digest_of` gives the digest of the source that a plug-in had during training.
-        """
+        """Build a policy from `algorithm`, whose registry name is `name`, and from `weights`."""
         about = {
             "algorithm": name,
             "settings": algorithm.settings.model_dump(),
@@ -115,7 +115,7 @@ class Policy:
             "origin": origin,
         }
         if plugins := plugins_in([name, about["settings"], origin.get("env")]).values():
-            about["plugin_sources"] = {plugin: digest_of(plugin) for plugin in plugins}
+            about["plugin_sources"] = {plugin: source_digest(plugin) for plugin in plugins}
         acting = algorithm.acting_weights(weights).items()
         weights = {key: tensor.detach().cpu().clone() for key, tensor in acting}
         # Going through JSON makes a new policy and its reloaded copy equal.

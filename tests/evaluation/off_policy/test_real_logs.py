@@ -133,7 +133,9 @@ def test_it_warns_of_items_that_the_log_never_shows_and_of_wrong_propensities(lo
 
 
 def test_a_log_without_a_match_gives_no_confident_zero(log):
-    found = kuaisim.estimate(BEST, log[log["item_id"] != 10 - log["slot"]], columns=COLUMNS, history="none")
+    found = kuaisim.estimate(
+        BEST, log[log["item_id"] != 10 - log["slot"]], columns=COLUMNS, history="none"
+    )
     assert found.estimates["ips"] == {"mean": 0, "low": 0, "high": 1}
     assert "snips" in found.refused
     assert "goes where the log did not" in found.warnings[0]
