@@ -46,22 +46,20 @@ def inspect(
 ) -> None:
     """Show what is read from a log, what is dropped and what is kept."""
     from kuaisim.data.load import LoadSettings
-    from kuaisim.data.readers.recognition import DescriptionNeeded
+    from kuaisim.data.readers.guessing.draft import DescriptionNeeded
     from kuaisim.data.summary import summarise
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
-    settings, suggested = LoadSettings.parse(limits), None
+    settings = LoadSettings.parse(limits)
     try:
-        loaded = settings.load(data)
+        summary = summarise(*settings.load(data))
     except DescriptionNeeded as needed:
-        if "rows" not in needed.keys:
-            raise
         try:
-            loaded, suggested = settings.load(data, needed.keys), needed.text
+            summary = summarise(*settings.load(needed.keys["log"], needed.keys), needed)
         except InputError as error:
-            cause = f"this looks like a log of {needed.keys['rows']}. Read as that, {error}"
-            raise DescriptionNeeded(cause, needed.log, needed.keys) from None
-    summary = summarise(*loaded, suggested)
+            cause = error.reason if isinstance(error, DescriptionNeeded) else str(error)
+            reason = f"{needed.reason}\nEven with the description below, {cause}"
+            raise DescriptionNeeded(reason, needed.keys) from None
     show(summary, json, data_output.inspection(summary))
 
 

@@ -16,12 +16,17 @@ _RATES = {"logged_rate": "logged\nrate", "simulated_rate": "simulated\nrate"}
 
 def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     timed = summary["sessions"] is not None
-    if suggested := summary["suggested_description"]:
+    if summary["doubts"]:
+        yield "This log needs a description."
+        yield from (f"- {doubt}" for doubt in summary["doubts"])
         yield (
-            f"This looks like a log of {summary['shape']}, so it needs a description. What follows "
-            "is read with this guess. Check it, save it as a .yaml file, and give that to `fit`.\n"
+            "What follows is read with this guess. Check it, save it as a .yaml file, and give "
+            "that to `fit`.\n"
         )
-        yield suggested
+    elif summary["description"]:
+        yield "The log is read as follows. To change that, save this as a .yaml file and edit it.\n"
+    if summary["description"]:
+        yield summary["description"]
     yield summary["name"] + f", {summary['first_day']} to {summary['last_day']}" * timed
     yield from (f"  {file}" for file in summary["files"])
     counts = ("rows", "users", "items")

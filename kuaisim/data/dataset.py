@@ -1,7 +1,7 @@
 """The two forms of a log: `RawLog`, as a reader returns it, and `Dataset`, after filtering."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -74,6 +74,8 @@ class RawLog:
     """Messages that tell the user which choices the reader made for them."""
     fit_notes: tuple[str, ...] = ()
     """Further messages, which matter only to a simulator that is fitted to the log."""
+    guessed_keys: dict[str, Any] | None = None
+    """The whole description by which a custom log was read, if its behaviours were guessed."""
 
 
 @dataclass(frozen=True)

@@ -192,7 +192,8 @@ def _order_by(*keys: NDArray[Any]) -> NDArray[Any]:
     """Like NumPy's `lexsort`, but the first key is the primary one. It is three times as fast."""
     columns = {f"key{index}": key for index, key in enumerate(keys)}
     frame = pd.DataFrame({**columns, "place": np.arange(len(keys[0]))}, copy=False)
-    with duckdb.connect() as database:
+    # Without this setting, a long query can ignore Ctrl-C.
+    with duckdb.connect(config={"scheduler_process_partial": True}) as database:
         hide_progress_bar(database)
         ordered = database.from_df(frame).order(", ".join(columns)).select("place")
         return np.asarray(ordered.fetchnumpy()["place"])

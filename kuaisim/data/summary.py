@@ -7,9 +7,16 @@ import pandas as pd
 from kuaisim.data.dataset import Dataset, RawLog, Rows
 from kuaisim.data.empty_days import date_of
 from kuaisim.data.prepare import passing_filter
+from kuaisim.data.readers.guessing.draft import DescriptionNeeded
+from kuaisim.data.readers.schema import description_text
 
 
-def summarise(log: RawLog, dataset: Dataset, suggested: str | None = None) -> dict[str, Any]:
+def summarise(
+    log: RawLog, dataset: Dataset, needed: DescriptionNeeded | None = None
+) -> dict[str, Any]:
+    """`needed` is the refusal of the log as it was given, if it was then read by the guess."""
+    keys = needed.keys if needed else log.guessed_keys
+    description = description_text(keys) if keys else None
     kept = {
         "rows": len(dataset.rows),
         "users": len(dataset.user_ids),
@@ -30,7 +37,9 @@ def summarise(log: RawLog, dataset: Dataset, suggested: str | None = None) -> di
         "name": log.name,
         "files": list(log.files),
         "shape": log.shape,
-        "suggested_description": suggested,
+        "description": description,
+        "suggested_description": description if needed else None,
+        "doubts": needed.reason.splitlines() if needed else [],
         "read": log.rows.read,
         "dropped": {key: log.rows.read[key] - kept[key] for key in kept},
         "dropped_rows": _dropped(log.rows, kept["rows"]),

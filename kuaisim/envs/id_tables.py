@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, InputTable, open_table
 
@@ -60,6 +60,6 @@ def _local_source(given: str | pd.DataFrame, what: str) -> Iterator[Source]:
     elif (location := Location.of(given)).local is not None and location.is_file():
         yield Path(location.path)
     else:
-        with TemporaryDirectory(prefix="kuaisim-") as folder:
+        with temporary_folder() as folder:
             (copy := Path(folder, Path(location.path).name)).write_bytes(table_content(given, what))
             yield copy

@@ -14,6 +14,7 @@ from kuaisim.core.plugin_choices import as_data
 from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.seeding import derive_seed, one_thread, seeded
 from kuaisim.core.settings import Seed, Settings
+from kuaisim.core.user_modules import pinned
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.prepare import check_learnable
@@ -78,6 +79,7 @@ class FitConfig(Settings):
 _DEFAULT = FitConfig()
 
 
+@pinned()
 @one_thread()
 def fit(
     dataset: Dataset,
@@ -160,6 +162,7 @@ def _choice_findings(
     }
 
 
+@pinned()
 @one_thread()
 @torch.inference_mode(False)
 @torch.enable_grad()

@@ -68,8 +68,7 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> None:
                         shutil.copyfileobj(content, file)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as e:
         raise InputError(
-            f"{archive} cannot be unpacked ({first_line(e)}). If it was cut off, download it "
-            "again. If the disk is full, set TMPDIR to a larger one."
+            f"{archive} cannot be unpacked ({first_line(e)}). If it was cut off, download it again."
         ) from None
 
 

@@ -5,11 +5,12 @@ from typing import Literal
 
 Operator = Literal[">=", "<=", "==", "!=", ">", "<"]
 
-NULL_WORDS = (
-    r"('', 'NULL', 'null', 'Null', '(null)', '\N', 'None', 'NaN', 'nan', '<NA>', 'N/A', '#N/A', "
-    "'undefined', 'NONE', 'NAN', 'n/a', 'nil', '(not set)')"
+WORDS_FOR_NULL = (
+    *("NULL", "null", "Null", "(null)", r"\N", "None", "NaN", "nan", "<NA>", "N/A", "#N/A"),
+    *("undefined", "NONE", "NAN", "n/a", "nil", "(not set)"),
 )
 """What databases, pandas and spreadsheets write for a missing value."""
+NULL_WORDS = "('', " + ", ".join(f"'{word}'" for word in WORDS_FOR_NULL) + ")"
 MISSING = f"({{}} IN {NULL_WORDS} OR {{}} = 'NA')"
 """R writes NA. That is also a possible id, so an id column is checked for it separately."""
 
@@ -40,7 +41,7 @@ def literal(text: str) -> str:
 
 # A spreadsheet writes 7.0 for 7. Its 1.65E+12 has lost digits, so it cannot be an id or a time.
 _WITHOUT_ZERO_DECIMALS = r"regexp_replace({}, '^(-?\d+)[.,]0+$', '\1')"
-_ROUNDED = r"regexp_full_match({}, '\d([.,]\d+)?[eE]\+\d+')"
+_ROUNDED = r"regexp_full_match({}, '-?\d(([.,]\d+)?[eE]\+|\.\d+E)\d+')"
 # The comma in 1,5 is always decimal. In 1,500 it is decimal only if the file's separator is `;`.
 _DOTTED = (
     r"CASE WHEN contains({}, ',') AND (semicolons OR NOT regexp_matches({}, ',\d{3}$')) "
@@ -48,8 +49,9 @@ _DOTTED = (
 )
 
 ID = Kind(
-    f"CASE WHEN {{}} <> '' AND NOT (contains({{}}, '+') AND {_ROUNDED}) THEN {{}} END",
-    "an id, with no digits lost to rounding",
+    "CASE WHEN contains({}, '+') OR contains({}, '.') "
+    f"THEN CASE WHEN NOT {_ROUNDED} THEN {{}} END ELSE nullif({{}}, '') END",
+    "an id, with no digits lost to rounding. Store ids as integers or text, and never as floats",
 )
 INTEGER = Kind(
     r"CASE WHEN regexp_full_match({}, '-?\d+([.,]0+)?') "
@@ -59,7 +61,8 @@ INTEGER = Kind(
 LABEL = Kind(
     "CASE WHEN {} = '0' THEN false WHEN {} = '1' THEN true "
     f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('1', 'true', 'yes', 't', 'y') THEN true "
-    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('0', 'false', 'no', 'f', 'n') THEN false END",
+    f"WHEN lower({_WITHOUT_ZERO_DECIMALS}) IN ('0', 'false', 'no', 'f', 'n') THEN false "
+    "WHEN regexp_full_match({}, '[01]([.,]0*)?[eE][-+]?0+') THEN prefix({}, '1') END",
     "0 or 1",
 )
 NUMBER = Kind(

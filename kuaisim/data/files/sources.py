@@ -3,6 +3,7 @@
 import csv
 import glob
 import io
+import mmap
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,12 +13,13 @@ from typing import TextIO
 from unicodedata import normalize
 
 import duckdb
+import numpy as np
 import pandas as pd
 import pyarrow
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.archive import UnpackLimit
-from kuaisim.data.files.kinds import literal
+from kuaisim.data.files.kinds import MISSING, WORDS_FOR_NULL, literal
 
 Source = Path | pd.DataFrame
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
@@ -28,6 +30,9 @@ _HEADER_WITHIN = 20
 """A title may precede the header, so the header is searched for in this many lines."""
 _LONGEST_HEADER = 100_000
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?\s*$")
+_EXACT_BITS = {"float16": 11, "float32": 24, "float64": 53}
+"""Each type of float holds every whole number below this power of two, and rounds larger ones."""
+_QUOTED_WORDS = "|".join(re.escape(word) for word in (*WORDS_FOR_NULL, "NA"))
 # Plain `trim` leaves tabs. Trimming them everywhere would double the time that reading takes.
 _TRIMMED = "coalesce(trim(CASE WHEN contains({0}, '\t') THEN trim({0}, ' \t') ELSE {0} END), '')"
 
@@ -59,6 +64,19 @@ class OpenedSource:
     typed_lists: Collection[str] = ()
     is_sparse: bool = False
     """Whether it leaves out a column that has no value in any of its rows, as JSON does."""
+    are_quoted: Sequence[str] = ()
+    """SQL for whether each column's value is in quotes. It is left out if that never matters."""
+
+    def quoted_words(self, names: Collection[str]) -> str:
+        """Return SQL that lists those of `names` whose value is a word such as None, in quotes."""
+        tests = [
+            f"CASE WHEN {MISSING.replace('{}', value)} AND {is_quoted} THEN {literal(name)} END"
+            for name, value, is_quoted in zip(
+                self.names, self.values, self.are_quoted, strict=False
+            )
+            if name in names
+        ]
+        return f"list_distinct([{', '.join(tests)}])" if tests else "NULL::VARCHAR[]"
 
     def with_constants(self, constants: Mapping[str, str]) -> "OpenedSource":
         """Add columns that have one value throughout, unless the source has them itself."""
@@ -90,7 +108,7 @@ def open_source(
         frame = frame.set_axis([f"c{index}" for index in range(frame.shape[1])], axis=1)
         casts = {name: "string" for name, kind in frame.dtypes.items() if _is_unsupported(kind)}
         database.register("frame", frame.astype(casts))
-        return _open_typed(database, "frame", names)
+        return _open_typed(database, "frame", names, [*map(_exact_bits, frame.dtypes)])
     if source.suffix.lower() in (".parquet", ".pq"):
         path = literal(glob.escape(str(source)))
         relation = f"read_parquet({path}, hive_partitioning = false)"
@@ -101,22 +119,62 @@ def open_source(
     return _open_csv(source, wanted, scratch, layout)
 
 
-def _open_typed(database: duckdb.DuckDBPyConnection, source: str, names: list[str]) -> OpenedSource:
-    """Cast a typed source to text, so that every source is validated by the same rules."""
+def _open_typed(
+    database: duckdb.DuckDBPyConnection, source: str, names: list[str], bits: Sequence[int] = ()
+) -> OpenedSource:
+    """Cast a typed source to text, so that every source is validated by the same rules.
+
+    `bits` gives the precision of each column before DuckDB read it.
+    """
     relation = f"{source} AS typed({', '.join(f'c{index}' for index in range(len(names)))})"
-    kinds = [kind.id for kind in database.sql(f"FROM {relation}").types]
-    values = []
-    for index, kind in enumerate(kinds):
-        value, text = f"c{index}", f"c{index}::VARCHAR"
-        if kind in ("float", "double"):  # pandas uses these for integers with missing values.
-            text = (
-                f"CASE WHEN {value} = trunc({value}) AND abs({value}) < 2 ** 53 "
-                f"THEN {value}::BIGINT::VARCHAR WHEN NOT isnan({value}) THEN {text} END"
-            )
-        values.append(_TRIMMED.format(f"({text})"))
+    types = database.sql(f"FROM {relation}").types
+    kinds, values = [kind.id for kind in types], []
+    for index, kind in enumerate(types):
+        text = f"c{index}"
+        floats = re.fullmatch(r"(FLOAT|DOUBLE)(\[\d*\])?", str(kind))
+        if floats:
+            exact = min(24 if floats[1] == "FLOAT" else 53, bits[index] if bits else 53)
+            in_list = f"list_transform({text}, lambda x: {_float_text('x', exact)})"
+            text = in_list if floats[2] else _float_text(text, exact)
+        values.append(_TRIMMED.format(f"(({text})::VARCHAR)"))
     texts = {name for name, kind in zip(names, kinds, strict=True) if kind in ("varchar", "enum")}
     lists = {name for name, kind in zip(names, kinds, strict=True) if kind in ("list", "array")}
     return OpenedSource(relation, names, values, texts, typed_lists=lists)
+
+
+def _float_text(value: str, bits: int) -> str:
+    """Return SQL that writes a float. pandas uses floats for integers with missing values.
+
+    A number that may have been rounded gets an exponent, with which it is no id and no time.
+    """
+    return (
+        f"CASE WHEN isnan({value}) THEN NULL "
+        f"WHEN abs({value}) >= 2 ** {bits} THEN printf('%.{bits // 3}e', {value}::DOUBLE) "
+        f"WHEN {value} = trunc({value}) THEN {value}::BIGINT::VARCHAR ELSE {value}::VARCHAR END"
+    )
+
+
+def _exact_bits(kind: object) -> int:
+    kind = kind.categories.dtype if isinstance(kind, pd.CategoricalDtype) else kind
+    return _EXACT_BITS.get(str(getattr(kind, "numpy_dtype", kind)), 53)
+
+
+def check_exact_ids(ids: pd.Series) -> None:
+    """Refuse ids that are floats so large that one may have been rounded to another."""
+    if isinstance(ids.dtype, pd.CategoricalDtype):
+        ids = ids.cat.categories.to_series()
+    if ids.dtype == object:
+        floats = ids[ids.map(lambda value: isinstance(value, float | np.floating))]
+        rounded = [n for n in floats if abs(n) >= 2 ** _exact_bits(np.asarray(n).dtype)]
+    elif pd.api.types.is_float_dtype(ids):
+        rounded = ids[ids.abs() >= 2 ** _exact_bits(ids.dtype)].tolist()
+    else:
+        return
+    if rounded:
+        raise InputError(
+            f"the id {rounded[0]:.0f} is a float that may have lost digits to rounding. Give ids "
+            "as integers or text."
+        )
 
 
 def _open_json(
@@ -131,10 +189,13 @@ def _open_json(
     )
     if not (keys := [key for (key,) in found.fetchall()]):
         raise InputError(f"{path} holds no JSON objects. Write one object for each row.")
-    pointers = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
-    relation = f"(SELECT json_extract_string(json, [{pointers}]) AS texts FROM {objects})"
+    pointers = [literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys]
+    texts = f"json_extract_string(json, [{', '.join(pointers)}])"
+    relation = f"(SELECT json, {texts} AS texts FROM {objects})"
     values = [_TRIMMED.format(f"texts[{place}]") for place in range(1, len(keys) + 1)]
-    return OpenedSource(relation, plain_names(keys, wanted), values, is_sparse=True)
+    quoted = [f"json_type(json, {pointer}) = 'VARCHAR'" for pointer in pointers]
+    names = plain_names(keys, wanted)
+    return OpenedSource(relation, names, values, is_sparse=True, are_quoted=quoted)
 
 
 @contextmanager
@@ -144,18 +205,41 @@ def _copied(path: Path, encoding: str, copy: Path) -> Iterator[tuple[list[str], 
     The copy has uniform line endings. DuckDB accepts mixed ones only in its lenient mode, where a
     stray quote merges rows without an error.
     """
-    compression = "gzip" if path.suffix.lower() == ".gz" else "detect"
-    with (
-        io.TextIOWrapper(pyarrow.input_stream(path, compression), encoding) as text,
-        copy.open("w", encoding="utf-8") as stream,
-    ):
-        lines = [text.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
+    with _text(path, encoding) as text, copy.open("w", encoding="utf-8") as stream:
+        lines = _first_lines(text)
         if not "".join(lines).strip():
             raise InputError(f"{path} is empty. Download or export it again.")
         yield lines, stream
         limit = UnpackLimit(path)
         while piece := text.read(2**22):
             limit.add(stream.write(piece))
+
+
+def _text(path: Path, encoding: str) -> TextIO:
+    compression = "gzip" if path.suffix.lower() == ".gz" else "detect"
+    return io.TextIOWrapper(pyarrow.input_stream(path, compression), encoding)
+
+
+def _first_lines(text: TextIO) -> list[str]:
+    return [text.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
+
+
+def headerless_width(source: Source, usual: Collection[str]) -> int:
+    """Count the columns of a CSV file that has no header row. Return 0 for any other source.
+
+    A header has one of the `usual` names, or else it has no number or date among its names.
+    """
+    if isinstance(source, pd.DataFrame):
+        return 0
+    if source.name.lower().endswith((".parquet", ".pq", *JSON_SUFFIXES)):
+        return 0
+    with _text(source, "utf-8-sig") as text:
+        lines = _first_lines(text)
+    header = _header(lines, usual)[2]
+    header = header[0].split() if len(header) == 1 else header
+    if {*plain_names(header, usual)} & {*usual}:
+        return 0
+    return len(header) if any(re.match(r"-?\d", value) for value in header) else 0
 
 
 def _open_csv(
@@ -175,19 +259,34 @@ def _open_csv(
     # the row ended early.
     width, quote = len(names), "''" if layout and layout.separator else "'\"'"
     columns = ", ".join(f"'c{index}': 'VARCHAR'" for index in range(width + 1))
-    relation = (
+    read = (
         f"read_csv({literal(glob.escape(str(copy)))}, delim = {literal(separator)}, "
         f"columns = {{{columns}}}, quote = {quote}, escape = {quote}, header = false, "
-        "auto_detect = false, null_padding = true, nullstr = chr(1), parallel = false, "
-        "hive_partitioning = false)"
+        "auto_detect = false, null_padding = true, parallel = false, hive_partitioning = false"
     )
+    relation, quoted = f"{read}, nullstr = chr(1))", []
+    if _has_quoted_words(copy):  # A second reading finds them, by making the bare ones NULL.
+        words = ", ".join(map(literal, (*WORDS_FOR_NULL, "NA")))
+        second = ", ".join(f"q{index}" for index in range(width + 1))
+        relation += f" POSITIONAL JOIN {read}, nullstr = [{words}], allow_quoted_nulls = false) "
+        relation += f"AS second({second})"
+        quoted = [f"q{index} = trim(q{index})" for index in range(width)]
     values = [_TRIMMED.format(f"c{index}") for index in range(width)]
     malformed = (
         f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' WHEN trim(c{width}) <> '' THEN 'more' "
         f"WHEN {_spans_rows(width, separator)} THEN 'rows' END"
     )
     spaced = {name for name, it in zip(names, header, strict=True) if it.endswith(":token_seq")}
-    return OpenedSource(relation, names, values, (), separator == ";", malformed, spaced)
+    return OpenedSource(
+        relation, names, values, (), separator == ";", malformed, spaced, are_quoted=quoted
+    )
+
+
+def _has_quoted_words(path: Path) -> bool:
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return re.search(f'"(?:{_QUOTED_WORDS})"'.encode(), content) is not None
 
 
 def _separator(path: Path, lines: list[str], width: int) -> str:

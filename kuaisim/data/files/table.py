@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -15,6 +14,7 @@ import duckdb
 import pandas as pd
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.temporary import reporting_full_disk, temporary_folder
 from kuaisim.data.files.kinds import ID, Kind, literal
 from kuaisim.data.files.progress_bar import hide_progress_bar
 from kuaisim.data.files.sources import (
@@ -33,6 +33,12 @@ _MALFORMED = {
     "rows": "a quoted value that seems to hold the rows after it. Remove the stray quote, or if "
     "the quote is intended, remove the value's line breaks",
 }
+
+
+class MissingColumns(InputError):  # noqa: N818
+    """A table lacks the columns that are named in `missing`."""
+
+    missing: Sequence[str] = ()
 
 
 class Column(NamedTuple):
@@ -105,6 +111,12 @@ class InputTable:
             return f"({' '.join(parts)})"
         return column.kind.of(self.text(column.name))
 
+    def is_marked_as_text(self, name: str) -> str:
+        """Return SQL for whether a word such as None is text, by its quotes or by its type."""
+        if name in self.typed_as_text:
+            return "true"
+        return f"coalesce(list_contains(quoted, {literal(name)}), false)"
+
     def query(self, sql: str) -> list[tuple[Any, ...]]:
         return self._database.execute(sql).fetchall()
 
@@ -140,12 +152,21 @@ class InputTable:
     def ids(self, name: str) -> Column:
         """Return an id column. If all of a file's ids look like 7.0, the `.0` is removed."""
         text = self.text(name)
-        if name not in self.typed_as_text:
-            self.query(
-                f"UPDATE all_rows SET {text} = left({text}, -2) WHERE source IN "
-                f"(SELECT source FROM body WHERE {text} <> '' GROUP BY source HAVING bool_and("
-                f"suffix({text}, '.0') AND regexp_full_match({text}, '-?(0|[1-9][0-9]*)[.]0')))"
-            )
+        if name in self.typed_as_text or not self.count(f"suffix({text}, '.0')"):
+            return Column(name, ID)
+        floats = (
+            f"source IN (SELECT source FROM body WHERE {text} <> '' GROUP BY source HAVING "
+            f"bool_and(regexp_full_match({text}, '-?(0|[1-9][0-9]*)[.]0')))"
+        )
+        size = f"abs(try_cast({text} AS DOUBLE))"
+        # Only one in four such ids fits a float32 by chance.
+        ((were_float32,),) = self.query(
+            f"SELECT count(DISTINCT x) >= 5 AND bool_and(x = try_cast(x AS FLOAT)) FROM "
+            f"(SELECT {size} AS x FROM body WHERE {floats}) WHERE x >= 2 ** 25"
+        )
+        rounded = f"{floats} AND {size} >= 2 ** {24 if were_float32 else 53}"
+        self.reject_first(name, rounded, f"It must be {ID.expected}.")
+        self.query(f"UPDATE all_rows SET {text} = left({text}, -2) WHERE {floats}")
         return Column(name, ID)
 
     def check(self, column: Value, where: str = "true", empty_hint: str = "") -> None:
@@ -162,10 +183,17 @@ class InputTable:
 
     def reject_first(self, name: str, wrong: str, hint: str, empty_hint: str = "") -> None:
         """Raise an InputError that names the first row for which the SQL `wrong` holds, if any."""
-        if found := self._first(self.text(name), wrong):
-            row, text = found
-            fault = f"{text[:80]!r}. {hint}" if text else f"empty. {hint} {empty_hint}".rstrip()
-            raise InputError(f"{row}: {name} is {fault}")
+        fault = self.first_fault(name, wrong, hint, empty_hint)
+        if fault:
+            raise InputError(fault)
+
+    def first_fault(self, name: str, wrong: str, hint: str, empty_hint: str = "") -> str | None:
+        found = self._first(self.text(name), wrong)
+        if found is None:
+            return None
+        row, text = found
+        fault = f"{text[:80]!r}. {hint}" if text else f"empty. {hint} {empty_hint}".rstrip()
+        return f"{row}: {name} is {fault}"
 
     def add(self, source: Source, layout: TextLayout | None, partitions: Mapping[str, str]) -> None:
         label = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
@@ -209,10 +237,12 @@ class InputTable:
         required, hint = self._wanted.required, self._wanted.missing_hint
         if missing := [name for name in required if name not in names]:
             found = textwrap.shorten(", ".join(filter(None, names)), 400, placeholder=" and more")
-            raise InputError(
+            error = MissingColumns(
                 f"{label} has no column {', '.join(missing)}. Its header row must name "
                 f"{', '.join(required)}, and it names {found}. {hint}".rstrip()
             )
+            error.missing = missing
+            raise error
 
     def _chosen(self, label: str, names: list[str]) -> list[str]:
         required, optional = self._wanted.required, self._wanted.optional
@@ -244,8 +274,9 @@ class InputTable:
         kept = "".join(f", t{opened.names.index(n)} AS {self.text(n)}" for n in self.names)
         self._database.execute(
             f"{command} SELECT {len(self._sources)} AS source, {opened.semicolons} AS semicolons, "
-            f"malformed, hash({every}) AS content, concat({own}) = '' AS dropped{kept} "
-            f"FROM (SELECT {opened.malformed}::VARCHAR AS malformed, {texts} "
+            f"malformed, quoted, hash({every}) AS content, concat({own}) = '' AS dropped{kept} "
+            f"FROM (SELECT {opened.malformed}::VARCHAR AS malformed, {texts}, "
+            f"{opened.quoted_words(self.names)} AS quoted "
             f"FROM {opened.relation})"
         )
         self._database.execute(
@@ -292,14 +323,16 @@ def open_table(
     Partition folders below `root` become columns. `spellings` are names that the header may have.
     """
     settings: Any = {"autoinstall_known_extensions": False, "memory_limit": "1GB", "threads": 2}
+    settings["scheduler_process_partial"] = True  # Without it, a long query can ignore Ctrl-C.
     with (
-        TemporaryDirectory(prefix="kuaisim-") as scratch,
-        duckdb.connect(Path(scratch, "table.duckdb"), config=settings) as database,
+        temporary_folder() as scratch,
+        duckdb.connect(scratch / "table.duckdb", config=settings) as database,
+        reporting_full_disk(),
     ):
         hide_progress_bar(database)
         database.execute(f"SET TimeZone = {literal(time_zone)}")
         wanted = _Wanted(required, optional, missing_hint, spellings)
-        table = InputTable(database, Path(scratch), wanted)
+        table = InputTable(database, scratch, wanted)
         for source, partitions in zip(sources, _partitions(sources, root), strict=True):
             table.add(source, layout, partitions)
         table.finish()

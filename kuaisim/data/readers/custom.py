@@ -1,7 +1,7 @@
 """The reader for a custom log in files or a DataFrame."""
 
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +10,13 @@ import pandas as pd
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog, Rows
-from kuaisim.data.files.sources import Source, TextLayout
-from kuaisim.data.files.table import InputTable, open_table
+from kuaisim.data.files.sources import Source, TextLayout, headerless_width
+from kuaisim.data.files.table import InputTable, MissingColumns, open_table
 from kuaisim.data.readers.custom_features import read_custom_features
 from kuaisim.data.readers.custom_files import random_sources_of, sources_of, unread_file_notes
 from kuaisim.data.readers.custom_schema import apply_description
+from kuaisim.data.readers.guessing.guess import guess
+from kuaisim.data.readers.guessing.vocabulary import SPELLINGS
 from kuaisim.data.readers.random_log import check_distinct, read_random_rows
 from kuaisim.data.readers.random_rates import check_rates
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
@@ -32,15 +34,24 @@ _ANONYMOUS_NOTE = (
 
 
 def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
+    """Read a log by its description. Refuse it if what the description leaves out is in doubt."""
     random_sources = random_sources_of(spec)
     sources, users, items = sources_of(spec, random_sources)
     limits.check_size(sources)
     paths = [*sources, *random_sources, *(table.file for table in (users, items) if table)]
     files = [path for path in paths if isinstance(path, Path)]
     notes, columns = unread_file_notes(spec.log, files, sources), spec.columns
-    with _opened(spec, sources, spec.log, (), _MISSING_HINT) as table:
-        schema, spec = apply_description(table, spec, notes)
-        rows = read_rows(table, schema, limits)
+    is_guessed = not spec.states_behaviours
+    try:
+        with _opened(spec, sources, spec.log, (), _MISSING_HINT) as table:
+            draft = guess(table, spec)
+            if draft.doubts:
+                raise draft.refusal()
+            spec, notes = draft.description, [*notes, *draft.notes]
+            schema = apply_description(table, spec, notes)
+            rows = read_rows(table, schema, limits)
+    except MissingColumns as error:
+        raise _with_guessed_columns(error, spec, sources) from None
     rows, behaviours = _order_behaviours(rows, list(schema.behaviours), spec)
     if not spec.primary and len(behaviours) > 1:
         notes.append(f"The primary behaviour is {behaviours.primary}, the commonest.")
@@ -54,6 +65,7 @@ def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
         unit = "session" if columns.session_id else "request" if schema.request else "row"
         notes.append(f"The log has no user ids, so each {unit} counts as a user of its own.")
 
+    whole = spec.model_copy(update={"primary": behaviours.primary})
     return RawLog(
         name=spec.log.name if isinstance(spec.log, Path) else "DataFrame",
         files=tuple(path.name for path in files),
@@ -69,7 +81,44 @@ def read_custom(spec: Description, limits: SizeLimits) -> RawLog:
         anonymous=not columns.user_id,
         notes=tuple(notes),
         fit_notes=() if columns.user_id else (_ANONYMOUS_NOTE,),
+        guessed_keys=whole.stated_keys() if is_guessed else None,
     )
+
+
+def _with_guessed_columns(
+    error: MissingColumns, spec: Description, sources: Sequence[Source]
+) -> InputError:
+    """Add a description to the error, if the log only lacks the standard names of its columns."""
+    if not {*error.missing} <= {"user_id", "item_id", "timestamp"}:
+        return error
+    with suppress(InputError):
+        reason, spellings = str(error), [*SPELLINGS, *_possible_names(spec)]
+        width = 0 if spec.header else headerless_width(sources[0], spellings)
+        if width:
+            reason = f"{sources[0]} has no header row. Name its columns under `header`."
+            header = [f"column_{number}" for number in range(1, width + 1)]
+            spec = spec.model_copy(update={"header": header})
+        layout = TextLayout(spec.header) if spec.header else None
+        root = _folder(spec.log)
+        with open_table(sources, (), None, layout, root=root, spellings=spellings) as table:
+            draft = guess(table, spec, doubts=[reason])
+        return draft.refusal()
+    files = [source for source in sources if isinstance(source, Path)]
+    if len(files) < 2:
+        return error
+    # The folder's tables differ, and the largest is the likeliest log.
+    largest = max(files, key=lambda file: file.stat().st_size)
+    alone = MissingColumns(f"the files of {spec.log} are not parts of one log: {error}")
+    return _with_guessed_columns(alone, spec.model_copy(update={"log": largest}), [largest])
+
+
+def _possible_names(spec: Description) -> list[str]:
+    named = [*filter(None, dict(spec.columns).values()), *spec.context]
+    return [*named, *(name for rule in spec.rules for name in rule.possible)]
+
+
+def _folder(log: Source | None) -> Path | None:
+    return log if isinstance(log, Path) and log.is_dir() else None
 
 
 def _opened(
@@ -82,19 +131,16 @@ def _opened(
     """Open the columns that a description names, or all of them if it names no behaviour."""
     named = [*filter(None, dict(spec.columns).values()), *spec.context]
     needed = [*named, *(name for rule in spec.rules for name in rule.required)]
-    possible = [*named, *(name for rule in spec.rules for name in rule.possible)]
-    infers = not spec.behaviours and spec.rows not in ("positives", "slates")
+    possible = [*_possible_names(spec), *filter(None, [spec.primary, *spec.negative])]
     return open_table(
         sources,
         required=[name for name in dict.fromkeys(needed) if name not in dispensable],
-        optional=None
-        if infers
-        else [*possible, *filter(None, [spec.primary] * (spec.rows == "positives"))],
+        optional=possible if spec.states_behaviours else None,
         layout=TextLayout(spec.header) if spec.header else None,
         time_zone=spec.time_zone,
         missing_hint=hint,
-        root=given if isinstance(given, Path) and given.is_dir() else None,
-        spellings=[*possible, *filter(None, [spec.primary, *spec.negative])],
+        root=_folder(given),
+        spellings=possible,
     )
 
 
@@ -137,7 +183,7 @@ def _read_random(
             "amounts": spec.amounts if has_amounts else {},
         }
         time_kind = schema.time.kind if schema.time else None
-        schema, _ = apply_description(table, spec.model_copy(update=changes), [], time_kind)
+        schema = apply_description(table, spec.model_copy(update=changes), [], time_kind)
         rows = read_random_rows(table, schema, log, limits)
     check_distinct(rows, log)
     return rows

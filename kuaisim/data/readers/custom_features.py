@@ -10,6 +10,14 @@ from kuaisim.data.readers.schema import FeatureTable
 
 MAX_FEATURES = 100
 _MISSING = "('', 'na', 'n/a', 'nan', 'null', 'none', '-')"
+_GROUPED = r"-?\d+(\D\d{3})+([.,]\d+)?"
+_REAL = (
+    r"""(np\.float\d+\()?["'']?([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NULL|\.\.\.)["'']?\)?"""
+)
+_REALS = rf"\s*{_REAL}([][\s,;|]+{_REAL})+\s*"
+# The brackets must match, because `(0.5, 1.0]` names a range.
+_VECTOR = rf"{_REALS}|\[+{_REALS}\]+|\({_REALS}\)|\{{{_REALS}\}}"
+_FRACTION = r"\.\d*[1-9]|\d[eE]-"
 _NUMERIC = Kind(
     f"CASE WHEN regexp_matches({{}}, '[0-9]') THEN {NUMBER.sql} ELSE 'NaN' END",
     f"{NUMBER.expected}, or nothing. If the column holds categories, put `code` in its name",
@@ -34,6 +42,8 @@ def read_custom_features(
             )
         lists = dict.fromkeys(table.spaced_lists, " ") | given.lists
         numeric = [n for n in names if n not in lists and _is_numeric(table, n)]
+        for name in (name for name in names if name not in numeric):
+            check_no_vectors(table, name, "Leave it out, or list the others under its `columns`.")
         kinds = {name: _NUMERIC if name in numeric else CATEGORY for name in names}
         features, origin = features_of(table, table.ids(key), kinds, ids), table.origin
     if not len(features):
@@ -56,12 +66,24 @@ def read_custom_features(
     return features.drop(columns=unique).set_axis(features.index.astype(ids.dtype))
 
 
+def check_no_vectors(table: InputTable, name: str, hint: str) -> None:
+    """Refuse a column of embeddings, whose numbers would each become a category."""
+    text = table.text(name)
+    is_vector = (
+        f"regexp_full_match({text}, '{_VECTOR}') AND regexp_matches({text}, '{_FRACTION}') "
+        f"AND NOT regexp_full_match({text}, '{_GROUPED}')"
+    )
+    given = f"lower({text}) NOT IN {_MISSING} AND {text} <> '[]'"
+    sample = f"(FROM body WHERE {given} LIMIT 1000)"
+    if table.query(f"SELECT avg(({is_vector})::INT) > 0.5 FROM {sample}")[0][0]:
+        cause = "That is a list of real numbers, such as an embedding, which kuaisim cannot use."
+        table.reject_first(name, is_vector, f"{cause} {hint}")
+
+
 def _is_numeric(table: InputTable, name: str) -> bool:
     """Whether a column has many values, mostly numbers, and is not named as an id or a code."""
     text = table.text(name)
-    numeral = (
-        rf"{NUMBER.of(text)} NOTNULL OR regexp_full_match({text}, '-?\d+(\D\d{{3}})+([.,]\d+)?')"
-    )
+    numeral = f"{NUMBER.of(text)} NOTNULL OR regexp_full_match({text}, '{_GROUPED}')"
     ((values, numbers),) = table.query(
         f"SELECT count(DISTINCT {text}), count(DISTINCT {text}) FILTER ({numeral}) "
         f"FROM body WHERE lower({text}) NOT IN {_MISSING}"

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, NUMBER, PROPENSITY, Kind
+from kuaisim.data.files.kinds import CATEGORY, ID, INTEGER, NUMBER, PROPENSITY, Kind, literal
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
-from kuaisim.data.readers.events import join_events, shape_of
+from kuaisim.data.readers.custom_features import check_no_vectors
+from kuaisim.data.readers.events import join_events
 from kuaisim.data.readers.ids import id_column, is_missing, key_column
-from kuaisim.data.readers.inference import infer_behaviours, label_columns, time_column
 from kuaisim.data.readers.rows import RowSchema, check_has_rows
 from kuaisim.data.readers.rules import parse_amount, parse_rule
 from kuaisim.data.readers.schema import Description
-from kuaisim.data.readers.slates import explode_slates, has_labelled_items
+from kuaisim.data.readers.slates import explode_slates
+from kuaisim.data.readers.times import time_column
 
 _POSITIONS = 50
 """Later positions count as the last of these."""
@@ -20,23 +21,20 @@ _POSITIONS = 50
 
 def apply_description(
     table: InputTable, spec: Description, notes: list[str], time_kind: Kind | None = None
-) -> tuple[RowSchema, Description]:
-    """Leave a row in `table` for each item shown. Return their schema, and the full description.
+) -> RowSchema:
+    """Leave a row in `table` for each item shown, and return their schema.
 
-    That description states the shape and the behaviours, where they were inferred.
+    The description must be complete, as `guess` makes it.
     """
-    _check_decimal_marks(table, spec)
-    _drop_rows(table, spec)
+    apply_filter(table, spec)
+    if spec.rows == "positives":  # Its one behaviour may be a rule, which then chooses its rows.
+        for rule in (spec.behaviours or {}).values():
+            _keep(table, rule)
+    drop_missing_ids(table, spec)
     check_has_rows(table)
-    schema = _without_outcomes(table, spec, notes, time_kind)
-    behaviours = spec.behaviours or _default_behaviours(table, spec, schema, notes)
-    spec = spec.model_copy(update={"behaviours": behaviours})
-    if spec.rows is None:
-        shape = shape_of(table, _with_outcomes(table, spec, schema), spec.window_minutes, notes)
-        spec = spec.model_copy(update={"rows": shape})
-    schema = _with_outcomes(table, spec, schema)
+    schema = _with_outcomes(table, spec, _without_outcomes(table, spec, time_kind))
     if name := spec.columns.propensity:
-        if spec.rows != "impressions":
+        if spec.rows not in (None, "impressions"):
             raise InputError(
                 f"columns.propensity needs a row for each item shown, and these rows are "
                 f"{spec.rows}. Export the log with such rows, or remove the key."
@@ -49,7 +47,7 @@ def apply_description(
         schema = explode_slates(table, schema, spec, notes)
     if name := spec.columns.position:
         schema = replace(schema, context={**schema.context, "position": _position(table, name)})
-    return schema, spec
+    return schema
 
 
 def _check_decimal_marks(table: InputTable, spec: Description) -> None:
@@ -62,24 +60,31 @@ def _check_decimal_marks(table: InputTable, spec: Description) -> None:
             table.reject_first(name, grouped, "Save the numbers without thousands separators.")
 
 
-def _drop_rows(table: InputTable, spec: Description) -> None:
-    # A log of positives may state its one behaviour as a rule, which then chooses its rows.
-    texts = [spec.filter]
-    if spec.rows == "positives":
-        named = label_columns(table, [it for it in table.names if it == spec.primary])
-        texts += spec.behaviours.values() if spec.behaviours else named
-    for text in filter(None, texts):
-        table.check(keeps := parse_rule(text).on(table, empty_as_zero=True))
-        table.drop("outside the filter", f"NOT {table.value(keeps)}")
+def apply_filter(table: InputTable, spec: Description) -> None:
+    _check_decimal_marks(table, spec)
+    if spec.filter:
+        _keep(table, spec.filter)
+
+
+def drop_missing_ids(table: InputTable, spec: Description) -> None:
     if spec.rows == "events":
         table.drop("events without an item", is_missing(table, spec.columns.item_id))
     if spec.drop_missing_users and spec.columns.user_id:
         table.drop("no user", is_missing(table, spec.columns.user_id))
+    for name, values in spec.placeholder_ids.items():
+        if values:
+            reason = "no user" if name == spec.columns.user_id else "no item"
+            text = table.text(table.ids(name).name)
+            table.drop(reason, f"{text} IN ({', '.join(map(literal, values))})")
 
 
-def _without_outcomes(
-    table: InputTable, spec: Description, notes: list[str], time_kind: Kind | None
-) -> RowSchema:
+def _keep(table: InputTable, rule: str) -> None:
+    keeps = parse_rule(rule).on(table, empty_as_zero=True)
+    table.check(keeps)
+    table.drop("outside the filter", f"NOT {table.value(keeps)}")
+
+
+def _without_outcomes(table: InputTable, spec: Description, time_kind: Kind | None) -> RowSchema:
     columns = spec.columns
     session, request = (
         it and key_column(table, it) for it in (columns.session_id, columns.request_id)
@@ -94,7 +99,9 @@ def _without_outcomes(
     )
     time = None
     if columns.timestamp:
-        time = time_column(table, columns.timestamp, spec.time_format, notes, time_kind)
+        time = time_column(table, columns.timestamp, spec.time_format, time_kind)
+    for name in spec.context:
+        check_no_vectors(table, name, "Remove it from `context`.")
     return RowSchema(
         user,
         item,
@@ -109,26 +116,13 @@ def _without_outcomes(
     )
 
 
-def _default_behaviours(
-    table: InputTable, spec: Description, schema: RowSchema, notes: list[str]
-) -> dict[str, str]:
-    if spec.rows == "positives":
-        return {spec.primary or next(iter(spec.random_rates), "positive"): ""}
-    if spec.rows == "slates" and has_labelled_items(table, spec.columns.item_id):
-        return {spec.primary or "click": spec.columns.item_id}
-    if spec.rows == "slates":
-        raise InputError("slates need `behaviours`, as in `behaviours: {click: clicked_ids}`.")
-    taken = {*dict(spec.columns).values(), *spec.context, *spec.amounts, "user_id", "item_id"}
-    others = [name for name in table.names if name not in taken]
-    named = [*filter(None, [spec.primary, *spec.negative])]
-    return {name: name for name in infer_behaviours(table, others, named, schema, notes)}
-
-
 def _with_outcomes(table: InputTable, spec: Description, schema: RowSchema) -> RowSchema:
     # An event has only the values of its own kind, so the others are empty.
     lenient, stated = spec.empty_as_zero or spec.rows == "events", spec.behaviours or {}
-    behaviours: Mapping[str, Value] = dict.fromkeys(stated, Expression(("true",)))
-    if spec.rows != "positives":
+    behaviours: Mapping[str, Value]
+    if spec.rows == "positives":
+        behaviours = dict.fromkeys(stated or [spec.primary or ""], Expression(("true",)))
+    else:
         behaviours = {name: parse_rule(it).on(table, lenient) for name, it in stated.items()}
     amounts = {name: parse_amount(it).on(table, lenient) for name, it in spec.amounts.items()}
     return replace(schema, behaviours=behaviours, amounts=amounts)

@@ -11,18 +11,26 @@ _LIST_HINT = (
 
 
 def is_missing(table: InputTable, name: str) -> str:
-    """Return SQL for whether an id is missing. NA is an id, unless all the others are numbers."""
+    """Return SQL for whether an id is missing.
+
+    NA is an id, unless all the others are numbers. So is a word such as None, where the source
+    marks it as text.
+    """
     text = table.text(name)
     missing = MISSING.replace("{}", text)
     if table.query(f"FROM body WHERE NOT {missing} AND try_cast({text} AS DOUBLE) ISNULL LIMIT 1"):
-        return f"{text} IN {NULL_WORDS}"
-    return missing
+        missing = f"{text} IN {NULL_WORDS}"
+    return f"({text} = '' OR ({missing} AND NOT {table.is_marked_as_text(name)}))"
+
+
+def check_present(table: InputTable, name: str, is_user: bool) -> None:
+    hint = "It must be an id, not a missing value."
+    table.reject_first(name, is_missing(table, name), f"{hint} {_DROP_HINT}" if is_user else hint)
 
 
 def id_column(table: InputTable, name: str, is_user: bool = False) -> Column:
     """Refuse an id that stands for a missing value, and a column of lists or records."""
-    hint = "It must be an id, not a missing value. " + _DROP_HINT * is_user
-    table.reject_first(name, is_missing(table, name), hint.strip())
+    check_present(table, name, is_user)
     plain = f"NOT regexp_full_match({table.text(name)}, {_NESTED})"
     if not table.query(f"FROM body WHERE {plain} LIMIT 1"):
         table.reject_first(name, "true", _LIST_HINT)

@@ -1,27 +1,26 @@
 """Choosing the reader for a log."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import PathLike, local_path
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.archive import is_archive, unpack
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.data.files.sources import is_table
 from kuaisim.data.readers.custom import read_custom
 from kuaisim.data.readers.folders import is_hidden
+from kuaisim.data.readers.guessing.draft import DescriptionNeeded
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
-from kuaisim.data.readers.recognition import DescriptionNeeded, suggest_description
 from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.readers.schema import Description
 
@@ -55,10 +54,9 @@ def read_log(
     if _is_description(path):
         return _read_described(Description.read(path), limits)
     if is_archive(path):
-        with _unpacked(path) as folder:
-            return read_log(folder, limits)
+        return _read_archive(path, lambda folder: read_log(folder, limits))
     if not (official := _official(path)):
-        return _read_undescribed(path, limits)
+        return read_custom(Description(log=path), limits)
     (reader, folder), *others = official
     if others:
         raise InputError(f"{path} holds both {folder} and {others[0][1]}. Give one of them.")
@@ -83,41 +81,35 @@ def _is_description(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
-def _read_undescribed(path: Path, limits: SizeLimits) -> RawLog:
-    try:
-        return read_custom(Description(log=path), limits)
-    except InputError as error:
-        if not (keys := suggest_description(path, limits)):
-            raise
-        raise DescriptionNeeded(str(error), path, keys) from None
-
-
 def _read_described(description: Description, limits: SizeLimits) -> RawLog:
     if isinstance(description.log, Path) and _is_description(description.log):
         raise InputError(
             f"{description.log} is a description. Put the other keys in it, and give it alone."
         )
     if isinstance(description.log, Path) and is_archive(description.log):
-        with _unpacked(description.log) as folder:
-            return read_custom(description.model_copy(update={"log": folder}), limits)
+        return _read_archive(
+            description.log,
+            lambda folder: read_custom(description.model_copy(update={"log": folder}), limits),
+        )
     return read_custom(description, limits)
 
 
-@contextmanager
-def _unpacked(archive: Path) -> Iterator[Path]:
-    """Unpack into a temporary folder. Error messages name the archive instead of that folder."""
+def _read_archive(archive: Path, read: Callable[[Path], RawLog]) -> RawLog:
+    """Read from a temporary folder. Messages and descriptions name the archive in its place."""
+    own = {"log": str(archive.absolute())}
 
     def wanted(inside: Path) -> bool:
         readable = is_table(inside) or inside.suffix == ".dat"
         return readable and not is_hidden(inside) and not inside.name.startswith(_NEVER_READ)
 
-    with TemporaryDirectory(prefix="kuaisim-") as scratch:
-        (folder := Path(scratch).resolve() / archive.name.partition(".")[0]).mkdir(exist_ok=True)
+    with temporary_folder() as scratch:
+        (folder := scratch.resolve() / archive.name.partition(".")[0]).mkdir(exist_ok=True)
         unpack(archive, folder, wanted)
         try:
-            yield folder
+            log = read(folder)
         except DescriptionNeeded as error:
             cause = error.reason.replace(str(folder), str(archive))
-            raise DescriptionNeeded(cause, archive, error.keys) from None
+            raise DescriptionNeeded(cause, {**error.keys, **own}) from None
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None
+    return replace(log, guessed_keys=log.guessed_keys and log.guessed_keys | own)

@@ -115,6 +115,13 @@ def parse_amount(text: str) -> Rule:
     return Rule(text, readings)
 
 
+def equals(name: str, value: str) -> str:
+    """Write the rule that a column has this text."""
+    if re.fullmatch(r"[^\W\d]\w*", value) and value not in ("true", "false", "and", "or"):
+        return f"{name} == {value}"
+    return f'{name} == "{value}"' if "'" in value else f"{name} == '{value}'"
+
+
 def amount_of(product: Parts) -> Expression:
     parts = ("CASE WHEN", *product, "BETWEEN 0 AND 1e15 THEN", *product, "END")
     hint = "An amount must lie between 0 and 1e15. To drop such rows, as for refunds, use `filter`."

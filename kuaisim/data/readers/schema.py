@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
 from zoneinfo import available_timezones
 
 import duckdb
 import pandas as pd
+import yaml
 from omegaconf import OmegaConf
 from pydantic import (
     AfterValidator,
@@ -52,6 +53,10 @@ Name = Annotated[str, AfterValidator(_name)]
 Names = Annotated[list[Name], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 SourceField = Annotated[Source, PlainValidator(_source)]
 Rate = Annotated[float, BeforeValidator(parse_rate)]
+
+
+def _as_ids(given: Any) -> list[str]:
+    return [str(value) for value in (given if isinstance(given, list | tuple) else [given])]
 
 
 def _checked(parse: Callable[[str], Rule]) -> AfterValidator:
@@ -110,7 +115,7 @@ class Description(Settings):
     """Only the rows for which this rule holds are read."""
     behaviours: dict[Name, RuleText] | None = Field(None, min_length=1)
     """The kinds of feedback: a list of 0/1 columns, or names that each have a column or a rule such
-    as `rating >= 4`. By default, all the 0/1 columns."""
+    as `rating >= 4`. By default, the 0/1 columns, if their names leave no doubt."""
     amounts: dict[Name, Annotated[str, _checked(parse_amount)]] = Field({}, max_length=MAX_AMOUNTS)
     """Up to 8 non-negative outcomes, such as watch time: a list of columns, or names that each have
     a column or a product such as `quantity * price`."""
@@ -126,17 +131,22 @@ class Description(Settings):
     """Whether an empty label or amount means 0. Otherwise it is refused."""
     drop_missing_users: bool = False
     """Whether rows without a user are dropped and counted. Otherwise they are refused."""
+    placeholder_ids: dict[Name, Annotated[list[str], BeforeValidator(_as_ids)]] = Field({})
+    """For the user or the item column, the ids that stand for a missing one, as in
+    `{user_id: [-1]}`. Their rows are dropped and counted. An empty list says there are none."""
     primary: Name | None = None
     """The behaviour that is the session task's reward. By default, it is the commonest one that is
     not negative."""
     negative: Names = Field(default_factory=list)
-    """The behaviours that earn no reward. `compare` counts a rise in one as harm."""
+    """The behaviours that earn no reward. `compare` counts a rise in one as harm. By default,
+    those with a name such as `dislike` or `skip`."""
     user_features: FeatureTable | None = None
     """A table with a row of features for each user. Give its file, or the keys of a table."""
     item_features: FeatureTable | None = None
     """The same for the items. Its columns, such as tags, become the item attributes."""
     time_format: str | None = None
-    """A strptime format, for timestamps that are ambiguous."""
+    """A strptime format, for timestamps that are ambiguous. For numbers that count from any start,
+    give their unit: `days`, `hours`, `minutes` or `seconds`."""
     time_zone: str = "UTC"
     """The zone in which days begin, and that of timestamps that name no zone."""
     idle_minutes: float | None = Field(None, gt=0)
@@ -165,6 +175,17 @@ class Description(Settings):
         logs = {"log": given.log, "random_log": given.random_log}
         paths = {key: path.parent / log for key, log in logs.items() if isinstance(log, Path)}
         return given.model_copy(update={**paths, **moved})
+
+    def stated_keys(self) -> dict[str, Any]:
+        """Return the keys that were given, as plain values. `parse` reads them from any folder."""
+        keys: dict[str, Any] = _plain(self)
+        if self.behaviours and all(name == rule for name, rule in self.behaviours.items()):
+            keys["behaviours"] = [*self.behaviours]
+        return keys
+
+    @property
+    def states_behaviours(self) -> bool:
+        return bool(self.behaviours) or self.rows == "positives"
 
     @property
     def rules(self) -> list[Rule]:
@@ -222,6 +243,10 @@ class Description(Settings):
                 raise InputError(f"{key} is for `rows: {shape}`. Say so, or remove the key.")
         if rows == "slates" and columns.position:
             raise InputError("a slate's positions are its list's order. Use `ordered_lists: true`.")
+        for name in self.placeholder_ids.keys() - {columns.user_id, columns.item_id}:
+            raise InputError(
+                f"placeholder_ids: {name} is not the column of the users or the items."
+            )
         if rows == "positives":
             self._check_positives()
         if shared := self.amounts.keys() & {*(self.behaviours or ()), self.primary}:
@@ -281,3 +306,30 @@ class Description(Settings):
         if name != "UTC" and name not in available_timezones() - {"localtime", "Factory"}:
             raise InputError(f"unknown zone {name!r}. Give UTC, or a name such as Asia/Shanghai.")
         return name
+
+
+def description_text(keys: Mapping[str, Any]) -> str:
+    """Write a description as YAML, or as Python keywords if its log is a DataFrame."""
+    keys = {key: value for key, value in keys.items() if not _holds_a_frame(value)}
+    if "log" not in keys:
+        return "".join(f"{key}={value!r},\n" for key, value in keys.items())
+    options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 200}
+    lines = (
+        yaml.safe_dump(
+            {key: value},
+            default_flow_style=None if isinstance(value, list | dict) else False,
+            **options,
+        )
+        for key, value in keys.items()
+    )
+    return "".join(lines)
+
+
+def _holds_a_frame(value: object) -> bool:
+    return isinstance(value.get("file") if isinstance(value, dict) else value, pd.DataFrame)
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, Settings):
+        return {key: _plain(part) for key, part in value if key in value.model_fields_set}
+    return str(value.absolute()) if isinstance(value, Path) else value

@@ -60,7 +60,8 @@ def explode_slates(
     names = dict.fromkeys([shown, *sources.values(), *operands])
     lists = {name: f"l{number}" for number, name in enumerate(names)}
     parsed = ", ".join(f"{list_of(table, name)} AS {it}" for name, it in lists.items())
-    table.query(f"CREATE TABLE lists AS SELECT rowid AS id, {parsed} FROM body")
+    written = f"{table.text(shown)} AS written"
+    table.query(f"CREATE TABLE lists AS SELECT rowid AS id, {parsed}, {written} FROM body")
     _check_items(table, shown)
     table.drop("empty slates", _where("len(l0) = 0"))
 
@@ -133,7 +134,10 @@ def _all(values: str, condition: str) -> str:
 
 
 def _check_items(table: InputTable, name: str) -> None:
-    is_id = f"{ID.of('x')} NOTNULL AND x NOT IN {NULL_WORDS}"
+    is_text = "contains(written, '''' || x || '''') OR contains(written, '\"' || x || '\"')"
+    if name in table.typed_lists:
+        is_text = "true"
+    is_id = f"{ID.of('x')} NOTNULL AND (x NOT IN {NULL_WORDS} OR {is_text})"
     is_flat = "NOT (prefix(x, '[') OR prefix(x, '{'))"
     for wrong, hint in {
         f"len(l0) > {MAX_LENGTH}": f"A slate may list at most {MAX_LENGTH:,} items.",

@@ -149,12 +149,14 @@ IDS = st.text(st.characters(exclude_categories=["C", "Z"]) | st.sampled_from("\"
 @given(st.lists(IDS.filter(str.strip).map(str.strip), min_size=20, max_size=20))
 def test_any_text_is_an_id(tmp_path_factory, ids):
     path = tmp_path_factory.mktemp("ids") / "log.csv"
-    rows = pd.DataFrame({"user_id": ids, "item_id": ids[::-1], "timestamp": 5, "click": 1})
-    rows.to_csv(path, index=False)
-    found = as_frame(read_log(path))[["user_id", "item_id"]].astype(str)
+    rows = pd.DataFrame({"user_id": ids, "item_id": ids[::-1], "timestamp": 5, "click": 0})
+    rows.to_csv(path, index=False, quoting=1)
+    real = {"placeholder_ids": {"user_id": [], "item_id": []}}
+    found = as_frame(read_log(path, described=real))[["user_id", "item_id"]].astype(str)
     assert found.to_numpy().tolist() == rows[["user_id", "item_id"]].to_numpy().tolist()
 
 
+NAMED = [f"{a}{b}" for a in ("", "is_", "has_", "did_") for b in ("buy", "tap", "save", "play")]
 MANY = [f"b{number}" for number in range(17)]
 
 
@@ -175,12 +177,12 @@ MANY = [f"b{number}" for number in range(17)]
         (LOG.replace(TIMES[1], "1.65088E+12"), "row 2 .*plain digits"),
         (timed(lambda time: 44676.5), "row 1 .*spreadsheet's day number"),
         (LOG.replace(TIMES[3], "16510"), "row 4 .*decades before.*cut off"),
-        (LOG.replace(",0,0,", ",0,1,"), "click is 1 in every row of log.csv.*positives only"),
+        (LOG.replace(",0,0,", ",0,1,"), "click is 1 in every row.*positives only"),
         (frame().iloc[:, :3].to_csv(index=False), "no column of zeros and ones.*positives only"),
         (LOG.replace("timestamp", "ts"), "no column timestamp.*it names.* ts,.*under `columns`"),
         (LOG.replace("seconds", "Like"), "two columns named like"),
         (HEADER, "no rows"),
-        (frame().assign(**dict.fromkeys(MANY, 0)).to_csv(), "19 behaviours, and the limit is 16"),
+        (frame().assign(**dict.fromkeys(NAMED, 0)).to_csv(), "18 behaviours, and the limit is 16"),
         (LOG.replace("b", "é").encode("latin-1"), "log.csv cannot be read.*UTF-8"),
     ],
 )

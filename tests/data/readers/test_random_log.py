@@ -52,7 +52,8 @@ KEPT = [("1", "8", [False, True]), ("1", "7", [False, False]), ("2", "8", [True,
 def test_context_columns_are_not_behaviours():
     log, dataset = load()
     assert dataset.behaviours.names == ("click", "like")
-    assert load(context="page")[1].behaviours.names == ("click", "like", "promoted")
+    with pytest.raises(InputError, match="whether they are behaviours: promoted"):
+        load(context="page")
     summary = summarise(log, dataset)
     assert summary["commonest_context"] == {"page": "home", "promoted": "0"}
     assert summary["contexts"] == {
@@ -153,7 +154,7 @@ def test_the_log_is_not_its_own_random_log(tmp_path, log, random):
     (tmp_path / "a/log.csv").write_text(LOG)
     frame(LOG)[::-1].to_csv(tmp_path / "b.csv", index=False)
     with pytest.raises(InputError, match="random_log is the log itself"):
-        LoadSettings().load(tmp_path / log, {"random_log": tmp_path / random})
+        LoadSettings().load(tmp_path / log, {"random_log": tmp_path / random, "context": CONTEXT})
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,8 @@ def test_stated_rates_are_kept_and_yield_to_a_random_log():
     _, dataset = load(random_rates={"like": 0.185}, random_log=frame(RANDOM))
     assert (dataset.random_rates, dataset.randomised) == ({"like": 0.185}, True)
     assert any("random_rates is used only if" in note for note in dataset.notes)
-    assert load(random_rates=None, random_log=None, context=None)[1].random_rates == {}
+    unset = dict.fromkeys(("random_rates", "random_log", "context"))
+    assert load(behaviours="click", **unset)[1].random_rates == {}
 
 
 @pytest.mark.parametrize(

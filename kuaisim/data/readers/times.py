@@ -1,0 +1,144 @@
+"""Reading a column of times, in the one format that fits all of its values."""
+
+import re
+from dataclasses import replace
+from typing import NoReturn
+
+from kuaisim.core.errors import InputError
+from kuaisim.data.files.kinds import NUMBER, TIME, Kind, time_in
+from kuaisim.data.files.table import Column, InputTable
+
+UNITS = {"days": 86_400_000, "hours": 3_600_000, "minutes": 60_000, "seconds": 1000}
+"""The `time_format`s of numbers that count from any start, with their lengths in milliseconds."""
+YEAR_1990 = 631_152_000_000
+_YEAR_1980, _YEAR_2040 = 315_532_800_000, 2_208_988_800_000
+
+_HOURS_12 = ("%I:%M:%S %p", "%I:%M %p", "%I:%M:%S.%f %p", "%I:%M:%S%p", "%I:%M%p")
+_HOURS_24 = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H:%M:%S %z")
+_CLOCKS = (*(gap + clock for gap in (" ", ", ") for clock in (*_HOURS_24, *_HOURS_12)), "")
+_DIGITS = [["%Y%m%d" + clock] for clock in ("", "%H", "%H%M", "%H%M%S")]
+_NUMERIC_DATES = (
+    ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y", "%d.%m.%y", "%d.%m.%Y"),
+    ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%y", "%m-%d-%Y", "%m.%d.%y", "%m.%d.%Y"),
+    ("%y/%m/%d", "%y-%m-%d"),
+)
+_NAMED_MONTHS = ("%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y")
+_OTHER_DATES = (
+    ("%Y-%m-%d", "%Y/%m/%d"),
+    # A year of two digits is tried first, because %Y would read 24 as the year 24.
+    *((date.replace("Y", "y"), date, date.replace("b", "B")) for date in _NAMED_MONTHS),
+)
+_WHOLE_FORMATS = ("%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S %z %Y", "%d/%b/%Y:%H:%M:%S %z")
+_COMPACT_DATES = {
+    6: ("%y%m%d", "%d%m%y", "%m%d%y"),
+    7: ("%d%m%Y", "%m%d%Y"),  # A number loses its leading zero.
+    8: ("%y%m%d%H", "%d%m%Y", "%m%d%Y"),
+    10: ("%y%m%d%H%M",),
+    12: ("%y%m%d%H%M%S",),
+}
+_TIME = replace(TIME, expected=f"{TIME.expected}, unless a YAML description gives `time_format`")
+
+
+class UnclearTime(InputError):  # noqa: N818
+    """Times can be read in several ways, of which `time_format` is the likeliest."""
+
+    time_format = ""
+
+
+def time_column(
+    table: InputTable, name: str, stated: str | None, preferred: Kind | None = None
+) -> Column:
+    """Return the time column, in the one format that fits every value, or else in `preferred`."""
+    if stated in UNITS:
+        sql = f"CASE WHEN {NUMBER.sql} * {UNITS[stated]} BETWEEN -2e12 AND 7e12 THEN "
+        sql += f"({NUMBER.sql} * {UNITS[stated]})::BIGINT END"
+        return Column(name, Kind(sql, f"a number of {stated}"))
+    column = Column(name, time_in([stated]) if stated else _time_kind(table, name, preferred))
+    time = table.value(column)
+    ((first, middle, last),) = table.query(
+        f"SELECT min(t), approx_quantile(t, 0.5), max(t) FROM (SELECT {time} AS t FROM body)"
+    )
+    if first is None:
+        return column
+    if 25_000 < first / 1000 <= last / 1000 < 60_000:
+        hint = (
+            "That looks like a spreadsheet's day number. Format the column as a date and save it, "
+            "or say `time_format: days`."
+        )
+        _refuse(table, name, hint, "days")
+    if first < _YEAR_1980 and middle > YEAR_1990:
+        hint = "That is decades before the other rows. Correct it, or see if the file was cut off."
+        table.reject_first(name, f"{time} < {_YEAR_1980}", hint)
+    if column.kind == _TIME:
+        _refuse_compact_dates(table, name, is_plausible=YEAR_1990 < middle < _YEAR_2040)
+        if (
+            first < last
+            and middle < _YEAR_1980
+            and table.count(f"{NUMBER.of(table.text(name))} > 0")
+        ):
+            hint = (
+                "As Unix time, that is before 1980. Say what the numbers count with `time_format`: "
+                f"{', '.join(UNITS)}. If they only give an order, say `timestamp: null` and "
+                "`file_order: true`."
+            )
+            _refuse(table, name, hint, "days" if last / 1000 < 25_000 else "seconds")
+    return column
+
+
+def _refuse(table: InputTable, name: str, hint: str, time_format: str) -> NoReturn:
+    error = UnclearTime(table.first_fault(name, f"{table.text(name)} <> ''", hint))
+    error.time_format = time_format
+    raise error
+
+
+def _refuse_compact_dates(table: InputTable, name: str, is_plausible: bool) -> None:
+    """Refuse numbers such as 24030109, if all are dates that Unix times would not be by chance."""
+    value = table.text(name)
+    ((width, distinct),) = table.query(
+        f"SELECT max(length(split_part({value}, '.', 1))), approx_count_distinct({value}) FROM body"
+    )
+    if is_plausible and distinct < 30:
+        return
+    padded = f"lpad(split_part({value}, '.', 1), {width + width % 2}, '0')"
+    for form in _COMPACT_DATES.get(width, ()):
+        if not table.query(f"FROM body WHERE {time_in([form]).of(padded)} ISNULL LIMIT 1"):
+            hint = f"That looks like a date. Give `time_format`, as in '{form}'."
+            _refuse(table, name, hint, form)
+
+
+def _time_kind(table: InputTable, name: str, preferred: Kind | None) -> Kind:
+    value = table.text(name)
+    rows = f"FROM body WHERE {value} <> ''"
+    first = next((text for (text,) in table.query(f"SELECT {value} {rows} LIMIT 1")), "")
+
+    def fits(formats: list[str], among: str = rows) -> bool:
+        unread = f"FROM ({among}) WHERE {time_in(formats).of(value)} ISNULL LIMIT 1"
+        return not table.query(unread)
+
+    if re.fullmatch(r"(19|20)(\d\d){3,6}(\.0+)?", first):
+        return next((time_in(formats) for formats in _DIGITS if fits(formats)), _TIME)
+    if re.match(r"\d\d?[-/.]\d\d?[-/.]", first):
+        orders = [formats for formats in map(_with_clocks, _NUMERIC_DATES) if fits(formats)]
+        if preferred and preferred in map(time_in, orders):
+            return preferred
+        hint = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
+        if not orders:
+            table.reject_first(name, f"{value} <> ''", f"No one format reads all rows. {hint}")
+        if len(orders) > 1:
+            cause = f"Its day, month and year can be read in two orders. {hint}"
+            # The order that puts the rows closest together in time is the likeliest.
+            span = "SELECT max(t) - min(t) FROM (SELECT {} AS t FROM body)"
+            spans = [table.query(span.format(time_in(order).of(value))) for order in orders]
+            for form in orders[spans.index(min(spans))]:
+                if fits([form]):
+                    _refuse(table, name, cause, form)
+            table.reject_first(name, f"{value} <> ''", cause)
+        return time_in(orders[0])
+    if re.search(r"(?i)^\W*\d{0,2}\W*[a-z]{3}|\d ?[ap]m$", first):
+        families = [*map(_with_clocks, _OTHER_DATES), [*_WHOLE_FORMATS]]
+        return next((time_in(each) for each in families if fits(each, f"{rows} LIMIT 1")), _TIME)
+    return _TIME
+
+
+def _with_clocks(dates: tuple[str, ...]) -> list[str]:
+    return [date + clock for clock in _CLOCKS for date in dates]
