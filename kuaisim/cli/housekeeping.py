@@ -51,8 +51,10 @@ def delete(
     from kuaisim.platform.housekeeping.delete import delete_experiment
 
     def confirm(it: "Summary") -> bool:
+        folder = store.experiment(it.name)
+        place = folder.resolve() if folder.is_link else store.root
         return yes or _ask(
-            f"Delete {it.name} from {store.root} for good? It has {it.finished:,} finished and "
+            f"Delete {it.name} from {place} for good? It has {it.finished:,} finished and "
             f"{it.unfinished:,} unfinished trials ({decimal(it.bytes)}), and "
             f"{it.mlflow_runs or 0:,} MLflow runs."
         )

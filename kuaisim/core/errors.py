@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Self
 
+from kuaisim.core.credentials import uri_with_credentials, without_credentials
+
 
 class InputError(ValueError):
     """The user's input is wrong. The message names the cause and says how to correct it.
@@ -20,6 +22,9 @@ class InputError(ValueError):
             print(error)
         ```
     """
+
+    def __init__(self, *message: object) -> None:
+        super().__init__(*map(without_credentials, message))
 
 
 class ResultWarning(UserWarning):
@@ -39,7 +44,8 @@ class Fault:
         text = "".join(traceback.format_exception(error))
         cause = getattr(error, "cause", None)  # Ray wraps what another process raised.
         original = cause if isinstance(cause, BaseException) else error
-        return cls(" ".join(f"{type(original).__name__}: {original}".split())[:1000], text)
+        summary = without_credentials(f"{type(original).__name__}: {original}")
+        return cls(" ".join(summary.split())[:1000], without_credentials(text))
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
@@ -50,9 +56,21 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
     return InputError(f"unknown {what} {name!r}.{hint} {listed}")
 
 
+def refuse_credentials(given: object) -> None:
+    """Refuse a URI that holds a password or a token, in a text or in nested lists and mappings."""
+    if uri := uri_with_credentials(given):
+        raise InputError(
+            f"{uri} was given with a password or a token in it, which shells, Ray and the results "
+            "would record. Give the URI as it is shown here, and put the credentials in the "
+            "environment: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3, or the whole URI "
+            "as MLFLOW_TRACKING_URI for MLflow."
+        )
+
+
 def first_line(error: BaseException) -> str:
     """Shorten a library's error to one line, so that one of our messages can quote it."""
-    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+    text: str = without_credentials(str(error))
+    return text.strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def with_source_line(error: BaseException) -> str:

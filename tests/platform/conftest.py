@@ -16,6 +16,10 @@ from pyarrow import fs
 from kuaisim.core.paths import Location
 from tests.platform.helpers import answers, free_port, wait_until
 
+# They are set before any Ray starts, so that its workers have them too.
+os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="the/S3+secret")
+os.environ.pop("AWS_SESSION_TOKEN", None)
+
 
 @pytest.fixture(params=["local", "s3", "gcs"])
 def backend(request):
@@ -25,10 +29,7 @@ def backend(request):
 
 @pytest.fixture
 def bucket(backend, request, tmp_path):
-    """`bucket("a/b")` is a path or URI inside an empty folder that only this test uses.
-
-    A URI holds all its options, so Ray's workers and other processes need no variables.
-    """
+    """`bucket("a/b")` is a path or URI inside an empty folder that only this test uses."""
     if backend == "local":
         return lambda path="": str(tmp_path / "bucket" / path)
     uri, folder = request.getfixturevalue(f"{backend}_server"), uuid4().hex[:8]
@@ -39,7 +40,7 @@ def bucket(backend, request, tmp_path):
 def s3_server(tmp_path_factory):
     """Runs SeaweedFS, and gives the URI of a path in its bucket."""
     folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    keys = [{"accessKey": "test", "secretKey": "test"}]
+    keys = [{"accessKey": "test", "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}]
     identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     ports = [
@@ -52,7 +53,7 @@ def s3_server(tmp_path_factory):
 
     def uri(path):
         query = f"scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
-        return f"s3://test:test@lab/{path}?{query}"
+        return f"s3://lab/{path}?{query}"
 
     def created():
         try:
@@ -72,7 +73,7 @@ def gcs_server(tmp_path_factory):
     """Runs gcp-storage-emulator, and gives the URI of a path in its bucket."""
     port = free_port()
     options = f"start --host 127.0.0.1 --port {port} --in-memory --default-bucket lab"
-    query = f"scheme=http&endpoint_override=127.0.0.1:{port}&retry_limit_seconds=20"
+    query = f"scheme=http&endpoint_override=127.0.0.1:{port}"
     with _serving(tmp_path_factory.mktemp("gcs"), "gcp-storage-emulator", *options.split()):
         wait_until(lambda: answers(f"http://127.0.0.1:{port}/storage/v1/b/lab"))
         yield lambda path: f"gs://anonymous@lab/{path}?{query}"

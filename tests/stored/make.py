@@ -52,16 +52,11 @@ def store(folder, log):
     (folder / "answers.json").write_text(json.dumps(answers))
 
 
-def kept(entry):
-    """MLflow's files name this machine's paths, and are made again from the rest."""
-    return None if "mlflow.db" in entry.name or "artifacts" in entry.name else entry
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as log:
         store(Path(folder), Path(log))
         with tarfile.open(Path(__file__).with_name(f"{kuaisim.__version__}.tar.xz"), "x:xz") as tar:
-            tar.add(folder, ".", filter=kept)
+            tar.add(folder, ".")
     Path(__file__).with_name(f"{kuaisim.__version__}.txt").write_text("\n".join(interface()) + "\n")
     examples = Path(__file__).with_name(f"{kuaisim.__version__}-examples.tar.gz")
     subprocess.run(

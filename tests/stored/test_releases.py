@@ -4,10 +4,13 @@ import json
 import tarfile
 from pathlib import Path
 
+import mlflow
 import pytest
 
 import kuaisim
+from kuaisim.core.paths import Location
 from tests.helpers import kuaisim_json
+from tests.platform.helpers import runs_of
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
 from tests.stored.interface import interface
 
@@ -16,8 +19,10 @@ ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def expected(request, tmp_path):
-    with tarfile.open(request.param) as tar:
-        tar.extractall(tmp_path, filter="data")
+    """The first two releases' MLflow files are in a second archive."""
+    for archive in request.param.parent.glob(request.param.name.replace(".tar.xz", "*xz")):
+        with tarfile.open(archive) as tar:
+            tar.extractall(tmp_path, filter="data")
     return json.loads((tmp_path / "answers.json").read_text())
 
 
@@ -53,6 +58,17 @@ def test_every_public_name_and_flag_is_still_there(archive):
     assert set(released) - set(interface()) == set()
 
 
+def test_runs_are_reported_and_deleted_far_from_where_they_were_logged(expected, cli, tmp_path):
+    code, out, err = cli("report", "stored", "--json")
+    assert code == 0, err
+    (row,) = (row for row in json.loads(out)["rows"] if row["label"] == "cem")
+    assert row["metrics"]["retention/return_day"]["mean"] == expected["sweep"][-1]
+    for run in runs_of(f"sqlite:///{tmp_path}/runs/mlflow.db", "stored"):
+        assert Path(Location.of(run.info.artifact_uri).path).is_relative_to(tmp_path)
+    code, out, err = cli("delete", "stored", "--yes", "--json")
+    assert (code, json.loads(out)["notes"], (tmp_path / "runs/stored").exists()) == (0, [], False)
+
+
 @pytest.mark.integration
 def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
     def results():
@@ -62,3 +78,8 @@ def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
     default_then = f"algorithms.cem.least_spread={expected.get('least_spread', 0.216)}"
     assert sweep_answers(kuaisim_json(*SWEEP, default_then, cwd=tmp_path)) == expected["sweep"]
     assert results() == before
+    runs = runs_of(f"sqlite:///{tmp_path}/runs/mlflow.db", "stored")
+    assert len(runs) == len(before)
+    policy = Path(Location.of(runs[0].info.artifact_uri).path, "policy")
+    assert "kuaisim>=" not in (policy / "requirements.txt").read_text()
+    assert mlflow.pyfunc.load_model(str(policy)).get_raw_model().slate_size

@@ -6,7 +6,7 @@ from unicodedata import category
 
 from pydantic import Field, field_validator, model_validator
 
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, refuse_credentials
 from kuaisim.core.settings import Settings
 
 
@@ -71,6 +71,12 @@ class RunConfig(Settings):
     """The MLflow URI. By default it is `MLFLOW_TRACKING_URI`, or else a SQLite file in storage."""
     user: str | None = Field(None, max_length=200)
     """The user name that MLflow records. The default is the login name of the driver's process."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_no_credentials(cls, values: object) -> object:
+        refuse_credentials(values)
+        return values
 
     @field_validator("name")
     @classmethod

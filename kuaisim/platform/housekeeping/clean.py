@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from mlflow.exceptions import MlflowException
+
 from kuaisim.core.paths import Location
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.platform.execution.reuse import is_other_code
@@ -66,7 +68,10 @@ def _leftovers(
     storage: Storage, idle: Sequence[StoredExperiment], all_idle: bool, checkpoints: bool
 ) -> list[Leftover]:
     found = [leftover for it in idle for leftover in _experiment_leftovers(it, checkpoints)]
-    return found + (list(_shared_leftovers(storage, idle)) if all_idle else [])
+    if all_idle:
+        found += _shared_leftovers(storage, idle)
+    # Removing a link would free nothing, and what it leads to may be shared.
+    return [leftover for leftover in found if not leftover.place.is_link]
 
 
 def _experiment_leftovers(experiment: StoredExperiment, checkpoints: bool) -> Iterator[Leftover]:
@@ -81,7 +86,7 @@ def _experiment_leftovers(experiment: StoredExperiment, checkpoints: bool) -> It
             elif checkpoints:
                 yield Leftover(name, "checkpoints of interrupted trials", folder / path, size)
     for run in experiment.runs:
-        artifacts = folder / "artifacts" / run.info.run_id
+        artifacts = experiment.storage.artifacts(name) / run.info.run_id
         if not is_active(run) and (sizes := artifacts.files()):
             yield Leftover(name, "artifacts of deleted runs", artifacts, sum(sizes.values()))
 
@@ -117,7 +122,10 @@ def _checksum(simulator: Location) -> str | None:
 def _end_abandoned_runs(experiment: StoredExperiment) -> int:
     """A driver that was killed leaves its runs marked as running. Return how many there were."""
     runs = [run for run in experiment.runs if is_active(run) and run.info.status == "RUNNING"]
-    for run in runs:
-        assert experiment.reader is not None
-        experiment.reader.client.set_terminated(run.info.run_id, "KILLED")
-    return len(runs)
+    ended = 0
+    with suppress(MlflowException):  # If the disk is still full, the next `clean` marks the rest.
+        for run in runs:
+            assert experiment.reader is not None
+            experiment.reader.client.set_terminated(run.info.run_id, "KILLED")
+            ended += 1
+    return ended

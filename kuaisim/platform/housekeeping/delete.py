@@ -1,6 +1,8 @@
 """Deleting an experiment from storage and from MLflow."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -8,9 +10,10 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.platform.housekeeping.inventory import StoredExperiment, Summary, experiments_in
 from kuaisim.platform.storage.layout import Storage, is_name
 from kuaisim.platform.storage.lock import lock_experiment
+from kuaisim.platform.tracking.artifact_paths import run_folder
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
 from kuaisim.platform.tracking.mlflow_writer import discard, retire
-from kuaisim.platform.tracking.tracker import artifacts_folder
+from kuaisim.platform.tracking.tracker import artifacts_folder, reporting_mlflow_errors
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,12 @@ def delete_experiment(
     # On a disk that ignores case, another spelling would find the folder and miss the runs.
     if not (is_name(name) and stored.exists and (stored.runs or name in storage.root.names())):
         raise unknown("experiment", name, [it.name for it in experiments_in(storage, reader)])
+    target = stored.folder.resolve().local
+    if target and target.name != name and target.parent == storage.root.local:
+        raise InputError(
+            f"{stored.folder} is a link to the experiment {target.name}. "
+            f"Remove the link, or delete {target.name}."
+        )
     running = InputError(f"{name} is running, so nothing was deleted. Stop it, or wait for it.")
     if (summary := stored.summary()).running:
         raise running
@@ -34,11 +43,20 @@ def delete_experiment(
         return Deletion([], ["Nothing was deleted."])
     with lock_experiment(stored.folder, name, running):
         stored = StoredExperiment(name, storage, reader)  # It may have changed meanwhile.
-        # MLflow comes first, since the files tell which runs are this storage's.
-        notes = _delete_runs(stored) + _delete_files(stored)
+        notes = _what_stays(stored)
+        if any(path.startswith("cells/") for path in stored.files):
+            (storage.root / f"{name}.html").delete()
+        if stored.folder.local:
+            _free_space(stored)
+        notes = _delete_runs(stored) + notes
+        _delete_folders(stored)
+    if stored.folder.local:  # A lease was in it until now.
+        with suppress(OSError):
+            stored.folder.local.rmdir()
     return Deletion([summary], notes)
 
 
+@reporting_mlflow_errors()
 def _delete_runs(stored: StoredExperiment) -> list[str]:
     if stored.reader is None or stored.experiment is None:
         return [
@@ -56,20 +74,51 @@ def _delete_runs(stored: StoredExperiment) -> list[str]:
     return []
 
 
-def _delete_files(stored: StoredExperiment) -> list[str]:
-    if any(path.startswith("cells/") for path in stored.files):
-        (stored.storage.root / f"{stored.name}.html").delete()
-    if not (user_files := stored.user_files):
-        stored.folder.delete()
-        return []
-    # Delete the topmost folders that hold no user files, so that no empty folder remains.
-    kept = {parent for path in user_files for parent in PurePosixPath(path).parents}
-    paths = map(PurePosixPath, stored.files)
-    for part in {
-        next(it for it in (*path.parents[::-1], path) if it not in kept) for path in paths
-    }:
-        (stored.folder / str(part)).delete()
-    return [
-        f"{stored.folder} also holds {len(user_files)} file(s) that are not results, such as "
-        f"{user_files[0]}. They stay."
+def _free_space(stored: StoredExperiment) -> None:
+    """Delete the results' files. On a full disk, MLflow needs their space to delete the runs.
+
+    Each trial's origin stays, since it tells which runs are this storage's. Its result goes first,
+    so that a trial that is half deleted is not finished.
+    """
+    paths = [path for path in stored.files if "/" in path and not path.endswith("/origin.json")]
+    for path in sorted(paths, key=lambda path: not path.endswith("/result.json")):
+        (stored.folder / path).delete()
+
+
+def _delete_folders(stored: StoredExperiment) -> None:
+    """Delete the topmost folders that hold no user files, so that no empty folder remains.
+
+    A link that puts a folder on another disk stays, and so does that folder, emptied.
+    """
+    paths = [
+        PurePosixPath(path) for path in stored.files if not path.startswith((".lease", "..lease"))
     ]
+    kept = {parent for path in stored.user_files for parent in PurePosixPath(path).parents}
+    kept.add(PurePosixPath())
+    parents = {parent for path in paths for parent in path.parents}
+    kept |= {parent for parent in parents if (stored.folder / str(parent)).is_link}
+    tops = (next(top for top in (*path.parents[::-1], path) if top not in kept) for path in paths)
+    for top in set(tops):
+        (stored.folder / str(top)).delete()
+    if stored.folder.local:
+        for name in stored.folder.names():
+            with suppress(OSError):  # Only an empty folder is removed.
+                (stored.folder.local / name).rmdir()
+
+
+def _what_stays(stored: StoredExperiment) -> list[str]:
+    notes = []
+    if stored.user_files:
+        notes.append(
+            f"{stored.folder} also holds {len(stored.user_files)} file(s) that are not results, "
+            f"such as {stored.user_files[0]}. They stay."
+        )
+    for link in stored.links_among(stored.files):
+        place = stored.folder / link
+        notes.append(f"{place} was a link to {place.resolve()}, which stays.")
+    folders = filter(None, (run_folder(run.info.artifact_uri) for run in stored.runs))
+    ours = stored.storage.artifacts(stored.name).local
+    for folder in sorted({folder.parent for folder in folders} - {ours}):
+        if os.path.exists(folder):  # noqa: PTH110 - Path.exists raises in another user's home.
+            notes.append(f"Some of its artifacts are outside this storage, in {folder}. They stay.")
+    return notes

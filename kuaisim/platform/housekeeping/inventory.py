@@ -1,8 +1,10 @@
 """What storage and MLflow hold of each experiment."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import PurePosixPath
 
 from mlflow.entities import Experiment, Run, ViewType
 
@@ -10,14 +12,17 @@ from kuaisim.core.paths import Location
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage, is_name
 from kuaisim.platform.storage.lock import is_locked
 from kuaisim.platform.storage.provenance import CODE_TAG
+from kuaisim.platform.tracking.artifact_paths import FOLDER_TAG, TRIAL_TAG, folder_key
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
-from kuaisim.platform.tracking.mlflow_writer import FOLDER_TAG, SUMMARY_TAG, TRIAL_TAG, folder_key
+from kuaisim.platform.tracking.mlflow_writer import SUMMARY_TAG
 
 _RESULT_FILE = re.compile(
-    r"((trials|candidates)/[0-9a-f]{16}|artifacts/[0-9a-f]{32})/.+"
+    r"((trials|candidates)/[0-9a-f]{16}|artifacts/[0-9a-f]{32})(/.+)?"
     r"|(sweeps|cells)/\.?[0-9a-f]{16}\.[\w.]+"
 )
-_AUXILIARY_FILE = re.compile(r"best\.yaml|\.lock|\.lease|\.probe-\w+|\.best\.yaml\.\w+\.partial")
+_AUXILIARY_FILE = re.compile(
+    r"best\.yaml|\.lock|\.lease|\.probe-\w+|\.(best\.yaml|\.lease)\.\w+\.partial"
+)
 _DEMO_LOG = re.compile(r"demo/synthetic/data/\w+\.csv")
 
 
@@ -42,8 +47,32 @@ class StoredExperiment:
         self.folder: Location = storage.experiment(name)
 
     @cached_property
-    def _all_files(self) -> dict[str, int]:
+    def _listing(self) -> dict[str, int]:
         return {} if self.folder.is_file() else self.folder.files()
+
+    @cached_property
+    def _all_files(self) -> dict[str, int]:
+        found = self._listing
+        # A link counts as one empty file, since what it leads to may be shared or the user's own.
+        links = self.links_among(found)
+        return {links.get(path, path): 0 if path in links else size for path, size in found.items()}
+
+    def links_among(self, paths: Iterable[str]) -> dict[str, str]:
+        """Map each path that is reached through a symbolic link to that link.
+
+        The experiment's folder, and those directly in it, may be links to another disk. They are
+        followed, and do not count here.
+        """
+        root = self.folder.local
+        if root is None:
+            return {}
+        is_link = cache(lambda path: (root / path).is_symlink())
+        found = {}
+        for path in map(PurePosixPath, paths):
+            link = next(filter(is_link, [*path.parents[::-1][2:], path]), None)
+            if link:
+                found[str(path)] = str(link)
+        return found
 
     @cached_property
     def files(self) -> dict[str, int]:
@@ -85,7 +114,8 @@ class StoredExperiment:
 
     def summary(self) -> Summary:
         trials = {path.split("/")[1] for path in self.files if path.startswith("trials/")}
-        finished = sum(f"trials/{trial}/result.json" in self.files for trial in trials)
+        results = (f"trials/{trial}/result.json" for trial in trials)
+        finished = sum(path in self._listing for path in results)
         tasks = sum(path.startswith("cells/") and path.endswith(".json") for path in self.files)
         return Summary(
             name=self.name,
@@ -104,9 +134,8 @@ class StoredExperiment:
         folder = self.storage.trial(self.name, tags[TRIAL_TAG])
         if tags.get(FOLDER_TAG) == folder_key(folder.path):
             return True
-        # The storage may have been moved or copied, along with its database.
-        origin = (folder.path / "origin.json").read() if is_default_database else None
-        return ATTEMPT_TAG in tags and tags[ATTEMPT_TAG].encode() in (origin or b"")
+        # Another node may have logged it, to the database that this storage holds.
+        return bool(is_default_database and folder.is_attempt(tags.get(ATTEMPT_TAG)))
 
 
 def experiments_in(storage: Storage, reader: MlflowReader | None) -> list[StoredExperiment]:

@@ -13,6 +13,7 @@ from uuid import uuid4
 
 import pandas as pd
 
+from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.envs.metrics import Metrics
@@ -103,6 +104,11 @@ class TrialFolder:
     def tags(self) -> dict[str, str]:
         return dict((self._document("origin").read("tags") or {}).get("tags", {}))
 
+    def is_attempt(self, attempt: str | None) -> bool:
+        """Whether the folder holds the attempt with this id. A damaged file is not an error."""
+        origin = self._document("origin").file
+        return attempt is not None and attempt.encode() in (origin.read() or b"")
+
     def clear(self) -> None:
         self._document("result").file.delete()
         self.path.delete()
@@ -129,7 +135,7 @@ class TrialFolder:
 
     def result(self) -> TrialResult | None:
         stored = self._document("result").read(*TrialResult.__dataclass_fields__, notes=[])
-        return TrialResult(**stored) if stored else None
+        return TrialResult(**without_credentials(stored)) if stored else None
 
     def checked_policy(self) -> Location:
         try:
@@ -194,6 +200,10 @@ class Storage:
 
     def experiment(self, name: str) -> Location:
         return self.root / name
+
+    def artifacts(self, experiment: str) -> Location:
+        """The folder of MLflow's artifacts, when it uses a database and no server."""
+        return self.root / experiment / "artifacts"
 
     def trial(self, experiment: str, trial_id: str) -> TrialFolder:
         return TrialFolder(self.root / experiment / "trials" / trial_id)

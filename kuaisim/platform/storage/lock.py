@@ -1,18 +1,21 @@
-"""A lock that allows one driver for each experiment. It is freed soon after a driver is killed."""
+"""A lock that allows one driver for each experiment. It is freed soon after a driver is killed.
+
+It is the operating system's flock where that exists, and a lease everywhere else: in a bucket, and
+on some Lustre and NFS mounts.
+"""
 
 import errno
+import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
-
 from kuaisim.core.errors import InputError
-from kuaisim.core.paths import Location, StorageError
+from kuaisim.core.paths import DiskFullError, Location, StorageError
 
 _HEARTBEAT_SECONDS = 2
 """The time between a lease's heartbeats. GCS allows about one write a second to an object."""
@@ -20,6 +23,7 @@ _MISSED_HEARTBEATS = 5
 """A lease that is unchanged for this many heartbeats has expired."""
 _ACQUIRE_SECONDS = 0.2
 """How long to wait for a lock, since `is_locked` holds it for a moment."""
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 
 class LockedError(InputError):
@@ -29,56 +33,77 @@ class LockedError(InputError):
 @contextmanager
 def lock_experiment(folder: Location, name: str, busy: InputError | None = None) -> Iterator[None]:
     """Lock the experiment's folder for the block. Raise `busy` if another driver has it."""
-    busy = busy or LockedError(
-        f"{name} is being run by another process. Wait for it, or change `name`."
-    )
-    with _lock(folder.local, busy) if folder.local else _lease(folder / ".lease", busy):
+    with ExitStack() as held:
+        if not _acquire(folder, "", held):
+            raise busy or LockedError(
+                f"{name} is being run by another process. Wait for it, or change `name`."
+            )
+        yield
+
+
+@contextmanager
+def wait_for_lock(folder: Location, prefix: str = "") -> Iterator[None]:
+    """Wait for a local folder's lock, as a brief job should. Buckets are not locked.
+
+    `prefix` begins the names of the lock's files, so that a folder can have several locks.
+    """
+    with ExitStack() as held:
+        while folder.local and not _acquire(folder, prefix, held):
+            time.sleep(_ACQUIRE_SECONDS)
         yield
 
 
 def is_locked(folder: Location) -> bool:
     """Whether a driver holds the folder now. This writes nothing."""
-    if folder.local is None:
-        return _is_renewed(folder / ".lease")
-    file = folder.local / ".lock"
-    if not (file.exists() and os.access(file, os.W_OK)):
-        return False
+    if folder.local and os.access(folder.local / ".lock", os.W_OK):
+        with ExitStack() as held:
+            if _flock(folder.local / ".lock", held) is False:
+                return True
+    return _is_renewed(folder / ".lease")
+
+
+def _acquire(folder: Location, prefix: str, held: ExitStack) -> bool:
+    """Take the lock until `held` closes. Return False if another process has it."""
+    acquired = _flock(folder.local / f"{prefix}.lock", held) if folder.local else None
+    return _lease(folder / f"{prefix}.lease", held) if acquired is None else acquired
+
+
+def _flock(file: Path, held: ExitStack) -> bool | None:
+    """Return whether the lock was taken, or None if the file system has no flock."""
     try:
-        with FileLock(file, timeout=_ACQUIRE_SECONDS):
-            return False
-    except Timeout:
-        return True
-
-
-def wait_for_lock(folder: Location) -> AbstractContextManager[None]:
-    """Wait for a local folder's lock, as a brief job should. Buckets are not locked."""
-    return _lock(folder.local, busy=None) if folder.local else nullcontext()
-
-
-@contextmanager
-def _lock(folder: Path, busy: InputError | None) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=_ACQUIRE_SECONDS if busy else -1)
-    except Timeout as error:
-        raise busy or error from None
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as attempt:
+            stream = attempt.enter_context(file.open("ab"))
+            for is_last in (False, True):
+                with suppress(BlockingIOError):
+                    fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    held.push(attempt.pop_all())
+                    # Closing is not enough, since a forked child shares the open file.
+                    held.callback(fcntl.flock, stream, fcntl.LOCK_UN)
+                    return True
+                if not is_last:
+                    time.sleep(_ACQUIRE_SECONDS)
     except OSError as error:
+        if error.errno in _NO_FLOCK:
+            return None
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         hint = "Free some space there" if is_full else "Choose another"
-        raise InputError(f"storage: cannot write to {folder} ({error.strerror}). {hint}.") from None
-    with lock:
-        yield
+        raise InputError(
+            f"storage: cannot write to {file.parent} ({error.strerror}). {hint}."
+        ) from None
+    return False
 
 
-@contextmanager
-def _lease(file: Location, busy: InputError) -> Iterator[None]:
-    """An object store has no locks, so the holder keeps changing a file. No clocks are compared."""
+def _lease(file: Location, held: ExitStack) -> bool:
+    """The holder keeps changing a file. No clocks are compared, and no process is looked up."""
     if _is_renewed(file):
-        raise busy
-    file.write(token := uuid4().hex.encode())
-    time.sleep(_HEARTBEAT_SECONDS)
-    if file.read() != token:  # Of two that start together, the later write wins.
-        raise busy
+        return False
+    token = uuid4().hex.encode()
+    with suppress(DiskFullError):  # `delete` has to work then, and nobody else can write either.
+        file.write(token)
+        time.sleep(_HEARTBEAT_SECONDS)
+        if file.read() != token:  # Of two that start together, the later write wins.
+            return False
 
     released = Event()
 
@@ -87,17 +112,16 @@ def _lease(file: Location, busy: InputError) -> Iterator[None]:
             with suppress(StorageError):
                 file.write(uuid4().hex.encode())
             if released.wait(_HEARTBEAT_SECONDS):
-                return
+                break
+        with suppress(StorageError):
+            file.delete()
 
     heartbeat = Thread(target=renew, daemon=True)
     heartbeat.start()
-    try:
-        yield
-    finally:
-        released.set()
-        heartbeat.join()
-        with suppress(StorageError):
-            file.delete()
+    # If storage does not answer, the lease is left to expire.
+    held.callback(heartbeat.join, _HEARTBEAT_SECONDS * _MISSED_HEARTBEATS)
+    held.callback(released.set)
+    return True
 
 
 def _is_renewed(lease: Location) -> bool:

@@ -7,14 +7,14 @@ file that it can never open again.
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from urllib.parse import quote, unquote
 
-from filelock import FileLock
 from mlflow import MlflowClient
 
 from kuaisim.core.errors import InputError, first_line
 from kuaisim.core.paths import Location
+from kuaisim.core.temporary import temporary_folder
+from kuaisim.platform.storage.lock import wait_for_lock
 
 _PREFIX = "sqlite:///"
 
@@ -34,7 +34,7 @@ def ensure_database(file: Path) -> None:
         if _is_ready(file):
             return
         file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_name(f".{file.name}.lock")):
+        with wait_for_lock(Location.of(file.parent), f".{file.name}"):
             if not _is_ready(file):
                 _create(file)
     except InputError:
@@ -58,8 +58,9 @@ def _is_ready(file: Path) -> bool:
 
 
 def _create(file: Path) -> None:
-    with TemporaryDirectory(prefix="kuaisim-", ignore_cleanup_errors=True) as scratch:
-        MlflowClient(sqlite_uri(new := Path(scratch, "mlflow.db"))).search_experiments()
+    with temporary_folder() as scratch:
+        new = scratch / "mlflow.db"
+        MlflowClient(sqlite_uri(new)).search_experiments()
         if file.exists():
             file.replace(file.with_name(f"{file.name}.unfinished"))
         Location(str(file)).write(new.read_bytes())

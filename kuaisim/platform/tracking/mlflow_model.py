@@ -1,8 +1,6 @@
 """A policy as an MLflow model, which `mlflow.pyfunc.load_model` opens."""
 
 import json
-from importlib.metadata import version
-from pathlib import Path
 from platform import python_version
 from typing import Any
 
@@ -12,19 +10,19 @@ import yaml
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.sources import plain_names
 from kuaisim.evaluation.policy import Policy, load_policy
+from kuaisim.platform.tracking.model_environment import ENVIRONMENTS, environment_files
 
 _PARAMS = [{"name": "k", "type": "long", "default": 0, "shape": None}]
 
 
-def add_model_files(folder: Path) -> None:
-    """Make a policy's folder an MLflow model. The file names this module, so it cannot move."""
-    flavour = {"loader_module": __name__, "python_version": python_version()}
+def model_files() -> dict[str, bytes]:
+    """What makes a policy's folder an MLflow model. It names this module, which cannot move."""
+    flavour = {"loader_module": __name__, "python_version": python_version(), "env": ENVIRONMENTS}
     model = {
         "flavors": {"python_function": flavour},
         "signature": {"inputs": None, "outputs": None, "params": json.dumps(_PARAMS)},
     }
-    (folder / "MLmodel").write_text(yaml.safe_dump(model))
-    (folder / "requirements.txt").write_text(f"kuaisim>={version('kuaisim')}\n")
+    return {"MLmodel": yaml.safe_dump(model).encode(), **environment_files()}
 
 
 class PolicyModel:

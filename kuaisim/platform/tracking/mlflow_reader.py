@@ -3,21 +3,24 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 
+from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, first_line, unknown
+from kuaisim.core.paths import Location
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.tracking.artifact_paths import TRIAL_TAG
 from kuaisim.platform.tracking.database import sqlite_file
 from kuaisim.platform.tracking.mlflow_names import accepted_names
 from kuaisim.platform.tracking.mlflow_writer import (
@@ -27,12 +30,13 @@ from kuaisim.platform.tracking.mlflow_writer import (
     REQUESTED_AT_TAG,
     REVISIONS_TAG,
     ROW_TAG,
-    TRIAL_TAG,
 )
 from kuaisim.platform.tracking.tracker import (
     FIT_EXPERIMENT,
+    artifacts_folder,
     connect,
     experiment_prefix,
+    reporting_mlflow_errors,
     tracking_uri,
 )
 
@@ -113,9 +117,9 @@ class LoggedRun:
 
 
 class MlflowReader:
-    def __init__(self, uri: str) -> None:
-        self.uri, self.client = uri, connect(uri)
-        self._prefix = experiment_prefix(uri)
+    def __init__(self, uri: str, storage: Storage | None = None) -> None:
+        self.uri, self.client = uri, connect(uri, storage)
+        self._prefix, self._storage = experiment_prefix(uri), storage
 
     @classmethod
     def of(cls, storage: Storage, tracking: str | None) -> "MlflowReader":
@@ -126,7 +130,7 @@ class MlflowReader:
             raise InputError(
                 f"{place} holds no runs. Run an experiment first, or give its {option}."
             )
-        return cls(uri)
+        return cls(uri, storage)
 
     @classmethod
     def if_any(cls, storage: Storage, tracking: str | None) -> "MlflowReader | None":
@@ -135,12 +139,14 @@ class MlflowReader:
         has_database = storage.database is not None and storage.database.is_file()
         return cls.of(storage, tracking) if named or has_database else None
 
+    @reporting_mlflow_errors()
     def names(self) -> list[str]:
         """The names of the experiments, the newest first."""
         every = self.client.search_experiments(order_by=["creation_time DESC"])
         prefix = self._prefix
         return [it.name.removeprefix(prefix) for it in every if it.name.startswith(prefix)]
 
+    @reporting_mlflow_errors()
     def named(self, name: str) -> Experiment | None:
         """Look up an experiment, even a deleted one."""
         return self.client.get_experiment_by_name(self._prefix + name)
@@ -156,14 +162,22 @@ class MlflowReader:
         return found
 
     def trials(self, experiment: Experiment) -> list[LoggedRun]:
-        """The experiment's trial runs, the oldest first."""
+        """The experiment's trial runs, the oldest first. Earlier releases logged credentials."""
         name = experiment.name.removeprefix(self._prefix)
         return [
-            LoggedRun(name, info.run_id, data.tags, data.params, data.metrics, info.status)
+            LoggedRun(
+                name,
+                info.run_id,
+                _without_credentials(data.tags),
+                _without_credentials(data.params),
+                data.metrics,
+                info.status,
+            )
             for info, data in ((run.info, run.data) for run in self.runs(experiment))
             if TRIAL_TAG in data.tags and data.params
         ]
 
+    @reporting_mlflow_errors()
     def curve(self, run: LoggedRun, metric: str) -> dict[int, float]:
         points = self.client.get_metric_history(run.run_id, metric)
         return {point.step: point.value for point in points}
@@ -187,26 +201,42 @@ class MlflowReader:
             for name in metrics
         }
 
-    def runs(self, experiment: Experiment, view: int = ViewType.ACTIVE_ONLY) -> Iterator[Run]:
+    @reporting_mlflow_errors()
+    def runs(self, experiment: Experiment, view: int = ViewType.ACTIVE_ONLY) -> list[Run]:
         order, token = ["attributes.start_time"], None
+        found: list[Run] = []
         while True:
             page = self.client.search_runs(
                 [experiment.experiment_id], run_view_type=view, order_by=order, page_token=token
             )
-            yield from page
-            if not (token := page.token):
-                return
+            found += page
+            token = page.token
+            if not token:
+                return found
 
     def _artifact(self, run: LoggedRun, name: str) -> io.BytesIO:
-        with TemporaryDirectory(prefix="kuaisim-") as scratch:
+        """Storage is tried first, since a read-only database cannot record that it was moved."""
+        folder = self._storage and artifacts_folder(self.uri, self._storage, run.experiment)
+        content = folder and Location.of(folder / run.run_id / "artifacts" / name).read()
+        if content:
+            return io.BytesIO(content)
+        with temporary_folder() as scratch:
             try:
-                file = self.client.download_artifacts(run.run_id, name, scratch)
+                file = self.client.download_artifacts(run.run_id, name, str(scratch))
             except (OSError, MlflowException) as error:
                 raise InputError(
                     f"cannot read {name} of the run {run.run_id} ({first_line(error)}). Delete "
                     "that run in MLflow, and run its experiment again to log it from storage."
                 ) from None
             return io.BytesIO(Path(file).read_bytes())
+
+
+def _without_credentials(values: Mapping[str, str]) -> dict[str, str]:
+    """The tag of the identity is JSON, which is cleaned one value at a time so that it stays so."""
+    cleaned: dict[str, str] = without_credentials(values)
+    if IDENTITY_TAG in values:
+        cleaned[IDENTITY_TAG] = json.dumps(without_credentials(json.loads(values[IDENTITY_TAG])))
+    return cleaned
 
 
 def is_active(run: Run) -> bool:

@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from socket import gethostname
-from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeVar
 
 from mlflow import MlflowClient
@@ -17,15 +15,23 @@ from mlflow.entities import Experiment, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from kuaisim.core.credentials import without_credentials
 from kuaisim.core.paths import Location
 from kuaisim.core.seeding import digest
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, CurvePoint, TrialFolder, TrialResult
-from kuaisim.platform.tracking.mlflow_model import add_model_files
+from kuaisim.platform.tracking.artifact_paths import (
+    FOLDER_TAG,
+    TRIAL_TAG,
+    folder_key,
+    place_run,
+    run_folder,
+)
+from kuaisim.platform.tracking.mlflow_model import model_files
 from kuaisim.platform.tracking.mlflow_names import accepted_names
 
-TRIAL_TAG = "kuaisim.trial"
 ATTACHED_TAG = "kuaisim.attached"
 FIT_TAG = "kuaisim.fit"
 """The run's point on its experiment's grid of fits, if there is such a grid."""
@@ -37,8 +43,8 @@ IDENTITY_TAG = "kuaisim.identity"
 """Where the trial's identity differs from the run's parameters, as JSON. Null means left out."""
 REVISIONS_TAG = "kuaisim.revisions"
 """The revisions of the last command that accepted the run's result, as JSON."""
-FOLDER_TAG = "kuaisim.folder"
-"""Distinguishes the runs of people who share MLflow and an experiment's name, but not storage."""
+_MODEL_TAG = "kuaisim.model"
+"""Marks a run whose policy has the files that serve it. Earlier releases logged too few."""
 NOTE_TAG = "kuaisim.note."
 """With a number after it, this tag holds one of the result's notes."""
 SUMMARY_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
@@ -119,12 +125,11 @@ class MlflowWriter:
                 return
             discard(client, run, self._artifacts)
         tags = {**summary.tags, SUMMARY_TAG: summary.id, _CONTENT_TAG: content}
-        run = client.create_run(self._experiment_id, tags=tags, run_name=summary.name)
+        run = self._create_run(summary.name, tags)
         run_id = self.run_ids[summary.id] = run.info.run_id
         client.log_batch(run_id, params=_params(summary.params))
         self._log_curve(run_id, summary.curve)
-        for name, text in summary.files.items():
-            client.log_text(run_id, text, name)
+        self._log_files(run, {name: text.encode() for name, text in summary.files.items()})
         client.set_terminated(run_id)
 
     def _sync_trial(self, entry: TrialRun) -> None:
@@ -147,17 +152,18 @@ class MlflowWriter:
                 run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged]
             )
             if entry.status == "FINISHED" and (result := entry.folder.result()):
-                self._log_result(run_id, entry, result)
+                self._log_result(run, entry, result)
+        has_policy = entry.status == "FINISHED" and not spec.is_evaluation_only
+        if has_policy and _MODEL_TAG not in run.data.tags:
+            self._log_files(run, {f"policy/{name}": file for name, file in model_files().items()})
+            client.set_tag(run_id, _MODEL_TAG, "policy")
         attached = hashlib.sha256(b"".join(entry.attachments.values())).hexdigest()[:16]
         if entry.attachments and run.data.tags.get(ATTACHED_TAG) != attached:
-            with TemporaryDirectory(prefix="kuaisim-") as scratch:
-                for name, content in entry.attachments.items():
-                    Path(scratch, name).write_bytes(content)
-                client.log_artifacts(run_id, scratch)
+            self._log_files(run, entry.attachments)
             client.set_tag(run_id, ATTACHED_TAG, attached)
         if run.info.status != entry.status:
             if entry.traceback is not None:
-                client.log_text(run_id, entry.traceback, "error.txt")
+                self._log_files(run, {"error.txt": entry.traceback.encode(errors="replace")})
             if entry.status == "RUNNING":
                 client.update_run(run_id, entry.status)
             else:
@@ -178,13 +184,31 @@ class MlflowWriter:
         spec, origin, ours = entry.spec, entry.folder.tags(), None
         query = f"tags.`{TRIAL_TAG}` = '{spec.id}'"
         for run in self._client.search_runs([self._experiment_id], query):
-            if ours is None and run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG):
+            is_attempt = run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG)
+            if ours is None and is_attempt and not is_elsewhere(run, self._artifacts):
                 ours = run
             elif run.data.tags.get(FOLDER_TAG) == folder_key(entry.folder.path):
                 discard(self._client, run, self._artifacts)
         tags = {**origin, TRIAL_TAG: spec.id, "algorithm": spec.algorithm, "task": spec.task}
         tags["learns"] = str(not spec.is_evaluation_only).lower()
-        return ours or self._client.create_run(self._experiment_id, tags=tags, run_name=entry.name)
+        tags[FOLDER_TAG] = folder_key(entry.folder.path)
+        return ours or self._create_run(entry.name, tags)
+
+    def _create_run(self, name: str, tags: dict[str, str]) -> Run:
+        run = self._client.create_run(self._experiment_id, tags=tags, run_name=name)
+        if self._artifacts and is_elsewhere(run, self._artifacts):
+            place_run(self._client.tracking_uri, run.info.run_id, self._artifacts)
+            return self._client.get_run(run.info.run_id)
+        return run
+
+    def _log_files(self, run: Run, files: Mapping[str, bytes]) -> None:
+        """The client's own methods would use the path that the run had when first it was seen."""
+        with temporary_folder() as scratch:
+            for name, content in files.items():
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / name).write_bytes(content)
+            repository = get_artifact_repository(run.info.artifact_uri, self._client.tracking_uri)
+            repository.log_artifacts(str(scratch))
 
     def _log_curve(self, run_id: str, points: Sequence[CurvePoint]) -> None:
         now = int(time.time() * 1000)
@@ -207,13 +231,10 @@ class MlflowWriter:
                 )
         return {names[name]: value for name, value in values.items()}
 
-    def _log_result(self, run_id: str, entry: TrialRun, result: TrialResult) -> None:
+    def _log_result(self, run: Run, entry: TrialRun, result: TrialResult) -> None:
         """The final metrics come last, since they mark the run as complete."""
-        with TemporaryDirectory(prefix="kuaisim-") as copy:
-            entry.folder.path.download(Path(copy))
-            if (policy := Path(copy, "policy")).is_dir():
-                add_model_files(policy)
-            self._client.log_artifacts(run_id, copy)
+        run_id, folder = run.info.run_id, entry.folder.path
+        self._log_files(run, {name: _shareable(folder / name) for name in folder.files()})
         for number, note in enumerate(result.notes, 1):
             self._client.set_tag(run_id, f"{NOTE_TAG}{number:02}", note)
         values = {"train/seconds": result.seconds}
@@ -227,8 +248,8 @@ class MlflowWriter:
 def discard(client: MlflowClient, run: Run, artifacts: Path | None) -> None:
     """Delete a run and its artifacts. MLflow alone would only hide it, and free no space.
 
-    Local artifacts are deleted only from the folder `artifacts`, because a copied database still
-    points at the original's. A server's are deleted only for a trial, which storage can log again.
+    Local artifacts are deleted only from the folder `artifacts`, never from another storage. A
+    server's are deleted only for a trial, which storage can log again.
     """
     if run.info.lifecycle_stage == "active":
         client.delete_run(run.info.run_id)
@@ -248,8 +269,24 @@ def retire(client: MlflowClient, experiment: Experiment) -> None:
     client.delete_experiment(experiment.experiment_id)
 
 
-def folder_key(trial_folder: Location) -> str:
-    return digest([gethostname() if trial_folder.local else None, trial_folder.path])[:16]
+def is_elsewhere(run: Run, artifacts: Path | None) -> bool:
+    """Whether the run's artifacts are in another storage than the one that has this folder."""
+    folder = run_folder(run.info.artifact_uri)
+    return artifacts is not None and folder is not None and folder.parent != artifacts
+
+
+def _shareable(file: Location) -> bytes:
+    """A trial's file, without the credentials that an earlier release may have stored in it."""
+    content = file.read() or b""
+    if not file.path.endswith(("/result.json", "/manifest.json")):
+        return content
+    stored = json.loads(content)
+    cleaned = without_credentials(stored)
+    if cleaned == stored:
+        return content
+    if cleaned.pop("checksum", None):
+        cleaned["checksum"] = digest(cleaned)
+    return json.dumps(cleaned, indent=1).encode()
 
 
 def _identity_changes(spec: TrialSpec) -> dict[str, str | None]:

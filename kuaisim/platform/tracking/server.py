@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import NoReturn
 from urllib.parse import urlencode
 
-from mlflow.exceptions import MlflowException
-
+from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking import saved_view
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, of_latest_command
-from kuaisim.platform.tracking.tracker import has_pages, is_server
+from kuaisim.platform.tracking.tracker import has_pages, is_server, reporting_mlflow_errors
 
 HOST, PORT = "127.0.0.1", 5000
 
@@ -25,9 +24,10 @@ class Addresses:
     """Plots of the primary metric against each setting that varies. None if no setting does."""
 
 
+@reporting_mlflow_errors()
 def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addresses:
     """Link to the runs of an experiment's latest command, and save their views in MLflow."""
-    experiment, uri = reader.experiment(name), reader.uri
+    experiment, uri = reader.experiment(name), without_credentials(reader.uri)
     if is_server(uri) and not has_pages(uri):
         raise InputError(f"{uri} serves its own pages. Open {experiment.name} in its workspace.")
     server = uri.rstrip("/") if is_server(uri) else f"http://{HOST}:{port}"
@@ -52,15 +52,16 @@ def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addre
 def addresses_if_up(uri: str, name: str) -> Addresses | None:
     try:
         return addresses(MlflowReader(uri), name)
-    except (InputError, MlflowException):
+    except InputError:
         return None
 
 
 def serve(uri: str, storage: Storage, port: int) -> NoReturn:
     """Exec the server, so that signals reach it. One worker and no jobs keep it under 0.5 GB."""
-    arguments = ["--backend-store-uri", uri, "--host", HOST, "--port", str(port), "--workers", "1"]
+    arguments = ["--host", HOST, "--port", str(port), "--workers", "1"]
     arguments += ["--artifacts-destination", str(storage.root / "served-artifacts")]
     variables = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    variables["MLFLOW_BACKEND_STORE_URI"] = uri  # Any user can read a process's arguments.
     sys.stdout.flush()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *arguments], variables)

@@ -3,21 +3,25 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from threading import Condition, Thread
 from types import TracebackType
 from typing import Self
+from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException, RestException
 
-from kuaisim.core.errors import InputError, first_line
+from kuaisim.core.credentials import without_credentials
+from kuaisim.core.errors import InputError, first_line, refuse_credentials
 from kuaisim.core.paths import DiskFullError, Location, StorageError
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.lock import wait_for_lock
 from kuaisim.platform.storage.provenance import origin_tags
+from kuaisim.platform.tracking.artifact_paths import follow_storage
 from kuaisim.platform.tracking.database import ensure_database, sqlite_file, sqlite_uri
 from kuaisim.platform.tracking.mlflow_writer import AnyRun, MlflowWriter, SummaryRun
 
@@ -27,7 +31,14 @@ _RETRY_SECONDS = 5
 
 
 def tracking_uri(given: str | None, storage: Storage) -> str:
+    """The URI may hold a password from the environment, so show it only without credentials."""
+    refuse_credentials(given)
     uri = given or os.environ.get("MLFLOW_TRACKING_URI") or storage.database_uri
+    if has_pages(uri) and not urlsplit(uri).netloc.endswith(urlsplit(without_credentials(uri))[1]):
+        raise InputError(  # A part of the password would be taken for the host, and shown.
+            "the password in MLFLOW_TRACKING_URI has a /, ? or # in it. Percent-encode it, or "
+            "move it to MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+        )
     if storage.database is None and not is_server(uri):
         raise InputError(
             f"storage is remote ({storage.root}), and MLflow's database cannot live there. "
@@ -53,7 +64,7 @@ def has_pages(uri: str) -> bool:
 
 def artifacts_folder(uri: str, storage: Storage, name: str) -> Path | None:
     """A server keeps artifacts itself. A database would put them in the working directory."""
-    return None if is_server(uri) else (storage.experiment(name) / "artifacts").local
+    return None if is_server(uri) else storage.artifacts(name).local
 
 
 def experiment_prefix(uri: str) -> str:
@@ -63,8 +74,11 @@ def experiment_prefix(uri: str) -> str:
     return os.environ.get("KUAISIM_DATABRICKS_FOLDER", "/Shared").rstrip("/") + "/"
 
 
-def connect(uri: str, may_be_down: bool = False) -> MlflowClient:
-    """Return a client that has been tested. With `may_be_down`, a server's outage is allowed."""
+def connect(uri: str, storage: Storage | None = None, may_be_down: bool = False) -> MlflowClient:
+    """Return a client that has been tested. With `may_be_down`, a server's outage is allowed.
+
+    If `storage` has been moved or copied, its runs are pointed at their files in it.
+    """
     if file := sqlite_file(uri):
         ensure_database(file)
     try:
@@ -77,16 +91,31 @@ def connect(uri: str, may_be_down: bool = False) -> MlflowClient:
                 "running server or a database URI such as sqlite:///mlflow.db, in `tracking` or "
                 "MLFLOW_TRACKING_URI."
             ) from None
+    if storage and not is_server(uri):
+        follow_storage(uri, storage)
     return client
+
+
+@contextmanager
+def reporting_mlflow_errors() -> Iterator[None]:
+    """Turn a failure of MLflow's into one message. Its traceback would show the URI's password."""
+    try:
+        yield
+    except MlflowException as error:
+        raise InputError(
+            f"tracking: MLflow failed ({first_line(error)}). Repeat the command once it works."
+        ) from None
 
 
 class Tracker:
     """Training never waits for MLflow. What cannot be logged now is logged later, from storage."""
 
     def __init__(self, uri: str, storage: Storage, name: str, say: Callable[[str], None]) -> None:
-        client, artifacts = connect(uri, may_be_down=True), artifacts_folder(uri, storage, name)
+        client = connect(uri, storage, may_be_down=True)
+        artifacts = artifacts_folder(uri, storage, name)
         self._writer = MlflowWriter(client, experiment_prefix(uri) + name, artifacts, say)
         self.uri, self._say = uri, say
+        self._is_local = storage.root.local is not None
         self._pending: dict[str, AnyRun] = {}
         self._refusals: dict[str, str] = {}
         self._changed = Condition()
@@ -162,7 +191,7 @@ class Tracker:
                     continue
                 if not (self._down or "disk is full" in str(error)):
                     self._say(f"Cannot log to MLflow for now: {first_line(error)}.")
-                if not isinstance(error, StorageError):
+                if not (isinstance(error, StorageError) and self._is_local):
                     break  # The others would each wait for the same answer.
         self._down = bool(remaining.keys() - self._refusals.keys())
         return remaining

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -97,7 +99,7 @@ def test_delete_spares_a_users_files_and_other_peoples_runs(lab):
     (theirs,) = lab.run("storage=theirs", f"tracking={lab.uri}")["runs"]
     Path("runs/e/trials/notes.txt").write_text("mine")
     notes = lab.json("delete", "e", "--yes")["notes"]
-    assert {path.name for path in Path("runs/e").glob("*/*")} == {theirs["run_id"], "notes.txt"}
+    assert {path.name for path in Path("runs/e").glob("*/*")} == {"notes.txt"}
     assert lab.json("report", "e")["rows"]
     assert [run.info.run_id for run in runs_of(lab.uri, "e")] == [theirs["run_id"]]
     assert ["not known to be from this storage" in notes[0], "They stay" in notes[1]] == [True] * 2
@@ -167,3 +169,46 @@ def test_a_rerun_leaves_no_artifacts_of_the_old_run(lab):
     lab.run()
     (run,) = lab.run("--rerun")["runs"]
     assert [path.name for path in Path("runs/e/artifacts").iterdir()] == [run["run_id"]]
+
+
+@pytest.mark.parametrize("linked", ["runs/e", "runs/e/trials", "runs/e/artifacts"])
+def test_delete_empties_a_folder_that_is_a_link_to_another_disk(lab, linked):
+    Path("disk").mkdir()
+    Path(linked).parent.mkdir(exist_ok=True)
+    Path(linked).symlink_to(Path("disk").absolute())
+    lab.run()
+    assert lab.json("report", "e")["rows"]
+    assert lab.json("delete", "e", "--yes")["notes"] == []
+    assert (list(Path("disk").iterdir()), files(), listed(lab)) == ([], set(), {})
+
+
+def test_delete_and_clean_follow_no_link_among_the_results(lab):
+    (run,) = lab.run()["runs"]
+    size = listed(lab)["e"]["bytes"]
+    (Location.of("mine") / "data.partial").write(bytes(1000))
+    Path("runs/simulators").mkdir()
+    for link in (f"runs/e/trials/{run['trial']}/extra", f"runs/simulators/{'a' * 16}"):
+        Path(link).symlink_to(Path("mine").absolute())
+    Path("runs/alias").symlink_to("e")
+    assert "is a link to the experiment e" in lab.cli("delete", "alias", "--yes")[2]
+    Path("runs/alias").unlink()
+    assert lab.json("clean", "--yes")["removed"] == []
+    done = lab.json("delete", "e", "--yes")
+    assert done["notes"][0].endswith(f"was a link to {Path('mine').absolute()}, which stays.")
+    assert (done["experiments"][0]["bytes"], files("mine")) == (size, {"data.partial"})
+    assert not Path("runs/e").exists()
+
+
+def test_delete_and_clean_work_on_a_full_disk(lab, small_disk):
+    subprocess.run(["mount", "-o", "remount,size=3m", small_disk], check=True)
+    shutil.copy("runs/mlflow.db", small_disk)
+    first, *_ = lab.run(f"storage={small_disk}", "seeds=[0,1,2]")["runs"]
+    uri, storage = Storage(str(small_disk)).database_uri, f"--storage={small_disk}"
+    MlflowClient(uri).update_run(first["run_id"], "RUNNING")
+    with suppress(OSError):
+        (small_disk / "other").write_bytes(bytes(2**22))
+    assert shutil.disk_usage(small_disk).free == 0
+
+    assert lab.json("clean", "--yes", storage)["removed"] == []
+    assert lab.json("delete", "e", "--yes", storage)["notes"] == []
+    assert (files(small_disk), runs_of(uri, "e")) == ({"other"}, [])

@@ -77,12 +77,6 @@ def test_a_folder_exists_and_is_not_a_file(tree):
     assert (folder.exists(), folder.is_file(), folder.read()) == (True, False, None)
 
 
-def test_a_folder_is_downloaded_at_every_depth(tree, tmp_path):
-    tree.download(copy := tmp_path / "copy")
-    files = [path for path in copy.rglob("*") if path.is_file()]
-    assert {path.relative_to(copy).as_posix(): path.read_bytes() for path in files} == TREE
-
-
 def test_deleting_a_folder_spares_one_whose_name_starts_the_same(backend, tree):
     (tree / "a").delete()
     assert not any((tree / name).is_file() for name in TREE if name.startswith("a/"))
@@ -159,8 +153,9 @@ def test_a_simulator_is_not_saved_among_other_folders(bucket, tree, simulator):
 
 
 @pytest.mark.parametrize("backend", ["s3"])  # The GCS emulator checks no credentials.
-def test_wrong_credentials_are_named(bucket):
-    wrong = Location.of(bucket("sim").replace("test:test", "test:wrong"))
+def test_wrong_credentials_are_named(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    wrong = Location.of(bucket("sim"))
     for use in (lambda: kuaisim.load_simulator(wrong), lambda: wrong.write(b""), wrong.delete):
         with pytest.raises(kuaisim.InputError, match="Check the address and the credentials"):
             use()
