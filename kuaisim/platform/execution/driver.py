@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.core.plugin_sources import live_plugins_in
+from kuaisim.core.user_modules import pinned
 from kuaisim.data.dataset import Dataset
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
@@ -196,6 +197,7 @@ def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[D
     name, storage = run_config.name, Storage(run_config.storage)
     uri = tracking_uri(run_config.tracking, storage)
     with (
+        pinned(),
         lock_experiment(storage.experiment(name), name),
         Tracker(uri, storage, name, reporter.say) as tracker,
         ExitStack() as exit_stack,
@@ -203,6 +205,7 @@ def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[D
         yield Driver(run_config, storage, tracker, reporter, exit_stack)
 
 
+@pinned()
 def load_or_fit_simulator(experiment: Experiment, reporter: ProgressReporter) -> SimulatorSource:
     """Load or fit the experiment's simulator, and make every check that does not need Ray."""
     storage = Storage(experiment.storage)

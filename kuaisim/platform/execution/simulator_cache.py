@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kuaisim.core.data_files import changed_files
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
+from kuaisim.core.plugin_sources import live_plugins_in
 from kuaisim.core.seeding import digest, tensor_digest
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.data.dataset import Dataset
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.execution.reuse import other_code_notes
+from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.simulator.fit import REVISION, FitConfig
@@ -33,11 +35,13 @@ def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Simulato
     dataset = experiment.fit_settings.dataset(str(experiment.data))
     key = fit_key(fingerprint(dataset), experiment.fit_settings)
     folder, origin = storage.simulator(key), storage.fit_origin(key)
-    if not (folder / MANIFEST).is_file():
+    changed = list(changed_files((origin.read(files={}) or {}).get("files", {})))
+    if changed or not (folder / MANIFEST).is_file():
         fit(dataset, experiment.fit_settings, folder)
-        origin.write(tags=origin_tags(experiment.user))
+        files = live_plugins_in(experiment.fit_settings.model).files_read()
+        origin.write(tags=origin_tags(experiment.user), files=files)
     tags = (origin.read("tags") or {}).get("tags", {})
-    notes = other_code_notes("fits", [tags], f"delete {folder}")
+    notes = changed_file_notes(changed) + other_code_notes("fits", [tags], f"delete {folder}")
     return SimulatorSource(folder, load_simulator(folder), notes)
 
 
