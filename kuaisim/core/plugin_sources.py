@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from socket import gethostname
@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from kuaisim.core.data_files import files_read, watch_reads
+from kuaisim.core.data_files import files_read
 from kuaisim.core.errors import InputError
 from kuaisim.core.live_plugins import PREFIX, LivePlugins, live_digest, member_named, modules_used
 from kuaisim.core.plugins import NAME, importing
@@ -82,8 +82,7 @@ class SentPlugins(LivePlugins):
 
     def files_read(self) -> dict[str, str]:
         """Return a digest of each data file that the plug-ins have read in this process."""
-        modules = [module for root in self.modules for module in sources(root)]
-        return files_read([*modules, "__main__"] if self.pickles else modules)
+        return _files_read(self.modules, has_live=bool(self.pickles))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ray keeps workers between commands. Whatever is unpickled after this gets fresh code."""
@@ -94,7 +93,6 @@ class SentPlugins(LivePlugins):
     def _refresh(self) -> None:
         if self.modules or self.pickles:
             adopt_pin(self.pin)
-            watch_reads("__main__")
             for module in self.modules:
                 _refresh(module)
 
@@ -106,6 +104,18 @@ def live_plugins_in(value: object) -> SentPlugins:
     pickles = {name: (cloudpickle.dumps(member_named(name)), digests[name]) for name in live}
     modules = {module: source_digest(module) for name in digests for module in _modules_of(name)}
     return SentPlugins(pickles, modules, pin_key())
+
+
+def files_read_by(value: object) -> dict[str, str]:
+    """Like `SentPlugins.files_read`, for the plug-ins that a value names."""
+    names = plugins_in(value).values()
+    roots = [module for name in names for module in _modules_of(name)]
+    return _files_read(roots, has_live=any(name.startswith(PREFIX) for name in names))
+
+
+def _files_read(roots: Iterable[str], has_live: bool) -> dict[str, str]:
+    modules = [module for root in roots for module in sources(root)]
+    return files_read([*modules, "__main__"] if has_live else modules)
 
 
 def _refresh(module: str) -> None:

@@ -117,7 +117,11 @@ def refresh(root: str) -> None:
     it imports. The others keep their state.
     """
     done = _pin.refreshed if _pin else set()
-    if root in done or root == "__main__" or root.partition(".")[0] in LIBRARIES:
+    if root in done or root.partition(".")[0] in LIBRARIES:
+        return
+    if root == "__main__":  # A script or a notebook is never run again.
+        watch_reads(root, afresh=True)
+        done.add(root)
         return
     try:
         modules = {name: source for name, source in sources(root).items() if name != "__main__"}

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.plugin_sources import files_read_by
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.evaluation.external_rankers import digest_of, is_score_table
@@ -13,9 +14,11 @@ from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue, points_of
 from kuaisim.platform.execution.reuse import (
     changed_file_notes,
+    file_tags,
     files_changed_since,
     is_other_code,
     is_reusable,
+    record_files,
 )
 from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
@@ -105,6 +108,7 @@ class PendingTrials(TrialQueue):
                 folder.finish(
                     TrialResult(spec.description, curve, found.metrics, seconds, [], found.notes)
                 )
+            record_files(self._driver.folder(spec), files_read_by(spec.description))
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
             self.ended(spec)
 
@@ -136,6 +140,8 @@ class PendingTrials(TrialQueue):
         tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row_label}
         if fit := {key: it for key, it in trial.env_point.items() if key.startswith("fit.")}:
             tags[FIT_TAG] = " ".join(describe(fit))
+        if status == "FINISHED":
+            tags |= file_tags(self._driver.folder(trial.spec))
         self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 

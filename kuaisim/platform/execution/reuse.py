@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kuaisim.core.data_files import changed_files
+from kuaisim.core.seeding import digest
 from kuaisim.platform.execution.identity import user_code
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import Document, TrialFolder
 from kuaisim.platform.storage.provenance import CODE_TAG, VERSION_TAG, code_version
 
+FILE_TAG = "kuaisim.file."
+"""A run has a tag with this prefix for each data file that it read. Its value is the digest."""
 _SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
 
 
@@ -32,6 +35,12 @@ def record_files(folder: TrialFolder, files: Mapping[str, str]) -> None:
 def files_changed_since(folder: TrialFolder) -> list[str]:
     """Return the data files that have changed since the trial's plug-ins read them."""
     return list(changed_files(_recorded_files(folder)))
+
+
+def file_tags(folder: TrialFolder) -> dict[str, str]:
+    """Return the tags by which a report tells apart the runs of two versions of a data file."""
+    files = _recorded_files(folder).items()
+    return {FILE_TAG + digest(file)[:16]: content for file, content in files if content}
 
 
 def changed_file_notes(files: Iterable[str]) -> list[str]:

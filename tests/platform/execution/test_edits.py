@@ -4,6 +4,7 @@ import importlib
 import json
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pandas as pd
 import pytest
@@ -110,6 +111,19 @@ def test_a_ranker_is_evaluated_once_a_run_and_an_equal_result_keeps_its_run(proj
         assert not any(run["reused"] for run in runs)
     assert calls[1] == (2 * calls[0][0], calls[0][1])
     assert not lab.run(given, "--dry-run")["trials"][0]["finished"]
+
+
+def test_a_scripts_ranker_follows_its_data(project, lab, monkeypatch):
+    main = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    calling = "import kuaisim\ndef run(**keys): return kuaisim.run('e.yaml', **keys)\n"
+    exec(RANKER + calling, vars(main))
+    rewards = set()
+    for sign in (1, -1):
+        project(sign)
+        rewards |= set(main.run(algorithms={"mine": {"algorithm": main.at_call}}).runs[REWARD])
+    (file,) = Path("runs/e/trials").rglob("files.json")
+    assert (len(rewards), list(json.loads(file.read_text())["files"])) == (2, ["scores.csv"])
 
 
 def test_an_edited_response_model_makes_new_trials(project, dataset):
