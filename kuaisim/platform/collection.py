@@ -24,6 +24,7 @@ from kuaisim.evaluation.evaluate import PolicyLike, resolve
 from kuaisim.evaluation.external_rankers import ExternalRanker
 from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, draws_by_itself
+from kuaisim.evaluation.policy import Policy
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 EPISODES, EPSILON = 10_000, 0.1
@@ -131,7 +132,8 @@ def collect(
     name = os.fspath(policy) if isinstance(policy, str | os.PathLike) else type(policy).__name__
     about = {"policy": name, "task": task, "env": conditions["env"], "episodes": episodes}
     about |= {"seed": seed, **run.randomness.model_dump(), "deterministic": deterministic}
-    named = [name, {key: value for key, value in conditions["env"].items() if key != "candidates"}]
+    named = [value for key, value in conditions["env"].items() if key != "candidates"]
+    named += resolved.plugins if isinstance(resolved, Policy) else [name]
     totals = np.zeros(3)
 
     def contents() -> Iterator[bytes]:
@@ -141,7 +143,10 @@ def collect(
             yield file.content
 
     write_collected(folder, loaded, about, contents())
-    notes += resolved.notes() if isinstance(resolved, ExternalRanker) else []
+    if isinstance(resolved, ExternalRanker):
+        for note in resolved.notes():
+            notes.append(note)
+            warn(note, ResultWarning, stacklevel=3)
     rows, requests, mean = int(totals[0]), int(totals[1]), totals[2] / episodes
     return Collection(str(folder), rows, episodes, requests, mean, epsilon, temperature, notes)
 

@@ -9,7 +9,7 @@ from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.evaluation.leaderboard import Scores, Standing, row_notes, standings, with_references
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG
-from kuaisim.reporting.current import CurrentRuns, grouped
+from kuaisim.reporting.current import CurrentRuns, grouped, with_latest_data
 from kuaisim.reporting.options import ReportOptions
 from kuaisim.reporting.tables import scenario_note
 from kuaisim.reporting.titles import title
@@ -60,7 +60,13 @@ def read_report(
         done = [run for run in trials if run.tags["stage"] == "run" and run.metrics]
         if not done:
             raise InputError(f"{name} has no finished runs to rank. Finish its `run` or `sweep`.")
-        finished += done
+        up_to_date = with_latest_data(done)
+        if len(up_to_date) < len(done):
+            notes.append(
+                f"{len(done) - len(up_to_date)} run(s) of {name} are left out, because a data file "
+                "that their plug-in read has changed. Run them again."
+            )
+        finished += up_to_date
         searched += [run for run in trials if run.tags["stage"] == "search"]
         notes += _unfinished_notes(of_latest_command(trials), done)
     current = CurrentRuns(finished)
@@ -183,7 +189,8 @@ def _runs_by_label(runs: list[LoggedRun], current: CurrentRuns) -> dict[str, lis
                 label += f" (earlier: {_describe_changes(first, latest[first.experiment])})"
             # Of two runs with one seed, the current one comes first and is kept.
             seeds = [same[0] for same in grouped((first, *rest), lambda run: run.params["seed"])]
-            rows[label] = seeds if first.learns else [first]
+            # A fixed policy scores the same on every seed, but only its latest score is fresh.
+            rows[label] = seeds if first.learns else [max(seeds, key=lambda run: run.requested_at)]
     return rows
 
 

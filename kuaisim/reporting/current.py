@@ -12,6 +12,7 @@ from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.platform.execution.identity import revisions_of
+from kuaisim.platform.execution.reuse import FILE_TAG
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 
 T = TypeVar("T")
@@ -69,6 +70,21 @@ class CurrentRuns:
         names = {match[0] for text in run.params.values() for match in NAME.finditer(text)}
         recorded = any(key.startswith("plugin_sources.") for key in run.params)
         return {name: local for name in names if recorded and (local := self._local_digest(name))}
+
+
+def with_latest_data(runs: Sequence[LoggedRun]) -> list[LoggedRun]:
+    """Leave out each run that read a data file of which a later command read another version."""
+    latest: dict[str, LoggedRun] = {}
+    for run in sorted(runs, key=lambda run: run.requested_at):
+        latest |= {tag: run for tag in run.tags if tag.startswith(FILE_TAG)}
+
+    def is_outdated(run: LoggedRun) -> bool:
+        return any(
+            run.tags[tag] != latest[tag].tags[tag] and run.requested_at < latest[tag].requested_at
+            for tag in run.tags.keys() & latest.keys()
+        )
+
+    return [run for run in runs if not is_outdated(run)]
 
 
 def grouped(values: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:

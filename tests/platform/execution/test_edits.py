@@ -89,6 +89,24 @@ def test_a_rankers_result_follows_an_edit_everywhere(project, lab, simulator, fu
     assert in_storage == in_mlflow == ({after} if edited == "data" else {before, after})
 
 
+def test_a_report_leaves_out_the_runs_on_earlier_data(project):
+    name = "edited_ranker:at_call"
+    kuaisim.run("e.yaml", algorithms={"mine": {"algorithm": name}, "popular": None})
+    kuaisim.run("e.yaml", algorithms={"other": {"algorithm": "edited_ranker:at_import"}})
+    project(-1)
+    after = reward_of(name, seeds=[1])
+    with pytest.warns(UserWarning, match=r"2 run\(s\) of e are left out"):
+        table = kuaisim.report("e").set_index("label")
+    assert (table[REWARD]["mine"], "other" in table.index) == (after, False)
+
+
+def test_a_report_shows_a_rankers_latest_score_even_if_the_cause_is_unseen(project):
+    name = "edited_ranker:at_import"
+    before = reward_of(name)
+    sys.modules["edited_ranker"].AT_IMPORT.reverse()
+    assert reward_of(name, seeds=[1]) == reported() != before
+
+
 def test_evaluate_and_compare_run_a_rankers_latest_source(project, simulator):
     def scores():
         name, given = "edited_ranker:at_import", (simulator, "session")

@@ -276,12 +276,12 @@ def test_what_cannot_run_is_refused(run, changes, message):
 def test_rankers_are_evaluated_beside_the_learners_and_again_once_edited(run, simulator, tmp_path):
     table, function = tmp_path / "my scores.csv", "examples.ranker:second_chance"
     algorithms = {"table": {"algorithm": str(table)}, "function": {"algorithm": function}}
-    for sign, reused in ((1, False), (-1, True)):
+    for sign in (1, -1):
         scores = {"item_id": simulator.item_ids, "score": sign * simulator.item_ids}
         pd.DataFrame(scores).assign(user_id=simulator.user_ids[0]).to_csv(table)
         report = run(name="rankers", algorithms=algorithms)
         assert report.failures == []
-        assert [it.reused for it in report.runs] == [False, False, reused, reused]
+        assert [it.reused for it in report.runs] == [False] * 4
         for it in report.runs:
             alone = kuaisim.evaluate(it.policy, simulator, "session", users=256, slate_size=4)
             assert it.metrics == alone.metrics

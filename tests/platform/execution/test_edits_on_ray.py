@@ -11,12 +11,23 @@ import ray
 import kuaisim
 from kuaisim.platform.execution.driver import Driver
 from tests.platform.lab import RULE
+from tests.studies.labels import write
 
 pytestmark = pytest.mark.integration
 
 FILE_RULE = "from pathlib import Path\nfrom kept_helper import EXTRA\n" + RULE.format(
     depth="int(Path('depth.txt').read_text()) + EXTRA"
 )
+WEIGHTED = """
+from pathlib import Path
+from examples.method import OneQuestion
+
+DATA = int(Path("sign.txt").read_text())
+
+class Weighted(OneQuestion):
+    def scores(self, dialogues):
+        return {sign} * DATA * super().scores(dialogues)
+"""
 LEARNER = {"algorithms": {"ddpg": {"users": 8, "warmup": 8}}, "user_steps": 64}
 ENV = {"leave": "kept_rule:Rule"}
 
@@ -31,7 +42,7 @@ def project(no_ray, lab, monkeypatch):
     ray.init(num_cpus=1, include_dashboard=False, log_to_driver=False)
     yield lab
     ray.shutdown()
-    for name in ("kept_rule", "kept_helper"):
+    for name in [name for name in sys.modules if name.startswith("kept_")]:
         del sys.modules[name]
 
 
@@ -80,3 +91,19 @@ def test_a_sweep_searches_again_once_a_plugins_data_has_changed(project):
     after = scores()
     assert (before[1], after[1]) == (2, 6)
     assert after[0] > before[0]
+
+
+def test_an_own_methods_cells_follow_its_source_and_its_data(project, tmp_path):
+    def rows(method, data):
+        Path("kept_method.py").write_text(WEIGHTED.format(sign=method))
+        Path("sign.txt").write_text(data)
+        small = ["methods=['kept_method:Weighted']", "densities=[1]", "exposures=[uniform]"]
+        found = project.json("study", "kuairec", folder, *small, "repeats=1", "dialogues=50")
+        return found["reused"], found["rows"]
+
+    folder = write(tmp_path / "KuaiRec")
+    _, best_first = rows("1", "1")
+    assert rows("1", "1") == (1, best_first)
+    assert rows("-1", "1")[1] != best_first
+    assert rows("-1", "-1") == (0, best_first)
+    assert rows("-2", "-1") == (0, best_first)
