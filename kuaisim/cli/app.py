@@ -1,9 +1,11 @@
 """The `kuaisim` command."""
 
 import errno
+import io
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import typer
@@ -51,6 +53,8 @@ def main() -> None:
     """Run the command. Bad input ends it with one message and exit code 2."""
     if sys.platform == "win32":
         _exit_with_error("kuaisim does not run on Windows itself. Install it in WSL.")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Or a write could fail after the command ends.
+        sys.stdout.reconfigure(line_buffering=True)
     # Plug-ins are found here, as under `python -m`. It is last, so it shadows nothing installed.
     sys.path.append(str(Path.cwd()))
     try:
@@ -67,8 +71,18 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
+        _drop_unwritable_output()
         target = error.filename or "the output"
         _exit_with_error(f"cannot write {target} ({error.strerror}). Free some space there.")
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to write it again as it exits, and then change the exit code."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 def _exit_with_error(message: str) -> None:

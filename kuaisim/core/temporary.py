@@ -13,6 +13,7 @@ from kuaisim.core.paths import DiskFullError
 
 _GUARD = 'trap "" HUP INT TERM; read -r line; rm -rf -- "$1"'
 """A script that waits for its input to close, which it does however this process ends."""
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _PROBE_BYTES = 2**20
 
 
@@ -32,26 +33,40 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def reporting_full_disk(folder: Path | None = None) -> Iterator[None]:
-    """Raise `DiskFullError` if the block fails while `folder`, or else `TMPDIR`, has no space.
-
-    The disk itself is asked, because DuckDB's and SQLite's errors do not carry the system's code.
-    """
+    """Raise `DiskFullError` if the block fails and `folder`, or else `TMPDIR`, has no space."""
     try:
         yield
     except DiskFullError:
         raise
-    except Exception:
+    except Exception as error:
         place = folder or Path(tempfile.gettempdir())
-        try:
-            with tempfile.TemporaryFile(dir=place) as probe:
-                probe.write(os.urandom(_PROBE_BYTES))  # Zeros need no space on some file systems.
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                other = "" if folder else ", or set TMPDIR to a larger disk"
-                raise DiskFullError(
-                    f"cannot write in {place} ({error.strerror}). Free some space there{other}."
-                ) from None
-        raise
+        reason = _failed_write(place) or _failed_write_quoted_by(error, place)
+        if reason is None:
+            raise
+        other = "" if folder else ", or set TMPDIR to a larger disk"
+        raise DiskFullError(
+            f"cannot write in {place} ({reason}). Free some space there{other}."
+        ) from None
+
+
+def _failed_write(folder: Path) -> str | None:
+    """Ask the disk itself, since most errors of a write do not say which disk was full."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(_PROBE_BYTES))  # Zeros need no space on some file systems.
+    except OSError as error:
+        return error.strerror if error.errno in _NO_SPACE else None
+    return None
+
+
+def _failed_write_quoted_by(error: BaseException | None, folder: Path) -> str | None:
+    """DuckDB frees the space of a failed write, and gives the system's error only as its text."""
+    while error is not None:
+        for reason in map(os.strerror, _NO_SPACE):
+            if reason in str(error) and f'"{folder}{os.sep}' in str(error):
+                return reason
+        error = error.__context__
+    return None
 
 
 @contextmanager
