@@ -10,12 +10,14 @@ import kuaisim
 from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.simulator.models.registry import FITTED
+from kuaisim.simulator.simulator import Simulator
 from tests.helpers import ONLINE_BASELINES, untrained
 
 
-def trainer_on(device, simulator, there, name, task, env):
+def trainer_on(device, simulator, there, name, task, env, **settings):
     kind = ALGORITHMS[name]
-    small = {"users": 4, "batch_size": 8, "steps_per_sync": 2}
+    small = {"users": 4, "batch_size": 8, "steps_per_sync": 2, **settings}
     small |= {"warmup": 0, "updates_per_step": 0.5} if kind.learns_from == "replay" else {}
     small |= {"minibatches": 1} if "minibatches" in kind.settings_type.model_fields else {}
     algorithm = untrained(kind, simulator, task, env=env, **small).for_learning(0, device=device)
@@ -25,11 +27,18 @@ def trainer_on(device, simulator, there, name, task, env):
     return Trainer(algorithm, stepped, seed=0)
 
 
+def unfitted(kind, simulator):
+    """Return the same users under another response model, with its initial weights."""
+    model = kind(simulator.catalogue, kind.settings_type(), "calibrated")
+    return Simulator.assemble(kind.name, simulator.catalogue, simulator.histories, model, None, {})
+
+
 def main(folder):
     torch.set_num_threads(1)
     simulator = kuaisim.load_simulator(folder)
     from tests.second_device import DEVICE, WAITS, Factories
 
+    others = {name: unfitted(kind, simulator) for name, kind in FITTED.items()}
     Factories().__enter__()
     there, found = simulator.to(DEVICE), {}
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
@@ -38,12 +47,21 @@ def main(folder):
     listed = {"candidates": pd.DataFrame({"item_id": simulator.item_ids[:70]})}
     cases += [(name, "listwise", listed) for name in ("listcvae", "prm")]
     cases += [(name, "session", listed) for name in ("a2c", "slot_ppo")]
-    for name, task, env in cases:
-        trainer = trainer_on(DEVICE, simulator, there, name, task, env)
+    trainers = {
+        " ".join([name, task, *env]): trainer_on(DEVICE, simulator, there, name, task, env)
+        for name, task, env in cases
+    }
+    ddpg = "ddpg", "session", {}
+    trainers["transformer encoder"] = trainer_on(
+        DEVICE, simulator, there, *ddpg, encoder="transformer"
+    )
+    for name, other in others.items():
+        trainers[f"{name} users"] = trainer_on(DEVICE, other, other.to(DEVICE), *ddpg)
+    for label, trainer in trainers.items():
         trainer.train(1)
         WAITS.clear()
         reports = trainer.train(2)
-        found[" ".join([name, task, *env])] = {"waits": sorted({*WAITS}), "learned": bool(reports)}
+        found[label] = {"waits": sorted({*WAITS}), "learned": bool(reports)}
         trainer.restore(trainer.snapshot())
     print(json.dumps(found))
 

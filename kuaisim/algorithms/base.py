@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.problem import Problem as Problem
 from kuaisim.algorithms.settings import AlgorithmSettings, NetworkSettings, ReplaySettings
-from kuaisim.core.devices import CPU
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.registry import TASKS, task_named
@@ -208,20 +207,23 @@ class Algorithm(nn.Module, ABC):
         named = (self.state_dict() if weights is None else weights).items()
         return {name: it for name, it in named if name.split(".")[0] not in self.learning_only}
 
-    def for_learning(self, seed: int, learner: int = 0, device: torch.device = CPU) -> Self:
-        """Make the optimizers. With a `device`, `update` is later called inside `on(device)`."""
-        if device != CPU:
-            self.to(device)
-            weights, candidates = self.problem.reward_weights.to(device), self.problem.candidates
-            candidates = None if candidates is None else candidates.to(device)
-            self.problem = replace(self.problem, reward_weights=weights, candidates=candidates)
+    def for_learning(self, seed: int, learner: int = 0, device: torch.device | None = None) -> Self:
+        """Make the optimizers, and put the problem and the generator on the module's device.
+
+        With a `device`, the module moves there first. Call `act` and `update` inside `on(device)`.
+        """
+        device = self.to(device)._scaled_weights.device
+        problem, moved_problem = self.problem, self.problem.to(device)
+        for module in self.modules():  # Each encoder keeps the problem too.
+            if vars(module).get("problem") is problem:
+                vars(module)["problem"] = moved_problem
         self.optimizers = self.make_optimizers()
         self.generator = generator(seed, "updates", learner, device=device)
         return self.train()
 
     def noise(self, like: Tensor) -> Tensor:
         """Draw standard Gaussian noise for `update`, with the shape and device of `like`."""
-        return torch.randn(like.shape, generator=self.generator).to(like.device)
+        return torch.randn(like.shape, generator=self.generator, device=like.device)
 
     def scaled_rewards(self, feedback: Tensor) -> Tensor:
         """Turn (R, K, F) feedback into (R, K) item rewards, scaled to the range from 0 to 1."""

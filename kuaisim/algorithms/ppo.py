@@ -78,7 +78,7 @@ class PPO(Algorithm):
         returns = values + advantages
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
-        for rows in minibatches(settings, len(batch), self.generator, draws.device):
+        for rows in minibatches(settings, len(batch), self.generator):
             state = self.encoder(batch.observation[rows])
             policy = _gaussian(self.actor(state), self.log_spread)
             log_ratio = policy.log_prob(draws[rows]).sum(1) - old_log_probs[rows]

@@ -1,10 +1,12 @@
 """What an algorithm and its encoder are built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
+from kuaisim.core.devices import moved
 from kuaisim.envs.candidates import Candidates
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
@@ -52,6 +54,13 @@ class Problem:
         weights."""
         fusion = len(self.catalogue.behaviours)
         return {"slate": self.slate_size, "hyper": VECTOR_WIDTH, "fusion": fusion}[self.action]
+
+    def to(self, device: torch.device) -> Self:
+        """Return the same problem with its catalogue, weights and candidates on `device`."""
+        if device == self.reward_weights.device:
+            return self
+        candidates = None if self.candidates is None else self.candidates.to(device)
+        return replace(moved(self, device), candidates=candidates)
 
     def __deepcopy__(self, memo: object) -> Self:
         """Skip the copy: a problem never changes, and a target network copies its encoder."""

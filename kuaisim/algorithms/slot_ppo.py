@@ -114,7 +114,7 @@ class SlotPPO(Algorithm):
         returns, rewards = values + advantages, self.scaled_rewards(batch.feedback)
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
-        for rows in minibatches(settings, len(batch), self.generator, values.device):
+        for rows in minibatches(settings, len(batch), self.generator):
             observation, picks = batch.observation[rows], extras["picks"][rows]
             state = self.encoder(observation)
             items = _Shortlist(self, state, observation, extras["shortlist"][rows])

@@ -229,7 +229,9 @@ class TaskEnv(ABC):
             raise InputError(
                 "compile needs shapes that never change: autoreset, and no candidates."
             )
-        self._compiled = CompiledStep(self._step, self._tensors, self._restore_tensors, self.device)
+        self._compiled = CompiledStep(
+            self, self._step, self._tensors, self._restore_tensors, self.device
+        )
 
     def _step(self, action: Tensor) -> Step:
         assert self._active is not None

@@ -1,6 +1,7 @@
 """An env's step through `torch.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ class CompiledStep:
 
     def __init__(
         self,
+        env: object,
         step: Callable[[Tensor], Step],
         get_state: Callable[[], EnvState],
         set_state: Callable[[EnvState], None],
         device: torch.device,
     ) -> None:
+        self._env = env
         self._step, self._get_state, self._set_state = step, get_state, set_state
         self._graph, self._is_checked = compiled(self._transition, device), False
 
@@ -29,6 +32,8 @@ class CompiledStep:
         state = self._get_state()
         if not self._is_checked:  # A compiled step cannot check the values that plug-ins return.
             self._step(action)
+            self._set_state(state)
+            self._mark_tables_static(state)
             self._is_checked = True
         if not state["_active"].is_inference():  # Other kinds of tensor would compile again.
             state = copied(state)
@@ -36,6 +41,28 @@ class CompiledStep:
         self._set_state(state)
         return Step(**fields)
 
+    def _mark_tables_static(self, state: EnvState) -> None:
+        """Mark all the env's tensors but its state, so that a CUDA graph reads them in place.
+
+        Before every replay, a graph copies each input that is not marked, however large.
+        """
+        changing = {id(tensor) for tensor in _tensors_in(state, set())}
+        for table in _tensors_in(self._env, changing | {id(self)}):
+            torch._dynamo.mark_static_address(table, guard=False)
+
     def _transition(self, state: EnvState, action: Tensor) -> tuple[dict[str, Tensor], EnvState]:
         self._set_state(state)
         return dict(vars(self._step(action))), self._get_state()
+
+
+def _tensors_in(value: object, skipped: set[int]) -> Iterator[Tensor]:
+    """Yield the tensors among an object's attributes and items, at any depth, each only once."""
+    if id(value) in skipped or isinstance(value, type | ModuleType):
+        return
+    skipped.add(id(value))
+    if isinstance(value, Tensor):
+        yield value
+        return
+    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
+    for part in parts.values() if isinstance(parts, dict) else parts:
+        yield from _tensors_in(part, skipped)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.core.devices import CPU
@@ -50,7 +51,8 @@ def check_device(
         while trainer.user_steps < _LEARNING_STEPS:
             trainer.train(1)
         origin = {"task": "session", "env": {}, "evaluation": {}}
-        policy = Policy.assemble(name, trainer.algorithm, trainer.average.weights, origin)
+        on_cpu = _untrained(name, simulator, 256)
+        policy = Policy.assemble(name, on_cpu, trainer.average.weights, origin)
         learned = evaluate(policy, simulator, "session").metrics["session/total_reward"]
         gain = learned["mean"] - random["mean"]
         checks[f"{name}'s gain over random"] = gain, learned["low"] > random["high"]
@@ -91,18 +93,22 @@ def _share_of_different_feedback(simulator: Simulator, there: Simulator, compile
     return max(shares)
 
 
-def _trainer(
-    name: str, simulator: Simulator, there: Simulator, users: int, compiles: bool
-) -> Trainer:
-    kind, device = ALGORITHMS[name], there.similarity.device
+def _untrained(name: str, simulator: Simulator, users: int) -> Algorithm:
+    kind = ALGORITHMS[name]
     settings = kind.settings_for("session", {"users": users, "batch_size": users})
     problem = kind.problem_for(
         settings, simulator.catalogue, "session", {"preset": simulator.preset}
     )
-    algorithm = kind.build(settings, problem, seed=0).for_learning(0, device=device)
-    env = make(
-        "session", there, users=users, action=problem.action, device=device, compile=compiles
-    )
+    return kind.build(settings, problem, seed=0)
+
+
+def _trainer(
+    name: str, simulator: Simulator, there: Simulator, users: int, compiles: bool
+) -> Trainer:
+    device = there.similarity.device
+    algorithm = _untrained(name, simulator, users).for_learning(0, device=device)
+    action = algorithm.problem.action
+    env = make("session", there, users=users, action=action, device=device, compile=compiles)
     return Trainer(algorithm, env, seed=0)
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kuaisim
+from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.data.synthetic import SyntheticLog
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -43,6 +44,15 @@ def test_training_on_a_device_makes_no_host_waits(simulator_folder):
     for name in [it for it in found if it.endswith("candidates")]:  # These may wait.
         assert found.pop(name)["learned"]
     assert {name: it for name, it in found.items() if it["waits"] or not it["learned"]} == {}
+
+
+@pytest.mark.integration
+def test_every_learner_trains_with_the_defaults_of_a_gpu_machine(simulator_folder, tmp_path):
+    done = python("-m", "tests.gpu_machine", simulator_folder, tmp_path)
+    assert done.returncode == 0, done.stderr
+    errors = json.loads(done.stdout.splitlines()[-1])
+    assert {*ALGORITHMS, "reward_ranker:RewardRanker candidates"} <= errors.keys()
+    assert {name: error for name, error in errors.items() if error} == {}
 
 
 @pytest.mark.learning

@@ -1,10 +1,13 @@
 """The step whose shapes never change, as a GPU and the compiler take it."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import kuaisim
 from kuaisim.core.host_waits import host_waits
+from kuaisim.envs import compiled_step
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from tests.helpers import generator, random_actions
 
@@ -40,6 +43,31 @@ def test_a_compiled_env_follows_the_plain_one_and_compiles_once(simulator):
                 torch.testing.assert_close(vars(fast.step(actions)), vars(plain.step(actions)))
     with pytest.raises(kuaisim.InputError, match="outside"):
         fast.step(actions - simulator.n_items)
+
+
+@pytest.mark.compiler
+@pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
+@pytest.mark.parametrize(("task", "settings"), [("session", {}), ("retention", EVERYTHING)])
+def test_a_cuda_graph_would_copy_only_the_state_and_the_action(
+    simulator, task, settings, monkeypatch
+):
+    """Torch copies each input of a graph that lacks this mark, which it reads from the same key."""
+    is_static = {}
+
+    def record_inputs(graph, examples):
+        for node in graph.graph.find_nodes(op="placeholder"):
+            mark = node.meta["tensor_dict"].get("_dynamo_static_input_type")
+            is_static[node._dynamo_source.name] = bool(mark)
+        return graph
+
+    compile_only = partial(torch.compile, backend=record_inputs, fullgraph=True, dynamic=False)
+    monkeypatch.setattr(compiled_step, "compiled", lambda function, _: compile_only(function))
+    env = kuaisim.make(task, simulator, users=4, compile=True, **settings)
+    env.reset()
+    env.step(random_actions(env, generator()))
+    arguments = {name for name in is_static if name.startswith(("L['state']", "L['action']"))}
+    assert {name for name, static in is_static.items() if not static} == arguments
+    assert any("_first_observations" in name for name in is_static)
 
 
 @pytest.mark.parametrize("settings", [{"autoreset": False}, {"candidates": {"last_days": 3}}])

@@ -28,9 +28,9 @@ def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 
 def minibatches(
-    settings: ClippedSettings, size: int, generator: torch.Generator, device: torch.device
+    settings: ClippedSettings, size: int, generator: torch.Generator
 ) -> Iterator[Tensor]:
     """Yield row indices. Every learner takes as many steps, however few rows it has."""
     for _ in range(settings.epochs):
         order = torch.randperm(max(size, settings.minibatches), generator=generator)
-        yield from (order.to(device) % size).tensor_split(settings.minibatches)
+        yield from (order % size).tensor_split(settings.minibatches)

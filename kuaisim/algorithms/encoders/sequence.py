@@ -56,7 +56,8 @@ class TransformerEncoder(SequenceEncoder):
     def summary(self, rows: Tensor, empty: Tensor) -> Tensor:
         # One token comes before the history, so that an empty one has something to attend to.
         tokens, empty = pad(rows, (0, 0, 1, 0)) + self.positions, pad(empty, (1, 0))
-        outputs: Tensor = self.layers(tokens, mask=self.later, src_key_padding_mask=empty)
+        # Without `is_causal`, torch reads the mask to find out, and the host waits for a GPU.
+        outputs: Tensor = self.layers(tokens, self.later, empty, is_causal=True)
         return outputs[:, -1]
 
 

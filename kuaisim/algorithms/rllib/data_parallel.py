@@ -37,17 +37,13 @@ class Worker(ColumnarLearner):
         spec, workers = self.config.algorithm_spec, max(1, self.config.num_learners)
         seed = sampling_seed(spec.seed, self.rank)
         source = experience_source(
-            self.algorithm, spec.simulator, spec.task, spec.env, seed, self.update_device
+            self.algorithm, spec.simulator, spec.task, spec.env, seed, self.device
         )
         if self.config.compile_env and isinstance(source, TaskEnv):
             source.compile()
         self.trainer = Trainer(
             self.algorithm, source, spec.seed, self.rank, self._all_agree, workers
         )
-
-    @property
-    def update_device(self) -> torch.device:
-        return torch.device(self._device)
 
     def iterate(self, iterations: int) -> dict[str, Any]:
         reported = means(self.trainer.train(iterations))
@@ -58,7 +54,7 @@ class Worker(ColumnarLearner):
     def _all_agree(self, is_true: bool) -> bool:
         if self.config.num_learners < 2:
             return is_true
-        votes = torch.tensor(int(is_true), device=self.update_device)
+        votes = torch.tensor(int(is_true), device=self.device)
         distributed.all_reduce(votes, distributed.ReduceOp.MIN)
         return bool(votes)
 

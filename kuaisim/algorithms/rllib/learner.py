@@ -15,7 +15,7 @@ from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.common.updates import means, run_updates
 from kuaisim.algorithms.rllib.module import AlgorithmModule
-from kuaisim.core.devices import CPU
+from kuaisim.core.devices import on
 
 REPORTED = "reported"
 """The key, in a learner's results, of the numbers that `Algorithm.update` returned."""
@@ -25,7 +25,6 @@ class ColumnarLearner(TorchLearner):
     """Runs `Algorithm.update` on each minibatch, without RLlib's costly per-step hooks."""
 
     config: Any
-    _device: Any
 
     @property
     def algorithm(self) -> Algorithm:
@@ -34,11 +33,6 @@ class ColumnarLearner(TorchLearner):
     @property
     def rank(self) -> int:
         return distributed.get_rank() if self.config.num_learners > 1 else 0
-
-    @property
-    def update_device(self) -> torch.device:
-        """Where an update draws its random numbers. On the CPU, every device gets the same ones."""
-        return CPU
 
     def build(self) -> None:
         if self._is_built:
@@ -49,9 +43,8 @@ class ColumnarLearner(TorchLearner):
                 optimizer.register_step_pre_hook(partial(_clip_gradients, self.config))
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        # A plug-in may override this method with the two arguments that it had in release 0.1.0.
-        device = () if self.update_device == CPU else (self.update_device,)
-        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank, *device)
+        # RLlib has already moved the module to this learner's device.
+        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank)
         for name, optimizer in self.algorithm.optimizers.items():
             self.register_optimizer(
                 module_id=module_id,
@@ -70,7 +63,8 @@ class ColumnarLearner(TorchLearner):
         return super().update(*args, **kwargs)
 
     def _update(self, batch: dict[str, Any], **kwargs: Any) -> tuple[Any, Any, Any]:
-        reports = run_updates(self.algorithm, batch[DEFAULT_MODULE_ID], self._updates)
+        with on(self.device):
+            reports = run_updates(self.algorithm, batch[DEFAULT_MODULE_ID], self._updates)
         for name, mean in means(reports).items():
             self.metrics.log_value((REPORTED, name), mean, reduce="mean")
         return {}, {}, {}
@@ -82,7 +76,7 @@ class ColumnarLearner(TorchLearner):
         """Keep learners identical without RLlib's DDP wrapper, which only sees a `forward`."""
         if self.config.num_learners > 1:
             for tensor in self.algorithm.state_dict().values():
-                if tensor.device == torch.device(self._device):  # A `Counter` stays on the host.
+                if tensor.device == self.device:  # A `Counter` stays on the host.
                     distributed.broadcast(tensor, src=0)
             for optimizer in self.algorithm.optimizers.values():
                 optimizer.register_step_pre_hook(_average_gradients)

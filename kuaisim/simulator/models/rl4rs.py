@@ -68,7 +68,7 @@ class RL4RSModel(FittedModel):
             interests.append(self.gru(row, interests[-1]))
         memory = torch.cat([state["memory"], torch.stack(interests[1:], 1)], 1)
         weights = pad(state["weights"], (0, slates.shape[1]))
-        faded = weights[:, -_WINDOW:] + torch.tensor(kappa).log()
+        faded = weights[:, -_WINDOW:] + weights.new_full((), kappa).log()
         return state | {
             "interest": state["origin"].lerp(interests[-1], kappa),
             "memory": torch.cat([memory[:, :_WINDOW], memory[:, -_WINDOW:]], 1),

@@ -1,5 +1,6 @@
 """The original KuaiSim's response model (Zhao et al., 2023): a causal transformer."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -7,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from kuaisim.core.host_waits import may_wait
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
@@ -98,7 +100,8 @@ class TransformerModel(QueryModel):
         return state | window | {"summary": summary, "queries": queries}
 
     def _encode_last(self, items: Tensor, codes: Tensor, lengths: Tensor) -> Tensor:
-        chunks = (column.split(_CHUNK_USERS) for column in (items, codes, lengths))
+        size = _CHUNK_USERS if may_wait() else len(items)
+        chunks = (column.split(size) for column in (items, codes, lengths))
         parts = zip(*chunks, strict=True)
         return torch.cat([self._encode(i, c, n, only_last=True)[:, 0] for i, c, n in parts])
 
@@ -107,9 +110,7 @@ class TransformerModel(QueryModel):
     ) -> Tensor:
         """Encode M windows as (M, 1 + 50, tokens). [m, i] has seen window m's first i rows."""
         encoded = torch.zeros(len(items), 1 if only_last else 1 + _WINDOW, self.places.shape[1])
-        for shorter, length in pairwise(_LENGTHS):
-            if not len(group := ((lengths > shorter) & (lengths <= length)).nonzero()[:, 0]):
-                continue
+        for group, length in _groups(lengths):
             feedback = self._standardise(unpack(codes[group, :length], self.behaviours))
             shown = self.item_tokens(self._items(items[group, :length]))
             tokens = self.dropout(torch.cat([shown, self.feedback_tokens(feedback)], 2))
@@ -148,6 +149,17 @@ class _Layer(nn.Module):
         tokens = tokens + self.after(attended.transpose(1, 2).flatten(2))
         output: Tensor = tokens + self.mlp(tokens)
         return output
+
+
+def _groups(lengths: Tensor) -> Iterator[tuple[Tensor | slice, int]]:
+    """Yield each group of windows with its greatest length. Grouping has to read the lengths."""
+    if not may_wait():
+        yield slice(None), _WINDOW
+        return
+    for shorter, length in pairwise(_LENGTHS):
+        group = ((lengths > shorter) & (lengths <= length)).nonzero()[:, 0]
+        if len(group):
+            yield group, length
 
 
 def _windows(rows: Histories, firsts: Tensor) -> tuple[Tensor, Tensor]:
