@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import on
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.host_waits import Rows
+from kuaisim.core.host_waits import Rows, host_waits
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
 from kuaisim.envs.candidate_table import read_candidates
@@ -204,6 +204,17 @@ class TaskEnv(ABC):
             self._begin_episodes()
         return self.cohort.observation.clone()
 
+    def restart(self, mask: Tensor, seeds: Tensor, episodes: Tensor) -> Tensor:
+        """Begin chosen episodes in the M rows of a (B,) mask, and return all the observations.
+
+        `seeds` and `episodes` have shape (M,). The env has autoreset, and is on the CPU.
+        """
+        with torch.inference_mode(), host_waits(True):
+            rows = Rows(mask)
+            self.cohort.jump(rows, seeds, episodes)
+            self._begin_episodes_in(rows)
+        return self.cohort.observation.clone()
+
     def step(self, action: object) -> Step:
         """Take one action for each user. An invalid action raises an error and changes nothing.
 
@@ -269,10 +280,7 @@ class TaskEnv(ABC):
             self._active = present & ~done
         elif not (rows := Rows(done)).is_empty:
             cohort.replace(rows)
-            if self._task_state or scenarios.states:
-                users = rows.of(cohort.observation[:, USER]).long()
-                self._task_state = rows.put_state(self._task_state, self._initial_state(users))
-                scenarios.restart(rows, users)
+            self._begin_episodes_in(rows)
         return Step(
             observation=cohort.observation,
             reward=outcome.reward,
@@ -363,6 +371,12 @@ class TaskEnv(ABC):
         users = self.cohort.observation[:, USER].long()
         self._task_state = self._initial_state(users)
         self.scenarios.states = self.scenarios.initial_states(users)
+
+    def _begin_episodes_in(self, rows: Rows) -> None:
+        if self._task_state or self.scenarios.states:
+            users = rows.of(self.cohort.observation[:, USER]).long()
+            self._task_state = rows.put_state(self._task_state, self._initial_state(users))
+            self.scenarios.restart(rows, users)
 
     def _initial_state(self, users: Tensor) -> State:
         """Return the task's state for new users with these indices, with a row for each."""

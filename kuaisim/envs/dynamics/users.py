@@ -1,6 +1,6 @@
 """B simulated users, and what happens when each is shown a slate."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -89,9 +89,7 @@ class Cohort:
 
     def begin(self, seed: int, episode: int = 0) -> None:
         """Start every row on its episode with this number."""
-        # The users are shuffled on the CPU, so that devices agree.
-        order = torch.randperm(len(self.pool), generator=generator(seed, "users"), device="cpu")
-        self._order = self.pool[order].to(self._first_observations.device)
+        self._order = self.pool[_shuffled(len(self.pool), seed)].to(self._first_observations.device)
         # A tensor, so that another seed needs no other compiled graph.
         self._seed_key = torch.tensor(derive_seed(seed, "noise"))
         self.episodes = episode * self._size + torch.arange(self._size)
@@ -103,7 +101,18 @@ class Cohort:
     def replace(self, rows: Rows) -> None:
         """Move these rows on to their next episodes."""
         episodes = rows.of(self.episodes) + self._size
-        users = self._users(episodes)
+        self._start(rows, episodes, self._users(episodes), self._seed_key)
+
+    def jump(self, rows: Rows, seeds: Tensor, episodes: Tensor) -> None:
+        """Move each of these rows to the episode with its number among those of its own seed."""
+        places, seed_keys = episodes % len(self.pool), torch.empty_like(seeds)
+        for seed in seeds.unique().tolist():
+            has_seed = seeds == seed
+            places[has_seed] = _shuffled(len(self.pool), seed)[places[has_seed]]
+            seed_keys[has_seed] = derive_seed(seed, "noise")
+        self._start(rows, episodes, self.pool[places], seed_keys)
+
+    def _start(self, rows: Rows, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
         self.episodes = rows.put(self.episodes, episodes)
         first = self._first_observations.index_select(0, users)
         self.observation = rows.put(self.observation, first)
@@ -111,7 +120,7 @@ class Cohort:
             name: rows.put(self.state[name], start.index_select(0, users))
             for name, start in self._simulator.start_states.items()
         }
-        self._keys = rows.put(self._keys, rng.episode_keys(self._seed_key, episodes))
+        self._keys = rows.put(self._keys, rng.episode_keys(seed_keys, episodes))
 
     def show(self, slates: Tensor, shifts: Tensor | None = None) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request.
@@ -184,6 +193,12 @@ class Cohort:
 
 
 _STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int) -> Tensor:
+    """Return the order of a seed's users. It is drawn on the CPU, so that devices agree."""
+    return torch.randperm(count, generator=generator(seed, "users"), device="cpu")
 
 
 def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
