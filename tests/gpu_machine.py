@@ -98,7 +98,7 @@ def main(folder, scratch):
     sys.path.append(scratch)
     table = Path(scratch, "candidates.csv")
     candidate_table(simulator, random_mask(simulator, 0)).to_csv(table, index=False)
-    tasks = {name: task for name, task in reversed(BASELINES)}
+    tasks = dict(reversed(BASELINES))
     cases = [(name, tasks[name], {"data": "log"} if name in OFFLINE else {}) for name in tasks]
     cases += [
         ("reward_ranker:RewardRanker", "session", {"encoder": "tag_encoder:TagCounts"}),
@@ -122,7 +122,7 @@ def main(folder, scratch):
             try:
                 learn_and_resume(trainer_for(simulator, name, task, env, given), DEVICE)
                 errors[label] = None
-            except Exception:
+            except RuntimeError:
                 errors[label] = traceback.format_exc(-4)
     print(json.dumps(errors))
 
