@@ -12,6 +12,7 @@ from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.data.split import Split
 from kuaisim.simulator.amounts import AmountModel
+from kuaisim.simulator.exclusions import find_exclusions
 
 _DRIVERS, _CLASSES, _QUANTILES = 3, 8, 256
 _LEAST_GAIN = 0.005
@@ -21,6 +22,10 @@ _STDS = (0.1, 0.3, 1.0)
 _SHARED_STD, _SWEEPS, _MAX_ROWS = 0.5, 6, 1_000_000
 _LARGEST_RATIO = 20
 """A row counts as at most this many times its mean, so that one huge order moves no factor far."""
+
+
+_Gates = dict[int, bool]
+"""Maps each behaviour that can rule an amount out to the value at which the amount is always 0."""
 
 
 class _Factor(NamedTuple):
@@ -68,7 +73,8 @@ def amount_report(
 
 def _fit_one(dataset: Dataset, rows: Histories, values: Tensor, valid: Tensor) -> dict[str, Tensor]:
     feedback = rows.feedback.double()
-    bits = feedback.new_ones(1) if dataset.positives_only else _class_bits(feedback, values)
+    gates = _gates(rows.feedback, values)
+    bits = feedback.new_ones(1) if dataset.positives_only else _class_bits(feedback, values, gates)
     classes, features = (feedback @ bits).long(), dataset.item_attributes.codes.T.long()
     contexts = [] if rows.contexts is None else list(rows.contexts.T.long())
     shared = [_Factor(it, dataset.contexts.n_codes, 2 * _SHARED_STD) for it in contexts]
@@ -103,19 +109,32 @@ def _fit_one(dataset: Dataset, rows: Histories, values: Tensor, valid: Tensor) -
     logged, modelled = (classes.bincount(it, _CLASSES) for it in (values, fitted))
     items *= logged / modelled.clamp_min(1e-30)
     residuals = torch.stack([_bin_means((values / means)[classes == it]) for it in range(_CLASSES)])
-    stand_ins = _stand_ins(classes)
+    stand_ins = _stand_ins(classes, bits, gates)
     return {
         "bits": bits,
         "users": users[:, stand_ins],
         "items": items[:, stand_ins],
         "contexts": of_contexts[:, stand_ins],
         "residuals": residuals[stand_ins],
-        "class_shares": _class_shares(bits, feedback, classes),
+        "class_shares": _class_shares(bits, feedback, classes, gates),
     }
 
 
-def _class_bits(feedback: Tensor, values: Tensor) -> Tensor:
-    """Choose the behaviours that define the classes, one at a time."""
+def _gates(feedback: Tensor, values: Tensor) -> _Gates:
+    """Find the amount's gates. If it needs a purchase, which needs a click, the click is none."""
+    rules = find_exclusions(torch.column_stack([feedback, values > 0]))
+    excluded = {frozenset([rule[:2], rule[2:]]) for rule in rules}
+    found = [rule[:2] for rule in rules if rule[2:] == (feedback.shape[1], True)]
+    gates: _Gates = {}
+    for behaviour, value in sorted(found, key=lambda gate: (feedback[:, gate[0]] != gate[1]).sum()):
+        others = ({(behaviour, value), (other, not closed)} for other, closed in gates.items())
+        if len(gates) < _DRIVERS and not any(pair in excluded for pair in others):
+            gates[behaviour] = value
+    return gates
+
+
+def _class_bits(feedback: Tensor, values: Tensor, gates: _Gates) -> Tensor:
+    """Choose the behaviours that define the classes: the gates, and then others one at a time."""
     values = values.clamp_max(_LARGEST_RATIO * values.sum() / (values > 0).sum().clamp_min(1))
 
     def error(bits: Tensor) -> float:
@@ -124,7 +143,9 @@ def _class_bits(feedback: Tensor, values: Tensor) -> Tensor:
         return float((values - means[classes]).square().sum())
 
     bits = feedback.new_zeros(feedback.shape[1])
-    for place in range(min(_DRIVERS, len(bits))):
+    for place, behaviour in enumerate(gates):
+        bits[behaviour] = 2**place
+    for place in range(len(gates), min(_DRIVERS, len(bits))):
         options = torch.eye(len(bits), dtype=bits.dtype)[bits == 0] * 2**place + bits
         if error(best := min(options, key=error)) >= (1 - _LEAST_GAIN) * error(bits):
             break
@@ -168,17 +189,29 @@ def _bin_means(ratios: Tensor) -> Tensor:
     return torch.tensor(np.diff(edges) * _QUANTILES / totals[-1])
 
 
-def _stand_ins(classes: Tensor) -> Tensor:
-    """Map each class that the log lacks to the nearest that it has. No behaviour stays itself."""
+def _stand_ins(classes: Tensor, bits: Tensor, gates: _Gates) -> Tensor:
+    """Map each class that the log lacks to the nearest that it has.
+
+    The class of no behaviour stays itself, as does one that a gate closes. Without rows, it is 0.
+    """
     present = classes.unique().tolist()
-    nearest = [min(present, key=lambda it: (it ^ own).bit_count()) for own in range(1, _CLASSES)]
-    return torch.tensor([0, *nearest])
+
+    def stand_in(own: int) -> int:
+        is_closed = any(bool(own & int(bits[gate])) == closed for gate, closed in gates.items())
+        if is_closed or not own:
+            return own
+        return int(min(present, key=lambda other: (other ^ own).bit_count()))
+
+    return torch.tensor([stand_in(own) for own in range(_CLASSES)])
 
 
-def _class_shares(bits: Tensor, feedback: Tensor, classes: Tensor) -> Tensor:
+def _class_shares(bits: Tensor, feedback: Tensor, classes: Tensor, gates: _Gates) -> Tensor:
     """Regress the classes on their behaviours. A row with none always counts."""
     table = pad(feedback * (bits > 0), (1, 0), value=1)
     table = torch.cat([table, torch.eye(1, table.shape[1], dtype=table.dtype)])
+    needed = [behaviour for behaviour, closed in gates.items() if not closed]
+    if needed:  # Without the behaviour that the amount needs, no column may predict any of it.
+        table = table * ~table[table[:, 1 + needed[0]] == 0].any(0)
     targets = one_hot(pad(classes, (0, 1)), _CLASSES).double()
     shares: Tensor = torch.linalg.pinv(table.T @ table) @ (table.T @ targets)
     return shares

@@ -57,14 +57,17 @@ def fit_correction(
     terms = torch.zeros(len(TERMS), len(names))
     terms[1] = DEFAULT_MATCH * ~negative * (exposure.sharpness > 0)
     fitter = _Fitter(dataset.rows, model, exposure)
-    correction, errors = Correction(terms, negative), None
+    # A behaviour that an exclusion ties to another has to follow that one's corrected draws.
+    tied = {index for rule in model.link.exclusions for index in (rule.earlier, rule.later)}
+    untied = torch.tensor([index not in tied for index in range(len(names))])
+    correction, errors = Correction(terms, negative & untied), None
     if (rows := split_randomised(dataset)[0]) is not None:
         weights = (
             torch.empty(rows.n_users).exponential_() if bootstrap else torch.ones(rows.n_users)
         )
         terms, errors = fitter.on_rows(terms, rows, weights[rows.users])
-        exempt = negative & (rows.feedback.sum(0) < _MIN_POSITIVES)
-        source, correction = "randomised_rows", Correction(terms * ~exempt, exempt)
+        unfitted = negative & (rows.feedback.sum(0) < _MIN_POSITIVES)
+        source, correction = "randomised_rows", Correction(terms * ~unfitted, unfitted & untied)
     elif dataset.random_rates:
         rates = {names.index(name): rate for name, rate in dataset.random_rates.items()}
         source, correction = "random_rates", fitter.to_rates(correction, rates, names)

@@ -21,6 +21,7 @@ from kuaisim.data.history import Histories
 from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
+from kuaisim.simulator.exclusions import Exclusion
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.models.base import FittedModel
@@ -29,8 +30,9 @@ from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.return_model import ReturnModel
 from kuaisim.simulator.stored_log import StoredLog
 
-FORMAT = Format("simulator", version=2, remake="kuaisim fit")
-"""Version 2 adds the exposure model, the selection correction, contexts, amounts and the log."""
+FORMAT = Format("simulator", version=3, remake="kuaisim fit")
+"""Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
+Version 3 adds the exclusions between behaviours."""
 _FEW_CONTEXT_ROWS = 100
 
 
@@ -79,6 +81,10 @@ class Simulator:
                     f"the layers of {self.model_name} have changed since this simulator was "
                     "fitted. Restore that version of its source, or fit again."
                 ) from None
+            if isinstance(self.model, FittedModel):
+                self.model.link.exclusions = [
+                    Exclusion(*rule) for rule in about.get("exclusions", [])
+                ]
             self.model.requires_grad_(False).eval()
             self.start_states = self.model.start(self.histories)
             self.exposure = _exposure(bundle, self.catalogue)
@@ -132,6 +138,8 @@ class Simulator:
             "preset": model.preset,
             "fit": fit_report,
         }
+        if isinstance(model, FittedModel):
+            about["exclusions"] = model.link.exclusions
         if plugins := plugins_in(about["model"]).values():
             about["plugin_sources"] = {plugin: source_digest(plugin) for plugin in plugins}
         parts |= {

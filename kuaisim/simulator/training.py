@@ -36,6 +36,7 @@ def train(
     rows, past_lengths = training.rows, training.past_lengths()
     valid_feedback = known.rows.feedback[valid].float()
     settings = model.settings
+    model.link.rule_out(known.rows.feedback)
     model.link.initialise(rows.feedback[torch.randperm(len(rows))[:100_000]].float())
     model.initialise_contexts(rows)
 

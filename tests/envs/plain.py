@@ -14,7 +14,7 @@ def sigmoid(x):
 
 class PlainUser:
     def __init__(self, simulator, user, settings):
-        self.settings = settings
+        self.settings, self.exclusions = settings, simulator.model.link.exclusions
         self.w = w = {name: t.double().numpy() for name, t in simulator.model.state_dict().items()}
         self.catalogue, self.similarity = simulator.catalogue, simulator.similarity.double().numpy()
         self.decay, self.prior = sigmoid(w["decay_logits"]), np.exp(w["log_prior_mass"])
@@ -55,7 +55,11 @@ class PlainUser:
             score = (w["gates"][f] * user[:32]) @ vector[:32] + user[32 + f] + vector[32 + f]
             logit = w["link.scale"][f] * score + w["link.bias"][f]
             logit += sum(w["link.links"][g, f] for g, fired in enumerate(feedback) if fired)
-            feedback.append(int(number < sigmoid(logit)))
+            occurs = number < sigmoid(logit)
+            for earlier, earlier_occurs, later, later_occurs in self.exclusions:
+                if later == f and feedback[earlier] == earlier_occurs:
+                    occurs = not later_occurs
+            feedback.append(int(occurs))
         return feedback
 
     def step(self, slate, noise):

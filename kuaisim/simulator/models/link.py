@@ -1,14 +1,20 @@
 """Links turn scores into feedback. This file has the interface and the original KuaiSim's link."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from kuaisim.simulator.exclusions import Exclusion
+
 
 class Link(nn.Module, ABC):
     """Turns a model's (..., F) scores into a joint distribution of the behaviours."""
+
+    exclusions: Sequence[Exclusion] = ()
+    """The pairs of outcomes that it never draws together."""
 
     @abstractmethod
     def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
@@ -28,6 +34,9 @@ class Link(nn.Module, ABC):
     @abstractmethod
     def initialise(self, feedback: Tensor) -> None:
         """Initialise the link from a sample of the training feedback."""
+
+    def rule_out(self, feedback: Tensor) -> None:
+        """Rule out the pairs of outcomes that these (R, F) logged booleans exclude."""
 
     def recalibrate(self, scores: Tensor, feedback: Tensor) -> None:
         """Adjust to the validation rows, once the model is trained."""
