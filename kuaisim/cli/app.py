@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies, watch
-from kuaisim.core.errors import InputError, ResultWarning
+from kuaisim.core.errors import InputError, ResultWarning, refuse_credentials
 from kuaisim.core.signals import exiting_on
 
 app = typer.Typer(
@@ -58,6 +58,7 @@ def main() -> None:
     # Plug-ins are found here, as under `python -m`. It is last, so it shadows nothing installed.
     sys.path.append(str(Path.cwd()))
     try:
+        refuse_credentials(sys.argv[1:])  # Usage errors echo arguments, and Ray records them.
         with (
             exiting_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
             # The commands print these warnings themselves, as notes.
