@@ -3,7 +3,6 @@
 import csv
 import glob
 import io
-import mmap
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,7 +31,7 @@ _LONGEST_HEADER = 100_000
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?\s*$")
 _EXACT_BITS = {"float16": 11, "float32": 24, "float64": 53}
 """Each type of float holds every whole number below this power of two, and rounds larger ones."""
-_QUOTED_WORDS = "|".join(re.escape(word) for word in (*WORDS_FOR_NULL, "NA"))
+_QUOTED_WORD = re.compile(b'"(?:NA|%s)"' % "|".join(map(re.escape, WORDS_FOR_NULL)).encode())
 # Plain `trim` leaves tabs. Trimming them everywhere would double the time that reading takes.
 _TRIMMED = "coalesce(trim(CASE WHEN contains({0}, '\t') THEN trim({0}, ' \t') ELSE {0} END), '')"
 
@@ -227,7 +226,8 @@ def _first_lines(text: TextIO) -> list[str]:
 def headerless_width(source: Source, usual: Collection[str]) -> int:
     """Count the columns of a CSV file that has no header row. Return 0 for any other source.
 
-    A header has one of the `usual` names, or else it has no number or date among its names.
+    A first row is no header if it has none of the `usual` names, and has a number, a date, or a
+    value that differs only in its digits from the one below.
     """
     if isinstance(source, pd.DataFrame):
         return 0
@@ -235,11 +235,18 @@ def headerless_width(source: Source, usual: Collection[str]) -> int:
         return 0
     with _text(source, "utf-8-sig") as text:
         lines = _first_lines(text)
-    header = _header(lines, usual)[2]
-    header = header[0].split() if len(header) == 1 else header
-    if {*plain_names(header, usual)} & {*usual}:
+    start, separator, first = _header(lines, usual)
+    second = next(csv.reader(lines[start:], delimiter=separator), [])
+    if len(first) == 1:
+        first, second = (re.split("::| ", "".join(row).strip()) for row in (first, second))
+    is_numbered = first == [*map(str, range(len(first)))]  # As pandas names unnamed columns.
+    if is_numbered or {*plain_names(first, usual)} & {*usual}:
         return 0
-    return len(header) if any(re.match(r"-?\d", value) for value in header) else 0
+    for value, below in zip(first, second, strict=False):
+        is_alike = re.search(r"\d", value) and re.split(r"\d+", value) == re.split(r"\d+", below)
+        if is_alike or re.match(r"-?\d", value):
+            return len(first)
+    return 0
 
 
 def _open_csv(
@@ -283,10 +290,9 @@ def _open_csv(
 
 
 def _has_quoted_words(path: Path) -> bool:
-    if not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return re.search(f'"(?:{_QUOTED_WORDS})"'.encode(), content) is not None
+    with path.open("rb") as file:
+        pieces = iter(lambda: file.read(2**22) + file.readline(), b"")
+        return any(map(_QUOTED_WORD.search, pieces))
 
 
 def _separator(path: Path, lines: list[str], width: int) -> str:
@@ -294,6 +300,8 @@ def _separator(path: Path, lines: list[str], width: int) -> str:
     for separator in "\t,;| ":
         if len(next(csv.reader([first], delimiter=separator))) == width:
             return separator
+    if len(first.split("::")) == width:
+        return "::"
     raise InputError(
         f"`header` names {width} columns, and the first row of {path} has another number of "
         f"values: {first.strip()[:80]!r}. Name every column."

@@ -146,7 +146,8 @@ class Description(Settings):
     """The same for the items. Its columns, such as tags, become the item attributes."""
     time_format: str | None = None
     """A strptime format, for timestamps that are ambiguous. For numbers that count from any start,
-    give their unit: `days`, `hours`, `minutes` or `seconds`."""
+    give their unit: `days`, `hours`, `minutes` or `seconds`. Give `spreadsheet` for Excel's day
+    numbers."""
     time_zone: str = "UTC"
     """The zone in which days begin, and that of timestamps that name no zone."""
     idle_minutes: float | None = Field(None, gt=0)

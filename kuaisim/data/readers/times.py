@@ -12,6 +12,7 @@ UNITS = {"days": 86_400_000, "hours": 3_600_000, "minutes": 60_000, "seconds": 1
 """The `time_format`s of numbers that count from any start, with their lengths in milliseconds."""
 YEAR_1990 = 631_152_000_000
 _YEAR_1980, _YEAR_2040 = 315_532_800_000, 2_208_988_800_000
+_SPREADSHEET_1970 = 25_569
 
 _HOURS_12 = ("%I:%M:%S %p", "%I:%M %p", "%I:%M:%S.%f %p", "%I:%M:%S%p", "%I:%M%p")
 _HOURS_24 = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H:%M:%S %z")
@@ -50,9 +51,9 @@ def time_column(
 ) -> Column:
     """Return the time column, in the one format that fits every value, or else in `preferred`."""
     if stated in UNITS:
-        sql = f"CASE WHEN {NUMBER.sql} * {UNITS[stated]} BETWEEN -2e12 AND 7e12 THEN "
-        sql += f"({NUMBER.sql} * {UNITS[stated]})::BIGINT END"
-        return Column(name, Kind(sql, f"a number of {stated}"))
+        return Column(name, _counting(UNITS[stated]))
+    if stated == "spreadsheet":
+        return Column(name, _counting(UNITS["days"], _SPREADSHEET_1970))
     column = Column(name, time_in([stated]) if stated else _time_kind(table, name, preferred))
     time = table.value(column)
     ((first, middle, last),) = table.query(
@@ -61,11 +62,8 @@ def time_column(
     if first is None:
         return column
     if 25_000 < first / 1000 <= last / 1000 < 60_000:
-        hint = (
-            "That looks like a spreadsheet's day number. Format the column as a date and save it, "
-            "or say `time_format: days`."
-        )
-        _refuse(table, name, hint, "days")
+        hint = "That looks like a spreadsheet's day number. If so, say `time_format: spreadsheet`."
+        _refuse(table, name, hint, "spreadsheet")
     if first < _YEAR_1980 and middle > YEAR_1990:
         hint = "That is decades before the other rows. Correct it, or see if the file was cut off."
         table.reject_first(name, f"{time} < {_YEAR_1980}", hint)
@@ -83,6 +81,16 @@ def time_column(
             )
             _refuse(table, name, hint, "days" if last / 1000 < 25_000 else "seconds")
     return column
+
+
+def _counting(unit_ms: int, start: int = 0) -> Kind:
+    """Read numbers of a unit, in which `start` is when 1970 began in the table's zone."""
+    time = f"({NUMBER.sql} - {start}) * {unit_ms}"
+    local = f"epoch_ms(epoch_ms(({time})::BIGINT)::TIMESTAMPTZ)"
+    return Kind(
+        f"CASE WHEN {time} BETWEEN -2e12 AND 7e12 THEN {local} END",
+        "a number that counts at most 200 years in the unit of `time_format`",
+    )
 
 
 def _refuse(table: InputTable, name: str, hint: str, time_format: str) -> NoReturn:

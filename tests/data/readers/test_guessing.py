@@ -78,6 +78,7 @@ def test_a_log_of_skips_alone_is_offered_their_absence(by_the_guess):
         ("no_click", 1 - CLICK),
         ("clicked_before", COMMON),
         ("arm", 2 * COMMON - 1),
+        ("item_likes", CLICK * (np.arange(ROWS) % 5)),
     ],
 )
 def test_an_unknown_binary_column_is_a_doubt(by_the_guess, name, values):
@@ -116,8 +117,9 @@ def test_a_label_may_have_an_exponent(form):
     assert_rewards_clicks(read_log(LOG.assign(click=[form.format(label) for label in CLICK])))
 
 
-def test_a_count_beside_its_label_is_no_doubt():
-    assert_rewards_clicks(read_log(LOG.assign(click_count=3 * CLICK)))
+def test_other_numbers_beside_a_click_are_no_doubt():
+    numbers = {"click_count": 3 * CLICK, "y": range(ROWS), "play_time_ms": CLICK * range(ROWS)}
+    assert_rewards_clicks(read_log(LOG.assign(**numbers)))
 
 
 def test_a_reward_that_the_names_do_not_choose_is_a_doubt():
@@ -187,6 +189,11 @@ def test_day_numbers_are_not_seconds(by_the_guess):
     assert hours.rows.table["day"].tolist() == days.tolist()
 
 
+def test_a_spreadsheets_day_numbers_are_offered_as_dates(by_the_guess):
+    log = by_the_guess(LOG.assign(timestamp=45_364 + np.arange(ROWS) / 24), "spreadsheet")
+    assert log.rows.table.equals(read_log(LOG).rows.table)
+
+
 def test_an_ambiguous_date_is_offered_in_its_likeliest_order(by_the_guess):
     dates = pd.date_range("2024-03-01", periods=ROWS, freq="h").strftime("%m/%d/%Y")
     log = by_the_guess(LOG.assign(timestamp=dates), "two orders")
@@ -228,6 +235,13 @@ def test_inspect_prints_a_description_of_any_log(cli, tmp_path, columns, header,
     assert (log.rows.user_ids[0], log.rows.item_ids[0]) == (100, 500)
     assert ("time" in log.rows.table) == ("weight" not in columns)
     assert shape == "positives" or log.rows.feedback[:, 0].tolist() == CLICK.tolist()
+
+
+@pytest.mark.parametrize("line", ["u{},i{}", "{} {}", "{}::{}::3"])
+def test_a_first_row_of_values_is_not_lost_as_a_header(cli, tmp_path, line):
+    (tmp_path / "log.dat").write_text("\n".join(map(line.format, *IDS.values())))
+    read = json.loads(cli("inspect", "log.dat", "--json")[1])["read"]
+    assert read == {"rows": ROWS, "users": 20, "items": 15}
 
 
 def test_a_folder_of_unlike_tables_is_offered_its_largest(tmp_path):

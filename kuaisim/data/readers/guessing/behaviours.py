@@ -22,11 +22,13 @@ from kuaisim.data.readers.guessing.vocabulary import (
     behaviour_word,
     likely_meaning,
     meaning_of,
+    mentioned_words,
 )
 from kuaisim.data.readers.rows import DAY_MS
 from kuaisim.data.readers.rules import equals, parse_amount, parse_rule
 from kuaisim.data.readers.schema import Description
 
+_FEW_VALUES = 20
 _BY_CHANCE = {"a user": 5, "an item": 10, "a user's day": 20}
 """A column describes such groups if it varies in none, where by chance it would in this many."""
 
@@ -51,6 +53,11 @@ class _Values(NamedTuple):
         return self.others > 0 and self.other_numbers == self.others
 
     @property
+    def are_small_counts(self) -> bool:
+        is_mostly_labels = self.labels > self.others and self.distinct_others <= _FEW_VALUES
+        return self.are_numbers and is_mostly_labels
+
+    @property
     def are_binary(self) -> bool:
         """Whether they are -1 and 1, or are labels apart from a few mistakes."""
         if self.are_numbers and (self.lowest, self.highest, self.distinct_others) == (-1, 1, 1):
@@ -64,19 +71,16 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
     values = {name: _values(table, name) for name in free_columns(table, stated)}
     asked = [name for name in values if name in (stated.primary, *stated.negative)]
     readable = {behaviour_word(name) for name in values if values[name].are_labels}
-    named = [
-        name
-        for name in values
-        # Beside `click`, a `click_count` is no further behaviour.
-        if meaning_of(name) and (values[name].are_labels or behaviour_word(name) not in readable)
-    ]
-    amounts = {name for text in stated.amounts.values() for name in parse_amount(text).possible}
-    named = [name for name in named if values[name].are_labels or name not in amounts]
-    named = list(dict.fromkeys([*asked, *named]))
+    named = list(dict.fromkeys([*asked, *_named_as_behaviours(stated, values, readable)]))
     if not asked and shapes.find_event_column(table, draft, readable):
         return
     others = {*named, *table.partitions, *ROLES["position"], *ROLES["propensity"]}
-    unknown = [name for name in values if name not in others and values[name].are_binary]
+    unknown = [
+        name
+        for name, found in values.items()
+        if name not in others
+        and (found.are_binary or (found.are_small_counts and mentioned_words(name) - readable))
+    ]
 
     rules = {name: _rule(table, name, values[name]) for name in (*named, *unknown)}
     constant = _constant_columns(table, stated, rules, named, time)
@@ -93,9 +97,9 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
     varying = [name for name in unknown if name not in constant]
     if varying:
         draft.doubts.append(
-            f"These columns are binary, and their names do not say whether they are behaviours: "
-            f"{_listed(varying)}. List the behaviours under `behaviours`, and any that are signs "
-            "of harm under `negative` too."
+            "These columns look like labels, but their names do not say whether they are "
+            f"behaviours: {_listed(varying)}. List the behaviours under `behaviours`, and any "
+            "that are signs of harm under `negative` too."
         )
     if all(_is_negative(name, stated) for name in found):
         causes = "".join(f"{name} {cause}. " for name, cause in constant.items())[:400]
@@ -109,6 +113,9 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
     if not found:
         shapes.suggest_positives(table, draft)
         return
+    columns = {name for rule in found.values() for name in parse_rule(rule).possible} & {*values}
+    if draft.doubts and any(values[name].missing for name in columns):
+        draft.state(empty_as_zero=True)
 
     if not draft.doubts:
         check_count(len(found))
@@ -182,6 +189,22 @@ def name_the_positive(table: InputTable, draft: Draft) -> None:
             draft.state(behaviours={name: name})
 
 
+def _named_as_behaviours(
+    stated: Description, values: dict[str, _Values], readable: set[str | None]
+) -> list[str]:
+    """List the columns with a behaviour's name. `readable` are the behaviours that have labels."""
+    amounts = {name for text in stated.amounts.values() for name in parse_amount(text).possible}
+    has_a_reward = any(meaning_of(word or "") == "positive" for word in readable)
+    named = []
+    for name in filter(meaning_of, values):
+        # Beside `click`, a `click_count` or a `target` of many values has another purpose.
+        is_vague = meaning_of(name) == "label" and values[name].distinct_others > _FEW_VALUES
+        is_spare = behaviour_word(name) in readable or (is_vague and has_a_reward)
+        if values[name].are_labels or not (is_spare or name in amounts):
+            named.append(name)
+    return named
+
+
 def _values(table: InputTable, name: str) -> _Values:
     text = table.text(name)
     other = "NOT is_label AND NOT is_missing"
@@ -234,8 +257,6 @@ def _is_readable(table: InputTable, draft: Draft, name: str, values: _Values) ->
     except InputError as error:
         hint = f" Say under `behaviours` which values count, as in `{{{name}: {name} > 0}}`."
         draft.doubts.append(f"{error}{hint if values.others else ''}")
-        if values.missing and not lenient:
-            draft.state(empty_as_zero=True)
         return False
     return True
 

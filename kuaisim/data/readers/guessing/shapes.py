@@ -15,10 +15,10 @@ from kuaisim.data.readers.guessing.vocabulary import (
     ORDERS,
     PRICES,
     QUANTITIES,
-    behaviour_word,
     impression_among,
     likely_meaning,
     meaning_of,
+    mentioned_words,
     names_events,
 )
 from kuaisim.data.readers.ids import is_missing
@@ -50,7 +50,9 @@ def find_slates(table: InputTable, draft: Draft) -> None:
                 behaviours = {stated.primary or "click": responses[0]}
             draft.state(rows="slates", behaviours=behaviours)
             draft.state_columns(item_id=shown)
-            draft.state(negative=[n for n in behaviours if likely_meaning(n) == "negative"])
+            harmful = [name for name in behaviours if likely_meaning(name) == "negative"]
+            if harmful and not stated.negative:
+                draft.state(negative=harmful)
             draft.doubts.append(
                 f"{shown} lists several items, so the rows of {table.origin} look like slates. "
                 "Say `rows: slates`, and name the `behaviours`."
@@ -73,15 +75,15 @@ def find_event_column(table: InputTable, draft: Draft, readable: Collection[str 
         shown = impression_among(events)
         meanings = {event: likely_meaning(event) for event in events if event != shown}
         positive = [event for event in meanings if meanings[event] == "positive"]
-        words = {
-            behaviour_word(word) for event in positive for word in plain_name(event).split("_")
-        }
-        if not positive or len(positive) == len(events) or (words - {None}) & {*readable}:
+        has_a_column = any(mentioned_words(event) & {*readable} for event in positive)
+        if not positive or len(positive) == len(events) or has_a_column:
             continue
         known = [event for event in meanings if meanings[event]][:MAX_BEHAVIOURS]
         draft.state(behaviours={plain_name(event): equals(name, event) for event in known})
         harmful = [plain_name(event) for event in known if meanings[event] == "negative"]
-        draft.state(negative=harmful, primary=plain_name(positive[0]))
+        draft.state(primary=plain_name(positive[0]))
+        if harmful:
+            draft.state(negative=harmful)
         if shown and description.rows != "impressions" and not description.shown:
             draft.state(rows="events", shown=equals(name, shown))
         draft.doubts.append(
@@ -95,8 +97,12 @@ def find_event_column(table: InputTable, draft: Draft, readable: Collection[str 
 def suggest_positives(table: InputTable, draft: Draft) -> None:
     """Describe a log that has no responses as one of positives. It may be one of orders."""
     stated = draft.description
-    if stated.rows or not stated.columns.user_id:
+    if stated.rows:
         return
+    if not stated.columns.user_id:
+        if "session_id" not in free_columns(table, stated):
+            return
+        draft.state_columns(user_id="session_id")
     draft.state(rows="positives")
     if any(name in table.names for name in ORDERS):
         draft.state(primary=stated.primary or "purchase")

@@ -69,6 +69,11 @@ def behaviour_word(name: str) -> str | None:
     return _FORMS[found[1]] if found else None
 
 
+def mentioned_words(name: str) -> set[str]:
+    """Return the behaviours that are part of a name, as `click` is of `item_clicks`."""
+    return {word for word in map(behaviour_word, [name, *_words(name)]) if word}
+
+
 def meaning_of(name: str) -> Meaning | None:
     return _MEANINGS.get(behaviour_word(name) or "")
 
