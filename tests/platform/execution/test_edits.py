@@ -10,11 +10,16 @@ import pandas as pd
 import pytest
 
 import kuaisim
+from kuaisim.data.synthetic import SyntheticLog
 from tests.helpers import unreported
 from tests.platform.helpers import runs_of
 from tests.platform.lab import RULE
 
 REWARD = "session/total_reward"
+MODEL = """
+from kuaisim.simulator.models.recogym import RecoGymModel
+class Mine(RecoGymModel): ...
+"""
 RANKER = """
 import pandas as pd
 from edited_helper import SIGN
@@ -145,17 +150,27 @@ def test_a_scripts_ranker_follows_its_data(project, lab, monkeypatch):
 
 
 def test_an_edited_response_model_makes_new_trials(project, dataset):
-    model = (
-        "from kuaisim.simulator.models.recogym import RecoGymModel\nclass Mine(RecoGymModel): ...\n"
-    )
-    Path("edited_model.py").write_text(model)
+    Path("edited_model.py").write_text(MODEL)
     importlib.invalidate_caches()
     unreported(dataset, model="edited_model:Mine", settings={"epochs": 1}).save("sim")
     trials = []
-    for text in (model, model + "# An edit.", model):
+    for text in (MODEL, MODEL + "# An edit.", MODEL):
         Path("edited_model.py").write_text(text)
         trials.append(kuaisim.run("e.yaml", simulator="sim").runs["trial"][0])
     assert trials[0] == trials[2] != trials[1]
+
+
+def test_a_kept_fit_is_redone_when_its_models_data_has_changed(project, lab):
+    Path("edited_model.py").write_text(f"open('prior.txt').close()\n{MODEL}")
+    SyntheticLog(users=60, items=120).write(Path("log"))
+    importlib.invalidate_caches()
+    fit = "fit={model: 'edited_model:Mine', settings: {epochs: 1}, min_interactions: 1}"
+    fitted = []
+    for prior in ("a", "a", "b"):
+        Path("prior.txt").write_text(prior)
+        lab.run("data=log", fit, "env.repeats=allowed")
+        fitted.append("Fitting" in lab.err)
+    assert fitted == [True, False, True]
 
 
 def test_a_rule_follows_its_source_and_its_data(project):
