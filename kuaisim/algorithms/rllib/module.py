@@ -11,7 +11,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.settings import AlgorithmSettings
-from kuaisim.core.live_plugins import LivePlugins
+from kuaisim.core.live_plugins import LivePlugins, is_live, name_of
 from kuaisim.core.plugin_choices import as_data
 from kuaisim.core.plugin_sources import live_plugins_in
 from kuaisim.simulator.simulator import Simulator
@@ -40,7 +40,8 @@ class AlgorithmSpec:
         env: Mapping[str, Any],
         seed: int,
     ) -> Self:
-        live = live_plugins_in([settings.model_dump(), as_data(env)])
+        importable = None if is_live(kind) else name_of(kind)
+        live = live_plugins_in([settings.model_dump(), as_data(env), importable])
         return cls(kind, settings, simulator, task, env, seed, live)
 
     @cached_property
@@ -51,7 +52,9 @@ class AlgorithmSpec:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the problem, so that each process has only its simulator's catalogue."""
-        return {name: value for name, value in vars(self).items() if name != "problem"}
+        fields = {name: value for name, value in vars(self).items() if name != "problem"}
+        # Unpickling `live` brings the user's modules up to date, so it comes before their classes.
+        return {"live": self.live} | fields
 
     def build(self) -> Algorithm:
         return self.kind.build(self.settings, self.problem, self.seed)
