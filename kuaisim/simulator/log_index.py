@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.files.sources import check_exact_ids
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class LogIndex:
 
 def as_text(ids: Any) -> pd.Index:
     """Convert ids to text. pandas often turns integers into floats, and 7.0 still means id 7."""
-    values = pd.Series(ids).convert_dtypes()
+    values = pd.Series(ids)
+    check_exact_ids(values)
+    values = values.convert_dtypes()
     if values.dtype == object:  # The ids are of mixed types.
         values = values.map(lambda it: f"{it:.0f}" if isinstance(it, float) and it % 1 == 0 else it)
     return pd.Index(values.astype(str).str.strip())
