@@ -4,8 +4,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.core.devices import CPU
 from kuaisim.core.host_waits import host_waits
 from kuaisim.core.seeding import generator, one_thread
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
@@ -32,9 +31,9 @@ _MOST_DIFFERENT = 0.02
 
 
 def synthetic_simulator() -> Simulator:
-    with TemporaryDirectory() as folder:
-        SyntheticLog().write(Path(folder))
-        return fit(prepare(read_log(Path(folder))), FitConfig(settings={"epochs": 3}))
+    with temporary_folder() as folder:
+        SyntheticLog().write(folder)
+        return fit(prepare(read_log(folder)), FitConfig(settings={"epochs": 3}))
 
 
 @one_thread()
