@@ -105,14 +105,15 @@ def find_missing_ids(table: InputTable, draft: Draft) -> None:
         found = _placeholders(table, name, name == user, stated.drop_missing_users)
         if found:
             draft.state(placeholder_ids={**draft.description.placeholder_ids, name: [*found]})
-        for value, rows in found.items():
-            is_usual = re.fullmatch(rf"{PLACEHOLDER}|-\d+", value.lower())
-            if not (is_usual and name == user and stated.drop_missing_users):
-                draft.doubts.append(
-                    f"{name} is {value[:80]!r} in {rows:,} of {table.count():,} rows, and that "
-                    "looks like a placeholder for a missing id. List it under `placeholder_ids` to "
-                    f"drop those rows. If it is a real id, say `placeholder_ids: {{{name}: []}}`."
-                )
+        if found and name == user and stated.drop_missing_users:
+            draft.notes.append(f"These are taken to mean no user: {', '.join(found)}.")
+            continue
+        draft.doubts += [
+            f"{name} is {value[:80]!r} in {rows:,} of {table.count():,} rows, and that looks like "
+            "a placeholder for a missing id. List it under `placeholder_ids` to drop those rows. "
+            f"If it is a real id, say `placeholder_ids: {{{name}: []}}`."
+            for value, rows in found.items()
+        ]
     drop_missing_ids(table, draft.description)
     check_has_rows(table)
 
@@ -121,7 +122,6 @@ def _placeholders(table: InputTable, name: str, is_user: bool, drops: bool) -> d
     """Count the rows of each id that stands for many users or items, or for none.
 
     Such an id is a usual placeholder that is unlike the other ids, or that has far more rows.
-    Whatever its spelling, so is a user with ten times the rows of any other.
     """
     text = table.text(table.ids(name).name)
     table.query(
@@ -134,16 +134,16 @@ def _placeholders(table: InputTable, name: str, is_user: bool, drops: bool) -> d
     ((others, most, are_numbers),) = table.query(
         "SELECT count(*), max(n), bool_and(number NOTNULL) FROM id_counts WHERE NOT usual"
     )
-    # Ids that are numbered from 0 may be in order of activity, so 0 needs more evidence.
-    tests = [f"usual AND id <> '0' AND n > {2 * most}" if others else "false"]
+    # A number such as 0 or 9999 may be a real id that is very active, so it needs more evidence.
+    tests = [
+        f"usual AND NOT regexp_full_match(id, '[0-9]+') AND n > {2 * most}" if others else "false"
+    ]
     if is_user and drops:
         tests.append(f"id IN {NULL_WORDS}")
     if others >= _MANY_IDS:
         tests += ["stray", f"usual AND n >= {10 * most}"]
-    if others >= _MANY_IDS and is_user:
-        tests.append("n >= 10 * (SELECT n FROM id_counts ORDER BY n DESC LIMIT 1 OFFSET 1)")
-        if are_numbers:
-            tests.append("usual AND NOT coalesce(isfinite(number), false)")
+    if others >= _MANY_IDS and is_user and are_numbers:
+        tests.append("usual AND NOT coalesce(isfinite(number), false)")
     found = f"SELECT id, n FROM id_counts WHERE {' OR '.join(tests)} ORDER BY n DESC, id LIMIT 10"
     return dict(table.query(found))
 

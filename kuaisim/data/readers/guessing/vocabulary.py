@@ -54,10 +54,12 @@ ORDERS = ("invoice_no", "order_id", *QUANTITIES, *PRICES)
 SPELLINGS = (*(name for names in ROLES.values() for name in names), *ORDERS)
 """A header's `CustomerID` is read as the `customer_id` among these."""
 PLACEHOLDER = (
-    r"-1|[-0]+|\?|unknown|anonymous|anon|guest|default|missing|other|"
+    r"-1|[-0]+|9{4,}|2147483647|4294967295|d41d8cd9\w{24}|e3b0c442\w{56}|"
+    r"\?|unknown|anonymous|anon|guest|default|missing|other|"
     r"null|none|nan|na|n/a|nil|undefined|<na>|#n/a|\\n|\(null\)|\(not set\)"
 )
-"""Matches, in lower case, the ids that systems write where they have no id."""
+"""Matches, in lower case, the ids that systems write where they have no id. Those in hex are the
+MD5 and the SHA-256 of an empty text."""
 
 
 def behaviour_word(name: str) -> str | None:
