@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from kuaisim import InputError
-from kuaisim.data.files.sources import check_exact_ids
 from kuaisim.data.readers.registry import read_log
 from kuaisim.envs.id_tables import id_columns, open_id_table
+from kuaisim.simulator.log_index import as_text
 
 TIMES = pd.date_range("2024-04-13 00:11:58", periods=20, freq="37h")
 LOG = pd.DataFrame({"user_id": 1, "item_id": range(20), "timestamp": TIMES, "click": [0, 1] * 10})
@@ -29,7 +29,7 @@ def test_rounded_ids_are_refused(kind):
     with pytest.raises(InputError, match=r"item_id is .* no digits lost"):
         read_log(LOG.assign(item_id=ROUNDED[kind]))
     with pytest.raises(InputError, match="lost digits"):
-        check_exact_ids(pd.Series(ROUNDED[kind]))
+        as_text(ROUNDED[kind])  # The ids of a ranker and of `recommend` are looked up by this.
 
 
 @pytest.mark.parametrize("kind", ["float32", "float64"])
