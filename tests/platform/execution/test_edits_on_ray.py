@@ -28,6 +28,15 @@ class Weighted(OneQuestion):
     def scores(self, dialogues):
         return {sign} * DATA * super().scores(dialogues)
 """
+EDITING_LEARNER = """
+from pathlib import Path
+from kuaisim.algorithms.ddpg import DDPG
+
+class Editing(DDPG):
+    def update(self, batch):
+        Path("kept_helper.py").write_text("EXTRA = 5")
+        return super().update(batch)
+"""
 LEARNER = {"algorithms": {"ddpg": {"users": 8, "warmup": 8}}, "user_steps": 64}
 ENV = {"leave": "kept_rule:Rule"}
 
@@ -107,3 +116,12 @@ def test_an_own_methods_cells_follow_its_source_and_its_data(project, tmp_path):
     assert rows("-1", "1")[1] != best_first
     assert rows("-1", "-1") == (0, best_first)
     assert rows("-2", "-1") == (0, best_first)
+
+
+def test_an_edit_during_training_reaches_neither_the_trial_nor_its_baselines(project):
+    Path("kept_learner.py").write_text(EDITING_LEARNER)
+    importlib.invalidate_caches()
+    learner = {"mine": {"algorithm": "kept_learner:Editing", "users": 8, "warmup": 8}}
+    results = kuaisim.run("e.yaml", env=ENV, algorithms=learner, user_steps=1024)
+    assert Path("kept_helper.py").read_text() == "EXTRA = 5"
+    assert set(results.leaderboard["session/depth"]) == {2}
