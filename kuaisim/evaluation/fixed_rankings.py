@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.envs.base import TaskEnv
@@ -154,7 +155,7 @@ class _Search:
             self._play(items[changed.argsort(descending=True)], scores, like.skips_history, seed)
             for changed in (weights + noise, weights - noise)
         )
-        return (ahead - behind) @ noise / (ahead - behind).norm().clamp_min(1e-12)
+        return normalize(ahead - behind, dim=0) @ noise
 
     def _play(self, heads: Tensor, scores: Tensor, skips_history: bool, seed: int) -> Tensor:
         """Return each episode's (B,) result, where its user gets their row of (B, L) `heads`."""
@@ -165,7 +166,7 @@ class _Search:
         else:
             rest = env.candidates.best(observation[:, USER], scores, HISTORY + size)
             lists = torch.cat([heads, rest], 1)
-        rewards, requests = torch.zeros(2, env.users)
+        rewards, requests = torch.zeros(env.users), torch.zeros(env.users)
         while env.active.any():
             rows, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
             visible = observation[rows] if skips_history else without_history(observation[rows])
@@ -175,11 +176,9 @@ class _Search:
             else:
                 slates[rows] = env.candidates.choose(visible, lists[rows], size)
             step = env.step(slates)
-            observation, rewards, requests = (
-                step.observation,
-                rewards + step.reward,
-                requests + rows,
-            )
+            observation = step.observation
+            rewards += step.reward
+            requests += rows
         return rewards / requests if env.tier == "request" else rewards
 
 
