@@ -92,11 +92,12 @@ def address_lines(addresses: "Addresses") -> Iterator[str]:
 
 
 def ui_command(run_config: "RunConfig") -> str:
+    from kuaisim.core.credentials import without_credentials
     from kuaisim.platform.tracking.tracker import is_server
 
     command = ["kuaisim", "ui", run_config.name]
     # Whoever reads a job's log has another shell, without this variable.
-    inherited = os.environ.get("MLFLOW_TRACKING_URI", "")
+    inherited = without_credentials(os.environ.get("MLFLOW_TRACKING_URI", ""))
     if tracking := run_config.tracking or (is_server(inherited) and inherited):
         command += ["--tracking", tracking]
     elif run_config.storage != "runs":

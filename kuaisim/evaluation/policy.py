@@ -23,6 +23,7 @@ from kuaisim.core.settings import Settings
 from kuaisim.envs.candidates import Candidates
 from kuaisim.evaluation.requests import Items, ServingRequests
 from kuaisim.evaluation.serving import rank
+from kuaisim.evaluation.stored_paths import with_present_paths
 from kuaisim.simulator.catalogue import Catalogue
 
 FORMAT = Format("policy", version=2, remake="kuaisim run")
@@ -225,7 +226,8 @@ def load_policy(path: PathLike) -> Policy:
         ```
     """
     bundle = FORMAT.read(path)
-    policy = Policy(bundle.about, Catalogue.from_stored(bundle), bundle.tensors("weights"))
+    about = with_present_paths(bundle.about, Location.of(path))
+    policy = Policy(about, Catalogue.from_stored(bundle), bundle.tensors("weights"))
     for note in policy.source_notes():
         warn(note, ResultWarning, stacklevel=2)
     return policy

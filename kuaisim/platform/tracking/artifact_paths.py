@@ -63,7 +63,8 @@ def _follow_run(
     tags = {row.key: row.value for row in found}
     trial = storage.trial(name, tags.get(TRIAL_TAG, ""))
     is_our_attempt = trial.is_attempt(tags.get(ATTEMPT_TAG))
-    if _exists(old):  # An original that still uses this database keeps its runs.
+    is_alias = _exists(old) and new.exists() and old.samefile(new)  # A link, or another mount.
+    if _exists(old) and not is_alias:  # An original that still uses this database keeps its runs.
         has_followed = new.exists() and _is_copied_too(sqlite_file(uri), old_root, storage)
     else:  # An unfinished run has no files yet.
         has_followed = new.exists() or is_our_attempt

@@ -185,7 +185,8 @@ class MlflowReader:
     def score(self, run: LoggedRun) -> Score:
         per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
         algorithm, offline = run.params["algorithm"], "execution.data" in run.params
-        return Score(run.row_label, algorithm, run.metrics, pd.read_parquet(per_user), offline)
+        table = pd.read_parquet(per_user)
+        return Score(run.row_label, algorithm, run.metrics, table, offline, notes=run.notes)
 
     def heuristic_scores(self, run: LoggedRun) -> dict[str, Score]:
         """The heuristic baselines under this run's conditions. An interrupted command logs none."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from threading import Condition, Thread
 from types import TracebackType
 from typing import Self
-from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException, RestException
@@ -28,16 +27,19 @@ from kuaisim.platform.tracking.mlflow_writer import AnyRun, MlflowWriter, Summar
 FIT_EXPERIMENT = "fidelity"
 """The experiment in which `fit` logs."""
 _RETRY_SECONDS = 5
+_UNESCAPED_PASSWORD = re.compile(
+    r"https?://[^/:]*:[^@]*[/?#].*@|(?!http)[\w+]+://[^/:]*:[^@]*@[^/?]*@"
+)
 
 
 def tracking_uri(given: str | None, storage: Storage) -> str:
     """The URI may hold a password from the environment, so show it only without credentials."""
     refuse_credentials(given)
     uri = given or os.environ.get("MLFLOW_TRACKING_URI") or storage.database_uri
-    if has_pages(uri) and not urlsplit(uri).netloc.endswith(urlsplit(without_credentials(uri))[1]):
-        raise InputError(  # A part of the password would be taken for the host, and shown.
-            "the password in MLFLOW_TRACKING_URI has a /, ? or # in it. Percent-encode it, or "
-            "move it to MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+    if _UNESCAPED_PASSWORD.match(uri) and uri != without_credentials(uri):
+        raise InputError(
+            "the password in MLFLOW_TRACKING_URI has a /, ?, # or @ in it, so a part of it would "
+            "be taken for the host. Percent-encode it, as in %2F for /."
         )
     if storage.database is None and not is_server(uri):
         raise InputError(
@@ -86,10 +88,17 @@ def connect(uri: str, storage: Storage | None = None, may_be_down: bool = False)
         client.search_experiments(max_results=1)
     except Exception as error:  # noqa: BLE001 - each database driver raises different types.
         if not (may_be_down and is_server(uri) and _is_outage(error)):
+            hint = (
+                "Give the address of a running server or a database URI such as "
+                "sqlite:///mlflow.db, in `tracking` or MLFLOW_TRACKING_URI."
+            )
+            if isinstance(error, MlflowException) and error.get_http_status_code() in (401, 403):
+                hint = (
+                    "Check your credentials, and that the server's --allowed-hosts lists this "
+                    "host and port."
+                )
             raise InputError(
-                f"tracking: MLflow cannot be used ({first_line(error)}). Give the address of a "
-                "running server or a database URI such as sqlite:///mlflow.db, in `tracking` or "
-                "MLFLOW_TRACKING_URI."
+                f"tracking: MLflow cannot be used ({first_line(error)}). {hint}"
             ) from None
     if storage and not is_server(uri):
         follow_storage(uri, storage)

@@ -7,6 +7,7 @@ import pytest
 
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage.lock import LockedError, is_locked, lock_experiment, wait_for_lock
+from tests.platform.helpers import wait_until
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK], autouse=True)
@@ -37,6 +38,13 @@ def test_what_a_driver_that_was_killed_on_another_node_left_locks_nothing(tmp_pa
     (folder / ".lease").write(b"its last heartbeat")
     with wait_for_lock(folder):
         assert is_locked(folder)
+
+
+def test_a_full_disk_can_be_locked_so_that_space_can_be_freed(small_disk):
+    (small_disk / "other").write_bytes(bytes(2**20))
+    with lock_experiment(Location.of(small_disk), "e"):
+        (small_disk / "other").unlink()
+        assert wait_until(lambda: is_locked(Location.of(small_disk)))
 
 
 def test_an_experiment_is_run_and_deleted(lab):

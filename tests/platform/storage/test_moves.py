@@ -10,8 +10,6 @@ from mlflow import MlflowClient
 
 import kuaisim
 from kuaisim.core.paths import Location
-from kuaisim.evaluation.policy import FORMAT
-from kuaisim.evaluation.stored_paths import with_present_paths
 from tests.platform.helpers import runs_of
 
 NAME = "[é] 50%20"
@@ -79,6 +77,14 @@ def test_a_copy_that_shares_the_database_takes_nothing_from_the_original(lab, em
     assert (contents("runs"), artifact_folders("mlflow.db")) == (original, folders)
 
 
+def test_a_link_in_the_old_place_is_not_taken_for_an_original(lab, empty_database):
+    tracking = f"tracking=sqlite:///{shutil.copy(empty_database, Path.cwd())}"
+    (before,) = lab.run(tracking)["runs"]
+    Path("runs").rename("big disk")
+    Path("runs").symlink_to("big disk")
+    assert lab.run(tracking)["runs"][0]["run_id"] == before["run_id"]
+
+
 def test_a_database_that_cannot_be_changed_is_reported_after_a_move(lab):
     lab.run()
     rows = lab.json("report", "e")["rows"]
@@ -109,8 +115,7 @@ def test_a_registered_model_follows_its_run(lab):
 def test_a_policy_finds_the_candidates_that_moved_with_it(truth, tmp_path, below, old):
     name, folder = "e/candidates/0123456789abcdef/items.csv", tmp_path / "new/e" / below
     Location.of(tmp_path / "new" / name).write(f"item_id\n{truth.item_ids[0]}\n".encode())
-    kuaisim.export("popular", truth).save(folder)
-    about = FORMAT.read(folder).about
-    about["origin"]["env"]["candidates"] = f"{old.format(tmp_path)}/{name}"
-    found = with_present_paths(about, Location.of(folder))["origin"]["env"]["candidates"]
-    assert found == str(tmp_path / "new" / name)
+    policy = kuaisim.export("popular", truth)
+    policy.origin["env"]["candidates"] = f"{old.format(tmp_path)}/{name}"
+    policy.save(folder)
+    assert kuaisim.load_policy(folder).origin["env"]["candidates"] == str(tmp_path / "new" / name)
