@@ -36,13 +36,13 @@ def test_simulators_and_policies_answer_as_they_did(expected, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The catalogue has only")
 @pytest.mark.parametrize(
-    ("model", "clicks"), [("recurrent", [840, 2499, 5543]), ("transformer", [891, 2521, 5683])]
+    ("model", "clicks"), [("recurrent", [840, 2416, 5543]), ("transformer", [891, 2457, 5683])]
 )
 def test_a_simulator_of_0_1_0_gives_the_clicks_that_it_gave_then(model, clicks, tmp_path):
     with tarfile.open(ARCHIVES[0]) as tar:
         tar.extractall(tmp_path, filter="data")
     simulator = kuaisim.load_simulator(tmp_path / "simulators" / model)
-    policies = {"listwise": "random", "session": "myopic_oracle", "retention": "uniform"}
+    policies = {"listwise": "random", "session": "popular", "retention": "uniform"}
     found = [
         kuaisim.evaluate(policy, simulator, task, users=64, repeats="allowed").per_user
         for task, policy in policies.items()
