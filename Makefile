@@ -5,13 +5,16 @@ TORCH =
 # The marks of the tests that `make test` leaves out. CONTRIBUTING.md describes them.
 SLOW := browser or cluster or compiler or fault or integration or learning or real_data or storage
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-QUICK := $(addprefix tests/,envs/test_session.py envs/test_listwise.py envs/test_retention.py \
+# The slow tests take turns in CI. Each commit has the next turn.
+TURNS := 16
+TURN = $(shell expr $$(git rev-list --count HEAD) % $(TURNS) + 1)
+QUICK := $(addprefix tests/,core envs/test_session.py envs/test_listwise.py envs/test_retention.py \
 	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py studies/test_dialogue.py)
 
 # Most of what is installed is never imported, so modules are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo docs quick test test-all test-group lint wheel
+.PHONY: install demo docs quick test test-all test-group test-kinds test-turn lint wheel
 
 install: .venv/installed
 
@@ -37,7 +40,7 @@ lint: install
 	$(BIN)/lint-imports
 
 quick: install
-	$(PYTEST) -q $(QUICK)
+	$(PYTEST) -q -m 'not ($(SLOW))' $(QUICK)
 
 test: lint docs
 	$(PYTEST) -m 'not ($(SLOW))'
@@ -47,3 +50,9 @@ test-all: lint docs
 
 test-group: install
 	$(PYTEST) -m '$(or $(GROUP),$(SLOW))' $(TESTS)
+
+test-kinds: install
+	$(BIN)/pytest -m every_commit
+
+test-turn: install
+	$(BIN)/pytest -m '($(SLOW)) and not every_commit' --splits $(TURNS) --group $(TURN)
