@@ -144,9 +144,7 @@ def _board(
     """`first_runs` has one run of every board in the report, so that this one's name can differ."""
     by_label, first = _runs_by_label(runs, current), runs[0]
     listed = {
-        label: {
-            int(run.params["seed"]): replace(reader.score(run), notes=run.notes) for run in seeds
-        }
+        label: {int(run.params["seed"]): reader.score(run) for run in seeds}
         for label, seeds in by_label.items()
     }
     latest_first = sorted(runs, key=lambda run: run.requested_at, reverse=True)
