@@ -20,6 +20,7 @@ from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER
 from kuaisim.envs.paper import without_history
 from kuaisim.simulator.catalogue import Catalogue
 
+_FILLERS_AT_ONCE = 2**22
 _INFINITY = "CASE WHEN isinf(try_cast({} AS DOUBLE)) THEN try_cast({} AS DOUBLE) END"
 _SCORE = Kind(
     f"coalesce({NUMBER.sql}, {_INFINITY})",
@@ -55,16 +56,17 @@ class ScoreTable:
         self._scores = torch.tensor(scores[order], dtype=torch.float64)
         self._held_to: Candidates | None = None
         self._lists = ItemLists(self._users, self._items, catalogue.n_users)
-        self._popular = catalogue.item_counts.argsort(descending=True, stable=True)
+        self._every_item = Candidates(torch.arange(catalogue.n_items), None, catalogue.n_items)
         self._filled = self._shown = 0
 
     def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
         users, size = observation[:, USER].long(), env.settings.slate_size
         scored = self._allowed_lists(env.candidates).first(users, HISTORY + size)
-        if env.candidates is None:
-            popular = self._popular[: HISTORY + 2 * size].expand(len(users), -1)
-        else:
-            popular = env.candidates.best(users, self._catalogue.item_counts, HISTORY + 2 * size)
+        usable = (scored != PADDING) & ~within(scored, observation[:, ITEMS])
+        popular = torch.full((len(users), HISTORY + 2 * size), PADDING)
+        is_short = usable.sum(1) < size
+        if is_short.any():
+            popular[is_short] = self._fillers(users[is_short], popular.shape[1], env.candidates)
         items = torch.cat([scored, popular], 1)
         # Seen and masked items are shown only where too few others are left.
         tiers = within(items, observation[:, ITEMS]).int()
@@ -93,6 +95,16 @@ class ScoreTable:
             f"{self._name} had no unseen item left for the user."
         )
         return [unknown] * bool(self._unknown) + [filled] * bool(self._filled)
+
+    def _fillers(self, users: Tensor, count: int, candidates: Candidates | None) -> Tensor:
+        """Return the users' (B, count) most popular candidates, with the masked ones last."""
+        candidates, parts = self._every_item if candidates is None else candidates, []
+        depth = count + int(self._masked.counts(users).max())
+        for group in users.split(max(1, _FILLERS_AT_ONCE // depth)):
+            items = candidates.best(group, self._catalogue.item_counts, depth)
+            is_last = self._masked.allows(group, items).int() + 2 * (items == PADDING)
+            parts.append(items.gather(1, is_last.argsort(stable=True)[:, :count]))
+        return torch.cat(parts)
 
     def _allowed_lists(self, candidates: Candidates | None) -> ItemLists:
         """Return each user's scored candidates, best first."""

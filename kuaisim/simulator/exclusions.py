@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import torch
+from scipy.stats import hypergeom
 from torch import Tensor
 
-MIN_EXPECTED_ROWS = 20
-"""A pair that no row has is ruled out if this many rows would have it by chance. Otherwise a rare
-behaviour would get rules merely for being rare."""
+_MIN_ROWS, _MAX_CHANCE = 20, 1e-6
+"""A pair that no row has is ruled out if each of the two has this many rows, and if independent
+outcomes would miss each other this rarely. Otherwise a behaviour would get rules for being rare."""
 _ROWS_AT_ONCE = 2**18
 
 
@@ -30,8 +31,10 @@ def find_exclusions(feedback: Tensor) -> list[Exclusion]:
     # Outcome f is that behaviour f does not occur, and outcome F + f is that it does.
     parts = (torch.cat([~part, part], 1).float() for part in feedback.split(_ROWS_AT_ONCE))
     together = torch.stack([(part.T @ part).cpu() for part in parts]).double().sum(0)
-    by_chance = together.diag().outer(together.diag()) / len(feedback)
-    excluded = (together == 0) & (by_chance >= MIN_EXPECTED_ROWS)
+    counts = together.diag().numpy()
+    chance = torch.from_numpy(hypergeom.pmf(0, len(feedback), counts[:, None], counts))
+    is_common = together.diag() >= _MIN_ROWS
+    excluded = (together == 0) & (chance < _MAX_CHANCE) & is_common.outer(is_common)
     # If p excludes an outcome and q excludes its opposite, then p excludes q.
     for outcome in range(2 * count):
         excluded |= excluded[:, outcome].outer(excluded[(outcome + count) % (2 * count)])

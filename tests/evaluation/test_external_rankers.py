@@ -131,7 +131,7 @@ def test_a_short_table_warns_of_its_fillers(sim):
 @pytest.mark.parametrize("candidates", [None, {"last_days": 30}])
 def test_a_masked_item_is_never_shown_even_as_a_filler(sim, tmp_path, mask, candidates):
     popular = sim.item_ids[sim.catalogue.item_counts.argsort(descending=True).numpy()]
-    scores = pd.DataFrame({"item_id": popular[:5], "score": [-np.inf] * 3 + [0, np.inf]})
+    scores = pd.DataFrame({"item_id": popular[:82], "score": [-np.inf] * 80 + [0, np.inf]})
     table = pd.DataFrame({"user_id": sim.user_ids}).merge(scores, how="cross")
     if mask:
         text, table = table.to_csv(index=False).replace("-inf", mask), tmp_path / "s.csv"
@@ -139,8 +139,9 @@ def test_a_masked_item_is_never_shown_even_as_a_filler(sim, tmp_path, mask, cand
     given = {"users": 32, "trajectories": True, "candidates": candidates}
     with pytest.warns(ResultWarning):
         shown = kuaisim.evaluate(table, sim, "listwise", **given).trajectories
-    assert not shown["item_id"].isin(popular[:3]).any()
-    assert shown.query("request == 0 and position == 0")["item_id"].mode()[0] == popular[4]
+    assert not shown["item_id"].isin(popular[:80]).any()
+    assert not shown.duplicated(["episode", "item_id"]).any()
+    assert shown.query("request == 0 and position == 0")["item_id"].mode()[0] == popular[81]
 
 
 @pytest.mark.parametrize(

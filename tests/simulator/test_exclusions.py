@@ -106,7 +106,10 @@ def test_nothing_is_expected_of_an_item_that_is_never_clicked(funnel):
     )
 
 
-@pytest.mark.parametrize(("rows", "rules"), [(8, []), (200, [Exclusion(0, False, 1, True)])])
+@pytest.mark.parametrize(
+    ("rows", "rules"),
+    [(8, []), (21, [Exclusion(0, False, 1, True)]), (200, [Exclusion(0, False, 1, True)])],
+)
 def test_a_handful_of_rows_makes_no_rule(rows, rules):
     feedback = torch.zeros(10_000, 2, dtype=torch.bool)
     feedback[:1000, 0] = feedback[:rows, 1] = True

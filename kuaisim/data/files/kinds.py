@@ -104,8 +104,11 @@ TIME = Kind(
 def time_in(formats: list[str]) -> Kind:
     """Like `TIME`, but for text in any of these strptime formats."""
     listed = ", ".join(map(literal, formats))
+    text = _WITHOUT_ZERO_DECIMALS
+    if any(form.endswith(" %z") for form in formats):
+        text = f"regexp_replace({text}, ' (GMT|UTC)$', ' +0000')"
     return Kind(
-        f"epoch_ms(try_strptime({_WITHOUT_ZERO_DECIMALS}, [{listed}])::TIMESTAMPTZ)",
+        f"epoch_ms(try_strptime({text}, [{listed}])::TIMESTAMPTZ)",
         f"a time written as {formats[0]}",
     )
 

@@ -18,6 +18,7 @@ _REALS = rf"\s*{_REAL}([][\s,;|]+{_REAL})+\s*"
 # The brackets must match, because `(0.5, 1.0]` names a range.
 _VECTOR = rf"{_REALS}|\[+{_REALS}\]+|\({_REALS}\)|\{{{_REALS}\}}"
 _FRACTION = r"\.\d*[1-9]|\d[eE]-"
+_FEW_FRACTIONS = 20
 _NUMERIC = Kind(
     f"CASE WHEN regexp_matches({{}}, '[0-9]') THEN {NUMBER.sql} ELSE 'NaN' END",
     f"{NUMBER.expected}, or nothing. If the column holds categories, put `code` in its name",
@@ -75,7 +76,12 @@ def check_no_vectors(table: InputTable, name: str, hint: str) -> None:
     )
     given = f"lower({text}) NOT IN {_MISSING} AND {text} <> '[]'"
     sample = f"(FROM body WHERE {given} LIMIT 1000)"
-    if table.query(f"SELECT avg(({is_vector})::INT) > 0.5 FROM {sample}")[0][0]:
+    # A list of shoe sizes has fractions too, but few different ones.
+    numbers = rf"unnest(regexp_extract_all({text}, '[0-9]*[.][0-9]+'))"
+    varied = (
+        f"(SELECT count(DISTINCT x) > {_FEW_FRACTIONS} FROM (SELECT {numbers} x FROM {sample}))"
+    )
+    if table.query(f"SELECT avg(({is_vector})::INT) > 0.5 AND {varied} FROM {sample}")[0][0]:
         cause = "That is a list of real numbers, such as an embedding, which kuaisim cannot use."
         table.reject_first(name, is_vector, f"{cause} {hint}")
 

@@ -14,7 +14,7 @@ YEAR_1990 = 631_152_000_000
 _YEAR_1980, _YEAR_2040 = 315_532_800_000, 2_208_988_800_000
 _SPREADSHEET_1970 = 25_569
 
-_HOURS_12 = ("%I:%M:%S %p", "%I:%M %p", "%I:%M:%S.%f %p", "%I:%M:%S%p", "%I:%M%p")
+_HOURS_12 = ("%I:%M:%S %p", "%I:%M %p", "%I:%M:%S.%f %p", "%I:%M:%S%p", "%I:%M%p", "%I:%M:%S %p %z")
 _HOURS_24 = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H:%M:%S %z")
 _CLOCKS = (*(gap + clock for gap in (" ", ", ") for clock in (*_HOURS_24, *_HOURS_12)), "")
 _DIGITS = [["%Y%m%d" + clock] for clock in ("", "%H", "%H%M", "%H%M%S")]
@@ -142,7 +142,7 @@ def _time_kind(table: InputTable, name: str, preferred: Kind | None) -> Kind:
                     _refuse(table, name, cause, form)
             table.reject_first(name, f"{value} <> ''", cause)
         return time_in(orders[0])
-    if re.search(r"(?i)^\W*\d{0,2}\W*[a-z]{3}|\d ?[ap]m$", first):
+    if re.search(r"(?i)^\W*\d{0,2}\W*[a-z]{3}|\d ?[ap]m\b", first):
         families = [*map(_with_clocks, _OTHER_DATES), [*_WHOLE_FORMATS]]
         return next((time_in(each) for each in families if fits(each, f"{rows} LIMIT 1")), _TIME)
     return _TIME

@@ -65,6 +65,24 @@ def test_nor_is_a_listed_one_unless_the_description_says_so(behaviours):
     assert stated.behaviours.negative == ()
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"behaviours": {"click": "click", "quick_skip": "dislike > 0"}},
+        {"behaviours": {"purchase": "purchase", "low_rating": "dislike > 0"}},
+        {"behaviours": ["click", "purchase", "dislike"], "negative": ["purchase"]},
+    ],
+)
+def test_one_that_sounds_harmful_does_not_become_the_reward_unasked(keys):
+    with pytest.raises(InputError, match=r"signs of harm|is the reward"):
+        read_log(LOG.assign(dislike=COMMON), described=keys)
+
+
+def test_counts_of_clicks_under_a_short_name_are_not_passed_over(by_the_guess):
+    table = LOG.drop(columns="click").assign(clk=CLICK * (1 + np.arange(ROWS) % 5))
+    assert by_the_guess(table, "clk").behaviours.primary == "clk"
+
+
 def test_a_log_of_skips_alone_is_offered_their_absence(by_the_guess):
     log = by_the_guess(LOG.iloc[:, :3].assign(skipped=1 - CLICK), "behaviour to reward")
     assert (log.behaviours.primary, log.behaviours.negative) == ("kept", ("skipped",))

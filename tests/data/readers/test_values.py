@@ -87,7 +87,9 @@ def test_an_embedding_is_not_a_list_of_categories(written):
 
 def test_ranges_and_lists_of_whole_numbers_are_categories():
     items = pd.DataFrame({"item_id": range(20), "band": "(0.5, 1.5]", "tags": "[3.0, 4.0]"})
-    assert [*read_log(LOG, described={"item_features": items}).item_features] == ["band", "tags"]
+    items["sizes"] = "7.5|8|8.5"
+    found = read_log(LOG, described={"item_features": items}).item_features
+    assert [*found] == ["band", "sizes", "tags"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +101,8 @@ def test_ranges_and_lists_of_whole_numbers_are_categories():
         "%Y-%m-%d %I:%M:%S %p",
         "%B %-d, %Y, %-I:%M:%S %p",
         "%a, %d %b %Y %H:%M:%S +0000",
+        "%a, %d %b %Y %H:%M:%S GMT",
+        "%Y-%m-%d %I:%M:%S %p UTC",
         "%a %b %d %H:%M:%S %Y",
         "%d/%b/%Y:%H:%M:%S +0000",
     ],
@@ -120,6 +124,15 @@ def test_a_quoted_word_is_an_id_and_a_bare_one_is_missing(tmp_path):
     (tmp_path / "log.csv").write_text(text.replace('"c"', "None"))
     with pytest.raises(InputError, match=r"row 5 .*item_id is 'None'.*not a missing value"):
         read_log(tmp_path / "log.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "ids"),
+    [("item_id", [*map(str, range(39)), "nan"]), ("user_id", [*"abc" * 13, "NULL"])],
+)
+def test_a_quoted_word_among_numbers_or_for_a_user_is_a_placeholder(name, ids):
+    with pytest.raises(InputError, match=f"{name} is '{ids[-1]}'.*placeholder"):
+        read_log(pd.concat([LOG] * 2).assign(**{name: ids}))
 
 
 @pytest.mark.parametrize("shown", [["None", "a"], "['None', 'a']"])

@@ -145,6 +145,14 @@ def find_reward(table: InputTable, draft: Draft, stated: Description) -> None:
         if harmful:
             draft.state(negative=[*draft.description.negative, *harmful])
             draft.notes.append(f"These are negative, and earn no reward: {', '.join(harmful)}.")
+        known = (*known, *harmful)
+        suspects = [name for name in rules if name not in known and _sounds_negative(name)]
+        if suspects and len(rules) > len(suspects) + len(harmful):
+            draft.doubts.append(
+                f"These behaviours would earn reward, but sound like signs of harm: "
+                f"{_listed(suspects)}. List those that are under `negative`, or say `negative: []`."
+            )
+            draft.state(negative=[*draft.description.negative, *suspects])
     positive = [name for name in rules if name not in draft.description.negative]
     if stated.primary or len(positive) == 1:
         return
@@ -162,7 +170,7 @@ def find_reward(table: InputTable, draft: Draft, stated: Description) -> None:
     labels = [name for name in positive if meanings[name] == "label" and not stated.behaviours]
     # A behaviour that the description defines is the user's own, whatever its name.
     is_unknown = meanings[positive[0]] is None and rules[positive[0]] == positive[0]
-    if labels or (familiar and is_unknown):
+    if labels or (familiar and is_unknown) or _sounds_negative(positive[0]):
         draft.doubts.append(
             f"The names do not say which of {_listed(positive)} is the reward. Name that as "
             "`primary`."
@@ -306,6 +314,10 @@ def _constancy(table: InputTable, test: str, key: str) -> float | None:
         "FROM groups, (SELECT sum(ones) / sum(n) AS p FROM groups) WHERE n > 1"
     )
     return None if varied else float(expected) if of_both_kinds else 0.0
+
+
+def _sounds_negative(name: str) -> bool:
+    return likely_meaning(name) == "negative"
 
 
 def _is_negative(name: str, description: Description) -> bool:

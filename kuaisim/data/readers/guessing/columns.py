@@ -102,7 +102,7 @@ def find_missing_ids(table: InputTable, draft: Draft) -> None:
     for name in filter(None, [user, item]):
         if name in stated.placeholder_ids or (name == item and stated.rows == "slates"):
             continue
-        found = _placeholders(table, name, name == user, stated.drop_missing_users)
+        found = _placeholders(table, name, name == user)
         if found:
             draft.state(placeholder_ids={**draft.description.placeholder_ids, name: [*found]})
         if found and name == user and stated.drop_missing_users:
@@ -118,7 +118,7 @@ def find_missing_ids(table: InputTable, draft: Draft) -> None:
     check_has_rows(table)
 
 
-def _placeholders(table: InputTable, name: str, is_user: bool, drops: bool) -> dict[str, int]:
+def _placeholders(table: InputTable, name: str, is_user: bool) -> dict[str, int]:
     """Count the rows of each id that stands for many users or items, or for none.
 
     Such an id is a usual placeholder that is unlike the other ids, or that has far more rows.
@@ -138,11 +138,11 @@ def _placeholders(table: InputTable, name: str, is_user: bool, drops: bool) -> d
     tests = [
         f"usual AND NOT regexp_full_match(id, '[0-9]+') AND n > {2 * most}" if others else "false"
     ]
-    if is_user and drops:
+    if is_user:
         tests.append(f"id IN {NULL_WORDS}")
     if others >= _MANY_IDS:
         tests += ["stray", f"usual AND n >= {10 * most}"]
-    if others >= _MANY_IDS and is_user and are_numbers:
+    if others >= _MANY_IDS and are_numbers:
         tests.append("usual AND NOT coalesce(isfinite(number), false)")
     found = f"SELECT id, n FROM id_counts WHERE {' OR '.join(tests)} ORDER BY n DESC, id LIMIT 10"
     return dict(table.query(found))

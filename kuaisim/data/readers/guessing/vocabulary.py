@@ -8,10 +8,11 @@ Meaning = Literal["positive", "negative", "label"]
 """A `label` is a response of an unstated kind, as in a column that is named `target`."""
 
 _BEHAVIOURS: dict[Meaning, str] = {
-    "positive": "click tap select like love upvote thumbsup starred favourite favorite fav save "
-    "bookmark wishlist cart addtocart addedtocart checkout ordered purchase buy bought transaction "
-    "booking booked convert conversion install download play watch listen read longview finish "
-    "complete completion follow share forward retweet repost comment reply replied",
+    "positive": "click clk clickthrough tap select like love upvote thumbsup starred favourite "
+    "favorite fav save bookmark wishlist cart addtocart addedtocart checkout ordered purchase buy "
+    "bought transaction booking booked convert conversion install download play watch listen "
+    "read longview finish complete completion follow share forward retweet repost comment "
+    "reply replied",
     "negative": "skip dislike unlike hate downvote thumbsdown notinterested hide dismiss report "
     "complain complaint mute unfollow unsubscribe uninstall bounce abandon refund cancel churn",
     "label": "label target y response reward outcome feedback relevant relevance positive",
@@ -26,7 +27,10 @@ _FORMS = {
 _BEHAVIOUR_NAME = re.compile(
     f"(?:is|has|was|did|n|num|total)?({'|'.join(_FORMS)})(?:flag|label|count|cnt|num|at)?"
 )
-_NEGATIONS = {"no", "not", "non", "never", "un", "undo", "remove", "removed", "negative"}
+_NEGATIONS = {
+    *("no", "not", "non", "never", "un", "undo", "remove", "removed"),
+    *("negative", "bad", "poor", "low"),
+}
 _IMPRESSIONS = (
     *("impression", "impressions", "impress", "imp", "shown", "show", "exposure", "expose"),
     *("display", "displayed", "served", "seen", "view", "viewed", "pageview", "pv"),
