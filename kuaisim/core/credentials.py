@@ -12,7 +12,8 @@ from typing import Any
 # A password is often pasted unescaped, so it may hold a slash, a space or an @ of its own.
 _PASSWORD = re.compile(
     r"""(?: (?<=\w://) | (?<=\w:/) ) [^/:\s\[]* :  # A user's name, and then
-        (?! \d{1,5} (?:[/?\s'",).]|$) ) .*? @ (?:\S*@)?  # a password, which is not a port.
+        (?! \d{1,5} (?: [/?\s'"] | $ | [,).] (?![^/\s]*@) ) )  # not a port,
+        .*? @ (?:\S*@)?  # but a password.
       | (?<=s3://) [^/:\s]+ : \S* @  # A bucket has no port.
       | (?: (?<=http://) | (?<=https://) ) [^/\s]+ @  # A token in place of a name.
     """,
@@ -20,7 +21,8 @@ _PASSWORD = re.compile(
 )
 _SECRET_OPTION = re.compile(
     r"""(?<=[?&])
-    (?: [\w.-]* (?:password|passwd|pwd|secret|token|key|keyid|sig|signature|credential|connect)
+    (?: (?: key | sig | [\w.-]* (?:access|account|api|secret|shared) [_-]? key (?:_?id)?
+          | [\w.-]* (?:password|passwd|pwd|secret|token|signature|credential|connect) )
         = [^&\s'"]+
       | [\w.-]+ = [^&\s'"@]* : [^&\s'"@]* @ [^&\s'"]*
     ) &?""",

@@ -19,6 +19,8 @@ from kuaisim.core.errors import Fault, first_line
         ("postgresql://db/m?user=me&password=hush", "postgresql://db/m?user=me"),
         ("abfs://box@me.dfs.example/a?sig=hush&sp=r", "abfs://box@me.dfs.example/a?sp=r"),
         ("s3://lab/a?X-Amz-Security-Token=hush&secret_key=hush", "s3://lab/a"),
+        ("postgresql://me:2024.Summer@db/m", "postgresql://db/m"),
+        ("s3://lab/a?AWSAccessKeyId=hush&api_key=hush&key=hush", "s3://lab/a"),
         ("s3://lab/a?endpoint_override=me:hush@host", "s3://lab/a"),
     ],
 )
@@ -39,6 +41,8 @@ def test_credentials_are_found_and_removed(given_uri, shown):
         "abfs://box@me.dfs.example/a?credential_kind=default",
         "databricks://profile:prefix",
         "rankers:top@10",
+        "postgresql://me@db/m?sslkey=/home/me/client.key&productkey=12",
+        "cannot reach http://host:5000. Write to me@lab",
     ],
 )
 def test_other_texts_are_left_alone(text):

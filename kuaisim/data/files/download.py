@@ -13,6 +13,7 @@ from filelock import FileLock
 from platformdirs import user_cache_dir
 from tqdm import tqdm
 
+from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.paths import DiskFullError, local_path
 from kuaisim.core.temporary import reporting_full_disk
@@ -53,7 +54,7 @@ def download(name: str) -> Path:
         return archive
 
     by_hand = f"or put {file} in {cache} yourself."
-    print(f"Downloading {url}", file=sys.stderr)
+    print(f"Downloading {without_credentials(url)}", file=sys.stderr)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with reporting_full_disk(cache), FileLock(cache / f".{file}.lock"):
@@ -108,12 +109,14 @@ def _fetch_rest(url: str, partial: Path) -> None:
         if start and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # Nothing is left to fetch.
         response.raise_for_status()
+        rest = response.headers.get("Content-Length", "")
         if start and response.status_code != HTTPStatus.PARTIAL_CONTENT:
             # A network's sign-in page must not replace gigabytes.
             if response.headers.get("Content-Type", "").startswith("text/html"):
                 raise requests.HTTPError("the answer is a web page")
+            if rest.isdigit() and int(rest) < start:
+                raise requests.HTTPError(f"the answer is shorter than {partial} already is")
             start = 0  # The site sends only whole files.
-        rest = response.headers.get("Content-Length", "")
         total = start + int(rest) if rest.isdigit() else None
         with (
             partial.open("ab" if start else "wb") as file,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.platform.housekeeping.inventory import StoredExperiment, Summary, experiments_in
@@ -30,11 +30,11 @@ def delete_experiment(
     # On a disk that ignores case, another spelling would find the folder and miss the runs.
     if not (is_name(name) and stored.exists and (stored.runs or name in storage.root.names())):
         raise unknown("experiment", name, [it.name for it in experiments_in(storage, reader)])
-    target = stored.folder.resolve().local
-    if target and target.name != name and target.parent == storage.root.local:
+    owner = _linked_experiment(stored.folder.local) if stored.folder.local else None
+    if owner:
         raise InputError(
-            f"{stored.folder} is a link to the experiment {target.name}. "
-            f"Remove the link, or delete {target.name}."
+            f"{stored.folder} is a link to the experiment {owner}. "
+            f"Remove the link, or delete {owner}."
         )
     running = InputError(f"{name} is running, so nothing was deleted. Stop it, or wait for it.")
     if (summary := stored.summary()).running:
@@ -54,6 +54,16 @@ def delete_experiment(
         with suppress(OSError):
             stored.folder.local.rmdir()
     return Deletion([summary], notes)
+
+
+def _linked_experiment(folder: Path) -> str | None:
+    """Return the name of another experiment whose results a link leads to, by any way."""
+    if not folder.is_symlink():
+        return None
+    for name in {folder.readlink().name, folder.resolve().name} - {folder.name}:
+        if (folder.parent / name).resolve() == folder.resolve():
+            return name
+    return None
 
 
 @reporting_mlflow_errors()

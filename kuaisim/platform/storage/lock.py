@@ -49,6 +49,7 @@ def wait_for_lock(folder: Location, prefix: str = "") -> Iterator[None]:
     """
     with ExitStack() as held:
         while folder.local and not _acquire(folder, prefix, held):
+            held.close()
             time.sleep(_ACQUIRE_SECONDS)
         yield
 
@@ -65,7 +66,14 @@ def is_locked(folder: Location) -> bool:
 def _acquire(folder: Location, prefix: str, held: ExitStack) -> bool:
     """Take the lock until `held` closes. Return False if another process has it."""
     acquired = _flock(folder.local / f"{prefix}.lock", held) if folder.local else None
-    return _lease(folder / f"{prefix}.lease", held) if acquired is None else acquired
+    lease = folder / f"{prefix}.lease"
+    if acquired is None:
+        return _lease(lease, held)
+    if acquired and lease.exists():  # Another node has mounted the folder without flock.
+        if _is_renewed(lease):
+            return False
+        lease.delete()
+    return acquired
 
 
 def _flock(file: Path, held: ExitStack) -> bool | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -173,6 +174,23 @@ def test_a_site_that_ignores_ranges_sends_the_whole_file_once_more(large, server
     server.takes_ranges = False
     assert download("ml-1m").read_bytes() == CONTENT
     assert server.sent == 4 * PIECE + len(CONTENT)
+
+
+def test_a_short_wrong_answer_costs_no_bytes_and_a_mirrors_password_is_not_shown(
+    large, server, monkeypatch, capsys
+):
+    mirror = os.environ["KUAISIM_MIRROR"].replace("//", "//me:hush@")
+    monkeypatch.setenv("KUAISIM_MIRROR", mirror)
+    break_off(server)
+    large.write_text("{}")
+    server.takes_ranges = False
+    with pytest.raises(InputError, match="shorter") as refusal:
+        download("ml-1m")
+    large.write_bytes(CONTENT)
+    server.takes_ranges = True
+    assert download("ml-1m").read_bytes() == CONTENT
+    assert server.sent == len(CONTENT) + 2
+    assert "hush" not in capsys.readouterr().err + str(refusal.value)
 
 
 def test_a_site_that_never_gets_further_is_given_up(large, server):

@@ -177,6 +177,9 @@ def test_delete_empties_a_folder_that_is_a_link_to_another_disk(lab, linked):
     Path(linked).parent.mkdir(exist_ok=True)
     Path(linked).symlink_to(Path("disk").absolute())
     lab.run()
+    Path("runs/latest").symlink_to("e")
+    assert "is a link to the experiment e" in lab.cli("delete", "latest", "--yes")[2]
+    Path("runs/latest").unlink()
     assert lab.json("report", "e")["rows"]
     assert lab.json("delete", "e", "--yes")["notes"] == []
     assert (list(Path("disk").iterdir()), files(), listed(lab)) == ([], set(), {})

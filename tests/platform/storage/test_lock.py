@@ -1,6 +1,7 @@
 """The lock on a file system that has no flock."""
 
 import errno
+import fcntl
 import os
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage.lock import LockedError, is_locked, lock_experiment, wait_for_lock
 from tests.platform.helpers import wait_until
+
+FLOCK = fcntl.flock
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK], autouse=True)
@@ -51,3 +54,11 @@ def test_an_experiment_is_run_and_deleted(lab):
     lab.run()
     assert lab.json("delete", "e", "--yes")["notes"] == []
     assert Location.of("runs").names() == ["mlflow.db"]
+
+
+def test_a_node_that_has_flock_respects_the_lease_of_one_that_does_not(tmp_path, monkeypatch):
+    folder = Location.of(tmp_path)
+    with lock_experiment(folder, "e"):
+        monkeypatch.setattr("fcntl.flock", FLOCK)
+        with pytest.raises(LockedError), lock_experiment(folder, "e"):
+            pass
