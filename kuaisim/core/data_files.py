@@ -1,38 +1,45 @@
 """The data files that a user's modules have read, and whether those have changed since.
 
-Python reports each file that it opens, which includes those of pandas, NumPy, pickle and torch.
-It does not report a file that a library opens in C, as DuckDB does.
+Python reports each file that it opens, which includes those of NumPy, pickle and torch. It does not
+report one that a library opens in C. Of those, only Arrow's reading of Parquet is watched.
 """
 
 import hashlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, wraps
 from pathlib import Path
-from stat import S_ISREG
 from types import FrameType
 from typing import Any
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
-Stamp = tuple[int, int, int]
-"""A file's size and its two times of change."""
-_read_by: dict[str, dict[str, Stamp]] = {}
-"""For each watched module, the files that it has read, with their stamps at the first read."""
+_read_by: dict[str, dict[str, str]] = {}
+"""For each watched module, the files that it has read, with their digests at the first read."""
 
 
 def watch_reads(module: str, afresh: bool = False) -> None:
     """Record from now on which files the module reads. With `afresh`, forget the earlier ones."""
-    if not _read_by:
-        sys.addaudithook(_record_read)
+    is_first = not _read_by
     if afresh or module not in _read_by:
         _read_by[module] = {}
+    if is_first:
+        sys.addaudithook(_record_open)
+        _watch_parquet()
+
+
+def assume_read(module: str, files: Iterable[str], before: float) -> None:
+    """Record files that the module read unwatched, some time before the Unix time `before`."""
+    for file in files:
+        with suppress(OSError, ValueError):
+            is_same = all(part.stat().st_ctime <= before for part in _parts(Path(file)))
+            _record(module, file, is_same)
 
 
 def has_read_changed_file(module: str) -> bool:
-    reads = _read_by.get(module, {}).copy()
-    return any(_stamp(file) not in (stamp, None) for file, stamp in reads.items())
+    return any(changed_files(_read_by.get(module, {}).copy()))
 
 
 def files_read(modules: Iterable[str]) -> dict[str, str]:
@@ -43,34 +50,54 @@ def files_read(modules: Iterable[str]) -> dict[str, str]:
     """
     digests = {}
     for module in modules:
-        for file, stamp in _read_by.get(module, {}).copy().items():
-            present = _stamp(file)
+        for file, digest in _read_by.get(module, {}).copy().items():
+            present = _digest(file)
             if present is not None:
                 name = file.removeprefix(f"{Path.cwd()}{os.sep}")
-                digests[name] = _digest(file, present) if present == stamp else ""
+                digests[name] = digest if present == digest else ""
     return digests
 
 
 def changed_files(digests: Mapping[str, str]) -> Iterator[str]:
     """Yield the files that now have other content. A file that is gone is not among them."""
-    for file, digest in digests.items():
-        stamp = _stamp(file)
-        if stamp is not None and _digest(str(Path(file).absolute()), stamp) != digest:
-            yield file
+    return (file for file, digest in digests.items() if _digest(file) not in (digest, None))
 
 
-def _record_read(event: str, arguments: tuple[Any, ...]) -> None:
+def _record_open(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open":
         return
     given, _, flags = arguments
     if isinstance(given, int) or flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
         return
     module = _reading_module(sys._getframe().f_back)
-    stamp = _stamp(given) if module else None
-    if module and stamp:
-        file = os.path.abspath(os.fsdecode(given))  # noqa: PTH100 - it also resolves `..`.
-        if not (file.startswith(("/proc/", "/sys/")) or file.endswith(".py")):
-            _read_by[module].setdefault(file, stamp)
+    if module and os.path.isfile(given):  # noqa: PTH113 - the name may also be bytes.
+        _record(module, os.fsdecode(given))
+
+
+def _watch_parquet() -> None:
+    """`pandas.read_parquet` and Arrow's `read_table` give this class their file or folder."""
+    from pyarrow.parquet import ParquetDataset
+
+    create = ParquetDataset.__init__
+
+    @wraps(create)
+    def record_and_create(self: Any, path_or_paths: Any, *args: Any, **kwargs: Any) -> None:
+        module = _reading_module(sys._getframe().f_back)
+        for path in path_or_paths if isinstance(path_or_paths, list) else [path_or_paths]:
+            if module and isinstance(path, str | Path):
+                _record(module, str(path))
+        create(self, path_or_paths, *args, **kwargs)
+
+    ParquetDataset.__init__ = record_and_create
+
+
+def _record(module: str, name: str, is_same: bool = True) -> None:
+    file = os.path.abspath(name)  # noqa: PTH100 - it also resolves `..`.
+    if file in _read_by[module] or file.startswith(("/proc/", "/sys/")) or file.endswith(".py"):
+        return
+    digest = _digest(file)
+    if digest is not None:
+        _read_by[module][file] = digest if is_same else ""
 
 
 def _reading_module(frame: FrameType | None) -> str | None:
@@ -92,18 +119,29 @@ def _is_called_by_kuaisim(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _stamp(file: str) -> Stamp | None:
-    """Return None unless it is an ordinary file."""
+def _parts(path: Path) -> list[Path]:
+    """Return a file, or the files of a folder without the hidden ones, which Arrow skips."""
+    paths = sorted(path.rglob("[!._]*")) if path.is_dir() else [path]
+    return [part for part in paths if part.is_file()]
+
+
+def _digest(name: str) -> str | None:
+    """Digest the content of a file or a folder. Return None if there is nothing to read."""
+    path, digests = Path(name).absolute(), {}
     try:
-        status = os.stat(file)  # noqa: PTH116 - the name may also be bytes.
-    except (OSError, ValueError):
+        for part in _parts(path):
+            status = part.stat()
+            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            digests[str(part.relative_to(path))] = _file_digest(part, stamp)
+    except OSError:
         return None
-    if not S_ISREG(status.st_mode):
+    if not digests:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return digests.get(".") or hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
 
 
-@lru_cache(maxsize=1024)
-def _digest(file: str, stamp: Stamp) -> str:
-    with Path(file).open("rb") as stream:
+@lru_cache(maxsize=65536)
+def _file_digest(file: Path, stamp: tuple[int, int, int]) -> str:
+    """`stamp` is the file's size and times of change, so that it is read again only if touched."""
+    with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:16]

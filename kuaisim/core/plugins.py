@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.user_modules import refresh
+from kuaisim.core.user_modules import OutdatedModuleError, refresh
 
 NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
 
@@ -48,6 +48,8 @@ def importing(module: str) -> Iterator[None]:
     """Report whatever the block raises as a fault of the user's module."""
     try:
         yield
+    except OutdatedModuleError:
+        raise
     except Exception as error:  # noqa: BLE001 - a user's module can raise anything.
         raise InputError(
             f"cannot import {module} ({type(error).__name__}: {error}). Correct the module, "

@@ -5,25 +5,31 @@ each of the user's modules is imported, and `refresh` runs again those that are 
 `pinned`, each file is read once, so that a command has one version of the code from start to end.
 """
 
-import ast
+import marshal
 import os
 import sys
 import sysconfig
+import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import find_spec, resolve_name, spec_from_file_location
-from itertools import accumulate, count
+from importlib.util import find_spec, spec_from_file_location
+from inspect import getattr_static
+from itertools import count
 from pathlib import Path
+from traceback import walk_stack
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from uuid import uuid4
+from warnings import warn_explicit
 from weakref import WeakSet
 
-from kuaisim.core.data_files import has_read_changed_file, watch_reads
+from kuaisim.core.data_files import assume_read, has_read_changed_file, watch_reads
+from kuaisim.core.errors import InputError
+from kuaisim.core.source_text import files_named, global_names, imported_names
 
 LIBRARIES = {"gymnasium", "kuaisim", "numpy", "pandas", "ray", "scipy", "sklearn", "torch"}
 """These are never the user's, wherever they are installed."""
@@ -31,11 +37,14 @@ _INSTALLED = tuple(sysconfig.get_path(part) + os.sep for part in ("stdlib", "pur
 _SET_BY_IMPORT = {"__name__", "__package__", "__loader__", "__spec__", "__file__", "__path__"}
 
 
+class OutdatedModuleError(InputError):
+    """A module is out of date, and only the user may run it again."""
+
+
 class Source(NamedTuple):
     file: str
     text: bytes
     imports: tuple[str, ...]
-    """Every name that it imports, also inside functions. Not all are modules."""
 
 
 class _Import(NamedTuple):
@@ -44,6 +53,8 @@ class _Import(NamedTuple):
     order: int
     is_repeat: bool
     """Whether it replaced an earlier import, from which other modules may still hold values."""
+    members: Mapping[str, object] | None = None
+    """What the source left in the module, or None if kuaisim did not see it run."""
 
 
 @dataclass
@@ -56,6 +67,10 @@ class _Pin:
 
 _imports: dict[tuple[str, str], _Import] = {}
 """The latest import of each module, by its name and its file."""
+_earlier: dict[str, bytes] = {}
+"""The text of each module's file that was imported before kuaisim, as kuaisim first found it."""
+_STARTED_AT = time.time()
+_running_again: set[str] = set()
 _order = count(1)
 _pin: _Pin | None = None
 replaced: WeakSet[Any] = WeakSet()
@@ -64,6 +79,13 @@ replaced: WeakSet[Any] = WeakSet()
 
 def record_imports() -> None:
     """Record from now on the source from which each of the user's modules is imported."""
+    for module in list(sys.modules.values()):
+        # An ordinary lookup would make a lazy module load itself.
+        spec = getattr_static(module, "__spec__", None)
+        if isinstance(spec, ModuleSpec) and is_users(spec):
+            with suppress(OSError):
+                _earlier[str(spec.origin)] = _read(str(spec.origin))
+            watch_reads(spec.name)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
 
 
@@ -105,7 +127,7 @@ def sources(root: str) -> dict[str, Source]:
         spec = find(module) if is_own_package or package not in LIBRARIES else None
         if spec and (is_users(spec) or (is_own_package and str(spec.origin).endswith(".py"))):
             text = _read(str(spec.origin))
-            found[module] = Source(str(spec.origin), text, _imported(text, spec.parent or ""))
+            found[module] = Source(str(spec.origin), text, imported_names(text, spec.parent or ""))
             pending += found[module].imports
     return found
 
@@ -114,7 +136,7 @@ def refresh(root: str) -> None:
     """Run again whichever of a module and its helpers are out of date in this process.
 
     A module is out of date if its source has changed, or a file that it has read, or a module that
-    it imports. The others keep their state.
+    it imports. The others keep their state, and so does one that is still being imported.
     """
     done = _pin.refreshed if _pin else set()
     if root in done or root.partition(".")[0] in LIBRARIES:
@@ -127,10 +149,22 @@ def refresh(root: str) -> None:
         modules = {name: source for name, source in sources(root).items() if name != "__main__"}
     except OSError:  # A module in an archive, or one whose file is gone, has no newer source.
         return
-    for name in modules:
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    running = {
+        frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_name == "<module>"
+    }
+    for name, source in modules.items():
         watch_reads(name)
-    stale = _stale({name: source for name, source in modules.items() if name not in done})
-    _run_again(stale)
+        if name in sys.modules and (name, source.file) not in _imports:
+            _record_unseen(name, source)
+    skipped = done | running | _running_again
+    stale = _stale({name: source for name, source in modules.items() if name not in skipped})
+    _refuse_unseen(stale)
+    _running_again.update(stale)
+    try:
+        _run_again(stale)
+    finally:
+        _running_again.difference_update(stale)
     done.update(modules)
 
 
@@ -181,10 +215,15 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         key, text = (self.name, self.path), _read(self.path)
         is_repeat = key in _imports or "__builtins__" in vars(module)
-        _imports[key] = _Import(None, next(_order), is_repeat)
+        outside = _set_from_outside(module, self.path)
+        _imports[key] = _Import(None, next(_order), is_repeat, {})
         watch_reads(self.name, afresh=True)
-        super().exec_module(module)
-        _imports[key] = _Import(text, next(_order), is_repeat)
+        finished = None
+        try:
+            super().exec_module(module)
+            finished = text
+        finally:
+            _imports[key] = _Import(finished, next(_order), is_repeat, _new_in(module, outside))
 
     def get_data(self, path: str) -> bytes:
         return _read(path) if path == self.path else super().get_data(path)
@@ -202,15 +241,45 @@ def _read(file: str) -> bytes:
     return texts[file]
 
 
+def _record_unseen(name: str, source: Source) -> None:
+    """Record a module whose import kuaisim did not see, as far as that can be told afterwards."""
+    text = _earlier.get(source.file, source.text)
+    is_edited = _differs_from_bytecode(sys.modules[name], source.file, text)
+    _imports[name, source.file] = _Import(None if is_edited else text, 0, False)
+    if source.file in _earlier:
+        assume_read(name, files_named(text), _STARTED_AT)
+
+
+def _differs_from_bytecode(module: ModuleType, file: str, text: bytes) -> bool:
+    """Whether the bytecode that Python cached shows an edit between the import and `text`."""
+    import psutil  # Every import of kuaisim loads this module, and few get here.
+
+    if Path(file).stat().st_ctime < psutil.Process().create_time():
+        return False
+    try:
+        cached = Path(getattr(module.__spec__, "cached", None) or "").read_bytes()
+        return bool(marshal.loads(cached[16:]) != compile(text, file, "exec", dont_inherit=True))
+    except (OSError, EOFError, ValueError):
+        return False
+    except SyntaxError:
+        return True
+
+
+def _refuse_unseen(stale: Mapping[str, Source]) -> None:
+    """In a module that kuaisim did not see run, it cannot tell which values the user has set."""
+    loaded = [name for name in list(sys.modules) if name in stale]  # Helpers come first.
+    if any(_imports[name, stale[name].file].members is None for name in loaded):
+        calls = "; ".join(f"importlib.reload(sys.modules[{name!r}])" for name in loaded)
+        raise OutdatedModuleError(
+            f"the source or the data of {', '.join(loaded)} has changed. kuaisim does not run "
+            "again a module that was imported before it, since that could discard values that you "
+            f"have set. Restart Python, or run `{calls}`."
+        )
+
+
 def _stale(modules: Mapping[str, Source]) -> dict[str, Source]:
-    last = {}
-    for name, source in modules.items():
-        if (name, source.file) not in _imports and name in sys.modules:
-            # It was imported unobserved, so only a file older than the process is surely the same.
-            is_older = Path(source.file).stat().st_ctime < _process_start()
-            _imports[name, source.file] = _Import(source.text if is_older else None, 0, False)
-        if (name, source.file) in _imports:
-            last[name] = _imports[name, source.file]
+    keys = ((name, source.file) for name, source in modules.items())
+    last = {name: _imports[name, file] for name, file in keys if (name, file) in _imports}
 
     def is_stale(name: str) -> bool:
         helpers = [helper for helper in modules[name].imports if helper in last]
@@ -233,14 +302,19 @@ def _run_again(stale: Mapping[str, Source]) -> None:
     """Run the modules in place, as `importlib.reload` does, so the user's references stay valid.
 
     All are emptied first, and each runs when a name is first taken from it. That gives the order
-    of a fresh import, and no name survives from the old source.
+    of a fresh import, and no name survives from the old source. What the user has assigned to a
+    module is kept, unless its functions assign that name too, as they do to fill a cache.
     """
     waiting = {name: sys.modules[name] for name in stale if name in sys.modules}
+    kept: dict[str, dict[str, object]] = {}
 
     def run(name: str) -> None:
         module = waiting.pop(name)
         del vars(module)["__getattr__"]
-        _Loader(name, stale[name].file).exec_module(module)
+        try:
+            _Loader(name, stale[name].file).exec_module(module)
+        finally:
+            vars(module).update(kept[name])
 
     def member(name: str, attribute: str) -> object:
         module = waiting[name]
@@ -248,47 +322,56 @@ def _run_again(stale: Mapping[str, Source]) -> None:
         return getattr(module, attribute)
 
     for name, module in waiting.items():
-        _imports[name, stale[name].file] = _Import(None, next(_order), True)
+        kept[name] = _set_from_outside(module, stale[name].file)
+        _announce(name, stale[name].file, kept[name])
+    for name, module in waiting.items():
+        _imports[name, stale[name].file] = _Import(None, next(_order), True, {})
         _empty(module)
-        vars(module)["__getattr__"] = partial(member, name)
+        vars(module).update(kept[name], __getattr__=partial(member, name))
     while waiting:
         run(next(iter(waiting)))
     order = next(_order)  # It is shared, or modules that import each other would never be fresh.
     for name, source in stale.items():
-        _imports[name, source.file] = _Import(source.text, order, True)
+        members = _imports[name, source.file].members
+        _imports[name, source.file] = _Import(source.text, order, True, members)
         if name not in sys.modules:
             watch_reads(name, afresh=True)
 
 
+def _announce(module: str, file: str, kept: Mapping[str, object]) -> None:
+    text = f"kuaisim runs {module} again, because its source, its data or a helper has changed. "
+    if kept:
+        text += f"It keeps what you assigned to {', '.join(kept)}. Its other values are reset."
+    else:
+        text += "Its values are reset."
+    # `warn` would show this only at the first edit, and callers hide a ResultWarning.
+    warn_explicit(text, UserWarning, file, 0)
+
+
+def _set_from_outside(module: ModuleType, file: str) -> dict[str, object]:
+    last = _imports.get((module.__name__, file))
+    if last is None or last.members is None:
+        return {}
+    own = global_names(last.text or b"")
+    return {
+        name: value
+        for name, value in _new_in(module, last.members).items()
+        if not (name in own or name.startswith("__") or _is_submodule(module, name))
+    }
+
+
+def _new_in(module: ModuleType, known: Mapping[str, object]) -> dict[str, object]:
+    members = vars(module).copy().items()
+    return {name: value for name, value in members if name not in known or known[name] is not value}
+
+
+def _is_submodule(module: ModuleType, name: str) -> bool:
+    return vars(module)[name] is sys.modules.get(f"{module.__name__}.{name}", module)
+
+
 def _empty(module: ModuleType) -> None:
     for name, value in list(vars(module).items()):
-        is_submodule = value is sys.modules.get(f"{module.__name__}.{name}", module)
-        if name not in _SET_BY_IMPORT and not is_submodule:
+        if name not in _SET_BY_IMPORT and not _is_submodule(module, name):
             del vars(module)[name]
             if isinstance(value, type | FunctionType) and value.__module__ == module.__name__:
                 replaced.add(value)
-
-
-@cache
-def _process_start() -> float:
-    import psutil  # Every import of kuaisim loads this module, and few get here.
-
-    return float(psutil.Process().create_time())
-
-
-@lru_cache(maxsize=4096)
-def _imported(text: bytes, package: str) -> tuple[str, ...]:
-    try:
-        nodes = ast.walk(ast.parse(text))
-    except SyntaxError:  # Python reports it if the module is ever imported.
-        return ()
-    return tuple(name for node in nodes for name in _imported_by(node, package))
-
-
-def _imported_by(node: ast.AST, package: str) -> Iterable[str]:
-    if isinstance(node, ast.Import):
-        for alias in node.names:  # `import a.b` also gives access to `a`.
-            yield from accumulate(alias.name.split("."), "{}.{}".format)
-    elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
-        origin = resolve_name("." * node.level + (node.module or ""), package)
-        yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))

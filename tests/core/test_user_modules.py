@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from kuaisim import InputError
@@ -14,6 +15,8 @@ from kuaisim.core.live_plugins import name_of
 from kuaisim.core.plugin_sources import live_plugins_in, running_digest, source_digest
 from kuaisim.core.plugins import load
 from kuaisim.core.user_modules import pinned
+
+pytestmark = pytest.mark.filterwarnings("ignore:kuaisim runs .* again")
 
 PLUGIN = "from mine_helper import COST\ndef cost(): return COST + 10\n"
 
@@ -58,11 +61,12 @@ def test_the_latest_source_runs_whatever_the_user_has_reloaded(reloaded, is_used
 
 
 def test_a_module_that_nothing_has_outdated_keeps_its_state():
-    importlib.import_module("mine").COST = 5
-    assert cost() == 15
+    write(mine_helper="COST = 1; CALLS = []")
+    assert cost() == 11
     sys.modules["mine_helper"].COST = 7
+    sys.modules["mine_helper"].CALLS.append(1)
     write(mine=PLUGIN.replace("10", "20"))
-    assert cost() == 27
+    assert (cost(), sys.modules["mine_helper"].CALLS) == (27, [1])
 
 
 def test_each_plugin_follows_a_shared_helper_and_runs_again_only_once():
@@ -147,11 +151,102 @@ def test_a_digest_for_a_report_runs_no_code():
     assert source_digest("mine:cost") != before
 
 
-def test_a_module_that_was_imported_before_kuaisim_is_brought_up_to_date():
-    script = (
-        "import mine, pathlib\n"
-        "pathlib.Path('mine_helper.py').write_text('COST = 2')\n"
-        "from kuaisim.core.plugins import load\n"
-        "print(load('mine:cost', 'function', callable)())"
+def test_what_the_user_assigned_survives_every_edit_until_they_reload():
+    write(mine="COST = 1\ndef cost(): return COST + EXTRA")
+    module = importlib.import_module("mine")
+    module.COST, module.EXTRA = 100, 20
+    write(mine="COST = 1\nraise ValueError")
+    with pytest.raises(InputError, match="cannot import mine"):
+        cost()
+    for number in (1, 2):
+        write(mine=f"COST = 1\ndef cost(): return COST + EXTRA + {number}")
+        with pytest.warns(UserWarning, match="runs mine again.* assigned to COST, EXTRA"):
+            assert cost() == 120 + number
+    importlib.reload(module)
+    write(mine="COST = 5\ndef cost(): return COST + EXTRA")
+    assert cost() == 25
+
+
+def test_a_modules_own_cache_follows_its_data_and_survives_a_touch():
+    write(
+        mine="CACHE, CALLS = None, []\ndef cost():\n    global CACHE\n    CALLS.append(1)\n"
+        "    CACHE = CACHE or int(open('cost.txt').read())\n    return CACHE, len(CALLS)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "12\n"
+    found = []
+    for seconds, text in enumerate("112"):
+        Path("cost.txt").write_text(text)
+        os.utime("cost.txt", (seconds, seconds))
+        found.append(cost())
+    assert found == [(1, 1), (1, 2), (2, 1)]
+
+
+@pytest.mark.parametrize(("path", "added"), [("a/0.pq", "0"), ("a", "0"), ("a", "1")])
+def test_a_module_follows_the_parquet_that_it_read(path, added):
+    write(mine_helper=f"import pandas\nPATH = {path!r}\nCOST = pandas.read_parquet(PATH).x.sum()")
+    Path("a").mkdir()
+    pd.DataFrame({"x": [0]}).to_parquet("a/0.pq")
+    assert cost() == 10
+    pd.DataFrame({"x": [5]}).to_parquet(f"a/{added}.pq")
+    assert cost() == 15
+    assert list(live_plugins_in("mine:cost").files_read()) == [path]
+
+
+def test_a_helper_from_import_module_is_part_of_the_plugin():
+    write(mine="import importlib\ndef cost(): return importlib.import_module('mine_helper').COST")
+    before = cost(), source_digest("mine:cost")
+    write(mine_helper="COST = 2")
+    assert (before[0], cost()) == (1, 2)
+    assert source_digest("mine:cost") != before[1]
+
+
+def test_a_module_that_uses_its_own_plugin_runs_once_for_each_version():
+    using = (
+        "from kuaisim.core.plugins import load\nwith open('runs', 'a') as log: log.write('x')\n"
+        "FOUND = load('mine:cost', 'function', callable)()"
+    )
+    write(mine=PLUGIN + using)
+    module = importlib.import_module("mine")
+    assert (module.FOUND, cost(), Path("runs").read_text()) == (11, 11, "x")
+    write(mine_helper="COST = 2")
+    assert (cost(), module.FOUND, Path("runs").read_text()) == (12, 12, "xx")
+
+
+EARLY = """
+import importlib, sys
+from pathlib import Path
+Path("cost.txt").write_text("1")
+Path("mine_helper.py").write_text("COST = int(open('cost.txt').read()); LOG = open('log', 'w')")
+import mine, mine_helper
+mine.COST = 100
+{before}
+from kuaisim.core.plugins import InputError, load
+print("precious", file=mine_helper.LOG, flush=True)
+{after}
+try:
+    load("mine:cost", "function", callable)
+except InputError as error:
+    print(mine.cost(), Path("log").read_text())
+    exec(str(error).split("`")[1])
+print(load("mine:cost", "function", callable)(), Path("log").read_text())
+"""
+SOURCE_EDIT = "Path('mine_helper.py').write_text('COST = 2')"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "printed"),
+    [
+        ("", "Path('mine.py').touch()", "110 precious"),
+        (SOURCE_EDIT, "", "110 precious 12 precious"),
+        ("", SOURCE_EDIT, "110 precious 12 precious"),
+        ("", "Path('cost.txt').write_text('2')", "110 precious 12"),
+    ],
+)
+def test_a_module_from_before_kuaisim_is_left_alone_and_refused_once_outdated(
+    before, after, printed, monkeypatch
+):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    script = EARLY.format(before=before, after=after)
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True).split()
+        == printed.split()
+    )

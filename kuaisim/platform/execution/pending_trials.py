@@ -26,7 +26,11 @@ from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, ROW_TAG, Status
 
 
 class PendingTrials(TrialQueue):
-    """The trials with no reusable result. With `rerun`, creating it clears every trial's folder."""
+    """The trials with no reusable result. With `rerun`, that is all of them.
+
+    A learner trains in its folder, so creating this clears the folder of one that is redone. The
+    result of a policy that is only evaluated stays until a new one can replace it.
+    """
 
     def __init__(self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> None:
         self._driver = driver
@@ -47,17 +51,10 @@ class PendingTrials(TrialQueue):
         driver.note_reused("trials", reused)
         for spec in reused:
             self._track(spec.id, "FINISHED")
-        if rerun:
-            for spec in specs:
+        self._outdated = set(self.missing) if rerun else self._note_changes()
+        for spec in self._queue:
+            if spec.id in self._outdated:
                 driver.folder(spec).clear()
-        else:
-            missing = self.missing.values()
-            driver.note_superseded([spec for spec in missing if not driver.folder(spec).result()])
-            for spec in missing:
-                changed = files_changed_since(driver.folder(spec))
-                if changed:
-                    driver.note(changed_file_notes(changed))
-                    driver.folder(spec).clear()
 
     def run(self) -> None:
         self._evaluate_fixed()
@@ -81,12 +78,29 @@ class PendingTrials(TrialQueue):
         self._driver.store_traceback(spec, fault)
         self._track(spec.id, "FAILED", fault.traceback)
 
+    def result(self, spec: TrialSpec) -> TrialResult | None:
+        """Return the trial's result, but not an earlier one that this command failed to repeat."""
+        if spec.is_evaluation_only and spec.id in self._errors:
+            return None
+        return self._driver.folder(spec).result()
+
     def failure(self, trial: PlannedTrial) -> Failure:
         error = self._errors.get(trial.spec.id, "it did not get to run")
         return self._driver.failure(trial.name, trial.label, trial.spec, error)
 
     def attach(self, spec: TrialSpec, files: Mapping[str, bytes]) -> None:
         self._track(spec.id, "FINISHED", files=files)
+
+    def _note_changes(self) -> set[str]:
+        """Say what has changed, and return the ids of the trials whose data files have."""
+        driver, missing, outdated = self._driver, self.missing.values(), set()
+        driver.note_superseded([spec for spec in missing if not driver.folder(spec).result()])
+        for spec in missing:
+            changed = files_changed_since(driver.folder(spec))
+            if changed:
+                driver.note(changed_file_notes(changed))
+                outdated.add(spec.id)
+        return outdated
 
     def _evaluate_fixed(self) -> None:
         """Evaluate the policies that do not learn. That takes less time than starting Ray."""
@@ -97,11 +111,13 @@ class PendingTrials(TrialQueue):
                 if key not in latest:
                     latest = {key: self._evaluate(spec)}
             except Exception as error:  # noqa: BLE001 - a user's rule or ranker can raise anything.
-                self._driver.begin_attempt(spec)
-                self.failed(spec, Fault.of(error))
+                self._evaluation_failed(spec, Fault.of(error))
                 continue
             found, seconds = latest[key], time.monotonic() - started_at
             curve = points_of(found, spec.evaluation_steps, {})
+            if spec.id in self._outdated:
+                self._driver.folder(spec).clear()
+            self._driver.folder(spec).traceback.delete()
             if not self._is_stored(spec, found):  # An equal result keeps its MLflow run.
                 folder = self._driver.begin_attempt(spec)
                 folder.record(curve, found.per_user)
@@ -111,6 +127,14 @@ class PendingTrials(TrialQueue):
             record_files(self._driver.folder(spec), files_read_by(spec.description))
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
             self.ended(spec)
+
+    def _evaluation_failed(self, spec: TrialSpec, fault: Fault) -> None:
+        if self._driver.folder(spec).result() is None:
+            self._driver.begin_attempt(spec)
+            self.failed(spec, fault)
+        else:  # The earlier result and its MLflow run stay as they are.
+            self._errors[spec.id] = f"{fault.summary} (its earlier result is kept in storage)"
+            self._driver.store_traceback(spec, fault)
 
     def _evaluate(self, spec: TrialSpec) -> Evaluation:
         conditions: dict[str, Any] = spec.evaluation_options | self._driver.env(spec)

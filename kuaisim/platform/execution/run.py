@@ -155,7 +155,8 @@ def _add_results(
     finished, scores = [], []
     for trial in trials:
         label, spec, _ = trial
-        if stored := driver.folder(spec).result():
+        stored = queue.result(spec)
+        if stored:
             per_user = driver.folder(spec).read_per_user(spec.user_steps)
             finished.append((spec, stored))
             offline = bool(spec.data)

@@ -94,6 +94,30 @@ def test_a_rankers_result_follows_an_edit_everywhere(project, lab, simulator, fu
     assert in_storage == in_mlflow == ({after} if edited == "data" else {before, after})
 
 
+@pytest.mark.parametrize("cause", ["nothing", "data", "rerun"])
+def test_a_failed_evaluation_keeps_the_earlier_result_and_does_not_show_it(
+    project, lab, monkeypatch, cause
+):
+    def stored():
+        runs = [(run.info.run_id, run.info.status) for run in runs_of(lab.uri, "e")]
+        return runs, {file: file.read_text() for file in Path("runs/e").rglob("result.json")}
+
+    def fail(*_, **__):
+        raise ConnectionError("the service is down")
+
+    name = "edited_ranker:at_call"
+    reward, before = reward_of(name), stored()
+    if cause == "data":
+        project(-1)
+    with monkeypatch.context() as patch:  # The ranker passes the first check, and fails later.
+        patch.setattr("kuaisim.platform.execution.pending_trials.evaluate", fail)
+        with pytest.raises(RuntimeError, match=r"service is down.*earlier result is kept"):
+            reward_of(name, rerun=cause == "rerun")
+    assert (stored(), reported()) == (before, reward)
+    assert (reward_of(name) == reward) == (cause != "data")
+    assert not list(Path("runs/e").rglob("error.txt"))
+
+
 def test_a_report_leaves_out_the_runs_on_earlier_data(project):
     name = "edited_ranker:at_call"
     kuaisim.run("e.yaml", algorithms={"mine": {"algorithm": name}, "popular": None})
