@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from scipy.stats import hypergeom
 from torch import Tensor
 
 _MIN_ROWS, _MAX_CHANCE = 20, 1e-6
@@ -27,6 +26,8 @@ def find_exclusions(feedback: Tensor) -> list[Exclusion]:
     Because the implied ones are listed, behaviours that are drawn in order never reach a later one
     that may neither occur nor fail to.
     """
+    from scipy.stats import hypergeom  # A training worker never needs it.
+
     count = feedback.shape[1]
     # Outcome f is that behaviour f does not occur, and outcome F + f is that it does.
     parts = (torch.cat([~part, part], 1).float() for part in feedback.split(_ROWS_AT_ONCE))
