@@ -23,9 +23,9 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import kuaisim
+from kuaisim.core.statistics import is_significant
 from kuaisim.data.load import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.envs.intervals import is_significant
 from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.evaluate import resolve
 from kuaisim.evaluation.verdict import SimulatedLift, judge

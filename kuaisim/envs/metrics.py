@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kuaisim.core.statistics import Estimate, linearised, paired_ratios, point_estimate, ratio
 from kuaisim.envs.base import Tier
 from kuaisim.envs.dynamics.users import slate_similarity
-from kuaisim.envs.intervals import Estimate, linearised, paired_ratios, point_estimate, ratio
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.simulator.return_model import CHURN
 from kuaisim.simulator.simulator import Simulator

@@ -13,8 +13,8 @@ from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.plugin_sources import plugins_in, source_digest
 from kuaisim.core.settings import Settings
+from kuaisim.core.statistics import is_significant, point_estimate, widened
 from kuaisim.core.user_modules import pinned
-from kuaisim.envs.intervals import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate

@@ -22,9 +22,9 @@ from kuaisim.core.paths import Location
 from kuaisim.core.plugin_choices import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Neutral, Seed, Settings
+from kuaisim.core.statistics import point_estimate
 from kuaisim.envs.actions import HyperActions
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.intervals import point_estimate
 from kuaisim.envs.metrics import Metrics, compute_metrics, per_user_totals, with_measurements
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.settings import MAX_USERS

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.seeding import generator, one_thread
+from kuaisim.core.statistics import Estimate, mean_interval
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.intervals import Estimate, mean_interval
 from kuaisim.envs.observation import USER
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
 from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate, paired_estimate

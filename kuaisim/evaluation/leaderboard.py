@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.intervals import (
+from kuaisim.core.statistics import (
     LEVEL,
     Estimate,
     half_width,
@@ -25,6 +24,7 @@ from kuaisim.envs.intervals import (
     p_value,
     point_estimate,
 )
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.metrics import Metrics, per_episode
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.heuristics import gap_ends

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kuaisim.envs.intervals import Estimate, is_significant
+from kuaisim.core.statistics import Estimate, is_significant
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.simulator import Simulator

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kuaisim.envs.intervals import Estimate, interval_around, linearised
+from kuaisim.core.statistics import Estimate, interval_around, linearised
 from kuaisim.envs.metrics import per_episode
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import Scores

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kuaisim.envs.intervals import bootstrap_intervals
+from kuaisim.core.statistics import bootstrap_intervals
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.reporting.boards import Board
 from kuaisim.reporting.options import BANDS, Band

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 import torch
 
-from kuaisim.envs.intervals import mean_interval, paired_ratios, ratio
+from kuaisim.core.statistics import mean_interval, paired_ratios, ratio
 from kuaisim.envs.metrics import compute_metrics, per_user_totals
 from kuaisim.envs.trajectories import Trajectories
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from kuaisim.envs.intervals import holm, is_significant, mean_interval, point_estimate
+from kuaisim.core.statistics import holm, is_significant, mean_interval, point_estimate
 from kuaisim.evaluation.leaderboard import Score, difference, over_seeds, standings
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 

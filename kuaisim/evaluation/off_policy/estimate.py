@@ -16,8 +16,8 @@ from kuaisim.core.errors import InputError, ResultWarning, unknown
 from kuaisim.core.paths import Location
 from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import RewardWeights, Settings
+from kuaisim.core.statistics import Estimate
 from kuaisim.data.readers.registry import Data, read_log
-from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.observation import HISTORY
 from kuaisim.evaluation.evaluate import PolicyLike, resolve
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, bias_notes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kuaisim.envs.intervals import Estimate, paired_ratios, ratio
+from kuaisim.core.statistics import Estimate, paired_ratios, ratio
 from kuaisim.evaluation.off_policy.reward_model import RewardModel
 from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog
 

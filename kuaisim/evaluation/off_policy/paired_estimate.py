@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.seeding import generator
+from kuaisim.core.statistics import Estimate
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.observation import USER
 from kuaisim.envs.settings import MAX_USERS
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env

@@ -15,8 +15,8 @@ from mlflow.exceptions import MlflowException
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.paths import Location
+from kuaisim.core.statistics import Estimate
 from kuaisim.core.temporary import temporary_folder
-from kuaisim.envs.intervals import Estimate
 from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage

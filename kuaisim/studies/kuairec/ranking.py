@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kuaisim.envs.intervals import Estimate, mean_interval
+from kuaisim.core.statistics import Estimate, mean_interval
 from kuaisim.studies.agreement import kendall_tau
 from kuaisim.studies.kuairec.judging import METRICS
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kuaisim.algorithms.offline.logged_requests import LoggedRequests
-from kuaisim.envs.intervals import mean_interval
+from kuaisim.core.statistics import mean_interval
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
 from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value
 from kuaisim.evaluation.off_policy.logging_run import LoggingRun

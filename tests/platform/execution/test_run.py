@@ -11,7 +11,7 @@ import scipy.stats
 from mlflow import MlflowClient
 
 import kuaisim
-from kuaisim.envs.intervals import half_width
+from kuaisim.core.statistics import half_width
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage
