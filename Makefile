@@ -6,7 +6,7 @@ TORCH =
 SLOW := browser or cluster or compiler or fault or integration or learning or real_data or storage
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The slow tests take turns in CI. Each commit has the next turn.
-TURNS := 16
+TURNS := 20
 TURN = $(shell expr $$(git rev-list --count HEAD) % $(TURNS) + 1)
 QUICK := $(addprefix tests/,core envs/test_session.py envs/test_listwise.py envs/test_retention.py \
 	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py studies/test_dialogue.py)
@@ -14,7 +14,7 @@ QUICK := $(addprefix tests/,core envs/test_session.py envs/test_listwise.py envs
 # Most of what is installed is never imported, so modules are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo docs quick test test-all test-group test-kinds test-turn lint wheel
+.PHONY: install demo docs quick test test-all test-group test-turn lint wheel
 
 install: .venv/installed
 
@@ -51,8 +51,5 @@ test-all: lint docs
 test-group: install
 	$(PYTEST) -m '$(or $(GROUP),$(SLOW))' $(TESTS)
 
-test-kinds: install
-	$(BIN)/pytest -m every_commit
-
 test-turn: install
-	$(BIN)/pytest -m '($(SLOW)) and not every_commit' --splits $(TURNS) --group $(TURN)
+	$(PYTEST) --no-loadscope-reorder -m '$(SLOW)' --splits $(TURNS) --group $(TURN)

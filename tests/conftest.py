@@ -168,8 +168,18 @@ def no_ray():
     ray.shutdown()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """Add the tests that are marked `every_commit` to whichever turn pytest-split chooses."""
+    mark_slow_services(items)
+    always = [item for item in items if config.option.group and "every_commit" in item.keywords]
+    items[:] = [item for item in items if item not in always]
+    yield
+    # The tutorials take the longest, so the files at the top of tests/ start first.
+    items[:0] = sorted(always, key=lambda item: len(item.path.parts))
+
+
+def mark_slow_services(items):
     """Give a test the mark of each slow service that it uses, so that `make test` leaves it out."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}

@@ -69,6 +69,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.integration
+@pytest.mark.every_commit
 def test_the_first_tutorials_notebook_runs(empty_folder):
     import nbclient
     import nbformat
@@ -84,6 +85,7 @@ def test_the_first_tutorials_notebook_runs(empty_folder):
 
 
 @pytest.mark.integration
+@pytest.mark.every_commit
 def test_the_second_tutorial_reaches_its_verdicts(empty_folder):
     printed = "".join(
         subprocess.run(text, shell=True, check=True, capture_output=True, text=True).stdout

@@ -76,6 +76,7 @@ class DelayedReward(SessionEnv):
         ("reinforce", {}),
     ],
 )
+@pytest.mark.every_commit
 def test_a_session_learner_waits_for_a_late_reward_unless_it_is_myopic(
     planted, name, settings, gamma, bait_share
 ):

@@ -46,6 +46,7 @@ def test_a_second_signal_does_not_cut_the_clean_up_short():
             steps.append("cleaned up")
 
     steps = []
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # Tune leaves a handler in an earlier test.
     with pytest.raises(SystemExit) as end, exiting_on(signal.SIGUSR1):
         work(steps)
     assert (end.value.code, steps) == (128 + signal.SIGUSR1, ["cleaned up"])

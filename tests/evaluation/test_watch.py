@@ -182,6 +182,7 @@ def test_the_command(cli, simulator_folder, tmp_path):
         assert (code, error[:6]) == (2, "Error:")
 
 
+@pytest.mark.every_commit
 def test_the_page_steps_through_requests_and_keeps_text_as_text(browser, simulator, tmp_path):
     settings = BOREDOM | {"scenario": ["boredom", Tally]}
     data = watch("myopic_oracle", "planner", simulator, "session", **settings)

@@ -1,5 +1,7 @@
 """Pages, in a real browser."""
 
+import pytest
+
 from kuaisim.reporting.charts import Chart, Charts, Series
 from kuaisim.reporting.page import Bullets, Heading, render
 from kuaisim.reporting.tables import Table
@@ -21,6 +23,7 @@ def opened(browser, tmp_path, html):
     return page
 
 
+@pytest.mark.every_commit
 def test_users_text_stays_text(browser, tmp_path):
     chart = Chart(NAME, "x", "y", [Series(NAME, [NAME], [1], "bars")])
     parts = [NAME, Heading(NAME), Bullets([NAME]), Table([NAME], [[NAME]], NAME), Charts([chart])]
@@ -30,6 +33,7 @@ def test_users_text_stays_text(browser, tmp_path):
     assert page.locator("#x").count() == 0
 
 
+@pytest.mark.every_commit
 def test_the_fidelity_page_draws_every_plot_offline(browser, tmp_path, simulator):
     page = opened(browser, tmp_path, fidelity_page(Evidence.of(simulator)))
     titles = page.locator(".gtitle").all_text_contents()

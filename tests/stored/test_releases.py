@@ -70,6 +70,7 @@ def test_runs_are_reported_and_deleted_far_from_where_they_were_logged(expected,
 
 
 @pytest.mark.integration
+@pytest.mark.every_commit
 def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
     def results():
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}

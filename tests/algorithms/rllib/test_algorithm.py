@@ -104,6 +104,7 @@ def test_a_checkpoint_holds_only_the_filled_rows_of_the_replay(simulator):
     assert sizes[1] == pytest.approx(sizes[0], rel=0.01)
 
 
+@pytest.mark.every_commit
 def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
     runs = []
     for arguments in ({}, {"runners": 1, "learners": 1}, {"seed": 1}, {"workers": 1}):

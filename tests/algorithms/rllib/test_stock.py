@@ -35,6 +35,7 @@ def test_it_learns_and_its_export_repeats_its_score(shared_ray, simulator_folder
         ("rllib:APPO", {"fcnet_activation": "relu"}),
     ],
 )
+@pytest.mark.every_commit
 def test_the_export_acts_as_rllibs_module_after_a_checkpoint(shared_ray, simulator, name, network):
     given = {"users": 16, "batch_size": 256, "config": {"model_config": network}}
     settings = StockPolicy.settings_for("session", given)

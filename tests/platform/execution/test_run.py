@@ -64,6 +64,7 @@ def live_runs(client, name=NAME):
     return client.search_runs([client.get_experiment_by_name(name).experiment_id])
 
 
+@pytest.mark.every_commit
 def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_path):
     assert [(run.label, run.seed) for run in report.runs] == [
         ("mine", 0),
@@ -100,6 +101,7 @@ def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_pa
     )
 
 
+@pytest.mark.every_commit
 def test_the_leaderboard_has_the_references_and_intervals_over_seeds_and_users(report):
     rows = {row.label: row for row in report.leaderboard}
     assert set(rows) == {"mine", "random", "popular", "best_rate", "myopic_oracle"}
@@ -123,6 +125,7 @@ def reported(cli, storage):
     return reported
 
 
+@pytest.mark.every_commit
 def test_a_report_from_mlflow_agrees_with_the_run_and_has_each_tier(report, reported):
     rows = {row["label"]: row for row in reported(NAME, "--json")}
     assert list(rows) == [row.label for row in report.leaderboard]
@@ -227,7 +230,8 @@ def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run, r
     assert seen == sorted(seen)  # One after the other, though the cluster has room for both.
     oracles = [row for row in report.leaderboard if row.label == "myopic_oracle"]
     assert [row.env_cell for row in oracles] == [{"env.rho": 0}, {"env.rho": 1}]
-    assert oracles[0].metrics[REWARD]["mean"] > oracles[1].metrics[REWARD]["mean"]
+    free, penalised = (row.metrics[REWARD] for row in report.leaderboard if row.label == "popular")
+    assert free["mean"] > penalised["mean"]
     assert [run.label for run in report.runs] == ["ddpg env.rho=0", "ddpg env.rho=1"]
 
     boards = [row["board"] for row in reported("grid", "--json") if row["label"] == "ddpg"]

@@ -48,6 +48,7 @@ def report(sweep):
     return sweep()
 
 
+@pytest.mark.every_commit
 def test_a_poor_trial_is_stopped_a_diverged_one_fails_and_the_best_is_retrained(report, storage):
     states = {trial.values["lr"]: trial.state for trial in report.trials}
     assert states == {GOOD: "finished", DIVERGES: "failed", IDLE: "stopped"}
@@ -69,6 +70,7 @@ def test_a_poor_trial_is_stopped_a_diverged_one_fails_and_the_best_is_retrained(
     assert not list(Storage(storage).root.local.rglob("checkpoint"))
 
 
+@pytest.mark.every_commit
 def test_the_written_file_is_ready_to_run(report):
     experiment = load_experiment(report.experiment_file)
     assert experiment.algorithms == {"cf": {"lr": GOOD}, "random": None}
