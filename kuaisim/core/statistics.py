@@ -6,7 +6,6 @@ from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import brentq
 from scipy.special import stdtrit
 
 LEVEL = 0.05
@@ -60,6 +59,8 @@ def margin_of_error(samples: Sequence[ArrayLike], level: float = LEVEL) -> float
 
 def p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
     """Find the level at which `interval_around` just reaches zero, if there is an interval."""
+    from scipy.optimize import brentq  # Every evaluation imports this module, and few get here.
+
     if not margin_of_error(samples):
         return None
 

@@ -44,6 +44,12 @@ def within(items: Tensor, others: Tensor) -> Tensor:
     return torch.cat([(a[:, :, None] ^ b[:, None]).abs_().amin(2) for a, b in groups]) == 0
 
 
+def unseen_first(ranked: Tensor, seen: Tensor, size: int) -> Tensor:
+    """Return the first (B, size) of (B, L) rankings, with seen items and padding moved last."""
+    is_last = within(ranked, seen) | (ranked == PADDING)
+    return ranked.gather(1, is_last.argsort(stable=True)[:, :size])
+
+
 def repeated(items: Tensor) -> Tensor:
     """Return whether each of (B, L) items also comes earlier in its row."""
     values, order = items.sort(stable=True)

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.item_lists import within
+from kuaisim.envs.item_lists import unseen_first
 from kuaisim.envs.observation import HISTORY, ITEMS, USER
 from kuaisim.envs.paper import without_history
 from kuaisim.evaluation.oracles import expected_rewards, group_size
@@ -61,7 +61,7 @@ FIXED_RANKINGS: dict[str, Callable[[TaskEnv], Ranking]] = {
 }
 
 
-class _Trial(NamedTuple):
+class _PlayedRanking(NamedTuple):
     value: float
     """The task's primary metric."""
     head: Tensor
@@ -97,8 +97,8 @@ class _Search:
         starts = [(expected, spread) for spread in _SPREADS]
         starts += [(logged, 0.0), (most_shown(env).scores.float(), 0.0)]
         skips = [True] if env.settings.repeats == "ignored" else [True, False]
-        trials = (self._trial(*start, skip) for start, skip in product(starts, skips))
-        best = max(trials, key=lambda trial: trial.value)
+        played = (self._played(*start, skip) for start, skip in product(starts, skips))
+        best = max(played, key=lambda ranking: ranking.value)
 
         blend = _standardised(expected) + _standardised(logged)
         items = self._best_allowed(blend, _HEAD)
@@ -136,10 +136,12 @@ class _Search:
             items = items[items >= 0]
         return items[scores[items].argsort(descending=True, stable=True)[:count]]
 
-    def _trial(self, scores: Tensor, spread: float, skips_history: bool) -> _Trial:
+    def _played(self, scores: Tensor, spread: float, skips_history: bool) -> _PlayedRanking:
         items = self._best_allowed(scores, 3 * _HEAD)
         head = items[_spread_out(scores[items], self._env.simulator.similarity[items], spread)]
-        return _Trial(self._value(head, scores, skips_history), head, scores, spread, skips_history)
+        return _PlayedRanking(
+            self._value(head, scores, skips_history), head, scores, spread, skips_history
+        )
 
     def _value(self, head: Tensor, scores: Tensor, skips_history: bool) -> float:
         """Every ranking is valued on the same episodes, so their differences are precise."""
@@ -147,7 +149,7 @@ class _Search:
         return float(self._play(heads, scores, skips_history, seed).mean())
 
     def _gradient(
-        self, items: Tensor, weights: Tensor, scores: Tensor, like: _Trial, seed: int
+        self, items: Tensor, weights: Tensor, scores: Tensor, like: _PlayedRanking, seed: int
     ) -> Tensor:
         """Play each episode under two opposite changes of the weights. Return each t-statistic."""
         noise = torch.randn(_SEARCH_USERS, len(items), generator=self._generator)
@@ -171,8 +173,7 @@ class _Search:
             rows, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
             visible = observation[rows] if skips_history else without_history(observation[rows])
             if env.candidates is None:
-                is_seen = within(lists[rows], visible[:, ITEMS])
-                slates[rows] = lists[rows].gather(1, is_seen.argsort(stable=True)[:, :size])
+                slates[rows] = unseen_first(lists[rows], visible[:, ITEMS], size)
             else:
                 slates[rows] = env.candidates.choose(visible, lists[rows], size)
             step = env.step(slates)

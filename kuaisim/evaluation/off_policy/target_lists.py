@@ -13,7 +13,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.history import Histories
 from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.item_index import catalogue_ranker
-from kuaisim.envs.item_lists import ItemLists, within
+from kuaisim.envs.item_lists import ItemLists, unseen_first
 from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER, observations_before
 from kuaisim.evaluation.evaluate import PolicyLike
 from kuaisim.evaluation.export import export
@@ -125,8 +125,7 @@ def _of_table(table: pd.DataFrame, rows: LoggedRows, size: int) -> Lists:
 
     def ask(observation: Tensor) -> Tensor:
         ranked = lists.first(observation[:, USER].long() * by_user, HISTORY + size)
-        is_last = within(ranked, observation[:, ITEMS]) | (ranked == PADDING)
-        return ranked.gather(1, is_last.argsort(stable=True)[:, :size])
+        return unseen_first(ranked, observation[:, ITEMS], size)
 
     return _by_history(ask, rows, torch.arange(index.n_items), [-1], by_user)
 
