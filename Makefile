@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 TURNS := 20
 TURN = $(shell expr $$(git rev-list --count HEAD) % $(TURNS) + 1)
 QUICK := $(addprefix tests/,core envs/test_session.py envs/test_listwise.py envs/test_retention.py \
-	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py studies/test_dialogue.py)
+	envs/test_metrics.py data/test_prepare.py simulator/models/test_joint_behaviours.py extras/studies/test_dialogue.py)
 
 # Most of what is installed is never imported, so modules are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE

@@ -21,8 +21,8 @@ import torch
 from scipy.stats import ttest_rel
 
 import kuaisim
+from kuaisim.simulator.fidelity.metrics import user_auc
 from kuaisim.simulator.response import select
-from kuaisim.simulator.validation.metrics import user_auc
 
 USERS, ITEMS, CHOSEN = 290, 300, 4
 ENV = {"slate_size": CHOSEN, "requests": 1, "rho": 0, "repeats": "allowed"}

@@ -12,7 +12,7 @@ from itertools import product
 import torch
 
 import kuaisim
-from kuaisim.platform.config.loader import load_experiment
+from kuaisim.platform.config.experiment import load_experiment
 
 SEARCH = {"users": 2048, "seed": 100}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 from large_logs import alone, peak
 
-from kuaisim.data.load import LoadSettings
+from kuaisim.data.readers.registry import LoadSettings
 
 _USER, _ITEM = "'u' || hash(n, 1) % (total // 50)", "'sku-' || hash(n, 2) % 50000"
 _TIME = "to_timestamp(1700000000 + hash(n, 3) % 2500000 + late)::TIMESTAMP"

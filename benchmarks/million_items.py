@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 
 import kuaisim
-from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.training.trainer import Trainer
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.envs.item_index import ItemIndex
-from kuaisim.envs.item_lists import within
-from kuaisim.envs.topk import TopKRanker
+from kuaisim.ranking.index import ItemIndex
+from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.topk import TopKRanker
 
 LOG = SyntheticLog(users=20_000, items=1_070_000, rows_per_session=22, platform="random")
 

@@ -14,7 +14,7 @@ from ray import cloudpickle
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.algorithms.rllib.batches import from_rllib, to_rllib
+from kuaisim.algorithms.rllib.env_runner import from_rllib, to_rllib
 from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.platform.cluster import connect

@@ -24,14 +24,14 @@ from scipy.special import expit
 
 import kuaisim
 from kuaisim.core.statistics import is_significant
-from kuaisim.data.load import LoadSettings
+from kuaisim.data.readers.registry import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.evaluate import resolve
 from kuaisim.evaluation.verdict import SimulatedLift, judge
+from kuaisim.extras.studies.simulators.study import rule_based_policies
 from kuaisim.simulator.fit import fit, true_simulator
-from kuaisim.simulator.models.ground_truth import GroundTruthModel
-from kuaisim.studies.simulators.rules import rule_based_policies
+from kuaisim.simulator.models.known_truth import GroundTruthModel
 
 PLATFORMS = ("random", "promotes", "personalises_wrongly", "personalises")
 RANDOM_ROWS = 1_186_059

@@ -12,11 +12,11 @@ import time
 import optuna
 import torch
 
-from kuaisim.data.split import split_rows
+from kuaisim.data.dataset import split_rows
+from kuaisim.simulator.fidelity.held_out import on_validation_rows
 from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.fit_log import FitSettings
 from kuaisim.simulator.models.registry import FITTED
-from kuaisim.simulator.validation.fidelity import on_validation_rows
 
 TRIALS = 16
 SEED = 100

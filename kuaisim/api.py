@@ -11,18 +11,17 @@ import pandas as pd
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.core.errors import ResultWarning
 from kuaisim.core.paths import PathLike
-from kuaisim.core.plugin_choices import as_data
+from kuaisim.core.plugins.choices import as_data
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.leaderboard import row_notes
-from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.loader import changed_experiment
+from kuaisim.platform.config.experiment import Experiment, changed_experiment
 from kuaisim.platform.execution.run import ExperimentResult, run_experiment
 from kuaisim.platform.execution.simulator_cache import copy_for_workers
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.sweeps.sweep import run_sweep
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
 from kuaisim.reporting import formats
-from kuaisim.reporting.boards import read_report
+from kuaisim.reporting.grouping import read_report
 from kuaisim.reporting.options import Band, ReportOptions
 from kuaisim.reporting.outputs import check_names, outputs
 from kuaisim.simulator.simulator import Simulator

@@ -82,7 +82,7 @@ def simulator(dataset):
 @pytest.fixture(scope="session")
 def truth(dataset, synthetic):
     from kuaisim.simulator.fit import true_simulator
-    from kuaisim.simulator.models.ground_truth import GroundTruthModel
+    from kuaisim.simulator.models.known_truth import GroundTruthModel
 
     return true_simulator(dataset, partial(GroundTruthModel.of, synthetic.world()))
 
@@ -97,7 +97,7 @@ def personalised_log():
 
 @pytest.fixture(scope="session")
 def personalised_dataset(personalised_log, tmp_path_factory):
-    from kuaisim.data.load import LoadSettings
+    from kuaisim.data.readers.registry import LoadSettings
 
     personalised_log.write(folder := tmp_path_factory.mktemp("logs") / "personalised")
     return LoadSettings().dataset(folder)

@@ -19,7 +19,7 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.extend import ITEMS, STATE, USER, Algorithm, Decision, Encoder, make_encoder
 from kuaisim.platform.config.run_config import Resources
-from kuaisim.platform.execution.trainers import build_trainer
+from kuaisim.platform.execution.trainable import build_trainer
 from tests.helpers import BASELINES, OFFLINE, candidate_table, random_mask
 
 GUIDE = Path(__file__).parents[1] / "docs" / "how-to" / "own-algorithm.md"

@@ -10,14 +10,14 @@ import pandas as pd
 import torch
 
 from kuaisim.algorithms.common.softmax import ItemSoftmax
-from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.settings import OfflineSettings
+from kuaisim.algorithms.training.trainer import Trainer
 from kuaisim.core.seeding import one_thread
-from kuaisim.data.split import split_rows
+from kuaisim.data.dataset import split_rows
 from kuaisim.envs.registry import TASKS
 from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
-from kuaisim.simulator.return_fitting import fit_returns
+from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator
 
 

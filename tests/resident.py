@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 
 import kuaisim
-from kuaisim.algorithms.common.trainer import Trainer
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.training.trainer import Trainer
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.simulator import Simulator

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import kuaisim
-from kuaisim.platform.config.loader import load_experiment
+from kuaisim.platform.config.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -14,10 +14,10 @@ import kuaisim
 from kuaisim.algorithms.cf import CF
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.extend import FEEDBACK
-from kuaisim.platform.config.loader import load_experiment
-from kuaisim.studies.kuairec.judging import evaluate_methods, train_method
+from kuaisim.extras.studies.kuairec.judging import evaluate_methods, train_method
+from kuaisim.platform.config.experiment import load_experiment
+from tests.extras.studies.labels import write
 from tests.helpers import train_without_ray, untrained
-from tests.studies.labels import write
 
 ROOT = Path(__file__).parents[1]
 REWARD = "session/total_reward"

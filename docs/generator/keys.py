@@ -7,7 +7,7 @@ from generator.docstrings import Docstring, module_docstring
 from generator.markdown import listed, prose, table
 from generator.settings_tables import own_keys, settings_table
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.encoders.registry import ENCODERS
+from kuaisim.algorithms.encoders import ENCODERS
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.settings import (
     AlgorithmSettings,
@@ -16,17 +16,17 @@ from kuaisim.algorithms.settings import (
     ReplaySettings,
 )
 from kuaisim.algorithms.stock import STOCK, ModelConfig, StockSettings
-from kuaisim.core.plugin_choices import PluginKind
-from kuaisim.data.readers.schema import Columns, Description, FeatureTable
-from kuaisim.envs.dynamics.leave_rules import LEAVE_RULES
-from kuaisim.envs.dynamics.return_rules import RETURN_RULES
+from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.data.custom.description import Columns, Description, FeatureTable
+from kuaisim.envs.leave_rules import LEAVE_RULES
 from kuaisim.envs.registry import TASKS
+from kuaisim.envs.return_rules import RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import TaskSettings
-from kuaisim.evaluation.heuristics import HEURISTICS
-from kuaisim.evaluation.metrics.registry import METRICS
+from kuaisim.evaluation.metrics import METRICS
 from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
 from kuaisim.platform.config.run_config import Resources
+from kuaisim.policies.baselines import HEURISTICS
 from kuaisim.simulator.fit_log import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 

@@ -16,16 +16,16 @@ from kuaisim import extend
 from kuaisim.api import Results, SweepResults, TrialError
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.observation import WIDTH
 from kuaisim.envs.plugins import Plugin
 from kuaisim.envs.step import Step
 from kuaisim.evaluation.compare import Comparison, Variant
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.evaluation.off_policy.estimate import Estimates
-from kuaisim.evaluation.policy import Policy
 from kuaisim.platform.collection import Collection
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.observation import WIDTH
 from kuaisim.simulator.simulator import Simulator
 
 PYTHON = {

@@ -13,11 +13,10 @@ from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import EXCLUDED, ItemSoftmax
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import NetworkSettings
-from kuaisim.envs.item_lists import within
-from kuaisim.envs.observation import ITEMS
+from kuaisim.ranking.item_lists import within
+from kuaisim.simulator.observation import ITEMS
 
 _NEGATIVES = 16
 

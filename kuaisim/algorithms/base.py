@@ -12,8 +12,8 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.problem import Problem as Problem
 from kuaisim.algorithms.settings import AlgorithmSettings, NetworkSettings, ReplaySettings
 from kuaisim.core.seeding import generator, seeded
-from kuaisim.envs.candidate_table import read_candidates
 from kuaisim.envs.registry import TASKS, task_named
+from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.simulator.catalogue import Catalogue
 
 Experience = Literal["replay", "steps", "sessions", "episodes"]

@@ -11,7 +11,7 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import cross_entropies
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.settings import OfflineSettings
 
 

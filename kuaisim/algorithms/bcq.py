@@ -14,7 +14,7 @@ from kuaisim.algorithms.common.item_q_learning import ItemQLearning, ItemQSettin
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.softmax import cross_entropies
 from kuaisim.algorithms.settings import OfflineSettings
-from kuaisim.envs.topk import top_unseen
+from kuaisim.ranking.topk import top_unseen
 
 _SCORES_AT_ONCE = 2**22
 _BARRIER = 1000

@@ -9,7 +9,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.networks import optimizer_step
 from kuaisim.algorithms.settings import AlgorithmSettings
-from kuaisim.envs.dynamics import rng
+from kuaisim.envs import rng
 
 
 class CEMSettings(AlgorithmSettings):

@@ -9,7 +9,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
 
 

@@ -17,7 +17,7 @@ from kuaisim.algorithms.common.networks import (
     explore,
     optimizer_step,
 )
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 

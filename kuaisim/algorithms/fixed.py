@@ -11,7 +11,7 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.core.settings import Neutral
 from kuaisim.envs.paper import without_history
-from kuaisim.envs.topk import first_unseen
+from kuaisim.ranking.topk import first_unseen
 
 
 class Fixed(Algorithm, ABC):

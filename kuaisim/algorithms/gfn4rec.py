@@ -13,10 +13,9 @@ from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import ItemSoftmax
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
-from kuaisim.envs.dynamics import rng
+from kuaisim.envs import rng
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 

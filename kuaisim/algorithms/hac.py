@@ -25,10 +25,9 @@ from kuaisim.algorithms.common.networks import (
     optimizer_step,
 )
 from kuaisim.algorithms.ddpg import DDPGSettings
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.envs.item_index import catalogue_ranker
+from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.envs.paper import without_history
+from kuaisim.ranking.index import catalogue_ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 

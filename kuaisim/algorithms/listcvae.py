@@ -10,14 +10,13 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.dynamics import rng
-from kuaisim.envs.item_index import catalogue_ranker
-from kuaisim.envs.observation import HISTORY, ITEMS, USER
+from kuaisim.envs import rng
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.index import catalogue_ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
+from kuaisim.simulator.observation import HISTORY, ITEMS, USER
 
 LATENT, CONDITION = 32, 16
 

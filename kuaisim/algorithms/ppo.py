@@ -14,8 +14,7 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.clipped_objective import ClippedSettings, clipped_loss, minibatches
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import Actor, adam, optimizer_step
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import STATE, make_encoder
 
 
 class PPOSettings(ClippedSettings):

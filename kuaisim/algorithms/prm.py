@@ -13,9 +13,9 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import transformer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
-from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.envs.item_lists import within
-from kuaisim.envs.observation import ITEMS
+from kuaisim.algorithms.encoders import make_encoder
+from kuaisim.ranking.item_lists import within
+from kuaisim.simulator.observation import ITEMS
 
 _GROUP = 256
 """The re-ranker takes this many users at once, which bounds the memory of its attention."""

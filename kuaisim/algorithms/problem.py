@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.devices import moved
-from kuaisim.envs.candidates import Candidates
+from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
 

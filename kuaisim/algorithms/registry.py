@@ -23,7 +23,7 @@ from kuaisim.algorithms.stock import STOCK, StockPolicy
 from kuaisim.algorithms.td3 import TD3
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugins import is_plugin, load_class
+from kuaisim.core.plugins.loading import is_plugin, load_class
 from kuaisim.envs.registry import TASKS
 
 ALGORITHMS: dict[str, type[Algorithm]] = {

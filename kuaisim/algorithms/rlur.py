@@ -25,12 +25,12 @@ from kuaisim.algorithms.common.networks import (
     adam,
     optimizer_step,
 )
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.td3 import TD3Settings
 from kuaisim.envs.features import Features
-from kuaisim.envs.observation import USER
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.return_model import CHURN
+from kuaisim.simulator.observation import USER
+from kuaisim.simulator.returns import CHURN
 
 
 class RLURSettings(TD3Settings):

@@ -12,8 +12,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import Critic, TargetNetworks, adam, optimizer_step
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
 
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from kuaisim.algorithms.encoders.registry import ENCODERS
-from kuaisim.core.plugin_choices import Choice
+from kuaisim.algorithms.encoders import ENCODERS
+from kuaisim.core.plugins.choices import Choice
 from kuaisim.core.settings import Neutral, RewardWeights, Settings
 from kuaisim.envs.settings import MAX_USERS
 

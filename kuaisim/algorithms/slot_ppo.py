@@ -13,14 +13,13 @@ from kuaisim.algorithms.common.clipped_objective import ClippedSettings, clipped
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
-from kuaisim.core.plugin_choices import Choice
-from kuaisim.envs.item_lists import within
-from kuaisim.envs.observation import ITEMS
-from kuaisim.envs.topic_features import TopicFeatures
-from kuaisim.envs.topk import TopKRanker
+from kuaisim.algorithms.encoders import STATE, make_encoder
+from kuaisim.core.plugins.choices import Choice
+from kuaisim.envs.features import TopicFeatures
+from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+from kuaisim.simulator.observation import ITEMS
 
 _HIDDEN = 16
 _ITEM_STEP = 2

@@ -19,7 +19,7 @@ from kuaisim.algorithms.common.networks import (
     optimizer_step,
 )
 from kuaisim.algorithms.ddpg import DDPGSettings
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import make_encoder
 
 
 class TD3Settings(DDPGSettings):

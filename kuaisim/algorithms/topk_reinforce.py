@@ -13,8 +13,7 @@ from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import ItemSoftmax, cross_entropies, log_shares
-from kuaisim.algorithms.encoders.base import STATE
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import LOG, DataSettings
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies, watch
+from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies
 from kuaisim.core.errors import InputError, ResultWarning, refuse_credentials
 from kuaisim.core.signals import exiting_on
 
@@ -31,7 +31,7 @@ for command in (
     experiments.sweep,
     policies.evaluate,
     policies.compare,
-    watch.watch,
+    policies.watch,
     policies.export,
     offline.collect,
     offline.convert,

@@ -45,8 +45,8 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show what is read from a log, what is dropped and what is kept."""
-    from kuaisim.data.load import LoadSettings
-    from kuaisim.data.readers.guessing.draft import DescriptionNeeded
+    from kuaisim.data.guessing.draft import DescriptionNeeded
+    from kuaisim.data.readers.registry import LoadSettings
     from kuaisim.data.summary import summarise
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
@@ -101,10 +101,10 @@ def fit(
     from kuaisim.core.devices import resolve_device
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
-    from kuaisim.platform.config.loader import as_mapping
+    from kuaisim.platform.config.experiment import as_mapping
+    from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.fit_log import FitSettings
     from kuaisim.simulator.simulator import FORMAT
-    from kuaisim.studies.fidelity.verdicts import weaknesses
 
     cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": as_mapping(settings or []), "preset": preset}
@@ -129,7 +129,7 @@ def _track(simulator: "Simulator", page: str, storage: str, uri: str | None) -> 
     from kuaisim.core.serialization import PAGE
     from kuaisim.platform.storage.layout import Storage
     from kuaisim.platform.tracking.tracker import FIT_EXPERIMENT, log_summary
-    from kuaisim.studies.fidelity.record import fit_record
+    from kuaisim.reporting.fidelity.record import fit_record
 
     try:
         with quiet_stdout():

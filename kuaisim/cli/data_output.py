@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kuaisim.reporting.fidelity import findings, selection
 from kuaisim.reporting.tables import Table, number
-from kuaisim.studies.fidelity import findings, selection
 
 _SPLITS = {
     "days": "the test days",

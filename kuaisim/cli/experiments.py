@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from kuaisim.cli.leaderboard import address_lines, leaderboard, planned_trials, search_results
 from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, quiet_stdout, show, stderr
 from kuaisim.cli.progress import print_failure, reporting_progress
+from kuaisim.cli.run_output import address_lines, leaderboard, planned_trials, search_results
 from kuaisim.reporting.tables import Table
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def run(
     json: Json = False,
 ) -> None:
     """Train every algorithm on every seed, record each in MLflow, and rank them."""
-    from kuaisim.platform.config.loader import load_experiment
+    from kuaisim.platform.config.experiment import load_experiment
 
     experiment = load_experiment(file, overrides or [])
     if dry_run:
@@ -68,7 +68,7 @@ def sweep(
     file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False
 ) -> None:
     """Search the file's spaces with Tune, then train the best settings on fresh seeds."""
-    from kuaisim.platform.config.loader import load_experiment
+    from kuaisim.platform.config.experiment import load_experiment
 
     experiment = load_experiment(file, overrides or [])
     with reporting_progress(_primary_metric(experiment), rerun) as reporter:
@@ -195,10 +195,10 @@ def report(
     from kuaisim.platform.storage.layout import Storage
     from kuaisim.platform.tracking.mlflow_reader import MlflowReader
     from kuaisim.reporting import formats
-    from kuaisim.reporting.boards import read_report
-    from kuaisim.reporting.leaderboards import parts
+    from kuaisim.reporting.grouping import read_report
     from kuaisim.reporting.options import ReportOptions
     from kuaisim.reporting.outputs import TEXT_FORMATS, check_names, outputs
+    from kuaisim.reporting.report_tables import parts
 
     options = ReportOptions.parse(
         {"baseline": baseline, "columns": columns, "latex_label": latex_label, "band": band}

@@ -47,7 +47,7 @@ def collect(
     """Write a policy's trajectories as Parquet, with exact propensities."""
     from kuaisim.evaluation.evaluate import default_task
     from kuaisim.platform.collection import collect
-    from kuaisim.platform.config.loader import env_overrides
+    from kuaisim.platform.config.experiment import env_overrides
 
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(policy)
@@ -72,7 +72,7 @@ def convert(
     json: Json = False,
 ) -> None:
     """Export collected trajectories to Minari, or to RLlib's offline format."""
-    from kuaisim.evaluation.off_policy.exports import convert
+    from kuaisim.evaluation.off_policy.convert import convert
 
     spaces = {name: str(space) for name, space in convert(trajectories, to, out).items()}
     lines = [f"Wrote {out}.", *(f"The {name} is {space}." for name, space in spaces.items())]
@@ -115,7 +115,7 @@ def estimate(
 ) -> None:
     """Estimate a policy's value from rows that another policy logged."""
     from kuaisim.evaluation.off_policy.estimate import estimate
-    from kuaisim.platform.config.loader import as_mapping
+    from kuaisim.platform.config.experiment import as_mapping
 
     options = as_mapping([it.removeprefix("env.") for it in settings or []])
     if other := options.keys() - {"slate_size", "reward_weights", "history"}:

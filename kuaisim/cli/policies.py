@@ -1,13 +1,80 @@
-"""Commands on a simulator: evaluate, compare and export."""
+"""Commands on policies: evaluate, compare, watch and export."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kuaisim.cli.comparison import comparison, conditions_text
 from kuaisim.cli.output import Json, quiet_stdout, show, stderr
-from kuaisim.reporting.tables import Table, interval
+from kuaisim.core.errors import InputError
+from kuaisim.reporting.tables import Table, interval, number
+
+if TYPE_CHECKING:
+    from kuaisim.evaluation.compare import Comparison
+    from kuaisim.evaluation.held_out import HeldOut
+
+
+def conditions_text(subject: str, task: str, conditions: Mapping[str, Any]) -> str:
+    env = ", ".join(f"{key}={it}" for key, it in conditions["env"].items() if it is not None)
+    return f"{subject} on {task}: {conditions['users']:,} users, seed {conditions['seed']}\n{env}"
+
+
+def comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Table | str]:
+    from kuaisim.envs.registry import task_named
+
+    yield f"A is {a}\nB is {b}"
+    yield conditions_text("B against A", task, result.conditions)
+    verdicts = dict.fromkeys(result.gains, "better") | dict.fromkeys(result.harms, "WORSE")
+    rows = []
+    for name, lift in result.lift.items():
+        means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
+        rows.append([name, *means, interval(lift, "+.4f"), verdicts.get(name, "")])
+    yield Table(["metric", "A", "B", "lift ± 95%", "simulated B is"], rows)
+
+    primary_metric = task_named(task).primary_metric
+    settings = [f"{variant.setting}={variant.value}" for variant in result.variants]
+    lifts = [interval(variant.lift[primary_metric], "+.4f") for variant in result.variants]
+    yield Table(["with", f"lift in {primary_metric}"], list(zip(settings, lifts, strict=True)))
+    changes = [
+        f"With {setting}, the lift changes sign in {', '.join(variant.sign_changes)}."
+        for setting, variant in zip(settings, result.variants, strict=True)
+        if variant.sign_changes
+    ]
+    yield from changes or ["No significant lift changes sign under these assumptions."]
+    yield from _held_out(result.held_out)
+    yield from result.notes
+    yield f"\nVerdict on B: {result.verdict}"
+    yield from (f"- {reason}" for reason in result.reasons)
+
+
+def _held_out(held_out: "HeldOut") -> Iterator[Table]:
+    names = {
+        "user_auc": "logged: per-user AUC",
+        "later_reward": "logged: reward per new item",
+        "avg_l_reward": "randomised: reward",
+    }
+    rows = [
+        [
+            names[it.metric],
+            f"{it.users:,}",
+            *(number(estimate["mean"]) for estimate in (it.a, it.b, it.simulator)),
+            interval(it.lift, "+.4f"),
+        ]
+        for it in (held_out.logged, held_out.randomised)
+        if it
+    ]
+    if found := held_out.off_policy:
+        means = (number(it["mean"] if it else None) for it in (found.a, found.b))
+        lift = (
+            "too little overlap"
+            if found.warnings or not found.lift
+            else interval(found.lift, "+.4f")
+        )
+        rows.append(["off-policy estimate: reward", f"{found.users:,}", *means, "", lift])
+    if rows:
+        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)
+
 
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
 PolicyName = Annotated[
@@ -53,7 +120,7 @@ def evaluate(
     """Score a policy on whole episodes, with 95% intervals over users."""
     from kuaisim.core.paths import Location
     from kuaisim.evaluation.evaluate import default_task, evaluate
-    from kuaisim.platform.config.loader import env_overrides
+    from kuaisim.platform.config.experiment import env_overrides
 
     for option, path in (("--out", out), ("--trajectories", trajectories)):
         if path is not None:
@@ -97,7 +164,7 @@ def compare(
     """Give a verdict on B against A, from the simulated lift and the log's held-out rows."""
     from kuaisim.evaluation.compare import compare
     from kuaisim.evaluation.evaluate import default_task
-    from kuaisim.platform.config.loader import env_overrides
+    from kuaisim.platform.config.experiment import env_overrides
     from kuaisim.simulator.simulator import load_simulator
 
     with quiet_stdout():
@@ -127,10 +194,42 @@ def export(
     from kuaisim.core.paths import Location
     from kuaisim.evaluation.evaluate import default_task
     from kuaisim.evaluation.export import export
-    from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
-    from kuaisim.platform.config.loader import env_overrides
+    from kuaisim.platform.config.experiment import env_overrides
+    from kuaisim.policies.baselines import HEURISTIC_NAMES
 
     Location.of(out).check_persistent("Give --out an absolute path or a URI.")
     task = task or default_task(*{baseline} & HEURISTIC_NAMES)
     export(baseline, simulator, task, **env_overrides(task, settings or [])).save(out)
     show({"policy": out, "task": task}, json, [f"Saved {baseline} to {out}."])
+
+
+def watch(
+    a: PolicyName,
+    b: Annotated[str, typer.Argument(help="The second policy, in any of the same forms.")],
+    simulator: SimulatorOption,
+    settings: EnvSettings = None,
+    out: Annotated[str, typer.Option(help="The HTML file to write.")] = "session.html",
+    task: Task = None,
+    users: Annotated[int, typer.Option(help="How many users the page holds, up to 100.")] = 8,
+    seed: Seed = None,
+    json: Json = False,
+) -> None:
+    """Write a page that shows what two policies do with the same users, request by request."""
+    from kuaisim.core.paths import Location
+    from kuaisim.evaluation.evaluate import default_task
+    from kuaisim.extras.watch.episodes import watch
+    from kuaisim.platform.config.experiment import env_overrides
+    from kuaisim.reporting.watch import render
+
+    if not out.lower().endswith((".html", ".htm")):
+        raise InputError(f"--out must name an .html file, not {out!r}.")
+    (target := Location.of(out)).check_persistent("Give --out an absolute path or a URI.")
+    with quiet_stdout():  # A ranker may print.
+        task = task or default_task(a, b)
+        env = env_overrides(task, settings or [])
+        recorded = watch(a, b, simulator, task, users=users, seed=seed, **env)
+    recorded = {"policies": {"a": a, "b": b}, **recorded}
+    target.write(render(recorded).encode())
+    show(
+        {"out": out, **recorded}, json, [*recorded["notes"], f"Wrote {out}. Open it in a browser."]
+    )

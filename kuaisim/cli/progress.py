@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from kuaisim.data.dataset import Dataset
     from kuaisim.platform.execution.trial_spec import TrialSpec
     from kuaisim.platform.storage.layout import CurvePoint
+    from kuaisim.reporting.fidelity.evidence import Evidence
     from kuaisim.simulator.fit import FitConfig
-    from kuaisim.studies.fidelity.evidence import Evidence
 
 
 def fit_with_progress(
@@ -31,9 +31,9 @@ def fit_with_progress(
     """Fit a simulator, and save it with its fidelity page. The page's HTML is returned too."""
     from kuaisim.core.devices import resolve_device
     from kuaisim.core.serialization import PAGE
+    from kuaisim.reporting.fidelity.evidence import Evidence
+    from kuaisim.reporting.fidelity.page import fidelity_page
     from kuaisim.simulator.fit import fit
-    from kuaisim.studies.fidelity.evidence import Evidence
-    from kuaisim.studies.fidelity.page import fidelity_page
 
     def on_epoch(epoch: int, loss: float) -> None:
         stderr.print(f"  epoch {epoch}/{config.model_settings.epochs}: validation loss {loss:.4f}")

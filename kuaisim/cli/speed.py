@@ -20,7 +20,7 @@ def bench(
     loaded = load_simulator(simulator)
     stderr.print("Timing a matrix product, the three envs, then DDPG through RLlib")
     with quiet_stdout():
-        from kuaisim.platform.bench import bench
+        from kuaisim.extras.speed.bench import bench
 
         speeds = bench(loaded, seconds)
     work = {
@@ -50,7 +50,7 @@ def check_device(
 ) -> None:
     """Check and time training on a GPU, without Ray. A failed check gives exit code 1."""
     from kuaisim.core.devices import resolve_device
-    from kuaisim.platform import device_check
+    from kuaisim.extras.speed import device_check
     from kuaisim.simulator.simulator import load_simulator
 
     target = resolve_device(device)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kuaisim.cli.leaderboard import ui_command
 from kuaisim.cli.output import Json, Rerun, show, stderr
 from kuaisim.cli.progress import print_failure, reporting_progress
+from kuaisim.cli.run_output import ui_command
 
 if TYPE_CHECKING:
+    from kuaisim.extras.studies.results import StudyResult
     from kuaisim.platform.config.run_config import RunConfig
-    from kuaisim.studies.conclusion import StudyResult
 
 app = typer.Typer(help="How far simulators and sparse data can be trusted.", no_args_is_help=True)
 
@@ -30,10 +30,10 @@ def fidelity(
     """Write the page that `fit` writes, for a simulator that was saved from Python."""
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
+    from kuaisim.reporting.fidelity.evidence import Evidence
+    from kuaisim.reporting.fidelity.page import fidelity_page
+    from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.simulator import load_simulator
-    from kuaisim.studies.fidelity.evidence import Evidence
-    from kuaisim.studies.fidelity.page import fidelity_page
-    from kuaisim.studies.fidelity.verdicts import weaknesses
 
     evidence, file = Evidence.of(load_simulator(simulator)), Location.of(simulator) / PAGE
     file.write(fidelity_page(evidence).encode())
@@ -52,8 +52,8 @@ def simulators(
     json: Json = False,
 ) -> None:
     """Compare the response models, and test whether each ranks policies as the truth does."""
-    from kuaisim.studies.simulators.results import REWARD
-    from kuaisim.studies.simulators.study import SimulatorsStudy, run_study
+    from kuaisim.extras.studies.simulators.results import REWARD
+    from kuaisim.extras.studies.simulators.study import SimulatorsStudy, run_study
 
     study = SimulatorsStudy.parse(_parse_settings(settings, out))
     with reporting_progress(REWARD, rerun) as reporter:
@@ -73,7 +73,7 @@ def kuairec(
     json: Json = False,
 ) -> None:
     """Test whether sparse, biased data picks the wrong conversational recommender."""
-    from kuaisim.studies.kuairec.study import KuaiRecStudy, run_study
+    from kuaisim.extras.studies.kuairec.study import KuaiRecStudy, run_study
 
     given = _parse_settings(settings, out)
     methods = [*KuaiRecStudy.parse(given).methods, *(method or ())]
@@ -94,7 +94,7 @@ def estimators(
     json: Json = False,
 ) -> None:
     """Measure each off-policy estimator's error against the simulator's true values."""
-    from kuaisim.studies.estimators.study import EstimatorsStudy, run_study
+    from kuaisim.extras.studies.estimators.study import EstimatorsStudy, run_study
 
     study = EstimatorsStudy.parse(_parse_settings(settings, out))
     with reporting_progress("", rerun) as reporter:
@@ -103,7 +103,7 @@ def estimators(
 
 
 def _parse_settings(settings: list[str] | None, out: str) -> dict[str, Any]:
-    from kuaisim.platform.config.loader import as_mapping
+    from kuaisim.platform.config.experiment import as_mapping
 
     return {"storage": out, **as_mapping(settings or [])}
 

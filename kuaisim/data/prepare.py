@@ -15,7 +15,7 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
 from kuaisim.data.empty_days import DayRanges, empty_day_notes
-from kuaisim.data.files.progress_bar import hide_progress_bar
+from kuaisim.data.files.table import hide_progress_bar
 from kuaisim.data.history import Histories
 
 MIN_INTERACTIONS = 5

@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
+from kuaisim.data.custom.description import description_text
 from kuaisim.data.dataset import Dataset, RawLog, Rows
 from kuaisim.data.empty_days import date_of
+from kuaisim.data.guessing.draft import DescriptionNeeded
 from kuaisim.data.prepare import passing_filter
-from kuaisim.data.readers.guessing.draft import DescriptionNeeded
-from kuaisim.data.readers.schema import description_text
 
 
 def summarise(

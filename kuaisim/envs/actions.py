@@ -9,13 +9,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from kuaisim.core.devices import Rows, may_wait
 from kuaisim.core.errors import InputError
-from kuaisim.core.host_waits import Rows, may_wait
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.fusion import POOL_SIZE, CandidatePools
-from kuaisim.envs.item_index import catalogue_ranker
-from kuaisim.envs.observation import REQUEST
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.index import catalogue_ranker
+from kuaisim.ranking.pools import POOL_SIZE, CandidatePools
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+from kuaisim.simulator.observation import REQUEST
 from kuaisim.simulator.response import Noise, State
 
 

@@ -8,24 +8,23 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import on
+from kuaisim.core.devices import Rows, host_waits, on
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.host_waits import Rows, host_waits
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
-from kuaisim.envs.candidate_table import read_candidates
-from kuaisim.envs.candidates import Candidates
 from kuaisim.envs.compiled_step import CompiledStep
-from kuaisim.envs.dynamics.leave_rules import LeaveRule, step_leave_rule
-from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.dynamics.users import Cohort
+from kuaisim.envs.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.notes import fit_notes, repeat_rule_notes, reward_scale_notes, unused_effect_notes
-from kuaisim.envs.observation import REQUEST, USER
+from kuaisim.envs.rng import Purpose
 from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import CohortSize, TaskSettings
 from kuaisim.envs.step import Outcome, Step
+from kuaisim.envs.users import Cohort
+from kuaisim.ranking.candidate_table import read_candidates
+from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.observation import REQUEST, USER
 from kuaisim.simulator.response import State
 from kuaisim.simulator.simulator import Simulator
 

@@ -5,9 +5,9 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
-from kuaisim.envs.observation import REQUEST
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome, Step
+from kuaisim.simulator.observation import REQUEST
 
 
 class ListwiseSettings(TaskSettings):

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from kuaisim.core.statistics import Estimate, linearised, paired_ratios, point_estimate, ratio
 from kuaisim.envs.base import Tier
-from kuaisim.envs.dynamics.users import slate_similarity
 from kuaisim.envs.trajectories import Trajectories
-from kuaisim.simulator.return_model import CHURN
+from kuaisim.envs.users import slate_similarity
+from kuaisim.simulator.returns import CHURN
 from kuaisim.simulator.simulator import Simulator
 
 REVISION = 1

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from kuaisim.envs.observation import HISTORY
 from kuaisim.envs.scenarios.active import ActiveScenarios
+from kuaisim.simulator.fidelity.log_checks import leak_notes, stale_item_notes
 from kuaisim.simulator.leaving import ROWS_PER_REQUEST
-from kuaisim.simulator.validation.log_checks import leak_notes, stale_item_notes
+from kuaisim.simulator.observation import HISTORY
 
 _REWARD_SCALE_RATIO = 2
 """Reward weights get a warning if their scale differs from the default's by this factor."""

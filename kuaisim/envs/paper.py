@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.seeding import generator
-from kuaisim.envs.observation import ITEMS, PADDING
 from kuaisim.envs.plugins import Plugin
+from kuaisim.simulator.observation import ITEMS, PADDING
 from kuaisim.simulator.response import State
-from kuaisim.simulator.return_model import HORIZON
+from kuaisim.simulator.returns import HORIZON
 
 DEFAULTS = {"repeats": "allowed", "kappa": 1}
 _VECTOR_WIDTH = 64

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from kuaisim.core.devices import may_wait
 from kuaisim.core.errors import InputError
-from kuaisim.core.host_waits import may_wait
-from kuaisim.core.plugin_choices import Configurable, has_options
+from kuaisim.core.plugins.choices import Configurable, has_options
 from kuaisim.simulator.simulator import Simulator
 
 

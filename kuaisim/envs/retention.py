@@ -6,19 +6,19 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from kuaisim.core.devices import Rows
 from kuaisim.core.errors import InputError
-from kuaisim.core.host_waits import Rows
-from kuaisim.core.plugin_choices import Choice
+from kuaisim.core.plugins.choices import Choice
 from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
-from kuaisim.envs.dynamics.leave_rules import LEAVE_RULES, REQUESTS
-from kuaisim.envs.dynamics.return_rules import RETURN_RULES, FittedReturn, step_return_rule
-from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import GAP, REQUEST, SESSION, USER
+from kuaisim.envs.leave_rules import LEAVE_RULES, REQUESTS
 from kuaisim.envs.paper import GeometricReturn
+from kuaisim.envs.return_rules import RETURN_RULES, FittedReturn, step_return_rule
+from kuaisim.envs.rng import Purpose
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome, Step
+from kuaisim.simulator.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.simulator.response import State
-from kuaisim.simulator.return_model import CHURN, HORIZON, unobserved_days_notes
+from kuaisim.simulator.returns import CHURN, HORIZON, unobserved_days_notes
 
 
 class RetentionSettings(TaskSettings):

@@ -7,10 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.core.plugin_choices import Choice
+from kuaisim.core.plugins.choices import Choice
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.dynamics.leave_rules import INITIAL_TEMPER, LEAVE_RULES
-from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.envs.leave_rules import INITIAL_TEMPER, LEAVE_RULES
+from kuaisim.envs.rng import Purpose
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome
 from kuaisim.simulator.catalogue import Catalogue

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from kuaisim.core.plugin_choices import Choices
+from kuaisim.core.plugins.choices import Choices
 from kuaisim.core.settings import Neutral, RewardWeights, Seed, Settings
-from kuaisim.envs.candidate_table import CandidatesSetting
-from kuaisim.envs.dynamics.users import CohortSettings
-from kuaisim.envs.item_index import Retrieval, is_indexed
 from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.envs.users import CohortSettings
+from kuaisim.ranking.candidate_table import CandidatesSetting
+from kuaisim.ranking.index import Retrieval, is_indexed
 
 MAX_USERS = 100_000
 

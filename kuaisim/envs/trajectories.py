@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.observation import USER
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.observation import USER
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from pydantic import Field, field_validator
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
-from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.plugins.sources import plugins_in, source_digest
+from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.settings import Settings
 from kuaisim.core.statistics import is_significant, point_estimate, widened
-from kuaisim.core.user_modules import pinned
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate
-from kuaisim.evaluation.function_ranker import FunctionRanker
 from kuaisim.evaluation.held_out import HeldOut, score_held_out
 from kuaisim.evaluation.pair import pair
 from kuaisim.evaluation.verdict import SimulatedLift, Verdict, changes_sign, judge
+from kuaisim.policies.ranker_function import FunctionRanker
 from kuaisim.simulator.fit import refit
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning, unknown
 from kuaisim.core.paths import Location
-from kuaisim.core.plugin_choices import Choices
+from kuaisim.core.plugins.choices import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.core.statistics import point_estimate
@@ -29,17 +29,17 @@ from kuaisim.envs.metrics import Metrics, compute_metrics, per_user_totals, with
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.settings import MAX_USERS
 from kuaisim.envs.trajectories import Trajectories
-from kuaisim.evaluation.external_rankers import (
+from kuaisim.evaluation.metrics import METRICS, measure
+from kuaisim.policies.agents import FeaturePolicy, Predictor
+from kuaisim.policies.baselines import HEURISTIC_NAMES, HEURISTICS
+from kuaisim.policies.resolve import (
     ExternalRanker,
     is_code,
     is_evaluation_only,
     is_ranker,
     load_ranker,
 )
-from kuaisim.evaluation.feature_policy import FeaturePolicy, Predictor
-from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
-from kuaisim.evaluation.metrics.registry import METRICS, measure
-from kuaisim.evaluation.policy import Policy, load_policy
+from kuaisim.policies.trained import Policy, load_policy
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
 Resolved = Policy | ExternalRanker | FeaturePolicy | Callable[[Tensor], object] | str

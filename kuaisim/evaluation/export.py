@@ -9,9 +9,9 @@ from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.seeding import one_thread
 from kuaisim.evaluation.evaluate import default_task, evaluation_env
-from kuaisim.evaluation.fixed_rankings import FIXED_RANKINGS
-from kuaisim.evaluation.heuristics import HEURISTIC_NAMES, HEURISTICS
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.baselines import HEURISTIC_NAMES, HEURISTICS
+from kuaisim.policies.fixed_rankings import FIXED_RANKINGS
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 

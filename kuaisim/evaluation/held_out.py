@@ -11,15 +11,15 @@ from kuaisim.core.seeding import generator, one_thread
 from kuaisim.core.statistics import Estimate, mean_interval
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.observation import USER
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
 from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate, paired_estimate
-from kuaisim.evaluation.oracles import oracle_slates
 from kuaisim.evaluation.row_scores import policy_scores, row_rewards, simulator_scores
+from kuaisim.policies.oracles import oracle_slates
+from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.correction_fitting import split_randomised
+from kuaisim.simulator.fidelity.metrics import group_aucs
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.validation.metrics import group_aucs
 
 _MIN_USERS, _MAX_USERS, _MAX_ROWS_PER_USER = 1024, 16_384, 64
 _MAX_SCORES = 2**27

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kuaisim.evaluation.evaluate import PolicyLike, Resolved, evaluation_env, resolve
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.simulator import Simulator
 
 

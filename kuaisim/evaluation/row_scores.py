@@ -9,12 +9,12 @@ from torch import Tensor
 
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import USER
+from kuaisim.envs.rng import Purpose
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
-from kuaisim.evaluation.external_rankers import ExternalRanker
-from kuaisim.evaluation.oracles import expected_rewards
+from kuaisim.policies.oracles import expected_rewards
+from kuaisim.policies.resolve import ExternalRanker
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
 

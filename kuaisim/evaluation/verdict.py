@@ -5,9 +5,9 @@ from typing import Literal
 
 from kuaisim.core.statistics import Estimate, is_significant
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
+from kuaisim.simulator.fidelity.log_checks import leak_notes
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.validation.log_checks import leak_notes
 
 Verdict = Literal["better", "worse", "tie", "cannot_judge"]
 _ENOUGH_LISTED = 0.9

@@ -11,20 +11,20 @@ from warnings import warn
 import numpy as np
 from pydantic import Field
 
-from kuaisim.algorithms.offline.collected import check_free, write_collected
+from kuaisim.algorithms.training.collected import check_free, write_collected
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugin_sources import SentPlugins, live_plugins_in
+from kuaisim.core.plugins.sources import SentPlugins, live_plugins_in
+from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
-from kuaisim.core.user_modules import pinned
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import PolicyLike, resolve
-from kuaisim.evaluation.external_rankers import ExternalRanker
 from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, draws_by_itself
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.resolve import ExternalRanker
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 EPISODES, EPSILON = 10_000, 0.1

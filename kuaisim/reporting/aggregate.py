@@ -12,8 +12,7 @@ from kuaisim.core.statistics import Estimate, interval_around, linearised
 from kuaisim.envs.metrics import per_episode
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import Scores
-from kuaisim.reporting.boards import Board
-from kuaisim.reporting.current import grouped
+from kuaisim.reporting.grouping import Board, grouped
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kuaisim.core.statistics import bootstrap_intervals
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
-from kuaisim.reporting.boards import Board
+from kuaisim.reporting.grouping import Board
 from kuaisim.reporting.options import BANDS, Band
 from kuaisim.reporting.tables import row_name
 

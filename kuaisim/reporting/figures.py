@@ -18,10 +18,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from kuaisim.envs.registry import TASKS
-from kuaisim.reporting.boards import Report
-from kuaisim.reporting.charts import COLOURS
-from kuaisim.reporting.columns import metric_named
 from kuaisim.reporting.curves import Curve, band_note, curves
+from kuaisim.reporting.grouping import Report
+from kuaisim.reporting.page import COLOURS
+from kuaisim.reporting.report_tables import metric_named
 from kuaisim.reporting.tables import LOWER_IS_BETTER, heading
 from kuaisim.reporting.titles import contrasts
 

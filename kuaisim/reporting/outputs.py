@@ -6,12 +6,11 @@ from pathlib import Path
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.paths import Location
-from kuaisim.reporting.boards import Report
-from kuaisim.reporting.columns import NOT_METRICS, metric_named, short
-from kuaisim.reporting.formats import as_csv, markdown
-from kuaisim.reporting.latex import latex
+from kuaisim.reporting.formats import as_csv, latex, markdown
+from kuaisim.reporting.grouping import Report
 from kuaisim.reporting.options import FIGURE_OPTIONS, ReportOptions
 from kuaisim.reporting.report_page import html
+from kuaisim.reporting.report_tables import NOT_METRICS, metric_named, short
 
 TEXT_FORMATS: dict[str, Callable[[Report], str]] = {
     "html": html,

@@ -1,13 +1,110 @@
 """Renders one HTML file that needs no network. All text in it is escaped."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from itertools import cycle
+from typing import Any, Literal
 
 import jinja2
+import plotly.io
 from plotly.offline import get_plotlyjs
 
-from kuaisim.reporting.charts import Charts
 from kuaisim.reporting.tables import Table
+
+# Okabe and Ito's colours, which readers with a colour deficiency can tell apart, and then others.
+COLOURS = (
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#8c564b",
+    "#7b52ab", "#9a9a00", "#e0306a", "#888888", "#00b8b8", "#274e13",
+)  # fmt: skip
+LOG_AXIS = {"type": "log", "dtick": "D2"}
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[Any]
+    y: Sequence[float | None]
+    style: Literal["line", "points", "bars", "dashes"] = "line"
+    band: tuple[Sequence[float], Sequence[float]] | None = None
+    """The lower and the upper edge of a shaded interval."""
+
+    def traces(self, colour: str) -> Iterator[dict[str, Any]]:
+        x = [_escaped(value) if isinstance(value, str) else value for value in self.x]
+        if self.band:
+            low, high = self.band
+            outline = {"x": x + x[::-1], "y": [*low, *reversed(high)], "mode": "none"}
+            yield outline | {"fill": "toself", "fillcolor": f"{colour}26", "hoverinfo": "skip"}
+        line = {"color": colour, "width": 1.8}
+        yield {"name": _escaped(self.name), "x": x, "y": list(self.y)} | {
+            "line": {"mode": "lines+markers", "line": line, "marker": {"size": 4}},
+            "dashes": {"mode": "lines", "line": line | {"dash": "dash", "width": 1.2}},
+            "points": {"mode": "markers", "marker": {"color": colour, "size": 9, "opacity": 0.85}},
+            "bars": {"type": "bar", "marker": {"color": colour}},
+        }[self.style]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: str
+    y: str
+    series: Sequence[Series]
+    x_axis: Mapping[str, Any] = field(default_factory=dict)
+    """Extra Plotly settings for the axis."""
+    y_axis: Mapping[str, Any] = field(default_factory=dict)
+
+    def html(self, element: str, grid: "Charts") -> str:
+        axis = {"gridcolor": "#e8ebee", "zeroline": False, "automargin": True}
+        axis |= {"exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
+        layout = {
+            "title": {"text": _escaped(self.title), "font": {"size": 14}},
+            "xaxis": {"title": {"text": _escaped(self.x)}, **axis, **self.x_axis},
+            "yaxis": {"title": {"text": _escaped(self.y)}, **axis, **self.y_axis},
+            "font": {"family": "system-ui, sans-serif", "size": 11},
+            "margin": {"l": 55, "r": 15, "t": 45, "b": 45},
+            "hoverlabel": {"namelength": -1},
+            "showlegend": False,
+        }
+        colours = grid.legend
+        data = [trace for series in self.series for trace in series.traces(colours[series.name])]
+        return str(
+            plotly.io.to_html(
+                {"data": data, "layout": layout},
+                config={"displaylogo": False},
+                include_plotlyjs=False,
+                full_html=False,
+                default_height=f"{grid.height_px}px",
+                validate=False,
+                div_id=element,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Charts:
+    """A grid of charts that share one legend."""
+
+    charts: Sequence[Chart]
+    columns: int = 3
+    height_px: int = 300
+
+    @property
+    def legend(self) -> dict[str, str]:
+        names = dict.fromkeys(series.name for chart in self.charts for series in chart.series)
+        return dict(zip(names, cycle(COLOURS)))
+
+
+def axis_range(values: Iterable[float | None]) -> dict[str, Any]:
+    """Make axis settings that cover all the values, so that several charts can share a range."""
+    known = [value for value in values if value is not None] or [0]
+    margin = (max(known) - min(known)) / 15 or 0.1
+    return {"range": [min(known) - margin, max(known) + margin]}
+
+
+def _escaped(text: str) -> str:
+    """Plotly interprets HTML tags in its labels."""
+    return escape(text, quote=False)
 
 
 @dataclass(frozen=True)

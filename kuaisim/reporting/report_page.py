@@ -8,16 +8,26 @@ import pandas as pd
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import TIERS
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
-from kuaisim.reporting.boards import Board, Report
-from kuaisim.reporting.charts import LOG_AXIS, Chart, Charts, Series, axis_range
 from kuaisim.reporting.curves import Curve, band_note, curves
-from kuaisim.reporting.leaderboards import (
+from kuaisim.reporting.grouping import Board, Report
+from kuaisim.reporting.page import (
+    LOG_AXIS,
+    Bullets,
+    Chart,
+    Charts,
+    Details,
+    Heading,
+    Part,
+    Series,
+    axis_range,
+    render,
+)
+from kuaisim.reporting.report_tables import (
     across_scenarios,
     explanations,
     leaderboards,
     side_by_side,
 )
-from kuaisim.reporting.page import Bullets, Details, Heading, Part, render
 from kuaisim.reporting.tables import DIVERSITY, heading, row_name
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kuaisim.core.plugin_choices import PluginKind
-from kuaisim.envs.dynamics.leave_rules import LEAVE_RULES
-from kuaisim.envs.dynamics.return_rules import RETURN_RULES
+from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.envs.leave_rules import LEAVE_RULES
 from kuaisim.envs.registry import TASKS
+from kuaisim.envs.return_rules import RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.evaluation.evaluate import EvaluationSettings
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun

@@ -6,9 +6,17 @@ class's logged residuals. `amount_fitting` finds them all.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from kuaisim.core.seeding import generator
+from kuaisim.data.dataset import Dataset, Split
+from kuaisim.data.history import Histories
+from kuaisim.simulator.exclusions import find_exclusions
 
 
 @dataclass(frozen=True)
@@ -64,3 +72,206 @@ class AmountModel:
             factors = self.users[users, amount] * self.contexts[context, amount].prod(0)
             total += weights[amount] * (shares.clamp_min(0) * items * factors[:, None]).sum(-1)
         return total
+
+
+_DRIVERS, _CLASSES, _QUANTILES = 3, 8, 256
+_LEAST_GAIN = 0.005
+"""A behaviour defines classes if it explains this share of an amount's remaining variance."""
+_STDS = (0.1, 0.3, 1.0)
+"""The priors of the users' and the items' log factors. The validation rows choose each."""
+_SHARED_STD, _SWEEPS, _MAX_ROWS = 0.5, 6, 1_000_000
+_LARGEST_RATIO = 20
+"""A row counts as at most this many times its mean, so that one huge order moves no factor far."""
+
+
+_Gates = dict[int, bool]
+"""Maps each behaviour that can rule an amount out to the value at which the amount is always 0."""
+
+
+class _Factor(NamedTuple):
+    codes: Tensor
+    """(R,) each row's value of the factor."""
+    size: int
+    std: float
+
+
+def fit_amounts(dataset: Dataset, split: Split) -> AmountModel | None:
+    """Fit on the training and validation rows. Return None if the log has no amounts."""
+    if dataset.rows.amounts is None:
+        return None
+    # The choice model is of first choices, and a regular order is often far larger than a first.
+    is_used = dataset.rows.first_showings() if dataset.positives_only else True
+    known = (~split.test & is_used).nonzero()[:, 0]
+    known = known[torch.randperm(len(known), generator=generator(0, "amounts"))[:_MAX_ROWS]]
+    rows, valid = dataset.rows.select(known), split.valid[known]
+    assert rows.amounts is not None
+    parts = [_fit_one(dataset, rows, values.double(), valid) for values in rows.amounts.T]
+    axes = {"residuals": 0, "class_shares": 0}
+    stacked = {key: torch.stack([it[key] for it in parts], axes.get(key, 1)) for key in parts[0]}
+    return AmountModel(**{key: it.float() for key, it in stacked.items()})
+
+
+def amount_report(
+    model: AmountModel, names: tuple[str, ...], rows: Histories, feedback: Tensor, seed: int
+) -> dict[str, Any]:
+    """Compare these rows' amounts with simulated ones, given (R, draws, F) simulated feedback."""
+    assert rows.amounts is not None
+    draws = feedback.shape[1]
+    noise = torch.rand(len(rows), draws, len(names), generator=generator(seed, "amounts"))
+    contexts = rows.users.new_zeros(1, 0) if rows.contexts is None else rows.contexts.long()
+    drawn = model.draw(rows.users, rows.items[:, None].expand(-1, draws), feedback, noise, contexts)
+
+    def summary(values: Tensor) -> dict[str, float]:
+        median, high = np.quantile(values.numpy(), [0.5, 0.9]).tolist()
+        return {"mean": float(values.double().mean()), "median": median, "p90": high}
+
+    return {
+        name: {"logged": summary(rows.amounts[:, at]), "simulated": summary(drawn[..., at])}
+        for at, name in enumerate(names)
+    }
+
+
+def _fit_one(dataset: Dataset, rows: Histories, values: Tensor, valid: Tensor) -> dict[str, Tensor]:
+    feedback = rows.feedback.double()
+    gates = _gates(rows.feedback, values)
+    bits = feedback.new_ones(1) if dataset.positives_only else _class_bits(feedback, values, gates)
+    classes, features = (feedback @ bits).long(), dataset.item_attributes.codes.T.long()
+    contexts = [] if rows.contexts is None else list(rows.contexts.T.long())
+    shared = [_Factor(it, dataset.contexts.n_codes, 2 * _SHARED_STD) for it in contexts]
+    shared += [_Factor(it[rows.items], int(it.max()) + 1, _SHARED_STD) for it in features]
+
+    def factors(user_std: float, item_std: float) -> list[_Factor]:
+        users = _Factor(rows.users, rows.n_users, user_std)
+        return [*shared, users, _Factor(rows.items, len(dataset.item_ids), item_std)]
+
+    def validation_loss(stds: tuple[float, float]) -> float:
+        means = _regress(values, classes, factors(*stds), ~valid)[0]
+        return float((values / means).clamp_max(_LARGEST_RATIO).add(means.log())[valid].sum())
+
+    stds = min(((_STDS[1], it) for it in _STDS), key=validation_loss)
+    stds = min(((it, stds[1]) for it in _STDS), key=validation_loss)
+    means, effects = _regress(values, classes, factors(*stds), torch.ones_like(valid))
+
+    of_contexts = torch.zeros(dataset.contexts.n_codes, _CLASSES, dtype=torch.float64)
+    items = effects[-1] + sum(
+        it[codes] for it, codes in zip(effects[len(contexts) :], features, strict=False)
+    )
+    for effect, codes in zip(effects, contexts, strict=False):
+        present = codes.unique()
+        of_contexts[present] = effect[present] - effect[0]
+        items = items + effect[0]
+    users, items, of_contexts = effects[-2].exp(), items.exp(), of_contexts.exp()
+
+    # Each class is scaled so that its rows' total is the logged one.
+    fitted = users[rows.users, classes] * items[rows.items, classes]
+    for codes in contexts:
+        fitted *= of_contexts[codes, classes]
+    logged, modelled = (classes.bincount(it, _CLASSES) for it in (values, fitted))
+    items *= logged / modelled.clamp_min(1e-30)
+    residuals = torch.stack([_bin_means((values / means)[classes == it]) for it in range(_CLASSES)])
+    stand_ins = _stand_ins(classes, bits, gates)
+    return {
+        "bits": bits,
+        "users": users[:, stand_ins],
+        "items": items[:, stand_ins],
+        "contexts": of_contexts[:, stand_ins],
+        "residuals": residuals[stand_ins],
+        "class_shares": _class_shares(bits, feedback, classes, gates),
+    }
+
+
+def _gates(feedback: Tensor, values: Tensor) -> _Gates:
+    """Find the amount's gates. If it needs a purchase, which needs a click, the click is none."""
+    rules = find_exclusions(torch.column_stack([feedback, values > 0]))
+    excluded = {frozenset([rule[:2], rule[2:]]) for rule in rules}
+    found = [rule[:2] for rule in rules if rule[2:] == (feedback.shape[1], True)]
+    gates: _Gates = {}
+    for behaviour, value in sorted(found, key=lambda gate: (feedback[:, gate[0]] != gate[1]).sum()):
+        others = ({(behaviour, value), (other, not closed)} for other, closed in gates.items())
+        if len(gates) < _DRIVERS and not any(pair in excluded for pair in others):
+            gates[behaviour] = value
+    return gates
+
+
+def _class_bits(feedback: Tensor, values: Tensor, gates: _Gates) -> Tensor:
+    """Choose the behaviours that define the classes: the gates, and then others one at a time."""
+    values = values.clamp_max(_LARGEST_RATIO * values.sum() / (values > 0).sum().clamp_min(1))
+
+    def error(bits: Tensor) -> float:
+        classes = (feedback @ bits).long()
+        means = classes.bincount(values) / classes.bincount().clamp_min(1)
+        return float((values - means[classes]).square().sum())
+
+    bits = feedback.new_zeros(feedback.shape[1])
+    for place, behaviour in enumerate(gates):
+        bits[behaviour] = 2**place
+    for place in range(len(gates), min(_DRIVERS, len(bits))):
+        options = torch.eye(len(bits), dtype=bits.dtype)[bits == 0] * 2**place + bits
+        if error(best := min(options, key=error)) >= (1 - _LEAST_GAIN) * error(bits):
+            break
+        bits = best
+    return bits
+
+
+def _regress(
+    values: Tensor, classes: Tensor, factors: list[_Factor], used: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """Fit on the `used` rows. Return every row's mean, and each factor's (size, C) log effects."""
+    weights = used.double()
+    counts = classes.bincount(weights, _CLASSES).clamp_min(1)
+    levels = classes.bincount(values * weights, _CLASSES) / counts
+    means = levels.clamp_min(1e-9)[classes]
+    effects = [values.new_zeros(it.size * _CLASSES) for it in factors]
+    cells = [it.codes * _CLASSES + classes for it in factors]
+    for _ in range(_SWEEPS):  # Each factor in turn takes a bounded step of Fisher scoring.
+        ratios = (values / means).clamp_max(_LARGEST_RATIO)
+        centres = (classes.bincount(ratios * weights, _CLASSES) / counts).clamp_min(1e-9)
+        means *= centres[classes]
+        variances = classes.bincount((ratios / centres[classes] - 1).square() * weights, _CLASSES)
+        precisions = weights * (levels > 0)[classes] / (variances / counts).clamp_min(0.01)[classes]
+        for factor, effect, cell in zip(factors, effects, cells, strict=True):
+            errors = (values / means).clamp_max(_LARGEST_RATIO) - 1
+            gradient = cell.bincount(errors * precisions, len(effect)) - effect / factor.std**2
+            step = (gradient / (cell.bincount(precisions, len(effect)) + factor.std**-2)).clamp(
+                -1, 1
+            )
+            effect += step
+            means *= step.exp()[cell]
+    return means, [it.view(-1, _CLASSES) for it in effects]
+
+
+def _bin_means(ratios: Tensor) -> Tensor:
+    """Return the means of Q equally likely bins, scaled to a mean of 1. They keep a long tail."""
+    if not ratios.any():
+        return ratios.new_ones(_QUANTILES)
+    totals = pad(ratios.sort().values.cumsum(0), (1, 0)).numpy()
+    edges = np.interp(np.linspace(0, len(ratios), _QUANTILES + 1), np.arange(len(totals)), totals)
+    return torch.tensor(np.diff(edges) * _QUANTILES / totals[-1])
+
+
+def _stand_ins(classes: Tensor, bits: Tensor, gates: _Gates) -> Tensor:
+    """Map each class that the log lacks to the nearest that it has.
+
+    The class of no behaviour stays itself, as does one that a gate closes. Without rows, it is 0.
+    """
+    present = classes.unique().tolist()
+
+    def stand_in(own: int) -> int:
+        is_closed = any(bool(own & int(bits[gate])) == closed for gate, closed in gates.items())
+        if is_closed or not own:
+            return own
+        return int(min(present, key=lambda other: (other ^ own).bit_count()))
+
+    return torch.tensor([stand_in(own) for own in range(_CLASSES)])
+
+
+def _class_shares(bits: Tensor, feedback: Tensor, classes: Tensor, gates: _Gates) -> Tensor:
+    """Regress the classes on their behaviours. A row with none always counts."""
+    table = pad(feedback * (bits > 0), (1, 0), value=1)
+    table = torch.cat([table, torch.eye(1, table.shape[1], dtype=table.dtype)])
+    needed = [behaviour for behaviour, closed in gates.items() if not closed]
+    if needed:  # Without the behaviour that the amount needs, no column may predict any of it.
+        table = table * ~table[table[:, 1 + needed[0]] == 0].any(0)
+    targets = one_hot(pad(classes, (0, 1)), _CLASSES).double()
+    shares: Tensor = torch.linalg.pinv(table.T @ table) @ (table.T @ targets)
+    return shares

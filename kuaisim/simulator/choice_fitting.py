@@ -9,14 +9,13 @@ from torch.nn.functional import pad
 
 from kuaisim.core.seeding import generator
 from kuaisim.core.settings import Settings
-from kuaisim.data.dataset import Dataset
+from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
-from kuaisim.data.split import Split
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.models.choice import RANK, ChoiceModel
-from kuaisim.simulator.repeats import MIN_ROWS, WINDOW, repeat_report
 from kuaisim.simulator.response import select
+from kuaisim.simulator.slate_effects import MIN_ROWS, WINDOW, repeat_report
 from kuaisim.simulator.solvers import minimise
 
 DEFAULT_RATE = 0.01

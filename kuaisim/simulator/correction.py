@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.joint_behaviours import JointBehaviours
+from kuaisim.simulator.models.link import JointBehaviours
 from kuaisim.simulator.response import ResponseModel, State
 
 TERMS = ("level", "match", "popularity")

@@ -15,7 +15,7 @@ from kuaisim.data.history import Histories
 from kuaisim.simulator.correction import TERMS, CorrectedResponses, Correction
 from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.joint_behaviours import JointBehaviours
+from kuaisim.simulator.models.link import JointBehaviours
 from kuaisim.simulator.solvers import minimise
 from kuaisim.simulator.training import start_scores
 

@@ -10,38 +10,32 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugin_choices import as_data
-from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.plugins.choices import as_data
+from kuaisim.core.plugins.sources import plugins_in, source_digest
+from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.seeding import derive_seed, one_thread, seeded
 from kuaisim.core.settings import Seed, Settings
-from kuaisim.core.user_modules import pinned
 from kuaisim.data.contexts import Contexts
-from kuaisim.data.dataset import Dataset
+from kuaisim.data.dataset import Dataset, Split, split_rows
 from kuaisim.data.prepare import check_learnable
-from kuaisim.data.split import Split, split_rows
 from kuaisim.simulator import choice_fitting
-from kuaisim.simulator.amount_fitting import amount_report, fit_amounts
-from kuaisim.simulator.amounts import AmountModel
+from kuaisim.simulator.amounts import AmountModel, amount_report, fit_amounts
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction_fitting import fit_correction
-from kuaisim.simulator.exposure import Block, ExposureModel
-from kuaisim.simulator.exposure_fitting import fit_exposure
+from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
+from kuaisim.simulator.fidelity import held_out
+from kuaisim.simulator.fidelity.drift import drift
+from kuaisim.simulator.fidelity.held_out import on_unbiased_rows
+from kuaisim.simulator.fidelity.log_checks import known_item_share
 from kuaisim.simulator.leaving import fit_leaving
-from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.registry import fitted_model
-from kuaisim.simulator.models.settings import FittedSettings
-from kuaisim.simulator.positions import position_effects
-from kuaisim.simulator.repeats import fit_repeats
 from kuaisim.simulator.response import Preset, ResponseModel
-from kuaisim.simulator.return_fitting import fit_returns
-from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.stored_log import StoredLog
+from kuaisim.simulator.returns import fit_returns
+from kuaisim.simulator.simulator import Simulator, StoredLog
+from kuaisim.simulator.slate_effects import fit_repeats, position_effects
 from kuaisim.simulator.training import OnEpoch, train
-from kuaisim.simulator.validation import fidelity
-from kuaisim.simulator.validation.drift import drift
-from kuaisim.simulator.validation.log_checks import known_item_share
-from kuaisim.simulator.validation.unbiased import on_unbiased_rows
 
 REVISION = "0.3.0"
 """Change this when a change to the code alters a fit, so that cached fits are redone."""
@@ -117,12 +111,12 @@ def fit(
         found = {
             "model": config.model,
             "epoch": epoch,
-            "validation": fidelity.on_validation_rows(model, dataset, split),
-            **fidelity.on_test_rows(model, dataset, split, catalogue, seed, amounts),
+            "validation": held_out.on_validation_rows(model, dataset, split),
+            **held_out.on_test_rows(model, dataset, split, catalogue, seed, amounts),
             "unbiased": on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
             "correction": correction_report,
             "drift": drift(model, dataset, seed),
-            "session_lengths": fidelity.session_lengths(dataset),
+            "session_lengths": held_out.session_lengths(dataset),
             "positions": position_effects(model, dataset.contexts, dataset.behaviours.names),
             "repeats": fit_repeats(dataset, split, model),
         }
@@ -153,7 +147,7 @@ def _choice_findings(
     dataset, found = log.dataset, {}
     rows = dataset.rows.select(log.split.test & dataset.rows.first_showings())
     if amounts is not None and len(rows):
-        feedback = rows.feedback[:, None].float().expand(-1, fidelity.draws_per_row(len(rows)), -1)
+        feedback = rows.feedback[:, None].float().expand(-1, held_out.draws_per_row(len(rows)), -1)
         found["amounts"] = amount_report(amounts, dataset.amounts, rows, feedback, seed)
     return found | {
         "model": model.name,

@@ -9,15 +9,14 @@ import torch
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import ResultWarning
 from kuaisim.data.dataset import SplitRule
-from kuaisim.data.load import LoadSettings
 from kuaisim.data.prepare import MIN_INTERACTIONS
-from kuaisim.data.readers.registry import Data
+from kuaisim.data.readers.registry import Data, LoadSettings
+from kuaisim.simulator.fidelity.log_checks import leak_notes
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.fit import fit as fit_dataset
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.response import Preset
 from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.validation.log_checks import leak_notes
 
 
 class FitSettings(LoadSettings, FitConfig):

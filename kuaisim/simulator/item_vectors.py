@@ -14,8 +14,7 @@ from kuaisim.core.seeding import seeded
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
-from kuaisim.simulator.exposure import Block, TwoTowers
-from kuaisim.simulator.exposure_fitting import train_towers
+from kuaisim.simulator.exposure import Block, TwoTowers, train_towers
 
 VECTOR_WIDTH = 32
 _CHUNK_ITEMS = 8192

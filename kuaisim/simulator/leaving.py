@@ -10,8 +10,7 @@ import pandas as pd
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.data.dataset import Dataset
-from kuaisim.data.split import Split
+from kuaisim.data.dataset import Dataset, Split
 from kuaisim.simulator.solvers import minimise
 
 ROWS_PER_REQUEST = 6

@@ -1,6 +1,7 @@
 """A simulator: a catalogue, the users' logged histories, and the models that were fitted."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,23 +13,78 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
-from kuaisim.core.live_plugins import LivePlugins
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugin_sources import live_plugins_in, plugins_in, source_digest
+from kuaisim.core.plugins.interactive import LivePlugins
+from kuaisim.core.plugins.sources import live_plugins_in, plugins_in, source_digest
 from kuaisim.core.seeding import one_thread, seeded
-from kuaisim.core.serialization import Bundle, Format
+from kuaisim.core.serialization import Bundle, Format, Part
+from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
 from kuaisim.simulator.exclusions import Exclusion
-from kuaisim.simulator.exposure import ExposureModel, TwoTowers
+from kuaisim.simulator.exposure import Block, ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.registry import model_name, stored_model
 from kuaisim.simulator.response import Preset, ResponseModel
-from kuaisim.simulator.return_model import ReturnModel
-from kuaisim.simulator.stored_log import StoredLog
+from kuaisim.simulator.returns import ReturnModel
+
+
+@dataclass(frozen=True)
+class StoredLog:
+    dataset: Dataset
+    """Once stored, it has the order of each user's rows, but not their times."""
+    split: Split
+    block: Block
+
+    def stored(self) -> dict[str, Part]:
+        """Return the files. The logged rows themselves are the simulator's `histories`."""
+        dataset, block = self.dataset, {f"block_{key}": it for key, it in vars(self.block).items()}
+        tensors = {"order": dataset.past_lengths().int(), **vars(self.split), **block}
+        if dataset.propensities is not None:
+            tensors["propensities"] = dataset.propensities
+        parts: dict[str, Part] = {"log": tensors}
+        if dataset.unbiased is not None and dataset.randomised:
+            parts["randomised"] = dataset.unbiased.rows.tensors()
+        return parts
+
+    @classmethod
+    def from_stored(cls, bundle: Bundle, catalogue: Catalogue, rows: Histories) -> Self:
+        tensors, report = bundle.tensors("log"), bundle.about["fit"]
+        if choices := report.get("choices"):
+            rates = {catalogue.behaviours.primary: choices["rate"]}
+        else:
+            rates = report["correction"]["stated_rates"]
+        dataset = Dataset(
+            name=bundle.about["name"],
+            behaviours=catalogue.behaviours,
+            user_ids=catalogue.user_ids,
+            item_ids=catalogue.item_ids,
+            user_attributes=catalogue.user_attributes,
+            item_attributes=catalogue.item_attributes,
+            contexts=catalogue.contexts,
+            timed=False,
+            split=report["split"],
+            random_rates=rates,
+            amounts=tuple(catalogue.amounts),
+            positives_only=bool(choices),
+            propensities=tensors.get("propensities"),
+            **_untimed(rows, tensors["order"]),
+        )
+        if "randomised" in bundle.parts:
+            random = Histories(rows.n_users, **bundle.tensors("randomised"))
+            unbiased = replace(dataset, propensities=None, **_untimed(random, random.positions))
+            dataset = replace(dataset, unbiased=unbiased, randomised=True)
+        split = Split(tensors["train"], tensors["valid"], tensors["test"])
+        return cls(dataset, split, Block(tensors["block_users"], tensors["block_items"]))
+
+
+def _untimed(rows: Histories, order: Tensor) -> dict[str, Any]:
+    zeros = torch.zeros(len(rows), dtype=torch.int64)
+    return {"rows": rows, "times": order.long(), "days": zeros, "session_keys": zeros}
+
 
 FORMAT = Format("simulator", version=3, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.

@@ -6,15 +6,15 @@ import torch
 import kuaisim
 from examples.reinforce import Reinforce
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.data.split import split_rows
-from kuaisim.envs.dynamics.rng import Purpose
+from kuaisim.data.dataset import split_rows
 from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.metrics import lift
-from kuaisim.envs.observation import FEEDBACK, REQUEST, USER
 from kuaisim.envs.retention import RetentionEnv, RetentionSettings
+from kuaisim.envs.rng import Purpose
 from kuaisim.envs.session import SessionEnv, SessionSettings
 from kuaisim.envs.step import Outcome
 from kuaisim.simulator.fit import catalogue_of
+from kuaisim.simulator.observation import FEEDBACK, REQUEST, USER
 from tests.helpers import altered, train_without_ray
 
 QUICK = {"batch_size": 128, "tau": 0.05}

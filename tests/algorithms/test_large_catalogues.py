@@ -8,12 +8,12 @@ import torch
 import kuaisim
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.envs.item_index import ItemIndex
-from kuaisim.envs.item_lists import repeated, within
-from kuaisim.envs.observation import ITEMS, PADDING, WIDTH
-from kuaisim.envs.topk import TopKRanker
 from kuaisim.evaluation.evaluate import evaluation_env
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.trained import Policy
+from kuaisim.ranking.index import ItemIndex
+from kuaisim.ranking.item_lists import repeated, within
+from kuaisim.ranking.topk import TopKRanker
+from kuaisim.simulator.observation import ITEMS, PADDING, WIDTH
 from tests.helpers import ONLINE_BASELINES, generator, train_without_ray, untrained
 
 
@@ -92,7 +92,7 @@ def test_a_policy_that_was_trained_without_the_index_keeps_exact_rankings(simula
         untrained(ALGORITHMS["ddpg"], simulator, "session"),
         {"task": "session", "env": {}, "evaluation": {}},
     )
-    monkeypatch.setattr("kuaisim.envs.item_index.MOST_EXACT_ITEMS", 10)
+    monkeypatch.setattr("kuaisim.ranking.index.MOST_EXACT_ITEMS", 10)
     policy = Policy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
     assert not evaluation_env(policy, simulator, "session").env.settings.is_indexed(
         simulator.n_items

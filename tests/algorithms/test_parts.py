@@ -14,13 +14,13 @@ from torch.nn.functional import normalize
 import kuaisim
 from kuaisim.algorithms.base import Exploration
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.collector import Collector
-from kuaisim.algorithms.encoders.registry import make_encoder
+from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rlur import ReturnTimes
 from kuaisim.algorithms.settings import NetworkSettings
-from kuaisim.envs.observation import FEEDBACK, ITEMS
+from kuaisim.algorithms.training.collector import Collector
 from kuaisim.envs.session import SessionEnv, SessionSettings
+from kuaisim.simulator.observation import FEEDBACK, ITEMS
 from tests.helpers import exact_log_prob, generator, train_without_ray, untrained
 
 

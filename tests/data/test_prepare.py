@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from kuaisim import InputError
 from kuaisim.data.attributes import MAX_VALUES, Attributes
 from kuaisim.data.behaviours import Behaviours, pack, unpack
-from kuaisim.data.dataset import RawLog, Rows
+from kuaisim.data.dataset import RawLog, Rows, split_rows
 from kuaisim.data.prepare import k_core, prepare
-from kuaisim.data.split import split_rows
 from kuaisim.data.summary import summarise
 
 ROWS = st.lists(st.tuples(*[st.integers(0, 4)] * 4, st.booleans()), max_size=40).map(

@@ -5,8 +5,7 @@ import scipy.stats
 import torch
 
 from kuaisim import InputError
-from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.data.synthetic_world import true_probabilities
+from kuaisim.data.synthetic import SyntheticLog, true_probabilities
 
 
 def test_the_seed_decides_the_files(tmp_path):

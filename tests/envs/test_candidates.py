@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kuaisim
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.observation import ITEMS, USER, WIDTH
-from kuaisim.envs.topk import TopKRanker, top_unseen
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.topk import TopKRanker, top_unseen
+from kuaisim.simulator.observation import ITEMS, USER, WIDTH
 from tests.helpers import candidate_table, generator, random_actions, random_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.envs.observation import USER
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.trained import Policy
+from kuaisim.simulator.observation import USER
 from tests.helpers import untrained
 
 

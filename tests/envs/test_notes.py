@@ -4,8 +4,8 @@ import pytest
 
 import kuaisim
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.studies.fidelity.evidence import Evidence
-from kuaisim.studies.fidelity.verdicts import weaknesses
+from kuaisim.reporting.fidelity.evidence import Evidence
+from kuaisim.reporting.fidelity.weaknesses import weaknesses
 
 pytestmark = pytest.mark.filterwarnings("error::kuaisim.core.errors.ResultWarning")
 

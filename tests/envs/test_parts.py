@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.core.seeding import derive_seed
-from kuaisim.envs.dynamics import rng
+from kuaisim.envs import rng
 from kuaisim.envs.features import Features
-from kuaisim.envs.observation import FEEDBACK, HISTORY, ITEMS, PADDING, REQUEST, USER, WIDTH
-from kuaisim.envs.topk import TopKRanker, top_unseen
+from kuaisim.ranking.topk import TopKRanker, top_unseen
+from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PADDING, REQUEST, USER, WIDTH
 from tests.helpers import generator
 
 

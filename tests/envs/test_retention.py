@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kuaisim
-from kuaisim.envs.dynamics import rng
-from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.fusion import CandidatePools
-from kuaisim.envs.observation import FEEDBACK, GAP, ITEMS, REQUEST, SESSION, USER
+from kuaisim.envs import rng
+from kuaisim.envs.rng import Purpose
+from kuaisim.ranking.pools import CandidatePools
+from kuaisim.simulator.observation import FEEDBACK, GAP, ITEMS, REQUEST, SESSION, USER
 from kuaisim.simulator.simulator import Simulator
 from tests.helpers import generator, random_actions
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.envs.dynamics.leave_rules import Temper
-from kuaisim.envs.observation import ITEMS, REQUEST, USER
+from kuaisim.envs.leave_rules import Temper
 from kuaisim.envs.session import SessionSettings
+from kuaisim.simulator.observation import ITEMS, REQUEST, USER
 from tests.envs.plain import PlainUser
 from tests.helpers import generator, random_actions, random_slates
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.core.host_waits import host_waits
+from kuaisim.core.devices import host_waits
 from kuaisim.envs import compiled_step
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from tests.helpers import generator, random_actions

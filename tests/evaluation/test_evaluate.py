@@ -5,8 +5,8 @@ import torch
 
 import kuaisim
 from kuaisim.envs.metrics import lift
-from kuaisim.envs.observation import ITEMS, USER
-from kuaisim.evaluation.heuristics import HEURISTICS, popular, random
+from kuaisim.policies.baselines import HEURISTICS, popular, random
+from kuaisim.simulator.observation import ITEMS, USER
 
 
 def test_the_references_rank_as_they_should(any_simulator):

@@ -10,12 +10,12 @@ import kuaisim
 from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
-from kuaisim.evaluation.policy import Policy
 from kuaisim.evaluation.row_scores import policy_scores
 from kuaisim.evaluation.verdict import SimulatedLift, judge
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.fit import fit
-from kuaisim.simulator.models.ground_truth import GroundTruthModel
+from kuaisim.simulator.models.known_truth import GroundTruthModel
 from tests.helpers import altered, generator, untrained
 
 METRIC = "request/avg_l_reward"

@@ -17,7 +17,7 @@ from kuaisim.platform.tracking.mlflow_writer import (
     REQUESTED_AT_TAG,
 )
 from kuaisim.platform.tracking.tracker import connect
-from kuaisim.reporting.latex import document
+from kuaisim.reporting.formats import document
 from kuaisim.reporting.tables import Table, heading
 from tests.reporting.test_report import log_run
 

@@ -2,11 +2,10 @@
 
 import pytest
 
-from kuaisim.reporting.charts import Chart, Charts, Series
-from kuaisim.reporting.page import Bullets, Heading, render
+from kuaisim.reporting.fidelity.evidence import Evidence
+from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.page import Bullets, Chart, Charts, Heading, Series, render
 from kuaisim.reporting.tables import Table
-from kuaisim.studies.fidelity.evidence import Evidence
-from kuaisim.studies.fidelity.page import fidelity_page
 
 NAME = '</script><b id="x">é & co</b>'
 

@@ -17,7 +17,7 @@ from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, TRIAL_TAG
 from kuaisim.platform.tracking.tracker import connect
-from kuaisim.reporting.columns import best_of
+from kuaisim.reporting.report_tables import best_of
 from kuaisim.reporting.titles import title
 from tests.reporting.test_figures import texts
 

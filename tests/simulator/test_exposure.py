@@ -6,10 +6,9 @@ import torch
 
 import kuaisim
 from kuaisim.core.seeding import seeded
+from kuaisim.data.dataset import split_rows
 from kuaisim.data.history import Histories
-from kuaisim.data.split import split_rows
-from kuaisim.simulator.exposure import Block, TwoTowers
-from kuaisim.simulator.exposure_fitting import fit_exposure
+from kuaisim.simulator.exposure import Block, TwoTowers, fit_exposure
 from kuaisim.simulator.fit import catalogue_of
 from tests.helpers import generator
 

@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import kuaisim
-from kuaisim.data.split import split_rows
+from kuaisim.data.dataset import split_rows
 from kuaisim.simulator.fit import FitConfig, fit
 from tests.helpers import generator, scramble_test_days
 

@@ -7,11 +7,11 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.envs.observation import USER
-from kuaisim.evaluation.oracles import expected_rewards
-from kuaisim.studies.fidelity.evidence import Evidence
-from kuaisim.studies.fidelity.page import fidelity_page
-from kuaisim.studies.fidelity.verdicts import weaknesses
+from kuaisim.policies.oracles import expected_rewards
+from kuaisim.reporting.fidelity.evidence import Evidence
+from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.fidelity.weaknesses import weaknesses
+from kuaisim.simulator.observation import USER
 from tests.helpers import BASELINES, generator, random_slates, train_without_ray, untrained
 from tests.simulator import shop as known
 

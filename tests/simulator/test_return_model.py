@@ -6,10 +6,9 @@ import pytest
 import scipy.stats
 import torch
 
-from kuaisim.data.load import LoadSettings
+from kuaisim.data.readers.registry import LoadSettings
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.return_fitting import Sessions, fit_returns
-from kuaisim.simulator.return_model import draw_day
+from kuaisim.simulator.returns import Sessions, draw_day, fit_returns
 from tests.helpers import generator
 
 

@@ -14,7 +14,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.models.registry import FITTED
 from tests.helpers import BASELINES, kuaisim_json, unreported, untrained
 from tests.stored.answers import SWEEP, answers_of, sweep_answers

@@ -9,10 +9,10 @@ import torch
 
 import kuaisim
 from kuaisim.data.readers.registry import read_log
-from kuaisim.evaluation.policy import Policy
 from kuaisim.extend import Algorithm, Decision, LeaveRule, NetworkSettings
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.checks import _try_networks
+from kuaisim.policies.trained import Policy
 from tests.helpers import untrained
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kuaisim.core.host_waits import may_wait
+from kuaisim.core.devices import may_wait
 
 Columns = dict[str, Tensor]
 """The fields of a `Batch` in one flat dict, as they are stored and sent."""

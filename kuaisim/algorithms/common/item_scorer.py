@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
-from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders import STATE
 from kuaisim.algorithms.problem import Problem
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.item_index import ItemIndex
-from kuaisim.envs.item_lists import within
-from kuaisim.envs.observation import HISTORY, ITEMS
-from kuaisim.envs.topk import TopKRanker
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.index import ItemIndex
+from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.topk import TopKRanker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+from kuaisim.simulator.observation import HISTORY, ITEMS
 
 _OWN_OFFSETS = 4096
 _SPARE = 72

@@ -10,7 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from kuaisim.algorithms.base import Exploration
 from kuaisim.algorithms.common.layers import mlp
-from kuaisim.algorithms.encoders.base import STATE
+from kuaisim.algorithms.encoders import STATE
 
 
 class Actor(nn.Module):

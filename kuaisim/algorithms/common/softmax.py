@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.problem import Problem
-from kuaisim.envs.item_lists import within
-from kuaisim.envs.observation import ITEMS, USER
-from kuaisim.envs.topk import top_unseen
+from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.topk import top_unseen
+from kuaisim.simulator.observation import ITEMS, USER
 
 EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""

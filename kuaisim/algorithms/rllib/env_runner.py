@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import ray
+import torch
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.checkpoints import Checkpointable
 from ray.rllib.utils.metrics import (
     EPISODE_RETURN_MEAN,
@@ -19,11 +20,23 @@ from ray.rllib.utils.metrics import (
 )
 
 from kuaisim.algorithms.base import Algorithm
-from kuaisim.algorithms.common.collector import Collector
-from kuaisim.algorithms.common.trainer import sampling_seed
-from kuaisim.algorithms.rllib.batches import to_rllib
+from kuaisim.algorithms.common.batch import Columns
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.training.collector import Collector
+from kuaisim.algorithms.training.trainer import sampling_seed
 from kuaisim.envs.adapters.rllib import CohortEnv
+
+
+def to_rllib(columns: Columns) -> MultiAgentBatch:
+    """The columns become NumPy arrays, which Ray moves without pickling."""
+    rows = SampleBatch({name: column.numpy() for name, column in columns.items()})
+    return MultiAgentBatch({DEFAULT_MODULE_ID: rows}, env_steps=len(rows))
+
+
+def from_rllib(batch: MultiAgentBatch) -> Columns:
+    """The columns are copied, since arrays in Ray's object store are read-only."""
+    rows = batch.policy_batches[DEFAULT_MODULE_ID]
+    return {name: torch.tensor(column) for name, column in rows.items()}
 
 
 class ColumnarRunner(EnvRunner, Checkpointable):

@@ -13,8 +13,8 @@ from torch.nn.utils import parameters_to_vector
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.networks import parameters_of
-from kuaisim.algorithms.common.updates import means, run_updates
 from kuaisim.algorithms.rllib.module import AlgorithmModule
+from kuaisim.algorithms.training.trainer import means, run_updates
 from kuaisim.core.devices import on
 
 REPORTED = "reported"

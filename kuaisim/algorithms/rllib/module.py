@@ -11,9 +11,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.settings import AlgorithmSettings
-from kuaisim.core.live_plugins import LivePlugins, is_live, name_of
-from kuaisim.core.plugin_choices import as_data
-from kuaisim.core.plugin_sources import live_plugins_in
+from kuaisim.core.plugins.choices import as_data
+from kuaisim.core.plugins.interactive import LivePlugins, is_live, name_of
+from kuaisim.core.plugins.sources import live_plugins_in
 from kuaisim.simulator.simulator import Simulator
 
 

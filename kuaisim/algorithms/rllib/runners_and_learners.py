@@ -15,12 +15,12 @@ from ray.rllib.utils.metrics import (
 )
 from torch import Tensor
 
-from kuaisim.algorithms.common.buffers import buffer_for
-from kuaisim.algorithms.common.weight_averaging import WeightAverage
 from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, node_name
-from kuaisim.algorithms.rllib.batches import from_rllib, to_rllib
 from kuaisim.algorithms.rllib.config import ColumnarConfig
+from kuaisim.algorithms.rllib.env_runner import from_rllib, to_rllib
 from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.algorithms.training.buffers import buffer_for
+from kuaisim.algorithms.training.trainer import WeightAverage
 
 
 class ColumnarAlgorithm(BaseAlgorithm):

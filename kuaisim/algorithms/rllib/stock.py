@@ -15,11 +15,11 @@ from ray.rllib.utils.metrics import (
 from ray.tune.registry import get_trainable_cls
 from torch import Tensor
 
-from kuaisim.algorithms.common.weight_averaging import WeightAverage
 from kuaisim.algorithms.rllib.algorithm import node_name
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
 from kuaisim.algorithms.stock import StockSettings
+from kuaisim.algorithms.training.trainer import WeightAverage
 from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.adapters.rllib import register_rllib

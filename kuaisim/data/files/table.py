@@ -16,7 +16,6 @@ import pandas as pd
 from kuaisim.core.errors import InputError
 from kuaisim.core.temporary import reporting_full_disk, temporary_folder
 from kuaisim.data.files.kinds import ID, Kind, literal
-from kuaisim.data.files.progress_bar import hide_progress_bar
 from kuaisim.data.files.sources import (
     MAX_COLUMNS,
     OpenedSource,
@@ -25,6 +24,13 @@ from kuaisim.data.files.sources import (
     open_source,
     plain_names,
 )
+
+
+def hide_progress_bar(database: duckdb.DuckDBPyConnection) -> None:
+    # In a notebook without ipywidgets it is off already, and setting it would raise an error.
+    if database.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+        database.execute("SET enable_progress_bar = false")
+
 
 _MALFORMED = {
     "fewer": "fewer values than the header. Close any open quote in it, or if the file was cut "

@@ -9,14 +9,13 @@ from pathlib import Path
 import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
+from kuaisim.data.custom.expressions import amount_of
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, InputTable, Value, open_table
 from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
-from kuaisim.data.readers.folders import csv_files, single_file
 from kuaisim.data.readers.random_log import read_random_rows
-from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
-from kuaisim.data.readers.rules import amount_of
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, csv_files, read_rows, single_file
 
 BEHAVIOURS = Behaviours(
     names=("is_click", "long_view", "is_like", "is_comment", "is_forward", "is_follow", "is_hate"),

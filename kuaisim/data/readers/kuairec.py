@@ -10,9 +10,8 @@ from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.kinds import CATEGORY, DAY, TIME, threshold
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
-from kuaisim.data.readers.folders import csv_files, single_file
 from kuaisim.data.readers.kuairand import USER, VIDEO, read_users, watch_time
-from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, csv_files, read_rows, single_file
 
 POSITIVE = Column("watch_ratio", threshold(">", 2))
 """The KuaiRec paper's definition of a positive."""

@@ -14,10 +14,9 @@ from kuaisim.core.seeding import tensor_digest
 from kuaisim.data.files.kinds import CATEGORY
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
-from kuaisim.data.readers.folders import csv_files, is_hidden
 from kuaisim.data.readers.kuairand import USER, VIDEO
 from kuaisim.data.readers.kuairec import POSITIVE
-from kuaisim.data.readers.rows import is_among
+from kuaisim.data.readers.rows import csv_files, is_among, is_hidden
 
 MAX_CELLS = 50_000_000
 MAX_TAGS = 256

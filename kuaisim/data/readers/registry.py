@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydantic import Field
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import PathLike, local_path
 from kuaisim.core.temporary import temporary_folder
-from kuaisim.data.dataset import RawLog
+from kuaisim.data.custom.description import Description
+from kuaisim.data.custom.reader import read_custom
+from kuaisim.data.dataset import Dataset, RawLog, SplitRule
 from kuaisim.data.files.archive import is_archive, unpack
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.data.files.sources import is_table
-from kuaisim.data.readers.custom import read_custom
-from kuaisim.data.readers.folders import is_hidden
-from kuaisim.data.readers.guessing.draft import DescriptionNeeded
+from kuaisim.data.guessing.draft import DescriptionNeeded
+from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
-from kuaisim.data.readers.rows import SizeLimits
-from kuaisim.data.readers.schema import Description
+from kuaisim.data.readers.rows import SizeLimits, is_hidden
 
 Data = PathLike | pd.DataFrame
 Reader = Callable[[Path, SizeLimits], RawLog]
@@ -113,3 +114,20 @@ def _read_archive(archive: Path, read: Callable[[Path], RawLog]) -> RawLog:
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None
     return replace(log, guessed_keys=log.guessed_keys and log.guessed_keys | own)
+
+
+class LoadSettings(SizeLimits):
+    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
+    """Users and items with fewer rows are dropped, repeatedly, until none is left to drop."""
+    split: SplitRule | None = None
+    """Which rows are held out for testing: the last 15% of the `days`, each user's 5 `last_rows`,
+    or each user's `last_share` of 15%. As many before them are for validation. By default, the
+    reader chooses the rule that suits its data set."""
+
+    def load(self, data: Data, keys: Mapping[str, Any] | None = None) -> tuple[RawLog, Dataset]:
+        """Return the log as it was read, and prepared. `keys` are those of its description."""
+        log = read_log(data, self, keys)
+        return log, prepare(log, self.min_interactions, self.split)
+
+    def dataset(self, data: Data, keys: Mapping[str, Any] | None = None) -> Dataset:
+        return self.load(data, keys)[1]

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.envs import observation as layout
 from kuaisim.envs.base import MAX_REQUESTS
 from kuaisim.envs.features import LIMIT, Features
 from kuaisim.envs.registry import make, task_named
 from kuaisim.envs.step import Step
+from kuaisim.simulator import observation as layout
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 Array = NDArray[Any]

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from kuaisim.core.devices import Rows
 from kuaisim.core.errors import InputError
-from kuaisim.core.host_waits import Rows
 from kuaisim.core.seeding import derive_seed
-from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.dynamics.users import Cohort
-from kuaisim.envs.observation import USER
 from kuaisim.envs.plugins import checked
+from kuaisim.envs.rng import Purpose
 from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
+from kuaisim.envs.users import Cohort
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.response import State, select, shifted_noise
 
 States = dict[str, State]

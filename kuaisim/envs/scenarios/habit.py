@@ -4,8 +4,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.envs.observation import HISTORY
 from kuaisim.envs.scenarios.base import Interaction, Scenario
+from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.response import State
 
 

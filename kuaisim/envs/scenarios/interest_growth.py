@@ -4,8 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.envs.scenarios.base import Interaction, Plan
-from kuaisim.envs.scenarios.topics import TopicScenario
+from kuaisim.envs.scenarios.base import Interaction, Plan, TopicScenario
 from kuaisim.simulator.response import State
 
 

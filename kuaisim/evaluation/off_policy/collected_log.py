@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from kuaisim.algorithms.offline.logged_requests import LoggedRequests
+from kuaisim.algorithms.training.collected import LoggedRequests
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
-from kuaisim.envs.observation import USER
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import Resolved, policy_env
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, StochasticPolicy
 from kuaisim.evaluation.off_policy.weighted_log import WeightedLog
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 _GROUP = 2048

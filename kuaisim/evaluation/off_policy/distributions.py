@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.item_lists import repeated
-from kuaisim.envs.observation import PADDING
-from kuaisim.evaluation.heuristics import draw_distinct
+from kuaisim.policies.baselines import draw_distinct
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.item_lists import repeated
+from kuaisim.simulator.observation import PADDING
 
 _LOWEST_LOGIT = -600
 """Below about this, a float64 weight would be 0, and too few items might be left to draw."""

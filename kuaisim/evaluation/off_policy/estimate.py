@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from pydantic import Field, field_validator
 
-from kuaisim.algorithms.offline.collected import Collected, is_collected
+from kuaisim.algorithms.training.collected import Collected, is_collected
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning, unknown
 from kuaisim.core.paths import Location
@@ -18,17 +18,23 @@ from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.core.statistics import Estimate
 from kuaisim.data.readers.registry import Data, read_log
-from kuaisim.envs.observation import HISTORY
 from kuaisim.evaluation.evaluate import PolicyLike, resolve
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, bias_notes
-from kuaisim.evaluation.off_policy.diagnostics import overlap_warnings, reward_notes
-from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, ips, refusal, value
+from kuaisim.evaluation.off_policy.estimators import (
+    ESTIMATORS,
+    ips,
+    overlap_warnings,
+    refusal,
+    reward_notes,
+    value,
+)
 from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sample_size
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
 from kuaisim.evaluation.off_policy.real_log import slate_size_of, weigh_real_log
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
 from kuaisim.evaluation.off_policy.target_lists import resolve_target
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
+from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 _MODEL_NOTE = "dm's model knows only items and positions, so it cannot value personalisation."

@@ -1,14 +1,62 @@
 """The off-policy estimators. All but `pdis` estimate the mean reward of an item that is shown."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from kuaisim.core.statistics import Estimate, paired_ratios, ratio
-from kuaisim.evaluation.off_policy.reward_model import RewardModel
 from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog
+from kuaisim.simulator.catalogue import PRIOR_ROWS
+
+FOLDS = 5
+
+
+class RewardModel:
+    """It is cross-fitted: a user's requests are predicted from the users of the other folds."""
+
+    def __init__(self, log: WeightedLog) -> None:
+        self._log = log
+        self.folds = (pd.util.hash_array(log.users.astype(np.int64)) % FOLDS).astype(np.int32)
+        sums, counts = self._outside_folds(log.items, log.n_items + 1, log.rewards)
+        means = sums.sum(1, keepdims=True) / counts.sum(1, keepdims=True).clip(1)
+        self.of_items: Array = (sums + PRIOR_ROWS * means) / (counts + PRIOR_ROWS)
+        """(FOLDS, N + 1), and `of_positions` has a column for each position."""
+        sums, counts = self._outside_folds(log.positions, int(log.positions.max()) + 1, log.rewards)
+        self.of_positions: Array = (sums - counts * means) / (counts + PRIOR_ROWS)
+
+    def logged(self) -> Array:
+        """Return the (R, K) predictions for the items that were shown."""
+        folds, log = self.folds[:, None], self._log
+        return np.asarray(self.of_items[folds, log.items] + self.of_positions[folds, log.positions])
+
+    def under_target(self) -> Array:
+        """Return the (R,) mean predictions for what the target shows."""
+        folds, log = self.folds, self._log
+        found = self.of_positions[folds[:, None], log.positions].mean(1)
+        if not log.target_items.size:
+            return np.asarray(found + (self.of_items @ log.target_shares())[folds])
+        for items in log.target_items.T:
+            found += self.of_items[folds, items] / log.target_items.shape[1]
+        return np.asarray(found)
+
+    def row_weights(self, prior_rows: float = PRIOR_ROWS) -> Array:
+        """Return the (R, K) weights that the logged rewards have in the target's predictions."""
+        log = self._log
+        per_row = log.target_shares() / (log.item_counts() + prior_rows)
+        through_the_mean = prior_rows * per_row.sum() / log.items.size
+        return np.asarray(log.items.size * (per_row[log.items] + through_the_mean))
+
+    def _outside_folds(self, keys: Array, width: int, values: Array) -> tuple[Array, Array]:
+        """Return the (FOLDS, width) sums and counts by key, each over all the other folds."""
+        cells = (self.folds[:, None].astype(np.int64) * width + keys).ravel()
+        sums, counts = (
+            np.bincount(cells, weights, FOLDS * width).reshape(FOLDS, width)
+            for weights in (values.ravel(), None)
+        )
+        return sums.sum(0) - sums, counts.sum(0) - counts
+
 
 NO_INTERVAL = 30
 """Below this effective sample size, the interval is the whole range of the rewards."""
@@ -163,3 +211,59 @@ def _by_user(log: WeightedLog, terms: Terms) -> tuple[Array, Array]:
     present = np.bincount(log.users) > 0
     top, bottom = (np.bincount(log.users, it) for it in (terms.numerators, terms.denominators))
     return top[present], bottom[present]
+
+
+SMALL_SAMPLE = 50
+_FEW_USERS = 30
+_TOLERATED_SHARE = 0.05
+"""A target may leave the log this often, and the mean weight be this far from 1, unremarked."""
+
+
+def overlap_warnings(
+    log: WeightedLog, values: Mapping[str, EstimatorResult], share_kept: float = 1
+) -> list[str]:
+    """`share_kept` is the least share of the logged traffic that the items of `log` have."""
+    found = []
+    if small := _names(values, "effective_sample_size", SMALL_SAMPLE):
+        found.append(
+            f"The policy goes where the log did not. Of {len(log):,} requests, the effective "
+            f"sample size is only {small}. Do not rely on those estimates. Below {NO_INTERVAL}, "
+            "the interval is the whole range of the rewards. More rows, more exploration, fewer "
+            "items or shorter slates would raise it."
+        )
+    if (unseen := log.target_shares()[log.item_counts() == 0].sum()) > _TOLERATED_SHARE:
+        found.append(
+            f"{unseen:.0%} of what the policy shows are items that these rows never show. The log "
+            "cannot value them: ips counts them as no reward, and the others as average."
+        )
+    sound = {name: it for name, it in values.items() if it.effective_sample_size >= SMALL_SAMPLE}
+    if few := _names(sound, "effective_users", _FEW_USERS):
+        return [*found, f"The effective number of users is only {few}, so do not rely on those."]
+    for name, it in sound.items():
+        mean = it.mean_weight["mean"]
+        margin = max(_TOLERATED_SHARE, 1.5 * (it.mean_weight["high"] - mean))
+        if not 1 - margin <= mean <= 1 / share_kept + margin:
+            found.append(
+                f"The importance weights average {mean:.3g} for {name}, and should average 1. The "
+                "cause may bias the other estimators too. Either the policy was made from these "
+                "rows, or it shows what the logging policy could not, or the propensities are "
+                "wrong."
+            )
+            break
+    return found
+
+
+def reward_notes(values: Mapping[str, EstimatorResult]) -> list[str]:
+    sound = {name: it for name, it in values.items() if it.effective_sample_size >= NO_INTERVAL}
+    if not (few := _names(sound, "effective_rewards", FEW_REWARDS)):
+        return []
+    return [f"The intervals are rough, since the effective number of rewards is only {few}."]
+
+
+def _names(values: Mapping[str, EstimatorResult], field: str, limit: float) -> str:
+    """Write such as `2 for ips, snips; 40 for rips`."""
+    by_size: dict[int, list[str]] = {}
+    for name, it in values.items():
+        if getattr(it, field) < limit:
+            by_size.setdefault(round(getattr(it, field)), []).append(name)
+    return "; ".join(f"{size} for {', '.join(names)}" for size, names in by_size.items())

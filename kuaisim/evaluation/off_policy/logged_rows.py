@@ -12,7 +12,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.empty_days import date_of
 from kuaisim.evaluation.off_policy.weighted_log import Array
-from kuaisim.simulator.log_index import LogIndex
+from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.simulator import Simulator
 
 MAX_POSITIONS = 49

@@ -11,13 +11,13 @@ from kuaisim.core.seeding import generator
 from kuaisim.core.statistics import Estimate
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.observation import USER
 from kuaisim.envs.settings import MAX_USERS
 from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
-from kuaisim.evaluation.off_policy.diagnostics import SMALL_SAMPLE, overlap_warnings
 from kuaisim.evaluation.off_policy.estimators import (
     FEW_REWARDS,
+    SMALL_SAMPLE,
     effective_sample_size,
+    overlap_warnings,
     paired_lift,
     refusal,
     value,
@@ -25,6 +25,7 @@ from kuaisim.evaluation.off_policy.estimators import (
 from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog, listed_propensities
 from kuaisim.evaluation.row_scores import row_rewards
 from kuaisim.simulator.correction_fitting import split_randomised
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 _MAX_SCORES, _MIN_USERS = 2**28, 1024

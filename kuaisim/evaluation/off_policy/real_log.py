@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from kuaisim.envs.settings import TaskSettings
-from kuaisim.evaluation.function_ranker import FunctionRanker
 from kuaisim.evaluation.off_policy.logged_rows import MAX_POSITIONS, LoggedRows
 from kuaisim.evaluation.off_policy.target_lists import Target, is_listed, lists_of
 from kuaisim.evaluation.off_policy.weighted_log import (
@@ -13,7 +12,8 @@ from kuaisim.evaluation.off_policy.weighted_log import (
     WeightedLog,
     listed_propensities,
 )
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.ranker_function import FunctionRanker
+from kuaisim.policies.trained import Policy
 
 
 def weigh_real_log(

@@ -10,20 +10,20 @@ from torch import Tensor
 from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.candidates import Candidates
-from kuaisim.envs.dynamics.rng import Purpose
-from kuaisim.envs.observation import ITEMS, USER
+from kuaisim.envs.rng import Purpose
 from kuaisim.evaluation.evaluate import Resolved, actor
-from kuaisim.evaluation.fixed_rankings import FIXED_RANKINGS
-from kuaisim.evaluation.heuristics import exposure_logits
 from kuaisim.evaluation.off_policy.distributions import (
     EpsilonGreedy,
     PlackettLuce,
     SlateDistribution,
 )
-from kuaisim.evaluation.oracles import current_rewards, group_size
-from kuaisim.evaluation.policy import Policy
-from kuaisim.evaluation.score_table import ScoreTable
+from kuaisim.policies.baselines import exposure_logits
+from kuaisim.policies.fixed_rankings import FIXED_RANKINGS
+from kuaisim.policies.oracles import current_rewards, group_size
+from kuaisim.policies.score_table import ScoreTable
+from kuaisim.policies.trained import Policy
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.simulator.observation import ITEMS, USER
 
 _SEEN_PENALTY = 30
 """Policies skip a user's history. In a softmax, such an item's logit falls by at least this."""

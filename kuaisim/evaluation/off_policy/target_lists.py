@@ -11,22 +11,22 @@ from torch import Tensor
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.history import Histories
-from kuaisim.envs.candidate_table import read_candidates
-from kuaisim.envs.item_index import catalogue_ranker
-from kuaisim.envs.item_lists import ItemLists, unseen_first
-from kuaisim.envs.observation import HISTORY, ITEMS, PADDING, USER, observations_before
 from kuaisim.evaluation.evaluate import PolicyLike
 from kuaisim.evaluation.export import export
-from kuaisim.evaluation.external_rankers import is_code, is_score_table, load_function
-from kuaisim.evaluation.fixed_rankings import FIXED_RANKINGS
-from kuaisim.evaluation.function_ranker import FunctionRanker
-from kuaisim.evaluation.heuristics import HEURISTIC_NAMES
 from kuaisim.evaluation.off_policy.collected_log import FUSION_REFUSAL
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows, rewards_of
 from kuaisim.evaluation.off_policy.weighted_log import Array
-from kuaisim.evaluation.policy import Policy, load_policy
-from kuaisim.evaluation.score_table import read_scores
+from kuaisim.policies.baselines import HEURISTIC_NAMES
+from kuaisim.policies.fixed_rankings import FIXED_RANKINGS
+from kuaisim.policies.ranker_function import FunctionRanker
+from kuaisim.policies.resolve import is_code, is_score_table, load_function
+from kuaisim.policies.score_table import read_scores
+from kuaisim.policies.trained import Policy, load_policy
+from kuaisim.ranking.candidate_table import read_candidates
+from kuaisim.ranking.index import catalogue_ranker
+from kuaisim.ranking.item_lists import ItemLists, unseen_first
 from kuaisim.simulator.catalogue import PRIOR_ROWS
+from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, USER, observations_before
 from kuaisim.simulator.simulator import Simulator
 
 _GROUP = 8192

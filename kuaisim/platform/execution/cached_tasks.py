@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from kuaisim.core.data_files import changed_files
 from kuaisim.core.errors import Fault, InputError, with_source_line
-from kuaisim.core.plugin_sources import SentPlugins, live_plugins_in
+from kuaisim.core.plugins.data_files import changed_files
+from kuaisim.core.plugins.sources import SentPlugins, live_plugins_in
 from kuaisim.core.seeding import digest, one_thread
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes

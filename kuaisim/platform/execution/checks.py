@@ -2,17 +2,17 @@
 
 from warnings import catch_warnings
 
-from kuaisim.algorithms.encoders.registry import check_encoder
-from kuaisim.algorithms.offline.stored_requests import stored_requests
+from kuaisim.algorithms.encoders import check_encoder
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, chooses_encoder, data_of
 from kuaisim.algorithms.stock import StockSettings
+from kuaisim.algorithms.training.offline import stored_requests
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
-from kuaisim.evaluation.external_rankers import is_evaluation_only, is_ranker
-from kuaisim.evaluation.heuristics import HEURISTICS
 from kuaisim.platform.config.experiment import Experiment
+from kuaisim.policies.baselines import HEURISTICS
+from kuaisim.policies.resolve import is_evaluation_only, is_ranker
 from kuaisim.simulator.simulator import Simulator
 
 _TRIED_USERS = 37

@@ -5,16 +5,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kuaisim.core.errors import Fault
+from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import Location, StorageError
-from kuaisim.core.plugin_sources import live_plugins_in
-from kuaisim.core.user_modules import pinned
+from kuaisim.core.plugins.sources import live_plugins_in
+from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.data.dataset import Dataset
+from kuaisim.data.files.id_tables import content_digest, table_content
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
-from kuaisim.platform.execution.candidate_copies import copy_candidates
 from kuaisim.platform.execution.checks import check_against
 from kuaisim.platform.execution.job import Job
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
@@ -27,6 +28,17 @@ from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG, Status, Su
 from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.simulator import Simulator, drop_stored_form
+
+
+def copy_candidates(name: str, digest: str, storage: Storage, experiment: str) -> Location:
+    """Copy the table to where every node can read it, and no edit can change it."""
+    copy = storage.candidates(experiment, digest) / Path(Location.of(name).path).name
+    if content_digest(copy.read() or b"") != digest:
+        if content_digest(content := table_content(name, "candidates")) != digest:
+            raise InputError(f"{name} has changed since the command began. Run the command again.")
+        copy.write(content)
+    return copy
+
 
 if TYPE_CHECKING:
     from kuaisim.platform.execution.ray_backend import RayBackend

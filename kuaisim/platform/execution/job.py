@@ -7,7 +7,7 @@ from typing import Any
 
 from kuaisim.core.errors import Fault
 from kuaisim.core.paths import Location
-from kuaisim.core.plugin_sources import SentPlugins
+from kuaisim.core.plugins.sources import SentPlugins
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.trial_spec import TrialSpec

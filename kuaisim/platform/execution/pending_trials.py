@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kuaisim.core.errors import Fault, InputError
-from kuaisim.core.plugin_sources import files_read_by
+from kuaisim.core.plugins.sources import files_read_by
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
-from kuaisim.evaluation.external_rankers import digest_of, is_score_table
 from kuaisim.platform.config.search_spaces import describe
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue, points_of
@@ -23,6 +22,7 @@ from kuaisim.platform.execution.reuse import (
 from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, ROW_TAG, Status
+from kuaisim.policies.resolve import digest_of, is_score_table
 
 
 class PendingTrials(TrialQueue):

@@ -1,18 +1,176 @@
 """The driver's use of Ray. Importing it is slow, so the driver does so only when it has to."""
 
+import logging
+import re
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, chdir
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
+from typing import Any, Self
 
-from kuaisim.core.paths import Location
+from ray import tune
+from ray.tune.search import Searcher
+
+from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.paths import DiskFullError, Location
+from kuaisim.core.temporary import temporary_folder
 from kuaisim.platform.cluster import connect
-from kuaisim.platform.cluster.capacity import Capacity, check_shared, gpu_nodes
-from kuaisim.platform.cluster.gpus import gpus_per_learner
+from kuaisim.platform.cluster.capacity import (
+    JOIN_SECONDS,
+    Capacity,
+    check_shared,
+    gpu_nodes,
+    gpus_per_learner,
+    not_shared,
+)
+from kuaisim.platform.cluster.connect import environment
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.job import Job, TrialQueue
-from kuaisim.platform.execution.trainers import resources_of
-from kuaisim.platform.execution.tune_adapter import run_jobs
+from kuaisim.platform.execution.trainable import TrialTrainable, resources_of
+
+_MAX_RESTARTS = 5
+"""How often one command restarts a trial that has lost a process, a node or its storage."""
+_TUNE_VARIABLES = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Or a plug-in's relative paths would start somewhere else.
+    "RAY_AIR_NEW_OUTPUT": "0",  # The newer output prints tables even at verbose=0.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Or Ctrl-C becomes a normal return.
+}
+
+
+def run_jobs(
+    queue: TrialQueue, capacity: Capacity, max_concurrent: int | None, say: Callable[[str], None]
+) -> None:
+    """Run every job in the queue. One job's failure does not stop the others."""
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The queue reports failures.
+    running: dict[str, Job] = {}
+    stopper = _ResultStopper(queue, running, capacity)
+    with (
+        temporary_folder() as scratch,
+        environment(**_TUNE_VARIABLES, TUNE_MAX_PENDING_TRIALS_PG=str(queue.lookahead)),
+    ):
+        tune.Tuner(
+            TrialTrainable,
+            tune_config=tune.TuneConfig(
+                search_alg=_QueueSearcher(queue, running),
+                num_samples=-1,
+                max_concurrent_trials=max_concurrent,
+                reuse_actors=True,
+                trial_dirname_creator=attrgetter("trial_id"),
+            ),
+            run_config=tune.RunConfig(
+                storage_path=str(scratch),
+                verbose=0,
+                stop=stopper,
+                callbacks=[_FailureCallback(queue, running, say)],
+                failure_config=tune.FailureConfig(max_failures=_MAX_RESTARTS),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()
+    if stopper.fatal_error is not None:
+        raise stopper.fatal_error
+
+
+class _TuneComponent:
+    """The base of the objects that Tune calls. `running` maps Tune's trial ids to their jobs."""
+
+    def __init__(self, queue: TrialQueue, running: dict[str, Job]) -> None:
+        super().__init__()
+        self._queue, self._running = queue, running
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles these objects, but an MLflow client or a terminal cannot be pickled."""
+        return {}
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class _QueueSearcher(_TuneComponent, Searcher):
+    def suggest(self, trial_id: str) -> Any:
+        if (job := self._queue.next_job()) is None:
+            return Searcher.FINISHED
+        self._running[trial_id] = job
+        return {"job": job}
+
+    def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
+        """The queue has already been told."""
+
+
+class _ResultStopper(_TuneComponent, tune.Stopper):
+    def __init__(self, queue: TrialQueue, running: dict[str, Job], capacity: Capacity) -> None:
+        super().__init__(queue, running)
+        self._capacity, self._last_result_at = capacity, time.monotonic()
+        self.fatal_error: InputError | None = None
+        """An error that ends the command. It is raised after Tune returns, since Tune wraps it."""
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        try:
+            return self._should_stop(trial_id, result)
+        except InputError as error:
+            self.fatal_error = error
+            return True
+
+    def _should_stop(self, trial_id: str, result: dict[str, Any]) -> bool:
+        job, self._last_result_at = self._running[trial_id], time.monotonic()
+        if (
+            "storage_missing_on" in result
+        ):  # The node joined after the driver had checked the others.
+            raise not_shared(job.folder.path, result["storage_missing_on"])
+        if "disk_full" in result:
+            raise DiskFullError(f"{result['disk_full']} The same command then continues.")
+        if "error" in result:
+            self._queue.failed(job.spec, result["error"])
+        else:
+            continues = self._queue.progressed(job.spec, result["user_steps"], result["points"])
+            if continues and not result["done"]:
+                return False
+            self._queue.ended(job.spec)
+        del self._running[trial_id]
+        return True
+
+    def stop_all(self) -> bool:
+        """Stop on a fatal error, at the time limit, or if no remaining job fits the cluster."""
+        if time.monotonic() - self._last_result_at > JOIN_SECONDS:
+            self._last_result_at, jobs = time.monotonic(), list(self._running.values())
+            problems = [self._capacity.shortfall(resources_of(job).bundles) for job in jobs]
+            if jobs and all(problems):
+                for job, problem in zip(jobs, problems, strict=True):
+                    cause = f"nodes were lost: {problem}"
+                    self._queue.failed(job.spec, Fault(cause, cause))
+                return True
+        return self.fatal_error is not None or self._queue.out_of_time()
+
+
+class _FailureCallback(_TuneComponent, tune.Callback):
+    """Reports the trials that lose a process, a node or their storage."""
+
+    def __init__(
+        self, queue: TrialQueue, running: dict[str, Job], say: Callable[[str], None]
+    ) -> None:
+        super().__init__(queue, running)
+        self._say = say
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if job := self._running.get(trial.trial_id):
+            self._say(
+                f"Restarting {job.spec.algorithm} seed {job.spec.seed} from its checkpoint "
+                f"({trial.num_failures} of {_MAX_RESTARTS}): {_fault_of(trial).summary}"
+            )
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        """Tune calls this when a trial has used up its restarts."""
+        if job := self._running.pop(trial.trial_id, None):
+            self._queue.failed(job.spec, _fault_of(trial))
+
+
+def _fault_of(trial: Any) -> Fault:
+    # Read the driver's local copy. `trial.get_error` reads one that is not yet in Tune's storage.
+    text = Path(trial.error_file).read_text()
+    errors = re.findall(r"^[\w.]*?(\w+Error\b.*)", text, re.MULTILINE)
+    return Fault(errors[-1] if errors else text.strip().splitlines()[-1], text)
 
 
 class RayBackend:

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kuaisim.core.data_files import changed_files
+from kuaisim.core.plugins.data_files import changed_files
 from kuaisim.core.seeding import digest
-from kuaisim.platform.execution.identity import user_code
-from kuaisim.platform.execution.trial_spec import TrialSpec
+from kuaisim.platform.execution.trial_spec import TrialSpec, user_code
 from kuaisim.platform.storage.layout import Document, TrialFolder
 from kuaisim.platform.storage.provenance import CODE_TAG, VERSION_TAG, code_version
 

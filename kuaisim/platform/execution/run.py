@@ -9,7 +9,6 @@ from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import evaluate
-from kuaisim.evaluation.heuristics import HEURISTICS
 from kuaisim.evaluation.leaderboard import (
     Score,
     Scores,
@@ -33,6 +32,7 @@ from kuaisim.platform.execution.trial_spec import PlannedTrial, grids, plan
 from kuaisim.platform.tracking.mlflow_reader import heuristic_files
 from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
+from kuaisim.policies.baselines import HEURISTICS
 from kuaisim.simulator.simulator import Simulator
 
 _REFUSED = "MLflow refused its run (%s). Its results are in storage, but not in `report`."

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kuaisim.core.data_files import changed_files
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
-from kuaisim.core.plugin_sources import live_plugins_in
+from kuaisim.core.plugins.data_files import changed_files
+from kuaisim.core.plugins.sources import live_plugins_in
 from kuaisim.core.seeding import digest, tensor_digest
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.data.dataset import Dataset

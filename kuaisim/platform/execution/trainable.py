@@ -9,19 +9,69 @@ from ray import tune
 from ray.exceptions import RayError, RayTaskError
 from ray.rllib.utils.metrics import LEARNER_RESULTS
 
-from kuaisim.algorithms.offline.stored_requests import data_checksum
+from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm
+from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.stock import StockAlgorithm, stock_config
+from kuaisim.algorithms.stock import STOCK, StockSettings
+from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import DiskFullError, StorageError
+from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
-from kuaisim.evaluation.policy import Policy
 from kuaisim.platform.execution.job import Job, points_of
 from kuaisim.platform.execution.reuse import record_files
-from kuaisim.platform.execution.trainers import RLlibTrainer, build_trainer, resources_of
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
+from kuaisim.policies.trained import Policy
 from kuaisim.simulator.simulator import Simulator
+
+RLlibTrainer = BaseAlgorithm | StockAlgorithm
+
+
+def resources_of(job: Job) -> tune.PlacementGroupFactory:
+    config = _config(job)
+    request: Any = config.algo_class.default_resource_request(config.to_dict())
+    assert isinstance(request, tune.PlacementGroupFactory)
+    return request
+
+
+def build_trainer(job: Job, simulator: Simulator) -> RLlibTrainer:
+    spec, config = job.spec, _config(job)
+    kind = algorithm_named(spec.algorithm)
+    problem = (
+        kind,
+        kind.settings_type.parse(spec.settings),
+        simulator,
+        spec.task,
+        job.env,
+        spec.seed,
+    )
+    if spec.algorithm in STOCK:
+        return StockAlgorithm(config, AlgorithmSpec.of(*problem))
+    trainer: BaseAlgorithm = config.algo_class(config.problem(*problem))
+    return trainer
+
+
+def _config(job: Job) -> Any:
+    spec, resources, gpus = job.spec, job.resources, job.gpus_per_learner
+    separate = resources.env_runners, resources.learners, gpus
+    if spec.algorithm in STOCK:
+        return stock_config(spec.algorithm, StockSettings.parse(spec.settings), *separate)
+    # Unasked, a worker is used only where it changes no number. On a GPU it draws other random
+    # numbers, and a plug-in may rely on `act` being called on a copy of its networks.
+    changes_no_number = not any(separate) and not is_plugin(spec.algorithm)
+    if resources.workers or resources.compile or changes_no_number or spec.data:
+        workers, compiles = spec.execution.get("workers", 1), spec.execution.get("compile", False)
+        return DataParallelAlgorithm.get_default_config().data_parallel(workers, gpus, compiles)
+    config = ColumnarAlgorithm.get_default_config().workers(*separate)
+    config.overlap = resources.overlap
+    return config
+
 
 _REPORT_SECONDS = 2
 

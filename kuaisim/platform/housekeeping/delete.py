@@ -10,7 +10,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.platform.housekeeping.inventory import StoredExperiment, Summary, experiments_in
 from kuaisim.platform.storage.layout import Storage, is_name
 from kuaisim.platform.storage.lock import lock_experiment
-from kuaisim.platform.tracking.artifact_paths import run_folder
+from kuaisim.platform.tracking.database import run_folder
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
 from kuaisim.platform.tracking.mlflow_writer import discard, retire
 from kuaisim.platform.tracking.tracker import artifacts_folder, reporting_mlflow_errors

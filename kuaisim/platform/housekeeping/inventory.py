@@ -12,7 +12,7 @@ from kuaisim.core.paths import Location
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage, is_name
 from kuaisim.platform.storage.lock import is_locked
 from kuaisim.platform.storage.provenance import CODE_TAG
-from kuaisim.platform.tracking.artifact_paths import FOLDER_TAG, TRIAL_TAG, folder_key
+from kuaisim.platform.tracking.database import FOLDER_TAG, TRIAL_TAG, folder_key
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
 from kuaisim.platform.tracking.mlflow_writer import SUMMARY_TAG
 

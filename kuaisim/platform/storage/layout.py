@@ -17,8 +17,8 @@ from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.envs.metrics import Metrics
-from kuaisim.evaluation.policy import FORMAT as POLICY_FORMAT
 from kuaisim.platform.storage.provenance import CODE_TAG
+from kuaisim.policies.trained import FORMAT as POLICY_FORMAT
 
 ATTEMPT_TAG, SIMULATOR_TAG = "kuaisim.attempt", "kuaisim.simulator"
 

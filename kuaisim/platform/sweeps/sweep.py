@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuaisim.core.errors import InputError
-from kuaisim.evaluation.external_rankers import is_evaluation_only
-from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.loader import as_yaml
+from kuaisim.platform.config.experiment import Experiment, as_yaml
 from kuaisim.platform.config.search_spaces import Values, filled
 from kuaisim.platform.execution.driver import (
     Failure,
@@ -18,6 +16,7 @@ from kuaisim.platform.execution.run import ExperimentResult, run_trials
 from kuaisim.platform.execution.trial_spec import plan
 from kuaisim.platform.sweeps.controller import Candidate, SweepController
 from kuaisim.platform.sweeps.sampler import Sampler
+from kuaisim.policies.resolve import is_evaluation_only
 
 _NO_SCORE = "no trial got a score. Fix the failures, or raise sweep.minutes."
 

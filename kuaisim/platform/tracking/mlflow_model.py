@@ -1,16 +1,83 @@
-"""A policy as an MLflow model, which `mlflow.pyfunc.load_model` opens."""
+"""A policy as an MLflow model, which `mlflow.pyfunc.load_model` opens.
 
+They install kuaisim from a wheel among them. A requirement that named it would install whatever
+has that name in the package index.
+"""
+
+import base64
+import hashlib
+import io
 import json
+import re
+from functools import cache
+from importlib.metadata import requires, version
+from pathlib import Path
 from platform import python_version
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import pandas as pd
 import yaml
 
+import kuaisim
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.sources import plain_names
-from kuaisim.evaluation.policy import Policy, load_policy
-from kuaisim.platform.tracking.model_environment import ENVIRONMENTS, environment_files
+from kuaisim.policies.trained import Policy, load_policy
+
+ENVIRONMENTS = {"virtualenv": "python_env.yaml", "conda": "conda.yaml"}
+
+
+@cache
+def environment_files() -> dict[str, bytes]:
+    wheel_name, wheel = _wheel()
+    requirements = [*_libraries(), f"./{wheel_name}"]
+    python = python_version()
+    virtualenv = {"python": python, "build_dependencies": ["pip"]}
+    virtualenv["dependencies"] = ["-r requirements.txt"]
+    conda = {"name": "policy", "channels": ["conda-forge"]}
+    packages = [f"python={python}", "pip", {"pip": requirements}]
+    return {
+        wheel_name: wheel,
+        "requirements.txt": "\n".join([*requirements, ""]).encode(),
+        ENVIRONMENTS["virtualenv"]: yaml.safe_dump(virtualenv).encode(),
+        ENVIRONMENTS["conda"]: yaml.safe_dump(conda | {"dependencies": packages}).encode(),
+    }
+
+
+def _libraries() -> list[str]:
+    """What kuaisim requires, at the installed versions. A policy needs no Ray."""
+    required = (line for line in requires("kuaisim") or () if ";" not in line)
+    names = (re.split(r"[^\w.-]", line)[0] for line in required)
+    # A suffix such as +cpu names a build that the usual index lacks.
+    return [f"{name}=={version(name).partition('+')[0]}" for name in names if name != "ray"]
+
+
+def _wheel() -> tuple[str, bytes]:
+    """Pack the running code. Its version has a digest, since MLflow caches environments by name."""
+    package = Path(kuaisim.__file__).parent
+    files = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for path in sorted(package.rglob("*"))
+        if path.suffix in (".py", ".html") and path.is_file()
+    }
+    number = f"{kuaisim.__version__}+s{hashlib.sha256(b''.join(files.values())).hexdigest()[:12]}"
+    info = f"kuaisim-{number}.dist-info"
+    files[f"{info}/METADATA"] = (
+        f"Metadata-Version: 2.1\nName: kuaisim\nVersion: {number}\n".encode()
+    )
+    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    record = [f"{name},sha256={_hash(content)},{len(content)}" for name, content in files.items()]
+    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,\n"]).encode()
+    buffer = io.BytesIO()
+    with ZipFile(buffer, "w") as wheel:
+        for name, content in files.items():
+            wheel.writestr(ZipInfo(name), content, ZIP_DEFLATED)
+    return f"kuaisim-{number}-py3-none-any.whl", buffer.getvalue()
+
+
+def _hash(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+
 
 _PARAMS = [{"name": "k", "type": "long", "default": 0, "shape": None}]
 

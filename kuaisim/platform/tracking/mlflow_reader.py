@@ -20,8 +20,7 @@ from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.platform.tracking.artifact_paths import TRIAL_TAG
-from kuaisim.platform.tracking.database import sqlite_file
+from kuaisim.platform.tracking.database import TRIAL_TAG, sqlite_file
 from kuaisim.platform.tracking.mlflow_names import accepted_names
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,

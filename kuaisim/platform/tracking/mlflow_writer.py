@@ -22,7 +22,7 @@ from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, CurvePoint, TrialFolder, TrialResult
-from kuaisim.platform.tracking.artifact_paths import (
+from kuaisim.platform.tracking.database import (
     FOLDER_TAG,
     TRIAL_TAG,
     folder_key,

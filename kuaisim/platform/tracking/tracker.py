@@ -20,8 +20,12 @@ from kuaisim.core.paths import DiskFullError, Location, StorageError
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.lock import wait_for_lock
 from kuaisim.platform.storage.provenance import origin_tags
-from kuaisim.platform.tracking.artifact_paths import follow_storage
-from kuaisim.platform.tracking.database import ensure_database, sqlite_file, sqlite_uri
+from kuaisim.platform.tracking.database import (
+    ensure_database,
+    follow_storage,
+    sqlite_file,
+    sqlite_uri,
+)
 from kuaisim.platform.tracking.mlflow_writer import AnyRun, MlflowWriter, SummaryRun
 
 FIT_EXPERIMENT = "fidelity"

@@ -1,20 +1,62 @@
 """Base classes for the response models that are fitted to a log."""
 
 from abc import abstractmethod
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
+from kuaisim.core.settings import Settings
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.joint_behaviours import JointBehaviours
-from kuaisim.simulator.models.link import DoubledSigmoid
-from kuaisim.simulator.models.settings import FittedSettings
+from kuaisim.simulator.models.link import DoubledSigmoid, JointBehaviours
 from kuaisim.simulator.response import Preset, ResponseModel, State
 from kuaisim.simulator.solvers import minimise
+
+Width = Annotated[int, Field(ge=1, le=1024)]
+Std = Annotated[float, Field(gt=0)]
+"""The standard deviation of a Gaussian prior."""
+Epochs = Annotated[int, Field(ge=1, le=1000)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, le=100)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+class FittedSettings(Settings):
+    """The settings of a fit. Each built-in model's subclass has defaults that were tuned for it.
+
+    Example:
+        ```python
+        from kuaisim.extend import FittedSettings
+
+
+        class Settings(FittedSettings):
+            user_std: float = 0.4
+
+
+        print(Settings(epochs=3))
+        ```
+    """
+
+    width: Width = 32
+    """D, the width of an item's vector."""
+    hidden: Width = 64
+    """The width of a profile's embedding, and of hidden layers."""
+    own_spread: Std = 0.18
+    """The prior standard deviation of an item's id embedding. If it is small, only many rows can
+    move an embedding."""
+    feature_spread: Std = 0.045
+    """The prior standard deviation of the embeddings of item features."""
+    epochs: Epochs = 6
+    """The number of passes over the training rows."""
+    learning_rate: Rate = 0.02
+    """The optimizer's learning rate."""
+    weight_decay: Decay = 1.0
+    """The weight decay of the linear layers."""
+
 
 _ITEM_BIAS_STD, _CONTEXT_STD = 0.4, 2.0
 _CONTEXT_ROWS = 100_000

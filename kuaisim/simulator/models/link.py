@@ -1,4 +1,4 @@
-"""Links turn scores into feedback. This file has the interface and the original KuaiSim's link."""
+"""Links turn scores into feedback: the interface, the original KuaiSim's link, and the default."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.simulator.exclusions import Exclusion
+from kuaisim.data.behaviours import unpack
+from kuaisim.simulator.exclusions import Exclusion, find_exclusions
+from kuaisim.simulator.solvers import minimise
 
 
 class Link(nn.Module, ABC):
@@ -69,3 +71,161 @@ class DoubledSigmoid(Link):
 
     def initialise(self, feedback: Tensor) -> None:
         self.odds = feedback.sum(0) / (1 - feedback).sum(0).clamp_min(1)
+
+
+MAX_CAUSES = 6
+"""Only the first few behaviours affect later ones, because a marginal sums over their patterns."""
+_CERTAIN = 30.0
+"""The logit of a behaviour that has to occur. It is finite, so that a loss always is."""
+
+_Fixed = frozenset[tuple[int, bool]]
+"""Later behaviours, each with the only value that it can still take."""
+
+
+class JointBehaviours(Link):
+    """A logit is scale * score + bias + the offsets of the earlier behaviours that occurred.
+
+    Where the earlier behaviours leave it only one value under the `exclusions`, it has that value.
+    """
+
+    allowed: Tensor
+
+    def __init__(self, behaviours: int) -> None:
+        super().__init__()
+        self.causes = min(behaviours - 1, MAX_CAUSES)
+        self.scale = nn.Parameter(torch.ones(behaviours))
+        self.bias = nn.Parameter(torch.zeros(behaviours))
+        self.links = nn.Parameter(torch.zeros(self.causes, behaviours))
+        self.register_buffer("allowed", torch.ones_like(self.links).triu(1), persistent=False)
+
+    @property
+    def offsets(self) -> Tensor:
+        """(causes, F) what the row's behaviour adds to the logit of the column's behaviour."""
+        return self.links * self.allowed
+
+    def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
+        """Return each behaviour's negative log-likelihood, given the row's earlier behaviours."""
+        logits = self.conditional_logits(scores, feedback)
+        return binary_cross_entropy_with_logits(logits, feedback, reduction="none")
+
+    def conditional_logits(self, scores: Tensor, feedback: Tensor) -> Tensor:
+        logits = self._logits(scores) + feedback[:, : self.causes] @ self.offsets
+        for rule in self.exclusions:
+            applies = feedback[:, rule.earlier] == rule.earlier_occurs
+            logits[:, rule.later].masked_fill_(applies, _logit_under(rule))
+        return logits
+
+    def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
+        """A behaviour occurs where its uniform number is below its conditional probability."""
+        return self.decide(self.margins(scores, noise)).T.contiguous().view(scores.shape)
+
+    def margins(self, scores: Tensor, noise: Tensor) -> Tensor:
+        """Return the (F, R) amounts by which the logits exceed those of the noise."""
+        # With a row for each behaviour, every operation runs along the long dimension.
+        noise = noise.flatten(0, -2).T.contiguous()
+        margins = (1 - noise).div_(noise).log_().add_(self.bias[:, None])
+        return margins.addcmul_(scores.flatten(0, -2).T, self.scale[:, None])
+
+    def decide(self, margins: Tensor) -> Tensor:
+        """Turn `margins` into (F, R) feedback, in place."""
+        offsets = self.offsets
+        for behaviour, margin in enumerate(margins.unbind()):
+            for rule in self._rules_for(behaviour):
+                applies = (margins[rule.earlier] > 0) == rule.earlier_occurs
+                margin.masked_fill_(applies, _logit_under(rule))
+            if behaviour < self.causes:
+                margins.addr_(offsets[behaviour], margin.sign().relu_())
+        return margins.sign_().relu_()
+
+    def marginals(self, scores: Tensor, shifts: Tensor | None = None) -> Tensor:
+        """Return the exact probabilities, after adding any `shifts` to the logits."""
+        logits, count = self._logits(scores), scores.shape[-1]
+        logits = logits if shifts is None else logits + shifts
+        marginals = []
+        # A branch holds, at p, the probability that the causes so far have the pattern with code p,
+        # and that the other earlier behaviours fix the values in its key. Usually there is one.
+        branches: dict[_Fixed, Tensor] = {frozenset(): torch.ones_like(logits[None, ..., 0])}
+        for behaviour in range(count):
+            free = self._given_causes(logits[..., behaviour], behaviour)
+            outcomes, total = [], torch.zeros_like(free[0])
+            for fixed, probabilities in branches.items():
+                occurs = probabilities * dict(fixed).get(behaviour, free)
+                outcomes.append((fixed, probabilities, occurs))
+                total += occurs.sum(0)
+            marginals.append(total)
+            if behaviour < count - 1:
+                branches = self._next_branches(outcomes, behaviour)
+        return torch.stack(marginals, -1)
+
+    def _given_causes(self, logits: Tensor, behaviour: int) -> Tensor:
+        """Return a behaviour's probabilities, with a first dimension for the causes' patterns."""
+        causes, shape = min(behaviour, self.causes), (-1, *[1] * logits.dim())
+        patterns = unpack(torch.arange(2**causes, device=logits.device), causes)
+        shifted = logits + (patterns @ self.offsets[:causes, behaviour]).view(shape)
+        for rule in self._rules_for(behaviour):
+            if rule.earlier < causes:
+                applies = patterns[:, rule.earlier] == rule.earlier_occurs
+                shifted.masked_fill_(applies.view(shape), _logit_under(rule) * torch.inf)
+        return shifted.sigmoid()
+
+    def _next_branches(
+        self, outcomes: list[tuple[_Fixed, Tensor, Tensor]], behaviour: int
+    ) -> dict[_Fixed, Tensor]:
+        """Split each branch's probabilities by whether this behaviour occurs."""
+        if behaviour < self.causes:
+            return {fixed: torch.cat([both - occurs, occurs]) for fixed, both, occurs in outcomes}
+        rules = [rule for rule in self.exclusions if rule.earlier == behaviour]
+        branches: dict[_Fixed, Tensor] = {}
+        for fixed, both, occurs in outcomes:
+            remaining = frozenset(pair for pair in fixed if pair[0] != behaviour)
+            parts = {False: both - occurs, True: occurs} if rules else {False: both}
+            for value, part in parts.items():
+                if rules and (behaviour, not value) in fixed:
+                    continue
+                key = remaining | {
+                    (rule.later, not rule.later_occurs)
+                    for rule in rules
+                    if rule.earlier_occurs == value
+                }
+                branches[key] = branches[key] + part if key in branches else part
+        return branches
+
+    def _rules_for(self, behaviour: int) -> list[Exclusion]:
+        return [rule for rule in self.exclusions if rule.later == behaviour]
+
+    def initialise(self, feedback: Tensor) -> None:
+        """Start at the base rates. Adam would take longer than the fit to reach a logit of -7."""
+        self.refit(torch.zeros_like(feedback), feedback, prior_std=3.0)
+        # With a free scale, the model's weights could evade their priors by shrinking together.
+        self.scale.requires_grad_(False)
+
+    def rule_out(self, feedback: Tensor) -> None:
+        self.exclusions = find_exclusions(feedback)
+
+    def recalibrate(self, scores: Tensor, feedback: Tensor) -> None:
+        self.scale.requires_grad_(True)
+        self.refit(scores, feedback, prior_std=0.1)
+
+    def refit(self, scores: Tensor, feedback: Tensor, prior_std: float) -> None:
+        """Fit to fixed scores, with a Gaussian prior centred on the current parameters.
+
+        The prior keeps a behaviour with very few positives from being overfitted.
+        """
+        parameters = list(self.parameters())
+        priors = [parameter.detach().clone() for parameter in parameters]
+
+        def loss() -> Tensor:
+            pairs = zip(parameters, priors, strict=True)
+            distance = sum((parameter - prior).square().sum() for parameter, prior in pairs)
+            return self.losses(scores, feedback).sum() + distance / (2 * prior_std**2)
+
+        minimise(parameters, loss, tolerance=1e-3)
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        count = scores.shape[-1]
+        return torch.addcmul(self.bias[:count], scores, self.scale[:count])
+
+
+def _logit_under(rule: Exclusion) -> float:
+    """Return the later behaviour's logit, where the earlier one has the rule's value."""
+    return -_CERTAIN if rule.later_occurs else _CERTAIN

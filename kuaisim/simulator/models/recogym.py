@@ -7,8 +7,7 @@ from torch.nn.functional import embedding
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import QueryModel
-from kuaisim.simulator.models.settings import Decay, Epochs, FittedSettings, Rate, Std
+from kuaisim.simulator.models.base import Decay, Epochs, FittedSettings, QueryModel, Rate, Std
 from kuaisim.simulator.response import Noise, Preset, State
 
 

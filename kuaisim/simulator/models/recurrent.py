@@ -10,8 +10,7 @@ from torch.nn.functional import dropout, embedding, embedding_bag, linear, logsi
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.settings import Decay, Dropout, FittedSettings, Rate, Std
+from kuaisim.simulator.models.base import Decay, Dropout, FittedModel, FittedSettings, Rate, Std
 from kuaisim.simulator.response import Noise, Preset, State, select
 
 _USUAL_USERS, _USUAL_BUDGET = 512, 2**26

@@ -1,17 +1,15 @@
 """The response models, by name."""
 
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.live_plugins import name_of
-from kuaisim.core.plugins import is_plugin, load_class
-from kuaisim.simulator.models.base import FittedModel
+from kuaisim.core.plugins.interactive import name_of
+from kuaisim.core.plugins.loading import is_plugin, load_class
+from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
-from kuaisim.simulator.models.ground_truth import GroundTruthModel
-from kuaisim.simulator.models.label_matrix import LabelMatrixModel
+from kuaisim.simulator.models.known_truth import GroundTruthModel, LabelMatrixModel
 from kuaisim.simulator.models.recogym import RecoGymModel
 from kuaisim.simulator.models.recsim import RecSimModel
 from kuaisim.simulator.models.recurrent import RecurrentModel
 from kuaisim.simulator.models.rl4rs import RL4RSModel
-from kuaisim.simulator.models.settings import FittedSettings
 from kuaisim.simulator.models.transformer import TransformerModel
 from kuaisim.simulator.models.virtual_taobao import VirtualTaobaoModel
 from kuaisim.simulator.response import ResponseModel

@@ -6,8 +6,16 @@ from torch.nn.functional import pad
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import FittedModel, scorer
-from kuaisim.simulator.models.settings import Decay, Dropout, FittedSettings, Rate, Std, Width
+from kuaisim.simulator.models.base import (
+    Decay,
+    Dropout,
+    FittedModel,
+    FittedSettings,
+    Rate,
+    Std,
+    Width,
+    scorer,
+)
 from kuaisim.simulator.response import Noise, Preset, State
 
 _WINDOW = 16

@@ -8,19 +8,20 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from kuaisim.core.host_waits import may_wait
+from kuaisim.core.devices import may_wait
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import QueryModel, scorer
-from kuaisim.simulator.models.settings import (
+from kuaisim.simulator.models.base import (
     Decay,
     Dropout,
     Epochs,
     FittedSettings,
+    QueryModel,
     Rate,
     Std,
     Width,
+    scorer,
 )
 from kuaisim.simulator.response import Noise, Preset, State
 

@@ -7,8 +7,16 @@ from torch.nn.functional import softplus
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.models.base import QueryModel, scorer
-from kuaisim.simulator.models.settings import Decay, Dropout, Epochs, FittedSettings, Rate, Std
+from kuaisim.simulator.models.base import (
+    Decay,
+    Dropout,
+    Epochs,
+    FittedSettings,
+    QueryModel,
+    Rate,
+    Std,
+    scorer,
+)
 from kuaisim.simulator.response import Preset, State
 
 _ROUND_ROWS = 2048

@@ -12,7 +12,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
-from kuaisim.evaluation.policy import Policy
+from kuaisim.policies.trained import Policy
 from tests.helpers import ONLINE_BASELINES
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]

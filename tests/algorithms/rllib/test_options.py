@@ -7,13 +7,13 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from torch.nn.utils import parameters_to_vector
 
 import kuaisim
-from kuaisim.algorithms.common.collector import Collector
 from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.algorithms.rllib.batches import to_rllib
+from kuaisim.algorithms.rllib.env_runner import to_rllib
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
+from kuaisim.algorithms.training.collector import Collector
 from tests.helpers import unreported
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from kuaisim import InputError
 from kuaisim.data.readers.kuairec_labels import read_labels
-from tests.studies import labels
+from tests.extras.studies import labels
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
-from kuaisim.evaluation.policy import Policy
 from kuaisim.platform.execution.simulator_cache import fingerprint
+from kuaisim.policies.trained import Policy
+from kuaisim.simulator.fidelity.held_out import on_unbiased_rows
 from kuaisim.simulator.response import select
-from kuaisim.simulator.validation.unbiased import on_unbiased_rows
 from tests.data.official import kuairand, kuairec, movielens, pack, tables
 from tests.helpers import as_frame, train_without_ray
 

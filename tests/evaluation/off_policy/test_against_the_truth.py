@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kuaisim.algorithms.offline.logged_requests import LoggedRequests
+from kuaisim.algorithms.training.collected import LoggedRequests
 from kuaisim.core.statistics import mean_interval
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
 from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value

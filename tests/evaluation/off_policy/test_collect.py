@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.algorithms.offline.collected import Collected
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.training.collected import Collected
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.features import Features
-from kuaisim.evaluation.off_policy.exports import convert
-from kuaisim.evaluation.policy import Policy
+from kuaisim.evaluation.off_policy.convert import convert
+from kuaisim.policies.trained import Policy
 from tests.helpers import untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kuaisim.envs.candidates import Candidates
 from kuaisim.evaluation.off_policy.distributions import EpsilonGreedy, PlackettLuce
+from kuaisim.ranking.candidates import Candidates
 from tests.helpers import generator
 
 N, ALLOWED = 6, torch.tensor([0, 2, 3, 5])

@@ -5,7 +5,7 @@ import ray
 import torch
 
 from kuaisim import InputError
-from kuaisim.platform.cluster.gpus import GpuNode, gpus_per_learner
+from kuaisim.platform.cluster.capacity import GpuNode, gpus_per_learner
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.run import run_experiment

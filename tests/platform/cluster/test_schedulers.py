@@ -15,7 +15,7 @@ import pytest
 import yaml
 from jsonschema import Draft4Validator
 
-from kuaisim.platform.config.loader import load_experiment
+from kuaisim.platform.config.experiment import load_experiment
 
 ROOT = Path(__file__).parents[3]
 SCRIPT = ROOT / "cluster/slurm.sh"

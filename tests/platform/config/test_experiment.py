@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kuaisim import InputError
-from kuaisim.platform.config.loader import env_overrides, load_experiment
+from kuaisim.platform.config.experiment import env_overrides, load_experiment
 from kuaisim.platform.execution.trial_spec import plan
 from tests.helpers import ONLINE_BASELINES, named
 

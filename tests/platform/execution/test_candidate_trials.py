@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import kuaisim
-from kuaisim.platform.execution.candidate_copies import copy_candidates
+from kuaisim.platform.execution.driver import copy_candidates
 from kuaisim.platform.storage.layout import Storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")

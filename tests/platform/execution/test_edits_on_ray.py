@@ -10,8 +10,8 @@ import ray
 
 import kuaisim
 from kuaisim.platform.execution.driver import Driver
+from tests.extras.studies.labels import write
 from tests.platform.lab import RULE
-from tests.studies.labels import write
 
 pytestmark = pytest.mark.integration
 

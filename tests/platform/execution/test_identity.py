@@ -7,14 +7,14 @@ from typing import Annotated
 import pytest
 
 from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
-from kuaisim.core.plugin_sources import plugins_in, source_digest
+from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import metrics
 from kuaisim.envs.session import SessionEnv
-from kuaisim.evaluation import heuristics
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.simulator_cache import fit_key
 from kuaisim.platform.execution.trial_spec import plan
+from kuaisim.policies import baselines
 from kuaisim.simulator.fit import FitConfig
 from tests.helpers import named
 
@@ -150,7 +150,7 @@ def test_a_revision_counts_for_the_trials_that_it_affects(algorithm, given):
         ("ddpg", DDPG, "revision", 2),
         ("ddpg", SessionEnv, "revision", 2),
         ("ddpg", metrics, "REVISION", 2),
-        ("popular", heuristics, "REVISIONS", {"popular": 2}),
+        ("popular", baselines, "REVISIONS", {"popular": 2}),
     ],
 )
 def test_a_raised_revision_makes_a_new_trial(monkeypatch, algorithm, owner, attribute, value):
@@ -222,6 +222,6 @@ def test_a_way_of_running_counts_if_it_changes_the_numbers(given, is_new):
 
 
 def test_a_catalogue_that_is_now_indexed_reuses_no_exact_result(monkeypatch):
-    monkeypatch.setattr("kuaisim.envs.item_index.MOST_EXACT_ITEMS", 10)
+    monkeypatch.setattr("kuaisim.ranking.index.MOST_EXACT_ITEMS", 10)
     assert spec().id != RELEASED["session", "ddpg"]
     assert spec(algorithm="best_rate").id == RELEASED["session", "best_rate"]

@@ -8,7 +8,7 @@ import pytest
 
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.session import SessionEnv, SessionSettings
-from kuaisim.evaluation import heuristics
+from kuaisim.policies import baselines
 from tests.platform.lab import RULE
 
 
@@ -48,7 +48,7 @@ def test_a_fit_from_other_code_is_reused_and_said_to_be(lab):
 @pytest.mark.parametrize(
     ("owner", "attribute", "value", "subject"),
     [
-        (heuristics, "REVISIONS", {"popular": 2}, "popular"),
+        (baselines, "REVISIONS", {"popular": 2}, "popular"),
         (SessionEnv, "revision", 2, "the session task"),
     ],
 )

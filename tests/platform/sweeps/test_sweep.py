@@ -7,9 +7,8 @@ from dataclasses import asdict
 import pytest
 
 import kuaisim
-from kuaisim.cli.leaderboard import search_results
-from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.loader import load_experiment
+from kuaisim.cli.run_output import search_results
+from kuaisim.platform.config.experiment import Experiment, load_experiment
 from kuaisim.platform.execution.run import run_experiment
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.sweeps.sweep import run_sweep

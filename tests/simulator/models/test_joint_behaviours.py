@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kuaisim.data.behaviours import unpack
-from kuaisim.simulator.models.joint_behaviours import JointBehaviours
+from kuaisim.simulator.models.link import JointBehaviours
 from tests.helpers import generator
 
 

@@ -8,16 +8,16 @@ import torch
 
 import kuaisim
 from kuaisim.core.seeding import seeded
+from kuaisim.data.dataset import split_rows
 from kuaisim.data.history import Histories
-from kuaisim.data.split import split_rows
 from kuaisim.envs.registry import TASKS
+from kuaisim.simulator.fidelity.metrics import auc
 from kuaisim.simulator.fit import FitConfig
-from kuaisim.simulator.models.label_matrix import LabelMatrixModel
+from kuaisim.simulator.models.known_truth import LabelMatrixModel
 from kuaisim.simulator.models.registry import FITTED, MODELS
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.training import predict
-from kuaisim.simulator.validation.metrics import auc
 from tests.helpers import generator, unreported
 
 B, K = 11, 5

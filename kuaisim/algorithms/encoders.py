@@ -1,0 +1,231 @@
+"""The state encoders, which map (B, WIDTH) observations to (B, STATE) states."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import embedding, pad
+
+from kuaisim.algorithms.common.layers import mlp, transformer
+from kuaisim.algorithms.problem import Problem
+from kuaisim.core.plugins.choices import Choice, Configurable, PluginKind
+from kuaisim.envs.features import Features, TopicFeatures
+from kuaisim.envs.plugins import checked
+from kuaisim.simulator.catalogue import VECTOR_WIDTH
+from kuaisim.simulator.observation import FEEDBACK, GAP, HISTORY, ITEMS, PADDING, WIDTH
+
+STATE = 64
+"""The width of an encoded observation."""
+
+
+class Encoder(Configurable, nn.Module, ABC):
+    """Turns observations into the states that an algorithm's networks take. It is a torch module.
+
+    Give a subclass as an algorithm's setting `encoder`, which in a file is `package.module:Class`.
+    Build its layers in `setup`, and define no `__init__`.
+
+    Args:
+        problem: The `Problem`, which it keeps as `self.problem`. The algorithm passes it.
+        **options: The fields of its nested `Options` class, which it keeps as `self.options`.
+
+    Example:
+        ```python
+        from kuaisim.extend import FEEDBACK, ITEMS, PADDING, STATE, Encoder, Problem, mlp
+
+
+        class ClickedTags(Encoder):
+            def setup(self):
+                tags = self.problem.catalogue.item_attribute("tag").multi_hot.float()  # (N, V)
+                self.register_buffer("tags", tags, persistent=False)
+                self.layers = mlp(tags.shape[1], 128, STATE)
+
+            def forward(self, observation):
+                items = observation[:, ITEMS]  # (B, H)
+                click = self.problem.catalogue.behaviours.primary_index
+                clicked = (observation[:, FEEDBACK] >> click & 1) * (items != PADDING)
+                return self.layers((self.tags[items] * clicked[..., None]).sum(1))
+
+
+        env = kuaisim.make("session", "sims/kuairand", users=4)
+        encoder = ClickedTags(Problem(env.simulator.catalogue, 6, "slate", env.reward_weights))
+        assert encoder(env.reset()).shape == (4, STATE)
+        ```
+    """
+
+    def __init__(self, problem: Problem | None = None, **options: Any) -> None:
+        super().__init__()
+        self.options = self.Options.parse(options, type(self).__name__)
+        if problem is not None:
+            self.problem = problem
+            self.setup()
+
+    @abstractmethod
+    def setup(self) -> None:
+        """Build the layers. Keep any table in a buffer, so that it moves to a GPU with them."""
+
+    @abstractmethod
+    def forward(self, observation: Tensor) -> Tensor:
+        """Map (B, WIDTH) observations to (B, STATE) floats."""
+
+
+class PooledEncoder(Encoder):
+    """An MLP on means over the history."""
+
+    def setup(self) -> None:
+        features = Features(self.problem.catalogue, self.problem.slate_size)
+        # Stored policies have the layers under these numbers.
+        for number, layer in enumerate([features, mlp(features.width, 128, STATE)]):
+            self.add_module(str(number), layer)
+        self.add_module("2", nn.LayerNorm(STATE))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        for layer in self.children():
+            observation = layer(observation)
+        return observation
+
+
+class TopicEncoder(Encoder):
+    """An MLP on the pooled features, and on what was recently shown and clicked in each topic."""
+
+    class Options(Encoder.Options):
+        attribute: str = "tag"
+        """The item attribute whose first value is an item's topic."""
+
+    options: Options
+
+    def setup(self) -> None:
+        catalogue, size = self.problem.catalogue, self.problem.slate_size
+        self.features = Features(catalogue, size)
+        self.topics = TopicFeatures(catalogue, size, self.options.attribute)
+        width = self.features.width + self.topics.width + 2 * self.topics.count + 2
+        self.layers = nn.Sequential(mlp(width, 128, STATE), nn.LayerNorm(STATE))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        topics = self.topics(observation)
+        # A stated gap of 1 day differs in kind from none, which a first session has.
+        gap = observation[:, GAP, None] == torch.arange(2, device=observation.device)
+        recent = [
+            topics[..., it] for it in (TopicFeatures.SESSION_CLICKS, TopicFeatures.LAST_SHOWN)
+        ]
+        parts = [self.features(observation), topics.amax(1), *recent, gap]
+        state: Tensor = self.layers(torch.cat(parts, 1))
+        return state
+
+
+class SequenceEncoder(Encoder):
+    """Embeds each row of the history, and joins a summary of them with the context features."""
+
+    def setup(self) -> None:
+        catalogue = self.problem.catalogue
+        self.features = Features(catalogue, self.problem.slate_size)
+        self.row = nn.Linear(VECTOR_WIDTH + len(catalogue.behaviours), STATE)
+        self.setup_summary()
+        context = self.features.width - self.features.context.start
+        self.head = nn.Sequential(mlp(STATE + context, 128, STATE), nn.LayerNorm(STATE))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        items = observation[:, ITEMS]
+        feedback = embedding(observation[:, FEEDBACK], self.features.patterns)
+        vectors = embedding(items + 1, self.features.items)[..., :VECTOR_WIDTH]
+        rows = self.row(torch.cat([vectors, feedback], 2))
+        context = self.features(observation)[:, self.features.context]
+        state: Tensor = self.head(torch.cat([self.summary(rows, items < 0), context], 1))
+        return state
+
+    @abstractmethod
+    def setup_summary(self) -> None: ...
+
+    @abstractmethod
+    def summary(self, rows: Tensor, empty: Tensor) -> Tensor:
+        """Map (B, H, STATE) rows to (B, STATE). The (B, H) `empty` marks the padding."""
+
+
+class TransformerEncoder(SequenceEncoder):
+    """KuaiSim's encoder: a causal transformer on the history."""
+
+    later: Tensor
+
+    def setup_summary(self) -> None:
+        self.positions = nn.Parameter(0.1 * torch.randn(1 + HISTORY, STATE))
+        self.layers = transformer(STATE)
+        later = torch.ones(1 + HISTORY, 1 + HISTORY, dtype=torch.bool).triu(1)
+        self.register_buffer("later", later, persistent=False)
+
+    def summary(self, rows: Tensor, empty: Tensor) -> Tensor:
+        # One token comes before the history, so that an empty one has something to attend to.
+        tokens, empty = pad(rows, (0, 0, 1, 0)) + self.positions, pad(empty, (1, 0))
+        # Without `is_causal`, torch reads the mask to find out, and the host waits for a GPU.
+        outputs: Tensor = self.layers(tokens, self.later, empty, is_causal=True)
+        return outputs[:, -1]
+
+
+class GRUEncoder(SequenceEncoder):
+    """A GRU on the history, as in GRU4Rec (Hidasi et al., 2016). Padding is a row of zeros."""
+
+    class Options(Encoder.Options):
+        length: int = Field(HISTORY, ge=1, le=HISTORY)
+        """How many of the last items it reads. Its time is proportional to this."""
+
+    options: Options
+
+    def setup_summary(self) -> None:
+        self.gru = nn.GRU(STATE, STATE, batch_first=True)
+
+    def summary(self, rows: Tensor, empty: Tensor) -> Tensor:
+        last: Tensor = self.gru((rows * ~empty[..., None])[:, -self.options.length :])[1]
+        return last[0]
+
+
+ENCODERS = PluginKind(
+    "encoder",
+    Encoder,
+    {
+        "pooled": PooledEncoder,
+        "topics": TopicEncoder,
+        "gru": GRUEncoder,
+        "transformer": TransformerEncoder,
+    },
+)
+
+
+class HasEncoder(Protocol):
+    @property
+    def encoder(self) -> Choice: ...
+
+
+def make_encoder(settings: HasEncoder, problem: Problem) -> Encoder:
+    """Build the encoder that an algorithm's settings name.
+
+    Args:
+        settings: A `NetworkSettings`, whose `encoder` is the choice.
+        problem: The algorithm's `Problem`.
+
+    Returns:
+        An `Encoder`, which maps (B, WIDTH) observations to (B, STATE) states.
+
+    Example:
+        ```python
+        from kuaisim.extend import STATE, NetworkSettings, Problem, make_encoder
+
+        env = kuaisim.make("session", "sims/kuairand", users=4)
+        problem = Problem(env.simulator.catalogue, 6, "slate", env.reward_weights)
+        encoder = make_encoder(NetworkSettings(encoder="gru"), problem)
+        assert encoder(env.reset()).shape == (4, STATE)
+        ```
+    """
+    encoder: Encoder = ENCODERS.build(settings.encoder, problem)
+    return encoder
+
+
+@torch.no_grad()
+def check_encoder(settings: HasEncoder, problem: Problem) -> None:
+    """Try the encoder on an empty history, a short one and a full one."""
+    observation = torch.zeros(3, WIDTH, dtype=torch.int32)
+    observation[:, ITEMS] = torch.arange(HISTORY) % problem.catalogue.n_items
+    observation[0, ITEMS] = observation[1, ITEMS.start : ITEMS.stop - 1] = PADDING
+    observation[2, FEEDBACK] = 1
+    with torch.random.fork_rng([]):
+        encoder = make_encoder(settings, problem)
+        checked(encoder, "forward", encoder(observation), (len(observation), STATE))

@@ -1,1 +1,0 @@
-"""The state encoders, which map (B, WIDTH) observations to (B, STATE) states."""

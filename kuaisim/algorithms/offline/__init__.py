@@ -1,1 +1,0 @@
-"""Stored requests, and how a learner reads them in place of stepping an env."""

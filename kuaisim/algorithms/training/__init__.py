@@ -1,0 +1,1 @@
+"""Feeding an algorithm with experience, and running its updates. Start with `trainer`."""

@@ -1,0 +1,216 @@
+"""The folder that `kuaisim collect` writes.
+
+It holds Parquet files of whole episodes. The names of its other entries begin with `_`, so pandas
+and Spark skip them: a manifest, which is written last, the simulator, and any candidates.
+"""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.core.errors import InputError
+from kuaisim.core.paths import Location, PathLike
+from kuaisim.core.seeding import digest, tensor_digest
+from kuaisim.core.serialization import MANIFEST, Format
+from kuaisim.data.files.id_tables import table_content
+from kuaisim.data.history import Histories
+from kuaisim.simulator.observation import (
+    GAP,
+    REQUEST,
+    SESSION,
+    WIDTH,
+    append,
+    observations_before,
+)
+from kuaisim.simulator.simulator import Simulator, load_simulator
+
+_LOGGED_EPISODE = 10
+"""A user's logged rows are cut into episodes of this many slates' worth."""
+
+
+@dataclass(frozen=True)
+class LoggedRequests:
+    """R requests of whole episodes, each in order. Fields mean what they do in `Step`."""
+
+    observation: Tensor
+    final_observation: Tensor
+    slate: Tensor
+    feedback: Tensor
+    amounts: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    session_end: Tensor
+    return_day: Tensor
+    reward: Tensor | None = None
+    """This and the (R, K) `propensities` are None for a real log's rows."""
+    propensities: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.slate)
+
+    @property
+    def first(self) -> Tensor:
+        """(R,) true where an episode begins."""
+        return (self.terminated | self.truncated).roll(1)
+
+    @property
+    def episodes(self) -> Tensor:
+        """(R,) the number of each request's episode, from 0."""
+        return self.first.cumsum(0) - 1
+
+    def select(self, rows: Tensor | slice) -> Self:
+        return type(self)(**{name: it[rows] for name, it in vars(self).items() if it is not None})
+
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame, outcomes: Sequence[str], simulator: Simulator) -> Self:
+        """Read what `collect` writes. `outcomes` names the behaviours' and the amounts' columns."""
+        size, catalogue = int(frame["position"].max()) + 1, simulator.catalogue
+        heads = frame.iloc[::size]
+        names = ("terminated", "truncated", "session_end", "return_day", "reward")
+        of_request = {name: torch.tensor(heads[name].to_numpy()) for name in names}
+        codes, items = pd.factorize(frame["item_id"])
+        slate = catalogue.item_indices(items)[torch.tensor(codes)].view(-1, size)
+        values = torch.tensor(frame[list(outcomes)].to_numpy("float32")).view(*slate.shape, -1)
+        feedback, amounts = values.tensor_split([len(catalogue.behaviours)], 2)
+
+        steps, histories = torch.tensor(heads["request"].to_numpy()), simulator.histories
+        users = catalogue.user_indices(heads["user_id"].iloc[(steps == 0).numpy()])
+        before, after = torch.zeros(2, len(slate), WIDTH, dtype=torch.int32)
+        before[steps == 0] = observations_before(histories, users, histories.lengths[users])
+        returns = (of_request["return_day"] > 0) & ~of_request["terminated"]
+        for step in range(int(steps.max()) + 1):
+            rows = (steps == step).nonzero()[:, 0]
+            if step:
+                before[rows] = after[rows - 1]
+            new, back = append(before[rows], slate[rows], feedback[rows]), returns[rows]
+            new[:, REQUEST] = (new[:, REQUEST] + 1) * ~back
+            new[:, SESSION] += back
+            new[:, GAP] = of_request["return_day"][rows].where(back, new[:, GAP])
+            after[rows] = new
+        propensities = torch.tensor(frame["propensity"].to_numpy()).view(-1, size)
+        return cls(before, after, slate, feedback, amounts, **of_request, propensities=propensities)
+
+    @classmethod
+    def of_log(
+        cls, histories: Histories, past_lengths: Tensor, rows: Tensor, slate_size: int
+    ) -> Self:
+        """Treat each of these rows as a request of one item. They are all of some users' rows.
+
+        A log does not show that a user left for good, so its episodes end by truncation.
+        An observation has only the rows that `past_lengths` counts, and so none of the same time.
+        """
+        users, positions = histories.users[rows], histories.positions[rows]
+        slate, feedback = histories.items[rows, None], histories.feedback[rows, None].float()
+        before = observations_before(histories, users, past_lengths[rows])
+        after, within = append(before, slate, feedback), positions % (_LOGGED_EPISODE * slate_size)
+        before[:, REQUEST], after[:, REQUEST] = within // slate_size, (within + 1) // slate_size
+        last = (within.roll(-1) == 0) | (users.roll(-1) != users)
+        amounts = feedback[..., :0] if histories.amounts is None else histories.amounts[rows, None]
+        never = torch.zeros_like(last)
+        return cls(before, after, slate, feedback, amounts.float(), never, last, last, never.long())
+
+
+FORMAT = Format("trajectories", version=1, remake="kuaisim collect")
+_ABOUT, _SIMULATOR = "_about", "_simulator"
+_UNFINISHED = "_unfinished"
+"""This file marks a folder that is being written, or whose writing was interrupted."""
+
+
+class Collected:
+    """An opened folder of trajectories. Its files are read one at a time."""
+
+    def __init__(self, folder: PathLike | Location) -> None:
+        self.folder = Location.of(folder)
+        if not is_collected(self.folder):
+            raise InputError(
+                f"{self.folder} is not a finished folder of trajectories. Check the path, or make "
+                "one with `kuaisim collect`."
+            )
+        bundle = FORMAT.read(self.folder / _ABOUT)
+        self.about, self.checksum = bundle.about, bundle.checksum[:16]
+
+    def __len__(self) -> int:
+        """Count the files."""
+        return len(self.about["files"])
+
+    @property
+    def env(self) -> dict[str, Any]:
+        """The env's settings, in which a table of candidates is the copy in this folder."""
+        env = dict(self.about["env"])
+        if isinstance(env["candidates"], str):
+            env["candidates"] = str(self.folder / "_candidates" / Path(env["candidates"]).name)
+        return env
+
+    def simulator(self) -> Simulator:
+        return load_simulator(self.folder / _SIMULATOR)
+
+    def part(self, number: int, simulator: Simulator) -> LoggedRequests:
+        file = self.folder / _part_name(number)
+        content = file.read() or b""
+        if hashlib.sha256(content).hexdigest() != self.about["files"][number]:
+            raise InputError(f"{file} is missing or has changed. Copy it again, or collect anew.")
+        frame = pd.read_parquet(io.BytesIO(content))
+        return LoggedRequests.of_frame(frame, self.about["outcomes"], simulator)
+
+    def parts(self, simulator: Simulator) -> Iterator[LoggedRequests]:
+        return (self.part(number, simulator) for number in range(len(self)))
+
+
+def is_collected(folder: Location) -> bool:
+    return not folder.is_file() and (folder / _ABOUT / MANIFEST).is_file()
+
+
+def log_digest(simulator: Simulator) -> str:
+    """Digest what a request's observation is made from. Every fit of one log has the same."""
+    rows, catalogue = simulator.histories, simulator.catalogue
+    ids = [it.astype(str).tolist() for it in (catalogue.user_ids, catalogue.item_ids)]
+    names = [simulator.behaviours, simulator.amounts]
+    return digest([ids, names, tensor_digest(rows.users, rows.items, rows.feedback)])[:16]
+
+
+def check_free(folder: Location) -> None:
+    """Refuse a folder that holds anything but the remains of an interrupted `collect`."""
+    folder.check_persistent("Give --out an absolute path or a URI.")
+    if is_collected(folder):
+        raise InputError(f"{folder} already holds trajectories. Choose another, or delete it.")
+    names = [] if folder.is_file() else [it for it in folder.names() if not it.startswith(".")]
+    if folder.is_file() or (names and _UNFINISHED not in names):
+        raise InputError(f"{folder} holds something else. Choose a new or empty folder.")
+
+
+def write_collected(
+    folder: Location, simulator: Simulator, about: Mapping[str, Any], files: Iterable[bytes]
+) -> None:
+    files = iter(files)
+    first = next(files)  # Most errors show here, before anything is written.
+    (folder / _UNFINISHED).write(b"")
+    for name in folder.names():
+        if re.fullmatch(r"trajectories-\d{5}\.parquet", name):
+            (folder / name).delete()
+    env, sums = dict(about["env"]), []
+    if isinstance(given := env["candidates"], pd.DataFrame):
+        env["candidates"] = "candidates.parquet"
+        (folder / "_candidates" / env["candidates"]).write(given.to_parquet())
+    elif isinstance(given, str):
+        env["candidates"] = Path(Location.of(given).path).name
+        (folder / "_candidates" / env["candidates"]).write(table_content(given, "candidates"))
+    for number, content in enumerate(chain([first], files)):
+        (folder / _part_name(number)).write(content)
+        sums.append(hashlib.sha256(content).hexdigest())
+    simulator.save(folder / _SIMULATOR)
+    origin = {"simulator": simulator.checksum, "log": log_digest(simulator)}
+    FORMAT.write(folder / _ABOUT, FORMAT.pack({**about, **origin, "env": env, "files": sums}, {}))
+    (folder / _UNFINISHED).delete()
+
+
+def _part_name(number: int) -> str:
+    return f"trajectories-{number:05}.parquet"

@@ -1,0 +1,1 @@
+"""Loading a user's classes and functions, and following their edits. Start with `loading`."""

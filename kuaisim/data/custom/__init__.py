@@ -1,0 +1,1 @@
+"""Reading a user's own log by its description. Start with `reader`."""

@@ -1,0 +1,110 @@
+"""Reading a custom table of user or item features as categories."""
+
+import pandas as pd
+
+from kuaisim.core.errors import InputError
+from kuaisim.data.custom.description import FeatureTable
+from kuaisim.data.files.kinds import CATEGORY, NUMBER, Kind
+from kuaisim.data.files.table import InputTable, open_table
+from kuaisim.data.readers.features import BINS, features_of, quantile_bins
+
+MAX_FEATURES = 100
+_MISSING = "('', 'na', 'n/a', 'nan', 'null', 'none', '-')"
+_GROUPED = r"-?\d+(\D\d{3})+([.,]\d+)?"
+_REAL = (
+    r"""(np\.float\d+\()?["'']?([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NULL|\.\.\.)["'']?\)?"""
+)
+_REALS = rf"\s*{_REAL}([][\s,;|]+{_REAL})+\s*"
+# The brackets must match, because `(0.5, 1.0]` names a range.
+_VECTOR = rf"{_REALS}|\[+{_REALS}\]+|\({_REALS}\)|\{{{_REALS}\}}"
+_FRACTION = r"\.\d*[1-9]|\d[eE]-"
+_FEW_FRACTIONS = 20
+_NUMERIC = Kind(
+    f"CASE WHEN regexp_matches({{}}, '[0-9]') THEN {NUMBER.sql} ELSE 'NaN' END",
+    f"{NUMBER.expected}, or nothing. If the column holds categories, put `code` in its name",
+)
+
+
+def read_custom_features(
+    given: FeatureTable | None, key: str, ids: pd.Index, notes: list[str]
+) -> pd.DataFrame:
+    if given is None:
+        return pd.DataFrame()
+    key = given.id or key
+    required = [key, *(given.columns or ()), *given.lists]
+    hint = "Rename it, or give the table an `id` in a YAML description."
+    optional = () if given.columns else None
+    with open_table([given.file], required, optional, missing_hint=hint) as table:
+        names = sorted(name for name in table.names if name != key)
+        if len(names) > MAX_FEATURES:
+            raise InputError(
+                f"{table.origin} has {len(names)} features, and the limit is {MAX_FEATURES}. "
+                "Choose some under its `columns` in a YAML description."
+            )
+        lists = dict.fromkeys(table.spaced_lists, " ") | given.lists
+        numeric = [n for n in names if n not in lists and _is_numeric(table, n)]
+        for name in (name for name in names if name not in numeric):
+            check_no_vectors(table, name, "Leave it out, or list the others under its `columns`.")
+        kinds = {name: _NUMERIC if name in numeric else CATEGORY for name in names}
+        features, origin = features_of(table, table.ids(key), kinds, ids), table.origin
+    if not len(features):
+        raise InputError(
+            f"no {key} of {origin} is in the log, whose first is {ids.astype(str)[0]!r}. "
+            "Write the ids alike in both."
+        )
+
+    for name in names:
+        column = features[name]
+        if name in numeric and (gaps := column.isna().sum()):
+            notes.append(f"{name} has no number in {gaps:,} row(s) of {origin}, and is left empty.")
+        separator = lists.get(name)
+        features[name] = quantile_bins(column) if name in numeric else _split(column, separator)
+    unique = [] if given.columns else [name for name in names if _is_mostly_unique(features[name])]
+    if unique:
+        notes.append(
+            f"These differ in most rows of {origin}, and are not used: {', '.join(unique)}."
+        )
+    return features.drop(columns=unique).set_axis(features.index.astype(ids.dtype))
+
+
+def check_no_vectors(table: InputTable, name: str, hint: str) -> None:
+    """Refuse a column of embeddings, whose numbers would each become a category."""
+    text = table.text(name)
+    is_vector = (
+        f"regexp_full_match({text}, '{_VECTOR}') AND regexp_matches({text}, '{_FRACTION}') "
+        f"AND NOT regexp_full_match({text}, '{_GROUPED}')"
+    )
+    given = f"lower({text}) NOT IN {_MISSING} AND {text} <> '[]'"
+    sample = f"(FROM body WHERE {given} LIMIT 1000)"
+    # A list of shoe sizes has fractions too, but few different ones.
+    numbers = rf"unnest(regexp_extract_all({text}, '[0-9]*[.][0-9]+'))"
+    varied = (
+        f"(SELECT count(DISTINCT x) > {_FEW_FRACTIONS} FROM (SELECT {numbers} x FROM {sample}))"
+    )
+    if table.query(f"SELECT avg(({is_vector})::INT) > 0.5 AND {varied} FROM {sample}")[0][0]:
+        cause = "That is a list of real numbers, such as an embedding, which kuaisim cannot use."
+        table.reject_first(name, is_vector, f"{cause} {hint}")
+
+
+def _is_numeric(table: InputTable, name: str) -> bool:
+    """Whether a column has many values, mostly numbers, and is not named as an id or a code."""
+    text = table.text(name)
+    numeral = f"{NUMBER.of(text)} NOTNULL OR regexp_full_match({text}, '{_GROUPED}')"
+    ((values, numbers),) = table.query(
+        f"SELECT count(DISTINCT {text}), count(DISTINCT {text}) FILTER ({numeral}) "
+        f"FROM body WHERE lower({text}) NOT IN {_MISSING}"
+    )
+    return bool(numbers > max(BINS, 0.8 * values)) and not {"id", "code"} & {*name.split("_")}
+
+
+def _split(column: pd.Series, separator: str | None) -> pd.Series:
+    column = column.astype("string")
+    if separator is None and column.dropna().str.fullmatch(r"\[.*\]").all():
+        return column.str.findall(r"[^][,'\"\s](?:[^][,'\"]*[^][,'\"\s])?")
+    parts = column.str.split(separator or "|", regex=False)
+    return parts.map(lambda text: [*filter(None, map(str.strip, text))], na_action="ignore")
+
+
+def _is_mostly_unique(column: pd.Series) -> bool:
+    values = column.explode().dropna()
+    return values.nunique() > max(BINS, len(values) / 2)

@@ -1,0 +1,279 @@
+"""B simulated users, and what happens when each is shown a slate."""
+
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+from torch.nn.functional import embedding, embedding_bag
+
+from kuaisim.core.devices import Rows
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import derive_seed, generator
+from kuaisim.core.settings import Neutral, Settings
+from kuaisim.envs import paper, rng
+from kuaisim.envs.rng import Purpose
+from kuaisim.ranking.item_lists import repeated
+from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, USER, append, first_observations
+from kuaisim.simulator.response import KAPPA, Preset, select, shifted_noise
+from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.slate_effects import KINDS, MIN_ROWS
+
+
+def position_shifts(
+    simulator: Simulator, size: int, context: Mapping[str, object] | None
+) -> Tensor:
+    """Return what each slot adds to the logits, as (K, F). Later slots take the last position's."""
+    if not (fitted := simulator.fit_report.get("positions")):
+        raise InputError(
+            "positions: this simulator's log has no positions. Name `columns.position` in its "
+            "description, or for slates say `ordered_lists: true`, and fit again."
+        )
+    if "position" in (context or {}):
+        raise InputError(
+            "context: with positions=fitted, each slot has its own position. Remove it."
+        )
+    shifts = torch.tensor([fitted["shifts"][name] for name in simulator.behaviours]).T
+    return shifts[torch.arange(size).clamp_max(len(shifts) - 1)].to(simulator.similarity.device)
+
+
+class FittedRepeats:
+    """Shifts the logits of an item in the visible history, by how its last showing went."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        if not (fitted := simulator.fit_report.get("repeats")):
+            raise InputError(
+                f"repeats: this simulator has no fitted response to a repeated item, which needs "
+                f"{MIN_ROWS} logged repeats. Choose ignored or allowed."
+            )
+        shifts: list[dict[str, float] | None] = [{}, *(fitted[kind]["shifts"] for kind in KINDS)]
+        device = simulator.similarity.device
+        table = [[(it or {}).get(name, 0.0) for name in simulator.behaviours] for it in shifts]
+        self._shifts = torch.tensor(table, device=device)
+        self._is_fitted = torch.tensor([it is not None for it in shifts], device=device)
+        self._primary = simulator.catalogue.behaviours.primary_index
+
+    def __call__(self, observation: Tensor, slates: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (B, K, F) shifts, and whether each item can get feedback."""
+        places = torch.arange(1, HISTORY + 1, device=slates.device)
+        last = ((observation[:, None, ITEMS] == slates[..., None]) * places).amax(2)
+        responded = observation[:, FEEDBACK].gather(1, (last - 1).clamp_min(0)) >> self._primary & 1
+        kinds = (1 + responded.long()) * (last > 0)
+        return self._shifts[kinds], self._is_fitted[kinds] & ~repeated(slates)
+
+
+class CohortSettings(Settings):
+    """The slate's size, and the assumptions about how users respond to a slate."""
+
+    slate_size: int = Field(6, ge=1, le=HISTORY)
+    """K, the number of items in a slate."""
+    rho: float = Field(0.2, ge=0, le=1)
+    """The penalty on similar items. A user skips an item with probability rho times its mean
+    similarity to the slate's other items."""
+    kappa: float = Field(KAPPA, ge=0, le=1)
+    """The share of a user's distance from their starting state that remains after a request."""
+    repeats: Literal["ignored", "allowed", "fitted"] = "ignored"
+    """What an item gets if it is among the user's last 50: no feedback (`ignored`), the feedback of
+    a new item (`allowed`), or that of a repeat in the log (`fitted`)."""
+    positions: Annotated[Literal["ignored", "fitted"], Neutral("ignored")] = "ignored"
+    """Whether all of a slate's slots are alike (`ignored`), or each has the effect that its
+    position had in the log (`fitted`)."""
+    preset: Preset = "calibrated"
+    """The preset of the simulator's fit. An env uses that by default, and refuses any other."""
+    held_out_users: Annotated[float, Neutral(0)] = Field(0, ge=0, le=0.9)
+    """The share of the simulator's users that are used only for evaluation."""
+    selection_correction: Annotated[float, Neutral(1)] = Field(1, ge=0, le=2)
+    """The share of the simulator's selection correction that is applied."""
+    context: Annotated[dict[str, Any] | None, Neutral(None)] = None
+    """The value of each context column. One that is left out has its commonest value."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_preset(cls, values: Any) -> Any:
+        is_paper = isinstance(values, dict) and values.get("preset") == "paper"
+        return paper.DEFAULTS | values if is_paper else values
+
+
+class Cohort:
+    """B users. Row b's e-th episode is the seed's episode e * B + b, which fixes user and noise."""
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        settings: CohortSettings,
+        size: int,
+        evaluating: bool,
+        listed: Tensor | None = None,
+    ) -> None:
+        """If the (U,) booleans `listed` are given, only the users that they mark are drawn."""
+        self._simulator, self._settings, self._size = simulator, settings, size
+        self.pool = user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
+        if listed is not None:
+            self.pool = _listed_users(self.pool, listed.cpu(), evaluating)
+        self._first_observations = first_observations(simulator.histories)
+        self._behaviours = len(simulator.behaviours)
+        self.responses = simulator.responses(settings.selection_correction, settings.context)
+        codes = simulator.catalogue.contexts.codes_of(settings.context or {})
+        self.context = codes.long().to(simulator.similarity.device)
+        self._repeats = FittedRepeats(simulator) if settings.repeats == "fitted" else None
+        self._positions: Tensor | None = None
+        if settings.positions == "fitted":
+            self._positions = position_shifts(simulator, settings.slate_size, settings.context)
+        self.draws_amounts = False
+        self.amounts = torch.zeros(size, settings.slate_size, 0)
+        """The last request's (B, K, A) amounts, if `draws_amounts` is set."""
+        # This mask compares slot i only with the history and with the slots before i.
+        slots = torch.arange(settings.slate_size)
+        not_earlier = torch.arange(-HISTORY, settings.slate_size)[:, None] >= slots
+        self._not_earlier = not_earlier[..., None].int()
+        self.begin(seed=0)
+
+    def begin(self, seed: int, episode: int = 0) -> None:
+        """Start every row on its episode with this number."""
+        self._order = self.pool[_shuffled(len(self.pool), seed)].to(self._first_observations.device)
+        # A tensor, so that another seed needs no other compiled graph.
+        self._seed_key = torch.tensor(derive_seed(seed, "noise"))
+        self.episodes = episode * self._size + torch.arange(self._size)
+        users = self._users(self.episodes)
+        self.observation = self._first_observations[users]
+        self.state = select(self._simulator.start_states, users)
+        self._keys = rng.episode_keys(self._seed_key, self.episodes)
+
+    def replace(self, rows: Rows) -> None:
+        """Move these rows on to their next episodes."""
+        episodes = rows.of(self.episodes) + self._size
+        self._start(rows, episodes, self._users(episodes), self._seed_key)
+
+    def jump(self, rows: Rows, seeds: Tensor, episodes: Tensor) -> None:
+        """Move each of these rows to the episode with its number among those of its own seed."""
+        places, seed_keys = episodes % len(self.pool), torch.empty_like(seeds)
+        for seed in seeds.unique().tolist():
+            has_seed = seeds == seed
+            places[has_seed] = _shuffled(len(self.pool), seed)[places[has_seed]]
+            seed_keys[has_seed] = derive_seed(seed, "noise")
+        self._start(rows, episodes, self.pool[places], seed_keys)
+
+    def _start(self, rows: Rows, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
+        self.episodes = rows.put(self.episodes, episodes)
+        first = self._first_observations.index_select(0, users)
+        self.observation = rows.put(self.observation, first)
+        self.state = {
+            name: rows.put(self.state[name], start.index_select(0, users))
+            for name, start in self._simulator.start_states.items()
+        }
+        self._keys = rows.put(self._keys, rng.episode_keys(seed_keys, episodes))
+
+    def show(self, slates: Tensor, shifts: Tensor | None = None) -> Tensor:
+        """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request.
+
+        Any (B, K, F) `shifts` are added to the behaviours' logits.
+        """
+        model = self._simulator.model
+        feedback, as_logged = self._respond(slates, shifts)
+        drift = partial(self.noise, Purpose.DRIFT)
+        self.state = model.advance(self.state, slates, as_logged, self._settings.kappa, drift)
+        self.observation = append(self.observation, slates, feedback)
+        self._keys = rng.next_request(self._keys)
+        return feedback
+
+    def feedback_noise(self) -> Tensor:
+        """Return the next request's (B, K, 1 + F) noise: for skipping, then for each behaviour."""
+        shape = (self._size, self._settings.slate_size, 1 + self._behaviours)
+        return self.noise(Purpose.FEEDBACK, shape[1] * shape[2]).view(shape)
+
+    def noise(self, use: Purpose, count: int, stream: int = 0) -> Tensor:
+        """Return (B, count) uniform numbers for the next request.
+
+        They are independent of those of any other use, or any other hashed `stream`.
+        """
+        return rng.uniform(self._keys + stream if stream else self._keys, use, count)
+
+    def snapshot(self) -> dict[str, object]:
+        """Nothing here is ever changed in place, so no copy is needed."""
+        return {name: getattr(self, name) for name in _STATE_ATTRIBUTES}
+
+    def restore(self, snapshot: dict[str, object]) -> None:
+        for name in _STATE_ATTRIBUTES:
+            setattr(self, name, snapshot[name])
+
+    def _users(self, episodes: Tensor) -> Tensor:
+        return self._order.index_select(0, episodes % len(self._order))
+
+    def _respond(self, slates: Tensor, shifts: Tensor | None) -> tuple[Tensor, Tensor]:
+        noise, simulator = self.feedback_noise(), self._simulator
+        of_repeats, responds = (
+            self._repeats(self.observation, slates) if self._repeats else (None, None)
+        )
+        for shift in (shifts, self._positions, of_repeats):
+            if shift is not None:
+                noise[..., 1:] = shifted_noise(noise[..., 1:], shift)
+        penalty = self._settings.rho * slate_similarity(slates, simulator)
+        if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
+            noticed = torch.ones_like(slates, dtype=torch.bool)
+            noise = noise + penalty[..., None]
+        else:
+            noticed = noise[..., 0] >= penalty
+        if self._settings.repeats == "ignored":
+            noticed &= self._is_new(slates.int())
+        elif responds is not None:
+            noticed &= responds
+        users = self.observation[:, USER]
+        feedback = self.responses.draw(self.state, users, slates, noise[..., 1:], noticed)
+        if self.draws_amounts and (model := simulator.amount_model) is not None:
+            shape = (*slates.shape, len(simulator.amounts))
+            uniform = self.noise(Purpose.AMOUNTS, shape[1] * shape[2]).view(shape)
+            drawn = model.draw(users.long(), slates, feedback[0], uniform, self.context[None])
+            self.amounts = drawn * noticed[..., None]
+        return feedback
+
+    def _is_new(self, slates: Tensor) -> Tensor:
+        """Return (B, K) booleans, false for an item in the history or earlier in its slate."""
+        # On a CPU, integer minima vectorise far better than `==` and `any` do.
+        shown = torch.cat([self.observation[:, ITEMS].T, slates.T]).bitwise_and_(2**31 - 1)
+        return (shown[HISTORY:] ^ shown[:, None]).bitwise_or_(self._not_earlier).amin(0).T > 0
+
+
+_STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int) -> Tensor:
+    """Return the order of a seed's users. It is drawn on the CPU, so that devices agree."""
+    return torch.randperm(count, generator=generator(seed, "users"), device="cpu")
+
+
+def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
+    """Return the users to draw from. The split ignores the seed, and held-out sets are nested."""
+    if not held_out_share:
+        return torch.arange(n_users, device="cpu")
+    if not 2 <= (count := round(held_out_share * n_users)) < n_users:
+        raise InputError(
+            f"held_out_users={held_out_share} holds out {count} of the simulator's {n_users:,} "
+            "users. Give a share that holds out at least 2, and leaves some for training."
+        )
+    order = torch.randperm(n_users, generator=generator(0, "held-out users"), device="cpu")
+    return order[:count] if evaluating else order[count:]
+
+
+def _listed_users(pool: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
+    if not listed[pool].any():
+        raise InputError(
+            f"held_out_users leaves none of the {int(listed.sum()):,} users who have candidates "
+            f"for {'evaluation' if evaluating else 'training'}. List more users, or change it."
+        )
+    return pool[listed[pool]]
+
+
+def slate_similarity(slates: Tensor, simulator: Simulator) -> Tensor:
+    """Return each item's (B, K) similarity to its slate, as the simulator's preset defines it."""
+    cosines = mean_similarity(slates, simulator.similarity)
+    return paper.similarity(cosines) if simulator.preset == "paper" else cosines
+
+
+def mean_similarity(slates: Tensor, vectors: Tensor) -> Tensor:
+    """Return each item's (B, K) mean cosine with the rest of its slate, or zero if it is alone."""
+    items = embedding(slates, vectors)
+    others = embedding_bag(slates, vectors, mode="sum")[:, None] - items
+    return others.mul_(items).sum(2).div_(max(1, slates.shape[1] - 1))

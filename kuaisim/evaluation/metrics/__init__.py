@@ -1,1 +1,0 @@
-"""The metrics that an evaluation can add to its task's. Start with `base.py`."""

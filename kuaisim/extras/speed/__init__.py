@@ -1,0 +1,1 @@
+"""The work behind `kuaisim bench` and `kuaisim check-device`."""

@@ -1,0 +1,104 @@
+"""One condition of the study: collect many logs, and estimate each target policy from each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kuaisim.algorithms.training.collected import LoggedRequests
+from kuaisim.core.seeding import derive_seed, generator
+from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
+from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value
+from kuaisim.evaluation.off_policy.logging_run import LoggingRun
+from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
+from kuaisim.extras.studies.results import kendall_tau
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.topk import first_unseen
+from kuaisim.simulator.simulator import Simulator
+
+TARGET_EPSILON = 0.2
+_NOISES = {"rate + noise": 1, "rate + more noise": 2, "rate + most noise": 4}
+"""These targets rank by the logged rate, plus noise of so many of its standard deviations."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    episodes: int
+    epsilon: float
+    slate_size: int
+    items: int
+    requests: int
+    rho: float
+    repeats: int
+    true_episodes: int
+    seed: int
+
+
+@torch.no_grad()
+def measure(condition: Condition, simulator: Simulator) -> dict[str, Any]:
+    """Return each target's true reward per item, and each estimator's scores."""
+    items = simulator.catalogue.item_counts.argsort(descending=True, stable=True)[: condition.items]
+    env = {key: getattr(condition, key) for key in ("slate_size", "requests", "rho")}
+    env |= {
+        "repeats": "allowed",
+        "candidates": pd.DataFrame({"item_id": simulator.item_ids[items]}),
+    }
+    logging = Randomness(epsilon=condition.epsilon, independent=True)
+    logger = LoggingRun("popular", simulator, "listwise", env, logging)
+    built, randomness = logger.built_env(2, 0), Randomness(epsilon=TARGET_EPSILON, independent=True)
+    policies = _targets(simulator, built.env.reward_weights, built.env.candidates, condition)
+
+    truth, targets = {}, {}
+    for name, policy in policies.items():
+        run = LoggingRun(policy, simulator, "listwise", env, randomness)
+        played = run.play(condition.true_episodes, derive_seed(condition.seed, "truth"))
+        truth[name] = float(played["l_reward"].mean())
+        arguments = simulator, "listwise", built.conditions["env"], randomness
+        targets[name] = CollectedTarget(policy, *arguments)
+
+    found = np.full((len(ESTIMATORS), condition.repeats, len(targets), 3), np.nan)
+    for repeat in range(condition.repeats):
+        frame = logger.play(condition.episodes, derive_seed(condition.seed, "log", repeat))
+        requests = LoggedRequests.of_frame(frame, logger.outcomes(frame), simulator)
+        for column, target in enumerate(targets.values()):
+            log = target.weigh(requests)
+            for row, name in enumerate(ESTIMATORS):
+                if not refusal(name, log):
+                    ends = np.array([*value(name, log).estimate.values()])
+                    found[row, repeat, column] = ends / (
+                        condition.requests if name == "pdis" else 1
+                    )
+    values = np.array([*truth.values()])
+    return {
+        "truth": truth,
+        "scores": {name: _scores(it, values) for name, it in zip(ESTIMATORS, found, strict=True)},
+    }
+
+
+def _targets(
+    simulator: Simulator, weights: Tensor, candidates: Candidates | None, condition: Condition
+) -> dict[str, str | Callable[[Tensor], Tensor]]:
+    rates = simulator.catalogue.item_rates @ weights
+    noise = rates.std() * torch.randn(len(_NOISES), len(rates), generator=generator(0, "targets"))
+    scores = {name: rates + it * noise[n] for n, (name, it) in enumerate(_NOISES.items())}
+    rank = partial(first_unseen, size=condition.slate_size, candidates=candidates)
+    rankers = {name: partial(rank, it) for name, it in (scores | {"worst rate": -rates}).items()}
+    return {**{name: name for name in ("popular", "best_rate", "best_fixed")}, **rankers}
+
+
+def _scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float | None]:
+    """`found` holds a mean, a low and a high end for each repeat and target."""
+    means, lows, highs = found[~np.isnan(found).any((1, 2))].transpose(2, 0, 1)
+    if not len(means):
+        return dict.fromkeys(("relative_error", "rank_correlation", "regret", "coverage"))
+    return {
+        "relative_error": float(np.sqrt(np.square(means - truth).mean()) / truth.mean()),
+        "rank_correlation": float(np.mean([kendall_tau(it, truth) or 0 for it in means])),
+        "regret": float((truth.max() - truth[means.argmax(1)]).mean()),
+        "coverage": float(((lows <= truth) & (truth <= highs)).mean()),
+    }

@@ -1,0 +1,146 @@
+"""The fully-observed study, as tables and a page."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+from kuaisim.data.readers.kuairec_labels import Labels
+from kuaisim.extras.studies.kuairec.dialogue import SETTINGS
+from kuaisim.extras.studies.kuairec.judging import METRICS
+from kuaisim.extras.studies.kuairec.ranking import Ranking
+from kuaisim.reporting.page import Bullets, Chart, Charts, Heading, Part, Series, axis_range
+from kuaisim.reporting.tables import Table, interval, number
+
+TITLE = "Does sparse, biased data pick the wrong winner?"
+_IMPUTATIONS = {None: "as drawn", "mf": "plain MF", "exposure_mf": "exposure-aware MF"}
+_PERCENT = {"tickformat": ".0%"}
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def parts(
+    labels: Labels, settings: Mapping[str, Any], rows: Rows, ranked: Sequence[Ranking]
+) -> Iterator[Part]:
+    (users, items), exposures = labels.positives.shape, settings["exposures"]
+    yield (
+        f"{users:,} users each saw {items:,} videos, and liked {int(labels.positives.sum()):,} "
+        "times. That matrix is cut down, and conversational recommenders are scored on what is "
+        f"left. They learn from {len(labels.training.users):,} positives outside it. The protocol "
+        "is KuaiRec's (Gao et al., CIKM 2022), and the choice of methods is kuaisim's."
+    )
+    yield (
+        f"Each number is from {settings['repeats']} repeats of {settings['dialogues']:,} sampled "
+        "dialogues. Its 95% interval is over the repeats, so it covers both the cells and the "
+        "dialogues that were drawn. Fewer turns are better, and a failure counts as 15."
+    )
+    yield Heading("Fully observed")
+    yield fully_observed(rows)
+    yield Heading("Errors in the ranking")
+    yield Bullets(
+        [
+            "Tau is Kendall's, between the ranking by turns and the fully observed one.",
+            "Regret is how many more turns the winner takes than the true winner, fully observed.",
+            "A winner counts as wrong where its regret is significant, paired by repeat.",
+            "A reversal is a pair that is significantly in one order here, and in the other when "
+            "fully observed. Methods that are nearly tied can lower tau without one.",
+        ]
+    )
+    yield ranking_errors(ranked)
+    yield _by_density(ranked, exposures, "tau", lambda it: it.tau)
+    yield _by_density(ranked, exposures, "error in turns", lambda it: it.turns_error["mean"])
+    for setting, metric in product(SETTINGS, METRICS):
+        yield Heading(f"{setting.capitalize()}-target: {_words(metric)}")
+        chosen = [row for row in rows if row["setting"] == setting]
+        yield _curves(chosen, exposures, metric)
+
+
+def fully_observed(rows: Rows) -> Table:
+    full = {(it["setting"], it["method"]): it for it in rows if it["density"] == 1}
+    order = sorted(full, key=lambda key: (SETTINGS.index(key[0]), full[key]["turns"]))
+    lines = [
+        [method, setting, *(interval(_estimate(full[setting, method], it)) for it in METRICS)]
+        for setting, method in order
+    ]
+    return Table(["method", "target", *map(_words, METRICS)], lines)
+
+
+def ranking_errors(ranked: Sequence[Ranking]) -> Table:
+    rows = [
+        [
+            exposure,
+            setting,
+            _IMPUTATIONS[imputation],
+            number(_mean_tau(group), ".2f"),
+            f"{sum(it.wrong_winner for it in group)} of {len(group)}",
+            f"{max(it.regret for it in group):.3f}",
+            str(sum(len(it.reversals) for it in group)),
+            interval(group[0].turns_error, "+.2f"),
+        ]
+        for (setting, exposure, imputation), group in _partly_observed(ranked).items()
+    ]
+    lowest = f"error in turns at {min(it.density for it in ranked):.0%}"
+    headers = ["exposure", "target", "estimation", "mean tau", "wrong winners", "worst regret"]
+    return Table([*headers, "reversals", lowest], rows, "Over the densities below 100%")
+
+
+def summary_metrics(ranked: Sequence[Ranking]) -> dict[str, float | None]:
+    return {
+        f"{setting} tau/{exposure} {imputation or 'as drawn'}": _mean_tau(group)
+        for (setting, exposure, imputation), group in _partly_observed(ranked).items()
+    }
+
+
+def _partly_observed(ranked: Sequence[Ranking]) -> dict[tuple[str, str, str | None], list[Ranking]]:
+    groups = defaultdict(list)
+    for ranking in sorted(ranked, key=lambda it: SETTINGS.index(it.setting)):
+        if ranking.density < 1:
+            groups[ranking.setting, ranking.exposure, ranking.imputation].append(ranking)
+    return groups
+
+
+def _mean_tau(group: Sequence[Ranking]) -> float | None:
+    taus = [it.tau for it in group if it.tau is not None]
+    return sum(taus) / len(taus) if taus else None
+
+
+def _by_density(
+    ranked: Sequence[Ranking],
+    exposures: Sequence[str],
+    name: str,
+    value: Callable[[Ranking], float | None],
+) -> Charts:
+    charts, axis = [], axis_range(map(value, ranked))
+    for setting, exposure in product(SETTINGS, exposures):
+        series = []
+        for imputation, words in _IMPUTATIONS.items():
+            condition = (setting, exposure, imputation)
+            line = [it for it in ranked if (it.setting, it.exposure, it.imputation) == condition]
+            series.append(Series(words, [it.density for it in line], list(map(value, line))))
+        title = f"{setting}-target, {exposure}"
+        charts.append(Chart(title, "density", name, series, _PERCENT, axis))
+    return Charts(charts, len(exposures))
+
+
+def _curves(rows: Rows, exposures: Sequence[str], metric: str) -> Charts:
+    charts, axis = [], axis_range(row[metric] for row in rows)
+    for imputation, exposure in product(_IMPUTATIONS, exposures):
+        lines = defaultdict(list)
+        for row in rows:
+            if (row["imputation"], row["exposure"]) == (imputation, exposure):
+                lines[row["method"]].append({"x": row["density"], **_estimate(row, metric)})
+        series = []
+        for method, line in lines.items():
+            x, y, low, high = ([it[key] for it in line] for key in ("x", "mean", "low", "high"))
+            series.append(Series(method, x, y, band=(low, high)))
+        title = f"{exposure}, {_IMPUTATIONS[imputation]}"
+        charts.append(Chart(title, "density", _words(metric), series, _PERCENT, axis))
+    return Charts(charts, len(exposures))
+
+
+def _estimate(row: Mapping[str, Any], metric: str) -> dict[str, float]:
+    return {"mean": row[metric], "low": row[f"{metric}_low"], "high": row[f"{metric}_high"]}
+
+
+def _words(metric: str) -> str:
+    return metric.replace("_", " ")

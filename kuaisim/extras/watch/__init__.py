@@ -1,0 +1,1 @@
+"""The work behind `kuaisim watch`. Start with `episodes`."""

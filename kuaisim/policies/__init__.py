@@ -1,0 +1,1 @@
+"""Every form of policy. Start with `base`, and then read `resolve`."""

@@ -1,0 +1,207 @@
+"""The baselines that rank alike for everyone: `popular`, `best_rate` and `best_fixed`."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from kuaisim.core.seeding import derive_seed, generator
+from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.paper import without_history
+from kuaisim.policies.oracles import expected_rewards, group_size
+from kuaisim.ranking.item_lists import unseen_first
+from kuaisim.simulator.observation import HISTORY, ITEMS, USER
+from kuaisim.simulator.response import select
+
+_AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
+"""Expected rewards are averaged over a sample of users of about this many user-item pairs."""
+_SEARCH_USERS = 512
+_HEAD = 128
+"""The search orders this many items. A slate never reaches past the history and its own size."""
+_SPREADS = (0.0, 0.3, 1.0, 4.0)
+_ROUNDS, _STEPS_PER_ROUND, _PATIENCE, _STEP_SIZE = 8, 2, 2, 0.3
+
+
+class Ranking(NamedTuple):
+    scores: Tensor
+    """(N,) each item's score."""
+    skips_history: bool
+
+
+def most_shown(env: TaskEnv) -> Ranking:
+    return Ranking(env.simulator.catalogue.item_counts, env.settings.preset != "paper")
+
+
+def best_logged(env: TaskEnv) -> Ranking:
+    catalogue = env.simulator.catalogue
+    rewards = catalogue.item_rates @ env.reward_weights
+    if catalogue.item_amounts is not None:
+        rewards = rewards + catalogue.item_amounts @ env.amount_weights
+    return Ranking(rewards, env.settings.preset != "paper")
+
+
+_found: WeakKeyDictionary[TaskEnv, Ranking] = WeakKeyDictionary()
+
+
+def best_simulated(env: TaskEnv) -> Ranking:
+    if env not in _found:
+        with torch.no_grad():
+            _found[env] = _Search(env).best()
+    return _found[env]
+
+
+FIXED_RANKINGS: dict[str, Callable[[TaskEnv], Ranking]] = {
+    "popular": most_shown,
+    "best_rate": best_logged,
+    "best_fixed": best_simulated,
+}
+
+
+class _PlayedRanking(NamedTuple):
+    value: float
+    """The task's primary metric."""
+    head: Tensor
+    """The first items, in order. The others follow in the order of `scores`."""
+    scores: Tensor
+    spread: float
+    skips_history: bool
+
+
+class _Search:
+    """Finds the best ranking by playing rankings, on episodes that no evaluation has.
+
+    Ranking by expected reward is not enough. Similar items can lower each other's rewards, and what
+    is shown can change the user, as under a scenario or the paper preset.
+    """
+
+    def __init__(self, env: TaskEnv) -> None:
+        self._env = type(env)(
+            env.simulator,
+            env.settings,
+            users=_SEARCH_USERS,
+            seed=0,
+            action="slate",
+            autoreset=False,
+        )
+        self._env.draws_amounts = False
+        self._generator = generator(0, "best_fixed")
+
+    def best(self) -> Ranking:
+        """Play the obvious rankings, and then improve the winner by an evolution strategy."""
+        env = self._env
+        expected, logged = self._mean_rewards(), best_logged(env).scores
+        starts = [(expected, spread) for spread in _SPREADS]
+        starts += [(logged, 0.0), (most_shown(env).scores.float(), 0.0)]
+        skips = [True] if env.settings.repeats == "ignored" else [True, False]
+        played = (self._played(*start, skip) for start, skip in product(starts, skips))
+        best = max(played, key=lambda ranking: ranking.value)
+
+        blend = _standardised(expected) + _standardised(logged)
+        items = self._best_allowed(blend, _HEAD)
+        weights, misses = _standardised(blend[items]), 0
+        for number in range(_ROUNDS):
+            for step in range(_STEPS_PER_ROUND):
+                seed = derive_seed(0, "best_fixed", number, step)
+                weights += _STEP_SIZE * self._gradient(items, weights, blend, best, seed)
+            head = items[_spread_out(weights, env.simulator.similarity[items], best.spread)]
+            value = self._value(head, blend, best.skips_history)
+            if value > best.value:
+                best, misses = best._replace(value=value, head=head, scores=blend), 0
+            else:
+                misses += 1
+            if misses == _PATIENCE:
+                break
+        return Ranking(_with_head(best.scores, best.head), best.skips_history)
+
+    def _mean_rewards(self) -> Tensor:
+        """Return the (N,) expected rewards as an episode starts, averaged over the users."""
+        env, simulator, pool = self._env, self._env.simulator, self._env.cohort.pool
+        users = pool[torch.randperm(len(pool), generator=self._generator)]
+        users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
+        total = torch.zeros(simulator.n_items)
+        for group in users.split(group_size(env)):
+            states = select(simulator.start_states, group), env.scenarios.initial_states(group)
+            total += expected_rewards(env, group, *states)[0].sum(0)
+        return total / len(users)
+
+    def _best_allowed(self, scores: Tensor, count: int) -> Tensor:
+        """Return the best items that are among somebody's candidates, best first."""
+        items, candidates = torch.arange(len(scores)), self._env.candidates
+        if candidates is not None:
+            items = candidates.best(self._env.cohort.pool[:_SEARCH_USERS], scores, count).unique()
+            items = items[items >= 0]
+        return items[scores[items].argsort(descending=True, stable=True)[:count]]
+
+    def _played(self, scores: Tensor, spread: float, skips_history: bool) -> _PlayedRanking:
+        items = self._best_allowed(scores, 3 * _HEAD)
+        head = items[_spread_out(scores[items], self._env.simulator.similarity[items], spread)]
+        return _PlayedRanking(
+            self._value(head, scores, skips_history), head, scores, spread, skips_history
+        )
+
+    def _value(self, head: Tensor, scores: Tensor, skips_history: bool) -> float:
+        """Every ranking is valued on the same episodes, so their differences are precise."""
+        heads, seed = head.expand(_SEARCH_USERS, -1), derive_seed(0, "best_fixed")
+        return float(self._play(heads, scores, skips_history, seed).mean())
+
+    def _gradient(
+        self, items: Tensor, weights: Tensor, scores: Tensor, like: _PlayedRanking, seed: int
+    ) -> Tensor:
+        """Play each episode under two opposite changes of the weights. Return each t-statistic."""
+        noise = torch.randn(_SEARCH_USERS, len(items), generator=self._generator)
+        ahead, behind = (
+            self._play(items[changed.argsort(descending=True)], scores, like.skips_history, seed)
+            for changed in (weights + noise, weights - noise)
+        )
+        return normalize(ahead - behind, dim=0) @ noise
+
+    def _play(self, heads: Tensor, scores: Tensor, skips_history: bool, seed: int) -> Tensor:
+        """Return each episode's (B,) result, where its user gets their row of (B, L) `heads`."""
+        env, size = self._env, self._env.settings.slate_size
+        observation = env.reset(seed=seed % 2**31)
+        if env.candidates is None:
+            lists = heads[:, : HISTORY + size]
+        else:
+            rest = env.candidates.best(observation[:, USER], scores, HISTORY + size)
+            lists = torch.cat([heads, rest], 1)
+        rewards, requests = torch.zeros(env.users), torch.zeros(env.users)
+        while env.active.any():
+            rows, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
+            visible = observation[rows] if skips_history else without_history(observation[rows])
+            if env.candidates is None:
+                slates[rows] = unseen_first(lists[rows], visible[:, ITEMS], size)
+            else:
+                slates[rows] = env.candidates.choose(visible, lists[rows], size)
+            step = env.step(slates)
+            observation = step.observation
+            rewards += step.reward
+            requests += rows
+        return rewards / requests if env.tier == "request" else rewards
+
+
+def _standardised(values: Tensor) -> Tensor:
+    return (values - values.mean()) / values.std(correction=0).clamp_min(1e-12)
+
+
+def _spread_out(scores: Tensor, vectors: Tensor, spread: float) -> Tensor:
+    """Order the first `_HEAD` items by maximal marginal relevance, so that neighbours differ."""
+    if not spread:
+        return scores.argsort(descending=True, stable=True)[:_HEAD]
+    left, similarity, order = _standardised(scores), torch.zeros(len(scores)), []
+    for _ in range(min(_HEAD, len(scores))):
+        order.append(int((left - spread * similarity).argmax()))
+        left[order[-1]] = -torch.inf
+        similarity = 0.9 * similarity + vectors @ vectors[order[-1]]
+    return torch.tensor(order)
+
+
+def _with_head(scores: Tensor, head: Tensor) -> Tensor:
+    """Deal out the (N,) scores again, so that `head` comes first and the rest keep their order."""
+    values, order = _standardised(scores).sort(descending=True, stable=True)
+    values[: len(head)] += 1e-4 * torch.arange(len(head), 0, -1)  # This breaks ties.
+    order = torch.cat([head, order[~torch.isin(order, head)]])
+    return torch.empty_like(values).index_copy_(0, order, values)

@@ -1,0 +1,57 @@
+"""Lists of item indices, of any lengths, and operations on their padded (B, L) form."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kuaisim.simulator.observation import PADDING
+
+_CACHED_PAIRS = 2**18
+"""Rows are compared in groups of about this many pairs, which stay in the CPU's cache."""
+
+
+class ItemLists:
+    """Numbered lists, stored end to end. The list numbered -1 is empty."""
+
+    def __init__(self, owners: Tensor, items: Tensor, n_lists: int) -> None:
+        """Put `items[r]` in the list `owners[r]`. `owners` must be sorted."""
+        self.counts = owners.bincount(minlength=n_lists + 1)
+        self.starts = self.counts.cumsum(0) - self.counts
+        self._items = pad(items, (0, 1), value=PADDING)
+
+    def at(self, lists: Tensor, positions: Tensor) -> Tensor:
+        """Return the (B, L) items at these positions of (B,) lists, or `PADDING` outside a list."""
+        inside = (positions >= 0) & (positions < self.counts[lists, None])
+        return self._items[(self.starts[lists, None] + positions).where(inside, -1)]
+
+    def first(self, lists: Tensor, count: int) -> Tensor:
+        return self.at(lists, torch.arange(count, device=lists.device))
+
+    def flattened(self, lists: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (R,) items of (B,) lists, after the (R,) row of `lists` that each is from."""
+        counts = self.counts[lists]
+        rows = torch.repeat_interleave(counts)
+        shifts = self.starts[lists] - (counts.cumsum(0) - counts)
+        return rows, self._items[torch.arange(len(rows), device=rows.device) + shifts[rows]]
+
+
+def within(items: Tensor, others: Tensor) -> Tensor:
+    """Return whether each of (B, L) items is in the same row of (B, M) others."""
+    # On a CPU, integer minima vectorise far better than `==` and `any` do.
+    pairs = _CACHED_PAIRS if items.device.type == "cpu" else 2**26
+    group = max(1, pairs // max(1, items.shape[1] * others.shape[1]))
+    groups = zip(items.int().split(group), others.int().split(group), strict=True)
+    return torch.cat([(a[:, :, None] ^ b[:, None]).abs_().amin(2) for a, b in groups]) == 0
+
+
+def unseen_first(ranked: Tensor, seen: Tensor, size: int) -> Tensor:
+    """Return the first (B, size) of (B, L) rankings, with seen items and padding moved last."""
+    is_last = within(ranked, seen) | (ranked == PADDING)
+    return ranked.gather(1, is_last.argsort(stable=True)[:, :size])
+
+
+def repeated(items: Tensor) -> Tensor:
+    """Return whether each of (B, L) items also comes earlier in its row."""
+    values, order = items.sort(stable=True)
+    again = pad(values[:, 1:] == values[:, :-1], (1, 0))
+    return again.scatter(1, order, again)

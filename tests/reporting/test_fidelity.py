@@ -1,0 +1,74 @@
+import copy
+from dataclasses import replace
+
+import pytest
+
+import kuaisim
+from kuaisim.reporting.fidelity.evidence import Evidence
+from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.fidelity.weaknesses import weaknesses
+
+
+@pytest.fixture(scope="module")
+def evidence(simulator):
+    return Evidence.of(simulator)
+
+
+def test_logged_sessions_are_counted_and_simulated_ones_are_far_longer(evidence, dataset):
+    assert evidence.logged_lengths.to_dict() == dataset.visits()["rows"].value_counts().to_dict()
+    assert any("Leaving is a rule" in text for text in weaknesses(evidence))
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        ("auc.is_click", 0.5, "is_click is ranked worse"),
+        ("log_loss.is_click", 2, "is_click has a higher log loss"),
+        ("simulated_rate.is_click", 0.9, "rate of is_click is 0.9000"),
+        ("calibration_error.is_click", 0.2, "is_click has the right rate but is not calibrated"),
+        ("simulated_given.long_view.is_click", 0.4, "long_view comes with is_click"),
+        ("user_auc.is_click", 0.5, "little personal taste"),
+        ("drift.rates.is_click", [0.4, 0.2], "is_click drifts from 0.4000 to 0.2000"),
+        ("drift.correlation", 0.3, "lose their identity"),
+        ("returns.total_variation", 0.2, "0.200 in total variation"),
+        ("returns.log_likelihood", -9, "no better than one hazard"),
+    ],
+)
+def test_each_weakness_is_named_only_when_it_is_there(evidence, path, value, words):
+    *above, key = path.split(".")
+    report = place = copy.deepcopy(evidence.report)
+    for name in above:
+        place = place[name]
+    place[key] = value
+    assert words not in " ".join(weaknesses(evidence))
+    assert words in " ".join(weaknesses(replace(evidence, report=report)))
+
+
+def test_the_page_leads_with_the_randomised_rows_or_with_their_absence(evidence, personalised):
+    checked, unchecked = fidelity_page(Evidence.of(personalised)), fidelity_page(evidence)
+    poor = "Where it is poor"
+    assert checked.index("randomised rows are of users whose") < checked.index(poor)
+    assert unchecked.index("There are no randomised rows") < unchecked.index(poor)
+    assert checked.count("Co-occurrence:") == 2
+    for words in ("There is no random-exposure log", "Absolute rates are probably too high"):
+        assert (words in checked, words in unchecked) == (False, True)
+
+
+def test_the_randomised_rows_get_the_same_checks(personalised):
+    evidence = Evidence.of(personalised)
+    report = copy.deepcopy(evidence.report)
+    report["unbiased"]["auc"]["is_click"], report["unbiased"]["log_loss"]["is_click"] = 0.5, 2
+    found = " ".join(weaknesses(replace(evidence, report=report)))
+    for words in ("unbiased rows, is_click is ranked worse", "the correction raises the log loss"):
+        assert (words in found, words in " ".join(weaknesses(evidence))) == (True, False)
+
+
+def test_the_sessions_and_returns_of_a_partial_log_are_said_to_be(evidence):
+    partial = replace(evidence, report=evidence.report | {"partial": True})
+    assert fidelity_page(partial).count("are of a partial log") == 2
+    assert "partial log" not in fidelity_page(evidence)
+
+
+def test_a_simulator_that_was_not_fitted_has_no_page(truth):
+    with pytest.raises(kuaisim.InputError, match="was not fitted"):
+        Evidence.of(truth)
