@@ -9,13 +9,13 @@ from generator.settings_tables import own_keys, settings_table
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.encoders import ENCODERS
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, ModelConfig, RLlibSettings
 from kuaisim.algorithms.settings import (
     AlgorithmSettings,
     DataSettings,
     NetworkSettings,
     ReplaySettings,
 )
-from kuaisim.algorithms.stock import STOCK, ModelConfig, StockSettings
 from kuaisim.core.plugins.choices import PluginKind
 from kuaisim.data.custom.description import Columns, Description, FeatureTable
 from kuaisim.envs.leave_rules import LEAVE_RULES
@@ -109,8 +109,8 @@ def algorithms_page() -> Iterator[str]:
         yield f"## {name}"
         yield from _algorithm(algorithm)
     yield "## RLlib's algorithms"
-    yield f"{listed(STOCK)} train RLlib's own implementations."
-    yield settings_table(StockSettings, own_keys(StockSettings, AlgorithmSettings))
+    yield f"{listed(RLLIB_ALGORITHMS)} train RLlib's own implementations."
+    yield settings_table(RLlibSettings, own_keys(RLlibSettings, AlgorithmSettings))
     yield settings_table(ModelConfig, prefix="config.model_config.")
     yield "## Heuristic baselines"
     yield "These policies do not learn, and have no settings."

@@ -14,12 +14,12 @@ from kuaisim.algorithms.hac import HAC
 from kuaisim.algorithms.listcvae import ListCVAE
 from kuaisim.algorithms.ppo import PPO
 from kuaisim.algorithms.prm import PRM
+from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibPolicy
 from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
 from kuaisim.algorithms.slateq import SlateQ
 from kuaisim.algorithms.slot_ppo import SlotPPO
 from kuaisim.algorithms.sqn import SQN
-from kuaisim.algorithms.stock import STOCK, StockPolicy
 from kuaisim.algorithms.td3 import TD3
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
 from kuaisim.core.errors import InputError, unknown
@@ -53,9 +53,9 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 def algorithm_named(name: str) -> type[Algorithm]:
     """Find a built-in algorithm, or a custom one that is named as `package.module:Class`."""
     if name.startswith("rllib:"):
-        if name not in STOCK:
-            raise unknown("algorithm of RLlib's", name, STOCK)
-        return StockPolicy
+        if name not in RLLIB_ALGORITHMS:
+            raise unknown("algorithm of RLlib's", name, RLLIB_ALGORITHMS)
+        return RLlibPolicy
     if not is_plugin(name):
         if name not in ALGORITHMS:
             raise InputError(f"unknown algorithm {name!r}. If it is a newer one, upgrade kuaisim.")

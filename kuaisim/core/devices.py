@@ -75,12 +75,12 @@ def compiled(function: Callable[..., T], device: torch.device) -> Callable[..., 
 _ALLOWED = ContextVar("host waits", default=True)
 
 
-def may_wait() -> bool:
+def can_synchronise() -> bool:
     return not torch.compiler.is_compiling() and _ALLOWED.get()
 
 
 @contextmanager
-def host_waits(allowed: bool) -> Iterator[None]:
+def synchronising(allowed: bool) -> Iterator[None]:
     token = _ALLOWED.set(allowed)
     try:
         yield
@@ -88,7 +88,7 @@ def host_waits(allowed: bool) -> Iterator[None]:
         _ALLOWED.reset(token)
 
 
-class Rows:
+class Subset:
     """The rows that a (B,) mask marks, for work that only they need.
 
     If the host may not wait, the work is done for all B rows, and `put` keeps the marked ones.
@@ -96,7 +96,7 @@ class Rows:
 
     def __init__(self, mask: Tensor) -> None:
         self._mask = mask
-        self._indices = mask.nonzero()[:, 0] if may_wait() else None
+        self._indices = mask.nonzero()[:, 0] if can_synchronise() else None
         self.is_empty = self._indices is not None and not len(self._indices)
         self.is_all = self._indices is not None and len(self._indices) == len(mask)
 

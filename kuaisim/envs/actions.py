@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from kuaisim.core.devices import Rows, may_wait
+from kuaisim.core.devices import Subset, can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import catalogue_ranker
-from kuaisim.ranking.pools import POOL_SIZE, CandidatePools
+from kuaisim.ranking.pools import POOL_SIZE, Pools
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 from kuaisim.simulator.observation import REQUEST
 from kuaisim.simulator.response import Noise, State
@@ -131,7 +131,7 @@ class FusionActions(Actions):
                 "fusion weights need two behaviours or more, and this simulator has one. "
                 "Fit it to a log with more."
             )
-        self._pools = CandidatePools(catalogue, pool, indexed)
+        self._pools = Pools(catalogue, pool, indexed)
         self.true_scores: Callable[[Tensor], Tensor] | None = None
         """If set, it maps (B, P) items to (B, F, P) scores, which replace the ranker's."""
         self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
@@ -140,7 +140,7 @@ class FusionActions(Actions):
         starting = observation[:, REQUEST] == 0
         if self.absent is not None and (starting | self.absent).all():
             starting |= self.absent  # Nobody needs their old pool.
-        if not (rows := Rows(starting)).is_empty:
+        if not (rows := Subset(starting)).is_empty:
             if rows.is_all:  # Free the old pools first, since they are most of an env's memory.
                 self.state = {}
             uniform = rows.of(noise(1 + self._pools.size))
@@ -158,7 +158,7 @@ ACTIONS: dict[str, type[Actions]] = {
 
 
 def _check_range(action: Tensor, low: int, high: int, hint: str) -> None:
-    if not may_wait():
+    if not can_synchronise():
         return
     smallest, largest = action.aminmax()
     if not low <= smallest.item() <= largest.item() <= high:  # NaN fails every comparison.

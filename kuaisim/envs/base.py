@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import Rows, host_waits, on
+from kuaisim.core.devices import Subset, on, synchronising
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
@@ -208,8 +208,8 @@ class TaskEnv(ABC):
 
         `seeds` and `episodes` have shape (M,). The env has autoreset, and is on the CPU.
         """
-        with torch.inference_mode(), host_waits(True):
-            rows = Rows(mask)
+        with torch.inference_mode(), synchronising(True):
+            rows = Subset(mask)
             self.cohort.jump(rows, seeds, episodes)
             self._begin_episodes_in(rows)
         return self.cohort.observation.clone()
@@ -277,7 +277,7 @@ class TaskEnv(ABC):
         done = outcome.terminated | truncated
         if not self.autoreset:
             self._active = present & ~done
-        elif not (rows := Rows(done)).is_empty:
+        elif not (rows := Subset(done)).is_empty:
             cohort.replace(rows)
             self._begin_episodes_in(rows)
         return Step(
@@ -371,7 +371,7 @@ class TaskEnv(ABC):
         self._task_state = self._initial_state(users)
         self.scenarios.states = self.scenarios.initial_states(users)
 
-    def _begin_episodes_in(self, rows: Rows) -> None:
+    def _begin_episodes_in(self, rows: Subset) -> None:
         if self._task_state or self.scenarios.states:
             users = rows.of(self.cohort.observation[:, USER]).long()
             self._task_state = rows.put_state(self._task_state, self._initial_state(users))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kuaisim.core.devices import may_wait
+from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.choices import Configurable, has_options
 from kuaisim.simulator.simulator import Simulator
@@ -66,7 +66,7 @@ def check_step(
     is_right = isinstance(result, Tensor) and result.shape == (users,) and is_valid(result)
     if not (is_right and isinstance(state, Tensor)):
         raise InputError(f"{where} must return the state, then {expected}.")
-    if may_wait() and state.is_floating_point() and state.isnan().any():
+    if can_synchronise() and state.is_floating_point() and state.isnan().any():
         raise InputError(f"{where} returned NaN in its state. Look for a division of 0 by 0.")
 
 
@@ -77,7 +77,7 @@ def checked(plugin: object, method: str, result: object, *shapes: tuple[int, ...
         found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in shapes))
         raise InputError(f"{where} must return a tensor of shape {expected}, not {found}.")
-    if may_wait() and result.is_floating_point() and not result.sum().isfinite():
+    if can_synchronise() and result.is_floating_point() and not result.sum().isfinite():
         found = "NaN" if result.isnan().any() else "an infinite value"
         raise InputError(f"{where} returned {found}. Every value must be finite.")
     return result.float()

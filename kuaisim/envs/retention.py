@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from kuaisim.core.devices import Rows
+from kuaisim.core.devices import Subset
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.choices import Choice
 from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
@@ -112,7 +112,7 @@ class RetentionEnv(TaskEnv):
         leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
         total = self._task_state["reward"] + l_reward
         return_day = torch.zeros(self.users, dtype=torch.int64)
-        if not (rows := Rows(leaves)).is_empty:
+        if not (rows := Subset(leaves)).is_empty:
             users, uniform = rows.of(observation[:, USER]).long(), rows.of(noise[:, 1])
             if isinstance(return_rule, GeometricReturn):
                 last_reward = scenarios.satisfaction(rows, rows.of(l_reward))

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import may_wait
+from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.choices import PluginKind
 from kuaisim.envs.plugins import Rule, check_step
@@ -106,4 +106,4 @@ def step_return_rule(
 
 
 def _are_days(days: Tensor) -> bool:
-    return not may_wait() or torch.equal(days, days.long().clamp(1, CHURN).to(days.dtype))
+    return not can_synchronise() or torch.equal(days, days.long().clamp(1, CHURN).to(days.dtype))

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
-from kuaisim.core.devices import Rows
+from kuaisim.core.devices import Subset
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.core.settings import Neutral, Settings
@@ -141,12 +141,12 @@ class Cohort:
         self.state = select(self._simulator.start_states, users)
         self._keys = rng.episode_keys(self._seed_key, self.episodes)
 
-    def replace(self, rows: Rows) -> None:
+    def replace(self, rows: Subset) -> None:
         """Move these rows on to their next episodes."""
         episodes = rows.of(self.episodes) + self._size
         self._start(rows, episodes, self._users(episodes), self._seed_key)
 
-    def jump(self, rows: Rows, seeds: Tensor, episodes: Tensor) -> None:
+    def jump(self, rows: Subset, seeds: Tensor, episodes: Tensor) -> None:
         """Move each of these rows to the episode with its number among those of its own seed."""
         places, seed_keys = episodes % len(self.pool), torch.empty_like(seeds)
         for seed in seeds.unique().tolist():
@@ -155,7 +155,7 @@ class Cohort:
             seed_keys[has_seed] = derive_seed(seed, "noise")
         self._start(rows, episodes, self.pool[places], seed_keys)
 
-    def _start(self, rows: Rows, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
+    def _start(self, rows: Subset, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
         self.episodes = rows.put(self.episodes, episodes)
         first = self._first_observations.index_select(0, users)
         self.observation = rows.put(self.observation, first)

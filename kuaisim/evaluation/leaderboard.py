@@ -72,7 +72,7 @@ class TierResult:
 
 
 @dataclass(frozen=True)
-class Standing:
+class LeaderboardRow:
     """A label's row on a leaderboard."""
 
     label: str
@@ -86,7 +86,9 @@ class Standing:
     """The warnings of its evaluations."""
 
 
-def standings(task: str, rows: Mapping[str, Scores], baseline: str | None = None) -> list[Standing]:
+def standings(
+    task: str, rows: Mapping[str, Scores], baseline: str | None = None
+) -> list[LeaderboardRow]:
     """Rank the labels on each tier that the task has. The task's own tier sets the order."""
     table = []
     for label, scores in rows.items():
@@ -94,7 +96,9 @@ def standings(task: str, rows: Mapping[str, Scores], baseline: str | None = None
         metrics = over_seeds([score.metrics for score in runs])
         notes = list(dict.fromkeys(note for score in runs for note in score.notes))
         first = runs[0]
-        table.append(Standing(label, first.algorithm, len(runs), metrics, {}, first.offline, notes))
+        table.append(
+            LeaderboardRow(label, first.algorithm, len(runs), metrics, {}, first.offline, notes)
+        )
     for tier, env_type in TIERS.items():
         if env_type.primary_metric in table[0].metrics:
             _rank_tier(table, rows, tier)
@@ -103,7 +107,7 @@ def standings(task: str, rows: Mapping[str, Scores], baseline: str | None = None
     return sorted(table, key=lambda row: row.tiers[TASKS[task].tier].rank)
 
 
-def row_notes(rows: Sequence[Standing]) -> list[str]:
+def row_notes(rows: Sequence[LeaderboardRow]) -> list[str]:
     """Say each of the rows' notes once. One that is not about the whole env names its rows."""
     labels = defaultdict(list)
     for row in rows:
@@ -190,7 +194,7 @@ def _over_seeds(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
-def _rank_tier(table: list[Standing], rows: Mapping[str, Scores], tier: str) -> None:
+def _rank_tier(table: list[LeaderboardRow], rows: Mapping[str, Scores], tier: str) -> None:
     env_type = TIERS[tier]
     metric, sign = env_type.primary_metric, 1 if env_type.lower_is_better else -1
     ranked = sorted(table, key=lambda row: sign * row.metrics[metric]["mean"])
@@ -206,7 +210,7 @@ def _rank_tier(table: list[Standing], rows: Mapping[str, Scores], tier: str) -> 
 
 
 def _compare_tier(
-    table: list[Standing], rows: Mapping[str, Scores], tier: str, baseline: str
+    table: list[LeaderboardRow], rows: Mapping[str, Scores], tier: str, baseline: str
 ) -> None:
     metric = TIERS[tier].primary_metric
     others = (label for label in rows if label != baseline)

@@ -15,7 +15,7 @@ from kuaisim.algorithms.training.collected import check_free, write_collected
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugins.sources import SentPlugins, live_plugins_in
+from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
@@ -176,13 +176,13 @@ def _files(
 
     from kuaisim.platform.cluster.connect import connected
 
-    live = live_plugins_in(named)
+    plugins = plugins_to_send(named)
     with connected():
         shared, pending = ray.put(run), deque[Any]()
         task: Callable[..., Any] = ray.remote(_play_remotely).remote
         try:
             for job in jobs[1:]:
-                pending.append(task(live, shared, *job))
+                pending.append(task(plugins, shared, *job))
                 if len(pending) >= (workers or 2 * ray.cluster_resources().get("CPU", 1)):
                     yield ray.get(pending.popleft())
             while pending:
@@ -194,6 +194,6 @@ def _files(
                 ray.cancel(future)
 
 
-def _play_remotely(live: SentPlugins, run: LoggingRun, *job: int) -> _File:
-    live.install()
+def _play_remotely(plugins: SentPlugins, run: LoggingRun, *job: int) -> _File:
+    plugins.install()
     return _play(run, *job)

@@ -14,7 +14,7 @@ from kuaisim.data.files.sources import plain_names
 from kuaisim.data.history import Histories
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import repeated
-from kuaisim.ranking.pools import CandidatePools
+from kuaisim.ranking.pools import Pools
 from kuaisim.simulator.catalogue import Catalogue, as_text
 from kuaisim.simulator.observation import USER, first_observations
 
@@ -232,7 +232,7 @@ def _by_scores(policy: "Policy", observation: Tensor, allowed: Tensor, counts: T
         scores = action @ catalogue.item_vectors.T
     else:  # With no noise, a pool of the whole catalogue is in the catalogue's order.
         noise = torch.zeros(len(observation), 1 + catalogue.n_items)
-        pools = CandidatePools(catalogue, catalogue.n_items).draw(observation, noise)
+        pools = Pools(catalogue, catalogue.n_items).draw(observation, noise)
         scores = (action[:, None] @ pools["scores"])[:, 0]
     return scores.masked_fill(~allowed, -torch.inf).topk(int(counts.max())).indices
 

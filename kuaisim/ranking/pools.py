@@ -14,7 +14,7 @@ _GROUP = 64
 """Users are scored in groups of this many, whose pools stay in the CPU's cache."""
 
 
-class CandidatePools:
+class Pools:
     """A pool takes one item from each of P strata of the catalogue, rotated by a random offset.
 
     Its items are therefore distinct, every item is equally likely to be in it, and an item's

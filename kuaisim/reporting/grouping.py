@@ -12,7 +12,13 @@ from kuaisim.core.plugins.loading import NAME
 from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.seeding import digest
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import Scores, Standing, row_notes, standings, with_references
+from kuaisim.evaluation.leaderboard import (
+    LeaderboardRow,
+    Scores,
+    row_notes,
+    standings,
+    with_references,
+)
 from kuaisim.platform.execution.reuse import FILE_TAG
 from kuaisim.platform.execution.trial_spec import revisions_of
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
@@ -120,7 +126,7 @@ class Board:
     task: str
     preset: str
     conditions: dict[str, str]
-    rows: list[Standing]
+    rows: list[LeaderboardRow]
     scores: dict[str, Scores]
     """The evaluations behind each row."""
     runs: dict[str, list[LoggedRun]]

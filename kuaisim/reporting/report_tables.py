@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kuaisim.core.errors import InputError
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import ORACLES, TIERS, Standing, TierResult, row_notes
+from kuaisim.evaluation.leaderboard import ORACLES, TIERS, LeaderboardRow, TierResult, row_notes
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.grouping import Board, Report
 from kuaisim.reporting.tables import (
@@ -78,7 +78,7 @@ def column(name: str, board: Board, tier: str) -> Column | None:
     return metric_column(metric, board.rows) if metric else None
 
 
-def metric_column(metric: str, rows: Sequence[Standing]) -> Column:
+def metric_column(metric: str, rows: Sequence[LeaderboardRow]) -> Column:
     spec = FORMATS.get(metric, ADDED_FORMAT)
     texts = {row.label: interval(row.metrics[metric], spec) for row in rows}
     if metric not in FORMATS:  # Nothing says whether more of it is better.

@@ -19,7 +19,7 @@ from kuaisim.data.dataset import Dataset
 from kuaisim.data.files.sources import check_exact_ids
 from kuaisim.simulator.item_vectors import VECTOR_WIDTH as VECTOR_WIDTH
 from kuaisim.simulator.item_vectors import content_vectors, item_vectors
-from kuaisim.simulator.platform_ranker import PlatformRanker
+from kuaisim.simulator.production_ranker import ProductionRanker
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Catalogue(LogIndex):
     """(N, 32) the public item vectors, by which a hyper-action scores the items."""
     user_sessions: Tensor
     """(U,) on how many days each user came."""
-    ranker: PlatformRanker
+    ranker: ProductionRanker
     contexts: Contexts
     amounts: dict[str, float] = field(default_factory=dict)
     """The A amounts' names, each with its scale: the 95th percentile of its values above 0."""
@@ -174,7 +174,7 @@ class Catalogue(LogIndex):
             item_rates=rates,
             item_vectors=item_vectors(train, base_rates, rates, collaborative),
             user_sessions=visitors.bincount(minlength=rows.n_users),
-            ranker=PlatformRanker.fit(
+            ranker=ProductionRanker.fit(
                 train, content_vectors(train.item_attributes), rates, leave_one_out
             ),
             contexts=train.contexts,
@@ -212,7 +212,7 @@ class Catalogue(LogIndex):
             user_attributes=_attributes(users, bundle.about["user_features"]),
             item_attributes=_attributes(items, bundle.about["item_features"]),
             user_sessions=torch.tensor(users["sessions"].to_numpy()),
-            ranker=PlatformRanker(**bundle.tensors("ranker")),
+            ranker=ProductionRanker(**bundle.tensors("ranker")),
             contexts=Contexts(bundle.about.get("contexts", {})),
             amounts=dict(bundle.about.get("amounts", [])),
             **bundle.tensors("statistics"),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
 
-from kuaisim.core.devices import may_wait
+from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
@@ -77,7 +77,7 @@ def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | Non
     """
     if (noise := luck if noise is None else noise) is None:
         raise TypeError("draw_day needs `noise`, a uniform number for each user")
-    if may_wait() and hazards.isnan().any():
+    if can_synchronise() and hazards.isnan().any():
         raise InputError("draw_day got a hazard of NaN. Look for a division of 0 by 0.")
     still_away = (1 - hazards).cumprod(1)
     return 1 + (still_away >= noise[:, None]).sum(1)

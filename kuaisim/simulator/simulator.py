@@ -14,8 +14,8 @@ from torch import Tensor
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugins.interactive import LivePlugins
-from kuaisim.core.plugins.sources import live_plugins_in, plugins_in, source_digest
+from kuaisim.core.plugins.interactive import InteractivePlugins
+from kuaisim.core.plugins.sources import plugins_in, plugins_to_send, source_digest
 from kuaisim.core.seeding import one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format, Part
 from kuaisim.data.dataset import Dataset, Split
@@ -327,7 +327,7 @@ class Simulator:
         FORMAT.write(path, self._bundle)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickled, (self._stored, live_plugins_in(self.model_name))
+        return _unpickled, (self._stored, plugins_to_send(self.model_name))
 
     def __deepcopy__(self, memo: object) -> Self:
         """Skip the copy: a simulator never changes, and Gymnasium and RLlib copy freely."""
@@ -343,7 +343,7 @@ def drop_stored_form(simulator: Simulator, folder: Location) -> None:
     simulator._stored = folder
 
 
-def _unpickled(stored: Bundle | Location, live: LivePlugins) -> Simulator:
+def _unpickled(stored: Bundle | Location, live: InteractivePlugins) -> Simulator:
     live.install()
     return Simulator(stored) if isinstance(stored, Bundle) else Simulator.by_reference(stored)
 

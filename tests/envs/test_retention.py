@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kuaisim
 from kuaisim.envs import rng
 from kuaisim.envs.rng import Purpose
-from kuaisim.ranking.pools import CandidatePools
+from kuaisim.ranking.pools import Pools
 from kuaisim.simulator.observation import FEEDBACK, GAP, ITEMS, REQUEST, SESSION, USER
 from kuaisim.simulator.simulator import Simulator
 from tests.helpers import generator, random_actions
@@ -95,7 +95,7 @@ def test_a_slate_is_the_best_unseen_of_a_pool_that_lasts_one_session(simulator, 
 @given(st.integers(1, 400), st.integers(0, 99))
 def test_a_pools_items_are_distinct(simulator, size, seed):
     pools, observation = (
-        CandidatePools(simulator.catalogue, size),
+        Pools(simulator.catalogue, size),
         torch.zeros(2, 104, dtype=torch.int32),
     )
     noise = torch.rand(2, 1 + pools.size, generator=generator(seed))
@@ -105,9 +105,7 @@ def test_a_pools_items_are_distinct(simulator, size, seed):
 
 def test_every_item_is_equally_likely_to_be_in_a_pool(simulator):
     noise = torch.rand(4000, 1 + 41, generator=generator())
-    drawn = CandidatePools(simulator.catalogue, 41).draw(
-        torch.zeros(4000, 104, dtype=torch.int32), noise
-    )
+    drawn = Pools(simulator.catalogue, 41).draw(torch.zeros(4000, 104, dtype=torch.int32), noise)
     assert scipy.stats.chisquare(drawn["items"].flatten().bincount()).pvalue > 0.001
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.core.devices import host_waits
+from kuaisim.core.devices import synchronising
 from kuaisim.envs import compiled_step
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from tests.helpers import generator, random_actions
@@ -25,7 +25,7 @@ def test_it_gives_the_same_steps(simulator, task, settings):
     randomness, ended = generator(), 0
     for _ in range(40):
         step = plain.step(actions := random_actions(plain, randomness))
-        with host_waits(False):
+        with synchronising(False):
             torch.testing.assert_close(vars(masked.step(actions)), vars(step))
         ended += step.terminated.sum()
     assert ended

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import may_wait
+from kuaisim.core.devices import can_synchronise
 
 Columns = dict[str, Tensor]
 """The fields of a `Batch` in one flat dict, as they are stored and sent."""
@@ -68,7 +68,7 @@ class Batch:
         factors = factors * ~self.first.roll(-1)
         offset = 1
         # Each pass doubles how far ahead a row's sum reaches.
-        while factors.any() if may_wait() else offset < len(values):
+        while factors.any() if can_synchronise() else offset < len(values):
             values = values + factors * values.roll(-offset)
             factors, offset = factors * factors.roll(-offset), 2 * offset
         return values

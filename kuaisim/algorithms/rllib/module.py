@@ -12,8 +12,8 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.core.plugins.choices import as_data
-from kuaisim.core.plugins.interactive import LivePlugins, is_live, name_of
-from kuaisim.core.plugins.sources import live_plugins_in
+from kuaisim.core.plugins.interactive import InteractivePlugins, is_interactive, name_of
+from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -27,7 +27,7 @@ class AlgorithmSpec:
     task: str
     env: Mapping[str, Any]
     seed: int
-    live: LivePlugins
+    live: InteractivePlugins
     """The plug-ins of the env and the settings that a runner or a learner cannot import."""
 
     @classmethod
@@ -40,8 +40,8 @@ class AlgorithmSpec:
         env: Mapping[str, Any],
         seed: int,
     ) -> Self:
-        importable = None if is_live(kind) else name_of(kind)
-        live = live_plugins_in([settings.model_dump(), as_data(env), importable])
+        importable = None if is_interactive(kind) else name_of(kind)
+        live = plugins_to_send([settings.model_dump(), as_data(env), importable])
         return cls(kind, settings, simulator, task, env, seed, live)
 
     @cached_property

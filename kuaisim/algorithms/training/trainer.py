@@ -15,7 +15,7 @@ from kuaisim.algorithms.settings import data_of
 from kuaisim.algorithms.training.buffers import buffer_for
 from kuaisim.algorithms.training.collector import Collector
 from kuaisim.algorithms.training.offline import OfflineReader, StoredRequests, stored_requests
-from kuaisim.core.devices import CPU, host_waits, moved, on
+from kuaisim.core.devices import CPU, moved, on, synchronising
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.base import TaskEnv
@@ -174,7 +174,7 @@ class Trainer:
         agree = bool if is_even else self._all_agree
         for _ in range(iterations):
             # On a GPU, only the first iteration checks the values of actions and of plug-ins.
-            with on(self._device), host_waits(self._device == CPU or not self.iterations):
+            with on(self._device), synchronising(self._device == CPU or not self.iterations):
                 algorithm.eval()
                 self._buffer.add(self.collector.collect(algorithm.settings.steps_per_sync))
                 algorithm.train()

@@ -32,7 +32,7 @@ ModuleDigest = Callable[[str], str | None]
 """Returns the digest of a module's source, or None if the module is a library's."""
 
 
-def is_live(value: Any) -> bool:
+def is_interactive(value: Any) -> bool:
     """Whether a class or a function cannot be imported by its module and name."""
     module = sys.modules.get(value.__module__)
     return value.__module__ == "__main__" or getattr(module, value.__name__, None) is not value
@@ -40,7 +40,9 @@ def is_live(value: Any) -> bool:
 
 def name_of(value: Any) -> str:
     """Return the `package.module:name` by which a class or a function can be loaded."""
-    if value in replaced or not is_live(value):  # The name stands for the module's latest source.
+    if value in replaced or not is_interactive(
+        value
+    ):  # The name stands for the module's latest source.
         return f"{value.__module__}:{value.__name__}"
     main, member = sys.modules["__main__"], value.__name__.strip("<>")
     if getattr(main, member, None) is not value:
@@ -50,7 +52,7 @@ def name_of(value: Any) -> str:
     return f"{PREFIX}{member}"
 
 
-def live_digest(name: str, module_digest: ModuleDigest) -> str:
+def interactive_digest(name: str, module_digest: ModuleDigest) -> str:
     value = member_named(name)
     sent, digest = _received.get(name, (None, ""))
     return digest if digest and sent is value else _digest(value, module_digest)
@@ -75,7 +77,7 @@ def member_named(name: str) -> object:
 
 
 @dataclass(frozen=True)
-class LivePlugins:
+class InteractivePlugins:
     """Pickled plug-ins with their digests, by name. A worker calls `install` before using them."""
 
     pickles: Mapping[str, tuple[bytes, str]]
@@ -111,7 +113,7 @@ class _Description:
         if isinstance(value, ModuleType):
             return value.__name__, self._module_digest(value.__name__)
         if isinstance(value, type | FunctionType | _CACHED_FUNCTION):
-            if not is_live(value):
+            if not is_interactive(value):
                 return value.__module__, value.__name__, self._module_digest(value.__module__)
             value = value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value
             if id(value) in self._visited:

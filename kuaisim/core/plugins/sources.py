@@ -14,8 +14,8 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.data_files import files_read
 from kuaisim.core.plugins.interactive import (
     PREFIX,
-    LivePlugins,
-    live_digest,
+    InteractivePlugins,
+    interactive_digest,
     member_named,
     modules_used,
 )
@@ -53,7 +53,7 @@ def plugins_in(value: object, key: str = "") -> dict[str, str]:
 def source_digest(name: str) -> str:
     """Digest a plug-in's source and that of the user's modules that it imports. Run none of it."""
     if name.startswith(PREFIX):
-        return live_digest(name, _user_module_digest)
+        return interactive_digest(name, _user_module_digest)
     found = sources(name.partition(":")[0])
     texts = {module: hashlib.sha256(source.text).hexdigest() for module, source in found.items()}
     return digest(texts)[:16]
@@ -67,7 +67,7 @@ def running_digest(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class SentPlugins(LivePlugins):
+class SentPlugins(InteractivePlugins):
     """The plug-ins of some work for another process, which calls `install` before it begins."""
 
     modules: Mapping[str, str]
@@ -103,7 +103,7 @@ class SentPlugins(LivePlugins):
                 _refresh(module)
 
 
-def live_plugins_in(value: object) -> SentPlugins:
+def plugins_to_send(value: object) -> SentPlugins:
     """Pack the plug-ins that a value names, as this process runs them."""
     digests = {name: running_digest(name) for name in plugins_in(value).values()}
     live = (name for name in digests if name.startswith(PREFIX))

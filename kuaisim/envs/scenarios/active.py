@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import Rows
+from kuaisim.core.devices import Subset
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.plugins import checked
@@ -39,7 +39,7 @@ class ActiveScenarios:
             for label, it in self.scenarios.items()
         }
 
-    def restart(self, rows: Rows, users: Tensor) -> None:
+    def restart(self, rows: Subset, users: Tensor) -> None:
         self.states = {
             label: rows.put_state(self.states[label], state)
             for label, state in self.initial_states(users).items()
@@ -103,7 +103,7 @@ class ActiveScenarios:
             leaves = leaves | (noise < it.options.strength * probability)
         return leaves
 
-    def satisfaction(self, rows: Rows, l_reward: Tensor) -> Tensor:
+    def satisfaction(self, rows: Subset, l_reward: Tensor) -> Tensor:
         """Return what the return rule gets for these rows, given their sessions' mean L-rewards."""
         total = l_reward
         for label, it in self.defining("satisfaction"):
@@ -112,7 +112,7 @@ class ActiveScenarios:
             total = total + it.options.strength * (values - l_reward)
         return total
 
-    def next_session(self, rows: Rows, days: Tensor) -> None:
+    def next_session(self, rows: Subset, days: Tensor) -> None:
         states = {}
         for label, it in self.scenarios.items():
             before = rows.of_state(self.states[label])

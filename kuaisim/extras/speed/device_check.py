@@ -11,7 +11,7 @@ import torch
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.training.trainer import Trainer
-from kuaisim.core.devices import CPU, host_waits
+from kuaisim.core.devices import CPU, synchronising
 from kuaisim.core.seeding import generator, one_thread
 from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.prepare import prepare
@@ -85,7 +85,7 @@ def _share_of_different_feedback(simulator: Simulator, there: Simulator, compile
     for actions in (
         2 * torch.rand(32, ours.users, *ours.actions.space.shape, generator=generator(0)) - 1
     ):
-        with host_waits(False):
+        with synchronising(False):
             feedback = theirs.step(actions).feedback.cpu()
         shares.append((ours.step(actions).feedback != feedback).float().mean().item())
     return max(shares)
@@ -116,7 +116,7 @@ def _env_rate(simulator: Simulator, users: int, compiles: bool, seconds: float) 
     env.reset()
 
     def work() -> None:
-        with host_waits(device == CPU):
+        with synchronising(device == CPU):
             for _ in range(10):
                 env.step(
                     torch.randint(

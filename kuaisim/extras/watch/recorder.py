@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import Rows
+from kuaisim.core.devices import Subset
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.scenarios.active import ActiveScenarios, States
@@ -66,7 +66,7 @@ class _RecordedScenarios(ActiveScenarios):
         self.current.rule_leaves, self.current.leaves = leaves, super().with_exits(leaves)
         return self.current.leaves
 
-    def satisfaction(self, rows: Rows, l_reward: Tensor) -> Tensor:
+    def satisfaction(self, rows: Subset, l_reward: Tensor) -> Tensor:
         values = super().satisfaction(rows, l_reward)
         if any(self.defining("satisfaction")):
             self.current.satisfaction = rows.put(torch.zeros(len(self.current.history)), values)

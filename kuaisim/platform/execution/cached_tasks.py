@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 
 from kuaisim.core.errors import Fault, InputError, with_source_line
 from kuaisim.core.plugins.data_files import changed_files
-from kuaisim.core.plugins.sources import SentPlugins, live_plugins_in
+from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send
 from kuaisim.core.seeding import digest, one_thread
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes
@@ -64,7 +64,7 @@ def run_cached(
     found = {key: old["result"] for key, old in stored.items()}
     done = CachedResults(reused=len(found))
     if queue := [*{task.id: task for task in tasks if task.id not in found}.values()][::-1]:
-        plugins = {task.id: live_plugins_in(task.plugins) for task in queue}
+        plugins = {task.id: plugins_to_send(task.plugins) for task in queue}
         inputs = shared(queue)
         _ = driver.backend  # This connects to Ray.
         inputs, attempt = [ray.put(value) for value in inputs], ray.remote(_attempt)

@@ -4,8 +4,8 @@ from warnings import catch_warnings
 
 from kuaisim.algorithms.encoders import check_encoder
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
+from kuaisim.algorithms.rllib_policy import RLlibSettings
 from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, chooses_encoder, data_of
-from kuaisim.algorithms.stock import StockSettings
 from kuaisim.algorithms.training.offline import stored_requests
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
@@ -91,10 +91,10 @@ def _data_notes(simulator: Simulator, single: Experiment, label: str) -> list[st
 def _resource_notes(single: Experiment, label: str) -> list[str]:
     """Say which of the `resources` a learner cannot use, and check a stock algorithm's config."""
     (name, settings), resources = single.entries[label], single.resources
-    if isinstance(settings, StockSettings):
-        from kuaisim.algorithms.rllib.stock import stock_config  # Importing RLlib is slow.
+    if isinstance(settings, RLlibSettings):
+        from kuaisim.algorithms.rllib.own_algorithms import rllib_config  # Importing RLlib is slow.
 
-        stock_config(name, settings, resources.env_runners, resources.learners, 0)
+        rllib_config(name, settings, resources.env_runners, resources.learners, 0)
         notes = [
             f"{name} is RLlib's own algorithm, so a seed or a resumed trial may not repeat exactly."
         ]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import Location, StorageError
-from kuaisim.core.plugins.sources import live_plugins_in
+from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.files.id_tables import content_digest, table_content
@@ -193,9 +193,15 @@ class Driver:
         copy = self.copy(simulator)
         drop_stored_form(simulator, copy)
         env, folder = self.env(spec), self.folder(spec)
-        live = live_plugins_in([spec.description, simulator.model_name])
+        plugins = plugins_to_send([spec.record, simulator.model_name])
         return Job(
-            spec, copy, env, folder, self.run_config.resources, self.backend.gpus_per_learner, live
+            spec,
+            copy,
+            env,
+            folder,
+            self.run_config.resources,
+            self.backend.gpus_per_learner,
+            plugins,
         )
 
     def _mark_interrupted(self) -> None:

@@ -24,7 +24,7 @@ class Job:
     resources: Resources
     gpus_per_learner: float
     """The share that `resources` comes to on this cluster."""
-    live: SentPlugins
+    plugins: SentPlugins
     """The trial's plug-ins, in the version that its id describes."""
 
 

@@ -122,9 +122,9 @@ class PendingTrials(TrialQueue):
                 folder = self._driver.begin_attempt(spec)
                 folder.record(curve, found.per_user)
                 folder.finish(
-                    TrialResult(spec.description, curve, found.metrics, seconds, [], found.notes)
+                    TrialResult(spec.record, curve, found.metrics, seconds, [], found.notes)
                 )
-            record_files(self._driver.folder(spec), files_read_by(spec.description))
+            record_files(self._driver.folder(spec), files_read_by(spec.record))
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
             self.ended(spec)
 

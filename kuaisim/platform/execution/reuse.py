@@ -106,7 +106,7 @@ def _differences(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
                 f"{revision}, so trials are run again and earlier results not reused. {hint}"
             )
     before_names = user_code(old)
-    for key, name in user_code(spec.description).items():
+    for key, name in user_code(spec.record).items():
         changed = old["plugin_sources"].get(key) != spec.plugin_sources[key]
         if changed and before_names.get(key) == name:
             yield f"{name} has changed, so its earlier results are not reused. {hint}"

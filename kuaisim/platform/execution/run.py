@@ -10,9 +10,9 @@ from kuaisim.envs.metrics import Metrics
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.evaluation.leaderboard import (
+    LeaderboardRow,
     Score,
     Scores,
-    Standing,
     differences,
     standings,
     with_references,
@@ -59,7 +59,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Row(Standing):
+class Row(LeaderboardRow):
     """A label's standing, with what `run` prints beside it."""
 
     gap_closed: float | None

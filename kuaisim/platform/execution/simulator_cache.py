@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
 from kuaisim.core.plugins.data_files import changed_files
-from kuaisim.core.plugins.sources import live_plugins_in
+from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.core.seeding import digest, tensor_digest
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.data.dataset import Dataset
@@ -38,7 +38,7 @@ def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Simulato
     changed = list(changed_files((origin.read(files={}) or {}).get("files", {})))
     if changed or not (folder / MANIFEST).is_file():
         fit(dataset, experiment.fit_settings, folder)
-        files = live_plugins_in(experiment.fit_settings.model).files_read()
+        files = plugins_to_send(experiment.fit_settings.model).files_read()
         origin.write(tags=origin_tags(experiment.user), files=files)
     tags = (origin.read("tags") or {}).get("tags", {})
     notes = changed_file_notes(changed) + other_code_notes("fits", [tags], f"delete {folder}")

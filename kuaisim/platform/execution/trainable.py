@@ -14,9 +14,9 @@ from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
 from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
-from kuaisim.algorithms.rllib.stock import StockAlgorithm, stock_config
-from kuaisim.algorithms.stock import STOCK, StockSettings
+from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibSettings
 from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
@@ -30,7 +30,7 @@ from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.policies.trained import Policy
 from kuaisim.simulator.simulator import Simulator
 
-RLlibTrainer = BaseAlgorithm | StockAlgorithm
+RLlibTrainer = BaseAlgorithm | RLlibAlgorithm
 
 
 def resources_of(job: Job) -> tune.PlacementGroupFactory:
@@ -51,8 +51,8 @@ def build_trainer(job: Job, simulator: Simulator) -> RLlibTrainer:
         job.env,
         spec.seed,
     )
-    if spec.algorithm in STOCK:
-        return StockAlgorithm(config, AlgorithmSpec.of(*problem))
+    if spec.algorithm in RLLIB_ALGORITHMS:
+        return RLlibAlgorithm(config, AlgorithmSpec.of(*problem))
     trainer: BaseAlgorithm = config.algo_class(config.problem(*problem))
     return trainer
 
@@ -60,8 +60,8 @@ def build_trainer(job: Job, simulator: Simulator) -> RLlibTrainer:
 def _config(job: Job) -> Any:
     spec, resources, gpus = job.spec, job.resources, job.gpus_per_learner
     separate = resources.env_runners, resources.learners, gpus
-    if spec.algorithm in STOCK:
-        return stock_config(spec.algorithm, StockSettings.parse(spec.settings), *separate)
+    if spec.algorithm in RLLIB_ALGORITHMS:
+        return rllib_config(spec.algorithm, RLlibSettings.parse(spec.settings), *separate)
     # Unasked, a worker is used only where it changes no number. On a GPU it draws other random
     # numbers, and a plug-in may rely on `act` being called on a copy of its networks.
     changes_no_number = not any(separate) and not is_plugin(spec.algorithm)
@@ -147,7 +147,7 @@ class TrialTrainable(tune.Trainable):
             policy.save(folder.policy)
             folder.finish(
                 TrialResult(
-                    spec.description, self._curve, metrics, self._seconds, runners, evaluation.notes
+                    spec.record, self._curve, metrics, self._seconds, runners, evaluation.notes
                 )
             )
         elif time.monotonic() - self._saved_at >= self._job.resources.checkpoint_seconds:
@@ -157,7 +157,7 @@ class TrialTrainable(tune.Trainable):
                 "seconds": self._seconds,
                 "layout": self._layout,
             }
-            record_files(folder, self._job.live.files_read())
+            record_files(folder, self._job.plugins.files_read())
             checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **progress})
             self._saved_at = time.monotonic()
         return {"user_steps": user_steps, "points": self._curve[known:], "done": done}
@@ -168,7 +168,7 @@ class TrialTrainable(tune.Trainable):
 
     def _begin(self) -> None:
         job = self._job
-        job.live.install()
+        job.plugins.install()
         self._check_node()
         self._simulator = Simulator.by_reference(job.simulator)
         self._rllib = build_trainer(job, self._simulator)
@@ -221,6 +221,6 @@ class TrialTrainable(tune.Trainable):
             policy, self._simulator, spec.task, **spec.evaluation_options, **self._job.env
         )
         self._curve += points_of(evaluation, points, self._train_metrics)
-        record_files(self._job.folder, self._job.live.files_read())
+        record_files(self._job.folder, self._job.plugins.files_read())
         self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation

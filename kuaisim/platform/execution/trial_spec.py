@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS
 from kuaisim.algorithms.settings import data_of
-from kuaisim.algorithms.stock import STOCK
 from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.loading import is_plugin
@@ -121,7 +121,7 @@ class TrialSpec:
         return digest(self.identity)[:16]
 
     @property
-    def description(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         """The fields that a result and an MLflow run record, with every setting."""
         left_out = ("identity",) if self.execution else ("identity", "execution")
         return {key: getattr(self, key) for key in self.__dataclass_fields__ if key not in left_out}
@@ -246,7 +246,7 @@ def _execution(algorithm: str, resources: Resources, is_indexed: bool) -> dict[s
     if is_evaluation_only(algorithm):
         return {}
     found: dict[str, Any] = {"retrieval": "indexed"} if is_indexed else {}
-    if algorithm in STOCK:
+    if algorithm in RLLIB_ALGORITHMS:
         return found
     if resources.workers:  # Even one counts, since on a GPU it draws other random numbers.
         found["workers"] = 1 if algorithm_named(algorithm).needs_whole_batch else resources.workers

@@ -141,7 +141,7 @@ class MlflowWriter:
         if not run.data.params:
             tags[IDENTITY_TAG] = json.dumps(_identity_changes(spec))
         tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
-        params = [] if run.data.params else _params(spec.description)
+        params = [] if run.data.params else _params(spec.record)
         if tags or params:
             client.log_batch(run_id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
         primary_metric = task_named(spec.task).primary_metric
@@ -290,7 +290,7 @@ def _shareable(file: Location) -> bytes:
 
 
 def _identity_changes(spec: TrialSpec) -> dict[str, str | None]:
-    params, identity = _as_text(spec.description), _as_text(spec.identity)
+    params, identity = _as_text(spec.record), _as_text(spec.identity)
     return {key: identity.get(key) for key in params if identity.get(key) != params[key]}
 
 

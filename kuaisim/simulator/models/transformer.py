@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from kuaisim.core.devices import may_wait
+from kuaisim.core.devices import can_synchronise
 from kuaisim.data.behaviours import pack, unpack
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
@@ -101,7 +101,7 @@ class TransformerModel(QueryModel):
         return state | window | {"summary": summary, "queries": queries}
 
     def _encode_last(self, items: Tensor, codes: Tensor, lengths: Tensor) -> Tensor:
-        size = _CHUNK_USERS if may_wait() else len(items)
+        size = _CHUNK_USERS if can_synchronise() else len(items)
         chunks = (column.split(size) for column in (items, codes, lengths))
         parts = zip(*chunks, strict=True)
         return torch.cat([self._encode(i, c, n, only_last=True)[:, 0] for i, c, n in parts])
@@ -154,7 +154,7 @@ class _Layer(nn.Module):
 
 def _groups(lengths: Tensor) -> Iterator[tuple[Tensor | slice, int]]:
     """Yield each group of windows with its greatest length. Grouping has to read the lengths."""
-    if not may_wait():
+    if not can_synchronise():
         yield slice(None), _WINDOW
         return
     for shorter, length in pairwise(_LENGTHS):

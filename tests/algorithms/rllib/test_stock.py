@@ -5,8 +5,8 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
-from kuaisim.algorithms.rllib.stock import StockAlgorithm, stock_config
-from kuaisim.algorithms.stock import STOCK, StockPolicy
+from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
+from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibPolicy
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.checks import check_against
 from kuaisim.platform.execution.run import run_experiment
@@ -14,7 +14,7 @@ from tests.platform.helpers import REWARD, ProgressReporter
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", RLLIB_ALGORITHMS)
 def test_it_learns_and_its_export_repeats_its_score(shared_ray, simulator_folder, tmp_path, name):
     values = {"name": "stock", "task": "session", "algorithms": {"it": {"algorithm": name}}}
     values |= {"simulator": str(simulator_folder), "storage": str(tmp_path), "user_steps": 12_000}
@@ -38,9 +38,9 @@ def test_it_learns_and_its_export_repeats_its_score(shared_ray, simulator_folder
 @pytest.mark.every_commit
 def test_the_export_acts_as_rllibs_module_after_a_checkpoint(shared_ray, simulator, name, network):
     given = {"users": 16, "batch_size": 256, "config": {"model_config": network}}
-    settings = StockPolicy.settings_for("session", given)
-    spec = AlgorithmSpec.of(StockPolicy, settings, simulator, "session", {}, 0)
-    first, second = (StockAlgorithm(stock_config(name, settings, 0, 0, 0), spec) for _ in range(2))
+    settings = RLlibPolicy.settings_for("session", given)
+    spec = AlgorithmSpec.of(RLlibPolicy, settings, simulator, "session", {}, 0)
+    first, second = (RLlibAlgorithm(rllib_config(name, settings, 0, 0, 0), spec) for _ in range(2))
     try:
         untrained = first.latest_weights()
         first.train()

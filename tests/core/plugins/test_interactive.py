@@ -8,7 +8,7 @@ import pytest
 from kuaisim import InputError
 from kuaisim.core.plugins.interactive import name_of
 from kuaisim.core.plugins.loading import load
-from kuaisim.core.plugins.sources import live_plugins_in, source_digest
+from kuaisim.core.plugins.sources import plugins_to_send, source_digest
 
 CELL = """
 import torch
@@ -101,7 +101,7 @@ def test_a_worker_gets_the_latest_version_and_its_digest(notebook):
     versions = []
     for scale in (2, 5):
         name = name_of(notebook(CELL.replace("= 2,", f"= {scale},")).Mine)
-        versions.append((live_plugins_in({"env": name}), source_digest(name), scale + 1))
+        versions.append((plugins_to_send({"env": name}), source_digest(name), scale + 1))
     notebook("")
     for live, digest, expected in versions:
         live.install()

@@ -13,7 +13,7 @@ import pytest
 from kuaisim import InputError
 from kuaisim.core.plugins.interactive import name_of
 from kuaisim.core.plugins.loading import load
-from kuaisim.core.plugins.sources import live_plugins_in, running_digest, source_digest
+from kuaisim.core.plugins.sources import plugins_to_send, running_digest, source_digest
 from kuaisim.core.plugins.user_modules import pinned
 
 pytestmark = pytest.mark.filterwarnings("ignore:kuaisim runs .* again")
@@ -107,13 +107,13 @@ def test_a_module_runs_again_when_a_file_that_it_read_has_changed():
     for number in (1, 20):
         Path("cost.txt").write_text(str(number))
         assert cost() == number + 10
-    assert list(live_plugins_in("mine:cost").files_read()) == ["cost.txt"]
+    assert list(plugins_to_send("mine:cost").files_read()) == ["cost.txt"]
 
 
 def test_a_file_that_a_plugin_only_writes_is_not_its_data():
     write(mine="def cost():\n    with open('log.txt', 'a+') as log: return log.write('a')")
     assert cost() == cost() == 1
-    assert live_plugins_in("mine:cost").files_read() == {}
+    assert plugins_to_send("mine:cost").files_read() == {}
 
 
 def test_a_command_keeps_one_version_even_of_a_module_that_it_imports_late():
@@ -138,7 +138,7 @@ def test_a_worker_refuses_source_that_was_edited_after_the_plan(name, monkeypatc
     scope = {"__name__": "__main__"}
     exec("import mine_helper\ndef uses_helper(): return mine_helper.COST", scope)
     monkeypatch.setattr(sys.modules["__main__"], "uses_helper", scope["uses_helper"], raising=False)
-    sent = pickle.dumps(live_plugins_in(name))
+    sent = pickle.dumps(plugins_to_send(name))
     write(mine_helper="COST = 2")
     with pytest.raises(InputError, match="is not what the command began with"):
         pickle.loads(sent).install()
@@ -188,7 +188,7 @@ def test_a_module_follows_the_parquet_that_it_read(path, added):
     assert cost() == 10
     pd.DataFrame({"x": [5]}).to_parquet(f"a/{added}.pq")
     assert cost() == 15
-    assert list(live_plugins_in("mine:cost").files_read()) == [path]
+    assert list(plugins_to_send("mine:cost").files_read()) == [path]
 
 
 def test_a_helper_from_import_module_is_part_of_the_plugin():

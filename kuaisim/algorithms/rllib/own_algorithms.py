@@ -18,7 +18,7 @@ from torch import Tensor
 from kuaisim.algorithms.rllib.algorithm import node_name
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
-from kuaisim.algorithms.stock import StockSettings
+from kuaisim.algorithms.rllib_policy import RLlibSettings
 from kuaisim.algorithms.training.trainer import WeightAverage
 from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.seeding import derive_seed
@@ -47,8 +47,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _LOSSES = ("total_loss", "policy_loss", "pi_loss", "vf_loss", "entropy")
 
 
-def stock_config(
-    name: str, settings: StockSettings, env_runners: int, learners: int, gpus_per_learner: float
+def rllib_config(
+    name: str, settings: RLlibSettings, env_runners: int, learners: int, gpus_per_learner: float
 ) -> Any:
     """Return the AlgorithmConfig without an env, after checking the user's `config`."""
     name, given = name.removeprefix("rllib:"), dict(settings.config)
@@ -93,7 +93,7 @@ def stock_config(
     return config
 
 
-class StockAlgorithm:
+class RLlibAlgorithm:
     """Gives RLlib's algorithm the members of `BaseAlgorithm` that a trial uses."""
 
     stop_at = 0

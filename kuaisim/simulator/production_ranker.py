@@ -18,7 +18,7 @@ _FITTING_ROWS = 100_000
 
 
 @dataclass(frozen=True)
-class PlatformRanker:
+class ProductionRanker:
     """A logistic regression for each behaviour, far simpler than the response model.
 
     A score is the item's score, plus a multiple of the dot product of the item's content and the

@@ -14,7 +14,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.settings import Settings
 from kuaisim.envs.features import Features
 
-STOCK = ("rllib:PPO", "rllib:APPO", "rllib:IMPALA")
+RLLIB_ALGORITHMS = ("rllib:PPO", "rllib:APPO", "rllib:IMPALA")
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
 
 
@@ -39,7 +39,7 @@ class ModelConfig(Settings):
         return self
 
 
-class StockSettings(AlgorithmSettings):
+class RLlibSettings(AlgorithmSettings):
     users: int = Field(64, ge=1, le=10_000)
     """The agents of each runner's multi-agent env. They all share one policy."""
     batch_size: int = Field(2000, ge=1, le=1_000_000)
@@ -61,18 +61,19 @@ class StockSettings(AlgorithmSettings):
         return self
 
 
-class StockPolicy(Algorithm):
+class RLlibPolicy(Algorithm):
     """The mean of RLlib's default Gaussian policy, on the flat feature observation.
 
-    RLlib trains its own module, and `kuaisim.algorithms.rllib.stock` copies the weights to this.
+    RLlib trains its own module, and `kuaisim.algorithms.rllib.own_algorithms` copies the weights to
+    this.
     """
 
     action_kind = "vector"
     learns_from = "episodes"
-    settings_type = StockSettings
+    settings_type = RLlibSettings
     task_defaults: ClassVar = {"listwise": {"gamma": 0}, "session": {"gamma": 0}}
 
-    def __init__(self, settings: StockSettings, problem: Problem) -> None:
+    def __init__(self, settings: RLlibSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         self.features, network = Features(problem.catalogue, problem.slate_size), settings.network
         self.layers = nn.Sequential()
