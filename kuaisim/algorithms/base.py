@@ -72,9 +72,6 @@ class Algorithm(nn.Module, ABC):
     defines `make_optimizers`, `act` and `update`. To train it, give it as `algorithm` under a label
     in an experiment's `algorithms`. In a file, write it as `package.module:Class`.
 
-    If `act` shows the top K of some (B, N) scores, a subclass can return them from a method
-    `item_scores(observation)`. `collect --temperature` needs that.
-
     Args:
         settings: An instance of `settings_type`, which it keeps as `self.settings`.
         problem: The `Problem`, which it keeps as `self.problem`.
@@ -228,6 +225,13 @@ class Algorithm(nn.Module, ABC):
     def scaled_rewards(self, feedback: Tensor) -> Tensor:
         """Turn (R, K, F) feedback into (R, K) item rewards, scaled to the range from 0 to 1."""
         return feedback @ self._scaled_weights - self._scaled_weights.clamp_max(0).sum()
+
+    def item_scores(self, observation: Tensor) -> Tensor | None:
+        """Return the (B, N) scores whose top K `act` shows, or None if it has no such scores.
+
+        Overriding it is optional. `collect --temperature` needs the scores, to sample from them.
+        """
+        return None
 
     @abstractmethod
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
