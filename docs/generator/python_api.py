@@ -124,6 +124,22 @@ def extend_page() -> Iterator[str]:
     yield from _groups(extend, EXTEND)
 
 
+def shown() -> dict[str, tuple[Any, list[str]]]:
+    """Return each name that the reference shows, with its value and the members that are shown."""
+    values = {
+        name: getattr(module, name) for module in (kuaisim, extend) for name in module.__all__
+    }
+    return {name: (value, _shown_members(value)) for name, value in (values | RETURNED).items()}
+
+
+def _shown_members(value: Any) -> list[str]:
+    if is_constant(value) or not inspect.isclass(value):
+        return []
+    if issubclass(value, BaseModel) and value.__name__ not in MEMBERS:
+        return list(value.model_fields)
+    return _member_names(value)
+
+
 def is_constant(value: object) -> bool:
     return not callable(value) or hasattr(value, "__origin__")  # The latter is a type alias.
 
