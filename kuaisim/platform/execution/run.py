@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from kuaisim.core.seeding import digest
@@ -96,6 +96,10 @@ class ExperimentResult:
             source.simulator.preset,
             notes=source.notes,
         )
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the document that `--json` prints."""
+        return asdict(self)
 
     def with_mlflow(self, driver: Driver) -> Self:
         """Add the MLflow run ids and links, which are known once the driver has closed."""
