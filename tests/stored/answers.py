@@ -9,11 +9,11 @@ SWEEP = "sweep", "sweep.yaml"
 
 
 def answers_of(folder):
-    simulators = {it.name: _responses(it) for it in folder.glob("simulators/*")}
+    simulators = {path.name: _responses(path) for path in folder.glob("simulators/*")}
     return {
         "simulators": simulators,
-        "policies": {it.name: _slate(it) for it in folder.glob("policies/*")},
-        "trajectories": {it.name: _value(it) for it in folder.glob("trajectories/*")},
+        "policies": {path.name: _slate(path) for path in folder.glob("policies/*")},
+        "trajectories": {path.name: _value(path) for path in folder.glob("trajectories/*")},
     }
 
 
@@ -25,7 +25,7 @@ def sweep_answers(document):
 
 def _responses(path):
     simulator = kuaisim.load_simulator(path)
-    states = {name: it[:3] for name, it in simulator.start_states.items()}
+    states = {name: values[:3] for name, values in simulator.start_states.items()}
     probabilities = simulator.model.probabilities(
         states, torch.arange(4).expand(3, -1), len(simulator.behaviours)
     )

@@ -1,55 +1,45 @@
-"""The public Python interface and the commands, as names that a later release must still have."""
+"""What the reference shows, as names that a later release must still have."""
 
 import inspect
+import sys
+from importlib import import_module
+from pathlib import Path
 
 import typer.main
 
-import kuaisim
-import kuaisim.extend
 from kuaisim.cli.app import app
+
+sys.path.append(str(Path(__file__).parents[2] / "docs"))
+python_api = import_module("generator.python_api")
 
 
 def interface():
-    """Lines such as `evaluate(2 task)`, `Batch.reward` and `kuaisim run --rerun`."""
-    public = {name: getattr(it, name) for it in (kuaisim, kuaisim.extend) for name in it.__all__}
-    # What these functions return is public too.
-    for name in (
-        "collect",
-        "compare",
-        "estimate",
-        "evaluate",
-        "load_policy",
-        "load_simulator",
-        "make",
-    ):
-        kind = inspect.signature(public[name]).return_annotation
-        public[f"{name}()"] = kind
-    public["make().step()"] = inspect.signature(public["make()"].step).return_annotation
-    lines = {line for name, value in public.items() for line in _lines(name, value)}
-    return sorted(lines | {*_commands("kuaisim", typer.main.get_command(app))})
+    """Return lines such as `evaluate(2 task)`, `Batch.reward` and `kuaisim run --rerun`."""
+    lines = set(_command_lines("kuaisim", typer.main.get_command(app)))
+    for name, (value, members) in python_api.shown().items():
+        lines.update(_name_lines(name, value))
+        for member in members:
+            lines.update(_name_lines(f"{name}.{member}", getattr(value, member, None)))
+    return sorted(lines)
 
 
-def _lines(name, value):
+def _name_lines(name, value):
+    """Yield the name, and each parameter of a function with its position if it has one."""
     yield name
-    if getattr(value, "__isabstractmethod__", False):  # A subclass names its own parameters.
+    is_function = inspect.isfunction(value) or inspect.ismethod(value)
+    # A subclass names the parameters of an abstract method itself.
+    if not is_function or getattr(value, "__isabstractmethod__", False):
         return
-    if inspect.isfunction(value) or inspect.ismethod(value):
-        for place, parameter in enumerate(inspect.signature(value).parameters.values()):
-            if parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
-                yield f"{name}({place} {parameter.name})"
-            elif parameter.kind == parameter.KEYWORD_ONLY:
-                yield f"{name}({parameter.name})"
-    elif inspect.isclass(value):
-        own = [kind for kind in value.__mro__ if kind.__module__.startswith("kuaisim")]
-        members = {key for kind in own for key in (*vars(kind), *inspect.get_annotations(kind))}
-        for key in members:
-            if not key.startswith(("_", "model_")):
-                member = getattr(value, key, None)
-                yield from _lines(f"{name}.{key}", None if inspect.isclass(member) else member)
+    for position, parameter in enumerate(python_api.parameters(value)):
+        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
+            yield f"{name}({position} {parameter.name})"
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            yield f"{name}({parameter.name})"
 
 
-def _commands(name, command):
+def _command_lines(name, command):
     yield name
-    yield from (f"{name} {flag}" for it in command.params for flag in it.opts if flag[0] == "-")
-    for word, below in getattr(command, "commands", {}).items():
-        yield from _commands(f"{name} {word}", below)
+    for parameter in command.params:
+        yield from (f"{name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from _command_lines(f"{name} {word}", subcommand)

@@ -40,7 +40,7 @@ def store(folder, log):
     for name, task in BASELINES:
         algorithm = untrained(ALGORITHMS[name], simulator, task)
         # Coarse weights compress well.
-        weights = {key: (it * 16).round() / 16 for key, it in algorithm.state_dict().items()}
+        weights = {key: (value * 16).round() / 16 for key, value in algorithm.state_dict().items()}
         Policy.assemble(name, algorithm, weights, {}).save(folder / "policies" / f"{task}-{name}")
     # A whole fit also has an exposure model, a selection correction and the log's split.
     whole = kuaisim.fit(log, settings={"epochs": 1})
@@ -52,13 +52,18 @@ def store(folder, log):
     (folder / "answers.json").write_text(json.dumps(answers))
 
 
+def archive_committed(archive, *paths):
+    subprocess.run(["git", "archive", "-o", archive, "HEAD", *paths], check=True)
+
+
 if __name__ == "__main__":
+    release = Path(__file__).with_name(kuaisim.__version__)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as log:
         store(Path(folder), Path(log))
-        with tarfile.open(Path(__file__).with_name(f"{kuaisim.__version__}.tar.xz"), "x:xz") as tar:
+        with tarfile.open(f"{release}.tar.xz", "x:xz") as tar:
             tar.add(folder, ".")
-    Path(__file__).with_name(f"{kuaisim.__version__}.txt").write_text("\n".join(interface()) + "\n")
-    examples = Path(__file__).with_name(f"{kuaisim.__version__}-examples.tar.gz")
-    subprocess.run(
-        ["git", "archive", "-o", examples, "HEAD", "examples", "experiments"], check=True
+    Path(f"{release}.txt").write_text("\n".join(interface()) + "\n")
+    archive_committed(f"{release}-examples.tar.gz", "examples", "experiments")
+    archive_committed(
+        f"{release}-tutorials.tar.gz", "docs/tutorials/paper.ipynb", "docs/tutorials/ab-test.md"
     )

@@ -48,12 +48,13 @@ def test_a_simulator_of_0_1_0_gives_the_clicks_that_it_gave_then(model, clicks, 
         for task, policy in policies.items()
     ]
     # Another CPU rounds differently, which can flip a close draw.
-    assert [it["behaviour/is_click"].sum() for it in found] == pytest.approx(clicks, abs=3)
+    totals = [per_user["behaviour/is_click"].sum() for per_user in found]
+    assert totals == pytest.approx(clicks, abs=3)
     assert kuaisim.compare("random", "popular", simulator, "listwise").verdict == "cannot_judge"
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_every_public_name_and_flag_is_still_there(archive):
+def test_every_documented_name_and_flag_is_still_there(archive):
     released = archive.with_name(archive.name.replace("tar.xz", "txt")).read_text().splitlines()
     assert set(released) - set(interface()) == set()
 
