@@ -9,13 +9,13 @@ from torch import Tensor
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.choices import PluginKind
-from kuaisim.envs.plugins import Rule, check_step
+from kuaisim.envs.plugins import Plugin, check_step
 
 INITIAL_TEMPER, REQUESTS = 20, 5
 """The defaults of the env's settings, which also hold in a task that lacks the setting."""
 
 
-class LeaveRule(Rule, ABC):
+class LeaveRule(Plugin, ABC):
     """Decides after each request who ends their session.
 
     Give a subclass as the env's setting `leave`, which in a file is `package.module:Class`. It can
@@ -168,7 +168,6 @@ LEAVE_RULES = PluginKind(
         "probabilistic": Probabilistic,
         "fitted": FittedLeave,
     },
-    reserves_options=False,
 )
 
 

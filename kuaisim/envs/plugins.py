@@ -1,6 +1,5 @@
 """The base class of an env's plug-ins, and the checks on what they return."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import Configurable, has_options
+from kuaisim.core.plugins.choices import Configurable
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -30,27 +29,6 @@ class Plugin(Configurable):
     def setup(self) -> None:
         """Compute any constants, such as a table with a row for each item. The env calls it
         once."""
-
-
-class Rule(Plugin):
-    """A leave or return rule, which may use `setup`, `options` and `Options` for its own purposes.
-
-    Release 0.1.0 reserved none of those names.
-    """
-
-    def __init__(self, simulator: Any = None, settings: Any = None, **options: Any) -> None:
-        if options or has_options(type(self)):
-            self.options = self.Options.parse(options, type(self).__name__)
-        if simulator is not None or settings is not None:
-            self.simulator, self.settings = simulator, settings
-            if not _calls_its_own_setup(type(self)):
-                type(self).setup(self)
-
-
-def _calls_its_own_setup(cls: type[Rule]) -> bool:
-    if not inspect.isfunction(cls.setup) or len(inspect.signature(cls.setup).parameters) != 1:
-        return True
-    return not any(it.__module__.startswith("kuaisim.") for it in (cls.__init__, cls.setup))
 
 
 def check_step(

@@ -8,11 +8,11 @@ from torch import Tensor
 from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.choices import PluginKind
-from kuaisim.envs.plugins import Rule, check_step
+from kuaisim.envs.plugins import Plugin, check_step
 from kuaisim.simulator.returns import CHURN, after_gap, draw_day
 
 
-class ReturnRule(Rule, ABC):
+class ReturnRule(Plugin, ABC):
     """Decides after each session on which day the user comes back.
 
     Give a subclass as the retention task's setting `returns`, which in a file is
@@ -91,9 +91,7 @@ class FittedReturn(ReturnRule):
         return after_gap(state, days), days
 
 
-RETURN_RULES = PluginKind(
-    "return rule", ReturnRule, {"fitted": FittedReturn}, reserves_options=False
-)
+RETURN_RULES = PluginKind("return rule", ReturnRule, {"fitted": FittedReturn})
 
 
 def step_return_rule(

@@ -33,18 +33,12 @@ class Configurable:
     options: Options
 
 
-def has_options(cls: type[Configurable]) -> bool:
-    declared: object = cls.Options
-    is_settings = isinstance(declared, type) and issubclass(declared, Settings)
-    return is_settings and bool(cls.Options.model_fields)
-
-
 def as_data(value: Any) -> Any:
     """Replace each class, function and plug-in instance by its name, and each path by its text."""
     if isinstance(value, Configurable):
         if not type(value).__init__.__module__.startswith("kuaisim."):  # Its arguments are lost.
             raise InputError(_own_constructor(type(value)))
-        given = value.options.model_dump(exclude_unset=True) if has_options(type(value)) else {}
+        given = value.options.model_dump(exclude_unset=True)
         return {"name": name_of(type(value)), **given}
     if inspect.isclass(value) or inspect.isfunction(value):
         return name_of(value)
@@ -60,10 +54,8 @@ class PluginKind:
     """One kind of plug-in, such as the scenarios."""
 
     noun: str
-    base: type[Configurable]
-    built_in: Mapping[str, type[Configurable]]
-    reserves_options: bool = True
-    """False if a class that is given no options may use the name `Options` for anything."""
+    base: type[Any]
+    built_in: Mapping[str, type[Any]]
 
     def one(self, key: str) -> Any:
         """Return the validator of a setting that holds a `Choice`."""
@@ -77,8 +69,6 @@ class PluginKind:
         name, options = self._parts(as_data(given))
         cls = self.class_of(name)
         name = next((key for key, it in self.built_in.items() if it is cls), name)
-        if not (options or has_options(cls) or self.reserves_options):
-            return name
         if not issubclass(cls.Options, self.base.Options) or "name" in cls.Options.model_fields:
             raise InputError(
                 f"{cls.__name__}.Options must be a subclass of {self.base.__name__}.Options, and "
