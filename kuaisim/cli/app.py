@@ -1,61 +1,102 @@
-"""The `kuaisim` command."""
+"""The `kuaisim` command: its list of commands, and how it ends after an error."""
 
 import errno
 import io
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies
 from kuaisim.core.errors import InputError, ResultWarning, refuse_credentials
 from kuaisim.core.signals import exiting_on
 
-app = typer.Typer(
-    help="Simulated users, fitted to real logs, for reinforcement learning in recommendation.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    experiments.demo,
-    experiments.init,
-    data.download,
-    data.inspect,
-    data.fit,
-    experiments.run,
-    experiments.sweep,
-    policies.evaluate,
-    policies.compare,
-    policies.watch,
-    policies.export,
-    offline.collect,
-    offline.convert,
-    offline.estimate,
-    experiments.report,
-    experiments.ui,
-    housekeeping.delete,
-    housekeeping.clean,
-    speed.bench,
-    speed.check_device,
-    data.synthesize,
-):
-    app.command()(command)
-app.command("list")(housekeeping.list_experiments)
-app.add_typer(studies.app, name="study")
+COMMANDS: dict[str, list[tuple[str, Callable[..., None] | typer.Typer, str]]] = {
+    "Main commands": [
+        ("demo", experiments.demo, "Try kuaisim on a synthetic log. Nothing is downloaded."),
+        ("fit", data.fit, "Fit simulated users to a log of real interactions."),
+        ("run", experiments.run, "Train and rank the algorithms of an experiment file."),
+        ("report", experiments.report, "Make tables and figures of finished experiments."),
+        ("compare", policies.compare, "Judge whether a new ranker beats your current one."),
+    ],
+    "Logs": [
+        ("download", data.download, "Download a public data set, such as KuaiRand."),
+        ("inspect", data.inspect, "Check how a log will be read, before you fit it."),
+        ("synthesize", data.synthesize, "Write a made-up log to practise on."),
+    ],
+    "Experiments": [
+        ("init", experiments.init, "Write example experiment files to start from."),
+        ("sweep", experiments.sweep, "Search for an algorithm's best settings."),
+        ("ui", experiments.ui, "Browse learning curves and runs in MLflow."),
+        ("list", housekeeping.list_experiments, "List the stored experiments and their sizes."),
+        ("delete", housekeeping.delete, "Delete an experiment and all its results."),
+        ("clean", housekeeping.clean, "Free disk space, and keep every result."),
+    ],
+    "Policies": [
+        ("evaluate", policies.evaluate, "Score one policy on simulated users."),
+        ("watch", policies.watch, "See what two policies show the same users, on a web page."),
+        ("export", policies.export, "Save a policy, such as a baseline, so that you can serve it."),
+    ],
+    "Offline learning and evaluation": [
+        ("collect", offline.collect, "Record a policy's simulated episodes as a data set."),
+        ("convert", offline.convert, "Convert collected episodes for Minari or RLlib."),
+        ("estimate", offline.estimate, "Estimate a policy's reward from another policy's log."),
+    ],
+    "Studies and speed": [
+        ("study", studies.app, "Test how far simulators and estimators can be trusted."),
+        ("bench", speed.bench, "Time the envs and training on this machine's CPU."),
+        ("check-device", speed.check_device, "Check and time training on a GPU."),
+    ],
+}
+"""The headings of `--help`. Under each are its commands' names, functions and one-line helps."""
+
+
+class _GroupWithHeadings(TyperGroup):
+    """Lists the commands under headings. Typer does so only if it draws all help in Rich boxes."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(len(name) for name in self.commands)
+        for heading, commands in COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), line) for name, _, line in commands])
+
+
+def _make_app() -> typer.Typer:
+    app = typer.Typer(
+        cls=_GroupWithHeadings,
+        help="Simulated users, fitted to real logs, for reinforcement learning in recommendation.",
+        epilog="`kuaisim COMMAND --help` explains a command and its options.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for commands in COMMANDS.values():
+        for name, command, _ in commands:
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name)
+            else:
+                app.command(name)(command)
+    return app
+
+
+app = _make_app()
 
 
 def main() -> None:
     """Run the command. Bad input ends it with one message and exit code 2."""
     if sys.platform == "win32":
         _exit_with_error("kuaisim does not run on Windows itself. Install it in WSL.")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Or a write could fail after the command ends.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # With a larger buffer, a full disk would show only at exit, too late for the handler below.
         sys.stdout.reconfigure(line_buffering=True)
-    # Plug-ins are found here, as under `python -m`. It is last, so it shadows nothing installed.
+    # Plug-ins may be in the working folder. It comes last, so that it hides no installed package.
     sys.path.append(str(Path.cwd()))
     try:
         refuse_credentials(sys.argv[1:])  # Usage errors echo arguments, and Ray records them.
@@ -78,7 +119,7 @@ def main() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try to write it again as it exits, and then change the exit code."""
+    """Discard output that cannot be written, or Python retries at exit, with exit code 120."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 File = Annotated[str, typer.Argument(help="An experiment file.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="As in simulator=sims/kuairand seeds=[0,1]."),
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Keys that replace the file's, as in env.rho=0 seeds=[0,1]."
+    ),
 ]
 
 
 def init(
-    folder: Annotated[str, typer.Argument(help="It is created if it is missing.")] = "experiments",
+    folder: Annotated[str, typer.Argument(help="The folder to write them in.")] = "experiments",
     json: Json = False,
 ) -> None:
     """Write the example experiment and sweep files. Existing files are left alone."""
@@ -35,13 +37,15 @@ def init(
     package = resources.files("kuaisim")
     ready = package / "ready" if (package / "ready").is_dir() else package / ".." / "experiments"
     written, kept = [], []
-    for source in sorted((it for it in ready.iterdir() if it.name.endswith(".yaml")), key=str):
-        if (target := Location.of(folder) / source.name).exists():
+    sources = [file for file in ready.iterdir() if file.name.endswith(".yaml")]
+    for source in sorted(sources, key=str):
+        target = Location.of(folder) / source.name
+        if target.exists():
             kept.append(str(target))
         else:
             target.write(source.read_bytes())
             written.append(str(target))
-    lines = [*(f"Wrote {it}" for it in written), *(f"Kept your {it}" for it in kept)]
+    lines = [f"Wrote {path}" for path in written] + [f"Kept your {path}" for path in kept]
     show({"written": written, "kept": kept}, json, lines)
 
 
@@ -67,7 +71,7 @@ def run(
 def sweep(
     file: File, overrides: Overrides = None, rerun: Rerun = False, json: Json = False
 ) -> None:
-    """Search the file's spaces with Tune, then train the best settings on fresh seeds."""
+    """Try settings from the file's search spaces, then train the best ones on fresh seeds."""
     from kuaisim.platform.config.experiment import load_experiment
 
     experiment = load_experiment(file, overrides or [])
@@ -79,14 +83,15 @@ def sweep(
 
 
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
-    """Fit a simulator to a synthetic log, and train a policy that plans ahead, all offline."""
+    """Fit a simulator to a synthetic log, and train a policy that plans ahead, with no network."""
     from kuaisim.core.paths import local_path
     from kuaisim.data.synthetic import SyntheticLog
     from kuaisim.platform.config.experiment import Experiment
     from kuaisim.platform.storage.layout import Storage
 
     log = local_path(str(Storage(storage).experiment("demo") / "synthetic"))
-    stderr.print(f"Wrote a synthetic log of {SyntheticLog().write(log):,} rows")
+    n_rows = SyntheticLog().write(log)
+    stderr.print(f"Wrote a synthetic log of {n_rows:,} rows")
     experiment = Experiment.parse(
         {
             "name": "demo",
@@ -134,7 +139,7 @@ def ui(
 
 
 def report(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Experiments.")],
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The experiments' names.")],
     output_format: Annotated[
         Literal["table", "markdown", "latex", "csv"],
         typer.Option("--format", help="The format of the printed output."),
@@ -151,7 +156,7 @@ def report(
     ] = False,
     baseline: Annotated[
         str | None,
-        typer.Option(help="Compare every row with this label's, with Holm-corrected p-values."),
+        typer.Option(help="Compare every other label with this one, with Holm-corrected p-values."),
     ] = None,
     columns: Annotated[
         list[str] | None,
@@ -181,7 +186,10 @@ def report(
     ] = None,
     width: Annotated[
         float | None,
-        typer.Option(help="A figure's width in inches: 3.25, or 6.75 with over three boards."),
+        typer.Option(
+            help="A figure's width in inches. By default it is 3.25, or 6.75 with over three "
+            "leaderboards."
+        ),
     ] = None,
     ylim: Annotated[
         tuple[float, float] | None,
@@ -201,8 +209,16 @@ def report(
     from kuaisim.reporting.report_tables import parts
 
     options = ReportOptions.parse(
-        {"baseline": baseline, "columns": columns, "latex_label": latex_label, "band": band}
-        | {"metric": metric, "curves": curves, "width": width, "ylim": ylim}
+        {
+            "baseline": baseline,
+            "columns": columns,
+            "latex_label": latex_label,
+            "band": band,
+            "metric": metric,
+            "curves": curves,
+            "width": width,
+            "ylim": ylim,
+        }
     )
     files = outputs(out or (), options, printed="json" if json else output_format)
     with quiet_stdout():
@@ -216,8 +232,9 @@ def report(
         show(document | {"notes": found.notes}, json, parts(found))
     else:
         print(TEXT_FORMATS[output_format](found), end="")
-        for note in found.notes if output_format == "csv" else ():  # CSV cannot hold them.
-            stderr.print(note, soft_wrap=True)
+        if output_format == "csv":  # A CSV file has no place for the notes.
+            for note in found.notes:
+                stderr.print(note, soft_wrap=True)
 
 
 def _run(experiment: "Experiment", rerun: bool, json: bool) -> None:
@@ -243,7 +260,7 @@ def _primary_metric(experiment: "Experiment") -> str:
 
 
 def _show_result(result: "ExperimentResult", json: bool, parts: Iterable[Table | str]) -> None:
-    show(asdict(result), json, parts)
+    show(result.as_json(), json, parts)
     for failure in result.failures:
         print_failure(failure.name, failure.error, failure.traceback)
     if result.failures:

@@ -29,15 +29,24 @@ def list_experiments(
 
     with quiet_stdout():
         store, reader = _open(storage, tracking)
-        found = [experiment.summary() for experiment in experiments_in(store, reader)]
-    rows = []
-    for it in found:
-        trials = f"{it.finished:,}", f"{it.unfinished:,}"
-        runs = "-" if it.mlflow_runs is None else f"{it.mlflow_runs:,}"
-        rows.append([it.name, *trials, decimal(it.bytes), runs, "running" * it.running])
+        summaries = [experiment.summary() for experiment in experiments_in(store, reader)]
+    rows = [
+        [
+            summary.name,
+            f"{summary.finished:,}",
+            f"{summary.unfinished:,}",
+            decimal(summary.bytes),
+            "-" if summary.mlflow_runs is None else f"{summary.mlflow_runs:,}",
+            "running" if summary.running else "",
+        ]
+        for summary in summaries
+    ]
     listing = Table(["experiment", "finished", "unfinished", "size", "MLflow runs", ""], rows)
-    document = {"storage": str(store.root), "experiments": [asdict(it) for it in found]}
-    show(document, json, [listing if found else f"{store.root} holds no experiments."])
+    document = {
+        "storage": str(store.root),
+        "experiments": [asdict(summary) for summary in summaries],
+    }
+    show(document, json, [listing if summaries else f"{store.root} holds no experiments."])
 
 
 def delete(
@@ -50,19 +59,21 @@ def delete(
     """Delete an experiment's results, policies and MLflow runs. It asks first."""
     from kuaisim.platform.housekeeping.delete import delete_experiment
 
-    def confirm(it: "Summary") -> bool:
-        folder = store.experiment(it.name)
+    def confirm(summary: "Summary") -> bool:
+        folder = store.experiment(summary.name)
         place = folder.resolve() if folder.is_link else store.root
         return yes or _ask(
-            f"Delete {it.name} from {place} for good? It has {it.finished:,} finished and "
-            f"{it.unfinished:,} unfinished trials ({decimal(it.bytes)}), and "
-            f"{it.mlflow_runs or 0:,} MLflow runs."
+            f"Delete {summary.name} from {place} for good? It has {summary.finished:,} finished "
+            f"and {summary.unfinished:,} unfinished trials ({decimal(summary.bytes)}), and "
+            f"{summary.mlflow_runs or 0:,} MLflow runs."
         )
 
     with quiet_stdout():
         store, reader = _open(storage, tracking)
         done = delete_experiment(name, store, reader, confirm)
-    deleted = [f"Deleted {it.name} ({decimal(it.bytes)})." for it in done.experiments]
+    deleted = [
+        f"Deleted {summary.name} ({decimal(summary.bytes)})." for summary in done.experiments
+    ]
     show(asdict(done), json, [*deleted, *done.notes])
 
 
@@ -83,8 +94,9 @@ def clean(
 
     def confirm(leftovers: Sequence["Leftover"]) -> bool:
         sizes: Counter[str] = Counter()
-        for it in leftovers:
-            sizes[f"{it.experiment}: {it.kind}" if it.experiment else it.kind] += it.bytes
+        for leftover in leftovers:
+            prefix = f"{leftover.experiment}: " if leftover.experiment else ""
+            sizes[prefix + leftover.kind] += leftover.bytes
         for kind, size in sizes.items():
             stderr.print(f"  {kind} ({decimal(size)})", soft_wrap=True)
         return yes or _ask(f"Remove these from {store.root}?")
@@ -92,22 +104,29 @@ def clean(
     with quiet_stdout():
         store, reader = _open(storage, tracking)
         done = clean(store, reader, checkpoints, confirm)
-    freed = sum(it.bytes for it in done.removed)
+    freed = sum(leftover.bytes for leftover in done.removed)
     experiments = [
         {
             "name": name,
-            "bytes": sum(it.bytes for it in done.removed if it.experiment == name),
+            "bytes": sum(
+                leftover.bytes for leftover in done.removed if leftover.experiment == name
+            ),
             "running": name in done.running,
         }
         for name in done.experiments
     ]
     lines = [f"Freed {decimal(freed)}." if done.removed else "Nothing was removed."]
-    lines += [f"{it} is running, so it and the simulators were left alone." for it in done.running]
+    for name in done.running:
+        lines.append(f"{name} is running, so it and the simulators were left alone.")
     if done.killed_runs:
         lines.append(f"Marked {done.killed_runs} abandoned MLflow run(s) as killed.")
-    removed = [str(it.place) for it in done.removed]
-    document = {"experiments": experiments, "removed": removed, "bytes": freed}
-    show(document | {"killed_runs": done.killed_runs}, json, lines)
+    document = {
+        "experiments": experiments,
+        "removed": [str(leftover.place) for leftover in done.removed],
+        "bytes": freed,
+        "killed_runs": done.killed_runs,
+    }
+    show(document, json, lines)
 
 
 def _open(storage: str, tracking: str | None) -> tuple["Storage", "MlflowReader | None"]:

@@ -1,4 +1,4 @@
-"""Results go to standard output and all else to standard error."""
+"""The options that commands share, and printing. Only results go to standard output."""
 
 import json
 import sys
@@ -28,6 +28,7 @@ def quiet_stdout() -> redirect_stdout[Any]:
 
 
 def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[Table | str]) -> None:
+    """Print a result: `document` with `--json`, and otherwise the tables and lines in `parts`."""
     if as_json:
         print(json.dumps(document, indent=2, allow_nan=False))
         return
@@ -36,7 +37,9 @@ def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[Table | str
         console.width = 160
     for part in parts:
         if isinstance(part, Table):
-            console.print(*[part.caption] * bool(part.caption), _rich_table(part))
+            if part.caption:
+                console.print(part.caption)
+            console.print(_rich_table(part))
         else:
             console.print(part, soft_wrap=True)
 
@@ -44,7 +47,7 @@ def show(document: Mapping[str, Any], as_json: bool, parts: Iterable[Table | str
 def _rich_table(table: Table) -> RichTable:
     result = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(table.headers):
-        result.add_column(header, justify="right" if index else "left", overflow="fold")
+        result.add_column(header, justify="left" if index == 0 else "right", overflow="fold")
     for row in table.rows:
         result.add_row(*row)
     return result

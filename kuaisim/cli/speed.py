@@ -1,4 +1,4 @@
-"""The commands that measure speed."""
+"""Commands that measure speed: bench and check-device."""
 
 from typing import Annotated
 
@@ -11,7 +11,9 @@ from kuaisim.reporting.tables import Table
 
 def bench(
     simulator: SimulatorOption,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="CPU time for each figure.")] = 5,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, help="The CPU time to spend on each figure.")
+    ] = 5,
     json: Json = False,
 ) -> None:
     """Measure the speed of the envs and of training, on one thread. Use a quiet machine."""
@@ -38,14 +40,18 @@ def bench(
 def check_device(
     device: Annotated[str, typer.Argument(help="A torch device.")] = "cuda",
     simulator: Annotated[
-        str | None, typer.Option(help="By default, a small synthetic one is fitted.")
+        str | None, typer.Option(help="A simulator's folder or URI. By default, a synthetic one.")
     ] = None,
     users: Annotated[
         list[int] | None,
-        typer.Option(min=1, max=100_000, help="The users to step together. It may be repeated."),
+        typer.Option(
+            min=1, max=100_000, help="How many users to step together. You can repeat this option."
+        ),
     ] = None,
     compile: Annotated[bool, typer.Option("--compile", help="Compile the env's step.")] = False,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="Time for each figure.")] = 2,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, help="The time to spend on each figure.")
+    ] = 2,
     json: Json = False,
 ) -> None:
     """Check and time training on a GPU, without Ray. A failed check gives exit code 1."""
@@ -58,11 +64,11 @@ def check_device(
     stderr.print("Comparing the env with the CPU's, training DDPG and A2C, then timing them")
     found = device_check.check_device(loaded, target, users or [256, 4096, 32768], compile, seconds)
     checks = [
-        [name, f"{it['value']:.3g}", "passed" if it["passed"] else "FAILED"]
-        for name, it in found["checks"].items()
+        [name, f"{check['value']:.3g}", "passed" if check["passed"] else "FAILED"]
+        for name, check in found["checks"].items()
     ]
-    rates = [[f"{it:,.0f}" for it in row.values()] for row in found["rates"]]
+    rates = [[f"{rate:,.0f}" for rate in row.values()] for row in found["rates"]]
     speeds = Table(list(found["rates"][0]), rates)
     show(found, json, [Table([found["device"], "", ""], checks), "User-steps a second:", speeds])
-    if not all(it["passed"] for it in found["checks"].values()):
+    if not all(check["passed"] for check in found["checks"].values()):
         raise typer.Exit(1)

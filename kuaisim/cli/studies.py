@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from kuaisim.extras.studies.results import StudyResult
     from kuaisim.platform.config.run_config import RunConfig
 
-app = typer.Typer(help="How far simulators and sparse data can be trusted.", no_args_is_help=True)
+app = typer.Typer(
+    help="Test how far simulators, sparse data and off-policy estimators can be trusted.",
+    no_args_is_help=True,
+)
 
 Out = Annotated[str, typer.Option(help="The storage for the page, the results and MLflow's runs.")]
 Settings = Annotated[
@@ -22,7 +25,7 @@ Settings = Annotated[
 ]
 
 
-@app.command()
+@app.command(short_help="Write the page that says where a simulator is poor.")
 def fidelity(
     simulator: Annotated[str, typer.Argument(help="A simulator's folder or URI.")],
     json: Json = False,
@@ -35,14 +38,15 @@ def fidelity(
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.simulator import load_simulator
 
-    evidence, file = Evidence.of(load_simulator(simulator)), Location.of(simulator) / PAGE
+    evidence = Evidence.of(load_simulator(simulator))
+    file = Location.of(simulator) / PAGE
     file.write(fidelity_page(evidence).encode())
     found = weaknesses(evidence)
     parts = [*(f"- {weakness}" for weakness in found), f"The fidelity report is {file}"]
     show({"page": str(file), "weaknesses": found}, json, parts)
 
 
-@app.command()
+@app.command(short_help="Test whether simulators rank policies correctly.")
 def simulators(
     settings: Settings = None,
     data: Annotated[str | None, typer.Option(help="A real log, as `fit` takes it.")] = None,
@@ -61,7 +65,7 @@ def simulators(
     _show_result(result, study, json)
 
 
-@app.command()
+@app.command(short_help="Test whether sparse data picks the wrong recommender.")
 def kuairec(
     data: Annotated[str, typer.Argument(help="KuaiRec's folder, or one with label tables.")],
     settings: Settings = None,
@@ -83,7 +87,7 @@ def kuairec(
     _show_result(result, study, json)
 
 
-@app.command()
+@app.command(short_help="Measure the errors of the off-policy estimators.")
 def estimators(
     settings: Settings = None,
     simulator: Annotated[
@@ -109,7 +113,7 @@ def _parse_settings(settings: list[str] | None, out: str) -> dict[str, Any]:
 
 
 def _show_result(result: "StudyResult", study: "RunConfig", json: bool) -> None:
-    document = result.document | {"failures": [asdict(it) for it in result.failures]}
+    document = result.document | {"failures": [asdict(failure) for failure in result.failures]}
     if not result.failures:
         links = [f"The page is {document['page']}", f"See the runs with: {ui_command(study)}"]
         show(document, json, [*result.tables, *links])
@@ -119,7 +123,7 @@ def _show_result(result: "StudyResult", study: "RunConfig", json: bool) -> None:
     for failure in result.failures:
         by_error[failure.error].append(failure)
     for error, (first, *others) in by_error.items():
-        more = f" and {len(others)} more" * bool(others)
-        print_failure(first.name + more, error, first.traceback)
+        names = f"{first.name} and {len(others)} more" if others else first.name
+        print_failure(names, error, first.traceback)
     stderr.print("What finished is kept, and the same command does the rest.")
     raise typer.Exit(1)

@@ -14,8 +14,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from typer.main import get_command
 
 import kuaisim
+from kuaisim.cli.app import app
 from tests.helpers import command, kuaisim_json
 from tests.platform.helpers import runs_of
 
@@ -27,6 +29,20 @@ def test_help_imports_nothing_heavy():
     script = f"import sys, kuaisim.cli.app; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
     assert "evaluate" in subprocess.check_output(command("--help"), text=True)
+
+
+def test_help_lists_every_command_once_under_a_heading_with_the_main_five_first(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    sections = dict(re.findall(r"^(\w[\w ]+):\n((?:  .*\n)+)", cli("--help")[1], re.MULTILINE))
+    del sections["Options"]
+    assert next(iter(sections)) == "Main commands"
+    lines = "".join(sections.values()).splitlines()
+    names = [line.split()[0] for line in lines]
+    assert names[:5] == ["demo", "fit", "run", "report", "compare"]
+    assert sorted(names) == sorted(get_command(app).commands)  # So no help runs onto a second line.
+
+    lines += cli("study", "--help")[1].partition("Commands:\n")[2].splitlines()
+    assert [line for line in lines if not re.fullmatch(r"  \S+ +[A-Z].*\w\.", line)] == []
 
 
 def test_a_worker_imports_nothing_that_only_fitting_or_the_driver_needs():
@@ -42,9 +58,10 @@ def test_init_writes_the_ready_files_and_spares_edited_ones(cli):
     Path("mine/session.yaml").write_text("edited")
     assert "Kept your mine/session.yaml" in cli("init", "mine")[1]
     ready = {
-        it.name: it.read_text() for it in (Path(__file__).parents[2] / "experiments").iterdir()
+        file.name: file.read_text()
+        for file in (Path(__file__).parents[2] / "experiments").iterdir()
     }
-    assert {it.name: it.read_text() for it in Path("mine").iterdir()} == ready | {
+    assert {file.name: file.read_text() for file in Path("mine").iterdir()} == ready | {
         "session.yaml": "edited"
     }
 
