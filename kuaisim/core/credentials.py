@@ -1,8 +1,8 @@
 """Finding and removing the passwords and tokens in URIs.
 
 A URI that holds one is refused where the user gives it, because command lines and experiment
-files are recorded by shells, by Ray and in the results. They are removed from error messages, and
-from whatever earlier releases stored.
+files are recorded by shells, by Ray and in the results. Credentials are also removed from error
+messages, and from whatever earlier releases stored.
 """
 
 import re
@@ -31,7 +31,7 @@ _SECRET_OPTION = re.compile(
 
 
 def without_credentials(value: Any) -> Any:
-    """Remove them from every URI in a text, or in the texts of nested lists and mappings."""
+    """Remove the credentials from every URI in a text, or in nested lists and mappings."""
     if isinstance(value, Mapping):
         return {without_credentials(key): without_credentials(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -44,11 +44,14 @@ def without_credentials(value: Any) -> Any:
 
 
 def uri_with_credentials(value: object) -> str | None:
-    """Return the first text that holds any, in a text or in nested lists and mappings."""
+    """Return the first text that holds credentials, searching nested lists and mappings too."""
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple):
-        return next(filter(None, map(uri_with_credentials, value)), None)
+        for part in value:
+            found = uri_with_credentials(part)
+            if found:
+                return found
     if isinstance(value, str) and ":/" in value and without_credentials(value) != value:
         return value
     return None

@@ -1,7 +1,8 @@
 """Helpers for computing on a GPU. On the CPU they cost nothing.
 
-Reading values allows checks and shortcuts, which pay on a CPU. Without them, shapes never change,
-so a GPU's work can be queued ahead, and `torch.compile` makes one graph.
+Code that reads a tensor's values in Python makes the host wait for the GPU. So such checks and
+shortcuts run only where `can_synchronise()` allows them, as it does on a CPU. Without them, shapes
+never change, so a GPU's work can be queued ahead, and `torch.compile` makes one graph.
 """
 
 from collections.abc import Callable, Iterator
@@ -76,6 +77,7 @@ _ALLOWED = ContextVar("host waits", default=True)
 
 
 def can_synchronise() -> bool:
+    """Return whether code may read a tensor's values, which makes the host wait for a GPU."""
     return not torch.compiler.is_compiling() and _ALLOWED.get()
 
 
@@ -89,9 +91,9 @@ def synchronising(allowed: bool) -> Iterator[None]:
 
 
 class Subset:
-    """The rows that a (B,) mask marks, for work that only they need.
+    """The users whom a (B,) mask marks, for work that only they need.
 
-    If the host may not wait, the work is done for all B rows, and `put` keeps the marked ones.
+    If the host may not wait, the work is done for all B users, and `put` keeps the marked ones.
     """
 
     def __init__(self, mask: Tensor) -> None:
@@ -104,7 +106,7 @@ class Subset:
         return values if self._indices is None else values.index_select(0, self._indices)
 
     def put(self, old: Tensor, new: Tensor) -> Tensor:
-        """Return `old` with these rows replaced. `new` has as many rows as `of` returns."""
+        """Return `old` with these users' values replaced. `new` is as long as what `of` returns."""
         if new.is_floating_point() and not old.is_floating_point():
             old = old.to(new.dtype)  # A plug-in's state may start as whole numbers.
         new = new.to(old.dtype)

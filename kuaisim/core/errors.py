@@ -38,6 +38,8 @@ class Fault:
     summary: str
     """The error's type and its whole message, on one line."""
     traceback: str
+    diverged: bool = False
+    """Whether training reached a number that is not finite, which another attempt would repeat."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -45,10 +47,12 @@ class Fault:
         cause = getattr(error, "cause", None)  # Ray wraps what another process raised.
         original = cause if isinstance(cause, BaseException) else error
         summary = without_credentials(f"{type(original).__name__}: {original}")
-        return cls(" ".join(summary.split())[:1000], without_credentials(text))
+        one_line = " ".join(summary.split())[:1000]
+        return cls(one_line, without_credentials(text), isinstance(original, FloatingPointError))
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
+    """Return the error for a name that is not among the choices, with the nearest as a hint."""
     valid = list(choices)
     nearest = get_close_matches(str(name).strip().lower(), valid, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -58,7 +62,8 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
 
 def refuse_credentials(given: object) -> None:
     """Refuse a URI that holds a password or a token, in a text or in nested lists and mappings."""
-    if uri := uri_with_credentials(given):
+    uri = uri_with_credentials(given)
+    if uri:
         raise InputError(
             f"{uri} was given with a password or a token in it, which shells, Ray and the results "
             "would record. Give the URI as it is shown here, and put the credentials in the "

@@ -25,6 +25,8 @@ _RETRY_SECONDS = 10
 """How long a request to GCS is retried. Arrow's default is 15 minutes. S3's are tried 3 times."""
 _GRACE_SECONDS = 2
 """How long an interrupted command waits for the request that is under way."""
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+"""The error numbers of a full disk, and of a user's full quota on it."""
 
 T = TypeVar("T")
 
@@ -62,7 +64,9 @@ class Location:
             )
         if text.startswith("file://"):
             return cls(unquote(urlsplit(text).path))
-        return cls(_open(text)[1], text) if "://" in text else cls(str(local_path(text)))
+        if "://" in text:
+            return cls(_open(text)[1], text)
+        return cls(str(local_path(text)))
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(Path(self.path, name).as_posix(), self.uri)
@@ -116,7 +120,7 @@ class Location:
     def delete(self) -> None:
         """Delete a file, or a folder with its contents. A missing one is not an error.
 
-        Of a symbolic link, only the link is deleted.
+        A symbolic link is deleted, and its target is left alone.
         """
         self._call(_delete)
 
@@ -139,7 +143,7 @@ class Location:
                 return operation(fs.LocalFileSystem(), str(Path(self.path).absolute()))
             return _interruptibly(partial(operation, _open(self.uri)[0], self.path))
         except (OSError, ArrowInvalid) as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if isinstance(error, OSError) and error.errno in NO_SPACE:
                 raise DiskFullError(
                     f"cannot write {self} ({os.strerror(error.errno)}). Free some space there."
                 ) from None
@@ -176,7 +180,10 @@ def _read(filesystem: fs.FileSystem, path: str, most: int | None) -> bytes | Non
 
     If the file is replaced in between, the read fails or is cut short, so it is repeated.
     """
-    while before := _version(filesystem, path):
+    while True:
+        before = _version(filesystem, path)
+        if before is None:
+            return None
         try:
             with _reader(filesystem, path) as stream:
                 content = bytes(stream.read(most))
@@ -186,7 +193,6 @@ def _read(filesystem: fs.FileSystem, path: str, most: int | None) -> bytes | Non
         else:
             if filesystem.type_name == "local" or _version(filesystem, path) == before:
                 return content
-    return None
 
 
 def _version(filesystem: fs.FileSystem, path: str) -> tuple[int, int | None] | None:
@@ -234,7 +240,10 @@ def _delete(filesystem: fs.FileSystem, path: str) -> None:
     is_file = is_link or _type(filesystem, path) == fs.FileType.File
     with suppress(FileNotFoundError):
         try:
-            (filesystem.delete_file if is_file else filesystem.delete_dir)(path)
+            if is_file:
+                filesystem.delete_file(path)
+            else:
+                filesystem.delete_dir(path)
         except OSError:  # On GCS, Arrow raises a plain OSError for a missing folder.
             if _type(filesystem, path) != fs.FileType.NotFound:
                 raise
@@ -275,7 +284,8 @@ def _interruptibly(request: Callable[[], T]) -> T:
 def _open(uri: str) -> tuple[fs.FileSystem, str]:
     limited = uri
     if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
-        limited += f"{'&' if '?' in uri else '?'}retry_limit_seconds={_RETRY_SECONDS}"
+        separator = "&" if "?" in uri else "?"
+        limited += f"{separator}retry_limit_seconds={_RETRY_SECONDS}"
     try:
         filesystem, path = _interruptibly(partial(fs.FileSystem.from_uri, limited))
     except (OSError, ValueError, NotImplementedError, ImportError) as error:

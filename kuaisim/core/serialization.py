@@ -36,6 +36,8 @@ Part = pd.DataFrame | Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Bundle:
+    """The content of such a folder, in memory."""
+
     manifest: dict[str, Any]
     parts: dict[str, bytes]
 
@@ -56,13 +58,16 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of stored folder. It reads this version and every earlier one."""
+
     kind: str
     version: int
     remake: str
     """The command that makes a new one, for error messages."""
 
     def pack(self, about: Mapping[str, Any], parts: Mapping[str, Part]) -> Bundle:
-        contents, files = {}, {}
+        contents = {}
+        files = {}
         for name, part in parts.items():
             contents[name], suffix = _encode(part)
             sha256 = hashlib.sha256(contents[name]).hexdigest()
@@ -91,7 +96,8 @@ class Format:
 
     def check_writable(self, folder: Location) -> None:
         """Refuse a folder that cannot be written to, or that holds unrelated files."""
-        if local := folder.local:
+        local = folder.local
+        if local:
             nearest = next(path for path in (local, *local.absolute().parents) if path.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise InputError(
@@ -115,7 +121,8 @@ class Format:
         parts = {}
         for name, entry in manifest["files"].items():
             file = Path(entry["file"]).name
-            if (content := (folder / file).read()) is None:
+            content = (folder / file).read()
+            if content is None:
                 raise self._damaged(folder, f"{file} is missing")
             if hashlib.sha256(content).hexdigest() != entry["sha256"]:
                 raise self._damaged(folder, f"{file} does not match its checksum")

@@ -23,6 +23,8 @@ from pydantic import (
 from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.paths import Location
 
+_MAX_YAML_BYTES = 1_000_000
+
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -67,20 +69,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join(str(part) for part in (where, *first["loc"]) if part != "")
-            if first["type"] == "missing":
-                problem = "this key is required. Add it."
-            elif first["type"] == "value_error":
-                problem = str(first["ctx"]["error"])
-            elif first["type"] in ("model_type", "dict_type"):
-                problem = f"expected `key: value` pairs, not {first['input']!r}."
-            elif first["input"] is None:
-                problem = "this key has no value. Give one, or remove the key."
-            elif isinstance(first["input"], list) and key.startswith(("env.", "algorithms.")):
-                problem = f"expected one value. To try each, write {{grid: {first['input']}}}."
-            elif first["type"] == "string_type":
-                problem = f"expected text, and this reads as {first['input']!r}. Put it in quotes."
-            else:
-                problem = f"{first['msg']}, not {first['input']!r}."
+            problem = _problem(first, key)
             raise InputError(f"{key}: {problem}" if key else problem) from None
 
     @classmethod
@@ -120,14 +109,30 @@ class Settings(BaseModel):
         return values
 
 
-_MAX_BYTES = 1_000_000
+def _problem(error: Mapping[str, Any], key: str) -> str:
+    """Reword one of pydantic's errors for someone who is editing a YAML file."""
+    given = error["input"]
+    if error["type"] == "missing":
+        return "this key is required. Add it."
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] in ("model_type", "dict_type"):
+        return f"expected `key: value` pairs, not {given!r}."
+    if given is None:
+        return "this key has no value. Give one, or remove the key."
+    if isinstance(given, list) and key.startswith(("env.", "algorithms.")):
+        return f"expected one value. To try each, write {{grid: {given}}}."
+    if error["type"] == "string_type":
+        return f"expected text, and this reads as {given!r}. Put it in quotes."
+    return f"{error['msg']}, not {given!r}."
 
 
 def read_yaml(path: Location, what: str) -> DictConfig:
     """Read a YAML mapping. `what` names the kind of file in error messages."""
-    if (content := path.read(_MAX_BYTES + 1)) is None:
+    content = path.read(_MAX_YAML_BYTES + 1)
+    if content is None:
         raise InputError(f"there is no {what} {path}. Check the path.")
-    if len(content) > _MAX_BYTES:
+    if len(content) > _MAX_YAML_BYTES:
         raise InputError(f"{path} is over 1 MB, too large for any {what}. Check the path.")
     try:
         config = OmegaConf.load(io.BytesIO(content))  # The YAML parser detects the encoding.
@@ -139,8 +144,11 @@ def read_yaml(path: Location, what: str) -> DictConfig:
 
 
 def cause(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        is_stray = "cannot start any token" in str(error.problem)
-        examples = ", such as a tab, or an unquoted `, @ or %" * is_stray
-        return f"line {error.problem_mark.line + 1}: {error.problem}{examples}"
-    return first_line(error)
+    """Say in one line why a text could not be read as YAML."""
+    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
+        return first_line(error)
+    text = f"line {error.problem_mark.line + 1}: {error.problem}"
+    # PyYAML has no type or field for a stray character, so only its text tells us of one.
+    if "cannot start any token" in str(error.problem):
+        text += ", such as a tab, or an unquoted `, @ or %"
+    return text

@@ -51,10 +51,12 @@ def margin_of_error(samples: Sequence[ArrayLike], level: float = LEVEL) -> float
 
     Welch's method would be too narrow where a sample has two or three values, as seeds often do.
     """
-    varying = (it for it in map(np.asarray, samples) if np.ptp(it))
-    return math.hypot(
-        *(stdtrit(len(it) - 1, level / 2) * np.sqrt(it.var(ddof=1) / len(it)) for it in varying)
-    )
+    margins = []
+    for sample in map(np.asarray, samples):
+        if np.ptp(sample):
+            standard_error = np.sqrt(sample.var(ddof=1) / len(sample))
+            margins.append(stdtrit(len(sample) - 1, level / 2) * standard_error)
+    return math.hypot(*margins)
 
 
 def p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
@@ -70,7 +72,9 @@ def p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
     lowest = np.log(_SMALLEST_P)
     if overshoot(lowest) <= 0:
         return _SMALLEST_P
-    return 1.0 if overshoot(0) >= 0 else float(np.exp(brentq(overshoot, lowest, 0)))
+    if overshoot(0) >= 0:
+        return 1.0
+    return float(np.exp(brentq(overshoot, lowest, 0)))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
@@ -79,7 +83,8 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
     adjusted: list[float | None] = [None] * len(p_values)
     largest = 0.0
     for place, (p, index) in enumerate(known):
-        adjusted[index] = largest = min(1.0, max(largest, (len(p_values) - place) * p))
+        largest = min(1.0, max(largest, (len(p_values) - place) * p))
+        adjusted[index] = largest
     return adjusted
 
 
@@ -89,7 +94,8 @@ def bootstrap_intervals(values: NDArray[np.float64]) -> NDArray[np.float64]:
     The percentiles alone cover 75% with three values, since they cannot pass the range. So they are
     stretched about the mean to the width of the t-interval, and keep their asymmetry.
     """
-    count, means = values.shape[1], values.mean(1)
+    count = values.shape[1]
+    means = values.mean(1)
     # The generator is fixed, so that a figure can be made again.
     weights = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES) / count
     offsets = np.quantile(values @ weights.T, [LEVEL / 2, 1 - LEVEL / 2], axis=1) - means
@@ -99,8 +105,9 @@ def bootstrap_intervals(values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def widened(estimate: Estimate, repeats: Sequence[float]) -> Estimate:
-    """Add to an interval, in quadrature, the variation between repeats of what it holds fixed."""
-    mean, half = estimate["mean"], estimate["high"] - estimate["mean"]
+    """Widen an interval, in quadrature, by the spread of repeats such as refits of a simulator."""
+    mean = estimate["mean"]
+    half = estimate["high"] - mean
     if len(repeats) < 2 or not half:
         return estimate
     half = float(np.hypot(half, stdtrit(len(repeats) - 1, 0.975) * np.std(repeats, ddof=1)))
@@ -121,6 +128,7 @@ def paired_ratios(
 
 def linearised(numerators: ArrayLike, denominators: ArrayLike) -> NDArray[np.float64]:
     """Apply the delta method: the users' values have the ratio's mean and standard error."""
-    top, bottom = np.asarray(numerators, float), np.asarray(denominators, float)
+    top = np.asarray(numerators, float)
+    bottom = np.asarray(denominators, float)
     overall = top.sum() / bottom.sum()
     return np.asarray(overall + (top - overall * bottom) / bottom.mean())

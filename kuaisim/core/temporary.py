@@ -1,6 +1,5 @@
 """Temporary folders. They may hold a log's rows, so they must not outlive the process."""
 
-import errno
 import os
 import shutil
 import subprocess
@@ -9,11 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kuaisim.core.paths import DiskFullError
+from kuaisim.core.paths import NO_SPACE, DiskFullError
 
 _GUARD = 'trap "" HUP INT TERM; read -r line; rm -rf -- "$1"'
-"""A script that waits for its input to close, which it does however this process ends."""
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+"""A script that deletes a folder when its input closes, as it does however this process ends."""
 _PROBE_BYTES = 2**20
 
 
@@ -40,7 +38,7 @@ def reporting_full_disk(folder: Path | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         place = folder or Path(tempfile.gettempdir())
-        reason = _failed_write(place) or _failed_write_quoted_by(error, place)
+        reason = _reason_from_probe(place) or _reason_in_duckdb_message(error, place)
         if reason is None:
             raise
         other = "" if folder else ", or set TMPDIR to a larger disk"
@@ -49,20 +47,23 @@ def reporting_full_disk(folder: Path | None = None) -> Iterator[None]:
         ) from None
 
 
-def _failed_write(folder: Path) -> str | None:
-    """Ask the disk itself, since most errors of a write do not say which disk was full."""
+def _reason_from_probe(folder: Path) -> str | None:
+    """Try a write in the folder, because most errors do not say which disk was full."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(_PROBE_BYTES))  # Zeros need no space on some file systems.
     except OSError as error:
-        return error.strerror if error.errno in _NO_SPACE else None
+        return error.strerror if error.errno in NO_SPACE else None
     return None
 
 
-def _failed_write_quoted_by(error: BaseException | None, folder: Path) -> str | None:
-    """DuckDB frees the space of a failed write, and gives the system's error only as its text."""
+def _reason_in_duckdb_message(error: BaseException | None, folder: Path) -> str | None:
+    """Find a full disk that the probe misses, because DuckDB frees the space of a failed write.
+
+    DuckDB's error has no field for the system's error or for the file, so we must read its text.
+    """
     while error is not None:
-        for reason in map(os.strerror, _NO_SPACE):
+        for reason in map(os.strerror, NO_SPACE):
             if reason in str(error) and f'"{folder}{os.sep}' in str(error):
                 return reason
         error = error.__context__

@@ -4,10 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import duckdb
 import pytest
 
-from kuaisim.core.temporary import temporary_folder
+from kuaisim.core.paths import DiskFullError
+from kuaisim.core.temporary import reporting_full_disk, temporary_folder
 
 HOLD = """
 import sys
@@ -42,3 +45,20 @@ def test_it_is_private_and_an_error_passes_through(tmp_path):
     with pytest.raises(KeyError), temporary_folder(tmp_path):
         raise KeyError
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
+def test_a_full_disk_is_recognised_in_duckdbs_message(tmp_path):
+    """The folder has space, as it has once DuckDB has deleted what it could not finish."""
+
+    def write():
+        file = tmp_path / "rows.csv"
+        file.unlink(missing_ok=True)
+        file.symlink_to("/dev/full")
+        duckdb.connect().execute(f"COPY (SELECT 1) TO '{file}' (USE_TMP_FILE false)")
+
+    with pytest.raises(DiskFullError, match="No space left"), reporting_full_disk(tmp_path):
+        write()
+    (tmp_path / "other").mkdir()
+    with pytest.raises(duckdb.IOException), reporting_full_disk(tmp_path / "other"):
+        write()
