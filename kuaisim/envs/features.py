@@ -137,7 +137,8 @@ class TopicFeatures(nn.Module):
     def __init__(self, catalogue: Catalogue, slate_size: int, attribute: str) -> None:
         super().__init__()
         found = catalogue.item_attribute(attribute)
-        self.count, self._primary = len(found.values) + 1, catalogue.behaviours.primary_index
+        self._primary = catalogue.behaviours.primary_index
+        self.count = len(found.values) + 1
         """The number of topics, including the one for items with no value."""
         # The last entry is for the history's padding, which has the index -1.
         self.register_buffer("topics", pad(found.first, (0, 1)), persistent=False)
