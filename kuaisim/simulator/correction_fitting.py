@@ -16,8 +16,8 @@ from kuaisim.simulator.correction import TERMS, CorrectedResponses, Correction
 from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.link import JointBehaviours
+from kuaisim.simulator.models.training import start_scores
 from kuaisim.simulator.solvers import minimise
-from kuaisim.simulator.training import start_scores
 
 DEFAULT_MATCH = 0.25
 """The default of a. It was estimated on Coat, whose users chose their items themselves."""

@@ -18,7 +18,6 @@ from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, Split, split_rows
 from kuaisim.data.prepare import check_learnable
-from kuaisim.simulator import choice_fitting
 from kuaisim.simulator.amounts import AmountModel, amount_report, fit_amounts
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction_fitting import fit_correction
@@ -28,14 +27,15 @@ from kuaisim.simulator.fidelity.drift import drift
 from kuaisim.simulator.fidelity.held_out import on_unbiased_rows
 from kuaisim.simulator.fidelity.log_checks import known_item_share
 from kuaisim.simulator.leaving import fit_leaving
+from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.registry import fitted_model
+from kuaisim.simulator.models.training import OnEpoch, train
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator, StoredLog
 from kuaisim.simulator.slate_effects import fit_repeats, position_effects
-from kuaisim.simulator.training import OnEpoch, train
 
 REVISION = "0.3.0"
 """Change this when a change to the code alters a fit, so that cached fits are redone."""
@@ -100,7 +100,7 @@ def fit(
     model: ResponseModel
     if dataset.positives_only:
         with seeded(seed, "choices"):
-            model = choices = choice_fitting.fit_choices(dataset, split, catalogue, exposure)
+            model = choices = choice.fit_choices(dataset, split, catalogue, exposure)
         found = _choice_findings(choices, log, amounts, seed)
     else:
         model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
@@ -151,8 +151,8 @@ def _choice_findings(
         found["amounts"] = amount_report(amounts, dataset.amounts, rows, feedback, seed)
     return found | {
         "model": model.name,
-        "choices": choice_fitting.choice_report(model, dataset, log.split),
-        "repeats": choice_fitting.fit_choice_repeats(model, dataset, log.split),
+        "choices": choice.choice_report(model, dataset, log.split),
+        "repeats": choice.fit_choice_repeats(model, dataset, log.split),
     }
 
 
@@ -176,7 +176,7 @@ def refit(simulator: Simulator, number: int) -> Simulator:
         exposure, correction = _fit_exposure(log, seed, weights)[0], None
         if isinstance(simulator.model, ChoiceModel):
             given = log.dataset, log.split, catalogue, exposure
-            model = choice_fitting.fit_choices(*given, original=simulator.model)
+            model = choice.fit_choices(*given, original=simulator.model)
         else:
             config = FitConfig(model=report["model"], settings=settings.model_dump(), seed=seed)
             model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
@@ -196,7 +196,7 @@ def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") 
         youngest.scatter_reduce_(0, dataset.rows.items, ages, "amin", include_self=False)
         catalogue = replace(catalogue, item_ages=youngest)
     if dataset.positives_only:
-        return choice_fitting.with_choice_rates(catalogue, choice_fitting.stated_rate(dataset))
+        return choice.with_choice_rates(catalogue, choice.stated_rate(dataset))
     return catalogue
 
 

@@ -10,8 +10,8 @@ from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.link import JointBehaviours
+from kuaisim.simulator.models.training import predict
 from kuaisim.simulator.solvers import minimise
-from kuaisim.simulator.training import predict
 
 WINDOW = 50
 """An item is a repeat if it is among this many of the user's last rows, as in an observation."""

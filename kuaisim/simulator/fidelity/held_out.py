@@ -22,9 +22,9 @@ from kuaisim.simulator.fidelity.metrics import (
     user_auc,
 )
 from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.training import predict, predict_rows
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import StoredLog
-from kuaisim.simulator.training import predict, predict_rows
 
 _DRAWS, _DRAWS_PER_ROW = 500_000, 20
 """Feedback is drawn repeatedly, up to either limit, so that rare behaviours occur together."""

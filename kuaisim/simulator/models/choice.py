@@ -1,14 +1,21 @@
-"""The response model of a log of positives: which items a user chooses, at a stated rate."""
+"""The response model of a log of positives, and its fit: which items each user chooses."""
+
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, embedding_bag
+from torch.nn.functional import embedding, embedding_bag, pad
 
+from kuaisim.core.seeding import generator
 from kuaisim.core.settings import Settings
+from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.exposure import TwoTowers, weighted_sample
+from kuaisim.simulator.exposure import ExposureModel, TwoTowers, weighted_sample
 from kuaisim.simulator.response import Preset, ResponseModel, State, select
+from kuaisim.simulator.slate_effects import MIN_ROWS, WINDOW, repeat_report
+from kuaisim.simulator.solvers import minimise
 
 RANK = 64
 
@@ -78,3 +85,162 @@ class ChoiceModel(ResponseModel):
 
     def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:
         return (noise < self.probabilities(state, slates, 1)).float()
+
+
+DEFAULT_RATE = 0.01
+"""The rate on uniformly drawn items that is assumed where the description states none."""
+TOP = 30
+_HALF_LIVES = (torch.inf, 365, 90, 30, 10, 3, 1)  # Days
+_WEIGHT_STD = 0.3
+_SCORES, _RANDOM_PAIRS = 2**24, (1024, 256)
+
+
+def stated_rate(dataset: Dataset) -> float:
+    return dataset.random_rates.get(dataset.behaviours.primary, DEFAULT_RATE)
+
+
+def with_choice_rates(catalogue: Catalogue, rate: float) -> Catalogue:
+    """Replace the logged rates, which are all 1, by those that popularity and `rate` imply."""
+    shares = (catalogue.item_counts + 0.5) / (catalogue.item_counts + 0.5).sum()
+    rates = (shares.log() + _level(shares.log(), rate)).sigmoid()[:, None]
+    amounts = None if catalogue.item_amounts is None else catalogue.item_amounts * rates
+    return replace(catalogue, base_rates=shares @ rates, item_rates=rates, item_amounts=amounts)
+
+
+def fit_choices(
+    dataset: Dataset,
+    split: Split,
+    catalogue: Catalogue,
+    exposure: ExposureModel,
+    original: ChoiceModel | None = None,
+) -> ChoiceModel:
+    """Fit the model around the exposure model's towers. Call this under `seeded`.
+
+    A refit takes its weights from the `original`, and fits the SVD to a bootstrap of the users.
+    """
+    model = ChoiceModel(catalogue, Settings(), "calibrated").requires_grad_(False)
+    model.towers.load_state_dict(exposure.towers.state_dict())
+    user_weights = torch.ones(catalogue.n_users)
+    if original is None:
+        _fit_svd(model.eval(), dataset.rows.select(split.train), user_weights)
+        _calibrate(model, dataset, split)
+    else:
+        model.weights, model.log_shares = original.weights, original.log_shares
+        user_weights.exponential_()
+    _fit_svd(model.eval(), dataset.rows.select(~split.test), user_weights)
+    users = torch.randint(catalogue.n_users, _RANDOM_PAIRS[:1])
+    items = torch.randint(catalogue.n_items, _RANDOM_PAIRS)
+    logits = model.log_choices(select(model.start(dataset.rows), users), items)
+    model.level = torch.tensor(_level(logits, stated_rate(dataset)))
+    return model
+
+
+def _fit_svd(model: ChoiceModel, rows: Histories, user_weights: Tensor) -> None:
+    """Factorise who chose what, with active users and popular items weighted down."""
+    rows, n_items = rows.select(rows.first_showings()), len(model.log_shares)
+    counts = rows.items.bincount(minlength=n_items) + 0.5
+    scales = counts[:, None] ** 0.25
+    values = (user_weights / rows.lengths)[rows.users].sqrt() / scales[rows.items, 0]
+    places, shape = torch.stack([rows.users, rows.items]), (rows.n_users, n_items)
+    matrix = torch.sparse_coo_tensor(places, values, shape, check_invariants=False)
+    # With nearly as many factors as items, the SVD would only repeat each user's own items.
+    rank = max(1, min(RANK, min(shape) // 16))
+    axes = torch.svd_lowrank(matrix, min(rank + 8, *shape), niter=3)[2][:, :rank]
+    axes = pad(axes, (0, RANK - rank))
+    model.svd_inputs = axes / scales
+    model.svd_outputs = axes * scales * (counts.sum() / counts)[:, None]
+
+
+def _calibrate(model: ChoiceModel, dataset: Dataset, split: Split) -> None:
+    """Find the weights, and the popularities before the test rows.
+
+    Popularity is a product of powers of an item's recent and all-time counts of first choices. The
+    half-life, the powers and the weights are those that best predict the validation rows.
+    """
+    first, items, days = dataset.rows.first_showings(), dataset.rows.items, dataset.days
+    n_items, past = len(dataset.item_ids), dataset.rows.select(split.train)
+
+    def log_counts(rows: Tensor, half_life: float) -> Tensor:
+        weights = 0.5 ** ((days[rows & first].max() - days[rows & first]) / half_life)
+        return (items[rows & first].bincount(weights, n_items).float() + 0.5).log()
+
+    def likelihood(half_life: float) -> float:
+        return float(log_counts(split.train, half_life).log_softmax(0)[later.items].sum())
+
+    known = past.items.bincount(minlength=n_items) > 0
+    later = dataset.rows.select(split.valid & first & known[items])
+    half_lives, users = (max(_HALF_LIVES, key=likelihood), torch.inf), _sample(later, 8 * n_items)
+    chose, closed = _marks(later, users, n_items), _marks(past, users, n_items) | ~known
+    scores = model.scores(select(model.start(past), users), None)
+    counts = torch.stack([log_counts(split.train, it) for it in half_lives])
+    prior = torch.tensor([0.0, 0, 1, 0])
+    weights = prior.clone().requires_grad_()
+
+    def loss() -> Tensor:
+        logits = (scores @ weights[:2] + weights[2:] @ counts).masked_fill(closed, -1e9)
+        penalty = (weights - prior).square().sum() / (2 * _WEIGHT_STD**2)
+        return penalty - logits.log_softmax(1)[chose].sum()
+
+    minimise([weights], loss, tolerance=1e-2)
+    counts = torch.stack([log_counts(~split.test, it) for it in half_lives])
+    model.weights, powers = weights.detach().split(2)
+    model.log_shares = (powers @ counts).log_softmax(0)
+
+
+def choice_report(model: ChoiceModel, dataset: Dataset, split: Split) -> dict[str, Any]:
+    """Rank the items that are new to each user, and count those that they chose on test rows."""
+    past, later = dataset.rows.select(~split.test), dataset.rows.select(split.test)
+    users = _sample(later, len(dataset.item_ids))
+    had, chose = (_marks(it, users, len(dataset.item_ids)) for it in (past, later))
+    top, precisions = min(TOP, had.shape[1]), {}
+    logits = model.log_choices(select(model.start(past), users), None)
+    for name, scores in {"precision": logits, "popularity_precision": model.log_shares}.items():
+        best = scores.expand_as(had).masked_fill(had, -torch.inf).topk(top).indices
+        precisions[name] = float((chose & ~had).gather(1, best).float().mean())
+    return {
+        "rate": stated_rate(dataset),
+        "rate_is_stated": bool(dataset.random_rates),
+        "users": len(users),
+        "top": top,
+        **precisions,
+        "repeat_share": float((chose & had).sum() / chose.sum()),
+    }
+
+
+def fit_choice_repeats(model: ChoiceModel, dataset: Dataset, split: Split) -> dict[str, Any] | None:
+    """Compare how often the validation rows repeat a recent item with how often the model would."""
+    past, later = dataset.rows.select(split.train), dataset.rows.select(split.valid)
+    users, n_items = _sample(later, len(dataset.item_ids)), len(dataset.item_ids)
+    recent, chose = (
+        _marks(past.select(past.ages < WINDOW), users, n_items),
+        _marks(later, users, n_items),
+    )
+    if (repeats := int((recent & chose).sum())) < MIN_ROWS:
+        return None
+    logits = model.log_choices(select(model.start(past), users), None)
+    inside, outside = (logits.masked_fill(it, -torch.inf).logsumexp(1) for it in (~recent, recent))
+    shift = _level((inside - outside).repeat_interleave(chose.sum(1)), repeats / int(chose.sum()))
+    return repeat_report([0, repeats], [[0], [shift]], dataset.behaviours.names)
+
+
+def _level(logits: Tensor, rate: float) -> float:
+    """Find by bisection what to add to the logits, so that their mean probability is `rate`."""
+    low, high = -50.0, 50.0
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (logits + middle).sigmoid().mean() < rate else (low, middle)
+    return low
+
+
+def _sample(rows: Histories, n_items: int) -> Tensor:
+    users: Tensor = rows.users.unique()
+    order = torch.randperm(len(users), generator=generator(0, "choices"))
+    return users[order[: max(2, _SCORES // n_items)]].sort().values
+
+
+def _marks(rows: Histories, users: Tensor, n_items: int) -> Tensor:
+    """Return (B, N) booleans that mark the items in the rows of these sorted users."""
+    rows = rows.select(torch.isin(rows.users, users))
+    marks = torch.zeros(len(users), n_items, dtype=torch.bool)
+    marks[torch.searchsorted(users, rows.users), rows.items] = True
+    return marks

@@ -15,9 +15,9 @@ from kuaisim.simulator.fidelity.metrics import auc
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.models.known_truth import LabelMatrixModel
 from kuaisim.simulator.models.registry import FITTED, MODELS
+from kuaisim.simulator.models.training import predict
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.training import predict
 from tests.helpers import generator, unreported
 
 B, K = 11, 5
