@@ -1,6 +1,6 @@
 """Commands on logs: download, inspect, fit and synthesize."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -102,6 +102,7 @@ def fit(
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
     from kuaisim.platform.config.experiment import as_mapping
+    from kuaisim.reporting.fidelity.page import fidelity_text
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.fit_log import FitSettings
     from kuaisim.simulator.simulator import FORMAT
@@ -115,13 +116,18 @@ def fit(
     FORMAT.check_writable(folder)
     evidence, page = fit_with_progress(options.dataset(data), options, folder, device)
     simulator = evidence.simulator
-    report: dict[str, Any] = {"simulator": out, "checksum": simulator.checksum}
-    report |= {"primary": evidence.primary, "page": str(folder / PAGE)}
-    report["weaknesses"] = weaknesses(evidence)
-    report["session_length_distance"] = evidence.depth_distance
-    report["run_id"] = _track(simulator, page, storage, tracking)
-    report |= simulator.fit_report
-    show(report, json, data_output.fidelity(report, evidence.primary))
+    document = {
+        "simulator": out,
+        "checksum": simulator.checksum,
+        "primary": evidence.primary,
+        "page": str(folder / PAGE),
+        "weaknesses": weaknesses(evidence),
+        "session_length_distance": evidence.depth_distance,
+        "run_id": _track(simulator, page, storage, tracking),
+        **simulator.fit_report,
+    }
+    saved = f"\nSaved to {out} (checksum {simulator.checksum[:12]})."
+    show(document, json, [*fidelity_text(evidence), saved])
 
 
 def _track(simulator: "Simulator", page: str, storage: str, uri: str | None) -> str | None:
@@ -168,6 +174,8 @@ def synthesize(
         size | {"platform": platform, "random_rows": random_rows, "seed": seed}
     )
     rows = log.write(local_path(out))
-    written = f"{rows:,} rows" + f" and {random_rows:,} random rows" * bool(random_rows)
+    written = f"{rows:,} rows"
+    if random_rows:
+        written += f" and {random_rows:,} random rows"
     report = {"path": out, "rows": rows, "random_rows": random_rows}
     show(report, json, [f"Wrote {written} to {out}"])

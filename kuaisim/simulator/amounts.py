@@ -6,7 +6,7 @@ class's logged residuals. `amount_fitting` finds them all.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.exclusions import find_exclusions
+from kuaisim.simulator.report import AmountReport, AmountSummary
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def fit_amounts(dataset: Dataset, split: Split) -> AmountModel | None:
 
 def amount_report(
     model: AmountModel, names: tuple[str, ...], rows: Histories, feedback: Tensor, seed: int
-) -> dict[str, Any]:
+) -> dict[str, AmountReport]:
     """Compare these rows' amounts with simulated ones, given (R, draws, F) simulated feedback."""
     assert rows.amounts is not None
     draws = feedback.shape[1]
@@ -121,13 +122,13 @@ def amount_report(
     contexts = rows.users.new_zeros(1, 0) if rows.contexts is None else rows.contexts.long()
     drawn = model.draw(rows.users, rows.items[:, None].expand(-1, draws), feedback, noise, contexts)
 
-    def summary(values: Tensor) -> dict[str, float]:
+    def summary(values: Tensor) -> AmountSummary:
         median, high = np.quantile(values.numpy(), [0.5, 0.9]).tolist()
-        return {"mean": float(values.double().mean()), "median": median, "p90": high}
+        return AmountSummary(float(values.double().mean()), median, high)
 
     return {
-        name: {"logged": summary(rows.amounts[:, at]), "simulated": summary(drawn[..., at])}
-        for at, name in enumerate(names)
+        name: AmountReport(summary(rows.amounts[:, index]), summary(drawn[..., index]))
+        for index, name in enumerate(names)
     }
 
 

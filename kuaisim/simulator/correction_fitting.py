@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.link import JointBehaviours
 from kuaisim.simulator.models.training import start_scores
+from kuaisim.simulator.report import CorrectionReport
 from kuaisim.simulator.solvers import minimise
 
 DEFAULT_MATCH = 0.25
@@ -50,44 +51,49 @@ def split_randomised(dataset: Dataset) -> tuple[Histories | None, Histories | No
 
 def fit_correction(
     dataset: Dataset, model: FittedModel, exposure: ExposureModel, bootstrap: bool = False
-) -> tuple[Correction, dict[str, Any]]:
+) -> tuple[Correction, CorrectionReport]:
     """Return the correction and its report. Call this under `seeded`."""
     names = dataset.behaviours.names
     negative = torch.tensor([name in dataset.behaviours.negative for name in names])
     terms = torch.zeros(len(TERMS), len(names))
-    terms[1] = DEFAULT_MATCH * ~negative * (exposure.sharpness > 0)
+    if exposure.sharpness > 0:
+        terms[1, ~negative] = DEFAULT_MATCH
     fitter = _Fitter(dataset.rows, model, exposure)
     # A behaviour that an exclusion ties to another has to follow that one's corrected draws.
-    tied = {index for rule in model.link.exclusions for index in (rule.earlier, rule.later)}
+    exclusions = model.link.exclusions
+    tied = {index for exclusion in exclusions for index in (exclusion.earlier, exclusion.later)}
     untied = torch.tensor([index not in tied for index in range(len(names))])
-    correction, errors = Correction(terms, negative & untied), None
-    if (rows := split_randomised(dataset)[0]) is not None:
-        weights = (
-            torch.empty(rows.n_users).exponential_() if bootstrap else torch.ones(rows.n_users)
-        )
+    correction = Correction(terms, negative & untied)
+    source: Literal["randomised_rows", "random_rates", "default"] = "default"
+    errors = None
+    rows, _ = split_randomised(dataset)
+    if rows is not None:
+        source = "randomised_rows"
+        weights = torch.ones(rows.n_users)
+        if bootstrap:
+            weights.exponential_()
         terms, errors = fitter.on_rows(terms, rows, weights[rows.users])
         unfitted = negative & (rows.feedback.sum(0) < _MIN_POSITIVES)
-        source, correction = "randomised_rows", Correction(terms * ~unfitted, unfitted & untied)
+        correction = Correction(terms * ~unfitted, unfitted & untied)
     elif dataset.random_rates:
+        source = "random_rates"
         rates = {names.index(name): rate for name, rate in dataset.random_rates.items()}
-        source, correction = "random_rates", fitter.to_rates(correction, rates, names)
-    else:
-        source = "default"
+        correction = fitter.to_rates(correction, rates, names)
 
     def by_name(table: Tensor) -> dict[str, dict[str, float]]:
         columns = zip(names, table.T.tolist(), strict=True)
         return {name: dict(zip(TERMS, column, strict=True)) for name, column in columns}
 
-    return correction, {
-        "source": source,
-        "rows": 0 if rows is None else len(rows),
-        "stated_rates": dataset.random_rates if source == "random_rates" else {},
-        "exempt": [name for name, it in zip(names, correction.exempt, strict=True) if it],
-        "terms": by_name(correction.terms),
-        "standard_errors": None if errors is None else by_name(errors),
-        "random_rates": dict(zip(names, fitter.random_rates(correction).tolist(), strict=True)),
-        "uncorrected_rates": dict(zip(names, fitter.uncorrected_rates().tolist(), strict=True)),
-    }
+    return correction, CorrectionReport(
+        source=source,
+        rows=0 if rows is None else len(rows),
+        stated_rates=dataset.random_rates if source == "random_rates" else {},
+        exempt=[name for name, exempt in zip(names, correction.exempt, strict=True) if exempt],
+        terms=by_name(correction.terms),
+        standard_errors=None if errors is None else by_name(errors),
+        random_rates=dict(zip(names, fitter.random_rates(correction).tolist(), strict=True)),
+        uncorrected_rates=dict(zip(names, fitter.uncorrected_rates().tolist(), strict=True)),
+    )
 
 
 class _Fitter:

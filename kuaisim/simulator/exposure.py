@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.nn.functional import embedding, embedding_bag
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
+from kuaisim.simulator.report import ExposureReport
 from kuaisim.simulator.solvers import batches_per_epoch
 
 WIDTH = 32
@@ -171,7 +172,7 @@ _HELD_OUT_ROWS = 16_384
 
 def fit_exposure(
     dataset: Dataset, split: Split, block: Block, weights: Tensor | None = None
-) -> tuple[ExposureModel, dict[str, Any]]:
+) -> tuple[ExposureModel, ExposureReport]:
     """Train on the training rows, and keep the best epoch on the validation rows.
 
     `weights` are (R,) weights of the rows' losses. Call this under `seeded`.
@@ -197,11 +198,12 @@ def fit_exposure(
     towers.load_state_dict(best_weights)
     _tabulate(model.requires_grad_(False), rows, block)
 
-    report: dict[str, Any] = {"personal": bool(model.sharpness), "auc": None, "gain": None}
-    if len(scores := test.scores(towers, rows.select(~split.test))):
-        report["auc"] = test.auc(scores)
-        report["gain"] = float(test.gains(scores, model.sharpness[None]).mean())
-    return model, report
+    personal = bool(model.sharpness)
+    scores = test.scores(towers, rows.select(~split.test))
+    if not len(scores):
+        return model, ExposureReport(personal, auc=None, gain=None)
+    test_gain = float(test.gains(scores, model.sharpness[None]).mean())
+    return model, ExposureReport(personal, test.auc(scores), test_gain)
 
 
 def train_towers(

@@ -18,24 +18,24 @@ from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, Split, split_rows
 from kuaisim.data.prepare import check_learnable
-from kuaisim.simulator.amounts import AmountModel, amount_report, fit_amounts
+from kuaisim.simulator.amounts import fit_amounts
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction_fitting import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
 from kuaisim.simulator.fidelity import held_out
 from kuaisim.simulator.fidelity.drift import drift
-from kuaisim.simulator.fidelity.held_out import on_unbiased_rows
-from kuaisim.simulator.fidelity.log_checks import known_item_share
 from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.registry import fitted_model
 from kuaisim.simulator.models.training import OnEpoch, train
+from kuaisim.simulator.report import ExposureReport, FitReport, ResponseReport
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import fit_returns
-from kuaisim.simulator.simulator import Simulator, StoredLog
-from kuaisim.simulator.slate_effects import fit_repeats, position_effects
+from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.slate_effects import fit_positions, fit_repeats
+from kuaisim.simulator.stored_log import StoredLog
 
 REVISION = "0.3.0"
 """Change this when a change to the code alters a fit, so that cached fits are redone."""
@@ -91,69 +91,79 @@ def fit(
             "a log of positives is fitted by the choice model, which has no settings. Leave out "
             "the model, its settings and the preset."
         )
-    dataset = _behaviours_only(dataset) if is_paper else dataset
-    split, seed = split_rows(dataset), config.seed
+    if is_paper:
+        dataset = _behaviours_only(dataset)
+    seed = config.seed
+    split = split_rows(dataset)
     log = StoredLog(dataset, split, Block.of(dataset))
     catalogue = catalogue_of(dataset, split, config.preset)
     exposure, exposure_report = _fit_exposure(log, seed)
-    amounts, correction = fit_amounts(dataset, split), None
+    amount_model = fit_amounts(dataset, split)
+
     model: ResponseModel
+    correction = position_model = response_report = choice_report = None
     if dataset.positives_only:
         with seeded(seed, "choices"):
-            model = choices = choice.fit_choices(dataset, split, catalogue, exposure)
-        found = _choice_findings(choices, log, amounts, seed)
+            model = choice.fit_choices(dataset, split, catalogue, exposure)
+        repeat_model = choice.fit_choice_repeats(model, dataset, split)
+        choice_report = choice.choice_report(model, dataset, split)
+        amount_reports = held_out.amounts_of_choices(amount_model, log, seed)
     else:
         model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
-        with seeded(seed, "correction"):
-            correction, correction_report = (
-                (None, None) if is_paper else fit_correction(dataset, model, exposure)
-            )
-        found = {
-            "model": config.model,
-            "epoch": epoch,
-            "validation": held_out.on_validation_rows(model, dataset, split),
-            **held_out.on_test_rows(model, dataset, split, catalogue, seed, amounts),
-            "unbiased": on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
-            "correction": correction_report,
-            "drift": drift(model, dataset, seed),
-            "session_lengths": held_out.session_lengths(dataset),
-            "positions": position_effects(model, dataset.contexts, dataset.behaviours.names),
-            "repeats": fit_repeats(dataset, split, model),
-        }
-    has_returns = dataset.timed and not dataset.anonymous
-    returns, return_report = fit_returns(dataset, catalogue, seed) if has_returns else (None, None)
-    report = {
-        **found,
-        "preset": config.preset,
-        "seed": seed,
-        "split": dataset.split,
-        "rows": split.sizes(),
-        "days": {part: dataset.select(mask).date_range() for part, mask in vars(split).items()},
-        "exposure": exposure_report,
-        "context": dataset.contexts.commonest,
-        "partial": dataset.partial,
-        "known_item_share": known_item_share(dataset, split),
-        "leaving": fit_leaving(dataset, split),
-        "returns": return_report,
-        "notes": dataset.notes,
-    }
-    parts = (model, returns, report, exposure, correction, None if is_paper else log, amounts)
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, *parts)
+        correction_report = None
+        if not is_paper:
+            with seeded(seed, "correction"):
+                correction, correction_report = fit_correction(dataset, model, exposure)
+        position_model = fit_positions(dataset, model)
+        repeat_model = fit_repeats(dataset, split, model)
+        test_report, amount_reports = held_out.on_test_rows(
+            model, log, catalogue, amount_model, seed
+        )
+        response_report = ResponseReport(
+            epoch=epoch,
+            validation=held_out.on_validation_rows(model, dataset, split),
+            test=test_report,
+            unbiased=held_out.on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
+            drift=drift(model, dataset, seed),
+            session_lengths=held_out.session_lengths(dataset),
+            correction=correction_report,
+        )
 
-
-def _choice_findings(
-    model: ChoiceModel, log: StoredLog, amounts: AmountModel | None, seed: int
-) -> dict[str, Any]:
-    dataset, found = log.dataset, {}
-    rows = dataset.rows.select(log.split.test & dataset.rows.first_showings())
-    if amounts is not None and len(rows):
-        feedback = rows.feedback[:, None].float().expand(-1, held_out.draws_per_row(len(rows)), -1)
-        found["amounts"] = amount_report(amounts, dataset.amounts, rows, feedback, seed)
-    return found | {
-        "model": model.name,
-        "choices": choice.choice_report(model, dataset, log.split),
-        "repeats": choice.fit_choice_repeats(model, dataset, log.split),
-    }
+    returns = return_report = None
+    if dataset.timed and not dataset.anonymous:
+        returns, return_report = fit_returns(dataset, catalogue, seed)
+    report = FitReport(
+        model=ChoiceModel.name if dataset.positives_only else config.model,
+        preset=config.preset,
+        seed=seed,
+        split=dataset.split,
+        rows=split.sizes(),
+        days={part: dataset.select(mask).date_range() for part, mask in vars(split).items()},
+        notes=list(dataset.notes),
+        returns=return_report,
+        responses=response_report,
+        choices=choice_report,
+        amounts=amount_reports,
+        exposure=exposure_report,
+        context=dataset.contexts.commonest,
+        partial=dataset.partial,
+        known_item_share=held_out.known_item_share(dataset, split),
+    )
+    return Simulator.assemble(
+        dataset.name,
+        catalogue,
+        dataset.rows,
+        model,
+        returns,
+        report,
+        exposure=exposure,
+        correction=correction,
+        amount_model=amount_model,
+        leave_model=fit_leaving(dataset, split),
+        position_model=position_model,
+        repeat_model=repeat_model,
+        log=None if is_paper else log,
+    )
 
 
 @pinned()
@@ -167,23 +177,37 @@ def refit(simulator: Simulator, number: int) -> Simulator:
     catalogue, so that every policy runs on each of them, and all that is fitted beside the
     responses, such as the return model.
     """
-    log, catalogue, report = simulator.log, simulator.catalogue, simulator.fit_report
+    log, report, catalogue = simulator.log, simulator.report, simulator.catalogue
     assert log is not None
-    seed, settings = derive_seed(report["seed"], "refit", number), simulator.model.settings
+    assert report is not None
+    seed = derive_seed(report.seed, "refit", number)
     model: ResponseModel
+    correction = None
     with seeded(seed, "bootstrap"):
         weights = torch.empty(len(log.dataset.rows)).exponential_()
-        exposure, correction = _fit_exposure(log, seed, weights)[0], None
+        exposure, _ = _fit_exposure(log, seed, weights)
         if isinstance(simulator.model, ChoiceModel):
-            given = log.dataset, log.split, catalogue, exposure
-            model = choice.fit_choices(*given, original=simulator.model)
+            model = choice.fit_choices(
+                log.dataset, log.split, catalogue, exposure, original=simulator.model
+            )
         else:
-            config = FitConfig(model=report["model"], settings=settings.model_dump(), seed=seed)
+            settings = simulator.model.settings.model_dump()
+            config = FitConfig(model=report.model, settings=settings, seed=seed)
             model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
             correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
-    shared = {key: report.get(key) for key in ("leaving", "positions", "repeats")}
-    parts = (model, simulator.returns, shared, exposure, correction, None, simulator.amount_model)
-    return Simulator.assemble(simulator.name, catalogue, log.dataset.rows, *parts)
+    return Simulator.assemble(
+        simulator.name,
+        catalogue,
+        log.dataset.rows,
+        model,
+        simulator.returns,
+        exposure=exposure,
+        correction=correction,
+        amount_model=simulator.amount_model,
+        leave_model=simulator.leave_model,
+        position_model=simulator.position_model,
+        repeat_model=simulator.repeat_model,
+    )
 
 
 def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") -> Catalogue:
@@ -227,13 +251,16 @@ def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]
     log = StoredLog(dataset, split_rows(dataset), Block.of(dataset))
     catalogue = catalogue_of(dataset, log.split)
     returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
-    model, exposure = truth(catalogue), _fit_exposure(log, seed=0)[0]
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {}, exposure)
+    model = truth(catalogue)
+    exposure, _ = _fit_exposure(log, seed=0)
+    return Simulator.assemble(
+        dataset.name, catalogue, dataset.rows, model, returns, exposure=exposure
+    )
 
 
 def _fit_exposure(
     log: StoredLog, seed: int, weights: Tensor | None = None
-) -> tuple[ExposureModel, dict[str, Any]]:
+) -> tuple[ExposureModel, ExposureReport]:
     with seeded(seed, "exposure"):
         return fit_exposure(log.dataset, log.split, log.block, weights)
 

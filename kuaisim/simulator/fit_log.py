@@ -11,7 +11,6 @@ from kuaisim.core.errors import ResultWarning
 from kuaisim.data.dataset import SplitRule
 from kuaisim.data.prepare import MIN_INTERACTIONS
 from kuaisim.data.readers.registry import Data, LoadSettings
-from kuaisim.simulator.fidelity.log_checks import leak_notes
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.fit import fit as fit_dataset
 from kuaisim.simulator.models.base import FittedModel
@@ -68,6 +67,7 @@ def fit(
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
     options, device = FitSettings.parse(limits | config | {"split": split}), resolve_device(device)
     simulator = fit_dataset(options.dataset(data, description), options, device=device)
-    for note in leak_notes(simulator.fit_report):
+    assert simulator.report is not None
+    for note in simulator.report.leak_notes():
         warn(note, ResultWarning, stacklevel=2)
     return simulator

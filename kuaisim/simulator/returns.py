@@ -1,7 +1,7 @@
 """The return model: after a session, the hazard of coming back on each of the next ten days."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.report import ReturnReport
 from kuaisim.simulator.solvers import minimise
 
 HORIZON = 10
@@ -88,8 +89,13 @@ def after_gap(activity: Tensor, days: Tensor) -> Tensor:
 
 
 def unobserved_days_notes(report: Mapping[str, Any] | None) -> list[str]:
-    """Warn if the fit's `report` on returns says that some days' hazards had no data."""
-    if (days := (report or {}).get("observed_days", HORIZON)) >= HORIZON:
+    return extrapolation_notes(ReturnReport(**report) if report else None)
+
+
+def extrapolation_notes(report: ReturnReport | None) -> list[str]:
+    """Warn if some days' hazards had no data to be fitted on."""
+    days = report.observed_days if report else None
+    if days is None or days >= HORIZON:
         return []
     return [
         f"The log shows nobody who could have returned on day {days + 1} after a session, or "
@@ -165,16 +171,14 @@ class Sessions:
 
 def fit_returns(
     dataset: Dataset, catalogue: Catalogue, seed: int
-) -> tuple[ReturnModel, dict[str, Any]]:
+) -> tuple[ReturnModel, ReturnReport]:
     """Fit on 80% of the users. Days are not held out, because the last show only short gaps."""
     sessions, model = Sessions.of(dataset), ReturnModel(catalogue)
     held_out = torch.randperm(catalogue.n_users, generator=generator(seed, "returns")) % 5 == 4
-    training = sessions.select(~held_out[sessions.users])
-    _train(model, training.sample(seed))
+    _train(model, sessions.select(~held_out[sessions.users]).sample(seed))
     last = sessions.users.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
     model.logged_activity[sessions.users[last]] = sessions.activity[last]
-    report = _report(model, training, sessions.select(held_out[sessions.users]), seed)
-    return model, {**report, "fitted_lambda": _satisfaction_effect(model, sessions.sample(seed))}
+    return model, _report(model, sessions, held_out[sessions.users], seed)
 
 
 def _train(model: ReturnModel, sessions: Sessions) -> None:
@@ -188,32 +192,28 @@ def _train(model: ReturnModel, sessions: Sessions) -> None:
     model.requires_grad_(False)
 
 
-def _report(model: ReturnModel, training: Sessions, unseen: Sessions, seed: int) -> dict[str, Any]:
-    """Evaluate on held-out users. Every metric is None if none of them ever returned."""
-    report: dict[str, Any] = {"held_out_sessions": len(unseen.users)}
-    report["observed_days"] = int(training.at_risk.any(0).sum())
+def _report(model: ReturnModel, sessions: Sessions, held_out: Tensor, seed: int) -> ReturnReport:
+    """Evaluate on the sessions in the (S,) mask `held_out`."""
+    training, unseen = sessions.select(~held_out), sessions.select(held_out)
+    count = len(unseen.users)
+    report = ReturnReport(
+        held_out_sessions=count,
+        fitted_lambda=_satisfaction_effect(model, sessions.sample(seed)),
+        observed_days=int(training.at_risk.any(0).sum()),
+    )
     if not unseen.returned.any():
-        return report | dict.fromkeys(_METRICS)
+        return report
     constants = (training.returned.sum(0) + 0.5) / (training.at_risk.sum(0) + 1)
     logged, simulated = unseen.returned.sum(0), _simulate_gaps(model, unseen, seed)
     logged, simulated = logged / logged.sum(), simulated / simulated.sum().clamp_min(1)
-    values = (
-        unseen.log_likelihood(model(unseen.users, unseen.activity)) / len(unseen.users),
-        unseen.log_likelihood(constants.logit()) / len(unseen.users),
-        logged,
-        simulated,
-        (logged - simulated).abs().sum() / 2,
+    return replace(
+        report,
+        log_likelihood=float(unseen.log_likelihood(model(unseen.users, unseen.activity)) / count),
+        constant_log_likelihood=float(unseen.log_likelihood(constants.logit()) / count),
+        logged_days=logged.tolist(),
+        simulated_days=simulated.tolist(),
+        total_variation=float((logged - simulated).abs().sum() / 2),
     )
-    return report | {name: value.tolist() for name, value in zip(_METRICS, values, strict=True)}
-
-
-_METRICS = (
-    "log_likelihood",
-    "constant_log_likelihood",
-    "logged_days",
-    "simulated_days",
-    "total_variation",
-)
 
 
 def _simulate_gaps(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:

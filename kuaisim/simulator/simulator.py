@@ -1,14 +1,15 @@
 """A simulator: a catalogue, the users' logged histories, and the models that were fitted."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
@@ -17,79 +18,29 @@ from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugins.interactive import InteractivePlugins
 from kuaisim.core.plugins.sources import plugins_in, plugins_to_send, source_digest
 from kuaisim.core.seeding import one_thread, seeded
-from kuaisim.core.serialization import Bundle, Format, Part
-from kuaisim.data.dataset import Dataset, Split
+from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.history import Histories
 from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
 from kuaisim.simulator.exclusions import Exclusion
-from kuaisim.simulator.exposure import Block, ExposureModel, TwoTowers
+from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
+from kuaisim.simulator.leaving import LeaveModel
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.registry import model_name, stored_model
+from kuaisim.simulator.report import FitReport
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import ReturnModel
-
-
-@dataclass(frozen=True)
-class StoredLog:
-    dataset: Dataset
-    """Once stored, it has the order of each user's rows, but not their times."""
-    split: Split
-    block: Block
-
-    def stored(self) -> dict[str, Part]:
-        """Return the files. The logged rows themselves are the simulator's `histories`."""
-        dataset, block = self.dataset, {f"block_{key}": it for key, it in vars(self.block).items()}
-        tensors = {"order": dataset.past_lengths().int(), **vars(self.split), **block}
-        if dataset.propensities is not None:
-            tensors["propensities"] = dataset.propensities
-        parts: dict[str, Part] = {"log": tensors}
-        if dataset.unbiased is not None and dataset.randomised:
-            parts["randomised"] = dataset.unbiased.rows.tensors()
-        return parts
-
-    @classmethod
-    def from_stored(cls, bundle: Bundle, catalogue: Catalogue, rows: Histories) -> Self:
-        tensors, report = bundle.tensors("log"), bundle.about["fit"]
-        if choices := report.get("choices"):
-            rates = {catalogue.behaviours.primary: choices["rate"]}
-        else:
-            rates = report["correction"]["stated_rates"]
-        dataset = Dataset(
-            name=bundle.about["name"],
-            behaviours=catalogue.behaviours,
-            user_ids=catalogue.user_ids,
-            item_ids=catalogue.item_ids,
-            user_attributes=catalogue.user_attributes,
-            item_attributes=catalogue.item_attributes,
-            contexts=catalogue.contexts,
-            timed=False,
-            split=report["split"],
-            random_rates=rates,
-            amounts=tuple(catalogue.amounts),
-            positives_only=bool(choices),
-            propensities=tensors.get("propensities"),
-            **_untimed(rows, tensors["order"]),
-        )
-        if "randomised" in bundle.parts:
-            random = Histories(rows.n_users, **bundle.tensors("randomised"))
-            unbiased = replace(dataset, propensities=None, **_untimed(random, random.positions))
-            dataset = replace(dataset, unbiased=unbiased, randomised=True)
-        split = Split(tensors["train"], tensors["valid"], tensors["test"])
-        return cls(dataset, split, Block(tensors["block_users"], tensors["block_items"]))
-
-
-def _untimed(rows: Histories, order: Tensor) -> dict[str, Any]:
-    zeros = torch.zeros(len(rows), dtype=torch.int64)
-    return {"rows": rows, "times": order.long(), "days": zeros, "session_keys": zeros}
-
+from kuaisim.simulator.slate_effects import PositionModel, RepeatModel
+from kuaisim.simulator.stored_log import StoredLog
 
 FORMAT = Format("simulator", version=3, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
 Version 3 adds the exclusions between behaviours."""
 _FEW_CONTEXT_ROWS = 100
+
+T = TypeVar("T")
 
 
 class Simulator:
@@ -117,6 +68,8 @@ class Simulator:
         """A digest of everything that it stores. Equal simulators have equal checksums."""
         self.fit_report: dict[str, Any] = about["fit"]
         """What the fit measured, such as the model's scores on the held-out rows."""
+        self.report = FitReport.from_dict(self.fit_report) if "model" in self.fit_report else None
+        """The same as typed parts. It is None for a known truth and for a refit."""
         self.catalogue = Catalogue.from_stored(bundle)
         """The `Catalogue`, which holds the ids, the item attributes such as tags, and
         statistics."""
@@ -125,38 +78,30 @@ class Simulator:
         self.similarity = bundle.tensors("similarity")["vectors"]
         """(N, 32) unit vectors of the items' features. They are zero if there are no features."""
         self.model_name: str = about["model"]
-        kind = stored_model(self.model_name)
         with one_thread(), seeded(0):
-            stored = kind.settings_type.neutral_values() | about["model_settings"]
-            settings = kind.settings_type.parse(stored)
-            self.model = kind(self.catalogue, settings, self.preset)
-            try:
-                self.model.load_state_dict(bundle.tensors("model"))
-            except RuntimeError:
-                raise InputError(
-                    f"the layers of {self.model_name} have changed since this simulator was "
-                    "fitted. Restore that version of its source, or fit again."
-                ) from None
-            if isinstance(self.model, FittedModel):
-                self.model.link.exclusions = [
-                    Exclusion(*rule) for rule in about.get("exclusions", [])
-                ]
-            self.model.requires_grad_(False).eval()
+            self.model = _response_model(bundle, self.catalogue)
             self.start_states = self.model.start(self.histories)
             self.exposure = _exposure(bundle, self.catalogue)
-            """This is None in a simulator from release 0.1.0."""
+            """The exposure model, or None if release 0.1.0 fitted this simulator."""
         self.correction: Correction | None = None
-        """This is None there too, and in a known truth, and under the paper preset."""
+        """The selection correction, or None if this simulator has none."""
         if "correction" in bundle.parts:
             self.correction = Correction(**bundle.tensors("correction"))
         self.amount_model: AmountModel | None = None
+        """The model of amounts, or None if the log has no amounts."""
         if "amounts" in bundle.parts:
             self.amount_model = AmountModel(**bundle.tensors("amounts"))
         self.returns: ReturnModel | None = None
-        """This is None for a log without timestamps."""
+        """The return model, or None if the log has no timestamps or no users."""
         if "returns" in bundle.parts:
             self.returns = ReturnModel(self.catalogue).requires_grad_(False)
             self.returns.load_state_dict(bundle.tensors("returns"))
+        self.leave_model = _small_model(LeaveModel, self.fit_report.get("leaving"))
+        """When users leave, or None if the log does not have enough whole sessions."""
+        self.position_model = _small_model(PositionModel, self.fit_report.get("positions"))
+        """The effect of an item's position, or None if the log has no positions."""
+        self.repeat_model = _small_model(RepeatModel, self.fit_report.get("repeats"))
+        """The effect of showing an item again, or None if the log has too few repeats."""
 
     @classmethod
     def by_reference(cls, folder: Location) -> Self:
@@ -180,41 +125,57 @@ class Simulator:
         histories: Histories,
         model: ResponseModel,
         returns: ReturnModel | None,
-        fit_report: Mapping[str, Any],
+        report: FitReport | None = None,
+        *,
         exposure: ExposureModel | None = None,
         correction: Correction | None = None,
+        amount_model: AmountModel | None = None,
+        leave_model: LeaveModel | None = None,
+        position_model: PositionModel | None = None,
+        repeat_model: RepeatModel | None = None,
         log: StoredLog | None = None,
-        amounts: AmountModel | None = None,
     ) -> Self:
+        """Put fitted parts in their stored form, and build a simulator from that."""
         about, parts = catalogue.stored()
         about |= {
             "name": name,
             "model": model_name(type(model)),
             "model_settings": model.settings.model_dump(),
             "preset": model.preset,
-            "fit": fit_report,
+            "fit": _fit_report(report, leave_model, position_model, repeat_model),
         }
         if isinstance(model, FittedModel):
             about["exclusions"] = model.link.exclusions
-        if plugins := plugins_in(about["model"]).values():
+        plugins = plugins_in(about["model"]).values()
+        if plugins:
             about["plugin_sources"] = {plugin: source_digest(plugin) for plugin in plugins}
         parts |= {
             "model": model.state_dict(),
             "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
             "histories": histories.tensors(),
         }
-        modules = {"returns": returns, "exposure": exposure}
-        parts |= {name: it.state_dict() for name, it in modules.items() if it is not None}
-        tables = {"correction": correction, "amounts": amounts}
-        parts |= {name: vars(it) for name, it in tables.items() if it is not None}
-        return cls(FORMAT.pack(about, parts | (log.stored() if log else {})))
+        if returns is not None:
+            parts["returns"] = returns.state_dict()
+        if exposure is not None:
+            parts["exposure"] = exposure.state_dict()
+        if correction is not None:
+            parts["correction"] = vars(correction)
+        if amount_model is not None:
+            parts["amounts"] = vars(amount_model)
+        if log is not None:
+            parts |= log.stored()
+        return cls(FORMAT.pack(about, parts))
 
     @cached_property
     def log(self) -> StoredLog | None:
-        """The split and the randomised rows. Only a simulator with a correction keeps them."""
-        if "log" not in self._bundle.parts:
+        """The log's split and its randomised rows, or None if this simulator does not keep them.
+
+        A known truth, a refit, the paper preset and release 0.1.0's simulators do not.
+        """
+        bundle = self._bundle
+        if self.report is None or "log" not in bundle.parts:
             return None
-        return StoredLog.from_stored(self._bundle, self.catalogue, self.histories)
+        return StoredLog.from_stored(bundle, self.catalogue, self.histories, self.report)
 
     @cached_property
     def match_factors(self) -> tuple[Tensor, Tensor]:
@@ -343,9 +304,46 @@ def drop_stored_form(simulator: Simulator, folder: Location) -> None:
     simulator._stored = folder
 
 
-def _unpickled(stored: Bundle | Location, live: InteractivePlugins) -> Simulator:
-    live.install()
+def _unpickled(stored: Bundle | Location, plugins: InteractivePlugins) -> Simulator:
+    plugins.install()
     return Simulator(stored) if isinstance(stored, Bundle) else Simulator.by_reference(stored)
+
+
+def _response_model(bundle: Bundle, catalogue: Catalogue) -> ResponseModel:
+    about = bundle.about
+    kind = stored_model(about["model"])
+    settings = kind.settings_type.neutral_values() | about["model_settings"]
+    model = kind(catalogue, kind.settings_type.parse(settings), about["preset"])
+    try:
+        model.load_state_dict(bundle.tensors("model"))
+    except RuntimeError:
+        raise InputError(
+            f"the layers of {about['model']} have changed since this simulator was fitted. "
+            "Restore that version of its source, or fit again."
+        ) from None
+    if isinstance(model, FittedModel):
+        model.link.exclusions = [Exclusion(*values) for values in about.get("exclusions", [])]
+    return model.requires_grad_(False).eval()
+
+
+def _fit_report(
+    report: FitReport | None,
+    leaving: LeaveModel | None,
+    positions: PositionModel | None,
+    repeats: RepeatModel | None,
+) -> dict[str, Any]:
+    """Return `Simulator.fit_report`. These models are a few numbers each, and are stored in it."""
+    models = {"leaving": leaving, "positions": positions, "repeats": repeats}
+    fitted = {key: asdict(model) for key, model in models.items() if model is not None}
+    if report is None:
+        return fitted
+    if report.choices is not None:
+        del models["positions"]  # The report of a log of positives has no such key.
+    return report.as_dict() | dict.fromkeys(models) | fitted
+
+
+def _small_model(kind: type[T], stored: Mapping[str, Any] | None) -> T | None:
+    return None if stored is None else TypeAdapter(kind).validate_python(stored)
 
 
 def _exposure(bundle: Bundle, catalogue: Catalogue) -> ExposureModel | None:

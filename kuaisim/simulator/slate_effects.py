@@ -1,45 +1,77 @@
-"""Fitting how a response depends on the item's position, and on its being a repeat."""
+"""The models of how a response depends on the item's position, and on its being a repeat."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.link import JointBehaviours
 from kuaisim.simulator.models.training import predict
+from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.solvers import minimise
 
-WINDOW = 50
-"""An item is a repeat if it is among this many of the user's last rows, as in an observation."""
 KINDS = ("after_no_response", "after_response")
-"""A repeat's kind is whether the item's last showing got the primary behaviour."""
 MIN_ROWS = 100
+"""A kind of repeat needs this many logged rows to be fitted."""
 _MAX_ROWS = 500_000
 
 
-def repeat_kinds(dataset: Dataset) -> Tensor:
-    """Return each row's (R,) index into `KINDS`, or -1 if it is no repeat.
+@dataclass(frozen=True)
+class PositionModel:
+    """What an env uses with `positions=fitted`."""
+
+    positions: list[int]
+    shifts: dict[str, list[float]]
+    """What each of the positions adds to each behaviour's logit in the commonest context."""
+
+
+@dataclass(frozen=True)
+class RepeatEffect:
+    rows: int
+    shifts: dict[str, float] | None
+    """What a repeat adds to each behaviour's logit. It is None if there are too few `rows`, and
+    then such a repeat gets no feedback in an env."""
+
+    @classmethod
+    def of(cls, rows: int, shifts: list[float], names: tuple[str, ...]) -> Self:
+        return cls(rows, dict(zip(names, shifts, strict=True)) if rows >= MIN_ROWS else None)
+
+
+@dataclass(frozen=True)
+class RepeatModel:
+    """What an env uses with `repeats=fitted`.
+
+    An item is a repeat if it is among those of the user's observed history. Its effect depends on
+    whether its last showing got the primary behaviour.
+    """
+
+    after_no_response: RepeatEffect
+    after_response: RepeatEffect
+
+
+def _repeat_kinds(dataset: Dataset) -> Tensor:
+    """Return (R,) kinds: 0 for a repeat after no response, 1 after one, and -1 for no repeat.
 
     A row is not a repeat of another with the same time, since that is often a duplicate.
     """
     rows = dataset.rows
     keys, order = (rows.users * len(dataset.item_ids) + rows.items).sort(stable=True)
     later, earlier = order[1:], order[:-1]
-    again = (keys.diff() == 0) & (later - earlier <= WINDOW)
+    again = (keys.diff() == 0) & (later - earlier <= HISTORY)
     again &= dataset.times[later] > dataset.times[earlier]
     kinds = torch.full((len(rows),), -1)
     kinds[later[again]] = rows.feedback[earlier[again], dataset.behaviours.primary_index].long()
     return kinds
 
 
-def fit_repeats(dataset: Dataset, split: Split, model: FittedModel) -> dict[str, Any] | None:
+def fit_repeats(dataset: Dataset, split: Split, model: FittedModel) -> RepeatModel | None:
     """Fit what each kind of repeat adds to the logits, compared with a new item in its place."""
     known = dataset.select(~split.test)
-    kinds = repeat_kinds(known)
+    kinds = _repeat_kinds(known)
     counts = (kinds + 1).bincount(minlength=3)[1:].tolist()
     if max(counts) < MIN_ROWS or not isinstance(model.link, JointBehaviours):
         return None
@@ -53,31 +85,33 @@ def fit_repeats(dataset: Dataset, split: Split, model: FittedModel) -> dict[str,
         return total + shifts.square().sum() / 2
 
     minimise([shifts], loss, tolerance=1e-2)
-    return repeat_report(counts, (shifts[1:] - shifts[0]).tolist(), dataset.behaviours.names)
+    effects = (shifts[1:] - shifts[0]).tolist()
+    return RepeatModel(
+        after_no_response=RepeatEffect.of(counts[0], effects[0], dataset.behaviours.names),
+        after_response=RepeatEffect.of(counts[1], effects[1], dataset.behaviours.names),
+    )
 
 
 def repeat_report(
     counts: list[int], shifts: list[list[float]], names: tuple[str, ...]
 ) -> dict[str, Any]:
-    """A kind with too few rows has no shifts, and in an env it gets no feedback."""
     return {
-        kind: {
-            "rows": rows,
-            "shifts": dict(zip(names, it, strict=True)) if rows >= MIN_ROWS else None,
-        }
-        for kind, rows, it in zip(KINDS, counts, shifts, strict=True)
+        kind: vars(RepeatEffect.of(rows, effect, names))
+        for kind, rows, effect in zip(KINDS, counts, shifts, strict=True)
     }
 
 
-def position_effects(
-    model: FittedModel, contexts: Contexts, names: tuple[str, ...]
-) -> dict[str, Any] | None:
-    """List the positions in order, and what each adds to the logits of the commonest context."""
+def fit_positions(dataset: Dataset, model: FittedModel) -> PositionModel | None:
+    """Read the positions' effects off the response model, which fitted them as contexts."""
+    contexts = dataset.contexts
     values = contexts.values.get("position", [])
-    is_numbered = len(values) > 1 and all(it.removeprefix("-").isdecimal() for it in values)
+    is_numbered = len(values) > 1 and all(value.removeprefix("-").isdecimal() for value in values)
     if not (is_numbered and isinstance(model.link, JointBehaviours)):
         return None
-    positions = sorted(map(int, values))
-    codes = torch.stack([contexts.codes_of({"position": it}) for it in sorted(values, key=int)])
+    values = sorted(values, key=int)
+    codes = torch.stack([contexts.codes_of({"position": value}) for value in values])
     shifts = model.context_scores(codes) * model.link.scale
-    return {"positions": positions, "shifts": dict(zip(names, shifts.T.tolist(), strict=True))}
+    return PositionModel(
+        positions=[int(value) for value in values],
+        shifts=dict(zip(dataset.behaviours.names, shifts.T.tolist(), strict=True)),
+    )

@@ -1,12 +1,14 @@
-import copy
 from dataclasses import replace
+from html import unescape
 
 import pytest
 
 import kuaisim
 from kuaisim.reporting.fidelity.evidence import Evidence
-from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.fidelity.page import fidelity_page, fidelity_text
 from kuaisim.reporting.fidelity.weaknesses import weaknesses
+from kuaisim.reporting.tables import Table
+from kuaisim.simulator.report import FitReport
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +38,12 @@ def test_logged_sessions_are_counted_and_simulated_ones_are_far_longer(evidence,
 )
 def test_each_weakness_is_named_only_when_it_is_there(evidence, path, value, words):
     *above, key = path.split(".")
-    report = place = copy.deepcopy(evidence.report)
+    report = place = evidence.report.as_dict()
     for name in above:
         place = place[name]
     place[key] = value
     assert words not in " ".join(weaknesses(evidence))
-    assert words in " ".join(weaknesses(replace(evidence, report=report)))
+    assert words in " ".join(weaknesses(replace(evidence, report=FitReport.from_dict(report))))
 
 
 def test_the_page_leads_with_the_randomised_rows_or_with_their_absence(evidence, personalised):
@@ -56,15 +58,15 @@ def test_the_page_leads_with_the_randomised_rows_or_with_their_absence(evidence,
 
 def test_the_randomised_rows_get_the_same_checks(personalised):
     evidence = Evidence.of(personalised)
-    report = copy.deepcopy(evidence.report)
+    report = evidence.report.as_dict()
     report["unbiased"]["auc"]["is_click"], report["unbiased"]["log_loss"]["is_click"] = 0.5, 2
-    found = " ".join(weaknesses(replace(evidence, report=report)))
+    found = " ".join(weaknesses(replace(evidence, report=FitReport.from_dict(report))))
     for words in ("unbiased rows, is_click is ranked worse", "the correction raises the log loss"):
         assert (words in found, words in " ".join(weaknesses(evidence))) == (True, False)
 
 
 def test_the_sessions_and_returns_of_a_partial_log_are_said_to_be(evidence):
-    partial = replace(evidence, report=evidence.report | {"partial": True})
+    partial = replace(evidence, report=replace(evidence.report, partial=True))
     assert fidelity_page(partial).count("are of a partial log") == 2
     assert "partial log" not in fidelity_page(evidence)
 
@@ -72,3 +74,17 @@ def test_the_sessions_and_returns_of_a_partial_log_are_said_to_be(evidence):
 def test_a_simulator_that_was_not_fitted_has_no_page(truth):
     with pytest.raises(kuaisim.InputError, match="was not fitted"):
         Evidence.of(truth)
+
+
+def test_the_page_has_all_that_the_terminal_shows_and_the_terminal_ends_with_the_weaknesses(
+    evidence,
+):
+    page = unescape(fidelity_page(evidence))
+    printed = list(fidelity_text(evidence))
+    for part in printed:
+        if isinstance(part, Table):
+            assert all("</td><td>".join(row) in page for row in part.rows)
+        else:
+            assert part.removeprefix("- ").strip("\n:") in page
+    last = printed[printed.index("\nWhere it is poor:") + 1 :]
+    assert last == [f"- {weakness}" for weakness in weaknesses(evidence)]

@@ -51,7 +51,7 @@ def test_without_rows_or_rates_there_is_only_the_default_match(personalised, wit
         correction, report = fit_correction(
             without_random_log, personalised.model, personalised.exposure
         )
-    assert report["source"] == "default"
+    assert report.source == "default"
     assert correction.terms[:, 0].tolist() == [0, 0.25, 0]
 
 
@@ -60,7 +60,7 @@ def test_a_few_randomised_rows_do_not_override_the_stated_rates(personalised, pe
     few = random.select(torch.arange(len(random.rows)) < 499)
     data = replace(personalised_dataset, unbiased=few, random_rates=RATES)
     report = fit_correction(data, personalised.model, personalised.exposure)[1]
-    assert report["source"] == "random_rates"
+    assert report.source == "random_rates"
     assert len(split_randomised(data)[1]) == 499
 
 
@@ -91,7 +91,7 @@ def test_randomised_rows_recover_the_terms_that_drew_them(personalised, without_
     data = replace(data, unbiased=replace(data, rows=rows), randomised=True)
     correction, report = fit_correction(data, personalised.model, personalised.exposure)
     assert correction.terms[:, :2].numpy() == pytest.approx(terms[:, :2].numpy(), abs=0.06)
-    assert 0 < report["standard_errors"]["is_click"]["match"] < 0.02
+    assert 0 < report.standard_errors["is_click"]["match"] < 0.02
 
 
 def test_the_held_out_users_rows_test_the_correction_and_do_not_fit_it(

@@ -51,8 +51,8 @@ def test_a_block_that_was_cut_out_of_the_log_is_not_taken_for_taste(dataset):
             return fit_exposure(cut, split_rows(cut), block)
 
     masked, report = fitted(Block.of(cut))
-    assert fitted(Block.of(dataset))[1]["personal"]
-    assert not report["personal"]
+    assert fitted(Block.of(dataset))[1].personal
+    assert not report.personal
     assert masked.log_shares[::2].exp().sum() == pytest.approx(
         (rows.items % 2 == 0).float().mean().item(), abs=0.02
     )

@@ -58,15 +58,15 @@ def test_near_daily_users_on_kuairecs_calendar_do_not_churn():
     dataset = _near_daily_users(days)
     churn, report = _churn(dataset)
     assert churn < 0.001
-    assert report["logged_days"][0] == pytest.approx(0.91, abs=0.02)
-    assert report["total_variation"] < 0.02
+    assert report.logged_days[0] == pytest.approx(0.91, abs=0.02)
+    assert report.total_variation < 0.02
     assert _churn(replace(dataset, empty_days=()))[0] > 0.05
 
 
 def test_a_weekly_log_shows_no_return_and_still_fits():
     churn, report = _churn(_near_daily_users(pd.date_range("2020-07-05", periods=8, freq="7D")))
     assert churn.isfinite()
-    assert report["total_variation"] is None
+    assert report.total_variation is None
 
 
 def test_it_beats_a_constant_hazard_on_users_that_it_never_saw(simulator):
@@ -85,5 +85,5 @@ def test_it_finds_the_planted_loyalty_and_satisfaction(simulator, synthetic):
 def test_a_log_in_which_nobody_returns_has_no_figures(dataset, simulator):
     first = dataset.select(dataset.rows.positions == 0)
     _, report = fit_returns(first, simulator.catalogue, seed=0)
-    assert report["total_variation"] is None
-    assert report["fitted_lambda"] == pytest.approx(0, abs=0.5)
+    assert report.total_variation is None
+    assert report.fitted_lambda == pytest.approx(0, abs=0.5)

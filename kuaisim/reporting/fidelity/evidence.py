@@ -11,50 +11,63 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.users import CohortSettings
 from kuaisim.evaluation.evaluate import evaluate
+from kuaisim.simulator.report import FitReport
 from kuaisim.simulator.simulator import Simulator
 
-_USERS, _SESSIONS = 512, 8192
+_USERS = 512
+_USERS_FOR_DEPTHS = 8192
+"""A whole distribution of session depths needs more users than a mean length does."""
 
 
 @dataclass(frozen=True)
 class Evidence:
     simulator: Simulator
-    report: dict[str, Any]
-    logged_lengths: "pd.Series[int] | None"
-    """How many sessions have each number of items. It is None for a log without timestamps."""
+    report: FitReport
     simulated_lengths: "pd.Series[int]"
-    depths: pd.DataFrame | None = None
+    """How many sessions have each number of items, when the items are drawn from the log."""
+    depths: pd.DataFrame | None
     """By number of requests, the shares of the `held-out` sessions and of the `simulated` ones
     under the fitted leave rule."""
 
     @classmethod
     def of(cls, simulator: Simulator) -> Self:
-        if not (report := simulator.fit_report):
+        if simulator.report is None:
             raise InputError(f"{simulator.name} was not fitted. Give one from `kuaisim fit`.")
-        items, rng = simulator.histories.items, generator(0, "fidelity")
+        items = simulator.histories.items
+        rng = generator(0, "fidelity")
         size = min(CohortSettings().slate_size, simulator.n_items)
 
         def logged_items(observation: Tensor) -> Tensor:
             return items[torch.randint(len(items), (len(observation), size), generator=rng)]
 
-        played = evaluate(logged_items, simulator, "session", users=_USERS, slate_size=size)
-        lengths, depths = report.get("session_lengths"), None
-        logged = pd.Series(lengths["sessions"], lengths["rows"]) if lengths else None
-        if (leaving := report.get("leaving")) and (held_out := leaving["held_out"])["sessions"]:
-            settings: dict[str, Any] = {"users": _SESSIONS, "slate_size": size, "leave": "fitted"}
-            fitted = evaluate(logged_items, simulator, "session", **settings).per_user["requests"]
-            counts = pd.Series(held_out["sessions"], held_out["requests"])
-            depths = pd.DataFrame({"held-out": counts, "simulated": fitted.value_counts()})
-            depths = depths.fillna(0).sort_index() / depths.sum()
-        simulated = played.per_user["items"].value_counts().sort_index()
-        return cls(simulator, report, logged, simulated, depths)
+        def play(**settings: Any) -> pd.DataFrame:
+            result = evaluate(logged_items, simulator, "session", slate_size=size, **settings)
+            return result.per_user
+
+        lengths = play(users=_USERS)["items"].value_counts().sort_index()
+        depths = None
+        if simulator.leave_model is not None and simulator.leave_model.held_out.sessions:
+            held_out = simulator.leave_model.held_out
+            simulated = play(users=_USERS_FOR_DEPTHS, leave="fitted")["requests"].value_counts()
+            logged = pd.Series(held_out.sessions, held_out.requests)
+            counts = pd.DataFrame({"held-out": logged, "simulated": simulated})
+            depths = counts.fillna(0).sort_index() / counts.sum()
+        return cls(simulator, simulator.report, lengths, depths)
+
+    @property
+    def logged_lengths(self) -> "pd.Series[int] | None":
+        """How many logged sessions have each number of items, if the log has sessions."""
+        responses = self.report.responses
+        if responses is None or responses.session_lengths is None:
+            return None
+        return pd.Series(responses.session_lengths.sessions, responses.session_lengths.rows)
 
     @property
     def depth_distance(self) -> float | None:
         """The total variation between the held-out and the simulated numbers of requests."""
-        return (
-            None if self.depths is None else float(self.depths.diff(axis=1).abs().sum().sum() / 2)
-        )
+        if self.depths is None:
+            return None
+        return float((self.depths["simulated"] - self.depths["held-out"]).abs().sum() / 2)
 
     @property
     def primary(self) -> str:

@@ -2,65 +2,126 @@
 
 from collections.abc import Iterator, Mapping
 from math import sqrt
-from typing import Any
 
 from kuaisim.envs.notes import repeat_rule_notes
-from kuaisim.reporting.fidelity import findings
 from kuaisim.reporting.fidelity.evidence import Evidence, mean_length
-from kuaisim.simulator.fidelity.log_checks import leak_notes, stale_item_notes
-from kuaisim.simulator.returns import unobserved_days_notes
+from kuaisim.simulator.report import (
+    AmountReport,
+    BehaviourReport,
+    ChoiceReport,
+    DriftReport,
+    ResponseReport,
+    ReturnReport,
+)
+from kuaisim.simulator.returns import extrapolation_notes
 
-_MIN_POSITIVES = 100
-_RATE_ERROR, _SHARE_ERROR, _DRIFT, _LOSS_ERROR = 0.1, 0.1, 0.1, 0.02
-_MIN_CORRELATION, _MIN_USER_AUC_GAIN = 0.8, 0.01
-_RETURN_DISTANCE, _LENGTH_RATIO, _NESTED_SHARE = 0.05, 1.5, 0.95
+MIN_POSITIVES = 100
+"""With fewer held-out positives than this, a behaviour's metrics are mostly noise."""
 PARTIAL_LOG = (
     "The logged sessions and return gaps are of a partial log. They measure when one of its items "
     "was shown, not when the user came."
 )
 
+# The largest relative errors that are not reported.
+_RATE_ERROR = 0.1
+_LOSS_ERROR = 0.02
+_DRIFT_ERROR = 0.1
+_MEAN_AMOUNT_ERROR = 0.1
+_QUANTILE_ERROR = 0.2
+
+_SHARE_ERROR = 0.1
+"""The largest gap in how often one behaviour comes with another that is not reported."""
+_NESTED_SHARE = 0.95
+"""A behaviour depends on the primary one if it comes with it more often than this."""
+_MAX_TOTAL_VARIATION = 0.05
+_MAX_LENGTH_RATIO = 1.5
+_MAX_REPEAT_SHARE = 0.1
+_MIN_CORRELATION = 0.8
+_MIN_USER_AUC_GAIN = 0.01
+
 
 def weaknesses(evidence: Evidence) -> list[str]:
-    report, found = evidence.report, []
-    if evidence.simulator.preset == "paper":
+    report, primary = evidence.report, evidence.primary
+    found: list[str] = []
+    if report.choices is not None:
+        found += _check_choices(report.choices)
+    if report.preset == "paper":
         found.append(
             "This is the paper preset. It restores the original KuaiSim's defects on purpose, so "
             "that figures can be related to published ones. It does not describe real users."
         )
-    found += repeat_rule_notes(evidence.simulator.n_items) * (report["preset"] != "paper")
-    found += [*leak_notes(report), *stale_item_notes(report), *findings.amount_weaknesses(report)]
-    if "choices" in report:
-        return [*findings.choice_weaknesses(report), *found]
-    found += _check_selection(report, evidence.primary)
-    found += _check_responses(report, evidence.primary, "the test rows")
-    return [*found, *_check_drift(report["drift"], evidence.primary), *_check_sessions(evidence)]
+    else:
+        found += repeat_rule_notes(evidence.simulator.n_items)
+    found += report.leak_notes()
+    found += report.stale_item_notes()
+    found += _check_amounts(report.amounts or {})
+    if report.responses is not None:
+        found += _check_selection(report.responses, primary)
+        found += _check_responses(report.responses.test, primary, "the test rows")
+        found += _check_drift(report.responses.drift, primary)
+        found += _check_sessions(evidence)
+        if report.returns is not None:
+            found += _check_returns(report.returns)
+    return found
 
 
-def _check_selection(report: Mapping[str, Any], primary: str) -> Iterator[str]:
-    unbiased, correction = report["unbiased"], report.get("correction")
-    if not unbiased:
+def _check_choices(choices: ChoiceReport) -> Iterator[str]:
+    yield (
+        "A log of positives cannot show what users saw and passed over. So it cannot show the true "
+        "rates, the effect of position, when users leave, or whether recommending an item makes "
+        "anyone choose it. An item that the logging policy promoted looks like one that users want."
+    )
+    if choices.precision <= choices.popularity_precision:
+        yield "On the test rows, it ranks a user's new items no better than popularity does."
+    if choices.repeat_share > _MAX_REPEAT_SHARE:
+        yield (
+            f"{choices.repeat_share:.0%} of the choices on the test rows are repeats, and by "
+            "default an item among a user's last 50 gets no feedback."
+        )
+
+
+def _check_amounts(amounts: Mapping[str, AmountReport]) -> Iterator[str]:
+    for name, amount in amounts.items():
+        for statistic, logged, simulated, error in (
+            ("mean", amount.logged.mean, amount.simulated.mean, _MEAN_AMOUNT_ERROR),
+            ("median", amount.logged.median, amount.simulated.median, _QUANTILE_ERROR),
+            ("90th percentile", amount.logged.p90, amount.simulated.p90, _QUANTILE_ERROR),
+        ):
+            if abs(simulated - logged) > logged * error:
+                yield (
+                    f"On the test rows, the simulated {statistic} of {name} is {simulated:.4g}, "
+                    f"and the logged one {logged:.4g}."
+                )
+
+
+def _check_selection(responses: ResponseReport, primary: str) -> Iterator[str]:
+    unbiased, correction = responses.unbiased, responses.correction
+    if unbiased is None:
         yield (
             "There is no random-exposure log. Nothing here checks the response to items that the "
-            "platform would not have shown, which is what a new policy shows."
+            "logging policy would not have shown, which is what a new policy shows."
         )
     else:
-        yield from _check_responses(unbiased, primary, "the unbiased rows")
-    if not correction:
+        yield from _check_responses(unbiased.behaviours, primary, "the unbiased rows")
+    if correction is None:
         return
-    if correction["source"] == "default":
+    if correction.source == "default":
         yield (
             "Absolute rates are probably too high: with no `random_rates` and no usable "
-            "`random_log`, random items are taken to do nearly as well as the platform's."
+            "`random_log`, random items are taken to do nearly as well as the logged ones."
         )
-    for name in correction["exempt"]:
-        with_primary, terms = report["logged_given"][name][primary], correction["terms"][primary]
-        if with_primary is not None and with_primary > _NESTED_SHARE and any(terms.values()):
+    is_primary_corrected = any(correction.terms[primary].values())
+    for name in correction.exempt:
+        with_primary = responses.test[name].logged_given[primary]
+        if is_primary_corrected and with_primary is not None and with_primary > _NESTED_SHARE:
             yield (
                 f"In the log, {name} nearly always comes with {primary}. The correction leaves "
                 f"its rate alone, so on a policy's items it also happens without {primary}."
             )
-    if unbiased:
-        corrected, plain = (unbiased[it][primary] for it in ("log_loss", "uncorrected_log_loss"))
+    if unbiased is not None:
+        behaviour = unbiased.behaviours[primary]
+        assert behaviour.uncorrected is not None
+        corrected, plain = behaviour.simulator.log_loss, behaviour.uncorrected.log_loss
         if corrected > (1 + _LOSS_ERROR) * plain:
             yield (
                 f"On the unbiased rows, the correction raises the log loss of {primary} from "
@@ -68,63 +129,74 @@ def _check_selection(report: Mapping[str, Any], primary: str) -> Iterator[str]:
             )
 
 
-def _check_responses(metrics: Mapping[str, Any], primary: str, rows: str) -> Iterator[str]:
-    """A gap in a rate or a share counts only where it is also over twice its sampling error."""
-    by_behaviour = {key: it for key, it in metrics.items() if isinstance(it, Mapping)}
-    positives = metrics["positives"]
-    if rare := [name for name in positives if positives[name] < _MIN_POSITIVES]:
+def _check_responses(
+    behaviours: Mapping[str, BehaviourReport], primary: str, rows: str
+) -> Iterator[str]:
+    rare = [name for name, behaviour in behaviours.items() if behaviour.positives < MIN_POSITIVES]
+    if rare:
         yield (
-            f"There are under {_MIN_POSITIVES} positives of {', '.join(rare)} in {rows}: too "
+            f"There are under {MIN_POSITIVES} positives of {', '.join(rare)} in {rows}: too "
             "few to judge by."
         )
-    for name, count in positives.items():
-        row = {key: it[name] for key, it in by_behaviour.items() if name in it}
-        if row["auc"] is None:
-            continue
-        if row["auc"] < row["two_means_auc"]:
-            yield (
-                f"On {rows}, {name} is ranked worse than by the two-means baseline: AUC "
-                f"{row['auc']:.3f} against {row['two_means_auc']:.3f}."
-            )
-        elif row["log_loss"] > (1 + _LOSS_ERROR) * row["two_means_log_loss"]:
-            yield (
-                f"On {rows}, {name} has a higher log loss than the two-means baseline: "
-                f"{row['log_loss']:.4f} against {row['two_means_log_loss']:.4f}."
-            )
-        rate, error, bins = row["logged_rate"], 2 / sqrt(count), len(row["calibration"])
-        if abs(row["simulated_rate"] / rate - 1) > max(_RATE_ERROR, error):
-            yield (
-                f"On {rows}, the simulated rate of {name} is {row['simulated_rate']:.4f}, and the "
-                f"logged one {rate:.4f}."
-            )
-        elif row["calibration_error"] / rate > max(_RATE_ERROR, error * sqrt(bins)):
-            yield (
-                f"On {rows}, {name} has the right rate but is not calibrated: its probabilities "
-                f"are off by {row['calibration_error']:.4f} on average, at a rate of {rate:.4f}."
-            )
-        logged, sampled = row["logged_given"], row["simulated_given"]
-        other = max(logged, key=lambda other: abs(logged[other] - (sampled[other] or 0)))
-        if abs(logged[other] - (sampled[other] or 0)) > max(_SHARE_ERROR, error / 2):
-            yield (
-                f"On {rows}, {name} comes with {other} {logged[other]:.0%} of the time, and in the "
-                f"simulator {sampled[other] or 0:.0%}."
-            )
-    auc, baseline = metrics["user_auc"][primary], metrics["item_mean_user_auc"][primary]
-    if auc is not None and auc < baseline + _MIN_USER_AUC_GAIN:
+    for name, behaviour in behaviours.items():
+        yield from _check_behaviour(name, behaviour, rows)
+    auc, baseline = behaviours[primary].simulator.user_auc, behaviours[primary].item_mean.user_auc
+    if auc is not None and baseline is not None and auc < baseline + _MIN_USER_AUC_GAIN:
         yield (
             f"On {rows}, it shows little personal taste. It ranks one user's items for {primary} "
             f"with an AUC of {auc:.3f}, and the items' means alone give {baseline:.3f}."
         )
 
 
-def _check_drift(drift: Mapping[str, Any], primary: str) -> Iterator[str]:
-    for name, (before, *_, after) in drift["rates"].items():
-        if abs(after - before) > _DRIFT * before:
+def _check_behaviour(name: str, behaviour: BehaviourReport, rows: str) -> Iterator[str]:
+    """A gap in a rate or a share counts only where it is also over twice its sampling error."""
+    simulator, baseline = behaviour.simulator, behaviour.two_means
+    if simulator.auc is None or baseline.auc is None:
+        return
+    if simulator.auc < baseline.auc:
+        yield (
+            f"On {rows}, {name} is ranked worse than by the two-means baseline: AUC "
+            f"{simulator.auc:.3f} against {baseline.auc:.3f}."
+        )
+    elif simulator.log_loss > (1 + _LOSS_ERROR) * baseline.log_loss:
+        yield (
+            f"On {rows}, {name} has a higher log loss than the two-means baseline: "
+            f"{simulator.log_loss:.4f} against {baseline.log_loss:.4f}."
+        )
+
+    rate = behaviour.logged_rate
+    noise = 2 / sqrt(behaviour.positives)
+    noise_of_bins = noise * sqrt(len(simulator.calibration))
+    if abs(behaviour.simulated_rate / rate - 1) > max(_RATE_ERROR, noise):
+        yield (
+            f"On {rows}, the simulated rate of {name} is {behaviour.simulated_rate:.4f}, and the "
+            f"logged one {rate:.4f}."
+        )
+    elif simulator.calibration_error / rate > max(_RATE_ERROR, noise_of_bins):
+        yield (
+            f"On {rows}, {name} has the right rate but is not calibrated: its probabilities "
+            f"are off by {simulator.calibration_error:.4f} on average, at a rate of {rate:.4f}."
+        )
+
+    logged = {other: share or 0 for other, share in behaviour.logged_given.items()}
+    simulated = {other: share or 0 for other, share in behaviour.simulated_given.items()}
+    worst = max(logged, key=lambda other: abs(logged[other] - simulated[other]))
+    if abs(logged[worst] - simulated[worst]) > max(_SHARE_ERROR, noise / 2):
+        yield (
+            f"On {rows}, {name} comes with {worst} {logged[worst]:.0%} of the time, and in the "
+            f"simulator {simulated[worst]:.0%}."
+        )
+
+
+def _check_drift(drift: DriftReport, primary: str) -> Iterator[str]:
+    for name, rates in drift.rates.items():
+        before, after = rates[0], rates[-1]
+        if abs(after - before) > _DRIFT_ERROR * before:
             yield f"In a long rollout, the rate of {name} drifts from {before:.4f} to {after:.4f}."
-    if drift["correlation"] is not None and drift["correlation"] < _MIN_CORRELATION:
+    if drift.correlation is not None and drift.correlation < _MIN_CORRELATION:
         yield (
             f"Over a long rollout, users lose their identity: their propensity for {primary} has "
-            f"a correlation of {drift['correlation']:.2f} with what it was."
+            f"a correlation of {drift.correlation:.2f} with what it was."
         )
 
 
@@ -132,34 +204,39 @@ def _check_sessions(evidence: Evidence) -> Iterator[str]:
     if evidence.logged_lengths is None:
         yield "The log has no timestamps or no users, so sessions and returns cannot be checked."
         return
-    logged, simulated = map(mean_length, (evidence.logged_lengths, evidence.simulated_lengths))
-    if evidence.report.get("partial"):
+    logged = mean_length(evidence.logged_lengths)
+    simulated = mean_length(evidence.simulated_lengths)
+    if evidence.report.partial:
         yield f"{PARTIAL_LOG} So session lengths are unchecked, and returns are too slow."
-    elif (distance := evidence.depth_distance) is not None:
-        if distance > _RETURN_DISTANCE:
+    elif evidence.depth_distance is not None:
+        if evidence.depth_distance > _MAX_TOTAL_VARIATION:
             yield (
-                f"Under the fitted leave rule, simulated session lengths are {distance:.3f} in "
-                "total variation from the held-out ones."
+                "Under the fitted leave rule, simulated session lengths are "
+                f"{evidence.depth_distance:.3f} in total variation from the held-out ones."
             )
-    elif not 1 / _LENGTH_RATIO < simulated / logged < _LENGTH_RATIO:
+    elif not 1 / _MAX_LENGTH_RATIO < simulated / logged < _MAX_LENGTH_RATIO:
         yield (
             f"A simulated session has {simulated:.1f} items on average, and a logged one "
             f"{logged:.1f}. Leaving is a rule, not a fit: do not read depth as a forecast."
         )
-    returns = evidence.report["returns"]
-    yield from unobserved_days_notes(returns)
-    if returns["total_variation"] is None:
+
+
+def _check_returns(returns: ReturnReport) -> Iterator[str]:
+    yield from extrapolation_notes(returns)
+    if returns.total_variation is None:
         yield "No held-out user came back, so the return model cannot be checked."
         return
-    if returns["total_variation"] > _RETURN_DISTANCE:
+    assert returns.log_likelihood is not None
+    assert returns.constant_log_likelihood is not None
+    if returns.total_variation > _MAX_TOTAL_VARIATION:
         yield (
-            f"Simulated return days are {returns['total_variation']:.3f} in total variation from "
+            f"Simulated return days are {returns.total_variation:.3f} in total variation from "
             "the logged ones."
         )
-    if returns["log_likelihood"] <= returns["constant_log_likelihood"]:
+    if returns.log_likelihood <= returns.constant_log_likelihood:
         yield "The return model is no better than one hazard for everyone on each day."
-    if not 0.5 < returns["fitted_lambda"] < 2:
+    if not 0.5 < returns.fitted_lambda < 2:
         yield (
             "The retention task assumes that a good session brings a user back, with λ = 1. The "
-            f"log puts λ at {returns['fitted_lambda']:.3f}."
+            f"log puts λ at {returns.fitted_lambda:.3f}."
         )

@@ -1,13 +1,12 @@
 """Measuring how far users' response rates drift over a long rollout."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.simulator.fidelity.metrics import finite_or_none
+from kuaisim.simulator.report import DriftReport
 from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
 
 _USERS, _SLATE, _PROBES = 512, 6, 64
@@ -15,7 +14,7 @@ _REQUESTS = (0, 1, 2, 5, 10, 15, 20, 30, 50, 75, 100)
 """Users are probed after these numbers of requests. The last is an env's longest session."""
 
 
-def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
+def drift(model: ResponseModel, dataset: Dataset, seed: int) -> DriftReport:
     """Show users items drawn from the log, once with the default `kappa` and once with 1.
 
     A user's propensity is their mean probability of a behaviour over fixed probe items.
@@ -24,15 +23,15 @@ def drift(model: ResponseModel, dataset: Dataset, seed: int) -> dict[str, Any]:
     start = model.start(dataset.rows)
     held, free = (_propensities(model, start, dataset, kappa, seed) for kappa in (KAPPA, 1.0))
     before, after = held[0, :, primary], held[-1, :, primary]
-    return {
-        "items": _REQUESTS[-1] * _SLATE,
-        "propensity_before": float(before.mean()),
-        "propensity_after": float(after.mean()),
-        "correlation": finite_or_none(_correlation(before, after)),
-        "requests": _REQUESTS,
-        "rates": dict(zip(names, held.mean(1).T.tolist(), strict=True)),
-        "free_rates": dict(zip(names, free.mean(1).T.tolist(), strict=True)),
-    }
+    return DriftReport(
+        items=_REQUESTS[-1] * _SLATE,
+        propensity_before=float(before.mean()),
+        propensity_after=float(after.mean()),
+        correlation=finite_or_none(_correlation(before, after)),
+        requests=list(_REQUESTS),
+        rates=dict(zip(names, held.mean(1).T.tolist(), strict=True)),
+        free_rates=dict(zip(names, free.mean(1).T.tolist(), strict=True)),
+    )
 
 
 def _correlation(first: Tensor, second: Tensor) -> Tensor:

@@ -1,8 +1,5 @@
 """Measuring how well a fitted model predicts held-out rows, logged or randomised."""
 
-from collections import defaultdict
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,48 +12,51 @@ from kuaisim.simulator.correction import CorrectedResponses, Correction, Respons
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.fidelity.metrics import (
+    accuracy,
     auc,
-    behaviour_metrics,
     finite_or_none,
     two_means,
-    user_auc,
 )
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.models.training import predict, predict_rows
+from kuaisim.simulator.report import (
+    AmountReport,
+    BehaviourReport,
+    SessionLengths,
+    UnbiasedReport,
+    ValidationReport,
+)
 from kuaisim.simulator.response import select
-from kuaisim.simulator.simulator import StoredLog
+from kuaisim.simulator.stored_log import StoredLog
 
 _DRAWS, _DRAWS_PER_ROW = 500_000, 20
 """Feedback is drawn repeatedly, up to either limit, so that rare behaviours occur together."""
+_CHUNK_ROWS = 8192
 
 
-def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> dict[str, Any]:
-    """Return the metrics for model selection: the `loss` per row, and each behaviour's `auc`."""
+def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> ValidationReport:
     known, valid = dataset.select(~split.test), split.valid[~split.test]
     logged, scores = known.rows.feedback[valid].float(), predict(model, known)[valid]
     aucs = map(auc, logged.T, _marginals(model, scores).T)
-    return {
-        "loss": model.link.loss_per_row(scores, logged),
-        "auc": dict(zip(dataset.behaviours.names, aucs, strict=True)),
-    }
+    return ValidationReport(
+        loss=model.link.loss_per_row(scores, logged),
+        auc=dict(zip(dataset.behaviours.names, aucs, strict=True)),
+    )
 
 
 def on_test_rows(
-    model: FittedModel,
-    dataset: Dataset,
-    split: Split,
-    catalogue: Catalogue,
-    seed: int,
-    amounts: AmountModel | None = None,
-) -> dict[str, Any]:
-    rows, past_lengths, test = dataset.rows, dataset.past_lengths(), split.test
+    model: FittedModel, log: StoredLog, catalogue: Catalogue, amounts: AmountModel | None, seed: int
+) -> tuple[dict[str, BehaviourReport], dict[str, AmountReport] | None]:
+    """Return the reports of the behaviours, and of the amounts that come with their draws."""
+    dataset, test = log.dataset, log.split.test
+    rows, past_lengths = dataset.rows, dataset.past_lengths()
 
     def predicted(seen: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         scores = predict_rows(model, rows, seen)[test]
         return scores, {
-            "": _marginals(model, scores),
-            "two_means_": two_means(rows, seen, split.valid, test, catalogue),
-            "item_mean_": catalogue.item_rates[rows.items[test]],
+            "simulator": _marginals(model, scores),
+            "two_means": two_means(rows, seen, log.split.valid, test, catalogue),
+            "item_mean": catalogue.item_rates[rows.items[test]],
         }
 
     scores, predictions = predicted(past_lengths)
@@ -64,64 +64,44 @@ def on_test_rows(
     # first. Otherwise a click would raise the predictions of later rows, and so rank below them.
     firsts = rows.lengths.scatter_reduce(0, rows.users[test], past_lengths[test], "amin")
     _, from_first = predicted(firsts[rows.users].where(test, past_lengths))
-    scores = scores.repeat(draws_per_row(len(scores)), 1)
+    scores = scores.repeat(_draws_per_row(len(scores)), 1)
     drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
-    report = response_metrics(
-        tested := rows.select(test), predictions, from_first, drawn, catalogue
-    )
-    if amounts is not None:
-        feedback = drawn.view(-1, *tested.feedback.shape).transpose(0, 1)
-        report["amounts"] = amount_report(amounts, dataset.amounts, tested, feedback, seed)
-    return report
+    tested = rows.select(test)
+    behaviours = _behaviour_reports(tested, predictions, from_first, drawn, catalogue)
+    if amounts is None:
+        return behaviours, None
+    feedback = drawn.view(-1, *tested.feedback.shape).transpose(0, 1)
+    return behaviours, amount_report(amounts, dataset.amounts, tested, feedback, seed)
 
 
-def draws_per_row(rows: int) -> int:
-    return min(max(1, _DRAWS // rows), _DRAWS_PER_ROW)
+def amounts_of_choices(
+    amounts: AmountModel | None, log: StoredLog, seed: int
+) -> dict[str, AmountReport] | None:
+    """Check the amounts of a log of positives, on the test rows that are first choices."""
+    dataset = log.dataset
+    rows = dataset.rows.select(log.split.test & dataset.rows.first_showings())
+    if amounts is None or not len(rows):
+        return None
+    feedback = rows.feedback[:, None].float().expand(-1, _draws_per_row(len(rows)), -1)
+    return amount_report(amounts, dataset.amounts, rows, feedback, seed)
 
 
-def session_lengths(dataset: Dataset) -> dict[str, list[int]] | None:
+def known_item_share(dataset: Dataset, split: Split) -> float | None:
+    """Return the share of the test days' primary responses that go to the training days' items."""
+    rows = dataset.rows
+    items = rows.items[split.test & rows.feedback[:, dataset.behaviours.primary_index]]
+    if dataset.split != "days" or not len(items):
+        return None
+    return float(torch.isin(items, rows.items[split.train].unique()).float().mean())
+
+
+def session_lengths(dataset: Dataset) -> SessionLengths | None:
     if not dataset.timed or dataset.anonymous:
         return None
     keys = dataset.session_keys.unique(return_inverse=True)[1]
     lengths = (keys * dataset.rows.n_users + dataset.rows.users).unique(return_counts=True)[1]
     rows, sessions = lengths.unique(return_counts=True)
-    return {"rows": rows.tolist(), "sessions": sessions.tolist()}
-
-
-def response_metrics(
-    rows: Histories,
-    predictions: dict[str, Tensor],
-    for_ranking: dict[str, Tensor],
-    drawn: Tensor,
-    catalogue: Catalogue,
-) -> dict[str, Any]:
-    """Return each metric by behaviour. A baseline's has its key as a prefix: `two_means_auc`.
-
-    The per-user AUC uses the predictions `for_ranking`, and compares rows of the same context.
-    """
-    names, logged, groups = catalogue.behaviours.names, rows.feedback.float(), rows.groups()
-    report: dict[str, dict[str, Any]] = defaultdict(dict)
-    for index, name in enumerate(names):
-        labels = logged[:, index]
-        report["positives"][name] = int(labels.sum())
-        report["logged_rate"][name] = labels.mean().item()
-        report["simulated_rate"][name] = predictions[""][:, index].mean().item()
-        for prefix, probabilities in predictions.items():
-            found = behaviour_metrics(labels, probabilities[:, index])
-            found["user_auc"] = user_auc(labels, for_ranking[prefix][:, index], groups)
-            for metric, value in found.items():
-                report[prefix + metric][name] = value
-        for key, feedback in (("logged_given", logged), ("simulated_given", drawn)):
-            shares = feedback[feedback[:, index] > 0].mean(0)
-            report[key][name] = dict(zip(names, map(finite_or_none, shares), strict=True))
-    return dict(report)
-
-
-def _marginals(model: FittedModel, scores: Tensor) -> Tensor:
-    return torch.cat([model.link.marginals(part) for part in scores.split(16_384)])
-
-
-_CHUNK_ROWS = 8192
+    return SessionLengths(rows.tolist(), sessions.tolist())
 
 
 def on_unbiased_rows(
@@ -131,15 +111,17 @@ def on_unbiased_rows(
     exposure: ExposureModel,
     correction: Correction | None,
     seed: int,
-) -> dict[str, Any] | None:
+) -> UnbiasedReport | None:
     """Predict the rows that did not fit the correction, as an env does when an episode begins."""
     dataset = log.dataset
-    if dataset.unbiased is None or not len(rows := dataset.unbiased.rows):
+    if dataset.unbiased is None or not len(dataset.unbiased.rows):
         return None
+    rows = dataset.unbiased.rows
     if correction is not None:
         rows = split_randomised(dataset)[1] or rows
     state, factors = model.start(dataset.rows), exposure.factors(dataset.rows)
-    rng, repeats = generator(seed, "draws"), draws_per_row(len(rows))
+    rng = generator(seed, "draws")
+    repeats = _draws_per_row(len(rows))
     corrected, uncorrected = torch.empty(2, *rows.feedback.shape)
     drawn = []
 
@@ -161,19 +143,60 @@ def on_unbiased_rows(
             feedback = served.draw(*given, slates, noise, slates >= 0)
             drawn.append(feedback[0].flatten(0, 1))
     predictions = {
-        "": corrected,
-        "uncorrected_": uncorrected,
-        "two_means_": _two_means(log, rows, catalogue),
-        "item_mean_": catalogue.item_rates[rows.items],
+        "simulator": corrected,
+        "uncorrected": uncorrected,
+        "two_means": _two_means(log, rows, catalogue),
+        "item_mean": catalogue.item_rates[rows.items],
     }
-    return {
-        "rows": len(rows),
-        "randomised": dataset.randomised,
-        "uncorrected_rate": dict(
-            zip(dataset.behaviours.names, uncorrected.mean(0).tolist(), strict=True)
-        ),
-        **response_metrics(rows, predictions, predictions, torch.cat(drawn), catalogue),
-    }
+    behaviours = _behaviour_reports(rows, predictions, predictions, torch.cat(drawn), catalogue)
+    return UnbiasedReport(len(rows), behaviours, dataset.randomised)
+
+
+def _behaviour_reports(
+    rows: Histories,
+    predictions: dict[str, Tensor],
+    for_ranking: dict[str, Tensor],
+    drawn: Tensor,
+    catalogue: Catalogue,
+) -> dict[str, BehaviourReport]:
+    """Score each predictor's (R, F) probabilities. The keys are fields of `BehaviourReport`.
+
+    The per-user AUC uses the predictions `for_ranking`, and compares rows of the same context.
+    """
+    names, logged, groups = catalogue.behaviours.names, rows.feedback.float(), rows.groups()
+
+    def shares_given(feedback: Tensor, behaviour: int) -> dict[str, float | None]:
+        shares = feedback[feedback[:, behaviour] > 0].mean(0)
+        return dict(zip(names, map(finite_or_none, shares), strict=True))
+
+    uncorrected_rates = [None] * len(names)
+    if "uncorrected" in predictions:
+        uncorrected_rates = predictions["uncorrected"].mean(0).tolist()
+    reports = {}
+    for index, name in enumerate(names):
+        labels = logged[:, index]
+        accuracies = {
+            predictor: accuracy(labels, table[:, index], for_ranking[predictor][:, index], groups)
+            for predictor, table in predictions.items()
+        }
+        reports[name] = BehaviourReport(
+            positives=int(labels.sum()),
+            logged_rate=labels.mean().item(),
+            simulated_rate=predictions["simulator"][:, index].mean().item(),
+            uncorrected_rate=uncorrected_rates[index],
+            logged_given=shares_given(logged, index),
+            simulated_given=shares_given(drawn, index),
+            **accuracies,
+        )
+    return reports
+
+
+def _draws_per_row(rows: int) -> int:
+    return min(max(1, _DRAWS // rows), _DRAWS_PER_ROW)
+
+
+def _marginals(model: FittedModel, scores: Tensor) -> Tensor:
+    return torch.cat([model.link.marginals(part) for part in scores.split(16_384)])
 
 
 def _by_context(rows: Histories) -> list[tuple[Tensor, Tensor]]:
@@ -192,9 +215,12 @@ def _two_means(log: StoredLog, extra: Histories, catalogue: Catalogue) -> Tensor
     def joined(logged: Tensor, others: Tensor) -> Tensor:
         return torch.cat([logged, others])[order]
 
-    columns = (
-        joined(getattr(rows, it), getattr(extra, it)) for it in ("users", "items", "feedback")
+    both = Histories(
+        rows.n_users,
+        joined(rows.users, extra.users),
+        joined(rows.items, extra.items),
+        joined(rows.feedback, extra.feedback),
     )
     seen = joined(log.dataset.past_lengths(), rows.lengths[extra.users])
     valid = joined(log.split.valid, torch.zeros(len(extra), dtype=torch.bool))
-    return two_means(Histories(rows.n_users, *columns), seen, valid, order >= len(rows), catalogue)
+    return two_means(both, seen, valid, order >= len(rows), catalogue)

@@ -1,6 +1,7 @@
-"""Metrics of (R,) predicted probabilities of one behaviour. An undefined metric is None."""
+"""Metrics of (R,) predicted probabilities of one behaviour, and the two-means baseline.
 
-from typing import Any
+An undefined metric is None.
+"""
 
 import pandas as pd
 import torch
@@ -9,20 +10,23 @@ from torch.nn.functional import binary_cross_entropy
 
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.report import Accuracy, CalibrationBin
 from kuaisim.simulator.solvers import logistic_regression
 
 _BINS, _POSITIVES_PER_BIN = 10, 10
 
 
-def behaviour_metrics(labels: Tensor, predictions: Tensor) -> dict[str, Any]:
-    points = calibration(labels, predictions)
-    gaps = (abs(point["predicted"] - point["logged"]) * point["rows"] for point in points)
-    return {
-        "auc": auc(labels, predictions),
-        "log_loss": binary_cross_entropy(predictions.clamp(1e-7, 1 - 1e-7), labels).item(),
-        "calibration": points,
-        "calibration_error": sum(gaps) / len(labels),
-    }
+def accuracy(labels: Tensor, predictions: Tensor, for_ranking: Tensor, groups: Tensor) -> Accuracy:
+    """Score `predictions`. The per-user AUC uses those `for_ranking`, within each of `groups`."""
+    bins = calibration(labels, predictions)
+    gaps = (abs(part.predicted - part.logged) * part.rows for part in bins)
+    return Accuracy(
+        auc=auc(labels, predictions),
+        log_loss=binary_cross_entropy(predictions.clamp(1e-7, 1 - 1e-7), labels).item(),
+        calibration=bins,
+        calibration_error=sum(gaps) / len(labels),
+        user_auc=user_auc(labels, for_ranking, groups),
+    )
 
 
 def auc(labels: Tensor, predictions: Tensor) -> float | None:
@@ -45,7 +49,7 @@ def group_aucs(labels: Tensor, predictions: Tensor, groups: Tensor) -> Tensor:
     return (won / pairs)[pairs > 0]
 
 
-def calibration(labels: Tensor, predictions: Tensor) -> list[dict[str, float]]:
+def calibration(labels: Tensor, predictions: Tensor) -> list[CalibrationBin]:
     """Group the rows by prediction into up to 10 equal bins. A rare behaviour gets fewer bins."""
     count = min(_BINS, max(1, int(labels.sum()) // _POSITIVES_PER_BIN))
     # The edges are values, so that equal predictions share a bin whatever the order of the rows.
@@ -53,7 +57,7 @@ def calibration(labels: Tensor, predictions: Tensor) -> list[dict[str, float]]:
     bins = torch.bucketize(predictions.contiguous(), edges, right=True)
     sums = (bins.bincount(values.double()).tolist() for values in (predictions, labels))
     return [
-        {"rows": rows, "predicted": predicted / rows, "logged": logged / rows}
+        CalibrationBin(rows, predicted / rows, logged / rows)
         for rows, predicted, logged in zip(bins.bincount().tolist(), *sums, strict=True)
         if rows
     ]

@@ -1,7 +1,6 @@
 """The response model of a log of positives, and its fit: which items each user chooses."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +12,10 @@ from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers, weighted_sample
+from kuaisim.simulator.observation import HISTORY
+from kuaisim.simulator.report import ChoiceReport
 from kuaisim.simulator.response import Preset, ResponseModel, State, select
-from kuaisim.simulator.slate_effects import MIN_ROWS, WINDOW, repeat_report
+from kuaisim.simulator.slate_effects import MIN_ROWS, RepeatEffect, RepeatModel
 from kuaisim.simulator.solvers import minimise
 
 RANK = 64
@@ -187,40 +188,46 @@ def _calibrate(model: ChoiceModel, dataset: Dataset, split: Split) -> None:
     model.log_shares = (powers @ counts).log_softmax(0)
 
 
-def choice_report(model: ChoiceModel, dataset: Dataset, split: Split) -> dict[str, Any]:
+def choice_report(model: ChoiceModel, dataset: Dataset, split: Split) -> ChoiceReport:
     """Rank the items that are new to each user, and count those that they chose on test rows."""
     past, later = dataset.rows.select(~split.test), dataset.rows.select(split.test)
     users = _sample(later, len(dataset.item_ids))
-    had, chose = (_marks(it, users, len(dataset.item_ids)) for it in (past, later))
-    top, precisions = min(TOP, had.shape[1]), {}
-    logits = model.log_choices(select(model.start(past), users), None)
-    for name, scores in {"precision": logits, "popularity_precision": model.log_shares}.items():
+    had, chose = (_marks(rows, users, len(dataset.item_ids)) for rows in (past, later))
+    top = min(TOP, had.shape[1])
+
+    def precision(scores: Tensor) -> float:
         best = scores.expand_as(had).masked_fill(had, -torch.inf).topk(top).indices
-        precisions[name] = float((chose & ~had).gather(1, best).float().mean())
-    return {
-        "rate": stated_rate(dataset),
-        "rate_is_stated": bool(dataset.random_rates),
-        "users": len(users),
-        "top": top,
-        **precisions,
-        "repeat_share": float((chose & had).sum() / chose.sum()),
-    }
+        return float((chose & ~had).gather(1, best).float().mean())
+
+    return ChoiceReport(
+        rate=stated_rate(dataset),
+        rate_is_stated=bool(dataset.random_rates),
+        users=len(users),
+        top=top,
+        precision=precision(model.log_choices(select(model.start(past), users), None)),
+        popularity_precision=precision(model.log_shares),
+        repeat_share=float((chose & had).sum() / chose.sum()),
+    )
 
 
-def fit_choice_repeats(model: ChoiceModel, dataset: Dataset, split: Split) -> dict[str, Any] | None:
+def fit_choice_repeats(model: ChoiceModel, dataset: Dataset, split: Split) -> RepeatModel | None:
     """Compare how often the validation rows repeat a recent item with how often the model would."""
     past, later = dataset.rows.select(split.train), dataset.rows.select(split.valid)
-    users, n_items = _sample(later, len(dataset.item_ids)), len(dataset.item_ids)
-    recent, chose = (
-        _marks(past.select(past.ages < WINDOW), users, n_items),
-        _marks(later, users, n_items),
-    )
-    if (repeats := int((recent & chose).sum())) < MIN_ROWS:
+    n_items = len(dataset.item_ids)
+    users = _sample(later, n_items)
+    recent = _marks(past.select(past.ages < HISTORY), users, n_items)
+    chose = _marks(later, users, n_items)
+    repeats = int((recent & chose).sum())
+    if repeats < MIN_ROWS:
         return None
     logits = model.log_choices(select(model.start(past), users), None)
-    inside, outside = (logits.masked_fill(it, -torch.inf).logsumexp(1) for it in (~recent, recent))
+    inside = logits.masked_fill(~recent, -torch.inf).logsumexp(1)
+    outside = logits.masked_fill(recent, -torch.inf).logsumexp(1)
     shift = _level((inside - outside).repeat_interleave(chose.sum(1)), repeats / int(chose.sum()))
-    return repeat_report([0, repeats], [[0], [shift]], dataset.behaviours.names)
+    return RepeatModel(
+        after_no_response=RepeatEffect(rows=0, shifts=None),  # Every logged row is a response.
+        after_response=RepeatEffect.of(repeats, [shift], dataset.behaviours.names),
+    )
 
 
 def _level(logits: Tensor, rate: float) -> float:

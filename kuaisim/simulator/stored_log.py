@@ -1,0 +1,72 @@
+"""What a simulator keeps of its log, so that it can be refitted and rankers can be tested on it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from kuaisim.core.serialization import Bundle, Part
+from kuaisim.data.dataset import Dataset, Split
+from kuaisim.data.history import Histories
+from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.exposure import Block
+from kuaisim.simulator.report import FitReport
+
+
+@dataclass(frozen=True)
+class StoredLog:
+    dataset: Dataset
+    """Once stored, it has the order of each user's rows, but not their times."""
+    split: Split
+    block: Block
+
+    def stored(self) -> dict[str, Part]:
+        """Return the files. The logged rows themselves are the simulator's `histories`."""
+        dataset = self.dataset
+        block = {"block_users": self.block.users, "block_items": self.block.items}
+        tensors = {"order": dataset.past_lengths().int(), **vars(self.split), **block}
+        if dataset.propensities is not None:
+            tensors["propensities"] = dataset.propensities
+        parts: dict[str, Part] = {"log": tensors}
+        if dataset.unbiased is not None and dataset.randomised:
+            parts["randomised"] = dataset.unbiased.rows.tensors()
+        return parts
+
+    @classmethod
+    def from_stored(
+        cls, bundle: Bundle, catalogue: Catalogue, rows: Histories, report: FitReport
+    ) -> Self:
+        tensors = bundle.tensors("log")
+        if report.choices is not None:
+            rates = {catalogue.behaviours.primary: report.choices.rate}
+        else:
+            assert report.correction is not None
+            rates = report.correction.stated_rates
+        dataset = Dataset(
+            name=bundle.about["name"],
+            behaviours=catalogue.behaviours,
+            user_ids=catalogue.user_ids,
+            item_ids=catalogue.item_ids,
+            user_attributes=catalogue.user_attributes,
+            item_attributes=catalogue.item_attributes,
+            contexts=catalogue.contexts,
+            timed=False,
+            split=report.split,
+            random_rates=rates,
+            amounts=tuple(catalogue.amounts),
+            positives_only=report.choices is not None,
+            propensities=tensors.get("propensities"),
+            **_untimed(rows, tensors["order"]),
+        )
+        if "randomised" in bundle.parts:
+            random = Histories(rows.n_users, **bundle.tensors("randomised"))
+            unbiased = replace(dataset, propensities=None, **_untimed(random, random.positions))
+            dataset = replace(dataset, unbiased=unbiased, randomised=True)
+        split = Split(tensors["train"], tensors["valid"], tensors["test"])
+        return cls(dataset, split, Block(tensors["block_users"], tensors["block_items"]))
+
+
+def _untimed(rows: Histories, order: Tensor) -> dict[str, Any]:
+    zeros = torch.zeros(len(rows), dtype=torch.int64)
+    return {"rows": rows, "times": order.long(), "days": zeros, "session_keys": zeros}
