@@ -16,9 +16,14 @@ HISTORY = 50
 PADDING = -1
 """Marks an empty position in the history, or a user who is not in the catalogue."""
 
-USER, REQUEST, SESSION, GAP = range(4)
-"""These columns hold the user's index, the request's index in the session, the session's index, and
-the days between the last two sessions. The last three start at 0."""
+USER = 0
+"""This column holds the user's index."""
+REQUEST = 1
+"""This column holds the request's index in the session, from 0."""
+SESSION = 2
+"""This column holds the session's index in the episode, from 0."""
+GAP = 3
+"""This column holds the days between the last two sessions. It is 0 in the first session."""
 PROGRESS = slice(REQUEST, GAP + 1)
 ITEMS = slice(4, 4 + HISTORY)
 """These H columns hold the last items' indices, oldest first, padded on the left with `PADDING`."""
@@ -35,7 +40,8 @@ def first_observations(histories: Histories) -> Tensor:
     observations[:, ITEMS] = PADDING
     ages = histories.ages
     visible = ages < HISTORY
-    rows, positions = histories.select(visible), HISTORY - 1 - ages[visible]
+    rows = histories.select(visible)
+    positions = HISTORY - 1 - ages[visible]
     observations[rows.users, ITEMS.start + positions] = rows.items.int()
     observations[rows.users, FEEDBACK.start + positions] = pack(rows.feedback)
     return observations
@@ -44,7 +50,8 @@ def first_observations(histories: Histories) -> Tensor:
 def observations_before(histories: Histories, users: Tensor, lengths: Tensor) -> Tensor:
     """Return the observations of (B,) users who have had only their first (B,) `lengths` rows."""
     observations = torch.zeros(len(users), WIDTH, dtype=torch.int32)
-    observations[:, USER], observations[:, ITEMS] = users, PADDING
+    observations[:, USER] = users
+    observations[:, ITEMS] = PADDING
     positions = lengths[:, None] + torch.arange(-HISTORY, 0)
     visible = positions >= 0
     rows = (histories.starts[users, None] + positions)[visible]

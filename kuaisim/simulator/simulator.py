@@ -15,8 +15,7 @@ from torch import Tensor
 from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugins.interactive import InteractivePlugins
-from kuaisim.core.plugins.sources import plugins_in, plugins_to_send, source_digest
+from kuaisim.core.plugins.sources import SentPlugins, plugins_in, plugins_to_send, source_digest
 from kuaisim.core.seeding import one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format
 from kuaisim.data.history import Histories
@@ -304,7 +303,7 @@ def drop_stored_form(simulator: Simulator, folder: Location) -> None:
     simulator._stored = folder
 
 
-def _unpickled(stored: Bundle | Location, plugins: InteractivePlugins) -> Simulator:
+def _unpickled(stored: Bundle | Location, plugins: SentPlugins) -> Simulator:
     plugins.install()
     return Simulator(stored) if isinstance(stored, Bundle) else Simulator.by_reference(stored)
 

@@ -1,8 +1,9 @@
 """The response models, by name."""
 
-from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.errors import InputError
+from kuaisim.core.plugins.choices import PluginKind
 from kuaisim.core.plugins.interactive import name_of
-from kuaisim.core.plugins.loading import is_plugin, load_class
+from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.known_truth import GroundTruthModel, LabelMatrixModel
@@ -35,20 +36,19 @@ MODELS: dict[str, type[ResponseModel]] = {
 }
 """The built-in models that a stored simulator can name."""
 
+_LOOKUP = PluginKind("model", FittedModel, FITTED)
+
 
 def fitted_model(name: str) -> type[FittedModel]:
     """Find a built-in model that can be fitted, or a plug-in."""
-    if not is_plugin(name):
-        if name not in FITTED:
-            raise unknown("model", name, FITTED)
-        return FITTED[name]
-    kind: type[FittedModel] = load_class(name, FittedModel)
+    kind: type[FittedModel] = _LOOKUP.class_of(name)
     if not issubclass(kind.settings_type, FittedSettings):
         raise InputError(f"{name} must set settings_type to FittedSettings or a subclass of it.")
     return kind
 
 
 def stored_model(name: str) -> type[ResponseModel]:
+    """Find the model that a stored simulator names, which need not be one that can be fitted."""
     if is_plugin(name):
         return fitted_model(name)
     if name not in MODELS:
