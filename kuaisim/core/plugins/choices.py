@@ -1,4 +1,4 @@
-"""Settings that choose a plug-in and give its options.
+"""Finding a plug-in of any kind by its name, and the settings that choose one with its options.
 
 A choice is a built-in name, `package.module:Class`, or a mapping with one of those under `name`
 and the options beside it. In Python it may also be a class or an instance. A parsed choice is
@@ -33,87 +33,32 @@ class Configurable:
     options: Options
 
 
-def as_data(value: Any) -> Any:
-    """Replace each class, function and plug-in instance by its name, and each path by its text."""
-    if isinstance(value, Configurable):
-        if not type(value).__init__.__module__.startswith("kuaisim."):  # Its arguments are lost.
-            raise InputError(_own_constructor(type(value)))
-        given = value.options.model_dump(exclude_unset=True)
-        return {"name": name_of(type(value)), **given}
-    if inspect.isclass(value) or inspect.isfunction(value):
-        return name_of(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {key: as_data(part) for key, part in value.items()}
-    return [as_data(part) for part in value] if isinstance(value, list | tuple | range) else value
-
-
 @dataclass(frozen=True)
 class PluginKind:
-    """One kind of plug-in, such as the scenarios."""
+    """One kind of plug-in, such as the scenarios.
+
+    `class_of` finds a class of any kind. The other methods are for the kinds that take options,
+    whose `base` is a `Configurable`.
+    """
 
     noun: str
     base: type[Any]
     built_in: Mapping[str, type[Any]]
 
-    def one(self, key: str) -> Any:
-        """Return the validator of a setting that holds a `Choice`."""
-        return field_validator(key, mode="before")(lambda it: it and self.parse(it))
-
-    def several(self, key: str) -> Any:
-        """Return the validator of a setting that holds `Choices`, or None for none."""
-        return field_validator(key, mode="before")(lambda it: self.parse_all(it) or None)
-
-    def parse(self, given: object, where: str = "") -> Choice:
-        name, options = self._parts(as_data(given))
-        cls = self.class_of(name)
-        name = next((key for key, it in self.built_in.items() if it is cls), name)
-        if not issubclass(cls.Options, self.base.Options) or "name" in cls.Options.model_fields:
-            raise InputError(
-                f"{cls.__name__}.Options must be a subclass of {self.base.__name__}.Options, and "
-                "have no option called `name`."
-            )
-        values = cls.Options.parse(options, where).model_dump(mode="json")
-        return {"name": name, **values} if values else name
-
-    def parse_all(self, given: object) -> Choices:
-        """Take one choice, a list of them, or a mapping from labels to their options."""
-        given, labelled = as_data(given), {}
-        if isinstance(given, dict) and "name" not in given:
-            for label, options in given.items():
-                options = {} if options is None else options
-                named = options if isinstance(options, dict) else {"name": options}
-                labelled[label] = {"name": label, **named}
-        elif given is not None:
-            for choice in given if isinstance(given, list) else [given]:
-                name = self._parts(choice)[0]
-                label = to_snake(self.class_of(name).__name__) if is_plugin(name) else name
-                if label in labelled:
-                    raise InputError(
-                        f"{label} is listed twice. Give each a label of its own, as in "
-                        f"{{first: {{name: {name}}}, second: {{name: {name}}}}}."
-                    )
-                labelled[label] = choice
-        for label in labelled:
-            if not str(label).isidentifier() or label == "name":
-                raise InputError(
-                    f"{label!r} cannot be a label. Use letters, digits and underscores, and put "
-                    f"the {self.noun} under it, as in {{mine: {{name: package.module:Class}}}}."
-                )
-        return {label: self.parse(labelled[label], label) for label in sorted(labelled)}
-
     def class_of(self, choice: Choice) -> Any:
-        name = self._parts(choice)[0]
-        if is_plugin(name) or "." in name or not self.built_in:
+        """Return the built-in class that a choice names, or load the user's own."""
+        name, _ = self._name_and_options(choice)
+        if name in self.built_in:
+            return self.built_in[name]
+        if is_plugin(name) or "." in name:  # With only dots, the error shows the right form.
             return load_class(name, self.base)
-        if name not in self.built_in:
-            problem = unknown(self.noun, name, self.built_in)
-            raise InputError(f"{problem} Name your own as package.module:Class.")
-        return self.built_in[name]
+        problem = unknown(self.noun, name, self.built_in)
+        raise InputError(f"{problem} Name your own as package.module:Class.")
 
     def build(self, choice: Choice, *arguments: object) -> Any:
-        cls, options = self.class_of(choice), self._parts(choice)[1]
+        """Construct the chosen class from these arguments and the choice's options."""
+        cls = self.class_of(choice)
+        _, options = self._name_and_options(choice)
         try:
             inspect.signature(cls).bind(*arguments, **options)
         except TypeError:
@@ -129,14 +74,103 @@ class PluginKind:
                 raise InputError(f"the {self.noun} {label}: {error}") from None
         return built
 
-    def _parts(self, choice: object) -> tuple[str, dict[str, Any]]:
+    def one(self, key: str) -> Any:
+        """Return the validator of a setting that holds a `Choice`, or None for the default."""
+
+        def parse_if_given(given: object) -> object:
+            return self.parse(given) if given else given
+
+        return field_validator(key, mode="before")(parse_if_given)
+
+    def several(self, key: str) -> Any:
+        """Return the validator of a setting that holds `Choices`, or None for none."""
+        return field_validator(key, mode="before")(lambda given: self.parse_all(given) or None)
+
+    def parse(self, given: object, where: str = "") -> Choice:
+        """Check a choice in any form, and return it as plain data with all its options."""
+        name, options = self._name_and_options(as_data(given))
+        cls = self.class_of(name)
+        for built_in_name, built_in_class in self.built_in.items():
+            if built_in_class is cls:
+                name = built_in_name
+                break
+        is_subclass = isinstance(cls.Options, type) and issubclass(cls.Options, self.base.Options)
+        if not is_subclass or "name" in cls.Options.model_fields:
+            raise InputError(
+                f"{cls.__name__}.Options must be a subclass of {self.base.__name__}.Options, and "
+                "have no option called `name`."
+            )
+        values = cls.Options.parse(options, where).model_dump(mode="json")
+        return {"name": name, **values} if values else name
+
+    def parse_all(self, given: object) -> Choices:
+        """Take one choice, a list of them, or a mapping from labels to their options."""
+        if given is None:
+            return {}
+        given = as_data(given)
+        if isinstance(given, dict) and "name" not in given:
+            labelled = {label: _named(label, options) for label, options in given.items()}
+        else:
+            labelled = self._with_default_labels(given if isinstance(given, list) else [given])
+        for label in labelled:
+            if not str(label).isidentifier() or label == "name":
+                raise InputError(
+                    f"{label!r} cannot be a label. Use letters, digits and underscores, and put "
+                    f"the {self.noun} under it, as in {{mine: {{name: package.module:Class}}}}."
+                )
+        return {label: self.parse(labelled[label], label) for label in sorted(labelled)}
+
+    def _with_default_labels(self, choices: list[Any]) -> dict[str, Any]:
+        """Label a built-in plug-in by its name, and a user's by its class in snake case."""
+        labelled = {}
+        for choice in choices:
+            name, _ = self._name_and_options(choice)
+            label = to_snake(self.class_of(name).__name__) if is_plugin(name) else name
+            if label in labelled:
+                raise InputError(
+                    f"{label} is listed twice. Give each a label of its own, as in "
+                    f"{{first: {{name: {name}}}, second: {{name: {name}}}}}."
+                )
+            labelled[label] = choice
+        return labelled
+
+    def _name_and_options(self, choice: object) -> tuple[str, dict[str, Any]]:
         options = dict(choice) if isinstance(choice, dict) else {"name": choice}
-        if not isinstance(name := options.pop("name", None), str):
+        name = options.pop("name", None)
+        if not isinstance(name, str):
             raise InputError(
                 f"expected the name of a {self.noun}, or a mapping with it under `name`, not "
                 f"{choice!r}."
             )
         return name, options
+
+
+def _named(label: str, value: object) -> dict[str, Any]:
+    """Turn what stands under a label into a choice. The label is its name, unless it has one."""
+    if value is None:
+        return {"name": label}
+    if isinstance(value, dict):
+        return {"name": label, **value}
+    return {"name": value}
+
+
+def as_data(value: Any) -> Any:
+    """Replace each class, function and plug-in instance by its name, and each path by its text."""
+    if isinstance(value, Configurable):
+        # Only the options are kept, so the arguments of another constructor would be lost.
+        if not type(value).__init__.__module__.startswith("kuaisim."):
+            raise InputError(_own_constructor(type(value)))
+        given = value.options.model_dump(exclude_unset=True)
+        return {"name": name_of(type(value)), **given}
+    if inspect.isclass(value) or inspect.isfunction(value):
+        return name_of(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {key: as_data(part) for key, part in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [as_data(part) for part in value]
+    return value
 
 
 def _own_constructor(cls: type) -> str:

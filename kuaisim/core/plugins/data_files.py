@@ -1,7 +1,8 @@
 """The data files that a user's modules have read, and whether those have changed since.
 
-Python reports each file that it opens, which includes those of NumPy, pickle and torch. It does not
-report one that a library opens in C. Of those, only Arrow's reading of Parquet is watched.
+Python tells an audit hook of each file that it opens, which includes those of NumPy, pickle and
+torch. It does not tell of one that a library opens in C. Of those, we watch only Arrow's reading of
+Parquet, by wrapping the class that does it.
 """
 
 import hashlib
@@ -14,28 +15,34 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_CHANGED = ""
+"""It stands for the digest of a file that changed after it was read, and matches no content."""
 
 _read_by: dict[str, dict[str, str]] = {}
 """For each watched module, the files that it has read, with their digests at the first read."""
 
 
-def watch_reads(module: str, afresh: bool = False) -> None:
-    """Record from now on which files the module reads. With `afresh`, forget the earlier ones."""
+def watch_reads(module: str) -> None:
+    """Record from now on which files the module reads."""
     is_first = not _read_by
-    if afresh or module not in _read_by:
-        _read_by[module] = {}
+    _read_by.setdefault(module, {})
     if is_first:
         sys.addaudithook(_record_open)
         _watch_parquet()
+
+
+def forget_reads(module: str) -> None:
+    """Start the module's record anew, as when it is about to run again."""
+    watch_reads(module)
+    _read_by[module] = {}
 
 
 def assume_read(module: str, files: Iterable[str], before: float) -> None:
     """Record files that the module read unwatched, some time before the Unix time `before`."""
     for file in files:
         with suppress(OSError, ValueError):
-            is_same = all(part.stat().st_ctime <= before for part in _parts(Path(file)))
-            _record(module, file, is_same)
+            has_changed = any(part.stat().st_ctime > before for part in _parts(Path(file)))
+            _record(module, file, has_changed)
 
 
 def has_read_changed_file(module: str) -> bool:
@@ -45,8 +52,8 @@ def has_read_changed_file(module: str) -> bool:
 def files_read(modules: Iterable[str]) -> dict[str, str]:
     """Return a digest of each file that these modules have read.
 
-    The digest is empty if the file has changed since. A path inside the working directory is
-    relative, so that it still holds in a moved project or in a Ray job's copy of it.
+    A path inside the working directory is relative, so that it still holds in a moved project or
+    in a Ray job's copy of it.
     """
     digests = {}
     for module in modules:
@@ -54,7 +61,7 @@ def files_read(modules: Iterable[str]) -> dict[str, str]:
             present = _digest(file)
             if present is not None:
                 name = file.removeprefix(f"{Path.cwd()}{os.sep}")
-                digests[name] = digest if present == digest else ""
+                digests[name] = digest if present == digest else _CHANGED
     return digests
 
 
@@ -83,7 +90,8 @@ def _watch_parquet() -> None:
     @wraps(create)
     def record_and_create(self: Any, path_or_paths: Any, *args: Any, **kwargs: Any) -> None:
         module = _reading_module(sys._getframe().f_back)
-        for path in path_or_paths if isinstance(path_or_paths, list) else [path_or_paths]:
+        paths = path_or_paths if isinstance(path_or_paths, list) else [path_or_paths]
+        for path in paths:
             if module and isinstance(path, str | Path):
                 _record(module, str(path))
         create(self, path_or_paths, *args, **kwargs)
@@ -91,32 +99,37 @@ def _watch_parquet() -> None:
     ParquetDataset.__init__ = record_and_create
 
 
-def _record(module: str, name: str, is_same: bool = True) -> None:
+def _record(module: str, name: str, has_changed: bool = False) -> None:
     file = os.path.abspath(name)  # noqa: PTH100 - it also resolves `..`.
     if file in _read_by[module] or file.startswith(("/proc/", "/sys/")) or file.endswith(".py"):
         return
     digest = _digest(file)
     if digest is not None:
-        _read_by[module][file] = digest if is_same else ""
+        _read_by[module][file] = _CHANGED if has_changed else digest
 
 
 def _reading_module(frame: FrameType | None) -> str | None:
     """Return the user's module that is opening a file, or None if kuaisim or an import is."""
     while frame is not None:
-        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-        if file.startswith((_PACKAGE, "<frozen importlib")):
+        if _is_kuaisims(frame) or frame.f_code.co_filename.startswith("<frozen importlib"):
             return None
+        module: str = frame.f_globals.get("__name__", "")
         if module in _read_by:
-            # A script also reads files for itself, outside any plug-in.
-            return str(module) if module != "__main__" or _is_called_by_kuaisim(frame) else None
+            if module == "__main__" and not _is_called_by_kuaisim(frame):
+                return None  # A script also reads files for itself, outside any plug-in.
+            return module
         frame = frame.f_back
     return None
 
 
 def _is_called_by_kuaisim(frame: FrameType | None) -> bool:
-    while frame is not None and not frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and not _is_kuaisims(frame):
         frame = frame.f_back
     return frame is not None
+
+
+def _is_kuaisims(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "kuaisim"
 
 
 def _parts(path: Path) -> list[Path]:
@@ -127,7 +140,8 @@ def _parts(path: Path) -> list[Path]:
 
 def _digest(name: str) -> str | None:
     """Digest the content of a file or a folder. Return None if there is nothing to read."""
-    path, digests = Path(name).absolute(), {}
+    path = Path(name).absolute()
+    digests = {}
     try:
         for part in _parts(path):
             status = part.stat()
@@ -137,7 +151,9 @@ def _digest(name: str) -> str | None:
         return None
     if not digests:
         return None
-    return digests.get(".") or hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
+    if "." in digests:  # The path is a single file.
+        return digests["."]
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
 
 
 @lru_cache(maxsize=65536)

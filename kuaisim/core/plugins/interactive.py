@@ -8,28 +8,38 @@ import dis
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import joblib
 from pydantic import BaseModel
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.user_modules import replaced
+from kuaisim.core.plugins.reloading import replaced
+from kuaisim.core.plugins.user_modules import find, is_users, module_digest
 
+InteractivePlugins = Any
 PREFIX = "__main__:"
-_received: dict[str, tuple[object, str]] = {}
-"""The plug-ins that another process sent, with the digests that they had there."""
 _CACHED_FUNCTION: Any = type(cache(len))
 _BOOKKEEPING = {"_abc_impl", "model_config", "__annotate__", "__annotate_func__"}
 """Members that Python and pydantic add to a class. The last two are new in Python 3.14."""
 
-ModuleDigest = Callable[[str], str | None]
-"""Returns the digest of a module's source, or None if the module is a library's."""
+
+class Packed(NamedTuple):
+    pickled: bytes
+    digest: str
+
+
+class _Received(NamedTuple):
+    value: object
+    digest: str
+
+
+_received: dict[str, _Received] = {}
+"""The plug-ins that another process sent, with the digests that they had there."""
 
 
 def is_interactive(value: Any) -> bool:
@@ -40,61 +50,58 @@ def is_interactive(value: Any) -> bool:
 
 def name_of(value: Any) -> str:
     """Return the `package.module:name` by which a class or a function can be loaded."""
-    if value in replaced or not is_interactive(
-        value
-    ):  # The name stands for the module's latest source.
+    # A class from before an edit keeps its name, which then stands for the new version.
+    if value in replaced or not is_interactive(value):
         return f"{value.__module__}:{value.__name__}"
-    main, member = sys.modules["__main__"], value.__name__.strip("<>")
+    main = sys.modules["__main__"]
+    member = value.__name__.strip("<>")
     if getattr(main, member, None) is not value:
         # Two classes from one factory function have the same name, and must stay distinct.
-        member += f"_{_digest(value, lambda module: None)[:8]}"
+        member += f"_{_digest_of(value, follows_modules=False)[:8]}"
         setattr(main, member, value)
     return f"{PREFIX}{member}"
-
-
-def interactive_digest(name: str, module_digest: ModuleDigest) -> str:
-    value = member_named(name)
-    sent, digest = _received.get(name, (None, ""))
-    return digest if digest and sent is value else _digest(value, module_digest)
-
-
-def modules_used(name: str, is_users: Callable[[str], bool]) -> list[str]:
-    """Return the user's modules that a live plug-in's code uses."""
-    used = set()
-
-    def note(module: str) -> str | None:
-        if not is_users(module):
-            return None
-        used.add(module)
-        return module
-
-    _Description(note).of(member_named(name))
-    return sorted(used)
 
 
 def member_named(name: str) -> object:
     return getattr(sys.modules["__main__"], name.removeprefix(PREFIX), None)
 
 
-@dataclass(frozen=True)
-class InteractivePlugins:
-    """Pickled plug-ins with their digests, by name. A worker calls `install` before using them."""
-
-    pickles: Mapping[str, tuple[bytes, str]]
-
-    def install(self) -> None:
-        for name, (pickled, digest) in self.pickles.items():
-            present = member_named(name)
-            sent, known = _received.get(name, (None, ""))
-            # Unpickling a class where it was defined would cut it off from its global values.
-            if present is None or (present is sent and known != digest):
-                _received[name] = cloudpickle.loads(pickled), digest
-                setattr(sys.modules["__main__"], name.removeprefix(PREFIX), _received[name][0])
+def digest(name: str) -> str:
+    """Digest a plug-in's code, the global values that it uses, and the user's modules."""
+    return _senders_digest(name) or _digest_of(member_named(name), follows_modules=True)
 
 
-def _digest(value: object, module_digest: ModuleDigest) -> str:
+def modules_used(name: str) -> list[str]:
+    """Return the user's modules that a plug-in's code uses."""
+    outline = _Outline(follows_modules=True)
+    outline.of(member_named(name))
+    return sorted(outline.module_digests)
+
+
+def pack(name: str) -> Packed:
+    own_digest = digest(name)  # It comes first, since it explains a value that cannot be pickled.
+    return Packed(cloudpickle.dumps(member_named(name)), own_digest)
+
+
+def unpack(name: str, packed: Packed) -> None:
+    """Define a plug-in that another process sent, unless this process already has it."""
+    # One that was defined here stays. Unpickling it would cut it off from its global values.
+    is_outdated_copy = _senders_digest(name) not in (None, packed.digest)
+    if member_named(name) is None or is_outdated_copy:
+        value = cloudpickle.loads(packed.pickled)
+        _received[name] = _Received(value, packed.digest)
+        setattr(sys.modules["__main__"], name.removeprefix(PREFIX), value)
+
+
+def _senders_digest(name: str) -> str | None:
+    """Return the digest that a plug-in came with, or None if it was defined in this process."""
+    received = _received.get(name)
+    return received.digest if received and received.value is member_named(name) else None
+
+
+def _digest_of(value: object, follows_modules: bool) -> str:
     try:
-        return str(joblib.hash(_Description(module_digest).of(value)))[:16]
+        return str(joblib.hash(_Outline(follows_modules).of(value)))[:16]
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
             f"{getattr(value, '__name__', value)} uses a global value that cannot be sent to a "
@@ -102,27 +109,22 @@ def _digest(value: object, module_digest: ModuleDigest) -> str:
         ) from None
 
 
-class _Description:
-    """Turns code into plain data, leaving out the file names and line numbers."""
+class _Outline:
+    """Turns code into plain data that can be hashed, leaving out file names and line numbers.
 
-    def __init__(self, module_digest: ModuleDigest) -> None:
-        self._module_digest = module_digest
+    With `follows_modules`, that data holds the digest of each of the user's modules that it uses.
+    """
+
+    def __init__(self, follows_modules: bool) -> None:
+        self._follows_modules = follows_modules
         self._visited: set[int] = set()
+        self.module_digests: dict[str, str] = {}
 
     def of(self, value: Any) -> object:
         if isinstance(value, ModuleType):
-            return value.__name__, self._module_digest(value.__name__)
+            return value.__name__, self._of_module(value.__name__)
         if isinstance(value, type | FunctionType | _CACHED_FUNCTION):
-            if not is_interactive(value):
-                return value.__module__, value.__name__, self._module_digest(value.__module__)
-            value = value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value
-            if id(value) in self._visited:
-                return value.__name__
-            self._visited.add(id(value))
-            if isinstance(value, type):
-                return value.__name__, self.of(_class_parts(value))
-            sources = filter(None, map(self._module_digest, _modules(value)))
-            return value.__name__, self.of(_function_parts(value)), sorted({*sources})
+            return self._of_definition(value)
         if isinstance(value, partial):
             return self.of([value.func, value.args, value.keywords])
         if isinstance(value, MethodType):
@@ -130,7 +132,8 @@ class _Description:
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, self.of(value.co_consts)
         if isinstance(value, staticmethod | classmethod | property | cached_property):
-            return self.of([getattr(value, it, None) for it in ("__func__", "fget", "func")])
+            # Each of these types keeps its function under one of the three names.
+            return self.of([getattr(value, name, None) for name in ("__func__", "fget", "func")])
         if isinstance(value, dict):
             return [self.of(pair) for pair in value.items()]
         if isinstance(value, list | tuple):
@@ -139,10 +142,34 @@ class _Description:
             return sorted(joblib.hash(self.of(part)) for part in value)
         if type(value).__name__ == "Tensor":  # A tensor's pickle holds its address in memory.
             return value.detach().cpu().numpy()
-        home = type(value).__module__
-        if hasattr(value, "__dict__") and (home == "__main__" or self._module_digest(home)):
-            return self.of(type(value)), value
+        module = type(value).__module__
+        if hasattr(value, "__dict__") and (module == "__main__" or self._of_module(module)):
+            return self.of(type(value)), value  # An instance's pickle lacks its class's code.
         return value
+
+    def _of_definition(self, value: Any) -> object:
+        """Outline a class or a function. One that can be imported stands for its whole module."""
+        if not is_interactive(value):
+            return value.__module__, value.__name__, self._of_module(value.__module__)
+        if isinstance(value, _CACHED_FUNCTION):
+            value = value.__wrapped__
+        if id(value) in self._visited:
+            return value.__name__
+        self._visited.add(id(value))
+        if isinstance(value, type):
+            return value.__name__, self.of(_class_parts(value))
+        digests = set(filter(None, map(self._of_module, _modules(value))))
+        return value.__name__, self.of(_function_parts(value)), sorted(digests)
+
+    def _of_module(self, module: str) -> str | None:
+        """Return the digest of a user's module, or None for a library's."""
+        if not self._follows_modules or module == "__main__":
+            return None
+        if module not in self.module_digests:
+            spec = find(module)
+            if spec and is_users(spec):
+                self.module_digests[module] = module_digest(module)
+        return self.module_digests.get(module)
 
 
 def _class_parts(cls: type) -> list[object]:
@@ -157,29 +184,36 @@ def _class_parts(cls: type) -> list[object]:
 
 
 def _function_parts(function: FunctionType) -> list[object]:
-    scope = function.__globals__
-    used = {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
-    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+    enclosed = [variable.cell_contents for variable in function.__closure__ or ()]
+    used = _globals_used(function)
     return [function.__code__, function.__defaults__, function.__kwdefaults__, enclosed, used]
+
+
+def _globals_used(function: FunctionType) -> dict[str, object]:
+    scope = function.__globals__
+    return {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
 
 
 def _modules(function: FunctionType) -> Iterator[str]:
     """Yield the modules that a function imports or reads, and any that may be its submodules."""
-    code, scope = function.__code__, function.__globals__
-    used = (scope.get(name) for name in _names(code, "LOAD_GLOBAL"))
-    pending = [it.__name__ for it in used if isinstance(it, ModuleType)]
-    pending += filter(None, _names(code, "IMPORT_NAME"))
-    members = {*_names(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
-    roots = {*pending}
+    code = function.__code__
+    used = _globals_used(function).values()
+    roots = {value.__name__ for value in used if isinstance(value, ModuleType)}
+    roots.update(filter(None, _names(code, "IMPORT_NAME")))
+    attributes = set(_names(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
+    pending = list(roots)
     while pending:
-        yield (module := pending.pop())
+        module = pending.pop()
+        yield module
         if module in roots or module in sys.modules:
-            pending += (f"{module}.{member}" for member in members)
+            pending += [f"{module}.{attribute}" for attribute in attributes]
 
 
 def _names(code: CodeType, *operations: str) -> Iterator[str]:
     """Yield the names that these operations use, also in the functions that the code defines."""
-    yield from (it.argval for it in dis.get_instructions(code) if it.opname in operations)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in operations:
+            yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant, *operations)

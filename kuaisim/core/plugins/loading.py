@@ -2,15 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugins.user_modules import OutdatedModuleError, refresh
+from kuaisim.core.plugins.reloading import importing, refresh
 
 NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
+"""It matches `package.module:name`. Its groups are the module and the name."""
 
 
 def is_plugin(name: object) -> bool:
@@ -29,32 +29,20 @@ def load_class(name: str, base: type) -> Any:
 def load(name: str, what: str, suits: Callable[[object], bool]) -> Any:
     """Import the named object from its module's latest source.
 
-    If it is missing, the error suggests the members that pass `suits`.
+    `what` is the kind of object, such as "class". If the object is missing, the error suggests the
+    module's members that pass `suits`.
     """
-    if not (match := NAME.fullmatch(name)) or match[1].endswith(".py"):
-        form = f"package.module:{'Class' if what == 'class' else 'name'}"
+    module_name, _, member = name.partition(":")
+    if not NAME.fullmatch(name) or module_name.endswith(".py"):
+        form = "package.module:Class" if what == "class" else "package.module:name"
         raise InputError(f"{name!r} does not name a {what}. Write {form}, with dots and no .py.")
-    with importing(match[1]):
-        refresh(match[1])
-        module = import_module(match[1])
-    if not hasattr(module, match[2]):
-        candidates = [key for key, value in vars(module).items() if suits(value)]
-        raise unknown(f"{what} in {match[1]}", match[2], candidates)
-    return getattr(module, match[2])
-
-
-@contextmanager
-def importing(module: str) -> Iterator[None]:
-    """Report whatever the block raises as a fault of the user's module."""
-    try:
-        yield
-    except OutdatedModuleError:
-        raise
-    except Exception as error:  # noqa: BLE001 - a user's module can raise anything.
-        raise InputError(
-            f"cannot import {module} ({type(error).__name__}: {error}). Correct the module, "
-            "install it, or run from the folder that holds it."
-        ) from None
+    refresh(module_name)
+    with importing(module_name):
+        module = import_module(module_name)
+    if not hasattr(module, member):
+        suitable = [key for key, value in vars(module).items() if suits(value)]
+        raise unknown(f"{what} in {module_name}", member, suitable)
+    return getattr(module, member)
 
 
 def _extends(value: object, base: type) -> bool:

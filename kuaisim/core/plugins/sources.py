@@ -1,6 +1,5 @@
-"""Digests of plug-ins' source code, and the check that a worker runs the same code."""
+"""Finding the plug-ins that settings name, digesting their code, and sending them to a worker."""
 
-import hashlib
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,87 +7,107 @@ from dataclasses import dataclass
 from socket import gethostname
 from typing import Any
 
-import cloudpickle
-
 from kuaisim.core.errors import InputError
+from kuaisim.core.plugins import interactive
 from kuaisim.core.plugins.data_files import files_read
-from kuaisim.core.plugins.interactive import (
-    PREFIX,
-    InteractivePlugins,
-    interactive_digest,
-    member_named,
-    modules_used,
-)
-from kuaisim.core.plugins.loading import NAME, importing
+from kuaisim.core.plugins.loading import NAME
+from kuaisim.core.plugins.reloading import refresh
 from kuaisim.core.plugins.user_modules import (
-    LIBRARIES,
     adopt_pin,
+    current_pin,
     find,
-    is_users,
-    pin_key,
-    refresh,
+    is_known_library,
+    module_digest,
     sources,
 )
-from kuaisim.core.seeding import digest
 
 
 def plugins_in(value: object, key: str = "") -> dict[str, str]:
     """Find the plug-ins that a value names at any depth, and return them by dotted key."""
-    if isinstance(value, Mapping | list | tuple):
-        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-        nested = (plugins_in(part, f"{key}.{name}" if key else str(name)) for name, part in parts)
-        return {path: name for found in nested for path, name in found.items()}
-    match = NAME.fullmatch(value) if isinstance(value, str) else None
-    if match is None or not match[2].isidentifier():
-        return {}
-    if match[0].startswith(PREFIX):
-        return {} if member_named(match[0]) is None else {key: match[0]}
+    if isinstance(value, str):
+        return {key: value} if _names_a_plugin(value) else {}
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    found = {}
+    if isinstance(value, Mapping):
+        for name, part in value.items():
+            found |= plugins_in(part, f"{key}.{name}" if key else str(name))
+    return found
+
+
+def _names_a_plugin(text: str) -> bool:
+    module, _, member = text.partition(":")
+    if not (NAME.fullmatch(text) and member.isidentifier()):
+        return False
+    if module == "__main__":
+        return interactive.member_named(text) is not None
     # A setting may name a library's class, such as `torch.nn:ReLU`. That is not a plug-in.
-    if match[1].partition(".")[0] in LIBRARIES | sys.stdlib_module_names:
-        return {}
-    spec = find(match[1])
-    return {key: match[0]} if spec and spec.origin else {}
+    if is_known_library(module) or module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    spec = find(module)
+    return bool(spec and spec.origin)
 
 
 def source_digest(name: str) -> str:
-    """Digest a plug-in's source and that of the user's modules that it imports. Run none of it."""
-    if name.startswith(PREFIX):
-        return interactive_digest(name, _user_module_digest)
-    found = sources(name.partition(":")[0])
-    texts = {module: hashlib.sha256(source.text).hexdigest() for module, source in found.items()}
-    return digest(texts)[:16]
+    """Digest a plug-in's code and that of the user's modules that it imports. Run none of it."""
+    if name.startswith(interactive.PREFIX):
+        return interactive.digest(name)
+    return module_digest(name.partition(":")[0])
 
 
 def running_digest(name: str) -> str:
-    """Like `source_digest`, but first bring this process up to date with that source."""
-    for module in _modules_of(name):
-        _refresh(module)
+    """Bring this process up to date with a plug-in's source, and return its `source_digest`."""
+    for module in _modules_of([name]):
+        refresh(module)
     return source_digest(name)
 
 
+def files_read_by(value: object) -> dict[str, str]:
+    """Digest each data file that the plug-ins named in a value have read in this process."""
+    names = plugins_in(value).values()
+    has_interactive = any(name.startswith(interactive.PREFIX) for name in names)
+    return _files_read(_modules_of(names), has_interactive)
+
+
+def plugins_to_send(value: object) -> "SentPlugins":
+    """Pack the plug-ins that a value names, as this process runs them."""
+    names = plugins_in(value).values()
+    for module in _modules_of(names):
+        refresh(module)
+    pickles = {
+        name: interactive.pack(name) for name in names if name.startswith(interactive.PREFIX)
+    }
+    digests = {module: module_digest(module) for module in _modules_of(names)}
+    pin = current_pin()
+    return SentPlugins(pickles, digests, pin.key if pin else None)
+
+
 @dataclass(frozen=True)
-class SentPlugins(InteractivePlugins):
+class SentPlugins:
     """The plug-ins of some work for another process, which calls `install` before it begins."""
 
+    pickles: Mapping[str, interactive.Packed]
+    """The interactive plug-ins by name. They are sent whole, since a worker cannot import them."""
     modules: Mapping[str, str]
-    """The digest of each module that holds a plug-in, or that one of those in `pickles` uses."""
-    pin: str | None
+    """The digest of each module that holds a plug-in, or that an interactive one uses."""
+    pin_key: str | None
 
     def install(self) -> None:
         """Make this process run the sender's version of the plug-ins, or raise an InputError."""
         self._refresh()
         for module, expected in self.modules.items():
-            if source_digest(module) != expected:
+            if module_digest(module) != expected:
                 raise InputError(
                     f"the source of {module} on {gethostname()} is not what the command began "
                     "with. If you edited it meanwhile, run the command again. Otherwise give every "
                     "node the same files, as `ray job submit --working-dir .` does."
                 )
-        super().install()
+        for name, packed in self.pickles.items():
+            interactive.unpack(name, packed)
 
     def files_read(self) -> dict[str, str]:
-        """Return a digest of each data file that the plug-ins have read in this process."""
-        return _files_read(self.modules, has_live=bool(self.pickles))
+        """Digest each data file that the plug-ins have read in this process."""
+        return _files_read(self.modules, has_interactive=bool(self.pickles))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ray keeps workers between commands. Whatever is unpickled after this gets fresh code."""
@@ -98,47 +117,24 @@ class SentPlugins(InteractivePlugins):
 
     def _refresh(self) -> None:
         if self.modules or self.pickles:
-            adopt_pin(self.pin)
+            adopt_pin(self.pin_key)
             for module in self.modules:
-                _refresh(module)
+                refresh(module)
 
 
-def plugins_to_send(value: object) -> SentPlugins:
-    """Pack the plug-ins that a value names, as this process runs them."""
-    digests = {name: running_digest(name) for name in plugins_in(value).values()}
-    live = (name for name in digests if name.startswith(PREFIX))
-    pickles = {name: (cloudpickle.dumps(member_named(name)), digests[name]) for name in live}
-    modules = {module: source_digest(module) for name in digests for module in _modules_of(name)}
-    return SentPlugins(pickles, modules, pin_key())
+def _modules_of(names: Iterable[str]) -> list[str]:
+    """List the modules that hold these plug-ins, or that the interactive ones use."""
+    modules = []
+    for name in names:
+        if name.startswith(interactive.PREFIX):
+            modules += interactive.modules_used(name)
+        else:
+            modules.append(name.partition(":")[0])
+    return modules
 
 
-def files_read_by(value: object) -> dict[str, str]:
-    """Like `SentPlugins.files_read`, for the plug-ins that a value names."""
-    names = plugins_in(value).values()
-    roots = [module for name in names for module in _modules_of(name)]
-    return _files_read(roots, has_live=any(name.startswith(PREFIX) for name in names))
-
-
-def _files_read(roots: Iterable[str], has_live: bool) -> dict[str, str]:
+def _files_read(roots: Iterable[str], has_interactive: bool) -> dict[str, str]:
     modules = [module for root in roots for module in sources(root)]
-    return files_read([*modules, "__main__"] if has_live else modules)
-
-
-def _refresh(module: str) -> None:
-    with importing(module):
-        refresh(module)
-
-
-def _modules_of(name: str) -> list[str]:
-    if name.startswith(PREFIX):
-        return modules_used(name, _is_user_module)
-    return [name.partition(":")[0]]
-
-
-def _is_user_module(module: str) -> bool:
-    spec = None if module == "__main__" else find(module)
-    return spec is not None and is_users(spec)
-
-
-def _user_module_digest(module: str) -> str | None:
-    return source_digest(module) if _is_user_module(module) else None
+    if has_interactive:
+        modules.append("__main__")
+    return files_read(modules)

@@ -17,7 +17,7 @@ from kuaisim.extend import Scenario
 SCALE, TABLE, UNUSED = 2, torch.ones(3), 0
 
 def helper(values):
-    return [SCALE * it for it in values]
+    return [SCALE * value for value in values]
 
 class Mine(Scenario):
     class Options(Scenario.Options):
@@ -44,7 +44,7 @@ def notebook(monkeypatch):
         ("+ 1", "+ 2", True),
         ("= 2,", "= 3,", True),
         ("ones", "zeros", True),
-        ("SCALE * it", "SCALE + it", True),
+        ("SCALE * value", "SCALE + value", True),
         ("0.5", "0.25", True),
         (", 0\n", ", 1\n", False),
         ("class Mine", "\n\n# A comment.\nclass Mine", False),
@@ -103,12 +103,10 @@ def test_a_worker_gets_the_latest_version_and_its_digest(notebook):
         name = name_of(notebook(CELL.replace("= 2,", f"= {scale},")).Mine)
         versions.append((plugins_to_send({"env": name}), source_digest(name), scale + 1))
     notebook("")
-    for live, digest, expected in versions:
-        live.install()
-        assert (load(name, "class", bool)().leave_shift({}), source_digest(name)) == (
-            expected,
-            digest,
-        )
+    for sent, digest, expected in versions:
+        sent.install()
+        assert load(name, "class", bool)().leave_shift({}) == expected
+        assert source_digest(name) == digest
 
 
 def test_classes_from_one_factory_have_different_names(notebook):
