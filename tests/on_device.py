@@ -58,7 +58,7 @@ def update_gap(simulator, name, task, encoder, device, **settings):
     steps = 32 if kind.learns_from in ("sessions", "episodes") else 6
     columns = Collector(env, actor, seed=0).collect(steps)
     for place in (CPU, device):
-        algorithm = untrained(kind, simulator, task, **given).to(place).for_learning(0)
+        algorithm = untrained(kind, simulator, task, **given).for_learning(0, device=place)
         batch, unused = Batch.of(moved(columns, place)), algorithm.generator.get_state()
         with on(place):
             updates = [algorithm.update(batch) for _ in range(4)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.problem import Problem as Problem
 from kuaisim.algorithms.settings import AlgorithmSettings, NetworkSettings, ReplaySettings
+from kuaisim.core.devices import CPU
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.ranking.candidate_table import read_candidates
@@ -204,13 +205,15 @@ class Algorithm(nn.Module, ABC):
         named = (self.state_dict() if weights is None else weights).items()
         return {name: it for name, it in named if name.split(".")[0] not in self.learning_only}
 
-    def for_learning(self, seed: int, learner: int = 0, device: torch.device | None = None) -> Self:
-        """Make the optimizers, and put the problem and the generator on the module's device.
+    def for_learning(self, seed: int, learner: int = 0, device: torch.device = CPU) -> Self:
+        """Move to `device` with the problem, and make the optimizers and the generator there.
 
-        With a `device`, the module moves there first. Call `act` and `update` inside `on(device)`.
+        `learner` numbers the processes of one trial, so that each draws other random numbers.
+        Afterwards, call `act` and `update` inside `on(device)`.
         """
-        device = self.to(device)._scaled_weights.device
-        problem, moved_problem = self.problem, self.problem.to(device)
+        self.to(device)
+        problem = self.problem
+        moved_problem = problem.to(device)
         for module in self.modules():  # Each encoder keeps the problem too.
             if vars(module).get("problem") is problem:
                 vars(module)["problem"] = moved_problem

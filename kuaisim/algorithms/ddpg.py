@@ -23,13 +23,13 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH
 
 
 class DDPGSettings(ReplaySettings):
-    actor_lr: float = Field(1.09e-4, gt=0)
+    actor_lr: float = Field(2e-3, gt=0)
     """The actor's learning rate."""
-    critic_lr: float = Field(4.43e-4, gt=0)
+    critic_lr: float = Field(3e-3, gt=0)
     """The learning rate of the critic and of the state encoder, which only the critic trains."""
     tau: float = Field(0.01, gt=0, le=1)
     """How far the targets move towards the networks in an update."""
-    noise: float = Field(0.0895, ge=0)
+    noise: float = Field(0.156, ge=0)
     """The standard deviation of exploration, in each of the unit action's dimensions."""
 
 
@@ -44,9 +44,6 @@ class DDPG(Algorithm):
             "users": 512,
             "steps_per_sync": 2,
             "batch_size": 512,
-            "actor_lr": 2e-3,
-            "critic_lr": 3e-3,
-            "noise": 0.156,
             "replay_size": 400_000,
         }
     }

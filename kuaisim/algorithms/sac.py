@@ -46,8 +46,6 @@ class SAC(Algorithm):
             "batch_size": 1024,
             "updates_per_step": 0.25,
             "tau": 0.05,
-            "actor_lr": 2.35e-4,
-            "critic_lr": 2.02e-3,
             "initial_alpha": 3e-3,
             "target_entropy": 0.63,
             "replay_size": 300_000,
@@ -56,7 +54,7 @@ class SAC(Algorithm):
     reads_feedback = False
     one_discount = True
     learning_only = ("critics", "targets", "log_alpha")
-    revision = 2
+    revision = 3
 
     settings: SACSettings
 
@@ -71,8 +69,7 @@ class SAC(Algorithm):
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         settings = self.settings
         return {
-            "qf": adam([self.encoder, self.critics[0]], settings.critic_lr),
-            "qf_twin": adam([self.critics[1]], settings.critic_lr),
+            "critic": adam([self.encoder, self.critics], settings.critic_lr),
             "policy": adam([self.actor], settings.actor_lr),
             "alpha": torch.optim.Adam([self.log_alpha], settings.alpha_lr, fused=True),
         }
@@ -107,14 +104,7 @@ class SAC(Algorithm):
         alpha_loss = -(self.log_alpha * (log_prob.detach() + target_entropy)).mean()
         optimizer_step(self.optimizers["alpha"], alpha_loss)
 
-        # Both losses train the encoder. One pass on their sum would round differently, and so
-        # change the results of every stored seed.
-        self.zero_grad()
-        torch.autograd.backward(first, retain_graph=True)
-        torch.autograd.backward(second)
-        self.optimizers["qf"].step()
-        self.optimizers["qf_twin"].step()
-
+        optimizer_step(self.optimizers["critic"], first + second)
         self.targets.polyak_update()
         return {"policy_loss": policy_loss, "qf_loss": first, "alpha_value": alpha}
 

@@ -66,12 +66,7 @@ class NetworkSettings(AlgorithmSettings):
     @field_validator("encoder", mode="before")
     @classmethod
     def _encoder(cls, given: object) -> object:
-        return given and ENCODERS.parse(given) if chooses_encoder(cls) else given
-
-
-def chooses_encoder(settings_type: type[NetworkSettings]) -> bool:
-    """Return False if a subclass gives `encoder` another type, to name encoders of its own."""
-    return bool(settings_type.model_fields["encoder"].annotation == Choice)
+        return ENCODERS.parse(given) if given else given
 
 
 class ReplaySettings(NetworkSettings):

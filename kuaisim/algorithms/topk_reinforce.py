@@ -78,7 +78,7 @@ class TopKReinforce(Algorithm):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         size, state = self.problem.slate_size, self.encoder(batch.observation)
-        rewards = batch.feedback @ self.problem.reward_weights.to(state.device)
+        rewards = batch.feedback @ self.problem.reward_weights
         session_returns = batch.sums_ahead(batch.reward, batch.discount)
         # An item's return is the slate's, with the item's own reward in place of the mean.
         returns = rewards + (session_returns - rewards.mean(1))[:, None]

@@ -56,7 +56,7 @@ class ItemQLearning(Algorithm, ABC):
     @torch.no_grad()
     def td_targets(self, batch: Batch) -> Tensor:
         """Return each shown item's (R, K) reward, plus the discounted value of the next slate."""
-        y = batch.feedback @ self.problem.reward_weights.to(batch.reward.device)
+        y = batch.feedback @ self.problem.reward_weights
         # The slate's reward is its items' mean, unless a task adds to it.
         y += (batch.reward - y.mean(1))[:, None]
         if self.settings.gamma:  # As in double DQN, the targets value what the networks choose.

@@ -43,8 +43,7 @@ class ColumnarLearner(TorchLearner):
                 optimizer.register_step_pre_hook(partial(_clip_gradients, self.config))
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        # RLlib has already moved the module to this learner's device.
-        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank)
+        self.algorithm.for_learning(config.algorithm_spec.seed, self.rank, self.device)
         for name, optimizer in self.algorithm.optimizers.items():
             self.register_optimizer(
                 module_id=module_id,

@@ -5,7 +5,7 @@ from warnings import catch_warnings
 from kuaisim.algorithms.encoders import check_encoder
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.algorithms.rllib_policy import RLlibSettings
-from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, chooses_encoder, data_of
+from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, data_of
 from kuaisim.algorithms.training.offline import stored_requests
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
@@ -71,8 +71,7 @@ def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
     if isinstance(settings, NetworkSettings):
         kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
         problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
-        if chooses_encoder(type(settings)):
-            check_encoder(settings, problem)
+        check_encoder(settings, problem)
         if name in ALGORITHMS:
             kind.build(settings, problem, seed=0)
 

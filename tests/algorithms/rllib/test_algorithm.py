@@ -203,7 +203,7 @@ def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(s
         assert users != second[key][1], key
 
 
-# RLUR delays its actor's steps, PPO takes many steps in an update, and SAC has four optimizers.
+# RLUR delays its actor's steps, PPO takes many steps in an update, and SAC has three optimizers.
 @pytest.mark.parametrize("name", ["rlur", "ppo", "sac"])
 def test_two_learners_stay_identical(simulator, name):
     with training(simulator, learners=2, name=name, task="retention") as algorithm:
