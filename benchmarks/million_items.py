@@ -13,7 +13,7 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.algorithms.training.trainer import Trainer
+from kuaisim.algorithms.training.trainer import make_trainer
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.ranking.index import ItemIndex
 from kuaisim.ranking.item_lists import within
@@ -36,20 +36,21 @@ def main(folder):
     catalogue, observation = simulator.catalogue, kuaisim.make("session", simulator).reset()
     index, exact = ItemIndex(catalogue), TopKRanker(catalogue.item_vectors)
     queries = torch.randn(len(observation), 32, generator=torch.Generator().manual_seed(1))
-    print("random queries:", recall(*(it(queries, observation, 6) for it in (exact, index))))
+    print(
+        "random queries:", recall(*(ranker(queries, observation, 6) for ranker in (exact, index)))
+    )
     for name in ("ddpg", "a2c"):
         kind = ALGORITHMS[name]
         settings = kind.settings_for("session", {})
-        problem = kind.problem_for(settings, catalogue, "session", {})
-        algorithm = kind.build(settings, problem, 0).for_learning(0)
-        env = kuaisim.make("session", simulator, users=settings.users, action=problem.action)
-        trainer, start = Trainer(algorithm, env, 0), time.process_time()
+        trainer = make_trainer(kind, settings, simulator, "session")
+        algorithm = trainer.algorithm
+        start = time.process_time()
         trainer.train(30_000 // (settings.users * settings.steps_per_sync))
         rate = trainer.user_steps / (time.process_time() - start)
         with torch.no_grad():
             action = algorithm.act(observation).action
             if name == "ddpg":
-                slates = [it(action, observation, 6) for it in (exact, index)]
+                slates = [ranker(action, observation, 6) for ranker in (exact, index)]
             else:
                 queries = algorithm.scorer.queries(algorithm.encoder(observation))
                 slates = [TopKRanker(algorithm.scorer.items())(queries, observation, 6), action]

@@ -15,7 +15,8 @@ from ray import cloudpickle
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.rllib.env_runner import from_rllib, to_rllib
-from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.platform.cluster import connect
 from kuaisim.platform.config.experiment import Experiment
@@ -37,10 +38,10 @@ def milliseconds(work, repeats=200):
 
 @contextmanager
 def training(simulator, runners, learners):
-    config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
-    rllib = ColumnarAlgorithm(
-        config.problem(DDPG, DDPG.settings_for("session", SETTINGS), simulator, "session", {}, 0)
-    )
+    settings = DDPG.settings_for("session", SETTINGS)
+    spec = AlgorithmSpec.of(DDPG, settings, simulator, "session", {}, seed=0)
+    config = SeparateRunnersAlgorithm.get_default_config().processes(runners, learners, 0)
+    rllib = SeparateRunnersAlgorithm(config.problem(spec))
     try:
         for _ in range(5):
             rllib.train()
@@ -51,7 +52,7 @@ def training(simulator, runners, learners):
 
 def parts(rllib):
     def sample():
-        return [from_rllib(batch) for (batch,) in rllib._on_runners(lambda it: it.sample())]
+        return [from_rllib(batch) for (batch,) in rllib._on_runners(lambda runner: runner.sample())]
 
     def update():
         rllib.learner_group.update(batch=to_rllib(rows), updates=8)
@@ -59,7 +60,9 @@ def parts(rllib):
     rows = sample()[0]
     return {
         "sample": milliseconds(sample),
-        "sample, inside a runner": rllib._on_runners(lambda it: milliseconds(it.sample, 50))[0],
+        "sample, inside a runner": rllib._on_runners(
+            lambda runner: milliseconds(runner.sample, 50)
+        )[0],
         "8 updates": milliseconds(update),
         "sync": milliseconds(rllib._sync_weights),
         "iteration": milliseconds(rllib.train, 100),
@@ -72,7 +75,7 @@ def second_runner(rllib, repeats=200):
 
     def sample(workers):
         batches = rllib.env_runner_group.foreach_env_runner(
-            lambda it: it.sample(), local_env_runner=False, remote_worker_ids=workers
+            lambda runner: runner.sample(), local_env_runner=False, remote_worker_ids=workers
         )
         return [from_rllib(batch) for (batch,) in batches]
 

@@ -14,6 +14,7 @@ from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import _average_gradients
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
 from kuaisim.platform.cluster.connect import connected
 
 
@@ -27,7 +28,7 @@ def costs(worker):
             start = time.perf_counter()
             _average_gradients(optimizer, (), {})
             times.append(1000 * (time.perf_counter() - start))
-        size = sum(it.nbytes for it in parameters_of(optimizer)) // 1000
+        size = sum(parameter.nbytes for parameter in parameters_of(optimizer)) // 1000
         found[name] = f"{size} kB, {statistics.median(times):.2f} ms"
     return found
 
@@ -37,8 +38,10 @@ if __name__ == "__main__":
     simulator = kuaisim.load_simulator(sys.argv[1])
     with connected():
         for name in ("ddpg", "a2c"):
-            kind, config = ALGORITHMS[name], DataParallelAlgorithm.get_default_config()
-            config.problem(kind, kind.settings_for("session", {}), simulator, "session", {}, 0)
-            rllib = config.data_parallel(2).build_algo()
+            kind = ALGORITHMS[name]
+            settings = kind.settings_for("session", {})
+            spec = AlgorithmSpec.of(kind, settings, simulator, "session", {}, seed=0)
+            config = DataParallelAlgorithm.get_default_config().data_parallel(2)
+            rllib = config.problem(spec).build_algo()
             print(name, rllib._on_learners(costs)[0])
             rllib.stop()

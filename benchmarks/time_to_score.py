@@ -20,6 +20,7 @@ import yaml
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
 from kuaisim.platform.cluster.connect import connected, environment
 
 SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75, 1)
@@ -29,17 +30,24 @@ REWARD = "session/total_reward"
 def curve(simulator, kind, settings, workers, steps, seed):
     """Return rows of user-steps, seconds and score."""
     config = DataParallelAlgorithm.get_default_config().data_parallel(workers)
-    rllib = config.problem(kind, settings, simulator, "session", {}, seed).build_algo()
-    policy, rows, spent = copy.deepcopy(rllib.acting), [], 0
+    spec = AlgorithmSpec.of(kind, settings, simulator, "session", {}, seed)
+    rllib = config.problem(spec).build_algo()
+    policy = copy.deepcopy(rllib.acting)
+    rows = []
+    spent = 0
     clock = time.process_time if workers == 1 else time.perf_counter
     for share in SHARES:
-        rllib.stop_at, start = int(share * steps), clock()
+        rllib.stop_at = int(share * steps)
+        start = clock()
         while rllib.user_steps < rllib.stop_at:
             rllib.train()
         spent += clock() - start
         policy.load_state_dict(rllib.policy_weights)
         found = kuaisim.evaluate(
-            lambda it: policy.act(it).action, simulator, "session", action=policy.problem.action
+            lambda observation: policy.act(observation).action,
+            simulator,
+            "session",
+            action=policy.problem.action,
         )
         rows.append((rllib.user_steps, spent, found.metrics[REWARD]["mean"]))
     rllib.stop()
@@ -47,16 +55,21 @@ def curve(simulator, kind, settings, workers, steps, seed):
 
 
 def main(folder, name, *pairs):
-    given = {key: yaml.safe_load(text) for key, text in (it.split("=") for it in pairs)}
-    workers, steps = given.pop("workers", 1), given.pop("steps", 1_000_000)
-    seeds, target = given.pop("seeds", [0, 1, 2]), given.pop("target", None)
-    simulator, kind = kuaisim.load_simulator(folder), ALGORITHMS[name]
+    given = {key: yaml.safe_load(text) for key, text in (pair.split("=") for pair in pairs)}
+    workers = given.pop("workers", 1)
+    steps = given.pop("steps", 1_000_000)
+    seeds = given.pop("seeds", [0, 1, 2])
+    target = given.pop("target", None)
+    simulator = kuaisim.load_simulator(folder)
+    kind = ALGORITHMS[name]
     settings = kind.settings_for("session", given)
     torch.set_num_threads(1)
     # Ray is told of a CPU for each worker, even if the machine has fewer.
     cpus = environment(RAY_OVERRIDE_RESOURCES=json.dumps({"CPU": workers + 1}))
     with cpus, connected():
-        curves = np.array([curve(simulator, kind, settings, workers, steps, it) for it in seeds])
+        curves = np.array(
+            [curve(simulator, kind, settings, workers, steps, seed) for seed in seeds]
+        )
     user_steps, seconds, scores = curves.mean(0).T
     random = kuaisim.evaluate("random", simulator, "session").metrics[REWARD]["mean"]
     target = target or random + 0.95 * (scores[-1] - random)

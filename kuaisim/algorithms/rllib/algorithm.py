@@ -73,13 +73,18 @@ class BaseAlgorithm(RLlibAlgorithm, ABC):
     def _restore(self, snapshot: Any) -> None: ...
 
     def _on_learners(self, function: Any, only: int | None = None) -> list[Any]:
-        """Return the results in the order of the learners' ranks, or raise the first error."""
+        """Call the function on each learner, or `only` on that of one rank.
+
+        Return the results in the order of the learners' ranks, or raise the first error.
+        """
         if not self.learner_group.is_remote:
             return [result.get() for result in self.learner_group.foreach_learner(function)]
-        # RLlib's `foreach_learner` waits for all, but the others would wait for a failed one.
+        # RLlib's `foreach_learner` waits for every learner. When one fails, the others wait for
+        # its gradients for ever. So we call the actors ourselves, through a private attribute.
         actors = self.learner_group._workers
         chosen = actors if only is None else [actors[only]]
-        pending = futures = [actor.apply.remote(function) for actor in chosen]
+        futures = [actor.apply.remote(function) for actor in chosen]
+        pending = futures
         try:
             while pending:
                 ready, pending = ray.wait(pending)

@@ -4,14 +4,14 @@ Each worker is one of RLlib's Learners that also has its own users and its own b
 gradients cross the network. A single worker runs inside the Algorithm's process.
 """
 
+import math
 import time
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
-    EPISODE_RETURN_MEAN,
     LEARNER_RESULTS,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
@@ -22,33 +22,36 @@ from kuaisim.algorithms.rllib.config import ColumnarConfig
 from kuaisim.algorithms.rllib.learner import REPORTED, ColumnarLearner
 from kuaisim.algorithms.training.trainer import Trainer, experience_source, means, sampling_seed
 from kuaisim.core.devices import CPU, moved
-from kuaisim.envs.base import TaskEnv
 
 _STEP_SECONDS = 1
 """A training step has as many iterations as take about this long, which hides RLlib's own cost."""
 
 
 class Worker(ColumnarLearner):
+    """A learner that samples for itself, through a `Trainer`."""
+
     def build(self) -> None:
         if self._is_built:
             return
         super().build()
-        spec, workers = self.config.algorithm_spec, max(1, self.config.num_learners)
-        seed = sampling_seed(spec.seed, self.rank)
+        spec = self.config.algorithm_spec
         source = experience_source(
-            self.algorithm, spec.simulator, spec.task, spec.env, seed, self.device
+            self.algorithm,
+            spec.simulator,
+            spec.task,
+            spec.env,
+            sampling_seed(spec.seed, self.rank),
+            self.device,
+            self.config.compile_env,
         )
-        if self.config.compile_env and isinstance(source, TaskEnv):
-            source.compile()
+        workers = max(1, self.config.num_learners)
         self.trainer = Trainer(
             self.algorithm, source, spec.seed, self.rank, self._all_agree, workers
         )
 
-    def iterate(self, iterations: int) -> dict[str, Any]:
-        reported = means(self.trainer.train(iterations))
-        returns = self.trainer.collector.episode_returns
-        finished = {EPISODE_RETURN_MEAN: returns.mean().item()} if len(returns) else {}
-        return {LEARNER_RESULTS: {REPORTED: reported}, ENV_RUNNER_RESULTS: finished}
+    def iterate(self, iterations: int) -> dict[str, float]:
+        """Train, and return the means of what the latest updates reported."""
+        return means(self.trainer.train(iterations))
 
     def _all_agree(self, is_true: bool) -> bool:
         if self.config.num_learners < 2:
@@ -63,12 +66,10 @@ class DataParallelConfig(ColumnarConfig):
         super().__init__(algo_class=algo_class)
         self.compile_env = False
 
-    def data_parallel(
-        self, workers: int, gpus: float = 0, compile_env: bool = False
-    ) -> "DataParallelConfig":
+    def data_parallel(self, workers: int, gpus: float = 0, compile_env: bool = False) -> Self:
         """Use this many workers, each with a CPU and with this share of a GPU."""
         self.compile_env = compile_env
-        return self.workers(0, workers if workers > 1 else 0, gpus)
+        return self.processes(0, workers if workers > 1 else 0, gpus)
 
     def get_default_learner_class(self) -> type[Worker]:
         return Worker
@@ -83,7 +84,8 @@ class DataParallelAlgorithm(BaseAlgorithm):
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        settings, workers = self.config.algorithm_spec.settings, max(1, self.config.num_learners)
+        settings = self.config.algorithm_spec.settings
+        workers = max(1, self.config.num_learners)
         self._iteration_steps = workers * settings.users * settings.steps_per_sync
         self._iterations = 1
 
@@ -97,12 +99,13 @@ class DataParallelAlgorithm(BaseAlgorithm):
 
     def training_step(self) -> None:
         """Take several iterations, but at least one, and none after `stop_at` is reached."""
-        remaining = -(-(self.stop_at - self.user_steps) // self._iteration_steps)
-        iterations, start = max(1, min(self._iterations, remaining)), time.monotonic()
+        remaining = math.ceil((self.stop_at - self.user_steps) / self._iteration_steps)
+        iterations = max(1, min(self._iterations, remaining))
+        start = time.monotonic()
         results = self._on_learners(partial(Worker.iterate, iterations=iterations))
         self._iterations = int(iterations * _STEP_SECONDS / (time.monotonic() - start))
-        for result in results:
-            self.metrics.log_dict(result, reduce="mean")
+        for reported in results:
+            self.metrics.log_dict({LEARNER_RESULTS: {REPORTED: reported}}, reduce="mean")
         key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
         self.metrics.log_value(key, iterations * self._iteration_steps, reduce="lifetime_sum")
 
@@ -118,6 +121,7 @@ class DataParallelAlgorithm(BaseAlgorithm):
 
 
 def _averaged_weights(worker: Worker) -> dict[str, Tensor]:
+    """All the workers have the same weights, so only the first one sends them."""
     return {} if worker.rank else moved(worker.trainer.average.weights, CPU)
 
 

@@ -1,13 +1,11 @@
 """A Learner that calls an algorithm's `update` many times in one of RLlib's updates."""
 
 import copy
-from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.utils.torch_utils import clip_gradients
 from torch import distributed
 from torch.nn.utils import parameters_to_vector
 
@@ -33,14 +31,6 @@ class ColumnarLearner(TorchLearner):
     @property
     def rank(self) -> int:
         return distributed.get_rank() if self.config.num_learners > 1 else 0
-
-    def build(self) -> None:
-        if self._is_built:
-            return
-        super().build()
-        if self.config.grad_clip:  # Hooks run in order, so this clips the learners' mean gradient.
-            for optimizer in self.algorithm.optimizers.values():
-                optimizer.register_step_pre_hook(partial(_clip_gradients, self.config))
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         self.algorithm.for_learning(config.algorithm_spec.seed, self.rank, self.device)
@@ -81,22 +71,15 @@ class ColumnarLearner(TorchLearner):
                 optimizer.register_step_pre_hook(_average_gradients)
 
 
-def _clip_gradients(config: Any, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """As in RLlib, a global norm is that of one optimizer's parameters."""
-    gradients: Any = {p: p.grad for p in parameters_of(optimizer) if p.grad is not None}
-    clip_gradients(gradients, grad_clip=config.grad_clip, grad_clip_by=config.grad_clip_by)
-    for parameter, gradient in gradients.items():
-        parameter.grad = gradient
-
-
 def _average_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     parameters = parameters_of(optimizer)
     # A shard may leave a parameter unused, and every learner must still send the same length.
     flat = parameters_to_vector(
-        torch.zeros_like(p) if p.grad is None else p.grad for p in parameters
+        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for parameter in parameters
     )
     distributed.all_reduce(flat)
     flat /= distributed.get_world_size()
-    means = flat.split([p.numel() for p in parameters])
-    for parameter, mean in zip(parameters, means, strict=True):
+    averaged = flat.split([parameter.numel() for parameter in parameters])
+    for parameter, mean in zip(parameters, averaged, strict=True):
         parameter.grad = mean.view_as(parameter)

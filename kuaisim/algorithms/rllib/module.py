@@ -1,4 +1,4 @@
-"""Wraps an algorithm as an RLModule."""
+"""Describes an algorithm so that any process can build it, and wraps it as an RLModule."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.settings import AlgorithmSettings
+from kuaisim.algorithms.training.trainer import problem_on
 from kuaisim.core.plugins.choices import as_data
 from kuaisim.core.plugins.interactive import InteractivePlugins, is_interactive, name_of
 from kuaisim.core.plugins.sources import plugins_to_send
@@ -27,7 +28,7 @@ class AlgorithmSpec:
     task: str
     env: Mapping[str, Any]
     seed: int
-    live: InteractivePlugins
+    plugins: InteractivePlugins
     """The plug-ins of the env and the settings that a runner or a learner cannot import."""
 
     @classmethod
@@ -41,20 +42,19 @@ class AlgorithmSpec:
         seed: int,
     ) -> Self:
         importable = None if is_interactive(kind) else name_of(kind)
-        live = plugins_to_send([settings.model_dump(), as_data(env), importable])
-        return cls(kind, settings, simulator, task, env, seed, live)
+        plugins = plugins_to_send([settings.model_dump(), as_data(env), importable])
+        return cls(kind, settings, simulator, task, env, seed, plugins)
 
     @cached_property
     def problem(self) -> Problem:
-        self.live.install()
-        env = {"preset": self.simulator.preset, **self.env}
-        return self.kind.problem_for(self.settings, self.simulator.catalogue, self.task, env)
+        self.plugins.install()
+        return problem_on(self.simulator, self.kind, self.settings, self.task, self.env)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the problem, so that each process has only its simulator's catalogue."""
         fields = {name: value for name, value in vars(self).items() if name != "problem"}
-        # Unpickling `live` brings the user's modules up to date, so it comes before their classes.
-        return {"live": self.live} | fields
+        # Unpickling `plugins` brings the user's modules up to date, so it precedes their classes.
+        return {"plugins": self.plugins} | fields
 
     def build(self) -> Algorithm:
         return self.kind.build(self.settings, self.problem, self.seed)

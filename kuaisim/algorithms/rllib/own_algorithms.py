@@ -26,19 +26,28 @@ from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
 
 _SHARED = "shared"
-_OURS = {
-    "env env_config observation_space action_space": "Set `task` and `env`.",
-    "num_env_runners num_learners num_gpus num_gpus_per_learner": "Set `resources`.",
-    "train_batch_size train_batch_size_per_learner": "Set `batch_size` beside `config`.",
-    "gamma": "Set `gamma` beside `config`.",
-    "model rl_module_spec": "Set `config.model_config`.",
-    "seed": "Set `seeds`.",
-    "evaluation_interval": "Set `evaluation`.",
-    "policies policy_mapping_fn policies_to_train count_steps_by observation_filter "
-    "normalize_actions clip_actions enable_rl_module_and_learner "
-    "enable_env_runner_and_connector_v2": "The exported policy depends on it, so remove it.",
+_EXPORT_NEEDS = (
+    "policies",
+    "policy_mapping_fn",
+    "policies_to_train",
+    "count_steps_by",
+    "observation_filter",
+    "normalize_actions",
+    "clip_actions",
+    "enable_rl_module_and_learner",
+    "enable_env_runner_and_connector_v2",
+)
+_DECIDED_BY_THE_EXPERIMENT = {
+    ("env", "env_config", "observation_space", "action_space"): "Set `task` and `env`.",
+    ("num_env_runners", "num_learners", "num_gpus", "num_gpus_per_learner"): "Set `resources`.",
+    ("train_batch_size", "train_batch_size_per_learner"): "Set `batch_size` beside `config`.",
+    ("gamma",): "Set `gamma` beside `config`.",
+    ("model", "rl_module_spec"): "Set `config.model_config`.",
+    ("seed",): "Set `seeds`.",
+    ("evaluation_interval",): "Set `evaluation`.",
+    _EXPORT_NEEDS: "The exported policy depends on it, so remove it.",
 }
-"""The options that an experiment decides, separated by spaces, and what to do in their place."""
+"""The options of RLlib's that a user may not give, and what to do in their place."""
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "PPO": {"lr": 1e-3, "minibatch_size": 256, "num_epochs": 4},
     "APPO": {"lr": 1e-3, "entropy_coeff": 0.0},
@@ -51,26 +60,13 @@ def rllib_config(
     name: str, settings: RLlibSettings, env_runners: int, learners: int, gpus_per_learner: float
 ) -> Any:
     """Return the AlgorithmConfig without an env, after checking the user's `config`."""
-    name, given = name.removeprefix("rllib:"), dict(settings.config)
+    name = name.removeprefix("rllib:")
     logging.getLogger("ray.rllib.algorithms.algorithm_config").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # Importing RLlib tries envs of its own.
         config: Any = get_trainable_cls(name).get_default_config()
-    given.pop("model_config", None)
-    for key in given:
-        for names, hint in _OURS.items():
-            if key in names.split():
-                raise InputError(f"config.{key}: the experiment decides this. {hint}")
-        if key.startswith("_") or key not in {it.lstrip("_") for it in vars(config)}:
-            raise unknown(
-                f"option of RLlib's {name}", key, [it for it in vars(config) if it[0] != "_"]
-            )
-        default, value = getattr(config, key, None), given[key]
-        is_number = isinstance(default, int | float) and not isinstance(default, bool)
-        if is_number and (
-            isinstance(value, str)
-            or (key == "lr" and isinstance(value, int | float) and value <= 0)
-        ):
-            raise InputError(f"config.{key}: expected a number such as {default}, not {value!r}.")
+    given = {key: value for key, value in settings.config.items() if key != "model_config"}
+    for key, value in given.items():
+        _check_option(name, config, key, value)
     config.env_runners(num_env_runners=env_runners, batch_mode="complete_episodes")
     config.learners(num_learners=learners, num_gpus_per_learner=gpus_per_learner)
     config.multi_agent(policies={_SHARED}, policy_mapping_fn=_shared, count_steps_by="agent_steps")
@@ -93,6 +89,23 @@ def rllib_config(
     return config
 
 
+def _check_option(name: str, defaults: Any, key: str, value: object) -> None:
+    """Refuse an option that is not the user's to give, is unknown, or should be a number."""
+    for keys, hint in _DECIDED_BY_THE_EXPERIMENT.items():
+        if key in keys:
+            raise InputError(f"config.{key}: the experiment decides this. {hint}")
+    # RLlib keeps some of its public options in attributes that begin with an underscore.
+    attributes = vars(defaults)
+    if key not in {attribute.lstrip("_") for attribute in attributes}:
+        public = [attribute for attribute in attributes if not attribute.startswith("_")]
+        raise unknown(f"option of RLlib's {name}", key, public)
+    default = getattr(defaults, key, None)
+    needs_number = isinstance(default, int | float) and not isinstance(default, bool)
+    is_bad_rate = key == "lr" and isinstance(value, int | float) and value <= 0
+    if needs_number and (isinstance(value, str) or is_bad_rate):
+        raise InputError(f"config.{key}: expected a number such as {default}, not {value!r}.")
+
+
 class RLlibAlgorithm:
     """Gives RLlib's algorithm the members of `BaseAlgorithm` that a trial uses."""
 
@@ -105,10 +118,11 @@ class RLlibAlgorithm:
             "simulator": spec.simulator,
             "users": spec.settings.users,
             "seed": seed,
-            "live": spec.live,
+            "live": spec.plugins,
         }
         config.environment(task_named(spec.task).env_id, env_config={**cohort, **spec.env})
-        self.acting, self.user_steps = spec.build().for_acting(), 0
+        self.acting = spec.build().for_acting()
+        self.user_steps = 0
         self.rllib = config.debugging(seed=seed).build_algo()
         self._average = WeightAverage(spec.settings.weight_averaging)
         self._average.add(self.latest_weights())
@@ -136,10 +150,12 @@ class RLlibAlgorithm:
         self.user_steps = int(sampled.get(_SHARED, self.user_steps))
         self._average.add(self.latest_weights())
         learned = result.get(LEARNER_RESULTS, {}).get(_SHARED, {})
-        return {LEARNER_RESULTS: {REPORTED: {it: learned[it] for it in _LOSSES if it in learned}}}
+        losses = {name: learned[name] for name in _LOSSES if name in learned}
+        return {LEARNER_RESULTS: {REPORTED: losses}}
 
     def runner_nodes(self) -> list[str]:
-        group, is_local = self.rllib.env_runner_group, not self.rllib.config.num_env_runners
+        group = self.rllib.env_runner_group
+        is_local = not self.rllib.config.num_env_runners
         return list(group.foreach_env_runner(lambda _: node_name(), local_env_runner=is_local))
 
     def get_state(self) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""Training with separate runners and learners, between which the rows are sent."""
+"""Training with separate runners and learners, between which the rows are sent.
+
+It has the parts of a `Trainer`, in different processes. Each runner has a collector, and acts with
+a copy of the networks. The Algorithm's process has the buffer and the average of the weights. The
+learners make the updates.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,7 +28,7 @@ from kuaisim.algorithms.training.buffers import buffer_for
 from kuaisim.algorithms.training.trainer import WeightAverage
 
 
-class ColumnarAlgorithm(BaseAlgorithm):
+class SeparateRunnersAlgorithm(BaseAlgorithm):
     """Samples and updates in a fixed order, so that a seed repeats exactly.
 
     With `overlap`, the learners update on one sample while the runners take the next. The runners'
@@ -50,14 +55,15 @@ class ColumnarAlgorithm(BaseAlgorithm):
         self._average.add(self.acting.state_dict())
 
     def training_step(self) -> None:
-        with ThreadPoolExecutor(1) as thread:
-            sampling = thread.submit(self._on_runners, _sample) if self.config.overlap else None
-            if sampling is None:
-                with self.metrics.log_time((TIMERS, ENV_RUNNER_SAMPLING_TIMER)):
-                    self._store(self._on_runners(_sample))
-            has_updated = self._update()
-            if sampling is not None:
+        if self.config.overlap:
+            with ThreadPoolExecutor(1) as thread:
+                sampling = thread.submit(self._on_runners, _sample)
+                has_updated = self._update()
                 self._store(sampling.result())
+        else:
+            with self.metrics.log_time((TIMERS, ENV_RUNNER_SAMPLING_TIMER)):
+                self._store(self._on_runners(_sample))
+            has_updated = self._update()
         if has_updated:
             with self.metrics.log_time((TIMERS, SYNCH_WORKER_WEIGHTS_TIMER)):
                 self._sync_weights()
@@ -69,14 +75,18 @@ class ColumnarAlgorithm(BaseAlgorithm):
             self._buffer.add(from_rllib(batch))
 
     def _update(self) -> bool:
+        """Make the updates that have come due, and return whether any had."""
         learners = len(self.learner_group) or 1
-        copies = learners if self.config.algorithm_spec.kind.needs_whole_batch else 1
-        train_batch = self._buffer.train_batch(learners // copies)
+        needs_whole_batch = self.config.algorithm_spec.kind.needs_whole_batch
+        train_batch = self._buffer.train_batch(1 if needs_whole_batch else learners)
         if train_batch is None:
             return False
         with self.metrics.log_time((TIMERS, LEARNER_UPDATE_TIMER)):
-            shards = [to_rllib(shard) for shard in train_batch.shards * copies]
-            data = {"batches": shards} if self.learner_group.is_remote else {"batch": shards[0]}
+            shards = train_batch.shards
+            if needs_whole_batch:
+                shards = [shards[0] for _ in range(learners)]
+            batches = [to_rllib(shard) for shard in shards]
+            data = {"batches": batches} if self.learner_group.is_remote else {"batch": batches[0]}
             results = self.learner_group.update(**data, updates=train_batch.updates)
             reported = [{REPORTED: result.get(REPORTED, {})} for result in results]
             self.metrics.aggregate(reported, key=LEARNER_RESULTS)
@@ -86,8 +96,8 @@ class ColumnarAlgorithm(BaseAlgorithm):
         return {
             "buffer": self._buffer.snapshot(),
             "average": self._average.snapshot(),
-            "runners": dict(self._on_runners(lambda it: (_number(it), it.collector.snapshot()))),
-            "learners": self._on_learners(lambda it: it.algorithm.generator.get_state()),
+            "runners": dict(self._on_runners(_runner_snapshot)),
+            "learners": self._on_learners(lambda learner: learner.algorithm.generator.get_state()),
         }
 
     def _restore(self, snapshot: Any) -> None:
@@ -116,13 +126,12 @@ def _sample(runner: Any) -> tuple[Any, Any]:
     return runner.sample(), runner.get_metrics()
 
 
-def _number(runner: Any) -> int:
-    """The local runner stands in for the first remote one, so either continues the other."""
-    return max(1, int(runner.worker_index))
+def _runner_snapshot(runner: Any) -> tuple[int, Any]:
+    return runner.number, runner.collector.snapshot()
 
 
 def _restore_runner(snapshots: dict[int, Any], runner: Any) -> None:
-    runner.collector.restore(snapshots[_number(runner)])
+    runner.collector.restore(snapshots[runner.number])
 
 
 def _restore_learner(generators: list[Any], learner: Any) -> None:

@@ -15,12 +15,16 @@ _LARGEST_AMOUNT = 10
 
 
 class TrainingSignal:
+    """Turns the users' responses into the feedback and the rewards that an algorithm trains on."""
+
     def __init__(self, algorithm: Algorithm, tier: str) -> None:
-        self._problem, self._keeps_task_reward = algorithm.problem, tier == "retention"
+        self._problem = algorithm.problem
+        # The retention task rewards the return day, which no weights of behaviours can give.
+        self._keeps_task_reward = tier == "retention"
         catalogue = self._problem.catalogue
         self.has_amounts = len(self._problem.reward_weights) > len(catalogue.behaviours)
         self._scales = torch.tensor([*catalogue.amounts.values()])
-        self._reweighs = self.has_amounts or algorithm.settings.reward is not None
+        self._has_own_weights = self.has_amounts or algorithm.settings.reward is not None
 
     def __call__(
         self,
@@ -32,9 +36,10 @@ class TrainingSignal:
         """Return those columns of a `Batch`. Rewards that are not given follow from the weights."""
         if self.has_amounts:
             feedback = torch.cat([feedback, (amounts / self._scales).clamp_max(_LARGEST_AMOUNT)], 2)
-        if self._reweighs or immediate_reward is None:
+        if self._has_own_weights or immediate_reward is None:
             immediate_reward = feedback.mean(1) @ self._problem.reward_weights
-            reward = reward if self._keeps_task_reward else None
+            if not self._keeps_task_reward:
+                reward = immediate_reward
         return {
             "feedback": feedback if self.has_amounts else feedback.bool(),
             "reward": immediate_reward if reward is None else reward,
@@ -43,12 +48,15 @@ class TrainingSignal:
 
 
 class Collector:
-    """Returns rows sorted by user and then by time, in the units that `learns_from` names."""
+    """Steps an env, and returns rows that are sorted by user and then by time.
+
+    A slot is a place in the env's batch of users. When its user leaves, another takes it.
+    """
 
     def __init__(self, env: TaskEnv, algorithm: Algorithm, seed: int) -> None:
-        self.env, self._algorithm = env, algorithm
-        self.finished_episodes = torch.zeros((), dtype=torch.int64)
+        self.env = env
         self.users = env.users
+        self._algorithm = algorithm
         self._signal = TrainingSignal(algorithm, env.tier)
         if self._signal.has_amounts:
             env.draws_amounts = True
@@ -58,19 +66,13 @@ class Collector:
             generator(seed, "exploration", device=env.device), starting=everyone
         )
         self._unfinished: list[Columns] = []
-        self._running_rewards = torch.zeros(env.users)
-        self._episode_rewards = torch.full((env.users,), torch.nan)
-
-    @property
-    def episode_returns(self) -> Tensor:
-        """The env's total reward in the last finished episode of each slot that has had one."""
-        return self._episode_rewards[~self._episode_rewards.isnan()]
 
     def collect(self, steps: int) -> Columns:
         """Take `steps` steps. If sessions or episodes must be whole, unfinished ones wait."""
         columns = concatenate([*self._unfinished, *(self._step() for _ in range(steps))])
         columns = take(columns, columns["slot"].argsort(stable=True))
-        slots, unit = columns["slot"], self._algorithm.learns_from
+        slots = columns["slot"]
+        unit = self._algorithm.learns_from
         ends = columns["terminated"] | columns["truncated"]
         if unit == "sessions":
             ends |= columns["session_end"]
@@ -93,34 +95,28 @@ class Collector:
             "starting": exploration.starting,
             "state": {name: tensor.clone() for name, tensor in exploration.state.items()},
             "unfinished": self._unfinished,
-            "running_rewards": self._running_rewards,
-            "episode_rewards": self._episode_rewards,
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.env.restore(snapshot["env"])
-        self._observation, self._unfinished = snapshot["observation"], snapshot["unfinished"]
-        self._running_rewards = snapshot["running_rewards"]
-        self._episode_rewards = snapshot["episode_rewards"]
+        self._observation = snapshot["observation"]
+        self._unfinished = snapshot["unfinished"]
         state = {name: tensor.clone() for name, tensor in snapshot["state"].items()}
         randomness = self._exploration.generator.set_state(snapshot["generator"].cpu())
         self._exploration = Exploration(randomness, snapshot["starting"], state)
 
     @torch.inference_mode()
     def _step(self) -> Columns:
-        observation, algorithm = self._observation, self._algorithm
-        decision = algorithm.act(observation, self._exploration)
+        observation = self._observation
+        decision = self._algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
-        gamma = algorithm.settings.gamma
-        discount = (
-            gamma * ~step.terminated if algorithm.one_discount else self.env.discount(step, gamma)
-        )
+        gamma = self._algorithm.settings.gamma
+        if self._algorithm.one_discount:
+            discount = gamma * ~step.terminated
+        else:
+            discount = self.env.discount(step, gamma)
         self._observation = step.observation
-        self._exploration.starting = ended = step.terminated | step.truncated
-        self.finished_episodes = self.finished_episodes + ended.sum()
-        total = self._running_rewards + step.reward
-        self._running_rewards = total * ~ended
-        self._episode_rewards = total.where(ended, self._episode_rewards)
+        self._exploration.starting = step.terminated | step.truncated
         return {
             "slot": torch.arange(self.env.users),
             "observation": observation,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate
@@ -120,11 +119,6 @@ class OfflineReader:
         self._rows_due = 0
         """It is negative after a whole episode has taken more rows than were asked for."""
         self._part: LoggedRequests | None = None
-
-    @property
-    def episode_returns(self) -> Tensor:
-        """There are none, since the policy that is learned plays no episode."""
-        return torch.zeros(0)
 
     def collect(self, steps: int) -> Columns:
         """Return `steps` x `users` requests, or that many on average if episodes must be whole.

@@ -1,1 +1,1 @@
-"""The work behind `kuaisim bench` and `kuaisim check-device`."""
+"""The work behind `kuaisim bench` and `kuaisim check-device`. Start with `bench.py`."""

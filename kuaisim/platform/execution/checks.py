@@ -1,5 +1,7 @@
 """Tries an experiment against its simulator, so that a fault shows before any training."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from warnings import catch_warnings
 
 from kuaisim.algorithms.encoders import check_encoder
@@ -7,6 +9,7 @@ from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.algorithms.rllib_policy import RLlibSettings
 from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, data_of
 from kuaisim.algorithms.training.offline import stored_requests
+from kuaisim.algorithms.training.trainer import problem_on
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
@@ -15,62 +18,79 @@ from kuaisim.policies.baselines import HEURISTICS
 from kuaisim.policies.resolve import is_evaluation_only, is_ranker
 from kuaisim.simulator.simulator import Simulator
 
-_TRIED_USERS = 37
-"""It is unlike any other dimension, so that a transposed result has the wrong shape."""
+TRIED_USERS = 37
+"""Plug-ins are tried on this many users. No other dimension has that size, so a transposed result
+has the wrong shape."""
 
 
 def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
     """Check what depends on the simulator, such as the behaviours' names. Return warnings."""
-    checked, notes = [], []
-    rankers: set[str] = set()
+    notes = []
+    checked_envs = []
+    checked_rankers = set()
     for label in experiment.algorithms:
         for single in experiment.representatives(label):
-            where = "env"
-            try:
-                if (env := single.env or {}) not in checked:
-                    notes += make(single.task, simulator, users=1, **env).notes()
-                    if env.get("candidates"):  # The held-out users need some too.
-                        if single.resources.compile:
-                            raise InputError(
-                                "resources.compile cannot take `candidates`. Remove one."
-                            )
-                        evaluation_env("random", simulator, single.task, users=2, **env)
-                    _try_plugins(simulator, single)
-                    checked.append(env)
-                where = f"algorithms.{label}.reward"
-                reward = single.entries[label].settings.model_dump().get("reward")
-                simulator.catalogue.reward_weights(reward or {})
-                where, name = f"algorithms.{label}", single.entries[label].algorithm
-                if (is_ranker(name) or name == "logging_policy") and name not in rankers:
+            env = single.env or {}
+            name, settings = single.entries[label]
+            if env not in checked_envs:
+                with _errors_under("env"):
+                    notes += _try_env(simulator, single)
+                checked_envs.append(env)
+            with _errors_under(f"algorithms.{label}.reward"):
+                simulator.catalogue.reward_weights(settings.model_dump().get("reward") or {})
+            with _errors_under(f"algorithms.{label}"):
+                if (is_ranker(name) or name == "logging_policy") and name not in checked_rankers:
                     # Its notes are left to its trial, which measures them on all the users.
                     with catch_warnings(action="ignore", category=ResultWarning):
                         evaluate(name, simulator, single.task, users=128, **env)
-                    rankers.add(name)
+                    checked_rankers.add(name)
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)
                 _try_networks(simulator, single, label)
                 notes += _resource_notes(single, label) + _data_notes(simulator, single, label)
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
     return list(dict.fromkeys(notes))
+
+
+@contextmanager
+def _errors_under(key: str) -> Iterator[None]:
+    """Begin the message of any InputError with this key of the experiment file."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _try_env(simulator: Simulator, single: Experiment) -> list[str]:
+    """Build the env, try its plug-ins, and return its notes."""
+    env = single.env or {}
+    notes = make(single.task, simulator, users=1, **env).notes()
+    if env.get("candidates"):
+        if single.resources.compile:
+            raise InputError("resources.compile cannot take `candidates`. Remove one.")
+        # The held-out users, who appear only in evaluation, need candidates too.
+        evaluation_env("random", simulator, single.task, users=2, **env)
+    _try_plugins(simulator, single)
+    return notes
 
 
 def _try_plugins(simulator: Simulator, single: Experiment) -> None:
     """Play a few episodes, so that a fault in a scenario, a rule or a metric shows at once."""
-    env, metrics = single.env or {}, single.evaluation.metrics
+    env = single.env or {}
+    metrics = single.evaluation.metrics
     scenarios = task_named(single.task).settings_on(simulator, env).scenario
     if scenarios or metrics or env.get("leave") or env.get("returns"):
         shown = HEURISTICS[single.task].always_shown(scenarios)
-        for name in (it for it in ("random", "myopic_oracle", "planner") if it in shown):
-            evaluate(name, simulator, single.task, users=_TRIED_USERS, metrics=metrics, **env)
+        for name in ("random", "myopic_oracle", "planner"):
+            if name in shown:
+                evaluate(name, simulator, single.task, users=TRIED_USERS, metrics=metrics, **env)
 
 
 def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
     """Build a learner whose settings can name a plug-in or an attribute, and try its encoder."""
     name, settings = single.entries[label]
     if isinstance(settings, NetworkSettings):
-        kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
-        problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
+        kind = algorithm_named(name)
+        problem = problem_on(simulator, kind, settings, single.task, single.env)
         check_encoder(settings, problem)
         if name in ALGORITHMS:
             kind.build(settings, problem, seed=0)
@@ -78,9 +98,11 @@ def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
 
 def _data_notes(simulator: Simulator, single: Experiment, label: str) -> list[str]:
     """Open an offline learner's data, and say where it differs from this experiment."""
-    if not (data := data_of(single.entries[label].settings)):
+    data = data_of(single.entries[label].settings)
+    if not data:
         return []
-    task, resources = task_named(single.task), single.resources
+    task = task_named(single.task)
+    resources = single.resources
     notes = stored_requests(data, simulator, task, task.settings_on(simulator, single.env)).notes
     if resources.env_runners or resources.learners or resources.compile:
         notes.append(f"{label} learns offline, so it ignores env_runners, learners and compile.")
@@ -88,8 +110,9 @@ def _data_notes(simulator: Simulator, single: Experiment, label: str) -> list[st
 
 
 def _resource_notes(single: Experiment, label: str) -> list[str]:
-    """Say which of the `resources` a learner cannot use, and check a stock algorithm's config."""
-    (name, settings), resources = single.entries[label], single.resources
+    """Say which of the `resources` a learner cannot use, and check an `rllib:` one's config."""
+    name, settings = single.entries[label]
+    resources = single.resources
     if isinstance(settings, RLlibSettings):
         from kuaisim.algorithms.rllib.own_algorithms import rllib_config  # Importing RLlib is slow.
 
@@ -102,18 +125,15 @@ def _resource_notes(single: Experiment, label: str) -> list[str]:
                 f"{name} ignores workers, compile and overlap. It takes env_runners and learners."
             )
         return notes
-    if (
-        resources.workers > 1
-        and not is_evaluation_only(name)
-        and algorithm_named(name).needs_whole_batch
-    ):
+    if is_evaluation_only(name):
+        return []
+    if resources.workers > 1 and algorithm_named(name).needs_whole_batch:
         return [f"{name} needs its whole batch in one place, so it trains on one worker."]
-    idle = (
-        max(1, resources.workers) * settings.warmup if isinstance(settings, ReplaySettings) else 0
-    )
-    if 2 * idle > single.user_steps:
-        return [
-            f"{label} makes no update in its first {idle:,} user-steps, and has only "
-            f"{single.user_steps:,}. Raise user_steps, or lower its warmup."
-        ]
+    if isinstance(settings, ReplaySettings):
+        warmup = max(1, resources.workers) * settings.warmup
+        if warmup > single.user_steps / 2:
+            return [
+                f"{label} makes no update in its first {warmup:,} user-steps, and has only "
+                f"{single.user_steps:,}. Raise user_steps, or lower its warmup."
+            ]
     return []

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.registry import algorithm_named
-from kuaisim.algorithms.settings import AlgorithmSettings, data_of
-from kuaisim.algorithms.training.buffers import buffer_for
-from kuaisim.algorithms.training.trainer import collector_for, experience_source, means, run_updates
+from kuaisim.algorithms.settings import AlgorithmSettings
+from kuaisim.algorithms.training.trainer import make_trainer
 from kuaisim.core.errors import InputError, with_source_line
 from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.core.seeding import one_thread
+from kuaisim.envs.registry import make
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.execution.checks import check_against
+from kuaisim.platform.execution.checks import TRIED_USERS, check_against
 from kuaisim.platform.execution.reuse import (
     changed_file_notes,
     files_changed_since,
@@ -30,52 +31,7 @@ from kuaisim.policies.resolve import is_evaluation_only
 from kuaisim.simulator.simulator import Simulator
 
 _MAX_USER_STEPS = 20_000
-
-
-def try_plugin_algorithms(simulator: Simulator, experiment: Experiment) -> list[str]:
-    """Return a note on each that works, and raise an InputError for the first that does not."""
-    notes = []
-    for label in experiment.algorithms:
-        single = next(iter(experiment.representatives(label)))
-        name = single.entries[label].algorithm
-        if not is_plugin(name) or is_evaluation_only(name):
-            continue
-        try:
-            notes.append(f"{label} {_train(simulator, single, label)}")
-        except InputError as error:
-            raise InputError(f"algorithms.{label}: {error}") from None
-        except Exception as error:  # noqa: BLE001 - a plug-in can raise anything.
-            raise InputError(f"algorithms.{label}: {with_source_line(error)}") from None
-    return notes
-
-
-@one_thread()
-def _train(simulator: Simulator, single: Experiment, label: str) -> str:
-    """Return the end of a sentence that says how far it got."""
-    name, settings = single.entries[label]
-    assert isinstance(settings, AlgorithmSettings)
-    kind, env = algorithm_named(name), {"preset": simulator.preset, **(single.env or {})}
-    problem = kind.problem_for(settings, simulator.catalogue, single.task, env)
-    actor = learner = kind.build(settings, problem, seed=0).for_learning(seed=0)
-    if not (single.resources.workers or single.resources.compile or data_of(settings)):
-        actor = kind.build(settings, problem, seed=0).for_acting()  # A runner has its own copy.
-    source = experience_source(actor, simulator, single.task, env, seed=0)
-    collector, buffer = collector_for(source, actor, seed=0), buffer_for(learner, seed=0)
-    before = deepcopy(learner.state_dict())
-    for _ in range(0, _MAX_USER_STEPS, settings.users * settings.steps_per_sync):
-        buffer.add(collector.collect(settings.steps_per_sync))
-        if batch := buffer.train_batch(1):
-            means(run_updates(learner, batch.shards[0], batch.updates))
-            if all(torch.equal(it, learner.state_dict()[name]) for name, it in before.items()):
-                return (
-                    "ran without an error, but its first update changed no weight. Check that it "
-                    "calls `loss.backward()` and the optimizer's `step()`."
-                )
-            return "acted and made its first update without an error."
-    return (
-        f"acted for {_MAX_USER_STEPS:,} user-steps without an error. No update came due in that "
-        "time, so `update` has not been tried."
-    )
+"""A plug-in is trained for at most this long, even if no update has come due."""
 
 
 @dataclass(frozen=True)
@@ -95,49 +51,110 @@ class DryRun:
 
 
 class _NotFittedError(Exception):
-    pass
+    """The experiment's simulator would have to be fitted first."""
 
 
 def dry_run(experiment: Experiment, rerun: bool) -> DryRun:
-    parts = [_of_one_fit(single, point, rerun) for point, single in experiment.by_fit()]
-    notes = dict.fromkeys(note for part in parts for note in part.notes)
-    return DryRun(experiment.name, [it for part in parts for it in part.trials], list(notes))
+    trials: list[TrialStatus] = []
+    notes: list[str] = []
+    for fit_point, single in experiment.by_fit():
+        part = _of_one_fit(single, fit_point, rerun)
+        trials += part.trials
+        notes += part.notes
+    return DryRun(experiment.name, trials, list(dict.fromkeys(notes)))
 
 
 def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) -> DryRun:
-    name, storage, points = experiment.name, Storage(experiment.storage), grids(experiment)
-    tracking_uri(experiment.tracking, storage)
+    storage = Storage(experiment.storage)
+    points = grids(experiment)
+    tracking_uri(experiment.tracking, storage)  # This refuses an address that cannot be used.
     try:
         source = source_of(experiment, storage, _do_not_fit)
     except _NotFittedError:
-        labels = [
-            label_of(label, point, fit_point) for label, grid in points.items() for point in grid
+        trials = [
+            TrialStatus(label_of(label, point, fit_point), seed, finished=False, trial=None)
+            for label, grid in points.items()
+            for point in grid
+            for seed in experiment.seeds
         ]
-        trials = [TrialStatus(it, seed, False, None) for it in labels for seed in experiment.seeds]
         note = (
             f"{experiment.data} would be fitted first. What depends on the simulator, such as the "
             "behaviours' names, has not been checked."
         )
-        return DryRun(name, trials, [note])
+        return DryRun(experiment.name, trials, [note])
 
     notes = source.notes + check_against(source.simulator, experiment)
-    notes += try_plugin_algorithms(source.simulator, experiment)
+    notes += _try_plugin_algorithms(source.simulator, experiment)
     planned = plan(experiment, source.simulator, fit_point)
-    folders = {it.spec.id: storage.trial(name, it.spec.id) for it in planned}
-    finished = {spec.id for _, spec, _ in planned if is_reusable(spec, folders[spec.id])}
+    specs = [trial.spec for trial in planned]
+    folders = {spec.id: storage.trial(experiment.name, spec.id) for spec in specs}
+    finished = {spec.id for spec in specs if is_reusable(spec, folders[spec.id])}
     if rerun:
         notes.append(f"--rerun would redo the {len(finished)} finished trials too.")
     else:
         origins = [folders[trial_id].tags() for trial_id in finished]
-        pending = [spec for _, spec, _ in planned if not folders[spec.id].result()]
+        pending = [spec for spec in specs if not folders[spec.id].result()]
         notes += changed_file_notes(
             file for folder in folders.values() for file in files_changed_since(folder)
         )
         notes += other_code_notes("trials", origins, "add --rerun")
-        notes += superseded_notes(storage.finished_trials(name), pending)
-    trials = [TrialStatus(label, it.seed, it.id in finished, it.id) for label, it, _ in planned]
-    return DryRun(name, trials, notes)
+        notes += superseded_notes(storage.finished_trials(experiment.name), pending)
+    trials = [
+        TrialStatus(trial.label, trial.spec.seed, trial.spec.id in finished, trial.spec.id)
+        for trial in planned
+    ]
+    return DryRun(experiment.name, trials, notes)
 
 
 def _do_not_fit(*arguments: object) -> None:
     raise _NotFittedError
+
+
+def _try_plugin_algorithms(simulator: Simulator, experiment: Experiment) -> list[str]:
+    """Return a note on each that works, and raise an InputError for the first that does not."""
+    notes = []
+    for label in experiment.algorithms:
+        single = next(iter(experiment.representatives(label)))
+        name = single.entries[label].algorithm
+        if not is_plugin(name) or is_evaluation_only(name):
+            continue
+        try:
+            notes.append(_train_to_first_update(simulator, single, label))
+        except InputError as error:
+            raise InputError(f"algorithms.{label}: {error}") from None
+        except Exception as error:  # noqa: BLE001 - a plug-in can raise anything.
+            raise InputError(f"algorithms.{label}: {with_source_line(error)}") from None
+    return notes
+
+
+@one_thread()
+def _train_to_first_update(simulator: Simulator, single: Experiment, label: str) -> str:
+    """Train a plug-in as a trial would, and return a note that says how far it got."""
+    name, settings = single.entries[label]
+    assert isinstance(settings, AlgorithmSettings)
+    trainer = make_trainer(algorithm_named(name), settings, simulator, single.task, single.env)
+    initial = deepcopy(trainer.algorithm.state_dict())
+    while not trainer.has_updated and trainer.user_steps < _MAX_USER_STEPS:
+        trainer.train(1)
+    _act_as_exported(trainer.algorithm, simulator, single)
+    if not trainer.has_updated:
+        return (
+            f"{label} acted for {_MAX_USER_STEPS:,} user-steps without an error. No update came "
+            "due in that time, so `update` has not been tried."
+        )
+    weights = trainer.algorithm.state_dict()
+    if all(torch.equal(initial[key], weights[key]) for key in initial):
+        return (
+            f"{label} ran without an error, but its first update changed no weight. Check that it "
+            "calls `loss.backward()` and the optimizer's `step()`."
+        )
+    return f"{label} acted and made its first update without an error."
+
+
+@torch.no_grad()
+def _act_as_exported(algorithm: Algorithm, simulator: Simulator, single: Experiment) -> None:
+    """Act as an exported policy does, which has neither exploration nor `learning_only` parts."""
+    exported = algorithm.build(algorithm.settings, algorithm.problem, seed=0).for_acting()
+    action = algorithm.problem.action
+    env = make(single.task, simulator, users=TRIED_USERS, action=action, **(single.env or {}))
+    env.step(exported.act(env.reset()).action)

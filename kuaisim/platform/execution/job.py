@@ -23,7 +23,7 @@ class Job:
     folder: TrialFolder
     resources: Resources
     gpus_per_learner: float
-    """The share that `resources` comes to on this cluster."""
+    """The GPUs of each worker or learner. If `resources` has `auto`, this is what was chosen."""
     plugins: SentPlugins
     """The trial's plug-ins, in the version that its id describes."""
 
@@ -32,7 +32,7 @@ class TrialQueue(ABC):
     """Supplies the jobs to run, and receives their progress and outcomes."""
 
     lookahead = 200
-    """The most jobs that wait for resources. They are what makes a cluster scale up."""
+    """At most this many jobs wait for resources. An autoscaler adds nodes for those that wait."""
 
     @abstractmethod
     def next_job(self) -> Job | None:

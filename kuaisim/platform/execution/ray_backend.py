@@ -41,7 +41,7 @@ _TUNE_VARIABLES = {
 
 
 def run_jobs(
-    queue: TrialQueue, capacity: Capacity, max_concurrent: int | None, say: Callable[[str], None]
+    queue: TrialQueue, capacity: Capacity, max_concurrent: int | None, notify: Callable[[str], None]
 ) -> None:
     """Run every job in the queue. One job's failure does not stop the others."""
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The queue reports failures.
@@ -64,7 +64,7 @@ def run_jobs(
                 storage_path=str(scratch),
                 verbose=0,
                 stop=stopper,
-                callbacks=[_FailureCallback(queue, running, say)],
+                callbacks=[_FailureCallback(queue, running, notify)],
                 failure_config=tune.FailureConfig(max_failures=_MAX_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
@@ -78,7 +78,8 @@ class _TuneComponent:
 
     def __init__(self, queue: TrialQueue, running: dict[str, Job]) -> None:
         super().__init__()
-        self._queue, self._running = queue, running
+        self._queue = queue
+        self._running = running
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles these objects, but an MLflow client or a terminal cannot be pickled."""
@@ -89,20 +90,26 @@ class _TuneComponent:
 
 
 class _QueueSearcher(_TuneComponent, Searcher):
+    """Gives Tune the queue's next job whenever it asks for a trial."""
+
     def suggest(self, trial_id: str) -> Any:
-        if (job := self._queue.next_job()) is None:
+        job = self._queue.next_job()
+        if job is None:
             return Searcher.FINISHED
         self._running[trial_id] = job
         return {"job": job}
 
     def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
-        """The queue has already been told."""
+        """Do nothing, since the stopper or the callback has already told the queue."""
 
 
 class _ResultStopper(_TuneComponent, tune.Stopper):
+    """Passes each result to the queue, and tells Tune which trials to stop."""
+
     def __init__(self, queue: TrialQueue, running: dict[str, Job], capacity: Capacity) -> None:
         super().__init__(queue, running)
-        self._capacity, self._last_result_at = capacity, time.monotonic()
+        self._capacity = capacity
+        self._last_result_at = time.monotonic()
         self.fatal_error: InputError | None = None
         """An error that ends the command. It is raised after Tune returns, since Tune wraps it."""
 
@@ -114,10 +121,9 @@ class _ResultStopper(_TuneComponent, tune.Stopper):
             return True
 
     def _should_stop(self, trial_id: str, result: dict[str, Any]) -> bool:
-        job, self._last_result_at = self._running[trial_id], time.monotonic()
-        if (
-            "storage_missing_on" in result
-        ):  # The node joined after the driver had checked the others.
+        job = self._running[trial_id]
+        self._last_result_at = time.monotonic()
+        if "storage_missing_on" in result:  # That node joined after the driver's checks.
             raise not_shared(job.folder.path, result["storage_missing_on"])
         if "disk_full" in result:
             raise DiskFullError(f"{result['disk_full']} The same command then continues.")
@@ -134,7 +140,8 @@ class _ResultStopper(_TuneComponent, tune.Stopper):
     def stop_all(self) -> bool:
         """Stop on a fatal error, at the time limit, or if no remaining job fits the cluster."""
         if time.monotonic() - self._last_result_at > JOIN_SECONDS:
-            self._last_result_at, jobs = time.monotonic(), list(self._running.values())
+            self._last_result_at = time.monotonic()
+            jobs = list(self._running.values())
             problems = [self._capacity.shortfall(resources_of(job).bundles) for job in jobs]
             if jobs and all(problems):
                 for job, problem in zip(jobs, problems, strict=True):
@@ -148,25 +155,28 @@ class _FailureCallback(_TuneComponent, tune.Callback):
     """Reports the trials that lose a process, a node or their storage."""
 
     def __init__(
-        self, queue: TrialQueue, running: dict[str, Job], say: Callable[[str], None]
+        self, queue: TrialQueue, running: dict[str, Job], notify: Callable[[str], None]
     ) -> None:
         super().__init__(queue, running)
-        self._say = say
+        self._notify = notify
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if job := self._running.get(trial.trial_id):
-            self._say(
+        job = self._running.get(trial.trial_id)
+        if job is not None:
+            self._notify(
                 f"Restarting {job.spec.algorithm} seed {job.spec.seed} from its checkpoint "
                 f"({trial.num_failures} of {_MAX_RESTARTS}): {_fault_of(trial).summary}"
             )
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """Tune calls this when a trial has used up its restarts."""
-        if job := self._running.pop(trial.trial_id, None):
+        job = self._running.pop(trial.trial_id, None)
+        if job is not None:
             self._queue.failed(job.spec, _fault_of(trial))
 
 
 def _fault_of(trial: Any) -> Fault:
+    """Summarise Tune's traceback by its last error, since Tune keeps it only as text."""
     # Read the driver's local copy. `trial.get_error` reads one that is not yet in Tune's storage.
     text = Path(trial.error_file).read_text()
     errors = re.findall(r"^[\w.]*?(\w+Error\b.*)", text, re.MULTILINE)
@@ -181,11 +191,13 @@ class RayBackend:
         resources: Resources,
         folder: Location,
         exit_stack: ExitStack,
-        say: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
-        self._resources, self._say = resources, say
-        # Once a job connects, another node on this disk deletes its working directory and
-        # unpacks it anew. That is over once the node has answered, so re-enter it by name.
+        self._resources = resources
+        self._notify = notify
+        # When a submitted job connects, another node on the same disk deletes the job's working
+        # directory and unpacks it anew. That is over once `check_shared` has had that node's
+        # answer, and `chdir` then enters the new directory by its name.
         with chdir(Path.cwd()):
             was_running = exit_stack.enter_context(connect.connected())
             check_shared(folder)
@@ -194,10 +206,10 @@ class RayBackend:
     @cached_property
     def gpus_per_learner(self) -> float:
         nodes = gpu_nodes() if self._resources.gpus_per_learner else []
-        return gpus_per_learner(self._resources, nodes, self._say)
+        return gpus_per_learner(self._resources, nodes, self._notify)
 
     def check_capacity(self, job: Job) -> None:
         self._capacity.check(resources_of(job).bundles)
 
     def run(self, queue: TrialQueue) -> None:
-        run_jobs(queue, self._capacity, self._resources.max_concurrent, self._say)
+        run_jobs(queue, self._capacity, self._resources.max_concurrent, self._notify)

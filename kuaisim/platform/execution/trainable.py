@@ -1,6 +1,7 @@
 """One trial as a Tune Trainable: train to each evaluation point, evaluate, and store."""
 
 import gc
+import math
 import time
 from socket import gethostname
 from typing import Any
@@ -15,13 +16,12 @@ from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.rllib.module import AlgorithmSpec
 from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
-from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
+from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibSettings
 from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import DiskFullError, StorageError
-from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.platform.execution.job import Job, points_of
 from kuaisim.platform.execution.reuse import record_files
@@ -32,6 +32,9 @@ from kuaisim.simulator.simulator import Simulator
 
 RLlibTrainer = BaseAlgorithm | RLlibAlgorithm
 
+_REPORT_SECONDS = 2
+"""A trial reports its progress to the driver about this often."""
+
 
 def resources_of(job: Job) -> tune.PlacementGroupFactory:
     config = _config(job)
@@ -41,39 +44,47 @@ def resources_of(job: Job) -> tune.PlacementGroupFactory:
 
 
 def build_trainer(job: Job, simulator: Simulator) -> RLlibTrainer:
-    spec, config = job.spec, _config(job)
-    kind = algorithm_named(spec.algorithm)
-    problem = (
-        kind,
-        kind.settings_type.parse(spec.settings),
-        simulator,
-        spec.task,
-        job.env,
-        spec.seed,
-    )
-    if spec.algorithm in RLLIB_ALGORITHMS:
-        return RLlibAlgorithm(config, AlgorithmSpec.of(*problem))
-    trainer: BaseAlgorithm = config.algo_class(config.problem(*problem))
+    trial = job.spec
+    kind = algorithm_named(trial.algorithm)
+    settings = kind.settings_type.parse(trial.settings)
+    spec = AlgorithmSpec.of(kind, settings, simulator, trial.task, job.env, trial.seed)
+    config = _config(job)
+    if trial.algorithm in RLLIB_ALGORITHMS:
+        return RLlibAlgorithm(config, spec)
+    trainer: BaseAlgorithm = config.algo_class(config.problem(spec))
     return trainer
 
 
 def _config(job: Job) -> Any:
-    spec, resources, gpus = job.spec, job.resources, job.gpus_per_learner
-    separate = resources.env_runners, resources.learners, gpus
+    """Choose how the trial trains, and return RLlib's AlgorithmConfig for that."""
+    spec = job.spec
+    runners = job.resources.env_runners
+    learners = job.resources.learners
+    gpus = job.gpus_per_learner
     if spec.algorithm in RLLIB_ALGORITHMS:
-        return rllib_config(spec.algorithm, RLlibSettings.parse(spec.settings), *separate)
-    # Unasked, a worker is used only where it changes no number. On a GPU it draws other random
-    # numbers, and a plug-in may rely on `act` being called on a copy of its networks.
-    changes_no_number = not any(separate) and not is_plugin(spec.algorithm)
-    if resources.workers or resources.compile or changes_no_number or spec.data:
-        workers, compiles = spec.execution.get("workers", 1), spec.execution.get("compile", False)
-        return DataParallelAlgorithm.get_default_config().data_parallel(workers, gpus, compiles)
-    config = ColumnarAlgorithm.get_default_config().workers(*separate)
-    config.overlap = resources.overlap
-    return config
+        settings = RLlibSettings.parse(spec.settings)
+        return rllib_config(spec.algorithm, settings, runners, learners, gpus)
+    if _samples_apart_from_learning(job):
+        config = SeparateRunnersAlgorithm.get_default_config().processes(runners, learners, gpus)
+        config.overlap = job.resources.overlap
+        return config
+    workers = spec.execution.get("workers", 1)
+    compiles = spec.execution.get("compile", False)
+    return DataParallelAlgorithm.get_default_config().data_parallel(workers, gpus, compiles)
 
 
-_REPORT_SECONDS = 2
+def _samples_apart_from_learning(job: Job) -> bool:
+    """Return whether runners sample for the trial. Otherwise a `Trainer` samples and learns."""
+    resources = job.resources
+    if job.spec.data:  # An offline learner has nothing to sample.
+        return False
+    if resources.workers or resources.compile:
+        return False
+    if resources.env_runners or resources.learners:
+        return True
+    # On a GPU, a `Trainer` would explore with other random numbers than on a CPU. So unless the
+    # experiment asks for workers, a runner samples on the CPU, and only the updates use the GPU.
+    return job.gpus_per_learner > 0
 
 
 class TrialTrainable(tune.Trainable):
@@ -92,7 +103,8 @@ class TrialTrainable(tune.Trainable):
         self._rllib: RLlibTrainer | None = None
         self._curve: list[CurvePoint] = []
         self._train_metrics: dict[str, float] = {}
-        self._started_at = self._saved_at = time.monotonic()
+        self._started_at = time.monotonic()
+        self._saved_at = self._started_at
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Reuse this actor for another trial, which spares it importing torch and RLlib."""
@@ -119,48 +131,39 @@ class TrialTrainable(tune.Trainable):
             return {"done": True, "error": Fault.of(error)}
 
     def _is_transient(self, error: Exception) -> bool:
-        if isinstance(error, RayTaskError):  # When one learner dies, the others' all-reduce fails.
-            return self._job.resources.learning_processes > 1 and isinstance(
-                error.cause, RuntimeError
-            )
+        """Return whether a restart may cure the error, as when a process or a node was lost."""
+        if isinstance(error, RayTaskError):
+            # When one learner dies, the others' all-reduce fails with a RuntimeError.
+            has_several_learners = self._job.resources.learning_processes > 1
+            return has_several_learners and isinstance(error.cause, RuntimeError)
         return isinstance(error, RayError | StorageError)
 
     def _step(self) -> dict[str, Any]:
-        spec, folder, known = self._job.spec, self._job.folder, len(self._curve)
-        if not known:
-            if not folder.tags():
+        if self._rllib is None:
+            if not self._job.folder.tags():
                 return {"done": True, "storage_missing_on": gethostname()}
             self._begin()
-        rllib = self._rllib
-        assert rllib is not None
-        remaining = spec.evaluation_steps[len(self._curve) :]
-        self._train(rllib, until=remaining[0])
-        reached = [point for point in remaining if point <= rllib.user_steps]
-        user_steps = rllib.user_steps
+            reported_points = 0  # After a restart, the driver gets the checkpoint's points again.
+        else:
+            reported_points = len(self._curve)
+        remaining = self._job.spec.evaluation_steps[len(self._curve) :]
+        user_steps = self._train(until=remaining[0])
+        reached = [point for point in remaining if point <= user_steps]
+        is_done = reached == remaining
         if reached:
-            policy = self._policy(rllib)
+            policy = self._policy()
             evaluation = self._evaluate(policy, reached)
-        if done := reached == remaining:
-            metrics, runners = evaluation.metrics, rllib.runner_nodes()
-            del rllib
-            self.cleanup()  # Saving copies the catalogue, so free the memory first.
-            policy.save(folder.policy)
-            folder.finish(
-                TrialResult(
-                    spec.record, self._curve, metrics, self._seconds, runners, evaluation.notes
-                )
-            )
-        elif time.monotonic() - self._saved_at >= self._job.resources.checkpoint_seconds:
-            progress = {
-                "curve": self._curve,
-                "reported": self._train_metrics,
-                "seconds": self._seconds,
-                "layout": self._layout,
-            }
-            record_files(folder, self._job.plugins.files_read())
-            checkpoint.save(folder.checkpoint, {"rllib": rllib.get_state(), **progress})
-            self._saved_at = time.monotonic()
-        return {"user_steps": user_steps, "points": self._curve[known:], "done": done}
+            if is_done:
+                self._finish(policy, evaluation)
+        is_save_due = time.monotonic() - self._saved_at >= self._job.resources.checkpoint_seconds
+        if is_save_due and not is_done:
+            self._save_checkpoint()
+        return {"user_steps": user_steps, "points": self._curve[reported_points:], "done": is_done}
+
+    @property
+    def _trainer(self) -> RLlibTrainer:
+        assert self._rllib is not None
+        return self._rllib
 
     @property
     def _seconds(self) -> float:
@@ -173,17 +176,22 @@ class TrialTrainable(tune.Trainable):
         self._simulator = Simulator.by_reference(job.simulator)
         self._rllib = build_trainer(job, self._simulator)
         self._saved_at = time.monotonic()
-        self._layout = type(self._rllib).__name__, bool(job.gpus_per_learner)
+        # A checkpoint suits only the kind of trainer and of device that wrote it.
+        self._layout = (type(self._rllib).__name__, bool(job.gpus_per_learner))
         state = checkpoint.load(job.folder.checkpoint)
-        if state and state["layout"] == self._layout:  # With other resources, it starts again.
+        if state and state["layout"] == self._layout:
             self._rllib.set_state(state["rllib"])
-            self._curve, self._train_metrics = state["curve"], state["reported"]
+            self._curve = state["curve"]
+            self._train_metrics = state["reported"]
             self._started_at -= state["seconds"]
 
     def _check_node(self) -> None:
-        """This node may have joined, or the data been edited, since the driver made its checks."""
-        job, spec = self._job, self._job.spec
-        if job.gpus_per_learner and not job.resources.learners and job.resources.workers < 2:
+        """Check the GPU and the data again, since this node or the data may be newer than the
+        driver's checks."""
+        job = self._job
+        spec = job.spec
+        learns_here = not job.resources.learners and job.resources.workers < 2
+        if job.gpus_per_learner and learns_here:
             resolve_device("cuda")
         if spec.data and data_checksum(spec.settings["data"]) != spec.data:
             raise InputError(
@@ -191,18 +199,23 @@ class TrialTrainable(tune.Trainable):
                 "Keep it in storage that every node shares, and run the command again."
             )
 
-    def _train(self, rllib: RLlibTrainer, until: int) -> None:
-        deadline, rllib.stop_at = time.monotonic() + _REPORT_SECONDS, until
+    def _train(self, until: int) -> int:
+        """Train up to that many user-steps, or until it is time to report. Return the count."""
+        rllib = self._trainer
+        deadline = time.monotonic() + _REPORT_SECONDS
+        rllib.stop_at = until
         while rllib.user_steps < until and time.monotonic() < deadline:
             reported = rllib.train().get(LEARNER_RESULTS, {}).get(REPORTED, {})
             self._train_metrics |= {
                 f"train/{name}": float(value)
                 for name, value in reported.items()
-                if value == value  # NaN means that the iteration had no update.
+                if not math.isnan(value)  # NaN means that the iteration had no update.
             }
+        return rllib.user_steps
 
-    def _policy(self, rllib: RLlibTrainer) -> Policy:
-        spec, weights = self._job.spec, rllib.policy_weights
+    def _policy(self) -> Policy:
+        spec = self._job.spec
+        weights = self._trainer.policy_weights
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise FloatingPointError(
                 "training diverged: a weight is not finite. Lower the learning rates."
@@ -213,7 +226,7 @@ class TrialTrainable(tune.Trainable):
             "env": self._job.env,
             "evaluation": spec.evaluation_options,
         }
-        return Policy.assemble(spec.algorithm, rllib.acting, weights, origin)
+        return Policy.assemble(spec.algorithm, self._trainer.acting, weights, origin)
 
     def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
         spec = self._job.spec
@@ -224,3 +237,30 @@ class TrialTrainable(tune.Trainable):
         record_files(self._job.folder, self._job.plugins.files_read())
         self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation
+
+    def _finish(self, policy: Policy, evaluation: Evaluation) -> None:
+        runners = self._trainer.runner_nodes()
+        self.cleanup()  # Saving copies the catalogue, so free the memory first.
+        policy.save(self._job.folder.policy)
+        result = TrialResult(
+            self._job.spec.record,
+            self._curve,
+            evaluation.metrics,
+            self._seconds,
+            runners,
+            evaluation.notes,
+        )
+        self._job.folder.finish(result)
+
+    def _save_checkpoint(self) -> None:
+        job = self._job
+        record_files(job.folder, job.plugins.files_read())
+        state = {
+            "curve": self._curve,
+            "reported": self._train_metrics,
+            "seconds": self._seconds,
+            "layout": self._layout,
+            "rllib": self._trainer.get_state(),
+        }
+        checkpoint.save(job.folder.checkpoint, state)
+        self._saved_at = time.monotonic()

@@ -7,12 +7,12 @@ import torch
 from gymnasium.spaces import Discrete
 from ray import cloudpickle
 
-import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
 from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.runners_and_learners import ColumnarAlgorithm
-from kuaisim.policies.trained import Policy
+from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
+from kuaisim.algorithms.training.trainer import make_trainer
 from tests.helpers import ONLINE_BASELINES
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_ray")]
@@ -27,13 +27,15 @@ def training(
         small["steps_per_sync"] = 8
     if kind.learns_from == "replay":
         small |= {"warmup": 128, "replay_size": 600}
-    config = ColumnarAlgorithm.get_default_config().workers(runners, learners, 0)
-    if workers := given.pop("workers", 0):
+    config = SeparateRunnersAlgorithm.get_default_config().processes(runners, learners, 0)
+    workers = given.pop("workers", 0)
+    if workers:
         config = DataParallelAlgorithm.get_default_config().data_parallel(workers)
     config.update_from_dict(options or {})
     env = given.pop("env", {})
     settings = kind.settings_for(task, small | given)
-    algorithm = config.problem(kind, settings, simulator, task, env, seed).build_algo()
+    spec = AlgorithmSpec.of(kind, settings, simulator, task, env, seed)
+    algorithm = config.problem(spec).build_algo()
     try:
         yield algorithm
     finally:
@@ -45,7 +47,7 @@ def weights_after(algorithm, iterations):
         algorithm.train()
     weights = algorithm.acting.state_dict()
     if isinstance(algorithm, DataParallelAlgorithm):
-        weights = algorithm._on_learners(lambda it: it.algorithm.acting_weights())[0]
+        weights = algorithm._on_learners(lambda learner: learner.algorithm.acting_weights())[0]
     return {name: tensor.clone() for name, tensor in weights.items()}
 
 
@@ -59,40 +61,6 @@ def test_it_counts_user_steps_and_reports_losses(simulator):
         assert results[-1]["num_env_steps_sampled_lifetime"] == algorithm.user_steps == 3 * 8 * 16
         assert results[-1]["learners"][REPORTED]["critic_loss"] > 0
         assert not hasattr(algorithm.acting, "critic")
-
-
-def test_training_reports_the_mean_episode_return(simulator):
-    with training(simulator) as algorithm:
-        results = [algorithm.train()["env_runners"] for _ in range(3)]
-        returns = algorithm.env_runner.collector.episode_returns
-        assert results[-1]["episode_return_mean"] == pytest.approx(returns.mean().item())
-
-
-def test_evaluate_reports_the_exported_policys_return(simulator):
-    with training(simulator, options={"evaluation_duration": 24}) as algorithm:
-        for _ in range(2):
-            weights_after(algorithm, 2)
-            results = algorithm.evaluate()["env_runners"]
-            origin = {"task": "session", "env": {}, "evaluation": {"users": 24}}
-            policy = Policy.assemble("ddpg", algorithm.acting, algorithm.policy_weights, origin)
-            users = kuaisim.evaluate(policy, simulator, "session").per_user
-            assert results["episode_return_mean"] == pytest.approx(users["reward"].mean())
-            assert results["episode_len_mean"] == pytest.approx(users["requests"].mean())
-            assert results["num_episodes"] == 24
-
-
-def test_evaluation_leaves_training_as_it_was(simulator):
-    with training(simulator) as algorithm:
-        expected = weights_after(algorithm, 4), algorithm.user_steps
-    for interval in (None, 1):
-        options = {"evaluation_interval": interval, "evaluation_config": {"explore": False}}
-        with training(simulator, options=options) as algorithm:
-            for _ in range(4):
-                result = algorithm.train()
-                evaluation = result["evaluation"] if interval else algorithm.evaluate()
-            assert equal(weights_after(algorithm, 0), expected[0])
-            assert algorithm.user_steps == expected[1]
-            assert evaluation["env_runners"]["episode_return_mean"] > 0
 
 
 def test_a_checkpoint_holds_only_the_filled_rows_of_the_replay(simulator):
@@ -113,6 +81,9 @@ def test_a_seed_gives_the_same_weights_locally_and_remotely(simulator):
     assert equal(runs[0], runs[1])
     assert equal(runs[0], runs[3])
     assert not equal(runs[0], runs[2])
+    without_ray = make_trainer(ALGORITHMS["ddpg"], algorithm.acting.settings, simulator, "session")
+    without_ray.train(6)
+    assert equal(runs[0], without_ray.algorithm.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -158,7 +129,7 @@ def test_a_remote_runner_continues_a_local_ones_checkpoint(simulator):
 
 def test_overlapping_runners_act_with_weights_that_are_one_iteration_old(simulator):
     with training(simulator, name="a2c") as algorithm:
-        start, first, second = (weights_after(algorithm, it) for it in (0, 1, 1))
+        start, first, second = (weights_after(algorithm, steps) for steps in (0, 1, 1))
     with training(simulator, name="a2c", runners=1, options={"overlap": True}) as algorithm:
         assert equal(weights_after(algorithm, 1), start)
         assert equal(weights_after(algorithm, 1), first)
@@ -178,19 +149,21 @@ def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(s
 
     def train_each(worker):
         found, config = {}, worker.config
-        for name, task in (it for it in ONLINE_BASELINES if it[0] != "cem"):
+        for name, task in (pair for pair in ONLINE_BASELINES if pair[0] != "cem"):
             kind = ALGORITHMS[name]
             small = {"users": 8, "batch_size": 32} | (
                 {"warmup": 0} if kind.learns_from == "replay" else {}
             )
-            settings, here = kind.settings_for(task, small), config.env_config["simulator"]
-            own = config.copy(copy_frozen=False).problem(kind, settings, here, task, {}, 0)
+            settings, here = kind.settings_for(task, small), config.algorithm_spec.simulator
+            own = config.copy(copy_frozen=False).problem(
+                AlgorithmSpec.of(kind, settings, here, task, {}, 0)
+            )
             spaces = {"default_policy": (Discrete(1), Discrete(1))}
             other = type(worker)(
                 config=own, module_spec=own.get_multi_rl_module_spec(spaces=spaces)
             )
             other.build()
-            reported = other.iterate(12)["learners"][REPORTED]
+            reported = other.iterate(12)
             users = other.trainer.collector.env.cohort.observation[:, 0].tolist()
             found[name, task] = other.algorithm.state_dict(), users, reported
         return found
@@ -208,7 +181,9 @@ def test_two_workers_of_each_learner_have_their_own_users_and_the_same_weights(s
 def test_two_learners_stay_identical(simulator, name):
     with training(simulator, learners=2, name=name, task="retention") as algorithm:
         assert not equal(weights_after(algorithm, 0), weights_after(algorithm, 5))
-        states = algorithm.learner_group.foreach_learner(lambda it: it.algorithm.state_dict())
+        states = algorithm.learner_group.foreach_learner(
+            lambda learner: learner.algorithm.state_dict()
+        )
         first, second = (result.get() for result in states)
         assert equal(first, second)
 
@@ -219,7 +194,9 @@ def test_two_cem_learners_choose_the_elites_that_one_does(simulator):
     assert not equal(start, alone)
     with training(simulator, learners=2, name="cem", task="retention") as algorithm:
         weights_after(algorithm, 8)
-        states = algorithm.learner_group.foreach_learner(lambda it: it.algorithm.state_dict())
+        states = algorithm.learner_group.foreach_learner(
+            lambda learner: learner.algorithm.state_dict()
+        )
         assert [equal(alone, result.get()) for result in states] == [True, True]
 
 
@@ -245,8 +222,8 @@ def test_runners_have_different_users(simulator):
     ],
 )
 def test_what_a_trial_asks_for(workers, needed):
-    config = ColumnarAlgorithm.get_default_config().workers(*workers)
-    request = ColumnarAlgorithm.default_resource_request(config.to_dict())
+    config = SeparateRunnersAlgorithm.get_default_config().processes(*workers)
+    request = SeparateRunnersAlgorithm.default_resource_request(config.to_dict())
     assert request.required_resources == pytest.approx(needed, abs=0.01)
     assert request.required_resources["CPU"] <= needed["CPU"]
     assert not request.head_bundle_is_empty

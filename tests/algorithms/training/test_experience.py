@@ -48,7 +48,9 @@ def test_rows_follow_each_user_with_their_extras(simulator, unit):
     assert torch.equal(batch.observation[1:][follows], batch.next_observation[:-1][follows])
     assert torch.equal(batch.extras["count"].int(), batch.observation[:, REQUEST])
     assert torch.equal(batch.discount, 0.7 * ~batch.terminated)
-    assert batch.terminated.sum() == collector.finished_episodes
+    starts_again = batch.observation[1:, REQUEST] == 0
+    assert batch.terminated.any()
+    assert not (starts_again & follows).any()
     if unit in ("sessions", "episodes"):
         assert torch.equal(batch.first, batch.observation[:, REQUEST] == 0)
         assert torch.equal(batch.terminated, batch.first.roll(-1))
@@ -80,18 +82,6 @@ def test_a_restored_collector_continues_the_same(simulator):
     snapshot, expected = collector.snapshot(), collector.collect(20)
     other.restore(snapshot)
     torch.testing.assert_close(other.collect(20), expected, atol=0, rtol=0)
-
-
-def test_the_collector_keeps_each_rows_last_episode_return(simulator):
-    collector = collector_for(simulator, "steps")
-    assert len(collector.episode_returns) == 0
-    batch = Batch.of(collector.collect(50))
-    totals = batch.sums_ahead(batch.reward, 1).view(5, 50)
-    starts = batch.first.view(5, 50) & (batch.sums_ahead(batch.terminated.float(), 1) > 0).view(
-        5, 50
-    )
-    expected = [row[whole][-1] for row, whole in zip(totals, starts, strict=True)]
-    torch.testing.assert_close(collector.episode_returns, torch.stack(expected))
 
 
 @pytest.mark.parametrize("added", [0, 12, 30, 47])
