@@ -33,7 +33,8 @@ def download(name: Annotated[str, typer.Argument(help=f"{_NAMES}.")], json: Json
     """Fetch an official archive into the cache, unless it is there, and check it."""
     from kuaisim.data.files.download import ARCHIVES, download
 
-    path, md5 = download(name), ARCHIVES[name.lower()].md5
+    path = download(name)
+    md5 = ARCHIVES[name.lower()].md5
     show({"path": str(path), "md5": md5}, json, [f"{name} is at {path}", "Its checksum is right."])
 
 
@@ -107,9 +108,9 @@ def fit(
     from kuaisim.simulator.fit_log import FitSettings
     from kuaisim.simulator.simulator import FORMAT
 
-    cut = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
+    limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": as_mapping(settings or []), "preset": preset}
-    options = FitSettings.parse(cut | config | {"seed": seed, "split": split})
+    options = FitSettings.parse(limits | config | {"seed": seed, "split": split})
     folder = Location.of(out)
     resolve_device(device)
     folder.check_persistent("Give --out an absolute path or a URI.")

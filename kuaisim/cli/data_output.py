@@ -7,7 +7,22 @@ from kuaisim.reporting.tables import Table, number
 
 
 def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
-    timed = summary["sessions"] is not None
+    """Lay out the summary of a log, which `inspect --json` prints as it is."""
+    yield from _description(summary)
+    yield from _sizes(summary)
+    yield from _unbiased_rows(summary)
+    yield from summary["notes"]
+    yield _rates(summary)
+    if summary["amounts"]:
+        rows = [
+            [name, *(f"{value:.4g}" for value in statistics.values())]
+            for name, statistics in summary["amounts"].items()
+        ]
+        yield Table(["amount", "mean", "median", "largest"], rows)
+    yield from _contexts(summary)
+
+
+def _description(summary: Mapping[str, Any]) -> Iterator[str]:
     if summary["doubts"]:
         yield "This log needs a description."
         yield from (f"- {doubt}" for doubt in summary["doubts"])
@@ -19,7 +34,14 @@ def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
         yield "The log is read as follows. To change that, save this as a .yaml file and edit it.\n"
     if summary["description"]:
         yield summary["description"]
-    yield summary["name"] + f", {summary['first_day']} to {summary['last_day']}" * timed
+
+
+def _sizes(summary: Mapping[str, Any]) -> Iterator[Table | str]:
+    timed = summary["sessions"] is not None
+    if timed:
+        yield f"{summary['name']}, {summary['first_day']} to {summary['last_day']}"
+    else:
+        yield summary["name"]
     yield from (f"  {file}" for file in summary["files"])
     counts = ("rows", "users", "items")
     read, dropped, kept = (
@@ -34,35 +56,39 @@ def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     for kind, count in summary["without_features"].items():
         if count:
             yield f"{count:,} of the {summary[kind]:,} {kind} have no features."
-    if gaps := list(summary["return_gaps"].items())[:3]:
+    if summary["return_gaps"]:
+        gaps = list(summary["return_gaps"].items())[:3]
         shares = ", ".join(f"{days} d {share:.1%}" for days, share in gaps)
         yield f"Return gaps: {shares}; mean {summary['mean_return_gap']:.2f} days."
-    if extra := summary["unbiased"]:
-        why = "".join(f"; {reason}: {rows:,}" for reason, rows in extra["dropped_rows"].items())
-        if summary["randomised"]:
-            yield f"Of {extra['read']:,} randomised rows, {extra['rows']:,} are kept{why}."
-            yield (
-                "The rows of half of their users will fit the selection correction, and those of "
-                "the other half will test it."
-            )
-        else:
-            yield f"Of {extra['read']:,} unbiased rows, {extra['rows']:,} will test a fit{why}."
-    yield from summary["notes"]
+
+
+def _unbiased_rows(summary: Mapping[str, Any]) -> Iterator[str]:
+    unbiased = summary["unbiased"]
+    if not unbiased:
+        return
+    why = "".join(f"; {reason}: {rows:,}" for reason, rows in unbiased["dropped_rows"].items())
+    if summary["randomised"]:
+        yield f"Of {unbiased['read']:,} randomised rows, {unbiased['rows']:,} are kept{why}."
+        yield (
+            "The rows of half of their users will fit the selection correction, and those of "
+            "the other half will test it."
+        )
+    else:
+        yield f"Of {unbiased['read']:,} unbiased rows, {unbiased['rows']:,} will test a fit{why}."
+
+
+def _rates(summary: Mapping[str, Any]) -> Table:
     marks = {summary["primary"]: " (primary)"} | dict.fromkeys(summary["negative"], " (negative)")
     columns = {"rate": summary["rates"]}
     if summary["randomised"]:
-        columns["rate on\nrandom items"] = extra["rates"]
+        columns["rate on\nrandom items"] = summary["unbiased"]["rates"]
     if summary["random_rates"]:
         columns["stated rate on\nrandom items"] = summary["random_rates"]
     rates = [
         [name + marks.get(name, ""), *(number(column.get(name)) for column in columns.values())]
         for name in summary["rates"]
     ]
-    yield Table(["behaviour", *columns], rates)
-    if amounts := summary["amounts"]:
-        rows = [[name, *(f"{value:.4g}" for value in it.values())] for name, it in amounts.items()]
-        yield Table(["amount", "mean", "median", "largest"], rows)
-    yield from _contexts(summary)
+    return Table(["behaviour", *columns], rates)
 
 
 def _contexts(summary: Mapping[str, Any]) -> Iterator[Table | str]:
@@ -72,6 +98,7 @@ def _contexts(summary: Mapping[str, Any]) -> Iterator[Table | str]:
             for value, found in values.items()
         ]
         yield Table([name, "rows", f"{summary['primary']} rate"], rows)
-    if commonest := summary["commonest_context"]:
+    commonest = summary["commonest_context"]
+    if commonest:
         named = ", ".join(f"{name} = {value or '(empty)'}" for name, value in commonest.items())
         yield f"The commonest context is {named}. An env serves it by default."

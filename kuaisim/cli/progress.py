@@ -1,4 +1,4 @@
-"""Live progress on standard error: bars on a terminal, and plain lines in a log."""
+"""Progress on standard error: bars on a terminal, and plain lines in a log."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -44,7 +44,8 @@ def fit_with_progress(
     stderr.print(f"Fitting {model} to {len(dataset.rows):,} rows of {dataset.name}")
     simulator = fit(dataset, config, on_epoch, resolve_device(device))
     simulator.save(folder)
-    page = fidelity_page(evidence := Evidence.of(simulator))
+    evidence = Evidence.of(simulator)
+    page = fidelity_page(evidence)
     (folder / PAGE).write(page.encode())
     stderr.print(f"The fidelity report is {folder / PAGE}", soft_wrap=True)
     return evidence, page
@@ -114,9 +115,6 @@ class TrialProgress:
             score = f"{self._primary_metric} {points[-1]['values'][self._primary_metric]:.3f}"
             progress.update(self._bars[spec.id], score=score)
             if progress.disable:
-                at = (
-                    ""
-                    if spec.is_evaluation_only
-                    else f" at {points[-1]['user_steps']:,} user-steps"
-                )
-                self.say(f"  {name}{at}: {score}")
+                if not spec.is_evaluation_only:
+                    name += f" at {points[-1]['user_steps']:,} user-steps"
+                self.say(f"  {name}: {score}")

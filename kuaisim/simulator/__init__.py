@@ -1,7 +1,11 @@
 """Fitting simulated users to a log, and storing them.
 
-Start with `simulator.Simulator` and with `response.ResponseModel`, the interface that the envs
-step. `fit` fits a response model from `models`, the `exposure` model, the selection `correction`
-and the `return_model` to a data set, and checks them with `validation`. `fit_log` is the public
-`kuaisim.fit`, which reads the log first.
+Start with `simulator.Simulator`, and with `response.ResponseModel`, the interface that the envs
+step. `fit` builds a simulator from these parts:
+
+- `catalogue`: what a policy may know, with the `item_vectors` and the `production_ranker`;
+- `models`: the response models;
+- `exposure`, `correction`, `amounts`, `returns`, `leaving` and `slate_effects`: one file for each
+  part that is fitted beside the responses;
+- `report`: what the fit measured, much of it with the checks in `fidelity`.
 """

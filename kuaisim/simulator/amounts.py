@@ -2,7 +2,7 @@
 
 A row's class is its pattern of the few behaviours that say most about an amount. The amount is the
 product of the user's, the item's and the context's factors for that class, and of a draw from the
-class's logged residuals. `amount_fitting` finds them all.
+class's logged residuals. `fit_amounts` finds them all.
 """
 
 from dataclasses import dataclass
@@ -75,12 +75,18 @@ class AmountModel:
         return total
 
 
-_DRIVERS, _CLASSES, _QUANTILES = 3, 8, 256
+_DRIVERS = 3
+"""At most this many behaviours define an amount's classes."""
+_CLASSES = 2**_DRIVERS
+_QUANTILES = 256
 _LEAST_GAIN = 0.005
 """A behaviour defines classes if it explains this share of an amount's remaining variance."""
 _STDS = (0.1, 0.3, 1.0)
 """The priors of the users' and the items' log factors. The validation rows choose each."""
-_SHARED_STD, _SWEEPS, _MAX_ROWS = 0.5, 6, 1_000_000
+_SHARED_STD = 0.5
+"""The prior of an item feature's log factors. A context's is twice as wide."""
+_SWEEPS = 6
+_MAX_ROWS = 1_000_000
 _LARGEST_RATIO = 20
 """A row counts as at most this many times its mean, so that one huge order moves no factor far."""
 
@@ -100,16 +106,20 @@ def fit_amounts(dataset: Dataset, split: Split) -> AmountModel | None:
     """Fit on the training and validation rows. Return None if the log has no amounts."""
     if dataset.rows.amounts is None:
         return None
-    # The choice model is of first choices, and a regular order is often far larger than a first.
-    is_used = dataset.rows.first_showings() if dataset.positives_only else True
-    known = (~split.test & is_used).nonzero()[:, 0]
+    is_used = ~split.test
+    if dataset.positives_only:
+        # The choice model is of first choices, and a regular order is often far larger.
+        is_used &= dataset.rows.first_showings()
+    known = is_used.nonzero()[:, 0]
     known = known[torch.randperm(len(known), generator=generator(0, "amounts"))[:_MAX_ROWS]]
     rows, valid = dataset.rows.select(known), split.valid[known]
     assert rows.amounts is not None
     parts = [_fit_one(dataset, rows, values.double(), valid) for values in rows.amounts.T]
-    axes = {"residuals": 0, "class_shares": 0}
-    stacked = {key: torch.stack([it[key] for it in parts], axes.get(key, 1)) for key in parts[0]}
-    return AmountModel(**{key: it.float() for key, it in stacked.items()})
+    tables = {}
+    for name in parts[0]:
+        amount_axis = 0 if name in ("residuals", "class_shares") else 1
+        tables[name] = torch.stack([part[name] for part in parts], amount_axis).float()
+    return AmountModel(**tables)
 
 
 def amount_report(
@@ -133,43 +143,51 @@ def amount_report(
 
 
 def _fit_one(dataset: Dataset, rows: Histories, values: Tensor, valid: Tensor) -> dict[str, Tensor]:
+    """Fit one amount's (R,) `values`, and return its slice of each table of `AmountModel`."""
     feedback = rows.feedback.double()
     gates = _gates(rows.feedback, values)
     bits = feedback.new_ones(1) if dataset.positives_only else _class_bits(feedback, values, gates)
-    classes, features = (feedback @ bits).long(), dataset.item_attributes.codes.T.long()
+    classes = (feedback @ bits).long()
+    features = dataset.item_attributes.codes.T.long()
     contexts = [] if rows.contexts is None else list(rows.contexts.T.long())
-    shared = [_Factor(it, dataset.contexts.n_codes, 2 * _SHARED_STD) for it in contexts]
-    shared += [_Factor(it[rows.items], int(it.max()) + 1, _SHARED_STD) for it in features]
+    shared = [_Factor(codes, dataset.contexts.n_codes, 2 * _SHARED_STD) for codes in contexts]
+    shared += [_Factor(codes[rows.items], int(codes.max()) + 1, _SHARED_STD) for codes in features]
 
     def factors(user_std: float, item_std: float) -> list[_Factor]:
         users = _Factor(rows.users, rows.n_users, user_std)
         return [*shared, users, _Factor(rows.items, len(dataset.item_ids), item_std)]
 
-    def validation_loss(stds: tuple[float, float]) -> float:
-        means = _regress(values, classes, factors(*stds), ~valid)[0]
+    def validation_loss(user_std: float, item_std: float) -> float:
+        means = _regress(values, classes, factors(user_std, item_std), ~valid)[0]
         return float((values / means).clamp_max(_LARGEST_RATIO).add(means.log())[valid].sum())
 
-    stds = min(((_STDS[1], it) for it in _STDS), key=validation_loss)
-    stds = min(((it, stds[1]) for it in _STDS), key=validation_loss)
-    means, effects = _regress(values, classes, factors(*stds), torch.ones_like(valid))
+    # The items' prior is chosen first, with the users' at its middle value.
+    item_std = min(_STDS, key=lambda std: validation_loss(_STDS[1], std))
+    user_std = min(_STDS, key=lambda std: validation_loss(std, item_std))
+    means, effects = _regress(values, classes, factors(user_std, item_std), torch.ones_like(valid))
+    *shared_effects, user_effects, item_effects = effects
+    context_effects = shared_effects[: len(contexts)]
+    feature_effects = shared_effects[len(contexts) :]
 
-    of_contexts = torch.zeros(dataset.contexts.n_codes, _CLASSES, dtype=torch.float64)
-    items = effects[-1] + sum(
-        it[codes] for it, codes in zip(effects[len(contexts) :], features, strict=False)
+    # An item's factor takes in those of its features and of the commonest context.
+    items = item_effects + sum(
+        effect[codes] for effect, codes in zip(feature_effects, features, strict=True)
     )
-    for effect, codes in zip(effects, contexts, strict=False):
+    of_contexts = torch.zeros(dataset.contexts.n_codes, _CLASSES, dtype=torch.float64)
+    for effect, codes in zip(context_effects, contexts, strict=True):
         present = codes.unique()
         of_contexts[present] = effect[present] - effect[0]
         items = items + effect[0]
-    users, items, of_contexts = effects[-2].exp(), items.exp(), of_contexts.exp()
+    users, items, of_contexts = user_effects.exp(), items.exp(), of_contexts.exp()
 
     # Each class is scaled so that its rows' total is the logged one.
     fitted = users[rows.users, classes] * items[rows.items, classes]
     for codes in contexts:
         fitted *= of_contexts[codes, classes]
-    logged, modelled = (classes.bincount(it, _CLASSES) for it in (values, fitted))
+    logged, modelled = classes.bincount(values, _CLASSES), classes.bincount(fitted, _CLASSES)
     items *= logged / modelled.clamp_min(1e-30)
-    residuals = torch.stack([_bin_means((values / means)[classes == it]) for it in range(_CLASSES)])
+    ratios = values / means
+    residuals = torch.stack([_bin_means(ratios[classes == number]) for number in range(_CLASSES)])
     stand_ins = _stand_ins(classes, bits, gates)
     return {
         "bits": bits,
@@ -182,10 +200,17 @@ def _fit_one(dataset: Dataset, rows: Histories, values: Tensor, valid: Tensor) -
 
 
 def _gates(feedback: Tensor, values: Tensor) -> _Gates:
-    """Find the amount's gates. If it needs a purchase, which needs a click, the click is none."""
-    rules = find_exclusions(torch.column_stack([feedback, values > 0]))
-    excluded = {frozenset([rule[:2], rule[2:]]) for rule in rules}
-    found = [rule[:2] for rule in rules if rule[2:] == (feedback.shape[1], True)]
+    """Find the behaviours without which, or with which, the amount is always 0.
+
+    A gate that another implies is left out. If an amount needs a purchase, and a purchase needs a
+    click, then only the purchase is a gate.
+    """
+    # Each exclusion becomes two outcomes, and an outcome is a column's index with its value.
+    exclusions = find_exclusions(torch.column_stack([feedback, values > 0]))
+    pairs = [(exclusion[:2], exclusion[2:]) for exclusion in exclusions]
+    excluded = {frozenset(pair) for pair in pairs}
+    has_amount = (feedback.shape[1], True)
+    found = [earlier for earlier, later in pairs if later == has_amount]
     gates: _Gates = {}
     for behaviour, value in sorted(found, key=lambda gate: (feedback[:, gate[0]] != gate[1]).sum()):
         others = ({(behaviour, value), (other, not closed)} for other, closed in gates.items())
@@ -208,7 +233,8 @@ def _class_bits(feedback: Tensor, values: Tensor, gates: _Gates) -> Tensor:
         bits[behaviour] = 2**place
     for place in range(len(gates), min(_DRIVERS, len(bits))):
         options = torch.eye(len(bits), dtype=bits.dtype)[bits == 0] * 2**place + bits
-        if error(best := min(options, key=error)) >= (1 - _LEAST_GAIN) * error(bits):
+        best = min(options, key=error)
+        if error(best) >= (1 - _LEAST_GAIN) * error(bits):
             break
         bits = best
     return bits
@@ -222,23 +248,22 @@ def _regress(
     counts = classes.bincount(weights, _CLASSES).clamp_min(1)
     levels = classes.bincount(values * weights, _CLASSES) / counts
     means = levels.clamp_min(1e-9)[classes]
-    effects = [values.new_zeros(it.size * _CLASSES) for it in factors]
-    cells = [it.codes * _CLASSES + classes for it in factors]
+    effects = [values.new_zeros(factor.size * _CLASSES) for factor in factors]
+    indices = [factor.codes * _CLASSES + classes for factor in factors]
     for _ in range(_SWEEPS):  # Each factor in turn takes a bounded step of Fisher scoring.
         ratios = (values / means).clamp_max(_LARGEST_RATIO)
         centres = (classes.bincount(ratios * weights, _CLASSES) / counts).clamp_min(1e-9)
         means *= centres[classes]
         variances = classes.bincount((ratios / centres[classes] - 1).square() * weights, _CLASSES)
         precisions = weights * (levels > 0)[classes] / (variances / counts).clamp_min(0.01)[classes]
-        for factor, effect, cell in zip(factors, effects, cells, strict=True):
+        for factor, effect, index in zip(factors, effects, indices, strict=True):
             errors = (values / means).clamp_max(_LARGEST_RATIO) - 1
-            gradient = cell.bincount(errors * precisions, len(effect)) - effect / factor.std**2
-            step = (gradient / (cell.bincount(precisions, len(effect)) + factor.std**-2)).clamp(
-                -1, 1
-            )
+            gradient = index.bincount(errors * precisions, len(effect)) - effect / factor.std**2
+            curvature = index.bincount(precisions, len(effect)) + factor.std**-2
+            step = (gradient / curvature).clamp(-1, 1)
             effect += step
-            means *= step.exp()[cell]
-    return means, [it.view(-1, _CLASSES) for it in effects]
+            means *= step.exp()[index]
+    return means, [effect.view(-1, _CLASSES) for effect in effects]
 
 
 def _bin_means(ratios: Tensor) -> Tensor:
@@ -267,7 +292,10 @@ def _stand_ins(classes: Tensor, bits: Tensor, gates: _Gates) -> Tensor:
 
 
 def _class_shares(bits: Tensor, feedback: Tensor, classes: Tensor, gates: _Gates) -> Tensor:
-    """Regress the classes on their behaviours. A row with none always counts."""
+    """Regress the classes on their behaviours, to give an amount's `class_shares`.
+
+    A row with no behaviour is added, so that the map covers it even if the log has none.
+    """
     table = pad(feedback * (bits > 0), (1, 0), value=1)
     table = torch.cat([table, torch.eye(1, table.shape[1], dtype=table.dtype)])
     needed = [behaviour for behaviour, closed in gates.items() if not closed]

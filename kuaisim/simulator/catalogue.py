@@ -68,8 +68,12 @@ def as_text(ids: Any) -> pd.Index:
     check_exact_ids(values)
     values = values.convert_dtypes()
     if values.dtype == object:  # The ids are of mixed types.
-        values = values.map(lambda it: f"{it:.0f}" if isinstance(it, float) and it % 1 == 0 else it)
+        values = values.map(_without_decimals)
     return pd.Index(values.astype(str).str.strip())
+
+
+def _without_decimals(value: object) -> object:
+    return f"{value:.0f}" if isinstance(value, float) and value.is_integer() else value
 
 
 T = TypeVar("T")
@@ -120,7 +124,7 @@ class Catalogue(LogIndex):
         names = [*self.behaviours.names, *self.amounts]
         for name in given:
             if name not in names:
-                raise unknown("behaviour" + " or amount" * bool(self.amounts), name, names)
+                raise unknown("behaviour or amount" if self.amounts else "behaviour", name, names)
         weights = torch.tensor([float(given.get(name, 0)) for name in names])
         return weights[: len(self.behaviours)], weights[len(self.behaviours) :]
 
@@ -133,7 +137,8 @@ class Catalogue(LogIndex):
 
     def item_attribute(self, name: str) -> Attribute:
         """Return one of the items' features, such as `tag`, as an `Attribute`."""
-        if name not in (columns := self.item_attributes.columns):
+        columns = self.item_attributes.columns
+        if name not in columns:
             hint = f"They have: {', '.join(columns)}." if columns else "They have none."
             raise InputError(
                 f"the simulator's items have no attribute {name!r}. {hint} Name another, or fit "
@@ -154,7 +159,8 @@ class Catalogue(LogIndex):
 
     @classmethod
     def from_training(cls, train: Dataset, collaborative: bool = True) -> Self:
-        rows, n_items = train.rows, len(train.item_ids)
+        rows = train.rows
+        n_items = len(train.item_ids)
         counts = torch.bincount(rows.items, minlength=n_items).float()
         positives = torch.zeros(n_items, len(train.behaviours))
         positives.index_add_(0, rows.items, rows.feedback.float())
@@ -192,7 +198,8 @@ class Catalogue(LogIndex):
             about["contexts"] = self.contexts.values
         if self.amounts:
             about["amounts"] = list(self.amounts.items())
-        statistics = {name: it for name in _STATISTICS if (it := getattr(self, name)) is not None}
+        tables = {name: getattr(self, name) for name in _STATISTICS}
+        statistics = {name: table for name, table in tables.items() if table is not None}
         return about, {
             "users": _table(self.user_ids, self.user_attributes).assign(
                 sessions=self.user_sessions.numpy()
@@ -230,9 +237,13 @@ _STATISTICS = (
 
 
 def _amount_statistics(train: Dataset, counts: Tensor) -> dict[str, Any]:
-    if (values := train.rows.amounts) is None:
+    values = train.rows.amounts
+    if values is None:
         return {}
-    scales = [float(np.quantile(it[it > 0], 0.95)) if it.any() else 1.0 for it in values.T.numpy()]
+    scales = [
+        float(np.quantile(column[column > 0], 0.95)) if column.any() else 1.0
+        for column in values.T.numpy()
+    ]
     totals = torch.zeros(len(counts), len(scales)).index_add_(0, train.rows.items, values)
     return {
         "amounts": dict(zip(train.amounts, scales, strict=True)),

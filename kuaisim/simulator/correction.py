@@ -1,8 +1,8 @@
 """The selection correction, which adapts the response model to items that a policy chooses.
 
-The response model predicts the response to an item that the platform chose to show. For any other
-item, each behaviour's logit gains `level + a x match(user, item) + b x popularity(item)`.
-`correction_fitting` finds those three terms.
+The response model predicts the response to an item that the logging policy chose to show. For any
+other item, each behaviour's logit gains `level + a x match(user, item) + b x popularity(item)`.
+`fit_correction` finds those three terms.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Correction:
 
 
 class Responses:
-    """How users respond to the items that a policy chooses. Here, as the response model says."""
+    """How users respond to a policy's items. This base class applies no correction."""
 
     def __init__(self, model: ResponseModel) -> None:
         self._model = model
@@ -84,9 +84,11 @@ class CorrectedResponses(Responses):
         """`factors` are those of the match, and `context` holds the context's (C,) codes."""
         super().__init__(model)
         assert isinstance(model.link, JointBehaviours)
-        self._link, self._exempt = model.link, correction.exempt
+        self._link = model.link
+        self._exempt = correction.exempt
         self._user_factors, self._item_factors = factors
-        self._popularity, self._slopes = popularity, correction.terms[1:].T.contiguous()
+        self._popularity = popularity
+        self._slopes = correction.terms[1:].T.contiguous()
         self._levels = (
             correction.terms[0] + model.context_scores(context[None])[0] * self._link.scale
         )

@@ -97,11 +97,13 @@ def fit_correction(
 
 
 class _Fitter:
-    """Works on users as they are when an episode begins, since that is whom a policy meets."""
+    """Fits the terms to users as they are when an episode begins, as a policy meets them."""
 
     def __init__(self, logged: Histories, model: FittedModel, exposure: ExposureModel) -> None:
         assert isinstance(model.link, JointBehaviours)
-        self._model, self._link, self._state = model, model.link, model.start(logged)
+        self._model = model
+        self._link = model.link
+        self._state = model.start(logged)
         self._responses = partial(
             CorrectedResponses,
             model,
@@ -162,7 +164,7 @@ class _Fitter:
             _regress(table, default.double(), offset, labels.double(), weights, rows.users)
             for default, offset, labels in columns
         ]
-        terms, errors = (torch.stack(it, 1).float() for it in zip(*fits, strict=True))
+        terms, errors = (torch.stack(columns, 1).float() for columns in zip(*fits, strict=True))
         return terms, errors * table.any(0)[:, None]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 _MIN_ROWS, _MAX_CHANCE = 20, 1e-6
 """A pair that no row has is ruled out if each of the two has this many rows, and if independent
-outcomes would miss each other this rarely. Otherwise a behaviour would get rules for being rare."""
+outcomes would miss each other this rarely. Otherwise a pair would be ruled out for being rare."""
 _ROWS_AT_ONCE = 2**18
 
 

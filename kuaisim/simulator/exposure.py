@@ -1,7 +1,7 @@
-"""The exposure model: which items the platform shows to which user.
+"""The exposure model: which items the logging policy shows to which user.
 
 The probability that a row of user u shows item i is proportional to p(i) x exp(query . vector),
-where p(i) is the item's share of the log. `exposure_fitting` trains it.
+where p(i) is the item's share of the log. `fit_exposure` trains it.
 """
 
 import copy
@@ -78,7 +78,8 @@ class TwoTowers(nn.Module):
 
     def queries(self, rows: Histories) -> Tensor:
         """Return the (U, WIDTH) queries of all users, given their rows."""
-        vectors, sums, counts = self.vectors(), [], []
+        vectors = self.vectors()
+        sums, counts = [], []
         for weights in self._weights(rows).T:
             sums.append(
                 embedding_bag(
@@ -93,13 +94,15 @@ class TwoTowers(nn.Module):
     def leave_one_out(self, rows: Histories) -> tuple[Tensor, Tensor]:
         """Return each row's item vector, and its user's query given their other rows."""
         users, owners = rows.users.unique_consecutive(return_inverse=True)
-        vectors, weights = self.vectors(rows.items), self._weights(rows)[..., None]
+        vectors = self.vectors(rows.items)
+        weights = self._weights(rows)[..., None]
         own = vectors[:, None] * weights
-        sums, counts = (
-            it.new_zeros(len(users), *it.shape[1:]).index_add(0, owners, it).index_select(0, owners)
-            - it
-            for it in (own, weights)
-        )
+
+        def sum_of_others(values: Tensor) -> Tensor:
+            totals = values.new_zeros(len(users), *values.shape[1:]).index_add(0, owners, values)
+            return totals.index_select(0, owners) - values
+
+        sums, counts = sum_of_others(own), sum_of_others(weights)
         history = self.of_history((sums / (counts + _PRIOR_ROWS)).flatten(1))
         return vectors, self._profiles(users).index_select(0, owners) + history
 
@@ -130,7 +133,8 @@ class ExposureModel(nn.Module):
     user_offsets: Tensor
     """(U,) what turns a user's scores into log p(i | u) - log p(i)."""
     item_offsets: Tensor
-    """(N,) what centres that on the users who are shown the item, which makes it the match."""
+    """(N,) what centres that log ratio on the users who are shown the item. The centred log ratio
+    is called the match."""
 
     def __init__(self, towers: TwoTowers) -> None:
         super().__init__()
@@ -162,7 +166,8 @@ def weighted_sample(counts: Tensor) -> tuple[Tensor, Tensor]:
     return drawn, torch.full((_SAMPLE,), -math.log(_SAMPLE))
 
 
-_EPOCHS, _LEARNING_RATE = 6, 0.02
+_EPOCHS = 6
+_LEARNING_RATE = 0.02
 _NEGATIVES = 128
 _TRAINING_ROWS = 3_000_000
 """A large log gets fewer epochs, so that training takes about this many rows, or one epoch."""
@@ -179,22 +184,28 @@ def fit_exposure(
     """
     rows, first = dataset.rows, dataset.rows.first_showings()
     training = rows.select(first & split.train)
-    valid, test = (_HeldOut(rows.select(first & it), block) for it in (split.valid, split.test))
+    valid = _HeldOut(rows.select(first & split.valid), block)
+    test = _HeldOut(rows.select(first & split.test), block)
     towers = TwoTowers(
         dataset.user_attributes, dataset.item_attributes, dataset.behaviours.primary_index
     )
-    model, past, sharpnesses = ExposureModel(towers), rows.select(split.train), torch.arange(9) / 5
+    model = ExposureModel(towers)
+    past = rows.select(split.train)
+    sharpnesses = torch.arange(9) / 5
     weights = None if weights is None else weights[first & split.train]
 
-    epochs = _EPOCHS * (3 if dataset.positives_only else 1)  # There, the towers are the main model.
+    # For a log of positives the towers are the main model, so they are trained for longer.
+    epochs = 3 * _EPOCHS if dataset.positives_only else _EPOCHS
     best_gain, best_weights = 0.0, towers.state_dict()
     for _ in train_towers(towers, training, block, weights, epochs):
         gains = valid.gains(valid.scores(towers, past), sharpnesses)
         gain, best = gains.mean(1).max(0)
         if gain > best_gain:
-            best_gain, best_weights = float(gain), copy.deepcopy(towers.state_dict())
+            best_gain = float(gain)
+            best_weights = copy.deepcopy(towers.state_dict())
             standard_error = valid.rows.users.bincount(gains[best] - gain).norm() / gains.shape[1]
-            model.sharpness = sharpnesses[best] * (gain > 2 * standard_error)
+            is_significant = gain > 2 * standard_error
+            model.sharpness = sharpnesses[best] if is_significant else torch.zeros(())
     towers.load_state_dict(best_weights)
     _tabulate(model.requires_grad_(False), rows, block)
 
@@ -221,7 +232,8 @@ def train_towers(
     negatives = _Negatives(rows, block)
     for epoch in range(epochs):
         for index in rows.by_group(torch.randperm(rows.n_users) % batches):
-            batch, others = rows.select(index), negatives.draw()
+            batch = rows.select(index)
+            others = negatives.draw()
             vectors, queries = towers.leave_one_out(batch)
             scores = _scores(queries, vectors, towers.vectors(others))
             losses = -(scores + negatives.offsets(batch, others)).log_softmax(1)[:, 0]
@@ -237,7 +249,9 @@ class _Negatives:
     """Draws the items that a row's item competes with, by their popularity in these rows."""
 
     def __init__(self, rows: Histories, block: Block) -> None:
-        self._items, self._block, self._log_boosts = rows.items, block, block.log_boosts(rows)
+        self._items = rows.items
+        self._block = block
+        self._log_boosts = block.log_boosts(rows)
         self._is_cut = bool(block.items.any())
 
     def draw(self) -> Tensor:
@@ -275,7 +289,8 @@ class _HeldOut:
     def gains(self, scores: Tensor, sharpnesses: Tensor) -> Tensor:
         """Return each row's (S, R) gain in log-likelihood over popularity, at S sharpnesses."""
         found = [
-            self._offsets.add(scores, alpha=it).log_softmax(1)[:, 0] for it in sharpnesses.tolist()
+            self._offsets.add(scores, alpha=sharpness).log_softmax(1)[:, 0]
+            for sharpness in sharpnesses.tolist()
         ]
         return torch.stack(found) - self._offsets.log_softmax(1)[:, 0]
 
@@ -304,7 +319,9 @@ def _tabulate(model: ExposureModel, rows: Histories, block: Block) -> None:
     model.user_offsets = -torch.cat(totals)
     # The model's own distribution of an item's users is far less noisy than its few logged users.
     users, log_weights = weighted_sample(rows.lengths.float())
-    sampled, offsets, centres = queries[users].T, model.user_offsets[users], []
+    sampled = queries[users].T
+    offsets = model.user_offsets[users]
+    centres = []
     for part in vectors.split(64):
         log_ratios = offsets.addmm(part, sampled)
         centres.append(((log_ratios + log_weights).softmax(1) * log_ratios).sum(1))

@@ -45,7 +45,7 @@ def fit(
         settings: Overrides of the response model's default settings.
         preset: `calibrated`, or `paper` for the original KuaiSim's objective and dynamics.
         min_interactions: Users and items with fewer rows than this are dropped.
-        split: How rows are held out: `days`, `last_rows` or `last_share`. By default, the rule
+        split: How rows are held out: `days`, `last_rows` or `last_share`. By default, the one
             that suits the data set.
         max_users: Keep a sample of this many users.
         max_items: Keep this many of the items that those users were shown most.
@@ -65,7 +65,8 @@ def fit(
     """
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
-    options, device = FitSettings.parse(limits | config | {"split": split}), resolve_device(device)
+    options = FitSettings.parse(limits | config | {"split": split})
+    device = resolve_device(device)
     simulator = fit_dataset(options.dataset(data, description), options, device=device)
     assert simulator.report is not None
     for note in simulator.report.leak_notes():

@@ -19,7 +19,8 @@ from kuaisim.simulator.exposure import Block, TwoTowers, train_towers
 VECTOR_WIDTH = 32
 _CHUNK_ITEMS = 8192
 """The number of items whose one-hot features are in memory at once."""
-_TOWER_EPOCHS, _SWEEPS = 4, 8
+_TOWER_EPOCHS = 4
+_SWEEPS = 8
 _USER_STD, _ITEM_STD, _CONTEXT_STD = 0.7, 0.4, 2.0
 """The priors of the additive model that gives an item's quality."""
 
@@ -35,7 +36,8 @@ def item_vectors(train: Dataset, base_rates: Tensor, rates: Tensor, collaborativ
     if not collaborative:
         numbers = _standardised(torch.cat([rates[:, commonest].logit(), popularity], 1))
         return principal_components(numbers, train.item_attributes)
-    quality, audience = _quality(train.rows, base_rates, commonest, len(rates)), _audience(train)
+    quality = _quality(train.rows, base_rates, commonest, len(rates))
+    audience = _audience(train)
     numbers = _standardised(torch.cat([quality, popularity], 1))
     narrowness = audience.square().sum(1, keepdim=True)
     narrowness /= narrowness.std(correction=0).clamp_min(1)

@@ -1,4 +1,4 @@
-"""The simulated platform's ranker. In the retention task, the action weights its scores."""
+"""The production ranker, whose scores an action's fusion weights combine in the retention task."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -36,16 +36,19 @@ class ProductionRanker:
         """Fit from the items' (N, F) `rates` and the rows' (R, F) leave-one-out item rates."""
         rows, primary = train.rows, train.behaviours.primary_index
         chosen = torch.randperm(len(rows), generator=generator(0, "ranker"))[:_FITTING_ROWS]
-        past_lengths, ages = train.past_lengths()[chosen, None], torch.arange(_WINDOW)
+        past_lengths = train.past_lengths()[chosen, None]
+        ages = torch.arange(_WINDOW)
         known = ages < past_lengths
         past = ((chosen - rows.positions[chosen])[:, None] + past_lengths - 1 - ages) * known
         weights = known / (known.sum(1, keepdim=True) + _PRIOR_ROWS)
         residuals = rows.feedback.float() - rates[rows.items]
         taste = _weighted_sum(content, rows.items[past], weights * residuals[past, primary])
         shown = content[rows.items[chosen]]
-        match, user_residuals = (taste * shown).sum(1), _weighted_sum(residuals, past, weights)
+        match = (taste * shown).sum(1)
+        user_residuals = _weighted_sum(residuals, past, weights)
 
-        item_scores, match_weights = rates.logit(), torch.zeros(rates.shape[1])
+        item_scores = rates.logit()
+        match_weights = torch.zeros(rates.shape[1])
         for f, labels in enumerate(rows.feedback[chosen].T):
             if labels.min() == labels.max():
                 continue
@@ -74,7 +77,8 @@ class ProductionRanker:
 
     def taste(self, history: Tensor, primary: Tensor) -> Tensor:
         """Return the users' (B, D) taste vectors."""
-        known, history = history >= 0, history.clamp_min(0)
+        known = history >= 0
+        history = history.clamp_min(0)
         residuals = (primary - self.primary_rates.take(history.long())) * known
         total = _weighted_sum(self.content, history, residuals)
         return total / (known.sum(1, keepdim=True) + _PRIOR_ROWS)

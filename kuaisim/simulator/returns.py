@@ -76,7 +76,9 @@ def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | Non
         assert days.tolist() == [1, 3]
         ```
     """
-    if (noise := luck if noise is None else noise) is None:
+    if noise is None:
+        noise = luck
+    if noise is None:
         raise TypeError("draw_day needs `noise`, a uniform number for each user")
     if can_synchronise() and hazards.isnan().any():
         raise InputError("draw_day got a hazard of NaN. Look for a division of 0 by 0.")
@@ -127,7 +129,8 @@ class Sessions:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        table, behaviours = dataset.visits(), dataset.behaviours
+        table = dataset.visits()
+        behaviours = dataset.behaviours
         gaps = table["gap"].clip(upper=CHURN)
         # A gap across empty days is unknown, so it leaves the user's activity as it was.
         user = table["user"]
@@ -138,9 +141,11 @@ class Sessions:
             previous.groupby(user).ffill().fillna(0),
         ]
         days_left = torch.tensor(table["days_left"].to_numpy())
-        gap, days = torch.tensor(gaps.fillna(CHURN).to_numpy())[:, None], torch.arange(1, CHURN)
+        gap = torch.tensor(gaps.fillna(CHURN).to_numpy())[:, None]
+        days = torch.arange(1, CHURN)
 
-        first_day, span = dataset.days.min(), dataset.days.max() - dataset.days.min() + 1
+        first_day = dataset.days.min()
+        span = dataset.days.max() - first_day + 1
         user_days = dataset.rows.users * span + dataset.days - first_day
         _, session = user_days.unique(return_inverse=True)
         rewards = dataset.rows.feedback.float() @ behaviours.weights(behaviours.positives)
@@ -173,7 +178,8 @@ def fit_returns(
     dataset: Dataset, catalogue: Catalogue, seed: int
 ) -> tuple[ReturnModel, ReturnReport]:
     """Fit on 80% of the users. Days are not held out, because the last show only short gaps."""
-    sessions, model = Sessions.of(dataset), ReturnModel(catalogue)
+    sessions = Sessions.of(dataset)
+    model = ReturnModel(catalogue)
     held_out = torch.randperm(catalogue.n_users, generator=generator(seed, "returns")) % 5 == 4
     _train(model, sessions.select(~held_out[sessions.users]).sample(seed))
     last = sessions.users.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
@@ -223,7 +229,8 @@ def _simulate_gaps(model: ReturnModel, sessions: Sessions, seed: int) -> Tensor:
     """
     first = sessions.select(sessions.starts)
     users, days_left, activity = first.users, first.days_left, first.activity
-    counts, rng = torch.zeros(CHURN), generator(seed, "replay of returns")
+    counts = torch.zeros(CHURN)
+    rng = generator(seed, "replay of returns")
     while len(users):
         noise = torch.rand(len(users), generator=rng)
         days = draw_day(model(users, activity).sigmoid(), noise)

@@ -215,7 +215,8 @@ class Simulator:
         """Warn of each value in this context whose effect was fitted on few rows, or none."""
         if self.histories.contexts is None or self.log is None:
             return []
-        rows, contexts = self.log.dataset.rows.contexts, self.catalogue.contexts
+        rows = self.log.dataset.rows.contexts
+        contexts = self.catalogue.contexts
         assert rows is not None
         counts = (rows[self.log.split.train] == contexts.codes_of(context or {})).sum(0).tolist()
         return [
@@ -273,9 +274,12 @@ class Simulator:
             return self
         copy = type(self)(self._bundle)
         copy.log = self.log
-        tables = ("catalogue", "histories", "similarity", "start_states", "correction")
-        for name in (*tables, "amount_model"):
-            setattr(copy, name, moved(getattr(copy, name), device))
+        copy.catalogue = moved(copy.catalogue, device)
+        copy.histories = moved(copy.histories, device)
+        copy.similarity = moved(copy.similarity, device)
+        copy.start_states = moved(copy.start_states, device)
+        copy.correction = moved(copy.correction, device)
+        copy.amount_model = moved(copy.amount_model, device)
         with on(device):
             copy.model.to(device).eval()
             for module in filter(None, (copy.returns, copy.exposure)):

@@ -76,7 +76,8 @@ def fit_repeats(dataset: Dataset, split: Split, model: FittedModel) -> RepeatMod
     if max(counts) < MIN_ROWS or not isinstance(model.link, JointBehaviours):
         return None
     sample = slice(None, None, 1 + len(kinds) // _MAX_ROWS)
-    labels, groups = known.rows.feedback[sample].float(), kinds[sample] + 1
+    labels = known.rows.feedback[sample].float()
+    groups = kinds[sample] + 1
     offsets = model.link.conditional_logits(predict(model, known)[sample], labels)
     shifts = torch.zeros(3, model.behaviours, requires_grad=True)
 

@@ -36,7 +36,9 @@ def shop_log(users=300, days=10):
                 "paid": bought * PRICES[items] * rng.gamma(4, 0.25, items.shape),
             }
             moment = {"day": day, "request": request, "timestamp": 1.7e9 + 86_400 * day + request}
-            parts.append(pd.DataFrame({key: it.ravel() for key, it in columns.items()} | moment))
+            parts.append(
+                pd.DataFrame({key: column.ravel() for key, column in columns.items()} | moment)
+            )
             history[present] = np.hstack([history[present, SLATE:], items])
             leaving = expit((0.5 if request == 0 else -0.3) + LEAVE_SLOPE * clicks.mean(1))
             present, request = present[rng.random(len(present)) > leaving], request + 1

@@ -21,7 +21,10 @@ def test_random_items_get_the_stated_rate_and_a_users_own_get_more(choices, tmp_
     rng = torch.Generator().manual_seed(0)
     settings = {"users": 2000, "repeats": "allowed", "trajectories": True}
     rows = kuaisim.evaluate(
-        lambda it: torch.randint(400, (len(it), 6), generator=rng), tmp_path, "listwise", **settings
+        lambda observation: torch.randint(400, (len(observation), 6), generator=rng),
+        tmp_path,
+        "listwise",
+        **settings,
     ).trajectories
     is_own = rows["user_id"] % 4 == rows["item_id"] % 4
     assert rows["purchase"].mean() == pytest.approx(0.05, rel=0.1)

@@ -104,7 +104,11 @@ def test_the_held_out_users_rows_test_the_correction_and_do_not_fit_it(
         len(fitting),
         len(held_out),
     )
-    click = {key: it["is_click"] for key, it in report["unbiased"].items() if isinstance(it, dict)}
+    click = {
+        key: metric["is_click"]
+        for key, metric in report["unbiased"].items()
+        if isinstance(metric, dict)
+    }
     assert click["simulated_rate"] == pytest.approx(click["logged_rate"], abs=0.02)
     assert click["uncorrected_rate"] > click["logged_rate"] + 0.15
     assert click["user_auc"] > click["uncorrected_user_auc"] + 0.02
@@ -114,7 +118,7 @@ def test_a_negative_behaviour_is_no_rarer_on_a_badly_matched_item(stated):
     users = torch.arange(50)
     state = select(stated.start_states, users)
     plain, corrected = (
-        stated.responses(it, None).probabilities(state, users, None, 7) for it in (0, 1)
+        stated.responses(share, None).probabilities(state, users, None, 7) for share in (0, 1)
     )
     torch.testing.assert_close(corrected[..., -1], plain[..., -1])
     assert (corrected[..., 2] < plain[..., 2]).float().mean() > 0.95
@@ -133,7 +137,11 @@ def test_the_draws_have_the_probabilities_that_the_oracle_sees(name, request):
 
 
 @pytest.mark.parametrize(
-    "model", [pytest.param(it, marks=[pytest.mark.learning] * (it != "recurrent")) for it in FITTED]
+    "model",
+    [
+        pytest.param(name, marks=() if name == "recurrent" else pytest.mark.learning)
+        for name in FITTED
+    ],
 )
 def test_every_model_is_corrected_and_no_policy_can_change_a_user_through_it(
     model, without_random_log
@@ -142,7 +150,9 @@ def test_every_model_is_corrected_and_no_policy_can_change_a_user_through_it(
     data = data.select(data.rows.users < 150)
     settings = {"epochs": 1} | ({"rounds": 1} if model == "virtual_taobao" else {})
     simulator = fit(data, FitConfig(model=model, settings=settings))
-    envs = [kuaisim.make("listwise", simulator, rho=0, selection_correction=it) for it in (0, 1)]
+    envs = [
+        kuaisim.make("listwise", simulator, rho=0, selection_correction=share) for share in (0, 1)
+    ]
     clicks = torch.zeros(2)
     for index, env in enumerate(envs):
         env.reset()
@@ -169,7 +179,8 @@ def test_a_refit_differs_a_little_and_is_the_same_after_saving(stated, tmp_path)
         again = refit(stated, 0)
     assert refit(kuaisim.load_simulator(tmp_path), 0).checksum == again.checksum
     ours, theirs = (
-        it.model.probabilities(it.start_states, None, 1).flatten() for it in (stated, again)
+        simulator.model.probabilities(simulator.start_states, None, 1).flatten()
+        for simulator in (stated, again)
     )
     assert 0.7 < np.corrcoef(ours, theirs)[0, 1] < 0.99
     assert random_rates(again)["is_click"] == pytest.approx(0.2, rel=0.05)

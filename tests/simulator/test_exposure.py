@@ -23,7 +23,7 @@ def test_it_recovers_what_the_platform_shows_each_user(personalised, personalise
     true = np.log(true[:, personalised.item_ids])
     fitted = personalised.exposure.logits(match_of(personalised))
     assert fitted.exp().sum(1) == pytest.approx(1, abs=1e-3)
-    personal = [(it - it.mean(0)).ravel() for it in (true, fitted.numpy())]
+    personal = [(table - table.mean(0)).ravel() for table in (true, fitted.numpy())]
     assert np.corrcoef(personal)[0, 1] > 0.8
     assert personalised.fit_report["exposure"]["auc"] > 0.65
 

@@ -1,4 +1,4 @@
-"""Amounts, leaving, positions, repeats and live items, fitted to a log whose truth is known."""
+"""Amounts, leaving, positions, repeats and stale items, fitted to a log whose truth is known."""
 
 import numpy as np
 import pandas as pd
@@ -75,7 +75,10 @@ def test_a_learner_earns_more_of_the_amount_that_it_trains_on(shop, name):
         env = kuaisim.make(task, shop, users=128, repeats="allowed")
         trained = train_without_ray(ALGORITHMS[name], env, 30_000, reward=reward)
         result = kuaisim.evaluate(
-            lambda it, trained=trained: trained.act(it).action, shop, task, users=500
+            lambda observation, trained=trained: trained.act(observation).action,
+            shop,
+            task,
+            users=500,
         )
         earned.append(result.metrics["amount/revenue_per_item"])
     assert earned[1]["low"] > 1.2 * earned[0]["high"]
@@ -89,7 +92,7 @@ def test_every_learner_takes_a_reward_of_amounts(shop, name, task):
     action = untrained(kind, shop, task).problem.action
     env = kuaisim.make(task, shop, users=8, action=action, **REVENUE)
     trained = train_without_ray(kind, env, 8 * 40, batch_size=16, **settings)
-    assert all(it.isfinite().all() for it in trained.parameters())
+    assert all(parameter.isfinite().all() for parameter in trained.parameters())
 
 
 def test_the_fitted_leave_rule_gives_the_logs_sessions(shop):
@@ -97,7 +100,8 @@ def test_the_fitted_leave_rule_gives_the_logs_sessions(shop):
     evidence = Evidence.of(shop)
     assert evidence.depth_distance < 0.08
     assert all(
-        f"{it}=fitted" in fidelity_page(evidence) for it in ("leave", "positions", "repeats")
+        f"{setting}=fitted" in fidelity_page(evidence)
+        for setting in ("leave", "positions", "repeats")
     )
 
 
@@ -121,7 +125,10 @@ def test_positions_matter_only_with_their_setting(shop):
 def test_a_repeated_item_gets_the_logs_response(shop):
     def odds(repeats):
         rows = shown(
-            shop, lambda it: torch.arange(150, 156).expand(len(it), -1), repeats=repeats, rho=0
+            shop,
+            lambda observation: torch.arange(150, 156).expand(len(observation), -1),
+            repeats=repeats,
+            rho=0,
         )
         rate = rows.query("request > 0")["click"].mean()
         return rate / (1 - rate)
@@ -140,14 +147,17 @@ def test_stale_items_are_reported_and_can_be_left_out():
     log = known.shop_log(users=60)
     log["item_id"] = log["item_id"] % 20 + 20 * log["day"]
     news = kuaisim.fit(log, **known.DESCRIPTION)
-    assert any("get only 0.0% of the responses" in it for it in weaknesses(Evidence.of(news)))
+    assert any("get only 0.0% of the responses" in text for text in weaknesses(Evidence.of(news)))
     assert any("stale" in note for note in kuaisim.make("session", news).notes())
     assert {*shown(news, "random", candidates={"last_days": 2})["item_id"]} == {*range(160, 200)}
 
 
 def test_a_leak_is_reported_and_stops_a_verdict():
-    log = known.shop_log(users=60).assign(next_page=lambda it: it["click"])
+    log = known.shop_log(users=60).assign(next_page=lambda rows: rows["click"])
     with pytest.warns(UserWarning, match="click is predicted with an AUC .* suggests a leak"):
         leaky = kuaisim.fit(log, behaviours="click", context="next_page", settings={"epochs": 1})
     result = kuaisim.compare("random", "best_rate", leaky, "listwise", users=64, refits=0)
-    assert (result.verdict, any("leak" in it for it in result.reasons)) == ("cannot_judge", True)
+    assert (result.verdict, any("leak" in text for text in result.reasons)) == (
+        "cannot_judge",
+        True,
+    )

@@ -1,6 +1,5 @@
-"""The checks that go into a simulator's fit report.
+"""The checks whose results go into a fit's report.
 
-Start with `fidelity`, which scores held-out rows with `metrics` and compares the model with the
-`two_means` baseline. `unbiased` does the same on randomised rows, and `drift` measures how users
-change over a long rollout.
+Start with `held_out`, which scores the validation, test and unbiased rows with `metrics`. `drift`
+measures how users change over a long rollout.
 """

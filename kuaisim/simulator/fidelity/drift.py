@@ -9,7 +9,9 @@ from kuaisim.simulator.fidelity.metrics import finite_or_none
 from kuaisim.simulator.report import DriftReport
 from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
 
-_USERS, _SLATE, _PROBES = 512, 6, 64
+_USERS = 512
+_SLATE = 6
+_PROBES = 64
 _REQUESTS = (0, 1, 2, 5, 10, 15, 20, 30, 50, 75, 100)
 """Users are probed after these numbers of requests. The last is an env's longest session."""
 
@@ -44,7 +46,9 @@ def _propensities(
     model: ResponseModel, start: State, dataset: Dataset, kappa: float, seed: int
 ) -> Tensor:
     """Return the users' propensities after each of `_REQUESTS`, as (len(_REQUESTS), B, F)."""
-    rows, behaviours, rng = dataset.rows, len(dataset.behaviours), generator(seed, "drift")
+    rows = dataset.rows
+    behaviours = len(dataset.behaviours)
+    rng = generator(seed, "drift")
     users = torch.randperm(rows.n_users, generator=rng)[:_USERS]
 
     def logged_items(count: int) -> Tensor:
@@ -53,7 +57,9 @@ def _propensities(
     def noise(*shape: int) -> Tensor:
         return torch.rand(len(users), *shape, generator=rng).clamp_min(1e-7)
 
-    state, probes, found = select(start, users), logged_items(_PROBES)[:1], []
+    state = select(start, users)
+    probes = logged_items(_PROBES)[:1]
+    found = []
     for request in range(_REQUESTS[-1] + 1):
         if request in _REQUESTS:
             probabilities = model.probabilities(state, probes.expand(len(users), -1), behaviours)

@@ -36,7 +36,8 @@ _CHUNK_ROWS = 8192
 
 def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> ValidationReport:
     known, valid = dataset.select(~split.test), split.valid[~split.test]
-    logged, scores = known.rows.feedback[valid].float(), predict(model, known)[valid]
+    logged = known.rows.feedback[valid].float()
+    scores = predict(model, known)[valid]
     aucs = map(auc, logged.T, _marginals(model, scores).T)
     return ValidationReport(
         loss=model.link.loss_per_row(scores, logged),
@@ -119,7 +120,8 @@ def on_unbiased_rows(
     rows = dataset.unbiased.rows
     if correction is not None:
         rows = split_randomised(dataset)[1] or rows
-    state, factors = model.start(dataset.rows), exposure.factors(dataset.rows)
+    state = model.start(dataset.rows)
+    factors = exposure.factors(dataset.rows)
     rng = generator(seed, "draws")
     repeats = _draws_per_row(len(rows))
     corrected, uncorrected = torch.empty(2, *rows.feedback.shape)
@@ -163,7 +165,9 @@ def _behaviour_reports(
 
     The per-user AUC uses the predictions `for_ranking`, and compares rows of the same context.
     """
-    names, logged, groups = catalogue.behaviours.names, rows.feedback.float(), rows.groups()
+    names = catalogue.behaviours.names
+    logged = rows.feedback.float()
+    groups = rows.groups()
 
     def shares_given(feedback: Tensor, behaviour: int) -> dict[str, float | None]:
         shares = feedback[feedback[:, behaviour] > 0].mean(0)

@@ -77,7 +77,8 @@ def two_means(
 
     It is fitted on the validation rows, because a training row's label is part of its item's mean.
     """
-    first, columns = rows.starts[rows.users], []
+    first = rows.starts[rows.users]
+    columns = []
     for behaviour, labels in enumerate(rows.feedback.T):
         before = torch.cat([torch.zeros(1, dtype=torch.int64), labels.cumsum(0)])
         positives = before[first + past_lengths] - before[first]

@@ -90,7 +90,8 @@ class FittedModel(ResponseModel):
         self.user_features = nn.Parameter(profiles)
         self.context_biases: nn.Parameter | None = None
         """It has a row for each code of `Contexts`. Row 0, the commonest context's, stays zero."""
-        if (codes := catalogue.contexts.n_codes) > 1:
+        codes = catalogue.contexts.n_codes
+        if codes > 1:
             self.context_biases = nn.Parameter(torch.zeros(codes, self.behaviours))
 
         rates = catalogue.base_rates
@@ -121,10 +122,14 @@ class FittedModel(ResponseModel):
         return embedding(codes, self.context_biases, padding_idx=0).sum(1)
 
     def initialise_contexts(self, rows: Histories) -> None:
-        """Fit the contexts' biases and the link alone. Adam would leave part of them to items."""
+        """Fit the contexts' biases and the link before anything else is trained.
+
+        If they were trained together with the items, the items would absorb part of their effect.
+        """
         if self.context_biases is None or rows.contexts is None:
             return
-        biases, columns = self.context_biases, rows.contexts.shape[1]
+        biases = self.context_biases
+        columns = rows.contexts.shape[1]
         sample = torch.randperm(len(rows))[:_CONTEXT_ROWS]
         patterns = torch.column_stack([rows.contexts[sample], pack(rows.feedback[sample])])
         patterns, counts = patterns.unique(dim=0, return_counts=True)
@@ -132,11 +137,12 @@ class FittedModel(ResponseModel):
 
         def loss() -> Tensor:
             losses = self.link.losses(self.context_scores(patterns[:, :columns]), feedback)
-            drift = sum((it - start).square().sum() for it, start in zip(link, starts, strict=True))
+            pairs = zip(link, starts, strict=True)
+            drift = sum((parameter - start).square().sum() for parameter, start in pairs)
             return torch.dot(counts.float(), losses.sum(1)).add((biases.square().sum() + drift) / 2)
 
-        link = [it for it in self.link.parameters() if it.requires_grad]
-        starts = [it.detach().clone() for it in link]
+        link = [parameter for parameter in self.link.parameters() if parameter.requires_grad]
+        starts = [parameter.detach().clone() for parameter in link]
         minimise([biases, *link], loss, tolerance=1e-3)
 
     def refine(self, rows: Histories) -> None:

@@ -43,10 +43,11 @@ class ChoiceModel(ResponseModel):
     def __init__(self, catalogue: Catalogue, settings: Settings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
         self.towers = TwoTowers(catalogue.user_attributes, catalogue.item_attributes, primary=0)
-        table = (catalogue.n_items, RANK)
-        shapes = {"weights": (2,), "log_shares": table[:1], "level": ()}
-        for name, shape in (shapes | {"svd_inputs": table, "svd_outputs": table}).items():
-            self.register_buffer(name, torch.zeros(shape))
+        self.register_buffer("weights", torch.zeros(2))
+        self.register_buffer("log_shares", torch.zeros(catalogue.n_items))
+        self.register_buffer("level", torch.zeros(()))
+        self.register_buffer("svd_inputs", torch.zeros(catalogue.n_items, RANK))
+        self.register_buffer("svd_outputs", torch.zeros(catalogue.n_items, RANK))
 
     def train(self, mode: bool = True) -> "ChoiceModel":
         self._vectors = self.towers.vectors().detach()
@@ -59,10 +60,10 @@ class ChoiceModel(ResponseModel):
             "means": embedding_bag(rows.items, self.svd_inputs, rows.starts, mode="mean"),
         }
         items, log_weights = weighted_sample(self.log_shares.exp())
-        groups = (select(state, it) for it in torch.arange(rows.n_users).split(256))
-        totals = [
-            (self.scores(it, items) @ self.weights + log_weights).logsumexp(1) for it in groups
-        ]
+        totals = []
+        for users in torch.arange(rows.n_users).split(256):
+            logits = self.scores(select(state, users), items) @ self.weights + log_weights
+            totals.append(logits.logsumexp(1))
         return state | {"offsets": -torch.cat(totals)}
 
     def scores(self, state: State, items: Tensor | None) -> Tensor:
@@ -93,7 +94,10 @@ DEFAULT_RATE = 0.01
 TOP = 30
 _HALF_LIVES = (torch.inf, 365, 90, 30, 10, 3, 1)  # Days
 _WEIGHT_STD = 0.3
-_SCORES, _RANDOM_PAIRS = 2**24, (1024, 256)
+_MAX_SCORES = 2**24
+"""Users are sampled so that at most about this many of their scores are in memory."""
+_RANDOM_PAIRS = (1024, 256)
+"""The level is solved on this many users, with this many uniformly drawn items each."""
 
 
 def stated_rate(dataset: Dataset) -> float:
@@ -138,11 +142,13 @@ def fit_choices(
 
 def _fit_svd(model: ChoiceModel, rows: Histories, user_weights: Tensor) -> None:
     """Factorise who chose what, with active users and popular items weighted down."""
-    rows, n_items = rows.select(rows.first_showings()), len(model.log_shares)
+    rows = rows.select(rows.first_showings())
+    n_items = len(model.log_shares)
     counts = rows.items.bincount(minlength=n_items) + 0.5
     scales = counts[:, None] ** 0.25
     values = (user_weights / rows.lengths)[rows.users].sqrt() / scales[rows.items, 0]
-    places, shape = torch.stack([rows.users, rows.items]), (rows.n_users, n_items)
+    places = torch.stack([rows.users, rows.items])
+    shape = (rows.n_users, n_items)
     matrix = torch.sparse_coo_tensor(places, values, shape, check_invariants=False)
     # With nearly as many factors as items, the SVD would only repeat each user's own items.
     rank = max(1, min(RANK, min(shape) // 16))
@@ -158,8 +164,10 @@ def _calibrate(model: ChoiceModel, dataset: Dataset, split: Split) -> None:
     Popularity is a product of powers of an item's recent and all-time counts of first choices. The
     half-life, the powers and the weights are those that best predict the validation rows.
     """
-    first, items, days = dataset.rows.first_showings(), dataset.rows.items, dataset.days
-    n_items, past = len(dataset.item_ids), dataset.rows.select(split.train)
+    first = dataset.rows.first_showings()
+    items, days = dataset.rows.items, dataset.days
+    n_items = len(dataset.item_ids)
+    past = dataset.rows.select(split.train)
 
     def log_counts(rows: Tensor, half_life: float) -> Tensor:
         weights = 0.5 ** ((days[rows & first].max() - days[rows & first]) / half_life)
@@ -170,10 +178,12 @@ def _calibrate(model: ChoiceModel, dataset: Dataset, split: Split) -> None:
 
     known = past.items.bincount(minlength=n_items) > 0
     later = dataset.rows.select(split.valid & first & known[items])
-    half_lives, users = (max(_HALF_LIVES, key=likelihood), torch.inf), _sample(later, 8 * n_items)
-    chose, closed = _marks(later, users, n_items), _marks(past, users, n_items) | ~known
+    half_lives = (max(_HALF_LIVES, key=likelihood), torch.inf)
+    users = _sample(later, 8 * n_items)
+    chose = _marks(later, users, n_items)
+    closed = _marks(past, users, n_items) | ~known
     scores = model.scores(select(model.start(past), users), None)
-    counts = torch.stack([log_counts(split.train, it) for it in half_lives])
+    counts = torch.stack([log_counts(split.train, half_life) for half_life in half_lives])
     prior = torch.tensor([0.0, 0, 1, 0])
     weights = prior.clone().requires_grad_()
 
@@ -183,7 +193,7 @@ def _calibrate(model: ChoiceModel, dataset: Dataset, split: Split) -> None:
         return penalty - logits.log_softmax(1)[chose].sum()
 
     minimise([weights], loss, tolerance=1e-2)
-    counts = torch.stack([log_counts(~split.test, it) for it in half_lives])
+    counts = torch.stack([log_counts(~split.test, half_life) for half_life in half_lives])
     model.weights, powers = weights.detach().split(2)
     model.log_shares = (powers @ counts).log_softmax(0)
 
@@ -235,14 +245,17 @@ def _level(logits: Tensor, rate: float) -> float:
     low, high = -50.0, 50.0
     for _ in range(30):
         middle = (low + high) / 2
-        low, high = (middle, high) if (logits + middle).sigmoid().mean() < rate else (low, middle)
+        if (logits + middle).sigmoid().mean() < rate:
+            low = middle
+        else:
+            high = middle
     return low
 
 
 def _sample(rows: Histories, n_items: int) -> Tensor:
     users: Tensor = rows.users.unique()
     order = torch.randperm(len(users), generator=generator(0, "choices"))
-    return users[order[: max(2, _SCORES // n_items)]].sort().values
+    return users[order[: max(2, _MAX_SCORES // n_items)]].sort().values
 
 
 def _marks(rows: Histories, users: Tensor, n_items: int) -> Tensor:

@@ -110,9 +110,9 @@ class JointBehaviours(Link):
 
     def conditional_logits(self, scores: Tensor, feedback: Tensor) -> Tensor:
         logits = self._logits(scores) + feedback[:, : self.causes] @ self.offsets
-        for rule in self.exclusions:
-            applies = feedback[:, rule.earlier] == rule.earlier_occurs
-            logits[:, rule.later].masked_fill_(applies, _logit_under(rule))
+        for exclusion in self.exclusions:
+            applies = feedback[:, exclusion.earlier] == exclusion.earlier_occurs
+            logits[:, exclusion.later].masked_fill_(applies, _logit_under(exclusion))
         return logits
 
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
@@ -130,16 +130,17 @@ class JointBehaviours(Link):
         """Turn `margins` into (F, R) feedback, in place."""
         offsets = self.offsets
         for behaviour, margin in enumerate(margins.unbind()):
-            for rule in self._rules_for(behaviour):
-                applies = (margins[rule.earlier] > 0) == rule.earlier_occurs
-                margin.masked_fill_(applies, _logit_under(rule))
+            for exclusion in self._exclusions_of(behaviour):
+                applies = (margins[exclusion.earlier] > 0) == exclusion.earlier_occurs
+                margin.masked_fill_(applies, _logit_under(exclusion))
             if behaviour < self.causes:
                 margins.addr_(offsets[behaviour], margin.sign().relu_())
         return margins.sign_().relu_()
 
     def marginals(self, scores: Tensor, shifts: Tensor | None = None) -> Tensor:
         """Return the exact probabilities, after adding any `shifts` to the logits."""
-        logits, count = self._logits(scores), scores.shape[-1]
+        count = scores.shape[-1]
+        logits = self._logits(scores)
         logits = logits if shifts is None else logits + shifts
         marginals = []
         # A branch holds, at p, the probability that the causes so far have the pattern with code p,
@@ -147,7 +148,8 @@ class JointBehaviours(Link):
         branches: dict[_Fixed, Tensor] = {frozenset(): torch.ones_like(logits[None, ..., 0])}
         for behaviour in range(count):
             free = self._given_causes(logits[..., behaviour], behaviour)
-            outcomes, total = [], torch.zeros_like(free[0])
+            outcomes = []
+            total = torch.zeros_like(free[0])
             for fixed, probabilities in branches.items():
                 occurs = probabilities * dict(fixed).get(behaviour, free)
                 outcomes.append((fixed, probabilities, occurs))
@@ -159,13 +161,14 @@ class JointBehaviours(Link):
 
     def _given_causes(self, logits: Tensor, behaviour: int) -> Tensor:
         """Return a behaviour's probabilities, with a first dimension for the causes' patterns."""
-        causes, shape = min(behaviour, self.causes), (-1, *[1] * logits.dim())
+        causes = min(behaviour, self.causes)
+        shape = (-1, *[1] * logits.dim())
         patterns = unpack(torch.arange(2**causes, device=logits.device), causes)
         shifted = logits + (patterns @ self.offsets[:causes, behaviour]).view(shape)
-        for rule in self._rules_for(behaviour):
-            if rule.earlier < causes:
-                applies = patterns[:, rule.earlier] == rule.earlier_occurs
-                shifted.masked_fill_(applies.view(shape), _logit_under(rule) * torch.inf)
+        for exclusion in self._exclusions_of(behaviour):
+            if exclusion.earlier < causes:
+                applies = patterns[:, exclusion.earlier] == exclusion.earlier_occurs
+                shifted.masked_fill_(applies.view(shape), _logit_under(exclusion) * torch.inf)
         return shifted.sigmoid()
 
     def _next_branches(
@@ -174,24 +177,24 @@ class JointBehaviours(Link):
         """Split each branch's probabilities by whether this behaviour occurs."""
         if behaviour < self.causes:
             return {fixed: torch.cat([both - occurs, occurs]) for fixed, both, occurs in outcomes}
-        rules = [rule for rule in self.exclusions if rule.earlier == behaviour]
+        exclusions = [exclusion for exclusion in self.exclusions if exclusion.earlier == behaviour]
         branches: dict[_Fixed, Tensor] = {}
         for fixed, both, occurs in outcomes:
             remaining = frozenset(pair for pair in fixed if pair[0] != behaviour)
-            parts = {False: both - occurs, True: occurs} if rules else {False: both}
+            parts = {False: both - occurs, True: occurs} if exclusions else {False: both}
             for value, part in parts.items():
-                if rules and (behaviour, not value) in fixed:
+                if exclusions and (behaviour, not value) in fixed:
                     continue
                 key = remaining | {
-                    (rule.later, not rule.later_occurs)
-                    for rule in rules
-                    if rule.earlier_occurs == value
+                    (exclusion.later, not exclusion.later_occurs)
+                    for exclusion in exclusions
+                    if exclusion.earlier_occurs == value
                 }
                 branches[key] = branches[key] + part if key in branches else part
         return branches
 
-    def _rules_for(self, behaviour: int) -> list[Exclusion]:
-        return [rule for rule in self.exclusions if rule.later == behaviour]
+    def _exclusions_of(self, behaviour: int) -> list[Exclusion]:
+        return [exclusion for exclusion in self.exclusions if exclusion.later == behaviour]
 
     def initialise(self, feedback: Tensor) -> None:
         """Start at the base rates. Adam would take longer than the fit to reach a logit of -7."""
@@ -226,6 +229,6 @@ class JointBehaviours(Link):
         return torch.addcmul(self.bias[:count], scores, self.scale[:count])
 
 
-def _logit_under(rule: Exclusion) -> float:
-    """Return the later behaviour's logit, where the earlier one has the rule's value."""
-    return -_CERTAIN if rule.later_occurs else _CERTAIN
+def _logit_under(exclusion: Exclusion) -> float:
+    """Return the later behaviour's logit, where the earlier one has the excluding value."""
+    return -_CERTAIN if exclusion.later_occurs else _CERTAIN

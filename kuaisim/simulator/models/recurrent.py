@@ -58,8 +58,9 @@ class RecurrentModel(FittedModel):
     `score[f] = (gates[f] * query) . item vector + user's bias[f] + item's bias[f]`.
 
     Evidence has two parts: what the item usually gives, and the residual due to the feedback. What
-    the platform showed a user says something about their taste. What a simulated policy shows does
-    not, so a rollout updates only the residual. Otherwise good items would raise any user's rates.
+    the logging policy showed a user says something about their taste. What a simulated policy shows
+    does not, so a rollout updates only the residual. Otherwise good items would raise any user's
+    rates.
     """
 
     name = "recurrent"
@@ -86,7 +87,8 @@ class RecurrentModel(FittedModel):
             nn.init.normal_(layer.weight, std=0.01)
         self.context_evidence: nn.Parameter | None = None
         """It lets a missing click count for less where clicks are rare anyway."""
-        if (codes := catalogue.contexts.n_codes) > 1:
+        codes = catalogue.contexts.n_codes
+        if codes > 1:
             self.context_evidence = nn.Parameter(torch.zeros(codes, width))
         self.register_buffer("usual_rates", catalogue.item_rates.clone())
 
@@ -96,7 +98,8 @@ class RecurrentModel(FittedModel):
         users = torch.randperm(rows.n_users)[:count]
         groups = users.split(max(1, _USUAL_PAIRS // len(self.usual_rates)))
         sums = (
-            self.probabilities(select(state, it), None, self.behaviours).sum(0) for it in groups
+            self.probabilities(select(state, group), None, self.behaviours).sum(0)
+            for group in groups
         )
         self.usual_rates = reduce(torch.add, sums) / len(users)
 
@@ -112,7 +115,7 @@ class RecurrentModel(FittedModel):
             weights = (tables.log_decay * ages[part, None, None]).exp()
             traces.index_add_(0, rows.users, evidence.mul_(weights))
         mass = _mass(tables.log_decay, histories.lengths[:, None])
-        usual, means = (it / (mass + tables.prior_mass) for it in traces.unbind(1))
+        usual, means = (trace / (mass + tables.prior_mass) for trace in traces.unbind(1))
         profile = self._profiles(torch.arange(histories.n_users))
         return {"means": means, "mass": mass, "origin": means, "usual": usual, "profile": profile}
 
@@ -159,7 +162,7 @@ class RecurrentModel(FittedModel):
 
     def _tabulate(self, items: Tensor) -> None:
         # This works in place where it can, since each table has a row for every item.
-        added, gated = (it.contiguous() for it in self._item_evidence(items))
+        added, gated = (table.contiguous() for table in self._item_evidence(items))
         usual_added, of_feedback = self._feedback_evidence(self.usual_rates)
         of_feedback.mul_(gated).add_(usual_added)
         del usual_added

@@ -42,9 +42,11 @@ def train(
 
     layers = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    decayed = [parameter for parameter in learned if parameter in layers]
+    others = [parameter for parameter in learned if parameter not in layers]
     groups = [
-        {"params": [p for p in learned if p in layers], "weight_decay": settings.weight_decay},
-        {"params": [p for p in learned if p not in layers], "weight_decay": 0.0},
+        {"params": decayed, "weight_decay": settings.weight_decay},
+        {"params": others, "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
     batches = batches_per_epoch(len(rows), rows.n_users, len(known.item_ids))

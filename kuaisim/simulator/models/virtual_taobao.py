@@ -41,7 +41,7 @@ class VirtualTaobaoModel(QueryModel):
     """A customer is a policy that depends only on their profile, and never changes.
 
     It is trained by behaviour cloning, and then rewarded for feedback that a critic mistakes for
-    logged feedback. The platform's side is not imitated: the items are those of the log.
+    logged feedback. The logging policy is not imitated: the items are those of the log.
     """
 
     name = "virtual_taobao"

@@ -81,7 +81,9 @@ def test_advancing_leaves_the_old_state_alone(any_simulator):
 @pytest.mark.parametrize("task", TASKS)
 def test_it_serves_every_task_and_is_the_same_once_stored(any_simulator, task):
     copies = any_simulator, pickle.loads(pickle.dumps(any_simulator))
-    ours, theirs = (kuaisim.evaluate("random", it, task, users=8).metrics for it in copies)
+    ours, theirs = (
+        kuaisim.evaluate("random", simulator, task, users=8).metrics for simulator in copies
+    )
     assert ours == theirs
     assert 0.2 < ours["behaviour/is_click_rate"]["mean"] < 0.7
 
