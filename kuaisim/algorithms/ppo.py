@@ -1,6 +1,7 @@
 """PPO (Schulman et al., 2017) with the clipped objective, and no KL penalty."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +12,23 @@ from torch.nn.functional import normalize
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.clipped_objective import ClippedSettings, clipped_loss, minibatches
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import Actor, adam, optimizer_step
 from kuaisim.algorithms.encoders import STATE, make_encoder
+from kuaisim.algorithms.settings import NetworkSettings
+
+
+class ClippedSettings(NetworkSettings):
+    epochs: int = Field(2, ge=1, le=100)
+    """The number of passes over each batch."""
+    minibatches: int = Field(4, ge=1, le=1000)
+    """The number of minibatches in an epoch."""
+    gae_lambda: float = Field(0.5, ge=0, le=1)
+    """The lambda of generalised advantage estimation."""
+    clip: float = Field(0.2, gt=0)
+    """The probability ratio is clipped to within this distance of 1."""
+    entropy: float = Field(0, ge=0)
+    """The weight of the entropy bonus."""
 
 
 class PPOSettings(ClippedSettings):
@@ -91,6 +105,20 @@ class PPO(Algorithm):
             "vf_loss": value_loss.mean(),
             "entropy": entropy.mean(),
         }
+
+
+def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    ratios = log_ratios.exp()
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def minibatches(
+    settings: ClippedSettings, size: int, generator: torch.Generator
+) -> Iterator[Tensor]:
+    """Yield row indices. Every learner takes as many steps, however few rows it has."""
+    for _ in range(settings.epochs):
+        order = torch.randperm(max(size, settings.minibatches), generator=generator)
+        yield from (order % size).tensor_split(settings.minibatches)
 
 
 def _gaussian(mean: Tensor, log_std: Tensor) -> Any:

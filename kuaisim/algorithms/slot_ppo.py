@@ -9,11 +9,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
-from kuaisim.algorithms.common.clipped_objective import ClippedSettings, clipped_loss, minibatches
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
 from kuaisim.algorithms.encoders import STATE, make_encoder
+from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
 from kuaisim.core.plugins.choices import Choice
 from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.item_lists import within

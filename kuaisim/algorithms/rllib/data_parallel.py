@@ -17,8 +17,7 @@ from ray.rllib.utils.metrics import (
 )
 from torch import Tensor, distributed
 
-from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, node_name
-from kuaisim.algorithms.rllib.config import ColumnarConfig
+from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, ColumnarConfig, node_name
 from kuaisim.algorithms.rllib.learner import REPORTED, ColumnarLearner
 from kuaisim.algorithms.training.trainer import Trainer, experience_source, means, sampling_seed
 from kuaisim.core.devices import CPU, moved

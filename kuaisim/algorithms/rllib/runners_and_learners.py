@@ -20,8 +20,7 @@ from ray.rllib.utils.metrics import (
 )
 from torch import Tensor
 
-from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, node_name
-from kuaisim.algorithms.rllib.config import ColumnarConfig
+from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm, ColumnarConfig, node_name
 from kuaisim.algorithms.rllib.env_runner import from_rllib, to_rllib
 from kuaisim.algorithms.rllib.learner import REPORTED
 from kuaisim.algorithms.training.buffers import buffer_for
