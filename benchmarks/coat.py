@@ -24,7 +24,9 @@ import kuaisim
 from kuaisim.simulator.fidelity.metrics import user_auc
 from kuaisim.simulator.response import select
 
-USERS, ITEMS, CHOSEN = 290, 300, 4
+USERS = 290
+ITEMS = 300
+CHOSEN = 4
 ENV = {"slate_size": CHOSEN, "requests": 1, "rho": 0, "repeats": "allowed"}
 
 
@@ -33,7 +35,8 @@ def rankers(rows: pd.DataFrame, items: pd.DataFrame) -> dict[str, np.ndarray]:
     rated, liked = np.zeros((2, USERS, ITEMS))
     rated[rows["user_id"], rows["item_id"]] = 1
     liked[rows["user_id"], rows["item_id"]] = rows["like"]
-    rng, rate = np.random.default_rng(0), rows["like"].mean()
+    rng = np.random.default_rng(0)
+    rate = rows["like"].mean()
     item_mean = (liked.sum(0) + 5 * rate) / (rated.sum(0) + 5)
     inverse = np.linalg.inv(liked.T @ liked + 50 * np.eye(ITEMS))
     unit = liked / np.sqrt(liked.sum(0) + 1)
@@ -49,7 +52,7 @@ def rankers(rows: pd.DataFrame, items: pd.DataFrame) -> dict[str, np.ndarray]:
         "content": liked @ features @ features.T,
         "random": rng.random((USERS, ITEMS)),
     }
-    return {name: it + 1e-9 * rng.random((USERS, ITEMS)) for name, it in scores.items()}
+    return {name: matrix + 1e-9 * rng.random((USERS, ITEMS)) for name, matrix in scores.items()}
 
 
 def factorise(rated: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -75,7 +78,8 @@ def real_values(scores: np.ndarray, random: pd.DataFrame) -> np.ndarray:
 
 def simulated_auc(simulator, random: pd.DataFrame, share: float) -> float | None:
     users, items = (torch.tensor(random[key].to_numpy()) for key in ("user_id", "item_id"))
-    state, responses = select(simulator.start_states, users), simulator.responses(share, None)
+    state = select(simulator.start_states, users)
+    responses = simulator.responses(share, None)
     probabilities = responses.probabilities(state, users, items[:, None], 1)[:, 0, 0]
     return user_auc(torch.tensor(random["like"].to_numpy()).float(), probabilities, users)
 
@@ -85,12 +89,14 @@ def main(folder: str, *seeds: str) -> None:
     log, random, items = (
         pd.read_csv(Path(folder, f"{name}.csv")) for name in ("self_selected", "random", "items")
     )
-    log["like"], random["like"] = log["rating"] >= 4, random["rating"] >= 4
+    log["like"] = log["rating"] >= 4
+    random["like"] = random["rating"] >= 4
     pairs = pd.MultiIndex.from_frame(log[["user_id", "item_id"]])
     random["rated"] = pd.MultiIndex.from_frame(random[["user_id", "item_id"]]).isin(pairs)
     candidates = random[["user_id", "item_id"]]
     scratch = TemporaryDirectory()
-    candidates.to_csv(file := Path(scratch.name, "candidates.csv"), index=False)
+    file = Path(scratch.name, "candidates.csv")
+    candidates.to_csv(file, index=False)
     env = ENV | {"candidates": file}
     for seed in map(int, seeds or range(5)):
         simulator = kuaisim.fit(
@@ -108,20 +114,21 @@ def main(folder: str, *seeds: str) -> None:
             scores = rankers(rows, items)
             pairs = pd.concat([log[["user_id", "item_id"]], candidates]).drop_duplicates()
             tables = {
-                name: pairs.assign(score=it[pairs["user_id"], pairs["item_id"]])
-                for name, it in scores.items()
+                name: pairs.assign(score=matrix[pairs["user_id"], pairs["item_id"]])
+                for name, matrix in scores.items()
             }
-            real = {name: real_values(it, random) for name, it in scores.items()}
-            errors, verdicts = {}, Counter()
+            real = {name: real_values(matrix, random) for name, matrix in scores.items()}
+            errors = {}
+            verdicts = Counter()
             for name, table in tables.items():
                 found = kuaisim.evaluate(table, simulator, "listwise", users=100 * USERS, **env)
                 errors[name] = found.metrics["request/avg_l_reward"]["mean"] - real[name].mean()
             for a, b in combinations(scores, 2):
                 result = kuaisim.compare(tables[a], tables[b], simulator, "listwise", **env)
                 test = ttest_rel(real[b], real[a])
-                truth = (
-                    "tie" if test.pvalue >= 0.05 else "better" if test.statistic > 0 else "worse"
-                )
+                truth = "better" if test.statistic > 0 else "worse"
+                if test.pvalue >= 0.05:
+                    truth = "tie"
                 verdicts[outcome(truth, result.verdict)] += 1
             found = {"seed": seed, "rankers": trained_on, "user_auc": aucs, **verdicts}
             found["mean_error"] = np.abs(list(errors.values())).mean()
@@ -132,8 +139,9 @@ def outcome(truth: str, verdict: str) -> str:
     decided = verdict in ("better", "worse")
     if truth == "tie":
         return f"no real difference: {'a winner' if decided else verdict}"
-    found = "right" if verdict == truth else "opposite" if decided else verdict
-    return f"real difference: {found}"
+    if verdict == truth:
+        return "real difference: right"
+    return f"real difference: {'opposite' if decided else verdict}"
 
 
 if __name__ == "__main__":

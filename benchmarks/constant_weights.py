@@ -18,13 +18,14 @@ SEARCH = {"users": 2048, "seed": 100}
 
 
 def main(folder: str, file: str) -> None:
-    simulator, experiment = kuaisim.load_simulator(folder), load_experiment(file)
+    simulator = kuaisim.load_simulator(folder)
+    experiment = load_experiment(file)
     count = len(simulator.behaviours)
 
     def days(weights: torch.Tensor, **cohort: int) -> dict[str, float]:
         action = weights / weights.abs().max()
         result = kuaisim.evaluate(
-            lambda it: action.expand(len(it), -1),
+            lambda observation: action.expand(len(observation), -1),
             simulator,
             "retention",
             **cohort,
@@ -36,8 +37,9 @@ def main(folder: str, file: str) -> None:
         return days(weights, **SEARCH)["mean"]
 
     axes = torch.eye(count)
-    signs = (torch.tensor(it) for it in product((-1.0, 0.0, 1.0), repeat=3) if any(it))
-    best = min([*(it @ axes[:3] for it in signs), *axes[3:], *-axes[3:]], key=score)
+    patterns = product((-1.0, 0.0, 1.0), repeat=3)
+    mixtures = [torch.tensor(signs) @ axes[:3] for signs in patterns if any(signs)]
+    best = min([*mixtures, *axes[3:], *-axes[3:]], key=score)
     for step, axis in product((0.5, 0.25), axes):
         best = min([best, best + step * axis, best - step * axis], key=score)
     print(dict(zip(simulator.behaviours, best.tolist(), strict=True)))

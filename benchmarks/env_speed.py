@@ -16,15 +16,16 @@ import kuaisim
 
 def main(folder, users, compiles=None):
     torch.set_num_threads(1)
-    simulator, shape = kuaisim.load_simulator(folder), (int(users), 6)
-    env = kuaisim.make(
-        "session", simulator, users=shape[0], **{"compile": True} if compiles else {}
-    )
+    simulator = kuaisim.load_simulator(folder)
+    shape = (int(users), 6)
+    options = {"compile": True} if compiles else {}  # Release 0.1.0 has no such argument.
+    env = kuaisim.make("session", simulator, users=shape[0], **options)
     env.reset()
     for _ in range(20):
         env.step(torch.randint(simulator.n_items, shape))
     input("ready\n")
-    start, steps = time.process_time(), 0
+    start = time.process_time()
+    steps = 0
     while time.process_time() - start < 4:
         env.step(torch.randint(simulator.n_items, shape))
         steps += shape[0]

@@ -13,7 +13,8 @@ import duckdb
 
 
 def main(folder, rows=10_000_000):
-    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     users = int(rows) // 50
     duckdb.sql(
         f"SELECT 'u' || hash(i) % {users} AS user_id, 'i' || hash(i, 1) % 5000 AS item_id, "

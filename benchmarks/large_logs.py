@@ -37,7 +37,9 @@ def read_a_part(folder):
 
 
 def read_and_fit(folder):
-    dataset, ends, start = read(folder, SizeLimits()), [], time.perf_counter()
+    dataset = read(folder, SizeLimits())
+    ends = []
+    start = time.perf_counter()
     fit(dataset, on_epoch=lambda *_: ends.append(time.perf_counter())).save(f"{folder}-simulator")
     epoch = (ends[-1] - ends[0]) / (len(ends) - 1)
     print(f"  an epoch takes {epoch:.1f} s; the fit {time.perf_counter() - start:.0f} s, {peak()}")

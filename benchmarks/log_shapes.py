@@ -12,7 +12,8 @@ from large_logs import alone, peak
 
 from kuaisim.data.readers.registry import LoadSettings
 
-_USER, _ITEM = "'u' || hash(n, 1) % (total // 50)", "'sku-' || hash(n, 2) % 50000"
+_USER = "'u' || hash(n, 1) % (total // 50)"
+_ITEM = "'sku-' || hash(n, 2) % 50000"
 _TIME = "to_timestamp(1700000000 + hash(n, 3) % 2500000 + late)::TIMESTAMP"
 _IDS = f"{_USER} AS user_id, {_TIME} AS timestamp"
 SHAPES = {
@@ -46,7 +47,8 @@ def write(file, shape, total):
 
 
 def read(file, shape, total):
-    start, cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
+    cpu = time.process_time()
     kept = len(LoadSettings().dataset(file, {"rows": shape, **SHAPES[shape][1]}).rows)
     times = f"{time.perf_counter() - start:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
     print(f"{shape}: {total:,} rows, {kept:,} kept, {times}, {peak()}", flush=True)
@@ -55,6 +57,7 @@ def read(file, shape, total):
 if __name__ == "__main__":
     for total in map(int, sys.argv[2:] or (1_000_000, 10_000_000)):
         for shape in SHAPES:
-            alone(write, file := Path(sys.argv[1], f"{shape}.csv"), shape, total)
+            file = Path(sys.argv[1], f"{shape}.csv")
+            alone(write, file, shape, total)
             alone(read, file, shape, total)
             file.unlink()

@@ -33,8 +33,10 @@ def main(folder):
         fitted.save(folder / "simulator")
     torch.set_num_threads(1)
     simulator = kuaisim.load_simulator(folder / "simulator")
-    catalogue, observation = simulator.catalogue, kuaisim.make("session", simulator).reset()
-    index, exact = ItemIndex(catalogue), TopKRanker(catalogue.item_vectors)
+    catalogue = simulator.catalogue
+    observation = kuaisim.make("session", simulator).reset()
+    index = ItemIndex(catalogue)
+    exact = TopKRanker(catalogue.item_vectors)
     queries = torch.randn(len(observation), 32, generator=torch.Generator().manual_seed(1))
     print(
         "random queries:", recall(*(ranker(queries, observation, 6) for ranker in (exact, index)))

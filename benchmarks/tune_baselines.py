@@ -1,4 +1,4 @@
-"""Sweep each baseline for 5 minutes of one core, on its task's ready experiment.
+"""Sweep each learner for 5 minutes of one core, on its task's ready experiment.
 
     python benchmarks/tune_baselines.py SIMULATOR [TASK | TASK.ALGORITHM | KEY=VALUE]...
 
@@ -44,7 +44,7 @@ SPACES = {
 
 
 def main(simulator: str, *arguments: str) -> None:
-    chosen = [it for it in arguments if "=" not in it]
+    chosen = [argument for argument in arguments if "=" not in argument]
     for name, spaces in SPACES.items():
         task, algorithm = name.split(".")
         if chosen and not {task, name} & {*chosen}:
@@ -56,7 +56,7 @@ def main(simulator: str, *arguments: str) -> None:
         }
         command = [sys.executable, "-m", "kuaisim", "sweep", EXPERIMENTS / f"{task}.yaml", "--json"]
         command += [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
-        command += [it for it in arguments if "=" in it]
+        command += [argument for argument in arguments if "=" in argument]
         done = subprocess.run([*command, f"simulator={simulator}"], stdout=subprocess.PIPE)
         found = json.loads(done.stdout)
         print(

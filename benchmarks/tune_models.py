@@ -49,7 +49,8 @@ def main(data: str, *models: str) -> None:
         study = optuna.create_study(sampler=sampler)
         study.enqueue_trial(defaults)
         for _ in range(TRIALS):
-            trial, began = study.ask(), time.process_time()
+            trial = study.ask()
+            began = time.process_time()
             for key in defaults:
                 if key in CHOICES:
                     trial.suggest_categorical(key, CHOICES[key])

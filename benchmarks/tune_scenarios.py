@@ -14,7 +14,8 @@ import yaml
 import kuaisim
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
-SOON, LATE = {"gamma": {"grid": [0.5, 0.8, 0.9]}}, {"gamma": {"grid": [0.9, 0.97]}}
+SOON = {"gamma": {"grid": [0.5, 0.8, 0.9]}}
+LATE = {"gamma": {"grid": [0.9, 0.97]}}
 GRIDS = {
     "boredom": {"slot_ppo": SOON, "slateq": SOON},
     "filter_bubble": {"slot_ppo": SOON, "slateq": SOON},

@@ -19,11 +19,12 @@ from kuaisim.ranking.item_lists import within
 from kuaisim.simulator.observation import ITEMS
 
 _NEGATIVES = 16
+"""This many unshown items are drawn with each slate, to estimate the gradient of all the rest."""
 
 
 class A2CSettings(NetworkSettings):
     steps_per_sync: int = Field(2, ge=1, le=1000)
-    """The steps between a runner's syncs, and the most that a return looks ahead."""
+    """The number of steps between two updates. A return looks no further ahead than that."""
     lr: float = Field(8.74e-4, gt=0)
     """The networks' learning rate."""
     item_lr: float = Field(3.92e-3, gt=0)
@@ -47,10 +48,8 @@ class A2C(Algorithm):
 
     def __init__(self, settings: A2CSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = (
-            make_encoder(settings, problem),
-            ItemScorer(problem.catalogue, problem.indexed),
-        )
+        self.encoder = make_encoder(settings, problem)
+        self.scorer = ItemScorer(problem.catalogue, problem.indexed)
         self.value = mlp(STATE, 64, 1)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -59,7 +58,8 @@ class A2C(Algorithm):
         return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        queries, size = self.scorer.queries(self.encoder(observation)), self.problem.slate_size
+        queries = self.scorer.queries(self.encoder(observation))
+        size = self.problem.slate_size
         softmax = ItemSoftmax.of(self.scorer, queries, observation, self.problem)
         if exploration is None:
             return Decision(softmax.top(queries, size))
@@ -107,7 +107,8 @@ class A2C(Algorithm):
         their scores, which the `negatives` estimate without bias and without the whole catalogue.
         """
         scores = self.scorer(state, torch.cat([slates, negatives], 1))
-        shown, sampled = scores[:, : slates.shape[1]], scores[:, slates.shape[1] :].mean(1)
+        shown = scores[:, : slates.shape[1]]
+        sampled = scores[:, slates.shape[1] :].mean(1)
         rest = log_rest + (sampled - sampled.detach())
         # A seen item is drawn only when no other is left, and then whatever its score.
         is_seen = within(slates, observation[:, ITEMS])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.problem import Problem as Problem
-from kuaisim.algorithms.settings import AlgorithmSettings, NetworkSettings, ReplaySettings
+from kuaisim.algorithms.settings import AlgorithmSettings, NetworkSettings
 from kuaisim.core.devices import CPU
 from kuaisim.core.seeding import generator, seeded
 from kuaisim.envs.registry import TASKS, task_named
@@ -22,7 +22,7 @@ Experience = Literal["replay", "steps", "sessions", "episodes"]
 
 @dataclass
 class Exploration:
-    """Holds a runner's random generator, and any `state` that `act` keeps about its B users.
+    """Holds the random generator for exploring, and any `state` that `act` keeps about its B users.
 
     `Algorithm.act` is given one in training, and None in evaluation.
 
@@ -83,7 +83,8 @@ class Algorithm(nn.Module, ABC):
 
 
         class Regression(Algorithm):
-            action_kind, learns_from = "slate", "steps"
+            action_kind = "slate"
+            learns_from = "steps"
 
             def __init__(self, settings, problem):
                 super().__init__(settings, problem)
@@ -97,7 +98,8 @@ class Algorithm(nn.Module, ABC):
                 scores = self.scorer.of_all_items(self.encoder(observation))
                 if exploration is not None:
                     scores += 0.1 * torch.randn(scores.shape, generator=exploration.generator)
-                size, candidates = self.problem.slate_size, self.problem.candidates
+                size = self.problem.slate_size
+                candidates = self.problem.candidates
                 return Decision(top_unseen(scores, observation, size, candidates))
 
             def update(self, batch):
@@ -147,7 +149,8 @@ class Algorithm(nn.Module, ABC):
 
     def __init__(self, settings: AlgorithmSettings, problem: Problem) -> None:
         super().__init__()
-        self.settings, self.problem = settings, problem
+        self.settings = settings
+        self.problem = problem
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         """What `make_optimizers` returned."""
         self.generator = torch.Generator()
@@ -157,37 +160,40 @@ class Algorithm(nn.Module, ABC):
 
     @classmethod
     def fits(cls, task: str) -> bool:
+        """Return whether the algorithm can run on this task."""
         return task in cls.tasks and cls.action_kind in ("vector", *task_named(task).action_kinds)
-
-    @classmethod
-    def least_settings(cls) -> type[AlgorithmSettings]:
-        return ReplaySettings if cls.learns_from == "replay" else AlgorithmSettings
 
     @classmethod
     def settings_for(
         cls, task: str, given: Mapping[str, Any], where: str = ""
     ) -> AlgorithmSettings:
+        """Parse the given settings, with this task's defaults for the others."""
         return cls.settings_type.parse({**cls.task_defaults.get(task, {}), **given}, where)
 
     @classmethod
     def problem_for(
         cls, settings: AlgorithmSettings, catalogue: Catalogue, task: str, env: Mapping[str, Any]
     ) -> Problem:
-        kind = task_named(task)
-        parsed = kind.settings_type.parse(env)
-        action = kind.vector_action if cls.action_kind == "vector" else cls.action_kind
-        given = settings.reward or parsed.reward_weights
-        weights, of_amounts = (
-            kind.weights(catalogue, given),
-            catalogue.reward_weights(given or {})[1],
-        )
-        if of_amounts.any():
-            weights = torch.cat([weights, of_amounts * torch.tensor([*catalogue.amounts.values()])])
+        """Return what the algorithm may know of this task, under these settings of the env."""
+        env_type = task_named(task)
+        env_settings = env_type.settings_type.parse(env)
+        given_weights = settings.reward or env_settings.reward_weights
+        weights = env_type.weights(catalogue, given_weights)
+        _, amount_weights = catalogue.reward_weights(given_weights or {})
+        if amount_weights.any():  # `Problem.reward_weights` explains the scaling.
+            scales = torch.tensor([*catalogue.amounts.values()])
+            weights = torch.cat([weights, amount_weights * scales])
             weights /= weights.abs().sum()
-        size, skips_history = parsed.slate_size, parsed.preset != "paper"
-        candidates = read_candidates(parsed.candidates, catalogue, size).candidates
-        indexed = parsed.is_indexed(catalogue.n_items)
-        return Problem(catalogue, size, action, weights, skips_history, candidates, indexed)
+        slate_size = env_settings.slate_size
+        return Problem(
+            catalogue,
+            slate_size,
+            action=env_type.vector_action if cls.action_kind == "vector" else cls.action_kind,
+            reward_weights=weights,
+            skips_history=env_settings.preset != "paper",
+            candidates=read_candidates(env_settings.candidates, catalogue, slate_size).candidates,
+            indexed=env_settings.is_indexed(catalogue.n_items),
+        )
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, problem: Problem, seed: int) -> Self:
@@ -196,14 +202,20 @@ class Algorithm(nn.Module, ABC):
             return cls(settings, problem)
 
     def for_acting(self) -> Self:
+        """Drop the `learning_only` submodules, and freeze the others."""
         for name in self.learning_only:
             delattr(self, name)
         return self.requires_grad_(False).eval()
 
     def acting_weights(self, weights: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Return its weights, or the given ones, without those of `learning_only`."""
-        named = (self.state_dict() if weights is None else weights).items()
-        return {name: it for name, it in named if name.split(".")[0] not in self.learning_only}
+        if weights is None:
+            weights = self.state_dict()
+        return {
+            name: tensor
+            for name, tensor in weights.items()
+            if name.split(".")[0] not in self.learning_only
+        }
 
     def for_learning(self, seed: int, learner: int = 0, device: torch.device = CPU) -> Self:
         """Move to `device` with the problem, and make the optimizers and the generator there.

@@ -42,14 +42,19 @@ class BCQ(ItemQLearning):
         self.behaviour = ItemScorer(problem.catalogue, problem.indexed)
 
     def item_scores(self, observation: Tensor) -> None:
-        """The barrier would be all that a temperature sees."""
+        """Return None, since it ranks by Q-values minus a penalty of `_BARRIER` on unlikely items.
+
+        The penalty dwarfs the values, so a softmax at any temperature would reflect only that.
+        """
 
     def best(
         self, observation: Tensor, noise: float = 0, generator: torch.Generator | None = None
     ) -> Tensor:
-        problem, slates = self.problem, []
+        problem = self.problem
+        slates = []
         for group in observation.split(max(1, _SCORES_AT_ONCE // problem.catalogue.n_items)):
-            logits = self.behaviour.of_all_items(state := self.encoder(group))
+            state = self.encoder(group)
+            logits = self.behaviour.of_all_items(state)
             lowest = logits.amax(1, keepdim=True) + math.log(self.settings.threshold)
             # Where too few items are likely enough, the next likeliest fill the slate.
             scores = self.q.of_all_items(state) + _BARRIER * (logits - lowest).clamp_max(0)
@@ -57,7 +62,8 @@ class BCQ(ItemQLearning):
         return torch.cat(slates)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        y, state = self.td_targets(batch), self.encoder(batch.observation)
+        y = self.td_targets(batch)
+        state = self.encoder(batch.observation)
         values = self.q(state, batch.slate)
         q_loss = mse_loss(values, y)
         imitation_loss = cross_entropies(self.behaviour, state, batch, self.problem).mean()

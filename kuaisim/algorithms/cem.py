@@ -52,7 +52,8 @@ class CEM(Algorithm):
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         if exploration is None:
             return Decision(_direction(self.mean.expand(len(observation), -1)))
-        population, state = self.settings.population, exploration.state
+        population = self.settings.population
+        state = exploration.state
         members = torch.randint(population, (len(observation),), generator=exploration.generator)
         # The draws depend only on the generation, so that all runners try the same ones.
         keys = rng.episode_keys(0, self.generation * population + members)
@@ -73,7 +74,7 @@ class CEM(Algorithm):
 
         # A plain gradient step on this moves both towards the elite, equally on every learner.
         mean_gap = self.mean - elite.mean(0)
-        variance_gap = self.variance - elite.var(0, correction=min(1, kept - 1))
+        variance_gap = self.variance - elite.var(0, correction=1 if kept > 1 else 0)
         loss = (mean_gap.square() + variance_gap.square()).sum() / 2
         optimizer_step(self.optimizers["all"], loss)
         self.generation += 1

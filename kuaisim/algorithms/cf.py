@@ -38,8 +38,9 @@ class CF(Algorithm):
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         state = self.encoder(observation)
-        noise = self.settings.noise, exploration.generator if exploration else None
-        return Decision(self.scorer.slates(state, observation, self.problem, *noise))
+        generator = exploration.generator if exploration else None
+        noise = self.settings.noise
+        return Decision(self.scorer.slates(state, observation, self.problem, noise, generator))
 
     def item_scores(self, observation: Tensor) -> Tensor:
         return self.scorer.of_all_items(self.encoder(observation))

@@ -27,8 +27,10 @@ class CQL(ItemQLearning):
     settings: CQLSettings
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        y, state = self.td_targets(batch), self.encoder(batch.observation)
-        values, temperature = self.q(state, batch.slate), self.settings.temperature
+        y = self.td_targets(batch)
+        state = self.encoder(batch.observation)
+        values = self.q(state, batch.slate)
+        temperature = self.settings.temperature
         q_loss = mse_loss(values, y)
         # This is the soft maximum of all items' values, minus the values of those shown.
         gap = temperature * cross_entropies(self.q, state, batch, self.problem, temperature).mean()

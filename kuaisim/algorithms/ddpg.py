@@ -55,7 +55,8 @@ class DDPG(Algorithm):
     def __init__(self, settings: DDPGSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         self.encoder = make_encoder(settings, problem)
-        self.actor, self.critic = Actor(VECTOR_WIDTH), Critic(VECTOR_WIDTH)
+        self.actor = Actor(VECTOR_WIDTH)
+        self.critic = Critic(VECTOR_WIDTH)
         self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critic=self.critic
         )

@@ -96,7 +96,8 @@ class TopicEncoder(Encoder):
     options: Options
 
     def setup(self) -> None:
-        catalogue, size = self.problem.catalogue, self.problem.slate_size
+        catalogue = self.problem.catalogue
+        size = self.problem.slate_size
         self.features = Features(catalogue, size)
         self.topics = TopicFeatures(catalogue, size, self.options.attribute)
         width = self.features.width + self.topics.width + 2 * self.topics.count + 2
@@ -104,12 +105,11 @@ class TopicEncoder(Encoder):
 
     def forward(self, observation: Tensor) -> Tensor:
         topics = self.topics(observation)
-        # A stated gap of 1 day differs in kind from none, which a first session has.
+        # A gap of 0 means a first session, and 1 a return on the next day. Each gets a flag.
         gap = observation[:, GAP, None] == torch.arange(2, device=observation.device)
-        recent = [
-            topics[..., it] for it in (TopicFeatures.SESSION_CLICKS, TopicFeatures.LAST_SHOWN)
-        ]
-        parts = [self.features(observation), topics.amax(1), *recent, gap]
+        clicks = topics[..., TopicFeatures.SESSION_CLICKS]
+        last_shown = topics[..., TopicFeatures.LAST_SHOWN]
+        parts = [self.features(observation), topics.amax(1), clicks, last_shown, gap]
         state: Tensor = self.layers(torch.cat(parts, 1))
         return state
 
@@ -155,7 +155,8 @@ class TransformerEncoder(SequenceEncoder):
 
     def summary(self, rows: Tensor, empty: Tensor) -> Tensor:
         # One token comes before the history, so that an empty one has something to attend to.
-        tokens, empty = pad(rows, (0, 0, 1, 0)) + self.positions, pad(empty, (1, 0))
+        tokens = pad(rows, (0, 0, 1, 0)) + self.positions
+        empty = pad(empty, (1, 0))
         # Without `is_causal`, torch reads the mask to find out, and the host waits for a GPU.
         outputs: Tensor = self.layers(tokens, self.later, empty, is_causal=True)
         return outputs[:, -1]
@@ -191,6 +192,8 @@ ENCODERS = PluginKind(
 
 
 class HasEncoder(Protocol):
+    """Stands for `NetworkSettings`, whose module imports this one."""
+
     @property
     def encoder(self) -> Choice: ...
 
@@ -224,7 +227,8 @@ def check_encoder(settings: HasEncoder, problem: Problem) -> None:
     """Try the encoder on an empty history, a short one and a full one."""
     observation = torch.zeros(3, WIDTH, dtype=torch.int32)
     observation[:, ITEMS] = torch.arange(HISTORY) % problem.catalogue.n_items
-    observation[0, ITEMS] = observation[1, ITEMS.start : ITEMS.stop - 1] = PADDING
+    observation[0, ITEMS] = PADDING
+    observation[1, ITEMS.start : ITEMS.stop - 1] = PADDING
     observation[2, FEEDBACK] = 1
     with torch.random.fork_rng([]):
         encoder = make_encoder(settings, problem)

@@ -45,10 +45,8 @@ class GFN4Rec(Algorithm):
 
     def __init__(self, settings: GFN4RecSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = (
-            make_encoder(settings, problem),
-            ItemScorer(problem.catalogue, problem.indexed),
-        )
+        self.encoder = make_encoder(settings, problem)
+        self.scorer = ItemScorer(problem.catalogue, problem.indexed)
         self.with_slate = nn.Sequential(
             mlp(STATE + VECTOR_WIDTH + 1, 64, STATE), nn.LayerNorm(STATE)
         )
@@ -58,16 +56,19 @@ class GFN4Rec(Algorithm):
         return {"all": adam([self], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        size, noise = self.problem.slate_size, None
+        size = self.problem.slate_size
+        noise = None
         if exploration is not None:
             noise = torch.rand(len(observation), 2 * size, generator=exploration.generator)
         elif self.settings.acting == "sampled":
             noise = rng.from_observation(observation, 2 * size)
-        state, chosen = self.encoder(observation), observation[:, :0].long()
+        state = self.encoder(observation)
+        chosen = observation[:, :0].long()
         queries = self._queries(state, chosen)
         softmax = ItemSoftmax.of(self.scorer, queries, observation, self.problem)
         for slot in range(size):
-            queries = self._queries(state, chosen) if slot else queries
+            if slot > 0:
+                queries = self._queries(state, chosen)
             if noise is None:
                 item = softmax.top(queries, 1, chosen)
             else:
@@ -76,7 +77,9 @@ class GFN4Rec(Algorithm):
         return Decision(chosen, softmax.extras)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, state, slates = self.settings, self.encoder(batch.observation), batch.slate
+        settings = self.settings
+        state = self.encoder(batch.observation)
+        slates = batch.slate
         softmax = ItemSoftmax(self.scorer, batch.observation, self.problem, batch.extras)
         forward = torch.zeros_like(batch.reward)
         for slot in range(slates.shape[1]):

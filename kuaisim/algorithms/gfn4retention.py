@@ -41,8 +41,10 @@ class GFN4Retention(Algorithm):
 
     def __init__(self, settings: GFN4RetentionSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
-        self.log_flow, self.backward_probability = mlp(STATE, 64, 1), mlp(STATE, 64, 1)
+        self.encoder = make_encoder(settings, problem)
+        self.actor = Actor(problem.action_width)
+        self.log_flow = mlp(STATE, 64, 1)
+        self.backward_probability = mlp(STATE, 64, 1)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         flows = [self.encoder, self.log_flow, self.backward_probability]
@@ -58,8 +60,10 @@ class GFN4Retention(Algorithm):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings = self.settings
-        state, next_state = self.encoder(batch.observation), self.encoder(batch.next_observation)
-        flow, next_flow = self.log_flow(state)[:, 0], self.log_flow(next_state)[:, 0]
+        state = self.encoder(batch.observation)
+        next_state = self.encoder(batch.next_observation)
+        flow = self.log_flow(state)[:, 0]
+        next_flow = self.log_flow(next_state)[:, 0]
         mean = self.actor(state)
         policy: Any = Normal(mean, torch.full_like(mean, settings.noise), validate_args=False)
         forward = policy.log_prob(batch.extras["draw"]).sum(1).exp()

@@ -69,8 +69,10 @@ class HAC(Algorithm):
     def __init__(self, settings: HACSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         vectors = problem.catalogue.item_vectors
-        self.encoder, self.actor = make_encoder(settings, problem), Actor(VECTOR_WIDTH)
-        self.critic, self.inverse = Critic(VECTOR_WIDTH), Inverse(vectors)
+        self.encoder = make_encoder(settings, problem)
+        self.actor = Actor(VECTOR_WIDTH)
+        self.critic = Critic(VECTOR_WIDTH)
+        self.inverse = Inverse(vectors)
         # A unit action's scores need a scale and a bias before they can be logits.
         self.calibration = nn.Linear(STATE, 2)
         self.ranker = catalogue_ranker(
@@ -91,7 +93,8 @@ class HAC(Algorithm):
         return Decision(explore(action, self.settings.noise, exploration))
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, targets = self.settings, self.targets
+        settings = self.settings
+        targets = self.targets
         y = batch.reward
         if settings.gamma:
             next_state = targets["encoder"](batch.next_observation)
@@ -108,7 +111,8 @@ class HAC(Algorithm):
         noisy = normalize(action + settings.noise * self.noise(action))
         # The inverse map must invert the ranking that the env uses.
         seen = batch.observation
-        seen = seen if self.problem.skips_history else without_history(seen)
+        if not self.problem.skips_history:
+            seen = without_history(seen)
         slates = self.ranker(
             noisy.detach(), seen, self.problem.slate_size, candidates=self.problem.candidates
         )

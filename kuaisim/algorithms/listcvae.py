@@ -18,7 +18,10 @@ from kuaisim.ranking.index import catalogue_ranker
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 from kuaisim.simulator.observation import HISTORY, ITEMS, USER
 
-LATENT, CONDITION = 32, 16
+LATENT = 32
+"""The width of the latent vector."""
+CONDITION = 16
+"""The width of the embedded reward on which a slate is conditioned."""
 
 
 class ListCVAESettings(ReplaySettings):
@@ -49,8 +52,10 @@ class ListCVAE(Algorithm):
 
     def __init__(self, settings: ListCVAESettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        context, slate = STATE + CONDITION, problem.slate_size * VECTOR_WIDTH
-        self.encoder, self.condition = make_encoder(settings, problem), nn.Linear(1, CONDITION)
+        context = STATE + CONDITION
+        slate = problem.slate_size * VECTOR_WIDTH
+        self.encoder = make_encoder(settings, problem)
+        self.condition = nn.Linear(1, CONDITION)
         self.posterior = mlp(context + slate, 128, 2 * LATENT)
         self.prior = mlp(context, 64, 2 * LATENT)
         self.decoder = mlp(context + LATENT, 128, slate)
@@ -104,12 +109,13 @@ class ListCVAE(Algorithm):
         return items.gather(1, logits.masked_fill_(items < 0, -torch.inf).topk(needed).indices)
 
     def _sample(self, slots: Tensor, observation: Tensor, generator: torch.Generator) -> Tensor:
-        """Draw each slot from its softmax over a separate random set of candidates.
+        """Draw each slot from its softmax over a separate random set of items.
 
         The model imitates its own slates. If those were its likeliest items, it would soon know
         no others.
         """
-        n_items, size = len(self.vectors), slots.shape[1]
+        n_items = len(self.vectors)
+        size = slots.shape[1]
         count = min(self.settings.candidates, n_items // size)
         if self.problem.indexed:  # One item from each stratum, since a permutation costs O(N).
             stratum = n_items // (size * count)
@@ -125,7 +131,8 @@ class ListCVAE(Algorithm):
         return items.gather(1, logits.argmax(2)).T
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, rewards = self.settings, batch.immediate_reward
+        settings = self.settings
+        rewards = batch.immediate_reward
         context = self._context(batch.observation, rewards)
         shown = embedding(batch.slate, self.vectors)
         posterior = _gaussian(self.posterior(torch.cat([context, shown.flatten(1)], 1)))

@@ -19,6 +19,7 @@ from kuaisim.algorithms.settings import NetworkSettings
 
 
 class ClippedSettings(NetworkSettings):
+    # `slot_ppo` has these settings too.
     epochs: int = Field(2, ge=1, le=100)
     """The number of passes over each batch."""
     minibatches: int = Field(4, ge=1, le=1000)
@@ -63,7 +64,8 @@ class PPO(Algorithm):
 
     def __init__(self, settings: PPOSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
+        self.encoder = make_encoder(settings, problem)
+        self.actor = Actor(problem.action_width)
         log_std = torch.full((problem.action_width,), math.log(settings.noise))
         self.log_spread = nn.Parameter(log_std)  # Stored policies have it under this name.
         self.value = mlp(STATE, 64, 1)
@@ -72,7 +74,8 @@ class PPO(Algorithm):
         return {"all": adam([self], self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        draw = mean = self.actor(self.encoder(observation))
+        mean = self.actor(self.encoder(observation))
+        draw = mean
         log_std = self.log_spread.expand_as(mean)
         if exploration is not None:
             draw = mean + log_std.exp() * torch.randn(mean.shape, generator=exploration.generator)
@@ -81,7 +84,8 @@ class PPO(Algorithm):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """Take a step on each minibatch of each epoch, and report the last one's losses."""
-        settings, draws = self.settings, batch.extras["draw"]
+        settings = self.settings
+        draws = batch.extras["draw"]
         old_policy = _gaussian(batch.extras["mean"], batch.extras["log_std"])
         old_log_probs = old_policy.log_prob(draws).sum(1)
         with torch.no_grad():
@@ -108,6 +112,7 @@ class PPO(Algorithm):
 
 
 def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Return each row's loss under PPO's clipped objective."""
     ratios = log_ratios.exp()
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
 

@@ -1,4 +1,4 @@
-"""PRM (Pei et al., 2019): a transformer re-ranks the candidates of a first stage."""
+"""PRM (Pei et al., 2019): a transformer re-ranks a first stage's shortlist."""
 
 from typing import ClassVar
 
@@ -33,13 +33,14 @@ class PRMSettings(CFSettings):
 
 
 class Reranker(nn.Module):
-    """Adjusts each candidate's first-stage score by attending to all the other candidates."""
+    """Adjusts each shortlisted item's first-stage score by attending to all the others."""
 
-    def __init__(self, candidates: int, item_width: int, width: int) -> None:
+    def __init__(self, shortlist: int, item_width: int, width: int) -> None:
         super().__init__()
         self.tokens = nn.Linear(2 * item_width, width)
-        self.positions = nn.Parameter(0.1 * torch.randn(candidates, width))
-        self.layers, self.head = transformer(width), nn.Linear(width, 1, bias=False)
+        self.positions = nn.Parameter(0.1 * torch.randn(shortlist, width))
+        self.layers = transformer(width)
+        self.head = nn.Linear(width, 1, bias=False)
         nn.init.zeros_(self.head.weight)
 
     def forward(self, items: Tensor, queries: Tensor) -> Tensor:
@@ -61,10 +62,8 @@ class PRM(Algorithm):
 
     def __init__(self, settings: PRMSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = (
-            make_encoder(settings, problem),
-            ItemScorer(problem.catalogue, problem.indexed),
-        )
+        self.encoder = make_encoder(settings, problem)
+        self.scorer = ItemScorer(problem.catalogue, problem.indexed)
         self._count = min(max(settings.candidates, problem.slate_size), problem.catalogue.n_items)
         self.reranker = Reranker(self._count, self.scorer.own.shape[1], settings.width)
 
@@ -76,19 +75,25 @@ class PRM(Algorithm):
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         queries = self.scorer.queries(self.encoder(observation))
-        noise = self.settings.noise, exploration.generator if exploration else None
-        candidates, added = self.scorer.best(
-            queries, observation, self._count, self.problem.candidates, *noise
+        generator = exploration.generator if exploration else None
+        shortlist, added_noise = self.scorer.best(
+            queries,
+            observation,
+            self._count,
+            self.problem.candidates,
+            self.settings.noise,
+            generator,
         )
-        groups = zip(candidates.split(_GROUP), queries.split(_GROUP), strict=True)
-        scores = torch.cat([self.reranker(self.scorer.items(it), of) for it, of in groups]) + added
-        positions = self._best_positions(observation, candidates, scores)
-        extras = {"candidates": candidates, "positions": positions}
-        return Decision(candidates.gather(1, positions), extras)
+        groups = zip(shortlist.split(_GROUP), queries.split(_GROUP), strict=True)
+        reranked = [self.reranker(self.scorer.items(items), query) for items, query in groups]
+        positions = self._best_positions(observation, shortlist, torch.cat(reranked) + added_noise)
+        extras = {"shortlist": shortlist, "positions": positions}
+        return Decision(shortlist.gather(1, positions), extras)
 
     def _best_positions(self, observation: Tensor, items: Tensor, scores: Tensor) -> Tensor:
-        """The first stage may have had to fill its list with seen or disallowed items."""
-        size, allowed = self.problem.slate_size, self.problem.candidates
+        """Return the slate's positions in the shortlist. Any seen or disallowed items come last."""
+        size = self.problem.slate_size
+        allowed = self.problem.candidates
         if allowed is None:
             seen = within(items, observation[:, ITEMS])
             return scores.masked_fill(seen, -torch.inf).topk(size).indices
@@ -97,14 +102,15 @@ class PRM(Algorithm):
         return order.gather(1, tiers.argsort(stable=True)[:, :size])
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        state, rewards = self.encoder(batch.observation), self.scaled_rewards(batch.feedback)
+        state = self.encoder(batch.observation)
+        rewards = self.scaled_rewards(batch.feedback)
         first_loss = binary_cross_entropy_with_logits(self.scorer(state, batch.slate), rewards)
 
         # The list stays in the first stage's order: with the shown items first, position would
         # give the label away. The softmax is over those shown, as the others have no label.
         rows = slice(self.settings.reranker_rows)
         with torch.no_grad():
-            items = self.scorer.items(batch.extras["candidates"][rows])
+            items = self.scorer.items(batch.extras["shortlist"][rows])
             queries = self.scorer.queries(state[rows])
         scores = self.reranker(items, queries).gather(1, batch.extras["positions"][rows])
         list_loss = -(rewards[rows] * scores.log_softmax(1)).sum(1).mean()

@@ -17,13 +17,15 @@ from kuaisim.algorithms.prm import PRM
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibPolicy
 from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
+from kuaisim.algorithms.settings import AlgorithmSettings, ReplaySettings
 from kuaisim.algorithms.slateq import SlateQ
 from kuaisim.algorithms.slot_ppo import SlotPPO
 from kuaisim.algorithms.sqn import SQN
 from kuaisim.algorithms.td3 import TD3
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugins.loading import is_plugin, load_class
+from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.envs.registry import TASKS
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -48,19 +50,25 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "bcq": BCQ,
     "cql": CQL,
 }
+_PLUGINS = PluginKind("algorithm", Algorithm, ALGORITHMS)
 
 
 def algorithm_named(name: str) -> type[Algorithm]:
-    """Find a built-in algorithm, or a custom one that is named as `package.module:Class`."""
-    if name.startswith("rllib:"):
-        if name not in RLLIB_ALGORITHMS:
-            raise unknown("algorithm of RLlib's", name, RLLIB_ALGORITHMS)
-        return RLlibPolicy
-    if not is_plugin(name):
-        if name not in ALGORITHMS:
-            raise InputError(f"unknown algorithm {name!r}. If it is a newer one, upgrade kuaisim.")
+    """Find a built-in algorithm, one of RLlib's, or a plug-in named as `package.module:Class`."""
+    if name in ALGORITHMS:
         return ALGORITHMS[name]
-    kind: type[Algorithm] = load_class(name, Algorithm)
+    if name in RLLIB_ALGORITHMS:
+        return RLlibPolicy
+    if name.startswith("rllib:"):
+        raise unknown("algorithm of RLlib's", name, RLLIB_ALGORITHMS)
+    if not is_plugin(name):  # An experiment's names are checked earlier, so a policy has this one.
+        raise InputError(f"unknown algorithm {name!r}. If it is a newer one, upgrade kuaisim.")
+    kind: type[Algorithm] = _PLUGINS.class_of(name)
+    _check_class_attributes(name, kind)
+    return kind
+
+
+def _check_class_attributes(name: str, kind: type[Algorithm]) -> None:
     for attribute, choices in {
         "action_kind": ("slate", "hyper", "fusion", "vector"),
         "learns_from": ("replay", "steps", "sessions", "episodes"),
@@ -69,7 +77,6 @@ def algorithm_named(name: str) -> type[Algorithm]:
             raise InputError(f"{name} must set {attribute} to one of: {', '.join(choices)}.")
     if not set(kind.tasks) <= set(TASKS):
         raise InputError(f"{name} must set tasks to a tuple of some of: {', '.join(TASKS)}.")
-    needed = kind.least_settings()
+    needed = ReplaySettings if kind.learns_from == "replay" else AlgorithmSettings
     if not issubclass(kind.settings_type, needed):
         raise InputError(f"{name} must set settings_type to {needed.__name__} or a subclass of it.")
-    return kind

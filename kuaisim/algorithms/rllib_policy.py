@@ -57,15 +57,14 @@ class RLlibSettings(AlgorithmSettings):
             raise InputError("RLlib's algorithms take no `reward`. Set env.reward_weights.")
         if self.steps_per_sync != AlgorithmSettings.model_fields["steps_per_sync"].default:
             raise InputError("RLlib's algorithms take no `steps_per_sync`. Set batch_size.")
-        _ = self.network
+        _ = self.network  # Parsing it refuses a `model_config` that cannot be exported.
         return self
 
 
 class RLlibPolicy(Algorithm):
     """The mean of RLlib's default Gaussian policy, on the flat feature observation.
 
-    RLlib trains its own module, and `kuaisim.algorithms.rllib.own_algorithms` copies the weights to
-    this.
+    RLlib trains a module of its own, and `rllib/own_algorithms.py` copies the weights to this one.
     """
 
     action_kind = "vector"
@@ -75,7 +74,8 @@ class RLlibPolicy(Algorithm):
 
     def __init__(self, settings: RLlibSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.features, network = Features(problem.catalogue, problem.slate_size), settings.network
+        self.features = Features(problem.catalogue, problem.slate_size)
+        network = settings.network
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise([self.features.width, *network.fcnet_hiddens]):
             self.layers.append(nn.Linear(inputs, outputs))

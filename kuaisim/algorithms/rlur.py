@@ -61,7 +61,8 @@ class Actors(nn.Module):
 
     def __init__(self, catalogue: Catalogue, action_width: int) -> None:
         super().__init__()
-        self.high, self.low = Actor(action_width), Actor(action_width)
+        self.high = Actor(action_width)
+        self.low = Actor(action_width)
         sessions = catalogue.user_sessions
         # The last row is for a user who is not in the catalogue.
         self.register_buffer("active", pad(sessions > sessions.median(), (0, 1)), persistent=False)
@@ -83,7 +84,8 @@ class ReturnTimes(nn.Module):
 
     def __init__(self, catalogue: Catalogue, beta: float, alpha: float) -> None:
         super().__init__()
-        self._beta, self._alpha = beta, alpha
+        self._beta = beta
+        self._alpha = alpha
         self.day_logits = nn.Parameter(torch.zeros(CHURN))
         self.profile = nn.Parameter(torch.zeros(len(catalogue.user_attributes.names) + 1, 1))
         self.activity = nn.Parameter(torch.zeros(2))
@@ -113,7 +115,8 @@ class Novelty(nn.Module):
         super().__init__()
         self.features = Features(problem.catalogue, problem.slate_size)
         width = self.features.context.start
-        self.fixed, self.predictor = mlp(width, 32, 16).requires_grad_(False), mlp(width, 32, 16)
+        self.fixed = mlp(width, 32, 16).requires_grad_(False)
+        self.predictor = mlp(width, 32, 16)
 
     def forward(self, observation: Tensor) -> Tensor:
         history = self.features(observation)[:, : self.features.context.start]
@@ -160,7 +163,8 @@ class RLUR(Algorithm):
         return Decision(normalize(draw).clamp(-1, 1), {"mean": mean, "draw": draw})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, targets = self.settings, self.targets
+        settings = self.settings
+        targets = self.targets
         retention, return_loss = self.return_times(batch.observation[:, USER], batch.return_day)
         novelty = self.novelty(batch.next_observation)
         immediate = batch.immediate_reward + settings.novelty * novelty.detach()
@@ -198,6 +202,7 @@ class RLUR(Algorithm):
         The densities are those of the Gaussian draw. The normalised action is not Gaussian.
         """
         draw = batch.extras["draw"]
-        now, then = ((draw - m).square().sum(1) for m in (mean, batch.extras["mean"]))
-        log_ratio = (now - then) / (2 * self.settings.noise**2)
+        distance_now = (draw - mean).square().sum(1)
+        distance_when_drawn = (draw - batch.extras["mean"]).square().sum(1)
+        log_ratio = (distance_now - distance_when_drawn) / (2 * self.settings.noise**2)
         return (-self.settings.regulariser * log_ratio.relu()).exp()

@@ -61,7 +61,8 @@ class SAC(Algorithm):
     def __init__(self, settings: SACSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         width = problem.action_width
-        self.encoder, self.actor = make_encoder(settings, problem), mlp(STATE, 64, 2 * width)
+        self.encoder = make_encoder(settings, problem)
+        self.actor = mlp(STATE, 64, 2 * width)
         self.critics = nn.ModuleList(Critic(width) for _ in range(2))
         self.targets = TargetNetworks(settings.tau, encoder=self.encoder, critics=self.critics)
         self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)]))

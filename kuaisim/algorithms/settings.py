@@ -36,7 +36,7 @@ class AlgorithmSettings(Settings):
     users: int = Field(256, ge=1, le=MAX_USERS)
     """The number of users that each runner or worker steps together."""
     steps_per_sync: int = Field(8, ge=1, le=1000)
-    """The number of steps that a runner takes before it gets new weights."""
+    """The number of steps between two rounds of updates."""
     batch_size: int = Field(256, ge=1, le=1_000_000)
     """The number of rows in an update. Each worker has this many, and separate learners share them.
     Without replay, it is a minimum."""
@@ -86,7 +86,7 @@ class ReplaySettings(NetworkSettings):
     """
 
     updates_per_step: float = Field(1, gt=0, le=100)
-    """The number of updates for each step of one runner's users."""
+    """The number of updates for each step of one worker's or runner's users."""
     replay_size: int = Field(100_000, ge=1, le=10_000_000)
     """The replay buffer's capacity in rows."""
     warmup: int = Field(2048, ge=0)

@@ -89,14 +89,16 @@ class SlotPPO(Algorithm):
         shortlist = self._shortlist(state, observation, exploration)
         items = _Shortlist(self, state, observation, shortlist)
         picked = torch.zeros(len(state), 1, shortlist.shape[1])
-        picks, log_prob = [], torch.zeros(len(state))
+        picks = []
+        log_prob = torch.zeros(len(state))
         same_topic = torch.zeros(*picked.shape, 2)
         for _ in range(self.problem.slate_size):
             logits = self._logits(items, picked, same_topic)[:, 0].log_softmax(1)
             noisy = logits.clone()
             if exploration is not None:
                 add_gumbel(noisy, exploration.generator)
-            picks.append(pick := noisy.argmax(1, keepdim=True))
+            pick = noisy.argmax(1, keepdim=True)
+            picks.append(pick)
             log_prob += logits.gather(1, pick)[:, 0]
             picked += one_hot(pick, shortlist.shape[1])
             same_topic += items.topic_counts(pick)
@@ -105,19 +107,23 @@ class SlotPPO(Algorithm):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """Take a step on each minibatch of each epoch, and report the last one's losses."""
-        settings, extras = self.settings, batch.extras
+        settings = self.settings
+        extras = batch.extras
         with torch.no_grad():
             values = self.value(batch.observation)[:, 0]
             next_values = self.value(batch.next_observation)[:, 0]
         advantages = batch.advantages(values, next_values, settings.gae_lambda)
-        returns, rewards = values + advantages, self.scaled_rewards(batch.feedback)
+        returns = values + advantages
+        rewards = self.scaled_rewards(batch.feedback)
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
         for rows in minibatches(settings, len(batch), self.generator):
-            observation, picks = batch.observation[rows], extras["picks"][rows]
+            observation = batch.observation[rows]
+            picks = extras["picks"][rows]
             state = self.encoder(observation)
             items = _Shortlist(self, state, observation, extras["shortlist"][rows])
-            picked, counts = one_hot(picks, items.logits.shape[1]), items.topic_counts(picks)
+            picked = one_hot(picks, items.logits.shape[1])
+            counts = items.topic_counts(picks)
             earlier = picked.cumsum(1) - picked, counts.cumsum(1) - counts
             log_probs = self._logits(items, *earlier).log_softmax(2)
             log_ratio = log_probs.gather(2, picks[..., None]).sum((1, 2)) - extras["log_prob"][rows]
@@ -156,10 +162,13 @@ class SlotPPO(Algorithm):
     def _shortlist(
         self, state: Tensor, observation: Tensor, exploration: Exploration | None
     ) -> Tensor:
-        settings, problem = self.settings, self.problem
-        scorer, generator = self.rewards, exploration.generator if exploration else None
+        settings = self.settings
+        problem = self.problem
+        scorer = self.rewards
+        generator = exploration.generator if exploration else None
         size = min(max(settings.shortlist, problem.slate_size), problem.catalogue.n_items)
-        queries, of_bonus = scorer.queries(state), self._bonus_queries(state)
+        queries = scorer.queries(state)
+        of_bonus = self._bonus_queries(state)
         if scorer.searches(problem.candidates):  # The index cannot know each item's own bonus.
             queries[:, :VECTOR_WIDTH] += of_bonus
             return scorer.best(queries, observation, size, None, settings.noise, generator)[0]
@@ -175,7 +184,7 @@ class SlotPPO(Algorithm):
         """Return (B, slots, C) logits, given each slot's earlier picks and their `topic_counts`."""
         hidden = (items.hidden[:, None] + self.of_slate(same_topic)).relu()
         logits: Tensor = items.logits[:, None] + self.settings.sharpness * self.head(hidden)[..., 0]
-        return logits - 3 * _EXCLUDED * picked
+        return logits - 3 * _EXCLUDED * picked  # A repeat is worse than any other item.
 
 
 class _OtherBehaviours(nn.Module):
@@ -214,15 +223,20 @@ class _Shortlist:
     def __init__(self, owner: SlotPPO, state: Tensor, observation: Tensor, items: Tensor) -> None:
         with torch.no_grad():
             predicted = owner.rewards(state, items)
-        self.rewards, self.topics = predicted.sigmoid(), owner.topics.topics[items]
+        self.rewards = predicted.sigmoid()
+        self.topics = owner.topics.topics[items]
         history = owner.topics(observation)
         history = history.gather(1, self.topics[..., None].expand(-1, -1, history.shape[2]))
         self.hidden = owner.of_item(torch.cat([history, self.rewards[..., None]], 2))
-        tiers = within(items, observation[:, ITEMS])
-        if (candidates := owner.problem.candidates) is not None:
-            tiers = candidates.tiers(observation, items)
+        candidates = owner.problem.candidates
+        # This is 0 for an unseen candidate, 1 for a seen one, and 2 for any other item.
+        if candidates is None:
+            penalties = within(items, observation[:, ITEMS])
+        else:
+            penalties = candidates.tiers(observation, items)
         self.logits = (
-            owner.settings.sharpness * (predicted + owner.bonus(state, items)) - _EXCLUDED * tiers
+            owner.settings.sharpness * (predicted + owner.bonus(state, items))
+            - _EXCLUDED * penalties
         )
 
     def topic_counts(self, picks: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ class SQN(ItemQLearning):
         return self.scorer.of_all_items(self.encoder(observation))
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        y, state = self.td_targets(batch), self.encoder(batch.observation)
+        y = self.td_targets(batch)
+        state = self.encoder(batch.observation)
         q_loss = mse_loss(self.q(state, batch.slate), y)
         # The paper's logs hold only chosen items. Here those are the ones with a reward.
         chosen = self.scaled_rewards(batch.feedback)

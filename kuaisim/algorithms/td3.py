@@ -59,7 +59,8 @@ class TD3(Algorithm):
 
     def __init__(self, settings: TD3Settings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.actor = make_encoder(settings, problem), Actor(problem.action_width)
+        self.encoder = make_encoder(settings, problem)
+        self.actor = Actor(problem.action_width)
         self.critics = nn.ModuleList(Critic(problem.action_width) for _ in range(2))
         self.targets = TargetNetworks(
             settings.tau, encoder=self.encoder, actor=self.actor, critics=self.critics
@@ -77,7 +78,8 @@ class TD3(Algorithm):
         return Decision(explore(action, self.settings.noise, exploration))
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, targets = self.settings, self.targets
+        settings = self.settings
+        targets = self.targets
         y = batch.reward
         # Inside a session of the retention task, the discount is 1 whatever gamma is.
         if settings.gamma or self.problem.action == "fusion":

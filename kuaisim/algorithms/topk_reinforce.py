@@ -45,10 +45,8 @@ class TopKReinforce(Algorithm):
 
     def __init__(self, settings: TopKReinforceSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.encoder, self.scorer = (
-            make_encoder(settings, problem),
-            ItemScorer(problem.catalogue, problem.indexed),
-        )
+        self.encoder = make_encoder(settings, problem)
+        self.scorer = ItemScorer(problem.catalogue, problem.indexed)
         self.baseline = mlp(STATE, 64, 1)
         self.behaviour = (
             ItemScorer(problem.catalogue, problem.indexed) if settings.data == LOG else None
@@ -64,7 +62,8 @@ class TopKReinforce(Algorithm):
         return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        queries, size = self.scorer.queries(self.encoder(observation)), self.problem.slate_size
+        queries = self.scorer.queries(self.encoder(observation))
+        size = self.problem.slate_size
         softmax = ItemSoftmax.of(self.scorer, queries, observation, self.problem)
         if exploration is None:
             return Decision(softmax.top(queries, size))
@@ -77,7 +76,8 @@ class TopKReinforce(Algorithm):
         return self.scorer.of_all_items(self.encoder(observation))
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        size, state = self.problem.slate_size, self.encoder(batch.observation)
+        size = self.problem.slate_size
+        state = self.encoder(batch.observation)
         rewards = batch.feedback @ self.problem.reward_weights
         session_returns = batch.sums_ahead(batch.reward, batch.discount)
         # An item's return is the slate's, with the item's own reward in place of the mean.
@@ -86,7 +86,8 @@ class TopKReinforce(Algorithm):
 
         log_pi = self.log_pi(state, batch)
         if self.behaviour is None:
-            log_mu, imitation_loss = batch.extras["log_mu"], torch.zeros_like(baseline[0])
+            log_mu = batch.extras["log_mu"]
+            imitation_loss = torch.zeros_like(baseline[0])
         else:
             log_mu = -cross_entropies(self.behaviour, state.detach(), batch, self.problem)
             imitation_loss = -log_mu.mean()
@@ -94,7 +95,8 @@ class TopKReinforce(Algorithm):
             ratio = (log_pi - log_mu).exp().clamp_max(self.settings.cap)
             top_k = size * (1 - log_pi.exp()) ** (size - 1)
             weights = ratio * top_k * (returns - baseline[:, None])
-        policy_loss, baseline_loss = -(weights * log_pi).mean(), mse_loss(baseline, session_returns)
+        policy_loss = -(weights * log_pi).mean()
+        baseline_loss = mse_loss(baseline, session_returns)
         optimizer_step(self.optimizers["all"], policy_loss + baseline_loss + imitation_loss)
         return {"policy_loss": policy_loss, "baseline_loss": baseline_loss}
 

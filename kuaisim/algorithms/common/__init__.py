@@ -1,1 +1,1 @@
-"""The networks, buffers and collector that the algorithms share. Start with `batch.py`."""
+"""The batches, networks and item scorers that the algorithms share. Start with `batch.py`."""

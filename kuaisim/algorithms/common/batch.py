@@ -13,6 +13,7 @@ Columns = dict[str, Tensor]
 """The fields of a `Batch` in one flat dict, as they are stored and sent."""
 
 EXTRA = "extra/"
+"""In `Columns`, the name of each of `Batch.extras` has this prefix."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ class Batch:
         """
         factors = factors * ~self.first.roll(-1)
         offset = 1
-        # Each pass doubles how far ahead a row's sum reaches.
+        # Each pass doubles how far ahead a row's sum reaches. Stopping early means reading the
+        # factors, which would make a GPU wait, so there every pass is made.
         while factors.any() if can_synchronise() else offset < len(values):
             values = values + factors * values.roll(-offset)
-            factors, offset = factors * factors.roll(-offset), 2 * offset
+            factors = factors * factors.roll(-offset)
+            offset *= 2
         return values
 
     def advantages(self, values: Tensor, next_values: Tensor, gae_lambda: float) -> Tensor:

@@ -38,8 +38,8 @@ class ItemQLearning(Algorithm, ABC):
         self.targets = TargetNetworks(settings.tau, encoder=self.encoder, q=self.q)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        learners = [it for it in self.children() if it is not self.targets]
-        return {"all": adam(learners, self.settings.lr)}
+        networks = [child for child in self.children() if child is not self.targets]
+        return {"all": adam(networks, self.settings.lr)}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         return Decision(self.best(observation))

@@ -49,7 +49,8 @@ class ItemScorer(nn.Module):
         nn.init.normal_(self.head.weight, std=0.01)
         nn.init.zeros_(self.head.bias)
         self.register_buffer("vectors", catalogue.item_vectors, persistent=False)
-        self.index, count = ItemIndex(catalogue) if indexed else None, catalogue.n_items
+        self.index = ItemIndex(catalogue) if indexed else None
+        count = catalogue.n_items
         if indexed:
             for name, table in catalogue.derived(_offset_rows).items():
                 self.register_buffer(name, table, persistent=False)
@@ -120,7 +121,8 @@ class ItemScorer(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Return the (B, K) slates of `best`, for these states and the problem's candidates."""
-        size, candidates = problem.slate_size, problem.candidates
+        size = problem.slate_size
+        candidates = problem.candidates
         return self.best(self.queries(state), observation, size, candidates, noise, generator)[0]
 
     @torch.no_grad()

@@ -67,13 +67,9 @@ class TargetNetworks(nn.ModuleDict):
     """
 
     def __init__(self, tau: float, **networks: nn.Module) -> None:
-        stored = {
-            id(it) for net in networks.values() for it in net.state_dict(keep_vars=True).values()
-        }
-        buffers = [it for network in networks.values() for it in network.buffers()]
-        # A table that is not stored is a fixed one, such as the items' vectors, and is shared.
-        shared = {id(it): it for it in buffers if it.dim() > 1 and id(it) not in stored}
-        super().__init__(copy.deepcopy(networks, shared))
+        # `deepcopy` does not copy what its memo already holds, so the copies share those tables.
+        memo = {id(table): table for table in _fixed_tables(networks.values())}
+        super().__init__(copy.deepcopy(networks, memo))
         self.requires_grad_(False)
         self._pairs = (
             list(self.parameters()),
@@ -84,6 +80,13 @@ class TargetNetworks(nn.ModuleDict):
     def polyak_update(self) -> None:
         """Move each copy's weights towards its network's. Call it after an optimizer step."""
         get_ema_multi_avg_fn(1 - self._tau)(*self._pairs, 0)
+
+
+def _fixed_tables(networks: Iterable[nn.Module]) -> list[Tensor]:
+    """Return the tables that are not stored with the weights, such as the items' vectors."""
+    together = nn.ModuleList(networks)
+    stored = {id(tensor) for tensor in together.state_dict(keep_vars=True).values()}
+    return [table for table in together.buffers() if table.dim() > 1 and id(table) not in stored]
 
 
 class Counter(nn.Module):

@@ -16,10 +16,12 @@ from kuaisim.simulator.observation import ITEMS, USER
 
 EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
-_UNSEEN_FLOOR, _SEEN_WEIGHT = 1e-20, 1e-30
+_UNSEEN_FLOOR = 1e-20
+_SEEN_WEIGHT = 1e-30
 """With these weights, a seen item is drawn only when no unseen one is left."""
 _SCORES_AT_ONCE = 2**24
 _BLOCK = 64
+"""`_inverse_cdf_draws` groups the columns into blocks of this many."""
 
 
 class Draws(NamedTuple):
@@ -45,8 +47,10 @@ class ItemSoftmax:
         problem: Problem,
         extras: Mapping[str, Tensor],
     ) -> None:
-        self._observation, self._shortlist = observation, extras.get("shortlist")
-        self._scorer, self._candidates = scorer, problem.candidates
+        self._observation = observation
+        self._shortlist = extras.get("shortlist")
+        self._scorer = scorer
+        self._candidates = problem.candidates
         self.extras = {} if self._shortlist is None else {"shortlist": self._shortlist}
         self._items = scorer.items(self._shortlist)
         self._width = self._items.shape[-2]
@@ -66,10 +70,8 @@ class ItemSoftmax:
             return self._shortlist.gather(1, logits.topk(size).indices)
         tops = []
         for rows in self._groups():
-            scores, skipped = (
-                queries[rows] @ self._items.T,
-                None if chosen is None else chosen[rows],
-            )
+            scores = queries[rows] @ self._items.T
+            skipped = None if chosen is None else chosen[rows]
             tops.append(
                 top_unseen(scores, self._observation[rows], size, self._candidates, skipped)
             )
@@ -80,7 +82,9 @@ class ItemSoftmax:
     ) -> Draws:
         """Turn (B, 2, size + M) uniform numbers into draws of items other than `chosen`."""
         if self._shortlist is None:
-            parts = [self._draw_from_all(queries, noise, size, chosen, it) for it in self._groups()]
+            parts = [
+                self._draw_from_all(queries, noise, size, chosen, users) for users in self._groups()
+            ]
             return Draws(*map(torch.cat, zip(*parts, strict=True)))
         logits = self._shortlist_logits(queries, self._shortlist, chosen)
         weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR)
@@ -125,7 +129,8 @@ class ItemSoftmax:
     def _draw_from_all(
         self, queries: Tensor, noise: Tensor, size: int, chosen: Tensor | None, rows: slice
     ) -> Draws:
-        width, observation = self._width, self._observation[rows]
+        width = self._width
+        observation = self._observation[rows]
         spare = _BLOCK - width % _BLOCK  # One of the spare columns takes the history's padding.
         seen = observation[:, ITEMS].long() % (width + 1)
         taken = seen[:, :0] if chosen is None else chosen[rows]
@@ -163,14 +168,13 @@ def _inverse_cdf_draws(
     A draw picks a block of columns, and then one of them. Only that block is summed again, so this
     costs far less than Gumbel noise on every column, and it stays exact for a peaked softmax.
     """
-    blocks, everyone = (
-        weights.view(-1, _BLOCK),
-        torch.arange(len(weights), device=weights.device)[:, None],
-    )
+    blocks = weights.view(-1, _BLOCK)
+    everyone = torch.arange(len(weights), device=weights.device)[:, None]
     sums = blocks.sum(1).view(len(weights), -1)
     starts = everyone * sums.shape[1]
 
     def pick(of_block: Tensor, of_column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Turn two uniform numbers into a block, a place in it, and the block's weights."""
         totals = sums.cumsum(1)
         block = torch.searchsorted(totals, (1 - of_block) * totals[:, -1:])
         block.clamp_max_(sums.shape[1] - 1)  # After a divergence, NaN is beyond every total.
@@ -182,8 +186,9 @@ def _inverse_cdf_draws(
     columns = []
     for slot in range(size):
         block, place, members = pick(*noise[..., slot, None].unbind(1))
-        columns.append(column := block * _BLOCK + place)
-        if not slot:
+        column = block * _BLOCK + place
+        columns.append(column)
+        if slot == 0:  # A weight is exp(logit) over the total, so any one column gives the total.
             log_total = logits.gather(1, column) - members.gather(1, place).log()
         weights.scatter_(1, column, 0)
         sums.scatter_(1, block, members.scatter_(1, place, 0).sum(1, keepdim=True))

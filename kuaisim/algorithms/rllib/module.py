@@ -13,8 +13,8 @@ from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.algorithms.training.trainer import problem_on
 from kuaisim.core.plugins.choices import as_data
-from kuaisim.core.plugins.interactive import InteractivePlugins, is_interactive, name_of
-from kuaisim.core.plugins.sources import plugins_to_send
+from kuaisim.core.plugins.interactive import is_interactive, name_of
+from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -28,7 +28,7 @@ class AlgorithmSpec:
     task: str
     env: Mapping[str, Any]
     seed: int
-    plugins: InteractivePlugins
+    plugins: SentPlugins
     """The plug-ins of the env and the settings that a runner or a learner cannot import."""
 
     @classmethod

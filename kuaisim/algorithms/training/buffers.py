@@ -1,5 +1,6 @@
 """Replay and rollout buffers."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ _COUNTERS = slice(ITEMS.start)
 
 
 class RowPacking:
-    """Uses the narrowest integers, and leaves out the next history, which follows from the rest."""
+    """Shrinks rows for the replay buffer.
+
+    It uses the narrowest integers, and leaves out the next history, which follows from the rest.
+    """
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._behaviours = len(catalogue.behaviours)
@@ -26,7 +30,8 @@ class RowPacking:
 
     def pack(self, columns: Columns) -> Columns:
         packed = dict(columns)
-        observation, following = packed.pop("observation"), packed.pop("next_observation")
+        observation = packed.pop("observation")
+        following = packed.pop("next_observation")
         return packed | {
             "counters": observation[:, _COUNTERS],
             "next_counters": following[:, _COUNTERS],
@@ -37,7 +42,8 @@ class RowPacking:
 
     def unpack(self, packed: Columns) -> Columns:
         columns = dict(packed)
-        observation = torch.cat([columns.pop(it).int() for it in ("counters", "items", "codes")], 1)
+        parts = [columns.pop(name).int() for name in ("counters", "items", "codes")]
+        observation = torch.cat(parts, 1)
         feedback = columns["feedback"][..., : self._behaviours]
         following = append(observation, columns["slate"], feedback)
         following[:, _COUNTERS] = columns.pop("next_counters")
@@ -58,7 +64,7 @@ class Buffer(ABC):
 
     @abstractmethod
     def is_ready(self) -> bool:
-        """Whether an update has come due."""
+        """Return whether an update has come due."""
 
     @abstractmethod
     def train_batch(self, learners: int) -> TrainBatch | None:
@@ -78,16 +84,20 @@ class ReplayBuffer(Buffer):
     def __init__(
         self, settings: ReplaySettings, packing: RowPacking, seed: int, device: torch.device = CPU
     ) -> None:
-        self._settings, self._packing, self._device = settings, packing, device
+        self._settings = settings
+        self._packing = packing
+        self._device = device
         self._generator = generator(seed, "replay", device=device)
         self._ring: Columns = {}
-        self._added = self._updates = 0
+        self._added = 0
+        self._updates = 0
 
     def add(self, columns: Columns) -> None:
         self._store(self._packing.pack(columns))
 
     def _store(self, columns: Columns) -> None:
-        capacity, count = self._settings.replay_size, len(columns["reward"])
+        capacity = self._settings.replay_size
+        count = len(columns["reward"])
         positions = torch.arange(self._added, self._added + count, device=self._device)
         positions = positions[-capacity:] % capacity
         for name, column in columns.items():
@@ -105,10 +115,11 @@ class ReplayBuffer(Buffer):
 
     def train_batch(self, learners: int) -> TrainBatch | None:
         settings = self._settings
-        if (updates := self._due()) < 1:
+        updates = self._due()
+        if updates < 1:
             return None
         self._updates += updates
-        count = updates * learners * -(-settings.batch_size // learners)
+        count = updates * learners * math.ceil(settings.batch_size / learners)
         stored = min(self._added, settings.replay_size)
         rows = torch.randint(stored, (count,), generator=self._generator, device=self._device)
         columns = self._packing.unpack(take(self._ring, rows))
@@ -118,17 +129,22 @@ class ReplayBuffer(Buffer):
     def snapshot(self) -> dict[str, Any]:
         return {
             # These are arrays, since a view of a tensor would be pickled with the whole ring.
-            "rows": {name: it[: self._added].cpu().numpy() for name, it in self._ring.items()},
+            "rows": {
+                name: column[: self._added].cpu().numpy() for name, column in self._ring.items()
+            },
             "added": self._added,
             "updates": self._updates,
             "generator": self._generator.get_state(),
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self._ring, self._added = {}, 0
-        if rows := {name: torch.from_numpy(it) for name, it in snapshot["rows"].items()}:
+        self._ring = {}
+        self._added = 0
+        rows = {name: torch.from_numpy(array) for name, array in snapshot["rows"].items()}
+        if rows:
             self._store(moved(rows, self._device))  # This writes from position 0, so no row moves.
-        self._added, self._updates = snapshot["added"], snapshot["updates"]
+        self._added = snapshot["added"]
+        self._updates = snapshot["updates"]
         self._generator.set_state(snapshot["generator"].cpu())
 
 
@@ -148,9 +164,11 @@ class RolloutBuffer(Buffer):
     def train_batch(self, learners: int) -> TrainBatch | None:
         if not self.is_ready():
             return None
-        columns, cuts = concatenate(self._waiting), []
+        columns = concatenate(self._waiting)
+        cuts = []
         if learners > 1:
-            if len(starts := columns["first"].nonzero()[:, 0]) < learners:
+            starts = columns["first"].nonzero()[:, 0]
+            if len(starts) < learners:
                 return None
             cuts = [int(part[0]) for part in starts.tensor_split(learners)[1:]]
         self._waiting = []

@@ -51,8 +51,9 @@ class LoggedRequests:
     session_end: Tensor
     return_day: Tensor
     reward: Tensor | None = None
-    """This and the (R, K) `propensities` are None for a real log's rows."""
+    """It is None for a real log's rows."""
     propensities: Tensor | None = None
+    """(R, K) the probability with which each item was shown, or None for a real log's rows."""
 
     def __len__(self) -> int:
         return len(self.slate)
@@ -68,12 +69,14 @@ class LoggedRequests:
         return self.first.cumsum(0) - 1
 
     def select(self, rows: Tensor | slice) -> Self:
-        return type(self)(**{name: it[rows] for name, it in vars(self).items() if it is not None})
+        columns = {name: column[rows] for name, column in vars(self).items() if column is not None}
+        return type(self)(**columns)
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, outcomes: Sequence[str], simulator: Simulator) -> Self:
         """Read what `collect` writes. `outcomes` names the behaviours' and the amounts' columns."""
-        size, catalogue = int(frame["position"].max()) + 1, simulator.catalogue
+        size = int(frame["position"].max()) + 1
+        catalogue = simulator.catalogue
         heads = frame.iloc[::size]
         names = ("terminated", "truncated", "session_end", "return_day", "reward")
         of_request = {name: torch.tensor(heads[name].to_numpy()) for name in names}
@@ -82,17 +85,20 @@ class LoggedRequests:
         values = torch.tensor(frame[list(outcomes)].to_numpy("float32")).view(*slate.shape, -1)
         feedback, amounts = values.tensor_split([len(catalogue.behaviours)], 2)
 
-        steps, histories = torch.tensor(heads["request"].to_numpy()), simulator.histories
+        steps = torch.tensor(heads["request"].to_numpy())
+        histories = simulator.histories
         users = catalogue.user_indices(heads["user_id"].iloc[(steps == 0).numpy()])
         before, after = torch.zeros(2, len(slate), WIDTH, dtype=torch.int32)
         before[steps == 0] = observations_before(histories, users, histories.lengths[users])
         returns = (of_request["return_day"] > 0) & ~of_request["terminated"]
         for step in range(int(steps.max()) + 1):
             rows = (steps == step).nonzero()[:, 0]
-            if step:
+            if step > 0:
                 before[rows] = after[rows - 1]
-            new, back = append(before[rows], slate[rows], feedback[rows]), returns[rows]
-            new[:, REQUEST] = (new[:, REQUEST] + 1) * ~back
+            new = append(before[rows], slate[rows], feedback[rows])
+            back = returns[rows]
+            # A user who comes back begins the next session, at its request 0.
+            new[:, REQUEST] = torch.where(back, 0, new[:, REQUEST] + 1)
             new[:, SESSION] += back
             new[:, GAP] = of_request["return_day"][rows].where(back, new[:, GAP])
             after[rows] = new
@@ -108,19 +114,34 @@ class LoggedRequests:
         A log does not show that a user left for good, so its episodes end by truncation.
         An observation has only the rows that `past_lengths` counts, and so none of the same time.
         """
-        users, positions = histories.users[rows], histories.positions[rows]
-        slate, feedback = histories.items[rows, None], histories.feedback[rows, None].float()
+        users = histories.users[rows]
+        positions = histories.positions[rows]
+        slate = histories.items[rows, None]
+        feedback = histories.feedback[rows, None].float()
         before = observations_before(histories, users, past_lengths[rows])
-        after, within = append(before, slate, feedback), positions % (_LOGGED_EPISODE * slate_size)
-        before[:, REQUEST], after[:, REQUEST] = within // slate_size, (within + 1) // slate_size
+        after = append(before, slate, feedback)
+        within = positions % (_LOGGED_EPISODE * slate_size)
+        before[:, REQUEST] = within // slate_size
+        after[:, REQUEST] = (within + 1) // slate_size
         last = (within.roll(-1) == 0) | (users.roll(-1) != users)
         amounts = feedback[..., :0] if histories.amounts is None else histories.amounts[rows, None]
         never = torch.zeros_like(last)
-        return cls(before, after, slate, feedback, amounts.float(), never, last, last, never.long())
+        return cls(
+            before,
+            after,
+            slate,
+            feedback,
+            amounts.float(),
+            terminated=never,
+            truncated=last,
+            session_end=last,
+            return_day=never.long(),
+        )
 
 
 FORMAT = Format("trajectories", version=1, remake="kuaisim collect")
-_ABOUT, _SIMULATOR = "_about", "_simulator"
+_ABOUT = "_about"
+_SIMULATOR = "_simulator"
 _UNFINISHED = "_unfinished"
 """This file marks a folder that is being written, or whose writing was interrupted."""
 
@@ -136,7 +157,8 @@ class Collected:
                 "one with `kuaisim collect`."
             )
         bundle = FORMAT.read(self.folder / _ABOUT)
-        self.about, self.checksum = bundle.about, bundle.checksum[:16]
+        self.about = bundle.about
+        self.checksum = bundle.checksum[:16]
 
     def __len__(self) -> int:
         """Count the files."""
@@ -171,8 +193,9 @@ def is_collected(folder: Location) -> bool:
 
 def log_digest(simulator: Simulator) -> str:
     """Digest what a request's observation is made from. Every fit of one log has the same."""
-    rows, catalogue = simulator.histories, simulator.catalogue
-    ids = [it.astype(str).tolist() for it in (catalogue.user_ids, catalogue.item_ids)]
+    rows = simulator.histories
+    catalogue = simulator.catalogue
+    ids = [catalogue.user_ids.astype(str).tolist(), catalogue.item_ids.astype(str).tolist()]
     names = [simulator.behaviours, simulator.amounts]
     return digest([ids, names, tensor_digest(rows.users, rows.items, rows.feedback)])[:16]
 
@@ -182,22 +205,29 @@ def check_free(folder: Location) -> None:
     folder.check_persistent("Give --out an absolute path or a URI.")
     if is_collected(folder):
         raise InputError(f"{folder} already holds trajectories. Choose another, or delete it.")
-    names = [] if folder.is_file() else [it for it in folder.names() if not it.startswith(".")]
-    if folder.is_file() or (names and _UNFINISHED not in names):
+    if folder.is_file() or _holds_other_files(folder):
         raise InputError(f"{folder} holds something else. Choose a new or empty folder.")
+
+
+def _holds_other_files(folder: Location) -> bool:
+    names = [name for name in folder.names() if not name.startswith(".")]
+    return bool(names) and _UNFINISHED not in names
 
 
 def write_collected(
     folder: Location, simulator: Simulator, about: Mapping[str, Any], files: Iterable[bytes]
 ) -> None:
+    """Write these Parquet files, the candidates and the simulator, and last the manifest."""
     files = iter(files)
     first = next(files)  # Most errors show here, before anything is written.
     (folder / _UNFINISHED).write(b"")
     for name in folder.names():
         if re.fullmatch(r"trajectories-\d{5}\.parquet", name):
             (folder / name).delete()
-    env, sums = dict(about["env"]), []
-    if isinstance(given := env["candidates"], pd.DataFrame):
+    env = dict(about["env"])
+    checksums = []
+    given = env["candidates"]
+    if isinstance(given, pd.DataFrame):
         env["candidates"] = "candidates.parquet"
         (folder / "_candidates" / env["candidates"]).write(given.to_parquet())
     elif isinstance(given, str):
@@ -205,10 +235,12 @@ def write_collected(
         (folder / "_candidates" / env["candidates"]).write(table_content(given, "candidates"))
     for number, content in enumerate(chain([first], files)):
         (folder / _part_name(number)).write(content)
-        sums.append(hashlib.sha256(content).hexdigest())
+        checksums.append(hashlib.sha256(content).hexdigest())
     simulator.save(folder / _SIMULATOR)
     origin = {"simulator": simulator.checksum, "log": log_digest(simulator)}
-    FORMAT.write(folder / _ABOUT, FORMAT.pack({**about, **origin, "env": env, "files": sums}, {}))
+    FORMAT.write(
+        folder / _ABOUT, FORMAT.pack({**about, **origin, "env": env, "files": checksums}, {})
+    )
     (folder / _UNFINISHED).delete()
 
 

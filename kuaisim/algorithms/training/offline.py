@@ -21,17 +21,21 @@ from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 _PART_ROWS = 32_768
+"""A log is cut into parts of about this many rows, each of which has whole users."""
 _IGNORED_SETTINGS = ("candidates", "held_out_users", "retrieval", "reward_weights")
 """The env settings that may differ between collecting and training without a note."""
 
 
 @dataclass(frozen=True)
 class StoredRequests:
+    """An offline learner's data, in parts that are read one at a time."""
+
     parts: int
     part: Callable[[int], LoggedRequests]
     """It returns that part's requests, without those of any held-out users."""
     steps_per_request: float
-    """A gamma is for one request, so that of a step in this data is its root by this number."""
+    """How many steps of this data make one request. A log has a step for each of a slate's items,
+    so a step's discount is that root of `gamma`."""
     is_discounted: bool
     device: torch.device
     """The device on which a learner wants them."""
@@ -78,7 +82,8 @@ def _of_log(
             "a folder from `kuaisim collect`."
         )
     train = simulator.log.dataset.select(simulator.log.split.train)
-    rows, past_lengths = train.rows, train.past_lengths()
+    rows = train.rows
+    past_lengths = train.past_lengths()
     count = max(1, len(rows) // _PART_ROWS)
     part_of = torch.full((rows.n_users,), -1)
     part_of[pool] = torch.randperm(len(pool), generator=generator(0, "parts")) % count
@@ -98,11 +103,15 @@ def _of_log(
 def _difference_notes(
     data: str, collected: Collected, task: type[TaskEnv], settings: TaskSettings
 ) -> list[str]:
-    if (other := collected.about["task"]) != task.name:
+    other = collected.about["task"]
+    if other != task.name:
         return [f"{data} was collected in the {other} task, and this is the {task.name} task."]
-    then, now = collected.env, settings.model_dump(mode="json", exclude={*_IGNORED_SETTINGS})
+    then = collected.env
+    now = settings.model_dump(mode="json", exclude={*_IGNORED_SETTINGS})
     changed = [f"{key}={then[key]}" for key in now if then.get(key, now[key]) != now[key]]
-    return [f"{data} was collected with {', '.join(changed)}, unlike this env."] * bool(changed)
+    if not changed:
+        return []
+    return [f"{data} was collected with {', '.join(changed)}, unlike this env."]
 
 
 class OfflineReader:
@@ -112,10 +121,13 @@ class OfflineReader:
     """
 
     def __init__(self, data: StoredRequests, algorithm: Algorithm, seed: int) -> None:
-        self._data, self._algorithm, self._seed = data, algorithm, seed
+        self._data = data
+        self._algorithm = algorithm
+        self._seed = seed
         self.users = algorithm.settings.users
         self._signal = TrainingSignal(algorithm, tier="session")
-        self._parts_read = self._rows_read = 0
+        self._parts_read = 0
+        self._rows_read = 0
         self._rows_due = 0
         """It is negative after a whole episode has taken more rows than were asked for."""
         self._part: LoggedRequests | None = None
@@ -126,20 +138,30 @@ class OfflineReader:
         A replay buffer's updates follow its rows, and several workers must take equally many.
         """
         self._rows_due += steps * self.users
-        pieces, skipped = [], 0
+        pieces = []
+        empty_parts = 0
         while self._rows_due > 0:
-            part, start = self._current(), self._rows_read
+            part = self._current()
+            start = self._rows_read
             if start == len(part):
-                if (skipped := 0 if start else skipped + 1) > 2 * self._data.parts:
+                empty_parts = 0 if len(part) else empty_parts + 1
+                # Two passes' worth of parts in a row must include one whole pass.
+                if empty_parts > 2 * self._data.parts:
                     raise InputError("data: it has only held-out users. Lower held_out_users.")
-                self._parts_read, self._rows_read, self._part = self._parts_read + 1, 0, None
+                self._parts_read += 1
+                self._rows_read = 0
+                self._part = None
                 continue
             stop = min(start + self._rows_due, len(part))
             if self._algorithm.learns_from != "replay":
-                stop += int((part.terminated | part.truncated)[stop - 1 :].byte().argmax())
+                ends = part.terminated | part.truncated
+                stop += int(ends[stop - 1 :].byte().argmax())  # Read on to the episode's end.
             pieces.append(self._columns(part.select(slice(start, stop))))
-            self._rows_read, self._rows_due = stop, self._rows_due - (stop - start)
-        return concatenate(pieces or [self._columns(self._current().select(slice(0)))])
+            self._rows_read = stop
+            self._rows_due -= stop - start
+        if not pieces:  # An earlier episode has already supplied these rows, so return none.
+            return self._columns(self._current().select(slice(0)))
+        return concatenate(pieces)
 
     def snapshot(self) -> dict[str, Any]:
         return {"position": (self._parts_read, self._rows_read, self._rows_due)}
@@ -149,6 +171,7 @@ class OfflineReader:
         self._part = None
 
     def _current(self) -> LoggedRequests:
+        """Return the part that is being read, with its episodes in this pass's order."""
         if self._part is None:
             with CPU:
                 epoch, place = divmod(self._parts_read, self._data.parts)
@@ -159,8 +182,11 @@ class OfflineReader:
         return self._part
 
     def _columns(self, requests: LoggedRequests) -> Columns:
-        data, requests = self._data, moved(requests, self._data.device)
-        gamma = self._algorithm.settings.gamma ** (1 / data.steps_per_request) * data.is_discounted
+        data = self._data
+        requests = moved(requests, data.device)
+        gamma = 0.0
+        if data.is_discounted:
+            gamma = self._algorithm.settings.gamma ** (1 / data.steps_per_request)
         names = ("observation", "slate", "terminated", "truncated", "session_end", "return_day")
         columns = {name: getattr(requests, name) for name in names}
         if requests.propensities is not None:
