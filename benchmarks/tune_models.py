@@ -59,11 +59,11 @@ def main(data: str, *models: str) -> None:
             recipe = FitConfig(model=name, settings=trial.params, seed=SEED)
             model, epoch = fit_responses(dataset, split, catalogue, recipe)
             found = on_validation_rows(model, dataset, split)
-            study.tell(trial, found["loss"])
+            study.tell(trial, found.loss)
             line = {
                 "model": name,
-                "loss": found["loss"],
-                "auc": found["auc"][dataset.behaviours.primary],
+                "loss": found.loss,
+                "auc": found.auc[dataset.behaviours.primary],
             }
             line |= {"epoch": epoch, "seconds": time.process_time() - began, **trial.params}
             print(json.dumps(line), flush=True)
