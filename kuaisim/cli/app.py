@@ -1,6 +1,5 @@
 """The `kuaisim` command: its list of commands, and how it ends after an error."""
 
-import errno
 import io
 import signal
 import sys
@@ -111,7 +110,9 @@ def main() -> None:
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         _exit_with_error(f"cannot use {error.filename}: {error.strerror}. Give another path.")
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        from kuaisim.core.paths import NO_SPACE
+
+        if error.errno not in NO_SPACE:
             raise
         _drop_unwritable_output()
         target = error.filename or "the output"

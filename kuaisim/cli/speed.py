@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kuaisim.cli.output import Json, quiet_stdout, show, stderr
+from kuaisim.cli.output import Json, show, stderr
 from kuaisim.cli.policies import SimulatorOption
 from kuaisim.reporting.tables import Table
 
@@ -17,19 +17,17 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure the speed of the envs and of training, on one thread. Use a quiet machine."""
+    from kuaisim.extras.speed.bench import bench
     from kuaisim.simulator.simulator import load_simulator
 
     loaded = load_simulator(simulator)
-    stderr.print("Timing a matrix product, the three envs, then DDPG through RLlib")
-    with quiet_stdout():
-        from kuaisim.extras.speed.bench import bench
-
-        speeds = bench(loaded, seconds)
+    stderr.print("Timing a matrix product, the three envs, then DDPG")
+    speeds = bench(loaded, seconds)
     work = {
         "listwise_env_steps_per_s": "listwise env, 256 users",
         "env_steps_per_s": "session env, 256 users",
         "retention_env_steps_per_s": "retention env, 256 users",
-        "sample_steps_per_s": "RLlib sampling, with DDPG acting",
+        "sample_steps_per_s": "sampling, with DDPG acting",
         "train_steps_per_s": "DDPG, 32 users, 128 rows a step",
     }
     rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]
