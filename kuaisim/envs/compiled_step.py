@@ -25,12 +25,16 @@ class CompiledStep:
         device: torch.device,
     ) -> None:
         self._env = env
-        self._step, self._get_state, self._set_state = step, get_state, set_state
-        self._graph, self._is_checked = compiled(self._transition, device), False
+        self._step = step
+        self._get_state = get_state
+        self._set_state = set_state
+        self._graph = compiled(self._transition, device)
+        self._is_checked = False
 
     def __call__(self, action: Tensor) -> Step:
         state = self._get_state()
-        if not self._is_checked:  # A compiled step cannot check the values that plug-ins return.
+        # A compiled step cannot check what plug-ins return, so one plain step is taken and undone.
+        if not self._is_checked:
             self._step(action)
             self._set_state(state)
             self._mark_tables_static(state)
@@ -64,5 +68,7 @@ def _tensors_in(value: object, skipped: set[int]) -> Iterator[Tensor]:
         yield value
         return
     parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
-    for part in parts.values() if isinstance(parts, dict) else parts:
+    if isinstance(parts, dict):
+        parts = list(parts.values())
+    for part in parts:
         yield from _tensors_in(part, skipped)

@@ -9,8 +9,8 @@ from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PROGRESS, REQUEST, USER
 
 LIMIT = 10.0
-_PRIOR_ROWS = 3
-"""Means are shrunk as if the history had this many more rows, all neutral."""
+_PRIOR_ITEMS = 3
+"""Means are shrunk as if the history had this many more items, all neutral."""
 
 
 class Features(nn.Module):
@@ -44,11 +44,12 @@ class Features(nn.Module):
 
     def __init__(self, catalogue: Catalogue, slate_size: int) -> None:
         super().__init__()
-        behaviours, rates = len(catalogue.behaviours), catalogue.base_rates
+        behaviours = len(catalogue.behaviours)
+        rates = catalogue.base_rates
         self._primary = catalogue.behaviours.primary_index
         self._profile_width = len(catalogue.user_attributes.names)
         items = catalogue.derived(_item_rows)
-        scales = [
+        scales = [  # They bring the columns to similar sizes, in the order of the docstring.
             torch.full((VECTOR_WIDTH,), 1.0),
             torch.full((VECTOR_WIDTH,), 8.0),
             2 / (rates * (1 - rates)).sqrt().clamp_min(0.1),
@@ -56,7 +57,7 @@ class Features(nn.Module):
             torch.tensor([1 / 10, 1 / 5, 1 / 5, 1 / HISTORY]),
             torch.ones(self._profile_width),
         ]
-        for name, tensor in {
+        buffers = {
             "items": items,
             "primary_rates": items[:, VECTOR_WIDTH + self._primary, None].contiguous(),
             "patterns": unpack(torch.arange(2**behaviours), behaviours),
@@ -64,7 +65,8 @@ class Features(nn.Module):
             "scales": torch.cat(scales),
             # The last row is for a user who is not in the catalogue.
             "user_codes": pad(catalogue.user_attributes.codes.long(), (0, 0, 0, 1)),
-        }.items():
+        }
+        for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
         self.width = len(self.scales)
         """The number of columns."""
@@ -72,21 +74,22 @@ class Features(nn.Module):
         """The slice of the columns that do not summarise the whole history."""
 
     def forward(self, observation: Tensor) -> Tensor:
-        items, codes = observation[:, ITEMS] + 1, observation[:, FEEDBACK].contiguous()
+        items = observation[:, ITEMS] + 1  # The history's padding becomes 0.
+        codes = observation[:, FEEDBACK].contiguous()  # Each bit of a code is one behaviour.
         residual = (codes >> self._primary & 1) - embedding(items, self.primary_rates)[..., 0]
         totals = embedding_bag(items, self.items, mode="sum")
         weighted = embedding_bag(items, self.items, mode="sum", per_sample_weights=residual)
         residuals = embedding_bag(codes, self.patterns, mode="sum") - totals[:, VECTOR_WIDTH:-1]
         this_session = codes * (self.requests_ago < observation[:, REQUEST, None])
-        rows = totals[:, -1:]
+        length = totals[:, -1:]
         sums = torch.cat([totals[:, :VECTOR_WIDTH], weighted[:, :VECTOR_WIDTH], residuals], 1)
-        profile = rows.new_zeros(len(rows), self._profile_width + 1)
+        profile = length.new_zeros(len(length), self._profile_width + 1)
         profile.scatter_(1, self.user_codes[observation[:, USER]], 1.0)
         parts = [
-            sums / (rows + _PRIOR_ROWS),
+            sums / (length + _PRIOR_ITEMS),
             embedding_bag(this_session, self.patterns, mode="sum"),
             observation[:, PROGRESS].float(),
-            rows,
+            length,
             profile[:, 1:],
         ]
         return torch.cat(parts, 1).mul_(self.scales).clamp_(-LIMIT, LIMIT)
@@ -97,10 +100,8 @@ def _item_rows(catalogue: Catalogue) -> Tensor:
     rows = catalogue.item_rates.new_zeros(
         1 + catalogue.n_items, 1 + VECTOR_WIDTH + len(catalogue.behaviours)
     )
-    rows[1:, :VECTOR_WIDTH], rows[1:, VECTOR_WIDTH:-1] = (
-        catalogue.item_vectors,
-        catalogue.item_rates,
-    )
+    rows[1:, :VECTOR_WIDTH] = catalogue.item_vectors
+    rows[1:, VECTOR_WIDTH:-1] = catalogue.item_rates
     rows[1:, -1] = 1
     return rows
 
@@ -127,7 +128,8 @@ class TopicFeatures(nn.Module):
         ```
     """
 
-    LAST_SHOWN, SESSION_CLICKS = 0, 4
+    LAST_SHOWN = 0
+    SESSION_CLICKS = 4
     width = 6
     """The number of columns of each topic, which is 6."""
 
@@ -146,12 +148,20 @@ class TopicFeatures(nn.Module):
         self.register_buffer("requests_ago", requests_ago, persistent=False)
 
     def forward(self, observation: Tensor) -> Tensor:
-        items, ago = observation[:, ITEMS].long(), self.requests_ago
+        items = observation[:, ITEMS].long()
         clicks = (observation[:, FEEDBACK] >> self._primary & 1).float()
-        in_session = (ago < observation[:, REQUEST, None]).float()
-        last, fading, recent_clicks = in_session * (ago == 0), 0.5**ago, in_session * clicks
-        columns = [last, in_session * fading, last * clicks, recent_clicks * fading]
-        columns += [recent_clicks / 2, (clicks - recent_clicks) / 2]
+        in_session = (self.requests_ago < observation[:, REQUEST, None]).float()
+        in_last_slate = in_session * (self.requests_ago == 0)
+        fading = 0.5**self.requests_ago
+        session_clicks = in_session * clicks
+        columns = [
+            in_last_slate,
+            in_session * fading,
+            in_last_slate * clicks,
+            session_clicks * fading,
+            session_clicks / 2,
+            (clicks - session_clicks) / 2,
+        ]
         totals = clicks.new_zeros(self.width, len(items), self.count)
         totals.scatter_add_(2, self.topics[items].expand(self.width, -1, -1), torch.stack(columns))
         return totals.permute(1, 2, 0) / 2

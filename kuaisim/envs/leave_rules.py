@@ -138,14 +138,16 @@ class FittedLeave(LeaveRule):
     """Users leave as they did in the log, by the request's number and its primary behaviour."""
 
     def setup(self) -> None:
-        if not (fitted := self.simulator.fit_report.get("leaving")):
+        fitted = self.simulator.leave_model
+        if fitted is None:
             raise InputError(
                 "this simulator has no fitted leave rule. That needs a log of the items shown in "
                 "at least 100 whole sessions, from `session_id` or `idle_minutes`."
             )
         device = self.simulator.similarity.device
-        self._firsts = torch.tensor(fitted["first_requests"], device=device)
-        self._biases, self._slope = torch.tensor(fitted["biases"], device=device), fitted["slope"]
+        self._first_requests = torch.tensor(fitted.first_requests, device=device)
+        self._biases = torch.tensor(fitted.biases, device=device)
+        self._slope = fitted.slope or 0
         self._primary = self.simulator.catalogue.behaviours.primary_index
 
     def start(self, users: Tensor) -> Tensor:
@@ -154,8 +156,8 @@ class FittedLeave(LeaveRule):
     def step(
         self, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        biases = self._biases[torch.bucketize(state, self._firsts, right=True) - 1]
-        logits = biases + (self._slope or 0) * feedback[..., self._primary].mean(1)
+        biases = self._biases[torch.bucketize(state, self._first_requests, right=True) - 1]
+        logits = biases + self._slope * feedback[..., self._primary].mean(1)
         return state + 1, noise < logits.sigmoid()
 
 

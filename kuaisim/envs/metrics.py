@@ -28,10 +28,11 @@ def per_user_totals(
     rollout: Trajectories, simulator: Simulator, tier: Tier, retention_window: int = 1
 ) -> pd.DataFrame:
     """Return a row for each episode. A metric with an interval is a ratio of two columns' sums."""
-    requests, size = rollout.shown.sum(0), rollout.slates.shape[-1]
+    requests = rollout.shown.sum(0)
+    slate_size = rollout.slates.shape[-1]
     totals = {
         "requests": requests,
-        "items": requests * size,
+        "items": requests * slate_size,
         "reward": rollout.l_rewards.double().sum(0),
     }
     if tier != "request":
@@ -44,19 +45,18 @@ def per_user_totals(
             "retained": ((days > 0) & (days <= retention_window)).sum(0),
             "churned": (days == CHURN).sum(0),
         }
-    if size > 1:
+    if slate_size > 1:
         # Filling one tensor keeps small results from pinning the large temporaries' memory.
         similarity = torch.empty(rollout.shown.shape, dtype=torch.float64)
         for request, slates in enumerate(rollout.slates):
             similarity[request] = slate_similarity(slates, simulator).mean(1)
         totals["diversity"] = ((1 - similarity) * rollout.shown).sum(0)
-    counted = reduce(torch.add, (it.sum(1) for it in rollout.feedback))
+    counted = reduce(torch.add, (feedback.sum(1) for feedback in rollout.feedback))
     for name, counts in zip(simulator.behaviours, counted.T, strict=True):
         totals[f"behaviour/{name}"] = counts
     if rollout.amounts is not None:
-        for name, sums in zip(
-            simulator.amounts, rollout.amounts.double().sum((0, 2)).T, strict=True
-        ):
+        summed = rollout.amounts.double().sum((0, 2))
+        for name, sums in zip(simulator.amounts, summed.T, strict=True):
             totals[f"amount/{name}"] = sums
     for name, values in rollout.scenario_metrics.items():
         totals[f"scenario/{name}"] = values.double().sum(0)
@@ -101,11 +101,12 @@ def lift(totals: pd.DataFrame, baseline: pd.DataFrame) -> Metrics:
 
 
 def per_episode(totals: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
-    """Return each ratio metric's value in each episode. Those have its mean and standard error."""
+    """Give each episode a value of each ratio metric, with the ratio's mean and standard error."""
     return {name: linearised(*parts) for name, parts in _ratios(totals).items()}
 
 
 def _ratios(totals: pd.DataFrame) -> dict[str, tuple[pd.Series, pd.Series]]:
+    """Return the numerators and the denominators of each metric that these totals give."""
     columns = {
         f"{name}_rate": (name, "items") for name in totals if str(name).startswith("behaviour/")
     }
@@ -146,7 +147,8 @@ def _batches(shown: Tensor) -> list[tuple[int, Tensor]]:
 
 
 def _max_depth(rollout: Trajectories) -> int:
-    deepest, depths = 0, torch.zeros_like(rollout.users)
+    deepest = 0
+    depths = torch.zeros_like(rollout.users)
     for shown, ended in zip(rollout.shown, rollout.session_ends, strict=True):
         depths += shown
         deepest = max(deepest, int(depths.max()))

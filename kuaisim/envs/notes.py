@@ -55,7 +55,7 @@ def repeat_rule_notes(
         if typical <= 2 * min(HISTORY, most_shown):
             return [
                 f"The median user has only {typical} candidates, and an item among the last "
-                f"{HISTORY} that a user saw gets no feedback. That rule can matter more than the "
+                f"{HISTORY} that a user saw gets no feedback. That can matter more than the "
                 "policy does. List more candidates, or set env.repeats=allowed if users do respond "
                 "to an item again."
             ]
@@ -72,12 +72,15 @@ def reward_scale_notes(
     weights: Tensor, default: Tensor, base_rates: Tensor, too_large: str, too_small: str
 ) -> list[str]:
     """Warn if the L-reward is far from the scale that the leave and return rules assume."""
-    logged, usual = (float(base_rates @ it) for it in (weights, default))
+    logged = float(base_rates @ weights)
+    usual = float(base_rates @ default)
+    largest = float(weights.abs().sum())
     if abs(logged) >= _REWARD_SCALE_RATIO * usual > 0:
         cause = f"make the log's mean reward {logged:.3g}, against {usual:.3g} by default"
         effect = too_large if logged > 0 else too_small
-    elif (largest := float(weights.abs().sum())) <= 1 / _REWARD_SCALE_RATIO:
-        cause, effect = f"keep every reward within {largest:.3g} of zero", too_small
+    elif largest <= 1 / _REWARD_SCALE_RATIO:
+        cause = f"keep every reward within {largest:.3g} of zero"
+        effect = too_small
     else:
         return []
     return [

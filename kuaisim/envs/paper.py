@@ -11,7 +11,8 @@ from kuaisim.simulator.returns import HORIZON
 
 DEFAULTS = {"repeats": "allowed", "kappa": 1}
 _VECTOR_WIDTH = 64
-_NEXT_DAY, _PER_REWARD = 0.4, 0.1
+_NEXT_DAY = 0.4
+_PER_REWARD = 0.1
 
 
 def similarity(cosines: Tensor) -> Tensor:
@@ -32,7 +33,8 @@ class GeometricReturn(Plugin):
 
     def setup(self) -> None:
         states = _flatten(self.simulator.start_states)
-        self._centre, std = states.mean(0), states.std(0, correction=0)
+        self._centre = states.mean(0)
+        std = states.std(0, correction=0)
         varies = std > 1e-4
         # The user term is an untrained linear layer on the standardised columns that vary.
         weights = 2 * torch.rand(len(std), generator=generator(0, "paper"), device="cpu") - 1

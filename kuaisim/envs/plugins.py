@@ -12,8 +12,9 @@ from kuaisim.simulator.simulator import Simulator
 
 
 class Plugin(Configurable):
-    """It can read `self.simulator`, the env's `self.settings` and its own `self.options`.
+    """The base class of scenarios, metrics, and leave and return rules.
 
+    A plug-in can read `self.simulator`, the env's `self.settings` and its own `self.options`.
     An instance that is made from options alone, such as `Boredom(threshold=2)`, only describes a
     choice. Each env builds its own copy.
     """
@@ -23,12 +24,12 @@ class Plugin(Configurable):
     def __init__(self, simulator: Any = None, settings: Any = None, **options: Any) -> None:
         self.options = self.Options.parse(options, type(self).__name__)
         if simulator is not None or settings is not None:
-            self.simulator, self.settings = simulator, settings
+            self.simulator = simulator
+            self.settings = settings
             self.setup()
 
     def setup(self) -> None:
-        """Compute any constants, such as a table with a row for each item. The env calls it
-        once."""
+        """Compute any constants, such as a table of the items. The env calls this once."""
 
 
 def check_step(

@@ -18,7 +18,7 @@ from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome, Step
 from kuaisim.simulator.observation import GAP, REQUEST, SESSION, USER
 from kuaisim.simulator.response import State
-from kuaisim.simulator.returns import CHURN, HORIZON, unobserved_days_notes
+from kuaisim.simulator.returns import CHURN, HORIZON, extrapolation_notes
 
 
 class RetentionSettings(TaskSettings):
@@ -49,7 +49,7 @@ class RetentionSettings(TaskSettings):
 class RetentionEnv(TaskEnv):
     """Bring a user back soon, session after session.
 
-    Action: F fusion weights in [-1, 1], one for each behaviour's score of the platform's ranker.
+    Action: F fusion weights in [-1, 1], one for each behaviour's score of the production ranker.
         Slates and hyper-actions work too, and choose from the whole catalogue.
     Observation: the user, their progress, their last gap and their last 50 items with feedback.
     Reward: (11 - return day) / 10 at a session's end, and otherwise 0. Churn is day 11.
@@ -75,18 +75,20 @@ class RetentionEnv(TaskEnv):
 
     def notes(self) -> list[str]:
         notes = super().notes()
-        if isinstance(self._rules["returns"], FittedReturn):
-            notes += unobserved_days_notes(self.simulator.fit_report.get("returns"))
+        report = self.simulator.report
+        if isinstance(self._rules["returns"], FittedReturn) and report is not None:
+            notes += extrapolation_notes(report.returns)
         if self.settings.returns or self.settings.lambda_ != 1:  # The caller has chosen the scale.
             return notes
-        rule = "The return rule assumes the default's scale, so"
+        premise = "The return rule assumes the default's scale, so"
         return notes + self._reward_scale_notes(
-            too_large=f"{rule} a session's effect on returning is exaggerated.",
-            too_small=f"{rule} returning hardly depends on what users are shown.",
+            too_large=f"{premise} a session's effect on returning is exaggerated.",
+            too_small=f"{premise} returning hardly depends on what users are shown.",
         )
 
     def _build_rules(self) -> dict[str, Any]:
-        settings, arguments = self.settings, (self.simulator, self.settings)
+        settings = self.settings
+        arguments = (self.simulator, settings)
         leave = LEAVE_RULES.build(settings.leave or "fixed_length", *arguments)
         if settings.preset == "paper" and not settings.returns:
             return {"leave": leave, "returns": GeometricReturn(*arguments)}
@@ -104,33 +106,38 @@ class RetentionEnv(TaskEnv):
         observation[:, GAP] = outcome.return_day.where(returning, observation[:, GAP])
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
-        leave_rule, return_rule = self._rules["leave"], self._rules["returns"]
-        scenarios, return_state = self.scenarios, self._task_state["returns"]
-        observation, noise = self.cohort.observation, self.cohort.noise(Purpose.ENDINGS, 2)
+        observation = self.cohort.observation
+        requests = observation[:, REQUEST] + 1
+        noise = self.cohort.noise(Purpose.ENDINGS, 2)
         leave_state, leaves = self._leaves(l_reward, feedback, noise[:, 0])
         # The safety limit ends only the session here, so that every session has a return day.
-        leaves = leaves | (observation[:, REQUEST] + 1 >= MAX_REQUESTS)
-        total = self._task_state["reward"] + l_reward
+        leaves = leaves | (requests >= MAX_REQUESTS)
+        session_reward = self._task_state["reward"] + l_reward
+        return_state = self._task_state["returns"]
         return_day = torch.zeros(self.users, dtype=torch.int64)
-        if not (rows := Subset(leaves)).is_empty:
-            users, uniform = rows.of(observation[:, USER]).long(), rows.of(noise[:, 1])
-            if isinstance(return_rule, GeometricReturn):
-                last_reward = scenarios.satisfaction(rows, rows.of(l_reward))
-                days = return_rule.days(rows.of_state(self.cohort.state), last_reward, uniform)
+        leavers = Subset(leaves)
+        if not leavers.is_empty:
+            users = leavers.of(observation[:, USER]).long()
+            uniform = leavers.of(noise[:, 1])
+            rule = self._rules["returns"]
+            if isinstance(rule, GeometricReturn):  # The paper's rule sees only the last request.
+                satisfaction = self.scenarios.satisfaction(leavers, leavers.of(l_reward))
+                days = rule.days(leavers.of_state(self.cohort.state), satisfaction, uniform)
             else:
-                mean = scenarios.satisfaction(rows, rows.of(total / (observation[:, REQUEST] + 1)))
-                changed, days = step_return_rule(
-                    return_rule, rows.of(return_state).clone(), users, mean, uniform
-                )
-                return_state = rows.put(return_state, changed)
-            scenarios.next_session(rows, days)
-            return_day = rows.put(return_day, days)
-            leave_state = rows.put(leave_state, leave_rule.start(users))
+                mean_reward = leavers.of(session_reward / requests)
+                satisfaction = self.scenarios.satisfaction(leavers, mean_reward)
+                state = leavers.of(return_state).clone()
+                state, days = step_return_rule(rule, state, users, satisfaction, uniform)
+                return_state = leavers.put(return_state, state)
+            self.scenarios.next_session(leavers, days)
+            return_day = leavers.put(return_day, days)
+            leave_state = leavers.put(leave_state, self._rules["leave"].start(users))
         self._task_state = {
             "leave": leave_state,
             "returns": return_state,
-            "reward": total * ~leaves,
+            "reward": session_reward * ~leaves,
         }
-        last = observation[:, SESSION] + 1 >= self.settings.sessions
+        is_last_session = observation[:, SESSION] + 1 >= self.settings.sessions
+        terminated = leaves & (is_last_session | (return_day == CHURN))
         reward = (CHURN - return_day) / HORIZON * leaves
-        return Outcome(reward, leaves, leaves & (last | (return_day == CHURN)), return_day)
+        return Outcome(reward, leaves, terminated, return_day)

@@ -67,17 +67,17 @@ class FittedReturn(ReturnRule):
     """
 
     def setup(self) -> None:
-        simulator, settings = self.simulator, self.settings
+        simulator = self.simulator
         if simulator.returns is None:
             raise InputError(
                 f"{simulator.name} has no user ids or no timestamps, so its simulator has no "
                 "return model. Use the listwise or session task, or name a custom return rule in "
                 "env.returns."
             )
-        self._model, catalogue = simulator.returns, simulator.catalogue
-        weights = (
-            catalogue.dynamics_weights(settings.reward_weights) or catalogue.behaviours.positives
-        )
+        self._model = simulator.returns
+        catalogue = simulator.catalogue
+        given = catalogue.dynamics_weights(self.settings.reward_weights)
+        weights = given or catalogue.behaviours.positives
         self._logged_reward = catalogue.base_rates @ catalogue.reward_weights(weights)[0]
 
     def start(self, users: Tensor) -> Tensor:

@@ -17,12 +17,17 @@ def _int64(value: int) -> int:
 
 
 _GOLDEN = 0x9E3779B97F4A7C15
-_FIRST, _SECOND = _int64(0xBF58476D1CE4E5B9), _int64(0x94D049BB133111EB)
+_FIRST = _int64(0xBF58476D1CE4E5B9)
+_SECOND = _int64(0x94D049BB133111EB)
 # A counter has room for 2^16 numbers a use, 8 uses a request and 2^12 requests an episode.
-_USE, _REQUEST, _EPISODE = 2**16 + 1, 2**19 + 9, 2**32 + 1
+_USE = 2**16 + 1
+_REQUEST = 2**19 + 9
+_EPISODE = 2**32 + 1
 
 
 class Purpose(IntEnum):
+    """What a request's random numbers are used for. Each use has numbers of its own."""
+
     FEEDBACK = 0
     DRIFT = 1
     POLICY = 2
@@ -46,11 +51,12 @@ def uniform(keys: Tensor, use: Purpose, count: int) -> Tensor:
     bits = keys[:, None] + _offsets(use, count, keys.device)
     bits.bitwise_xor_(bits >> 30).mul_(_FIRST)
     bits.bitwise_xor_(bits >> 27).mul_(_SECOND)
+    # The top 23 bits are a signed integer, which is shifted and scaled to lie inside (0, 1).
     return bits.bitwise_right_shift_(41).float().add_(2**22 + 0.5).mul_(2.0**-23)
 
 
 def from_observation(observation: Tensor, count: int) -> Tensor:
-    """Hash each row to `count` uniform numbers, so that a stochastic policy is reproducible."""
+    """Hash each observation to `count` uniform numbers, so that a stochastic policy repeats."""
     columns = _offsets(Purpose.POLICY, observation.shape[1], observation.device)
     return uniform((observation * (columns ^ columns >> 31)).sum(1), Purpose.POLICY, count)
 

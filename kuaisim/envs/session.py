@@ -51,10 +51,10 @@ class SessionEnv(TaskEnv):
     def notes(self) -> list[str]:
         if self.settings.leave not in (None, "temper"):
             return super().notes()
-        rule = "The leave rule assumes rewards between 0 and 1, so"
+        premise = "The leave rule assumes rewards between 0 and 1, so"
         return super().notes() + self._reward_scale_notes(
-            too_large=f"{rule} users stay much longer, or never leave.",
-            too_small=f"{rule} leaving hardly depends on what users are shown.",
+            too_large=f"{premise} users stay much longer, or never leave.",
+            too_small=f"{premise} leaving hardly depends on what users are shown.",
         )
 
     def _build_rules(self) -> dict[str, Any]:

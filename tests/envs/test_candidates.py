@@ -89,7 +89,7 @@ def test_an_edited_file_is_read_again(simulator, tmp_path):
 
 def test_what_is_not_used_is_counted(simulator):
     users, items = simulator.user_ids, simulator.item_ids
-    rows = [(users[0], it) for it in items[:6]] + [(users[1], it) for it in items[:5]]
+    rows = [(users[0], item) for item in items[:6]] + [(users[1], item) for item in items[:5]]
     rows += [(users[1], "gone"), (users[2], "gone"), ("nobody", items[0])]
     table = pd.DataFrame(rows, columns=["user_id", "item_id"]).astype(str)
     with pytest.warns(UserWarning, match="3 of the 14 candidates"):
@@ -161,7 +161,8 @@ def test_a_disallowed_item_gives_way_to_the_most_popular_unused_candidate(simula
 def test_allowing_every_item_changes_no_slate(simulator, task, action):
     table, randomness = pd.DataFrame({"item_id": simulator.item_ids}), generator()
     envs = [
-        kuaisim.make(task, simulator, users=8, action=action, candidates=it) for it in (None, table)
+        kuaisim.make(task, simulator, users=8, action=action, candidates=given)
+        for given in (None, table)
     ]
     assert torch.equal(*(env.reset() for env in envs))
     for _ in range(8):

@@ -43,7 +43,9 @@ def test_training_on_a_device_makes_no_host_waits(simulator_folder):
         assert found.pop(name)["waits"]
     for name in [it for it in found if it.endswith("candidates")]:  # These may wait.
         assert found.pop(name)["learned"]
-    assert {name: it for name, it in found.items() if it["waits"] or not it["learned"]} == {}
+    assert {
+        name: result for name, result in found.items() if result["waits"] or not result["learned"]
+    } == {}
 
 
 @pytest.mark.integration

@@ -74,7 +74,7 @@ def test_fusion_weights_act_on_the_true_probabilities(paper):
 
 
 def test_the_return_day_is_geometric_and_nobody_churns(paper):
-    mean = {name: it.mean(0).expand(10_000, -1) for name, it in paper.start_states.items()}
+    mean = {name: values.mean(0).expand(10_000, -1) for name, values in paper.start_states.items()}
     noise = (torch.arange(10_000) + 0.5) / 10_000
     days = GeometricReturn(paper, None).days(mean, torch.ones(10_000), noise)
     expected = 0.5 ** torch.arange(1, 11) / (1 - 0.5**10)  # 0.4 + 0.1 x a reward of 1.

@@ -27,7 +27,7 @@ def returning(first, change):
 
 
 def test_a_state_that_starts_as_integers_is_not_rounded(simulator):
-    days = [return_day(simulator, returns=returning(it, lambda x: 0.9 * x)) for it in (1, 1.0)]
+    days = [return_day(simulator, returns=returning(one, lambda x: 0.9 * x)) for one in (1, 1.0)]
     assert days[0] == days[1] > 1
 
 
@@ -41,7 +41,7 @@ def test_nan_in_a_rule_is_refused(simulator):
 
     for env in (
         {"leave": Leaving},
-        {"returns": returning(0.0, lambda it: it / it)},
+        {"returns": returning(0.0, lambda state: state / state)},
         {"returns": returning(torch.nan, torch.zeros_like)},
     ):
         with pytest.raises(kuaisim.InputError, match="NaN"):

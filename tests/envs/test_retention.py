@@ -63,9 +63,9 @@ def test_raising_every_hazard_never_lowers_a_users_return(simulator):
         raised.returns.effects[0, 0] += shift
         env, total = kuaisim.make("retention", raised, users=300, autoreset=False), 0
         env.reset()
-        while (step := env.step(torch.ones(300, 7))).active.any():
-            total += step.reward
-        return total + step.reward
+        while env.active.any():
+            total += env.step(torch.ones(300, 7)).reward
+        return total
 
     steps = torch.stack([episode_returns(shift) for shift in (-4, -2, 0, 2)]).diff(dim=0)
     assert steps.min() >= 0
@@ -79,7 +79,8 @@ def test_a_slate_is_the_best_unseen_of_a_pool_that_lasts_one_session(simulator, 
     for request in range(10):
         weights = random_actions(env, generator(request))
         step = env.step(weights)
-        pools.append(pool := env.actions.state["items"])
+        pool = env.actions.state["items"]
+        pools.append(pool)
         if request % 5 == 0:
             clicks = (observation[:, FEEDBACK] & 1).float()
             raw = simulator.catalogue.ranker.scores(observation[:, ITEMS], clicks, pool)

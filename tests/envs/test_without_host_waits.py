@@ -24,7 +24,8 @@ def test_it_gives_the_same_steps(simulator, task, settings):
     plain.reset(), masked.reset()
     randomness, ended = generator(), 0
     for _ in range(40):
-        step = plain.step(actions := random_actions(plain, randomness))
+        actions = random_actions(plain, randomness)
+        step = plain.step(actions)
         with synchronising(False):
             torch.testing.assert_close(vars(masked.step(actions)), vars(step))
         ended += step.terminated.sum()
@@ -33,7 +34,9 @@ def test_it_gives_the_same_steps(simulator, task, settings):
 
 @pytest.mark.compiler
 def test_a_compiled_env_follows_the_plain_one_and_compiles_once(simulator):
-    plain, fast = (kuaisim.make("session", simulator, users=16, compile=it) for it in (False, True))
+    plain, fast = (
+        kuaisim.make("session", simulator, users=16, compile=flag) for flag in (False, True)
+    )
     randomness = generator()
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed in (0, 1):

@@ -46,17 +46,17 @@ class NumpyAdapter:
             **settings,
         )
         catalogue = self.env.simulator.catalogue
-        self._features = (
-            Features(catalogue, self.env.settings.slate_size) if observation == "features" else None
-        )
         self.action_space = self.env.actions.space
-        if self._features is not None:
+        self._features: Features | None = None
+        if observation == "features":
+            self._features = Features(catalogue, self.env.settings.slate_size)
             self.observation_space = spaces.Box(-LIMIT, LIMIT, (self._features.width,), np.float32)
         else:
             low = np.zeros(layout.WIDTH, np.int32)
             high = np.full(layout.WIDTH, MAX_REQUESTS, np.int32)
             low[layout.ITEMS] = layout.PADDING
-            high[layout.USER], high[layout.ITEMS] = catalogue.n_users, catalogue.n_items - 1
+            high[layout.USER] = catalogue.n_users
+            high[layout.ITEMS] = catalogue.n_items - 1
             high[layout.FEEDBACK] = 2 ** len(catalogue.behaviours) - 1
             self.observation_space = spaces.Box(low, high, dtype=np.int32)
 
@@ -73,6 +73,7 @@ class NumpyAdapter:
 
 
 def step_info(step: Step) -> dict[str, Array]:
-    names: tuple[str, ...] = ("slate", "feedback", "immediate_reward", "session_end", "return_day")
-    names += ("amounts",) * bool(step.amounts.numel())
+    names = ["slate", "feedback", "immediate_reward", "session_end", "return_day"]
+    if step.amounts.numel():
+        names.append("amounts")
     return {name: getattr(step, name).numpy() for name in names}

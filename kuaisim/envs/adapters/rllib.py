@@ -22,24 +22,28 @@ class CohortEnv(MultiAgentEnv):
 
     The env config holds `simulator`, and may hold `users` (64), `seed`, `action`, `observation`
     and the task's settings. Leavers are not replaced, since RLlib's algorithms crash on new
-    agents; and its `episode_return_mean` is the sum over the cohort. As RLlib requires, an agent
+    agents. RLlib's `episode_return_mean` is the sum over the cohort. As RLlib requires, an agent
     is in `agents` up to and including the step in which it ends.
     """
 
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         settings = {"simulator": None, "users": 64, **config}
-        if (live := settings.pop("live", None)) is not None:  # A notebook's plug-ins.
-            live.install()
+        plugins = settings.pop("live", None)
+        if plugins is not None:  # The `SentPlugins` of kuaisim's own trials.
+            plugins.install()
         # RLlib checks each copy by resetting it with seed 42. If that alone chose the users,
         # every runner would meet the same ones.
-        indices = (getattr(config, "worker_index", 0), getattr(config, "vector_index", 0))
-        self._identity = (settings.get("seed", 0), *indices)
+        self._identity = (
+            settings.get("seed", 0),
+            getattr(config, "worker_index", 0),
+            getattr(config, "vector_index", 0),
+        )
         if "seed" in settings:
             settings["seed"] = derive_seed(*self._identity)
         self._adapter = NumpyAdapter(task, autoreset=False, **settings)
-        self.possible_agents = [f"user_{row}" for row in range(self._adapter.env.users)]
-        self._rows = {agent: row for row, agent in enumerate(self.possible_agents)}
+        self.possible_agents = [f"user_{index}" for index in range(self._adapter.env.users)]
+        self._indices = {agent: index for index, agent in enumerate(self.possible_agents)}
         self.agents = self._active_agents = list(self.possible_agents)
         self.observation_spaces = dict.fromkeys(self.agents, self._adapter.observation_space)
         self.action_spaces = dict.fromkeys(self.agents, self._adapter.action_space)
@@ -70,21 +74,22 @@ class CohortEnv(MultiAgentEnv):
         self, action_dict: ByAgent
     ) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         agents = self._active_agents
-        rows = [self._rows[agent] for agent in agents]
-        step = self._adapter.env.step(self._stack(action_dict, rows))
+        indices = [self._indices[agent] for agent in agents]
+        step = self._adapter.env.step(self._stack(action_dict, indices))
         active = step.active.tolist()
-        self.agents, self._active_agents = agents, [a for a in agents if active[self._rows[a]]]
+        self.agents = agents
+        self._active_agents = [agent for agent in agents if active[self._indices[agent]]]
 
         def by_agent(values: Any) -> ByAgent:
-            return {agent: values[row] for agent, row in zip(agents, rows, strict=True)}
+            return {agent: values[index] for agent, index in zip(agents, indices, strict=True)}
 
         terminated = by_agent(step.terminated.tolist())
         truncated = by_agent(step.truncated.tolist())
         any_truncated = any(truncated.values())
         columns = step_info(step)
         infos = {
-            agent: {name: values[row] for name, values in columns.items()}
-            for agent, row in zip(agents, rows, strict=True)
+            agent: {name: values[index] for name, values in columns.items()}
+            for agent, index in zip(agents, indices, strict=True)
         }
         return (
             by_agent(self._adapter.observe(step.observation)),
@@ -94,7 +99,7 @@ class CohortEnv(MultiAgentEnv):
             infos,
         )
 
-    def _stack(self, action_dict: ByAgent, rows: list[int]) -> Any:
+    def _stack(self, action_dict: ByAgent, indices: list[int]) -> Any:
         """Stack the agents' actions into one array, with zeros for the users who have left."""
         space = self._adapter.action_space
         for agent in self._active_agents:
@@ -103,8 +108,8 @@ class CohortEnv(MultiAgentEnv):
                     f"{agent} needs an action of shape {space.shape}. Give one until it ends."
                 )
         given = np.array([action_dict[agent] for agent in self._active_agents])
-        actions = np.zeros((len(self._rows), *space.shape), given.dtype)
-        actions[rows] = given.reshape(-1, *space.shape)
+        actions = np.zeros((len(self._indices), *space.shape), given.dtype)
+        actions[indices] = given.reshape(-1, *space.shape)
         return actions
 
 

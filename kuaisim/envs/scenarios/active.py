@@ -21,32 +21,34 @@ States = dict[str, State]
 
 
 class ActiveScenarios:
-    """With no scenarios, every method leaves its argument as it is."""
+    """The scenarios of one env. If it has none, every method leaves its argument as it is."""
 
     def __init__(self, scenarios: Mapping[str, Scenario], cohort: Cohort, primary: Tensor) -> None:
         """`primary` is the (F,) one-hot vector of the primary behaviour."""
-        self.scenarios, self._cohort, self._primary = scenarios, cohort, primary
+        self.scenarios = scenarios
+        self._cohort = cohort
+        self._primary = primary
         # Each scenario's random numbers depend on its label, and not on which others are on.
         self._streams = {label: derive_seed(0, "scenario", label) for label in scenarios}
         self.states: States = {}
-        """It is replaced, never changed in place."""
+        """The states are replaced and never changed in place, since a snapshot may share them."""
         self.metrics: dict[str, Tensor] = {}
         """The (B,) values that `measure` found."""
 
     def initial_states(self, users: Tensor) -> States:
         return {
-            label: _checked_state(it, "start", it.start(users), len(users))
-            for label, it in self.scenarios.items()
+            label: _checked_state(scenario, "start", scenario.start(users), len(users))
+            for label, scenario in self.scenarios.items()
         }
 
-    def restart(self, rows: Subset, users: Tensor) -> None:
+    def restart(self, subset: Subset, users: Tensor) -> None:
         self.states = {
-            label: rows.put_state(self.states[label], state)
+            label: subset.put_state(self.states[label], state)
             for label, state in self.initial_states(users).items()
         }
 
-    def select(self, rows: Tensor) -> States:
-        return {label: select(state, rows) for label, state in self.states.items()}
+    def select(self, indices: Tensor) -> States:
+        return {label: select(state, indices) for label, state in self.states.items()}
 
     def defining(self, method: str) -> Iterator[tuple[str, Scenario]]:
         """Yield the scenarios that define this method and have any strength, with labels."""
@@ -58,83 +60,87 @@ class ActiveScenarios:
         self, states: States, users: Tensor, items: Tensor, behaviours: int | None = None
     ) -> Tensor | None:
         """Return the (B, K, F) shifts of the first `behaviours`, or None if nothing shifts them."""
-        total, shape = None, (*items.shape, len(self._primary))
-        for label, it in self.defining("logit_shifts"):
-            shifts = it.logit_shifts(states[label], users.long(), items)
-            shifts = checked(it, "logit_shifts", shifts, shape[:2], (len(items), 1), shape)
+        total = None
+        shape = (*items.shape, len(self._primary))
+        for label, scenario in self.defining("logit_shifts"):
+            shifts = scenario.logit_shifts(states[label], users.long(), items)
+            shifts = checked(scenario, "logit_shifts", shifts, shape[:2], (len(items), 1), shape)
             if shifts.dim() == 2:
                 shifts = shifts[..., None] * self._primary[:behaviours]
-            shifts = it.options.strength * shifts[..., :behaviours]
+            shifts = scenario.options.strength * shifts[..., :behaviours]
             total = shifts if total is None else total + shifts
         return None if total is None else total.expand(*items.shape, -1)
 
     def step(self, slates: Tensor, feedback: Tensor, l_reward: Tensor) -> None:
         if not self.scenarios:
             return
-        users, clicks = self._cohort.observation[:, USER].long(), feedback @ self._primary
+        users = self._cohort.observation[:, USER].long()
+        clicks = feedback @ self._primary
         states = {}
-        for label, it in self.scenarios.items():
+        for label, scenario in self.scenarios.items():
             noise = _StepNoise(self._cohort, self._streams[label])
             interaction = Interaction(users, slates, feedback, clicks, l_reward, noise)
-            state = it.step(_copy(self.states[label]), interaction)
-            states[label] = _checked_state(it, "step", state, len(users), self.states[label])
+            state = scenario.step(_copy(self.states[label]), interaction)
+            states[label] = _checked_state(scenario, "step", state, len(users), self.states[label])
         self.states = states
 
     def measure(self) -> None:
         self.metrics = {
-            f"{label}/{name}": checked(it, "metrics", values, self._cohort.episodes.shape)
-            for label, it in self.scenarios.items()
-            for name, values in it.metrics(self.states[label]).items()
+            f"{label}/{name}": checked(scenario, "metrics", values, self._cohort.episodes.shape)
+            for label, scenario in self.scenarios.items()
+            for name, values in scenario.metrics(self.states[label]).items()
         }
 
     def leave_noise(self, noise: Tensor) -> Tensor:
         """Change a leave rule's (B,) noise so that `noise < p` has the shifted probability."""
-        for label, it in self.defining("leave_shift"):
-            shift = checked(it, "leave_shift", it.leave_shift(self.states[label]), noise.shape)
-            noise = shifted_noise(noise, it.options.strength * shift)
+        for label, scenario in self.defining("leave_shift"):
+            shift = scenario.leave_shift(self.states[label])
+            shift = checked(scenario, "leave_shift", shift, noise.shape)
+            noise = shifted_noise(noise, scenario.options.strength * shift)
         return noise
 
     def with_exits(self, leaves: Tensor) -> Tensor:
         """Add the users who end their sessions because of a scenario to these (B,) booleans."""
-        for label, it in self.defining("exit_probability"):
-            probability = it.exit_probability(self.states[label])
-            probability = checked(it, "exit_probability", probability, leaves.shape)
+        for label, scenario in self.defining("exit_probability"):
+            probability = scenario.exit_probability(self.states[label])
+            probability = checked(scenario, "exit_probability", probability, leaves.shape)
             noise = self._cohort.noise(Purpose.ENDINGS, 1, self._streams[label])[:, 0]
-            leaves = leaves | (noise < it.options.strength * probability)
+            leaves = leaves | (noise < scenario.options.strength * probability)
         return leaves
 
-    def satisfaction(self, rows: Subset, l_reward: Tensor) -> Tensor:
-        """Return what the return rule gets for these rows, given their sessions' mean L-rewards."""
+    def satisfaction(self, subset: Subset, l_reward: Tensor) -> Tensor:
+        """Return what the return rule gets for these users, given their mean L-rewards."""
         total = l_reward
-        for label, it in self.defining("satisfaction"):
-            values = it.satisfaction(rows.of_state(self.states[label]), l_reward)
-            values = checked(it, "satisfaction", values, l_reward.shape)
-            total = total + it.options.strength * (values - l_reward)
+        for label, scenario in self.defining("satisfaction"):
+            values = scenario.satisfaction(subset.of_state(self.states[label]), l_reward)
+            values = checked(scenario, "satisfaction", values, l_reward.shape)
+            total = total + scenario.options.strength * (values - l_reward)
         return total
 
-    def next_session(self, rows: Subset, days: Tensor) -> None:
+    def next_session(self, subset: Subset, days: Tensor) -> None:
         states = {}
-        for label, it in self.scenarios.items():
-            before = rows.of_state(self.states[label])
-            after = it.next_session(_copy(before), days)
-            after = _checked_state(it, "next_session", after, len(days), before)
-            states[label] = rows.put_state(self.states[label], after)
+        for label, scenario in self.scenarios.items():
+            before = subset.of_state(self.states[label])
+            after = scenario.next_session(_copy(before), days)
+            after = _checked_state(scenario, "next_session", after, len(days), before)
+            states[label] = subset.put_state(self.states[label], after)
         self.states = states
 
     def planned_values(self, states: States, plan: Plan) -> Tensor:
-        for label, it in self.defining("planner"):
-            values = checked(it, "planner", it.planner(states[label], plan), plan.values.shape)
+        for label, scenario in self.defining("planner"):
+            values = scenario.planner(states[label], plan)
+            values = checked(scenario, "planner", values, plan.values.shape)
             plan = replace(plan, values=values)
         return plan.values
 
     def planned_weights(self, users: Tensor) -> Tensor | None:
         """Return the mean of the planners' (B, F) fusion weights, or None if there are none."""
         shape = (len(users), len(self._primary))
-        weights = [
-            checked(it, "fusion_planner", it.fusion_planner(self.states[label], users), shape)
-            for label, it in self.defining("fusion_planner")
-        ]
-        scaled = [torch.nn.functional.normalize(it).clamp(-1, 1) for it in weights]
+        scaled = []
+        for label, scenario in self.defining("fusion_planner"):
+            weights = scenario.fusion_planner(self.states[label], users)
+            weights = checked(scenario, "fusion_planner", weights, shape)
+            scaled.append(torch.nn.functional.normalize(weights).clamp(-1, 1))
         return torch.stack(scaled).mean(0) if scaled else None
 
 
@@ -142,10 +148,13 @@ class _StepNoise:
     """One scenario's random numbers for one step. Each call takes the next columns."""
 
     def __init__(self, cohort: Cohort, stream: int) -> None:
-        self._cohort, self._stream, self._used = cohort, stream, 0
+        self._cohort = cohort
+        self._stream = stream
+        self._used = 0
 
     def __call__(self, count: int) -> Tensor:
-        start, self._used = self._used, self._used + count
+        start = self._used
+        self._used += count
         return self._cohort.noise(Purpose.SCENARIO, self._used, self._stream)[:, start:]
 
 
@@ -158,7 +167,7 @@ def _checked_state(
     scenario: Scenario, method: str, state: object, users: int, before: State | None = None
 ) -> State:
     where = f"{type(scenario).__name__}.{method}"
-    if not (isinstance(state, dict) and all(isinstance(it, Tensor) for it in state.values())):
+    if not (isinstance(state, dict) and all(isinstance(part, Tensor) for part in state.values())):
         raise InputError(f"{where} must return the state, which is a dict of tensors.")
     if before is not None and state.keys() != before.keys():
         raise InputError(f"{where} must return the keys {sorted(before)}, not {sorted(state)}.")

@@ -190,7 +190,8 @@ class TopicScenario(Scenario):
 
     def setup(self) -> None:
         attribute = self.simulator.catalogue.item_attribute(self.options.attribute)
-        self.topics, self.n_topics = attribute.first, len(attribute.values) + 1
+        self.topics = attribute.first
+        self.n_topics = len(attribute.values) + 1
 
     def by_topic(self, items: Tensor, weights: Tensor) -> Tensor:
         """Sum the weights of (B, K) items into (B, topics)."""

@@ -37,7 +37,8 @@ class Clickbait(Scenario):
     options: Options
 
     def setup(self) -> None:
-        catalogue, correlation = self.simulator.catalogue, self.options.correlation
+        catalogue = self.simulator.catalogue
+        correlation = self.options.correlation
         behaviours = catalogue.behaviours
         appeal = catalogue.item_rates[:, behaviours.primary_index].logit()
         appeal = (appeal - appeal.mean()) / appeal.std().clamp_min(1e-6)

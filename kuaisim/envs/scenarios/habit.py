@@ -34,14 +34,15 @@ class Habit(Scenario):
     options: Options
 
     def setup(self) -> None:
-        catalogue, options = self.simulator.catalogue, self.options
+        catalogue = self.simulator.catalogue
         behaviours = catalogue.behaviours
-        self._signals = torch.stack(
-            [*map(behaviours.weights, (options.occasional, options.regular))]
-        )
+        occasional = behaviours.weights(self.options.occasional)
+        regular = behaviours.weights(self.options.regular)
+        self._signals = torch.stack([occasional, regular])
         rewards = catalogue.dynamics_weights(self.settings.reward_weights) or behaviours.positives
         self._logged_reward = catalogue.base_rates @ catalogue.reward_weights(rewards)[0]
         lengths = self.simulator.histories.users.bincount(minlength=catalogue.n_users)
+        # A user with a long history starts as a regular, as if they had come back after one day.
         self._first_gaps = torch.where(lengths > lengths.median().clamp_max(HISTORY - 1), 1, 2)
 
     def start(self, users: Tensor) -> State:

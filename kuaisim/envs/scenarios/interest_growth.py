@@ -35,7 +35,8 @@ class InterestGrowth(TopicScenario):
 
     def setup(self) -> None:
         super().setup()
-        rows, catalogue = self.simulator.histories, self.simulator.catalogue
+        rows = self.simulator.histories
+        catalogue = self.simulator.catalogue
         clicked = rows.select(rows.feedback[:, catalogue.behaviours.primary_index].bool())
         topics = self.topics[clicked.items]
         self._is_new = torch.ones(catalogue.n_users, self.n_topics)
@@ -61,9 +62,8 @@ class InterestGrowth(TopicScenario):
         growth = state["growth"]
         rise = self._shifts(growth.lerp(torch.ones(()), 0.75), state) - self._shifts(growth, state)
         rise = self.options.strength * rise.index_select(1, self.topics)
-        return (
-            plan.values * (plan.clicks.logit(1e-6) + rise).sigmoid() / plan.clicks.clamp_min(1e-6)
-        )
+        grown_clicks = (plan.clicks.logit(1e-6) + rise).sigmoid()
+        return plan.values * grown_clicks / plan.clicks.clamp_min(1e-6)
 
     def _shifts(self, growth: Tensor, state: State) -> Tensor:
         options = self.options

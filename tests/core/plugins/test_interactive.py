@@ -31,7 +31,8 @@ class Mine(Scenario):
 @pytest.fixture
 def notebook(monkeypatch):
     def start(cell):
-        monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+        main = ModuleType("__main__")
+        monkeypatch.setitem(sys.modules, "__main__", main)
         exec(cell, vars(main))
         return main
 
@@ -83,7 +84,8 @@ def test_the_digest_follows_a_helper_of_any_kind(notebook, cell):
     ],
 )
 def test_the_digest_follows_every_form_of_import(notebook, tmp_path, monkeypatch, code, edited):
-    (package := tmp_path / "helpers").mkdir()
+    package = tmp_path / "helpers"
+    package.mkdir()
     for name in ("__init__", "costs"):
         (package / f"{name}.py").write_text("COST = 1")
     (tmp_path / "in_a_file.py").write_text(code)
@@ -124,7 +126,8 @@ def test_a_global_that_cannot_be_sent_gets_a_message(notebook):
 
 
 def test_a_library_outside_the_venv_is_not_part_of_a_plugins_source(tmp_path, monkeypatch):
-    (library := tmp_path / "other/site-packages/a_library.py").parent.mkdir(parents=True)
+    library = tmp_path / "other/site-packages/a_library.py"
+    library.parent.mkdir(parents=True)
     (tmp_path / "uses_a_library.py").write_text("import a_library")
     for folder in (tmp_path, library.parent):
         monkeypatch.syspath_prepend(folder)

@@ -57,7 +57,7 @@ def test_an_interest_grows_only_outside_a_users_habits(truth):
     growth = InterestGrowth(truth, common=1)
     state = growth.start(USERS)
     new, usual = (
-        of_topic(growth, it(state["is_new"][0, :-1])) for it in (torch.argmax, torch.argmin)
+        of_topic(growth, pick(state["is_new"][0, :-1])) for pick in (torch.argmax, torch.argmin)
     )
     shifts = []
     for _ in range(4):

@@ -43,7 +43,8 @@ def test_at_strength_zero_every_scenario_repeats_the_plain_env(simulator, task):
     def run(scenarios):
         return played(started(task, simulator, scenario=scenarios), 15)
 
-    assert are_equal(run({name: {"strength": 0} for name in ALL}), plain := run(None))
+    plain = run(None)
+    assert are_equal(run({name: {"strength": 0} for name in ALL}), plain)
     assert not are_equal(run(ALL), plain)
 
 
@@ -95,8 +96,8 @@ def test_a_scenarios_noise_is_its_own_and_the_same_for_every_policy(simulator):
         rows = kuaisim.evaluate(policy, simulator, "listwise", **settings).trajectories
         first = rows.query("request == 0 and position == 0").filter(like="scenario/")
         return {
-            name.removeprefix("scenario/"): torch.tensor(it.to_numpy())
-            for name, it in first.items()
+            name.removeprefix("scenario/"): torch.tensor(column.to_numpy())
+            for name, column in first.items()
         }
 
     alone, both = (
@@ -210,7 +211,7 @@ def test_every_way_to_write_a_choice_gives_the_same_settings(truth):
         Boredom,
         [Boredom(decay=0.7)],
     ]
-    first, *rest = (kuaisim.make("session", truth, users=1, scenario=it).settings for it in ways)
+    first, *rest = (kuaisim.make("session", truth, users=1, scenario=way).settings for way in ways)
     assert rest == [first] * len(rest)
     assert type(first).parse(first.model_dump()) == first
 
@@ -225,7 +226,9 @@ def test_a_built_in_scenario_uses_only_public_names(name):
     tree = ast.parse(
         Path(kuaisim.__file__).with_name("envs").joinpath(f"scenarios/{name}.py").read_text()
     )
-    imports = [it for it in ast.walk(tree) if isinstance(it, ast.ImportFrom)]
-    used = {alias.name for it in imports if it.module.startswith("kuaisim") for alias in it.names}
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    used = {
+        alias.name for node in imports if node.module.startswith("kuaisim") for alias in node.names
+    }
     assert used
     assert used <= {*extend.__all__}
