@@ -44,8 +44,9 @@ def test_held_out_users_are_exactly_those_that_training_never_meets(simulator, s
 def test_rllibs_env_keeps_to_the_training_users(simulator):
     from kuaisim.envs.adapters.rllib import CohortEnv
 
-    env = CohortEnv("session", {"simulator": simulator, "held_out_users": 0.5}).batched(seed=1)
-    met = {*simulator.user_ids[env.reset()[:, USER]]}
+    config = {"simulator": simulator, "held_out_users": 0.5, "observation": "ids"}
+    observations, _ = CohortEnv("session", config).reset(seed=1)
+    met = {simulator.user_ids[observation[USER]] for observation in observations.values()}
     assert not met & evaluated_on(simulator, 0, held_out_users=0.5)
 
 

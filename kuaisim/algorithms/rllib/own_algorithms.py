@@ -118,7 +118,7 @@ class RLlibAlgorithm:
             "simulator": spec.simulator,
             "users": spec.settings.users,
             "seed": seed,
-            "live": spec.plugins,
+            "plugins": spec.plugins,
         }
         config.environment(task_named(spec.task).env_id, env_config={**cohort, **spec.env})
         self.acting = spec.build().for_acting()

@@ -28,7 +28,7 @@ def plugins_in(value: object, key: str = "") -> dict[str, str]:
         return {key: value} if _names_a_plugin(value) else {}
     if isinstance(value, list | tuple):
         value = dict(enumerate(value))
-    found = {}
+    found: dict[str, str] = {}
     if isinstance(value, Mapping):
         for name, part in value.items():
             found |= plugins_in(part, f"{key}.{name}" if key else str(name))

@@ -11,7 +11,6 @@ from ray.tune.registry import register_env
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.adapters.numpy import NumpyAdapter, step_info
-from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import TASKS
 
 ByAgent = dict[Any, Any]
@@ -29,7 +28,7 @@ class CohortEnv(MultiAgentEnv):
     def __init__(self, task: str, config: Mapping[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         settings = {"simulator": None, "users": 64, **config}
-        plugins = settings.pop("live", None)
+        plugins = settings.pop("plugins", None)
         if plugins is not None:  # The `SentPlugins` of kuaisim's own trials.
             plugins.install()
         # RLlib checks each copy by resetting it with seed 42. If that alone chose the users,
@@ -47,18 +46,6 @@ class CohortEnv(MultiAgentEnv):
         self.agents = self._active_agents = list(self.possible_agents)
         self.observation_spaces = dict.fromkeys(self.agents, self._adapter.observation_space)
         self.action_spaces = dict.fromkeys(self.agents, self._adapter.action_space)
-
-    def batched(self, seed: int) -> TaskEnv:
-        """Return the same task as a batched env with autoreset, for `ColumnarRunner` to step."""
-        env = self._adapter.env
-        return type(env)(
-            env.simulator,
-            env.settings,
-            users=env.users,
-            seed=seed,
-            action=env.actions.kind,
-            autoreset=True,
-        )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
