@@ -21,7 +21,6 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.reloading import replaced
 from kuaisim.core.plugins.user_modules import find, is_users, module_digest
 
-InteractivePlugins = Any
 PREFIX = "__main__:"
 _CACHED_FUNCTION: Any = type(cache(len))
 _BOOKKEEPING = {"_abc_impl", "model_config", "__annotate__", "__annotate_func__"}
