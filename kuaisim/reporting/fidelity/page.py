@@ -351,7 +351,7 @@ def _sessions_and_returns(evidence: Evidence) -> Iterator[Entry]:
     charts = []
     if evidence.logged_lengths is not None:
         if evidence.report.partial:
-            yield PageOnly(PARTIAL_LOG)
+            yield PARTIAL_LOG
         yield (
             f"A logged session has {mean_length(evidence.logged_lengths):.1f} items on average. In "
             "the session task, with items drawn from the log, one has "
