@@ -16,7 +16,7 @@ from tests.platform.helpers import REWARD, ProgressReporter
 @pytest.mark.learning
 @pytest.mark.parametrize("name", RLLIB_ALGORITHMS)
 def test_it_learns_and_its_export_repeats_its_score(shared_ray, simulator_folder, tmp_path, name):
-    values = {"name": "stock", "task": "session", "algorithms": {"it": {"algorithm": name}}}
+    values = {"name": "rllib", "task": "session", "algorithms": {"it": {"algorithm": name}}}
     values |= {"simulator": str(simulator_folder), "storage": str(tmp_path), "user_steps": 12_000}
     values |= {"evaluation": {"users": 256}, "resources": {"checkpoint_seconds": 0}}
     report = run_experiment(Experiment.parse(values), ProgressReporter())
