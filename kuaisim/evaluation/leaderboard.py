@@ -7,7 +7,9 @@ sampling those users. Each interval here therefore covers both the seeds and the
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,6 +48,11 @@ class Score:
     notes: Sequence[str] = ()
     """The evaluation's warnings, which change what its numbers mean."""
 
+    @cached_property
+    def episodes(self) -> dict[str, NDArray[np.float64]]:
+        """Each metric's value in each episode. It is computed once, for all the comparisons."""
+        return per_episode(self.per_user)
+
 
 Scores = Mapping[int, Score]
 """One label's scores, by seed."""
@@ -59,8 +66,8 @@ class TierResult:
     gap_closed: float | None
     """The metric, from 0 at `random` to 1 at `planner`, or else at `myopic_oracle`."""
     vs_leader: Estimate | None
-    """The paired difference from the leader (the best row but the oracles), which has None."""
-    real: bool | None
+    """The paired difference from the leader (the best row but the oracles). The leader has None."""
+    significant: bool | None
     """Whether the difference from the baseline, or without one from the leader, is significant."""
     baseline: str | None = None
     """The label that the user chose to compare every row with."""
@@ -69,6 +76,11 @@ class TierResult:
     """The two-sided p-value of the difference from the baseline."""
     p_holm: float | None = None
     """That p-value, corrected for the number of rows that are compared with the baseline."""
+
+    def as_json(self) -> dict[str, Any]:
+        """In JSON and CSV, the key of `significant` is `real`."""
+        values = asdict(self)
+        return {("real" if key == "significant" else key): values[key] for key in values}
 
 
 @dataclass(frozen=True)
@@ -84,31 +96,63 @@ class LeaderboardRow:
     """Whether it learned from stored requests, and took no step in the simulator."""
     notes: list[str]
     """The warnings of its evaluations."""
+    own_tier: str
+    """The tier of the task's primary metric, which sets the order of the rows."""
+    lift: dict[str, Metrics] = field(default_factory=dict)
+    """The paired difference from each of the task's baselines. Only `run` and `sweep` add it."""
+    env_point: dict[str, Any] = field(default_factory=dict)
+    """The row's point in the experiment's grid of env settings, if `run` was given a grid."""
+
+    @property
+    def gap_closed(self) -> float | None:
+        return self.tiers[self.own_tier].gap_closed
+
+    @property
+    def env_cell(self) -> dict[str, Any]:
+        return self.env_point
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the keys that a row has in the JSON of every command."""
+        return {
+            "label": self.label,
+            "algorithm": self.algorithm,
+            "seeds": self.seeds,
+            "metrics": self.metrics,
+            "tiers": {tier: result.as_json() for tier, result in self.tiers.items()},
+            "offline": self.offline,
+            "notes": self.notes,
+        }
 
 
 def standings(
-    task: str, rows: Mapping[str, Scores], baseline: str | None = None
+    task: str, by_label: Mapping[str, Scores], baseline: str | None = None
 ) -> list[LeaderboardRow]:
     """Rank the labels on each tier that the task has. The task's own tier sets the order."""
-    table = []
-    for label, scores in rows.items():
+    own_tier = TASKS[task].tier
+    rows = []
+    for label, scores in by_label.items():
         runs = list(scores.values())
-        metrics = over_seeds([score.metrics for score in runs])
-        notes = list(dict.fromkeys(note for score in runs for note in score.notes))
-        first = runs[0]
-        table.append(
-            LeaderboardRow(label, first.algorithm, len(runs), metrics, {}, first.offline, notes)
+        row = LeaderboardRow(
+            label=label,
+            algorithm=runs[0].algorithm,
+            seeds=len(runs),
+            metrics=over_seeds([score.metrics for score in runs]),
+            tiers={},
+            offline=runs[0].offline,
+            notes=list(dict.fromkeys(note for score in runs for note in score.notes)),
+            own_tier=own_tier,
         )
+        rows.append(row)
     for tier, env_type in TIERS.items():
-        if env_type.primary_metric in table[0].metrics:
-            _rank_tier(table, rows, tier)
-            if baseline is not None and baseline in rows:
-                _compare_tier(table, rows, tier, baseline)
-    return sorted(table, key=lambda row: row.tiers[TASKS[task].tier].rank)
+        if env_type.primary_metric in rows[0].metrics:
+            _add_ranks(rows, by_label, tier)
+            if baseline is not None and baseline in by_label:
+                _add_baseline_tests(rows, by_label, tier, baseline)
+    return sorted(rows, key=lambda row: row.tiers[own_tier].rank)
 
 
 def row_notes(rows: Sequence[LeaderboardRow]) -> list[str]:
-    """Say each of the rows' notes once. One that is not about the whole env names its rows."""
+    """List each of the rows' notes once. A note that only some rows have names those rows."""
     labels = defaultdict(list)
     for row in rows:
         for note in row.notes:
@@ -120,17 +164,18 @@ def row_notes(rows: Sequence[LeaderboardRow]) -> list[str]:
     ]
 
 
-def with_references(
-    rows: Mapping[str, Scores], heuristics: Mapping[str, Score]
+def with_baselines(
+    by_label: Mapping[str, Scores], baselines: Mapping[str, Score]
 ) -> dict[str, Scores]:
-    """Add a row for each heuristic baseline that the experiment did not list."""
-    listed = {score.algorithm for scores in rows.values() for score in scores.values()}
-    added = {
-        f"{name} (reference)" if name in rows else name: {0: score}
-        for name, score in heuristics.items()
-        if name not in listed
-    }
-    return {**rows, **added}
+    """Add each of the task's baselines that the experiment did not list."""
+    listed = {score.algorithm for scores in by_label.values() for score in scores.values()}
+    combined = dict(by_label)
+    for name, score in baselines.items():
+        if name not in listed:
+            # The experiment may use the baseline's name as the label of another algorithm.
+            label = f"{name} (reference)" if name in by_label else name
+            combined[label] = {0: score}
+    return combined
 
 
 def over_seeds(runs: Sequence[Metrics]) -> Metrics:
@@ -142,15 +187,15 @@ def over_seeds(runs: Sequence[Metrics]) -> Metrics:
 
 def difference(ours: Scores, theirs: Scores, metric: str) -> tuple[Estimate, float | None]:
     """Return our mean minus theirs, and the p-value that agrees with its interval."""
-    mean, samples = _paired(_episodes(ours), _episodes(theirs), metric)
+    mean, samples = _paired(ours, theirs, metric)
     return interval_around(mean, samples), p_value(mean, samples)
 
 
 def differences(ours: Scores, theirs: Scores) -> Metrics:
     """Return the `difference` in every metric that has a value for each episode."""
-    first, second = _episodes(ours), _episodes(theirs)
-    shared = (name for name in first[min(first)] if name in second[min(second)])
-    return {name: interval_around(*_paired(first, second, name)) for name in shared}
+    their_metrics = theirs[min(theirs)].episodes
+    shared = [name for name in ours[min(ours)].episodes if name in their_metrics]
+    return {name: interval_around(*_paired(ours, theirs, name)) for name in shared}
 
 
 def gap_closed(task: type[TaskEnv], value: float, floor: float, ceiling: float) -> float | None:
@@ -159,25 +204,14 @@ def gap_closed(task: type[TaskEnv], value: float, floor: float, ceiling: float) 
     return (value - floor) / (ceiling - floor) if has_gap else None
 
 
-_Episodes = Mapping[int, Mapping[str, NDArray[np.float64]]]
-"""Each seed's value of each metric in each episode."""
-
-
-def _episodes(scores: Scores) -> _Episodes:
-    return {seed: per_episode(score.per_user) for seed, score in scores.items()}
-
-
-def _paired(
-    ours: _Episodes, theirs: _Episodes, metric: str
-) -> tuple[float, list[NDArray[np.float64]]]:
+def _paired(ours: Scores, theirs: Scores, metric: str) -> tuple[float, list[NDArray[np.float64]]]:
     """Return the mean difference, and the samples of users and of seeds that give its error.
 
     Equal seeds are paired, since they were trained on the same users. Unequal seeds are two
     unpaired samples.
     """
-    first, second = (
-        np.array([side[seed][metric] for seed in sorted(side)]) for side in (ours, theirs)
-    )
+    first = np.array([ours[seed].episodes[metric] for seed in sorted(ours)])
+    second = np.array([theirs[seed].episodes[metric] for seed in sorted(theirs)])
     by_user = first.mean(0) - second.mean(0)
     is_paired = ours.keys() == theirs.keys()
     by_seed = [(first - second).mean(1)] if is_paired else [first.mean(1), second.mean(1)]
@@ -194,32 +228,43 @@ def _over_seeds(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(mean=mean, low=mean - half, high=mean + half)
 
 
-def _rank_tier(table: list[LeaderboardRow], rows: Mapping[str, Scores], tier: str) -> None:
+def _add_ranks(rows: list[LeaderboardRow], by_label: Mapping[str, Scores], tier: str) -> None:
+    """Give each row its result on this tier, compared with the tier's leader."""
     env_type = TIERS[tier]
-    metric, sign = env_type.primary_metric, 1 if env_type.lower_is_better else -1
-    ranked = sorted(table, key=lambda row: sign * row.metrics[metric]["mean"])
-    leader = min(ranked, key=lambda row: row.algorithm in ORACLES)
-    means = {row.algorithm: row.metrics[metric]["mean"] for row in table}
+    metric = env_type.primary_metric
+    higher_is_better = not env_type.lower_is_better
+    ranked = sorted(rows, key=lambda row: row.metrics[metric]["mean"], reverse=higher_is_better)
+    leader = next((row for row in ranked if row.algorithm not in ORACLES), ranked[0])
+    means = {row.algorithm: row.metrics[metric]["mean"] for row in rows}
     ends = [means[name] for name in gap_ends(means) or ()]
     for rank, row in enumerate(ranked, 1):
         closed = gap_closed(env_type, row.metrics[metric]["mean"], *ends) if ends else None
-        ours, theirs = rows[row.label], rows[leader.label]
-        behind = None if row is leader else difference(ours, theirs, metric)[0]
-        significant = None if behind is None else is_significant(behind)
-        row.tiers[tier] = TierResult(rank, closed, behind, significant)
+        if row is leader:
+            row.tiers[tier] = TierResult(rank, closed, vs_leader=None, significant=None)
+        else:
+            behind, _ = difference(by_label[row.label], by_label[leader.label], metric)
+            row.tiers[tier] = TierResult(rank, closed, behind, is_significant(behind))
 
 
-def _compare_tier(
-    table: list[LeaderboardRow], rows: Mapping[str, Scores], tier: str, baseline: str
+def _add_baseline_tests(
+    rows: list[LeaderboardRow], by_label: Mapping[str, Scores], tier: str, baseline: str
 ) -> None:
+    """Test each row against the baseline's. That test then decides what is significant."""
     metric = TIERS[tier].primary_metric
-    others = (label for label in rows if label != baseline)
-    tests = {label: difference(rows[label], rows[baseline], metric) for label in others}
+    others = [label for label in by_label if label != baseline]
+    tests = {label: difference(by_label[label], by_label[baseline], metric) for label in others}
     corrected = dict(zip(tests, holm([p for _, p in tests.values()]), strict=True))
-    for row in table:
-        result = replace(row.tiers[tier], baseline=baseline, real=None)
-        if row.label != baseline:
-            (estimate, p), p_holm = tests[row.label], corrected[row.label]
-            real = p_holm is not None and p_holm < LEVEL
-            result = replace(result, real=real, vs_baseline=estimate, p_value=p, p_holm=p_holm)
-        row.tiers[tier] = result
+    for row in rows:
+        if row.label == baseline:
+            row.tiers[tier] = replace(row.tiers[tier], baseline=baseline, significant=None)
+            continue
+        estimate, p = tests[row.label]
+        p_holm = corrected[row.label]
+        row.tiers[tier] = replace(
+            row.tiers[tier],
+            baseline=baseline,
+            significant=p_holm is not None and p_holm < LEVEL,
+            vs_baseline=estimate,
+            p_value=p,
+            p_holm=p_holm,
+        )

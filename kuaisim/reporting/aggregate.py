@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kuaisim.core.statistics import Estimate, interval_around, linearised
-from kuaisim.envs.metrics import per_episode
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import Scores
-from kuaisim.reporting.grouping import Board, grouped
+from kuaisim.reporting.current_runs import grouped
+from kuaisim.reporting.grouping import Leaderboard
 
 
 @dataclass(frozen=True)
@@ -20,45 +20,50 @@ class Aggregate:
     task: str
     label: str
     gap_closed: dict[str, float | None]
-    """The label's result on each board, or None if it was not run there."""
+    """The label's result on each leaderboard, or None if it was not run there."""
     score: Estimate | None
     """Their mean, or None if one is missing. The interval is over the seeds and the users."""
 
 
-def aggregates(boards: Sequence[Board]) -> Iterator[list[Aggregate]]:
-    """Yield the rows, best first, of each task that has a planner on several boards."""
+def aggregates(leaderboards: Sequence[Leaderboard]) -> Iterator[list[Aggregate]]:
+    """Yield the rows, best first, of each task that has a planner on several leaderboards."""
     by_task = defaultdict(list)
-    for board in _latest_evaluations(boards):
-        rows = {row.algorithm: row for row in board.rows if row.label not in board.earlier}
-        if "planner" in rows and rows["planner"].tiers[TASKS[board.task].tier].gap_closed:
-            by_task[board.task, board.preset].append(board)
+    for leaderboard in _latest_evaluations(leaderboards):
+        by_algorithm = {row.algorithm: row for row in leaderboard.current_rows}
+        if "planner" in by_algorithm and by_algorithm["planner"].gap_closed:
+            by_task[leaderboard.task, leaderboard.preset].append(leaderboard)
     for (task, _), group in by_task.items():
         if len(group) > 1:
-            labels = {row.label for it in group for row in it.rows if row.label not in it.earlier}
-            found = [_aggregate(task, label, group) for label in sorted(labels)]
-            yield sorted(found, key=lambda it: -it.score["mean"] if it.score else np.inf)
+            labels = {row.label for leaderboard in group for row in leaderboard.current_rows}
+            rows = [_aggregate(task, label, group) for label in sorted(labels)]
+            yield sorted(rows, key=lambda row: -row.score["mean"] if row.score else np.inf)
 
 
-def _latest_evaluations(boards: Sequence[Board]) -> list[Board]:
-    """Of boards that differ only in how they were evaluated, keep the one that was last run."""
+def _latest_evaluations(leaderboards: Sequence[Leaderboard]) -> list[Leaderboard]:
+    """Of leaderboards that differ only in how they were evaluated, keep the one last run."""
 
-    def setting(board: Board) -> dict[str, str]:
-        return {key: it for key, it in board.conditions.items() if "evaluation." not in key}
+    def setting(leaderboard: Leaderboard) -> dict[str, str]:
+        return {
+            key: text for key, text in leaderboard.conditions.items() if "evaluation." not in key
+        }
 
-    def requested_at(board: Board) -> str:
-        return max(run.requested_at for runs in board.runs.values() for run in runs)
+    def requested_at(leaderboard: Leaderboard) -> str:
+        return max(run.requested_at for runs in leaderboard.runs.values() for run in runs)
 
-    return [max(reversed(same), key=requested_at) for same in grouped(boards, setting)]
+    return [max(reversed(same), key=requested_at) for same in grouped(leaderboards, setting)]
 
 
-def _aggregate(task: str, label: str, boards: Sequence[Board]) -> Aggregate:
-    found = {board.name: _gap_closed(board, label) for board in boards if label in board.scores}
-    means: dict[str, float | None] = {board.name: None for board in boards}
-    means |= {name: float(np.mean([*gap.by_seed.values()])) for name, gap in found.items()}
-    if len(found) < len(boards):
+def _aggregate(task: str, label: str, leaderboards: Sequence[Leaderboard]) -> Aggregate:
+    gaps = []
+    means: dict[str, float | None] = {leaderboard.name: None for leaderboard in leaderboards}
+    for leaderboard in leaderboards:
+        if label in leaderboard.scores:
+            gaps.append(_gap_closed(leaderboard, label))
+            means[leaderboard.name] = float(np.mean(list(gaps[-1].by_seed.values())))
+    if len(gaps) < len(leaderboards):
         return Aggregate(task, label, means, None)
-    gaps = list(found.values())
-    # Boards may share their users and seeds, so errors are added episode by episode, seed by seed.
+    # The leaderboards may share their users and seeds, so their errors are not independent.
+    # They are therefore added episode by episode, and seed by seed.
     longest = max(len(gap.errors) for gap in gaps)
     by_user = np.zeros(longest)
     for gap in gaps:
@@ -78,15 +83,18 @@ class _Gap(NamedTuple):
     """A value for each episode. Their mean has the error that sampling the users gives."""
 
 
-def _gap_closed(board: Board, label: str) -> _Gap:
-    metric = TASKS[board.task].primary_metric
+def _gap_closed(leaderboard: Leaderboard, label: str) -> _Gap:
+    metric = TASKS[leaderboard.task].primary_metric
 
     def episodes(scores: Scores) -> NDArray[np.float64]:
-        return np.array([per_episode(score.per_user)[metric] for score in scores.values()])
+        return np.array([score.episodes[metric] for score in scores.values()])
 
-    by_algorithm = {row.algorithm: board.scores[row.label] for row in board.rows}
-    floor, ceiling = (episodes(by_algorithm[name]).mean(0) for name in ("random", "planner"))
-    gains, gap = episodes(board.scores[label]) - floor, ceiling - floor
-    by_seed = dict(zip(board.scores[label], (gains.mean(1) / gap.mean()).tolist(), strict=True))
+    by_algorithm = {row.algorithm: leaderboard.scores[row.label] for row in leaderboard.rows}
+    floor = episodes(by_algorithm["random"]).mean(0)
+    gap = episodes(by_algorithm["planner"]).mean(0) - floor
+    gains = episodes(leaderboard.scores[label]) - floor
+    by_seed = dict(
+        zip(leaderboard.scores[label], (gains.mean(1) / gap.mean()).tolist(), strict=True)
+    )
     values = linearised(gains.mean(0), gap)
     return _Gap(by_seed, values - values.mean())

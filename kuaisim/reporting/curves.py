@@ -1,4 +1,4 @@
-"""A board's learning curves and their bands, which the page and the figures both draw."""
+"""A leaderboard's learning curves and their bands, which the page and the figures both draw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from kuaisim.core.statistics import bootstrap_intervals
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
-from kuaisim.reporting.grouping import Board
+from kuaisim.reporting.columns import row_name
+from kuaisim.reporting.grouping import Leaderboard
 from kuaisim.reporting.options import BANDS, Band
-from kuaisim.reporting.tables import row_name
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,30 @@ class Curve:
 
 
 def curves(
-    reader: MlflowReader, board: Board, metric: str, band: Band, only: Sequence[str] | None = None
+    reader: MlflowReader,
+    leaderboard: Leaderboard,
+    metric: str,
+    band: Band,
+    only: Sequence[str] | None = None,
 ) -> list[Curve]:
     """Return each row's curve, best first. `only` keeps the rows with those labels."""
-    rows = [row for row in board.rows if not only or row.label in only]
-    every = [run for runs in board.runs.values() for run in runs]
-    learners = [run for row in rows for run in board.runs.get(row.label, []) if run.learns]
-    last = max(int(run.params["user_steps"]) for run in learners or every)
+    rows = [row for row in leaderboard.rows if not only or row.label in only]
+    all_runs = [run for runs in leaderboard.runs.values() for run in runs]
+    learners = [run for row in rows for run in leaderboard.runs.get(row.label, []) if run.learns]
+    last = max(int(run.params["user_steps"]) for run in learners or all_runs)
     found = []
     for row in rows:
-        name, runs = row_name(row.label, row.offline), board.runs.get(row.label, [])
+        name = row_name(row.label, row.offline)
+        runs = leaderboard.runs.get(row.label, [])
         if not runs or not runs[0].learns:
             found.append(Curve(name, [0, last], [row.metrics[metric]["mean"]] * 2, learns=False))
             continue
         table = pd.DataFrame([reader.curve(run, metric) for run in runs]).T.dropna().sort_index()
-        steps, means = table.index.tolist(), table.mean(axis=1).tolist()
+        means = table.mean(axis=1).tolist()
         edges = band_edges(table.to_numpy(), band) if len(runs) > 1 else None
-        found.append(Curve(name, steps, means, True, len(runs), edges))
+        found.append(
+            Curve(name, table.index.tolist(), means, learns=True, seeds=len(runs), band=edges)
+        )
     return found
 
 
@@ -63,7 +70,8 @@ def band_edges(values: NDArray[np.float64], band: Band) -> tuple[list[float], li
 
 def band_note(drawn: Sequence[Curve], band: Band) -> str:
     """Say how many seeds the curves have, and what their bands are."""
-    if not (seeds := [curve.seeds for curve in drawn if curve.learns]):
+    seeds = [curve.seeds for curve in drawn if curve.learns]
+    if not seeds:
         return "No row learns, so each line is level."
     if max(seeds) == 1:
         return "One seed, so there are no bands."

@@ -18,11 +18,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from kuaisim.envs.registry import TASKS
+from kuaisim.reporting.columns import LOWER_IS_BETTER, metric_named
 from kuaisim.reporting.curves import Curve, band_note, curves
 from kuaisim.reporting.grouping import Report
 from kuaisim.reporting.page import COLOURS
-from kuaisim.reporting.report_tables import metric_named
-from kuaisim.reporting.tables import LOWER_IS_BETTER, heading
+from kuaisim.reporting.tables import heading
 from kuaisim.reporting.titles import contrasts
 
 COLUMN_INCHES, PAGE_INCHES = 3.25, 6.75
@@ -30,7 +30,7 @@ _MOST_PANELS_IN_A_COLUMN = 3
 _NARROWEST_PANEL_INCHES = 2.2
 _CHARACTERS_PER_INCH = 17
 """About this many fit at 7 points. Longer titles and labels are wrapped."""
-_CURVE_COLOURS = [it for it in COLOURS if it not in ("#222222", "#888888")]
+_CURVE_COLOURS = [colour for colour in COLOURS if colour not in ("#222222", "#888888")]
 """Black and grey are kept for the rows that do not learn."""
 _MARKERS = "osD^vP*X<>hpd"
 _DASHES = (
@@ -44,7 +44,7 @@ _DASHES = (
 )
 _USUAL_DASHES = {"best_rate": 0, "random": 1, "myopic_oracle": 2, "popular": 3, "planner": 4}
 _USUAL_DASHES |= {"logging_policy": 5, "best_fixed": 6, "click_only": 0, "uniform": 3}
-"""A heuristic baseline looks the same in all of a paper's figures."""
+"""Each baseline's index in `_DASHES`, so that it looks the same in all of a paper's figures."""
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS")
 _STYLE: dict[Any, Any] = {
     # Publishers refuse the Type 3 fonts that matplotlib embeds by default. Type 42 is TrueType.
@@ -74,15 +74,23 @@ class Panel:
 
 
 def figure_file(report: Report, kind: str) -> bytes:
-    """Draw a panel for each board that has the chosen metric and rows."""
-    options, panels, runs = report.options, [], []
-    for board in report.boards:
-        metric = metric_named(options.metric or TASKS[board.task].primary_metric, board)
-        if metric and (drawn := curves(report.reader, board, metric, options.band, options.curves)):
-            panels.append(Panel(board.title, metric, drawn))
-            runs.append(next(iter(board.runs.values()))[0])
-    if titles := contrasts(runs):
-        panels = [replace(it, title=title) for it, title in zip(panels, titles, strict=True)]
+    """Draw a panel for each leaderboard that has the chosen metric and rows."""
+    options = report.options
+    panels = []
+    first_runs = []
+    for leaderboard in report.leaderboards:
+        metric = metric_named(
+            options.metric or TASKS[leaderboard.task].primary_metric, leaderboard.rows
+        )
+        if metric is None:
+            continue
+        drawn = curves(report.reader, leaderboard, metric, options.band, options.curves)
+        if drawn:
+            panels.append(Panel(leaderboard.title, metric, drawn))
+            first_runs.append(next(iter(leaderboard.runs.values()))[0])
+    titles = contrasts(first_runs)
+    if titles:
+        panels = [replace(panel, title=title) for panel, title in zip(panels, titles, strict=True)]
     note = band_note([curve for panel in panels for curve in panel.curves], options.band)
     return render(panels, note, kind, options.width, options.ylim)
 
@@ -94,7 +102,7 @@ def render(
     width: float | None = None,
     ylim: tuple[float, float] | None = None,
 ) -> bytes:
-    """The result does not depend on the user's matplotlib settings, and leaves them unchanged."""
+    """Return the figure's file. The user's matplotlib settings are neither used nor changed."""
     width = width or (COLUMN_INCHES if len(panels) <= _MOST_PANELS_IN_A_COLUMN else PAGE_INCHES)
     installed = {font.name for font in fontManager.ttflist}
     fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed), "sans-serif"]
@@ -112,8 +120,9 @@ def _figure(
 ) -> Figure:
     rows = math.ceil(len(panels) / max(1, width // _NARROWEST_PANEL_INCHES))
     across = math.ceil(len(panels) / rows)
-    figure, styles = Figure((width, 1), layout="constrained"), _styles(panels)
-    FigureCanvasAgg(figure)  # It measures the legend.
+    styles = _styles(panels)
+    figure = Figure((width, 1), layout="constrained")
+    FigureCanvasAgg(figure)  # The legend can be measured only on a canvas.
     title_lines = 0
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, across, place)
@@ -134,18 +143,19 @@ def _styles(panels: Sequence[Panel]) -> dict[str, dict[str, Any]]:
     learns = {curve.name: curve.learns for panel in panels for curve in panel.curves}
     styles: dict[str, dict[str, Any]] = {}
     # Sorting by name gives a row the same style in every figure of the same rows.
-    for index, name in enumerate(sorted(it for it in learns if learns[it])):
+    for index, name in enumerate(sorted(name for name in learns if learns[name])):
         colour = _CURVE_COLOURS[index % len(_CURVE_COLOURS)]
         marker = _MARKERS[index % len(_MARKERS)]
         styles[name] = {"color": colour, "marker": marker, "markersize": 3, "linewidth": 1.1}
     taken: set[int] = set()
     levels = (name for name in learns if not learns[name])
-    for name in sorted(levels, key=lambda it: (it not in _USUAL_DASHES, it)):
-        index = next(it for it in count(_USUAL_DASHES.get(name, 0)) if it not in taken)
+    for name in sorted(levels, key=lambda name: (name not in _USUAL_DASHES, name)):
+        index = next(index for index in count(_USUAL_DASHES.get(name, 0)) if index not in taken)
         taken.add(index)
-        grey, dashes = ("0.1", "0.55")[index % 2], _DASHES[index % len(_DASHES)]
+        grey = "0.55" if index % 2 else "0.1"
+        dashes = _DASHES[index % len(_DASHES)]
         styles[name] = {"color": grey, "dashes": dashes, "linewidth": 0.8, "zorder": 1.5}
-    return {name: styles[name] for name in sorted(learns, key=lambda it: not learns[it])}
+    return {name: styles[name] for name in sorted(learns, key=lambda name: not learns[name])}
 
 
 def _draw(axes: Axes, panel: Panel, styles: dict[str, dict[str, Any]]) -> None:
@@ -156,7 +166,9 @@ def _draw(axes: Axes, panel: Panel, styles: dict[str, dict[str, Any]]) -> None:
         every = 1 + len(curve.steps) // 10
         axes.plot(curve.steps, curve.means, markevery=every, **style)
     name = heading(panel.metric)
-    axes.set_ylabel(name[0].upper() + name[1:] + " ↓" * (panel.metric in LOWER_IS_BETTER))
+    if panel.metric in LOWER_IS_BETTER:
+        name += " ↓"
+    axes.set_ylabel(name[0].upper() + name[1:])
     axes.set_xlabel("User-steps")
     axes.margins(x=0.02)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
@@ -167,9 +179,13 @@ def _draw(axes: Axes, panel: Panel, styles: dict[str, dict[str, Any]]) -> None:
 def _legend(figure: Figure, styles: dict[str, dict[str, Any]], note: str) -> Legend:
     """Put a legend under the panels, in as many columns as fit."""
     width = figure.get_figwidth()
-    entries = [(Line2D([], [], **it), _wrapped(name, width - 0.9)) for name, it in styles.items()]
+    entries = [
+        (Line2D([], [], **style), _wrapped(name, width - 0.9)) for name, style in styles.items()
+    ]
     # Learners tend to have the long names, so they may fit in one column beside the baselines.
-    learners, blank = sum("marker" in it for it in styles.values()), (Line2D([], [], lw=0), "")
+    # Blank entries then fill the shorter of the two columns.
+    learners = sum("marker" in style for style in styles.values())
+    blank = (Line2D([], [], lw=0), "")
     padding = [blank] * abs(len(entries) - 2 * learners)
     place = learners if 2 * learners < len(entries) else len(entries)
     layouts = [(entries, columns) for columns in range(min(len(entries), 8), 1, -1)]

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
-from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.grouping import Report
 from kuaisim.reporting.report_tables import parts
@@ -20,13 +19,60 @@ _NAMES = ("board", "task", "preset", "label", "algorithm")
 def rows(report: Report) -> list[dict[str, Any]]:
     """Make the rows of `--json`. Each repeats the result of its task's tier at the top level."""
     return [
-        {"board": board.name, "task": board.task, "preset": board.preset}
-        | asdict(row)
-        | asdict(row.tiers[TASKS[board.task].tier])
-        | {"conditions": board.conditions, "current": row.label not in board.earlier}
-        for board in report.boards
-        for row in board.rows
+        {"board": leaderboard.name, "task": leaderboard.task, "preset": leaderboard.preset}
+        | row.as_json()
+        | row.tiers[row.own_tier].as_json()
+        | {"conditions": leaderboard.conditions, "current": row.label not in leaderboard.earlier}
+        for leaderboard in report.leaderboards
+        for row in leaderboard.rows
     ]
+
+
+def aggregate_rows(report: Report) -> list[dict[str, Any]]:
+    return [asdict(row) for table in aggregates(report.leaderboards) for row in table]
+
+
+def flat_rows(report: Report) -> list[dict[str, Any]]:
+    """Make a flat dict for each row, with every metric and its interval as numbers."""
+    flattened = []
+    for row in rows(report):
+        flat = {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
+        flat |= flat_estimates({"vs_leader": row["vs_leader"], **row["metrics"]})
+        flat["offline"] = row["offline"]
+        if report.options.baseline is not None:
+            flat["baseline"] = row["baseline"]
+            flat |= flat_estimates({"vs_baseline": row["vs_baseline"]})
+            flat |= {"p_value": row["p_value"], "p_holm": row["p_holm"]}
+        flattened.append(flat)
+    return flattened
+
+
+def flat_estimates(estimates: Mapping[str, Any]) -> dict[str, float | None]:
+    """Turn each estimate into three numbers: `name`, `name_low` and `name_high`."""
+    return {
+        name + suffix: estimate[end] if estimate else None
+        for name, estimate in estimates.items()
+        for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high"))
+    }
+
+
+def as_csv(report: Report) -> str:
+    lines = [
+        line | {key: _csv_text(line[key]) for key in (*_NAMES, "baseline") if line.get(key)}
+        for line in flat_rows(report)
+    ]
+    columns = dict.fromkeys(key for line in lines for key in line)
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return stream.getvalue()
+
+
+def _csv_text(text: str) -> str:
+    """Put a quote before a name that starts like a formula, or a spreadsheet would run it."""
+    text = " ".join(text.split())
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 def markdown(report: Report) -> str:
@@ -38,60 +84,14 @@ def markdown(report: Report) -> str:
         lines = [[text(value) for value in row] for row in (part.headers, *part.rows)]
         lines.insert(1, ["---", *["--:"] * (len(part.headers) - 1)])
         caption = f"**{text(part.caption)}**\n"
-        return "\n".join([caption, *(f"| {' | '.join(it)} |" for it in lines)])
+        return "\n".join([caption, *(f"| {' | '.join(line)} |" for line in lines)])
 
-    written = (table(it) if isinstance(it, Table) else text(it) for it in parts(report))
+    written = (table(part) if isinstance(part, Table) else text(part) for part in parts(report))
     return "\n\n".join(written) + "\n"
-
-
-def aggregate_rows(report: Report) -> list[dict[str, Any]]:
-    return [asdict(row) for table in aggregates(report.boards) for row in table]
-
-
-def flat_rows(report: Report) -> list[dict[str, Any]]:
-    """Make a flat dict for each row, with every metric and its interval as numbers."""
-    return [
-        {key: row[key] for key in (*_NAMES, "seeds", "rank", "gap_closed", "real")}
-        | flat_estimates({"vs_leader": row["vs_leader"], **row["metrics"]})
-        | {"offline": row["offline"]}
-        | (_flat_comparison(row) if report.options.baseline is not None else {})
-        for row in rows(report)
-    ]
-
-
-def _flat_comparison(row: Mapping[str, Any]) -> dict[str, Any]:
-    estimate = flat_estimates({"vs_baseline": row["vs_baseline"]})
-    return {"baseline": row["baseline"], **estimate} | {it: row[it] for it in ("p_value", "p_holm")}
-
-
-def flat_estimates(estimates: Mapping[str, Any]) -> dict[str, float | None]:
-    return {
-        name + suffix: estimate and estimate[end]
-        for name, estimate in estimates.items()
-        for end, suffix in (("mean", ""), ("low", "_low"), ("high", "_high"))
-    }
-
-
-def as_csv(report: Report) -> str:
-    lines = [
-        line | {key: _csv_text(line[key]) for key in (*_NAMES, "baseline") if line.get(key)}
-        for line in flat_rows(report)
-    ]
-    stream, columns = io.StringIO(), dict.fromkeys(key for line in lines for key in line)
-    writer = csv.DictWriter(stream, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(lines)
-    return stream.getvalue()
 
 
 def _backslashed(match: re.Match[str]) -> str:
     return "".join(f"\\{character}" for character in match[0])
-
-
-def _csv_text(text: str) -> str:
-    """A spreadsheet would run a value that starts like a formula."""
-    text = " ".join(text.split())
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
@@ -118,8 +118,8 @@ def document(content: Iterable[Table | str], label: str) -> str:
     """The first table gets `label`, and the later ones get `label-2`, `label-3` and so on."""
     labels = (label if number == 1 else f"{label}-{number}" for number in count(1))
     written = (
-        _table(it, next(labels)) if isinstance(it, Table) else f"% {' '.join(it.split())}"
-        for it in content
+        _table(part, next(labels)) if isinstance(part, Table) else f"% {' '.join(part.split())}"
+        for part in content
     )
     return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
 
@@ -127,7 +127,9 @@ def document(content: Iterable[Table | str], label: str) -> str:
 def _table(table: Table, label: str) -> str:
     lines = [[_text(header) for header in table.headers]]
     for row, (name, *values) in enumerate(table.rows):
-        numbers = (_number(it, (row, place) in table.best) for place, it in enumerate(values, 1))
+        numbers = (
+            _number(value, (row, place) in table.best) for place, value in enumerate(values, 1)
+        )
         lines.append([_text(name), *numbers])
     head, *body = (" & ".join(line) + r" \\" for line in lines)
     bold = "The best values are in bold, oracles aside." if table.best else ""

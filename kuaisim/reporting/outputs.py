@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.paths import Location
+from kuaisim.reporting.columns import NOT_METRICS, metric_named
 from kuaisim.reporting.formats import as_csv, latex, markdown
 from kuaisim.reporting.grouping import Report
 from kuaisim.reporting.options import FIGURE_OPTIONS, ReportOptions
 from kuaisim.reporting.report_page import html
-from kuaisim.reporting.report_tables import NOT_METRICS, metric_named, short
 
 TEXT_FORMATS: dict[str, Callable[[Report], str]] = {
     "html": html,
@@ -37,9 +37,9 @@ class Output:
 
 
 def outputs(paths: Sequence[str], options: ReportOptions, printed: str = "") -> list[Output]:
-    """Refuse an option that none of the files, nor the `printed` format, would use."""
+    """List the files to write. Refuse an option that neither they nor `printed` would use."""
     found = [_output(path) for path in paths]
-    kinds = {printed, *(it.kind for it in found)}
+    kinds = {printed, *(output.kind for output in found)}
     for name in FIGURE_OPTIONS:
         if getattr(options, name) is not None and kinds.isdisjoint(_FIGURES.values()):
             raise InputError(f"{name} applies to figures. Also write a .pdf, .svg or .png file.")
@@ -54,17 +54,25 @@ def outputs(paths: Sequence[str], options: ReportOptions, printed: str = "") -> 
 
 
 def check_names(report: Report) -> None:
-    """Refuse a metric, a column or a curve that no board has, before any file is written."""
-    options, boards = report.options, report.boards
-    metrics = dict.fromkeys(short(name) for board in boards for name in board.rows[0].metrics)
+    """Refuse a metric, a column or a curve that no leaderboard has, before writing any file."""
+    options = report.options
+    leaderboards = report.leaderboards
+    full_names = (name for leaderboard in leaderboards for name in leaderboard.rows[0].metrics)
+    metrics = dict.fromkeys(name.partition("/")[2] for name in full_names)
     for name in options.columns or ():
-        if name not in NOT_METRICS and not any(metric_named(name, it) for it in boards):
+        if name not in NOT_METRICS and not any(
+            metric_named(name, leaderboard.rows) for leaderboard in leaderboards
+        ):
             raise unknown("column", name, [*NOT_METRICS, *metrics])
     if options.metric is not None:
-        boards = [it for it in boards if metric_named(options.metric, it)]
-        if not boards:
+        leaderboards = [
+            leaderboard
+            for leaderboard in leaderboards
+            if metric_named(options.metric, leaderboard.rows)
+        ]
+        if not leaderboards:
             raise unknown("metric", options.metric, metrics)
-    labels = dict.fromkeys(row.label for board in boards for row in board.rows)
+    labels = dict.fromkeys(row.label for leaderboard in leaderboards for row in leaderboard.rows)
     for label in options.curves or ():
         if label not in labels:
             raise unknown("curve", label, labels)
@@ -73,6 +81,7 @@ def check_names(report: Report) -> None:
 def _output(path: str) -> Output:
     file = Location.of(path)
     file.check_persistent("Give --out an absolute path or a URI.")
-    if (suffix := Path(file.path).suffix.lower()) not in _BY_SUFFIX:
+    suffix = Path(file.path).suffix.lower()
+    if suffix not in _BY_SUFFIX:
         raise InputError(f"{path} names no format. End it with one of {', '.join(_BY_SUFFIX)}.")
     return Output(file, _BY_SUFFIX[suffix])

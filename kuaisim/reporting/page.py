@@ -36,12 +36,13 @@ class Series:
             outline = {"x": x + x[::-1], "y": [*low, *reversed(high)], "mode": "none"}
             yield outline | {"fill": "toself", "fillcolor": f"{colour}26", "hoverinfo": "skip"}
         line = {"color": colour, "width": 1.8}
-        yield {"name": _escaped(self.name), "x": x, "y": list(self.y)} | {
+        styles: dict[str, dict[str, Any]] = {
             "line": {"mode": "lines+markers", "line": line, "marker": {"size": 4}},
             "dashes": {"mode": "lines", "line": line | {"dash": "dash", "width": 1.2}},
             "points": {"mode": "markers", "marker": {"color": colour, "size": 9, "opacity": 0.85}},
             "bars": {"type": "bar", "marker": {"color": colour}},
-        }[self.style]
+        }
+        yield {"name": _escaped(self.name), "x": x, "y": list(self.y), **styles[self.style]}
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import pandas as pd
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import TIERS
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
+from kuaisim.reporting.columns import row_name
 from kuaisim.reporting.curves import Curve, band_note, curves
-from kuaisim.reporting.grouping import Board, Report
+from kuaisim.reporting.grouping import Leaderboard, Report
 from kuaisim.reporting.page import (
     LOG_AXIS,
     Bullets,
@@ -25,10 +26,12 @@ from kuaisim.reporting.page import (
 from kuaisim.reporting.report_tables import (
     across_scenarios,
     explanations,
-    leaderboards,
+    leaderboard_tables,
     side_by_side,
 )
-from kuaisim.reporting.tables import DIVERSITY, heading, row_name
+from kuaisim.reporting.tables import heading
+
+_DIVERSITY = ("request/coverage", "request/ild")
 
 
 def html(report: Report) -> str:
@@ -40,16 +43,21 @@ def _parts(report: Report) -> Iterator[Part]:
     yield Bullets([*report.notes, *explanations(report), zoom])
     yield from across_scenarios(report)
     yield from side_by_side(report)
-    for board in report.boards:
-        yield Heading(board.title)
-        conditions = (f"{key}={it}" for key, it in sorted(board.conditions.items()) if it != "None")
+    for leaderboard in report.leaderboards:
+        yield Heading(leaderboard.title)
+        conditions = (
+            f"{key}={text}"
+            for key, text in sorted(leaderboard.conditions.items())
+            if text != "None"
+        )
         yield Details("Every setting and checksum", ", ".join(conditions))
-        for table in leaderboards(board, report.options.columns):
-            yield replace(table, caption=table.caption.removeprefix(board.title).lstrip(": "))
-        yield from _learning_curves(report, board)
-        yield Charts(list(_trade_offs(board)), columns=2)
+        for table in leaderboard_tables(leaderboard, report.options.columns):
+            yield replace(table, caption=table.caption.removeprefix(leaderboard.title).lstrip(": "))
+        yield from _learning_curves(report, leaderboard)
+        yield Charts(list(_trade_offs(leaderboard)), columns=2)
     for trials in report.searches:
-        if charts := list(_setting_effects(trials)):
+        charts = list(_setting_effects(trials))
+        if charts:
             yield Heading(f"{trials[0].experiment}: the search of {trials[0].row_label}")
             yield (
                 "Each point is a trial's last score on the search's evaluation users. The other "
@@ -58,40 +66,44 @@ def _parts(report: Report) -> Iterator[Part]:
             yield Charts(charts, columns=min(4, max(2, len(charts))))
 
 
-def _learning_curves(report: Report, board: Board) -> Iterator[Part]:
-    metrics, band = (
-        [TIERS[tier].primary_metric for tier in board.rows[0].tiers],
-        report.options.band,
-    )
-    drawn = {metric: curves(report.reader, board, metric, band) for metric in metrics}
+def _learning_curves(report: Report, leaderboard: Leaderboard) -> Iterator[Part]:
+    metrics = [TIERS[tier].primary_metric for tier in leaderboard.rows[0].tiers]
+    band = report.options.band
+    drawn = {metric: curves(report.reader, leaderboard, metric, band) for metric in metrics}
     yield f"Learning curves. {band_note(drawn[metrics[0]], band)}"
-    charts = [_chart(metric, drawn[metric]) for metric in metrics]
-    yield Charts([it for chart in charts for it in (chart, _close_up(chart))], 2, height_px=400)
+    charts = []
+    for metric in metrics:
+        chart = _chart(metric, drawn[metric])
+        charts += [chart, _close_up(chart)]
+    yield Charts(charts, columns=2, height_px=400)
 
 
 def _chart(metric: str, drawn: list[Curve]) -> Chart:
     series = [
-        Series(it.name, it.steps, it.means, "line" if it.learns else "dashes", it.band)
-        for it in drawn
+        Series(
+            curve.name, curve.steps, curve.means, "line" if curve.learns else "dashes", curve.band
+        )
+        for curve in drawn
     ]
     return Chart(heading(metric), "user-steps", heading(metric), series)
 
 
 def _close_up(chart: Chart) -> Chart:
-    """Zoom in past the first point, since learners differ by far less than they improve."""
+    """Leave the untrained first point off the axis, or the learners' curves would overlap."""
     learned = [value for line in chart.series if line.style == "line" for value in line.y[1:]]
     best = chart.series[0].y[-1]
     return replace(chart, title=f"{chart.y}, close up", y_axis=axis_range([*learned, best]))
 
 
-def _trade_offs(board: Board) -> Iterator[Chart]:
-    reward = TASKS[board.task].primary_metric
-    rows = {row_name(row.label, row.offline): row.metrics for row in board.rows}
-    for metric in DIVERSITY:
-        if metric in board.rows[0].metrics:
+def _trade_offs(leaderboard: Leaderboard) -> Iterator[Chart]:
+    """Plot each row's primary metric against each measure of its slates' diversity."""
+    reward = TASKS[leaderboard.task].primary_metric
+    rows = {row_name(row.label, row.offline): row.metrics for row in leaderboard.rows}
+    for metric in _DIVERSITY:
+        if metric in leaderboard.rows[0].metrics:
             series = [
-                Series(name, [it[metric]["mean"]], [it[reward]["mean"]], "points")
-                for name, it in rows.items()
+                Series(name, [metrics[metric]["mean"]], [metrics[reward]["mean"]], "points")
+                for name, metrics in rows.items()
             ]
             x, y = heading(metric), heading(reward)
             axis = LOG_AXIS if metric == "request/coverage" else {}
@@ -99,6 +111,7 @@ def _trade_offs(board: Board) -> Iterator[Chart]:
 
 
 def _setting_effects(trials: list[LoggedRun]) -> Iterator[Chart]:
+    """Plot the trials' scores against each setting that varies among them."""
     metric = TASKS[trials[0].params["task"]].primary_metric
     # A trial that failed, or was cut off before it learned, has only the score of its first point.
     scored = [run for run in trials if metric in run.latest and _has_trained(run)]

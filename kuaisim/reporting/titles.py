@@ -1,4 +1,4 @@
-"""Says in words how a board's settings differ from the defaults."""
+"""Names a leaderboard: by how it differs from the defaults, or from the report's other ones."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -36,24 +36,83 @@ _SAID_ELSEWHERE = ("preset", "scenario", *_RULES, *_MAPPINGS)
 
 def title(run: LoggedRun) -> str:
     """An example is "ML-1M, session task, with the boredom scenario and slates of 4 items"."""
-    simulator, task, *changes = phrases(run)
+    simulator, task, *changes = _phrases(run)
+    if not changes:
+        return f"{simulator}, {task}"
     if len(changes) > 1:
         changes[-2:] = [" and ".join(changes[-2:])]
-    return f"{simulator}, {task}" + f", with {', '.join(changes)}" * bool(changes)
-
-
-def phrases(run: LoggedRun) -> list[str]:
-    """The simulator, the task, and then each difference from the defaults."""
-    changes = [*_simulator(run), *_env(run), *_evaluation(run)]
-    return [run.tags["simulator"], f"{run.params['task']} task", *changes]
+    return f"{simulator}, {task}, with {', '.join(changes)}"
 
 
 def contrasts(runs: Sequence[LoggedRun]) -> list[str] | None:
-    """Say only what sets each run's board apart, or return None if these words cannot."""
-    every = [phrases(run) for run in runs]
-    shared = set(every[0]).intersection(*every)
-    texts = [", ".join(it for it in own if it not in shared) or "base case" for own in every]
-    return texts if len(set(texts)) == len(texts) else None
+    """Title each run's leaderboard by only what sets it apart. Return None if two would tie."""
+    by_run = [_phrases(run) for run in runs]
+    shared = set(by_run[0]).intersection(*by_run)
+    titles = []
+    for phrases in by_run:
+        own = [phrase for phrase in phrases if phrase not in shared]
+        titles.append(", ".join(own) or "base case")
+    return titles if len(set(titles)) == len(titles) else None
+
+
+def leaderboard_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
+    """Join the simulator's name and the settings that set the run's leaderboard apart.
+
+    `first_runs` has one run of each leaderboard in the report. Only those of the same task,
+    simulator and preset could be confused with this one, and they are its peers.
+    """
+    peers = [other for other in first_runs if _family(other) == _family(run)]
+    words = [run.tags["simulator"]]
+    if run.params["env.preset"] == "paper":
+        words.append("(paper preset)")
+    if run.tags.get(FIT_TAG):
+        words.append(run.tags[FIT_TAG])
+    if run.scenarios:
+        words.append(f"with {' and '.join(run.scenarios)}")
+    # A scenario's options matter only beside peers that have the same scenarios.
+    same_scenarios = [peer for peer in peers if peer.scenarios == run.scenarios]
+    for key, value in _differences(run, peers).items():
+        if "env.scenario" not in key or _differs(key, value, same_scenarios):
+            words.append(f"{key}={value}")
+    return " ".join(words)
+
+
+def _differences(run: LoggedRun, peers: Sequence[LoggedRun]) -> dict[str, str]:
+    """Return the run's conditions that a peer does not share, with the digests shortened."""
+    conditions = _model_and_conditions(run)
+    found = {key: value for key, value in conditions.items() if _differs(key, value, peers)}
+    if run.tags.get(FIT_TAG):  # The point on the grid of fits names the model, if that varies.
+        found.pop("model", None)
+    checksum = found.pop("simulator_checksum", None)
+    fitted_alike = [peer for peer in peers if _fit(peer) == _fit(run)]
+    if checksum and _differs("simulator_checksum", checksum, fitted_alike):
+        found["checksum"] = checksum[:8]
+    if found.get("env.candidates"):
+        table_digest = found["env.candidates"]
+        found["env.candidates"] = f"{run.params['env.candidates']} ({table_digest[:8]})"
+    return found
+
+
+def _differs(key: str, value: str, others: Sequence[LoggedRun]) -> bool:
+    return any(_model_and_conditions(other).get(key) != value for other in others)
+
+
+def _model_and_conditions(run: LoggedRun) -> dict[str, str]:
+    return {"model": run.tags["model"], **run.conditions}
+
+
+def _family(run: LoggedRun) -> tuple[str, str, str]:
+    return run.params["task"], run.tags["simulator"], run.params["env.preset"]
+
+
+def _fit(run: LoggedRun) -> tuple[str, str]:
+    return run.tags["model"], run.tags.get(FIT_TAG, "")
+
+
+def _phrases(run: LoggedRun) -> list[str]:
+    """The simulator, the task, and then each difference from the defaults."""
+    changes = [*_simulator(run), *_env(run), *_evaluation(run)]
+    return [run.tags["simulator"], f"{run.params['task']} task", *changes]
 
 
 def _simulator(run: LoggedRun) -> Iterator[str]:
@@ -61,12 +120,10 @@ def _simulator(run: LoggedRun) -> Iterator[str]:
         yield "the paper preset"
     elif run.tags["model"] != FitConfig.model_fields["model"].default:
         yield f"the {run.tags['model']} model"
-    point = (it.partition("=") for it in run.tags.get(FIT_TAG, "").split())
-    yield from (
-        f"{_words(key.rpartition('.')[2])} {value} in the fit"
-        for key, _, value in point
-        if key != "fit.model"
-    )
+    for setting in run.tags.get(FIT_TAG, "").split():
+        key, _, value = setting.partition("=")
+        if key != "fit.model":
+            yield f"{_words(key.rpartition('.')[2])} {value} in the fit"
 
 
 def _env(run: LoggedRun) -> Iterator[str]:
@@ -74,7 +131,8 @@ def _env(run: LoggedRun) -> Iterator[str]:
     for label in run.scenarios:
         yield f"the {_words(label)} scenario{_options(SCENARIOS, f'scenario.{label}', env)}"
     for key, kind in _RULES.items():
-        if (name := env.get(f"{key}.name", env.get(key, "None"))) != "None":
+        name = env.get(f"{key}.name", env.get(key, "None"))
+        if name != "None":
             yield f"the {_words(name)} {kind.noun}{_options(kind, key, env)}"
     settings_type = TASKS[run.params["task"]].settings_type
     defaults = settings_type.parse({"preset": env["preset"]}).model_dump()
@@ -83,8 +141,9 @@ def _env(run: LoggedRun) -> Iterator[str]:
             phrase = _PHRASES.get(key, f"{_words(key)} {{}}")
             yield phrase.replace("(s)", "" if text == "1" else "s").replace("{}", text)
     for key in _MAPPINGS:
-        if entries := _changed(_under(key, env), {}):
-            yield f"{_words(key)} ({', '.join(f'{name} {it}' for name, it in entries.items())})"
+        entries = _changed(_under(key, env), {})
+        if entries:
+            yield f"{_words(key)} ({', '.join(f'{name} {text}' for name, text in entries.items())})"
 
 
 def _evaluation(run: LoggedRun) -> Iterator[str]:
@@ -96,17 +155,23 @@ def _evaluation(run: LoggedRun) -> Iterator[str]:
 
 
 def _options(kind: PluginKind, key: str, env: Mapping[str, str]) -> str:
-    """A plug-in is never imported here, since anyone's run may name it, so all its options show."""
+    """List the changed options of a scenario or a rule.
+
+    A user's plug-in is never imported here, since anyone's run may name it. Its defaults are
+    therefore unknown, and all its options are listed.
+    """
     options = _under(key, env)
     built_in = kind.built_in.get(options.pop("name", ""))
     defaults = built_in.Options().model_dump(mode="json") if built_in else {}
-    words = ", ".join(f"{_words(name)} {it}" for name, it in _changed(options, defaults).items())
+    words = ", ".join(
+        f"{_words(name)} {text}" for name, text in _changed(options, defaults).items()
+    )
     return f" ({words})" if words else ""
 
 
 def _under(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
     start = f"{prefix}."
-    return {key.removeprefix(start): it for key, it in values.items() if key.startswith(start)}
+    return {key.removeprefix(start): text for key, text in values.items() if key.startswith(start)}
 
 
 def _changed(values: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str, str]:
@@ -118,11 +183,11 @@ def _changed(values: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str
 
 
 def _plain(text: str) -> str:
-    """MLflow keeps values as text, in which 1 and 1.0 differ."""
+    """Write 1.0 as 1. MLflow keeps values as text, in which the two would differ."""
     whole = text.removesuffix(".0")
     return whole if whole.lstrip("-").isdigit() else text
 
 
 def _words(name: str) -> str:
-    """A plug-in's address stays as it was typed."""
+    """Turn a setting's name into words. A plug-in's address stays as it was typed."""
     return name if ":" in name else name.replace("_", " ").replace(".", " ").strip()

@@ -28,7 +28,7 @@ def test_differences_are_from_the_best_row_but_the_oracle_and_paired_by_seed():
     }
     places = {row.label: row.tiers["request"] for row in standings("listwise", rows)}
     assert list(places) == ["myopic_oracle", "leader", "shadow", "erratic", "random"]
-    assert [place.real for place in places.values()] == [False, None, True, False, True]
+    assert [place.significant for place in places.values()] == [False, None, True, False, True]
     assert places["leader"].gap_closed == 0.8
     expected = scipy.stats.ttest_rel([6.91, 7.89, 8.9], [7, 8, 9]).confidence_interval()
     assert places["shadow"].vs_leader["low"] == pytest.approx(expected.low)
@@ -44,7 +44,7 @@ def test_every_seed_counts_when_a_row_has_fewer():
     behind = standings("listwise", rows)[1].tiers["request"]
     expected = 8.2 - 26.5 / 3 + np.array([-1, 1]) * margin([8, 8.4], [7, 7.5, 12])
     assert (behind.vs_leader["low"], behind.vs_leader["high"]) == pytest.approx(expected)
-    assert not behind.real
+    assert not behind.significant
 
 
 def test_an_edited_rule_is_another_condition_and_an_edited_algorithm_is_not():
@@ -78,7 +78,7 @@ def test_p_values_are_those_of_the_paired_the_one_sample_and_the_unpaired_test()
     assert found["random"].p_holm == pytest.approx(3 * expected["random"])
     assert found["paired"].p_holm == pytest.approx(2 * expected["paired"])
     assert expected["paired"] < 0.05  # Only the correction makes it insignificant.
-    assert [it.real for it in found.values()] == [False, False, None, True]
+    assert [it.significant for it in found.values()] == [False, False, None, True]
     assert found["fewer"].vs_baseline["mean"] == pytest.approx(0.2)
     assert found["base"].vs_leader["mean"] == pytest.approx(8 - 25.4 / 3)
 

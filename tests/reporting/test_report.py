@@ -17,7 +17,7 @@ from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, TRIAL_TAG
 from kuaisim.platform.tracking.tracker import connect
-from kuaisim.reporting.report_tables import best_of
+from kuaisim.reporting.columns import best_of
 from kuaisim.reporting.titles import title
 from tests.reporting.test_figures import texts
 
@@ -96,7 +96,7 @@ def test_a_baseline_gives_the_same_p_values_in_python_and_in_csv(report, storage
     assert written["p_holm"].tolist() == pytest.approx(table["p_holm"].tolist(), nan_ok=True)
 
 
-def test_a_board_without_the_baseline_keeps_its_leader_and_says_so(report):
+def test_a_leaderboard_without_the_baseline_keeps_its_leader_and_says_so(report):
     text = report("main", "small", "--baseline", "cql", "--format", "markdown")
     assert (text.count("| vs cql | p (Holm) |"), text.count("| vs leader |")) == (2, 2)
     assert "log, session task, with slates of 4 items has no row cql" in text
@@ -131,7 +131,7 @@ def test_latex_compiles_with_a_label_for_each_table(report):
         assert rf"\newlabel{{tab:main-small{end}}}" in Path("paper.aux").read_text()
 
 
-def test_a_figure_has_a_panel_for_each_board_and_names_its_rows_and_bands(report, storage):
+def test_a_figure_has_a_panel_for_each_leaderboard_and_names_its_rows_and_bands(report, storage):
     report("main", "small", "--band", "range", "--out", "c.svg", "--out", "c.png")
     assert Path("c.png").read_bytes().startswith(b"\x89PNG")
     assert {
@@ -154,7 +154,7 @@ def test_the_page_draws_the_chosen_band(report):
     assert '"name":"cql (offline)"' in page
 
 
-def test_boards_that_differ_only_in_their_fit_have_different_titles(report):
+def test_leaderboards_that_differ_only_in_their_fit_have_different_titles(report):
     text = report("main", "refitted", "--columns", "seeds")
     assert "log, session task [log checksum=01234567]" in text
     assert "log, session task [log checksum=abcdef01]" in text

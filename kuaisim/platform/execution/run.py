@@ -1,4 +1,4 @@
-"""Running an experiment, and what is reported of it."""
+"""Runs an experiment's trials, and gathers their results into its leaderboard."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
-from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.evaluation.leaderboard import (
     LeaderboardRow,
@@ -15,7 +14,7 @@ from kuaisim.evaluation.leaderboard import (
     Scores,
     differences,
     standings,
-    with_references,
+    with_baselines,
 )
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.driver import (
@@ -29,17 +28,17 @@ from kuaisim.platform.execution.pending_trials import PendingTrials, run_pending
 from kuaisim.platform.execution.reuse import is_other_code
 from kuaisim.platform.execution.simulator_cache import SimulatorSource
 from kuaisim.platform.execution.trial_spec import PlannedTrial, grids, plan
-from kuaisim.platform.tracking.mlflow_reader import heuristic_files
+from kuaisim.platform.tracking.mlflow_reader import baseline_files
 from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
 from kuaisim.policies.baselines import HEURISTICS
 from kuaisim.simulator.simulator import Simulator
 
-_REFUSED = "MLflow refused its run (%s). Its results are in storage, but not in `report`."
-
 
 @dataclass(frozen=True)
 class Run:
+    """One label's finished trial on one seed."""
+
     algorithm: str
     label: str
     seed: int
@@ -47,7 +46,7 @@ class Run:
     run_id: str | None
     """None if MLflow could not be reached."""
     policy: str
-    """What `evaluate` takes: the exported policy's folder or URI, or a heuristic's name."""
+    """What `evaluate` takes: the exported policy's folder or URI, or a baseline's name."""
     metrics: Metrics
     lift: dict[str, Metrics]
     """The paired difference from each of the task's baselines, with an interval over users."""
@@ -59,18 +58,6 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Row(LeaderboardRow):
-    """A label's standing, with what `run` prints beside it."""
-
-    gap_closed: float | None
-    """That of the task's own tier."""
-    lift: dict[str, Metrics]
-    """The paired difference from each of the task's baselines."""
-    env_cell: dict[str, Any]
-    """The row's point in the grid of env settings, if there is a grid."""
-
-
-@dataclass(frozen=True)
 class ExperimentResult:
     name: str
     task: str
@@ -78,7 +65,7 @@ class ExperimentResult:
     preset: str
     runs: list[Run] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    leaderboard: list[Row] = field(default_factory=list)
+    leaderboard: list[LeaderboardRow] = field(default_factory=list)
     """The rows are grouped by the env's grid point, with the best of each group first."""
     addresses: Addresses | None = None
     """The links to MLflow's pages, or None if MLflow could not be reached."""
@@ -99,33 +86,43 @@ class ExperimentResult:
 
     def as_json(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""
-        return asdict(self)
+        leaderboard = [
+            row.as_json()
+            | {"gap_closed": row.gap_closed, "lift": row.lift, "env_cell": row.env_point}
+            for row in self.leaderboard
+        ]
+        return asdict(self) | {"leaderboard": leaderboard}
 
     def with_mlflow(self, driver: Driver) -> Self:
         """Add the MLflow run ids and links, which are known once the driver has closed."""
         runs = [replace(run, run_id=driver.tracker.run_id(run.trial)) for run in self.runs]
         addresses = addresses_if_up(driver.tracker.uri, self.name) if driver.tracker.is_up else None
-        refused = [
-            Failure(entry.name, entry.tags["label"], entry.spec.seed, entry.id, _REFUSED % reason)
-            for entry, reason in driver.tracker.refused
-            if isinstance(entry, TrialRun)
-        ]
-        failures, notes = self.failures + refused, self.notes + driver.notes
+        failures = list(self.failures)
+        for entry, reason in driver.tracker.refused:
+            if isinstance(entry, TrialRun):
+                error = (
+                    f"MLflow refused its run ({reason}). "
+                    "Its results are in storage, but not in `report`."
+                )
+                label = entry.tags["label"]
+                failures.append(Failure(entry.name, label, entry.spec.seed, entry.id, error))
+        notes = self.notes + driver.notes
         return replace(self, runs=runs, addresses=addresses, failures=failures, notes=notes)
 
 
 def run_experiment(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> ExperimentResult:
+    """Run the trials that storage lacks, or with `rerun` all of them, and rank the labels."""
     grids(experiment)  # This refuses a bad grid before anything is fitted.
-    fits = [(point, it, load_or_fit_simulator(it, reporter)) for point, it in experiment.by_fit()]
-    result = ExperimentResult.empty(experiment, fits[0][2])
-    result.notes[:] = dict.fromkeys(note for *_, source in fits for note in source.notes)
+    fits = experiment.by_fit()
+    sources = [load_or_fit_simulator(single, reporter) for _, single in fits]
+    result = ExperimentResult.empty(experiment, sources[0])
+    result.notes[:] = dict.fromkeys(note for source in sources for note in source.notes)
     with open_driver(experiment, reporter) as driver:
-        for point, single, source in fits:
-            run_trials(
-                result, driver, plan(single, source.simulator, point), source.simulator, rerun
-            )
+        for (fit_point, single), source in zip(fits, sources, strict=True):
+            trials = plan(single, source.simulator, fit_point)
+            run_trials(result, driver, trials, source.simulator, rerun)
     return result.with_mlflow(driver)
 
 
@@ -156,22 +153,23 @@ def _add_results(
     queue: PendingTrials,
 ) -> None:
     """Add the runs, failures and leaderboard of trials that share their env settings."""
-    finished, scores = [], []
+    finished = []
+    scores = []
     for trial in trials:
-        label, spec, _ = trial
+        spec = trial.spec
         stored = queue.result(spec)
-        if stored:
-            per_user = driver.folder(spec).read_per_user(spec.user_steps)
-            finished.append((spec, stored))
-            offline = bool(spec.data)
-            scores.append(
-                Score(label, spec.algorithm, stored.metrics, per_user, offline, stored.notes)
-            )
-        else:
+        if stored is None:
             result.failures.append(queue.failure(trial))
+            continue
+        per_user = driver.folder(spec).read_per_user(spec.user_steps)
+        offline = bool(spec.data)
+        finished.append((spec, stored))
+        scores.append(
+            Score(trial.label, spec.algorithm, stored.metrics, per_user, offline, stored.notes)
+        )
 
-    heuristics = _heuristic_scores(driver, simulator, trials[0], scores)
-    files = heuristic_files(heuristics)
+    baselines = _baseline_scores(driver, simulator, trials[0], scores)
+    files = baseline_files(baselines)
     by_label: dict[str, dict[int, Score]] = defaultdict(dict)
     for (spec, stored), score in zip(finished, scores, strict=True):
         queue.attach(spec, files)
@@ -184,43 +182,40 @@ def _add_results(
             run_id=None,
             policy=str(policy),
             metrics=stored.metrics,
-            lift=_lifts({0: score}, heuristics, result.task),
+            lift=_lifts({0: score}, baselines, result.task),
             seconds=stored.seconds,
             runners=stored.runners,
             reused=spec.id not in queue.missing,
             other_code=is_other_code(driver.folder(spec).tags()),
         )
         result.runs.append(run)
-        if not (spec.is_evaluation_only and score.label in by_label):  # Its seeds are all alike.
+        # A policy that does not learn scores the same on every seed, so only its first counts.
+        if not (spec.is_evaluation_only and score.label in by_label):
             by_label[score.label][spec.seed] = score
-    rows, tier = with_references(by_label, heuristics), task_named(result.task).tier
-    result.leaderboard.extend(
-        Row(
-            **vars(standing),
-            gap_closed=standing.tiers[tier].gap_closed,
-            lift=_lifts(rows[standing.label], heuristics, result.task),
-            env_cell=trials[0].env_point,
-        )
-        for standing in standings(result.task, rows)
-    )
+
+    all_scores = with_baselines(by_label, baselines)
+    for row in standings(result.task, all_scores):
+        lift = _lifts(all_scores[row.label], baselines, result.task)
+        result.leaderboard.append(replace(row, lift=lift, env_point=trials[0].env_point))
 
 
-def _lifts(scores: Scores, heuristics: Mapping[str, Score], task: str) -> dict[str, Metrics]:
-    baselines = HEURISTICS[task].baselines_among(heuristics)
-    return {name: differences(scores, {0: heuristics[name]}) for name in baselines}
+def _lifts(scores: Scores, baselines: Mapping[str, Score], task: str) -> dict[str, Metrics]:
+    compared = HEURISTICS[task].baselines_among(baselines)
+    return {name: differences(scores, {0: baselines[name]}) for name in compared}
 
 
-def _heuristic_scores(
+def _baseline_scores(
     driver: Driver, simulator: Simulator, trial: PlannedTrial, scores: Sequence[Score]
 ) -> dict[str, Score]:
-    """Score the task's heuristic baselines under this trial's conditions, reusing `scores`."""
-    spec, known = trial.spec, {score.algorithm: score for score in scores}
+    """Score the task's baselines under this trial's conditions, except those in `scores`."""
+    spec = trial.spec
+    known = {score.algorithm: score for score in scores}
     conditions: dict[str, Any] = spec.evaluation_options | driver.env(spec)
-    heuristics = {}
+    baselines = {}
     always_shown = HEURISTICS[spec.task].always_shown(spec.env["scenario"])
     for name in HEURISTICS[spec.task].policies:
         if name not in always_shown and name not in known:
             continue
         found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)
-        heuristics[name] = Score(name, name, found.metrics, found.per_user, notes=found.notes)
-    return heuristics
+        baselines[name] = Score(name, name, found.metrics, found.per_user, notes=found.notes)
+    return baselines

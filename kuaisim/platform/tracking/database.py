@@ -1,7 +1,7 @@
 """MLflow's SQLite database: creating it safely, and keeping its paths true when storage moves.
 
-MLflow builds one in many steps. If it is interrupted, or two processes build at once, it leaves a
-file that it can never open again.
+MLflow builds a database in many steps. If it is interrupted, or two processes build at once, it
+leaves a file that it can never open again.
 
 The database records the absolute path of each run's artifacts, and MLflow has no call that changes
 one. So this module changes them in SQL. A server keeps its own artifacts, and needs none of this.
@@ -26,6 +26,9 @@ from kuaisim.core.temporary import temporary_folder
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage
 from kuaisim.platform.storage.lock import wait_for_lock
 
+TRIAL_TAG = "kuaisim.trial"
+FOLDER_TAG = "kuaisim.folder"
+"""Distinguishes the runs of people who share MLflow and an experiment's name, but not storage."""
 _PREFIX = "sqlite:///"
 
 
@@ -57,7 +60,10 @@ def ensure_database(file: Path) -> None:
 
 
 def _is_ready(file: Path) -> bool:
-    """MLflow adds the default experiment last. A file with only other tables is left to MLflow."""
+    """Whether the database is whole, which it is once MLflow has added its default experiment.
+
+    A file that has only tables of another program's is not ours to replace, so it counts too.
+    """
     if not file.exists():
         return False
     with closing(sqlite3.connect(file, timeout=60)) as database:
@@ -76,12 +82,17 @@ def _create(file: Path) -> None:
         Location(str(file)).write(new.read_bytes())
 
 
-TRIAL_TAG = "kuaisim.trial"
-FOLDER_TAG = "kuaisim.folder"
-"""Distinguishes the runs of people who share MLflow and an experiment's name, but not storage."""
+def is_database_full(error: BaseException | None) -> bool:
+    """Whether SQLite's lack of space caused the error. MLflow and SQLAlchemy each wrap that."""
+    while error is not None:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return True
+        error = error.__cause__
+    return False
 
 
 def folder_key(trial_folder: Location) -> str:
+    """The value of `FOLDER_TAG`. A local path names a folder only together with its host."""
     return digest([gethostname() if trial_folder.local else None, trial_folder.path])[:16]
 
 
@@ -115,7 +126,9 @@ def follow_storage(uri: str, storage: Storage) -> None:
 def _follow_run(
     database: Connection, uri: str, storage: Storage, run_id: str, artifact_uri: str, old: Path
 ) -> None:
-    old_root, name = old.parents[2], old.parents[1].name
+    """Point one run at this storage, if its files or its trial have come here from `old`."""
+    old_root = old.parents[2]
+    name = old.parents[1].name
     new = Path(storage.artifacts(name).path, run_id)
     found = database.execute(text("SELECT * FROM tags WHERE run_uuid = :id"), {"id": run_id})
     tags = {row.key: row.value for row in found}
@@ -155,7 +168,7 @@ def _is_copied_too(database: Path | None, old_root: Path, storage: Storage) -> b
 
 
 def _place(database: Connection, run_id: str, folder: Path) -> None:
-    """The experiment's path is changed too, for the runs that a user logs to it."""
+    """Set a run's artifact folder, and its experiment's, for the runs that a user logs there."""
     database.execute(
         text("UPDATE runs SET artifact_uri = :path WHERE run_uuid = :id"),
         {"id": run_id, "path": (folder / "artifacts").as_uri()},

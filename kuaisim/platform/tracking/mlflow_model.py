@@ -1,7 +1,7 @@
 """A policy as an MLflow model, which `mlflow.pyfunc.load_model` opens.
 
-They install kuaisim from a wheel among them. A requirement that named it would install whatever
-has that name in the package index.
+The model's files include a wheel of the running kuaisim, which its environment installs. A plain
+requirement would install whatever has the name kuaisim in the package index.
 """
 
 import base64
@@ -25,6 +25,51 @@ from kuaisim.data.files.sources import plain_names
 from kuaisim.policies.trained import Policy, load_policy
 
 ENVIRONMENTS = {"virtualenv": "python_env.yaml", "conda": "conda.yaml"}
+_PARAMS = [{"name": "k", "type": "long", "default": 0, "shape": None}]
+"""The parameters of `predict`, in the form of MLflow's signatures."""
+
+
+def model_files() -> dict[str, bytes]:
+    """What makes a policy's folder an MLflow model. It names this module, which cannot move."""
+    flavour = {"loader_module": __name__, "python_version": python_version(), "env": ENVIRONMENTS}
+    model = {
+        "flavors": {"python_function": flavour},
+        "signature": {"inputs": None, "outputs": None, "params": json.dumps(_PARAMS)},
+    }
+    return {"MLmodel": yaml.safe_dump(model).encode(), **environment_files()}
+
+
+class PolicyModel:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def get_raw_model(self) -> Policy:
+        return self._policy
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        """Return `user_id`, `rank` and `item_id`, with `params["k"]` rows or a slate for each user.
+
+        The input has `user_id`. With `item_id` and behaviour columns, its rows are the users'
+        histories, oldest first, and a user with no history has one row with no item.
+        """
+        rows = pd.DataFrame(model_input)
+        rows = rows.set_axis(plain_names(rows.columns, ["user_id", "item_id"]), axis=1)
+        if "user_id" not in rows:
+            raise InputError("the input must be a table with the column user_id.")
+        users = rows["user_id"].drop_duplicates().tolist()
+        history = rows.dropna(subset="item_id") if "item_id" in rows else None
+        lists = self._policy.recommend(users, history, k=(params or {}).get("k") or None)
+        ranked = (
+            (user, rank, item)
+            for user, items in zip(users, lists, strict=True)
+            for rank, item in enumerate(items, 1)
+        )
+        return pd.DataFrame(ranked, columns=["user_id", "rank", "item_id"])
+
+
+def _load_pyfunc(path: str) -> PolicyModel:
+    """MLflow calls the function of this name to load the model."""
+    return PolicyModel(load_policy(path))
 
 
 @cache
@@ -77,48 +122,3 @@ def _wheel() -> tuple[str, bytes]:
 
 def _hash(content: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
-
-
-_PARAMS = [{"name": "k", "type": "long", "default": 0, "shape": None}]
-
-
-def model_files() -> dict[str, bytes]:
-    """What makes a policy's folder an MLflow model. It names this module, which cannot move."""
-    flavour = {"loader_module": __name__, "python_version": python_version(), "env": ENVIRONMENTS}
-    model = {
-        "flavors": {"python_function": flavour},
-        "signature": {"inputs": None, "outputs": None, "params": json.dumps(_PARAMS)},
-    }
-    return {"MLmodel": yaml.safe_dump(model).encode(), **environment_files()}
-
-
-class PolicyModel:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-
-    def get_raw_model(self) -> Policy:
-        return self._policy
-
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        """Return `user_id`, `rank` and `item_id`, with `params["k"]` rows or a slate for each user.
-
-        The input has `user_id`. With `item_id` and behaviour columns, its rows are the users'
-        histories, oldest first, and a user with no history has one row with no item.
-        """
-        rows = pd.DataFrame(model_input)
-        rows = rows.set_axis(plain_names(rows.columns, ["user_id", "item_id"]), axis=1)
-        if "user_id" not in rows:
-            raise InputError("the input must be a table with the column user_id.")
-        users = rows["user_id"].drop_duplicates().tolist()
-        history = rows.dropna(subset="item_id") if "item_id" in rows else None
-        lists = self._policy.recommend(users, history, k=(params or {}).get("k") or None)
-        ranked = (
-            (user, rank, item)
-            for user, items in zip(users, lists, strict=True)
-            for rank, item in enumerate(items, 1)
-        )
-        return pd.DataFrame(ranked, columns=["user_id", "rank", "item_id"])
-
-
-def _load_pyfunc(path: str) -> PolicyModel:
-    return PolicyModel(load_policy(path))

@@ -21,7 +21,6 @@ from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.tracking.database import TRIAL_TAG, sqlite_file
-from kuaisim.platform.tracking.mlflow_names import accepted_names
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
     IDENTITY_TAG,
@@ -29,6 +28,7 @@ from kuaisim.platform.tracking.mlflow_writer import (
     REQUESTED_AT_TAG,
     REVISIONS_TAG,
     ROW_TAG,
+    accepted_names,
 )
 from kuaisim.platform.tracking.tracker import (
     FIT_EXPERIMENT,
@@ -40,10 +40,19 @@ from kuaisim.platform.tracking.tracker import (
 )
 
 _CONDITION_PREFIXES = (
-    *("simulator_checksum", "task", "env_id", "env.", "evaluation.users", "evaluation.seed"),
-    *("plugin_sources.leave", "plugin_sources.returns", "plugin_sources.env."),
-    *("evaluation.metrics", "plugin_sources.evaluation."),
-    *("revisions.task", "revisions.metrics"),
+    "simulator_checksum",
+    "task",
+    "env_id",
+    "env.",
+    "evaluation.users",
+    "evaluation.seed",
+    "evaluation.metrics",
+    "plugin_sources.leave",
+    "plugin_sources.returns",
+    "plugin_sources.env.",
+    "plugin_sources.evaluation.",
+    "revisions.task",
+    "revisions.metrics",
 )
 
 
@@ -90,7 +99,9 @@ class LoggedRun:
     @property
     def conditions(self) -> dict[str, str]:
         """The parameters that must be equal for runs to be ranked together."""
-        return {k: it for k, it in self.identity.items() if k.startswith(_CONDITION_PREFIXES)}
+        return {
+            key: text for key, text in self.identity.items() if key.startswith(_CONDITION_PREFIXES)
+        }
 
     @property
     def scenarios(self) -> list[str]:
@@ -100,7 +111,8 @@ class LoggedRun:
     @property
     def variant(self) -> dict[str, str]:
         """The parameters that all the seeds of one leaderboard row share."""
-        return {k: it for k, it in self.identity.items() if k not in ("seed", "evaluation.every")}
+        may_differ = ("seed", "evaluation.every")
+        return {key: text for key, text in self.identity.items() if key not in may_differ}
 
     @property
     def metrics(self) -> Metrics:
@@ -117,13 +129,16 @@ class LoggedRun:
 
 class MlflowReader:
     def __init__(self, uri: str, storage: Storage | None = None) -> None:
-        self.uri, self.client = uri, connect(uri, storage)
-        self._prefix, self._storage = experiment_prefix(uri), storage
+        self.uri = uri
+        self.client = connect(uri, storage)
+        self._prefix = experiment_prefix(uri)
+        self._storage = storage
 
     @classmethod
     def of(cls, storage: Storage, tracking: str | None) -> "MlflowReader":
         uri = tracking_uri(tracking, storage)
-        if (file := sqlite_file(uri)) and not file.is_file():
+        file = sqlite_file(uri)
+        if file and not file.is_file():
             is_default = uri == storage.database_uri
             place, option = (storage.root, "--storage") if is_default else (file, "--tracking")
             raise InputError(
@@ -141,9 +156,9 @@ class MlflowReader:
     @reporting_mlflow_errors()
     def names(self) -> list[str]:
         """The names of the experiments, the newest first."""
-        every = self.client.search_experiments(order_by=["creation_time DESC"])
-        prefix = self._prefix
-        return [it.name.removeprefix(prefix) for it in every if it.name.startswith(prefix)]
+        experiments = self.client.search_experiments(order_by=["creation_time DESC"])
+        names = [experiment.name for experiment in experiments]
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
 
     @reporting_mlflow_errors()
     def named(self, name: str) -> Experiment | None:
@@ -152,28 +167,34 @@ class MlflowReader:
 
     def experiment(self, name: str | None) -> Experiment:
         """Find an active experiment. The default is the newest, preferably not that of the fits."""
-        name = name or min(
-            self.names(), key=lambda it: it in (FIT_EXPERIMENT, "Default"), default=""
-        )
+        if not name:
+            names = self.names()
+            preferred = [other for other in names if other not in (FIT_EXPERIMENT, "Default")]
+            name = next(iter(preferred or names), "")
         found = self.named(name) if name else None
         if found is None or found.lifecycle_stage != "active":
-            raise unknown("experiment", name, [it for it in self.names() if it != "Default"])
+            raise unknown(
+                "experiment", name, [other for other in self.names() if other != "Default"]
+            )
         return found
 
     def trials(self, experiment: Experiment) -> list[LoggedRun]:
-        """The experiment's trial runs, the oldest first. Earlier releases logged credentials."""
+        """The experiment's trial runs, the oldest first.
+
+        Credentials are removed from them, since earlier releases logged some.
+        """
         name = experiment.name.removeprefix(self._prefix)
         return [
             LoggedRun(
                 name,
-                info.run_id,
-                _without_credentials(data.tags),
-                _without_credentials(data.params),
-                data.metrics,
-                info.status,
+                run.info.run_id,
+                _without_credentials(run.data.tags),
+                _without_credentials(run.data.params),
+                run.data.metrics,
+                run.info.status,
             )
-            for info, data in ((run.info, run.data) for run in self.runs(experiment))
-            if TRIAL_TAG in data.tags and data.params
+            for run in self.runs(experiment)
+            if TRIAL_TAG in run.data.tags and run.data.params
         ]
 
     @reporting_mlflow_errors()
@@ -183,12 +204,13 @@ class MlflowReader:
 
     def score(self, run: LoggedRun) -> Score:
         per_user = self._artifact(run, f"evaluations/{run.params['user_steps']}.parquet")
-        algorithm, offline = run.params["algorithm"], "execution.data" in run.params
+        algorithm = run.params["algorithm"]
+        offline = "execution.data" in run.params
         table = pd.read_parquet(per_user)
         return Score(run.row_label, algorithm, run.metrics, table, offline, notes=run.notes)
 
-    def heuristic_scores(self, run: LoggedRun) -> dict[str, Score]:
-        """The heuristic baselines under this run's conditions. An interrupted command logs none."""
+    def baseline_scores(self, run: LoggedRun) -> dict[str, Score]:
+        """The task's baselines under this run's conditions. An interrupted command logs none."""
         if ATTACHED_TAG not in run.tags:
             return {}
         metrics = {  # They get the names that the runs' own metrics have in MLflow.
@@ -203,7 +225,8 @@ class MlflowReader:
 
     @reporting_mlflow_errors()
     def runs(self, experiment: Experiment, view: int = ViewType.ACTIVE_ONLY) -> list[Run]:
-        order, token = ["attributes.start_time"], None
+        order = ["attributes.start_time"]
+        token = None
         found: list[Run] = []
         while True:
             page = self.client.search_runs(
@@ -215,7 +238,10 @@ class MlflowReader:
                 return found
 
     def _artifact(self, run: LoggedRun, name: str) -> io.BytesIO:
-        """Storage is tried first, since a read-only database cannot record that it was moved."""
+        """Read a run's file, from storage if it is there.
+
+        MLflow's own path may be out of date, since a read-only database cannot record a move.
+        """
         folder = self._storage and artifacts_folder(self.uri, self._storage, run.experiment)
         content = folder and Location.of(folder / run.run_id / "artifacts" / name).read()
         if content:
@@ -232,7 +258,7 @@ class MlflowReader:
 
 
 def _without_credentials(values: Mapping[str, str]) -> dict[str, str]:
-    """The tag of the identity is JSON, which is cleaned one value at a time so that it stays so."""
+    """Remove credentials. `IDENTITY_TAG` is cleaned value by value, so that it is still JSON."""
     cleaned: dict[str, str] = without_credentials(values)
     if IDENTITY_TAG in values:
         cleaned[IDENTITY_TAG] = json.dumps(without_credentials(json.loads(values[IDENTITY_TAG])))
@@ -248,10 +274,10 @@ def of_latest_command(runs: list[LoggedRun]) -> list[LoggedRun]:
     return [run for run in runs if run.requested_at == latest]
 
 
-def heuristic_files(heuristics: Mapping[str, Score]) -> dict[str, bytes]:
+def baseline_files(baselines: Mapping[str, Score]) -> dict[str, bytes]:
     """The baselines' scores as artifacts for each run, so that a report needs only MLflow."""
-    metrics = {name: score.metrics for name, score in heuristics.items()}
-    per_user = pd.concat({name: score.per_user for name, score in heuristics.items()})
+    metrics = {name: score.metrics for name, score in baselines.items()}
+    per_user = pd.concat({name: score.per_user for name, score in baselines.items()})
     return {
         "references.json": json.dumps(metrics).encode(),
         "references.parquet": per_user.to_parquet(),

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,9 +32,9 @@ from kuaisim.platform.tracking.database import (
     run_folder,
 )
 from kuaisim.platform.tracking.mlflow_model import model_files
-from kuaisim.platform.tracking.mlflow_names import accepted_names
 
 ATTACHED_TAG = "kuaisim.attached"
+"""The digest of the run's `attachments`, once they have been logged."""
 FIT_TAG = "kuaisim.fit"
 """The run's point on its experiment's grid of fits, if there is such a grid."""
 ROW_TAG = "kuaisim.row"
@@ -47,9 +49,14 @@ _MODEL_TAG = "kuaisim.model"
 """Marks a run whose policy has the files that serve it. Earlier releases logged too few."""
 NOTE_TAG = "kuaisim.note."
 """With a number after it, this tag holds one of the result's notes."""
-SUMMARY_TAG, _CONTENT_TAG = "kuaisim.record", "kuaisim.content"
+SUMMARY_TAG = "kuaisim.record"
+"""The id of a `SummaryRun`."""
+_CONTENT_TAG = "kuaisim.content"
+"""The digest of all that a `SummaryRun` holds."""
 _POINTS_PER_BATCH = 10
 """MLflow splits a call of over 1,000 metrics, and an outage could then leave half a point."""
+_MAX_NAME_LENGTH = 230
+"""MLflow allows 250 characters. The rest is for `final/`, `_high` and a digest."""
 
 T = TypeVar("T")
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
@@ -96,10 +103,12 @@ class MlflowWriter:
         client: MlflowClient,
         experiment: str,
         artifacts: Path | None,
-        say: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
-        self._client, self._experiment, self._artifacts = client, experiment, artifacts
-        self._say = say
+        self._client = client
+        self._experiment = experiment
+        self._artifacts = artifacts
+        self._notify = notify
         self._renamed: set[str] = set()
         self.run_ids: dict[str, str] = {}
 
@@ -112,12 +121,14 @@ class MlflowWriter:
 
     def mark_failed(self, entry: AnyRun) -> None:
         """Mark a run that MLflow refused as failed, so that it does not look like one under way."""
-        if run_id := self.run_ids.get(entry.id):
+        run_id = self.run_ids.get(entry.id)
+        if run_id:
             with suppress(MlflowException):
                 self._client.set_terminated(run_id, "FAILED")
 
     def _sync_summary(self, summary: SummaryRun) -> None:
-        client, content = self._client, digest([summary.params, summary.curve, summary.files])[:16]
+        client = self._client
+        content = digest([summary.params, summary.curve, summary.files])[:16]
         query = f"tags.`{SUMMARY_TAG}` = '{summary.id}'"
         for run in client.search_runs([self._experiment_id], query):
             if (run.info.status, run.data.tags.get(_CONTENT_TAG)) == ("FINISHED", content):
@@ -133,41 +144,57 @@ class MlflowWriter:
         client.set_terminated(run_id)
 
     def _sync_trial(self, entry: TrialRun) -> None:
-        client, spec = self._client, entry.spec
         run = self._find_or_create_run(entry)
-        run_id = self.run_ids[spec.id] = run.info.run_id
+        self.run_ids[entry.id] = run.info.run_id
+        self._sync_tags_and_params(run, entry)
+        self._sync_metrics(run, entry)
+        self._sync_files(run, entry)
+        self._sync_status(run, entry)
+
+    def _sync_tags_and_params(self, run: Run, entry: TrialRun) -> None:
         tags = {"mlflow.runName": entry.name, FOLDER_TAG: folder_key(entry.folder.path)}
-        tags |= {REVISIONS_TAG: json.dumps(spec.revisions), **entry.tags}
+        tags |= {REVISIONS_TAG: json.dumps(entry.spec.revisions), **entry.tags}
+        params = []
         if not run.data.params:
-            tags[IDENTITY_TAG] = json.dumps(_identity_changes(spec))
-        tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
-        params = [] if run.data.params else _params(spec.record)
-        if tags or params:
-            client.log_batch(run_id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
-        primary_metric = task_named(spec.task).primary_metric
-        complete = f"final/{primary_metric}" in run.data.metrics
-        if not complete:
-            logged = {metric.step for metric in client.get_metric_history(run_id, primary_metric)}
-            self._log_curve(
-                run_id, [p for p in entry.folder.curve() if p["user_steps"] not in logged]
-            )
-            if entry.status == "FINISHED" and (result := entry.folder.result()):
-                self._log_result(run, entry, result)
-        has_policy = entry.status == "FINISHED" and not spec.is_evaluation_only
+            params = _params(entry.spec.record)
+            tags[IDENTITY_TAG] = json.dumps(_identity_changes(entry.spec))
+        changed = [
+            RunTag(key, text) for key, text in tags.items() if run.data.tags.get(key) != text
+        ]
+        if changed or params:
+            self._client.log_batch(run.info.run_id, params=params, tags=changed)
+
+    def _sync_metrics(self, run: Run, entry: TrialRun) -> None:
+        run_id = run.info.run_id
+        primary_metric = task_named(entry.spec.task).primary_metric
+        if f"final/{primary_metric}" in run.data.metrics:  # The run is complete.
+            return
+        logged = {metric.step for metric in self._client.get_metric_history(run_id, primary_metric)}
+        new_points = [point for point in entry.folder.curve() if point["user_steps"] not in logged]
+        self._log_curve(run_id, new_points)
+        result = entry.folder.result() if entry.status == "FINISHED" else None
+        if result:
+            self._log_result(run, entry, result)
+
+    def _sync_files(self, run: Run, entry: TrialRun) -> None:
+        has_policy = entry.status == "FINISHED" and not entry.spec.is_evaluation_only
         if has_policy and _MODEL_TAG not in run.data.tags:
             self._log_files(run, {f"policy/{name}": file for name, file in model_files().items()})
-            client.set_tag(run_id, _MODEL_TAG, "policy")
+            self._client.set_tag(run.info.run_id, _MODEL_TAG, "policy")
         attached = hashlib.sha256(b"".join(entry.attachments.values())).hexdigest()[:16]
         if entry.attachments and run.data.tags.get(ATTACHED_TAG) != attached:
             self._log_files(run, entry.attachments)
-            client.set_tag(run_id, ATTACHED_TAG, attached)
-        if run.info.status != entry.status:
-            if entry.traceback is not None:
-                self._log_files(run, {"error.txt": entry.traceback.encode(errors="replace")})
-            if entry.status == "RUNNING":
-                client.update_run(run_id, entry.status)
-            else:
-                client.set_terminated(run_id, entry.status)
+            self._client.set_tag(run.info.run_id, ATTACHED_TAG, attached)
+
+    def _sync_status(self, run: Run, entry: TrialRun) -> None:
+        if run.info.status == entry.status:
+            return
+        if entry.traceback is not None:
+            self._log_files(run, {"error.txt": entry.traceback.encode(errors="replace")})
+        if entry.status == "RUNNING":
+            self._client.update_run(run.info.run_id, entry.status)
+        else:
+            self._client.set_terminated(run.info.run_id, entry.status)
 
     @cached_property
     def _experiment_id(self) -> str:
@@ -181,7 +208,9 @@ class MlflowWriter:
 
     def _find_or_create_run(self, entry: TrialRun) -> Run:
         """Return the run of the folder's current attempt, and delete those of earlier attempts."""
-        spec, origin, ours = entry.spec, entry.folder.tags(), None
+        spec = entry.spec
+        origin = entry.folder.tags()
+        ours = None
         query = f"tags.`{TRIAL_TAG}` = '{spec.id}'"
         for run in self._client.search_runs([self._experiment_id], query):
             is_attempt = run.data.tags.get(ATTEMPT_TAG) == origin.get(ATTEMPT_TAG)
@@ -202,7 +231,7 @@ class MlflowWriter:
         return run
 
     def _log_files(self, run: Run, files: Mapping[str, bytes]) -> None:
-        """The client's own methods would use the path that the run had when first it was seen."""
+        """Log artifacts at the run's present path. The client would use a cached one."""
         with temporary_folder() as scratch:
             for name, content in files.items():
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
@@ -226,14 +255,15 @@ class MlflowWriter:
         for name, accepted in names.items():
             if name != accepted and name not in self._renamed:
                 self._renamed.add(name)
-                self._say(
+                self._notify(
                     f"MLflow does not accept the name {name!r}, and shows it as {accepted!r}."
                 )
         return {names[name]: value for name, value in values.items()}
 
     def _log_result(self, run: Run, entry: TrialRun, result: TrialResult) -> None:
-        """The final metrics come last, since they mark the run as complete."""
-        run_id, folder = run.info.run_id, entry.folder.path
+        """Log a finished trial. The final metrics come last, as they mark the run as complete."""
+        run_id = run.info.run_id
+        folder = entry.folder.path
         self._log_files(run, {name: _shareable(folder / name) for name in folder.files()})
         for number, note in enumerate(result.notes, 1):
             self._client.set_tag(run_id, f"{NOTE_TAG}{number:02}", note)
@@ -275,6 +305,25 @@ def is_elsewhere(run: Run, artifacts: Path | None) -> bool:
     return artifacts is not None and folder is not None and folder.parent != artifacts
 
 
+def accepted_names(names: Collection[str]) -> dict[str, str]:
+    """Map each name to a distinct one that MLflow accepts: `ndcg@10` becomes `ndcg_at_10`.
+
+    One invalid name would fail a whole batch of metrics or parameters.
+    """
+    cleaned = {name: _cleaned(name) for name in names}
+    uses = Counter(cleaned.values())
+    return {
+        name: clean if clean == name or uses[clean] == 1 else f"{clean}_{digest(name)[:6]}"
+        for name, clean in cleaned.items()
+    }
+
+
+def _cleaned(name: str) -> str:
+    """MLflow also reads a name as a path, which must be relative and in normal form."""
+    text = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_"))[:_MAX_NAME_LENGTH]
+    return "/".join(re.sub(r"^\.?$|^\.\.", "_", part) for part in text.split("/"))
+
+
 def _shareable(file: Location) -> bytes:
     """A trial's file, without the credentials that an earlier release may have stored in it."""
     content = file.read() or b""
@@ -290,7 +339,8 @@ def _shareable(file: Location) -> bytes:
 
 
 def _identity_changes(spec: TrialSpec) -> dict[str, str | None]:
-    params, identity = _as_text(spec.record), _as_text(spec.identity)
+    params = _as_text(spec.record)
+    identity = _as_text(spec.identity)
     return {key: identity.get(key) for key in params if identity.get(key) != params[key]}
 
 

@@ -22,14 +22,16 @@ def tag(key: str) -> str:
 
 
 def curves(runs: Sequence[LoggedRun]) -> str:
-    """Chart one command's runs of a stage, in a section for each time scale, the longest first.
+    """Chart one command's runs of a stage, in a section for each tier, the longest first.
 
     A label's seeds are one curve with a band. Each trial of a search has a separate curve.
     """
     metrics = _metrics(runs)
     charted = [name for name in metrics if name.partition("/")[0] in _SECTIONS]
     charted.sort(key=lambda name: (name not in _PRIMARY_METRICS, name))
-    sections = [it for it in _SECTIONS if any(name.startswith(f"{it}/") for name in charted)]
+    sections = [
+        section for section in _SECTIONS if any(name.startswith(f"{section}/") for name in charted)
+    ]
     by_label = {
         "aggregateFunction": "average",
         "groupByKeys": [{"mode": "tag", "groupByData": "label"}],
@@ -55,7 +57,8 @@ def settings(runs: Sequence[LoggedRun]) -> str | None:
     MLflow's compare-runs page is not used, because an address cannot choose what it plots. A
     scatter chart also leaves out the runs that lack its setting, such as the baselines.
     """
-    if not (keys := varying_settings(runs)):
+    keys = varying_settings(runs)
+    if not keys:
         return None
     metric = TASKS[runs[0].params["task"]].primary_metric
     # A search's trial that was stopped early has no final figure, and is shown at its last score.
@@ -75,11 +78,11 @@ def settings(runs: Sequence[LoggedRun]) -> str | None:
     }
     # A chart's legend lists every run in the view, even one that has no point.
     learners_only = all(key.startswith("settings.") for key in keys)
-    return _encoded(runs, state, ["tags.learns = 'true'"] * learners_only)
+    return _encoded(runs, state, ["tags.learns = 'true'"] if learners_only else [])
 
 
 def varying_settings(runs: Sequence[LoggedRun]) -> list[str]:
-    """The settings that differ between runs of one algorithm. Two algorithms' do not compare."""
+    """The settings that differ between runs of the same algorithm."""
     values = defaultdict(set)
     for run in runs:
         for key, value in run.params.items():
@@ -96,7 +99,8 @@ def _encoded(
     runs: Sequence[LoggedRun], view: Mapping[str, Any], filters: Sequence[str] = ()
 ) -> str:
     """`runs` are those of one command and one stage, and the view shows no others."""
-    stage, requested_at = runs[0].tags["stage"], runs[0].requested_at
+    stage = runs[0].tags["stage"]
+    requested_at = runs[0].requested_at
     command = [f"tags.stage = '{stage}'", f"tags.`{REQUESTED_AT_TAG}` = '{requested_at}'"]
     state = {
         "searchFilter": " and ".join([*command, *filters]),

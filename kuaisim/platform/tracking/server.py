@@ -14,7 +14,8 @@ from kuaisim.platform.tracking import saved_view
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, of_latest_command
 from kuaisim.platform.tracking.tracker import has_pages, is_server, reporting_mlflow_errors
 
-HOST, PORT = "127.0.0.1", 5000
+HOST = "127.0.0.1"
+PORT = 5000
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,15 @@ class Addresses:
 @reporting_mlflow_errors()
 def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addresses:
     """Link to the runs of an experiment's latest command, and save their views in MLflow."""
-    experiment, uri = reader.experiment(name), without_credentials(reader.uri)
+    experiment = reader.experiment(name)
+    uri = without_credentials(reader.uri)
     if is_server(uri) and not has_pages(uri):
         raise InputError(f"{uri} serves its own pages. Open {experiment.name} in its workspace.")
     server = uri.rstrip("/") if is_server(uri) else f"http://{HOST}:{port}"
     page = f"{server}/#/experiments/{experiment.experiment_id}/runs"
     query = {"workflowType": "machine_learning", "compareRunsMode": "CHART"}
-    if not (trials := reader.trials(experiment)):
+    trials = reader.trials(experiment)
+    if not trials:
         return Addresses(f"{page}?{urlencode(query)}", None)
 
     latest = of_latest_command(trials)
@@ -46,7 +49,7 @@ def addresses(reader: MlflowReader, name: str | None, port: int = PORT) -> Addre
 
     curves = saved("kuaisim", saved_view.curves(latest))
     settings = saved_view.settings(latest)
-    return Addresses(curves, settings and saved("kuaisim-settings", settings))
+    return Addresses(curves, saved("kuaisim-settings", settings) if settings else None)
 
 
 def addresses_if_up(uri: str, name: str) -> Addresses | None:
@@ -57,7 +60,10 @@ def addresses_if_up(uri: str, name: str) -> Addresses | None:
 
 
 def serve(uri: str, storage: Storage, port: int) -> NoReturn:
-    """Exec the server, so that signals reach it. One worker and no jobs keep it under 0.5 GB."""
+    """Replace this process with MLflow's server, so that signals reach the server.
+
+    With one worker and no background jobs, it needs under 0.5 GB.
+    """
     arguments = ["--host", HOST, "--port", str(port), "--workers", "1"]
     arguments += ["--artifacts-destination", str(storage.root / "served-artifacts")]
     variables = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

@@ -23,6 +23,7 @@ from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.platform.tracking.database import (
     ensure_database,
     follow_storage,
+    is_database_full,
     sqlite_file,
     sqlite_uri,
 )
@@ -37,7 +38,10 @@ _UNESCAPED_PASSWORD = re.compile(
 
 
 def tracking_uri(given: str | None, storage: Storage) -> str:
-    """The URI may hold a password from the environment, so show it only without credentials."""
+    """Choose the MLflow to use: the given one, the environment's, or a database in storage.
+
+    The URI may hold a password from the environment, so show it only without credentials.
+    """
     refuse_credentials(given)
     uri = given or os.environ.get("MLFLOW_TRACKING_URI") or storage.database_uri
     if _UNESCAPED_PASSWORD.match(uri) and uri != without_credentials(uri):
@@ -50,7 +54,8 @@ def tracking_uri(given: str | None, storage: Storage) -> str:
             f"storage is remote ({storage.root}), and MLflow's database cannot live there. "
             "Set `tracking` or MLFLOW_TRACKING_URI to the http address of an MLflow server."
         )
-    if file := sqlite_file(uri):
+    file = sqlite_file(uri)
+    if file:
         place = Location.of(file)
         place.check_persistent("Set `tracking` to a server, or to a database at an absolute path.")
         if uri.startswith("sqlite:///~"):  # No shell expands it there.
@@ -69,7 +74,10 @@ def has_pages(uri: str) -> bool:
 
 
 def artifacts_folder(uri: str, storage: Storage, name: str) -> Path | None:
-    """A server keeps artifacts itself. A database would put them in the working directory."""
+    """The folder in storage for an experiment's artifacts, or None if a server keeps them.
+
+    Without a folder, MLflow would put a database's artifacts in the working directory.
+    """
     return None if is_server(uri) else storage.artifacts(name).local
 
 
@@ -80,18 +88,19 @@ def experiment_prefix(uri: str) -> str:
     return os.environ.get("KUAISIM_DATABRICKS_FOLDER", "/Shared").rstrip("/") + "/"
 
 
-def connect(uri: str, storage: Storage | None = None, may_be_down: bool = False) -> MlflowClient:
-    """Return a client that has been tested. With `may_be_down`, a server's outage is allowed.
+def connect(uri: str, storage: Storage | None = None, allow_outage: bool = False) -> MlflowClient:
+    """Return a client that has been tested. With `allow_outage`, a server may be down.
 
     If `storage` has been moved or copied, its runs are pointed at their files in it.
     """
-    if file := sqlite_file(uri):
+    file = sqlite_file(uri)
+    if file:
         ensure_database(file)
     try:
         client = MlflowClient(uri)
         client.search_experiments(max_results=1)
     except Exception as error:  # noqa: BLE001 - each database driver raises different types.
-        if not (may_be_down and is_server(uri) and _is_outage(error)):
+        if not (allow_outage and is_server(uri) and _is_outage(error)):
             hint = (
                 "Give the address of a running server or a database URI such as "
                 "sqlite:///mlflow.db, in `tracking` or MLFLOW_TRACKING_URI."
@@ -121,18 +130,25 @@ def reporting_mlflow_errors() -> Iterator[None]:
 
 
 class Tracker:
-    """Training never waits for MLflow. What cannot be logged now is logged later, from storage."""
+    """Logs runs in a thread, so that training never waits for MLflow.
 
-    def __init__(self, uri: str, storage: Storage, name: str, say: Callable[[str], None]) -> None:
-        client = connect(uri, storage, may_be_down=True)
+    What cannot be logged now is logged later, from storage.
+    """
+
+    def __init__(
+        self, uri: str, storage: Storage, name: str, notify: Callable[[str], None]
+    ) -> None:
+        client = connect(uri, storage, allow_outage=True)
         artifacts = artifacts_folder(uri, storage, name)
-        self._writer = MlflowWriter(client, experiment_prefix(uri) + name, artifacts, say)
-        self.uri, self._say = uri, say
+        self._writer = MlflowWriter(client, experiment_prefix(uri) + name, artifacts, notify)
+        self.uri = uri
+        self._notify = notify
         self._is_local = storage.root.local is not None
         self._pending: dict[str, AnyRun] = {}
         self._refusals: dict[str, str] = {}
         self._changed = Condition()
-        self._closing = self._down = False
+        self._closing = False
+        self._down = False
         self._thread = Thread(target=self._sync_until_closed, daemon=True)
 
     def __enter__(self) -> Self:
@@ -146,15 +162,16 @@ class Tracker:
         self._thread.join()
         if isinstance(error, DiskFullError):  # Its message covers MLflow's database too.
             return
-        if behind := len(self._pending) - len(self.refused):
-            self._say(
+        behind = len(self._pending) - len(self.refused)
+        if behind:
+            self._notify(
                 f"MLflow is behind on {behind} run(s). Their results are in storage, "
                 "and the same command logs them once MLflow answers."
             )
         for run, _ in self.refused:
             self._writer.mark_failed(run)
         for reason, count in Counter(reason for _, reason in self.refused).items():
-            self._say(f"MLflow refused {count} run(s): {reason}.")
+            self._notify(f"MLflow refused {count} run(s): {reason}.")
 
     @property
     def refused(self) -> list[tuple[AnyRun, str]]:
@@ -179,7 +196,9 @@ class Tracker:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._pending or self._closing)
-                is_last, runs, self._pending = self._closing, self._pending, {}
+                is_last = self._closing
+                runs = self._pending
+                self._pending = {}
             remaining = self._sync(runs, is_last)
             with self._changed:
                 self._pending = remaining | self._pending
@@ -202,8 +221,9 @@ class Tracker:
                 if not _is_outage(error):
                     self._refusals[key] = first_line(error)
                     continue
-                if not (self._down or "disk is full" in str(error)):
-                    self._say(f"Cannot log to MLflow for now: {first_line(error)}.")
+                # An outage is announced once, and a full disk gets a message of its own.
+                if not (self._down or is_database_full(error)):
+                    self._notify(f"Cannot log to MLflow for now: {first_line(error)}.")
                 if not (isinstance(error, StorageError) and self._is_local):
                     break  # The others would each wait for the same answer.
         self._down = bool(remaining.keys() - self._refusals.keys())
@@ -215,11 +235,11 @@ def log_summary(
     name: str,
     storage: Storage,
     tracking: str | None,
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
 ) -> str | None:
     """Log one run to the experiment `name`, without a driver. Return its id if it was logged."""
     uri = tracking_uri(tracking, storage)
-    with wait_for_lock(storage.experiment(name)), Tracker(uri, storage, name, say) as tracker:
+    with wait_for_lock(storage.experiment(name)), Tracker(uri, storage, name, notify) as tracker:
         tracker.update(replace(summary, tags={**origin_tags(None), **summary.tags}))
     return tracker.run_id(summary.id)
 
@@ -231,7 +251,8 @@ def _is_databricks(uri: str) -> bool:
 def _is_outage(error: Exception) -> bool:
     """Whether the error is transient: MLflow, or the network, is down or overloaded."""
     if isinstance(error, MlflowException):
-        # MLflow also gives a status of 500 to the errors that its client finds by itself.
+        # MLflow also gives a status of 500 to the errors that its client finds by itself. A failed
+        # request has no type of its own, so only its message tells it from those.
         is_remote = isinstance(error, RestException) or error.message.startswith("API request")
         status = error.get_http_status_code() if is_remote or error.__cause__ else 400
     elif isinstance(error, StorageError | ConnectionError) or hasattr(error, "response"):

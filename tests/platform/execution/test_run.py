@@ -229,7 +229,7 @@ def test_an_env_grid_has_a_leaderboard_for_each_cell_and_keeps_to_the_cap(run, r
     )
     assert seen == sorted(seen)  # One after the other, though the cluster has room for both.
     oracles = [row for row in report.leaderboard if row.label == "myopic_oracle"]
-    assert [row.env_cell for row in oracles] == [{"env.rho": 0}, {"env.rho": 1}]
+    assert [row.env_point for row in oracles] == [{"env.rho": 0}, {"env.rho": 1}]
     free, penalised = (row.metrics[REWARD] for row in report.leaderboard if row.label == "popular")
     assert free["mean"] > penalised["mean"]
     assert [run.label for run in report.runs] == ["ddpg env.rho=0", "ddpg env.rho=1"]

@@ -15,14 +15,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import _validate_metric_name
+from sqlalchemy import Engine, event
 
+from kuaisim.core.errors import InputError
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.platform.tracking.mlflow_names import accepted_names
+from kuaisim.platform.tracking.database import is_database_full
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
+from kuaisim.platform.tracking.mlflow_writer import accepted_names
 from kuaisim.platform.tracking.tracker import connect, experiment_prefix, tracking_uri
 from tests.helpers import command
-from tests.platform.helpers import runs_of
+from tests.platform.helpers import free_port, runs_of
 
 INTERRUPTED = """
 import os, signal, sys
@@ -51,6 +55,30 @@ def test_a_database_that_was_left_half_made_is_set_aside(empty_database, tmp_pat
         database.executescript("DELETE FROM experiments; DROP TABLE tags")
     assert len(connect(Storage(str(tmp_path)).database_uri).search_experiments()) == 1
     assert (tmp_path / "mlflow.db.unfinished").exists()
+
+
+def test_a_full_database_is_known_by_its_error_code(empty_database, tmp_path):
+    client = connect(f"sqlite:///{shutil.copy(empty_database, tmp_path)}")
+
+    def forbid_growth(connection, record):
+        connection.execute("PRAGMA max_page_count = 1")
+
+    event.listen(Engine, "connect", forbid_growth)
+    try:
+        with pytest.raises(MlflowException) as full:
+            client.create_experiment("e", tags=dict.fromkeys("abcdefghijklmnop", "x" * 5000))
+    finally:
+        event.remove(Engine, "connect", forbid_growth)
+    assert is_database_full(full.value)
+    assert not is_database_full(MlflowException("database or disk is full"))
+
+
+def test_a_server_that_does_not_answer_counts_as_an_outage():
+    """Only MLflow's message tells this error from its others, so this fails if that is reworded."""
+    uri = f"http://127.0.0.1:{free_port()}"
+    assert connect(uri, allow_outage=True).tracking_uri == uri
+    with pytest.raises(InputError, match="MLflow cannot be used"):
+        connect(uri)
 
 
 @pytest.mark.fault

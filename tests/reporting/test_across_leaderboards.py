@@ -85,7 +85,9 @@ def test_a_scenario_that_was_evaluated_twice_counts_once(log):
 
 def test_a_label_that_names_two_algorithms_gets_a_note(log):
     names = log("f", "boredom", [9]), log("g", "clickbait", [1], algorithm="a2c")
-    with pytest.warns(kuaisim.core.errors.ResultWarning, match="mine is a2c on one board and ddpg"):
+    with pytest.warns(
+        kuaisim.core.errors.ResultWarning, match="mine is a2c on one leaderboard and ddpg"
+    ):
         mine(log, *names)
 
 
@@ -106,7 +108,7 @@ def test_a_baselines_metrics_have_the_names_that_mlflow_gave_the_runs(log, tmp_p
         tmp_path / "references.parquet"
     )
     log.client.log_artifacts(run.run_id, tmp_path)
-    assert list(reader.heuristic_scores(run)["popular"].metrics) == ["metric/hits_at_5"]
+    assert list(reader.baseline_scores(run)["popular"].metrics) == ["metric/hits_at_5"]
 
 
 def test_headings_and_greek_labels_keep_their_words():
