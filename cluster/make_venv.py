@@ -44,23 +44,23 @@ def pip_settings(pip: list[str]) -> dict[str, str]:
 def uv_options(settings: dict[str, str]) -> tuple[list[str], dict[str, str]]:
     """Flags and variables. An address may hold a password, so it is never among the flags."""
     variables = {
-        name: separator.join(value.split()) if separator else value
+        name: separator.join(settings[key].split()) if separator else settings[key]
         for key, (name, separator) in VARIABLES.items()
-        if (value := settings.get(key))
+        if settings.get(key)
     }
     variables["UV_SYSTEM_CERTS"] = "1"  # As pip does, trust the system's certificates.
     if "UV_EXTRA_INDEX_URL" in variables:
         variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # As pip does, search every index.
     if sys.dont_write_bytecode:
         variables["UV_COMPILE_BYTECODE"] = "1"  # Or else each import would compile torch again.
-    flags = [f"--constraint={it}" for it in settings.get("constraint", "").split()]
+    flags = [f"--constraint={file}" for file in settings.get("constraint", "").split()]
     if settings.get("no-index", "").lower() in ("1", "on", "t", "true", "y", "yes"):
         flags.append("--no-index")
     return flags, variables
 
 
 def driver_warning(arguments: tuple[str, ...]) -> str | None:
-    """Say so if this machine has a GPU that PyPI's torch could not use."""
+    """Return a warning if this machine has a GPU that PyPI's torch could not use."""
     is_chosen = any(argument.startswith("--torch-backend") for argument in arguments)
     if is_chosen or not shutil.which("nvidia-smi"):
         return None

@@ -17,8 +17,8 @@ set -uo pipefail
 START_SECONDS=600 # For every node to join. Imports from a shared disk can be slow.
 STOP_SECONDS=45   # For the command to end, and then for Ray to end, before each is killed.
 
-say() { echo "slurm.sh: $*" >&2; }
-refuse() { say "$@"; exit 2; }
+log() { echo "slurm.sh: $*" >&2; }
+refuse() { log "$@"; exit 2; }
 is_running() { kill -0 "$1" 2>/dev/null; }
 
 # The path is short because Ray's sockets are inside it, and theirs may have only 107 bytes.
@@ -77,7 +77,7 @@ run_node() {
     sleep 1
   done
   if [[ -s $scratch/ray_current_cluster ]]; then
-    say "$SLURMD_NODENAME has joined with $cpus CPUs and $gpus GPUs."
+    log "$SLURMD_NODENAME has joined with $cpus CPUs and $gpus GPUs."
     echo ready
     wait -n
   else
@@ -85,7 +85,7 @@ run_node() {
   fi
 
   if ! is_running "$ray" && is_running "$input"; then
-    say "Ray has ended on $SLURMD_NODENAME. Its log ends with:"
+    log "Ray has ended on $SLURMD_NODENAME. Its log ends with:"
     tail -n 30 "$scratch/start.log" >&2
   fi
   kill "$ray" "$input" 2>/dev/null
@@ -103,7 +103,7 @@ direct_nodes() {
 
 start_ray() {
   local code deadline=$((SECONDS + START_SECONDS))
-  code="$(declare -f say is_running make_scratch free_port link_home run_node); run_node \"\$@\""
+  code="$(declare -f log is_running make_scratch free_port link_home run_node); run_node \"\$@\""
   : >"$scratch/nodes"
   # One task on each node gets all that the job has there, however the job was divided into tasks.
   env -u SLURM_CPUS_PER_TASK -u SRUN_CPUS_PER_TASK -u SLURM_GPUS_PER_TASK -u SLURM_TRES_PER_TASK \
@@ -162,7 +162,7 @@ done
 arguments=()
 for argument; do
   if [[ $argument == --rerun ]] && ((restarts > 0)); then
-    say "Leaving out --rerun, which would discard this job's earlier work."
+    log "Leaving out --rerun, which would discard this job's earlier work."
   else
     arguments+=("$argument")
   fi
@@ -181,13 +181,13 @@ trap stop_ray EXIT
 ((${#scratch} <= 38)) || refuse "RAY_TMPDIR may have 23 characters at most, since Ray's sockets go in it."
 
 if ! start_ray; then
-  say "Ray did not start on every node."
-  [[ $signal != USR1 ]] || say "The time limit came first. Raise --time."
+  log "Ray did not start on every node."
+  [[ $signal != USR1 ]] || log "The time limit came first. Raise --time."
   exit 1
 fi
 RAY_ADDRESS=$(<"$scratch/head/ray_current_cluster")
 export RAY_ADDRESS
-say "Ray is at $RAY_ADDRESS. This is start $((restarts + 1)) of job $SLURM_JOB_ID."
+log "Ray is at $RAY_ADDRESS. This is start $((restarts + 1)) of job $SLURM_JOB_ID."
 
 run_command "${arguments[@]}"
 status=$?
@@ -196,11 +196,11 @@ stop_ray
 # Only the time limit leads to a requeue. A command that fails by itself would fail again.
 if [[ $signal == USR1 ]] && $was_interrupted && ((status != 0)); then
   if ((restarts >= max_requeues)); then
-    say "The time limit is near, and KUAISIM_MAX_REQUEUES=$max_requeues is used up." \
+    log "The time limit is near, and KUAISIM_MAX_REQUEUES=$max_requeues is used up." \
       "Submit the same command to continue."
   else
-    say "The time limit is near, so the job goes back into the queue."
-    scontrol requeue "$SLURM_JOB_ID" || say "Slurm refused. Submit the same command to continue."
+    log "The time limit is near, so the job goes back into the queue."
+    scontrol requeue "$SLURM_JOB_ID" || log "Slurm refused. Submit the same command to continue."
   fi
 fi
 exit "$status"

@@ -53,6 +53,7 @@ def connected() -> Iterator[bool]:
 
 @contextmanager
 def environment(**variables: str) -> Iterator[None]:
+    """Set environment variables for the block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -92,7 +93,8 @@ def _runtime_env() -> dict[str, Any] | None:
 
 
 def _cluster_exists() -> bool:
-    if address := os.environ.get("RAY_ADDRESS"):
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
         return address != "local"
     # Ray has no public way to ask. `ray start` leaves an address file, which can outlive it.
     return services.find_bootstrap_address(None) in services.find_gcs_addresses()

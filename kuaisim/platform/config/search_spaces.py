@@ -1,4 +1,4 @@
-"""Search spaces: a value of an experiment file written as, say, `{uniform: [0, 1]}`."""
+"""Search spaces: values in an experiment file that are written like `{uniform: [0, 1]}`."""
 
 import copy
 import json
@@ -11,7 +11,8 @@ from typing import Any, Self
 from kuaisim.core.errors import InputError, unknown
 
 MAX_GRID_POINTS = 1000
-_LISTS, _RANGES = ("choice", "grid"), ("uniform", "log_uniform", "integer")
+_LISTS = ("choice", "grid")
+_RANGES = ("uniform", "log_uniform", "integer")
 
 Key = tuple[str, ...]
 """The path to a setting in the file, such as ("algorithms", "ddpg", "gamma")."""
@@ -34,13 +35,7 @@ class Space:
             )
         if kind in _LISTS and any(given.count(value) > 1 for value in given):
             raise InputError(f"{kind} repeats a value. Remove it.")
-        numbers = (int,) if kind == "integer" else (int, float)
-        floor = 0 if kind == "log_uniform" else -math.inf
-        if kind in _RANGES and not (
-            len(given) == 2
-            and all(type(end) in numbers for end in given)
-            and floor < given[0] < given[1] < math.inf
-        ):
+        if kind in _RANGES and not _is_range(kind, given):
             which = {"integer": "whole ", "log_uniform": "positive "}.get(kind, "")
             raise InputError(f"{kind} takes two {which}numbers, the lower first, not {given}.")
         return cls(kind, tuple(given))
@@ -58,7 +53,18 @@ class Space:
         if self.kind in _LISTS:
             return self.given
         low, high = self.given
-        return low, high, low + (1 if self.kind == "integer" else (high - low) / math.pi)
+        if self.kind == "integer":
+            return low, high, low + 1
+        # This value is not whole, so a setting that takes only whole numbers refuses the range.
+        return low, high, low + (high - low) / math.pi
+
+
+def _is_range(kind: str, ends: list[Any]) -> bool:
+    types = (int,) if kind == "integer" else (int, float)
+    if len(ends) != 2 or any(type(end) not in types for end in ends):
+        return False
+    floor = 0 if kind == "log_uniform" else -math.inf
+    return bool(floor < ends[0] < ends[1] < math.inf)
 
 
 def spaces_in(values: object, key: Key) -> Iterator[tuple[Key, Space]]:
@@ -68,7 +74,8 @@ def spaces_in(values: object, key: Key) -> Iterator[tuple[Key, Space]]:
     for name, value in values.items():
         if not isinstance(value, Mapping):
             continue
-        place, (kind, given) = (*key, name), next(iter(value.items()), ("", None))
+        place = (*key, name)
+        kind, given = next(iter(value.items()), ("", None))
         if len(value) == 1 and (kind in (*_LISTS, *_RANGES) or isinstance(given, list)):
             try:
                 yield place, Space.parse(kind, given)

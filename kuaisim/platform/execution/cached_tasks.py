@@ -1,6 +1,8 @@
 """Running a study's tasks on Ray. A task whose result is already in storage is skipped."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -41,71 +43,107 @@ class CachedResults:
     reused: int = 0
 
 
-def run_cached(
-    driver: Driver,
-    title: str,
-    tasks: Sequence[CachedTask],
-    rerun: bool,
-    shared: Callable[[list[CachedTask]], Sequence[object]] = lambda waiting: (),
-) -> CachedResults:
-    """`shared` returns the inputs of the unfinished tasks. They are sent to each node once."""
-    files = {task.id: driver.storage.task_result(driver.run_config.name, task.id) for task in tasks}
-    if rerun:
-        for document in files.values():
-            document.file.delete()
-    stored = {}
-    for key, document in files.items():
-        old = document.read("result", origin={}, files={})
-        changed = list(changed_files(old["files"])) if old else []
-        driver.note(changed_file_notes(changed))
-        if old and not changed:
-            stored[key] = old
-    driver.note(other_code_notes(title, [it["origin"] for it in stored.values()], "add --rerun"))
-    found = {key: old["result"] for key, old in stored.items()}
-    done = CachedResults(reused=len(found))
-    if queue := [*{task.id: task for task in tasks if task.id not in found}.values()][::-1]:
-        plugins = {task.id: plugins_to_send(task.plugins) for task in queue}
-        inputs = shared(queue)
-        _ = driver.backend  # This connects to Ray.
-        inputs, attempt = [ray.put(value) for value in inputs], ray.remote(_attempt)
-        running: dict[Any, CachedTask] = {}
-        limit = driver.run_config.resources.max_concurrent or _MAX_SUBMITTED
-        try:
-            while queue or running:
-                while queue and len(running) < limit:
-                    task = queue.pop()
-                    running[attempt.remote(plugins[task.id], task.work, *inputs)] = task
-                (ready,), _ = ray.wait(list(running))
-                task, (result, read, fault) = running.pop(ready), _outcome(ready)
-                traceback = driver.storage.task_traceback(driver.run_config.name, task.id)
-                if fault is None:
-                    read |= plugins[task.id].files_read()  # `shared` may have run the plug-ins.
-                    files[task.id].write(
-                        key=task.key, result=result, origin=driver.origin, files=read
-                    )
-                    traceback.delete()
-                    found[task.id] = result
-                else:
-                    traceback.write(fault.traceback.encode(errors="replace"))
-                    done.failures.append(
-                        Failure(task.name, title, 0, task.id, fault.summary, str(traceback))
-                    )
-                driver.reporter.count(title, len(found) + len(done.failures), len(files))
-        finally:
-            for future in running:
-                ray.cancel(future)
-    done.results = [found.get(task.id) for task in tasks]
-    return done
-
-
 class _Outcome(NamedTuple):
     result: Any
     files_read: dict[str, str]
     fault: Fault | None
 
 
+_SharedInputs = Callable[[list[CachedTask]], Sequence[object]]
+
+
+def run_cached(
+    driver: Driver,
+    title: str,
+    tasks: Sequence[CachedTask],
+    rerun: bool,
+    shared: _SharedInputs = lambda waiting: (),
+) -> CachedResults:
+    """Run the tasks that have no stored result, and store each result as it arrives.
+
+    `shared` takes the unfinished tasks, and returns the inputs that all of them are called with.
+    Those are sent to each node once.
+    """
+    storage = driver.storage
+    study = driver.run_config.name
+    by_id = {task.id: task for task in tasks}
+    if rerun:
+        for task_id in by_id:
+            storage.task_result(study, task_id).file.delete()
+    results = _stored_results(driver, title, list(by_id))
+    reused = len(results)
+    failures = []
+    waiting = [task for task in by_id.values() if task.id not in results]
+    with closing(_run_on_ray(driver, waiting, shared)) as outcomes:
+        for task, (result, files_read, fault) in outcomes:
+            traceback = storage.task_traceback(study, task.id)
+            if fault is None:
+                storage.task_result(study, task.id).write(
+                    key=task.key, result=result, origin=driver.origin, files=files_read
+                )
+                traceback.delete()
+                results[task.id] = result
+            else:
+                traceback.write(fault.traceback.encode(errors="replace"))
+                failure = Failure(task.name, title, 0, task.id, fault.summary, str(traceback))
+                failures.append(failure)
+            driver.reporter.count(title, len(results) + len(failures), len(by_id))
+    return CachedResults([results.get(task.id) for task in tasks], failures, reused)
+
+
+def _stored_results(driver: Driver, title: str, task_ids: Sequence[str]) -> dict[str, Any]:
+    """Read the results that can be reused, and tell the user of changed files and code."""
+    results = {}
+    origins = []
+    for task_id in task_ids:
+        document = driver.storage.task_result(driver.run_config.name, task_id)
+        stored = document.read("result", origin={}, files={})
+        if stored is None:
+            continue
+        changed = list(changed_files(stored["files"]))
+        driver.note(changed_file_notes(changed))
+        if not changed:
+            results[task_id] = stored["result"]
+            origins.append(stored["origin"])
+    driver.note(other_code_notes(title, origins, "add --rerun"))
+    return results
+
+
+def _run_on_ray(
+    driver: Driver, tasks: list[CachedTask], shared: _SharedInputs
+) -> Generator[tuple[CachedTask, _Outcome], None, None]:
+    """Yield each task as it ends. Closing the generator cancels those that are under way."""
+    if not tasks:
+        return
+    plugins = {task.id: plugins_to_send(task.plugins) for task in tasks}
+    inputs = shared(tasks)
+    _ = driver.backend  # This connects to Ray.
+    inputs = [ray.put(value) for value in inputs]
+    attempt = ray.remote(_attempt)
+    limit = driver.run_config.resources.max_concurrent or _MAX_SUBMITTED
+    queue = deque(tasks)
+    running: dict[Any, CachedTask] = {}
+    try:
+        while queue or running:
+            while queue and len(running) < limit:
+                task = queue.popleft()
+                running[attempt.remote(plugins[task.id], task.work, *inputs)] = task
+            (ready,), _ = ray.wait(list(running))
+            task = running.pop(ready)
+            outcome = _outcome(ready)
+            # `shared` may have run the plug-ins in this process, where they read files too.
+            outcome.files_read.update(plugins[task.id].files_read())
+            yield task, outcome
+    finally:
+        for future in running:
+            ray.cancel(future)
+
+
 def _attempt(plugins: SentPlugins, work: Callable[..., Any], *inputs: object) -> _Outcome:
-    """`plugins` is the first argument, so that the others are unpickled with its version."""
+    """Run a task on a worker.
+
+    `plugins` comes first, so that the other arguments are unpickled with its version of the code.
+    """
     try:
         plugins.install()
         with one_thread():

@@ -29,35 +29,32 @@ from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.simulator import Simulator, drop_stored_form
 
-
-def copy_candidates(name: str, digest: str, storage: Storage, experiment: str) -> Location:
-    """Copy the table to where every node can read it, and no edit can change it."""
-    copy = storage.candidates(experiment, digest) / Path(Location.of(name).path).name
-    if content_digest(copy.read() or b"") != digest:
-        if content_digest(content := table_content(name, "candidates")) != digest:
-            raise InputError(f"{name} has changed since the command began. Run the command again.")
-        copy.write(content)
-    return copy
-
-
 if TYPE_CHECKING:
     from kuaisim.platform.execution.ray_backend import RayBackend
 
 
 class ProgressReporter(Protocol):
-    def fit(self, dataset: Dataset, config: FitConfig, folder: Location) -> object: ...
+    """Shows the user how a command is going."""
 
-    def say(self, text: str) -> None: ...
+    def fit(self, dataset: Dataset, config: FitConfig, folder: Location) -> object:
+        """Fit a simulator and save it in the folder, showing the fit's progress."""
+
+    def say(self, text: str) -> None:
+        """Print a line of text."""
 
     def show(
         self, name: str, spec: TrialSpec, user_steps: int, points: Sequence[CurvePoint]
-    ) -> None: ...
+    ) -> None:
+        """Show how far a trial has got, and the new points of its curve."""
 
-    def count(self, name: str, done: int, total: int) -> None: ...
+    def count(self, name: str, done: int, total: int) -> None:
+        """Show how many of a study's tasks are done."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A trial, or a task of a study, that ended without a result."""
+
     name: str
     """The name of its MLflow run."""
     label: str
@@ -79,8 +76,10 @@ class Driver:
         reporter: ProgressReporter,
         exit_stack: ExitStack,
     ) -> None:
-        self.run_config, self.storage = run_config, storage
-        self.tracker, self.reporter = tracker, reporter
+        self.run_config = run_config
+        self.storage = storage
+        self.tracker = tracker
+        self.reporter = reporter
         self.origin = origin_tags(run_config.user)
         self.notes: list[str] = []
         """What the user has been told about the results."""
@@ -107,7 +106,8 @@ class Driver:
 
     def env(self, spec: TrialSpec) -> dict[str, Any]:
         """Return a trial's env settings, with its candidates read from their copy in storage."""
-        if (digest := spec.candidates_digest) is None:
+        digest = spec.candidates_digest
+        if digest is None:
             return spec.env
         if digest not in self._candidate_copies:
             self._candidate_copies[digest] = copy_candidates(
@@ -123,6 +123,7 @@ class Driver:
         return RayBackend(self.run_config.resources, folder, self._exit_stack, self.reporter.say)
 
     def note(self, notes: Iterable[str]) -> None:
+        """Print the notes that are new, and keep them for the command's result."""
         for note in notes:
             if note not in self.notes:
                 self.notes.append(note)
@@ -138,6 +139,7 @@ class Driver:
         self.note(superseded_notes(self.storage.finished_trials(self.run_config.name), pending))
 
     def record(self, record: SummaryRun) -> None:
+        """Log a study's summary to MLflow."""
         self.tracker.update(replace(record, tags={**self.origin, **record.tags}))
 
     def folder(self, spec: TrialSpec) -> TrialFolder:
@@ -174,31 +176,35 @@ class Driver:
         error: str | None = None,
         attachments: Mapping[str, bytes] | None = None,
     ) -> None:
+        """Bring the trial's MLflow run up to date with its folder, in the background."""
         simulator = self.simulator(spec)
-        tags = {**tags, "simulator": simulator.name, "model": simulator.model_name}
-        tags |= {
+        tags = {
+            **tags,
+            "simulator": simulator.name,
+            "model": simulator.model_name,
             "preset": simulator.preset,
             "seed": str(spec.seed),
             REQUESTED_AT_TAG: self._started_at,
         }
-        name += " (paper)" * (simulator.preset == "paper")
+        if simulator.preset == "paper":
+            name += " (paper)"
         entry = TrialRun(name, spec, self.folder(spec), status, tags, error, attachments or {})
-        self._running[spec.id] = entry
-        if status != "RUNNING":
-            del self._running[spec.id]
+        if status == "RUNNING":
+            self._running[spec.id] = entry
+        else:
+            self._running.pop(spec.id, None)
         self.tracker.update(entry)
 
     def _job(self, spec: TrialSpec) -> Job:
         simulator = self.simulator(spec)
         copy = self.copy(simulator)
         drop_stored_form(simulator, copy)
-        env, folder = self.env(spec), self.folder(spec)
         plugins = plugins_to_send([spec.record, simulator.model_name])
         return Job(
             spec,
             copy,
-            env,
-            folder,
+            self.env(spec),
+            self.folder(spec),
             self.run_config.resources,
             self.backend.gpus_per_learner,
             plugins,
@@ -212,7 +218,8 @@ class Driver:
 @contextmanager
 def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[Driver]:
     """Lock the experiment's folder and yield a driver. Logging to MLflow is flushed on exit."""
-    name, storage = run_config.name, Storage(run_config.storage)
+    name = run_config.name
+    storage = Storage(run_config.storage)
     uri = tracking_uri(run_config.tracking, storage)
     with (
         pinned(),
@@ -239,3 +246,14 @@ def load_or_fit_simulator(experiment: Experiment, reporter: ProgressReporter) ->
     for note in source.notes:
         reporter.say(note)
     return source
+
+
+def copy_candidates(name: str, digest: str, storage: Storage, experiment: str) -> Location:
+    """Copy a table of candidates to where every node can read it, and no edit can change it."""
+    copy = storage.candidates(experiment, digest) / Path(Location.of(name).path).name
+    if content_digest(copy.read() or b"") != digest:
+        content = table_content(name, "candidates")
+        if content_digest(content) != digest:
+            raise InputError(f"{name} has changed since the command began. Run the command again.")
+        copy.write(content)
+    return copy

@@ -12,6 +12,7 @@ from kuaisim.platform.storage.provenance import CODE_TAG, VERSION_TAG, code_vers
 FILE_TAG = "kuaisim.file."
 """A run has a tag with this prefix for each data file that it read. Its value is the digest."""
 _SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
+"""A stored trial that shares these with a pending one counts as its earlier version."""
 
 
 def is_reusable(spec: TrialSpec, folder: TrialFolder) -> bool:
@@ -61,16 +62,18 @@ def _files_document(folder: TrialFolder) -> Document:
 
 
 def is_other_code(origin: Mapping[str, str]) -> bool:
+    """Whether the result with these tags came from other code than the code that is running."""
     return origin.get(CODE_TAG) != code_version()
 
 
 def other_code_notes(what: str, origins: Sequence[Mapping[str, str]], hint: str) -> list[str]:
     """Warn of reused results from other code. `origins` has their tags, and `what` names them."""
-    if not (others := [origin for origin in origins if is_other_code(origin)]):
+    others = [origin for origin in origins if is_other_code(origin)]
+    if not others:
         return []
     versions = {
-        f"kuaisim {it[VERSION_TAG]}, {it[CODE_TAG]}" if VERSION_TAG in it else "not recorded"
-        for it in others
+        f"kuaisim {tags[VERSION_TAG]}, {tags[CODE_TAG]}" if VERSION_TAG in tags else "not recorded"
+        for tags in others
     }
     return [
         f"{len(others)} of the {len(origins)} reused {what} came from other code "
@@ -87,19 +90,20 @@ def superseded_notes(
     for spec in pending:
         if spec.plugin_sources or "revisions" in spec.identity:
             revised.setdefault(tuple(getattr(spec, key) for key in _SAME_TRIAL), []).append(spec)
-    notes = (
-        note
-        for old in (stored if revised else ())
-        for spec in revised.get(tuple(old[key] for key in _SAME_TRIAL), ())
-        for note in _differences(old, spec)
-    )
+    if not revised:  # Return before `stored` reads every result in storage.
+        return []
+    notes: list[str] = []
+    for old in stored:
+        for spec in revised.get(tuple(old[key] for key in _SAME_TRIAL), ()):
+            notes += _change_notes(old, spec)
     return list(dict.fromkeys(notes))
 
 
-def _differences(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
+def _change_notes(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
     hint = "`kuaisim report --all` still shows them."
     for part, revision in spec.identity.get("revisions", {}).items():
-        if (before := old.get("revisions", {}).get(part, 1)) != revision:
+        before = old.get("revisions", {}).get(part, 1)
+        if before != revision:
             subject = {"algorithm": spec.algorithm, "task": f"the {spec.task} task"}
             yield (
                 f"The revision of {subject.get(part, 'the metrics')} has gone from {before} to "

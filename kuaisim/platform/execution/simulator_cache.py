@@ -34,7 +34,8 @@ def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> Simulato
         return SimulatorSource(folder, load_simulator(folder), [])
     dataset = experiment.fit_settings.dataset(str(experiment.data))
     key = fit_key(fingerprint(dataset), experiment.fit_settings)
-    folder, origin = storage.simulator(key), storage.fit_origin(key)
+    folder = storage.simulator(key)
+    origin = storage.fit_origin(key)
     changed = list(changed_files((origin.read(files={}) or {}).get("files", {})))
     if changed or not (folder / MANIFEST).is_file():
         fit(dataset, experiment.fit_settings, folder)
@@ -61,11 +62,13 @@ def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:
 
 def fingerprint(dataset: Dataset) -> str:
     """A digest of everything that a fit learns from or is validated on."""
-    rows, features = dataset.rows, (dataset.user_attributes, dataset.item_attributes)
-    tensors = [*rows.tensors().values(), dataset.times, dataset.days, dataset.session_keys]
+    features = (dataset.user_attributes, dataset.item_attributes)
+    optional = (dataset.request_keys, dataset.propensities)
+    tensors = [*dataset.rows.tensors().values(), dataset.times, dataset.days, dataset.session_keys]
     tensors += [attributes.codes for attributes in features]
-    tensors += [it for it in (dataset.request_keys, dataset.propensities) if it is not None]
-    names = [dataset.user_ids.tolist(), dataset.item_ids.tolist(), *(it.names for it in features)]
+    tensors += [tensor for tensor in optional if tensor is not None]
+    names: list[object] = [dataset.user_ids.tolist(), dataset.item_ids.tolist()]
+    names += [attributes.names for attributes in features]
     about: list[object] = [dataset.name, dataset.split, dataset.behaviours.identifying_values()]
     about += [dataset.contexts.values, dataset.randomised, dataset.random_rates, dataset.partial]
     about += [dataset.empty_days, dataset.amounts, dataset.whole_sessions, dataset.positives_only]

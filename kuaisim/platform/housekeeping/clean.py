@@ -42,32 +42,41 @@ def clean(
     checkpoints: bool,
     confirm: Callable[[Sequence[Leftover]], bool],
 ) -> CleanResult:
-    """With `checkpoints`, also remove those from which an interrupted trial could continue."""
+    """Find the leftovers, ask the user, and remove them. Running experiments are skipped.
+
+    With `checkpoints`, also remove those from which an interrupted trial could continue.
+    """
     found = experiments_in(storage, reader)
-    idle = [it for it in found if not is_locked(it.folder)]
-    confirmed = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
-    removed, killed = [], 0
-    if not confirmed or confirm(confirmed):
+    idle = [experiment for experiment in found if not is_locked(experiment.folder)]
+    offered = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
+    removed = []
+    killed = 0
+    if not offered or confirm(offered):
         with ExitStack() as locks:
             # The user may have taken long to answer, so look again while holding the locks.
-            found, idle = experiments_in(storage, reader), []
+            found = experiments_in(storage, reader)
+            idle = []
             for experiment in found:
                 with suppress(LockedError):
                     locks.enter_context(lock_experiment(experiment.folder, experiment.name))
                     idle.append(StoredExperiment(experiment.name, storage, reader))
             present = _leftovers(storage, idle, len(idle) == len(found), checkpoints)
-            removed = list(filter({*confirmed}.__contains__, present))
+            confirmed = set(offered)
+            removed = [leftover for leftover in present if leftover in confirmed]
             for leftover in removed:
                 leftover.place.delete()
             killed = sum(map(_end_abandoned_runs, idle))
-    names, cleaned = [it.name for it in found], {it.name for it in idle}
+    names = [experiment.name for experiment in found]
+    cleaned = {experiment.name for experiment in idle}
     return CleanResult(removed, names, [name for name in names if name not in cleaned], killed)
 
 
 def _leftovers(
     storage: Storage, idle: Sequence[StoredExperiment], all_idle: bool, checkpoints: bool
 ) -> list[Leftover]:
-    found = [leftover for it in idle for leftover in _experiment_leftovers(it, checkpoints)]
+    found: list[Leftover] = []
+    for experiment in idle:
+        found += _experiment_leftovers(experiment, checkpoints)
     if all_idle:
         found += _shared_leftovers(storage, idle)
     # Removing a link would free nothing, and what it leads to may be shared.
@@ -75,11 +84,13 @@ def _leftovers(
 
 
 def _experiment_leftovers(experiment: StoredExperiment, checkpoints: bool) -> Iterator[Leftover]:
-    name, folder = experiment.name, experiment.folder
+    name = experiment.name
+    folder = experiment.folder
     for path, size in experiment.files.items():
+        match = re.fullmatch(r"trials/(\w+)/checkpoint", path)
         if path.endswith(".partial") or path.startswith(".probe-"):
             yield Leftover(name, "half-written files", folder / path, size)
-        elif match := re.fullmatch(r"trials/(\w+)/checkpoint", path):
+        elif match:
             trial = experiment.storage.trial(name, match[1])
             if f"trials/{match[1]}/result.json" in experiment.files or is_other_code(trial.tags()):
                 yield Leftover(name, "checkpoints that this code cannot use", folder / path, size)
@@ -87,28 +98,31 @@ def _experiment_leftovers(experiment: StoredExperiment, checkpoints: bool) -> It
                 yield Leftover(name, "checkpoints of interrupted trials", folder / path, size)
     for run in experiment.runs:
         artifacts = experiment.storage.artifacts(name) / run.info.run_id
-        if not is_active(run) and (sizes := artifacts.files()):
+        sizes = {} if is_active(run) else artifacts.files()
+        if sizes:
             yield Leftover(name, "artifacts of deleted runs", artifacts, sum(sizes.values()))
 
 
 def _shared_leftovers(
     storage: Storage, experiments: Sequence[StoredExperiment]
 ) -> Iterator[Leftover]:
-    """Look only at folders that are named by an id. A user may keep other simulators there."""
+    """Find unused simulators and tables. A folder that no id names may be a user's, and stays."""
     used = set()
     for name in (experiment.name for experiment in experiments):
         used |= {trial["simulator_checksum"] for trial in storage.finished_trials(name)}
-        used |= {
-            storage.trial(name, it).tags().get(SIMULATOR_TAG) for it in storage.trial_ids(name)
-        }
+        for trial_id in storage.trial_ids(name):
+            used.add(storage.trial(name, trial_id).tags().get(SIMULATOR_TAG))
     for key in ids_in(storage.root / "simulators"):
-        folder, origin = storage.simulator(key), storage.fit_origin(key).file
+        folder = storage.simulator(key)
+        origin = storage.fit_origin(key).file
         if _checksum(folder) not in used - {None}:
             kind = "simulators that no trial uses"
             yield Leftover(None, kind, folder, sum(folder.files().values()))
-            if content := origin.read():
+            content = origin.read()
+            if content:
                 yield Leftover(None, kind, origin, len(content))
-    for key in ids_in(tables := storage.root / "tables"):  # Release 0.1.0 made these copies.
+    tables = storage.root / "tables"  # Release 0.1.0 made these copies.
+    for key in ids_in(tables):
         size = sum((tables / key).files().values())
         yield Leftover(None, "copies of tables of scores", tables / key, size)
 
@@ -120,7 +134,7 @@ def _checksum(simulator: Location) -> str | None:
 
 
 def _end_abandoned_runs(experiment: StoredExperiment) -> int:
-    """A driver that was killed leaves its runs marked as running. Return how many there were."""
+    """Mark as killed the runs that a killed driver left as running, and return how many."""
     runs = [run for run in experiment.runs if is_active(run) and run.info.status == "RUNNING"]
     ended = 0
     with suppress(MlflowException):  # If the disk is still full, the next `clean` marks the rest.

@@ -29,7 +29,8 @@ def delete_experiment(
     stored = StoredExperiment(name, storage, reader)
     # On a disk that ignores case, another spelling would find the folder and miss the runs.
     if not (is_name(name) and stored.exists and (stored.runs or name in storage.root.names())):
-        raise unknown("experiment", name, [it.name for it in experiments_in(storage, reader)])
+        names = [experiment.name for experiment in experiments_in(storage, reader)]
+        raise unknown("experiment", name, names)
     owner = _linked_experiment(stored.folder.local) if stored.folder.local else None
     if owner:
         raise InputError(
@@ -37,7 +38,8 @@ def delete_experiment(
             f"Remove the link, or delete {owner}."
         )
     running = InputError(f"{name} is running, so nothing was deleted. Stop it, or wait for it.")
-    if (summary := stored.summary()).running:
+    summary = stored.summary()
+    if summary.running:
         raise running
     if not confirm(summary):
         return Deletion([], ["Nothing was deleted."])
@@ -50,14 +52,14 @@ def delete_experiment(
             _free_space(stored)
         notes = _delete_runs(stored) + notes
         _delete_folders(stored)
-    if stored.folder.local:  # A lease was in it until now.
+    if stored.folder.local:  # The folder held the lock's lease until now, so it is not yet gone.
         with suppress(OSError):
             stored.folder.local.rmdir()
     return Deletion([summary], notes)
 
 
 def _linked_experiment(folder: Path) -> str | None:
-    """Return the name of another experiment whose results a link leads to, by any way."""
+    """If the folder is a link that ends at another experiment's results, return its name."""
     if not folder.is_symlink():
         return None
     for name in {folder.readlink().name, folder.resolve().name} - {folder.name}:
@@ -72,15 +74,16 @@ def _delete_runs(stored: StoredExperiment) -> list[str]:
         return [
             f"No MLflow runs of {stored.name} were found. If it used a server, give --tracking."
         ]
-    client, experiment = stored.reader.client, stored.experiment
+    client = stored.reader.client
     for run in stored.runs:
         discard(client, run, artifacts_folder(stored.reader.uri, stored.storage, stored.name))
     ours = {run.info.run_id for run in stored.runs}
-    if others := sum(is_active(run) and run.info.run_id not in ours for run in stored.all_runs):
+    others = sum(is_active(run) and run.info.run_id not in ours for run in stored.all_runs)
+    if others:
         return [
             f"{others} MLflow run(s) of that name are not known to be from this storage, and stay."
         ]
-    retire(client, experiment)
+    retire(client, stored.experiment)
     return []
 
 
@@ -107,8 +110,11 @@ def _delete_folders(stored: StoredExperiment) -> None:
     kept.add(PurePosixPath())
     parents = {parent for path in paths for parent in path.parents}
     kept |= {parent for parent in parents if (stored.folder / str(parent)).is_link}
-    tops = (next(top for top in (*path.parents[::-1], path) if top not in kept) for path in paths)
-    for top in set(tops):
+    tops = set()
+    for path in paths:
+        from_top = [*reversed(path.parents), path]
+        tops.add(next(step for step in from_top if step not in kept))
+    for top in tops:
         (stored.folder / str(top)).delete()
     if stored.folder.local:
         for name in stored.folder.names():

@@ -43,7 +43,9 @@ class StoredExperiment:
     """An experiment's files and MLflow runs. Its folder may also hold files of the user's."""
 
     def __init__(self, name: str, storage: Storage, reader: MlflowReader | None) -> None:
-        self.name, self.storage, self.reader = name, storage, reader
+        self.name = name
+        self.storage = storage
+        self.reader = reader
         self.folder: Location = storage.experiment(name)
 
     @cached_property
@@ -69,7 +71,8 @@ class StoredExperiment:
         is_link = cache(lambda path: (root / path).is_symlink())
         found = {}
         for path in map(PurePosixPath, paths):
-            link = next(filter(is_link, [*path.parents[::-1][2:], path]), None)
+            deeper_folders = path.parents[::-1][2:]
+            link = next(filter(is_link, [*deeper_folders, path]), None)
             if link:
                 found[str(path)] = str(link)
         return found
@@ -79,7 +82,7 @@ class StoredExperiment:
         """The size of each file that kuaisim wrote, by its path in the folder."""
         if not any(map(_RESULT_FILE.fullmatch, self._all_files)) and ".lock" not in self._all_files:
             return {}
-        others = {run.info.run_id for run in self.all_runs} - {it.info.run_id for it in self.runs}
+        others = {run.info.run_id for run in self.all_runs} - {run.info.run_id for run in self.runs}
         return {
             path: size
             for path, size in self._all_files.items()
@@ -140,7 +143,8 @@ class StoredExperiment:
 
 def experiments_in(storage: Storage, reader: MlflowReader | None) -> list[StoredExperiment]:
     names = {name for name in storage.root.names() if _may_hold_results(storage.experiment(name))}
-    names |= {*reader.names()} if reader else set()
+    if reader:
+        names.update(reader.names())
     found = (StoredExperiment(name, storage, reader) for name in sorted(names) if is_name(name))
     return [experiment for experiment in found if experiment.exists]
 

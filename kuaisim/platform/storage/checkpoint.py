@@ -19,7 +19,8 @@ def save(file: Location, state: dict[str, Any]) -> None:
 
 def load(file: Location) -> dict[str, Any] | None:
     """Return None if the file is missing, damaged or from other code. The trial then restarts."""
-    content, header = file.read(), _header()
+    content = file.read()
+    header = _header()
     if content is None or not content.startswith(header):
         return None
     try:

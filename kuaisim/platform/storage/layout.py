@@ -20,7 +20,9 @@ from kuaisim.envs.metrics import Metrics
 from kuaisim.platform.storage.provenance import CODE_TAG
 from kuaisim.policies.trained import FORMAT as POLICY_FORMAT
 
-ATTEMPT_TAG, SIMULATOR_TAG = "kuaisim.attempt", "kuaisim.simulator"
+ATTEMPT_TAG = "kuaisim.attempt"
+"""A random id that ties a trial's folder to the MLflow run of the same attempt."""
+SIMULATOR_TAG = "kuaisim.simulator"
 
 
 class CurvePoint(TypedDict):
@@ -56,7 +58,8 @@ class Document:
 
     def read(self, *keys: str, **defaults: Any) -> dict[str, Any] | None:
         """Read `keys`, or return None if there is no file. Older files may lack the `defaults`."""
-        if (content := self.file.read()) is None:
+        content = self.file.read()
+        if content is None:
             return None
         try:
             document = json.loads(content)
@@ -72,7 +75,7 @@ class Document:
 
 @dataclass(frozen=True)
 class TrialFolder:
-    """`result.json` is written last: a trial is finished when it is there."""
+    """One trial's files. `result.json` is written last, so it marks the trial as finished."""
 
     path: Location
 
@@ -110,6 +113,7 @@ class TrialFolder:
         return attempt is not None and attempt.encode() in (origin.read() or b"")
 
     def clear(self) -> None:
+        """Delete the result first, so that a half-deleted trial does not count as finished."""
         self._document("result").file.delete()
         self.path.delete()
 
@@ -212,7 +216,7 @@ class Storage:
         return sorted(ids_in(self.root / experiment / "trials"))
 
     def finished_trials(self, experiment: str) -> Iterator[dict[str, Any]]:
-        """Yield the description of each trial whose result can be read."""
+        """Yield the settings of each trial whose result can be read."""
         for trial_id in self.trial_ids(experiment):
             try:
                 result = self.trial(experiment, trial_id).result()

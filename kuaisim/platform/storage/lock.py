@@ -1,11 +1,10 @@
 """A lock that allows one driver for each experiment. It is freed soon after a driver is killed.
 
-It is the operating system's flock where that exists, and a lease everywhere else: in a bucket, and
-on some Lustre and NFS mounts.
+It is the operating system's flock where that exists, and a lease everywhere else: in a bucket, on
+Windows, and on some Lustre and NFS mounts.
 """
 
 import errno
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from threading import Event, Thread
 from uuid import uuid4
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.paths import DiskFullError, Location, StorageError
+from kuaisim.core.paths import NO_SPACE, DiskFullError, Location, StorageError
 
 _HEARTBEAT_SECONDS = 2
 """The time between a lease's heartbeats. GCS allows about one write a second to an object."""
@@ -43,7 +42,7 @@ def lock_experiment(folder: Location, name: str, busy: InputError | None = None)
 
 @contextmanager
 def wait_for_lock(folder: Location, prefix: str = "") -> Iterator[None]:
-    """Wait for a local folder's lock, as a brief job should. Buckets are not locked.
+    """Wait for a local folder's lock, for work that holds it briefly. Buckets are not locked.
 
     `prefix` begins the names of the lock's files, so that a folder can have several locks.
     """
@@ -77,7 +76,11 @@ def _acquire(folder: Location, prefix: str, held: ExitStack) -> bool:
 
 
 def _flock(file: Path, held: ExitStack) -> bool | None:
-    """Return whether the lock was taken, or None if the file system has no flock."""
+    """Return whether the lock was taken, or None if there is no flock here."""
+    try:
+        import fcntl
+    except ImportError:  # Windows has no such module.
+        return None
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as attempt:
@@ -94,7 +97,7 @@ def _flock(file: Path, held: ExitStack) -> bool | None:
     except OSError as error:
         if error.errno in _NO_FLOCK:
             return None
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        is_full = error.errno in NO_SPACE
         hint = "Free some space there" if is_full else "Choose another"
         raise InputError(
             f"storage: cannot write to {file.parent} ({error.strerror}). {hint}."
@@ -103,11 +106,15 @@ def _flock(file: Path, held: ExitStack) -> bool | None:
 
 
 def _lease(file: Location, held: ExitStack) -> bool:
-    """The holder keeps changing a file. No clocks are compared, and no process is looked up."""
+    """Take a lease: a file that its holder keeps changing, and that expires if it stays the same.
+
+    This works between machines, because it compares no clocks and looks up no process.
+    """
     if _is_renewed(file):
         return False
     token = uuid4().hex.encode()
-    with suppress(DiskFullError):  # `delete` has to work then, and nobody else can write either.
+    # `kuaisim delete` has to work on a full disk, where no other driver can write either.
+    with suppress(DiskFullError):
         file.write(token)
         time.sleep(_HEARTBEAT_SECONDS)
         if file.read() != token:  # Of two that start together, the later write wins.
@@ -133,9 +140,13 @@ def _lease(file: Location, held: ExitStack) -> bool:
 
 
 def _is_renewed(lease: Location) -> bool:
-    if held := lease.read():
-        for _ in range(_MISSED_HEARTBEATS):
-            time.sleep(_HEARTBEAT_SECONDS)
-            if (now := lease.read()) != held:
-                return now is not None
+    """Watch the lease for a few heartbeats, and return whether its holder is still changing it."""
+    before = lease.read()
+    if not before:
+        return False
+    for _ in range(_MISSED_HEARTBEATS):
+        time.sleep(_HEARTBEAT_SECONDS)
+        now = lease.read()
+        if now != before:
+            return now is not None
     return False

@@ -12,7 +12,8 @@ from pathlib import Path
 import kuaisim
 from kuaisim.core.seeding import digest
 
-CODE_TAG, VERSION_TAG = "kuaisim.code", "kuaisim.version"
+CODE_TAG = "kuaisim.code"
+VERSION_TAG = "kuaisim.version"
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 """Ray sets it for a command that `ray job submit` started."""
 _PACKAGE = Path(kuaisim.__file__).parent

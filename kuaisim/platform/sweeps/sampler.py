@@ -32,7 +32,8 @@ class Sampler:
     """Proposes a label's settings. It cycles through `grid` spaces and draws from the others."""
 
     def __init__(self, spaces: Mapping[Key, Space], settings: Sweep, label: str) -> None:
-        self._kind, self._seed = settings.search, derive_seed(settings.seed, "search", label)
+        self._kind = settings.search
+        self._seed = derive_seed(settings.seed, "search", label)
         is_grid = settings.search == "grid"
         for key, space in spaces.items():
             if is_grid and space.options is None:
@@ -40,8 +41,9 @@ class Sampler:
                     f"{'.'.join(key)}: a grid search cannot cover {space.kind}. "
                     "List its values as {grid: [...]}, or choose another sweep.search."
                 )
-        self._drawn = {key: it for key, it in spaces.items() if not is_grid and it.kind != "grid"}
-        self._grid = grid_points({key: it for key, it in spaces.items() if key not in self._drawn})
+        listed = {key: space for key, space in spaces.items() if is_grid or space.kind == "grid"}
+        self._drawn = {key: space for key, space in spaces.items() if key not in listed}
+        self._grid = grid_points(listed)
         self.grid_size = len(self._grid)
         self.limit = settings.trials or max(_DEFAULT_TRIALS, self.grid_size)
 
@@ -55,6 +57,7 @@ class Sampler:
         return next((values for values in proposals if values not in known), None)
 
     def _draws(self, tried: Sequence[tuple[Values, float | None]]) -> Iterator[Values]:
+        """Yield Optuna's proposal, if it is the search, and then random draws without end."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         seed = derive_seed(self._seed, len(tried)) % 2**32
         names = {key: repr(key) for key in self._drawn}
@@ -71,7 +74,10 @@ class Sampler:
             study = optuna.create_study(direction="maximize", sampler=sampler)
             for values, score in tried:
                 if score is not None:
-                    params = {names[k]: _to_optuna(it, values[k]) for k, it in self._drawn.items()}
+                    params = {
+                        names[key]: _to_optuna(space, values[key])
+                        for key, space in self._drawn.items()
+                    }
                     study.add_trial(
                         optuna.create_trial(params=params, distributions=distributions, value=score)
                     )
@@ -96,6 +102,8 @@ class AshaStopper:
         )
 
     def keeps(self, trial_id: str, user_steps: int, score: float) -> bool:
+        """Record a trial's score, and return whether it may continue. Higher is better."""
+        # The scheduler ignores Tune's controller, and reads only the id of a trial.
         controller: Any = None
         trial: Any = SimpleNamespace(trial_id=trial_id)
         self._asha.on_trial_add(controller, trial)
@@ -120,7 +128,8 @@ def _from_optuna(space: Space, param: Any) -> Any:
     low, high = space.given
     scale = min(high - low, param) if space.kind == "log_uniform" else high - low
     digits = 2 - math.floor(math.log10(scale))
-    return float(min(max(round(param, digits), low), high))  # Short enough to read and to type.
+    rounded = round(param, digits)  # The value is then short enough to read and to type.
+    return float(min(max(rounded, low), high))
 
 
 def _to_optuna(space: Space, value: Any) -> Any:

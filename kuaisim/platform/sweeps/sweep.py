@@ -1,6 +1,6 @@
 """A sweep: search, write the best settings as an experiment file, and run that on fresh seeds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kuaisim.core.errors import InputError
@@ -14,7 +14,8 @@ from kuaisim.platform.execution.driver import (
 )
 from kuaisim.platform.execution.run import ExperimentResult, run_trials
 from kuaisim.platform.execution.trial_spec import plan
-from kuaisim.platform.sweeps.controller import Candidate, SweepController
+from kuaisim.platform.sweeps.controller import SweepController
+from kuaisim.platform.sweeps.journal import SweepTrial
 from kuaisim.platform.sweeps.sampler import Sampler
 from kuaisim.policies.resolve import is_evaluation_only
 
@@ -25,8 +26,8 @@ _NO_SCORE = "no trial got a score. Fix the failures, or raise sweep.minutes."
 class SweepResult(ExperimentResult):
     """The inherited `runs` are those of the best settings."""
 
-    trials: list[Candidate]
-    best: dict[str, Candidate]
+    trials: list[SweepTrial]
+    best: dict[str, SweepTrial]
     experiment_file: str | None
     """None if no trial of the search got a score."""
 
@@ -34,7 +35,9 @@ class SweepResult(ExperimentResult):
 def run_sweep(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> SweepResult:
-    if experiment.by_fit()[0][0]:
+    """Search each label's settings, and then run the best ones as an ordinary experiment."""
+    fit_point, _ = experiment.by_fit()[0]
+    if fit_point:
         raise InputError(
             "fit: rewards in different simulators do not compare, so a sweep cannot choose among "
             "fits. Give one, or run the grid with `kuaisim run`."
@@ -49,25 +52,27 @@ def run_sweep(
         driver.register_simulator(source.simulator)
         controller = SweepController(driver, experiment, source.simulator, samplers, rerun)
         controller.run()
-        best = {label: found for label in samplers if (found := controller.best(label))}
+        best = {}
         failures = controller.failures()
-        failures += [
-            Failure(f"the search of {label}", label, controller.seed(label), "", _NO_SCORE)
-            for label in samplers
-            if label not in best
-        ]
-        result, file = ExperimentResult.empty(experiment, source), None
+        for label in samplers:
+            winner = controller.best(label)
+            if winner:
+                best[label] = winner
+            else:
+                name = f"the search of {label}"
+                failures.append(Failure(name, label, controller.seed(label), "", _NO_SCORE))
+        result = ExperimentResult.empty(experiment, source)
+        file = None
         if best:
             document = _best_experiment(experiment, controller, best, samplers)
             file = driver.storage.experiment(experiment.name) / "best.yaml"
             file.write(as_yaml(document).encode())
             winners = plan(Experiment.parse(document), source.simulator)
             run_trials(result, driver, winners, source.simulator, rerun)
-    result = result.with_mlflow(driver)
-    result.failures[:0] = failures
+    result = replace(result, failures=failures + result.failures).with_mlflow(driver)
     return SweepResult(
         **vars(result),
-        trials=controller.candidates,
+        trials=controller.trials,
         best=best,
         experiment_file=str(file) if file else None,
     )
@@ -78,11 +83,11 @@ def _samplers(experiment: Experiment) -> dict[str, Sampler]:
     samplers = {}
     for label in experiment.algorithms:
         spaces = experiment.spaces(label)
-        names = {it.entries[label].algorithm for it in experiment.representatives(label)}
+        names = {single.entries[label].algorithm for single in experiment.representatives(label)}
         if spaces and not any(map(is_evaluation_only, names)):
             samplers[label] = Sampler(spaces, experiment.sweep, label)
         elif spaces != experiment.spaces():
-            raise InputError(f"algorithms.{label}: a heuristic cannot be searched. List it alone.")
+            raise InputError(f"algorithms.{label}: a baseline cannot be searched. List it alone.")
     if not samplers:
         raise InputError(
             "no learner has a search space. Write one in place of a setting's value, as in "
@@ -94,13 +99,14 @@ def _samplers(experiment: Experiment) -> dict[str, Sampler]:
 def _best_experiment(
     experiment: Experiment,
     controller: SweepController,
-    best: dict[str, Candidate],
+    best: dict[str, SweepTrial],
     samplers: dict[str, Sampler],
 ) -> dict[str, Any]:
     """Combine each label's best settings with the env settings of the best trial overall."""
     values: Values = {}
-    for candidate in (*best.values(), controller.best()):
-        values |= controller.values(candidate) if candidate else {}
+    for trial in (*best.values(), controller.best()):
+        if trial:
+            values |= controller.values(trial)
     document = filled(experiment.model_dump(exclude_unset=True, exclude={"sweep", "user"}), values)
     for label in samplers.keys() - best.keys():
         del document["algorithms"][label]

@@ -1,3 +1,5 @@
+import importlib.util
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -81,3 +83,16 @@ def test_an_ended_trial_keeps_nothing_half_written(tmp_path):
         (folder.path / name).write(b"")
     folder.tidy()
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a"]
+
+
+def test_a_system_without_fcntl_imports_the_lock_and_takes_a_lease(tmp_path, monkeypatch):
+    """Windows has to get as far as the message that sends it to WSL."""
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    spec = importlib.util.find_spec("kuaisim.platform.storage.lock")
+    lock = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(lock)
+    lock._HEARTBEAT_SECONDS = 0.1
+    folder = Storage(str(tmp_path)).experiment("e")
+    with lock.lock_experiment(folder, "e"):
+        assert lock.is_locked(folder)
+    assert not lock.is_locked(folder)

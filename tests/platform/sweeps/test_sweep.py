@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import asdict
 
 import pytest
 
@@ -51,12 +50,13 @@ def report(sweep):
 def test_a_poor_trial_is_stopped_a_diverged_one_fails_and_the_best_is_retrained(report, storage):
     states = {trial.values["lr"]: trial.state for trial in report.trials}
     assert states == {GOOD: "finished", DIVERGES: "failed", IDLE: "stopped"}
+    assert [trial.diverged for trial in report.trials] == [False, True, False]
     assert report.trials[2].user_steps <= 12_000
     assert [(it.name, "diverged" in it.error) for it in report.failures] == [("cf trial 2", True)]
     assert report.best == {"cf": report.trials[0]}
     assert [(run.label, run.seed) for run in report.runs] == [("cf", 0), ("random", 0)]
     assert "best.yaml" in list(search_results(report))[-1]
-    assert json.loads(json.dumps(asdict(report)))["best"]["cf"]["values"] == {"lr": GOOD}
+    assert json.loads(json.dumps(report.as_json()))["best"]["cf"]["values"] == {"lr": GOOD}
 
     runs = {run.info.run_name: run for run in runs_of(Storage(storage).database_uri, "sweep")}
     assert len(runs) == 5
@@ -141,7 +141,7 @@ def test_what_a_later_command_takes_up(sweep, report, storage):
     shutil.copytree(own.with_name("sweep") / "trials", own / "trials")
     (journal,) = shutil.copytree(own.with_name("sweep") / "sweeps", own / "sweeps").iterdir()
     document = json.loads(journal.read_text())
-    document["trials"][1]["error"] = "MemoryError"
+    document["trials"][1] |= {"error": "MemoryError", "diverged": False}
     document["trials"][2]["state"] = "running"
     journal.write_text(json.dumps(document))
     ran = set()
