@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
+from kuaisim.data.custom.conditions import parse_amount, parse_rule
 from kuaisim.data.custom.description import Description
 from kuaisim.data.custom.events import join_events
-from kuaisim.data.custom.expressions import parse_amount, parse_rule
 from kuaisim.data.custom.features import check_no_vectors
 from kuaisim.data.custom.slates import explode_slates
-from kuaisim.data.custom.times import time_column
 from kuaisim.data.files.kinds import (
     CATEGORY,
     ID,
@@ -22,6 +21,7 @@ from kuaisim.data.files.kinds import (
     literal,
 )
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
+from kuaisim.data.guessing.times import time_column
 from kuaisim.data.readers.rows import RowSchema, check_has_rows
 
 _NESTED = r"'\[.*\]|\{.*[,:].*\}'"

@@ -28,7 +28,7 @@ from kuaisim.core.errors import InputError, first_line, unknown
 from kuaisim.core.paths import Location, local_path
 from kuaisim.core.settings import Settings, read_yaml
 from kuaisim.data.behaviours import Behaviours, check_count
-from kuaisim.data.custom.expressions import Rule, parse_amount, parse_rule
+from kuaisim.data.custom.conditions import Rule, parse_amount, parse_rule
 from kuaisim.data.dataset import Shape
 from kuaisim.data.files.kinds import literal
 from kuaisim.data.files.sources import Source, plain_name

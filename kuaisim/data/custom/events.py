@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.custom.expressions import has_condition
+from kuaisim.data.custom.conditions import has_condition
 from kuaisim.data.files.table import Expression, InputTable, Value
 from kuaisim.data.readers.rows import RowSchema
 

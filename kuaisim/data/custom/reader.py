@@ -10,8 +10,8 @@ import pandas as pd
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.custom.applying import apply_description
+from kuaisim.data.custom.conditions import parse_amount
 from kuaisim.data.custom.description import Description, FeatureTable, check_rates
-from kuaisim.data.custom.expressions import parse_amount
 from kuaisim.data.custom.features import read_custom_features
 from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.sources import (

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import MAX_BEHAVIOURS, check_count
+from kuaisim.data.custom.conditions import equals, parse_amount, parse_rule
 from kuaisim.data.custom.description import Description
-from kuaisim.data.custom.expressions import equals, parse_amount, parse_rule
 from kuaisim.data.files.kinds import LABEL, MISSING, NUMBER
 from kuaisim.data.files.sources import plain_name
 from kuaisim.data.files.table import Column, InputTable

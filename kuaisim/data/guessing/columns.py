@@ -5,10 +5,10 @@ import re
 from kuaisim.core.errors import InputError
 from kuaisim.data.custom.applying import check_present, drop_missing_ids, is_missing
 from kuaisim.data.custom.description import Description
-from kuaisim.data.custom.times import YEAR_1990, UnclearTime, time_column
 from kuaisim.data.files.kinds import INTEGER, LABEL, NULL_WORDS, PROPENSITY
 from kuaisim.data.files.table import Column, InputTable
 from kuaisim.data.guessing.draft import Draft
+from kuaisim.data.guessing.times import YEAR_1990, UnclearTime, time_column
 from kuaisim.data.guessing.vocabulary import PLACEHOLDER, ROLES
 from kuaisim.data.readers.rows import check_has_rows
 

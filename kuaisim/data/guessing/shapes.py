@@ -6,8 +6,8 @@ from collections.abc import Collection
 from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import MAX_BEHAVIOURS
 from kuaisim.data.custom.applying import is_missing
+from kuaisim.data.custom.conditions import ANY_TEXT, equals, parse_rule
 from kuaisim.data.custom.events import any_of, key_of
-from kuaisim.data.custom.expressions import ANY_TEXT, equals, parse_rule
 from kuaisim.data.custom.slates import has_labelled_items, is_list, list_of
 from kuaisim.data.files.kinds import LABEL, MISSING, NUMBER
 from kuaisim.data.files.sources import plain_name

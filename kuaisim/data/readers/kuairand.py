@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
-from kuaisim.data.custom.expressions import amount_of
+from kuaisim.data.custom.conditions import amount_of
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, InputTable, Value, open_table

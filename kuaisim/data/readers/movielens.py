@@ -7,11 +7,11 @@ import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import Behaviours
-from kuaisim.data.custom.times import time_column
 from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, INTEGER, NUMBER, Kind, threshold
 from kuaisim.data.files.sources import TextLayout
 from kuaisim.data.files.table import Column, open_table
+from kuaisim.data.guessing.times import time_column
 from kuaisim.data.readers.features import read_features
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 

@@ -10,7 +10,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Seed
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.settings import MAX_USERS
-from kuaisim.extras.studies.estimators import page
+from kuaisim.extras.studies.estimators import results as page
 from kuaisim.extras.studies.estimators.measurement import Condition, measure
 from kuaisim.extras.studies.results import StudyResult, publish, settings_of
 from kuaisim.extras.studies.simulators.study import synthetic_world

@@ -30,7 +30,7 @@ from kuaisim.evaluation.leaderboard import over_seeds
 from kuaisim.extras.speed.bench import env_rate
 from kuaisim.extras.studies.kuairec.sparse_data import draw_cells, item_weights
 from kuaisim.extras.studies.results import StudyResult, publish, settings_of
-from kuaisim.extras.studies.simulators import page
+from kuaisim.extras.studies.simulators import results as page
 from kuaisim.extras.studies.simulators.results import (
     DDPG_PREFIX,
     REWARD,
