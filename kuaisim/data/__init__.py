@@ -1,6 +1,12 @@
 """Reading an interaction log and preparing it for fitting.
 
-Start with `load`: a reader in `readers` turns files into a `RawLog`, and `prepare` filters and
-sorts that into a `Dataset`. Both are defined in `dataset`. `split` holds out validation and test
-rows, and `synthetic` generates logs whose ground truth is known.
+Start with `load`, which takes a log through these steps:
+
+1. `load.read_log` chooses a reader. `readers` has one for each official data set, and `custom`
+   reads any other log by its description, which `guessing` completes. All use `files`.
+2. The reader returns a `RawLog`, which holds the rows as they were read.
+3. `prepare` filters, indexes and sorts those into a `Dataset`.
+
+`dataset` defines both forms, and splits the rows for training and testing. `synthetic` generates
+logs whose ground truth is known.
 """

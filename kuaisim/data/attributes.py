@@ -49,7 +49,10 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Attributes:
-    """Each row's features, such as `tag=39`. Code c stands for `names[c - 1]`, and 0 is padding."""
+    """The features of all users or of all items, such as `tag=39`.
+
+    `codes` has a row for each of them. Code c stands for `names[c - 1]`, and 0 is padding.
+    """
 
     codes: Tensor
     names: tuple[str, ...]
@@ -79,8 +82,9 @@ class Attributes:
         return list(dict.fromkeys(name.partition("=")[0] for name in self.names))
 
     def column(self, name: str) -> Attribute:
-        positions = [at for at, it in enumerate(self.names) if it.startswith(f"{name}=")]
-        values = tuple(self.names[at].removeprefix(f"{name}=") for at in positions)
+        prefix = f"{name}="
+        positions = [place for place, label in enumerate(self.names) if label.startswith(prefix)]
+        values = tuple(self.names[place].removeprefix(prefix) for place in positions)
         indices = self.codes.long() - 1 - positions[0]  # A column's codes are consecutive.
         is_own = (indices >= 0) & (indices < len(values))
         indices = indices.where(is_own, len(values))

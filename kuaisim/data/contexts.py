@@ -33,6 +33,7 @@ class Contexts:
         values: dict[str, list[str]] = {}
         if not len(table.columns):
             return cls(values)
+        # The counts are in a column without a name, since any name could be a context's.
         counts = table.groupby(list(table.columns), observed=True).size().reset_index(name="")
         counts = counts.astype(dict.fromkeys(table.columns, str))
         for name in table.columns:
@@ -42,7 +43,7 @@ class Contexts:
         counts = counts.groupby(list(table.columns), as_index=False).sum()
         commonest = counts.nlargest(1, "").iloc[0]
         for name in map(str, table.columns):
-            others = sorted({*counts[name]} - {commonest[name]}, key=lambda it: (len(it), it))
+            others = sorted({*counts[name]} - {commonest[name]}, key=lambda text: (len(text), text))
             if len(others) >= MAX_VALUES:
                 raise InputError(
                     f"the context column {name} has {len(others) + 1:,} different values, and the "

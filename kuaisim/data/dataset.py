@@ -1,4 +1,7 @@
-"""The two forms of a log: `RawLog`, as a reader returns it, and `Dataset`, after filtering."""
+"""The two forms of a log: `RawLog`, as a reader returns it, and `Dataset`, after filtering.
+
+`split_rows` divides a `Dataset` into the rows for training, validation and testing.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -49,6 +52,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class RawLog:
+    """A log as its reader returns it, with the log's own ids."""
+
     name: str
     files: tuple[str, ...]
     behaviours: Behaviours
@@ -57,6 +62,7 @@ class RawLog:
     """Indexed by id. Each entry is a category, a list of categories or missing."""
     item_features: pd.DataFrame
     session_rule: str
+    """What a session is, in words."""
     split: SplitRule = "days"
     unbiased: Rows | None = None
     """Rows whose items no recommender chose. The response model is never trained on them."""
@@ -101,8 +107,8 @@ class Dataset:
     split: SplitRule
     contexts: Contexts = field(default_factory=Contexts)
     unbiased: "Dataset | None" = None
+    """The `RawLog`'s unbiased rows of these users and items. It also defines the next three."""
     randomised: bool = False
-    """This and the next two are those of the `RawLog`."""
     random_rates: dict[str, float] = field(default_factory=dict)
     partial: bool = False
     empty_days: DayRanges = ()
@@ -117,20 +123,23 @@ class Dataset:
     positives_only: bool = False
     anonymous: bool = False
     propensities: Tensor | None = None
-    """(R,) the probability with which the platform chose each row's item, if it was logged."""
+    """(R,) the probability with which the logging policy chose each row's item, if it is known."""
 
     def select(self, rows: Tensor) -> Self:
         """Keep the rows marked in the (R,) mask, and all the users and items."""
-        names = ("times", "days", "session_keys", "request_keys", "propensities")
-        columns = {name: it[rows] for name in names if (it := getattr(self, name)) is not None}
+        columns = {}
+        for name in ("times", "days", "session_keys", "request_keys", "propensities"):
+            column = getattr(self, name)
+            if column is not None:
+                columns[name] = column[rows]
         return replace(self, rows=self.rows.select(rows), **columns)
 
     def past_lengths(self) -> Tensor:
         """(R,) how many of the user's rows have an earlier timestamp. A prediction sees those."""
         positions = self.rows.positions
         first_of_its_time = (positions == 0) | (self.times != self.times.roll(1))
-        index = torch.arange(len(positions))
-        return positions[(index * first_of_its_time).cummax(0).values]
+        starts = torch.arange(len(positions)).where(first_of_its_time, 0)
+        return positions[starts.cummax(0).values]
 
     def visits(self) -> pd.DataFrame:
         """Return a row for each user and active day, with `user`, `day`, `rows` and two more.
@@ -171,14 +180,16 @@ class Split:
 
 
 def split_rows(dataset: Dataset) -> Split:
+    """Hold out the last days, or else each user's last rows, as `dataset.split` says."""
     if dataset.split == "days":
         return _by_days(dataset)
     rows = dataset.rows
-    share = (HELD_OUT_SHARE * rows.lengths + 0.5).long()
-    held_out = (
-        (rows.lengths // 3).clamp_max(HELD_OUT_ROWS) if dataset.split == "last_rows" else share
-    )
-    train, test = rows.ages >= 2 * held_out[rows.users], rows.ages < held_out[rows.users]
+    if dataset.split == "last_rows":
+        held_out = (rows.lengths // 3).clamp_max(HELD_OUT_ROWS)
+    else:
+        held_out = (HELD_OUT_SHARE * rows.lengths + 0.5).long()
+    train = rows.ages >= 2 * held_out[rows.users]
+    test = rows.ages < held_out[rows.users]
     if not test.any():
         raise InputError(
             f"no user of {dataset.name} has enough rows to hold any out. Give longer histories."
@@ -195,5 +206,6 @@ def _by_days(dataset: Dataset) -> Split:
             "need one each. Give a log of 3 days or more, or use --split last_share."
         )
     held_out = max(1, int(HELD_OUT_SHARE * len(days) + 0.5))
-    train, test = dataset.days < days[-2 * held_out], dataset.days >= days[-held_out]
+    train = dataset.days < days[-2 * held_out]
+    test = dataset.days >= days[-held_out]
     return Split(train, ~train & ~test, test)

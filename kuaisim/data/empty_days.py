@@ -22,12 +22,13 @@ def empty_day_notes(ranges: DayRanges) -> list[str]:
     if not ranges:
         return []
     count = sum(last - first + 1 for first, last in ranges)
-    more = f" and {len(ranges) - _NAMED_RANGES:,} more range(s)" * (len(ranges) > _NAMED_RANGES)
     named = ", ".join(
-        date_of(first) + f" to {date_of(last)}" * (last > first)
+        date_of(first) if first == last else f"{date_of(first)} to {date_of(last)}"
         for first, last in ranges[:_NAMED_RANGES]
     )
+    if len(ranges) > _NAMED_RANGES:
+        named += f" and {len(ranges) - _NAMED_RANGES:,} more range(s)"
     return [
-        f"Nothing was logged for anybody on {count:,} day(s): {named}{more}. Those days are "
+        f"Nothing was logged for anybody on {count:,} day(s): {named}. Those days are "
         "treated as unobserved, so return gaps across them are censored, not counted as churn."
     ]

@@ -38,12 +38,13 @@ class Histories:
 
     def select(self, rows: Tensor | slice) -> Self:
         """Return the rows that an (R,) mask, some indices or a slice picks."""
-        return type(self)(self.n_users, **{key: it[rows] for key, it in self.tensors().items()})
+        columns = {name: column[rows] for name, column in self.tensors().items()}
+        return type(self)(self.n_users, **columns)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the columns by name, as they are stored."""
         names = ("users", "items", "feedback", "contexts", "amounts")
-        return {name: it for name in names if (it := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def groups(self) -> Tensor:
         """Return (R,) labels that are equal for the rows of one user in one context."""

@@ -20,19 +20,20 @@ from kuaisim.data.history import Histories
 
 MIN_INTERACTIONS = 5
 MAX_ITEMS = 2_000_000
-UNTIMED = (
+_UNTIMED = (
     "The log has no timestamps. So it has no sessions and no return model, and the retention task "
     "needs a return rule of your own. Each user's rows are taken in an arbitrary order."
 )
 """A simulator stores this note, so a change to it would change the checksum of a new fit."""
-_IN_FILE_ORDER = UNTIMED.replace("an arbitrary order", "the order of the files")
+_IN_FILE_ORDER = _UNTIMED.replace("an arbitrary order", "the order of the files")
 
 
 def prepare(
     log: RawLog, min_interactions: int = MIN_INTERACTIONS, split: SplitRule | None = None
 ) -> Dataset:
     """Keep the k-core: the users and items with at least `min_interactions` rows among them."""
-    table, kept = log.rows.table, _kept_rows(log, min_interactions)
+    table = log.rows.table
+    kept = _kept_rows(log, min_interactions)
     user_ids = log.rows.user_ids[np.bincount(table["user"].to_numpy()[kept]).nonzero()[0]]
     item_ids = log.rows.item_ids[np.bincount(table["item"].to_numpy()[kept]).nonzero()[0]]
     if len(item_ids) > MAX_ITEMS:
@@ -47,6 +48,8 @@ def prepare(
     empty_days = _empty_days_within(log.rows, kept)
     notes = [*log.notes, *log.fit_notes, *_absent_behaviour_notes(log)]
     notes += empty_day_notes(empty_days)
+    if not timed:
+        notes.append(_IN_FILE_ORDER if "order" in table else _UNTIMED)
     dataset = Dataset(
         name=log.name,
         behaviours=log.behaviours,
@@ -56,7 +59,7 @@ def prepare(
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
         timed=timed,
         split=split or (log.split if timed else "last_share"),
-        notes=(*notes, *[_IN_FILE_ORDER if "order" in table else UNTIMED] * (not timed)),
+        notes=tuple(notes),
         contexts=contexts,
         randomised=log.randomised,
         random_rates=log.random_rates,
@@ -84,6 +87,7 @@ def passing_filter(rows: Rows, dataset: Dataset) -> NDArray[np.bool_]:
 
 
 def check_learnable(dataset: Dataset, rows: str) -> None:
+    """Refuse a primary behaviour that never varies. The message calls a row `rows`."""
     labels = dataset.rows.feedback[:, dataset.behaviours.primary_index]
     if (labels.all() or not labels.any()) and not dataset.positives_only:
         cause = "it is a log of positives only" if labels.any() else "there is nothing to learn"
@@ -108,7 +112,9 @@ def k_core(users: NDArray[Any], items: NDArray[Any], k: int) -> NDArray[np.intp]
 def _absent_behaviour_notes(log: RawLog) -> list[str]:
     happened = zip(log.behaviours.names, log.rows.feedback.T, strict=True)
     absent = ", ".join(name for name, labels in happened if not labels.any())
-    return [f"No row has {absent}. If some should, check the column or the rule."] * bool(absent)
+    if not absent:
+        return []
+    return [f"No row has {absent}. If some should, check the column or the condition."]
 
 
 def _empty_days_within(rows: Rows, kept: NDArray[np.intp]) -> DayRanges:
@@ -130,7 +136,12 @@ def _no_random_rows(random: Rows, dataset: Dataset, minimum: int) -> InputError:
             "both, or remove those columns from the random log."
         )
     has_user, has_item = (column.any() for column in passing.T)
-    what = "item" if not has_item else "user" if not has_user else "row with a user and an item"
+    if not has_item:
+        what = "item"
+    elif not has_user:
+        what = "user"
+    else:
+        what = "row with a user and an item"
     return InputError(
         f"the random log has no {what} in common with the log once users and items with fewer "
         f"than {minimum} interactions are dropped. Lower --min-interactions, or leave out the "
@@ -140,8 +151,10 @@ def _no_random_rows(random: Rows, dataset: Dataset, minimum: int) -> InputError:
 
 def _kept_rows(log: RawLog, minimum: int) -> NDArray[np.intp]:
     users, items = log.rows.table["user"].to_numpy(), log.rows.table["item"].to_numpy()
-    users = items if log.anonymous else users  # Such "users" have few rows, so only items count.
-    if not len(kept := k_core(users, items, minimum)):
+    if log.anonymous:
+        users = items  # Such "users" have few rows, so only the items are filtered.
+    kept = k_core(users, items, minimum)
+    if not len(kept):
         limits = range(1, min(minimum, len(users) + 1))
         highest = bisect_left(limits, True, key=lambda limit: not len(k_core(users, items, limit)))
         raise InputError(
@@ -158,28 +171,38 @@ def _sorted(
     table = rows.table
     users = user_ids.get_indexer(rows.user_ids)[table["user"]]
     items = item_ids.get_indexer(rows.item_ids)[table["item"]]
+    days = table["day"].to_numpy(np.int64) if "time" in table else np.zeros(len(table), np.int64)
     if "time" in table:
-        times, days = table["time"].to_numpy(np.int64), table["day"].to_numpy(np.int64)
+        times = table["time"].to_numpy(np.int64)
     elif "order" in table:
-        times, days = table["order"].to_numpy(np.int64), np.zeros(len(table), np.int64)
-    else:
-        pairs = pd.util.hash_array(users * len(item_ids) + items)
-        times, days = (pairs >> 24).astype(np.int64), np.zeros(len(table), np.int64)
+        times = table["order"].to_numpy(np.int64)
+    else:  # A hash of the user and the item gives an order that is arbitrary, but repeatable.
+        times = (pd.util.hash_array(users * len(item_ids) + items) >> 24).astype(np.int64)
     codes = contexts.encode(table[[]] if rows.context is None else rows.context).numpy()
-    # Ties in time are broken by content, so the order of the file does not affect the result.
     amounts = np.zeros((len(table), 0)) if rows.amounts is None else rows.amounts.to_numpy()
-    content = *np.packbits(rows.feedback, axis=1).T, *codes.T, *amounts.T
-    content += (table["propensity"].to_numpy(),) if "propensity" in table else ()
+
+    # Ties in time are broken by content, so the order of the file does not affect the result.
+    content = [*np.packbits(rows.feedback, axis=1).T, *codes.T, *amounts.T]
+    if "propensity" in table:
+        content.append(table["propensity"].to_numpy())
     order = _order_by(users, times, items, days, *content)
-    order = order[((users >= 0) & (items >= 0) & (codes >= 0).all(1))[order]]
+    is_known = (users >= 0) & (items >= 0) & (codes >= 0).all(1)
+    order = order[is_known[order]]
 
     def ordered(values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values[order]).contiguous()
 
-    day, in_context = ordered(days), ordered(codes) if contexts.values else None
-    columns = ordered(users), ordered(items), ordered(rows.feedback), in_context
+    histories = Histories(
+        n_users=len(user_ids),
+        users=ordered(users),
+        items=ordered(items),
+        feedback=ordered(rows.feedback),
+        contexts=ordered(codes) if contexts.values else None,
+        amounts=ordered(amounts) if amounts.size else None,
+    )
+    day = ordered(days)
     return {
-        "rows": Histories(len(user_ids), *columns, ordered(amounts) if amounts.size else None),
+        "rows": histories,
         "request_keys": ordered(table["request"].to_numpy()) if "request" in table else None,
         "propensities": ordered(table["propensity"].to_numpy()) if "propensity" in table else None,
         "times": ordered(times),

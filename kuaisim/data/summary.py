@@ -14,7 +14,11 @@ from kuaisim.data.prepare import passing_filter
 def summarise(
     log: RawLog, dataset: Dataset, needed: DescriptionNeeded | None = None
 ) -> dict[str, Any]:
-    """`needed` is the refusal of the log as it was given, if it was then read by the guess."""
+    """Return the summary as JSON values.
+
+    If the log was refused as it was given, and then read by the description that the refusal
+    suggested, `needed` is that refusal.
+    """
     keys = needed.keys if needed else log.guessed_keys
     description = description_text(keys) if keys else None
     kept = {
@@ -25,14 +29,6 @@ def summarise(
     gaps = dataset.visits()["gap"].dropna().astype(int)
     sessions = pd.DataFrame({0: dataset.rows.users.numpy(), 1: dataset.session_keys.numpy()})
     first_day, last_day = dataset.date_range() or (None, None)
-    unbiased: dict[str, Any] | None = None
-    if log.unbiased is not None and dataset.unbiased is not None:
-        rows = len(dataset.unbiased.rows)
-        passing = int(passing_filter(log.unbiased, dataset).all(1).sum())
-        dropped = _dropped(log.unbiased, passing)
-        dropped |= {"other contexts": passing - rows} if rows < passing else {}
-        unbiased = {"read": log.unbiased.read["rows"], "dropped_rows": dropped, "rows": rows}
-        unbiased["rates"] = _rates(dataset.unbiased) if rows else None
     return {
         "name": log.name,
         "files": list(log.files),
@@ -63,10 +59,26 @@ def summarise(
         "mean_return_gap": float(gaps.mean()) if len(gaps) else None,
         "contexts": _contexts(dataset),
         "commonest_context": dataset.contexts.commonest,
-        "unbiased": unbiased,
+        "unbiased": _unbiased(log, dataset),
         "randomised": dataset.randomised,
         "random_rates": dataset.random_rates,
         "notes": list(dataset.notes),
+    }
+
+
+def _unbiased(log: RawLog, dataset: Dataset) -> dict[str, Any] | None:
+    if log.unbiased is None or dataset.unbiased is None:
+        return None
+    rows = len(dataset.unbiased.rows)
+    passing = int(passing_filter(log.unbiased, dataset).all(1).sum())
+    dropped = _dropped(log.unbiased, passing)
+    if rows < passing:
+        dropped["other contexts"] = passing - rows
+    return {
+        "read": log.unbiased.read["rows"],
+        "dropped_rows": dropped,
+        "rows": rows,
+        "rates": _rates(dataset.unbiased) if rows else None,
     }
 
 
@@ -78,14 +90,19 @@ def _rates(dataset: Dataset) -> dict[str, float]:
 def _amounts(dataset: Dataset) -> dict[str, dict[str, float]]:
     columns = () if dataset.rows.amounts is None else dataset.rows.amounts.double().T
     return {
-        name: {"mean": float(it.mean()), "median": float(it.median()), "max": float(it.max())}
-        for name, it in zip(dataset.amounts, columns, strict=True)
+        name: {
+            "mean": float(column.mean()),
+            "median": float(column.median()),
+            "max": float(column.max()),
+        }
+        for name, column in zip(dataset.amounts, columns, strict=True)
     }
 
 
 def _contexts(dataset: Dataset) -> dict[str, dict[str, dict[str, float]]]:
     """Return the rows and the primary rate of each value of each context column, by size."""
-    if (codes := dataset.rows.contexts) is None:
+    codes = dataset.rows.contexts
+    if codes is None:
         return {}
     primary = pd.Series(dataset.rows.feedback[:, dataset.behaviours.primary_index].numpy())
     columns = {}
@@ -95,7 +112,7 @@ def _contexts(dataset: Dataset) -> dict[str, dict[str, dict[str, float]]]:
         found = zip(values, groups.size().tolist(), groups.mean().tolist(), strict=True)
         columns[name] = {
             value: {"rows": rows, "rate": rate}
-            for value, rows, rate in sorted(found, key=lambda it: -it[1])
+            for value, rows, rate in sorted(found, key=lambda entry: -entry[1])
         }
     return columns
 

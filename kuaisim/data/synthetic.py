@@ -26,7 +26,7 @@ from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
 from kuaisim.data.readers.rows import DAY_MS, MAX_ROWS
 
-Platform = Literal["promotes", "random", "personalises", "personalises_wrongly"]
+LoggingPolicy = Literal["promotes", "random", "personalises", "personalises_wrongly"]
 
 TOPICS = 12
 GROUPS = 7
@@ -41,8 +41,8 @@ _MATCH_WEIGHTS = (1.0, 0.4, 0.6, 0.3, 0.3, 0.5, -0.8)
 _WITHOUT_CLICK = 0.004
 """Without a click, the probability of every other behaviour is multiplied by this."""
 _PERSONALISATION = 1.5
-"""The weight of the dot product in a personalising platform's choice. It gives about KuaiRand's
-gap in log-odds between the click rates of logged and of random items."""
+"""The weight of the dot product in the choice of a logging policy that personalises. It gives
+about KuaiRand's gap in log-odds between the click rates of logged and of random items."""
 
 
 @dataclass(frozen=True)
@@ -58,24 +58,26 @@ class SyntheticWorld:
     loyalty: NDArray[np.float64]
     """(U,) the logit of coming back on any one day."""
     exposure: NDArray[np.float64]
-    """(N,) the probability that a platform that only promotes picks the item. It favours good
+    """(N,) the probability that the logging policy `promotes` picks the item. It favours good
     ones."""
     mistaken_for: NDArray[np.int64]
-    """(U,) the other user whose taste a platform that personalises wrongly takes for the user's."""
+    """(U,) the other user whose taste `personalises_wrongly` takes for the user's."""
 
     @classmethod
     def random(cls, users: int, items: int, rng: np.random.Generator) -> Self:
-        groups, topics = rng.integers(GROUPS, size=users), rng.integers(TOPICS, size=items)
-        user_factors = rng.normal(size=(GROUPS, _FACTORS))[groups] + 0.7 * rng.normal(
-            size=(users, _FACTORS)
-        )
+        groups = rng.integers(GROUPS, size=users)
+        topics = rng.integers(TOPICS, size=items)
+        user_factors = rng.normal(size=(GROUPS, _FACTORS))[groups]
+        user_factors += 0.7 * rng.normal(size=user_factors.shape)
         item_factors = rng.normal(size=(TOPICS, _FACTORS))[topics]
         item_factors += 0.4 * rng.normal(size=item_factors.shape)
         item_biases = 0.5 * rng.normal(size=(items, _F))
         user_biases = 0.7 * rng.normal(size=(users, _F))
         exposure = np.exp(0.8 * rng.normal(size=items) + 0.5 * item_biases[:, 0])
-        user_factors, item_factors = user_factors / _FACTORS**0.5, 0.7 * item_factors
-        loyalty, cycle = rng.normal(0.1, 0.8, size=users), rng.permutation(users)
+        user_factors /= _FACTORS**0.5
+        item_factors *= 0.7
+        loyalty = rng.normal(0.1, 0.8, size=users)
+        cycle = rng.permutation(users)
         return cls(
             user_traits=torch.tensor(np.hstack([user_factors, user_biases])).float(),
             item_traits=torch.tensor(np.hstack([item_factors, item_biases])).float(),
@@ -86,14 +88,14 @@ class SyntheticWorld:
             mistaken_for=np.roll(cycle, 1)[cycle.argsort()],
         )
 
-    def exposure_of(self, users: NDArray[np.int64], platform: Platform) -> NDArray[np.float64]:
-        """(B,) users -> (B, N) the probability that the platform picks each item for them."""
+    def exposure_of(self, users: NDArray[np.int64], policy: LoggingPolicy) -> NDArray[np.float64]:
+        """(B,) users -> (B, N) the probability that the logging policy picks each item."""
         shape = (len(users), len(self.exposure))
-        if platform == "random":
+        if policy == "random":
             return np.full(shape, 1 / len(self.exposure))
-        if platform == "promotes":
+        if policy == "promotes":
             return np.broadcast_to(self.exposure, shape)
-        assumed = users if platform == "personalises" else self.mistaken_for[users]
+        assumed = users if policy == "personalises" else self.mistaken_for[users]
         factors = _PERSONALISATION * self.user_traits.numpy()[assumed, :_FACTORS]
         item_factors = self.item_traits.numpy()[:, :_FACTORS].T.copy()
         weights = self.exposure * np.exp(np.einsum("bd,dn->bn", factors, item_factors))
@@ -132,6 +134,7 @@ def _probabilities(users: Tensor, items: Tensor) -> Tensor:
 
 
 def _gate(click: Tensor) -> Tensor:
+    """Return the factor on the other behaviours, given a click's label or its probability."""
     return click + (1 - click) * _WITHOUT_CLICK
 
 
@@ -155,8 +158,8 @@ class SyntheticLog(Settings):
     days: int = Field(14, ge=1, le=10_000)
     rows_per_session: float = Field(4, ge=1, le=MAX_ROWS)
     seed: Seed = 0
-    platform: Annotated[Platform, Neutral("promotes")] = "promotes"
-    """How the logged items are chosen. The world is the same under every platform."""
+    platform: Annotated[LoggingPolicy, Neutral("promotes")] = "promotes"
+    """The logging policy, which chooses the logged items. The world is the same under each."""
     random_rows: Annotated[int, Neutral(0)] = Field(0, ge=0, le=MAX_ROWS)
     """The size of a second log, whose users, items and days are drawn uniformly."""
 
@@ -220,7 +223,8 @@ class SyntheticLog(Settings):
         for day in pd.date_range(_FIRST_DAY, periods=self.days):
             visitors = np.flatnonzero(rng.random(self.users) < hazards)
             lengths = 1 + rng.poisson(self.rows_per_session - 1, len(visitors))
-            users, items = visitors.repeat(lengths), self._shown(world, visitors, lengths, rng)
+            users = visitors.repeat(lengths)
+            items = self._shown(world, visitors, lengths, rng)
             table = _responses(world, day, users, items, rng)
             click_rates = np.bincount(users, table["is_click"], self.users)[visitors] / lengths
             hazards[visitors] = expit(world.loyalty[visitors] + _SATISFACTION * (click_rates - 0.5))
@@ -233,12 +237,13 @@ class SyntheticLog(Settings):
         lengths: NDArray[np.int64],
         rng: np.random.Generator,
     ) -> NDArray[np.int64]:
-        """Draw the platform's items for each visitor in turn, as many as `lengths` says."""
+        """Draw the items that each visitor in turn is shown, as many as `lengths` says."""
         if self.platform == "promotes":
             return rng.choice(self.items, int(lengths.sum()), p=world.exposure)
         if self.platform == "random" or not len(visitors):
             return rng.integers(self.items, size=int(lengths.sum()))
-        shown, step = [], max(1, _PAIRS_AT_ONCE // self.items)
+        shown = []
+        step = max(1, _PAIRS_AT_ONCE // self.items)
         for start in range(0, len(visitors), step):
             part = slice(start, start + step)
             cumulative = world.exposure_of(visitors[part], self.platform).cumsum(1)[:, :-1]
@@ -250,7 +255,8 @@ class SyntheticLog(Settings):
         rng = self._rng("random log")
         sizes = rng.multinomial(self.random_rows, np.full(self.days, 1 / self.days))
         for day, size in zip(pd.date_range(_FIRST_DAY, periods=self.days), sizes, strict=True):
-            users, items = rng.integers(self.users, size=size), rng.integers(self.items, size=size)
+            users = rng.integers(self.users, size=size)
+            items = rng.integers(self.items, size=size)
             yield _responses(world, day, users, items, rng)
 
     def _users(self, world: SyntheticWorld) -> pd.DataFrame:

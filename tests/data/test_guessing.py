@@ -169,6 +169,13 @@ def test_a_guess_keeps_what_a_description_states(tmp_path):
     }
 
 
+def test_a_label_beside_a_column_of_events_is_a_behaviour():
+    table = LOG.iloc[:, :3].assign(event_type=np.where(COMMON, "view", "play"), label=CLICK)
+    assert read_log(table).behaviours.names == ("label",)
+    with pytest.raises(InputError, match="are events, whose kind is in event_type"):
+        read_log(table.rename(columns={"label": "is_new"}))
+
+
 def test_events_are_suggested_by_their_meaning(by_the_guess):
     kinds = {"impression": LOG, "scroll": LOG, "skip": LOG[CLICK == 0], "click": LOG[CLICK == 1]}
     events = pd.concat([rows.iloc[:, :3].assign(event=kind) for kind, rows in kinds.items()])

@@ -1,4 +1,7 @@
-"""Parsing a description's rules and amounts. Their text never becomes SQL as it is."""
+"""Parsing a description's conditions, such as `rating >= 4`, and its amounts, such as `a * b`.
+
+The user's text never becomes SQL as it is: names become columns, and values become literals.
+"""
 
 import math
 import re
@@ -13,12 +16,12 @@ import pyparsing as pp
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import LABEL, NUMBER, TIME, Kind, Operator, literal, threshold
 from kuaisim.data.files.sources import plain_name
-from kuaisim.data.files.table import Column, Expression, InputTable, Value
+from kuaisim.data.files.table import Column, Expression, InputTable
+from kuaisim.data.readers.rows import amount_of
 
-MAX_LENGTH, _MAX_NESTING = 4000, 20
-ANY_TEXT = "any text"
+_MAX_LENGTH = 4000
+_MAX_NESTING = 20
 _EMPTY = "If an empty cell means 0, set `empty_as_zero: true`."
-_ONLY_IF = "CASE true WHEN"
 _DATE = re.compile(r"\d{4}-(0\d|1[012])-[0-3]\d([ T]\d\d:\d\d(:\d\d)?)?")
 _COMPARISON = re.compile(r"([^<>=!]+)(>=|<=|==|!=|>|<|=)([^<>=]+)", re.DOTALL)
 
@@ -26,126 +29,163 @@ Parts = tuple[str | Column, ...]
 
 
 @dataclass(frozen=True)
-class Rule:
-    """The readings of a text. `like or share` may be one column, so the header chooses."""
+class Formula:
+    """A condition or an amount, with every way in which its text can be read.
+
+    `like or share` may be the name of one column, or a test of two. The table's header decides.
+    """
 
     text: str
     readings: Sequence[Expression]
-    verbatim: tuple[str, str] | None = None
-    """A column and a value such as `rock and roll`. The last reading holds only if a row has it."""
 
     @property
     def possible(self) -> list[str]:
         """The columns that some reading needs."""
-        return list(dict.fromkeys(it.name for reading in self.readings for it in reading.columns))
+        names = (column.name for reading in self.readings for column in reading.columns)
+        return list(dict.fromkeys(names))
 
     @property
     def required(self) -> list[str]:
         """The columns that every reading needs."""
-        needs = [{column.name for column in it.columns} for it in self.readings]
-        return [name for name in self.possible if all(name in it for it in needs)]
+        needs = [{column.name for column in reading.columns} for reading in self.readings]
+        return [name for name in self.possible if all(name in needed for needed in needs)]
 
     def on(self, table: InputTable, empty_as_zero: bool) -> Expression:
         """Return the first reading whose columns the table has."""
-        readings = list(self.readings)
-        if self.verbatim:
-            (name, value), last = self.verbatim, readings.pop()
-            if name in table.names and table.count(f"lower({table.text(name)}) = {literal(value)}"):
-                readings.insert(0, last)
+        readings = self._readings_for(table)
         for reading in readings:
             if all(column.name in table.names for column in reading.columns):
                 return _lenient(reading) if empty_as_zero else reading._replace(empty_hint=_EMPTY)
-        if not readings:
-            raise _not_a_rule(self.text)
-        fullest = max(readings[::-1], key=lambda it: len(it.columns))
-        name = next(it.name for it in fullest.columns if it.name not in table.names)
+        fullest = max(reversed(readings), key=lambda reading: len(reading.columns))
+        name = next(column.name for column in fullest.columns if column.name not in table.names)
         raise InputError(f"{table.origin} has no column {name}, which `{self.text}` needs.")
 
+    def _readings_for(self, table: InputTable) -> Sequence[Expression]:
+        return self.readings
 
-def parse_rule(text: str) -> Rule:
+
+@dataclass(frozen=True)
+class Condition(Formula):
+    verbatim: tuple[str, str] | None = None
+    """The column and the value, if the last reading compares with a value that could also be a
+    formula, as in `genre == rock and roll`. That reading is used only if a row has the value."""
+
+    @property
+    def plain_readings(self) -> Sequence[Expression]:
+        """The readings that do not depend on the table's values."""
+        return self.readings[:-1] if self.verbatim else self.readings
+
+    def _readings_for(self, table: InputTable) -> Sequence[Expression]:
+        if self.verbatim:
+            name, value = self.verbatim
+            if name in table.names and table.count(f"lower({table.text(name)}) = {literal(value)}"):
+                return [self.readings[-1], *self.plain_readings]
+        if not self.plain_readings:
+            raise _not_a_condition(self.text)
+        return self.plain_readings
+
+
+@dataclass(frozen=True)
+class Amount(Formula):
+    has_condition: bool
+    """Whether it ends with `if` and a condition."""
+
+
+def parse_condition(text: str) -> Condition:
     """Read a 0/1 column, or comparisons that are joined by `and`, `or` and `not`."""
     _check_size(text)
     readings: list[Parts] = []
+    # The whole text may be the name of a 0/1 column.
     if not re.search(r"[<>=!~&|]", text.replace(" & ", " ")) and plain_name(text):
         readings.append((Column(plain_name(text), LABEL),))
     with suppress(pp.ParseBaseException):
         readings.append(_GRAMMAR.parse_string(text, parse_all=True)[0].parts)
-    verbatim, match = None, _COMPARISON.fullmatch(text)
-    if match and (parts := _comparison(*match.groups())) and parts not in readings:
-        readings.append(parts)  # Its name or its value may hold `and`, or brackets.
-        if re.search(r"(?i)[][(),&|]|\s(and|or)\b", match[3]):
-            verbatim = plain_name(match[1]), _unquoted(match[3])
+    # It may also be one comparison, whose name or value holds `and` or brackets.
+    verbatim = None
+    match = _COMPARISON.fullmatch(text)
+    if match:
+        name, operator, value = match.groups()
+        parts = _comparison(name, operator, value)
+        if parts and parts not in readings:
+            readings.append(parts)
+            if re.search(r"(?i)[][(),&|]|\s(and|or)\b", value):
+                verbatim = (plain_name(name), _unquoted(value))
     if not readings:
-        raise _not_a_rule(text)
-    return Rule(text, [Expression(it) for it in dict.fromkeys(readings)], verbatim)
+        raise _not_a_condition(text)
+    return Condition(text, [Expression(parts) for parts in dict.fromkeys(readings)], verbatim)
 
 
-def parse_amount(text: str) -> Rule:
-    """Read columns and numbers that are joined by `*` and `/`, and any `if` with a rule."""
+def parse_amount(text: str) -> Amount:
+    """Read columns and numbers that are joined by `*` and `/`, and any `if` with a condition."""
     _check_size(text)
-    product, *condition = re.split(r"(?i)\s+if\s+", text, maxsplit=1)
-    parts: list[str | Column] = []
-    for piece in map(str.strip, re.split("([*/])", product)):
-        if piece in ("*", "/"):
-            parts.append(piece)
-        elif math.isfinite(number := pd.to_numeric(piece, errors="coerce")):
-            parts.append(f"{float(number)!r}::DOUBLE")
-        else:
-            is_name = piece.count("(") == piece.count(")") and not re.search(r"^-|\s[-+]|\+", piece)
-            parts.append(Column(plain_name(piece) * is_name, NUMBER))
-    names = [it.name for it in parts if isinstance(it, Column)]
-    products = [tuple(parts)] * (bool(names) and all(names))
+    product, *after_if = re.split(r"(?i)\s+if\s+", text, maxsplit=1)
+    products: list[Parts] = []
+    # The whole text may be the name of a column, as `price/unit` is.
     if not re.search(r"[*+]|/\s*[(\d]|^-", product) and re.search(r"[^\W\d]", product):
-        products.insert(0, (Column(plain_name(product), NUMBER),))  # As in `price/unit`.
+        products.append((Column(plain_name(product), NUMBER),))
+    factors = _product(product)
+    if factors and factors not in products:
+        products.append(factors)
     if not products:
         raise InputError(
             f"{text!r} is not an amount. Give a column, or a product without brackets, such as "
             "`quantity * price` or `play_ms / 1000`."
         )
-    readings = [amount_of(it) for it in dict.fromkeys(products)]
-    if condition:
-        rule = parse_rule(condition[0])
-        if not (tests := rule.readings[: -1 if rule.verbatim else None]):
-            raise _not_a_rule(condition[0])
-        readings = [
-            it._replace(parts=(_ONLY_IF, *test.parts, "THEN", *it.parts, "ELSE 0 END"))
-            for it in readings
-            for test in tests
-        ]
-    return Rule(text, readings)
+    amounts = [amount_of(parts) for parts in products]
+    if not after_if:
+        return Amount(text, amounts, has_condition=False)
+
+    tests = parse_condition(after_if[0]).plain_readings
+    if not tests:
+        raise _not_a_condition(after_if[0])
+    readings = [
+        amount._replace(parts=("CASE WHEN", *test.parts, "THEN", *amount.parts, "ELSE 0 END"))
+        for amount in amounts
+        for test in tests
+    ]
+    return Amount(text, readings, has_condition=True)
 
 
 def equals(name: str, value: str) -> str:
-    """Write the rule that a column has this text."""
+    """Write the condition that a column has this text."""
     if re.fullmatch(r"[^\W\d]\w*", value) and value not in ("true", "false", "and", "or"):
         return f"{name} == {value}"
     return f'{name} == "{value}"' if "'" in value else f"{name} == '{value}'"
 
 
-def amount_of(product: Parts) -> Expression:
-    parts = ("CASE WHEN", *product, "BETWEEN 0 AND 1e15 THEN", *product, "END")
-    hint = "An amount must lie between 0 and 1e15. To drop such rows, as for refunds, use `filter`."
-    return Expression(parts, hint)
-
-
-def has_condition(amount: Value) -> bool:
-    return isinstance(amount, Expression) and amount.parts[0] == _ONLY_IF
+def _product(text: str) -> Parts | None:
+    """Read a product that has at least one column. Return None if the text is anything else."""
+    parts: list[str | Column] = []
+    for piece in map(str.strip, re.split("([*/])", text)):
+        number = pd.to_numeric(piece, errors="coerce")
+        has_whole_brackets = piece.count("(") == piece.count(")")
+        is_sum = re.search(r"^-|\s[-+]|\+", piece)
+        if piece in ("*", "/"):
+            parts.append(piece)
+        elif math.isfinite(number):
+            parts.append(f"{float(number)!r}::DOUBLE")
+        elif plain_name(piece) and has_whole_brackets and not is_sum:
+            parts.append(Column(plain_name(piece), NUMBER))
+        else:
+            return None
+    return tuple(parts) if any(isinstance(part, Column) for part in parts) else None
 
 
 def _lenient(reading: Expression) -> Expression:
     """Make a missing number 0, and a test of a missing label or number false. Text stays text."""
-    parts = (
-        it
-        if isinstance(it, str) or it.kind.expected == ANY_TEXT
-        else Column(it.name, it.kind.or_else("0" if it.kind == NUMBER else "false"))
-        for it in reading.parts
-    )
+    parts: list[str | Column] = []
+    for part in reading.parts:
+        if isinstance(part, str) or part.kind.reads == "text":
+            parts.append(part)
+        else:
+            default = "0" if part.kind == NUMBER else "false"
+            parts.append(Column(part.name, part.kind.or_else(default)))
     return reading._replace(parts=tuple(parts))
 
 
-def _not_a_rule(text: str) -> InputError:
+def _not_a_condition(text: str) -> InputError:
     return InputError(
-        f"{text!r} is not a rule. Compare a column with a value, as in `rating >= 4` or "
+        f"{text!r} is not a condition. Compare a column with a value, as in `rating >= 4` or "
         "`event in [cart, purchase]`, and join comparisons with `and`, `or` and `not`. Only "
         "numbers and ISO dates have an order."
     )
@@ -156,15 +196,17 @@ def _unquoted(value: str) -> str:
 
 
 def _check_size(text: str) -> None:
-    if len(text) > MAX_LENGTH or len(re.findall(r"(?i)\(|\bnot\b", text)) > _MAX_NESTING:
+    if len(text) > _MAX_LENGTH or len(re.findall(r"(?i)\(|\bnot\b", text)) > _MAX_NESTING:
         raise InputError(
-            f"a rule may have at most {MAX_LENGTH:,} characters, and {_MAX_NESTING} of `(` and "
-            "`not`. Shorten it."
+            f"a condition or an amount may have at most {_MAX_LENGTH:,} characters, and "
+            f"{_MAX_NESTING} of `(` and `not`. Shorten it."
         )
 
 
 def _comparison(name: str, operator: str, value: str) -> Parts | None:
-    name, value = plain_name(name), value.strip()
+    """Read a comparison of a column with a value. Return None if that is not a valid one."""
+    name = plain_name(name)
+    value = value.strip()
     is_equality = operator in ("=", "==", "!=")
     # A double would round a long id, and in an id 007 is not 7.
     is_id = re.fullmatch(r"\d{16,}|0\d+" if name.endswith("id") else r"\d{16,}", value)
@@ -172,7 +214,8 @@ def _comparison(name: str, operator: str, value: str) -> Parts | None:
     if math.isfinite(number) and not (is_equality and is_id):
         kind = threshold(cast(Operator, operator), number)
     elif not is_equality:
-        if not _DATE.fullmatch(date := value.strip("'\"")):
+        date = value.strip("'\"")
+        if not _DATE.fullmatch(date):
             return None
         limit = TIME.of(literal(date))
         kind = Kind(f"{TIME.sql} {operator} {limit}", TIME.expected)
@@ -180,7 +223,7 @@ def _comparison(name: str, operator: str, value: str) -> Parts | None:
         kind = Kind(f"{LABEL.sql} {operator} {value}", LABEL.expected)
     else:
         text = literal(_unquoted(value))
-        kind = Kind(f"lower({{}}) {operator} {text}", ANY_TEXT)
+        kind = Kind(f"lower({{}}) {operator} {text}", "any text", reads="text")
     return (Column(name, kind),) if name else None
 
 
@@ -194,7 +237,8 @@ def _negated(operand: Expression) -> Expression:
 
 
 def _compared(name: str, operator: str, value: str) -> Expression:
-    if (parts := _comparison(name, operator, value)) is None:
+    parts = _comparison(name, operator, value)
+    if parts is None:
         raise pp.ParseFatalException("only numbers have an order")
     return Expression(parts)
 
@@ -206,27 +250,32 @@ def _member(tokens: Any) -> Expression:
 
 
 def _grammar() -> pp.ParserElement:
-    and_, or_, not_, in_ = (pp.CaselessKeyword(it) for it in ("and", "or", "not", "in"))
+    """Build the parser of conditions. `not` binds most tightly, then `and`, and then `or`."""
+    and_, or_, not_, in_ = map(pp.CaselessKeyword, ("and", "or", "not", "in"))
     word = pp.Regex(r"(?![&|~])[^\s<>=!(),\[\]]+")
     quoted = pp.Regex("\"[^\"]*\"|'[^']*'")
     name = quoted | pp.original_text_for(pp.OneOrMore(~(and_ | or_ | not_ | in_) + word))
     value = quoted | pp.original_text_for(pp.OneOrMore(~(and_ | or_) + word))
     listed = pp.one_of("[ (").suppress() + pp.DelimitedList(value) + pp.one_of("] )").suppress()
-    rule, term = pp.Forward(), pp.Forward()
-    term <<= (
-        (not_.suppress() + term).add_parse_action(lambda it: [_negated(it[0])])
-        | pp.Suppress("(") + rule + pp.Suppress(")")
-        | (name + pp.one_of(">= <= == != > < =") + value).add_parse_action(
-            lambda it: [_compared(*it)]
-        )
-        | (name + pp.Opt(not_, "") + in_.suppress() + listed).add_parse_action(
-            lambda it: [_member(it)]
-        )
-        | name.copy().add_parse_action(lambda it: [Expression((Column(plain_name(it[0]), LABEL),))])
-    )
-    both = pp.DelimitedList(term, and_).add_parse_action(lambda it: [_joined("AND", it.as_list())])
-    rule <<= pp.DelimitedList(both, or_).add_parse_action(lambda it: [_joined("OR", it.as_list())])
-    return rule
+
+    condition, term = pp.Forward(), pp.Forward()
+    negation = not_.suppress() + term
+    negation.add_parse_action(lambda tokens: [_negated(tokens[0])])
+    bracketed = pp.Suppress("(") + condition + pp.Suppress(")")
+    comparison = name + pp.one_of(">= <= == != > < =") + value
+    comparison.add_parse_action(lambda tokens: [_compared(*tokens)])
+    membership = name + pp.Opt(not_, "") + in_.suppress() + listed
+    membership.add_parse_action(lambda tokens: [_member(tokens)])
+    label = name.copy()
+    label.add_parse_action(lambda tokens: [Expression((Column(plain_name(tokens[0]), LABEL),))])
+    term <<= negation | bracketed | comparison | membership | label
+
+    conjunction = pp.DelimitedList(term, and_)
+    conjunction.add_parse_action(lambda tokens: [_joined("AND", tokens.as_list())])
+    disjunction = pp.DelimitedList(conjunction, or_)
+    disjunction.add_parse_action(lambda tokens: [_joined("OR", tokens.as_list())])
+    condition <<= disjunction
+    return condition
 
 
 _GRAMMAR = _grammar()

@@ -3,16 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
 from zoneinfo import available_timezones
 
 import duckdb
-import numpy as np
 import pandas as pd
 import yaml
-from numpy.typing import NDArray
 from omegaconf import OmegaConf
 from pydantic import (
     AfterValidator,
@@ -24,60 +21,28 @@ from pydantic import (
     model_validator,
 )
 
-from kuaisim.core.errors import InputError, first_line, unknown
+from kuaisim.core.errors import InputError, first_line
 from kuaisim.core.paths import Location, local_path
 from kuaisim.core.settings import Settings, read_yaml
-from kuaisim.data.behaviours import Behaviours, check_count
-from kuaisim.data.custom.conditions import Rule, parse_amount, parse_rule
+from kuaisim.data.behaviours import check_count
+from kuaisim.data.custom.conditions import Formula, parse_amount, parse_condition
 from kuaisim.data.dataset import Shape
 from kuaisim.data.files.kinds import literal
-from kuaisim.data.files.sources import Source, plain_name
+from kuaisim.data.files.sources import Source, TextLayout, plain_name
 
-_PRACTICALLY_NEVER = 0.02
-"""B needs A if its rate without A is at most this share of its rate with A."""
-_MIN_EXPECTED_ROWS = 5
+MAX_AMOUNTS = 8
 
 
-def parse_rate(given: object) -> float:
+def _parse_rate(given: object) -> float:
     text = str(given).strip()
     number = float(pd.to_numeric(text.removesuffix("%").strip(), errors="coerce"))
     in_percent = text.endswith("%") or number > 1
     if 0 < number < 1 and not in_percent:
         return number
-    hint = f"For {number:g}%, write {number / 100:g}." if in_percent and 0 < number < 100 else ""
-    raise InputError(
-        f"a rate is a number strictly between 0 and 1, not {given!r:.80}. "
-        + (hint or "Give the share of random items that get this response, as in 0.185.")
-    )
-
-
-def check_rates(
-    rates: Mapping[str, float], behaviours: Behaviours, feedback: NDArray[np.bool_]
-) -> None:
-    """Refuse an unknown behaviour, and rates that contradict the log's (R, F) feedback."""
-    labels = dict(zip(behaviours.names, feedback.T, strict=True))
-    for name in rates:
-        if name not in labels:
-            raise InputError(f"random_rates: {unknown('behaviour', name, labels)}")
-    for name, needed in permutations(rates, 2):
-        if rates[name] > rates[needed] and _needs(labels[name], labels[needed]):
-            together, total = (labels[name] & labels[needed]).sum(), labels[name].sum()
-            raise InputError(
-                f"random_rates: {name} ({rates[name]:g}) cannot be commoner than {needed} "
-                f"({rates[needed]:g}), because {together:,} of the log's {total:,} rows with "
-                f"{name} have {needed} too. Give each rate as a share of all the random rows, "
-                "and check that they are not swapped."
-            )
-
-
-def _needs(behaviour: NDArray[np.bool_], other: NDArray[np.bool_]) -> bool:
-    """Whether `behaviour` is all but absent without `other`, in enough rows to tell."""
-    expected = behaviour[other].mean() * (~other).sum() if other.any() else 0
-    seen = behaviour[~other].sum()
-    return bool(expected >= _MIN_EXPECTED_ROWS and seen <= _PRACTICALLY_NEVER * expected)
-
-
-MAX_AMOUNTS = 8
+    hint = "Give the share of random items that get this response, as in 0.185."
+    if in_percent and 0 < number < 100:
+        hint = f"For {number:g}%, write {number / 100:g}."
+    raise InputError(f"a rate is a number strictly between 0 and 1, not {given!r:.80}. {hint}")
 
 
 def _source(given: object) -> Source:
@@ -89,26 +54,32 @@ def _source(given: object) -> Source:
 
 
 def _name(given: str) -> str:
-    if not (name := plain_name(given)):
+    name = plain_name(given)
+    if not name:
         raise InputError(f"{given!r} names nothing. Use letters or digits.")
     return name
-
-
-Name = Annotated[str, AfterValidator(_name)]
-Names = Annotated[list[Name], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
-SourceField = Annotated[Source, PlainValidator(_source)]
-Rate = Annotated[float, BeforeValidator(parse_rate)]
 
 
 def _as_ids(given: Any) -> list[str]:
     return [str(value) for value in (given if isinstance(given, list | tuple) else [given])]
 
 
-def _checked(parse: Callable[[str], Rule]) -> AfterValidator:
-    return AfterValidator(lambda text: parse(text) and text)
+def _checked(parse: Callable[[str], Formula]) -> AfterValidator:
+    """Refuse a text that `parse` refuses. A valid one stays text, so that it can be written out."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)
 
 
-RuleText = Annotated[str, _checked(parse_rule)]
+Name = Annotated[str, AfterValidator(_name)]
+Names = Annotated[list[Name], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+SourceField = Annotated[Source, PlainValidator(_source)]
+Rate = Annotated[float, BeforeValidator(_parse_rate)]
+ConditionText = Annotated[str, _checked(parse_condition)]
+AmountText = Annotated[str, _checked(parse_amount)]
 
 
 class Columns(Settings):
@@ -125,12 +96,12 @@ class Columns(Settings):
     position: Name | None = None
     """The item's position in its list, as a whole number."""
     propensity: Name | None = None
-    """The probability with which the platform chose this item, for this position."""
+    """The probability with which the logging policy chose this item, for this position."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
         main = [self.user_id, self.item_id, self.timestamp, self.position, self.propensity]
-        main = [it for it in main if it]
+        main = [name for name in main if name]
         if len({*main}) < len(main):
             raise InputError("two of them name the same column. Give different ones.")
         return self
@@ -156,16 +127,16 @@ class Description(Settings):
     """The names of all the columns, for a CSV file that has no header row."""
     columns: Columns = Columns()
     """The log's names for the standard columns, where they differ."""
-    filter: RuleText | None = None
-    """Only the rows for which this rule holds are read."""
-    behaviours: dict[Name, RuleText] | None = Field(None, min_length=1)
-    """The kinds of feedback: a list of 0/1 columns, or names that each have a column or a rule such
-    as `rating >= 4`. By default, the 0/1 columns, if their names leave no doubt."""
-    amounts: dict[Name, Annotated[str, _checked(parse_amount)]] = Field({}, max_length=MAX_AMOUNTS)
+    filter: ConditionText | None = None
+    """Only the rows for which this condition holds are read."""
+    behaviours: dict[Name, ConditionText] | None = Field(None, min_length=1)
+    """The kinds of feedback: a list of 0/1 columns, or names that each have a column or a condition
+    such as `rating >= 4`. By default, the 0/1 columns, if their names leave no doubt."""
+    amounts: dict[Name, AmountText] = Field({}, max_length=MAX_AMOUNTS)
     """Up to 8 non-negative outcomes, such as watch time: a list of columns, or names that each have
     a column or a product such as `quantity * price`."""
-    shown: RuleText | None = None
-    """Among events, the rule that marks an impression."""
+    shown: ConditionText | None = None
+    """Among events, the condition that marks an impression."""
     window_minutes: float = Field(60, gt=0, le=1e7)
     """Among events, an action belongs to an impression that is at most this much earlier."""
     ordered_lists: bool = False
@@ -200,7 +171,7 @@ class Description(Settings):
     context: Names = Field(default_factory=list)
     """Columns that are known before the item is chosen, such as the page of an app."""
     random_log: SourceField | None = None
-    """Rows whose items were drawn uniformly. They are read by the same rules as the log."""
+    """Rows whose items were drawn uniformly. They are read by the same description as the log."""
     random_rates: dict[Name, Rate] = Field(default_factory=dict)
     """The rates that some behaviours are known to have on uniformly drawn items."""
 
@@ -212,49 +183,81 @@ class Description(Settings):
             given = cls.parse(values)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        tables = {"user_features": given.user_features, "item_features": given.item_features}
-        moved = {
-            key: table.model_copy(update={"file": path.parent / cast(Path, table.file)})
-            for key, table in tables.items()
-            if table
-        }
-        logs = {"log": given.log, "random_log": given.random_log}
-        paths = {key: path.parent / log for key, log in logs.items() if isinstance(log, Path)}
-        return given.model_copy(update={**paths, **moved})
+        moved: dict[str, object] = {}
+        for key in ("log", "random_log", "user_features", "item_features"):
+            value = getattr(given, key)
+            if isinstance(value, Path):
+                moved[key] = path.parent / value
+            elif isinstance(value, FeatureTable):
+                moved[key] = value.model_copy(update={"file": path.parent / cast(Path, value.file)})
+        return given.model_copy(update=moved)
 
     def stated_keys(self) -> dict[str, Any]:
         """Return the keys that were given, as plain values. `parse` reads them from any folder."""
         keys: dict[str, Any] = _plain(self)
-        if self.behaviours and all(name == rule for name, rule in self.behaviours.items()):
+        if self.behaviours and all(name == text for name, text in self.behaviours.items()):
             keys["behaviours"] = [*self.behaviours]
         return keys
+
+    def with_columns(self, **columns: str | None) -> Self:
+        return self.model_copy(update={"columns": self.columns.model_copy(update=columns)})
 
     @property
     def states_behaviours(self) -> bool:
         return bool(self.behaviours) or self.rows == "positives"
 
     @property
-    def rules(self) -> list[Rule]:
-        """All the rules and amounts that the description states."""
-        texts = [*(self.behaviours or {}).values(), self.filter, self.shown]
-        return [*map(parse_rule, filter(None, texts)), *map(parse_amount, self.amounts.values())]
+    def allows_empty(self) -> bool:
+        """Whether an empty value means 0. An event has only the values of its own kind."""
+        return self.empty_as_zero or self.rows == "events"
+
+    @property
+    def folder(self) -> Path | None:
+        """The log's folder, or None if the log is one file or a DataFrame."""
+        return self.log if isinstance(self.log, Path) and self.log.is_dir() else None
+
+    @property
+    def layout(self) -> TextLayout | None:
+        return TextLayout(self.header) if self.header else None
+
+    @property
+    def formulas(self) -> list[Formula]:
+        """All the conditions and amounts that the description states."""
+        conditions = filter(None, [*(self.behaviours or {}).values(), self.filter, self.shown])
+        return [*map(parse_condition, conditions), *map(parse_amount, self.amounts.values())]
+
+    @property
+    def required_columns(self) -> list[str]:
+        """The columns that the log must have."""
+        in_formulas = [name for formula in self.formulas for name in formula.required]
+        return list(dict.fromkeys([*self._named_columns(), *in_formulas]))
+
+    @property
+    def possible_columns(self) -> list[str]:
+        """The required columns, and those that only some reading of a formula needs."""
+        in_formulas = [name for formula in self.formulas for name in formula.possible]
+        return [*self._named_columns(), *in_formulas]
+
+    def _named_columns(self) -> list[str]:
+        return [*filter(None, dict(self.columns).values()), *self.context]
 
     @field_validator("behaviours", mode="before")
     @classmethod
-    def _as_rules(cls, given: Any) -> Any:
+    def _as_conditions(cls, given: Any) -> Any:
         """Expand the short forms: a list entry, or a key without a value, names a 0/1 column."""
-        if isinstance(given, list) and given and all(isinstance(it, dict) for it in given):
-            given = {name: rule for pair in given for name, rule in pair.items()}
+        if isinstance(given, list) and given and all(isinstance(pair, dict) for pair in given):
+            given = {name: text for pair in given for name, text in pair.items()}
         if isinstance(given, str | list | tuple):
             given = dict.fromkeys([given] if isinstance(given, str) else map(str, given))
-            if rules := [name for name in given if re.search("[<>=]", name)]:
-                raise InputError(f"give {rules[0]!r} a name, as in {{like: rating >= 4}}.")
+            for entry in given:
+                if re.search("[<>=]", entry):
+                    raise InputError(f"give {entry!r} a name, as in {{like: rating >= 4}}.")
         if not isinstance(given, dict):
             return given
         check_count(len(given))
         if len({*map(plain_name, given), "user_id", "item_id"}) < len(given) + 2:
             raise InputError("give each a distinct name, other than user_id and item_id.")
-        return {name: name if rule is None else rule for name, rule in given.items()}
+        return {name: name if text is None else text for name, text in given.items()}
 
     @field_validator("amounts", mode="before")
     @classmethod
@@ -263,7 +266,7 @@ class Description(Settings):
         if isinstance(given, str | list | tuple):
             given = dict.fromkeys([given] if isinstance(given, str) else map(str, given))
         if isinstance(given, dict):
-            return {name: name if it is None else it for name, it in given.items()}
+            return {name: name if text is None else text for name, text in given.items()}
         return {} if given is None else given
 
     @field_validator("user_features", "item_features", mode="before")
@@ -273,7 +276,7 @@ class Description(Settings):
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
-        columns, rows, given = self.columns, self.rows, self.model_fields_set
+        columns, rows = self.columns, self.rows
         needs_times = {"idle_minutes": self.idle_minutes, "session_id": columns.session_id}
         for key, value in needs_times.items():
             if value and not columns.timestamp:
@@ -285,18 +288,20 @@ class Description(Settings):
             ("window_minutes", "events"),
             ("ordered_lists", "slates"),
         ):
-            if key in given and rows != shape:
+            if key in self.model_fields_set and rows != shape:
                 raise InputError(f"{key} is for `rows: {shape}`. Say so, or remove the key.")
         if rows == "slates" and columns.position:
             raise InputError("a slate's positions are its list's order. Use `ordered_lists: true`.")
-        for name in self.placeholder_ids.keys() - {columns.user_id, columns.item_id}:
-            raise InputError(
-                f"placeholder_ids: {name} is not the column of the users or the items."
-            )
+        for name in self.placeholder_ids:
+            if name not in (columns.user_id, columns.item_id):
+                raise InputError(
+                    f"placeholder_ids: {name} is not the column of the users or the items."
+                )
         if rows == "positives":
             self._check_positives()
-        if shared := self.amounts.keys() & {*(self.behaviours or ()), self.primary}:
-            raise InputError(f"{shared.pop()} names both a behaviour and an amount. Rename one.")
+        for name in self.amounts:
+            if name == self.primary or name in (self.behaviours or ()):
+                raise InputError(f"{name} names both a behaviour and an amount. Rename one.")
         return self
 
     def _check_positives(self) -> None:
@@ -305,8 +310,12 @@ class Description(Settings):
                 "a log of positives needs user ids, and has one behaviour. Name it with `primary`, "
                 "and choose its rows with `filter`."
             )
-        unusable = {"context": self.context, "columns.position": self.columns.position}
-        for key, value in (unusable | {"random_log": self.random_log is not None}).items():
+        unusable = {
+            "context": self.context,
+            "columns.position": self.columns.position,
+            "random_log": self.random_log is not None,
+        }
+        for key, value in unusable.items():
             if value:
                 raise InputError(
                     f"{key} needs a log of all the items shown, and a log of positives is not one. "
@@ -316,16 +325,17 @@ class Description(Settings):
     @field_validator("context", "random_rates", mode="before")
     @classmethod
     def _none_as_empty(cls, given: Any, info: ValidationInfo) -> Any:
-        return ([] if info.field_name == "context" else {}) if given is None else given
+        if given is not None:
+            return given
+        return [] if info.field_name == "context" else {}
 
     @model_validator(mode="after")
     def _context_has_no_other_role(self) -> Self:
         named = [*filter(None, [self.primary, *self.negative])]
-        rules = map(parse_rule, (self.behaviours or {}).values())
-        outcomes = [name for rule in rules for name in rule.required] or named
-        roles = dict.fromkeys(outcomes, "a behaviour's") | {
-            name: f"the {role}" for role, name in self.columns
-        }
+        conditions = map(parse_condition, (self.behaviours or {}).values())
+        outcomes = [name for condition in conditions for name in condition.required] or named
+        roles = dict.fromkeys(outcomes, "a behaviour's")
+        roles |= {name: f"the {role}" for role, name in self.columns}
         for name in self.context:
             if self.context.count(name) > 1:
                 raise InputError(f"context: {name} is listed twice. Remove one.")

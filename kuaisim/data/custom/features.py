@@ -1,16 +1,20 @@
-"""Reading a custom table of user or item features as categories."""
+"""Reading a custom table of user or item features as categories.
+
+A column of numbers is cut into bins, and a column of lists gives several categories at once.
+"""
 
 import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.custom.description import FeatureTable
-from kuaisim.data.files.kinds import CATEGORY, NUMBER, Kind
+from kuaisim.data.files.kinds import CATEGORY, NUMBER, WORDS_FOR_NULL, Kind
 from kuaisim.data.files.table import InputTable, open_table
 from kuaisim.data.readers.features import BINS, features_of, quantile_bins
 
 MAX_FEATURES = 100
-_MISSING = "('', 'na', 'n/a', 'nan', 'null', 'none', '-')"
+_MISSING_WORDS = ", ".join(f"'{word.lower()}'" for word in ("", "-", "NA", *WORDS_FOR_NULL))
 _GROUPED = r"-?\d+(\D\d{3})+([.,]\d+)?"
+"""Matches a number with thousands separators."""
 _REAL = (
     r"""(np\.float\d+\()?["'']?([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NULL|\.\.\.)["'']?\)?"""
 )
@@ -28,6 +32,7 @@ _NUMERIC = Kind(
 def read_custom_features(
     given: FeatureTable | None, key: str, ids: pd.Index, notes: list[str]
 ) -> pd.DataFrame:
+    """Return the features of the log's `ids`. `key` is the log's name for their column."""
     if given is None:
         return pd.DataFrame()
     key = given.id or key
@@ -42,11 +47,15 @@ def read_custom_features(
                 "Choose some under its `columns` in a YAML description."
             )
         lists = dict.fromkeys(table.spaced_lists, " ") | given.lists
-        numeric = [n for n in names if n not in lists and _is_numeric(table, n)]
-        for name in (name for name in names if name not in numeric):
-            check_no_vectors(table, name, "Leave it out, or list the others under its `columns`.")
+        numeric = [name for name in names if name not in lists and _is_numeric(table, name)]
+        for name in names:
+            if name not in numeric:
+                check_no_vectors(
+                    table, name, "Leave it out, or list the others under its `columns`."
+                )
         kinds = {name: _NUMERIC if name in numeric else CATEGORY for name in names}
-        features, origin = features_of(table, table.ids(key), kinds, ids), table.origin
+        features = features_of(table, table.ids(key), kinds, ids)
+        origin = table.origin
     if not len(features):
         raise InputError(
             f"no {key} of {origin} is in the log, whose first is {ids.astype(str)[0]!r}. "
@@ -55,10 +64,13 @@ def read_custom_features(
 
     for name in names:
         column = features[name]
-        if name in numeric and (gaps := column.isna().sum()):
+        if name not in numeric:
+            features[name] = _split(column, lists.get(name))
+            continue
+        features[name] = quantile_bins(column)
+        gaps = column.isna().sum()
+        if gaps:
             notes.append(f"{name} has no number in {gaps:,} row(s) of {origin}, and is left empty.")
-        separator = lists.get(name)
-        features[name] = quantile_bins(column) if name in numeric else _split(column, separator)
     unique = [] if given.columns else [name for name in names if _is_mostly_unique(features[name])]
     if unique:
         notes.append(
@@ -74,7 +86,7 @@ def check_no_vectors(table: InputTable, name: str, hint: str) -> None:
         f"regexp_full_match({text}, '{_VECTOR}') AND regexp_matches({text}, '{_FRACTION}') "
         f"AND NOT regexp_full_match({text}, '{_GROUPED}')"
     )
-    given = f"lower({text}) NOT IN {_MISSING} AND {text} <> '[]'"
+    given = f"lower({text}) NOT IN ({_MISSING_WORDS}) AND {text} <> '[]'"
     sample = f"(FROM body WHERE {given} LIMIT 1000)"
     # A list of shoe sizes has fractions too, but few different ones.
     numbers = rf"unnest(regexp_extract_all({text}, '[0-9]*[.][0-9]+'))"
@@ -92,12 +104,14 @@ def _is_numeric(table: InputTable, name: str) -> bool:
     numeral = f"{NUMBER.of(text)} NOTNULL OR regexp_full_match({text}, '{_GROUPED}')"
     ((values, numbers),) = table.query(
         f"SELECT count(DISTINCT {text}), count(DISTINCT {text}) FILTER ({numeral}) "
-        f"FROM body WHERE lower({text}) NOT IN {_MISSING}"
+        f"FROM body WHERE lower({text}) NOT IN ({_MISSING_WORDS})"
     )
-    return bool(numbers > max(BINS, 0.8 * values)) and not {"id", "code"} & {*name.split("_")}
+    is_named_as_id = not {"id", "code"}.isdisjoint(name.split("_"))
+    return bool(numbers > max(BINS, 0.8 * values)) and not is_named_as_id
 
 
 def _split(column: pd.Series, separator: str | None) -> pd.Series:
+    """Split each value into a list. Without a separator, `[a, b]` and `a|b` are understood."""
     column = column.astype("string")
     if separator is None and column.dropna().str.fullmatch(r"\[.*\]").all():
         return column.str.findall(r"[^][,'\"\s](?:[^][,'\"]*[^][,'\"\s])?")

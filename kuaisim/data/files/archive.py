@@ -15,6 +15,7 @@ MAX_BYTES = 100 * 10**9
 MAX_RATIO = 100
 """Genuine logs compress by a factor of at most 20."""
 _ANY_RATIO_BYTES = 100 * 10**6
+"""A file may unpack to this size however small it is."""
 MAX_MEMBERS = 100_000
 
 
@@ -22,7 +23,8 @@ class UnpackLimit:
     """Counts the bytes unpacked from a compressed file, and refuses a decompression bomb."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._unpacked = path, 0
+        self._path = path
+        self._unpacked = 0
         self._max_bytes = min(MAX_BYTES, max(_ANY_RATIO_BYTES, MAX_RATIO * path.stat().st_size))
 
     def add(self, size: int) -> None:
@@ -61,7 +63,8 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> None:
             if count > MAX_MEMBERS:
                 raise InputError(f"{archive} holds over {MAX_MEMBERS:,} files. Unpack it yourself.")
             path = Path(*inside.parts)
-            if member.open and (content := member.open()):
+            content = member.open() if member.open else None
+            if content:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 with content, (folder / path).open("wb") as file:
                     if wanted(path):
@@ -85,5 +88,5 @@ def _members(archive: Path) -> Iterator[_Member]:
                 yield _Member(entry.name, entry.size, extract)
             # tarfile misses a truncation at a header. Reading to the end makes gzip report it.
             assert tar.fileobj is not None
-            while rest := tar.fileobj.read(2**20):
+            for rest in iter(partial(tar.fileobj.read, 2**20), b""):
                 yield _Member("", len(rest), None)

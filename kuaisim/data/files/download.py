@@ -49,7 +49,8 @@ def download(name: str) -> Path:
     site, file, md5 = ARCHIVES[name.lower()]
     url = f"{(os.environ.get('KUAISIM_MIRROR') or site).rstrip('/')}/{file}"
     cache = local_path(os.environ.get("KUAISIM_CACHE") or user_cache_dir("kuaisim")).absolute()
-    archive, partial = cache / file, cache / f"{file}.partial"
+    archive = cache / file
+    partial = cache / f"{file}.partial"
     if _is_whole(archive, md5):
         return archive
 
@@ -78,7 +79,8 @@ def download(name: str) -> Path:
 def _fetch_checked(url: str, partial: Path, md5: str) -> bool:
     """Complete `partial` and return True, or delete it if the site's file has another checksum."""
     # The bytes of an earlier command may be damaged, or from a file that has since changed.
-    for _ in range(2 if _size(partial) else 1):
+    attempts = 2 if _size(partial) else 1
+    for _ in range(attempts):
         _fetch_reconnecting(url, partial)
         if _is_whole(partial, md5):
             return True
@@ -87,7 +89,10 @@ def _fetch_checked(url: str, partial: Path, md5: str) -> bool:
 
 
 def _fetch_reconnecting(url: str, partial: Path) -> None:
-    """A site that has sent nothing is not asked again, so that a wrong address fails at once."""
+    """Fetch the rest of a file, and connect again whenever a download breaks off.
+
+    A site that has sent nothing is not asked again, so that a wrong address fails at once.
+    """
     furthest = _size(partial)
     pauses: list[float] = []
     while True:
@@ -96,7 +101,8 @@ def _fetch_reconnecting(url: str, partial: Path) -> None:
             return
         except requests.RequestException:
             if _size(partial) > furthest:
-                furthest, pauses = _size(partial), list(_PAUSES)
+                furthest = _size(partial)
+                pauses = list(_PAUSES)
             if not pauses:
                 raise
             time.sleep(pauses.pop(0))

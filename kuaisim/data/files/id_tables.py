@@ -20,7 +20,8 @@ def table_name(given: str | pd.DataFrame) -> str:
 
 def table_content(name: str, what: str) -> bytes:
     """Read the file at a path or URI. `what` says in an error what the table should hold."""
-    if (content := Location.of(name).read()) is None:
+    content = Location.of(name).read()
+    if content is None:
         raise InputError(f"there is no table of {what} {name}. Give the path of one file.")
     return content
 
@@ -55,11 +56,15 @@ def id_columns(table: InputTable, required: Collection[str], hint: str) -> dict[
 
 @contextmanager
 def _local_source(given: str | pd.DataFrame, what: str) -> Iterator[Source]:
+    """Yield something that DuckDB can read. A remote file is copied to a temporary folder."""
     if isinstance(given, pd.DataFrame):
         yield given
-    elif (location := Location.of(given)).local is not None and location.is_file():
+        return
+    location = Location.of(given)
+    if location.local is not None and location.is_file():
         yield Path(location.path)
-    else:
-        with temporary_folder() as folder:
-            (copy := Path(folder, Path(location.path).name)).write_bytes(table_content(given, what))
-            yield copy
+        return
+    with temporary_folder() as folder:
+        copy = folder / Path(location.path).name
+        copy.write_bytes(table_content(given, what))
+        yield copy

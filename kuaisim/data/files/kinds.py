@@ -1,4 +1,7 @@
-"""Column types. Each one is a DuckDB SQL expression that parses a value's text."""
+"""The kinds of column. Each one is a DuckDB SQL expression that parses a value's text.
+
+In all of this SQL, `{}` stands for the text.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -20,9 +23,14 @@ class Kind:
     sql: str
     """SQL that parses the trimmed text `{}`. It gives NULL if the text is not of this kind."""
     expected: str
+    """What an error says that the text must be, such as "a whole number"."""
     optional: bool = False
+    """Whether an empty text is allowed."""
+    reads: Literal["number", "text", "other"] = "other"
+    """What the text is read as. A test such as `rating >= 4` reads a number."""
 
     def of(self, text: str) -> str:
+        """Return SQL that parses the value of the SQL `text`."""
         return f"({self.sql.replace('{}', text)})"
 
     def or_else(self, value: str) -> "Kind":
@@ -32,6 +40,11 @@ class Kind:
     @property
     def or_nothing(self) -> "Kind":
         return replace(self, expected=f"{self.expected}, or nothing", optional=True)
+
+
+def is_missing_value(text: str) -> str:
+    """Return SQL for whether the SQL `text` is empty, or is a word such as NULL or NA."""
+    return MISSING.replace("{}", text)
 
 
 def literal(text: str) -> str:
@@ -68,12 +81,13 @@ LABEL = Kind(
 NUMBER = Kind(
     f"CASE WHEN isfinite(try_cast({_DOTTED} AS DOUBLE)) THEN try_cast({_DOTTED} AS DOUBLE) END",
     "a number such as 8700.5",
+    reads="number",
 )
 PROPENSITY = Kind(
     f"CASE WHEN {NUMBER.sql} > 0 AND {NUMBER.sql} <= 1 THEN {NUMBER.sql} END",
     "a probability above 0 and at most 1",
 )
-CATEGORY = Kind(f"nullif({_WITHOUT_ZERO_DECIMALS}, '')", "any text", optional=True)
+CATEGORY = Kind(f"nullif({_WITHOUT_ZERO_DECIMALS}, '')", "any text", optional=True, reads="text")
 DAY = Kind(
     f"try_strptime({_WITHOUT_ZERO_DECIMALS}, ['%Y%m%d', '%Y-%m-%d'])::DATE - DATE '1970-01-01'",
     "a date such as 20220425 or 2022-04-25",
@@ -114,4 +128,5 @@ def time_in(formats: list[str]) -> Kind:
 
 
 def threshold(operator: Operator, limit: float) -> Kind:
-    return Kind(f"{NUMBER.sql} {operator} {float(limit)!r}::DOUBLE", NUMBER.expected)
+    """Read a number, and give whether it passes a test such as `>= 4`."""
+    return replace(NUMBER, sql=f"{NUMBER.sql} {operator} {float(limit)!r}::DOUBLE")

@@ -18,13 +18,15 @@ import pyarrow
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.archive import UnpackLimit
-from kuaisim.data.files.kinds import MISSING, WORDS_FOR_NULL, literal
+from kuaisim.data.files.kinds import WORDS_FOR_NULL, is_missing_value, literal
 
 Source = Path | pd.DataFrame
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
-JSON_SUFFIXES = tuple(it + gz for it in (".jsonl", ".ndjson", ".json") for gz in ("", ".gz"))
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz")
 RECBOLE_SUFFIXES = (".inter", ".user", ".item")
 MAX_COLUMNS = 1000
+JSON_COPY = "rows.json"
+"""The name of the scratch copy of a JSON file, which is what DuckDB reads."""
 _HEADER_WITHIN = 20
 """A title may precede the header, so the header is searched for in this many lines."""
 _LONGEST_HEADER = 100_000
@@ -48,6 +50,8 @@ class TextLayout:
 
 @dataclass(frozen=True)
 class OpenedSource:
+    """A file or a DataFrame, as the pieces of SQL that read it."""
+
     relation: str
     """SQL for the source's rows, in order."""
     names: list[str]
@@ -56,11 +60,14 @@ class OpenedSource:
     typed_as_text: Collection[str] = ()
     """The columns that their source declares to be text, even if they hold only digits."""
     semicolons: bool = False
-    malformed: str = "NULL"
-    """SQL that gives 'fewer' or 'more' values than the header, 'rows' (a stray quote) or NULL."""
+    """Whether `;` separates the values. A comma in a number is then its decimal mark."""
+    malformed: str | None = None
+    """For a CSV file, SQL that gives a row's fault: 'fewer' or 'more' values than the header,
+    'rows' for a stray quote that joins rows, or else NULL."""
     spaced_lists: Collection[str] = ()
     """The columns that a RecBole header declares to hold values that are separated by spaces."""
     typed_lists: Collection[str] = ()
+    """The columns that their source declares to be lists."""
     is_sparse: bool = False
     """Whether it leaves out a column that has no value in any of its rows, as JSON does."""
     are_quoted: Sequence[str] = ()
@@ -69,7 +76,7 @@ class OpenedSource:
     def quoted_words(self, names: Collection[str]) -> str:
         """Return SQL that lists those of `names` whose value is a word such as None, in quotes."""
         tests = [
-            f"CASE WHEN {MISSING.replace('{}', value)} AND {is_quoted} THEN {literal(name)} END"
+            f"CASE WHEN {is_missing_value(value)} AND {is_quoted} THEN {literal(name)} END"
             for name, value, is_quoted in zip(
                 self.names, self.values, self.are_quoted, strict=False
             )
@@ -79,7 +86,7 @@ class OpenedSource:
 
     def with_constants(self, constants: Mapping[str, str]) -> "OpenedSource":
         """Add columns that have one value throughout, unless the source has them itself."""
-        added = {name: literal(it) for name, it in constants.items() if name not in self.names}
+        added = {name: literal(text) for name, text in constants.items() if name not in self.names}
         return replace(self, names=[*self.names, *added], values=[*self.values, *added.values()])
 
 
@@ -127,7 +134,8 @@ def _open_typed(
     """
     relation = f"{source} AS typed({', '.join(f'c{index}' for index in range(len(names)))})"
     types = database.sql(f"FROM {relation}").types
-    kinds, values = [kind.id for kind in types], []
+    kinds = [kind.id for kind in types]
+    values = []
     for index, kind in enumerate(types):
         text = f"c{index}"
         floats = re.fullmatch(r"(FLOAT|DOUBLE)(\[\d*\])?", str(kind))
@@ -164,7 +172,7 @@ def check_exact_ids(ids: pd.Series) -> None:
         ids = ids.cat.categories.to_series()
     if ids.dtype == object:
         floats = ids[ids.map(lambda value: isinstance(value, float | np.floating))]
-        rounded = [n for n in floats if abs(n) >= 2 ** _exact_bits(np.asarray(n).dtype)]
+        rounded = [id_ for id_ in floats if abs(id_) >= 2 ** _exact_bits(np.asarray(id_).dtype)]
     elif pd.api.types.is_float_dtype(ids):
         rounded = ids[ids.abs() >= 2 ** _exact_bits(ids.dtype)].tolist()
     else:
@@ -179,14 +187,16 @@ def check_exact_ids(ids: pd.Series) -> None:
 def _open_json(
     database: duckdb.DuckDBPyConnection, path: Path, wanted: Collection[str], scratch: Path
 ) -> OpenedSource:
-    """Every value is taken as text, since warehouses put large integers in quotes."""
-    with _copied(path, "utf-8-sig", copy := scratch / "rows.json") as (lines, stream):
+    """Read every value as text, since warehouses put large integers in quotes."""
+    copy = scratch / JSON_COPY
+    with _copied(path, "utf-8-sig", copy) as (lines, stream):
         stream.writelines(lines)
     objects = f"read_json_objects({literal(glob.escape(str(copy)))}, format = 'auto')"
     found = database.execute(
         f"SELECT DISTINCT unnest(json_keys(json)) FROM {objects} ORDER BY 1 LIMIT {MAX_COLUMNS + 1}"
     )
-    if not (keys := [key for (key,) in found.fetchall()]):
+    keys = [key for (key,) in found.fetchall()]
+    if not keys:
         raise InputError(f"{path} holds no JSON objects. Write one object for each row.")
     pointers = [literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys]
     texts = f"json_extract_string(json, [{', '.join(pointers)}])"
@@ -210,7 +220,7 @@ def _copied(path: Path, encoding: str, copy: Path) -> Iterator[tuple[list[str], 
             raise InputError(f"{path} is empty. Download or export it again.")
         yield lines, stream
         limit = UnpackLimit(path)
-        while piece := text.read(2**22):
+        for piece in iter(lambda: text.read(2**22), ""):
             limit.add(stream.write(piece))
 
 
@@ -223,40 +233,31 @@ def _first_lines(text: TextIO) -> list[str]:
     return [text.readline(_LONGEST_HEADER) for _ in range(_HEADER_WITHIN)]
 
 
-def headerless_width(source: Source, usual: Collection[str]) -> int:
-    """Count the columns of a CSV file that has no header row. Return 0 for any other source.
-
-    A first row is no header if it has none of the `usual` names, and has a number, a date, or a
-    value that differs only in its digits from the one below.
-    """
+def first_two_rows(source: Source, wanted: Collection[str]) -> tuple[list[str], list[str]] | None:
+    """Return the row that would be a CSV file's header, and the next. Other sources give None."""
     if isinstance(source, pd.DataFrame):
-        return 0
+        return None
     if source.name.lower().endswith((".parquet", ".pq", *JSON_SUFFIXES)):
-        return 0
+        return None
     with _text(source, "utf-8-sig") as text:
         lines = _first_lines(text)
-    start, separator, first = _header(lines, usual)
+    start, separator, first = _header(lines, wanted)
     second = next(csv.reader(lines[start:], delimiter=separator), [])
     if len(first) == 1:
         first, second = (re.split("::| ", "".join(row).strip()) for row in (first, second))
-    is_numbered = first == [*map(str, range(len(first)))]  # As pandas names unnamed columns.
-    if is_numbered or {*plain_names(first, usual)} & {*usual}:
-        return 0
-    for value, below in zip(first, second, strict=False):
-        is_alike = re.search(r"\d", value) and re.split(r"\d+", value) == re.split(r"\d+", below)
-        if is_alike or re.match(r"-?\d", value):
-            return len(first)
-    return 0
+    return first, second
 
 
 def _open_csv(
     path: Path, wanted: Collection[str], scratch: Path, layout: TextLayout | None
 ) -> OpenedSource:
-    encoding, copy = layout.encoding if layout else "utf-8-sig", scratch / "rows.csv"
+    encoding = layout.encoding if layout else "utf-8-sig"
+    copy = scratch / "rows.csv"
     with _copied(path, encoding, copy) as (lines, stream):
         if layout:
             separator = layout.separator or _separator(path, lines, len(layout.names))
-            start, header = 0, list(layout.names)
+            start = 0
+            header = list(layout.names)
         else:
             start, separator, header = _header(lines, wanted)
         stream.writelines(lines[start:])
@@ -264,14 +265,16 @@ def _open_csv(
 
     # One spare column catches a row that is too long. No value equals `nullstr`, so NULL means that
     # the row ended early.
-    width, quote = len(names), "''" if layout and layout.separator else "'\"'"
+    width = len(names)
+    quote = "''" if layout and layout.separator else "'\"'"
     columns = ", ".join(f"'c{index}': 'VARCHAR'" for index in range(width + 1))
     read = (
         f"read_csv({literal(glob.escape(str(copy)))}, delim = {literal(separator)}, "
         f"columns = {{{columns}}}, quote = {quote}, escape = {quote}, header = false, "
         "auto_detect = false, null_padding = true, parallel = false, hive_partitioning = false"
     )
-    relation, quoted = f"{read}, nullstr = chr(1))", []
+    relation = f"{read}, nullstr = chr(1))"
+    quoted = []
     if _has_quoted_words(copy):  # A second reading finds them, by making the bare ones NULL.
         words = ", ".join(map(literal, (*WORDS_FOR_NULL, "NA")))
         second = ", ".join(f"q{index}" for index in range(width + 1))
@@ -283,9 +286,17 @@ def _open_csv(
         f"CASE WHEN c{width - 1} IS NULL THEN 'fewer' WHEN trim(c{width}) <> '' THEN 'more' "
         f"WHEN {_spans_rows(width, separator)} THEN 'rows' END"
     )
-    spaced = {name for name, it in zip(names, header, strict=True) if it.endswith(":token_seq")}
+    spaced_lists = {
+        name for name, written in zip(names, header, strict=True) if written.endswith(":token_seq")
+    }
     return OpenedSource(
-        relation, names, values, (), separator == ";", malformed, spaced, are_quoted=quoted
+        relation,
+        names,
+        values,
+        semicolons=separator == ";",
+        malformed=malformed,
+        spaced_lists=spaced_lists,
+        are_quoted=quoted,
     )
 
 
@@ -332,13 +343,13 @@ def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[s
         names = plain_names(found[2], wanted)
         return len({*wanted} & {*names}), sum(map(bool, names))
 
-    candidates = (
+    possible_headers = (
         (above + 1, separator, values)
         for above, line in enumerate(lines)
         for separator in ",;\t|"
         for values in csv.reader([line], delimiter=separator, skipinitialspace=True)
     )
-    start, separator, header = max(candidates, key=fit)
+    start, separator, header = max(possible_headers, key=fit)
     while len(header) > 1 and not header[-1].strip():
         header.pop()
     return start, separator, header
@@ -352,7 +363,8 @@ def plain_names(header: Collection[object], wanted: Collection[str]) -> list[str
     spellings = {name.replace("_", ""): name for name in wanted}
     names = []
     for index, value in enumerate(header, 1):
-        if (name := plain_name(value)) not in wanted:
+        name = plain_name(value)
+        if name not in wanted:
             name = plain_name(_RECBOLE_TYPE.sub("", str(value))) or _numbered(value, index)
         names.append(name if name in wanted else spellings.get(name.replace("_", ""), name))
     return names

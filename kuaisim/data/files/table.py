@@ -17,6 +17,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.temporary import reporting_full_disk, temporary_folder
 from kuaisim.data.files.kinds import ID, Kind, literal
 from kuaisim.data.files.sources import (
+    JSON_COPY,
     MAX_COLUMNS,
     OpenedSource,
     Source,
@@ -25,13 +26,8 @@ from kuaisim.data.files.sources import (
     plain_names,
 )
 
-
-def hide_progress_bar(database: duckdb.DuckDBPyConnection) -> None:
-    # In a notebook without ipywidgets it is off already, and setting it would raise an error.
-    if database.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
-        database.execute("SET enable_progress_bar = false")
-
-
+EMPTY_ROWS = "empty"
+"""The reason under which rows without any value are dropped."""
 _MALFORMED = {
     "fewer": "fewer values than the header. Close any open quote in it, or if the file was cut "
     "off, download or export it again",
@@ -44,7 +40,9 @@ _MALFORMED = {
 class MissingColumns(InputError):  # noqa: N818
     """A table lacks the columns that are named in `missing`."""
 
-    missing: Sequence[str] = ()
+    def __init__(self, message: str, missing: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.missing = missing
 
 
 class Column(NamedTuple):
@@ -75,10 +73,18 @@ Value = Column | Expression
 
 
 class _Wanted(NamedTuple):
+    """The arguments of `open_table` that choose the columns."""
+
     required: Collection[str]
     optional: Collection[str] | None
     missing_hint: str
     spellings: Collection[str]
+
+
+class _LoadedSource(NamedTuple):
+    label: str
+    """What messages call it."""
+    is_csv: bool
 
 
 class InputTable:
@@ -90,8 +96,10 @@ class InputTable:
     """
 
     def __init__(self, database: duckdb.DuckDBPyConnection, scratch: Path, wanted: _Wanted) -> None:
-        self._database, self._scratch, self._wanted = database, scratch, wanted
-        self._sources: list[tuple[str, str]] = []
+        self._database = database
+        self._scratch = scratch
+        self._wanted = wanted
+        self._sources: list[_LoadedSource] = []
         self.names: list[str] = []
         self.typed_as_text: set[str] = set()
         self.spaced_lists: set[str] = set()
@@ -104,7 +112,9 @@ class InputTable:
 
     @property
     def origin(self) -> str:
-        first, others = self._sources[0][0], len(self._sources) - 1
+        """What messages call the table."""
+        first = self._sources[0].label
+        others = len(self._sources) - 1
         return f"{first} (and {others} more)" if others else first
 
     def text(self, name: str) -> str:
@@ -113,7 +123,7 @@ class InputTable:
 
     def value(self, column: Value) -> str:
         if isinstance(column, Expression):
-            parts = (it if isinstance(it, str) else self.value(it) for it in column.parts)
+            parts = (part if isinstance(part, str) else self.value(part) for part in column.parts)
             return f"({' '.join(parts)})"
         return column.kind.of(self.text(column.name))
 
@@ -126,11 +136,26 @@ class InputTable:
     def query(self, sql: str) -> list[tuple[Any, ...]]:
         return self._database.execute(sql).fetchall()
 
-    def register(self, name: str, frame: pd.DataFrame) -> None:
-        self._database.register(name, frame)
-
     def count(self, where: str = "true") -> int:
         return int(self.query(f"SELECT count(*) FROM body WHERE {where}")[0][0])
+
+    def has_row(self, where: str = "true") -> bool:
+        """Whether the SQL `where` holds in any row. Unlike `count`, it stops at the first."""
+        return bool(self.query(f"FROM body WHERE {where} LIMIT 1"))
+
+    def check_has_rows(self) -> None:
+        if self.has_row():
+            return
+        reasons = sorted(name for name, rows in self.dropped.items() if rows and name != EMPTY_ROWS)
+        if reasons:
+            raise InputError(f"every row of {self.origin} is dropped: {', '.join(reasons)}.")
+        raise InputError(f"{self.origin} has a header but no rows. Download or export it again.")
+
+    def is_among(self, column: Value, ids: pd.Index) -> str:
+        """Return SQL for whether a row's value is one of `ids`."""
+        name = f"ids_{id(ids)}"
+        self._database.register(name, pd.DataFrame({"id": ids.astype(str)}))
+        return f"{self.value(column)}::VARCHAR IN (FROM {name})"
 
     def drop(self, reason: str, where: str) -> None:
         """Leave out the rows for which the SQL `where` holds. Call this before `reshape`."""
@@ -176,6 +201,7 @@ class InputTable:
         return Column(name, ID)
 
     def check(self, column: Value, where: str = "true", empty_hint: str = "") -> None:
+        """Refuse the first row, among those that match `where`, whose value cannot be parsed."""
         if isinstance(column, Expression):
             wrong = f"({where}) AND {self.value(column)} IS NULL"
             for operand in column.columns:
@@ -194,6 +220,7 @@ class InputTable:
             raise InputError(fault)
 
     def first_fault(self, name: str, wrong: str, hint: str, empty_hint: str = "") -> str | None:
+        """Return the message that `reject_first` would raise, or None if no row is wrong."""
         found = self._first(self.text(name), wrong)
         if found is None:
             return None
@@ -202,6 +229,7 @@ class InputTable:
         return f"{row}: {name} is {fault}"
 
     def add(self, source: Source, layout: TextLayout | None, partitions: Mapping[str, str]) -> None:
+        """Append a source's rows. `partitions` are the columns that its folders' names give."""
         label = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
         try:
             wanted = [*self._wanted.required, *(self._wanted.optional or self._wanted.spellings)]
@@ -213,57 +241,64 @@ class InputTable:
                 opened = self._with_absent_keys(opened)
             self._load(label, opened, self._chosen(label, opened.names))
         except (duckdb.Error, csv.Error, UnicodeDecodeError, OSError) as error:
-            cause = str(error).replace(str(self._scratch / "rows.json"), label)
-            cause = " ".join(re.split("Possible|Try |LINE ", cause)[0].split())[:300]
+            cause = _library_cause(error, self._scratch / JSON_COPY, label)
             raise InputError(
                 f"{label} cannot be read ({cause}). Save it whole, as Parquet, or as CSV or JSON "
                 "Lines in UTF-8."
             ) from None
         last = len(self._sources) - 1
-        if found := self._first("malformed", f"source = {last} AND malformed > ''"):
-            raise InputError(f"{found[0]}, has {_MALFORMED[found[1]]}.")
+        found = self._first("malformed", f"source = {last} AND malformed > ''")
+        if found:
+            row, fault = found
+            raise InputError(f"{row}, has {_MALFORMED[fault]}.")
 
     def finish(self) -> None:
         """Check what only all the sources together show."""
         if self._sparse_names:
             self._check_required(self.origin, self._sparse_names)
-        self.dropped["empty"] = self.query("SELECT count(*) FROM all_rows WHERE dropped")[0][0]
+        self.dropped[EMPTY_ROWS] = self.query("SELECT count(*) FROM all_rows WHERE dropped")[0][0]
 
     def _with_absent_keys(self, opened: OpenedSource) -> OpenedSource:
-        """Give this source the earlier ones' columns, and them its own, with no values."""
-        required, optional = self._wanted.required, self._wanted.optional
+        """Give a JSON source and the earlier ones each other's columns, as empty ones."""
+        optional = self._wanted.optional
         self._sparse_names = list(dict.fromkeys([*self._sparse_names, *opened.names]))
-        for name in opened.names if self._sources else ():
-            if name and name not in self.names and (optional is None or name in optional):
+        for name in opened.names:
+            is_wanted = name and (optional is None or name in optional)
+            if self._sources and is_wanted and name not in self.names:
                 self.names.append(name)
                 self.query(f"ALTER TABLE all_rows ADD COLUMN {self.text(name)} VARCHAR DEFAULT ''")
-        return opened.with_constants(dict.fromkeys([*required, *self.names], ""))
+        return opened.with_constants(dict.fromkeys([*self._wanted.required, *self.names], ""))
 
     def _check_required(self, label: str, names: list[str]) -> None:
-        required, hint = self._wanted.required, self._wanted.missing_hint
-        if missing := [name for name in required if name not in names]:
+        required = self._wanted.required
+        missing = [name for name in required if name not in names]
+        if missing:
             found = textwrap.shorten(", ".join(filter(None, names)), 400, placeholder=" and more")
-            error = MissingColumns(
+            message = (
                 f"{label} has no column {', '.join(missing)}. Its header row must name "
-                f"{', '.join(required)}, and it names {found}. {hint}".rstrip()
+                f"{', '.join(required)}, and it names {found}. {self._wanted.missing_hint}"
             )
-            error.missing = missing
-            raise error
+            raise MissingColumns(message.rstrip(), missing)
 
     def _chosen(self, label: str, names: list[str]) -> list[str]:
-        required, optional = self._wanted.required, self._wanted.optional
+        """Check a source's header, and return the names of the columns to load."""
         if len(names) > MAX_COLUMNS:
             raise InputError(
                 f"{label} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. "
                 "Give a row for each user and item, not a matrix."
             )
         self._check_required(label, names)
-        chosen = [n for n in names if n and (optional is None or n in required or n in optional)]
-        if twice := [name for name in chosen if chosen.count(name) > 1]:
+        chosen = [name for name in names if name]
+        if self._wanted.optional is not None:
+            wanted = {*self._wanted.required, *self._wanted.optional}
+            chosen = [name for name in chosen if name in wanted]
+        twice = [name for name in chosen if chosen.count(name) > 1]
+        if twice:
             raise InputError(f"{label} has two columns named {twice[0]}. Remove one.")
-        if self._sources and (unshared := sorted({*chosen} ^ {*self.names})):
+        unshared = {*chosen} ^ {*self.names}
+        if self._sources and unshared:
             raise InputError(
-                f"only one of {self._sources[0][0]} and {label} has the column {unshared[0]}. "
+                f"only one of {self._sources[0].label} and {label} has the column {min(unshared)}. "
                 "Give a log's files the same columns, and keep other files out of its folder."
             )
         return chosen
@@ -274,43 +309,38 @@ class InputTable:
         self.typed_as_text |= {*opened.typed_as_text}
         self.spaced_lists |= {*opened.spaced_lists}
         self.typed_lists |= {*opened.typed_lists}
+
         texts = ", ".join(f"{text} AS t{index}" for index, text in enumerate(opened.values))
-        every = ", ".join(f"t{p}" for _, p in sorted((n, p) for p, n in enumerate(opened.names)))
-        own = ", ".join(f"t{p}" for p, n in enumerate(opened.names) if n not in self.partitions)
-        kept = "".join(f", t{opened.names.index(n)} AS {self.text(n)}" for n in self.names)
+        places = range(len(opened.names))
+        # A row's hash must not depend on the order of its file's columns.
+        by_name = ", ".join(f"t{place}" for place in sorted(places, key=opened.names.__getitem__))
+        in_file = ", ".join(
+            f"t{place}" for place in places if opened.names[place] not in self.partitions
+        )
+        kept = "".join(f", t{opened.names.index(name)} AS {self.text(name)}" for name in self.names)
         self._database.execute(
             f"{command} SELECT {len(self._sources)} AS source, {opened.semicolons} AS semicolons, "
-            f"malformed, quoted, hash({every}) AS content, concat({own}) = '' AS dropped{kept} "
-            f"FROM (SELECT {opened.malformed}::VARCHAR AS malformed, {texts}, "
-            f"{opened.quoted_words(self.names)} AS quoted "
-            f"FROM {opened.relation})"
+            f"malformed, quoted, hash({by_name}) AS content, concat({in_file}) = '' AS dropped"
+            f"{kept} FROM (SELECT {opened.malformed or 'NULL'}::VARCHAR AS malformed, {texts}, "
+            f"{opened.quoted_words(self.names)} AS quoted FROM {opened.relation})"
         )
         self._database.execute(
             "CREATE OR REPLACE VIEW body AS "
             "SELECT rowid, rowid AS ordinal, * FROM all_rows WHERE NOT dropped"
         )
-        self._sources.append((label, "" if opened.malformed == "NULL" else " below the header"))
+        self._sources.append(_LoadedSource(label, is_csv=opened.malformed is not None))
 
     def _first(self, what: str, where: str) -> tuple[str, str] | None:
         """Return the location of the first row that matches `where`, and its value of `what`."""
         sql = f"SELECT rowid, source, {what} FROM body WHERE {where} ORDER BY 1 LIMIT 1"
-        if not (found := self.query(sql)):
+        found = self.query(sql)
+        if not found:
             return None
         ((index, source, value),) = found
         ((start,),) = self.query(f"SELECT min(rowid) FROM all_rows WHERE source = {source}")
-        label, below = self._sources[source]
+        label, is_csv = self._sources[source]
+        below = " below the header" if is_csv else ""
         return f"{label}, row {index - start + 1}{below}", value
-
-
-def _partitions(sources: Sequence[Source], root: Path | None) -> list[dict[str, str]]:
-    """Read the folders that Hive, Spark and Athena name as `key=value`, if every file has them."""
-    found = []
-    for source in sources:
-        folders = source.relative_to(root).parent.parts if root and isinstance(source, Path) else ()
-        pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
-        found.append({key: it.replace("__HIVE_DEFAULT_PARTITION__", "") for key, it in pairs})
-    shared = [key for key in found[0] if all(key in it for it in found)]
-    return [{key: it[key].strip() for key in shared} for it in found]
 
 
 @contextmanager
@@ -324,9 +354,18 @@ def open_table(
     root: Path | None = None,
     spellings: Collection[str] = (),
 ) -> Iterator[InputTable]:
-    """Load the named columns of all the sources. With `optional=None`, load every column.
+    """Load some columns of all the sources into one table, which lasts as long as the block.
 
-    Partition folders below `root` become columns. `spellings` are names that the header may have.
+    Args:
+        sources: The files or DataFrames. They must have the same columns.
+        required: The columns without which `MissingColumns` is raised.
+        optional: The columns to load if they are there. None loads every column.
+        layout: The names of the columns, if the files have no header row.
+        time_zone: The zone of the times that name none.
+        missing_hint: The advice with which the message of `MissingColumns` ends.
+        root: The log's folder. The `key=value` folders below it become columns.
+        spellings: Names that the header may have, for use when every column is loaded. They
+            help to find the header row, and turn a name such as `userId` into `user_id`.
     """
     settings: Any = {"autoinstall_known_extensions": False, "memory_limit": "1GB", "threads": 2}
     settings["scheduler_process_partial"] = True  # Without it, a long query can ignore Ctrl-C.
@@ -343,3 +382,35 @@ def open_table(
             table.add(source, layout, partitions)
         table.finish()
         yield table
+
+
+def hide_progress_bar(database: duckdb.DuckDBPyConnection) -> None:
+    # In a notebook without ipywidgets it is off already, and setting it would raise an error.
+    if database.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+        database.execute("SET enable_progress_bar = false")
+
+
+def _partitions(sources: Sequence[Source], root: Path | None) -> list[dict[str, str]]:
+    """Read the folders that Hive, Spark and Athena name as `key=value`, if every file has them."""
+    by_source = []
+    for source in sources:
+        folders = source.relative_to(root).parent.parts if root and isinstance(source, Path) else ()
+        values = {}
+        for folder in folders:
+            if "=" in folder:
+                key, value = map(unquote, folder.split("=", 1))
+                values[key] = value.replace("__HIVE_DEFAULT_PARTITION__", "").strip()
+        by_source.append(values)
+    shared = [key for key in by_source[0] if all(key in values for values in by_source)]
+    return [{key: values[key] for key in shared} for values in by_source]
+
+
+def _library_cause(error: Exception, copy: Path, label: str) -> str:
+    """Quote why DuckDB or pyarrow could not read a file, which only their message says.
+
+    DuckDB goes on to advise options of its own and to show our SQL. Those parts are cut, because
+    the user can act on neither.
+    """
+    message = str(error).replace(str(copy), label)
+    cause = re.split("Possible|Try |LINE ", message)[0]
+    return " ".join(cause.split())[:300]

@@ -5,14 +5,13 @@ without doubt only if its name does not say so, and its values show that it is n
 column is a doubt.
 """
 
-import re
 from typing import NamedTuple
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import MAX_BEHAVIOURS, check_count
-from kuaisim.data.custom.conditions import equals, parse_amount, parse_rule
+from kuaisim.data.custom.conditions import equals, parse_amount, parse_condition
 from kuaisim.data.custom.description import Description
-from kuaisim.data.files.kinds import LABEL, MISSING, NUMBER
+from kuaisim.data.files.kinds import LABEL, NUMBER, is_missing_value
 from kuaisim.data.files.sources import plain_name
 from kuaisim.data.files.table import Column, InputTable
 from kuaisim.data.guessing import shapes
@@ -21,7 +20,9 @@ from kuaisim.data.guessing.draft import Draft
 from kuaisim.data.guessing.vocabulary import (
     RATINGS,
     ROLES,
+    Meaning,
     behaviour_word,
+    is_nameless,
     likely_meaning,
     meaning_of,
     mentioned_words,
@@ -30,7 +31,8 @@ from kuaisim.data.readers.rows import DAY_MS
 
 _FEW_VALUES = 20
 _BY_CHANCE = {"a user": 5, "an item": 10, "a user's day": 20}
-"""A column describes such groups if it varies in none, where by chance it would in this many."""
+"""A column is a feature of such groups, and not a response, if it varies within none of them
+although chance would make it vary within more than this many."""
 
 
 class _Values(NamedTuple):
@@ -66,7 +68,8 @@ class _Values(NamedTuple):
         return few and self.labels > self.others
 
 
-def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> None:
+def find_behaviours(table: InputTable, draft: Draft) -> None:
+    """Choose the behaviours among the columns that have no other role."""
     stated = draft.description
     values = {name: _values(table, name) for name in free_columns(table, stated)}
     asked = [name for name in values if name in (stated.primary, *stated.negative)]
@@ -82,8 +85,8 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
         and (found.are_binary or (found.are_small_counts and mentioned_words(name) - readable))
     ]
 
-    rules = {name: _rule(table, name, values[name]) for name in (*named, *unknown)}
-    constant = _constant_columns(table, stated, rules, named, time)
+    conditions = {name: _condition(table, name, values[name]) for name in (*named, *unknown)}
+    constant = _constant_columns(table, stated, conditions, named, draft.time)
     found = {}
     for name in named:
         if name in constant and name not in asked:
@@ -92,8 +95,8 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
                 "List the behaviours under `behaviours`, or say `rows: positives` for a log of "
                 "positives only."
             )
-        elif _is_readable(table, draft, name, values[name]) or rules[name]:
-            found[name] = rules[name] or name
+        elif _is_readable(table, draft, name, values[name]) or conditions[name]:
+            found[name] = conditions[name] or name
     varying = [name for name in unknown if name not in constant]
     if varying:
         draft.doubts.append(
@@ -108,13 +111,14 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
             f"{causes}Derive one, as in `behaviours: {{like: rating >= 4}}`, or say "
             "`rows: positives` for a log of positives only, such as purchases."
         )
-        doubtful = [name for name in named if name in constant and _varies(table, rules[name])]
-        found = _likeliest_reward(table, values, {n: rules[n] for n in varying + doubtful}, found)
+        doubtful = [name for name in named if name in constant and _varies(table, conditions[name])]
+        possible = {name: conditions[name] for name in varying + doubtful}
+        found = _likeliest_reward(table, values, possible, negative=found)
     if not found:
         shapes.suggest_positives(table, draft)
         return
-    columns = {name for rule in found.values() for name in parse_rule(rule).possible} & {*values}
-    if draft.doubts and any(values[name].missing for name in columns):
+    used = {name for text in found.values() for name in parse_condition(text).possible}
+    if draft.doubts and any(values[name].missing for name in used if name in values):
         draft.state(empty_as_zero=True)
 
     if not draft.doubts:
@@ -128,48 +132,54 @@ def find_behaviours(table: InputTable, draft: Draft, time: Column | None) -> Non
         for name, cause in constant.items()
         if name not in found
     ]
-    unused = [name for name in values if name not in rules]
+    unused = [name for name in values if name not in conditions]
     if unused:
         draft.notes.append(
             f"These columns hold other values, and are not used: {', '.join(unused)}."
         )
 
 
-def find_reward(table: InputTable, draft: Draft, stated: Description) -> None:
-    """Mark the negative behaviours, and doubt a primary one that the names do not support."""
-    rules = draft.description.behaviours or {}
-    meanings = {name: meaning_of(name) or meaning_of(plain_name(rules[name])) for name in rules}
-    if not (stated.behaviours and "negative" in stated.model_fields_set):
-        known = (*draft.description.negative, stated.primary)
-        harmful = [name for name in rules if meanings[name] == "negative" and name not in known]
-        if harmful:
-            draft.state(negative=[*draft.description.negative, *harmful])
-            draft.notes.append(f"These are negative, and earn no reward: {', '.join(harmful)}.")
-        known = (*known, *harmful)
-        suspects = [name for name in rules if name not in known and _sounds_negative(name)]
-        if suspects and len(rules) > len(suspects) + len(harmful):
-            draft.doubts.append(
-                f"These behaviours would earn reward, but sound like signs of harm: "
-                f"{_listed(suspects)}. List those that are under `negative`, or say `negative: []`."
-            )
-            draft.state(negative=[*draft.description.negative, *suspects])
-    positive = [name for name in rules if name not in draft.description.negative]
+def find_negatives(draft: Draft, stated: Description) -> None:
+    """Mark the behaviours that are named as harm, and doubt those that only sound like it."""
+    if stated.behaviours and "negative" in stated.model_fields_set:
+        return
+    meanings = _meanings(draft.description)
+    settled = (*draft.description.negative, stated.primary)
+    unsettled = [name for name in meanings if name not in settled]
+    harmful = [name for name in unsettled if meanings[name] == "negative"]
+    if harmful:
+        draft.state(negative=[*draft.description.negative, *harmful])
+        draft.notes.append(f"These are negative, and earn no reward: {', '.join(harmful)}.")
+    suspects = [name for name in unsettled if name not in harmful and _sounds_negative(name)]
+    if suspects and len(meanings) > len(suspects) + len(harmful):
+        draft.doubts.append(
+            "These behaviours would earn reward, but sound like signs of harm: "
+            f"{_listed(suspects)}. List those that are under `negative`, or say `negative: []`."
+        )
+        draft.state(negative=[*draft.description.negative, *suspects])
+
+
+def find_primary(table: InputTable, draft: Draft, stated: Description) -> None:
+    """Doubt the default primary behaviour, the commonest, if the names do not support it."""
+    conditions = draft.description.behaviours or {}
+    meanings = _meanings(draft.description)
+    positive = [name for name in conditions if name not in draft.description.negative]
     if stated.primary or len(positive) == 1:
         return
     if not positive:
         raise InputError(
             f"every behaviour is negative, so none can be the reward. Add one under `behaviours`, "
-            f"as in `{{kept: not {next(iter(rules))}}}`, or name one as `primary`."
+            f"as in `{{kept: not {next(iter(conditions))}}}`, or name one as `primary`."
         )
     familiar = [name for name in positive if meanings[name] == "positive"]
     if len(familiar) == len(positive) and not draft.doubts:
         return
     if draft.description.rows != "slates":
-        counts = {name: table.count(_sql(table, rules[name])) for name in positive}
+        counts = {name: table.count(_sql(table, conditions[name])) for name in positive}
         positive.sort(key=lambda name: (-counts[name], name))
     labels = [name for name in positive if meanings[name] == "label" and not stated.behaviours]
     # A behaviour that the description defines is the user's own, whatever its name.
-    is_unknown = meanings[positive[0]] is None and rules[positive[0]] == positive[0]
+    is_unknown = meanings[positive[0]] is None and conditions[positive[0]] == positive[0]
     if labels or (familiar and is_unknown) or _sounds_negative(positive[0]):
         draft.doubts.append(
             f"The names do not say which of {_listed(positive)} is the reward. Name that as "
@@ -195,6 +205,14 @@ def name_the_positive(table: InputTable, draft: Draft) -> None:
             draft.state(behaviours={name: f"{name} > 0"})
         elif values.are_binary:
             draft.state(behaviours={name: name})
+
+
+def _meanings(description: Description) -> dict[str, Meaning | None]:
+    """Judge each behaviour by its own name, or else by that of its column."""
+    return {
+        name: meaning_of(name) or meaning_of(plain_name(text))
+        for name, text in (description.behaviours or {}).items()
+    }
 
 
 def _named_as_behaviours(
@@ -223,17 +241,19 @@ def _values(table: InputTable, name: str) -> _Values:
             f"coalesce(sum(n) FILTER ({other}), 0), count(*) FILTER ({other}), "
             f"coalesce(sum(n) FILTER ({other} AND number NOTNULL), 0), min(number), max(number) "
             f"FROM (SELECT {LABEL.of(text)} NOTNULL AS is_label, {NUMBER.of(text)} AS number, "
-            f"{MISSING.replace('{}', text)} AS is_missing, count(*) AS n "
+            f"{is_missing_value(text)} AS is_missing, count(*) AS n "
             f"FROM body GROUP BY {text}, semicolons)"
         )[0]
     )
 
 
-def _rule(table: InputTable, name: str, values: _Values) -> str | None:
-    """Return the likeliest rule by which a column is a behaviour, if there is one."""
+def _condition(table: InputTable, name: str, values: _Values) -> str | None:
+    """Return the likeliest condition by which a column is a behaviour, if there is one."""
     if values.are_numbers and values.lowest is not None:
-        is_coded = values.labels and values.distinct_others == 1 and not values.missing  # 1 or 2.
-        return f"{name} > {max(values.lowest, 0) if is_coded else 0:g}"
+        # Some logs write 1 for no and 2 for yes.
+        is_coded = values.labels and values.distinct_others == 1 and not values.missing
+        limit = max(values.lowest, 0) if is_coded else 0
+        return f"{name} > {limit:g}"
     if values.are_binary or not values.others:
         return name
     text = table.text(name)
@@ -241,27 +261,25 @@ def _rule(table: InputTable, name: str, values: _Values) -> str | None:
     for (value,) in table.query(spellings.format("true")):
         if values.distinct_others < 10 and meaning_of(value) == "positive":
             return equals(name, value)
-    missing = table.query(spellings.format(MISSING.replace("{}", text)))
+    missing = table.query(spellings.format(is_missing_value(text)))
     return " and ".join(f"not {equals(name, value)}" for (value,) in missing) or None
 
 
-def _sql(table: InputTable, rule: str) -> str:
-    return table.value(parse_rule(rule).on(table, empty_as_zero=True))
+def _sql(table: InputTable, condition: str) -> str:
+    return table.value(parse_condition(condition).on(table, empty_as_zero=True))
 
 
-def _varies(table: InputTable, rule: str | None) -> bool:
-    return rule is not None and 0 < table.count(_sql(table, rule)) < table.count()
+def _varies(table: InputTable, condition: str | None) -> bool:
+    return condition is not None and 0 < table.count(_sql(table, condition)) < table.count()
 
 
 def _is_readable(table: InputTable, draft: Draft, name: str, values: _Values) -> bool:
     """Whether every row of a behaviour's column is a label. If not, that is a doubt."""
-    stated = draft.description
-    lenient = stated.empty_as_zero or stated.rows == "events"
     try:
         if values.others:
             table.check(Column(name, LABEL.or_else("false")))
         elif values.missing:
-            table.check(parse_rule(name).on(table, lenient))
+            table.check(parse_condition(name).on(table, draft.description.allows_empty))
     except InputError as error:
         hint = f" Say under `behaviours` which values count, as in `{{{name}: {name} > 0}}`."
         draft.doubts.append(f"{error}{hint if values.others else ''}")
@@ -272,18 +290,19 @@ def _is_readable(table: InputTable, draft: Draft, name: str, values: _Values) ->
 def _constant_columns(
     table: InputTable,
     description: Description,
-    rules: dict[str, str | None],
+    conditions: dict[str, str | None],
     named: list[str],
     time: Column | None,
 ) -> dict[str, str]:
-    """Find the columns that do not respond to what is shown, and say what shows that."""
-    columns, groups = description.columns, {}
+    """Find the columns that do not respond to what is shown, each with the evidence in words."""
+    columns = description.columns
+    groups = {}
     if columns.user_id:
         groups["a user"] = table.text(columns.user_id)
     groups["an item"] = table.text(columns.item_id)
     if columns.user_id and time:
         groups["a user's day"] = f"{groups['a user']}, {table.value(time)} // {DAY_MS}"
-    tests = {name: _sql(table, rule) for name, rule in rules.items() if rule}
+    tests = {name: _sql(table, condition) for name, condition in conditions.items() if condition}
     evidence = {
         name: {group: _constancy(table, test, key) for group, key in groups.items()}
         for name, test in tests.items()
@@ -298,7 +317,7 @@ def _constant_columns(
         if within:
             causes[name] = f"never varies within {within[0]}"
         elif ones == table.count():
-            causes[name] = "is 1 in every row" if rules[name] == name else "holds in every row"
+            causes[name] = "is 1 in every row" if conditions[name] == name else "holds in every row"
         elif not ones and name not in named:
             causes[name] = "is 0 in every row"
     return causes
@@ -332,19 +351,22 @@ def _likeliest_reward(
     negative: dict[str, str],
 ) -> dict[str, str]:
     """Suggest behaviours for a log in which no column is surely a positive one."""
-    rules = {name: rule for name, rule in unknown.items() if rule}
+    conditions = {name: condition for name, condition in unknown.items() if condition}
     for name, found in values.items():
-        is_nameless = re.fullmatch(r"column_\d+", name) and found.distinct_others <= 10
-        if (name in RATINGS or is_nameless) and found.are_numbers and found.lowest != found.highest:
+        may_be_ratings = name in RATINGS or (is_nameless(name) and found.distinct_others <= 10)
+        if may_be_ratings and found.are_numbers and found.lowest != found.highest:
             return {"like": f"{name} >= {_high_rating(table, name, found):g}", **negative}
-    # A table's label is usually its last column.
-    ranked = sorted(rules, key=lambda name: likely_meaning(name) == "positive")[::-1]
+    # Positive names come first, and then the later columns, since a label is usually the last.
+    ranked = sorted(conditions, key=lambda name: likely_meaning(name) == "positive")[::-1]
     for name in ranked:
         if likely_meaning(name) != "negative":
-            return {name: rules[name], **negative}
-    for name, rule in (negative | rules).items():
-        return {"kept": f"not ({rule})" if rule != name else f"not {name}", **negative}
-    return {}
+            return {name: conditions[name], **negative}
+    # Only signs of harm are left, so the absence of the first one is the reward.
+    harms = negative | conditions
+    if not harms:
+        return {}
+    name, condition = next(iter(harms.items()))
+    return {"kept": f"not {name}" if condition == name else f"not ({condition})", **negative}
 
 
 def _high_rating(table: InputTable, name: str, values: _Values) -> float:

@@ -1,16 +1,13 @@
 """Guessing which columns hold the users, the items and the times, and which ids are missing."""
 
-import re
-
 from kuaisim.core.errors import InputError
-from kuaisim.data.custom.applying import check_present, drop_missing_ids, is_missing
+from kuaisim.data.custom.applying import drop_missing_ids, is_missing_id, missing_id_fault
 from kuaisim.data.custom.description import Description
 from kuaisim.data.files.kinds import INTEGER, LABEL, NULL_WORDS, PROPENSITY
 from kuaisim.data.files.table import Column, InputTable
 from kuaisim.data.guessing.draft import Draft
-from kuaisim.data.guessing.times import YEAR_1990, UnclearTime, time_column
-from kuaisim.data.guessing.vocabulary import PLACEHOLDER, ROLES
-from kuaisim.data.readers.rows import check_has_rows
+from kuaisim.data.guessing.times import YEAR_1990, UnclearTime, guess_time_column
+from kuaisim.data.guessing.vocabulary import PLACEHOLDER, ROLES, TIME_ENDINGS, is_nameless
 
 _MANY_IDS = 10
 """Among fewer ids than this, none stands out."""
@@ -29,7 +26,7 @@ def find_by_name(table: InputTable, draft: Draft) -> None:
         usual = [name for name in ROLES[role] if name in free]
         endings = [name for name in ROLES[role] if name.endswith("_id")]
         if role == "timestamp":
-            endings = ["timestamp", "datetime", "date", "at"]
+            endings = list(TIME_ENDINGS)
         longer = [name for ending in endings for name in free if name.endswith(f"_{ending}")]
         if usual or longer:
             draft.state_columns(**{role: [*usual, *longer][0]})
@@ -40,28 +37,32 @@ def find_by_values(table: InputTable, draft: Draft) -> None:
     absent = _absent_roles(table, draft)
     if "timestamp" in absent:
         free = free_columns(table, draft.description)
-        draft.state_columns(timestamp=next((n for n in free if _holds_times(table, n)), None))
+        times = (name for name in free if _holds_times(table, name))
+        draft.state_columns(timestamp=next(times, None))
     if "user_id" not in absent and "item_id" not in absent:
         return
     free = [name for name in free_columns(table, draft.description) if name != "session_id"]
     ids = [name for name in free if _holds_ids(table, name)]
     if "item_id" in absent:
         named = [name for name in ids if name.endswith("id")]
-        ids = named if len(named) >= len({"user_id", "item_id"} & {*absent}) else ids
+        needed = 2 if "user_id" in absent else 1
+        if len(named) >= needed:
+            ids = named
         if "user_id" in absent and len(ids) > 1:
             draft.state_columns(user_id=ids.pop(0))
         if not ids:
             raise InputError(f"no column of {table.origin} can hold the ids of items.")
         draft.state_columns(item_id=ids[0])
-    elif ids and re.fullmatch(r"column_\d+", ids[0]):
+    elif ids and is_nameless(ids[0]):
         draft.state_columns(user_id=ids[0])
     if "user_id" in _absent_roles(table, draft):
         draft.state_columns(user_id=None)
 
 
 def offer_optional_columns(table: InputTable, draft: Draft) -> None:
-    """Add the columns that are never used unasked, to a description that the user will check."""
-    description, free = draft.description, free_columns(table, draft.description)
+    """Suggest the columns that are never used unasked. This is for a guess that the user checks."""
+    description = draft.description
+    free = free_columns(table, description)
     if "session_id" in free and description.columns.timestamp:
         draft.state_columns(session_id="session_id")
     kinds = {"position": INTEGER}
@@ -75,16 +76,17 @@ def offer_optional_columns(table: InputTable, draft: Draft) -> None:
             draft.state_columns(**{role: name})
 
 
-def find_time(table: InputTable, draft: Draft) -> Column | None:
+def find_time(table: InputTable, draft: Draft) -> None:
+    """Find the format of the times. If several fit, that is a doubt, and the likeliest is taken."""
     name = draft.description.columns.timestamp
     if name is None:
-        return None
+        return
     try:
-        return time_column(table, name, draft.description.time_format)
+        draft.time = guess_time_column(table, name, draft.description.time_format)
     except UnclearTime as error:
         draft.doubts.append(str(error))
         draft.state(time_format=error.time_format)
-        return time_column(table, name, error.time_format)
+        draft.time = guess_time_column(table, name, error.time_format)
 
 
 def find_missing_ids(table: InputTable, draft: Draft) -> None:
@@ -92,10 +94,9 @@ def find_missing_ids(table: InputTable, draft: Draft) -> None:
     stated = draft.description
     user, item = stated.columns.user_id, stated.columns.item_id
     if user and not stated.drop_missing_users:
-        try:
-            check_present(table, user, is_user=True)
-        except InputError as error:
-            draft.doubts.append(str(error))
+        fault = missing_id_fault(table, user, is_user=True)
+        if fault:
+            draft.doubts.append(fault)
             draft.state(drop_missing_users=True)
     drop_missing_ids(table, draft.description)
     for name in filter(None, [user, item]):
@@ -114,7 +115,7 @@ def find_missing_ids(table: InputTable, draft: Draft) -> None:
             for value, rows in found.items()
         ]
     drop_missing_ids(table, draft.description)
-    check_has_rows(table)
+    table.check_has_rows()
 
 
 def _placeholders(table: InputTable, name: str, is_user: bool) -> dict[str, int]:
@@ -128,15 +129,15 @@ def _placeholders(table: InputTable, name: str, is_user: bool) -> dict[str, int]
         "number < 0 AND count(*) FILTER (number < 0) OVER () <= 2 AS stray, "
         f"coalesce(stray, false) OR regexp_full_match(lower(id), '{PLACEHOLDER}') AS usual "
         f"FROM (SELECT {text} AS id, try_cast(id AS DOUBLE) AS number, count(*) AS n FROM body "
-        f"WHERE NOT {is_missing(table, name)} GROUP BY id)"
+        f"WHERE NOT {is_missing_id(table, name)} GROUP BY id)"
     )
     ((others, most, are_numbers),) = table.query(
         "SELECT count(*), max(n), bool_and(number NOTNULL) FROM id_counts WHERE NOT usual"
     )
     # A number such as 0 or 9999 may be a real id that is very active, so it needs more evidence.
-    tests = [
-        f"usual AND NOT regexp_full_match(id, '[0-9]+') AND n > {2 * most}" if others else "false"
-    ]
+    tests = ["false"]
+    if others:
+        tests.append(f"usual AND NOT regexp_full_match(id, '[0-9]+') AND n > {2 * most}")
     if is_user:
         tests.append(f"id IN {NULL_WORDS}")
     if others >= _MANY_IDS:
@@ -156,9 +157,11 @@ def _holds_times(table: InputTable, name: str) -> bool:
     if name.endswith("id"):
         return False
     try:
-        column = time_column(table, name, None)
+        column = guess_time_column(table, name)
     except UnclearTime as error:
-        return "%" in error.time_format and not table.count(f"{INTEGER.of(table.text(name))} > 0")
+        # An ambiguous date such as 01/02/24 is a time, but plain numbers may be anything.
+        is_date_format = "%" in error.time_format
+        return is_date_format and not table.count(f"{INTEGER.of(table.text(name))} > 0")
     except InputError:
         return False
     return not table.count(f"NOT coalesce({table.value(column)} > {YEAR_1990}, false)")

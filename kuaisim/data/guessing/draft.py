@@ -6,23 +6,28 @@ from typing import Any
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.custom.description import Description, description_text
+from kuaisim.data.files.table import Column
 
 _MOST_DOUBTS = 8
 
 
 @dataclass
 class Draft:
+    """What `guess` returns. Each of its steps adds to it."""
+
     description: Description
     doubts: list[str] = field(default_factory=list)
     """Why the description may be wrong. With any of these, the user must confirm it."""
     notes: list[str] = field(default_factory=list)
     """The choices that were made without doubt."""
+    time: Column | None = None
+    """The column of times, with the format that was found for it."""
 
     def state(self, **keys: Any) -> None:
         self.description = self.description.model_copy(update=keys)
 
     def state_columns(self, **columns: str | None) -> None:
-        self.state(columns=self.description.columns.model_copy(update=columns))
+        self.description = self.description.with_columns(**columns)
 
     def refusal(self) -> "DescriptionNeeded":
         doubts = self.doubts[:_MOST_DOUBTS]
@@ -35,7 +40,8 @@ class DescriptionNeeded(InputError):  # noqa: N818
     """A log leaves doubt about how to read it. `keys` are those of the likeliest description."""
 
     def __init__(self, reason: str, keys: Mapping[str, Any]) -> None:
-        self.reason, self.keys = reason, keys
+        self.reason = reason
+        self.keys = keys
         use = "save it as a .yaml file, and give that in place of the log"
         if not isinstance(keys["log"], str):
             use = "and give it as keywords"

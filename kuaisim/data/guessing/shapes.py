@@ -1,17 +1,16 @@
 """Guessing what a log's rows are: slates, events or positives, if they are not impressions."""
 
-import re
 from collections.abc import Collection
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import MAX_BEHAVIOURS
-from kuaisim.data.custom.applying import is_missing
-from kuaisim.data.custom.conditions import ANY_TEXT, equals, parse_rule
+from kuaisim.data.custom.applying import is_missing_id
+from kuaisim.data.custom.conditions import equals, parse_condition
 from kuaisim.data.custom.events import any_of, key_of
 from kuaisim.data.custom.slates import has_labelled_items, is_list, list_of
-from kuaisim.data.files.kinds import LABEL, MISSING, NUMBER
+from kuaisim.data.files.kinds import LABEL, NUMBER, is_missing_value
 from kuaisim.data.files.sources import plain_name
-from kuaisim.data.files.table import Column, InputTable
+from kuaisim.data.files.table import InputTable
 from kuaisim.data.guessing.columns import free_columns
 from kuaisim.data.guessing.draft import Draft
 from kuaisim.data.guessing.vocabulary import (
@@ -19,6 +18,7 @@ from kuaisim.data.guessing.vocabulary import (
     PRICES,
     QUANTITIES,
     impression_among,
+    is_nameless,
     likely_meaning,
     meaning_of,
     mentioned_words,
@@ -31,7 +31,8 @@ _FEW_ACTIONS = 20
 
 def find_slates(table: InputTable, draft: Draft) -> None:
     """Find a column that lists the items shown, and those that list the responses to them."""
-    stated, names = draft.description, free_columns(table, draft.description)
+    stated = draft.description
+    names = free_columns(table, stated)
     item = stated.columns.item_id
     if stated.rows == "slates" and item in table.names and has_labelled_items(table, item):
         draft.state(behaviours={stated.primary or "click": item})
@@ -63,13 +64,16 @@ def find_slates(table: InputTable, draft: Draft) -> None:
 
 
 def find_event_column(table: InputTable, draft: Draft, readable: Collection[str | None]) -> bool:
-    """Suggest behaviours from a column of events, unless `readable` columns hold its responses."""
+    """Suggest behaviours from a column of events, and return whether there is such a column.
+
+    `readable` are the behaviours that have a 0/1 column. Such columns are preferred to events.
+    """
     description = draft.description
     if any(meaning_of(word or "") == "label" for word in readable):
         return False
-    has_item = f"NOT {is_missing(table, description.columns.item_id)}"
+    has_item = f"NOT {is_missing_id(table, description.columns.item_id)}"
     for name in free_columns(table, description):
-        if not (names_events(name) or re.fullmatch(r"column_\d+", name)):
+        if not (names_events(name) or is_nameless(name)):
             continue
         events = [event for event in _events(table, name, has_item) if plain_name(event)]
         shown = impression_among(events)
@@ -106,11 +110,10 @@ def suggest_positives(table: InputTable, draft: Draft) -> None:
     draft.state(rows="positives")
     if any(name in table.names for name in ORDERS):
         draft.state(primary=stated.primary or "purchase")
-    quantity, price = (
-        next((name for name in names if name in table.names), None)
-        for names in (QUANTITIES, PRICES)
-    )
+    quantity = next((name for name in QUANTITIES if name in table.names), None)
+    price = next((name for name in PRICES if name in table.names), None)
     factors = [name for name in (quantity, price) if name]
+    # Rows whose quantity or price is 0 or less are refunds and corrections, not purchases.
     void = [name for name in factors if table.count(f"{NUMBER.of(table.text(name))} <= 0")]
     if void and not stated.filter:
         draft.state(filter=" and ".join(f"{name} > 0" for name in void))
@@ -118,24 +121,26 @@ def suggest_positives(table: InputTable, draft: Draft) -> None:
         draft.state(amounts={"revenue": " * ".join(factors)})
 
 
-def find_events(table: InputTable, draft: Draft, time: Column | None) -> None:
+def find_events(table: InputTable, draft: Draft) -> None:
     """Decide whether the rows are events, and if so which of them are the impressions."""
     description = draft.description
     if description.rows not in (None, "events") or description.shown:
         return
-    lenient = description.empty_as_zero or description.rows == "events"
     texts = (description.behaviours or {}).values()
-    rules = [parse_rule(text).on(table, lenient) for text in texts]
+    conditions = [parse_condition(text).on(table, description.allows_empty) for text in texts]
+    # The column of events is the one whose text every behaviour tests, as in `event == click`.
     compared = [
-        {part.name for part in rule.columns if part.kind.expected == ANY_TEXT} for rule in rules
+        {column.name for column in condition.columns if column.kind.reads == "text"}
+        for condition in conditions
     ]
-    column, acts = min(set.intersection(*compared), default=None), any_of(table, rules)
+    column = min(set.intersection(*compared), default=None)
+    acts = any_of(table, conditions)
     others = _events(table, column, f"NOT {acts}") if column else []
     if description.rows is None:
-        if not _follow_impressions(table, draft, time, acts, column, impression_among(others)):
+        if not _follow_impressions(table, draft, acts, column, impression_among(others)):
             return
         cause = "most rows with a behaviour follow another row of the same user and item"
-        if not (column and (time or description.file_order)):
+        if not (column and (draft.time or description.file_order)):
             draft.notes.append(
                 f"The rows may be events, because {cause}. If they are, say `rows: events`, or "
                 "each action is counted as another impression."
@@ -162,19 +167,24 @@ def find_events(table: InputTable, draft: Draft, time: Column | None) -> None:
 
 
 def _follow_impressions(
-    table: InputTable,
-    draft: Draft,
-    time: Column | None,
-    acts: str,
-    column: str | None,
-    impression: str | None,
+    table: InputTable, draft: Draft, acts: str, column: str | None, impression: str | None
 ) -> bool:
-    """Whether most rows with a behaviour follow one without, of the same user and item."""
-    description, columns = draft.description, draft.description.columns
+    """Whether most rows with a behaviour follow one without, of the same user and item.
+
+    `acts` is SQL for a row with a behaviour. `column` is the column of events and `impression` is
+    the event that is named as one, where the log has them. With those, less evidence is enough.
+    """
+    description, time = draft.description, draft.time
+    columns = description.columns
     user = columns.user_id or columns.session_id or columns.request_id
     if not (user and (time or impression)):
         return False
-    order = table.value(time) if time else "rowid" if description.file_order else "0"
+    if time:
+        order = table.value(time)
+    elif description.file_order:
+        order = "rowid"
+    else:
+        order = "0"
     window = "'inf'::DOUBLE" if impression else description.window_minutes * 60_000
     pair = key_of(table.text(user), table.text(columns.item_id))
     some_users = f"hash({table.text(user)}) % {1 + table.count() // 200_000} = 0"
@@ -188,8 +198,10 @@ def _follow_impressions(
     if not rows or actions < (1 if column else _FEW_ACTIONS):
         return False
     # Where items are often shown again, most actions follow a row by chance.
-    by_chance = min(after_rows / rows + 0.4, 0.9 if impression else 2)
-    return bool(after_actions / actions >= max(0.5, by_chance))
+    needed = after_rows / rows + 0.4
+    if impression:
+        needed = min(needed, 0.9)
+    return bool(after_actions / actions >= max(0.5, needed))
 
 
 def _events(table: InputTable, name: str, where: str) -> list[str]:
@@ -203,7 +215,7 @@ def _events(table: InputTable, name: str, where: str) -> list[str]:
 
 def _holds_a_behaviour(table: InputTable, name: str) -> bool:
     text = table.text(name)
-    other = f"{LABEL.of(text)} ISNULL AND NOT {MISSING.replace('{}', text)}"
+    other = f"{LABEL.of(text)} ISNULL AND NOT {is_missing_value(text)}"
     return bool(meaning_of(name)) and not table.query(f"FROM {_SAMPLE} WHERE {other} LIMIT 1")
 
 

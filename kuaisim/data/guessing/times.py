@@ -1,4 +1,4 @@
-"""Reading a column of times, in the one format that fits all of its values."""
+"""Guessing how a column writes its times: in the one format that fits all of its values."""
 
 import re
 from dataclasses import replace
@@ -8,11 +8,13 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import NUMBER, TIME, Kind, time_in
 from kuaisim.data.files.table import Column, InputTable
 
-UNITS = {"days": 86_400_000, "hours": 3_600_000, "minutes": 60_000, "seconds": 1000}
+_UNITS = {"days": 86_400_000, "hours": 3_600_000, "minutes": 60_000, "seconds": 1000}
 """The `time_format`s of numbers that count from any start, with their lengths in milliseconds."""
 YEAR_1990 = 631_152_000_000
 _YEAR_1980, _YEAR_2040 = 315_532_800_000, 2_208_988_800_000
 _SPREADSHEET_1970 = 25_569
+_FIRST_SPREADSHEET_DAY, _LAST_SPREADSHEET_DAY = 25_000, 60_000
+"""A spreadsheet's day numbers between these are the years 1968 to 2064."""
 
 _HOURS_12 = ("%I:%M:%S %p", "%I:%M %p", "%I:%M:%S.%f %p", "%I:%M:%S%p", "%I:%M%p", "%I:%M:%S %p %z")
 _HOURS_24 = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H:%M:%S %z")
@@ -43,44 +45,52 @@ _TIME = replace(TIME, expected=f"{TIME.expected}, unless a YAML description give
 class UnclearTime(InputError):  # noqa: N818
     """Times can be read in several ways, of which `time_format` is the likeliest."""
 
-    time_format = ""
+    def __init__(self, message: str, time_format: str = "") -> None:
+        super().__init__(message)
+        self.time_format = time_format
 
 
-def time_column(
-    table: InputTable, name: str, stated: str | None, preferred: Kind | None = None
+def guess_time_column(
+    table: InputTable, name: str, stated: str | None = None, preferred: Kind | None = None
 ) -> Column:
-    """Return the time column, in the one format that fits every value, or else in `preferred`."""
-    if stated in UNITS:
-        return Column(name, _counting(UNITS[stated]))
+    """Return the time column, in the `stated` format or else in the one that fits every value.
+
+    If several formats fit and `preferred` is not among them, this raises `UnclearTime`.
+    """
+    if stated in _UNITS:
+        return Column(name, _counting(_UNITS[stated]))
     if stated == "spreadsheet":
-        return Column(name, _counting(UNITS["days"], _SPREADSHEET_1970))
+        return Column(name, _counting(_UNITS["days"], _SPREADSHEET_1970))
     column = Column(name, time_in([stated]) if stated else _time_kind(table, name, preferred))
-    time = table.value(column)
+    _check_plausible(table, column)
+    return column
+
+
+def _check_plausible(table: InputTable, column: Column) -> None:
+    """Refuse times that can be read, but fall in years that suggest another meaning."""
+    name, time = column.name, table.value(column)
     ((first, middle, last),) = table.query(
         f"SELECT min(t), approx_quantile(t, 0.5), max(t) FROM (SELECT {time} AS t FROM body)"
     )
     if first is None:
-        return column
-    if 25_000 < first / 1000 <= last / 1000 < 60_000:
+        return
+    least_seconds, most_seconds = first / 1000, last / 1000
+    if least_seconds > _FIRST_SPREADSHEET_DAY and most_seconds < _LAST_SPREADSHEET_DAY:
         hint = "That looks like a spreadsheet's day number. If so, say `time_format: spreadsheet`."
         _refuse(table, name, hint, "spreadsheet")
     if first < _YEAR_1980 and middle > YEAR_1990:
         hint = "That is decades before the other rows. Correct it, or see if the file was cut off."
         table.reject_first(name, f"{time} < {_YEAR_1980}", hint)
-    if column.kind == _TIME:
-        _refuse_compact_dates(table, name, is_plausible=YEAR_1990 < middle < _YEAR_2040)
-        if (
-            first < last
-            and middle < _YEAR_1980
-            and table.count(f"{NUMBER.of(table.text(name))} > 0")
-        ):
-            hint = (
-                "As Unix time, that is before 1980. Say what the numbers count with `time_format`: "
-                f"{', '.join(UNITS)}. If they only give an order, say `timestamp: null` and "
-                "`file_order: true`."
-            )
-            _refuse(table, name, hint, "days" if last / 1000 < 25_000 else "seconds")
-    return column
+    if column.kind != _TIME:
+        return
+    _refuse_compact_dates(table, name, is_plausible=YEAR_1990 < middle < _YEAR_2040)
+    if first < last and middle < _YEAR_1980 and table.count(f"{NUMBER.of(table.text(name))} > 0"):
+        hint = (
+            "As Unix time, that is before 1980. Say what the numbers count with `time_format`: "
+            f"{', '.join(_UNITS)}. If they only give an order, say `timestamp: null` and "
+            "`file_order: true`."
+        )
+        _refuse(table, name, hint, "days" if most_seconds < _FIRST_SPREADSHEET_DAY else "seconds")
 
 
 def _counting(unit_ms: int, start: int = 0) -> Kind:
@@ -94,9 +104,8 @@ def _counting(unit_ms: int, start: int = 0) -> Kind:
 
 
 def _refuse(table: InputTable, name: str, hint: str, time_format: str) -> NoReturn:
-    error = UnclearTime(table.first_fault(name, f"{table.text(name)} <> ''", hint))
-    error.time_format = time_format
-    raise error
+    fault = table.first_fault(name, f"{table.text(name)} <> ''", hint)
+    raise UnclearTime(fault or hint, time_format)
 
 
 def _refuse_compact_dates(table: InputTable, name: str, is_plausible: bool) -> None:
@@ -109,43 +118,60 @@ def _refuse_compact_dates(table: InputTable, name: str, is_plausible: bool) -> N
         return
     padded = f"lpad(split_part({value}, '.', 1), {width + width % 2}, '0')"
     for form in _COMPACT_DATES.get(width, ()):
-        if not table.query(f"FROM body WHERE {time_in([form]).of(padded)} ISNULL LIMIT 1"):
+        if not table.has_row(f"{time_in([form]).of(padded)} ISNULL"):
             hint = f"That looks like a date. Give `time_format`, as in '{form}'."
             _refuse(table, name, hint, form)
 
 
 def _time_kind(table: InputTable, name: str, preferred: Kind | None) -> Kind:
+    """Choose a family of formats by the column's first value, and then one that fits them all."""
+    value = table.text(name)
+    found = table.query(f"SELECT {value} FROM body WHERE {value} <> '' LIMIT 1")
+    first = found[0][0] if found else ""
+    if re.fullmatch(r"(19|20)(\d\d){3,6}(\.0+)?", first):  # As in 20240301 or 202403011830.
+        for formats in _DIGITS:
+            if _fits(table, name, formats):
+                return time_in(formats)
+    elif re.match(r"\d\d?[-/.]\d\d?[-/.]", first):  # As in 01/03/2024.
+        return _numeric_date_kind(table, name, preferred)
+    elif re.search(r"(?i)^\W*\d{0,2}\W*[a-z]{3}|\d ?[ap]m\b", first):  # As in 1 Mar 2024, or 6 PM.
+        for formats in (*map(_with_clocks, _OTHER_DATES), [*_WHOLE_FORMATS]):
+            if _fits(table, name, formats, first_only=True):
+                return time_in(formats)
+    return _TIME
+
+
+def _numeric_date_kind(table: InputTable, name: str, preferred: Kind | None) -> Kind:
+    """Find the order of the day, the month and the year."""
+    value = table.text(name)
+    orders = [each for each in map(_with_clocks, _NUMERIC_DATES) if _fits(table, name, each)]
+    if preferred and preferred in map(time_in, orders):
+        return preferred
+    hint = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
+    if not orders:
+        table.reject_first(name, f"{value} <> ''", f"No one format reads all rows. {hint}")
+    if len(orders) > 1:
+        cause = f"Its day, month and year can be read in two orders. {hint}"
+
+        def span(formats: list[str]) -> int:
+            times = f"SELECT {time_in(formats).of(value)} AS t FROM body"
+            return int(table.query(f"SELECT max(t) - min(t) FROM ({times})")[0][0])
+
+        # The order that puts the rows closest together in time is the likeliest.
+        for form in min(orders, key=span):
+            if _fits(table, name, [form]):
+                _refuse(table, name, cause, form)
+        table.reject_first(name, f"{value} <> ''", cause)
+    return time_in(orders[0])
+
+
+def _fits(table: InputTable, name: str, formats: list[str], first_only: bool = False) -> bool:
+    """Whether each of a column's values, or just its first, is in one of these formats."""
     value = table.text(name)
     rows = f"FROM body WHERE {value} <> ''"
-    first = next((text for (text,) in table.query(f"SELECT {value} {rows} LIMIT 1")), "")
-
-    def fits(formats: list[str], among: str = rows) -> bool:
-        unread = f"FROM ({among}) WHERE {time_in(formats).of(value)} ISNULL LIMIT 1"
-        return not table.query(unread)
-
-    if re.fullmatch(r"(19|20)(\d\d){3,6}(\.0+)?", first):
-        return next((time_in(formats) for formats in _DIGITS if fits(formats)), _TIME)
-    if re.match(r"\d\d?[-/.]\d\d?[-/.]", first):
-        orders = [formats for formats in map(_with_clocks, _NUMERIC_DATES) if fits(formats)]
-        if preferred and preferred in map(time_in, orders):
-            return preferred
-        hint = "Give `time_format` in a YAML description, as in '%d/%m/%Y %H:%M'."
-        if not orders:
-            table.reject_first(name, f"{value} <> ''", f"No one format reads all rows. {hint}")
-        if len(orders) > 1:
-            cause = f"Its day, month and year can be read in two orders. {hint}"
-            # The order that puts the rows closest together in time is the likeliest.
-            span = "SELECT max(t) - min(t) FROM (SELECT {} AS t FROM body)"
-            spans = [table.query(span.format(time_in(order).of(value))) for order in orders]
-            for form in orders[spans.index(min(spans))]:
-                if fits([form]):
-                    _refuse(table, name, cause, form)
-            table.reject_first(name, f"{value} <> ''", cause)
-        return time_in(orders[0])
-    if re.search(r"(?i)^\W*\d{0,2}\W*[a-z]{3}|\d ?[ap]m\b", first):
-        families = [*map(_with_clocks, _OTHER_DATES), [*_WHOLE_FORMATS]]
-        return next((time_in(each) for each in families if fits(each, f"{rows} LIMIT 1")), _TIME)
-    return _TIME
+    if first_only:
+        rows += " LIMIT 1"
+    return not table.query(f"FROM ({rows}) WHERE {time_in(formats).of(value)} ISNULL LIMIT 1")
 
 
 def _with_clocks(dates: tuple[str, ...]) -> list[str]:

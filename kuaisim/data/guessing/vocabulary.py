@@ -24,6 +24,7 @@ _FORMS = {
     for ending in ("", "s", "es", "d", "ed", f"{word[-1]}ed")
     if len(word) > 1 or not ending
 }
+"""Maps the forms of each word, such as `clicks` and `skipped`, to the word."""
 _BEHAVIOUR_NAME = re.compile(
     f"(?:is|has|was|did|n|num|total)?({'|'.join(_FORMS)})(?:flag|label|count|cnt|num|at)?"
 )
@@ -52,9 +53,13 @@ ROLES = {
     "propensity": ["propensity", "propensity_score", "pscore"],
 }
 """The names that each of a description's `columns` may have, with the most certain first."""
+TIME_ENDINGS = ("timestamp", "datetime", "date", "at")
+"""The last words of longer names for a column of times, as in `created_at`."""
 RATINGS = ("rating", "ratings", "stars", "score", "watch_ratio")
-QUANTITIES, PRICES = ("quantity", "qty"), ("unit_price", "price")
+QUANTITIES = ("quantity", "qty")
+PRICES = ("unit_price", "price")
 ORDERS = ("invoice_no", "order_id", *QUANTITIES, *PRICES)
+"""The columns which suggest that a log is one of purchases."""
 SPELLINGS = (*(name for names in ROLES.values() for name in names), *ORDERS)
 """A header's `CustomerID` is read as the `customer_id` among these."""
 PLACEHOLDER = (
@@ -100,7 +105,13 @@ def impression_among(events: Sequence[str]) -> str | None:
     return next(named, None)
 
 
+def is_nameless(column: str) -> bool:
+    """Whether a column has only the name that it was given for lack of a header."""
+    return bool(re.fullmatch(r"column_\d+", column))
+
+
 def names_events(column: str) -> bool:
+    """Whether a column's name, such as `event_type`, says that it holds the kinds of event."""
     return (
         bool(_EVENT_COLUMNS & {*_words(column)}) or column.startswith("event") or column == "type"
     )

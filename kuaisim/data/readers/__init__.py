@@ -1,6 +1,5 @@
-"""One reader for each data set, and one for custom logs. Each returns a `RawLog`.
+"""One reader for each official data set. Each returns a `RawLog`.
 
-Start with `registry.read_log`, which chooses the reader. `kuairand` is a short example, and `rows`
-and `features` hold what the readers share. `schema` defines a custom log's YAML description,
-and `guessing` fills in what a description leaves out.
+Start with `movielens`, the shortest. `rows`, `features` and `random_log` hold the steps that the
+readers share with each other, and with the reader of custom logs.
 """

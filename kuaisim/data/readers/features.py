@@ -8,7 +8,6 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.files.kinds import Kind
 from kuaisim.data.files.sources import Source, TextLayout
 from kuaisim.data.files.table import Column, InputTable, open_table
-from kuaisim.data.readers.rows import is_among
 
 BINS = 16
 
@@ -29,7 +28,7 @@ def features_of(
 ) -> pd.DataFrame:
     """Return the features indexed by id. If `among` is given, keep only those ids."""
     table.check(key)
-    where = "true" if among is None else is_among(table, table.value(key), among)
+    where = "true" if among is None else table.is_among(key, among)
     columns = {key.name: key} | {name: Column(name, kind) for name, kind in kinds.items()}
     features = table.frame(columns, where).drop_duplicates().set_index(key.name)
     if not features.index.is_unique:
@@ -41,6 +40,7 @@ def features_of(
 
 
 def quantile_bins(numbers: pd.Series) -> pd.Series:
+    """Turn numbers into `BINS` categories of about equal size. Equal numbers share one."""
     share_lower = (numbers.rank(method="min") - 1) / numbers.count()
     return (share_lower * BINS // 1).astype("Int64")
 

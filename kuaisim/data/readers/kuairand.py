@@ -9,13 +9,13 @@ from pathlib import Path
 import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
-from kuaisim.data.custom.conditions import amount_of
 from kuaisim.data.dataset import RawLog
+from kuaisim.data.files.folders import csv_files, single_file
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, InputTable, Value, open_table
 from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
 from kuaisim.data.readers.random_log import read_random_rows
-from kuaisim.data.readers.rows import RowSchema, SizeLimits, csv_files, read_rows, single_file
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, amount_of, read_rows
 
 BEHAVIOURS = Behaviours(
     names=("is_click", "long_view", "is_like", "is_comment", "is_forward", "is_follow", "is_hate"),
@@ -61,7 +61,8 @@ _SCHEMA = RowSchema(
 
 def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
     """Read KuaiRand-Pure, 1K or 27K: the standard log, and the random log if it is there."""
-    standard, random = csv_files(folder, "log_standard_*"), csv_files(folder, "log_random_*")
+    standard = csv_files(folder, "log_standard_*")
+    random = csv_files(folder, "log_random_*")
     user_file = single_file(folder, "user_features_*")
     video_file = single_file(folder, "video_features_basic_*")
     limits.check_size(standard)
@@ -72,7 +73,9 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         with _opened(random) as (table, schema):
             unbiased = read_random_rows(table, schema, rows, limits)
     releases = {_release(path) for path in standard}
-    states_rates, partial = None not in releases and not random, releases == {"pure"}
+    is_official = None not in releases
+    states_rates = is_official and not random
+    partial = releases == {"pure"}
     return RawLog(
         name=folder.name,
         files=tuple(path.name for path in (*standard, *random, user_file, video_file)),
@@ -86,8 +89,8 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         randomised=bool(random),
         random_rates=dict(RANDOM_RATES) if states_rates else {},
         partial=partial,
-        notes=(_PARTIAL_NOTE,) * partial,
-        fit_notes=(_RATES_NOTE,) * states_rates,
+        notes=(_PARTIAL_NOTE,) if partial else (),
+        fit_notes=(_RATES_NOTE,) if states_rates else (),
     )
 
 

@@ -7,11 +7,12 @@ import pandas as pd
 
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import RawLog, Rows
+from kuaisim.data.files.folders import csv_files, single_file
 from kuaisim.data.files.kinds import CATEGORY, DAY, TIME, threshold
 from kuaisim.data.files.table import Column, open_table
 from kuaisim.data.readers.features import listed_numbers, read_features
 from kuaisim.data.readers.kuairand import USER, VIDEO, read_users, watch_time
-from kuaisim.data.readers.rows import RowSchema, SizeLimits, csv_files, read_rows, single_file
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 POSITIVE = Column("watch_ratio", threshold(">", 2))
 """The KuaiRec paper's definition of a positive."""
@@ -51,9 +52,7 @@ def read_kuairec(folder: Path, limits: SizeLimits) -> RawLog:
 def _rows(path: Path, limits: SizeLimits, among: Rows | None = None) -> Rows:
     optional = ["timestamp", "date", "play_duration"]
     with open_table([path], ["user_id", "video_id", "watch_ratio"], optional) as table:
-        timed = "timestamp" in table.names and table.query(
-            f"FROM body WHERE {table.text('timestamp')} <> '' LIMIT 1"
-        )
+        timed = "timestamp" in table.names and table.has_row(f"{table.text('timestamp')} <> ''")
         day = Column("date", DAY) if "date" in table.names else None
         schema = replace(_UNTIMED, amounts=watch_time(table, "play_duration"))
         if timed:

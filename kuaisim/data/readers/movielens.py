@@ -11,7 +11,7 @@ from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.kinds import CATEGORY, INTEGER, NUMBER, Kind, threshold
 from kuaisim.data.files.sources import TextLayout
 from kuaisim.data.files.table import Column, open_table
-from kuaisim.data.guessing.times import time_column
+from kuaisim.data.guessing.times import guess_time_column
 from kuaisim.data.readers.features import read_features
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
@@ -44,7 +44,7 @@ def read_movielens(folder: Path, limits: SizeLimits) -> RawLog:
     ratings = layouts["ratings.dat"]
     with open_table([folder / "ratings.dat"], ratings.names, layout=ratings) as table:
         table.check(Column("rating", _STARS))
-        schema = replace(_SCHEMA, time=time_column(table, "timestamp", None))
+        schema = replace(_SCHEMA, time=guess_time_column(table, "timestamp"))
         rows = read_rows(table, schema, limits)
     movies = features("movies.dat", _SCHEMA.item, "title", "genres")
     decades = movies["title"].str.extract(r"\((\d{3})\d\)$")[0] + "0s"

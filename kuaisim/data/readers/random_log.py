@@ -1,11 +1,11 @@
-"""Reading a log whose items were drawn uniformly, beside the log that a recommender chose."""
+"""Reading a log whose items were drawn uniformly, beside the log of the logging policy."""
 
 import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.dataset import Rows
 from kuaisim.data.files.table import InputTable
-from kuaisim.data.readers.rows import RowSchema, SizeLimits, is_among, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, read_rows
 
 SAME_AS_LOG = (
     "random_log is the log itself. Give a separate log whose items were drawn uniformly at "
@@ -18,14 +18,13 @@ def read_random_rows(table: InputTable, schema: RowSchema, log: Rows, limits: Si
     rows = read_rows(table, schema, SizeLimits(), among=log)
     if len(rows):
         return rows
-    cut = ", or raise --max-users and --max-items" * limits.any_set
+    cut = ", or raise --max-users and --max-items" if limits.any_set else ""
     for what, column, ids in (
         ("item", schema.item, log.item_ids),
         ("user", schema.user, log.user_ids),
     ):
-        value = table.value(column)
-        if not table.query(f"FROM body WHERE {is_among(table, value, ids)} LIMIT 1"):
-            ((example,),) = table.query(f"SELECT {value}::VARCHAR FROM body LIMIT 1")
+        if not table.has_row(table.is_among(column, ids)):
+            ((example,),) = table.query(f"SELECT {table.value(column)}::VARCHAR FROM body LIMIT 1")
             raise InputError(
                 f"the random log ({table.origin}) has no {what} in common with the log. It has "
                 f"{column.name} values such as {example[:80]!r}, and the log has such as "

@@ -1,8 +1,9 @@
-"""Choosing the reader for a log."""
+"""Loading a log: `read_log` chooses its reader, and `LoadSettings.load` also prepares it."""
 
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from kuaisim.data.custom.reader import read_custom
 from kuaisim.data.dataset import Dataset, RawLog, SplitRule
 from kuaisim.data.files.archive import is_archive, unpack
 from kuaisim.data.files.download import ARCHIVES, download
+from kuaisim.data.files.folders import is_hidden
 from kuaisim.data.files.sources import is_table
 from kuaisim.data.guessing.draft import DescriptionNeeded
 from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
-from kuaisim.data.readers.rows import SizeLimits, is_hidden
+from kuaisim.data.readers.rows import SizeLimits
 
 Data = PathLike | pd.DataFrame
 Reader = Callable[[Path, SizeLimits], RawLog]
@@ -36,6 +38,24 @@ READERS: dict[Reader, tuple[str, ...]] = {
 """Each reader, with the file patterns that identify its data set's folder."""
 _NO_LIMITS = SizeLimits()
 _NEVER_READ = ("video_features_statistic", "item_daily_features")
+"""No reader opens these files of the official archives, and they are large, so they stay packed."""
+
+
+class LoadSettings(SizeLimits):
+    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
+    """Users and items with fewer rows are dropped, repeatedly, until none is left to drop."""
+    split: SplitRule | None = None
+    """Which rows are held out for testing: the last 15% of the `days`, each user's 5 `last_rows`,
+    or each user's `last_share` of 15%. As many before them are for validation. By default, the
+    reader chooses the split that suits its data set."""
+
+    def load(self, data: Data, keys: Mapping[str, Any] | None = None) -> tuple[RawLog, Dataset]:
+        """Return the log as it was read, and prepared. `keys` are those of its description."""
+        log = read_log(data, self, keys)
+        return log, prepare(log, self.min_interactions, self.split)
+
+    def dataset(self, data: Data, keys: Mapping[str, Any] | None = None) -> Dataset:
+        return self.load(data, keys)[1]
 
 
 def read_log(
@@ -56,26 +76,26 @@ def read_log(
         return _read_described(Description.read(path), limits)
     if is_archive(path):
         return _read_archive(path, lambda folder: read_log(folder, limits))
-    if not (official := _official(path)):
+    official = _official(path)
+    if not official:
         return read_custom(Description(log=path), limits)
     (reader, folder), *others = official
     if others:
         raise InputError(f"{path} holds both {folder} and {others[0][1]}. Give one of them.")
-    whole = folder.resolve().parent if folder.resolve().name == "data" else folder.resolve()
-    return replace(reader(folder, limits), name=whole.name)
+    resolved = folder.resolve()
+    name = resolved.parent.name if resolved.name == "data" else resolved.name
+    return replace(reader(folder, limits), name=name)
 
 
 def _official(path: Path) -> list[tuple[Reader, Path]]:
     """Find the official data sets in a folder, or up to two levels below it."""
-    found = {
-        (reader, file.parent): None
-        for reader, patterns in READERS.items()
-        for pattern in patterns
-        for above in ("", "*/", "*/*/")
-        for file in sorted(path.glob(above + pattern))
-        if not is_hidden(file.relative_to(path))
-    }
-    return list(found)
+    found = []
+    for reader, patterns in READERS.items():
+        for pattern, above in product(patterns, ("", "*/", "*/*/")):
+            for file in sorted(path.glob(above + pattern)):
+                if not is_hidden(file.relative_to(path)) and (reader, file.parent) not in found:
+                    found.append((reader, file.parent))
+    return found
 
 
 def _is_description(path: Path) -> bool:
@@ -97,37 +117,23 @@ def _read_described(description: Description, limits: SizeLimits) -> RawLog:
 
 def _read_archive(archive: Path, read: Callable[[Path], RawLog]) -> RawLog:
     """Read from a temporary folder. Messages and descriptions name the archive in its place."""
-    own = {"log": str(archive.absolute())}
+    log_key = {"log": str(archive.absolute())}
 
     def wanted(inside: Path) -> bool:
         readable = is_table(inside) or inside.suffix == ".dat"
         return readable and not is_hidden(inside) and not inside.name.startswith(_NEVER_READ)
 
     with temporary_folder() as scratch:
-        (folder := scratch.resolve() / archive.name.partition(".")[0]).mkdir(exist_ok=True)
+        folder = scratch.resolve() / archive.name.partition(".")[0]
+        folder.mkdir(exist_ok=True)
         unpack(archive, folder, wanted)
         try:
             log = read(folder)
         except DescriptionNeeded as error:
             cause = error.reason.replace(str(folder), str(archive))
-            raise DescriptionNeeded(cause, {**error.keys, **own}) from None
+            raise DescriptionNeeded(cause, {**error.keys, **log_key}) from None
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None
-    return replace(log, guessed_keys=log.guessed_keys and log.guessed_keys | own)
-
-
-class LoadSettings(SizeLimits):
-    min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
-    """Users and items with fewer rows are dropped, repeatedly, until none is left to drop."""
-    split: SplitRule | None = None
-    """Which rows are held out for testing: the last 15% of the `days`, each user's 5 `last_rows`,
-    or each user's `last_share` of 15%. As many before them are for validation. By default, the
-    reader chooses the rule that suits its data set."""
-
-    def load(self, data: Data, keys: Mapping[str, Any] | None = None) -> tuple[RawLog, Dataset]:
-        """Return the log as it was read, and prepared. `keys` are those of its description."""
-        log = read_log(data, self, keys)
-        return log, prepare(log, self.min_interactions, self.split)
-
-    def dataset(self, data: Data, keys: Mapping[str, Any] | None = None) -> Dataset:
-        return self.load(data, keys)[1]
+    if log.guessed_keys:
+        return replace(log, guessed_keys=log.guessed_keys | log_key)
+    return log

@@ -1,11 +1,13 @@
 """The steps that all readers share: subsample the rows, parse them and count what is dropped."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pydantic import Field
 
 from kuaisim.core.errors import InputError
@@ -13,7 +15,7 @@ from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Rows
 from kuaisim.data.empty_days import DayRanges, empty_ranges
 from kuaisim.data.files.sources import Source
-from kuaisim.data.files.table import Column, InputTable, Value
+from kuaisim.data.files.table import Column, Expression, InputTable, Value
 
 MAX_ROWS = 100_000_000
 MAX_WHOLE_BYTES = 10 * 10**9
@@ -46,7 +48,7 @@ class SizeLimits(Settings):
 
 @dataclass(frozen=True)
 class RowSchema:
-    """Says which columns hold what. Without `day`, the day is that of `time` in `time_zone`."""
+    """Which columns hold what. Without `day`, the day is that of `time` in `time_zone`."""
 
     user: Value
     item: Column
@@ -64,69 +66,49 @@ class RowSchema:
     file_order: bool = False
     """Whether the rows of a log without times are in the order in which they happened."""
 
+    @property
+    def behaviour_aliases(self) -> list[str]:
+        """The SQL names under which a reshaped table holds the behaviours."""
+        return [f"b{number}" for number in range(len(self.behaviours))]
+
+    @property
+    def amount_aliases(self) -> list[str]:
+        """The SQL names under which a reshaped table holds the amounts."""
+        return [f"a{number}" for number in range(len(self.amounts))]
+
+    def with_computed_outcomes(self) -> Self:
+        """Return the schema of a reshaped table, which holds the outcomes under their aliases."""
+        behaviours = zip(self.behaviours, self.behaviour_aliases, strict=True)
+        amounts = zip(self.amounts, self.amount_aliases, strict=True)
+        return replace(
+            self,
+            behaviours={name: Expression((alias,)) for name, alias in behaviours},
+            amounts={name: Expression((alias,)) for name, alias in amounts},
+        )
+
+
+def amount_of(product: tuple[str | Column, ...]) -> Expression:
+    """Make an amount from the parts of a product. A negative or absurd result is an error."""
+    parts = ("CASE WHEN", *product, "BETWEEN 0 AND 1e15 THEN", *product, "END")
+    hint = "An amount must lie between 0 and 1e15. To drop such rows, as for refunds, use `filter`."
+    return Expression(parts, hint)
+
 
 def read_rows(
     table: InputTable, schema: RowSchema, limits: SizeLimits, among: Rows | None = None
 ) -> Rows:
     """Read a table's rows. If `among` is given, keep only the rows of its users and items."""
-    user, item = table.value(schema.user), table.value(schema.item)
-    ((total, users, items, with_ids),) = table.query(
-        f"SELECT count(*), count(DISTINCT u), count(DISTINCT i), least(count(u), count(i)) "
-        f"FROM (SELECT {user} AS u, {item} AS i FROM body)"
-    )
-    check_has_rows(table)
-    if with_ids < total:
-        table.check(schema.user)
-        table.check(schema.item)
-    where, left, dropped = "true", total, dict(table.dropped)
-    lines = total + table.dropped.total()
+    table.check_has_rows()
+    total, users, items = _count_ids(table, schema)
+    selection = _select(table, schema, limits, among, total)
+    found, feedback = _parse(table, schema, selection.where)
 
-    def keep(reason: str, condition: str) -> None:
-        nonlocal where, left
-        where = f"{where} AND {condition}"
-        kept = table.count(where)
-        dropped[reason], left = left - kept, kept
-
-    def keep_first(reason: str, value: str, order: str, most: int) -> None:
-        table.query(
-            f'CREATE TABLE "{reason}" AS SELECT id FROM (SELECT {value} AS id FROM body '
-            f"WHERE {where}) GROUP BY id ORDER BY {order} md5(id::VARCHAR) LIMIT {most}"
-        )
-        keep(reason, f'{value} IN (FROM "{reason}")')
-
-    if schema.time and schema.time.kind.optional:
-        keep("no timestamp", f"{table.text(schema.time.name)} <> ''")
+    user_codes, user_ids = _index_ids(found.pop("user"), schema.user.name in table.typed_as_text)
+    item_codes, item_ids = _index_ids(found.pop("item"), schema.item.name in table.typed_as_text)
     if among is not None:
-        keep("other users", is_among(table, user, among.user_ids))
-        keep("other items", is_among(table, item, among.item_ids))
-    if limits.max_users:
-        keep_first("beyond --max-users", user, "", limits.max_users)
-    if limits.max_items:
-        keep_first("beyond --max-items", item, "count(*) DESC,", limits.max_items)
-    if left > MAX_ROWS:
-        raise InputError(f"the log has {left:,} rows, and the limit is {MAX_ROWS:,}. {_SIZE_HINT}")
-
-    columns = {"user": schema.user, "item": schema.item, "time": schema.time, "day": schema.day}
-    columns |= {
-        "session": schema.session,
-        "request": schema.request,
-        "propensity": schema.propensity,
-    }
-    columns |= {f"context {name}": it for name, it in schema.context.items()}
-    columns |= {f"amount {name}": it for name, it in schema.amounts.items()}
-    found = table.frame(
-        {k: v for k, v in columns.items() if v}, where, content="content", at="ordinal"
-    )
-    # A filter may change the order of the rows, and differently in each query.
-    feedback = table.frame(
-        {f"b{n}": c for n, c in enumerate(schema.behaviours.values())}, where, at="ordinal"
-    )
-    found, feedback = (part.sort_values("at", ignore_index=True) for part in (found, feedback))
-    codes, user_ids = index_ids(found.pop("user"), schema.user.name in table.typed_as_text)
-    item_codes, item_ids = index_ids(found.pop("item"), schema.item.name in table.typed_as_text)
-    if among is not None:
-        user_ids, item_ids = _as_in(user_ids, among.user_ids), _as_in(item_ids, among.item_ids)
-    rows = pd.DataFrame({"user": codes, "item": item_codes})
+        user_ids = _as_in(user_ids, among.user_ids)
+        item_ids = _as_in(item_ids, among.item_ids)
+    rows = pd.DataFrame({"user": user_codes, "item": item_codes})
     if schema.propensity:
         rows["propensity"] = found.pop("propensity")
     empty_days: DayRanges = ()
@@ -138,18 +120,23 @@ def read_rows(
             empty_days = empty_ranges(_all_days(table, schema.time, schema))
     elif schema.file_order:
         rows["order"] = found["at"]
-    for name in {"session", "request"} & {*found}:
-        rows[name] = pd.factorize(found.pop(name))[0]
+    for name in ("session", "request"):
+        if name in found:
+            rows[name] = pd.factorize(found.pop(name))[0]
     if schema.time and (schema.idle_minutes or schema.session):
         rows = _with_sessions(rows, schema.idle_minutes or _LONGEST_PAUSE_MINUTES)
+
     amounts = {name: found[f"amount {name}"].astype(np.float32) for name in schema.amounts}
-    context = {it: found[f"context {it}"].fillna("").astype("category") for it in schema.context}
+    context = {
+        name: found[f"context {name}"].fillna("").astype("category") for name in schema.context
+    }
+    dropped = {**table.dropped, **selection.dropped}
     return Rows(
         user_ids=user_ids,
         item_ids=item_ids,
         table=rows,
-        feedback=feedback.drop(columns="at").to_numpy(bool),
-        read={"rows": lines, "users": users, "items": items},
+        feedback=feedback,
+        read={"rows": total + table.dropped.total(), "users": users, "items": items},
         dropped={reason: count for reason, count in dropped.items() if count},
         duplicates=len(found) - found["content"].nunique(),
         context=pd.DataFrame(context) if context else None,
@@ -158,21 +145,95 @@ def read_rows(
     )
 
 
-def check_has_rows(table: InputTable) -> None:
-    if table.query("FROM body LIMIT 1"):
-        return
-    if reasons := sorted((+table.dropped).keys() - {"empty"}):
-        raise InputError(f"every row of {table.origin} is dropped: {', '.join(reasons)}.")
-    raise InputError(f"{table.origin} has a header but no rows. Download or export it again.")
+def _count_ids(table: InputTable, schema: RowSchema) -> tuple[int, int, int]:
+    """Count the rows, the users and the items. Refuse a row whose user or item is not an id."""
+    ((rows, users, items, rows_with_ids),) = table.query(
+        "SELECT count(*), count(DISTINCT u), count(DISTINCT i), least(count(u), count(i)) "
+        f"FROM (SELECT {table.value(schema.user)} AS u, {table.value(schema.item)} AS i FROM body)"
+    )
+    if rows_with_ids < rows:
+        table.check(schema.user)
+        table.check(schema.item)
+    return rows, users, items
 
 
-def is_among(table: InputTable, value: str, ids: pd.Index) -> str:
-    name = f"ids_{id(ids)}"
-    table.register(name, pd.DataFrame({"id": ids.astype(str)}))
-    return f"{value}::VARCHAR IN (FROM {name})"
+class _Selection:
+    """The rows of a table for which the SQL `where` holds, and why the others are left out."""
+
+    def __init__(self, table: InputTable, rows: int) -> None:
+        self._table = table
+        self.where = "true"
+        self.rows = rows
+        self.dropped: dict[str, int] = {}
+
+    def keep(self, reason: str, condition: str) -> None:
+        self.where = f"{self.where} AND {condition}"
+        kept = self._table.count(self.where)
+        self.dropped[reason] = self.rows - kept
+        self.rows = kept
+
+    def keep_some_ids(self, reason: str, column: Value, most: int, commonest: bool) -> None:
+        """Keep the rows of `most` ids: the commonest, or else a sample by their hash."""
+        value = self._table.value(column)
+        order = "count(*) DESC, md5(id::VARCHAR)" if commonest else "md5(id::VARCHAR)"
+        self._table.query(
+            f'CREATE TABLE "{reason}" AS SELECT id FROM (SELECT {value} AS id FROM body '
+            f"WHERE {self.where}) GROUP BY id ORDER BY {order} LIMIT {most}"
+        )
+        self.keep(reason, f'{value} IN (FROM "{reason}")')
 
 
-def index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
+def _select(
+    table: InputTable, schema: RowSchema, limits: SizeLimits, among: Rows | None, total: int
+) -> _Selection:
+    selection = _Selection(table, total)
+    if schema.time and schema.time.kind.optional:
+        selection.keep("no timestamp", f"{table.text(schema.time.name)} <> ''")
+    if among is not None:
+        selection.keep("other users", table.is_among(schema.user, among.user_ids))
+        selection.keep("other items", table.is_among(schema.item, among.item_ids))
+    if limits.max_users:
+        selection.keep_some_ids(
+            "beyond --max-users", schema.user, limits.max_users, commonest=False
+        )
+    if limits.max_items:
+        selection.keep_some_ids("beyond --max-items", schema.item, limits.max_items, commonest=True)
+    if selection.rows > MAX_ROWS:
+        raise InputError(
+            f"the log has {selection.rows:,} rows, and the limit is {MAX_ROWS:,}. {_SIZE_HINT}"
+        )
+    return selection
+
+
+def _parse(
+    table: InputTable, schema: RowSchema, where: str
+) -> tuple[pd.DataFrame, NDArray[np.bool_]]:
+    """Return the schema's columns and the (R, F) feedback, both in the order of the files.
+
+    The frame also has each row's hash as `content`, and its place in the files as `at`.
+    """
+    roles = {
+        "user": schema.user,
+        "item": schema.item,
+        "time": schema.time,
+        "day": schema.day,
+        "session": schema.session,
+        "request": schema.request,
+        "propensity": schema.propensity,
+    }
+    columns = {role: column for role, column in roles.items() if column}
+    columns |= {f"context {name}": column for name, column in schema.context.items()}
+    columns |= {f"amount {name}": column for name, column in schema.amounts.items()}
+    behaviours = {f"behaviour {name}": column for name, column in schema.behaviours.items()}
+    found = table.frame(columns, where, content="content", at="ordinal")
+    feedback = table.frame(behaviours, where, at="ordinal")
+    # A filter may change the order of the rows, and differently in each query.
+    found = found.sort_values("at", ignore_index=True)
+    feedback = feedback.sort_values("at", ignore_index=True)
+    return found, feedback.drop(columns="at").to_numpy(bool)
+
+
+def _index_ids(values: pd.Series, as_text: bool) -> tuple[np.ndarray, pd.Index]:
     """Return each row's index into the sorted ids, and those ids, as integers if that is lossless.
 
     Text is sorted by length first, so that digits fall in the same order as text or as numbers.
@@ -199,7 +260,7 @@ def _all_days(table: InputTable, time: Column, schema: RowSchema) -> pd.Series:
     quarter = f"{table.value(time)} // {_QUARTER_HOUR_MS} * {_QUARTER_HOUR_MS}"
     value = table.value(schema.day) if schema.day else quarter
     found = table.query(f"SELECT DISTINCT v FROM (SELECT {value} AS v FROM body) WHERE v NOTNULL")
-    values = pd.Series([it for (it,) in found])
+    values = pd.Series([distinct for (distinct,) in found])
     return values if schema.day else _days(values, schema.time_zone)
 
 
@@ -217,29 +278,3 @@ def _with_sessions(rows: pd.DataFrame, idle_minutes: float) -> pd.DataFrame:
         begins |= ordered[key].diff().ne(0)
     sessions = begins.cumsum()
     return rows.assign(session=sessions, day=ordered["day"].groupby(sessions).transform("first"))
-
-
-def csv_files(folder: Path, pattern: str) -> list[Path]:
-    return without_gzip_copies([*folder.glob(f"{pattern}.csv"), *folder.glob(f"{pattern}.csv.gz")])
-
-
-def without_gzip_copies(paths: list[Path]) -> list[Path]:
-    """Drop x.gz if x is there too. `gunzip --keep` leaves both, which would double the rows."""
-    return sorted({*paths} - {Path(f"{path}.gz") for path in paths})
-
-
-def single_file(folder: Path, pattern: str) -> Path:
-    paths = csv_files(folder, pattern)
-    if not paths:
-        raise InputError(f"{folder} has no {pattern}.csv. Unpack the whole archive there.")
-    if len(paths) > 1:
-        raise InputError(
-            f"{folder} has both {paths[0].name} and {paths[1].name}. "
-            "Keep each release in a folder of its own."
-        )
-    return paths[0]
-
-
-def is_hidden(inside: Path) -> bool:
-    """Match macOS's `._log.csv` and `__MACOSX/`, Spark's `_temporary/` and Excel's `~$log.csv`."""
-    return any(part.startswith((".", "_", "~$")) for part in inside.parts)

@@ -255,7 +255,7 @@ def test_the_session_rules(read, rule, days, sessions):
     assert summarise(log, prepare(log, 1))["sessions"] == sessions
 
 
-def test_a_rule_that_never_holds_is_pointed_out(read):
+def test_a_condition_that_never_holds_is_pointed_out(read):
     log = read(yaml="behaviours:\n- quiet: like == false\n- typo: item_id == bb")
     assert log.rows.feedback.sum(0).tolist() == [3, 0]
     assert prepare(log, 1).notes[-1].startswith("No row has typo.")
@@ -284,7 +284,7 @@ def test_a_log_without_times_is_said_to_have_none_and_its_order_decides_nothing(
         ("behaviours: [share]", "has no column share"),
         ("behaviours: [seconds]", "row 1 below the header: seconds is '1.5'.*0 or 1"),
         ("behaviours: [seconds > 2]", "give 'seconds > 2' a name"),
-        ("behaviours: {a: seconds > 1 & like > 0}", "is not a rule"),
+        ("behaviours: {a: seconds > 1 & like > 0}", "is not a condition"),
         ("behaviours: {a: item_id > 1}", "item_id is 'NA'. It must be a number"),
         ("behaviours: {a: like, A: click}", "give each a distinct name"),
         (f"behaviours: {MANY}", "17 behaviours, and the limit is 16"),

@@ -123,6 +123,15 @@ def test_the_join_matches_its_definition(drawn):
     assert outcomes(log) == [[*it[:2], it in clicked] for it in shown]
 
 
+def test_events_without_an_order_are_read_as_impressions_with_a_note():
+    rows = [("u", "a", "view"), ("u", "a", "purchase"), ("u", "b", "view")]
+    table = pd.DataFrame(rows, columns=["user_id", "item_id", "event"])
+    described = {"behaviours": {"buy": "event == purchase"}, "columns": {"timestamp": None}}
+    log = read_log(table, described=described)
+    assert (log.shape, len(log.rows)) == ("impressions", 3)
+    assert any("The rows may be events" in note for note in log.notes)
+
+
 def test_events_whose_impressions_cannot_be_told_are_refused():
     table = events(("u", "a", 0, "render"), ("u", "a", 1, "hover"), ("u", "a", 2, "click"))
     with pytest.raises(InputError, match="no behaviour are: hover, render"):
@@ -224,6 +233,13 @@ def test_an_id_in_a_typed_list_may_hold_any_separator():
 def test_a_faulty_list_names_its_row(table, message):
     with pytest.raises(InputError, match=message):
         read_log(table, described=SLATES)
+
+
+@pytest.mark.parametrize("condition", ["clicked == false", "clicked != true", "not clicked"])
+def test_a_negated_list_of_labels_is_not_read_as_the_list_itself(condition):
+    keys = SLATES | {"behaviours": {"passed": condition}}
+    with pytest.raises(InputError, match="It cannot be a condition"):
+        read_log(slates(clicked=([0, 1, 0], [0, 0])), described=keys)
 
 
 ORDERS = pd.DataFrame(

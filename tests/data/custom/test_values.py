@@ -85,6 +85,14 @@ def test_an_embedding_is_not_a_list_of_categories(written):
     assert [*log.item_features] == ["genre"]
 
 
+@pytest.mark.parametrize("missing", ["NULL", r"\N", "#N/A"])
+def test_nor_is_one_that_most_items_lack(missing):
+    vectors = [*map(str, np.random.default_rng(0).normal(size=(5, 8)).round(2).tolist())]
+    items = pd.DataFrame({"item_id": range(20), "vector": vectors + [missing] * 15})
+    with pytest.raises(InputError, match=r"vector is .* an embedding"):
+        read_log(LOG, described={"item_features": items})
+
+
 def test_ranges_and_lists_of_whole_numbers_are_categories():
     items = pd.DataFrame({"item_id": range(20), "band": "(0.5, 1.5]", "tags": "[3.0, 4.0]"})
     items["sizes"] = "7.5|8|8.5"

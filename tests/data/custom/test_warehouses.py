@@ -1,7 +1,8 @@
-"""What warehouses write, a description's rules, and the inputs that look valid but are not."""
+"""What warehouses write, a description's conditions, and the inputs that look valid but are not."""
 
 import gzip
 import io
+import re
 
 import pandas as pd
 import pytest
@@ -76,8 +77,10 @@ def test_a_column_of_kinds_does_not_make_a_log_of_impressions_events(read):
 
 def test_a_json_file_that_was_cut_off_is_refused(tmp_path):
     (tmp_path / "log.jsonl").write_text(JSON_LINES[:-20])
-    with pytest.raises(InputError, match=r"log.jsonl cannot be read .*Malformed JSON"):
+    with pytest.raises(InputError, match=r"log.jsonl cannot be read .*Malformed JSON") as refusal:
         read_log(tmp_path / "log.jsonl")
+    # DuckDB's own message names our scratch copy, and goes on to advise its options and show SQL.
+    assert not re.search(r"rows\.json|Try |LINE |read_json", str(refusal.value))
 
 
 def test_partition_folders_are_columns_but_not_behaviours(tmp_path):
@@ -102,7 +105,7 @@ def test_recboles_files_are_read_as_they_are(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rule", "expected"),
+    ("condition", "expected"),
     [
         ("event in [cart, 'Buy now']", [0, 1, 1, 0]),
         ("event NOT IN (cart, buy now)", [1, 0, 0, 1]),
@@ -119,26 +122,26 @@ def test_recboles_files_are_read_as_they_are(tmp_path):
         ('event == "x\'); DROP TABLE all_rows; --" or stars == 1', [1, 0, 0, 0]),
     ],
 )
-def test_rules(read, rule, expected):
+def test_conditions(read, condition, expected):
     table = frame(
         event=["view", "cart", "buy now", "rock and roll"],
         stars=[1, 2, 3, 5],
         signed_in_or_out=[0, 0, 1, 1],
     )
-    log = read(table, behaviours={"b": rule}, rows="impressions")
+    log = read(table, behaviours={"b": condition}, rows="impressions")
     assert log.rows.feedback[:, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"filter": "click == 1 && stars == 2"}, "is not a rule"),
+        ({"filter": "click == 1 && stars == 2"}, "is not a condition"),
         ({"filter": "(" * 500 + "click" + ")" * 500}, "at most"),
         ({"filter": "not " * 900 + "click == 1"}, "at most"),
         ({"filter": "item_id != a and not clik"}, "no column clik"),
-        ({"filter": "item_id != a & not click"}, "is not a rule"),
-        ({"filter": "item_id != [a, b]"}, "is not a rule"),
-        ({"filter": "~click"}, "is not a rule"),
+        ({"filter": "item_id != a & not click"}, "is not a condition"),
+        ({"filter": "item_id != [a, b]"}, "is not a condition"),
+        ({"filter": "~click"}, "is not a condition"),
         ({"amounts": {"paid": "click / (2 * user_id)"}}, "without brackets"),
         ({"amounts": {"paid": "click + user_id"}}, "is not an amount"),
         ({"filter": "page in [a]"}, "no column page"),
