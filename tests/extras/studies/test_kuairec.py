@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from kuaisim import InputError
 from kuaisim.core.seeding import seeded
 from kuaisim.data.readers.kuairec_labels import Labels, Training, read_labels
-from kuaisim.extras.studies.kuairec.asking import PolicyGradient
+from kuaisim.extras.studies.kuairec.findings import rankings
 from kuaisim.extras.studies.kuairec.judging import METHODS, evaluate_methods, train_method
 from kuaisim.extras.studies.kuairec.methods import Random
-from kuaisim.extras.studies.kuairec.results import rankings
+from kuaisim.extras.studies.kuairec.policy_gradient import PolicyGradient
 from kuaisim.extras.studies.kuairec.sparse_data import (
     EXPOSURES,
     IMPUTATIONS,

@@ -11,7 +11,6 @@ from kuaisim.core.errors import InputError, unknown, with_source_line
 from kuaisim.core.plugins.loading import is_plugin, load_class
 from kuaisim.core.seeding import derive_seed, generator, one_thread, seeded
 from kuaisim.data.readers.kuairec_labels import Labels, Training
-from kuaisim.extras.studies.kuairec.asking import PolicyGradient
 from kuaisim.extras.studies.kuairec.dialogue import (
     MAX_TURNS,
     SETTINGS,
@@ -21,6 +20,7 @@ from kuaisim.extras.studies.kuairec.dialogue import (
     turns_to_success,
 )
 from kuaisim.extras.studies.kuairec.methods import SIMPLE_METHODS
+from kuaisim.extras.studies.kuairec.policy_gradient import PolicyGradient
 from kuaisim.extras.studies.kuairec.sparse_data import (
     IMPUTATIONS,
     Exposure,

@@ -15,6 +15,7 @@ from kuaisim.core.seeding import digest
 from kuaisim.core.settings import Seed
 from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.extras.studies.kuairec import results as page
+from kuaisim.extras.studies.kuairec.findings import means, rankings
 from kuaisim.extras.studies.kuairec.judging import (
     METHODS,
     METRICS,
@@ -22,7 +23,6 @@ from kuaisim.extras.studies.kuairec.judging import (
     method_named,
     train_method,
 )
-from kuaisim.extras.studies.kuairec.results import means, rankings
 from kuaisim.extras.studies.kuairec.sparse_data import EXPOSURES, Exposure
 from kuaisim.extras.studies.results import StudyResult, publish, settings_of
 from kuaisim.platform.config.run_config import RunConfig
