@@ -29,7 +29,7 @@ from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.evaluate import resolve
 from kuaisim.evaluation.verdict import SimulatedLift, judge
-from kuaisim.extras.studies.simulators.study import rule_based_policies
+from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
 from kuaisim.simulator.fit import fit, true_simulator
 from kuaisim.simulator.models.known_truth import GroundTruthModel
 
@@ -58,8 +58,8 @@ def rankers(log: SyntheticLog, simulator) -> dict:
         ids = {"user_id": users.repeat(100), "item_id": items[best].ravel()}
         return pd.DataFrame(ids | {"score": np.take_along_axis(scores, best, 1).ravel()})
 
-    rules = rule_based_policies(simulator.catalogue)
-    chosen = {name: rules[name] for name in ("random", "popular", "best_rate", "ranker")}
+    baselines = baselines_to_rank(simulator.catalogue)
+    chosen = {name: baselines[name] for name in ("random", "popular", "best_rate", "ranker")}
     return chosen | {"platform": table(exposure), "mixed": table(rates + 0.1 * exposure)}
 
 

@@ -1,8 +1,9 @@
-"""A study's result, and how it is saved to storage and MLflow."""
+"""What all the studies share: their findings are shown and saved in the same way."""
 
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,11 +18,34 @@ from kuaisim.reporting.page import Part, render
 from kuaisim.reporting.tables import Table
 
 
+class Findings(ABC):
+    """What a study found, in each of the forms that `publish` needs."""
+
+    title: ClassVar[str]
+
+    @abstractmethod
+    def page(self) -> Iterator[Part]:
+        """Yield the parts of the HTML page."""
+
+    @abstractmethod
+    def tables(self) -> list[Table]:
+        """Return the main tables, for the terminal."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float | None]:
+        """Return the main numbers, for MLflow."""
+
+    @abstractmethod
+    def document(self) -> dict[str, Any]:
+        """Return all the numbers as JSON values."""
+
+
 @dataclass(frozen=True)
 class StudyResult:
     document: dict[str, Any]
-    """It is what `--json` prints. Otherwise the tables are printed."""
+    """What `--json` prints."""
     tables: list[Table]
+    """What is printed without `--json`."""
     failures: list[Failure]
     """If there are any, the study has no results."""
 
@@ -31,30 +55,33 @@ class StudyResult:
 
 
 def settings_of(study: RunConfig) -> dict[str, Any]:
-    """Leave out the settings that only say where and how the study runs."""
+    """Return a study's settings, without those that only say where and how it runs."""
     return study.model_dump(exclude=set(RunConfig.model_fields))
 
 
-def publish(
-    driver: Driver,
-    title: str,
-    fingerprint: str,
-    parts: Iterable[Part],
-    metrics: Mapping[str, float | None],
-) -> str:
-    """Write the page into storage, and log it with the metrics as the run `summary`.
+def publish(driver: Driver, findings: Findings, fingerprint: str) -> StudyResult:
+    """Write the page into storage, and log it with the metrics as the MLflow run `summary`.
 
     MLflow keeps a summary for each `fingerprint` of the data. Storage keeps only the latest page.
     """
-    name, page = f"{driver.run_config.name}.html", render(title, parts)
-    (file := driver.storage.root / name).write(page.encode())
-    settings = settings_of(driver.run_config) | {"data": fingerprint}
-    values = {key: value for key, value in metrics.items() if value is not None}
-    curve, tags = [CurvePoint(user_steps=0, values=values)], {"stage": "study"}
-    driver.record(
-        SummaryRun(digest([title, settings])[:16], "summary", settings, curve, tags, {name: page})
-    )
-    return str(file)
+    name = f"{driver.run_config.name}.html"
+    page = render(findings.title, findings.page())
+    file = driver.storage.root / name
+    file.write(page.encode())
+
+    settings = settings_of(driver.run_config)
+    params = settings | {"data": fingerprint}
+    values = {key: value for key, value in findings.metrics().items() if value is not None}
+    curve = [CurvePoint(user_steps=0, values=values)]
+    run_id = digest([findings.title, params])[:16]
+    driver.record(SummaryRun(run_id, "summary", params, curve, {"stage": "study"}, {name: page}))
+
+    document = {"page": str(file), "settings": settings, **findings.document()}
+    return StudyResult(document, findings.tables(), failures=[])
+
+
+def in_words(key: str) -> str:
+    return key.replace("_", " ")
 
 
 def kendall_tau(first: ArrayLike, second: ArrayLike) -> float | None:

@@ -50,10 +50,12 @@ def measure(condition: Condition, simulator: Simulator) -> dict[str, Any]:
     }
     logging = Randomness(epsilon=condition.epsilon, independent=True)
     logger = LoggingRun("popular", simulator, "listwise", env, logging)
-    built, randomness = logger.built_env(2, 0), Randomness(epsilon=TARGET_EPSILON, independent=True)
+    built = logger.built_env(2, 0)
+    randomness = Randomness(epsilon=TARGET_EPSILON, independent=True)
     policies = _targets(simulator, built.env.reward_weights, built.env.candidates, condition)
 
-    truth, targets = {}, {}
+    truth = {}
+    targets = {}
     for name, policy in policies.items():
         run = LoggingRun(policy, simulator, "listwise", env, randomness)
         played = run.play(condition.true_episodes, derive_seed(condition.seed, "truth"))
@@ -70,14 +72,12 @@ def measure(condition: Condition, simulator: Simulator) -> dict[str, Any]:
             for row, name in enumerate(ESTIMATORS):
                 if not refusal(name, log):
                     ends = np.array([*value(name, log).estimate.values()])
-                    found[row, repeat, column] = ends / (
-                        condition.requests if name == "pdis" else 1
-                    )
+                    if name == "pdis":  # It values a whole episode, and the others one request.
+                        ends = ends / condition.requests
+                    found[row, repeat, column] = ends
     values = np.array([*truth.values()])
-    return {
-        "truth": truth,
-        "scores": {name: _scores(it, values) for name, it in zip(ESTIMATORS, found, strict=True)},
-    }
+    scores = {name: _scores(found[row], values) for row, name in enumerate(ESTIMATORS)}
+    return {"truth": truth, "scores": scores}
 
 
 def _targets(
@@ -85,20 +85,21 @@ def _targets(
 ) -> dict[str, str | Callable[[Tensor], Tensor]]:
     rates = simulator.catalogue.item_rates @ weights
     noise = rates.std() * torch.randn(len(_NOISES), len(rates), generator=generator(0, "targets"))
-    scores = {name: rates + it * noise[n] for n, (name, it) in enumerate(_NOISES.items())}
+    scores = {name: rates + _NOISES[name] * noise[row] for row, name in enumerate(_NOISES)}
+    scores["worst rate"] = -rates
     rank = partial(first_unseen, size=condition.slate_size, candidates=candidates)
-    rankers = {name: partial(rank, it) for name, it in (scores | {"worst rate": -rates}).items()}
+    rankers = {name: partial(rank, item_scores) for name, item_scores in scores.items()}
     return {**{name: name for name in ("popular", "best_rate", "best_fixed")}, **rankers}
 
 
 def _scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float | None]:
-    """`found` holds a mean, a low and a high end for each repeat and target."""
+    """Score one estimator. `found` has a mean and an interval's ends for each repeat and target."""
     means, lows, highs = found[~np.isnan(found).any((1, 2))].transpose(2, 0, 1)
     if not len(means):
         return dict.fromkeys(("relative_error", "rank_correlation", "regret", "coverage"))
     return {
         "relative_error": float(np.sqrt(np.square(means - truth).mean()) / truth.mean()),
-        "rank_correlation": float(np.mean([kendall_tau(it, truth) or 0 for it in means])),
+        "rank_correlation": float(np.mean([kendall_tau(row, truth) or 0 for row in means])),
         "regret": float((truth.max() - truth[means.argmax(1)]).mean()),
         "coverage": float(((lows <= truth) & (truth <= highs)).mean()),
     }

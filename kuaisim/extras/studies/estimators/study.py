@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -10,10 +11,10 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Seed
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.settings import MAX_USERS
-from kuaisim.extras.studies.estimators import results as page
+from kuaisim.extras.studies.estimators.findings import EstimatorFindings
 from kuaisim.extras.studies.estimators.measurement import Condition, measure
-from kuaisim.extras.studies.results import StudyResult, publish, settings_of
-from kuaisim.extras.studies.simulators.study import synthetic_world
+from kuaisim.extras.studies.results import StudyResult, publish
+from kuaisim.extras.studies.worlds import synthetic_world
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
 from kuaisim.platform.execution.driver import ProgressReporter, open_driver
@@ -60,13 +61,16 @@ class EstimatorsStudy(RunConfig):
         return self
 
     def conditions(self) -> dict[str, list[Condition]]:
+        """For each factor, list the conditions that vary it around the middle one."""
         values = {factor: sorted({*getattr(self, key)}) for factor, key in _FACTORS.items()}
         fixed = self.model_dump(
             include={"items", "requests", "rho", "repeats", "true_episodes", "seed"}
         )
-        base = Condition(**{factor: it[len(it) // 2] for factor, it in values.items()}, **fixed)
+        middle = {factor: choices[len(choices) // 2] for factor, choices in values.items()}
+        base = Condition(**middle, **fixed)
         return {
-            factor: [replace(base, **{factor: it}) for it in values[factor]] for factor in values
+            factor: [replace(base, **{factor: value}) for value in choices]
+            for factor, choices in values.items()
         }
 
 
@@ -76,23 +80,19 @@ def run_study(
     simulator = load_simulator(folder) if folder else synthetic_world(SyntheticLog()).truth
     assert simulator is not None
     varied = study.conditions()
-    conditions = list(dict.fromkeys(it for group in varied.values() for it in group))
+    conditions = list(dict.fromkeys(chain(*varied.values())))
     tasks = [
         CachedTask(
-            ", ".join(f"{factor} {getattr(it, factor)}" for factor in _FACTORS),
-            {"simulator": simulator.checksum, "version": _REVISION, **asdict(it)},
-            partial(measure, it),
+            ", ".join(f"{factor} {getattr(condition, factor)}" for factor in _FACTORS),
+            {"simulator": simulator.checksum, "version": _REVISION, **asdict(condition)},
+            partial(measure, condition),
         )
-        for it in conditions
+        for condition in conditions
     ]
     with open_driver(study, reporter) as driver:
         done = run_cached(driver, "conditions", tasks, rerun, lambda waiting: [simulator])
         if done.failures:
             return StudyResult.failed(done.failures)
-        found = page.Findings(
-            simulator.name, varied, dict(zip(conditions, done.results, strict=True))
-        )
-        file = publish(driver, page.TITLE, simulator.checksum[:16], found.parts(), found.metrics())
-    rows = [{key: getattr(it, key) for key in _FACTORS} | found.results[it] for it in conditions]
-    document = {"page": file, "settings": settings_of(study), "conditions": rows}
-    return StudyResult(document, [found.table(found.base)], [])
+        results = dict(zip(conditions, done.results, strict=True))
+        findings = EstimatorFindings(varied, results, simulator.name)
+        return publish(driver, findings, simulator.checksum[:16])

@@ -15,8 +15,14 @@ MAX_TURNS = 15
 SLATE = 10
 RECOMMEND = -1
 """`Method.ask` returns this in place of a tag to recommend a slate."""
-SETTINGS = ("single", "multi")  # One item satisfies the user, or any item that they like does.
-_SUCCESS, _USEFUL, _WASTED, _TIMEOUT = 1.0, 0.1, -0.1, -0.3
+SETTINGS = ("single", "multi")
+"""Either one item satisfies the user, or any item that they like does."""
+
+# The reward of a turn.
+_SUCCESS = 1.0
+_USEFUL = 0.1
+_WASTED = -0.1
+_TIMEOUT = -0.3
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,7 @@ class Turn(NamedTuple):
 
     number: int
     """The first turn is 1."""
-    rows: Tensor
+    dialogues: Tensor
     """Their indices among the openings."""
     hit: Tensor
     reward: Tensor
@@ -130,16 +136,27 @@ def play(
     The user confirms a tag if a target that is still a candidate has it. A denial narrows nothing.
     """
     for tag in starts.tags.unique():
-        rows, items = (starts.tags == tag).nonzero()[:, 0], tags[:, tag].nonzero()[:, 0]
-        targets = starts.targets[rows][:, items]
-        confirmed = (torch.arange(tags.shape[1]) == tag).repeat(len(rows), 1)
-        known = (torch.ones_like(targets), confirmed, torch.zeros_like(confirmed))
-        dialogues = Dialogues(0, starts.users[rows], items, tags[items], *known, generator)
-        while len(rows) and dialogues.turn < MAX_TURNS:
+        indices = (starts.tags == tag).nonzero()[:, 0]
+        items = tags[:, tag].nonzero()[:, 0]
+        targets = starts.targets[indices][:, items]
+        confirmed = (torch.arange(tags.shape[1]) == tag).repeat(len(indices), 1)
+        dialogues = Dialogues(
+            turn=0,
+            users=starts.users[indices],
+            items=items,
+            tags=tags[items],
+            candidates=torch.ones_like(targets),
+            confirmed=confirmed,
+            denied=torch.zeros_like(confirmed),
+            generator=generator,
+        )
+        while len(indices) and dialogues.turn < MAX_TURNS:
             dialogues, hit, reward = _take_turn(method, dialogues, targets)
-            yield Turn(dialogues.turn, rows, hit, reward)
+            yield Turn(dialogues.turn, indices, hit, reward)
             ongoing = (~hit).nonzero()[:, 0]
-            rows, targets, dialogues = rows[ongoing], targets[ongoing], dialogues.select(ongoing)
+            indices = indices[ongoing]
+            targets = targets[ongoing]
+            dialogues = dialogues.select(ongoing)
 
 
 def turns_to_success(
@@ -149,16 +166,18 @@ def turns_to_success(
     turns = torch.full_like(starts.users, MAX_TURNS + 1)
     with torch.no_grad():
         for turn in play(method, starts, tags, generator):
-            turns[turn.rows[turn.hit]] = turn.number
+            turns[turn.dialogues[turn.hit]] = turn.number
     return turns
 
 
 def _take_turn(method: Method, now: Dialogues, targets: Tensor) -> tuple[Dialogues, Tensor, Tensor]:
+    """Return the dialogues after one turn, whether each hit a target, and their rewards."""
     scores = _scores(method, now)
     questions = _questions(method, now, scores)
     candidates = now.candidates.clone()
     confirmed, denied = now.confirmed.clone(), now.denied.clone()
-    hit, reward = torch.zeros(len(targets), dtype=torch.bool), torch.full((len(targets),), _WASTED)
+    hit = torch.zeros(len(targets), dtype=torch.bool)
+    reward = torch.full((len(targets),), _WASTED)
 
     asking = (questions != RECOMMEND).nonzero()[:, 0]
     asked = questions[asking]
@@ -166,7 +185,8 @@ def _take_turn(method: Method, now: Dialogues, targets: Tensor) -> tuple[Dialogu
     yes = (having & targets[asking]).any(1)
     reward[asking[yes & ~confirmed[asking, asked]]] = _USEFUL
     candidates[asking[yes]] = having[yes]
-    confirmed[asking, asked], denied[asking, asked] = yes, ~yes
+    confirmed[asking, asked] = yes
+    denied[asking, asked] = ~yes
 
     showing = (questions == RECOMMEND).nonzero()
     ranked = scores[showing[:, 0]].where(candidates[showing[:, 0]], -torch.inf)
@@ -184,7 +204,8 @@ def _take_turn(method: Method, now: Dialogues, targets: Tensor) -> tuple[Dialogu
 
 
 def _scores(method: Method, now: Dialogues) -> Tensor:
-    scores, shape = method.scores(now), now.candidates.shape
+    scores = method.scores(now)
+    shape = now.candidates.shape
     if not (
         isinstance(scores, Tensor)
         and scores.shape in (shape, shape[1:])
@@ -198,7 +219,8 @@ def _scores(method: Method, now: Dialogues) -> Tensor:
 
 
 def _questions(method: Method, now: Dialogues, scores: Tensor) -> Tensor:
-    questions, last = method.ask(now, scores), now.tags.shape[1] - 1
+    questions = method.ask(now, scores)
+    last = now.tags.shape[1] - 1
     if not (
         isinstance(questions, Tensor)
         and questions.shape == now.users.shape

@@ -1,8 +1,8 @@
-"""Averages the tasks' results, and compares each ranking with the fully observed one."""
+"""The study's findings: how each ranking differs from the fully observed one, and their page."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import combinations, product
 from typing import Any
 
@@ -13,11 +13,16 @@ from kuaisim.core.statistics import Estimate, mean_interval
 from kuaisim.data.readers.kuairec_labels import Labels
 from kuaisim.extras.studies.kuairec.dialogue import SETTINGS
 from kuaisim.extras.studies.kuairec.judging import METRICS
-from kuaisim.extras.studies.results import kendall_tau
+from kuaisim.extras.studies.results import Findings, in_words, kendall_tau
 from kuaisim.reporting.page import Bullets, Chart, Charts, Heading, Part, Series, axis_range
 from kuaisim.reporting.tables import Table, interval, number
 
-CONDITION = ["setting", "exposure", "density", "imputation"]
+_CONDITION = ["setting", "exposure", "density", "imputation"]
+_IMPUTATIONS = {None: "as drawn", "mf": "plain MF", "exposure_mf": "exposure-aware MF"}
+_PERCENT = {"tickformat": ".0%"}
+
+Means = Sequence[Mapping[str, Any]]
+"""The result of `means`: a mapping for each method and condition."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Ranking:
 def means(results: pd.DataFrame) -> list[dict[str, Any]]:
     """Give each metric's mean over the repeats, with its 95% interval as `_low` and `_high`."""
     rows = []
-    for condition, group in _grouped(results, ["method", *CONDITION]):
+    for condition, group in _grouped(results, ["method", *_CONDITION]):
         for metric in METRICS:
             found = mean_interval(group[metric])
             ends = {f"{metric}_low": found["low"], f"{metric}_high": found["high"]}
@@ -55,16 +60,17 @@ def means(results: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def rankings(results: pd.DataFrame) -> list[Ranking]:
-    """A difference is significant if its interval, paired by repeat, excludes zero."""
+    """Rank the methods under each condition, and compare that with the fully observed ranking."""
     turns = [
         (condition, group.pivot(index="repeat", columns="method", values="turns"))
-        for condition, group in _grouped(results, CONDITION)
+        for condition, group in _grouped(results, _CONDITION)
     ]
-    full = {condition["setting"]: it for condition, it in turns if condition["density"] == 1}
+    full = {condition["setting"]: table for condition, table in turns if condition["density"] == 1}
     found = []
     for condition, observed in turns:
         truth = full[condition["setting"]]
-        order, true_turns = list(observed.mean().sort_values(kind="stable").index), truth.mean()
+        order = list(observed.mean().sort_values(kind="stable").index)
+        true_turns = truth.mean()
         reversals = [
             (ahead, behind)
             for ahead, behind in combinations(order, 2)
@@ -85,104 +91,125 @@ def rankings(results: pd.DataFrame) -> list[Ranking]:
 
 
 def _is_ahead(first: pd.Series, second: pd.Series) -> bool:
+    """Whether the first takes significantly fewer turns, when the two are paired by repeat."""
     return len(first) > 1 and mean_interval(first - second)["high"] < 0
 
 
 def _grouped(table: pd.DataFrame, keys: list[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
     for values, group in table.groupby(keys, dropna=False, sort=False):
         named = zip(keys, values, strict=True)
-        yield {key: None if it != it else it for key, it in named}, group  # NaN stands for None.
+        # pandas has turned the imputation None into NaN.
+        yield {key: None if pd.isna(value) else value for key, value in named}, group
 
 
-TITLE = "Does sparse, biased data pick the wrong winner?"
-_IMPUTATIONS = {None: "as drawn", "mf": "plain MF", "exposure_mf": "exposure-aware MF"}
-_PERCENT = {"tickformat": ".0%"}
+@dataclass(frozen=True)
+class KuaiRecFindings(Findings):
+    title = "Does sparse, biased data pick the wrong winner?"
 
-Rows = Sequence[Mapping[str, Any]]
+    labels: Labels
+    settings: Mapping[str, Any]
+    rows: Means
+    ranked: Sequence[Ranking]
+    tasks: int
+    reused: int
+    """How many of the tasks had a result in storage already."""
+
+    def page(self) -> Iterator[Part]:
+        labels, settings = self.labels, self.settings
+        users, items = labels.positives.shape
+        yield (
+            f"{users:,} users each saw {items:,} videos, and liked {int(labels.positives.sum()):,} "
+            "times. That matrix is cut down, and conversational recommenders are scored on what is "
+            f"left. They learn from {len(labels.training.users):,} positives outside it. The "
+            "protocol is KuaiRec's (Gao et al., CIKM 2022), and the choice of methods is kuaisim's."
+        )
+        yield (
+            f"Each number is from {settings['repeats']} repeats of {settings['dialogues']:,} "
+            "sampled dialogues. Its 95% interval is over the repeats, so it covers both the "
+            "entries and the dialogues that were drawn. Fewer turns are better, and a failure "
+            "counts as 15."
+        )
+        yield Heading("Fully observed")
+        yield _fully_observed(self.rows)
+        yield Heading("Errors in the ranking")
+        yield Bullets(
+            [
+                "Tau is Kendall's, between the ranking by turns and the fully observed one.",
+                "Regret is how many more turns the winner takes than the true winner, fully "
+                "observed.",
+                "A winner counts as wrong where its regret is significant, paired by repeat.",
+                "A reversal is a pair that is significantly in one order here, and in the other "
+                "when fully observed. Methods that are nearly tied can lower tau without one.",
+            ]
+        )
+        yield _ranking_errors(self.ranked)
+        exposures = settings["exposures"]
+        yield _by_density(self.ranked, exposures, "tau", lambda ranking: ranking.tau)
+        yield _by_density(
+            self.ranked, exposures, "error in turns", lambda ranking: ranking.turns_error["mean"]
+        )
+        for setting, metric in product(SETTINGS, METRICS):
+            yield Heading(f"{setting.capitalize()}-target: {in_words(metric)}")
+            chosen = [row for row in self.rows if row["setting"] == setting]
+            yield _curves(chosen, exposures, metric)
+
+    def tables(self) -> list[Table]:
+        return [_fully_observed(self.rows), _ranking_errors(self.ranked)]
+
+    def metrics(self) -> dict[str, float | None]:
+        return {
+            f"{setting} tau/{exposure} {imputation or 'as drawn'}": _mean_tau(group)
+            for (setting, exposure, imputation), group in _partly_observed(self.ranked).items()
+        }
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "cells": self.tasks,
+            "reused": self.reused,
+            "rows": self.rows,
+            "rankings": [asdict(ranking) for ranking in self.ranked],
+        }
 
 
-def parts(
-    labels: Labels, settings: Mapping[str, Any], rows: Rows, ranked: Sequence[Ranking]
-) -> Iterator[Part]:
-    (users, items), exposures = labels.positives.shape, settings["exposures"]
-    yield (
-        f"{users:,} users each saw {items:,} videos, and liked {int(labels.positives.sum()):,} "
-        "times. That matrix is cut down, and conversational recommenders are scored on what is "
-        f"left. They learn from {len(labels.training.users):,} positives outside it. The protocol "
-        "is KuaiRec's (Gao et al., CIKM 2022), and the choice of methods is kuaisim's."
-    )
-    yield (
-        f"Each number is from {settings['repeats']} repeats of {settings['dialogues']:,} sampled "
-        "dialogues. Its 95% interval is over the repeats, so it covers both the cells and the "
-        "dialogues that were drawn. Fewer turns are better, and a failure counts as 15."
-    )
-    yield Heading("Fully observed")
-    yield fully_observed(rows)
-    yield Heading("Errors in the ranking")
-    yield Bullets(
-        [
-            "Tau is Kendall's, between the ranking by turns and the fully observed one.",
-            "Regret is how many more turns the winner takes than the true winner, fully observed.",
-            "A winner counts as wrong where its regret is significant, paired by repeat.",
-            "A reversal is a pair that is significantly in one order here, and in the other when "
-            "fully observed. Methods that are nearly tied can lower tau without one.",
-        ]
-    )
-    yield ranking_errors(ranked)
-    yield _by_density(ranked, exposures, "tau", lambda it: it.tau)
-    yield _by_density(ranked, exposures, "error in turns", lambda it: it.turns_error["mean"])
-    for setting, metric in product(SETTINGS, METRICS):
-        yield Heading(f"{setting.capitalize()}-target: {_words(metric)}")
-        chosen = [row for row in rows if row["setting"] == setting]
-        yield _curves(chosen, exposures, metric)
-
-
-def fully_observed(rows: Rows) -> Table:
-    full = {(it["setting"], it["method"]): it for it in rows if it["density"] == 1}
-    order = sorted(full, key=lambda key: (SETTINGS.index(key[0]), full[key]["turns"]))
+def _fully_observed(rows: Means) -> Table:
+    full = {(row["setting"], row["method"]): row for row in rows if row["density"] == 1}
+    order = sorted(full.values(), key=lambda row: (SETTINGS.index(row["setting"]), row["turns"]))
     lines = [
-        [method, setting, *(interval(_estimate(full[setting, method], it)) for it in METRICS)]
-        for setting, method in order
+        [row["method"], row["setting"], *(interval(_estimate(row, metric)) for metric in METRICS)]
+        for row in order
     ]
-    return Table(["method", "target", *map(_words, METRICS)], lines)
+    return Table(["method", "target", *map(in_words, METRICS)], lines)
 
 
-def ranking_errors(ranked: Sequence[Ranking]) -> Table:
+def _ranking_errors(ranked: Sequence[Ranking]) -> Table:
     rows = [
         [
             exposure,
             setting,
             _IMPUTATIONS[imputation],
             number(_mean_tau(group), ".2f"),
-            f"{sum(it.wrong_winner for it in group)} of {len(group)}",
-            f"{max(it.regret for it in group):.3f}",
-            str(sum(len(it.reversals) for it in group)),
+            f"{sum(ranking.wrong_winner for ranking in group)} of {len(group)}",
+            f"{max(ranking.regret for ranking in group):.3f}",
+            str(sum(len(ranking.reversals) for ranking in group)),
             interval(group[0].turns_error, "+.2f"),
         ]
         for (setting, exposure, imputation), group in _partly_observed(ranked).items()
     ]
-    lowest = f"error in turns at {min(it.density for it in ranked):.0%}"
+    lowest = f"error in turns at {min(ranking.density for ranking in ranked):.0%}"
     headers = ["exposure", "target", "estimation", "mean tau", "wrong winners", "worst regret"]
     return Table([*headers, "reversals", lowest], rows, "Over the densities below 100%")
 
 
-def summary_metrics(ranked: Sequence[Ranking]) -> dict[str, float | None]:
-    return {
-        f"{setting} tau/{exposure} {imputation or 'as drawn'}": _mean_tau(group)
-        for (setting, exposure, imputation), group in _partly_observed(ranked).items()
-    }
-
-
 def _partly_observed(ranked: Sequence[Ranking]) -> dict[tuple[str, str, str | None], list[Ranking]]:
     groups = defaultdict(list)
-    for ranking in sorted(ranked, key=lambda it: SETTINGS.index(it.setting)):
+    for ranking in sorted(ranked, key=lambda ranking: SETTINGS.index(ranking.setting)):
         if ranking.density < 1:
             groups[ranking.setting, ranking.exposure, ranking.imputation].append(ranking)
     return groups
 
 
 def _mean_tau(group: Sequence[Ranking]) -> float | None:
-    taus = [it.tau for it in group if it.tau is not None]
+    taus = [ranking.tau for ranking in group if ranking.tau is not None]
     return sum(taus) / len(taus) if taus else None
 
 
@@ -192,20 +219,27 @@ def _by_density(
     name: str,
     value: Callable[[Ranking], float | None],
 ) -> Charts:
-    charts, axis = [], axis_range(map(value, ranked))
+    charts = []
+    axis = axis_range(map(value, ranked))
     for setting, exposure in product(SETTINGS, exposures):
         series = []
         for imputation, words in _IMPUTATIONS.items():
             condition = (setting, exposure, imputation)
-            line = [it for it in ranked if (it.setting, it.exposure, it.imputation) == condition]
-            series.append(Series(words, [it.density for it in line], list(map(value, line))))
+            line = [
+                ranking
+                for ranking in ranked
+                if (ranking.setting, ranking.exposure, ranking.imputation) == condition
+            ]
+            densities = [ranking.density for ranking in line]
+            series.append(Series(words, densities, list(map(value, line))))
         title = f"{setting}-target, {exposure}"
         charts.append(Chart(title, "density", name, series, _PERCENT, axis))
     return Charts(charts, len(exposures))
 
 
-def _curves(rows: Rows, exposures: Sequence[str], metric: str) -> Charts:
-    charts, axis = [], axis_range(row[metric] for row in rows)
+def _curves(rows: Means, exposures: Sequence[str], metric: str) -> Charts:
+    charts = []
+    axis = axis_range(row[metric] for row in rows)
     for imputation, exposure in product(_IMPUTATIONS, exposures):
         lines = defaultdict(list)
         for row in rows:
@@ -213,16 +247,14 @@ def _curves(rows: Rows, exposures: Sequence[str], metric: str) -> Charts:
                 lines[row["method"]].append({"x": row["density"], **_estimate(row, metric)})
         series = []
         for method, line in lines.items():
-            x, y, low, high = ([it[key] for it in line] for key in ("x", "mean", "low", "high"))
+            x, y, low, high = (
+                [point[key] for point in line] for key in ("x", "mean", "low", "high")
+            )
             series.append(Series(method, x, y, band=(low, high)))
         title = f"{exposure}, {_IMPUTATIONS[imputation]}"
-        charts.append(Chart(title, "density", _words(metric), series, _PERCENT, axis))
+        charts.append(Chart(title, "density", in_words(metric), series, _PERCENT, axis))
     return Charts(charts, len(exposures))
 
 
 def _estimate(row: Mapping[str, Any], metric: str) -> dict[str, float]:
     return {"mean": row[metric], "low": row[f"{metric}_low"], "high": row[f"{metric}_high"]}
-
-
-def _words(metric: str) -> str:
-    return metric.replace("_", " ")

@@ -1,4 +1,4 @@
-"""The methods that do not learn when to ask."""
+"""The methods that do not learn when to ask. `policy_gradient` has one that does."""
 
 import torch
 from torch import Tensor, nn
@@ -7,13 +7,23 @@ from torch.nn.functional import cross_entropy, embedding
 from kuaisim.data.readers.kuairec_labels import Training
 from kuaisim.extras.studies.kuairec.dialogue import RECOMMEND, SLATE, Dialogues, Method
 
-_WIDTH, _STEPS, _BATCH, _NEGATIVES = 16, 400, 1024, 512
-_LEARNING_RATE, _PRIOR_STD = 0.01, 0.15
-"""These were chosen on a held-out tenth of the training positives."""
+# These six were chosen on a held-out tenth of the training positives.
+_WIDTH = 16
+_STEPS = 400
+_BATCH = 1024
+_NEGATIVES = 512
+_LEARNING_RATE = 0.01
+_PRIOR_STD = 0.15
+
+_DENIED_PENALTY = 100.0
+_MIN_SPLIT = 0.1
 
 
 class Factorisation(nn.Module):
-    """score = item bias + (user vector + the confirmed tags' vectors) . item vector"""
+    """A factorisation machine, which is fitted when it is made.
+
+    score = item bias + (user vector + the confirmed tags' vectors) . item vector
+    """
 
     def __init__(self, training: Training) -> None:
         super().__init__()
@@ -59,10 +69,6 @@ class Factorisation(nn.Module):
         self.requires_grad_(False)
 
 
-_DENIED_PENALTY = 100.0
-_MIN_SPLIT = 0.1
-
-
 class Random(Method):
     def scores(self, dialogues: Dialogues) -> Tensor:
         return torch.rand(dialogues.candidates.shape, generator=dialogues.generator)
@@ -92,7 +98,10 @@ class Positivity(Popularity):
 
 
 class FactorisationOnly(Method):
-    """It never asks. In the subclasses that do, an item with a denied tag comes last."""
+    """Recommends by the factorisation, and never asks.
+
+    Its subclasses do ask, so it puts an item with a denied tag last.
+    """
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
@@ -111,15 +120,6 @@ class MaxEntropy(FactorisationOnly):
         candidates = dialogues.candidates.float()
         split, tag = best_question(dialogues, candidates)
         return tag.where((split >= _MIN_SPLIT) & (candidates.sum(1) > SLATE), RECOMMEND)
-
-
-SIMPLE_METHODS: dict[str, type[Method]] = {
-    "random": Random,
-    "popularity": Popularity,
-    "positivity": Positivity,
-    "fm": FactorisationOnly,
-    "max_entropy": MaxEntropy,
-}
 
 
 def best_question(dialogues: Dialogues, weights: Tensor) -> tuple[Tensor, Tensor]:

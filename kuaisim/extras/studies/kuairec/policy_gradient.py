@@ -21,8 +21,10 @@ from kuaisim.extras.studies.kuairec.dialogue import (
 )
 from kuaisim.extras.studies.kuairec.methods import Factorisation, FactorisationOnly, best_question
 
-_FEATURES, _HIDDEN = 6, 32
-_GAMMA, _LEARNING_RATE = 0.95, 0.03
+_FEATURES = 6
+_HIDDEN = 32
+_GAMMA = 0.95
+_LEARNING_RATE = 0.03
 
 
 class PolicyGradient(FactorisationOnly):
@@ -31,8 +33,9 @@ class PolicyGradient(FactorisationOnly):
     The entropy uses the factorisation's probabilities of the candidates.
     """
 
-    rounds, dialogues = 60, 1024
-    """The number of training rounds, and of dialogues in each."""
+    rounds = 60
+    dialogues = 1024
+    """The number of dialogues in each round of training."""
 
     def __init__(self, training: Training) -> None:
         # The policy trains on positives that the factorisation has not seen, as in the evaluation.
@@ -47,12 +50,13 @@ class PolicyGradient(FactorisationOnly):
         positives = torch.zeros(training.n_users, training.judged_items, dtype=torch.bool)
         positives[users[unseen], items[unseen]] = True
         self._train_policy(positives, training.tags[: training.judged_items])
-        self.training, self.model = training, Factorisation(training)
+        self.training = training
+        self.model = Factorisation(training)  # The final one learns from all the positives.
 
     def ask(self, dialogues: Dialogues, scores: Tensor) -> Tensor:
         probabilities = scores.where(dialogues.candidates, -torch.inf).softmax(1)
         split, tag = best_question(dialogues, probabilities)
-        features = [
+        features = [  # The constants bring each feature to a size of about 1.
             4 * split,
             (SLATE * probabilities.square().sum(1)).log() / 2,  # About log P(a hit now).
             dialogues.candidates.float().sum(1).log() / 2 - 2,
@@ -92,8 +96,9 @@ class PolicyGradient(FactorisationOnly):
 
 def _returns(turns: list[Turn], dialogues: int) -> Tensor:
     """Compute each choice's discounted return, in the order in which the choices were made."""
-    ahead, returns = torch.zeros(dialogues), []
+    ahead = torch.zeros(dialogues)
+    returns = []
     for turn in reversed(turns):
-        ahead[turn.rows] = turn.reward + _GAMMA * ahead[turn.rows]
-        returns.append(ahead[turn.rows])
+        ahead[turn.dialogues] = turn.reward + _GAMMA * ahead[turn.dialogues]
+        returns.append(ahead[turn.dialogues])
     return torch.cat(returns[::-1])

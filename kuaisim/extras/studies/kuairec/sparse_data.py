@@ -1,4 +1,4 @@
-"""Drawing the cells that an ordinary log would have shown, and estimating the others."""
+"""Drawing the entries of the matrix that an ordinary log would have, and estimating the rest."""
 
 from typing import Literal, get_args
 
@@ -27,11 +27,12 @@ def item_weights(labels: Labels, exposure: Exposure) -> Tensor:
     return weights / weights.sum()
 
 
-def draw_cells(weights: Tensor, users: int, density: float, seed: int) -> Tensor:
-    """Draw a (U, N) mask of `density` of the cells, by their items' weights, without replacement.
+def draw_entries(weights: Tensor, users: int, density: float, seed: int) -> Tensor:
+    """Draw `density` of the entries by their items' weights, and return them as a (U, N) mask.
 
-    Cells of no weight come last. With one seed, a density's cells are among a higher one's.
+    Entries of no weight come last. With one seed, a density's entries are among a higher one's.
     """
+    # The entries with the smallest such keys are a weighted sample without replacement.
     keys = np.random.default_rng(seed).standard_exponential((users, len(weights)))
     keys /= weights.clamp_min(1e-30).numpy()
     last = max(1, round(density * keys.size)) - 1
@@ -42,19 +43,20 @@ Imputation = Literal["mf", "exposure_mf"]
 IMPUTATIONS: tuple[Imputation, ...] = get_args(Imputation)
 _RANK, _ROUNDS = 4, 5
 _RIDGE, _BIAS_RIDGE = 6.0, 1.0
-"""These and the rank were chosen on a held-out tenth of the drawn cells."""
+"""These and the rank were chosen on a held-out tenth of the drawn entries."""
 _MIN_PROPENSITY = 0.01
 
 
 def estimate_probabilities(
     seen: Tensor, drawn: Tensor, imputation: Imputation, generator: torch.Generator
 ) -> Tensor:
-    """Return (U, N) probabilities of a positive, from the positives `seen` among the `drawn` cells.
+    """Return (U, N) probabilities of a positive, from those `seen` among the `drawn` entries.
 
-    The exposure-aware form weighs a cell by the inverse of the share of its item's cells that were
-    drawn (Schnabel et al., 2016).
+    The exposure-aware form weighs an entry by the inverse of the share of its item's entries that
+    were drawn (Schnabel et al., 2016).
     """
-    weights, labels = drawn.float(), seen.float()
+    weights = drawn.float()
+    labels = seen.float()
     if imputation == "exposure_mf":
         weights = weights / weights.mean(0).clamp_min(_MIN_PROPENSITY)
         weights *= drawn.sum() / weights.sum()
@@ -62,7 +64,7 @@ def estimate_probabilities(
     rate = (labels.sum() + 0.5) / (weights.sum() + 1)
 
     def initial_factors(axis: int) -> Tensor:
-        """Each row is a vector, then a bias."""
+        """Return a random vector and a bias, side by side, for each user or each item."""
         rates = (labels.sum(axis) + 1) / (weights.sum(axis) + 1 / rate)
         vectors = 0.3 * torch.randn(len(rates), _RANK, generator=generator)
         return torch.column_stack([vectors, rates.logit() - rate.logit()])
@@ -77,7 +79,7 @@ def estimate_probabilities(
 
 
 def fill(seen: Tensor, drawn: Tensor, probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """A missing cell is positive with its probability. A threshold would keep only the best."""
+    """Draw a label for each missing entry. A threshold would keep only the likeliest positives."""
     return seen | (~drawn & (torch.rand(seen.shape, generator=generator) < probabilities))
 
 
@@ -93,7 +95,8 @@ def _newton_step(
     rows: Tensor, columns: Tensor, labels: Tensor, weights: Tensor, base: Tensor
 ) -> Tensor:
     """Move each row's factors towards its ridge logistic regression on the columns' factors."""
-    probabilities, inputs = _probabilities(rows, columns, base), _inputs(columns)
+    probabilities = _probabilities(rows, columns, base)
+    inputs = _inputs(columns)
     expected = probabilities * weights
     ridge = torch.tensor([_RIDGE] * _RANK + [_BIAS_RIDGE])
     gradient = expected @ inputs - labels @ inputs + ridge * rows

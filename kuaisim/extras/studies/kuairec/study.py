@@ -1,7 +1,6 @@
 """Runs the fully-observed study as cached Ray tasks, and records its results."""
 
 from collections import defaultdict
-from dataclasses import asdict
 from functools import partial
 from itertools import product
 from typing import Annotated, Any
@@ -14,13 +13,11 @@ from kuaisim.core.plugins.sources import running_digest
 from kuaisim.core.seeding import digest
 from kuaisim.core.settings import Seed
 from kuaisim.data.readers.kuairec_labels import read_labels
-from kuaisim.extras.studies.kuairec import results as page
-from kuaisim.extras.studies.kuairec.findings import means, rankings
+from kuaisim.extras.studies.kuairec.findings import KuaiRecFindings, means, rankings
 from kuaisim.extras.studies.kuairec.judging import (
     METHODS,
     METRICS,
     evaluate_methods,
-    method_named,
     train_method,
 )
 from kuaisim.extras.studies.kuairec.sparse_data import EXPOSURES, Exposure
@@ -38,7 +35,7 @@ _REVISION = "0.1.0"
 
 class KuaiRecStudy(RunConfig):
     name: str = "kuairec"
-    methods: list[str] = Field(list(METHODS), min_length=1, max_length=50)
+    methods: list[str] = Field(list(METHODS.built_in), min_length=1, max_length=50)
     exposures: list[Exposure] = Field(list(EXPOSURES), min_length=1)
     densities: list[Density] = Field([tenths / 10 for tenths in range(1, 11)])
     """A density of 1, which is the whole matrix, is always added."""
@@ -50,7 +47,9 @@ class KuaiRecStudy(RunConfig):
     @field_validator("methods")
     @classmethod
     def _known(cls, names: list[str]) -> list[str]:
-        return list({name: method_named(name) for name in names})
+        for name in names:
+            METHODS.class_of(name)
+        return list(dict.fromkeys(names))
 
     @field_validator("exposures")
     @classmethod
@@ -72,6 +71,7 @@ def run_study(
     fingerprint = labels.fingerprint
 
     def shared(waiting: list[CachedTask]) -> list[object]:
+        """Train the methods that the unfinished tasks need. All tasks get them and the labels."""
         methods = {}
         names = dict.fromkeys(name for task in waiting for name in task.key["names"])
         # Custom methods are trained first, because they are the likeliest to fail.
@@ -90,21 +90,22 @@ def run_study(
             for task, result in zip(tasks, done.results, strict=True)
             for row in result
         )
-        rows, ranked = means(found), rankings(found)
+        rows = means(found)
         for method in study.methods:
             driver.record(_record(study, fingerprint, method, rows))
-        parts = page.parts(labels, settings_of(study), rows, ranked)
-        file = publish(driver, page.TITLE, fingerprint, parts, page.summary_metrics(ranked))
-    document: dict[str, Any] = {"page": file, "settings": settings_of(study)}
-    document |= {"cells": len(tasks), "reused": done.reused}
-    document |= {"rows": rows, "rankings": [asdict(ranking) for ranking in ranked]}
-    return StudyResult(document, [page.fully_observed(rows), page.ranking_errors(ranked)], [])
+        findings = KuaiRecFindings(
+            labels, settings_of(study), rows, rankings(found), tasks=len(tasks), reused=done.reused
+        )
+        return publish(driver, findings, fingerprint)
 
 
 def _tasks(study: KuaiRecStudy, fingerprint: str) -> list[CachedTask]:
-    """Built-in methods share tasks. A custom one has separate tasks, so it redoes no others."""
-    built_in = [name for name in METHODS if name in study.methods]
-    groups = [(built_in, "")] * bool(built_in)
+    """Make a task for each repeat, exposure and density, which scores all the built-in methods.
+
+    A custom method has tasks of its own, so that a change to its code redoes only those.
+    """
+    built_in = [name for name in METHODS.built_in if name in study.methods]
+    groups = [(built_in, "")] if built_in else []
     groups += [([name], running_digest(name)) for name in study.methods if is_plugin(name)]
     tasks = []
     for (names, source), repeat, exposure, density in product(

@@ -1,14 +1,14 @@
-"""The results of the comparison of simulators."""
+"""The results of the comparison of simulators, and their tables and page."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
 
 from kuaisim.envs.metrics import Metrics
-from kuaisim.extras.studies.results import kendall_tau
+from kuaisim.extras.studies.results import Findings, kendall_tau
 from kuaisim.reporting.page import Bullets, Chart, Charts, Heading, Part, Series
 from kuaisim.reporting.tables import Table, interval, number
 
@@ -48,7 +48,7 @@ class RankAgreement:
     tau: float | None
     """Kendall's tau with the true ranking."""
     tau_of_rules: float | None
-    """The same over the rule-based policies alone."""
+    """The same over the baselines alone."""
     tau_of_clear_pairs: float | None
     """The same over the pairs of policies whose true rewards differ by more than 1%."""
     winner: str
@@ -60,7 +60,7 @@ class RankAgreement:
     @classmethod
     def of(cls, model: str, predicted: Mapping[str, float], true: Mapping[str, float]) -> Self:
         def tau(names: list[str]) -> float | None:
-            return kendall_tau([predicted[it] for it in names], [true[it] for it in names])
+            return kendall_tau([predicted[name] for name in names], [true[name] for name in names])
 
         agreements = [
             np.sign((predicted[a] - predicted[b]) * (true[a] - true[b]))
@@ -89,11 +89,10 @@ class LogResult:
     rewards: dict[str, dict[str, float]]
     """Each policy's total reward, by the model that gives it, and in the `truth` if it is known."""
     trust: list[RankAgreement]
-    """It is empty if the truth is unknown. The last entry is the truth itself, on other users."""
+    """If the truth is known, an entry for each model and a last for the truth on other users."""
 
 
-TITLE = "Which simulator can be trusted?"
-_METRICS = {
+_FIT_METRICS = {
     "validation_auc": ("validation AUC", ".4f"),
     "auc": ("AUC", ".4f"),
     "user_auc": ("per-user AUC", ".4f"),
@@ -103,73 +102,108 @@ _METRICS = {
     "fit_seconds": ("fit, CPU-s", ".0f"),
     "env_steps_per_s": ("user-steps a CPU-s", ",.0f"),
 }
-_DDPG = {"session/depth": "depth", "session/avg_reward": "avg reward", REWARD: "total reward"}
+"""The heading and the format of each field of `ModelResult`."""
+_DDPG_METRICS = {
+    "session/depth": "depth",
+    "session/avg_reward": "avg reward",
+    REWARD: "total reward",
+}
 
 
-def parts(settings: Mapping[str, Any], found: Mapping[str, LogResult]) -> Iterator[Part]:
-    yield (
-        "Each response model is fitted to each log, and DDPG is trained in it for "
-        f"{settings['user_steps']:,} user-steps of the session task. The models named after RL4RS, "
-        "RecSim, RecoGym and Virtual-Taobao are kuaisim's adaptations of those simulators' ideas."
-    )
-    yield Bullets(
-        [
-            "AUC, log loss and calibration are of the primary behaviour, on the test rows.",
-            "Drift correlation is between users' propensities before and after 100 requests.",
-            "A high reward in a simulator does not make it true. Where the truth is known, "
-            "the same policies are scored in both, and tau is Kendall's between the two rankings.",
-            "Nearly tied policies lower tau. The truth on other users shows what noise alone does.",
-            "A clear pair is two policies whose true rewards differ by more than 1%.",
-            "Regret is the true total reward that is lost by choosing the simulator's winner.",
-            "Speed was measured beside other work, so it is rough.",
-        ]
-    )
-    for result in found.values():
-        yield Heading(f"{result.log}: {result.rows:,} rows")
-        yield from _tables(result)
-        if result.trust:
-            yield Charts([_against_truth(result, it.model) for it in result.models])
-            yield _rewards(result)
+@dataclass(frozen=True)
+class SimulatorFindings(Findings):
+    title = "Which simulator can be trusted?"
+
+    by_world: Mapping[str, LogResult]
+    user_steps: int
+
+    def page(self) -> Iterator[Part]:
+        yield (
+            "Each response model is fitted to each log, and DDPG is trained in it for "
+            f"{self.user_steps:,} user-steps of the session task. The models named after RL4RS, "
+            "RecSim, RecoGym and Virtual-Taobao are kuaisim's adaptations of those simulators' "
+            "ideas."
+        )
+        yield Bullets(
+            [
+                "AUC, log loss and calibration are of the primary behaviour, on the test rows.",
+                "Drift correlation is between users' propensities before and after 100 requests.",
+                "A high reward in a simulator does not make it true. Where the truth is known, "
+                "the same policies are scored in both, and tau is Kendall's between the two "
+                "rankings.",
+                "Nearly tied policies lower tau. The truth on other users shows what noise alone "
+                "does.",
+                "A clear pair is two policies whose true rewards differ by more than 1%.",
+                "Regret is the true total reward that is lost by choosing the simulator's winner.",
+                "Speed was measured beside other work, so it is rough.",
+            ]
+        )
+        for result in self.by_world.values():
+            yield Heading(f"{result.log}: {result.rows:,} rows")
+            yield from _tables(result)
+            if result.trust:
+                yield Charts([_against_truth(result, fit.model) for fit in result.models])
+                yield _rewards(result)
+
+    def tables(self) -> list[Table]:
+        return [table for result in self.by_world.values() for table in _tables(result)]
+
+    def metrics(self) -> dict[str, float | None]:
+        return {
+            f"{world} {metric}/{trust.model}": getattr(trust, metric)
+            for world, result in self.by_world.items()
+            for trust in result.trust
+            for metric in ("tau", "regret")
+            if trust.model != TRUTH_RESAMPLED
+        }
+
+    def document(self) -> dict[str, Any]:
+        return {world: asdict(result) for world, result in self.by_world.items()}
 
 
-def tables(found: Mapping[str, LogResult]) -> list[Table]:
-    return [table for result in found.values() for table in _tables(result)]
+def _tables(result: LogResult) -> list[Table]:
+    return [_fits(result), _agreements(result) if result.trust else _ddpg(result)]
 
 
-def summary_metrics(found: Mapping[str, LogResult]) -> dict[str, float | None]:
-    return {
-        f"{world} {metric}/{trust.model}": getattr(trust, metric)
-        for world, result in found.items()
-        for trust in result.trust[:-1]
-        for metric in ("tau", "regret")
-    }
-
-
-def _tables(result: LogResult) -> Iterator[Table]:
+def _fits(result: LogResult) -> Table:
+    headers = ["model", *(heading for heading, _ in _FIT_METRICS.values())]
     rows = [
-        [it.model, *(number(getattr(it, key), spec) for key, (_, spec) in _METRICS.items())]
-        for it in result.models
+        [fit.model, *(number(getattr(fit, key), spec) for key, (_, spec) in _FIT_METRICS.items())]
+        for fit in result.models
     ]
-    yield Table(["model", *(it[0] for it in _METRICS.values())], rows, f"{result.log}: the fits")
-    if not result.trust:
-        rows = [[it.model, *(interval(it.ddpg[name]) for name in _DDPG)] for it in result.models]
-        yield Table(["model", *_DDPG.values()], rows, f"{result.log}: DDPG in each simulator")
-        return
-    rows = []
-    for it in result.trust:
-        taus = (number(tau, ".2f") for tau in (it.tau, it.tau_of_rules, it.tau_of_clear_pairs))
-        rows.append([it.model, *taus, it.winner, f"{it.regret:.2f}", f"{it.mean_error:.2f}"])
+    return Table(headers, rows, f"{result.log}: the fits")
+
+
+def _ddpg(result: LogResult) -> Table:
+    rows = [
+        [fit.model, *(interval(fit.ddpg[name]) for name in _DDPG_METRICS)] for fit in result.models
+    ]
+    return Table(["model", *_DDPG_METRICS.values()], rows, f"{result.log}: DDPG in each simulator")
+
+
+def _agreements(result: LogResult) -> Table:
     headers = [
         "model",
         "tau",
-        "of the rules",
+        "of the baselines",
         "of clear pairs",
         "its winner",
         "regret",
         "mean error",
     ]
-    count = len(result.rewards[TRUTH])
-    yield Table(headers, rows, f"{result.log}: ranking {count} policies")
+    rows = [
+        [
+            trust.model,
+            number(trust.tau, ".2f"),
+            number(trust.tau_of_rules, ".2f"),
+            number(trust.tau_of_clear_pairs, ".2f"),
+            trust.winner,
+            f"{trust.regret:.2f}",
+            f"{trust.mean_error:.2f}",
+        ]
+        for trust in result.trust
+    ]
+    return Table(headers, rows, f"{result.log}: ranking {len(result.rewards[TRUTH])} policies")
 
 
 def _rewards(result: LogResult) -> Table:
@@ -184,14 +218,15 @@ def _rewards(result: LogResult) -> Table:
 
 def _against_truth(result: LogResult, model: str) -> Chart:
     true, predicted = result.rewards[TRUTH], result.rewards[model]
-    native, learned = DDPG_PREFIX + model, [it for it in true if it.startswith(DDPG_PREFIX)]
+    native = DDPG_PREFIX + model
+    learned = [name for name in true if name.startswith(DDPG_PREFIX)]
     kinds = {
-        "rule-based": [it for it in true if it not in learned],
-        "DDPG trained elsewhere": [it for it in learned if it != native],
+        "baselines": [name for name in true if name not in learned],
+        "DDPG trained elsewhere": [name for name in learned if name != native],
         "DDPG trained here": [native],
     }
     series = [
-        Series(kind, [true[it] for it in names], [predicted[it] for it in names], "points")
+        Series(kind, [true[name] for name in names], [predicted[name] for name in names], "points")
         for kind, names in kinds.items()
     ]
     ends = [min(true.values()), max(true.values())]

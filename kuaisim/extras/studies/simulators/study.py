@@ -1,36 +1,26 @@
 """Runs the comparison of simulators. Fits and scores are cached Ray tasks, and DDPG is trials."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import torch
 from pydantic import Field, field_validator
-from torch import Tensor
 
 from kuaisim.core.paths import Location
-from kuaisim.core.seeding import digest, generator
+from kuaisim.core.seeding import digest
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.core.settings import Seeds
-from kuaisim.core.temporary import temporary_folder
-from kuaisim.data.behaviours import Behaviours
-from kuaisim.data.dataset import Dataset, RawLog, Rows
-from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.kuairec_labels import Labels, read_labels
-from kuaisim.data.readers.registry import LoadSettings
+from kuaisim.data.dataset import Dataset
+from kuaisim.data.readers.kuairec_labels import read_labels
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.envs.users import CohortSettings
 from kuaisim.evaluation.evaluate import EvaluationSettings, evaluate
 from kuaisim.evaluation.leaderboard import over_seeds
 from kuaisim.extras.speed.bench import env_rate
-from kuaisim.extras.studies.kuairec.sparse_data import draw_cells, item_weights
-from kuaisim.extras.studies.results import StudyResult, publish, settings_of
-from kuaisim.extras.studies.simulators import results as page
+from kuaisim.extras.studies.results import StudyResult, publish
+from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
 from kuaisim.extras.studies.simulators.results import (
     DDPG_PREFIX,
     REWARD,
@@ -39,7 +29,9 @@ from kuaisim.extras.studies.simulators.results import (
     LogResult,
     ModelResult,
     RankAgreement,
+    SimulatorFindings,
 )
+from kuaisim.extras.studies.worlds import StudyWorld, kuairec_world, synthetic_world
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.execution.cached_tasks import CachedTask, run_cached
@@ -48,80 +40,11 @@ from kuaisim.platform.execution.pending_trials import run_pending
 from kuaisim.platform.execution.simulator_cache import copy_for_workers, fingerprint, fit_key
 from kuaisim.platform.execution.trial_spec import PlannedTrial, plan
 from kuaisim.platform.storage.layout import Storage
-from kuaisim.ranking.topk import TopKRanker
 from kuaisim.reporting.fidelity.record import fit_record
-from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.fit import FitConfig, fit, true_simulator
+from kuaisim.simulator.fit import FitConfig, fit
 from kuaisim.simulator.fit_log import FitSettings
-from kuaisim.simulator.models.known_truth import GroundTruthModel, LabelMatrixModel
 from kuaisim.simulator.models.registry import FITTED
-from kuaisim.simulator.observation import FEEDBACK, ITEMS
 from kuaisim.simulator.simulator import Simulator, load_simulator
-
-
-def rule_based_policies(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
-    """Return eight policies by name, in forms that `evaluate` takes."""
-    ranker, primary = catalogue.ranker, catalogue.behaviours.primary_index
-    quality, size = ranker.item_scores[:, primary], CohortSettings().slate_size
-
-    def rank_by(item_scores: Tensor, taste_weight: float = 0) -> Callable[[Tensor], Tensor]:
-        vectors = torch.column_stack([taste_weight * ranker.content, item_scores])
-        return partial(slates, TopKRanker(vectors))
-
-    def slates(top: TopKRanker, observation: Tensor) -> Tensor:
-        labels = (observation[:, FEEDBACK] >> primary & 1).float()
-        taste = ranker.taste(observation[:, ITEMS], labels)
-        return top.forward(torch.column_stack([taste, torch.ones(len(taste))]), observation, size)
-
-    noise = quality.std() * torch.randn(len(quality), generator=generator(0, "rules"))
-    return {
-        "worst_rate": rank_by(-catalogue.item_rates[:, primary]),
-        "random": "random",
-        "popular": "popular",
-        "noisy_rate": rank_by(quality + 2 * noise),
-        "taste_only": rank_by(1e-4 * noise, 1),  # Noise breaks ties between like items.
-        "best_rate": "best_rate",
-        "ranker": rank_by(quality, float(ranker.match_weights[primary])),
-        "keen_ranker": rank_by(quality, 4 * float(ranker.match_weights[primary])),
-    }
-
-
-@dataclass(frozen=True)
-class StudyWorld:
-    dataset: Dataset
-    truth: Simulator | None = None
-
-
-def synthetic_world(log: SyntheticLog) -> StudyWorld:
-    with temporary_folder() as scratch:
-        folder = scratch / "synthetic"
-        log.write(folder)
-        dataset = LoadSettings().dataset(folder)
-    return StudyWorld(dataset, true_simulator(dataset, partial(GroundTruthModel.of, log.world())))
-
-
-def kuairec_world(labels: Labels, density: float) -> StudyWorld:
-    """The log is a part of the small matrix, drawn by positivity. The truth is all of it."""
-    n_users, n_items = labels.positives.shape
-    drawn = draw_cells(item_weights(labels, "positivity"), n_users, density, seed=0)
-    table = pd.DataFrame(drawn.nonzero().numpy(), columns=["user", "item"])
-    feedback, ids = labels.positives[drawn][:, None].numpy(), map(pd.RangeIndex, drawn.shape)
-    read = {"rows": len(table), "users": n_users, "items": n_items}
-    tags = [np.flatnonzero(has).tolist() for has in labels.tags.numpy()]
-    log = RawLog(
-        name="KuaiRec, a biased part",
-        files=(),
-        behaviours=Behaviours(names=("like",), primary="like"),
-        rows=Rows(next(ids), next(ids), table, feedback, read, dropped={}, duplicates=0),
-        user_features=pd.DataFrame(),
-        item_features=pd.DataFrame({"tag": tags}),
-        session_rule="none",
-    )
-    dataset = prepare(log)
-    users, items = (torch.tensor(it.to_numpy()) for it in (dataset.user_ids, dataset.item_ids))
-    truth = partial(LabelMatrixModel.of, labels.positives[users][:, items, None])
-    return StudyWorld(dataset, true_simulator(dataset, truth))
-
 
 _DDPG = {
     "gamma": 0.5,
@@ -135,7 +58,7 @@ _DDPG = {
 }
 """A sweep in the default simulator found these. They are fixed, so new defaults change nothing."""
 _REVISION = "0.1.0"
-"""Change it when a change to the rules alters their scores. Stored scores are then redone."""
+"""Change it when a change to the baselines alters their scores. Stored scores are then redone."""
 _BENCH_SECONDS = 1
 _METRICS = ("auc", "user_auc", "log_loss", "calibration_error")
 
@@ -156,7 +79,9 @@ class SimulatorsStudy(RunConfig):
     @field_validator("models")
     @classmethod
     def _known(cls, models: list[str]) -> list[str]:
-        return list({model: FitConfig.parse({"model": model}) for model in models})
+        for model in models:
+            FitConfig.parse({"model": model})
+        return list(dict.fromkeys(models))
 
 
 def run_study(
@@ -173,14 +98,13 @@ def run_study(
         worlds["kuairec"] = kuairec_world(labels, study.kuairec_density)
     with open_driver(study, reporter) as driver:
         stages = _Stages(driver, study, worlds, rerun)
-        if failures := stages.fit() or stages.train() or stages.score():
+        failures = stages.fit() or stages.train() or stages.score()
+        if failures:
             return StudyResult.failed(failures)
-        found = {name: stages.findings(name) for name in worlds}
-        parts, data_key = page.parts(settings_of(study), found), digest(stages.fingerprints)[:16]
-        file = publish(driver, page.TITLE, data_key, parts, page.summary_metrics(found))
-    document = {"page": file, "settings": settings_of(study)}
-    document |= {name: asdict(findings) for name, findings in found.items()}
-    return StudyResult(document, page.tables(found), [])
+        findings = SimulatorFindings(
+            {name: stages.result(name) for name in worlds}, study.user_steps
+        )
+        return publish(driver, findings, digest(stages.fingerprints)[:16])
 
 
 class _Stages:
@@ -189,7 +113,10 @@ class _Stages:
     def __init__(
         self, driver: Driver, study: SimulatorsStudy, worlds: Mapping[str, StudyWorld], rerun: bool
     ) -> None:
-        self._driver, self._study, self._worlds, self._rerun = driver, study, worlds, rerun
+        self._driver = driver
+        self._study = study
+        self._worlds = worlds
+        self._rerun = rerun
         self._keys: list[Key] = list(product(worlds, study.models))
         self.fingerprints = {name: fingerprint(world.dataset) for name, world in worlds.items()}
         self._fits: dict[Key, dict[str, Any]] = {}
@@ -198,7 +125,9 @@ class _Stages:
         self._rewards: dict[Key, dict[str, float]] = {}
 
     def fit(self) -> list[Failure]:
-        driver, tasks = self._driver, []
+        """Fit each model to each world's log."""
+        driver = self._driver
+        tasks = []
         datasets = {name: world.dataset for name, world in self._worlds.items()}
         for world, model in self._keys:
             config = FitConfig(model=model)
@@ -212,14 +141,17 @@ class _Stages:
         done = run_cached(driver, "fits", tasks, self._rerun, lambda waiting: [datasets])
         for key, result in zip(self._keys, done.results, strict=True):
             if result is not None:
-                simulator = self._simulators[key] = load_simulator(self._folder(result))
+                simulator = load_simulator(self._folder(result))
+                self._simulators[key] = simulator
                 self._fits[key] = result
                 driver.register_simulator(simulator)
                 driver.record(fit_record(simulator, files={}))
         return done.failures
 
     def train(self) -> list[Failure]:
+        """Train DDPG in each fitted simulator."""
         study = self._study
+        half_way = math.ceil(study.user_steps / 2)
         for (world, model), simulator in self._simulators.items():
             experiment = Experiment(
                 name=study.name,
@@ -229,48 +161,66 @@ class _Stages:
                 algorithms={f"{world} {DDPG_PREFIX}{model}": {"algorithm": "ddpg", **_DDPG}},
                 seeds=study.seeds[:1] if self._worlds[world].truth else study.seeds,
                 user_steps=study.user_steps,
-                evaluation={"every": -(-study.user_steps // 2), **study.evaluation.model_dump()},
+                evaluation={"every": half_way, **study.evaluation.model_dump()},
             )
             self._trials[world, model] = plan(experiment, simulator)
-        trials = [trial for each in self._trials.values() for trial in each]
+        trials = list(chain(*self._trials.values()))
         queue = run_pending(self._driver, trials, self._rerun)
-        return [queue.failure(it) for it in trials if not self._driver.folder(it.spec).result()]
+        return [
+            queue.failure(trial) for trial in trials if not self._driver.folder(trial.spec).result()
+        ]
 
     def score(self) -> list[Failure]:
-        driver, tasks = self._driver, {}
+        """Where the truth is known, score all the policies in it and in each fitted simulator."""
+        tasks = {}
+        seed = self._study.evaluation.seed
         for name, world in self._worlds.items():
             if world.truth is None:
                 continue
-            simulators = {model: self._simulators[name, model] for model in self._study.models}
-            specs = {DDPG_PREFIX + model: self._trials[name, model][0].spec for model in simulators}
-            policies = {
-                label: str(driver.folder(it).checked_policy()) for label, it in specs.items()
-            }
-            simulators |= dict.fromkeys((TRUTH, TRUTH_RESAMPLED), world.truth)
-            for model, simulator in simulators.items():
-                seed = {"seed": self._study.evaluation.seed + (model == TRUTH_RESAMPLED)}
-                cohort = self._study.evaluation.model_dump() | seed
-                key: dict[str, Any] = {"judge": simulator.checksum}
-                key |= {"trials": [it.id for it in specs.values()]}
-                key |= {"version": _REVISION, **self._study.evaluation.identifying_values(), **seed}
-                work = partial(_score, driver.copy(simulator), policies, cohort)
-                plugins = [simulator.model_name]
-                tasks[name, model] = CachedTask(f"{name} {model}", key, work, plugins)
-        done = run_cached(driver, "scores", list(tasks.values()), self._rerun)
+            for model in self._study.models:
+                simulator = self._simulators[name, model]
+                tasks[name, model] = self._score_task(name, model, simulator, seed)
+            tasks[name, TRUTH] = self._score_task(name, TRUTH, world.truth, seed)
+            tasks[name, TRUTH_RESAMPLED] = self._score_task(
+                name, TRUTH_RESAMPLED, world.truth, seed + 1
+            )
+        done = run_cached(self._driver, "scores", list(tasks.values()), self._rerun)
         self._rewards = dict(zip(tasks, done.results, strict=True))
         return done.failures
 
-    def findings(self, world: str) -> LogResult:
-        dataset, models = self._worlds[world].dataset, self._study.models
-        rewards = {model: it for (name, model), it in self._rewards.items() if name == world}
-        compared = (*models, TRUTH_RESAMPLED) if rewards else ()
-        trust = [RankAgreement.of(it, rewards[it], rewards[TRUTH]) for it in compared]
+    def _score_task(self, world: str, judge: str, simulator: Simulator, seed: int) -> CachedTask:
+        driver, evaluation = self._driver, self._study.evaluation
+        specs = {
+            DDPG_PREFIX + model: self._trials[world, model][0].spec for model in self._study.models
+        }
+        trained = {
+            label: str(driver.folder(spec).checked_policy()) for label, spec in specs.items()
+        }
+        key = {
+            "judge": simulator.checksum,
+            "trials": [spec.id for spec in specs.values()],
+            "version": _REVISION,
+            **evaluation.identifying_values(),
+            "seed": seed,
+        }
+        cohort = evaluation.model_dump() | {"seed": seed}
+        work = partial(_score, driver.copy(simulator), trained, cohort)
+        return CachedTask(f"{world} {judge}", key, work, [simulator.model_name])
+
+    def result(self, world: str) -> LogResult:
+        dataset = self._worlds[world].dataset
+        models = self._study.models
+        rewards = {judge: found for (name, judge), found in self._rewards.items() if name == world}
+        judges = (*models, TRUTH_RESAMPLED) if rewards else ()
+        trust = [RankAgreement.of(judge, rewards[judge], rewards[TRUTH]) for judge in judges]
         fitted = [self._fitted((world, model)) for model in models]
         return LogResult(dataset.name, len(dataset.rows), fitted, rewards, trust)
 
     def _fitted(self, key: Key) -> ModelResult:
-        simulator, fitted = self._simulators[key], self._fits[key]
-        report, primary = simulator.fit_report, simulator.catalogue.behaviours.primary
+        simulator = self._simulators[key]
+        fitted = self._fits[key]
+        report = simulator.fit_report
+        primary = simulator.catalogue.behaviours.primary
         results = (self._driver.folder(trial.spec).result() for trial in self._trials[key])
         return ModelResult(
             model=key[1],
@@ -299,5 +249,5 @@ def _score(folder: Location, trained: Mapping[str, str], cohort: Mapping[str, An
     simulator = load_simulator(folder)
     return {
         name: evaluate(policy, simulator, "session", **cohort).metrics[REWARD]["mean"]
-        for name, policy in {**rule_based_policies(simulator.catalogue), **trained}.items()
+        for name, policy in {**baselines_to_rank(simulator.catalogue), **trained}.items()
     }
