@@ -139,10 +139,10 @@ def test_an_unbiased_row_is_scored_as_an_env_would_at_the_start(simulator, datas
     log, rows = replace(simulator.log, dataset=both), both.unbiased.rows
     models = simulator.catalogue, simulator.exposure, simulator.correction
     report = on_unbiased_rows(simulator.model, log, *models, 0)
-    assert (report["rows"], report["randomised"]) == (simulator.fit_report["rows"]["test"], False)
+    assert (report.rows, report.randomised) == (simulator.fit_report["rows"]["test"], False)
     state = select(simulator.start_states, rows.users)
     rates = simulator.responses(1, None).probabilities(state, rows.users, rows.items[:, None], 7)
-    assert list(report["simulated_rate"].values()) == pytest.approx(
+    assert [behaviour.simulated_rate for behaviour in report.behaviours.values()] == pytest.approx(
         rates.mean((0, 1)).tolist(), abs=1e-5
     )
 

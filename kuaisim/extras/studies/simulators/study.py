@@ -60,7 +60,6 @@ _DDPG = {
 _REVISION = "0.1.0"
 """Change it when a change to the baselines alters their scores. Stored scores are then redone."""
 _BENCH_SECONDS = 1
-_METRICS = ("auc", "user_auc", "log_loss", "calibration_error")
 
 Key = tuple[str, str]
 """A world's name, and a model's."""
@@ -219,15 +218,21 @@ class _Stages:
     def _fitted(self, key: Key) -> ModelResult:
         simulator = self._simulators[key]
         fitted = self._fits[key]
-        report = simulator.fit_report
+        assert simulator.report is not None
+        responses = simulator.report.responses
+        assert responses is not None
         primary = simulator.catalogue.behaviours.primary
+        accuracy = responses.test[primary].simulator
         results = (self._driver.folder(trial.spec).result() for trial in self._trials[key])
         return ModelResult(
             model=key[1],
             simulator=str(self._folder(fitted)),
-            validation_auc=report["validation"]["auc"][primary],
-            **{metric: report[metric][primary] for metric in _METRICS},
-            drift_correlation=report["drift"]["correlation"],
+            validation_auc=responses.validation.auc[primary],
+            auc=accuracy.auc,
+            user_auc=accuracy.user_auc,
+            log_loss=accuracy.log_loss,
+            calibration_error=accuracy.calibration_error,
+            drift_correlation=responses.drift.correlation,
             fit_seconds=fitted["seconds"],
             env_steps_per_s=fitted["env_steps_per_s"],
             ddpg=over_seeds([result.metrics for result in results if result]),
