@@ -4,6 +4,8 @@ use_directory_urls: false  # So that the built site also opens from a disk.
 exclude_docs: |
   *.py
   __pycache__/
+hooks: [docs/hooks.py]
+watch: [CHANGELOG.md]
 theme:
   name: material
   font: false  # The site loads nothing from the network.
@@ -24,7 +26,6 @@ nav:
       - tutorials/ab-test.md
   - How-to guides:
       - how-to/install.md
-      - how-to/upgrade.md
       - how-to/data-sets.md
       - how-to/own-data.md
       - how-to/log-shapes.md
@@ -64,3 +65,4 @@ nav:
       - explanation/kuairec.md
       - explanation/performance.md
       - explanation/other-simulators.md
+  - CHANGELOG.md

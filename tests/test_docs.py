@@ -16,10 +16,15 @@ import kuaisim
 from kuaisim.platform.config.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# (\S+\.(?:py|yaml))\n")
 TESTED_ELSEWHERE = ("python.md", "extend.md", "paper.md", "ab-test.md")
+PAGES_TO_RUN = [
+    page
+    for page in PAGES
+    if page.name not in TESTED_ELSEWHERE and re.search("^```(python|yaml)", page.read_text(), re.M)
+]
 
 
 def name(page):
@@ -29,25 +34,19 @@ def name(page):
 def blocks(page):
     """Yield each block's language and text. One that begins with a file's name is also saved."""
     for language, text in BLOCK.findall(page.read_text()):
-        if named := FILE_NAME.match(text):
+        named = FILE_NAME.match(text)
+        if named:
             Path(named[1]).write_text(text)
         yield language, text, named and named[1]
 
 
 @pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
-@pytest.mark.parametrize(
-    "page",
-    [
-        it
-        for it in PAGES
-        if it.name not in TESTED_ELSEWHERE and re.search("^```(python|yaml)", it.read_text(), re.M)
-    ],
-    ids=name,
-)
+@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=name)
 def test_the_python_runs_and_the_experiments_load(page, simulator, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
     simulator.save("sims/kuairand")
     shutil.copytree(ROOT / "experiments", "experiments")
     for language, text, file in blocks(page):
@@ -77,7 +76,7 @@ def test_the_first_tutorials_notebook_runs(empty_folder):
     notebook = nbformat.read(ROOT / "docs/tutorials/paper.ipynb", 4)
     nbclient.NotebookClient(notebook, timeout=3600).execute()
     printed = "".join(
-        it.get("text", "") for cell in notebook.cells for it in cell.get("outputs", [])
+        output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", [])
     )
     assert float(re.search(r"bandit +3 +(0\.\d+)", printed)[1]) > 0.9
     assert Path("curves.pdf").read_bytes().startswith(b"%PDF")
@@ -104,7 +103,7 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [
-                re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
 
 
@@ -116,8 +115,8 @@ def test_each_file_that_a_page_names_is_there(page):
 
 def test_each_page_that_the_code_names_is_there():
     folders = ("kuaisim", "cluster", "examples", "experiments", "benchmarks")
-    files = (it for folder in folders for it in (ROOT / folder).rglob("*") if it.is_file())
-    texts = (it.read_text() for it in files if it.suffix != ".pyc")
+    files = (path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file())
+    texts = (file.read_text() for file in files if file.suffix != ".pyc")
     named = {path for text in texts for path in re.findall(r"\bdocs/[\w/-]+\.md", text)}
     assert [path for path in named if not (ROOT / path).exists()] == []
 
