@@ -10,7 +10,9 @@ import pandas as pd
 
 def pack(path, files):
     """A zip or a gzipped tar of {name: text or bytes}."""
-    files = {name: it if isinstance(it, bytes) else it.encode() for name, it in files.items()}
+    files = {
+        name: text if isinstance(text, bytes) else text.encode() for name, text in files.items()
+    }
     if path.suffix == ".zip":
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, content in files.items():
@@ -37,7 +39,9 @@ def kuairand(log_folder, folder, release="27K"):
     parts = {"4_08_to_4_21": log[early], "4_22_to_5_08": log[~early]}
     names = {f"log_standard_{days}_{suffix}": part for days, part in parts.items()}
     if release == "27K":
-        names = {f"{name}_part{n + 1}": it[n::2] for name, it in names.items() for n in (0, 1)}
+        names = {
+            f"{name}_part{n + 1}": table[n::2] for name, table in names.items() for n in (0, 1)
+        }
     names |= {
         f"log_random_4_22_to_5_08_{suffix}": random,
         f"user_features_{suffix}": users,
@@ -45,7 +49,7 @@ def kuairand(log_folder, folder, release="27K"):
         f"video_features_statistic_{suffix}": videos,
     }
     root = f"KuaiRand-{release}"
-    files = {f"{root}/data/{name}.csv": it.to_csv(index=False) for name, it in names.items()}
+    files = {f"{root}/data/{name}.csv": table.to_csv(index=False) for name, table in names.items()}
     return pack(folder / f"{root}.tar.gz", files | {f"{root}/LICENSE": "CC BY-SA"})
 
 
@@ -64,7 +68,9 @@ def kuairec(log_folder, folder, timed=True):
         names = {"small_matrix": rows.drop(columns=["date", "timestamp"])}
     tags = videos[["video_id"]].assign(feat=[f"[{tag}, 30]" for tag in videos["tag"]])
     names |= {"item_categories": tags, "user_features": users}
-    files = {f"KuaiRec 2.0/data/{name}.csv": it.to_csv(index=False) for name, it in names.items()}
+    files = {
+        f"KuaiRec 2.0/data/{name}.csv": table.to_csv(index=False) for name, table in names.items()
+    }
     return pack(folder / "KuaiRec.zip", files | {"__MACOSX/KuaiRec 2.0/big_matrix.csv": "\0"})
 
 
@@ -74,10 +80,13 @@ def movielens(log_folder, folder):
     columns = (log["user_id"], log["video_id"], ratings, log["time_ms"] // 1000)
     lines = {
         "ratings": ["::".join(map(str, row)) for row in zip(*columns, strict=True)][::-1],
-        "users": [f"{it.user_id}::F::25::{it.onehot_feat1}::02460" for it in users.itertuples()],
+        "users": [
+            f"{user.user_id}::F::25::{user.onehot_feat1}::02460" for user in users.itertuples()
+        ],
         "movies": [
-            f'{it.video_id}::"Café: Two, The (1995)::Comedy|{it.tag}' for it in videos.itertuples()
+            f'{video.video_id}::"Café: Two, The (1995)::Comedy|{video.tag}'
+            for video in videos.itertuples()
         ],
     }
-    files = {f"ml-1m/{name}.dat": "\n".join(it).encode("latin-1") for name, it in lines.items()}
+    files = {f"ml-1m/{name}.dat": "\n".join(rows).encode("latin-1") for name, rows in lines.items()}
     return pack(folder / "ml-1m.zip", files)

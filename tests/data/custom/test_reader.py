@@ -115,12 +115,14 @@ def test_gzip_parquet_a_folder_and_a_dataframe_read_the_same(read, tmp_path):
     zoned = typed["timestamp"].dt.tz_localize("UTC").dt.tz_convert("America/New_York")
     assert_clean(read_log(typed.assign(timestamp=zoned)))
 
-    (parts := tmp_path / "parts/day=1").mkdir(parents=True)
+    parts = tmp_path / "parts/day=1"
+    parts.mkdir(parents=True)
     typed[:2].to_parquet(parts / "a.parquet")
     frame()[2:].iloc[:, ::-1].to_csv(parts.parent / "b.csv", index=False, sep=";")
     (parts / "._a.csv").write_text("\0")
     (parts.parent / "c.txt").write_text(LOG)
-    assert_clean(log := read_log(parts.parent))
+    log = read_log(parts.parent)
+    assert_clean(log)
     assert log.notes[:2] == (
         "These are in the folder, and are not read: c.txt.",
         "Only some files are under day=..., so that is not a column.",

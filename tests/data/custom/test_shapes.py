@@ -114,13 +114,14 @@ def test_the_join_matches_its_definition(drawn):
     clicks = [row[:3] for row in drawn if not row[3]]
     clicked = {
         max(
-            (it for it in shown if it[:2] == click[:2] and 0 <= click[2] - it[2] <= 3), default=None
+            (view for view in shown if view[:2] == click[:2] and 0 <= click[2] - view[2] <= 3),
+            default=None,
         )
         for click in clicks
     }
-    table = events(*((*it, "click") for it in clicks), *((*it, "view") for it in shown))
+    table = events(*((*row, "click") for row in clicks), *((*row, "view") for row in shown))
     log = read_log(table, described=CLICK | {"rows": "events", "window_minutes": 3})
-    assert outcomes(log) == [[*it[:2], it in clicked] for it in shown]
+    assert outcomes(log) == [[*view[:2], view in clicked] for view in shown]
 
 
 def test_events_without_an_order_are_read_as_impressions_with_a_note():
@@ -154,12 +155,12 @@ def slates(shown=([11, 12, 13], [12, 14]), clicked=([12], []), **others):
     [
         str,
         json.dumps,
-        lambda it: json.dumps([*map(str, it)]),
-        lambda it: str([*map(str, it)]),
-        lambda it: str(np.array(it)),
-        lambda it: str(np.array(it, float)),
-        lambda it: "{" + ",".join(map(str, it)) + "}",
-        *(lambda it, mark=mark: mark.join(map(str, it)) for mark in (" ", ",", ", ", "|", ";")),
+        lambda ids: json.dumps([*map(str, ids)]),
+        lambda ids: str([*map(str, ids)]),
+        lambda ids: str(np.array(ids)),
+        lambda ids: str(np.array(ids, float)),
+        lambda ids: "{" + ",".join(map(str, ids)) + "}",
+        *(lambda ids, mark=mark: mark.join(map(str, ids)) for mark in (" ", ",", ", ", "|", ";")),
     ],
 )
 def test_lists_are_read_however_they_are_written(tmp_path, written):

@@ -96,7 +96,8 @@ def test_recboles_files_are_read_as_they_are(tmp_path):
     header = ["user_id:token", "item_id:token", "timestamp:float", "click:float"]
     frame().to_csv(tmp_path / "d.inter", sep="\t", index=False, header=header)
     (tmp_path / "d.item").write_text("item_id:token\tclass:token_seq\na\tDrama War\nb\tWar\n")
-    assert_clean(log := read_log(tmp_path))
+    log = read_log(tmp_path)
+    assert_clean(log)
     assert log.item_features["class"].tolist() == [["Drama", "War"], ["War"]]
     # A description of release 0.1.0 had to name the types too.
     columns = dict(zip(("user_id", "item_id", "timestamp"), header, strict=False))
@@ -173,7 +174,8 @@ def test_rows_without_a_user_are_refused_or_dropped_and_counted(read, missing):
     text = LOG + f"{missing},a,2024-03-09 12:00:00,1\n" * 2
     with pytest.raises(InputError, match=r"row 5 below the header: user_id .*drop_missing_users"):
         read(text)
-    assert_clean(log := read(text, drop_missing_users=True))
+    log = read(text, drop_missing_users=True)
+    assert_clean(log)
     assert log.rows.dropped == {"no user": 2}
 
 
@@ -191,7 +193,8 @@ def test_file_order_is_the_order_of_a_log_without_times(read):
 
 @pytest.mark.parametrize("values", [[1, 1, 0, 0], [1, 1, 1, 1]])
 def test_a_column_that_never_varies_within_a_user_is_no_behaviour(read, values):
-    assert_clean(log := read(frame(is_member=values)))
+    log = read(frame(is_member=values))
+    assert_clean(log)
     assert any("is_member" in note and "not taken as a behaviour" in note for note in log.notes)
     assert read(frame(is_member=values), primary="is_member").behaviours.primary == "is_member"
 

@@ -20,7 +20,8 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, suffix, name):
 
 
 def test_a_link_leads_nowhere(tmp_path):
-    (outside := tmp_path / "outside").mkdir()
+    outside = tmp_path / "outside"
+    outside.mkdir()
     with tarfile.open(tmp_path / "a.tar", "w") as archive:
         link = tarfile.TarInfo("link")
         link.type, link.linkname = tarfile.SYMTYPE, str(outside)

@@ -63,7 +63,9 @@ def test_an_archive_gives_a_policy_that_beats_random(small, tmp_path, name):
     Policy.assemble("cf", trained, trained.state_dict(), origin).save(tmp_path / "policy")
     policy = kuaisim.load_policy(tmp_path / "policy")
     for task, metric in {"listwise": "request/avg_l_reward", "session": "session/depth"}.items():
-        runs = [kuaisim.evaluate(it, sim, task, users=256).per_user for it in (policy, "random")]
+        runs = [
+            kuaisim.evaluate(each, sim, task, users=256).per_user for each in (policy, "random")
+        ]
         assert lift(*runs)[metric]["low"] > 0
     history = pd.DataFrame({"Item ID": sim.item_ids[:3], primary.upper(): 1})
     for user in (sim.user_ids[7], "a stranger"):
@@ -75,7 +77,9 @@ def test_an_archive_gives_a_policy_that_beats_random(small, tmp_path, name):
         with pytest.raises(kuaisim.InputError, match=r"no timestamps, so .* no return model"):
             kuaisim.make("retention", sim)
     else:
-        runs = [kuaisim.evaluate(it, sim, "retention").per_user for it in ("click_only", "random")]
+        runs = [
+            kuaisim.evaluate(name, sim, "retention").per_user for name in ("click_only", "random")
+        ]
         assert lift(*runs)["retention/return_day"]["high"] < 0
 
 

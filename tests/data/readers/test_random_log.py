@@ -117,7 +117,9 @@ def test_a_random_log_is_read_as_the_log_is_and_every_row_is_accounted_for():
 def test_a_random_logs_ids_match_a_log_of_integers(kind):
     random = frame(RANDOM).astype({"user_id": kind, "item_id": kind})
     _, dataset = load(LOG.rpartition("guest")[0], random_log=random)
-    assert rows_of(dataset.unbiased) == [(int(user), int(item), it) for user, item, it in KEPT]
+    assert rows_of(dataset.unbiased) == [
+        (int(user), int(item), labels) for user, item, labels in KEPT
+    ]
 
 
 @pytest.mark.parametrize(("absent", "codes"), [(CONTEXT, {(0, 0)}), (["page"], {(0, 0), (0, 3)})])
@@ -184,7 +186,7 @@ def test_a_missing_random_log_or_column_is_named():
 def test_stated_rates_are_kept_and_yield_to_a_random_log():
     log, dataset = load(random_rates={"Like": "0.185"})
     assert (dataset.random_rates, dataset.randomised) == ({"like": 0.185}, False)
-    rates = [it for it in inspection(summarise(log, dataset)) if isinstance(it, Table)][1]
+    rates = [part for part in inspection(summarise(log, dataset)) if isinstance(part, Table)][1]
     assert rates.rows == [["click (primary)", "0.6000", "-"], ["like", "0.2000", "0.1850"]]
     _, dataset = load(random_rates={"like": 0.185}, random_log=frame(RANDOM))
     assert (dataset.random_rates, dataset.randomised) == ({"like": 0.185}, True)
@@ -196,7 +198,10 @@ def test_stated_rates_are_kept_and_yield_to_a_random_log():
 @pytest.mark.parametrize(
     ("rates", "message"),
     [
-        *(({"like": it}, "strictly between 0 and 1") for it in (0, 1, -0.1, True, None, "nan", [])),
+        *(
+            ({"like": rate}, "strictly between 0 and 1")
+            for rate in (0, 1, -0.1, True, None, "nan", [])
+        ),
         ({"like": 18.5}, "random_rates.like: .*not 18.5. For 18.5%, write 0.185"),
         ({"like": "18.5%"}, "write 0.185"),
         ({"like": "0.5 %"}, "write 0.005"),

@@ -29,7 +29,7 @@ def test_the_study_writes_one_page(shared_ray, cli, simulator_folder):
     code, out, error = cli("study", "estimators", "--simulator", simulator_folder, *small, "--json")
     assert code == 0, error
     found = json.loads(out)
-    assert [it["episodes"] for it in found["conditions"]] == [100, 200]
+    assert [condition["episodes"] for condition in found["conditions"]] == [100, 200]
     assert (
         f"{found['conditions'][0]['scores']['dr']['regret']:.4f}" in Path(found["page"]).read_text()
     )

@@ -69,14 +69,16 @@ def test_each_exposures_entries_follow_its_weights(exposure, weights):
 @given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 9), st.integers(0, 99))
 def test_as_many_entries_as_asked_for_are_drawn_and_they_nest(weights, tenths, seed):
     weights = torch.tensor(weights).double()
-    fewer, more = (draw_entries(weights, 10, (tenths + it) / 10, seed) for it in (0, 1))
+    fewer, more = (draw_entries(weights, 10, (tenths + extra) / 10, seed) for extra in (0, 1))
     assert (fewer.sum(), more.sum()) == (tenths * len(weights), (tenths + 1) * len(weights))
     assert not (fewer & ~more).any()
 
 
 def test_at_full_density_the_three_exposures_agree_exactly(labels, methods):
     for density, different in ((1.0, 1), (0.5, 3)):
-        found = {str(judged(labels, methods, it, density, dialogues=100)) for it in EXPOSURES}
+        found = {
+            str(judged(labels, methods, exposure, density, dialogues=100)) for exposure in EXPOSURES
+        }
         assert len(found) == different
 
 

@@ -1,4 +1,4 @@
-"""Both studies from the command line, on a real Ray and a real MLflow database."""
+"""The studies of KuaiRec and of simulators from the command line, on a real Ray and MLflow."""
 
 import json
 from pathlib import Path
@@ -42,7 +42,11 @@ def test_kuairec_resumes_takes_an_own_method_and_reports_a_broken_one(study, tmp
     assert (first["cells"], first["reused"], len(first["rows"])) == (12, 0, 2 * 2 * 3 * 2 * 3)
     assert {row["imputation"] for row in first["rows"]} == {None, "mf", "exposure_mf"}
     assert all(row["turns_low"] <= row["turns"] <= row["turns_high"] for row in first["rows"])
-    sparse = [it for it in first["rankings"] if (it["setting"], it["density"]) == ("multi", 0.2)]
+    sparse = [
+        ranking
+        for ranking in first["rankings"]
+        if (ranking["setting"], ranking["density"]) == ("multi", 0.2)
+    ]
     assert sparse[0]["turns_error"]["mean"] > 1 > abs(sparse[1]["turns_error"]["mean"])
 
     runs = {run.info.run_name: run.info.run_id for run in runs_of(database(), "kuairec")}
