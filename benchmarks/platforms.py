@@ -27,9 +27,9 @@ from kuaisim.core.statistics import is_significant
 from kuaisim.data.readers.registry import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
-from kuaisim.evaluation.evaluate import resolve
 from kuaisim.evaluation.verdict import SimulatedLift, judge
 from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
+from kuaisim.policies.resolve import resolve
 from kuaisim.simulator.fit import fit, true_simulator
 from kuaisim.simulator.models.known_truth import GroundTruthModel
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import gymnasium
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.user_modules import record_imports
+from kuaisim.core.plugins.reloading import record_imports
 
 if TYPE_CHECKING:
     from kuaisim.api import report, run, sweep
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kuaisim.evaluation.export import export
     from kuaisim.evaluation.off_policy.estimate import estimate
     from kuaisim.platform.collection import collect
-    from kuaisim.policies.trained import load_policy
+    from kuaisim.policies.saved import load_policy
     from kuaisim.simulator.fit_log import fit
     from kuaisim.simulator.simulator import load_simulator
 
@@ -51,7 +51,7 @@ _MODULES = {
     "evaluate": "kuaisim.evaluation.evaluate",
     "export": "kuaisim.evaluation.export",
     "fit": "kuaisim.simulator.fit_log",
-    "load_policy": "kuaisim.policies.trained",
+    "load_policy": "kuaisim.policies.saved",
     "load_simulator": "kuaisim.simulator.simulator",
     "make": "kuaisim.envs.registry",
     "register_rllib": "kuaisim.envs.adapters.rllib",

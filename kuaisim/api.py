@@ -1,6 +1,7 @@
 """`kuaisim.run`, `sweep` and `report`: the commands of those names, for scripts and notebooks."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from kuaisim.platform.execution.simulator_cache import copy_for_workers
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.sweeps.sweep import run_sweep
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader
+from kuaisim.policies.resolve import name_for
 from kuaisim.reporting import formats
 from kuaisim.reporting.grouping import read_report
 from kuaisim.reporting.options import Band, ReportOptions
@@ -53,7 +55,7 @@ class Results:
 
     def _summary(self) -> pd.DataFrame:
         means = self.leaderboard.filter(regex="(?<!_low)(?<!_high)$")
-        hidden = ["algorithm", *["offline"] * (not means["offline"].any())]
+        hidden = ["algorithm"] if means["offline"].any() else ["algorithm", "offline"]
         return means.drop(columns=[*hidden, *means.filter(like="/").columns[1:]])
 
 
@@ -138,10 +140,10 @@ def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> 
     _raise_failures(result, allowed=bool(result.best))
     _warn_of_notes(result)
     trials = pd.DataFrame(
-        {"label": it.label, "number": it.number, **it.values}
-        | {key: getattr(it, key) for key in ("state", "user_steps", "score", "error")}
-        | {"best": it == result.best.get(it.label)}
-        for it in result.trials
+        {"label": trial.label, "number": trial.number, **trial.values}
+        | {key: getattr(trial, key) for key in ("state", "user_steps", "score", "error")}
+        | {"best": trial == result.best.get(trial.label)}
+        for trial in result.trials
     )
     return SweepResults(_leaderboard(result), _runs(result), trials, result.experiment_file)
 
@@ -179,11 +181,11 @@ def report(
             minimum to the maximum, or `bootstrap` for a 95% bootstrap interval.
         metric: The metric that a figure shows. By default it is the task's primary metric.
         curves: The labels of the rows that a figure shows. By default it shows every row.
-        width: A figure's width in inches. It is 3.25 by default, or 6.75 with over three boards.
+        width: A figure's width in inches. It is 3.25 by default, or 6.75 with over three panels.
         ylim: The lower and the upper limit of a figure's vertical axis.
 
     Returns:
-        The table of `kuaisim report --format csv`, with a row for each label on each board. It has
+        The table of `kuaisim report --format csv`, with a row for each label on each leaderboard. It has
         each metric's mean over seeds, with `_low` and `_high` for its 95% interval. `real` says
         whether the difference from the baseline, or else from the leader, is significant. A
         baseline adds `baseline`, `vs_baseline`, `p_value` and `p_holm`. `attrs["aggregate"]` lists
@@ -216,8 +218,9 @@ def report(
 def _experiment(source: Source, keys: Mapping[str, Any]) -> Experiment:
     changes = dict(source) if isinstance(source, Mapping) else {}
     if keys.get("simulator") is not None or keys.get("data") is not None:  # One replaces the other.
-        changes = {key: it for key, it in changes.items() if key not in ("simulator", "data")}
+        changes = {key: value for key, value in changes.items() if key not in ("simulator", "data")}
     changes |= keys
+    changes = {key: _with_policy_names(value, key) for key, value in changes.items()}
     file = None if isinstance(source, Mapping) else source
     simulator = changes.get("simulator")
     if not isinstance(simulator, Simulator):
@@ -228,11 +231,21 @@ def _experiment(source: Source, keys: Mapping[str, Any]) -> Experiment:
     return experiment.model_copy(update={"simulator": str(folder)})
 
 
+def _with_policy_names(value: Any, key: str) -> Any:
+    """Replace each policy that is given as an object, at any depth below this dotted key."""
+    if re.fullmatch(r"algorithms\..+\.algorithm", key):
+        return name_for(value, key.removeprefix("algorithms.").removesuffix(".algorithm"))
+    if key.startswith("algorithms") and isinstance(value, Mapping):
+        return {name: _with_policy_names(part, f"{key}.{name}") for name, part in value.items()}
+    return value
+
+
 def _raise_failures(result: ExperimentResult, allowed: bool = False) -> None:
     """A sweep goes on past a trial that diverges, so there a failure is only a warning."""
     lines = [
-        f"{it.name} failed: {it.error}" + (f" See {it.traceback}" if it.traceback else "")
-        for it in result.failures
+        f"{failure.name} failed: {failure.error}"
+        + (f" See {failure.traceback}" if failure.traceback else "")
+        for failure in result.failures
     ]
     if lines and not allowed:
         raise TrialError("\n".join([*lines, "What finished is kept. The same call does the rest."]))
@@ -249,11 +262,11 @@ def _leaderboard(result: ExperimentResult) -> pd.DataFrame:
     primary = task_named(result.task).primary_metric
     return pd.DataFrame(
         {key: getattr(row, key) for key in ("label", "algorithm", "seeds")}
-        | row.env_cell
+        | row.env_point
         | {"gap_closed": row.gap_closed}
         | formats.flat_estimates(
             {primary: row.metrics[primary]}
-            | {f"vs_{name}": it[primary] for name, it in row.lift.items()}
+            | {f"vs_{name}": lift[primary] for name, lift in row.lift.items()}
             | row.metrics
         )
         | {"offline": row.offline}
@@ -263,8 +276,8 @@ def _leaderboard(result: ExperimentResult) -> pd.DataFrame:
 
 def _runs(result: ExperimentResult) -> pd.DataFrame:
     return pd.DataFrame(
-        {key: getattr(it, key) for key in ("label", "algorithm", "seed")}
-        | {name: estimate["mean"] for name, estimate in it.metrics.items()}
-        | {key: getattr(it, key) for key in ("policy", "trial", "run_id", "seconds")}
-        for it in result.runs
+        {key: getattr(run, key) for key in ("label", "algorithm", "seed")}
+        | {name: estimate["mean"] for name, estimate in run.metrics.items()}
+        | {key: getattr(run, key) for key in ("policy", "trial", "run_id", "seconds")}
+        for run in result.runs
     )

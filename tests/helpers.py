@@ -79,9 +79,7 @@ def altered(simulator, histories=None, **catalogue):
     """Copy a simulator, with these parts of its catalogue replaced."""
     catalogue = replace(simulator.catalogue, **catalogue)
     histories = simulator.histories if histories is None else histories
-    return Simulator.assemble(
-        "altered", catalogue, histories, simulator.model, simulator.returns, {}
-    )
+    return Simulator.assemble("altered", catalogue, histories, simulator.model, simulator.returns)
 
 
 def named(checksum):
@@ -96,7 +94,7 @@ def unreported(dataset, **config):
     catalogue = catalogue_of(dataset, split)
     model, _ = fit_responses(dataset, split, catalogue, FitConfig(**config))
     returns, _ = fit_returns(dataset, catalogue, seed=0)
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns, {})
+    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns)
 
 
 def as_frame(log):

@@ -30,7 +30,9 @@ def trainer_on(device, simulator, there, name, task, env, **settings):
 def unfitted(kind, simulator):
     """Return the same users under another response model, with its initial weights."""
     model = kind(simulator.catalogue, kind.settings_type(), "calibrated")
-    return Simulator.assemble(kind.name, simulator.catalogue, simulator.histories, model, None, None)
+    return Simulator.assemble(
+        kind.name, simulator.catalogue, simulator.histories, model, None, None
+    )
 
 
 def main(folder):

@@ -1,4 +1,4 @@
-"""The heuristic baselines that can be exported, in the form in which a policy is stored."""
+"""The policies that do not learn and can be exported, in the form in which a policy is stored."""
 
 from abc import ABC
 from typing import Annotated, ClassVar
@@ -11,7 +11,7 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.core.settings import Neutral
 from kuaisim.envs.paper import without_history
-from kuaisim.ranking.topk import first_unseen
+from kuaisim.ranking.topk import top_unseen
 
 
 class Fixed(Algorithm, ABC):
@@ -49,7 +49,7 @@ class FixedRanking(Fixed):
         if not self.settings.skips_history:
             observation = without_history(observation)
         return Decision(
-            first_unseen(self.values, observation, problem.slate_size, problem.candidates)
+            top_unseen(self.values, observation, problem.slate_size, problem.candidates)
         )
 
     def item_scores(self, observation: Tensor) -> Tensor:
@@ -64,6 +64,6 @@ class FixedWeights(Fixed):
 
 
 EXPORTED: dict[str, type[Fixed]] = {
-    **dict.fromkeys(("popular", "best_rate", "best_fixed"), FixedRanking),
+    **dict.fromkeys(("popular", "best_rate", "best_fixed", "score_table"), FixedRanking),
     **dict.fromkeys(("uniform", "click_only"), FixedWeights),
 }

@@ -15,6 +15,7 @@ from kuaisim.algorithms.settings import ReplaySettings
 from kuaisim.envs import rng
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import catalogue_ranker
+from kuaisim.ranking.topk import first_unseen
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
 from kuaisim.simulator.observation import HISTORY, ITEMS, USER
 
@@ -92,7 +93,7 @@ class ListCVAE(Algorithm):
                 item = self.ranker(queries, observation, 1, excluded=slate, candidates=allowed)
             else:
                 ranked = self._sample_allowed(queries, observation, allowed, exploration.generator)
-                item = allowed.choose(observation, ranked, 1, excluded=slate)
+                item = first_unseen(ranked, observation, 1, allowed, excluded=slate)
             slate = torch.cat([slate, item], 1)
         return Decision(slate)
 

@@ -15,6 +15,7 @@ from kuaisim.algorithms.common.layers import transformer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.topk import preference
 from kuaisim.simulator.observation import ITEMS
 
 _GROUP = 256
@@ -98,8 +99,8 @@ class PRM(Algorithm):
             seen = within(items, observation[:, ITEMS])
             return scores.masked_fill(seen, -torch.inf).topk(size).indices
         order = scores.argsort(descending=True, stable=True)
-        tiers = allowed.tiers(observation, items.gather(1, order))
-        return order.gather(1, tiers.argsort(stable=True)[:, :size])
+        grades = preference(items.gather(1, order), observation, allowed)
+        return order.gather(1, grades.argsort(stable=True)[:, :size])
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         state = self.encoder(batch.observation)

@@ -17,7 +17,7 @@ from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
 from kuaisim.core.plugins.choices import Choice
 from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.item_lists import within
-from kuaisim.ranking.topk import TopKRanker
+from kuaisim.ranking.topk import TopKRanker, preference
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 from kuaisim.simulator.observation import ITEMS
 
@@ -233,7 +233,7 @@ class _Shortlist:
         if candidates is None:
             penalties = within(items, observation[:, ITEMS])
         else:
-            penalties = candidates.tiers(observation, items)
+            penalties = preference(items, observation, candidates)
         self.logits = (
             owner.settings.sharpness * (predicted + owner.bonus(state, items))
             - _EXCLUDED * penalties

@@ -45,9 +45,9 @@ def collect(
     json: Json = False,
 ) -> None:
     """Write a policy's trajectories as Parquet, with exact propensities."""
-    from kuaisim.evaluation.evaluate import default_task
     from kuaisim.platform.collection import collect
     from kuaisim.platform.config.experiment import env_overrides
+    from kuaisim.policies.resolve import default_task
 
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(policy)
@@ -56,7 +56,9 @@ def collect(
         found = collect(
             policy, simulator, task, out, **options, **env_overrides(task, settings or [])
         )
-    drawn = f"epsilon {found.epsilon:g}" + f" and temperature {temperature}" * bool(temperature)
+    drawn = f"epsilon {found.epsilon:g}"
+    if temperature:
+        drawn += f" and temperature {temperature}"
     lines = [
         f"Played {found.episodes:,} episodes of the {task} task with {drawn}. Their mean total "
         f"reward is {found.mean_return:.3f}.",
@@ -106,7 +108,7 @@ def estimate(
         typer.Option(help="Use the rows from this day on, which the policy was not trained on."),
     ] = None,
     simulator: Annotated[
-        str | None, typer.Option(help="The simulator that a heuristic baseline is made from.")
+        str | None, typer.Option(help="The simulator that a baseline is made from.")
     ] = None,
     epsilon: Annotated[float, typer.Option(help="As in `collect`, for collected data.")] = 0,
     temperature: Temperature = None,
@@ -117,8 +119,9 @@ def estimate(
     from kuaisim.evaluation.off_policy.estimate import estimate
     from kuaisim.platform.config.experiment import as_mapping
 
-    options = as_mapping([it.removeprefix("env.") for it in settings or []])
-    if other := options.keys() - {"slate_size", "reward_weights", "history"}:
+    options = as_mapping([setting.removeprefix("env.") for setting in settings or []])
+    other = options.keys() - {"slate_size", "reward_weights", "history"}
+    if other:
         raise InputError(
             "an estimate takes only env.slate_size, env.reward_weights and env.history, "
             f"not {other.pop()}."
@@ -132,17 +135,17 @@ def estimate(
 
 def _printed(policy: str, log: str, found: "Estimates") -> Iterator[Table | str]:
     yield f"{policy} on {found.rows:,} rows of {log}"
-    named = {name + " (per episode)" * (name == "pdis"): name for name in found.estimates}
+    named = {"pdis (per episode)" if name == "pdis" else name: name for name in found.estimates}
     rows = [
         [label, *_numbers(found.estimates[name]), f"{found.effective_sample_sizes[name]:,.0f}"]
         for label, name in named.items()
     ]
     rows.append(["the logging policy", *_numbers(found.logged), ""])
     yield Table(["estimator", "reward per item", "95% interval", "effective sample size"], rows)
-    yield from (f"WARNING: {it}" for it in found.warnings)
+    yield from (f"WARNING: {warning}" for warning in found.warnings)
     yield from found.notes
     for reason in dict.fromkeys(found.refused.values()):
-        names = ", ".join(name for name, it in found.refused.items() if it == reason)
+        names = ", ".join(name for name, why in found.refused.items() if why == reason)
         yield f"Not used ({names}): {reason}."
 
 

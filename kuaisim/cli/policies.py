@@ -15,73 +15,12 @@ if TYPE_CHECKING:
     from kuaisim.evaluation.held_out import HeldOut
 
 
-def conditions_text(subject: str, task: str, conditions: Mapping[str, Any]) -> str:
-    env = ", ".join(f"{key}={it}" for key, it in conditions["env"].items() if it is not None)
-    return f"{subject} on {task}: {conditions['users']:,} users, seed {conditions['seed']}\n{env}"
-
-
-def comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Table | str]:
-    from kuaisim.envs.registry import task_named
-
-    yield f"A is {a}\nB is {b}"
-    yield conditions_text("B against A", task, result.conditions)
-    verdicts = dict.fromkeys(result.gains, "better") | dict.fromkeys(result.harms, "WORSE")
-    rows = []
-    for name, lift in result.lift.items():
-        means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
-        rows.append([name, *means, interval(lift, "+.4f"), verdicts.get(name, "")])
-    yield Table(["metric", "A", "B", "lift ± 95%", "simulated B is"], rows)
-
-    primary_metric = task_named(task).primary_metric
-    settings = [f"{variant.setting}={variant.value}" for variant in result.variants]
-    lifts = [interval(variant.lift[primary_metric], "+.4f") for variant in result.variants]
-    yield Table(["with", f"lift in {primary_metric}"], list(zip(settings, lifts, strict=True)))
-    changes = [
-        f"With {setting}, the lift changes sign in {', '.join(variant.sign_changes)}."
-        for setting, variant in zip(settings, result.variants, strict=True)
-        if variant.sign_changes
-    ]
-    yield from changes or ["No significant lift changes sign under these assumptions."]
-    yield from _held_out(result.held_out)
-    yield from result.notes
-    yield f"\nVerdict on B: {result.verdict}"
-    yield from (f"- {reason}" for reason in result.reasons)
-
-
-def _held_out(held_out: "HeldOut") -> Iterator[Table]:
-    names = {
-        "user_auc": "logged: per-user AUC",
-        "later_reward": "logged: reward per new item",
-        "avg_l_reward": "randomised: reward",
-    }
-    rows = [
-        [
-            names[it.metric],
-            f"{it.users:,}",
-            *(number(estimate["mean"]) for estimate in (it.a, it.b, it.simulator)),
-            interval(it.lift, "+.4f"),
-        ]
-        for it in (held_out.logged, held_out.randomised)
-        if it
-    ]
-    if found := held_out.off_policy:
-        means = (number(it["mean"] if it else None) for it in (found.a, found.b))
-        lift = (
-            "too little overlap"
-            if found.warnings or not found.lift
-            else interval(found.lift, "+.4f")
-        )
-        rows.append(["off-policy estimate: reward", f"{found.users:,}", *means, "", lift])
-    if rows:
-        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)
-
-
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
 PolicyName = Annotated[
     str,
     typer.Argument(
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
-        "of user_id, item_id and score; or a heuristic baseline: random, popular, best_rate, "
+        "of item_id, score and optionally user_id; or a baseline: random, popular, best_rate, "
         "best_fixed, logging_policy or myopic_oracle, and for retention, random, uniform or "
         "click_only; or a scenario's planner."
     ),
@@ -119,8 +58,9 @@ def evaluate(
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
     from kuaisim.core.paths import Location
-    from kuaisim.evaluation.evaluate import default_task, evaluate
+    from kuaisim.evaluation.evaluate import evaluate
     from kuaisim.platform.config.experiment import env_overrides
+    from kuaisim.policies.resolve import default_task
 
     for option, path in (("--out", out), ("--trajectories", trajectories)):
         if path is not None:
@@ -135,7 +75,7 @@ def evaluate(
     if out is not None:
         Location.of(out).write(result.per_user.to_parquet())
     rows = [[name, interval(estimate, ".4f")] for name, estimate in result.metrics.items()]
-    title = conditions_text(policy, task, result.conditions)
+    title = _conditions(policy, task, result.conditions)
     table = Table(["metric", "mean ± 95%"], rows)
     document = {"policy": policy, "task": task, **result.conditions, "metrics": result.metrics}
     show(document | {"notes": result.notes}, json, [title, table, *result.notes])
@@ -163,8 +103,8 @@ def compare(
 ) -> None:
     """Give a verdict on B against A, from the simulated lift and the log's held-out rows."""
     from kuaisim.evaluation.compare import compare
-    from kuaisim.evaluation.evaluate import default_task
     from kuaisim.platform.config.experiment import env_overrides
+    from kuaisim.policies.resolve import default_task
     from kuaisim.simulator.simulator import load_simulator
 
     with quiet_stdout():
@@ -177,12 +117,16 @@ def compare(
         result = compare(a, b, loaded, task, users=users, seed=seed, **env)
     document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}
     document |= document.pop("conditions")
-    show(document, json, comparison(result, a, b, task))
+    show(document, json, _comparison(result, a, b, task))
 
 
 def export(
     baseline: Annotated[
-        str, typer.Argument(help="popular, best_rate, best_fixed, uniform or click_only.")
+        str,
+        typer.Argument(
+            help="popular, best_rate, best_fixed, uniform, click_only, or a table of item_id and "
+            "score."
+        ),
     ],
     simulator: SimulatorOption,
     out: Annotated[str, typer.Option(help="The folder or URI for the policy.")],
@@ -190,15 +134,14 @@ def export(
     task: Task = None,
     json: Json = False,
 ) -> None:
-    """Save a heuristic baseline as a policy, to serve it like a trained one."""
+    """Save a baseline or a table of item scores as a policy that you can serve."""
     from kuaisim.core.paths import Location
-    from kuaisim.evaluation.evaluate import default_task
     from kuaisim.evaluation.export import export
     from kuaisim.platform.config.experiment import env_overrides
-    from kuaisim.policies.baselines import HEURISTIC_NAMES
+    from kuaisim.policies.resolve import default_task
 
     Location.of(out).check_persistent("Give --out an absolute path or a URI.")
-    task = task or default_task(*{baseline} & HEURISTIC_NAMES)
+    task = task or default_task(baseline)
     export(baseline, simulator, task, **env_overrides(task, settings or [])).save(out)
     show({"policy": out, "task": task}, json, [f"Saved {baseline} to {out}."])
 
@@ -216,14 +159,15 @@ def watch(
 ) -> None:
     """Write a page that shows what two policies do with the same users, request by request."""
     from kuaisim.core.paths import Location
-    from kuaisim.evaluation.evaluate import default_task
     from kuaisim.extras.watch.episodes import watch
     from kuaisim.platform.config.experiment import env_overrides
+    from kuaisim.policies.resolve import default_task
     from kuaisim.reporting.watch import render
 
     if not out.lower().endswith((".html", ".htm")):
         raise InputError(f"--out must name an .html file, not {out!r}.")
-    (target := Location.of(out)).check_persistent("Give --out an absolute path or a URI.")
+    target = Location.of(out)
+    target.check_persistent("Give --out an absolute path or a URI.")
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(a, b)
         env = env_overrides(task, settings or [])
@@ -233,3 +177,67 @@ def watch(
     show(
         {"out": out, **recorded}, json, [*recorded["notes"], f"Wrote {out}. Open it in a browser."]
     )
+
+
+def _conditions(subject: str, task: str, conditions: Mapping[str, Any]) -> str:
+    env = ", ".join(
+        f"{key}={value}" for key, value in conditions["env"].items() if value is not None
+    )
+    return f"{subject} on {task}: {conditions['users']:,} users, seed {conditions['seed']}\n{env}"
+
+
+def _comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Table | str]:
+    from kuaisim.envs.registry import task_named
+
+    yield f"A is {a}\nB is {b}"
+    yield _conditions("B against A", task, result.conditions)
+    verdicts = dict.fromkeys(result.gains, "better") | dict.fromkeys(result.harms, "WORSE")
+    rows = []
+    for name, lift in result.lift.items():
+        means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
+        rows.append([name, *means, interval(lift, "+.4f"), verdicts.get(name, "")])
+    yield Table(["metric", "A", "B", "lift ± 95%", "simulated B is"], rows)
+
+    primary_metric = task_named(task).primary_metric
+    settings = [f"{variant.setting}={variant.value}" for variant in result.variants]
+    lifts = [interval(variant.lift[primary_metric], "+.4f") for variant in result.variants]
+    yield Table(["with", f"lift in {primary_metric}"], list(zip(settings, lifts, strict=True)))
+    changes = [
+        f"With {setting}, the lift changes sign in {', '.join(variant.sign_changes)}."
+        for setting, variant in zip(settings, result.variants, strict=True)
+        if variant.sign_changes
+    ]
+    yield from changes or ["No significant lift changes sign under these assumptions."]
+    yield from _held_out(result.held_out)
+    yield from result.notes
+    yield f"\nVerdict on B: {result.verdict}"
+    yield from (f"- {reason}" for reason in result.reasons)
+
+
+def _held_out(held_out: "HeldOut") -> Iterator[Table]:
+    names = {
+        "user_auc": "logged: per-user AUC",
+        "later_reward": "logged: reward per new item",
+        "avg_l_reward": "randomised: reward",
+    }
+    rows = [
+        [
+            names[check.metric],
+            f"{check.users:,}",
+            *(number(estimate["mean"]) for estimate in (check.a, check.b, check.simulator)),
+            interval(check.lift, "+.4f"),
+        ]
+        for check in (held_out.logged, held_out.randomised)
+        if check
+    ]
+    found = held_out.off_policy
+    if found:
+        means = (number(estimate["mean"] if estimate else None) for estimate in (found.a, found.b))
+        lift = (
+            "too little overlap"
+            if found.warnings or not found.lift
+            else interval(found.lift, "+.4f")
+        )
+        rows.append(["off-policy estimate: reward", f"{found.users:,}", *means, "", lift])
+    if rows:
+        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)

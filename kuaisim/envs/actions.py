@@ -12,11 +12,16 @@ from torch import Tensor
 from kuaisim.core.devices import Subset, can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.index import catalogue_ranker
+from kuaisim.ranking.index import ItemIndex, catalogue_ranker
 from kuaisim.ranking.pools import POOL_SIZE, Pools
+from kuaisim.ranking.topk import only_candidates
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 from kuaisim.simulator.observation import REQUEST
 from kuaisim.simulator.response import Noise, State
+
+
+class NotANumberError(InputError, FloatingPointError):
+    """An action holds NaN. A sweep takes a `FloatingPointError` to mean that training diverged."""
 
 
 class Actions(ABC):
@@ -60,8 +65,8 @@ class Actions(ABC):
         return action.float()
 
     @abstractmethod
-    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        """Return the (B, K) slates of checked actions."""
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise | None) -> Tensor:
+        """Return the (B, K) slates of checked actions. Only fusion weights need `noise`."""
 
 
 class SlateActions(Actions):
@@ -88,10 +93,10 @@ class SlateActions(Actions):
         _check_range(slates, 0, self._last, hint)
         return slates
 
-    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise | None) -> Tensor:
         if self.candidates is None:
             return action
-        allowed = self.candidates.fill(observation, action, self._popularity)
+        allowed = only_candidates(action, observation, self.candidates, self._popularity)
         self.replaced = (allowed != action).sum(1)
         return allowed
 
@@ -103,17 +108,14 @@ class HyperActions(Actions):
 
     def __init__(self, catalogue: Catalogue, slate_size: int, indexed: bool = False) -> None:
         super().__init__(catalogue, slate_size)
-        self._indexed = indexed
-        self.rank_by(catalogue)
+        self._catalogue = catalogue
+        self._ranker = catalogue_ranker(catalogue, indexed)
         self.space = spaces.Box(-1, 1, (VECTOR_WIDTH,), np.float32)
 
-    def rank_by(self, catalogue: Catalogue) -> None:
-        self._catalogue, self._ranker = catalogue, catalogue_ranker(catalogue, self._indexed)
-
-    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
-        if self._indexed and self.candidates is not None:  # The env has been restricted since.
-            self._indexed = False
-            self.rank_by(self._catalogue)
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise | None) -> Tensor:
+        if self.candidates is not None and isinstance(self._ranker, ItemIndex):
+            # The env has been restricted since it was made, and an index takes no candidates.
+            self._ranker = catalogue_ranker(self._catalogue, indexed=False)
         return self._ranker.forward(action, observation, self.slate_size, None, self.candidates)
 
 
@@ -136,11 +138,13 @@ class FusionActions(Actions):
         """If set, it maps (B, P) items to (B, F, P) scores, which replace the ranker's."""
         self.space = spaces.Box(-1, 1, (len(catalogue.behaviours),), np.float32)
 
-    def slates(self, action: Tensor, observation: Tensor, noise: Noise) -> Tensor:
+    def slates(self, action: Tensor, observation: Tensor, noise: Noise | None) -> Tensor:
+        assert noise is not None
         starting = observation[:, REQUEST] == 0
         if self.absent is not None and (starting | self.absent).all():
             starting |= self.absent  # Nobody needs their old pool.
-        if not (rows := Subset(starting)).is_empty:
+        rows = Subset(starting)
+        if not rows.is_empty:
             if rows.is_all:  # Free the old pools first, since they are most of an env's memory.
                 self.state = {}
             uniform = rows.of(noise(1 + self._pools.size))
@@ -164,7 +168,7 @@ def _check_range(action: Tensor, low: int, high: int, hint: str) -> None:
     if not low <= smallest.item() <= largest.item() <= high:  # NaN fails every comparison.
         row, column = (~((action >= low) & (action <= high))).nonzero()[0].tolist()
         value = action[row, column].item()
-        raise InputError(
+        raise (NotANumberError if value != value else InputError)(
             f"the action of user {row} holds {'NaN' if value != value else value}, "
             f"outside [{low}, {high}]. {hint}"
         )

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from kuaisim.core.devices import Subset, on, synchronising
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.envs import paper
-from kuaisim.envs.actions import ACTIONS, FusionActions, SlateActions
+from kuaisim.envs.actions import ACTIONS, Actions, FusionActions, SlateActions
 from kuaisim.envs.compiled_step import CompiledStep
 from kuaisim.envs.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.notes import fit_notes, repeat_rule_notes, reward_scale_notes, unused_effect_notes
@@ -20,7 +20,7 @@ from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import CohortSize, TaskSettings
 from kuaisim.envs.step import Outcome, Step
-from kuaisim.envs.users import Cohort
+from kuaisim.envs.users import Cohort, user_pool, with_candidates
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import Catalogue
@@ -71,23 +71,28 @@ class TaskEnv(ABC):
         simulator: Simulator,
         settings: TaskSettings,
         *,
-        users: int,
+        users: int | Tensor,
         seed: int,
         action: str,
         autoreset: bool,
         evaluating: bool = False,
     ) -> None:
+        """`users` is how many users to draw, or else the (B,) indices of the users to play."""
         if action not in self.action_kinds:
             raise unknown("action", action, self.action_kinds)
-        size = CohortSize.parse({"users": users, "seed": seed})
-        self.simulator, self.settings = simulator, settings
-        """These are the env's `Simulator`, and its settings with their defaults filled in."""
-        self.device = simulator.similarity.device
-        self.users, self.autoreset = size.users, autoreset
-        """These are B, and whether a user who finishes is replaced."""
-        self.actions = ACTIONS[action](
-            simulator.catalogue, settings.slate_size, settings.is_indexed(simulator.n_items)
+        size = CohortSize.parse(
+            {"users": len(users) if isinstance(users, Tensor) else users, "seed": seed}
         )
+        self.simulator = simulator
+        """The env's `Simulator`."""
+        self.settings = settings
+        """The env's settings, with their defaults filled in."""
+        self.device = simulator.similarity.device
+        self.users = size.users
+        """B, the number of users in the batch."""
+        self.autoreset = autoreset
+        """Whether a user who finishes is replaced."""
+        self.actions = self._new_actions(action)
         catalogue, given = simulator.catalogue, settings.reward_weights
         self.reward_weights = self.weights(catalogue, given)
         """(F,) each behaviour's weight in an item's reward."""
@@ -99,12 +104,10 @@ class TaskEnv(ABC):
         )
         self.replaced_items = 0
         """How many items of slate actions have been replaced for not being candidates."""
-        counts = self._candidate_counts()
-        listed = None if counts is None else counts > 0
-        self.cohort = Cohort(simulator, settings, self.users, evaluating, listed)
+        is_given = isinstance(users, Tensor)
+        pool = users if isinstance(users, Tensor) else self._pool(evaluating)
+        self.cohort = Cohort(simulator, settings, self.users, pool, in_order=is_given)
         self.draws_amounts = not autoreset
-        if isinstance(self.actions, FusionActions) and settings.preset == "paper":
-            self.actions.true_scores = self._true_scores
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
         self._task_state: State = {}
@@ -169,6 +172,39 @@ class TaskEnv(ABC):
         the new candidates at the first request of a session.
         """
         self.actions.candidates = candidates.to(self.device)
+
+    def fusion_slates(self, weights: object) -> Tensor:
+        """Return the (B, K) slates that (B, F) fusion weights choose, in an env that takes slates.
+
+        Call it once before each step, because a user keeps one pool for a whole session.
+        """
+        self._fusion.candidates = self.candidates
+        return self._slates(self._fusion, self._fusion.checked(weights, self.users, self.device))
+
+    @cached_property
+    def _fusion(self) -> Actions:
+        return self._new_actions("fusion")
+
+    def _new_actions(self, kind: str) -> Actions:
+        catalogue, settings = self.simulator.catalogue, self.settings
+        is_indexed = settings.is_indexed(catalogue.n_items)
+        actions = ACTIONS[kind](catalogue, settings.slate_size, is_indexed)
+        if isinstance(actions, FusionActions) and settings.preset == "paper":
+            actions.true_scores = self._true_scores
+        return actions
+
+    def _slates(self, actions: Actions, action: Tensor) -> Tensor:
+        assert self._active is not None
+        actions.absent = None if self.autoreset else ~self._active
+        visible = self.for_ranking(self.cohort.observation)
+        return actions.slates(action, visible, partial(self.cohort.noise, Purpose.POOL))
+
+    def _pool(self, evaluating: bool) -> Tensor:
+        """Return the users that episodes are drawn from."""
+        n_users = self.simulator.catalogue.n_users
+        pool = user_pool(n_users, self.settings.held_out_users, evaluating)
+        counts = self._candidate_counts()
+        return pool if counts is None else with_candidates(pool, counts.cpu() > 0, evaluating)
 
     def _candidate_counts(self) -> Tensor | None:
         if self.candidates is None:
@@ -247,10 +283,7 @@ class TaskEnv(ABC):
         assert self._active is not None
         cohort, present, before = self.cohort, self._active, self.cohort.observation
         scenarios = self.scenarios
-        self.actions.absent = None if self.autoreset else ~present
-        slates = self.actions.slates(
-            action, self.for_ranking(before), partial(cohort.noise, Purpose.POOL)
-        )
+        slates = self._slates(self.actions, action)
         if isinstance(self.actions, SlateActions) and self.actions.replaced is not None:
             self.replaced_items += int(self.actions.replaced[present].sum())
         shifts = scenarios.logit_shifts(scenarios.states, before[:, USER], slates)
@@ -277,9 +310,11 @@ class TaskEnv(ABC):
         done = outcome.terminated | truncated
         if not self.autoreset:
             self._active = present & ~done
-        elif not (rows := Subset(done)).is_empty:
-            cohort.replace(rows)
-            self._begin_episodes_in(rows)
+        else:
+            finished = Subset(done)
+            if not finished.is_empty:
+                cohort.replace(finished)
+                self._begin_episodes_in(finished)
         return Step(
             observation=cohort.observation,
             reward=outcome.reward,
@@ -294,11 +329,6 @@ class TaskEnv(ABC):
             return_day=outcome.return_day,
             amounts=amounts,
         )
-
-    @property
-    def headline(self) -> str:
-        """An earlier name for `primary_metric`."""
-        return self.primary_metric
 
     @property
     def active(self) -> Tensor:
@@ -339,7 +369,7 @@ class TaskEnv(ABC):
         self._active, self._task_state = state["_active"], state["_task_state"]
         self.cohort.restore(state["cohort"])
         self.actions.state = state["actions"]
-        self.scenarios.states = state.get("scenarios", {})  # Release 0.1.0 had none.
+        self.scenarios.states = state["scenarios"]
 
     def _true_scores(self, items: Tensor) -> Tensor:
         behaviours = len(self.simulator.behaviours)
@@ -353,8 +383,12 @@ class TaskEnv(ABC):
 
     def _scenario_effects(self) -> list[str]:
         """List those of the scenarios' `leave_shift` and `satisfaction` that this env heeds."""
-        heeds_noise = self.leave_rule is not None and self.leave_rule.uses_noise
-        return ["leave_shift"] * heeds_noise + ["satisfaction"] * ("returns" in self._rules)
+        effects = []
+        if self.leave_rule is not None and self.leave_rule.uses_noise:
+            effects.append("leave_shift")
+        if "returns" in self._rules:
+            effects.append("satisfaction")
+        return effects
 
     def _leaves(self, l_reward: Tensor, feedback: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return the leave rule's new state, and who leaves under it or because of a scenario."""

@@ -68,13 +68,14 @@ class Trajectories:
             step = env.step(act(observation))
             ended = step.session_end | step.truncated
             feedback, l_rewards = step.feedback.bool(), step.immediate_reward
-            amounts = (step.amounts,) * bool(step.amounts.numel())
+            amounts = [step.amounts] if step.amounts.numel() else []
             ends = step.return_day, step.reward, step.terminated, step.truncated
             requests.append((shown, step.slate, feedback, l_rewards, ended, *ends, *amounts))
-            measured.append({name: it * shown for name, it in env.scenarios.metrics.items()})
+            metrics = env.scenarios.metrics
+            measured.append({name: values * shown for name, values in metrics.items()})
             observation, shown = step.observation, step.active
         columns = (torch.stack(column) for column in zip(*requests, strict=True))
-        metrics = {name: torch.stack([it[name] for it in measured]) for name in measured[0]}
+        metrics = {name: torch.stack([each[name] for each in measured]) for name in measured[0]}
         return cls(env.simulator.catalogue, metrics, users, *columns)
 
     def to_frame(self, **more: Tensor) -> pd.DataFrame:
@@ -102,8 +103,11 @@ class Trajectories:
             "l_reward": self.l_rewards[at],
             "session_end": self.session_ends[at],
             "return_day": self.return_days[at],
-            **{f"scenario/{name}": it[at] for name, it in self.scenario_metrics.items()},
-            **{name: it[*at, positions] if it.dim() > 2 else it[at] for name, it in more.items()},
+            **{f"scenario/{name}": values[at] for name, values in self.scenario_metrics.items()},
+            **{
+                name: values[*at, positions] if values.dim() > 2 else values[at]
+                for name, values in more.items()
+            },
         }
         outcomes = {"behaviour": zip(catalogue.behaviours.names, feedback, strict=True)}
         if self.amounts is not None:
@@ -111,4 +115,6 @@ class Trajectories:
         for kind, named in outcomes.items():
             for name, values in named:
                 columns[f"{kind}/{name}" if name in columns or name in results else name] = values
-        return pd.DataFrame({name: np.asarray(it) for name, it in (columns | results).items()})
+        return pd.DataFrame(
+            {name: np.asarray(values) for name, values in (columns | results).items()}
+        )

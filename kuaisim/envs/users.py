@@ -19,14 +19,15 @@ from kuaisim.ranking.item_lists import repeated
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, USER, append, first_observations
 from kuaisim.simulator.response import KAPPA, Preset, select, shifted_noise
 from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.slate_effects import KINDS, MIN_ROWS
+from kuaisim.simulator.slate_effects import MIN_ROWS
 
 
 def position_shifts(
     simulator: Simulator, size: int, context: Mapping[str, object] | None
 ) -> Tensor:
     """Return what each slot adds to the logits, as (K, F). Later slots take the last position's."""
-    if not (fitted := simulator.fit_report.get("positions")):
+    fitted = simulator.position_model
+    if fitted is None:
         raise InputError(
             "positions: this simulator's log has no positions. Name `columns.position` in its "
             "description, or for slates say `ordered_lists: true`, and fit again."
@@ -35,7 +36,7 @@ def position_shifts(
         raise InputError(
             "context: with positions=fitted, each slot has its own position. Remove it."
         )
-    shifts = torch.tensor([fitted["shifts"][name] for name in simulator.behaviours]).T
+    shifts = torch.tensor([fitted.shifts[name] for name in simulator.behaviours]).T
     return shifts[torch.arange(size).clamp_max(len(shifts) - 1)].to(simulator.similarity.device)
 
 
@@ -43,16 +44,18 @@ class FittedRepeats:
     """Shifts the logits of an item in the visible history, by how its last showing went."""
 
     def __init__(self, simulator: Simulator) -> None:
-        if not (fitted := simulator.fit_report.get("repeats")):
+        fitted = simulator.repeat_model
+        if fitted is None:
             raise InputError(
                 f"repeats: this simulator has no fitted response to a repeated item, which needs "
                 f"{MIN_ROWS} logged repeats. Choose ignored or allowed."
             )
-        shifts: list[dict[str, float] | None] = [{}, *(fitted[kind]["shifts"] for kind in KINDS)]
+        # These are for a new item, and for a repeat after no response and after one.
+        shifts = [{}, fitted.after_no_response.shifts, fitted.after_response.shifts]
         device = simulator.similarity.device
-        table = [[(it or {}).get(name, 0.0) for name in simulator.behaviours] for it in shifts]
+        table = [[(kind or {}).get(name, 0.0) for name in simulator.behaviours] for kind in shifts]
         self._shifts = torch.tensor(table, device=device)
-        self._is_fitted = torch.tensor([it is not None for it in shifts], device=device)
+        self._is_fitted = torch.tensor([kind is not None for kind in shifts], device=device)
         self._primary = simulator.catalogue.behaviours.primary_index
 
     def __call__(self, observation: Tensor, slates: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,14 +107,12 @@ class Cohort:
         simulator: Simulator,
         settings: CohortSettings,
         size: int,
-        evaluating: bool,
-        listed: Tensor | None = None,
+        pool: Tensor,
+        in_order: bool,
     ) -> None:
-        """If the (U,) booleans `listed` are given, only the users that they mark are drawn."""
+        """Episodes draw from the users in `pool`. With `in_order`, row b always has `pool[b]`."""
         self._simulator, self._settings, self._size = simulator, settings, size
-        self.pool = user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating)
-        if listed is not None:
-            self.pool = _listed_users(self.pool, listed.cpu(), evaluating)
+        self.pool, self._in_order = pool, in_order
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
         self.responses = simulator.responses(settings.selection_correction, settings.context)
@@ -132,10 +133,13 @@ class Cohort:
 
     def begin(self, seed: int, episode: int = 0) -> None:
         """Start every row on its episode with this number."""
-        self._order = self.pool[_shuffled(len(self.pool), seed)].to(self._first_observations.device)
+        shuffled, device = _shuffled(len(self.pool), seed), self._first_observations.device
+        self._order = self.pool[shuffled].to(device)
         # A tensor, so that another seed needs no other compiled graph.
         self._seed_key = torch.tensor(derive_seed(seed, "noise"))
-        self.episodes = episode * self._size + torch.arange(self._size)
+        # To keep the pool's order, each row takes the episode that the shuffle gave its user.
+        first = shuffled.argsort().to(device) if self._in_order else torch.arange(self._size)
+        self.episodes = episode * self._size + first
         users = self._users(self.episodes)
         self.observation = self._first_observations[users]
         self.state = select(self._simulator.start_states, users)
@@ -221,7 +225,8 @@ class Cohort:
             noticed &= responds
         users = self.observation[:, USER]
         feedback = self.responses.draw(self.state, users, slates, noise[..., 1:], noticed)
-        if self.draws_amounts and (model := simulator.amount_model) is not None:
+        model = simulator.amount_model
+        if self.draws_amounts and model is not None:
             shape = (*slates.shape, len(simulator.amounts))
             uniform = self.noise(Purpose.AMOUNTS, shape[1] * shape[2]).view(shape)
             drawn = model.draw(users.long(), slates, feedback[0], uniform, self.context[None])
@@ -248,7 +253,8 @@ def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
     """Return the users to draw from. The split ignores the seed, and held-out sets are nested."""
     if not held_out_share:
         return torch.arange(n_users, device="cpu")
-    if not 2 <= (count := round(held_out_share * n_users)) < n_users:
+    count = round(held_out_share * n_users)
+    if not 2 <= count < n_users:
         raise InputError(
             f"held_out_users={held_out_share} holds out {count} of the simulator's {n_users:,} "
             "users. Give a share that holds out at least 2, and leaves some for training."
@@ -257,7 +263,8 @@ def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
     return order[:count] if evaluating else order[count:]
 
 
-def _listed_users(pool: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
+def with_candidates(pool: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
+    """Keep the users of the pool whom the (U,) booleans `listed` mark as having candidates."""
     if not listed[pool].any():
         raise InputError(
             f"held_out_users leaves none of the {int(listed.sum()):,} users who have candidates "

@@ -17,11 +17,10 @@ from kuaisim.core.settings import Settings
 from kuaisim.core.statistics import is_significant, point_estimate, widened
 from kuaisim.envs.metrics import Metrics, lift
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.evaluate import Evaluation, PolicyLike, evaluate
+from kuaisim.evaluation.evaluate import Evaluation, evaluate, paired
 from kuaisim.evaluation.held_out import HeldOut, score_held_out
-from kuaisim.evaluation.pair import pair
 from kuaisim.evaluation.verdict import SimulatedLift, Verdict, changes_sign, judge
-from kuaisim.policies.ranker_function import FunctionRanker
+from kuaisim.policies.resolve import PolicyLike
 from kuaisim.simulator.fit import refit
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
@@ -122,17 +121,17 @@ def compare(
         print(result.verdict, result.reasons)
         ```
     """
-    env_type, refits = task_named(task), _Options.parse({"refits": refits}).refits
+    env_type = task_named(task)
+    refits = _Options.parse({"refits": refits}).refits
     loaded = as_simulator(simulator).to(CPU)
-    policies, conditions, given = pair(
-        a, b, loaded, task, settings | {"users": users, "seed": seed}
-    )
-    cohort, env = {key: conditions[key] for key in ("users", "seed")}, conditions["env"]
-    cohort["metrics"] = conditions.get("added_metrics", [])
+    policies, conditions = paired(a, b, loaded, task, settings | {"users": users, "seed": seed})
+    env = conditions["env"]
+    arguments = env | {key: conditions[key] for key in ("users", "seed")}
+    arguments["metrics"] = conditions.get("added_metrics", [])
 
     def evaluate_both(on: Simulator, change: Mapping[str, Any]) -> list[Evaluation]:
         with catch_warnings(action="ignore", category=ResultWarning):  # They are given once, below.
-            return [evaluate(it, on, task, **{**cohort, **given, **change}) for it in policies]
+            return [evaluate(policy, on, task, **{**arguments, **change}) for policy in policies]
 
     def lifts_on(on: Simulator, change: Mapping[str, Any]) -> Metrics:
         return _lifts(evaluate_both(on, change), by_user=loaded.log is not None)
@@ -140,38 +139,30 @@ def compare(
     first, second = evaluate_both(loaded, {})
     others = _refits(loaded, refits) if loaded.log else []
     main = _lifts([first, second], by_user=loaded.log is not None)
-    fits = [main, *(lifts_on(it, {}) for it in others)]
-    lifts, variants, uncorrected = _across_fits(main, fits), [], None
+    fits = [main, *(lifts_on(other, {}) for other in others)]
+    lifts = _across_fits(main, fits)
+
+    metric, variants, uncorrected = env_type.primary_metric, [], None
     for setting, value in _variations(env, loaded):
-        varied = lifts_on(loaded, change := {setting: value})
+        change = {setting: value}
+        varied = lifts_on(loaded, change)
         if change == _NO_CORRECTION:  # The verdict depends on it, so it gets refits of its own.
-            varied = _across_fits(varied, [varied, *(lifts_on(it, change) for it in others)])
-            uncorrected = varied[env_type.primary_metric]
+            varied = _across_fits(varied, [varied, *(lifts_on(other, change) for other in others)])
+            uncorrected = varied[metric]
         else:
             varied = _across_fits(varied, fits)
         changed = [name for name in lifts if changes_sign(lifts[name], varied[name])]
         variants.append(Variant(setting, value, varied, changed))
 
-    metric = env_type.primary_metric
-    held_out = score_held_out(policies, loaded, task, given | {"seed": cohort["seed"]})
-    # These are read only now, since a ranker may first fail on the held-out rows.
-    rankers = (it for it in policies if isinstance(it, FunctionRanker))
-    failures = [note for it in rankers for note in it.failure_notes()]
+    held_out = score_held_out(policies, loaded, task, env | {"seed": conditions["seed"]})
     simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
     verdict, reasons = judge(simulated, held_out, loaded, test_rows_unseen)
-    reasons += [
-        f"With {it.setting}={it.value}, the simulated lift changes sign."
-        for it in variants
-        if metric in it.sign_changes and {it.setting: it.value} != _NO_CORRECTION
-    ]
-    if env["scenario"]:
-        reasons.append(
-            f"The simulated lift assumes the scenarios {', '.join(env['scenario'])}. The log's "
-            "held-out rows do not test them."
-        )
+    reasons += _caveats(variants, metric, env)
     if loaded.log and not refits:
         reasons.append("With no refits, the simulated lift's interval ignores the fit's own error.")
 
+    # The failures are read only now, since a ranker may first fail on the held-out rows.
+    failures = [note for policy in policies for note in policy.failures()]
     notes = list(dict.fromkeys(first.notes + second.notes + failures))
     for note in notes:
         warn(note, ResultWarning, stacklevel=3)  # This skips the decorator.
@@ -195,6 +186,18 @@ def compare(
         verdict=verdict,
         reasons=reasons,
     )
+
+
+def _caveats(variants: list[Variant], metric: str, env: Mapping[str, Any]) -> Iterator[str]:
+    """Name the assumptions on which the simulated lift rests."""
+    for variant in variants:
+        if metric in variant.sign_changes and {variant.setting: variant.value} != _NO_CORRECTION:
+            yield f"With {variant.setting}={variant.value}, the simulated lift changes sign."
+    if env["scenario"]:
+        yield (
+            f"The simulated lift assumes the scenarios {', '.join(env['scenario'])}. The log's "
+            "held-out rows do not test them."
+        )
 
 
 def _refits(simulator: Simulator, count: int) -> list[Simulator]:
@@ -221,13 +224,14 @@ def _lifts(evaluations: list[Evaluation], by_user: bool) -> Metrics:
 
     a, b = evaluations
     means = {
-        name: point_estimate(b.metrics[name]["mean"] - it["mean"]) for name, it in a.metrics.items()
+        name: point_estimate(b.metrics[name]["mean"] - a.metrics[name]["mean"])
+        for name in a.metrics
     }
     return means | lift(observations(b.per_user), observations(a.per_user))
 
 
 def _across_fits(lifts: Metrics, fits: list[Metrics]) -> Metrics:
-    return {name: widened(it, [fit[name]["mean"] for fit in fits]) for name, it in lifts.items()}
+    return {name: widened(lifts[name], [fit[name]["mean"] for fit in fits]) for name in lifts}
 
 
 def _variations(env: Mapping[str, Any], simulator: Simulator) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Turning a heuristic baseline into a policy that can be saved and served."""
+"""Turning a policy that is the same for every user into one that can be saved and served."""
 
 from typing import Any
 
@@ -6,54 +6,50 @@ import torch
 
 from kuaisim.algorithms.fixed import EXPORTED
 from kuaisim.core.devices import CPU
-from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import one_thread
-from kuaisim.evaluation.evaluate import default_task, evaluation_env
-from kuaisim.policies.baselines import HEURISTIC_NAMES, HEURISTICS
-from kuaisim.policies.fixed_rankings import FIXED_RANKINGS
-from kuaisim.policies.trained import Policy
+from kuaisim.evaluation.evaluate import evaluation_env
+from kuaisim.policies.resolve import PolicyLike, default_task, resolve
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 
 @one_thread()
 @torch.no_grad()
-def export(name: str, simulator: SimulatorLike, task: str | None = None, **settings: Any) -> Policy:
-    """Return a heuristic baseline as a policy, which needs no simulator to recommend.
+def export(
+    name: PolicyLike, simulator: SimulatorLike, task: str | None = None, **settings: Any
+) -> SavedPolicy:
+    """Return a baseline or a table of scores as a policy that needs no simulator to recommend.
 
     Args:
-        name: `popular`, `best_rate`, `best_fixed`, `uniform` or `click_only`.
+        name: `popular`, `best_rate`, `best_fixed`, `uniform`, `click_only`, or a table of only
+            `item_id` and `score`. A saved policy is returned as it is.
         simulator: A simulator or its folder.
         task: The task that decides the reward. By default it is `session`, if that has the
             baseline, and otherwise `retention`.
         **settings: The env's settings, such as `reward_weights`.
 
     Returns:
-        A `Policy`.
+        A `SavedPolicy`.
 
     Example:
         ```python
         kuaisim.export("best_rate", "sims/kuairand").save("policies/best_rate")
         ```
     """
-    if name not in EXPORTED:
-        if name in HEURISTIC_NAMES:
-            raise InputError(
-                f"{name} needs the simulator to act, so it cannot be exported. These can: "
-                f"{', '.join(EXPORTED)}."
-            )
-        raise unknown("heuristic baseline", name, EXPORTED)
-    loaded, task, kind = as_simulator(simulator).to(CPU), task or default_task(name), EXPORTED[name]
-    env, conditions, _ = evaluation_env(name, loaded, task, **settings)
-    if name not in HEURISTICS[task].policies:
-        raise InputError(f"{name} is not a baseline of the {task} task. Leave the task out.")
+    loaded = as_simulator(simulator).to(CPU)
+    task = task or default_task(name)
+    policy = resolve(name, loaded, task)
+    if isinstance(policy, SavedPolicy):
+        return policy
+    env, conditions, _ = evaluation_env(policy, loaded, task, **settings)
     if not isinstance(conditions["env"]["candidates"], str | dict | None):
         raise InputError("candidates: a saved policy needs a file. Save the DataFrame as one.")
-    if name in FIXED_RANKINGS:
-        values, skips_history = FIXED_RANKINGS[name](env)
-        fixed = kind.settings_type.parse({"skips_history": skips_history})
-    else:
-        values, fixed = HEURISTICS[task].policies[name](env, env.reset())[0], kind.settings_type()
-    algorithm = kind(fixed, kind.problem_for(fixed, loaded.catalogue, task, conditions["env"]))
+    constant = policy.constant(env)
+    kind = EXPORTED[constant.algorithm]
+    fixed = kind.settings_type.parse(constant.settings)
+    problem = kind.problem_for(fixed, loaded.catalogue, task, conditions["env"])
     origin = {"simulator": loaded.checksum, "task": task, "env": conditions["env"]}
     origin["evaluation"] = {key: conditions[key] for key in ("users", "seed")}
-    return Policy.assemble(name, algorithm, {"values": values}, origin)
+    weights = {"values": constant.values}
+    return SavedPolicy.assemble(constant.algorithm, kind(fixed, problem), weights, origin)

@@ -11,14 +11,14 @@ from kuaisim.core.seeding import generator, one_thread
 from kuaisim.core.statistics import Estimate, mean_interval
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
-from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
+from kuaisim.evaluation.evaluate import evaluation_env
 from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate, paired_estimate
-from kuaisim.evaluation.row_scores import policy_scores, row_rewards, simulator_scores
-from kuaisim.policies.oracles import oracle_slates
+from kuaisim.evaluation.row_scores import first_slates, policy_scores, row_rewards, simulator_scores
+from kuaisim.policies.base import Policy
+from kuaisim.policies.baselines import MyopicOracle
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.fidelity.metrics import group_aucs
-from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 _MIN_USERS, _MAX_USERS, _MAX_ROWS_PER_USER = 1024, 16_384, 64
@@ -63,10 +63,11 @@ class HeldOut:
 @one_thread()
 @torch.no_grad()
 def score_held_out(
-    policies: list[Resolved], simulator: Simulator, task: str, settings: dict[str, Any]
+    policies: list[Policy], simulator: Simulator, task: str, settings: dict[str, Any]
 ) -> HeldOut:
     """`settings` are the env's. A check is None if fewer than two users have rows to rank."""
-    if (log := simulator.log) is None:
+    log = simulator.log
+    if log is None:
         return HeldOut()
     if log.dataset.positives_only:
         return HeldOut(logged=_later_choices(policies, simulator, task, settings))
@@ -77,31 +78,35 @@ def score_held_out(
         return evaluation_env(policies[0], on, task, users=2, **given).env
 
     env = env_of(simulator)
-    primary, size = simulator.catalogue.behaviours.primary_index, env.settings.slate_size
     logged = randomised = None
 
     test = _sample(simulator.histories.select(log.split.test), simulator.n_items)
-    if (rows := _with_varied_groups(test, test.feedback[:, primary])) is not None:
+    primary = simulator.catalogue.behaviours.primary_index
+    rows = _with_varied_groups(test, test.feedback[:, primary])
+    if rows is not None:
         # The users start from before their test rows, so that nobody sees the answers.
-        earlier, labels = simulator.as_of(~log.split.test), rows.feedback[:, primary].double()
-        scores = [policy_scores(it, earlier, task, settings, rows) for it in policies]
+        earlier = simulator.as_of(~log.split.test)
+        scores = [policy_scores(policy, earlier, task, settings, rows) for policy in policies]
+        listed = [float(own.isfinite().double().mean()) for own in scores]
         uncorrected = env_of(earlier, selection_correction=0, context=None)
         scores.append(simulator_scores(uncorrected, rows)[1])
-        listed = [float(it.isfinite().double().mean()) for it in scores[:2]]
-        logged = _check("user_auc", rows, [_user_aucs(rows, labels, it) for it in scores], listed)
+        labels = rows.feedback[:, primary].double()
+        logged = _check("user_auc", rows, [_user_aucs(rows, labels, own) for own in scores], listed)
 
     rows = _allowed(split_randomised(log.dataset)[1], env)
-    if rows is not None and (rewards := row_rewards(rows, env)) is not None:
-        scores = [policy_scores(it, simulator, task, settings, rows) for it in policies]
+    rewards = None if rows is None else row_rewards(rows, env)
+    if rows is not None and rewards is not None:
+        size = env.settings.slate_size
+        scores = [policy_scores(policy, simulator, task, settings, rows) for policy in policies]
+        listed = [_top_rewards(rows, own.isfinite().double(), own, size).mean() for own in scores]
         scores.append(simulator_scores(env, rows)[0])
-        values = [_top_rewards(rows, rewards, it, size) for it in scores]
-        listed = [_top_rewards(rows, it.isfinite().double(), it, size).mean() for it in scores[:2]]
+        values = [_top_rewards(rows, rewards, own, size) for own in scores]
         randomised = _check("avg_l_reward", rows, values, listed)
     return HeldOut(logged, randomised, paired_estimate(policies, simulator, task, settings))
 
 
 def _later_choices(
-    policies: list[Resolved], simulator: Simulator, task: str, settings: dict[str, Any]
+    policies: list[Policy], simulator: Simulator, task: str, settings: dict[str, Any]
 ) -> RowCheck | None:
     """Ask for a slate of items that are new to each user, and look for them in the test rows."""
     assert simulator.log is not None
@@ -109,31 +114,24 @@ def _later_choices(
     rows = simulator.histories.select(split.test & simulator.histories.first_showings())
     users = rows.users.unique()
     order = torch.randperm(len(users), generator=generator(0, "held-out rows"))
-    if len(users := users[order[: min(_MAX_USERS, max(2, _MAX_PAIRS // n_items))]]) < 2:
+    users = users[order[: min(_MAX_USERS, max(2, _MAX_PAIRS // n_items))]]
+    if len(users) < 2:
         return None
-    earlier, settings = simulator.as_of(~split.test), settings | {"scenario": None, "rho": 0}
-    rows, by_user = rows.select(torch.isin(rows.users, users)), []
-    for policy in (*policies, None):
-        env = evaluation_env(policy or policies[0], earlier, task, users=len(users), **settings).env
-        env.cohort.pool = users
-        observation = env.reset()
-        served = observation[:, USER].long()
-        past = Candidates.of_pairs(
-            earlier.histories.users, earlier.histories.items, rows.n_users, n_items
-        )
-        allowed = ~past.mask(served) & (
-            True if env.candidates is None else env.candidates.mask(served)
-        )
+    rows = rows.select(torch.isin(rows.users, users))
+    earlier = simulator.as_of(~split.test)
+    past = earlier.histories
+    is_new = ~Candidates.of_pairs(past.users, past.items, rows.n_users, n_items).mask(users)
+    settings = settings | {"scenario": None, "rho": 0}
+    by_user = []
+    for policy in (*policies, MyopicOracle("the simulator", earlier.catalogue)):
+        env = evaluation_env(policy, earlier, task, users=users, **settings).env
+        allowed = is_new if env.candidates is None else is_new & env.candidates.mask(users)
         places, items = allowed.nonzero().T
-        env.restrict(Candidates.of_pairs(served[places], items, rows.n_users, n_items))
-        if policy is None:
-            slates = oracle_slates(env, plans=False)
-        else:
-            slates = env.step(actor(policy, env)(observation)).slate
-        rewards = row_rewards(rows, env)
+        env.restrict(Candidates.of_pairs(users[places], items, rows.n_users, n_items))
+        slates, rewards = first_slates(policy, env), row_rewards(rows, env)
         assert rewards is not None
         pairs = pd.Series(rewards.numpy(), (rows.users * n_items + rows.items).numpy())
-        found = pairs.reindex((served[:, None] * n_items + slates).flatten().numpy(), fill_value=0)
+        found = pairs.reindex((users[:, None] * n_items + slates).flatten().numpy(), fill_value=0)
         by_user.append(pd.Series(found.to_numpy().reshape(slates.shape).mean(1)))
     return _check("later_reward", rows, by_user, [1, 1])
 
@@ -180,7 +178,7 @@ def _top_rewards(rows: Histories, rewards: Tensor, scores: Tensor, size: int) ->
     """Rows with equal scores share the places that are left."""
     groups = [rows.users.numpy(), rows.groups().numpy()]
     by_group = pd.Series(scores.numpy()).groupby(groups)
-    first, last = (by_group.rank(method=it, ascending=False) for it in ("min", "max"))
+    first, last = (by_group.rank(method=end, ascending=False) for end in ("min", "max"))
     chosen = (by_group.transform("size") // 2).clip(upper=size)
     shares = ((chosen - first + 1) / (last - first + 1)).clip(0, 1)
     return (shares * rewards.numpy() / chosen).groupby(groups).sum().groupby(level=0).mean()

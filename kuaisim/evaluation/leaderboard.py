@@ -107,10 +107,6 @@ class LeaderboardRow:
     def gap_closed(self) -> float | None:
         return self.tiers[self.own_tier].gap_closed
 
-    @property
-    def env_cell(self) -> dict[str, Any]:
-        return self.env_point
-
     def as_json(self) -> dict[str, Any]:
         """Return the keys that a row has in the JSON of every command."""
         return {

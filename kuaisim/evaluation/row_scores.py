@@ -1,20 +1,15 @@
 """Scores by which a policy, or the simulator, ranks given rows of each user."""
 
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.rng import Purpose
-from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
+from kuaisim.evaluation.evaluate import evaluation_env
+from kuaisim.policies.base import Policy, Situation
 from kuaisim.policies.oracles import expected_rewards
-from kuaisim.policies.resolve import ExternalRanker
-from kuaisim.ranking.candidates import Candidates
-from kuaisim.simulator.observation import USER
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
 
@@ -22,39 +17,18 @@ _CHUNK_ROWS = 8192
 
 
 def policy_scores(
-    policy: Resolved, simulator: Simulator, task: str, settings: dict[str, Any], rows: Histories
+    policy: Policy, simulator: Simulator, task: str, settings: dict[str, Any], rows: Histories
 ) -> Tensor:
-    """Return (R,) scores at the start of an episode. An item that is never listed gets -inf.
-
-    Most policies give slates and no scores. Such a policy is held to each user's items, and asked
-    again with those that it has not yet listed, until it lists no more.
-    """
-    users = rows.users.unique()
+    """Return (R,) scores at the start of an episode. An item that is never listed gets -inf."""
+    users, places = rows.users.unique(return_inverse=True)
     settings = settings | {"candidates": None}
-    env = evaluation_env(policy, simulator, task, users=len(users), **settings).env
-    env.cohort.pool = users
-    observation = env.reset()
-    places = observation[:, USER].argsort()[torch.searchsorted(users, rows.users)]
-    if isinstance(policy, ExternalRanker):
-        return policy.scores(observation, places, rows.items, env.settings.slate_size)
+    env = evaluation_env(policy, simulator, task, users=users, **settings).env
+    return policy.order(Situation.in_env(env, env.reset()), places, rows.items)
 
-    act, noise = actor(policy, env), partial(env.cohort.noise, Purpose.POOL)
-    scores, listed = torch.full((len(rows),), -torch.inf, dtype=torch.float64), 0
-    while (left := scores.isinf()).any():
-        sizes = (rows.n_users, simulator.n_items)
-        env.restrict(Candidates.of_pairs(rows.users[left], rows.items[left], *sizes))
-        action = act(observation)
-        if env.actions.kind == "slate":  # The env would fill in the items that it did not list.
-            slates = torch.tensor(np.asarray(action))
-        else:
-            checked = env.actions.checked(action, env.users, env.device)
-            slates = env.actions.slates(checked, env.for_ranking(observation), noise)
-        found, position = (slates[places] == rows.items[:, None]).max(1)
-        if not (found := found & left).any():
-            break
-        scores[found] = -(listed + position[found]).double()
-        listed += slates.shape[1]
-    return scores
+
+def first_slates(policy: Policy, env: TaskEnv) -> Tensor:
+    """Start the env's episodes, and return the (B, K) slates that the policy shows first."""
+    return env.step(policy.acting_in(env)(env.reset())).slate
 
 
 def simulator_scores(env: TaskEnv, rows: Histories) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,6 @@ from typing import Literal
 
 from kuaisim.core.statistics import Estimate, is_significant
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
-from kuaisim.simulator.fidelity.log_checks import leak_notes
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.simulator import Simulator
 
@@ -49,8 +48,10 @@ def judge(
     in_simulator = (
         f"In the simulator, B {finding}: the lift in {simulated.metric} is {_text(simulated.lift)}."
     )
-    if findings := _real_findings(held_out, test_rows_unseen):
-        verdicts, reasons = {it for it, _ in findings}, [reason for _, reason in findings]
+    findings = _real_findings(held_out, test_rows_unseen)
+    if findings:
+        verdicts = {verdict for verdict, _ in findings}
+        reasons = [reason for _, reason in findings]
         if len(verdicts) > 1:
             return "cannot_judge", ["The checks on real rows disagree.", *reasons, in_simulator]
         return verdicts.pop(), [*reasons, in_simulator]
@@ -58,8 +59,9 @@ def judge(
     if simulated.lift["low"] == simulated.lift["high"] != 0:
         doubts.append("The simulated lift has no interval, since it rests on a single user.")
     doubts += _better_than_simulator(held_out.logged, test_rows_unseen) if held_out.logged else []
-    doubts += leak_notes(simulator.fit_report)
-    if (later := held_out.logged) and later.metric == "later_reward":
+    doubts += simulator.report.leak_notes() if simulator.report else []
+    later = held_out.logged
+    if later and later.metric == "later_reward":
         found = (
             f"In the real test rows of {later.users:,} users, the lift in reward per new item is "
             f"{_text(later.lift)}."
@@ -80,19 +82,18 @@ def judge(
 def _real_findings(held_out: HeldOut, test_rows_unseen: bool) -> list[tuple[Verdict, str]]:
     """Return what each unbiased check on real rows decides, where it is sound and significant."""
     checks = []
-    if (randomised := held_out.randomised) and not _short_lists(randomised):
+    randomised, estimate = held_out.randomised, held_out.off_policy
+    if randomised and not _short_lists(randomised):
         rows = f"On the held-out randomised rows of {randomised.users:,} real users"
         checks.append((rows, randomised.lift))
-    if (
-        (estimate := held_out.off_policy)
-        and estimate.lift
-        and not _estimate_doubt(held_out, test_rows_unseen)
-    ):
+    if estimate and estimate.lift and not _estimate_doubt(held_out, test_rows_unseen):
         checks.append(
             (f"By the off-policy estimate from {estimate.rows:,} real rows", estimate.lift)
         )
     findings: list[tuple[Verdict, str]] = []
-    for where, lift in (it for it in checks if is_significant(it[1])):
+    for where, lift in checks:
+        if not is_significant(lift):
+            continue
         verdict: Verdict = "better" if lift["mean"] > 0 else "worse"
         reason = (
             f"{where}, B is {verdict}: the lift in reward per item is {_text(lift)}. Those rows "
@@ -111,7 +112,8 @@ def _estimate_doubt(held_out: HeldOut, test_rows_unseen: bool = False) -> str | 
     may_leak = estimate.source == "propensities" and not test_rows_unseen
     if may_leak and held_out.logged and is_significant(estimate.lift):
         winner = "b" if estimate.lift["mean"] > 0 else "a"
-        if is_significant(lead := held_out.logged.above_simulator[winner]) and lead["mean"] > 0:
+        lead = held_out.logged.above_simulator[winner]
+        if is_significant(lead) and lead["mean"] > 0:
             return (
                 f"Its lift of {_text(estimate.lift)} holds only if {winner.upper()} was not "
                 "trained on those rows. If neither policy was, add --test-rows-unseen."
@@ -136,9 +138,12 @@ def _unfit_simulator(simulator: Simulator) -> list[str]:
 
 def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list[str]:
     """A lift that is not significant has no known sign, so it cannot confirm an assumed match."""
-    if (uncorrected := simulated.uncorrected) is None:
+    uncorrected = simulated.uncorrected
+    if uncorrected is None:
         return []
-    errors = simulator.fit_report["correction"]["standard_errors"]
+    assert simulator.report is not None
+    assert simulator.report.correction is not None
+    errors = simulator.report.correction.standard_errors
     primary = simulator.catalogue.behaviours.primary
     is_assumed = errors is None or errors[primary]["match"] > _FITTED_MATCH_ERROR
     if changes_sign(simulated.lift, uncorrected):
@@ -149,7 +154,8 @@ def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list
         return []
     return [
         f"Without the selection correction, {change} {_text(uncorrected)}. The correction favours "
-        "a ranker that imitates the platform, and logged rows cannot show whether that was right."
+        "a ranker that imitates the logging policy, and logged rows cannot show whether that was "
+        "right."
     ]
 
 
@@ -171,7 +177,9 @@ def _better_than_simulator(check: RowCheck, test_rows_unseen: bool) -> list[str]
 def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
     if simulator.log is None:
         return []
-    if (randomised := held_out.randomised) and (short := _short_lists(randomised)):
+    randomised, estimate = held_out.randomised, held_out.off_policy
+    short = _short_lists(randomised) if randomised else ""
+    if short:
         reasons = [
             f"The held-out randomised rows cannot decide it, because {short} of the places in "
             "each user's best slate of them. Give a score for every item."
@@ -181,20 +189,22 @@ def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
             f"The held-out randomised rows of {randomised.users:,} real users do not decide it: "
             f"the lift in reward per item is {_text(randomised.lift)}."
         ]
-    elif held_out.off_policy is None:
+    elif estimate is None:
         reasons = ["There are no held-out randomised rows, so nothing confirms this on real users."]
     else:
         reasons = []
-    if estimate := held_out.off_policy:
+    if estimate:
         start = f"The off-policy estimate from {estimate.rows:,} real rows"
-        if (doubt := _estimate_doubt(held_out)) or estimate.lift is None:
+        doubt = _estimate_doubt(held_out)
+        if doubt or estimate.lift is None:
             reasons.append(f"{start} cannot decide it. {doubt}")
         else:
             lift = _text(estimate.lift)
             reasons.append(f"{start} does not decide it: the lift in reward per item is {lift}.")
     if held_out.logged is None:
         reasons.append("Too few users have held-out logged rows of both kinds to check a ranking.")
-    elif short := _short_lists(held_out.logged):
+    elif _short_lists(held_out.logged):
+        short = _short_lists(held_out.logged)
         reasons.append(
             f"The check on held-out logged rows is weak, because {short} of them. It may miss a "
             "ranker that knows more than the simulator. Give a score for every item."

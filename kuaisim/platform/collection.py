@@ -20,11 +20,10 @@ from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.evaluate import PolicyLike, resolve
+from kuaisim.evaluation.evaluate import resolve_all
 from kuaisim.evaluation.off_policy.logging_run import LoggingRun
-from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, draws_by_itself
-from kuaisim.policies.resolve import ExternalRanker
-from kuaisim.policies.trained import Policy
+from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
+from kuaisim.policies.resolve import PolicyLike
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 EPISODES, EPSILON = 10_000, 0.1
@@ -112,16 +111,19 @@ def collect(
     task_named(task)
     options = _Options.parse({"episodes": episodes, "seed": seed, "workers": workers})
     episodes, seed = options.episodes, options.seed
-    check_free(folder := Location.of(out))
+    folder = Location.of(out)
+    check_free(folder)
     loaded = as_simulator(simulator).to(CPU)
-    resolved = resolve(policy, loaded, task, settings.pop("observation", None))
+    (resolved,), settings = resolve_all([policy], loaded, task, settings)
     run = LoggingRun(resolved, loaded, task, settings, Randomness())
-    env, conditions, notes = run.built_env(2, 0)
-    is_stochastic = bool(temperature) or draws_by_itself(resolved, env)
-    epsilon = EPSILON * (not is_stochastic) if epsilon is None else epsilon
+    _, conditions, notes = run.built_env(2, 0)
+    is_stochastic = bool(temperature) or resolved.draws
+    if epsilon is None:
+        epsilon = 0.0 if is_stochastic else EPSILON
     given = {"epsilon": epsilon, "temperature": temperature, "independent": independent}
     run = replace(run, randomness=Randomness.parse(given))
-    if deterministic := not (epsilon or is_stochastic):
+    deterministic = not (epsilon or is_stochastic)
+    if deterministic:
         notes.append("Every propensity is 1, so this data cannot value any other policy.")
     for note in notes:
         warn(note, ResultWarning, stacklevel=3)  # This skips the decorator.
@@ -133,7 +135,7 @@ def collect(
     about = {"policy": name, "task": task, "env": conditions["env"], "episodes": episodes}
     about |= {"seed": seed, **run.randomness.model_dump(), "deterministic": deterministic}
     named = [value for key, value in conditions["env"].items() if key != "candidates"]
-    named += resolved.plugins if isinstance(resolved, Policy) else [name]
+    named += resolved.plugins
     totals = np.zeros(3)
 
     def contents() -> Iterator[bytes]:
@@ -143,10 +145,9 @@ def collect(
             yield file.content
 
     write_collected(folder, loaded, about, contents())
-    if isinstance(resolved, ExternalRanker):
-        for note in resolved.notes():
-            notes.append(note)
-            warn(note, ResultWarning, stacklevel=3)
+    for note in resolved.notes():
+        notes.append(note)
+        warn(note, ResultWarning, stacklevel=3)
     rows, requests, mean = int(totals[0]), int(totals[1]), totals[2] / episodes
     return Collection(str(folder), rows, episodes, requests, mean, epsilon, temperature, notes)
 

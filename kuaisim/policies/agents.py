@@ -1,15 +1,79 @@
-"""Runs a policy that was trained through the Gymnasium or RLlib adapters, on NumPy arrays."""
+"""Policies that map a batch of observations to an env's actions, as an RL agent does."""
 
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError
-from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.actions import ACTIONS, Actions
 from kuaisim.envs.features import Features
+from kuaisim.policies.base import Policy, Situation
+from kuaisim.ranking.index import is_indexed
+from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import WIDTH
+
+
+class Agent(Policy):
+    """Gives actions of its `action_kind`, which become slates here just as they do in an env.
+
+    It acts on the whole batch, so that an agent may keep a state for each place in it.
+    """
+
+    catalogue: Catalogue
+    _converter: tuple[Catalogue, tuple[int, bool], Actions] | None = None
+
+    @abstractmethod
+    def actions(self, situation: Situation) -> object:
+        """Return an action for each of the batch's B users."""
+
+    def slates(self, situation: Situation) -> Tensor:
+        action, batch = self.actions(situation), situation.batch
+        if self.action_kind == "fusion":
+            assert situation.env is not None
+            return situation.env.fusion_slates(action)[situation.asked]
+        converter = self._converter_for(situation)
+        slates = converter.checked(action, len(batch), CPU)
+        if self.action_kind == "hyper":
+            converter.candidates = situation.candidates
+            slates = converter.slates(slates, situation.for_ranking(batch), None)
+        return slates[situation.asked, : situation.slate_size]
+
+    def _catalogue_in(self, situation: Situation) -> Catalogue:
+        """Return the catalogue whose item vectors and features its actions refer to."""
+        return self.catalogue if situation.env is None else situation.env.simulator.catalogue
+
+    def _searches_index(self, situation: Situation) -> bool:
+        retrieval = "auto" if situation.env is None else situation.env.settings.retrieval
+        return situation.candidates is None and is_indexed(retrieval, self.catalogue.n_items, False)
+
+    def _converter_for(self, situation: Situation) -> Actions:
+        """Building one copies the item vectors, so the last one is kept."""
+        catalogue, size = self._catalogue_in(situation), situation.slate_size
+        if self.action_kind == "slate":
+            size = self.slate_size or size
+        shape = size, self._searches_index(situation)
+        last = self._converter
+        if last is None or last[0] is not catalogue or last[1] != shape:
+            last = self._converter = catalogue, shape, ACTIONS[self.action_kind](catalogue, *shape)
+        return last[2]
+
+
+class ObservationFunction(Agent):
+    """A user's function of the batched env's (B, WIDTH) tensor."""
+
+    is_repeatable = False
+
+    def __init__(
+        self, name: str, catalogue: Catalogue, function: Callable[[Any], object], action_kind: str
+    ) -> None:
+        super().__init__(name, catalogue)
+        self._function, self.action_kind = function, action_kind
+
+    def actions(self, situation: Situation) -> object:
+        return self._function(situation.batch)
 
 
 @runtime_checkable
@@ -19,28 +83,48 @@ class Predictor(Protocol):
     def predict(self, observation: Any, *, deterministic: bool) -> tuple[Any, Any]: ...
 
 
-@dataclass(frozen=True)
-class FeaturePolicy:
-    model: Predictor | Callable[[Any], object]
-    observation: str | None
-    """The adapters' `observation`. It is `features` unless it is `ids`."""
+class GymnasiumAgent(Agent):
+    """A model or a function that was trained through the Gymnasium or RLlib adapters."""
 
-    def acting_in(self, env: TaskEnv) -> Callable[[Tensor], object]:
-        model, features = self.model, Features(env.simulator.catalogue, env.settings.slate_size)
-        is_flat = self.observation != "ids"
-        given = (features.width if is_flat else WIDTH,)
-        for name, shape in (("observation", given), ("action", env.actions.space.shape)):
-            space = getattr(model, f"{name}_space", None)
-            if space is not None and space.shape != shape:
-                raise InputError(
-                    f"the model's {name}s have shape {space.shape}, and this env's have {shape}. "
-                    "Use the simulator, task, `observation` and `action` that it was trained with."
-                )
+    is_repeatable = False
 
-        def act(observation: Tensor) -> object:
-            array = (features(observation) if is_flat else observation).numpy()
-            if isinstance(model, Predictor):
-                return model.predict(array, deterministic=True)[0]
-            return model(array)
+    def __init__(
+        self,
+        name: str,
+        catalogue: Catalogue,
+        model: Predictor | Callable[[Any], object],
+        action_kind: str,
+        observation: str,
+    ) -> None:
+        """`observation` is the adapters' setting: `features` or `ids`."""
+        super().__init__(name, catalogue)
+        self._model, self.action_kind, self._observation = model, action_kind, observation
+        self._features: tuple[Catalogue, int, Features] | None = None
 
-        return act
+    def actions(self, situation: Situation) -> object:
+        features = self._features_for(situation)
+        array = (
+            situation.batch if self._observation == "ids" else features(situation.batch)
+        ).numpy()
+        if isinstance(self._model, Predictor):
+            return self._model.predict(array, deterministic=True)[0]
+        return self._model(array)
+
+    def _features_for(self, situation: Situation) -> Features:
+        catalogue, size = self._catalogue_in(situation), situation.slate_size
+        last = self._features
+        if last is None or last[0] is not catalogue or last[1] != size:
+            features = Features(catalogue, size)
+            width = WIDTH if self._observation == "ids" else features.width
+            self._check_space("observation", (width,))
+            self._check_space("action", ACTIONS[self.action_kind](catalogue, size).space.shape)
+            last = self._features = catalogue, size, features
+        return last[2]
+
+    def _check_space(self, name: str, shape: tuple[int, ...]) -> None:
+        space = getattr(self._model, f"{name}_space", None)
+        if space is not None and space.shape != shape:
+            raise InputError(
+                f"the model's {name}s have shape {space.shape}, and this env's have {shape}. "
+                "Use the simulator, task, `observation` and `action` that it was trained with."
+            )

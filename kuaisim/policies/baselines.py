@@ -1,8 +1,10 @@
-"""The heuristic baselines of the leaderboards. None of them learns."""
+"""The baselines of the leaderboards. None of them learns."""
 
-from collections.abc import Callable, Collection
+from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,113 +16,219 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
 from kuaisim.envs.rng import Purpose
 from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.policies.agents import Agent
+from kuaisim.policies.base import Constant, Policy, Situation
 from kuaisim.policies.fixed_rankings import Ranking, best_logged, best_simulated, most_shown
-from kuaisim.policies.oracles import group_size, oracle_slates
-from kuaisim.ranking.topk import first_unseen, top_unseen
+from kuaisim.policies.oracles import current_rewards, oracle_slates
+from kuaisim.ranking.item_lists import draw_distinct
+from kuaisim.ranking.topk import first_unseen, top_unseen, users_at_once
+from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import ITEMS, PADDING, USER
 
 REVISIONS: dict[str, int] = {"best_fixed": 2, "myopic_oracle": 2, "planner": 2}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
 
 
-def random(env: TaskEnv, observation: Tensor) -> Tensor:
+class Baseline(Policy):
+    """A built-in policy that is made from an env's simulator and settings."""
+
+    catalogue: Catalogue
+
+    def _env(self, situation: Situation) -> TaskEnv:
+        assert situation.env is not None
+        return situation.env
+
+
+class Random(Baseline):
     """Draw distinct unseen items uniformly."""
-    observation = env.for_ranking(observation)
-    size, seen, candidates = env.settings.slate_size, observation[:, ITEMS].long(), env.candidates
-    if candidates is None:
-        n_items, noise = env.simulator.n_items, env.cohort.noise(Purpose.POLICY, size).double()
-        slates = draw_distinct(noise, torch.full((len(seen), 1), n_items), seen)
-        return slates.where(slates >= 0, (noise * n_items).long())
-    users, noise = observation[:, USER], env.cohort.noise(Purpose.POLICY, 2 * size).double()
-    counts = candidates.counts(users)[:, None]
-    unseen = draw_distinct(noise[:, :size], counts, candidates.positions(users, seen))
-    spare = draw_distinct(noise[:, size:], counts, torch.full_like(counts, PADDING))
-    return candidates.choose(observation, candidates.at(users, torch.cat([unseen, spare], 1)), size)
+
+    draws = True
+
+    def slates(self, situation: Situation) -> Tensor:
+        env, size, candidates = self._env(situation), situation.slate_size, situation.candidates
+        observation = situation.for_ranking(situation.observation)
+        users, seen = situation.users, observation[:, ITEMS].long()
+        if candidates is None:
+            n_items = self.catalogue.n_items
+            noise = env.cohort.noise(Purpose.POLICY, size)[situation.asked].double()
+            slates = draw_distinct(noise, torch.full((len(users), 1), n_items), seen)
+            return slates.where(slates >= 0, (noise * n_items).long())
+        noise = env.cohort.noise(Purpose.POLICY, 2 * size)[situation.asked].double()
+        counts = candidates.counts(users)[:, None]
+        unseen = draw_distinct(noise[:, :size], counts, candidates.positions(users, seen))
+        spare = draw_distinct(noise[:, size:], counts, torch.full_like(counts, PADDING))
+        drawn = candidates.at(users, torch.cat([unseen, spare], 1))
+        return first_unseen(drawn, observation, size, candidates)
+
+    def scores(self, situation: Situation) -> Tensor:
+        return torch.zeros(len(situation.asked), self.catalogue.n_items)
 
 
-def popular(env: TaskEnv, observation: Tensor) -> Tensor:
+class LoggingPolicy(Baseline):
+    """Draw unseen items from the exposure model, which imitates the policy that made the log."""
+
+    draws = True
+
+    def slates(self, situation: Situation) -> Tensor:
+        env, batch, slates = self._env(situation), situation.batch, []
+        # Everyone draws, in the order of the episodes, so that a user's draw depends neither on
+        # their place in the batch nor on who else is still there.
+        order = env.cohort.episodes.argsort()
+        randomness = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[order[0]].tolist()))
+        for group in order.split(users_at_once(self.catalogue.n_items)):
+            logits = self.scores(situation.only(group))
+            add_gumbel(logits, randomness)
+            observation = situation.for_ranking(batch[group])
+            slates.append(top_unseen(logits, observation, situation.slate_size, env.candidates))
+        return torch.cat(slates)[order.argsort()[situation.asked]]
+
+    def scores(self, situation: Situation) -> Tensor:
+        simulator = self._env(situation).simulator
+        if simulator.exposure is None:
+            raise InputError(
+                "logging_policy needs an exposure model, which a simulator from release 0.1.0 does "
+                "not have. Fit the simulator again."
+            )
+        user_factors, item_factors = simulator.match_factors
+        return simulator.exposure.logits(user_factors[situation.users] @ item_factors.T)
+
+
+class SharedRanking(Baseline):
+    """Ranks alike for everyone."""
+
+    @abstractmethod
+    def ranking(self, env: TaskEnv) -> Ranking: ...
+
+    def slates(self, situation: Situation) -> Tensor:
+        scores, skips_history = self.ranking(self._env(situation))
+        observation = situation.observation
+        visible = observation if skips_history else without_history(observation)
+        return top_unseen(scores, visible, situation.slate_size, situation.candidates)
+
+    def scores(self, situation: Situation) -> Tensor:
+        return self.ranking(self._env(situation)).scores.expand(len(situation.asked), -1)
+
+    def constant(self, env: TaskEnv) -> Constant:
+        scores, skips_history = self.ranking(env)
+        return Constant(self.name, scores, {"skips_history": skips_history})
+
+
+class Popular(SharedRanking):
     """Show the items that were shown most in the training days."""
-    return _first_of(most_shown(env), env, observation)
+
+    def ranking(self, env: TaskEnv) -> Ranking:
+        return most_shown(env)
 
 
-def best_rate(env: TaskEnv, observation: Tensor) -> Tensor:
+class BestRate(SharedRanking):
     """Show the items with the highest smoothed reward in the training days."""
-    return _first_of(best_logged(env), env, observation)
+
+    def ranking(self, env: TaskEnv) -> Ranking:
+        return best_logged(env)
 
 
-def myopic_oracle(env: TaskEnv, observation: Tensor) -> Tensor:
+class BestFixed(SharedRanking):
+    """Show everyone the one ranking that earned the most when rankings were played in this env.
+
+    To beat it, a policy must personalise, vary its order or react to the feedback.
+    """
+
+    _found: tuple[tuple[object, ...], Ranking] | None = None
+
+    def ranking(self, env: TaskEnv) -> Ranking:
+        """The search takes seconds, so it is repeated only for another simulator or settings."""
+        conditions = (env.simulator, env.name, *vars(env.settings).values())
+        if self._found is None or not all(map(_same, self._found[0], conditions)):
+            self._found = conditions, best_simulated(env)
+        return self._found[1]
+
+
+class MyopicOracle(Baseline):
     """Show the slate of distinct items that has the highest expected reward now.
 
     It heeds the rule for repeats, the penalty on similar items and the positions. It ignores how a
     slate changes the user, so a policy that plans can beat it.
     """
-    return oracle_slates(env, plans=False)
+
+    reads_hidden_state = True
+
+    def slates(self, situation: Situation) -> Tensor:
+        return oracle_slates(self._env(situation), situation.asked, plans=False)
+
+    def scores(self, situation: Situation) -> Tensor:
+        return current_rewards(self._env(situation), situation.asked)[0]
 
 
-def planner(env: TaskEnv, observation: Tensor) -> Tensor:
+class Planner(Baseline):
     """Fill each slate slot by slot, with the values that the scenarios' planners give the items."""
-    _check_has_planner(env)
-    return oracle_slates(env, plans=True)
+
+    reads_hidden_state = True
+
+    def slates(self, situation: Situation) -> Tensor:
+        _check_has_planner(self._env(situation))
+        return oracle_slates(self._env(situation), situation.asked, plans=True)
 
 
-def best_fixed(env: TaskEnv, observation: Tensor) -> Tensor:
-    """Show everyone the one ranking that earned the most when rankings were played in this env.
+class FusionBaseline(Baseline, Agent):
+    """Gives the retention task's fusion weights."""
 
-    To beat it, a policy must personalise, vary its order or react to the feedback.
-    """
-    return _first_of(best_simulated(env), env, observation)
+    action_kind = "fusion"
 
 
-def logging_policy(env: TaskEnv, observation: Tensor) -> Tensor:
-    """Draw unseen items from the exposure model, which imitates the platform that made the log."""
-    rng = generator(0, str(env.cohort.noise(Purpose.POLICY, 4)[0].tolist()))
-
-    def draw(group: Tensor) -> Tensor:
-        add_gumbel(logits := exposure_logits(env, group[:, USER]), rng)
-        return top_unseen(logits, group, env.settings.slate_size, env.candidates)
-
-    return torch.cat([draw(group) for group in env.for_ranking(observation).split(group_size(env))])
-
-
-def exposure_logits(env: TaskEnv, users: Tensor) -> Tensor:
-    if (exposure := env.simulator.exposure) is None:
-        raise InputError(
-            "logging_policy needs an exposure model, which a simulator from release 0.1.0 does "
-            "not have. Fit the simulator again."
-        )
-    user_factors, item_factors = env.simulator.match_factors
-    return exposure.logits(user_factors[users] @ item_factors.T)
-
-
-def random_weights(env: TaskEnv, observation: Tensor) -> Tensor:
+class RandomWeights(FusionBaseline):
     """Draw new uniform fusion weights at each request."""
-    return 2 * env.cohort.noise(Purpose.POLICY, len(env.simulator.behaviours)) - 1
+
+    def actions(self, situation: Situation) -> Tensor:
+        noise = self._env(situation).cohort.noise(Purpose.POLICY, len(self.catalogue.behaviours))
+        return 2 * noise - 1
 
 
-def uniform(env: TaskEnv, observation: Tensor) -> Tensor:
+class ConstantWeights(FusionBaseline):
+    @abstractmethod
+    def weights(self) -> Tensor: ...
+
+    def actions(self, situation: Situation) -> Tensor:
+        return self.weights().expand(len(situation.batch), -1)
+
+    def constant(self, env: TaskEnv) -> Constant:
+        return Constant(self.name, self.weights(), {})
+
+
+class Uniform(ConstantWeights):
     """Give every behaviour the same fusion weight."""
-    return torch.ones(env.users, len(env.simulator.behaviours))
+
+    def weights(self) -> Tensor:
+        return torch.ones(len(self.catalogue.behaviours))
 
 
-def click_only(env: TaskEnv, observation: Tensor) -> Tensor:
-    """Rank by the platform ranker's score of the primary behaviour alone."""
-    behaviours = env.simulator.catalogue.behaviours
-    return behaviours.weights({behaviours.primary: 1}).expand(env.users, -1)
+class ClickOnly(ConstantWeights):
+    """Rank by the production ranker's score of the primary behaviour alone."""
+
+    def weights(self) -> Tensor:
+        behaviours = self.catalogue.behaviours
+        return behaviours.weights({behaviours.primary: 1})
 
 
-def planned_weights(env: TaskEnv, observation: Tensor) -> Tensor:
+class PlannedWeights(FusionBaseline):
     """Use the fusion weights that the scenarios' planners give."""
-    _check_has_planner(env)
-    weights = env.scenarios.planned_weights(observation[:, USER].long())
-    return click_only(env, observation) if weights is None else weights
+
+    reads_hidden_state = True
+
+    def actions(self, situation: Situation) -> Tensor:
+        env = self._env(situation)
+        _check_has_planner(env)
+        weights = env.scenarios.planned_weights(situation.batch[:, USER].long())
+        if weights is None:
+            return ClickOnly(self.name, self.catalogue).actions(situation)
+        return weights
 
 
 @dataclass(frozen=True)
-class Heuristics:
-    """A task's heuristic baselines. Each returns the task's default kind of action."""
+class TaskBaselines:
+    """A task's baselines, and their parts in its leaderboard."""
 
-    policies: dict[str, Callable[[TaskEnv, Tensor], Tensor]]
-    baselines: tuple[str, ...]
+    policies: dict[str, type[Baseline]]
+    compared_with: tuple[str, ...]
     """The policies against which a leaderboard shows paired differences, if it has them."""
     planning_method: str
     """The method of a scenario that `planner` calls."""
@@ -129,7 +237,7 @@ class Heuristics:
 
     def has_planner(self, scenarios: Choices | None) -> bool:
         classes = map(SCENARIOS.class_of, (scenarios or {}).values())
-        return any(it.defines(self.planning_method) for it in classes)
+        return any(scenario.defines(self.planning_method) for scenario in classes)
 
     def always_shown(self, scenarios: Choices | None) -> list[str]:
         """List the policies that every leaderboard with these scenarios has."""
@@ -138,71 +246,54 @@ class Heuristics:
 
     def baselines_among(self, names: Collection[str]) -> list[str]:
         """Where planning can pay, the difference from the myopic oracle is shown too."""
-        wanted = [*self.baselines, *["myopic_oracle"] * ("planner" in names)]
+        wanted = [*self.compared_with]
+        if "planner" in names:
+            wanted.append("myopic_oracle")
         return [name for name in wanted if name in names]
 
 
-_FOR_SLATES = Heuristics(
+_FOR_SLATES = TaskBaselines(
     {
-        policy.__name__: policy
-        for policy in (
-            random,
-            popular,
-            best_rate,
-            best_fixed,
-            logging_policy,
-            myopic_oracle,
-            planner,
-        )
+        "random": Random,
+        "popular": Popular,
+        "best_rate": BestRate,
+        "best_fixed": BestFixed,
+        "logging_policy": LoggingPolicy,
+        "myopic_oracle": MyopicOracle,
+        "planner": Planner,
     },
-    baselines=("best_rate", "best_fixed"),
+    compared_with=("best_rate", "best_fixed"),
     planning_method="planner",
     optional=("best_fixed", "logging_policy"),
 )
-_FOR_WEIGHTS = Heuristics(
+_FOR_WEIGHTS = TaskBaselines(
     {
-        "random": random_weights,
-        "uniform": uniform,
-        "click_only": click_only,
-        "planner": planned_weights,
+        "random": RandomWeights,
+        "uniform": Uniform,
+        "click_only": ClickOnly,
+        "planner": PlannedWeights,
     },
-    baselines=("uniform", "click_only"),
+    compared_with=("uniform", "click_only"),
     planning_method="fusion_planner",
 )
-HEURISTICS = {"listwise": _FOR_SLATES, "session": _FOR_SLATES, "retention": _FOR_WEIGHTS}
-HEURISTIC_NAMES = frozenset({*_FOR_SLATES.policies, *_FOR_WEIGHTS.policies})
+BASELINES = {"listwise": _FOR_SLATES, "session": _FOR_SLATES, "retention": _FOR_WEIGHTS}
+BASELINE_NAMES = frozenset({*_FOR_SLATES.policies, *_FOR_WEIGHTS.policies})
 
 
 def gap_ends(names: Collection[str]) -> tuple[str, str] | None:
     """Return the policies at 0% and 100% of "gap closed", on a leaderboard that has these."""
-    ceiling = next((it for it in ("planner", "myopic_oracle") if it in names), None)
+    ceiling = next((name for name in ("planner", "myopic_oracle") if name in names), None)
     return ("random", ceiling) if ceiling and "random" in names else None
 
 
-def draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
-    """Turn (B, K) noise into distinct numbers below (B, 1) `counts`, or -1 when none is left."""
-    padding, excluded = 2**40, excluded.sort().values
-    repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], PADDING)) == 0
-    excluded = excluded.masked_fill(repeated, padding)
-    drawn = []
-    for uniform in noise.split(1, 1):
-        excluded = excluded.sort().values
-        rank = (uniform * (counts - (excluded < padding).sum(1, keepdim=True))).long()
-        # The free number of that rank is one further for each excluded number before it.
-        number = rank + (excluded - torch.arange(excluded.shape[1]) <= rank).sum(1, keepdim=True)
-        excluded = torch.cat([excluded, number.where(number < counts, padding)], 1)
-        drawn.append(number.where(number < counts, PADDING))
-    return torch.cat(drawn, 1)
-
-
 def _check_has_planner(env: TaskEnv) -> None:
-    if not HEURISTICS[env.name].has_planner(env.settings.scenario):
+    if not BASELINES[env.name].has_planner(env.settings.scenario):
         raise InputError(
             f"planner needs a scenario that has a planner for the {env.name} task. Name one in "
             "env.scenario."
         )
 
 
-def _first_of(ranking: Ranking, env: TaskEnv, observation: Tensor) -> Tensor:
-    visible = observation if ranking.skips_history else without_history(observation)
-    return first_unseen(ranking.scores, visible, env.settings.slate_size, env.candidates)
+def _same(a: object, b: object) -> bool:
+    """A table of candidates is the same only if it is the same object."""
+    return a is b if isinstance(a, pd.DataFrame) or isinstance(b, pd.DataFrame) else a == b

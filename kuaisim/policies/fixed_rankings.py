@@ -1,9 +1,7 @@
-"""The baselines that rank alike for everyone: `popular`, `best_rate` and `best_fixed`."""
+"""The rankings that `popular`, `best_rate` and `best_fixed` show to everyone."""
 
-from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,9 +10,9 @@ from torch.nn.functional import normalize
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
-from kuaisim.policies.oracles import expected_rewards, group_size
-from kuaisim.ranking.item_lists import unseen_first
-from kuaisim.simulator.observation import HISTORY, ITEMS, USER
+from kuaisim.policies.oracles import expected_rewards
+from kuaisim.ranking.topk import first_unseen, users_at_once
+from kuaisim.simulator.observation import HISTORY, USER
 from kuaisim.simulator.response import select
 
 _AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
@@ -44,21 +42,9 @@ def best_logged(env: TaskEnv) -> Ranking:
     return Ranking(rewards, env.settings.preset != "paper")
 
 
-_found: WeakKeyDictionary[TaskEnv, Ranking] = WeakKeyDictionary()
-
-
+@torch.no_grad()
 def best_simulated(env: TaskEnv) -> Ranking:
-    if env not in _found:
-        with torch.no_grad():
-            _found[env] = _Search(env).best()
-    return _found[env]
-
-
-FIXED_RANKINGS: dict[str, Callable[[TaskEnv], Ranking]] = {
-    "popular": most_shown,
-    "best_rate": best_logged,
-    "best_fixed": best_simulated,
-}
+    return _Search(env).best()
 
 
 class _PlayedRanking(NamedTuple):
@@ -123,7 +109,7 @@ class _Search:
         users = pool[torch.randperm(len(pool), generator=self._generator)]
         users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
         total = torch.zeros(simulator.n_items)
-        for group in users.split(group_size(env)):
+        for group in users.split(users_at_once(simulator.n_items)):
             states = select(simulator.start_states, group), env.scenarios.initial_states(group)
             total += expected_rewards(env, group, *states)[0].sum(0)
         return total / len(users)
@@ -170,16 +156,13 @@ class _Search:
             lists = torch.cat([heads, rest], 1)
         rewards, requests = torch.zeros(env.users), torch.zeros(env.users)
         while env.active.any():
-            rows, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
-            visible = observation[rows] if skips_history else without_history(observation[rows])
-            if env.candidates is None:
-                slates[rows] = unseen_first(lists[rows], visible[:, ITEMS], size)
-            else:
-                slates[rows] = env.candidates.choose(visible, lists[rows], size)
+            active, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
+            visible = observation[active] if skips_history else without_history(observation[active])
+            slates[active] = first_unseen(lists[active], visible, size, env.candidates)
             step = env.step(slates)
             observation = step.observation
             rewards += step.reward
-            requests += rows
+            requests += active
         return rewards / requests if env.tier == "request" else rewards
 
 

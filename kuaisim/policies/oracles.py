@@ -10,18 +10,12 @@ from kuaisim.envs.scenarios.active import States
 from kuaisim.envs.scenarios.base import Plan
 from kuaisim.envs.users import FittedRepeats, position_shifts
 from kuaisim.ranking.item_lists import repeated
-from kuaisim.ranking.topk import top_unseen
+from kuaisim.ranking.topk import top_unseen, users_at_once
 from kuaisim.simulator.observation import ITEMS, USER
 from kuaisim.simulator.response import State, select
 
-_GROUP_SCORES = 2**19
-"""A policy that scores every item takes users in groups of about this many user-item pairs."""
 _SHORTLIST = 32
 """The myopic oracle chooses among this many more items than a slate holds."""
-
-
-def group_size(env: TaskEnv) -> int:
-    return max(1, _GROUP_SCORES // env.simulator.n_items)
 
 
 def expected_rewards(
@@ -53,10 +47,14 @@ def expected_rewards(
     return rewards, probabilities[..., primary]
 
 
-def current_rewards(env: TaskEnv, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `expected_rewards` of all N items for these rows, under the env's rule for repeats."""
-    observation, rule = env.cohort.observation[rows], env.settings.repeats
-    now = observation[:, USER].long(), select(env.cohort.state, rows), env.scenarios.select(rows)
+def current_rewards(env: TaskEnv, places: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `expected_rewards` of all N items at these places of the batch, with repeats."""
+    observation, rule = env.cohort.observation[places], env.settings.repeats
+    now = (
+        observation[:, USER].long(),
+        select(env.cohort.state, places),
+        env.scenarios.select(places),
+    )
     as_new, seen = expected_rewards(env, *now), observation[:, ITEMS].long()
     if rule == "allowed":
         return as_new
@@ -72,30 +70,32 @@ def current_rewards(env: TaskEnv, rows: Tensor) -> tuple[Tensor, Tensor]:
     return rewards, clicks
 
 
-def oracle_slates(env: TaskEnv, plans: bool) -> Tensor:
-    """Return the (B, K) slates of highest expected reward, or those that the planners choose."""
-    slates = torch.zeros(env.users, env.settings.slate_size, dtype=torch.int64)
-    plans = plans and any(env.scenarios.defining("planner"))
-    for rows in env.active.nonzero()[:, 0].split(group_size(env)):
-        slates[rows] = _planned_slates(env, rows) if plans else _best_slates(env, rows)
+def oracle_slates(env: TaskEnv, places: Tensor, plans: bool) -> Tensor:
+    """Return the slates of highest expected reward, or those that the planners choose.
+
+    They are those of the users at these (R,) places of the env's batch.
+    """
+    choose = _planned_slates if plans and any(env.scenarios.defining("planner")) else _best_slates
+    groups = places.split(users_at_once(env.simulator.n_items))
+    slates = torch.cat([choose(env, group) for group in groups])
     return _in_best_slots(env, slates) if env.settings.positions == "fitted" else slates
 
 
-def _planned_slates(env: TaskEnv, rows: Tensor) -> Tensor:
-    observation, states = env.cohort.observation[rows], env.scenarios.select(rows)
-    users, (rewards, clicks) = observation[:, USER].long(), current_rewards(env, rows)
+def _planned_slates(env: TaskEnv, places: Tensor) -> Tensor:
+    observation, states = env.cohort.observation[places], env.scenarios.select(places)
+    users, (rewards, clicks) = observation[:, USER].long(), current_rewards(env, places)
     if env.settings.repeats != "ignored":
         observation = without_history(observation)
-    chosen = torch.zeros(len(rows), 0, dtype=torch.int64)
+    chosen = torch.zeros(len(places), 0, dtype=torch.int64)
     for _ in range(env.settings.slate_size):
         values = env.scenarios.planned_values(states, Plan(users, clicks, rewards, chosen))
         chosen = torch.cat([chosen, top_unseen(values, observation, 1, env.candidates, chosen)], 1)
     return chosen
 
 
-def _best_slates(env: TaskEnv, rows: Tensor) -> Tensor:
+def _best_slates(env: TaskEnv, places: Tensor) -> Tensor:
     size, rho, candidates = env.settings.slate_size, env.settings.rho, env.candidates
-    observation, rewards = env.cohort.observation[rows], current_rewards(env, rows)[0]
+    observation, rewards = env.cohort.observation[places], current_rewards(env, places)[0]
     # Under the paper preset, the penalty on similar items is too small to change a choice.
     if not rho or size == 1 or env.settings.preset == "paper":
         return top_unseen(rewards, without_history(observation), size, candidates)

@@ -1,10 +1,10 @@
 """A ranker given as a function that returns item ids, best first."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,31 +13,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.data.behaviours import unpack
-from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.paper import without_history
+from kuaisim.policies.base import Situation
+from kuaisim.policies.ranker import Ranker
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.item_lists import ItemLists
+from kuaisim.ranking.item_lists import ItemLists, within
+from kuaisim.ranking.topk import users_at_once
 from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PADDING, USER
 
 _LONGEST_LIST = 4096
-_IDS_AT_ONCE = 2**20
-"""Long lists are asked for in batches of users that add up to about this many ids."""
 
 
 @dataclass(frozen=True)
 class Requests:
     """The argument of a ranker function, which returns item ids for each user, best first.
 
-    Name the function as `package.module:function` wherever a policy is taken.
+    Give the function wherever a policy is taken, or name it as `package.module:function`.
 
     Example:
         ```python
-        def unseen_first(requests):
-            seen = requests.history.groupby(level=0)["item_id"].agg(set)
-            rows, size = range(len(requests.user_ids)), requests.slate_size
-            unseen = ([it for it in requests.item_ids if it not in seen.get(r, ())] for r in rows)
-            return [items[:size] for items in unseen]
+        def newest_first(requests):
+            newest = sorted(requests.item_ids, reverse=True)[: requests.slate_size]
+            return [newest for _ in requests.user_ids]
+
+
+        print(kuaisim.evaluate(newest_first, "sims/kuairand", "listwise", users=64).metrics)
         ```
     """
 
@@ -45,209 +48,223 @@ class Requests:
     """The log's ids of the users. If an id repeats, each is an independent copy of that user."""
     history: pd.DataFrame
     """Each user's last 50 items, oldest first, with `item_id` and a column for each behaviour, as
-    `Policy.recommend` takes them. The index is the user's position in `user_ids`."""
+    `SavedPolicy.recommend` takes them. The index is the user's position in `user_ids`."""
     item_ids: NDArray[Any]
     """The simulator's catalogue. Any other id that the ranker returns is skipped."""
     slate_size: int
-    """How many items to return. With `candidates`, it can be far more than are shown."""
+    """How many items to return. It is more than are shown if shorter lists had too few items
+    that are unseen and among the candidates."""
     candidates: Sequence[NDArray[Any]] | None = None
     """The ids that each user may be shown, in the order of `user_ids`, or None if any may be."""
 
+    def __getattribute__(self, name: str) -> Any:
+        if name == "history":  # `RankerFunction.skipped` needs to know whether it is read.
+            object.__setattr__(self, "_history_was_read", True)
+        return object.__getattribute__(self, name)
 
-class FunctionRanker:
-    """Shows the first allowed items of each list. If too few are, it asks for longer lists."""
 
-    def __init__(self, name: str, function: Callable[[Requests], Any], catalogue: LogIndex) -> None:
-        self._name, self._function, self._catalogue = name, function, catalogue
+class _Listed(NamedTuple):
+    """The items of several lists, end to end and in order."""
+
+    owners: Tensor
+    """(L,) the list that each is in."""
+    items: Tensor
+    positions: Tensor
+    """(L,) each one's place in the list as the function gave it."""
+
+    def where(self, kept: Tensor) -> "_Listed":
+        return _Listed(*(values[kept] for values in self))
+
+
+class RankerFunction(Ranker):
+    """Asks for a slate's worth of items, and for longer lists while too few can be shown."""
+
+    is_repeatable = False
+
+    def __init__(self, name: str, catalogue: LogIndex, function: Callable[[Requests], Any]) -> None:
+        super().__init__(name, catalogue)
+        self._function = function
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
-        self._unknown = self._returned = self._filled = self._shown = 0
+        self._unknown = self._returned = 0
+        self._reads_history = False
         self._needed_length = 0
-        """The longest lists that a slate has needed so far."""
+        """The longest lists that a slate has needed so far. Later requests start with those."""
         self._failure: tuple[int, str] | None = None
         """The shortest long list for which the function has failed, and how it failed."""
 
-    def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
-        size, active = env.settings.slate_size, env.active
-        slates = torch.zeros(env.users, size, dtype=torch.int64)
-        if env.candidates is None:
-            slates[active] = self.first_known(observation[active], size)
-        else:
-            own = self._first_allowed(observation[active], size, env.candidates)
-            self._filled += int((own == PADDING).sum())
-            self._shown += own.numel()
-            visible = env.for_ranking(observation[active])
-            slates[active] = env.candidates.fill(visible, own, self._catalogue.item_counts)
-        return slates
+    def skipped(self, situation: Situation) -> Tensor:
+        """Where a repeat can get feedback, a function that reads the history means its repeats."""
+        repeats_pay = situation.env is None or situation.env.settings.repeats != "ignored"
+        if repeats_pay and self._reads_history:
+            return without_history(situation.observation)
+        return super().skipped(situation)
 
-    def scores(self, observation: Tensor, rows: Tensor, items: Tensor, slate_size: int) -> Tensor:
-        """An item's score is minus its position in the longest list that the function gives."""
-        wanted = Candidates.of_pairs(rows, items, len(observation), self._catalogue.n_items)
-        asked = rows.unique()
-        for length in reversed(self._lengths(slate_size)):
-            found = self._ask_for_allowed(observation[asked], asked, wanted, length, slate_size)
-            if found is not None:
-                break
-        assert found is not None  # A failure at the ordinary length raises.
-        owners, listed, positions = found
-        scores = torch.full((len(wanted),), -torch.inf, dtype=torch.float64)
-        places = wanted.find(asked[owners], listed[:, None])[:, 0]
-        scores.scatter_reduce_(0, places, (-positions).double(), "amax")
-        return scores[wanted.find(rows, items[:, None])[:, 0]]
-
-    def failure_notes(self) -> list[str]:
-        if not self._failure:
-            return []
-        return [
-            f"Shorter lists from {self._name} are used, because it failed when it was asked for "
-            f"{self._failure[0]:,} items: {self._failure[1]}"
-        ]
-
-    def notes(self) -> list[str]:
-        name, notes = self._name, []
-        if self._unknown:
-            share = self._unknown / self._returned
-            notes.append(
-                f"{share:.1%} of the ids from {name} are not in the simulator, and skipped."
-            )
-        notes += self.failure_notes()
-        if self._filled:
-            notes.append(
-                f"{self._filled / self._shown:.1%} of the items shown are popular candidates, "
-                f"where {name} listed too few of the user's. Have it rank `requests.candidates`."
-            )
-        return notes
-
-    def first_known(self, observation: Tensor, size: int) -> Tensor:
-        """Return the first (B, size) known items of the function's lists."""
-        requests = self._requests(observation, size, None)
-        owners, items, _ = self._ask(requests)
-        lists = ItemLists(owners, items, len(observation))
-        if (counts := lists.counts[:-1]).min() < size:
-            row = int(counts.argmin())
-            raise self._too_few_known(requests.user_ids[row], int(counts[row]), size)
-        return lists.first(torch.arange(len(observation)), size)
-
-    def _first_allowed(self, observation: Tensor, size: int, candidates: Candidates) -> Tensor:
-        """Return the first (B, size) allowed items of the function's lists, padded with -1."""
-        users = observation[:, USER].long()
-        slates = torch.full((len(users), size), PADDING)
-        needed, short = candidates.counts(users).clamp_max(size), torch.arange(len(users))
+    def lists(self, situation: Situation) -> Tensor:
+        size, candidates = situation.slate_size, situation.candidates
+        lists = torch.full((len(situation.asked), HISTORY + size), PADDING)
+        allowed = (
+            self.catalogue.n_items if candidates is None else candidates.counts(situation.users)
+        )
+        short = torch.arange(len(lists))
         lengths = self._lengths(size)
-        for length in (it for it in lengths if it >= min(self._needed_length, lengths[-1])):
-            found = self._ask_for_allowed(
-                observation[short], users[short], candidates, length, size
-            )
-            if found is None:
-                if len(short) == len(users):  # Start again, with the lengths that still work.
-                    return self._first_allowed(observation, size, candidates)
+        shortest = min(self._needed_length, lengths[-1])
+        for length in [length for length in lengths if length >= shortest]:
+            listed = self._ask(situation.only(situation.asked[short]), length)
+            if listed is None:
+                if length == shortest:  # Start again, with the lengths that still work.
+                    return self.lists(situation)
                 break
             self._needed_length = length
-            slates[short] = ItemLists(*found[:2], len(short)).first(torch.arange(len(short)), size)
-            if not len(short := ((slates != PADDING).sum(1) < needed).nonzero()[:, 0]):
+            found = ItemLists(listed.owners, listed.items, len(short))
+            lists[short] = found.first(torch.arange(len(short)), lists.shape[1])
+            present = lists != PADDING
+            unseen = present & ~within(lists, self.skipped(situation)[:, ITEMS])
+            short = ((unseen.sum(1) < size) & (present.sum(1) < allowed)).nonzero()[:, 0]
+            if not len(short):
                 break
         if self._unknown == self._returned > 0:
-            raise self._too_few_known(self._user_ids[int(users[0])], 0, size)
-        return slates
+            raise InputError(
+                f"{self.name} gave no item of {self._source}. Return the log's own ids, such as "
+                f"{self.catalogue.item_ids[0]}, which `requests.item_ids` lists."
+            )
+        return lists
+
+    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
+        """An item gets minus its position in the longest list that the function gives."""
+        users, catalogue = situation.batch[:, USER], self.catalogue
+        wanted = Candidates.of_pairs(users[places], items, catalogue.n_users, catalogue.n_items)
+        situation = Situation(situation.batch, places.unique(), situation.slate_size, wanted)
+        for length in reversed(self._lengths(situation.slate_size)):
+            listed = self._ask(situation, length)
+            if listed is not None:
+                break
+        assert listed is not None  # A failure at the ordinary length raises.
+        values = torch.full((len(wanted),), -torch.inf, dtype=torch.float64)
+        found = wanted.find(situation.users[listed.owners], listed.items[:, None])[:, 0]
+        values[found] = (-listed.positions).double()
+        return values[wanted.find(users[places], items[:, None])[:, 0]]
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._unknown:
+            fate = "and skipped" if self._is_simulated else "so no row can value them"
+            notes.append(
+                f"{self._unknown / self._returned:.1%} of the ids from {self.name} are not in "
+                f"{self._source}, {fate}."
+            )
+        return notes + self.failures() + super().notes()
+
+    def failures(self) -> list[str]:
+        if not self._failure:
+            return []
+        length, cause = self._failure
+        return [
+            f"Shorter lists from {self.name} are used, because it failed when it was asked for "
+            f"{length:,} items: {cause}"
+        ]
+
+    @property
+    def plugins(self) -> list[str]:
+        return [self.name] if is_plugin(self.name) else []
 
     def _lengths(self, size: int) -> list[int]:
         """Return the lengths of list to ask for, from the ordinary `size` up."""
-        n_items = self._catalogue.n_items
+        n_items = self.catalogue.n_items
         longest = min(n_items, _LONGEST_LIST)
         # A function that skips the history may be unable to list the whole catalogue.
-        longer = {
-            min(it, longest) for it in (16 * size, 256 * size, n_items - HISTORY - 1, n_items)
-        }
+        wanted = (16 * size, 256 * size, n_items - HISTORY - 1, n_items)
+        longer = {min(length, longest) for length in wanted}
         limit = self._failure[0] if self._failure else longest + 1
-        return [size, *sorted(it for it in longer if size < it < limit)]
+        return [size, *sorted(length for length in longer if size < length < limit)]
 
-    def _ask_for_allowed(
-        self, observation: Tensor, users: Tensor, candidates: Candidates, length: int, size: int
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Like `_ask`, for allowed items only. Return None if a list longer than `size` fails."""
+    def _ask(self, situation: Situation, length: int) -> _Listed | None:
+        """Return the candidates that the function lists, or None if it fails on a long list."""
         parts = [torch.zeros(3, 0, dtype=torch.int64)]
-        for rows in _batches(len(users), max(1, _IDS_AT_ONCE // length)):
-            allowed = self._allowed_ids(candidates, users[rows])
+        group = users_at_once(length)
+        for first in range(0, len(situation.asked), group):
+            part = situation.only(situation.asked[first : first + group])
             try:
-                owners, items, positions = self._ask(
-                    self._requests(observation[rows], length, allowed)
-                )
+                listed = self._listed(self._call(self._requests(part, length)))
             except InputError as error:
-                if length == size:
+                if length == situation.slate_size:
                     raise
                 self._failure = length, repr(error.__cause__) if error.__cause__ else str(error)
                 return None
-            found = torch.stack([owners + rows.start, items, positions])
-            parts.append(found[:, candidates.allows(users[found[0]], items[:, None])[:, 0]])
-        owners, items, positions = torch.cat(parts, 1)
-        return owners, items, positions
+            if part.candidates is not None:
+                users = part.users[listed.owners]
+                listed = listed.where(part.candidates.allows(users, listed.items[:, None])[:, 0])
+            parts.append(torch.stack([listed.owners + first, listed.items, listed.positions]))
+        return _Listed(*torch.cat(parts, 1))
 
-    def _allowed_ids(self, candidates: Candidates, users: Tensor) -> list[NDArray[Any]]:
+    def _requests(self, situation: Situation, length: int) -> Requests:
+        observation, names = situation.observation, list(self.catalogue.behaviours.names)
+        known = observation[:, ITEMS] >= 0
+        labels = unpack(observation[:, FEEDBACK][known], len(names)).long().numpy()
+        history = pd.DataFrame(labels, known.nonzero()[:, 0].numpy(), names)
+        history.insert(0, "item_id", self._item_ids[observation[:, ITEMS][known].numpy()])
+        user_ids = self._user_ids[situation.users.numpy()]
+        allowed = self._allowed_ids(situation.candidates, situation.users)
+        return Requests(user_ids, history, self._item_ids, length, allowed)
+
+    def _allowed_ids(
+        self, candidates: Candidates | None, users: Tensor
+    ) -> list[NDArray[Any]] | None:
+        if candidates is None:
+            return None
         distinct = users if candidates.by_user else users[:1]
         lists = [self._item_ids[items.numpy()] for items in candidates.lists(distinct)]
         for ids in lists:
             ids.flags.writeable = False
         return lists if candidates.by_user else lists * len(users)
 
-    def _requests(
-        self, observation: Tensor, slate_size: int, candidates: list[NDArray[Any]] | None
-    ) -> Requests:
-        known, names = observation[:, ITEMS] >= 0, list(self._catalogue.behaviours.names)
-        labels = unpack(observation[:, FEEDBACK][known], len(names)).long().numpy()
-        history = pd.DataFrame(labels, known.nonzero()[:, 0].numpy(), names)
-        history.insert(0, "item_id", self._item_ids[observation[:, ITEMS][known].numpy()])
-        users = self._user_ids[observation[:, USER].numpy()]
-        return Requests(users, history, self._item_ids, slate_size, candidates)
-
-    def _ask(self, requests: Requests) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the row, the index and the position in its list of each known item, in order."""
+    def _call(self, requests: Requests) -> Any:
+        """Return the function's lists of ids, of which there is one for each user."""
         try:
             given = self._function(requests)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)[1:]
             where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
             raise InputError(
-                f"{self._name} raised {type(error).__name__} ({error}){where}. It must be a "
-                "function of one kuaisim.extend.Requests."
+                f"{self.name} raised {type(error).__name__} ({error}){where}. It must be a "
+                "function of one kuaisim.extend.Requests. If it takes a simulator's observations, "
+                "name its parameter `observation`."
             ) from error
+        self._reads_history |= "_history_was_read" in vars(requests)
         lists = _without_tensors(given.to_numpy() if isinstance(given, pd.DataFrame) else given)
         users = len(requests.user_ids)
         if not (_is_list(lists) and len(lists) == users and all(map(_is_list, lists))):
             raise InputError(
-                f"{self._name} must return a list of item ids for each of the {users} users that "
+                f"{self.name} must return a list of item ids for each of the {users} users that "
                 f"it is given, in their order. It returned {given!r:.80}."
             )
-        items, lengths = self._item_indices(lists), torch.tensor([*map(len, lists)])
-        rows = torch.repeat_interleave(lengths)
-        positions = torch.arange(len(items)) - (lengths.cumsum(0) - lengths)[rows]
-        known = items >= 0
+        return lists
+
+    def _listed(self, lists: Any) -> _Listed:
+        """Turn lists of ids into indices. An id that comes twice in a list counts only once."""
+        kinds = {
+            ids.dtype if isinstance(ids, np.ndarray) and ids.ndim == 1 else None for ids in lists
+        }
+        if len(kinds) == 1 and kinds.pop() is not None:
+            all_ids = np.concatenate(list(lists))
+        else:
+            all_ids = np.fromiter(chain.from_iterable(lists), object)
+        try:  # The lookup is slow, so it sees each id only once.
+            codes, distinct = pd.factorize(all_ids, use_na_sentinel=False)
+        except TypeError:  # Something that cannot be hashed, such as a list, is an unknown id.
+            codes, distinct = np.arange(len(all_ids)), all_ids
+        items = self.catalogue.item_indices(list(distinct))[torch.tensor(codes)]
+        lengths = torch.tensor([*map(len, lists)])
+        owners = torch.repeat_interleave(lengths)
+        positions = torch.arange(len(items)) - (lengths.cumsum(0) - lengths)[owners]
+
+        known, n_items = items >= 0, self.catalogue.n_items
         self._unknown += int((~known).sum())
         self._returned += len(items)
-        return rows[known], items[known], positions[known]
-
-    def _item_indices(self, lists: Any) -> Tensor:
-        """Look up the ids of all the lists. The lookup is slow, so it sees each id only once."""
-        kinds = {it.dtype if isinstance(it, np.ndarray) and it.ndim == 1 else None for it in lists}
-        if len(kinds) == 1 and kinds.pop() is not None:
-            ids = np.concatenate(list(lists))
-        else:
-            ids = np.fromiter(chain.from_iterable(lists), object)
-        try:
-            codes, distinct = pd.factorize(ids, use_na_sentinel=False)
-        except TypeError:  # Something that cannot be hashed, such as a list, is an unknown id.
-            codes, distinct = np.arange(len(ids)), ids
-        return self._catalogue.item_indices(list(distinct))[torch.tensor(codes)]
-
-    def _too_few_known(self, user_id: object, count: int, size: int) -> InputError:
-        return InputError(
-            f"{self._name} gave user {user_id} {count} of the simulator's items, and a slate needs "
-            f"{size}. Return the log's own ids, and choose among `requests.item_ids` or give "
-            "longer lists."
-        )
-
-
-def _batches(count: int, size: int) -> Iterator[slice]:
-    return (slice(first, first + size) for first in range(0, count, size))
+        items = items.where(known, n_items)
+        is_repeat = torch.tensor(pd.Index((owners * (n_items + 1) + items).numpy()).duplicated())
+        kept = known & ~is_repeat if self._is_simulated else ~known | ~is_repeat
+        return _Listed(owners, items, positions).where(kept)
 
 
 def _without_tensors(value: Any) -> Any:

@@ -1,70 +1,245 @@
-"""Runs an external ranker as a policy. It is a function or a table of scores, in the log's ids."""
+"""Turning whatever a user gives as a policy into a `Policy`. Every command does that here."""
 
 import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import pandas as pd
-from torch import Tensor
 
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.plugins.interactive import name_of
 from kuaisim.core.plugins.loading import is_plugin, load
 from kuaisim.core.plugins.sources import running_digest
 from kuaisim.data.files.id_tables import content_digest, table_content
 from kuaisim.data.files.sources import is_table
-from kuaisim.envs.base import TaskEnv
-from kuaisim.policies.baselines import HEURISTIC_NAMES
-from kuaisim.policies.ranker_function import FunctionRanker
+from kuaisim.envs.registry import task_named
+from kuaisim.policies.agents import GymnasiumAgent, ObservationFunction, Predictor
+from kuaisim.policies.base import Policy
+from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
+from kuaisim.policies.ranker_function import RankerFunction
+from kuaisim.policies.saved import FORMAT, load_policy
 from kuaisim.policies.score_table import ScoreTable
-from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.policies.undeclared import UndeclaredFunction, declared_argument
+from kuaisim.simulator.catalogue import Catalogue, LogIndex
+from kuaisim.simulator.simulator import Simulator
+
+PolicyLike = Policy | Predictor | Callable[[Any], object] | pd.DataFrame | str | os.PathLike[str]
 
 
-@runtime_checkable
-class ExternalRanker(Protocol):
-    def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
-        """Return the (B, K) slates of the env's users, under its current candidates."""
+@dataclass(frozen=True)
+class Use:
+    """Where a policy is about to be used."""
 
-    def scores(self, observation: Tensor, rows: Tensor, items: Tensor, slate_size: int) -> Tensor:
-        """Return the (R,) float64 score of `items[r]` for `observation[rows[r]]`.
+    task: str
+    simulator: Simulator | None
+    log: LogIndex | None
+    """The users and items of the real log on which it is estimated, if it is."""
+    action: str | None
+    observation: str | None
+    """This and `action` say what a function or a model of the user's takes and gives."""
 
-        An item that the ranker does not list scores -inf. `slate_size` is the length of the lists
-        that a function is ordinarily asked for.
-        """
+    @property
+    def ids(self) -> LogIndex:
+        """The users and items that a ranker is asked about."""
+        return self.log or self.catalogue("a ranker")
 
-    def notes(self) -> list[str]:
-        """Describe how the slates so far have differed from what the ranker asked for."""
-
-
-def is_score_table(name: str) -> bool:
-    return is_table(Path(name.partition("?")[0] if "://" in name else name))
-
-
-def is_code(name: str) -> bool:
-    """Tell `package.module:name` from a URI, and from a folder with a colon in its name."""
-    return is_plugin(name) and "/" not in name and not Path(name).exists()
+    def catalogue(self, name: str) -> Catalogue:
+        if self.simulator is None:
+            raise InputError(
+                f"{name} acts on a simulator's users and items. Give --simulator, fitted to other "
+                "or earlier rows."
+            )
+        return self.simulator.catalogue
 
 
-def is_ranker(name: str) -> bool:
-    return is_score_table(name) or (is_code(name) and not inspect.isclass(load_function(name)))
+class Form(NamedTuple):
+    """One way in which a policy can be given."""
+
+    matches: Callable[[Any], bool]
+    load: Callable[[Any, Use], Policy]
+    digest: Callable[[str], str] | None = None
+    """Hashes what a name stands for, so that an edit gives an experiment's trial a new id."""
+
+
+def resolve(
+    given: PolicyLike,
+    simulator: Simulator | None,
+    task: str,
+    *,
+    action: str | None = None,
+    observation: str | None = None,
+    log: LogIndex | None = None,
+) -> Policy:
+    """Return the policy that `given` is or names. `Use` explains the other arguments."""
+    env_type = task_named(task)
+    if action is not None and action not in env_type.action_kinds:
+        raise unknown("action", action, env_type.action_kinds)
+    if observation not in (None, "features", "ids"):
+        raise unknown("observation", observation, ("features", "ids"))
+    return _resolved(given, Use(task, simulator, log, action, observation))
 
 
 def is_evaluation_only(name: str) -> bool:
-    """Heuristic baselines and external rankers are fixed: they are evaluated, but not trained."""
-    return name in HEURISTIC_NAMES or is_ranker(name)
+    """Whether an experiment's `algorithm` is a policy to evaluate, and not a learner to train."""
+    if _is_code(name):
+        return not inspect.isclass(_member(name))
+    return name in BASELINE_NAMES or (not is_built_in(name) and _form_of(name) is not None)
 
 
-def load_ranker(given: str | pd.DataFrame, catalogue: Catalogue) -> ExternalRanker:
-    if isinstance(given, pd.DataFrame) or is_score_table(given):
-        return ScoreTable(given, catalogue)
-    return FunctionRanker(given, load_function(given), catalogue)
+def is_built_in(name: str) -> bool:
+    return name in ALGORITHMS or name in BASELINE_NAMES or name.startswith("rllib:")
 
 
 def digest_of(name: str) -> str:
-    """Hash a table's content, or the source of a function or class."""
-    if is_score_table(name):
-        return content_digest(table_content(name, "scores"))
-    return running_digest(name)
+    """Hash the code, the table or the saved policy that a name of the user's stands for."""
+    form = _form_of(name)
+    if form is None or form.digest is None:
+        raise InputError(f"there is no {name} any more.")
+    return form.digest(name)
 
 
-def load_function(name: str) -> Any:
+def name_for(policy: object, label: str) -> object:
+    """Name a policy that is an object of this process, since an experiment holds only names."""
+    if isinstance(policy, str | os.PathLike | type) or _form_of(policy) is None:
+        return policy
+    if inspect.isfunction(policy) and declared_argument(policy) == "requests":
+        return name_of(policy)
+    _OBJECTS[f"<{label}>"] = policy
+    return f"<{label}>"
+
+
+def default_task(*given: object) -> str:
+    """Pick the first saved policy's task, or else session, unless a baseline needs retention."""
+    names = [os.fspath(name) for name in given if isinstance(name, str | os.PathLike)]
+    for name in names:
+        if _form_of(name) is _SAVED:
+            return str(load_policy(name).origin["task"])
+    retention_only = BASELINE_NAMES - {*BASELINES["session"].policies}
+    return "retention" if retention_only & {*names} else "session"
+
+
+def _resolved(given: object, use: Use) -> Policy:
+    form = _form_of(given)
+    if form is not None:
+        return form.load(os.fspath(given) if isinstance(given, os.PathLike) else given, use)
+    if isinstance(given, str):
+        raise _unknown_name(given, use.task)
+    raise InputError(f"a {type(given).__name__} is not a policy. {_CHOICES}")
+
+
+def _form_of(given: object) -> Form | None:
+    return next((form for form in FORMS if form.matches(given)), None)
+
+
+def _unknown_name(name: str, task: str) -> InputError:
+    problem = unknown(f"policy for the {task} task", name, BASELINES[task].policies)
+    return InputError(f"{problem} {_CHOICES}")
+
+
+def _baseline(name: str, use: Use) -> Policy:
+    if name not in BASELINES[use.task].policies:
+        raise _unknown_name(name, use.task)
+    return BASELINES[use.task].policies[name](name, use.catalogue(name))
+
+
+def _is_table(given: object) -> bool:
+    if not isinstance(given, str | os.PathLike):
+        return isinstance(given, pd.DataFrame)
+    name = os.fspath(given)
+    return is_table(Path(name.partition("?")[0] if "://" in name else name))
+
+
+def _is_code(given: object) -> bool:
+    """Tell `package.module:name` from a URI, and from a folder with a colon in its name."""
+    return (
+        isinstance(given, str)
+        and is_plugin(given)
+        and "/" not in given
+        and not Path(given).exists()
+    )
+
+
+def _member(name: str) -> Any:
     module = name.partition(":")[0]
-    return load(name, "function or class", lambda it: getattr(it, "__module__", "") == module)
+    return load(name, "function or class", lambda value: getattr(value, "__module__", "") == module)
+
+
+def _named_code(name: str, use: Use) -> Policy:
+    member = _member(name)
+    if inspect.isclass(member):
+        raise InputError(f"{name} is a class. Name a function, or train it with `kuaisim run`.")
+    if _form_of(member) is _FUNCTION:
+        return _function(member, use, name)
+    return _resolved(member, use)
+
+
+def _model(model: Any, use: Use) -> Policy:
+    name, action = _own_name(model), use.action or task_named(use.task).vector_action
+    return GymnasiumAgent(name, use.catalogue(name), model, action, use.observation or "features")
+
+
+def _function(function: Callable[[Any], Any], use: Use, name: str | None = None) -> Policy:
+    """A function is a ranker of `Requests`, or else it takes the env's observations."""
+    takes = declared_argument(function)
+    if takes is None and name is not None:
+        takes = "requests"
+    name = name or _own_name(function)
+    if takes == "requests" or (takes is None and use.simulator is None):
+        return RankerFunction(name, use.ids, function)
+    if use.observation:
+        return _model(function, use)
+    action = use.action or task_named(use.task).action_kinds[0]
+    agent = ObservationFunction(name, use.catalogue(name), function, action)
+    if takes == "observation":
+        return agent
+    undeclared = UndeclaredFunction(agent, RankerFunction(name, use.ids, function))
+    # A real log's observations are built for the policy's catalogue, which must be known first.
+    if use.log is not None and use.simulator is not None:
+        return undeclared.tried_on(use.simulator)
+    return undeclared
+
+
+def _own_name(value: object) -> str:
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _is_folder(given: object) -> bool:
+    """A name that has no slash and is not on the disk is more likely a misspelt built-in one."""
+    if isinstance(given, str):
+        return "/" in given or Path(given).exists()
+    return isinstance(given, os.PathLike)
+
+
+_CHOICES = (
+    "A policy can also be a saved policy's folder, a ranker as package.module:function, or a CSV "
+    "or Parquet table of scores."
+)
+_OBJECTS: dict[str, object] = {}
+"""The policies that `name_for` has named."""
+_FUNCTION = Form(lambda given: callable(given) and not inspect.isclass(given), _function)
+_SAVED = Form(
+    _is_folder, lambda path, use: load_policy(path), lambda path: FORMAT.read(path).checksum[:16]
+)
+FORMS = [
+    Form(lambda given: isinstance(given, Policy), lambda policy, use: policy),
+    Form(lambda given: isinstance(given, str) and given in BASELINE_NAMES, _baseline),
+    Form(
+        lambda given: isinstance(given, str) and given in _OBJECTS,
+        lambda name, use: _resolved(_OBJECTS[name], use),
+        lambda name: "object",  # Every run evaluates it afresh, so its content needs no digest.
+    ),
+    Form(
+        _is_table,
+        lambda table, use: ScoreTable(table, use.ids),
+        lambda path: content_digest(table_content(path, "scores")),
+    ),
+    Form(_is_code, _named_code, running_digest),
+    Form(lambda given: isinstance(given, Predictor) and not inspect.isclass(given), _model),
+    _FUNCTION,
+    _SAVED,
+]
+"""The first that matches is used. A new form needs a `Policy` and an entry here, and no more."""

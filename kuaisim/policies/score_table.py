@@ -1,6 +1,6 @@
-"""A ranker given as a table of user, item and score."""
+"""A ranker given as a table of scores, for each user or for everyone."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -14,13 +14,13 @@ from kuaisim.data.files.id_tables import id_columns, open_id_table, table_name
 from kuaisim.data.files.kinds import NUMBER, Kind
 from kuaisim.data.files.table import Column
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.paper import without_history
+from kuaisim.policies.base import Constant, Situation
+from kuaisim.policies.ranker import Ranker
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.item_lists import ItemLists, within
-from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, USER
+from kuaisim.ranking.item_lists import ItemLists
+from kuaisim.simulator.catalogue import LogIndex
+from kuaisim.simulator.observation import HISTORY, PADDING, USER
 
-_FILLERS_AT_ONCE = 2**22
 _INFINITY = "CASE WHEN isinf(try_cast({} AS DOUBLE)) THEN try_cast({} AS DOUBLE) END"
 _SCORE = Kind(
     f"coalesce({NUMBER.sql}, {_INFINITY})",
@@ -28,109 +28,132 @@ _SCORE = Kind(
 )
 
 
-class ScoreTable:
-    """Shows a user's best unseen items. Where those run out, the most popular fill the slate.
+class ScoreTable(Ranker):
+    """Lists items by their scores. A score of -inf masks an item, which is then never shown."""
 
-    A score of -inf masks an item, which is then not shown, even as a filler.
-    """
-
-    def __init__(self, given: str | pd.DataFrame, catalogue: Catalogue) -> None:
-        self._name, self._catalogue = table_name(given), catalogue
-        rows = read_scores(given, ["user", "item"])
-        users, items = catalogue.user_indices(rows["user"]), catalogue.item_indices(rows["item"])
-        known = (users >= 0) & (items >= 0)
-        self._rows, self._unknown = len(rows), int((~known).sum())
+    def __init__(self, given: str | pd.DataFrame, catalogue: LogIndex) -> None:
+        super().__init__(table_name(given), catalogue)
+        rows = _read(given)
+        self.needs_user_ids = "user" in rows
+        items = _looked_up(rows["item"], catalogue.item_indices)
+        # A table without users has one list, which is numbered 0.
+        owners = torch.zeros_like(items)
+        if self.needs_user_ids:
+            owners = _looked_up(rows["user"], catalogue.user_indices)
+        known = (owners >= 0) & (items >= 0)
         if not known.any():
-            raise InputError(
-                f"no row of {self._name} has both a user and an item of the simulator, such as "
-                f"{catalogue.user_ids[0]} and {catalogue.item_ids[0]}. Use the log's own ids."
-            )
-        scores = rows["score"].to_numpy()[known.numpy()]
-        users, items = users[known], items[known]
-        masked = torch.tensor(scores == -np.inf)
-        sizes = catalogue.n_users, catalogue.n_items
-        self._masked = Candidates.of_pairs(users[masked], items[masked], *sizes)
-        order = np.lexsort([items, -scores, users])
-        order = order[scores[order] > -np.inf]
-        self._users, self._items = users[order], items[order]
-        self._scores = torch.tensor(scores[order], dtype=torch.float64)
-        self._held_to: Candidates | None = None
-        self._lists = ItemLists(self._users, self._items, catalogue.n_users)
-        self._every_item = Candidates(torch.arange(catalogue.n_items), None, catalogue.n_items)
-        self._filled = self._shown = 0
+            raise self._no_known_row()
+        used = known if self._is_simulated else owners >= 0
+        self._rows, self._unused_rows = len(rows), int((~used).sum())
+        scores = torch.tensor(rows["score"].to_numpy(np.float64))
 
-    def slates(self, env: TaskEnv, observation: Tensor) -> Tensor:
-        users, size = observation[:, USER].long(), env.settings.slate_size
-        scored = self._allowed_lists(env.candidates).first(users, HISTORY + size)
-        usable = (scored != PADDING) & ~within(scored, observation[:, ITEMS])
-        popular = torch.full((len(users), HISTORY + 2 * size), PADDING)
-        is_short = usable.sum(1) < size
-        if is_short.any():
-            popular[is_short] = self._fillers(users[is_short], popular.shape[1], env.candidates)
-        items = torch.cat([scored, popular], 1)
-        # Seen and masked items are shown only where too few others are left.
-        tiers = within(items, observation[:, ITEMS]).int()
-        tiers[:, scored.shape[1] :] += 2 * self._masked.allows(users, popular)
-        tiers[:, scored.shape[1] :] += 4 * within(popular, scored)
-        chosen = (tiers + 8 * (items == PADDING)).argsort(stable=True)[:, :size]
-        slates, filled = items.gather(1, chosen), chosen >= scored.shape[1]
-        if env.candidates is not None:  # This completes the slate of a user with too few.
-            slates = env.candidates.choose(without_history(observation), slates, size)
-        self._filled += int(filled[env.active].sum())
-        self._shown += filled[env.active].numel()
-        return slates
+        is_masked = known & (scores == -torch.inf)
+        self._masked = self._pairs(owners[is_masked], items[is_masked])
+        items = items.where(items >= 0, catalogue.n_items)
+        order = torch.tensor(np.lexsort([items.numpy(), -scores.numpy(), owners.numpy()]))
+        order = order[(used & (scores > -torch.inf))[order]]
+        self._owners, self._items, self._scores = owners[order], items[order], scores[order]
+        self._n_lists = catalogue.n_users if self.needs_user_ids else 1
+        self._lists = ItemLists(self._owners, self._items, self._n_lists)
+        self._listed_within: Candidates | None = None
 
-    def scores(self, observation: Tensor, rows: Tensor, items: Tensor, slate_size: int) -> Tensor:
+    def lists(self, situation: Situation) -> Tensor:
+        candidates, users = situation.candidates, situation.users
+        length = HISTORY + situation.slate_size
+        if self.needs_user_ids:
+            return self._lists_within(candidates).first(users, length)
+        if candidates is None:
+            return self._lists.first(torch.zeros_like(users), length)
+        best = candidates.best(users, self._shared_scores, length)
+        return best.masked_fill(self._shared_scores[best] == -torch.inf, PADDING)
+
+    def scores(self, situation: Situation) -> Tensor:
+        shape = len(situation.asked), self.catalogue.n_items
+        places, items = torch.cartesian_prod(situation.asked, torch.arange(shape[1])).T
+        return self.order(situation, places, items).view(shape)
+
+    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
         pairs, scores = self._scores_by_pair
-        found = pairs.find(observation[rows, USER], items[:, None])[:, 0]
+        found = pairs.find(situation.batch[places, USER], items[:, None])[:, 0]
         return pad(scores, (0, 1))[found].where(found >= 0, -torch.inf)
 
+    def constant(self, env: TaskEnv) -> Constant:
+        if self.needs_user_ids:
+            return super().constant(env)
+        if len(self._masked):
+            raise InputError(
+                f"{self.name} masks items with -inf, which a saved policy cannot do. Remove those "
+                "rows, and give the items to `recommend` as `exclude`."
+            )
+        # Ranks keep the order exactly, which 32-bit scores would not. Unlisted items follow.
+        popular = self.catalogue.item_counts.argsort(descending=True, stable=True)
+        order = torch.cat([self._items, popular[~torch.isin(popular, self._items)]])
+        skips_history = env.settings.preset != "paper"
+        return Constant("score_table", -order.argsort().float(), {"skips_history": skips_history})
+
     def notes(self) -> list[str]:
-        unknown = (
-            f"{self._unknown:,} of the {self._rows:,} rows of {self._name} have a user or an item "
-            "that is not in the simulator, and are not used."
+        if not self._unused_rows:
+            return super().notes()
+        what = "a user or an item" if self.needs_user_ids else "an item"
+        unused = (
+            f"{self._unused_rows:,} of the {self._rows:,} rows of {self.name} have "
+            f"{what if self._is_simulated else 'a user'} that is not in {self._source}, and are "
+            "not used."
         )
-        filled = (
-            f"{self._filled / max(1, self._shown):.1%} of the items shown are popular ones, where "
-            f"{self._name} had no unseen item left for the user."
-        )
-        return [unknown] * bool(self._unknown) + [filled] * bool(self._filled)
+        return [unused, *super().notes()]
 
-    def _fillers(self, users: Tensor, count: int, candidates: Candidates | None) -> Tensor:
-        """Return the users' (B, count) most popular candidates, with the masked ones last."""
-        candidates, parts = self._every_item if candidates is None else candidates, []
-        depth = count + int(self._masked.counts(users).max())
-        for group in users.split(max(1, _FILLERS_AT_ONCE // depth)):
-            items = candidates.best(group, self._catalogue.item_counts, depth)
-            is_last = self._masked.allows(group, items).int() + 2 * (items == PADDING)
-            parts.append(items.gather(1, is_last.argsort(stable=True)[:, :count]))
-        return torch.cat(parts)
-
-    def _allowed_lists(self, candidates: Candidates | None) -> ItemLists:
-        """Return each user's scored candidates, best first."""
-        if candidates is not self._held_to:
-            users, items = self._users, self._items
+    def _lists_within(self, candidates: Candidates | None) -> ItemLists:
+        """Return each user's scored candidates, best first. The last ones are kept."""
+        if candidates is not self._listed_within:
+            owners, items = self._owners, self._items
             if candidates is not None:
-                allowed = candidates.allows(users, items[:, None])[:, 0]
-                users, items = users[allowed], items[allowed]
-            self._held_to = candidates
-            self._lists = ItemLists(users, items, self._catalogue.n_users)
+                allowed = candidates.allows(owners, items[:, None])[:, 0]
+                owners, items = owners[allowed], items[allowed]
+            self._listed_within = candidates
+            self._lists = ItemLists(owners, items, self._n_lists)
         return self._lists
+
+    def _pairs(self, owners: Tensor, items: Tensor) -> Candidates:
+        users = owners if self.needs_user_ids else None
+        return Candidates.of_pairs(users, items, self.catalogue.n_users, self.catalogue.n_items)
+
+    @cached_property
+    def _shared_scores(self) -> Tensor:
+        """(N,) the scores of a table without users. An item that it does not list has -inf."""
+        scores = self._scores.new_full((self.catalogue.n_items,), -torch.inf)
+        return scores.index_copy_(0, self._items, self._scores)
 
     @cached_property
     def _scores_by_pair(self) -> tuple[Candidates, Tensor]:
-        users, items, catalogue = self._users, self._items, self._catalogue
-        pairs = Candidates.of_pairs(users, items, catalogue.n_users, catalogue.n_items)
-        places = pairs.find(users, items[:, None])[:, 0]
+        pairs = self._pairs(self._owners, self._items)
+        places = pairs.find(self._owners, self._items[:, None])[:, 0]
         return pairs, self._scores.new_empty(len(pairs)).index_copy_(0, places, self._scores)
 
+    def _no_known_row(self) -> InputError:
+        user, item = self.catalogue.user_ids[0], self.catalogue.item_ids[0]
+        wanted = f"an item of {self._source}, such as {item}"
+        if self.needs_user_ids:
+            wanted = f"both a user and an item of {self._source}, such as {user} and {item}"
+        return InputError(f"no row of {self.name} has {wanted}. Use the log's own ids.")
 
-def read_scores(given: str | pd.DataFrame, required: Collection[str]) -> pd.DataFrame:
-    """Return `score`, `item` and any `user`. `required` lists the ids that must be there."""
+
+def _read(given: str | pd.DataFrame) -> pd.DataFrame:
+    """Return `score`, `item` and any `user`."""
     with open_id_table(given, "scores", ["score"]) as table:
-        ids = id_columns(table, required, "A table of scores has user_id, item_id and score.")
+        hint = "A table of scores has item_id and score, and user_id if they differ by user."
+        ids = id_columns(table, ["item"], hint)
         rows = table.frame({"score": Column("score", _SCORE), **ids}).drop_duplicates()
-        if len(duplicates := rows[rows.duplicated([*ids])]):
+        duplicates = rows[rows.duplicated([*ids])]
+        if len(duplicates):
             pair = " and ".join(f"{key} {duplicates[key].iloc[0]}" for key in ids)
-            raise InputError(f"{table.origin} has two scores for {pair}. Remove one.")
+            remedy = "Remove one."
+            if "user" not in ids:
+                remedy = "If the scores differ by user, name the users' column user_id."
+            raise InputError(f"{table.origin} has two scores for {pair}. {remedy}")
         return rows
+
+
+def _looked_up(ids: pd.Series, look_up: Callable[[pd.Index], Tensor]) -> Tensor:
+    """A lookup is slow, so it sees each id only once."""
+    codes, distinct = pd.factorize(ids)
+    return look_up(distinct)[torch.tensor(codes)]

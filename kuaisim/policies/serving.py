@@ -1,5 +1,10 @@
-"""Ranking any number of items with a policy that was trained to give one slate."""
+"""The work behind `SavedPolicy.recommend`.
 
+Its arguments are checked and turned from the log's ids into indices. Then a policy that was trained
+to give one slate is made to rank any number of items.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -15,6 +20,7 @@ from kuaisim.data.history import Histories
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import repeated
 from kuaisim.ranking.pools import Pools
+from kuaisim.ranking.topk import users_at_once
 from kuaisim.simulator.catalogue import Catalogue, as_text
 from kuaisim.simulator.observation import USER, first_observations
 
@@ -39,7 +45,7 @@ class ItemSets:
 
 
 @dataclass(frozen=True)
-class ServingRequests:
+class Recipients:
     """B distinct users who ask for recommendations. They are numbered from 0 here."""
 
     users: Tensor
@@ -74,7 +80,9 @@ def _histories(
     catalogue: Catalogue, history: object, owners: pd.Index, is_batch: bool
 ) -> Histories:
     behaviours = catalogue.behaviours
-    required = ["item_id", behaviours.primary] + ["user_id"] * is_batch
+    required = ["item_id", behaviours.primary]
+    if is_batch:
+        required.append("user_id")
     if history is None or (isinstance(history, pd.DataFrame) and not len(history)):
         history = pd.DataFrame(columns=required)
     if isinstance(history, pd.DataFrame):
@@ -90,18 +98,14 @@ def _histories(
         )
     labels = history.reindex(columns=list(behaviours.names), fill_value=0)
     for name, column in labels.items():
-        if len(wrong := column[~column.isin([0, 1, False, True])]):
+        wrong = column[~column.isin([0, 1, False, True])]
+        if len(wrong):
             row, value = wrong.index[0], wrong.tolist()[0]
             raise InputError(f"history, row {row}: {name} is {value!r}. It must be 0 or 1.")
     items = _known_items(catalogue, history["item_id"], "the history")
-    if not is_batch and "user_id" in history and history["user_id"].nunique() > 1:
-        warn(
-            "history has several values of user_id, but all its rows are taken as this user's. To "
-            "use only the user's own rows, give the id in a list.",
-            ResultWarning,
-            stacklevel=4,
-        )
-    users = _owners(owners, history["user_id"], "history") if is_batch else torch.zeros_like(items)
+    users = torch.zeros_like(items)
+    if is_batch or ("user_id" in history and history["user_id"].nunique() > 1):
+        users = _owners(owners, history["user_id"], "history")
     rows = Histories(len(owners), users, items, torch.tensor(labels.to_numpy(bool)))
     order = users.argsort(stable=True)
     return rows.select(order[((items >= 0) & (users >= 0))[order]])
@@ -139,14 +143,13 @@ def _with_plain_names(table: pd.DataFrame, *others: str) -> pd.DataFrame:
 
 
 def _listed(name: str, items: Any) -> list[Any]:
-    if not pd.api.types.is_list_like(items) or any(
-        map(pd.api.types.is_list_like, items := list(items))
-    ):
+    listed = list(items) if pd.api.types.is_list_like(items) else None
+    if listed is None or any(map(pd.api.types.is_list_like, listed)):
         raise InputError(
             f"{name} must be a list of item ids, a dict of such lists by user id, or a DataFrame "
             "with item_id and optionally user_id."
         )
-    return list(items)
+    return listed
 
 
 def _known_items(catalogue: Catalogue, ids: pd.Series, name: str) -> Tensor:
@@ -165,10 +168,7 @@ def _owners(owners: pd.Index, ids: pd.Series, name: str) -> Tensor:
 
 
 if TYPE_CHECKING:
-    from kuaisim.policies.trained import Policy
-
-_GROUP_PAIRS = 2**20
-"""Users are served in groups of about this many user-item pairs."""
+    from kuaisim.policies.saved import SavedPolicy
 
 
 class _RowCandidates(Candidates):
@@ -183,69 +183,69 @@ class _RowCandidates(Candidates):
 
 
 @torch.no_grad()
-def rank(policy: "Policy", requests: ServingRequests, k: int, may_repeat: bool) -> list[Tensor]:
+def rank(policy: "SavedPolicy", recipients: Recipients, k: int) -> list[Tensor]:
     """Return each user's best `k` items, or all that they may get if those are fewer.
 
-    Items of the history come after all the others, unless `may_repeat` is true.
+    Items of the history come after all the others.
     """
-    n_items, histories = policy.catalogue.n_items, requests.histories
+    n_items, histories = policy.catalogue.n_items, recipients.histories
     observations = first_observations(histories)
-    observations[:, USER] = requests.users  # Its -1 marks an unknown user there too.
-    seen, found = ItemSets(histories.users, histories.items), {}
-    for rows in _groups(policy, requests.users):
-        allowed = torch.ones(len(rows), n_items, dtype=torch.bool)
-        if requests.candidates:
-            allowed &= requests.candidates.mask(rows, n_items)
-        if requests.excluded:
-            allowed &= ~requests.excluded.mask(rows, n_items)
-        had = seen.mask(rows, n_items) & (not may_repeat)
-        tiers = allowed & ~had, allowed & had
-        ranker = _by_slates if policy.action_kind == "slate" else _by_scores
-        counts = [tiers[0].sum(1).clamp_max(k)]
-        counts.append(tiers[1].sum(1).minimum(k - counts[0]))
-        lists = [
-            ranker(policy, observations[rows], tier, count) if count.any() else rows[:, None][:, :0]
-            for tier, count in zip(tiers, counts, strict=True)
-        ]
-        for place, row in enumerate(rows.tolist()):
-            found[row] = torch.cat(
-                [it[place, : n[place]] for it, n in zip(lists, counts, strict=True)]
-            )
-    return [found[row] for row in requests.order]
+    observations[:, USER] = recipients.users  # Its -1 marks an unknown user there too.
+    seen = ItemSets(histories.users, histories.items)
+    best_among = _by_slates if policy.action_kind == "slate" else _by_scores
+    found: dict[int, list[Tensor]] = defaultdict(list)
+    for group in _groups(policy, recipients.users):
+        allowed = torch.ones(len(group), n_items, dtype=torch.bool)
+        if recipients.candidates:
+            allowed &= recipients.candidates.mask(group, n_items)
+        if recipients.excluded:
+            allowed &= ~recipients.excluded.mask(group, n_items)
+        had, wanted = seen.mask(group, n_items), torch.full((len(group),), k)
+        for among in (allowed & ~had, allowed & had):
+            counts = among.sum(1).minimum(wanted)
+            wanted -= counts
+            if counts.any():
+                lists = best_among(policy, observations[group], among, counts)
+                for user, items, count in zip(group.tolist(), lists, counts, strict=True):
+                    found[user].append(items[:count])
+    nothing = torch.zeros(0, dtype=torch.int64)
+    return [torch.cat([nothing, *found[user]]) for user in recipients.order]
 
 
-def _groups(policy: "Policy", users: Tensor) -> Iterator[Tensor]:
+def _groups(policy: "SavedPolicy", users: Tensor) -> Iterator[Tensor]:
     """Candidates are kept by user index, so a slate policy takes one unknown user at a time."""
-    turns = pd.Series(users.numpy()).groupby(users.numpy()).cumcount().to_numpy()
-    turn_of = torch.tensor(turns) * (policy.action_kind == "slate")
-    for turn in turn_of.unique():
-        yield from (
-            (turn_of == turn)
-            .nonzero()[:, 0]
-            .split(max(1, _GROUP_PAIRS // policy.catalogue.n_items))
-        )
+    turns = torch.zeros_like(users)
+    if policy.action_kind == "slate":
+        turns = torch.tensor(pd.Series(users.numpy()).groupby(users.numpy()).cumcount().to_numpy())
+    for turn in turns.unique():
+        yield from (turns == turn).nonzero()[:, 0].split(users_at_once(policy.catalogue.n_items))
 
 
-def _by_scores(policy: "Policy", observation: Tensor, allowed: Tensor, counts: Tensor) -> Tensor:
-    catalogue, action = policy.catalogue, policy.act(observation)
-    if policy.action_kind == "hyper":
-        scores = action @ catalogue.item_vectors.T
-    else:  # With no noise, a pool of the whole catalogue is in the catalogue's order.
+def _by_scores(
+    policy: "SavedPolicy", observation: Tensor, allowed: Tensor, counts: Tensor
+) -> Tensor:
+    catalogue, scores = policy.catalogue, policy.item_scores(observation)
+    if policy.action_kind == "fusion":
+        # With no noise, a pool of the whole catalogue is in the catalogue's order.
         noise = torch.zeros(len(observation), 1 + catalogue.n_items)
         pools = Pools(catalogue, catalogue.n_items).draw(observation, noise)
-        scores = (action[:, None] @ pools["scores"])[:, 0]
+        scores = (policy.act(observation)[:, None] @ pools["scores"])[:, 0]
+    assert scores is not None
     return scores.masked_fill(~allowed, -torch.inf).topk(int(counts.max())).indices
 
 
-def _by_slates(policy: "Policy", observation: Tensor, allowed: Tensor, counts: Tensor) -> Tensor:
+def _by_slates(
+    policy: "SavedPolicy", observation: Tensor, allowed: Tensor, counts: Tensor
+) -> Tensor:
     """Ask for a slate, and then for more among the items that are left, until there are enough."""
     left, size = allowed.clone(), int(counts.max())
     ranked = torch.zeros(len(left), size + policy.slate_size, dtype=torch.int64)
-    filled, acting = torch.zeros_like(counts), policy.restricted(None)
-    while (waiting := filled < counts).any():
-        slates = acting.act(observation).long()
+    filled, candidates = torch.zeros_like(counts), None
+    while (filled < counts).any():
+        waiting = filled < counts
+        slates = policy.act_within(observation, candidates).long()
         usable = left.gather(1, slates) & ~repeated(slates) & waiting[:, None]
-        if acting.candidates is None:  # The plain slate is kept only if all of it may be shown.
+        if candidates is None:  # The plain slate is kept only if all of it may be shown.
             usable &= usable.all(1, keepdim=True)
         elif not usable.any():
             warn(_IGNORES_CANDIDATES, ResultWarning, stacklevel=5)
@@ -255,8 +255,9 @@ def _by_slates(policy: "Policy", observation: Tensor, allowed: Tensor, counts: T
         rows, slots = usable.nonzero().T
         ranked[rows, filled[rows] + usable.cumsum(1)[rows, slots] - 1] = slates[rows, slots]
         left[rows, slates[rows, slots]] = False
-        if ((filled := filled + usable.sum(1)) < counts).any():
-            acting = policy.restricted(_RowCandidates(observation[:, USER], left))
+        filled = filled + usable.sum(1)
+        if (filled < counts).any():
+            candidates = _RowCandidates(observation[:, USER], left)
     return ranked
 
 

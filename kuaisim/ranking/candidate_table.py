@@ -25,13 +25,13 @@ from kuaisim.simulator.catalogue import Catalogue
 Given = str | pd.DataFrame | dict[str, int] | None
 
 
-class _Live(Settings):
+class _RecentDays(Settings):
     last_days: int = Field(ge=1, le=100_000)
 
 
 def _check_setting(given: object) -> Given:
     if isinstance(given, dict):
-        return _Live.parse(given).model_dump()
+        return _RecentDays.parse(given).model_dump()
     given = os.fspath(given) if isinstance(given, os.PathLike) else given
     if given is None or isinstance(given, pd.DataFrame) or (isinstance(given, str) and given):
         return given
@@ -56,13 +56,15 @@ def read_candidates(given: Given, catalogue: Catalogue, slate_size: int) -> Cand
     if given is None:
         return CandidateTable(None, [])
     if isinstance(given, dict):
-        return CandidateTable(_live_items(given["last_days"], catalogue, slate_size), [])
+        return CandidateTable(_recent_items(given["last_days"], catalogue, slate_size), [])
     name = table_name(given)
     rows = _cached_rows(given, candidates_digest(given)) if isinstance(given, str) else _rows(given)
     if rows.empty:
         raise InputError(f"{name} has no rows below its header. List the candidates there.")
-    by_user, notes = "user" in rows, []
-    if len(distinct := rows.drop_duplicates()) < len(rows) and not by_user:
+    by_user = "user" in rows
+    notes = []
+    distinct = rows.drop_duplicates()
+    if len(distinct) < len(rows) and not by_user:
         notes.append(
             f"{name} repeats items and has no user_id column, so its items are every user's "
             "candidates. If they differ by user, name that column user_id."
@@ -70,10 +72,12 @@ def read_candidates(given: Given, catalogue: Catalogue, slate_size: int) -> Cand
     rows = distinct
     items = _indices(rows["item"], catalogue.item_indices)
     users = _indices(rows["user"], catalogue.user_indices) if by_user else torch.zeros_like(items)
-    if not (known := (users >= 0) & (items >= 0)).any():
-        item = f"an item of the simulator, such as {catalogue.item_ids[0]}"
-        user = f", and one of its users, such as {catalogue.user_ids[0]}"
-        raise InputError(f"no row of {name} has {item}{user * by_user}. Use the log's own ids.")
+    known = (users >= 0) & (items >= 0)
+    if not known.any():
+        wanted = f"an item of the simulator, such as {catalogue.item_ids[0]}"
+        if by_user:
+            wanted += f", and one of its users, such as {catalogue.user_ids[0]}"
+        raise InputError(f"no row of {name} has {wanted}. Use the log's own ids.")
 
     # The rows are distinct, so these are counts of distinct items.
     counts = users[known].bincount(minlength=catalogue.n_users)
@@ -82,13 +86,16 @@ def read_candidates(given: Given, catalogue: Catalogue, slate_size: int) -> Cand
             f"{name} gives no user more than {int(counts.max())} of the simulator's items, and a "
             f"slate needs {slate_size}. List more candidates, or lower slate_size."
         )
-    if unknown := int((~known).sum()):
+    unknown = int((~known).sum())
+    if unknown:
+        what = "a user or an item" if by_user else "an item"
         notes.append(
             f"{unknown:,} of the {len(rows):,} candidates in {name} have "
-            f"{'a user or ' * by_user}an item that is not in the simulator, and are not used."
+            f"{what} that is not in the simulator, and are not used."
         )
     listed = users[users >= 0].unique()
-    if left_out := int((counts[listed] < slate_size).sum()):
+    left_out = int((counts[listed] < slate_size).sum())
+    if left_out:
         notes.append(
             f"{left_out:,} of the simulator's {len(listed):,} users in {name} have fewer than "
             f"{slate_size} known candidates, which a slate needs, and are left out."
@@ -99,13 +106,14 @@ def read_candidates(given: Given, catalogue: Catalogue, slate_size: int) -> Cand
     return CandidateTable(candidates, notes)
 
 
-def _live_items(days: int, catalogue: Catalogue, slate_size: int) -> Candidates:
+def _recent_items(days: int, catalogue: Catalogue, slate_size: int) -> Candidates:
     if catalogue.item_ages is None:
         raise InputError(
-            "candidates: this simulator does not record when its items were live. Fit a new one, "
-            "to a log with timestamps."
+            "candidates: this simulator does not record when its items were last shown. Fit a new "
+            "one, to a log with timestamps."
         )
-    if len(items := (catalogue.item_ages < days).nonzero()[:, 0]) < slate_size:
+    items = (catalogue.item_ages < days).nonzero()[:, 0]
+    if len(items) < slate_size:
         raise InputError(
             f"candidates: only {len(items)} items have a row in the log's last {days} day(s), and "
             f"a slate needs {slate_size}. Raise last_days."

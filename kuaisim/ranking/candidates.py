@@ -6,11 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kuaisim.ranking.item_lists import ItemLists, repeated, within
-from kuaisim.simulator.observation import ITEMS, PADDING, USER
-
-_UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
-"""The tiers of a ranking, from the most preferred to the least."""
+from kuaisim.ranking.item_lists import ItemLists
 
 
 class Candidates:
@@ -36,7 +32,7 @@ class Candidates:
     def __init__(self, keys: Tensor, n_users: int | None, n_items: int) -> None:
         """`keys` holds user x N + item, sorted and distinct. With no `n_users`, it holds items."""
         self.by_user = n_users is not None
-        self._n_users, self._n_items = n_users, n_items
+        self._n_users, self.n_items = n_users, n_items
         self._keys = pad(keys, (0, 1), value=2**62)  # A search never runs past this last key.
         self._lists = ItemLists(keys // n_items, keys % n_items, n_users or 1)
         self._ranked: tuple[Tensor, ItemLists] | None = None
@@ -59,7 +55,7 @@ class Candidates:
             return self
         if device not in self._copies:
             keys = self._keys[:-1].to(device)
-            self._copies[device] = type(self)(keys, self._n_users, self._n_items)
+            self._copies[device] = type(self)(keys, self._n_users, self.n_items)
         return self._copies[device]
 
     def counts(self, users: Tensor) -> Tensor:
@@ -69,7 +65,7 @@ class Candidates:
     def mask(self, users: Tensor) -> Tensor:
         """Return (B, N) booleans, true for each user's candidates."""
         lists, rows = self._list_of(users).unique(return_inverse=True)
-        mask = torch.zeros(len(lists), self._n_items, dtype=torch.bool, device=users.device)
+        mask = torch.zeros(len(lists), self.n_items, dtype=torch.bool, device=users.device)
         mask[self._lists.flattened(lists)] = True
         return mask[rows]
 
@@ -79,7 +75,7 @@ class Candidates:
 
     def find(self, users: Tensor, items: Tensor) -> Tensor:
         """Return the (B, K) index of each pair among all pairs in sorted order, or else -1."""
-        keys = (self._list_of(users)[:, None] * self._n_items + items).contiguous()
+        keys = (self._list_of(users)[:, None] * self.n_items + items).contiguous()
         found = torch.searchsorted(self._keys, keys)
         return found.where((self._keys[found] == keys) & (items >= 0), -1)
 
@@ -114,41 +110,11 @@ class Candidates:
         """Return each user's (B, count) best candidates by (N,) scores, padded with -1."""
         if self._ranked is None or not torch.equal(self._ranked[0], scores):
             order, keys = scores.argsort(descending=True, stable=True), self._keys[:-1]
-            items = keys % self._n_items
-            ranks = (keys - items + order.argsort()[items]).sort().values % self._n_items
-            lists = ItemLists(keys // self._n_items, order[ranks], self._n_users or 1)
+            items = keys % self.n_items
+            ranks = (keys - items + order.argsort()[items]).sort().values % self.n_items
+            lists = ItemLists(keys // self.n_items, order[ranks], self._n_users or 1)
             self._ranked = scores.clone(), lists
         return self._ranked[1].first(self._list_of(users), count)
-
-    def tiers(self, observation: Tensor, items: Tensor) -> Tensor:
-        """Grade (B, L) items: 0 for an unseen candidate, 1 for a seen one, and 2 for any other."""
-        tiers = torch.where(within(items, observation[:, ITEMS]), _SEEN, _UNSEEN)
-        return tiers.where(self.allows(observation[:, USER], items), _DISALLOWED)
-
-    def choose(
-        self, observation: Tensor, ranked: Tensor, size: int, excluded: Tensor | None = None
-    ) -> Tensor:
-        """Choose (B, size) distinct items from (B, L) rankings, which may hold -1 and repeats.
-
-        Unseen candidates come first, then seen ones, and then any other items. Each tier keeps the
-        ranking's order. The (B, E) `excluded` items are not chosen.
-        """
-        excluded = ranked[:, :0] if excluded is None else excluded
-        spare = torch.arange(min(size + excluded.shape[1], self._n_items), device=ranked.device)
-        items = torch.cat([excluded, ranked, spare.expand(len(ranked), -1)], 1)
-        unusable = repeated(items) | (items == PADDING)
-        items, unusable = items[:, excluded.shape[1] :], unusable[:, excluded.shape[1] :]
-        tiers = self.tiers(observation, items).masked_fill(unusable, _UNUSABLE)
-        return items.gather(1, tiers.argsort(stable=True)[:, :size])
-
-    def fill(self, observation: Tensor, slates: Tensor, scores: Tensor) -> Tensor:
-        """Replace the disallowed items of (B, K) slates by the best unused ones by (N,) scores."""
-        users, size = observation[:, USER], slates.shape[1]
-        if (allowed := self.allows(users, slates)).all():
-            return slates
-        ranked = self.best(users, scores, observation[:, ITEMS].shape[1] + size)
-        spare = self.choose(observation, ranked, size, slates.where(allowed, PADDING))
-        return slates.where(allowed, spare.gather(1, ((~allowed).cumsum(1) - 1).clamp_min(0)))
 
     def _list_of(self, users: Tensor) -> Tensor:
         return users.long() if self.by_user else torch.zeros_like(users, dtype=torch.int64)

@@ -12,10 +12,9 @@ from torch.nn.functional import embedding_bag, normalize, pad
 from kuaisim.core.devices import CPU, moved
 from kuaisim.core.errors import InputError
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.item_lists import within
-from kuaisim.ranking.topk import TopKRanker, top_by_blocks
+from kuaisim.ranking.topk import TopKRanker, first_unseen, top_by_blocks
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import ITEMS
+from kuaisim.simulator.observation import HISTORY
 
 Retrieval = Literal["auto", "exact", "indexed"]
 
@@ -70,10 +69,8 @@ class ItemIndex(nn.Module):
     ) -> Tensor:
         """Do what `TopKRanker` does, without candidates."""
         assert candidates is None
-        skipped = observation[:, ITEMS].long()
-        skipped = skipped if excluded is None else torch.cat([skipped, excluded], 1)
-        found = self.search(queries, size + skipped.shape[1])
-        return found.gather(1, within(found, skipped).argsort(stable=True)[:, :size])
+        depth = HISTORY + size + (0 if excluded is None else excluded.shape[1])
+        return first_unseen(self.search(queries, depth), observation, size, excluded=excluded)
 
     def _search(self, queries: Tensor, count: int) -> Tensor:
         (cells, size), users = self.items.shape, len(queries)

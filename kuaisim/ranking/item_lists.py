@@ -6,8 +6,9 @@ from torch.nn.functional import pad
 
 from kuaisim.simulator.observation import PADDING
 
-_CACHED_PAIRS = 2**18
-"""Rows are compared in groups of about this many pairs, which stay in the CPU's cache."""
+CACHED_PAIRS, GPU_PAIRS = 2**18, 2**26
+"""A hot loop takes users in groups of about this many pairs, which stay in the CPU's cache. A GPU
+is faster with larger groups."""
 
 
 class ItemLists:
@@ -38,16 +39,10 @@ class ItemLists:
 def within(items: Tensor, others: Tensor) -> Tensor:
     """Return whether each of (B, L) items is in the same row of (B, M) others."""
     # On a CPU, integer minima vectorise far better than `==` and `any` do.
-    pairs = _CACHED_PAIRS if items.device.type == "cpu" else 2**26
+    pairs = CACHED_PAIRS if items.device.type == "cpu" else GPU_PAIRS
     group = max(1, pairs // max(1, items.shape[1] * others.shape[1]))
     groups = zip(items.int().split(group), others.int().split(group), strict=True)
     return torch.cat([(a[:, :, None] ^ b[:, None]).abs_().amin(2) for a, b in groups]) == 0
-
-
-def unseen_first(ranked: Tensor, seen: Tensor, size: int) -> Tensor:
-    """Return the first (B, size) of (B, L) rankings, with seen items and padding moved last."""
-    is_last = within(ranked, seen) | (ranked == PADDING)
-    return ranked.gather(1, is_last.argsort(stable=True)[:, :size])
 
 
 def repeated(items: Tensor) -> Tensor:
@@ -55,3 +50,19 @@ def repeated(items: Tensor) -> Tensor:
     values, order = items.sort(stable=True)
     again = pad(values[:, 1:] == values[:, :-1], (1, 0))
     return again.scatter(1, order, again)
+
+
+def draw_distinct(noise: Tensor, counts: Tensor, excluded: Tensor) -> Tensor:
+    """Turn (B, K) noise into distinct numbers below (B, 1) `counts`, or -1 when none is left."""
+    padding, excluded = 2**40, excluded.sort().values
+    repeated = excluded.diff(prepend=torch.full_like(excluded[:, :1], PADDING)) == 0
+    excluded = excluded.masked_fill(repeated, padding)
+    drawn = []
+    for uniform in noise.split(1, 1):
+        excluded = excluded.sort().values
+        rank = (uniform * (counts - (excluded < padding).sum(1, keepdim=True))).long()
+        # The free number of that rank is one further for each excluded number before it.
+        number = rank + (excluded - torch.arange(excluded.shape[1]) <= rank).sum(1, keepdim=True)
+        excluded = torch.cat([excluded, number.where(number < counts, padding)], 1)
+        drawn.append(number.where(number < counts, PADDING))
+    return torch.cat(drawn, 1)

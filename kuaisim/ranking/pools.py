@@ -1,10 +1,11 @@
-"""Draws each user's pool of items, and ranks it by a weighted sum of the platform's scores."""
+"""Draws each user's pool of items, and ranks it by a weighted sum of the ranker's scores."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.topk import first_unseen
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, USER
 from kuaisim.simulator.response import State
@@ -64,7 +65,7 @@ class Pools:
         if candidates is not None:
             fused = fused[:, :-1].masked_fill(pools["items"] < 0, -torch.inf)
             best = fused.topk(min(HISTORY + size, self.size)).indices
-            return candidates.choose(observation, pools["items"].gather(1, best), size)
+            return first_unseen(pools["items"].gather(1, best), observation, size, candidates)
         seen = observation[:, ITEMS].long()
         positions = self._strata.take(seen - pools["offsets"])  # A negative index wraps round.
         positions = positions.where(pools["items"].gather(1, positions) == seen, self.size)

@@ -1,16 +1,21 @@
-"""Finds the K best items that a user has not just seen."""
+"""Choosing the K best items that a user has not just seen.
+
+Every slate that kuaisim ranks comes from `top_unseen`, which takes scores, or from `first_unseen`,
+which takes lists that are already in order. Both prefer unseen candidates, then seen ones, and
+then any other item.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.simulator.observation import HISTORY, ITEMS, USER
+from kuaisim.ranking.item_lists import CACHED_PAIRS, GPU_PAIRS, repeated, within
+from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, USER
 
+_UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
 _BLOCK = 32
-_CACHED_SCORES = 2**18
-"""Users are ranked in groups of about this many scores, which stay in the CPU's cache."""
-_GPU_SCORES = 2**26
+_PAIRS_AT_ONCE = 2**19
 
 
 def top_unseen(
@@ -26,7 +31,7 @@ def top_unseen(
     after those.
 
     Args:
-        scores: (B, N) a score for every item.
+        scores: (B, N) a score for every item, or (N,) if all the users have the same scores.
         observation: (B, WIDTH) the observations, which hold the histories.
         size: How many items to choose.
         candidates: The items that each user may be shown, such as `problem.candidates`.
@@ -44,24 +49,82 @@ def top_unseen(
         print(env.step(top_unseen(scores, env.reset(), 6)).reward)
         ```
     """
+    # However many items are skipped, the choice is among this many of the best.
+    depth = HISTORY + size + (0 if excluded is None else excluded.shape[1])
+    if scores.dim() == 1:
+        ranked = best_items(scores, observation[:, USER], depth, candidates)
+        return first_unseen(ranked, observation, size, candidates, excluded)
     if candidates is not None:
-        return _top_candidates(scores, observation, size, candidates, excluded)
-    n_items = scores.shape[-1]
+        candidates = candidates.to(scores.device)
+        allowed = candidates.mask(observation[:, USER])
+        scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(allowed, -torch.inf)
+        ranked = scores.topk(min(depth, scores.shape[1])).indices
+        return first_unseen(ranked, observation, size, candidates, excluded)
+    n_items = scores.shape[1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
     seen = _as_columns(observation[:, ITEMS].long(), n_items)
     return _top(scores.contiguous(), seen, size, n_items, excluded)
 
 
 def first_unseen(
-    scores: Tensor, observation: Tensor, size: int, candidates: Candidates | None
+    ranked: Tensor,
+    observation: Tensor,
+    size: int,
+    candidates: Candidates | None = None,
+    excluded: Tensor | None = None,
 ) -> Tensor:
-    """Rank by (N,) scores. All users share them, so only the best H + K items can matter."""
+    """Choose (B, size) items from (B, L) lists that come best first, and may hold `PADDING`.
+
+    Without `candidates`, a list's items must be distinct, and a list that is too short gives a
+    slate that ends in `PADDING`. With them, a list may repeat items, and a slate is always full.
+    The (B, E) `excluded` items come last.
+    """
+    unusable = ranked == PADDING
     if candidates is not None:
-        best = candidates.best(observation[:, USER], scores, HISTORY + size)
-        return candidates.choose(observation, best, size)
-    best = scores.argsort(descending=True, stable=True)[: HISTORY + size]
-    seen = (observation[:, None, ITEMS] == best[:, None].int()).any(2)
-    return best[seen.argsort(stable=True)[:, :size]]
+        excluded = ranked[:, :0] if excluded is None else excluded
+        # The catalogue's first items complete the slate of a user who has too few candidates.
+        count = min(size + excluded.shape[1], candidates.n_items)
+        spare = torch.arange(count, device=ranked.device).expand(len(ranked), -1)
+        ranked = torch.cat([ranked, spare], 1)
+        is_repeat = repeated(torch.cat([excluded, ranked], 1))[:, excluded.shape[1] :]
+        unusable = is_repeat | (ranked == PADDING)
+    elif excluded is not None and excluded.shape[1]:
+        unusable |= within(ranked, excluded)
+    order = preference(ranked, observation, candidates).masked_fill(unusable, _UNUSABLE)
+    return ranked.gather(1, order.argsort(stable=True)[:, :size])
+
+
+def preference(items: Tensor, observation: Tensor, candidates: Candidates | None) -> Tensor:
+    """Grade (B, L) items: 0 for an unseen candidate, 1 for a seen one, and 2 for any other."""
+    grades = torch.where(within(items, observation[:, ITEMS]), _SEEN, _UNSEEN)
+    if candidates is None:
+        return grades
+    return grades.where(candidates.allows(observation[:, USER], items), _DISALLOWED)
+
+
+def best_items(scores: Tensor, users: Tensor, count: int, candidates: Candidates | None) -> Tensor:
+    """Return each user's best candidates by (N,) scores, seen or not. There are `count` at most."""
+    if candidates is not None:
+        return candidates.best(users, scores, count)
+    return scores.argsort(descending=True, stable=True)[:count].expand(len(users), -1)
+
+
+def only_candidates(
+    slates: Tensor, observation: Tensor, candidates: Candidates, scores: Tensor
+) -> Tensor:
+    """Replace the disallowed items of (B, K) slates by the best unused ones by (N,) scores."""
+    allowed = candidates.allows(observation[:, USER], slates)
+    if allowed.all():
+        return slates
+    kept = slates.where(allowed, PADDING)
+    ranked = candidates.best(observation[:, USER], scores, HISTORY + slates.shape[1])
+    spare = first_unseen(ranked, observation, slates.shape[1], candidates, excluded=kept)
+    return slates.where(allowed, spare.gather(1, ((~allowed).cumsum(1) - 1).clamp_min(0)))
+
+
+def users_at_once(items_each: int) -> int:
+    """Return how many users to take together, so that their scores need little memory."""
+    return max(1, _PAIRS_AT_ONCE // items_each)
 
 
 class TopKRanker(nn.Module):
@@ -77,7 +140,7 @@ class TopKRanker(nn.Module):
 
     @property
     def _group(self) -> int:
-        at_once = _CACHED_SCORES if self.vectors.device.type == "cpu" else _GPU_SCORES
+        at_once = CACHED_PAIRS if self.vectors.device.type == "cpu" else GPU_PAIRS
         return 32 * max(1, round(at_once / self.vectors.shape[1] / 32))
 
     def forward(
@@ -93,11 +156,9 @@ class TopKRanker(nn.Module):
             tops, vectors = [], self.vectors[:, : self._n_items]
             for first in range(0, len(queries), self._group):
                 rows = slice(first, first + self._group)
-                scores, skipped = (
-                    queries[rows] @ vectors,
-                    None if excluded is None else excluded[rows],
-                )
-                tops.append(_top_candidates(scores, observation[rows], size, candidates, skipped))
+                scores = queries[rows] @ vectors
+                skipped = None if excluded is None else excluded[rows]
+                tops.append(top_unseen(scores, observation[rows], size, candidates, skipped))
             return torch.cat(tops)
         seen = observation[:, ITEMS].long()
         seen = seen if excluded is None else torch.cat([seen, excluded], 1)
@@ -105,21 +166,6 @@ class TopKRanker(nn.Module):
         groups = zip(queries.split(self._group), seen.split(self._group), strict=True)
         tops = [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
         return tops[0] if len(tops) == 1 else torch.cat(tops)
-
-
-def _top_candidates(
-    scores: Tensor,
-    observation: Tensor,
-    size: int,
-    candidates: Candidates,
-    excluded: Tensor | None = None,
-) -> Tensor:
-    candidates = candidates.to(scores.device)
-    allowed = candidates.mask(observation[:, USER])
-    scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(allowed, -torch.inf)
-    needed = HISTORY + size + (0 if excluded is None else excluded.shape[1])
-    ranked = scores.topk(min(needed, scores.shape[1])).indices
-    return candidates.choose(observation, ranked, size, excluded)
 
 
 def _padding(n_items: int) -> int:
@@ -153,5 +199,5 @@ def top_by_blocks(scores: Tensor, size: int, block: int) -> Tensor:
     # Block j is the items j, j + blocks, j + 2 blocks..., so that the maximum is taken row by row.
     best_blocks = scores.view(users, block, blocks).amax(1).topk(size, sorted=False).indices
     members = torch.arange(0, width, blocks, device=scores.device)
-    candidates = (best_blocks[:, :, None] + members).flatten(1)
-    return candidates.gather(1, scores.gather(1, candidates).topk(size).indices)
+    shortlist = (best_blocks[:, :, None] + members).flatten(1)
+    return shortlist.gather(1, scores.gather(1, shortlist).topk(size).indices)

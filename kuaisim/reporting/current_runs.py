@@ -13,7 +13,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.platform.execution.reuse import FILE_TAG
 from kuaisim.platform.execution.trial_spec import revisions_of
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
-from kuaisim.policies.baselines import HEURISTIC_NAMES
+from kuaisim.policies.baselines import BASELINE_NAMES
 
 T = TypeVar("T")
 _CODE_PREFIXES = ("plugin_sources.", "revisions.")
@@ -59,7 +59,7 @@ class CurrentRuns:
         algorithm = run.params["algorithm"]
         task = run.params["task"]
         if task in TASKS:
-            built_in = algorithm in ALGORITHMS or algorithm in HEURISTIC_NAMES
+            built_in = algorithm in ALGORITHMS or algorithm in BASELINE_NAMES
             # A plug-in is never imported here, since anyone's run may name it.
             present = revisions_of(algorithm if built_in else None, task)
             names = {"algorithm": algorithm, "task": f"the {task} task", "metrics": "the metrics"}

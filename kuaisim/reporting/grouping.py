@@ -15,7 +15,7 @@ from kuaisim.evaluation.leaderboard import (
     with_baselines,
 )
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
-from kuaisim.policies.baselines import HEURISTIC_NAMES
+from kuaisim.policies.baselines import BASELINE_NAMES
 from kuaisim.reporting.current_runs import CurrentRuns, grouped, with_latest_data
 from kuaisim.reporting.options import ReportOptions
 from kuaisim.reporting.tables import scenario_note
@@ -255,6 +255,6 @@ def _row_identity(run: LoggedRun) -> object:
 def _row_key(run: LoggedRun) -> object:
     """Runs with equal keys share a row. The training budget does not affect a baseline."""
     algorithm = run.params["algorithm"]
-    if algorithm in HEURISTIC_NAMES:
+    if algorithm in BASELINE_NAMES:
         return algorithm, run.identity.get("revisions.algorithm")
     return run.variant

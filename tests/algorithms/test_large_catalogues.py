@@ -8,8 +8,7 @@ import torch
 import kuaisim
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.evaluation.evaluate import evaluation_env
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.ranking.index import ItemIndex
 from kuaisim.ranking.item_lists import repeated, within
 from kuaisim.ranking.topk import TopKRanker
@@ -74,7 +73,7 @@ def test_a_learner_that_ranks_items_learns_and_is_stored_with_an_index(
         kind, kuaisim.make(task, simulator, users=128, action=action, **given), 16_000
     )
     origin = {"task": task, "env": given, "evaluation": {"users": 512}}
-    Policy.assemble(name, algorithm, algorithm.state_dict(), origin).save(tmp_path)
+    SavedPolicy.assemble(name, algorithm, algorithm.state_dict(), origin).save(tmp_path)
     policy, metric = kuaisim.load_policy(tmp_path), kuaisim.envs.registry.TASKS[task].primary_metric
     learned = kuaisim.evaluate(policy, simulator, task).metrics[metric]
     assert learned["low"] > kuaisim.evaluate("random", simulator, task).metrics[metric]["high"]
@@ -92,9 +91,10 @@ def test_a_policy_that_was_trained_without_the_index_keeps_exact_rankings(simula
         untrained(ALGORITHMS["ddpg"], simulator, "session"),
         {"task": "session", "env": {}, "evaluation": {}},
     )
+    policy = SavedPolicy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
+    exact = kuaisim.evaluate(policy, simulator, "session", users=8).metrics
     monkeypatch.setattr("kuaisim.ranking.index.MOST_EXACT_ITEMS", 10)
-    policy = Policy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
-    assert not evaluation_env(policy, simulator, "session").env.settings.is_indexed(
-        simulator.n_items
-    )
-    assert evaluation_env("random", simulator, "session").env.settings.is_indexed(simulator.n_items)
+    monkeypatch.setattr(ItemIndex, "search", None)  # Any search of an index now fails.
+    assert kuaisim.evaluate(policy, simulator, "session", users=8).metrics == exact
+    with pytest.raises(TypeError):
+        kuaisim.evaluate(policy, simulator, "session", users=8, retrieval="indexed")

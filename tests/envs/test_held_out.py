@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.observation import USER
 from tests.helpers import untrained
 
@@ -53,7 +53,7 @@ def test_rllibs_env_keeps_to_the_training_users(simulator):
 def test_a_policy_that_was_trained_on_those_users_gets_a_warning(simulator):
     ddpg = untrained(DDPG, simulator, "session")
     origin = {"task": "session", "env": {"held_out_users": 0.2}, "evaluation": {"users": 8}}
-    policy = Policy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
+    policy = SavedPolicy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
     default = kuaisim.evaluate(policy, simulator, "session")
     assert (default.notes, default.conditions["env"]["held_out_users"]) == ([], 0.2)
     assert {*default.per_user.user_id} < evaluated_on(simulator, 0, held_out_users=0.2)

@@ -5,7 +5,8 @@ import torch
 
 import kuaisim
 from kuaisim.envs.metrics import lift
-from kuaisim.policies.baselines import HEURISTICS, popular, random
+from kuaisim.policies.baselines import BASELINES
+from kuaisim.policies.resolve import resolve
 from kuaisim.simulator.observation import ITEMS, USER
 
 
@@ -18,14 +19,14 @@ def test_the_references_rank_as_they_should(any_simulator):
     assert lift(oracle, best_rate)["session/total_reward"]["low"] > 1
 
 
-@pytest.mark.parametrize("name", HEURISTICS["session"].policies)
+@pytest.mark.parametrize("name", BASELINES["session"].policies)
 @pytest.mark.parametrize("size", [1, 6, 10])
 def test_references_show_distinct_unseen_items(simulator, name, size):
     scenarios = "boredom" if name == "planner" else None
     env = kuaisim.make("session", simulator, users=32, slate_size=size, scenario=scenarios)
     observation = env.reset()
     for _ in range(12):
-        slates = HEURISTICS["session"].policies[name](env, observation)
+        slates = resolve(name, simulator, "session").acting_in(env)(observation)
         assert not (slates[:, :, None] == observation[:, None, ITEMS]).any()
         assert all(len(set(slate)) == size for slate in slates.tolist())
         observation = env.step(slates).observation
@@ -34,7 +35,9 @@ def test_references_show_distinct_unseen_items(simulator, name, size):
 def test_random_is_uniform_over_the_unseen(simulator):
     env = kuaisim.make("session", simulator, users=5000)
     observation = env.reset()[:1].expand(5000, -1)
-    counts = torch.bincount(random(env, observation).flatten())
+    counts = torch.bincount(
+        resolve("random", env.simulator, "session").acting_in(env)(observation).flatten()
+    )
     seen = set(observation[0, ITEMS].tolist())
     unseen = [item for item in range(simulator.n_items) if item not in seen]
     assert scipy.stats.chisquare(counts[unseen]).pvalue > 0.001
@@ -61,7 +64,9 @@ def test_evaluation_shares_its_users_with_training_but_not_their_episodes(simula
     everyone = len(simulator.user_ids)
     env = kuaisim.make("listwise", simulator, users=everyone, seed=0, requests=1)
     observation = env.reset()
-    rewards = env.step(popular(env, observation)).reward.tolist()
+    rewards = env.step(
+        resolve("popular", env.simulator, "session").acting_in(env)(observation)
+    ).reward.tolist()
     training = pd.Series(rewards, simulator.user_ids[observation[:, USER]])
     result = kuaisim.evaluate("popular", simulator, "listwise", users=everyone, seed=0, requests=1)
     evaluated = result.per_user.set_index("user_id")["reward"]

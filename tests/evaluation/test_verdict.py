@@ -12,7 +12,7 @@ from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
 from kuaisim.evaluation.row_scores import policy_scores
 from kuaisim.evaluation.verdict import SimulatedLift, judge
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.correction_fitting import split_randomised
 from kuaisim.simulator.fit import fit
 from kuaisim.simulator.models.known_truth import GroundTruthModel
@@ -167,7 +167,7 @@ def test_a_trained_policy_ranks_all_of_each_users_rows(kind, personalised):
     task = kind.tasks[0]
     algorithm = untrained(kind, personalised, task)
     origin = {"task": task, "env": {}, "evaluation": {}}
-    policy = Policy.assemble(kind.__name__.lower(), algorithm, algorithm.state_dict(), origin)
+    policy = SavedPolicy.assemble(kind.__name__.lower(), algorithm, algorithm.state_dict(), origin)
     rows = split_randomised(personalised.log.dataset)[1]
     rows = rows.select(rows.first_showings() & (rows.users < 40) & (rows.positions < 20))
     scores = policy_scores(policy, personalised, task, {}, rows)
@@ -179,7 +179,7 @@ def test_a_trained_policy_ranks_all_of_each_users_rows(kind, personalised):
 def test_a_policy_keeps_its_own_item_vectors_on_another_fit_of_its_log(personalised):
     algorithm = untrained(DDPG, personalised, "session")
     origin = {"task": "session", "env": {}, "evaluation": {"users": 32}}
-    policy = Policy.assemble("ddpg", algorithm, algorithm.state_dict(), origin)
+    policy = SavedPolicy.assemble("ddpg", algorithm, algorithm.state_dict(), origin)
     vectors = personalised.catalogue.item_vectors
     results = [
         kuaisim.evaluate(policy, altered(personalised, item_vectors=it), "session").metrics

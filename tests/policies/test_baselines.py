@@ -10,7 +10,7 @@ import kuaisim
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.users import mean_similarity
 from kuaisim.policies.oracles import current_rewards, oracle_slates
-from kuaisim.simulator.slate_effects import repeat_report
+from kuaisim.simulator.slate_effects import RepeatEffect, RepeatModel
 from tests.helpers import altered
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
@@ -30,9 +30,9 @@ def gain(ours, theirs, simulator, task="listwise", metric=REWARD, **settings):
 def forgiving(simulator):
     """Its users like an item more when they see it again."""
     names = simulator.behaviours
-    repeats = repeat_report([500, 500], [[0.5] * len(names)] * 2, names)
+    effect = RepeatEffect(500, dict.fromkeys(names, 0.5))
     copy = altered(simulator)
-    copy.fit_report = simulator.fit_report | {"repeats": repeats}
+    copy.repeat_model = RepeatModel(effect, effect)
     return copy
 
 
@@ -63,7 +63,7 @@ def test_the_oracles_slate_is_near_the_best_of_all_under_a_strong_penalty(simula
     best = torch.stack([value(slate.expand(32, -1)) for slate in every]).amax(0).mean()
     unaware = rewards.where(env.candidates.mask(torch.arange(32)), -1).topk(3).indices
     assert value(unaware).mean() < 0.98 * best
-    assert value(oracle_slates(env, plans=False)).mean() > 0.995 * best
+    assert value(oracle_slates(env, torch.arange(32), plans=False)).mean() > 0.995 * best
 
 
 def test_best_fixed_beats_best_rate_where_slates_change_the_user(simulator):

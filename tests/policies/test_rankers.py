@@ -8,9 +8,8 @@ import torch
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.core.errors import ResultWarning
-from kuaisim.policies.ranker_function import FunctionRanker
-from kuaisim.policies.resolve import load_ranker
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.resolve import resolve
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.observation import ITEMS, USER
 from tests.helpers import altered, untrained
 
@@ -84,7 +83,7 @@ def test_a_function_in_the_logs_own_ids_scores_as_the_reference_that_it_copies(s
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("indices", "0 of the simulator's items, and a slate needs 6. Return the log's own ids"),
+        ("indices", "gave no item of the simulator. Return the log's own ids"),
         ("flat", "must return a list of item ids for each of the 60 users"),
         ("broken", r"raised ZeroDivisionError .* at .*my_rankers.py, line \d+"),
         ("Class", "is a class"),
@@ -115,9 +114,9 @@ def test_popular_items_fill_a_short_list_and_that_is_said(sim, tmp_path):
     user = sim.user_ids[observation[0, USER]]
     rows = [f"{user};{sim.item_ids[popular[n]]};{n},5" for n in (2, 20, 30)]
     (tmp_path / "s.csv").write_text("\n".join(["User;Item;Score", *rows, "nobody;01;1"]))
-    ranker = load_ranker(str(tmp_path / "s.csv"), sim.catalogue)
+    ranker = resolve(tmp_path / "s.csv", sim, "session")
     expected = [[popular[n] for n in (30, 2, 1, 3, 4, 5)], popular[:6]]
-    assert ranker.slates(env, observation).tolist() == expected
+    assert ranker.acting_in(env)(observation).tolist() == expected
     assert [note[:15] for note in ranker.notes()] == ["1 of the 4 rows", "83.3% of the it"]
 
 
@@ -156,8 +155,10 @@ def test_a_masked_item_is_never_shown_even_as_a_filler(sim, tmp_path, mask, cand
 def test_a_ranker_may_return_tensors(truth, convert):
     env = kuaisim.make("session", truth, users=3)
     lists = torch.tensor(truth.item_ids[:18]).view(3, 6)
-    ranker = FunctionRanker("mine", lambda requests: convert(lists), truth.catalogue)
-    assert ranker.slates(env, env.reset()).equal(torch.arange(18).view(3, 6))
+    ranker = resolve(lambda requests: convert(lists), truth, "session")
+    observation = env.reset()
+    observation[:, ITEMS] = -1
+    assert ranker.acting_in(env)(observation).equal(torch.arange(18).view(3, 6))
 
 
 @pytest.mark.parametrize(
@@ -218,6 +219,6 @@ def test_a_lift_that_rests_on_an_assumption_is_said_to(sim):
 def test_both_meet_the_conditions_of_the_trained_one(sim):
     ddpg = untrained(DDPG, sim, "session", env={"slate_size": 4})
     origin = {"task": "session", "env": {"rho": 0.5}, "evaluation": {"users": 20, "seed": 3}}
-    policy = Policy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
+    policy = SavedPolicy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
     expected = kuaisim.evaluate("random", sim, "session", users=20, seed=3, rho=0.5, slate_size=4)
     assert kuaisim.compare("random", policy, sim, "session").a == expected.metrics

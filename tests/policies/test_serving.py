@@ -7,14 +7,14 @@ import torch
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.extend import Algorithm, Decision
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from tests.helpers import BASELINES, untrained
 
 
 def policy_of(kind, name, simulator, task):
     fresh = untrained(kind, simulator, task)
     origin = {"task": task, "env": {}, "evaluation": {}}
-    return Policy.assemble(name, fresh, fresh.state_dict(), origin)
+    return SavedPolicy.assemble(name, fresh, fresh.state_dict(), origin)
 
 
 @pytest.mark.parametrize(("name", "task"), BASELINES)
@@ -44,9 +44,7 @@ def test_a_batch_gives_what_single_calls_do(truth):
     )
     alone = [policy.recommend(it, history[history["user_id"] == it], k=9) for it in users]
     assert policy.recommend(users, history, k=9) == alone
-    with pytest.warns(UserWarning, match="all its rows are taken as this user's"):
-        merged = policy.recommend(users[0], history, k=9)
-    assert merged == policy.recommend(users[0], history.drop(columns="user_id"), k=9)
+    assert policy.recommend(users[0], history, k=9) == alone[0]
     assert policy.recommend(users, history.set_index("user_id"), k=9) == alone
     assert policy.recommend([]) == []
 
@@ -95,10 +93,13 @@ def test_a_plugin_that_ignores_candidates_gets_a_warning(truth):
     assert (found[:5], len({*found})) == (truth.item_ids[1:6].tolist(), 8)
 
 
-def test_a_plugin_may_repeat_the_history(truth):
+def test_the_history_comes_last_for_a_plugin_too(truth):
     policy = policy_of(Stubborn, f"{__name__}:Stubborn", truth, "session")
     history = pd.DataFrame({"item_id": truth.item_ids[:3], "is_click": 1})
-    assert policy.recommend("u", history) == truth.item_ids[:6].tolist()
+    with pytest.warns(UserWarning, match="goes on with popular ones"):
+        found = policy.recommend("u", history)
+    assert found[:3] == truth.item_ids[3:6].tolist()
+    assert not {*found} & {*history["item_id"]}
 
 
 @pytest.mark.parametrize(
@@ -119,5 +120,5 @@ def test_an_exported_baseline_acts_as_it_did(cli, simulator, simulator_folder, n
 
 
 def test_an_oracle_cannot_be_exported(truth):
-    with pytest.raises(kuaisim.InputError, match="needs the simulator to act"):
+    with pytest.raises(kuaisim.InputError, match="myopic_oracle cannot be exported"):
         kuaisim.export("myopic_oracle", truth)

@@ -18,10 +18,11 @@ from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.trajectories import Trajectories
-from kuaisim.evaluation.evaluate import actor, evaluation_env, resolve
-from kuaisim.policies.baselines import HEURISTICS
-from kuaisim.policies.ranker_function import FunctionRanker
-from kuaisim.policies.trained import Policy
+from kuaisim.evaluation.evaluate import evaluation_env
+from kuaisim.policies.base import Situation
+from kuaisim.policies.baselines import BASELINES as BASELINES_OF
+from kuaisim.policies.resolve import resolve
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.observation import ITEMS, USER
 from tests.helpers import (
@@ -39,7 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarni
 
 def saved(name, algorithm, task, **env):
     origin = {"task": task, "env": env, "evaluation": {"users": 16}}
-    return Policy.assemble(name, algorithm, algorithm.state_dict(), origin)
+    return SavedPolicy.assemble(name, algorithm, algorithm.state_dict(), origin)
 
 
 def best_first(simulator):
@@ -62,7 +63,7 @@ def by_rate(simulator, asked=None, most=10**9):
             for row in range(len(requests.user_ids))
         ]
 
-    return FunctionRanker("by_rate", rank, simulator.catalogue)
+    return resolve(rank, simulator, "session")
 
 
 def score_table(simulator, mask):
@@ -72,12 +73,14 @@ def score_table(simulator, mask):
 
 def scenario_for(policy, task):
     return (
-        {"scenario": "habit" if task == "retention" else "boredom"} if policy == "planner" else {}
+        {"scenario": "habit" if task == "retention" else "boredom"}
+        if policy.name == "planner"
+        else {}
     )
 
 
 def every_policy(simulator, task):
-    yield from HEURISTICS[task].policies
+    yield from (resolve(name, simulator, task) for name in BASELINES_OF[task].policies)
     for name in (name for name, fitting in BASELINES if fitting == task):
         yield saved(name, untrained(ALGORITHMS[name], simulator, task), task)
     yield by_rate(simulator)
@@ -96,7 +99,7 @@ def test_no_policy_shows_a_disallowed_item(simulator, task, seed):
     settings |= {"sessions": 2} if task == "retention" else {}
     for policy in every_policy(simulator, task):
         env = evaluation_env(policy, simulator, task, **settings, **scenario_for(policy, task)).env
-        rollout = Trajectories.play(env, actor(policy, env))
+        rollout = Trajectories.play(env, policy.acting_in(env))
         assert mask[rollout.users[:, None], rollout.slates][rollout.shown].all(), policy
         assert (rollout.slates[rollout.shown].sort().values.diff() > 0).all(), policy
         assert env.replaced_items == 0, policy
@@ -106,7 +109,7 @@ def test_no_policy_shows_a_disallowed_item(simulator, task, seed):
 def test_restrict_puts_however_few_candidates_first(simulator, task):
     for policy in every_policy(simulator, task):
         env = evaluation_env(policy, simulator, task, users=16, **scenario_for(policy, task)).env
-        act, observation = actor(policy, env), env.reset()
+        act, observation = policy.acting_in(env), env.reset()
         users, start = observation[:, USER].long(), env.snapshot()
         for seed in range(2):
             mask = torch.zeros(simulator.catalogue.n_users, simulator.n_items, dtype=torch.bool)
@@ -178,7 +181,9 @@ def test_random_is_uniform_over_the_unseen_candidates(simulator):
     env = kuaisim.make("session", simulator, users=2000, candidates=table)
     observation = env.reset()
     observation[:, ITEMS] = torch.arange(50) % 10
-    counts = actor("random", env)(observation).flatten().bincount()
+    counts = (
+        resolve("random", simulator, "session").acting_in(env)(observation).flatten().bincount()
+    )
     assert counts[:10].sum() == 0
     assert scipy.stats.chisquare(counts[10::2]).pvalue > 0.001
 
@@ -205,7 +210,7 @@ def test_a_function_that_gives_only_short_lists_is_filled_up(simulator):
     )
     assert ours.metrics == popular.metrics
     assert ours.notes[0].endswith("asked for 96 items: ValueError('too long')")
-    assert ours.notes[1].startswith("100.0% of the items shown are popular candidates")
+    assert ours.notes[1].startswith("100.0% of the items shown are popular ones")
 
 
 def test_a_function_that_ranks_its_candidates_is_asked_once(simulator, monkeypatch):
@@ -228,7 +233,9 @@ def test_a_table_gives_its_own_scores(simulator):
         {"user_id": user, "item_id": simulator.item_ids[[7, 3, 5]], "score": values}
     )
     rows, items = torch.tensor([1, 1, 0, 1, 1]), torch.tensor([3, 7, 7, 5, 4])
-    scores = resolve(table, simulator, "session").scores(observation, rows, items, 6)
+    scores = resolve(table, simulator, "session").order(
+        Situation(observation, rows, 6), rows, items
+    )
     assert scores.tolist() == [1, 1 + 1e-12, -np.inf, 1, -np.inf]
 
 
@@ -238,11 +245,12 @@ def test_a_function_scores_minus_the_rank(simulator, most, last):
     observation[:, ITEMS] = -1
     ranker, ids = by_rate(simulator, asked, most), best_first(simulator)[[4, 0, 200, 4]]
     items = simulator.catalogue.item_indices(ids)
-    scores = ranker.scores(observation, torch.tensor([2, 0, 2, 2]), items, 6)
+    situation = Situation(observation, torch.arange(3), 6)
+    scores = ranker.order(situation, torch.tensor([2, 0, 2, 2]), items)
     assert (scores.dtype, scores.tolist()) == (torch.float64, [-4, 0, last, -4])
     assert [{*it} for it in asked[-1].candidates] == [{ids[1]}, {ids[0], ids[2]}]
     assert len(ranker.notes()) == (most == 6)
-    assert len(ranker.scores(observation, items[:0], items[:0], 6)) == 0
+    assert len(ranker.order(situation, items[:0], items[:0])) == 0
 
 
 def test_the_share_of_replaced_items_is_noted(simulator):

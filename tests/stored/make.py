@@ -14,7 +14,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.models.registry import FITTED
 from tests.helpers import BASELINES, kuaisim_json, unreported, untrained
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
@@ -41,7 +41,9 @@ def store(folder, log):
         algorithm = untrained(ALGORITHMS[name], simulator, task)
         # Coarse weights compress well.
         weights = {key: (value * 16).round() / 16 for key, value in algorithm.state_dict().items()}
-        Policy.assemble(name, algorithm, weights, {}).save(folder / "policies" / f"{task}-{name}")
+        SavedPolicy.assemble(name, algorithm, weights, {}).save(
+            folder / "policies" / f"{task}-{name}"
+        )
     # A whole fit also has an exposure model, a selection correction and the log's split.
     whole = kuaisim.fit(log, settings={"epochs": 1})
     whole.save(folder / "simulators" / "whole")

@@ -154,9 +154,3 @@ def read_source(file: str) -> bytes:
     if file not in _pin.texts:
         _pin.texts[file] = Path(file).read_bytes()
     return _pin.texts[file]
-
-
-def record_imports() -> None:
-    from kuaisim.core.plugins import reloading
-
-    reloading.record_imports()

@@ -4,21 +4,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from kuaisim.algorithms.training.collected import LoggedRequests
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.evaluate import Resolved, policy_env
-from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, StochasticPolicy
-from kuaisim.evaluation.off_policy.weighted_log import WeightedLog
+from kuaisim.evaluation.evaluate import evaluation_env
+from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, distributions
+from kuaisim.evaluation.off_policy.weighted_log import Target, WeightedLog
+from kuaisim.policies.base import Policy, Situation
 from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 _GROUP = 2048
-_SHAPING_SLATES = ("slate_size", "candidates", "preset", "retrieval", "reward_weights", "context")
-"""The env settings that a policy or the reward depends on. The others only affect the users."""
 
 
 class CollectedTarget:
@@ -26,60 +24,56 @@ class CollectedTarget:
 
     def __init__(
         self,
-        policy: Resolved,
+        policy: Policy,
         simulator: Simulator,
         task: str,
         env: Mapping[str, Any],
         randomness: Randomness,
     ) -> None:
-        if isinstance(policy, str) and policy in ("myopic_oracle", "planner"):
-            raise InputError(
-                f"{policy} reads the simulator's hidden state, which a log does not hold. "
-                "Measure it with `kuaisim evaluate`."
-            )
-        plays_episodes = isinstance(policy, str) and policy == "best_fixed"
-        keys = task_named(task).settings_type.model_fields if plays_episodes else _SHAPING_SLATES
-        settings = {key: env[key] for key in keys if key in env}
-        self._env = policy_env(
-            policy, simulator, task, "collection", {"users": _GROUP}, settings
-        ).env
-        if self._env.actions.kind == "fusion":
-            raise InputError(FUSION_REFUSAL)
-        self._env.reset()
-        self._policy = StochasticPolicy(policy, self._env, randomness)
-        self._independent, self._generator = randomness.independent, generator(0, "target")
+        check_estimable(policy)
+        keys = task_named(task).settings_type.model_fields
+        settings = {key: value for key, value in env.items() if key in keys}
+        self._env = evaluation_env(policy, simulator, task, "collection", users=2, **settings).env
+        self._policy, self._randomness = policy, randomness
+        self._generator = generator(0, "target")
 
     def weigh(self, requests: LoggedRequests) -> WeightedLog:
         env, slates = self._env, requests.slate
         assert requests.propensities is not None
+        size = slates.shape[1]
         target, drawn = torch.zeros_like(requests.propensities), torch.zeros_like(slates)
         for start in range(0, len(requests), _GROUP):
-            observation = requests.observation[start : start + _GROUP]
-            wanted = torch.arange(_GROUP) < len(observation)
-            filled = observation[
-                pad(torch.arange(len(observation)), (0, _GROUP - len(observation)))
-            ]
-            for rows, distribution in self._policy.distributions(filled, wanted):
-                target[start + rows] = distribution.propensities(slates[start + rows])
-                drawn[start + rows] = distribution.draw(slates.shape[1], self._generator)
+            batch = requests.observation[start : start + _GROUP]
+            situation = Situation(batch, torch.arange(len(batch)), size, env.candidates, env)
+            for places, distribution in distributions(self._policy, situation, self._randomness):
+                target[start + places] = distribution.propensities(slates[start + places])
+                drawn[start + places] = distribution.draw(size, self._generator)
         rewards = requests.feedback @ env.reward_weights + requests.amounts @ env.amount_weights
-        return WeightedLog(
-            items=slates.int().numpy(),
-            positions=torch.arange(slates.shape[1], dtype=torch.int8).expand_as(slates).numpy(),
-            rewards=rewards.double().numpy(),
-            ratios=(target / requests.propensities).numpy(),
-            target_items=drawn.int().numpy(),
+        return WeightedLog.of_rows(
+            Target(target.flatten().numpy(), drawn.int().view(-1, 1).numpy()),
+            items=slates.int().flatten().numpy(),
+            rewards=rewards.double().flatten().numpy(),
+            propensities=requests.propensities.flatten().numpy(),
+            positions=torch.arange(size, dtype=torch.int8).repeat(len(slates)).numpy(),
             users=requests.observation[:, USER].clone().numpy(),
-            first=requests.first.numpy(),
             n_items=env.simulator.n_items,
-            slots="independent" if self._independent else "sequential",
+            slots="independent" if self._randomness.independent else "sequential",
+            first=requests.first.numpy(),
         )
 
 
-FUSION_REFUSAL = (
-    "this policy gives fusion weights, and the slate that they choose depends on a pool that a log "
-    "does not hold. Estimate a policy that ranks items."
-)
+def check_estimable(policy: Policy) -> None:
+    """Refuse a policy whose slates depend on something that no log holds."""
+    if policy.reads_hidden_state:
+        raise InputError(
+            f"{policy.name} reads the simulator's hidden state, which a log does not hold. "
+            "Measure it with `kuaisim evaluate`."
+        )
+    if policy.action_kind == "fusion":
+        raise InputError(
+            "this policy gives fusion weights, and the slate that they choose depends on a pool "
+            "that a log does not hold. Estimate a policy that ranks items."
+        )
 
 
 def bias_notes(env: Mapping[str, Any]) -> Iterator[str]:

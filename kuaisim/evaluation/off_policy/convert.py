@@ -54,8 +54,8 @@ class _Steps:
 def _to_rllib(steps: _Steps, folder: Path) -> None:
     for number, columns in enumerate(steps):
         table = {
-            name: pa.FixedShapeTensorArray.from_numpy_ndarray(it) if it.ndim > 1 else it
-            for name, it in columns.items()
+            name: pa.FixedShapeTensorArray.from_numpy_ndarray(values) if values.ndim > 1 else values
+            for name, values in columns.items()
         }
         pq.write_table(pa.table(table), folder / f"part-{number:05}.parquet")
 
@@ -80,18 +80,18 @@ def _to_minari(steps: _Steps, folder: Path) -> None:
     )
     for columns in steps:
         starts = (columns["t"] == 0).nonzero()[0][1:]
-        pieces = zip(*(np.split(it, starts) for it in columns.values()), strict=True)
+        pieces = zip(*(np.split(values, starts) for values in columns.values()), strict=True)
         episodes = (dict(zip(columns, piece, strict=True)) for piece in pieces)
         storage.update_episodes(
             EpisodeBuffer(
-                observations=np.concatenate([it["obs"], it["new_obs"][-1:]]),
-                actions=it["actions"],
-                rewards=it["rewards"],
-                terminations=it["terminateds"],
-                truncations=it["truncateds"],
+                observations=np.concatenate([episode["obs"], episode["new_obs"][-1:]]),
+                actions=episode["actions"],
+                rewards=episode["rewards"],
+                terminations=episode["terminateds"],
+                truncations=episode["truncateds"],
                 infos={},
             )
-            for it in episodes
+            for episode in episodes
         )
 
 
@@ -102,13 +102,15 @@ def convert(trajectories: PathLike, to: str, out: PathLike) -> dict[str, spaces.
     """Write a new local folder, and return the `observation_space` and the `action_space`."""
     if to not in FORMATS:
         raise unknown("format", to, FORMATS)
-    Location.of(folder := local_path(out).absolute()).check_persistent("Give an absolute --out.")
+    folder = local_path(out).absolute()
+    Location.of(folder).check_persistent("Give an absolute --out.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new folder.")
     steps = _Steps(Collected(trajectories))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with temporary_folder(folder.parent) as scratch:
-        (partial := Path(scratch, folder.name)).mkdir()
+        partial = Path(scratch, folder.name)
+        partial.mkdir()
         FORMATS[to](steps, partial)
         partial.replace(folder)
     return {"observation_space": steps.observation_space, "action_space": steps.action_space}

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kuaisim.policies.baselines import draw_distinct
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.item_lists import repeated
+from kuaisim.ranking.item_lists import draw_distinct, repeated
 from kuaisim.simulator.observation import PADDING
 
 _LOWEST_LOGIT = -600

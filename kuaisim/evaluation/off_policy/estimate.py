@@ -18,7 +18,6 @@ from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.core.statistics import Estimate
 from kuaisim.data.readers.registry import Data, read_log
-from kuaisim.evaluation.evaluate import PolicyLike, resolve
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, bias_notes
 from kuaisim.evaluation.off_policy.estimators import (
     ESTIMATORS,
@@ -30,10 +29,10 @@ from kuaisim.evaluation.off_policy.estimators import (
 )
 from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sample_size
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
-from kuaisim.evaluation.off_policy.real_log import slate_size_of, weigh_real_log
+from kuaisim.evaluation.off_policy.real_log import weigh_real_log
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
-from kuaisim.evaluation.off_policy.target_lists import resolve_target
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
+from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
@@ -105,8 +104,8 @@ def estimate(
     """Estimate a policy's value from rows that another policy logged.
 
     Args:
-        policy: A saved policy, a table of scores, a ranker's `package.module:function`, or a
-            heuristic baseline's name. On a real log, `random` is uniform over the log's items.
+        policy: Anything that `evaluate` takes, except what gives fusion weights or reads the
+            simulator's hidden state. On a real log, `random` is uniform over the log's items.
         log: A real log as `fit` takes it, or a folder from `collect`.
         estimators: The estimators to use. By default, all whose conditions the log meets.
         slate_size: How many items the policy shows. By default, a real log's positions, or 6.
@@ -116,8 +115,9 @@ def estimate(
         since: A day, such as `2024-03-13`. A real log's earlier rows are only the users' histories.
             Give the day after the policy's last training row, or its estimate will be too high.
         history: What the policy is told of a real log's users: their `logged` earlier rows, whose
-            items a table or a baseline skips, or `none`, which values a ranking as it is.
-        simulator: The simulator that `popular`, `best_rate` or `best_fixed` is made from.
+            items a ranking skips, or `none`, which values a ranking as it is.
+        simulator: The simulator that `popular`, `best_rate` or `best_fixed` is made from, or whose
+            observations a function or a model takes.
         epsilon: On collected data, this makes the policy stochastic, as in `collect`.
         temperature: Likewise.
         gamma: The discount of `pdis`.
@@ -133,11 +133,10 @@ def estimate(
         ```
     """
     names = [estimators] if isinstance(estimators, str) else estimators
-    given: dict[str, object]
-    given = {"estimators": names, "slate_size": slate_size, "reward_weights": reward_weights}
-    given |= {"uniform": uniform, "slots": slots, "since": since, "gamma": gamma}
-    given["history"] = history
-    options = _Options.parse(given)
+    options = _Options.parse(
+        {"estimators": names, "slate_size": slate_size, "reward_weights": reward_weights}
+        | {"uniform": uniform, "slots": slots, "since": since, "gamma": gamma, "history": history}
+    )
     randomness = Randomness.parse({"epsilon": epsilon, "temperature": temperature})
     warnings: list[str] = []
     if not isinstance(log, pd.DataFrame) and not description and is_collected(Location.of(log)):
@@ -157,10 +156,12 @@ def estimate(
         rows = rows.since(options.since) if options.since else rows
         rows = replace(rows, shows_history=options.history == "logged")
         loaded = None if simulator is None else as_simulator(simulator).to(CPU)
-        size = slate_size_of(None, rows, options.slate_size)
-        target = resolve_target(policy, rows, loaded, options.reward_weights, size)
-        weighted, notes = weigh_real_log(target, rows, options.slate_size, options.slots)
-        notes = [*rows.log.notes, *notes, *[_SLOT_NOTE] * (slots is None)]
+        weighted, notes = weigh_real_log(
+            policy, rows, loaded, options.reward_weights, options.slate_size, options.slots
+        )
+        notes = [*rows.log.notes, *notes]
+        if slots is None:
+            notes.append(_SLOT_NOTE)
         warnings += rows.uniformity_warnings()
         if loaded and isinstance(policy, str) and policy in ("best_rate", "best_fixed"):
             warnings += rows.training_warnings(loaded)
@@ -181,7 +182,7 @@ def _of_collected(
     about, simulator, env = collected.about, collected.simulator(), collected.env
     env["reward_weights"] = options.reward_weights or env["reward_weights"]
     randomness = randomness.model_copy(update={"independent": about["independent"]})
-    # The retention task's heuristics are fusion weights, so those that rank items are used.
+    # The retention task's baselines are fusion weights, so those that rank items are used.
     task = "session" if about["task"] == "retention" else about["task"]
     if task != about["task"]:
         env["reward_weights"] = env["reward_weights"] or simulator.catalogue.behaviours.positives
@@ -190,27 +191,34 @@ def _of_collected(
         warnings.append(
             "The logging policy was deterministic, so the log can value only that same policy."
         )
-    log = WeightedLog.concatenate([target.weigh(it) for it in collected.parts(simulator)])
+    log = WeightedLog.concatenate([target.weigh(part) for part in collected.parts(simulator)])
     assert log.first is not None
-    return log, [*bias_notes(env), *[_STATE_NOTE] * (not log.first.all())]
+    notes = list(bias_notes(env))
+    if not log.first.all():
+        notes.append(_STATE_NOTE)
+    return log, notes
 
 
 def _estimates(
     log: WeightedLog, options: _Options, warnings: list[str], notes: list[str]
 ) -> Estimates:
     names = options.estimators or list(ESTIMATORS)
-    refused = {name: reason for name in names if (reason := refusal(name, log))}
+    reasons = {name: refusal(name, log) for name in names}
+    refused = {name: reason for name, reason in reasons.items() if reason}
     if refused and options.estimators:
         name, reason = next(iter(refused.items()))
         raise InputError(f"{name} cannot be used on this log: {reason}.")
     values = {name: value(name, log, options.gamma) for name in names if name not in refused}
+    notes = notes + reward_notes(values)
+    if "dm" in values:
+        notes.append(_MODEL_NOTE)
     return Estimates(
-        estimates={name: it.estimate for name, it in values.items()},
+        estimates={name: each.estimate for name, each in values.items()},
         effective_sample_size=sample_size(ips(log, 1).weights),
-        effective_sample_sizes={name: it.effective_sample_size for name, it in values.items()},
+        effective_sample_sizes={name: each.effective_sample_size for name, each in values.items()},
         logged=value("ips", log.unweighted()).estimate,
         rows=log.items.size,
         refused=refused,
         warnings=warnings + overlap_warnings(log, values),
-        notes=notes + reward_notes(values) + [_MODEL_NOTE] * ("dm" in values),
+        notes=notes,
     )

@@ -103,7 +103,8 @@ def ips(log: WeightedLog, gamma: float) -> Terms:
 
 
 def snips(log: WeightedLog, gamma: float) -> Terms:
-    return (terms := ips(log, gamma))._replace(denominators=terms.weights[:, 0])
+    terms = ips(log, gamma)
+    return terms._replace(denominators=terms.weights[:, 0])
 
 
 def dm(log: WeightedLog, gamma: float) -> Terms:
@@ -140,7 +141,7 @@ def pdis(log: WeightedLog, gamma: float) -> Terms:
     assert log.first is not None
     by_episode = pd.Series(log.ratios.prod(1)).groupby(log.first.cumsum())
     weights, steps = by_episode.cumprod().to_numpy(), by_episode.cumcount().to_numpy()
-    counts, sums, squares = (np.bincount(steps, it) for it in (None, weights, weights**2))
+    counts, sums, squares = (np.bincount(steps, term) for term in (None, weights, weights**2))
     sizes = _effective_sizes(sums, squares)[counts >= _COMMON_STEP * counts[0]]
     return Terms(
         numerators=gamma**steps * weights * log.rewards.mean(1),
@@ -153,7 +154,8 @@ def pdis(log: WeightedLog, gamma: float) -> Terms:
 
 
 ESTIMATORS: dict[str, Callable[[WeightedLog, float], Terms]] = {
-    it.__name__: it for it in (ips, snips, dm, dr, iips, rips, pseudo_inverse, pdis)
+    estimator.__name__: estimator
+    for estimator in (ips, snips, dm, dr, iips, rips, pseudo_inverse, pdis)
 }
 
 
@@ -209,7 +211,7 @@ def _effective_sizes(sums: Array, sums_of_squares: Array) -> Array:
 
 def _by_user(log: WeightedLog, terms: Terms) -> tuple[Array, Array]:
     present = np.bincount(log.users) > 0
-    top, bottom = (np.bincount(log.users, it) for it in (terms.numerators, terms.denominators))
+    top, bottom = (np.bincount(log.users, part) for part in (terms.numerators, terms.denominators))
     return top[present], bottom[present]
 
 
@@ -224,24 +226,31 @@ def overlap_warnings(
 ) -> list[str]:
     """`share_kept` is the least share of the logged traffic that the items of `log` have."""
     found = []
-    if small := _names(values, "effective_sample_size", SMALL_SAMPLE):
+    small = _names(values, "effective_sample_size", SMALL_SAMPLE)
+    if small:
         found.append(
             f"The policy goes where the log did not. Of {len(log):,} requests, the effective "
             f"sample size is only {small}. Do not rely on those estimates. Below {NO_INTERVAL}, "
             "the interval is the whole range of the rewards. More rows, more exploration, fewer "
             "items or shorter slates would raise it."
         )
-    if (unseen := log.target_shares()[log.item_counts() == 0].sum()) > _TOLERATED_SHARE:
+    unseen = log.target_shares()[log.item_counts() == 0].sum()
+    if unseen > _TOLERATED_SHARE:
         found.append(
             f"{unseen:.0%} of what the policy shows are items that these rows never show. The log "
             "cannot value them: ips counts them as no reward, and the others as average."
         )
-    sound = {name: it for name, it in values.items() if it.effective_sample_size >= SMALL_SAMPLE}
-    if few := _names(sound, "effective_users", _FEW_USERS):
+    sound = {
+        name: result
+        for name, result in values.items()
+        if result.effective_sample_size >= SMALL_SAMPLE
+    }
+    few = _names(sound, "effective_users", _FEW_USERS)
+    if few:
         return [*found, f"The effective number of users is only {few}, so do not rely on those."]
-    for name, it in sound.items():
-        mean = it.mean_weight["mean"]
-        margin = max(_TOLERATED_SHARE, 1.5 * (it.mean_weight["high"] - mean))
+    for name, result in sound.items():
+        mean = result.mean_weight["mean"]
+        margin = max(_TOLERATED_SHARE, 1.5 * (result.mean_weight["high"] - mean))
         if not 1 - margin <= mean <= 1 / share_kept + margin:
             found.append(
                 f"The importance weights average {mean:.3g} for {name}, and should average 1. The "
@@ -254,16 +263,21 @@ def overlap_warnings(
 
 
 def reward_notes(values: Mapping[str, EstimatorResult]) -> list[str]:
-    sound = {name: it for name, it in values.items() if it.effective_sample_size >= NO_INTERVAL}
-    if not (few := _names(sound, "effective_rewards", FEW_REWARDS)):
+    sound = {
+        name: result
+        for name, result in values.items()
+        if result.effective_sample_size >= NO_INTERVAL
+    }
+    few = _names(sound, "effective_rewards", FEW_REWARDS)
+    if not few:
         return []
     return [f"The intervals are rough, since the effective number of rewards is only {few}."]
 
 
 def _names(values: Mapping[str, EstimatorResult], field: str, limit: float) -> str:
-    """Write such as `2 for ips, snips; 40 for rips`."""
+    """Name those whose field is below the limit, as in `2 for ips, snips; 40 for rips`."""
     by_size: dict[int, list[str]] = {}
-    for name, it in values.items():
-        if getattr(it, field) < limit:
-            by_size.setdefault(round(getattr(it, field)), []).append(name)
+    for name, result in values.items():
+        if getattr(result, field) < limit:
+            by_size.setdefault(round(getattr(result, field)), []).append(name)
     return "; ".join(f"{size} for {', '.join(names)}" for size, names in by_size.items())

@@ -50,7 +50,8 @@ class LoggedRows:
         notes = []
         if rows.context is not None and "position" in rows.context:
             positions = rows.context["position"].cat
-            ranks = (numbers := positions.categories.astype(int)).argsort().argsort()
+            numbers = positions.categories.astype(int)
+            ranks = numbers.argsort().argsort()
             if numbers.max() - numbers.min() >= len(numbers):
                 notes.append(f"The positions {sorted(numbers)} count as consecutive slots.")
             table["slot"] = ranks.astype(np.int8)[positions.codes]
@@ -84,14 +85,17 @@ class LoggedRows:
         if self.is_random_log or (simulator.catalogue.user_indices(self.index.user_ids) < 0).all():
             return []
         overlaps, remedy = simulator.name == self.log.name, "a log of other rows"
-        if "day" in self.table and (days := simulator.fit_report.get("days", {}).get("train")):
+        days = simulator.report.days["train"] if simulator.report else None
+        if days and "day" in self.table:
             first, last = np.array(days, "datetime64[D]").astype(int).tolist()
             overlaps = bool(self.table["day"].between(first, last).any())
             remedy = f"--since {date_of(last + 1)}"
+        if not overlaps:
+            return []
         return [
             "The policy is made from the simulator's training rows, and this log seems to hold "
             f"those. If so, every estimate is too high. Give {remedy}."
-        ] * overlaps
+        ]
 
     def kept(self, rows: Array, reason: str) -> Self:
         """Keep the rows that a mask marks. `reason` ends the sentence that counts the others."""
@@ -118,7 +122,11 @@ class LoggedRows:
                 "a request has two rows with one position. Give each request its own request_id."
             )
         by_request = table.groupby("request")
-        times = {it: by_request[it].transform("min") for it in ("session", "time") if it in table}
+        times = {
+            clock: by_request[clock].transform("min")
+            for clock in ("session", "time")
+            if clock in table
+        }
         table = table.assign(**times, whole=by_request["slot"].transform("size") == size)
         table = table.sort_values(["user", *times, "request", "slot"])
         reason = f"are in requests that lack some of the first {size} positions."
@@ -127,7 +135,8 @@ class LoggedRows:
 
 def rewards_of(log: RawLog, rows: Rows, weights: dict[str, float] | None) -> Array:
     outcomes = dict(zip(log.behaviours.names, rows.feedback.T, strict=True))
-    outcomes |= {} if rows.amounts is None else {str(it): rows.amounts[it] for it in rows.amounts}
+    if rows.amounts is not None:
+        outcomes |= {str(name): values for name, values in rows.amounts.items()}
     rewards = np.zeros(len(rows))
     for name, weight in (weights or {log.behaviours.primary: 1}).items():
         if name not in outcomes:

@@ -12,7 +12,7 @@ from kuaisim.core.statistics import Estimate
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.settings import MAX_USERS
-from kuaisim.evaluation.evaluate import Resolved, actor, evaluation_env
+from kuaisim.evaluation.evaluate import evaluation_env
 from kuaisim.evaluation.off_policy.estimators import (
     FEW_REWARDS,
     SMALL_SAMPLE,
@@ -22,10 +22,11 @@ from kuaisim.evaluation.off_policy.estimators import (
     refusal,
     value,
 )
-from kuaisim.evaluation.off_policy.weighted_log import Array, WeightedLog, listed_propensities
-from kuaisim.evaluation.row_scores import row_rewards
+from kuaisim.evaluation.off_policy.weighted_log import Array, Target, WeightedLog
+from kuaisim.evaluation.row_scores import first_slates, row_rewards
+from kuaisim.policies.base import Policy
+from kuaisim.policies.baselines import Random
 from kuaisim.simulator.correction_fitting import split_randomised
-from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 _MAX_SCORES, _MIN_USERS = 2**28, 1024
@@ -52,15 +53,16 @@ class PairedEstimate:
 
 
 def paired_estimate(
-    policies: list[Resolved], simulator: Simulator, task: str, settings: dict[str, Any]
+    policies: list[Policy], simulator: Simulator, task: str, settings: dict[str, Any]
 ) -> PairedEstimate | None:
     """Return None if the simulator keeps no held-out rows with known propensities."""
     assert simulator.log is not None
     dataset, test = simulator.log.dataset, simulator.log.split.test
+    randomised = split_randomised(dataset)[1]
     if dataset.propensities is not None:
         source, rows, logged = "propensities", dataset.rows.select(test), dataset.propensities[test]
         simulator = simulator.as_of(~test)
-    elif (randomised := split_randomised(dataset)[1]) is not None and dataset.unbiased:
+    elif randomised is not None and dataset.unbiased:
         source, rows, n_items = "randomised", randomised, len(dataset.unbiased.rows.items.unique())
         logged = torch.full((len(rows),), 1 / n_items, dtype=torch.float64)
     else:
@@ -75,23 +77,20 @@ def paired_estimate(
     kept &= torch.isin(rows.users, users)
     rows, logged = rows.select(kept), logged[kept]
     slot = None if slots is None else slots[kept].numpy()
-    if len(users) < 2 or (rewards := row_rewards(rows, env)) is None:
+    rewards = row_rewards(rows, env)
+    if len(users) < 2 or rewards is None:
         return None
 
     logs = {}
     for name, policy in zip("ab", policies, strict=True):
-        env = evaluation_env(policy, simulator, task, users=len(users), **settings).env
-        target, drawn = _target(policy, env, rows, slot)
-        logs[name] = WeightedLog(
-            items=rows.items[:, None].numpy(),
-            positions=np.zeros((len(rows), 1), int),
-            rewards=rewards[:, None].numpy(),
-            ratios=(target / logged.numpy())[:, None],
-            target_items=drawn,
+        logs[name] = WeightedLog.of_rows(
+            _target(policy, simulator, task, settings, rows, slot),
+            items=rows.items.numpy(),
+            rewards=rewards.numpy(),
+            propensities=logged.numpy(),
+            positions=None,
             users=rows.users.numpy(),
-            first=None,
             n_items=simulator.n_items,
-            slots=None,
         )
     found, sizes, warnings = {}, {}, []
     for name, log in logs.items():
@@ -102,7 +101,7 @@ def paired_estimate(
         doubts = overlap_warnings(log, {"snips": valued}, _LEAST_SHARE_KEPT)
         if not doubts and valued.effective_rewards < FEW_REWARDS:
             doubts = ["Too few of the rows that it would have shown have a reward."]
-        warnings += [f"For {name.upper()}: {it}" for it in doubts]
+        warnings += [f"For {name.upper()}: {doubt}" for doubt in doubts]
     differing = effective_sample_size(np.abs(logs["a"].ratios - logs["b"].ratios))
     if differing < SMALL_SAMPLE:
         warnings.append(f"The two policies differ on only {differing:.0f} effective rows.")
@@ -131,7 +130,8 @@ def _usable(rows: Histories, slots: Tensor | None, env: TaskEnv) -> Tensor:
     )
     if env.candidates is not None:
         kept &= env.candidates.counts(rows.users) > 0
-    if (context := env.settings.context) and rows.contexts is not None:
+    context = env.settings.context
+    if context and rows.contexts is not None:
         contexts = env.simulator.catalogue.contexts
         named = [column for column, name in enumerate(contexts.values) if name in context]
         kept &= (rows.contexts == contexts.codes_of(context))[:, named].all(1)
@@ -139,13 +139,16 @@ def _usable(rows: Histories, slots: Tensor | None, env: TaskEnv) -> Tensor:
 
 
 def _target(
-    policy: Resolved, env: TaskEnv, rows: Histories, slots: Array | None
-) -> tuple[Array, Array]:
-    """Return the policy's propensities of the rows, and its `WeightedLog.target_items`."""
-    if policy == "random" and env.actions.kind == "slate" and env.candidates is None:
-        return np.full(len(rows), 1 / env.simulator.n_items), np.zeros((len(rows), 0), int)
-    env.cohort.pool = users = rows.users.unique()
-    observation = env.reset()
-    slates = env.step(actor(policy, env)(observation)).slate
-    of_row = observation[:, USER].argsort()[torch.searchsorted(users, rows.users)]
-    return listed_propensities(slates.numpy(), of_row.numpy(), rows.items.numpy(), slots)
+    policy: Policy,
+    simulator: Simulator,
+    task: str,
+    settings: dict[str, Any],
+    rows: Histories,
+    slots: Array | None,
+) -> Target:
+    users, places = rows.users.unique(return_inverse=True)
+    env = evaluation_env(policy, simulator, task, users=users, **settings).env
+    if isinstance(policy, Random) and env.candidates is None:
+        return Target.uniform(np.full(len(rows), 1 / simulator.n_items))
+    slates = first_slates(policy, env)
+    return Target.of_lists(slates.numpy(), places.numpy(), rows.items.numpy(), slots)

@@ -1,95 +1,154 @@
 """Weighing the rows of a real log by a target policy."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
+from kuaisim.core.errors import InputError
 from kuaisim.envs.settings import TaskSettings
-from kuaisim.evaluation.off_policy.logged_rows import MAX_POSITIONS, LoggedRows
-from kuaisim.evaluation.off_policy.target_lists import Target, is_listed, lists_of
-from kuaisim.evaluation.off_policy.weighted_log import (
-    Array,
-    Slots,
-    WeightedLog,
-    listed_propensities,
-)
-from kuaisim.policies.ranker_function import FunctionRanker
-from kuaisim.policies.trained import Policy
+from kuaisim.evaluation.evaluate import evaluation_env
+from kuaisim.evaluation.off_policy.collected_log import check_estimable
+from kuaisim.evaluation.off_policy.logged_rows import MAX_POSITIONS, LoggedRows, rewards_of
+from kuaisim.evaluation.off_policy.target_lists import lists_of
+from kuaisim.evaluation.off_policy.weighted_log import Array, Slots, Target, WeightedLog
+from kuaisim.policies.base import Policy
+from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, SharedRanking
+from kuaisim.policies.resolve import PolicyLike, resolve
+from kuaisim.simulator.catalogue import PRIOR_ROWS
+from kuaisim.simulator.simulator import Simulator
+
+_RANKINGS = [
+    name for name, kind in BASELINES["session"].policies.items() if issubclass(kind, SharedRanking)
+]
 
 
 def weigh_real_log(
-    target: Target, rows: LoggedRows, slate_size: int | None, slots: Slots | None
+    given: PolicyLike,
+    rows: LoggedRows,
+    simulator: Simulator | None,
+    reward_weights: dict[str, float] | None,
+    slate_size: int | None,
+    slots: Slots | None,
 ) -> tuple[WeightedLog, list[str]]:
     """Return the weighted rows, and notes on how they were chosen."""
-    size = slate_size_of(target, rows, slate_size)
-    if has_slots := "slot" in rows.table:
+    policy = _policy(given, rows, simulator, reward_weights)
+    size = _slate_size(policy, rows, slate_size)
+    has_slots = "slot" in rows.table
+    if has_slots:
         rows = rows.kept(rows.table["slot"].to_numpy() < size, f"are beyond position {size}.")
     if slots:
         rows = rows.in_slates(size)
-    table, width = rows.table, size if slots else 1
-    slot = table["slot"].to_numpy() if has_slots else None
-    left = rows.n_items - (table["slot"].to_numpy(int) if slots == "sequential" else 0)
-    if target is None:
-        propensities, drawn = np.asarray(1 / left), np.zeros((len(table), 0), np.int32)
+    width = size if slots else 1
+
+    def column(name: str) -> Array:
+        return rows.table[name].to_numpy()
+
+    def uniform_propensities() -> Array:
+        used_up = column("slot").astype(int) if slots == "sequential" else 0
+        return np.broadcast_to(1 / (rows.n_items - used_up), len(rows.table))
+
+    if policy is None:
+        target = Target.uniform(uniform_propensities())
     else:
-        lists = lists_of(target, rows, size)
-        listed = is_listed(lists, slot).reshape(-1, width).all(1).repeat(width)
+        env = None
+        if simulator is not None and policy.catalogue is simulator.catalogue and not policy.origin:
+            settings: dict[str, Any] = {"reward_weights": reward_weights, "slate_size": size}
+            env = evaluation_env(policy, simulator, "session", users=2, **settings).env
+        lists = lists_of(policy, rows, size, env)
+        reached = lists.reach(column("slot") if has_slots else None)
+        listed = reached.reshape(-1, width).all(1).repeat(width)
         rows = rows.kept(listed, "have a user or a position for which the policy lists no item.")
-        table, slot = rows.table, None if slot is None else slot[listed]
-        left = left[listed] if isinstance(left, np.ndarray) else left
-        items = table["item"].to_numpy()
-        propensities, drawn = listed_propensities(lists.items, lists.of_row[listed], items, slot)
-    logged = 1 / left if rows.is_uniform else table["propensity"].to_numpy()
+        slot = column("slot") if has_slots else None
+        target = Target.of_lists(lists.items, lists.of_row[listed], column("item"), slot)
 
-    def by_request(values: Array) -> Array:
-        return values.reshape(len(table) // width, values.size * width // len(table))
-
-    first, users = None, table["user"].to_numpy()[::width]
-    if slots and "session" in table:
-        sessions = table["session"].to_numpy()[::width]
-        first = np.diff(sessions, prepend=-1) != 0
-    log = WeightedLog(
-        items=by_request(table["item"].to_numpy()),
-        positions=by_request(np.zeros(len(table), np.int8) if slot is None else slot),
-        rewards=by_request(table["reward"].to_numpy()),
-        ratios=by_request(np.broadcast_to(propensities / logged, len(table))),
-        target_items=by_request(drawn),
-        users=users,
-        first=first,
+    first = None
+    if slots and "session" in rows.table:
+        first = np.diff(column("session")[::width], prepend=-1) != 0
+    log = WeightedLog.of_rows(
+        target,
+        items=column("item"),
+        rewards=column("reward"),
+        propensities=uniform_propensities() if rows.is_uniform else column("propensity"),
+        positions=column("slot") if has_slots else None,
+        users=column("user")[::width],
         n_items=rows.index.n_items,
         slots=slots,
+        first=first,
     )
-    return log, [*rows.notes, *_notes(target, rows, size, has_slots)]
+    notes = [*rows.notes, *([] if policy is None else _policy_notes(policy, rows, size))]
+    if rows.log.anonymous:
+        notes.append("Without user ids, the intervals may be too narrow.")
+    return log, notes
 
 
-def slate_size_of(target: Target, rows: LoggedRows, given: int | None) -> int:
-    has_slots = "slot" in rows.table
-    default = target.slate_size if isinstance(target, Policy) else TaskSettings().slate_size
-    limits = [given or (MAX_POSITIONS if has_slots else default), rows.index.n_items]
-    if has_slots:
-        limits += [MAX_POSITIONS, int(rows.table["slot"].max()) + 1]
-    if isinstance(target, Policy) and target.action_kind == "slate":
-        limits.append(target.slate_size)
+def _policy(
+    given: PolicyLike,
+    rows: LoggedRows,
+    simulator: Simulator | None,
+    reward_weights: dict[str, float] | None,
+) -> Policy | None:
+    """Return None for `random`, which is uniform over the log's items and needs no lists."""
+    if isinstance(given, str) and given in BASELINE_NAMES:
+        if given == "random":
+            return None
+        if given not in _RANKINGS:
+            raise InputError(
+                f"{given} needs simulated users to act, so a real log cannot value it. These can "
+                f"be estimated: random, {', '.join(_RANKINGS)}."
+            )
+        if simulator is None:
+            given = _ranking_from_log(given, rows, reward_weights)
+    policy = resolve(given, simulator, "session", log=rows.index)
+    check_estimable(policy)
+    if policy.needs_user_ids and rows.log.anonymous:
+        raise InputError("the log has no user ids, so the table may have only item_id and score.")
+    return policy
+
+
+def _ranking_from_log(
+    name: str, rows: LoggedRows, reward_weights: dict[str, float] | None
+) -> pd.DataFrame:
+    """Without a simulator, a baseline's scores come from the log's own rows."""
+    log, scores = rows.log, rows.index.item_counts.numpy()
+    if name == "best_rate" and rows.is_random_log:
+        rewards = rewards_of(log, log.rows, reward_weights)
+        sums = np.bincount(log.rows.table["item"], rewards) + PRIOR_ROWS * rewards.mean()
+        scores = sums / (scores + PRIOR_ROWS)
+    elif name != "popular":
+        raise InputError(
+            f"{name} is made from rewards, and must not be valued on those same rows. Give "
+            "--simulator, fitted to other or earlier rows."
+        )
+    return pd.DataFrame({"item_id": rows.index.item_ids, "score": scores})
+
+
+def _slate_size(policy: Policy | None, rows: LoggedRows, given: int | None) -> int:
+    limits = [rows.index.n_items]
+    own = None if policy is None else policy.slate_size
+    if "slot" in rows.table:
+        limits += [given or MAX_POSITIONS, MAX_POSITIONS, int(rows.table["slot"].max()) + 1]
+    else:
+        limits.append(given or own or TaskSettings().slate_size)
+    if policy is not None:
+        limits.append(policy.catalogue.n_items)
+        if own and policy.action_kind == "slate":
+            limits.append(own)
     return min(limits)
 
 
-def _notes(target: Target, rows: LoggedRows, size: int, has_slots: bool) -> list[str]:
-    notes = []
-    if target is not None:
+def _policy_notes(policy: Policy, rows: LoggedRows, size: int) -> list[str]:
+    notes = [
+        "If the policy was trained on any of these rows, its estimate is too high, and kuaisim "
+        "cannot tell. --since leaves out the days that it was trained on."
+    ]
+    if "slot" not in rows.table:
         notes.append(
-            "If the policy was trained on any of these rows, its estimate is too high, and kuaisim "
-            "cannot tell. --since leaves out the days that it was trained on."
+            f"The log has no positions, so each of the policy's first {size} counts alike."
         )
-        if not has_slots:
-            notes.append(
-                f"The log has no positions, so each of the policy's first {size} counts alike."
-            )
-    if isinstance(target, pd.DataFrame) and rows.shows_history and not rows.log.anonymous:
+    if policy.catalogue is rows.index and rows.shows_history and not rows.log.anonymous:
         notes.append(
-            "The items of a user's last rows go to the end of their ranking, as in the simulator. "
-            "env.history=none values the ranking as it is."
+            "The items of a user's last rows go to the end of their ranking, as in the simulator, "
+            "unless a function reads the history. env.history=none values the ranking as it is."
         )
-    if isinstance(target, FunctionRanker):
-        notes += [it.replace("the simulator", "the log") for it in target.notes()]
-    if rows.log.anonymous:
-        notes.append("Without user ids, the intervals may be too narrow.")
-    return notes
+    return notes + policy.notes()

@@ -18,7 +18,7 @@ from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.registry import make
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.extras.speed.bench import env_rate, training_rate
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.fit import FitConfig, fit
 from kuaisim.simulator.simulator import Simulator
 
@@ -93,13 +93,13 @@ def _trainer(
     return make_trainer(kind, settings, simulator, "session", device=device, compiles=compiles)
 
 
-def _exported(name: str, trainer: Trainer, simulator: Simulator) -> Policy:
+def _exported(name: str, trainer: Trainer, simulator: Simulator) -> SavedPolicy:
     """Return the trainer's averaged weights as a policy on the CPU."""
     kind = ALGORITHMS[name]
     settings = trainer.algorithm.settings
     on_cpu = kind.build(settings, problem_on(simulator, kind, settings, "session", {}), seed=0)
     origin = {"task": "session", "env": {}, "evaluation": {}}
-    return Policy.assemble(name, on_cpu, trainer.average.weights, origin)
+    return SavedPolicy.assemble(name, on_cpu, trainer.average.weights, origin)
 
 
 def _rates(

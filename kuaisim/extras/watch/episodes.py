@@ -13,11 +13,10 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.scenarios.base import TopicScenario
-from kuaisim.evaluation.evaluate import PolicyLike, actor, evaluation_env
-from kuaisim.evaluation.pair import pair
+from kuaisim.evaluation.evaluate import evaluation_env, paired
 from kuaisim.extras.watch.recorder import HiddenStep, Recording, record
 from kuaisim.extras.watch.states import numbers, of_episode, quantities
-from kuaisim.policies.resolve import ExternalRanker
+from kuaisim.policies.resolve import PolicyLike
 from kuaisim.simulator.returns import CHURN
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
@@ -47,22 +46,21 @@ def watch(
     env_type, users = task_named(task), _Options.parse({"users": users}).users
     loaded = as_simulator(simulator).to(CPU)
     played = max(users, 2)  # An evaluation has at least two.
-    policies, conditions, given = pair(
-        a, b, loaded, task, settings | {"users": played, "seed": seed}
-    )
+    policies, conditions = paired(a, b, loaded, task, settings | {"users": played, "seed": seed})
     recordings, notes = [], []
     for policy in policies:
         env, _, warnings = evaluation_env(
-            policy, loaded, task, users=played, seed=conditions["seed"], **given
+            policy, loaded, task, users=played, seed=conditions["seed"], **conditions["env"]
         )
-        recordings.append(record(env, actor(policy, env)))
-        notes += warnings + (policy.notes() if isinstance(policy, ExternalRanker) else [])
+        recordings.append(record(env, policy.acting_in(env)))
+        notes += warnings + policy.notes()
         if env.replaced_items:
             notes.append("Items that were not among the user's candidates have been replaced.")
 
     catalogue, defaults = loaded.catalogue, env_type.settings_on(loaded, {}).model_dump()
     shown = [
-        it.trajectories.slates[:, :users][it.trajectories.shown[:, :users]] for it in recordings
+        each.trajectories.slates[:, :users][each.trajectories.shown[:, :users]]
+        for each in recordings
     ]
     return {
         "task": task,
@@ -88,9 +86,9 @@ def _episodes(
     recordings: Sequence[Recording], env: TaskEnv, count: int
 ) -> Iterator[dict[str, Any]]:
     catalogue = env.simulator.catalogue
-    pairs = list(zip(*(quantities(it, env) for it in recordings), strict=True))
+    pairs = list(zip(*(quantities(recording, env) for recording in recordings), strict=True))
     for episode, user in enumerate(recordings[0].trajectories.users[:count].tolist()):
-        requests = [list(_requests(it, episode)) for it in recordings]
+        requests = [list(_requests(recording, episode)) for recording in recordings]
         yield {
             "user_id": str(catalogue.user_ids[user]),
             "profile": _features(catalogue.user_attributes, user),
@@ -141,4 +139,10 @@ def _features(attributes: Attributes, row: int) -> dict[str, list[str]]:
 
 def _topic_attributes(env: TaskEnv) -> list[str]:
     scenarios = env.scenarios.scenarios.values()
-    return sorted({it.options.attribute for it in scenarios if isinstance(it, TopicScenario)})
+    return sorted(
+        {
+            scenario.options.attribute
+            for scenario in scenarios
+            if isinstance(scenario, TopicScenario)
+        }
+    )

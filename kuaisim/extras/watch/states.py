@@ -53,7 +53,8 @@ def quantities(recording: Recording, env: TaskEnv) -> Iterator[Quantity]:
         for key, values in recording.trajectories.scenario_metrics.items():
             if key.startswith(f"{label}/"):
                 yield Quantity(label, key.removeprefix(f"{label}/"), list(values), kind="metric")
-    if (rule := env.leave_rule) is None:
+    rule = env.leave_rule
+    if rule is None:
         return
     if type(rule) is not Probabilistic:  # Its state never changes.
         name, before = _LEAVE_STATES.get(type(rule), "state"), of("leave_before")
@@ -70,11 +71,11 @@ def of_episode(pair: Sequence[Quantity], episode: int, lengths: Sequence[int]) -
     """
 
     def rows(tensors: Sequence[Tensor], length: int) -> Tensor:
-        return torch.stack([it[episode].reshape(-1).double() for it in tensors[:length]])
+        return torch.stack([values[episode].reshape(-1).double() for values in tensors[:length]])
 
     first, shape = pair[0], tuple(pair[0].after[0].shape[1:])
-    after = [rows(it.after, length) for it, length in zip(pair, lengths, strict=True)]
-    before = [rows(it.before, n) for it, n in zip(pair, lengths, strict=True) if it.before]
+    after = [rows(own.after, length) for own, length in zip(pair, lengths, strict=True)]
+    before = [rows(own.before, n) for own, n in zip(pair, lengths, strict=True) if own.before]
     kept, used = _telling_columns(torch.cat(after + before)) if shape else ([0], 1)
     return {
         "owner": first.owner,
@@ -83,8 +84,8 @@ def of_episode(pair: Sequence[Quantity], episode: int, lengths: Sequence[int]) -
         "shape": list(shape),
         "columns": [_column_name(column, shape, first.labels) for column in kept],
         "left_out": used - len(kept),
-        "before": [numbers(it[:, kept]) for it in before] or None,
-        "after": [numbers(it[:, kept]) for it in after],
+        "before": [numbers(values[:, kept]) for values in before] or None,
+        "after": [numbers(values[:, kept]) for values in after],
     }
 
 
@@ -93,7 +94,7 @@ def numbers(values: Tensor) -> Any:
 
     def shortened(value: Any) -> Any:
         if isinstance(value, list):
-            return [shortened(it) for it in value]
+            return [shortened(part) for part in value]
         if not math.isfinite(value):
             return None
         return int(value) if value == int(value) else float(f"{value:.6g}")
@@ -113,7 +114,7 @@ def _column_name(column: int, shape: tuple[int, ...], labels: Sequence[str] | No
     if not shape:
         return ""
     *outer, last = map(int, np.unravel_index(column, shape))
-    return ", ".join([*(f"row {it}" for it in outer), labels[last] if labels else str(last)])
+    return ", ".join([*(f"row {index}" for index in outer), labels[last] if labels else str(last)])
 
 
 def _labels(state: Tensor, plugin: object, env: TaskEnv) -> list[str] | None:
@@ -123,12 +124,12 @@ def _labels(state: Tensor, plugin: object, env: TaskEnv) -> list[str] | None:
     catalogue, width = env.simulator.catalogue, state.shape[-1]
     if isinstance(plugin, TopicScenario) and width == plugin.n_topics:
         return _value_names(catalogue.item_attribute(plugin.options.attribute))
-    held = {it.name: it for it in vars(plugin).values() if isinstance(it, Attribute)}
-    named = [_value_names(it) for it in held.values()]
+    held = {value.name: value for value in vars(plugin).values() if isinstance(value, Attribute)}
+    named = [_value_names(attribute) for attribute in held.values()]
     matches = [names[:width] for names in named if width in (len(names), len(names) - 1)]
     others: list[tuple[int, Callable[[], list[str]]]] = [
         (len(catalogue.behaviours), lambda: list(catalogue.behaviours.names)),
-        (catalogue.n_items, lambda: [f"item {it}" for it in catalogue.item_ids]),
+        (catalogue.n_items, lambda: [f"item {item_id}" for item_id in catalogue.item_ids]),
         (env.settings.slate_size, list),
     ]
     matches += [names() for size, names in others if size == width]

@@ -26,8 +26,8 @@ from kuaisim.platform.config.search_spaces import (
     named,
     spaces_in,
 )
-from kuaisim.policies.baselines import HEURISTIC_NAMES, HEURISTICS
-from kuaisim.policies.resolve import is_ranker
+from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
+from kuaisim.policies.resolve import is_evaluation_only
 from kuaisim.simulator.fit_log import FitSettings
 
 MAX_CURVE_POINTS = 1000
@@ -73,7 +73,7 @@ class Experiment(RunConfig):
     """The task's settings."""
     algorithms: dict[str, dict[str, Any] | None] = Field(min_length=1)
     """Maps each label to its settings. The label is also the algorithm, unless the setting
-    `algorithm` names one, a heuristic baseline, a ranker or a `package.module:Class`."""
+    `algorithm` names one, a `package.module:Class`, or any policy that `evaluate` takes."""
     seeds: Seeds = Field([0])
     """The training seeds. Every algorithm runs once with each."""
     user_steps: int = Field(1_000_000, ge=1)
@@ -96,7 +96,8 @@ class Experiment(RunConfig):
 
     def by_fit(self) -> list[tuple[dict[str, Any], Self]]:
         """Each point of the grid under `fit`, with the experiment that has only that fit."""
-        if not (spaces := dict(spaces_in(self.fit, ("fit",)))):
+        spaces = dict(spaces_in(self.fit, ("fit",)))
+        if not spaces:
             return [({}, self)]
         for key, space in spaces.items():
             if space.kind != "grid" or not self.data:
@@ -104,7 +105,9 @@ class Experiment(RunConfig):
                     f"{'.'.join(key)}: a fit can vary only as {{grid: [...]}}, and with `data`."
                 )
         document = self.model_dump()
-        return [(named(it), self.parse(filled(document, it))) for it in grid_points(spaces)]
+        return [
+            (named(point), self.parse(filled(document, point))) for point in grid_points(spaces)
+        ]
 
     def only(self, label: str, values: Values, **changes: Any) -> Self:
         """One label's experiment, with a value in place of each of its search spaces."""
@@ -127,7 +130,10 @@ class Experiment(RunConfig):
         name, where = str(given.get("algorithm", label)), f"algorithms.{label}"
         values = {key: value for key, value in given.items() if key != "algorithm"}
         try:
-            fixed = name in HEURISTICS[self.task].policies or is_ranker(name)
+            if name in BASELINE_NAMES:
+                fixed = name in BASELINES[self.task].policies
+            else:
+                fixed = is_evaluation_only(name)
             learner_type = None if fixed else self._learner_type(name)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
@@ -142,10 +148,10 @@ class Experiment(RunConfig):
         return AlgorithmEntry(name, settings)
 
     def _learner_type(self, name: str) -> type[Algorithm]:
-        suitable = [key for key, it in ALGORITHMS.items() if it.fits(self.task)]
-        suitable += HEURISTICS[self.task].policies
-        if name in HEURISTIC_NAMES:
-            tasks = [task for task in TASKS if name in HEURISTICS[task].policies]
+        suitable = [key for key, kind in ALGORITHMS.items() if kind.fits(self.task)]
+        suitable += BASELINES[self.task].policies
+        if name in BASELINE_NAMES:
+            tasks = [task for task in TASKS if name in BASELINES[task].policies]
         elif name in ALGORITHMS or ":" in name:
             learner_type = algorithm_named(name)
             tasks = [task for task in TASKS if learner_type.fits(task)]
@@ -222,7 +228,8 @@ def as_yaml(document: dict[str, Any]) -> str:
 
 def env_overrides(task: str, overrides: Sequence[str]) -> dict[str, Any]:
     """The env settings that overrides such as `env.rho=0` give."""
-    given = as_mapping([f"env.{it.removeprefix('env.')}" for it in overrides]).get("env", {})
+    prefixed = [f"env.{override.removeprefix('env.')}" for override in overrides]
+    given = as_mapping(prefixed).get("env", {})
     return task_named(task).settings_type.parse(given, "env").model_dump(exclude_unset=True)
 
 
@@ -251,7 +258,8 @@ def _apply(override: str, config: DictConfig) -> str:
 def _replace(config: DictConfig, key: str, value: object) -> None:
     """Set a dotted key. A plug-in that is given by its name alone keeps it beside a new option."""
     parent = key.rpartition(".")[0]
-    if "." in parent and isinstance(name := OmegaConf.select(config, parent), str):
+    name = OmegaConf.select(config, parent) if "." in parent else None
+    if isinstance(name, str):
         OmegaConf.update(config, parent, {"name": name}, merge=False)
     OmegaConf.update(config, key, value, merge=False)
 

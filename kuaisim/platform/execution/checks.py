@@ -14,8 +14,8 @@ from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.policies.baselines import HEURISTICS
-from kuaisim.policies.resolve import is_evaluation_only, is_ranker
+from kuaisim.policies.baselines import BASELINES
+from kuaisim.policies.resolve import is_built_in, is_evaluation_only, resolve
 from kuaisim.simulator.simulator import Simulator
 
 TRIED_USERS = 37
@@ -27,7 +27,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
     """Check what depends on the simulator, such as the behaviours' names. Return warnings."""
     notes = []
     checked_envs = []
-    checked_rankers = set()
+    checked_policies = set()
     for label in experiment.algorithms:
         for single in experiment.representatives(label):
             env = single.env or {}
@@ -39,11 +39,12 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
             with _errors_under(f"algorithms.{label}.reward"):
                 simulator.catalogue.reward_weights(settings.model_dump().get("reward") or {})
             with _errors_under(f"algorithms.{label}"):
-                if (is_ranker(name) or name == "logging_policy") and name not in checked_rankers:
+                is_users = is_evaluation_only(name) and not is_built_in(name)
+                if (is_users or name == "logging_policy") and name not in checked_policies:
                     # Its notes are left to its trial, which measures them on all the users.
                     with catch_warnings(action="ignore", category=ResultWarning):
                         evaluate(name, simulator, single.task, users=128, **env)
-                    checked_rankers.add(name)
+                    checked_policies.add(name)
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)
                 _try_networks(simulator, single, label)
@@ -68,7 +69,9 @@ def _try_env(simulator: Simulator, single: Experiment) -> list[str]:
         if single.resources.compile:
             raise InputError("resources.compile cannot take `candidates`. Remove one.")
         # The held-out users, who appear only in evaluation, need candidates too.
-        evaluation_env("random", simulator, single.task, users=2, **env)
+        evaluation_env(
+            resolve("random", simulator, single.task), simulator, single.task, users=2, **env
+        )
     _try_plugins(simulator, single)
     return notes
 
@@ -79,7 +82,7 @@ def _try_plugins(simulator: Simulator, single: Experiment) -> None:
     metrics = single.evaluation.metrics
     scenarios = task_named(single.task).settings_on(simulator, env).scenario
     if scenarios or metrics or env.get("leave") or env.get("returns"):
-        shown = HEURISTICS[single.task].always_shown(scenarios)
+        shown = BASELINES[single.task].always_shown(scenarios)
         for name in ("random", "myopic_oracle", "planner"):
             if name in shown:
                 evaluate(name, simulator, single.task, users=TRIED_USERS, metrics=metrics, **env)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kuaisim.core.errors import Fault, InputError
-from kuaisim.core.plugins.sources import files_read_by
+from kuaisim.core.plugins.sources import files_read_by, plugins_in
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.platform.config.search_spaces import describe
@@ -22,7 +22,7 @@ from kuaisim.platform.execution.reuse import (
 from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, ROW_TAG, Status
-from kuaisim.policies.resolve import digest_of, is_score_table
+from kuaisim.policies.resolve import digest_of
 
 
 class PendingTrials(TrialQueue):
@@ -140,7 +140,9 @@ class PendingTrials(TrialQueue):
         conditions: dict[str, Any] = spec.evaluation_options | self._driver.env(spec)
         name = spec.algorithm
         evaluation = evaluate(name, self._driver.simulator(spec), spec.task, **conditions)
-        if is_score_table(name) and digest_of(name) != spec.plugin_sources["algorithm"]:
+        # Code is pinned for the whole command, but a table or a saved policy is read only now.
+        is_file = "algorithm" in spec.plugin_sources and not plugins_in(name)
+        if is_file and digest_of(name) != spec.plugin_sources["algorithm"]:
             raise InputError(f"{name} has changed since the command began. Run the command again.")
         return evaluation
 
@@ -162,7 +164,8 @@ class PendingTrials(TrialQueue):
     ) -> None:
         trial = self._trials[trial_id]
         tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row_label}
-        if fit := {key: it for key, it in trial.env_point.items() if key.startswith("fit.")}:
+        fit = {key: value for key, value in trial.env_point.items() if key.startswith("fit.")}
+        if fit:
             tags[FIT_TAG] = " ".join(describe(fit))
         if status == "FINISHED":
             tags |= file_tags(self._driver.folder(trial.spec))

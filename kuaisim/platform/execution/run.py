@@ -31,7 +31,7 @@ from kuaisim.platform.execution.trial_spec import PlannedTrial, grids, plan
 from kuaisim.platform.tracking.mlflow_reader import baseline_files
 from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
-from kuaisim.policies.baselines import HEURISTICS
+from kuaisim.policies.baselines import BASELINES
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -200,7 +200,7 @@ def _add_results(
 
 
 def _lifts(scores: Scores, baselines: Mapping[str, Score], task: str) -> dict[str, Metrics]:
-    compared = HEURISTICS[task].baselines_among(baselines)
+    compared = BASELINES[task].baselines_among(baselines)
     return {name: differences(scores, {0: baselines[name]}) for name in compared}
 
 
@@ -212,8 +212,8 @@ def _baseline_scores(
     known = {score.algorithm: score for score in scores}
     conditions: dict[str, Any] = spec.evaluation_options | driver.env(spec)
     baselines = {}
-    always_shown = HEURISTICS[spec.task].always_shown(spec.env["scenario"])
-    for name in HEURISTICS[spec.task].policies:
+    always_shown = BASELINES[spec.task].always_shown(spec.env["scenario"])
+    for name in BASELINES[spec.task].policies:
         if name not in always_shown and name not in known:
             continue
         found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)

@@ -27,7 +27,7 @@ from kuaisim.platform.execution.job import Job, points_of
 from kuaisim.platform.execution.reuse import record_files
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.simulator import Simulator
 
 RLlibTrainer = BaseAlgorithm | RLlibAlgorithm
@@ -213,7 +213,7 @@ class TrialTrainable(tune.Trainable):
             }
         return rllib.user_steps
 
-    def _policy(self) -> Policy:
+    def _policy(self) -> SavedPolicy:
         spec = self._job.spec
         weights = self._trainer.policy_weights
         if not all(tensor.isfinite().all() for tensor in weights.values()):
@@ -226,9 +226,9 @@ class TrialTrainable(tune.Trainable):
             "env": self._job.env,
             "evaluation": spec.evaluation_options,
         }
-        return Policy.assemble(spec.algorithm, self._trainer.acting, weights, origin)
+        return SavedPolicy.assemble(spec.algorithm, self._trainer.acting, weights, origin)
 
-    def _evaluate(self, policy: Policy, points: list[int]) -> Evaluation:
+    def _evaluate(self, policy: SavedPolicy, points: list[int]) -> Evaluation:
         spec = self._job.spec
         evaluation = evaluate(
             policy, self._simulator, spec.task, **spec.evaluation_options, **self._job.env
@@ -238,7 +238,7 @@ class TrialTrainable(tune.Trainable):
         self._job.folder.record(self._curve, evaluation.per_user)
         return evaluation
 
-    def _finish(self, policy: Policy, evaluation: Evaluation) -> None:
+    def _finish(self, policy: SavedPolicy, evaluation: Evaluation) -> None:
         runners = self._trainer.runner_nodes()
         self.cleanup()  # Saving copies the catalogue, so free the memory first.
         policy.save(self._job.folder.policy)

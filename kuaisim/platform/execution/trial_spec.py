@@ -1,11 +1,10 @@
-"""An experiment as trials, each identified by what decides its result.
+"""An experiment as trials, each of which is identified by everything that decides its result.
 
-Three rules keep the ids of stored trials from changing without cause. A setting that was added
-later is left out while it has its `Neutral` value. A revision of 1 is left out. And a trial that a
-revision does not affect keeps the identity that it had before that revision.
+Two rules keep the ids of stored trials from changing without cause. A setting that was added later
+is left out while it has its `Neutral` value, and a revision of 1 is left out.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
 from kuaisim.policies import baselines
-from kuaisim.policies.resolve import digest_of, is_evaluation_only, is_score_table
+from kuaisim.policies.resolve import digest_of, is_built_in, is_evaluation_only
 from kuaisim.ranking.candidate_table import candidates_digest
 from kuaisim.simulator.simulator import Simulator
 
@@ -43,47 +42,12 @@ def revisions_of(algorithm: str | None, task: str) -> dict[str, int]:
 
 
 def user_code(trial: Mapping[str, Any]) -> dict[str, str]:
-    """The plug-ins and score tables that a trial's description names, by their keys."""
+    """The plug-ins, tables and saved policies that a trial's record names, by their keys."""
     nested = plugins_in({group: trial[group] for group in ("env", "settings", "evaluation")})
     names = {_RULE_KEYS.get(key, key): name for key, name in nested.items()}
-    if is_plugin(algorithm := trial["algorithm"]) or is_score_table(algorithm):
-        names["algorithm"] = algorithm
+    if not is_built_in(trial["algorithm"]):
+        names["algorithm"] = trial["algorithm"]
     return names
-
-
-def identity_of(values: Identity, revisions: Mapping[str, int]) -> Identity:
-    """`values` is the trial's description, without its neutral settings."""
-    revisions = dict(revisions)
-    while unaffected := _UNAFFECTED.get((values["algorithm"], revisions["algorithm"])):
-        if (earlier := unaffected(values)) is None:
-            break
-        values, revisions["algorithm"] = earlier, revisions["algorithm"] - 1
-    raised = {part: number for part, number in revisions.items() if number != 1}
-    return values | ({"revisions": raised} if raised else {})
-
-
-def _hac_outside_the_paper_preset(values: Identity) -> Identity | None:
-    return None if values["env"]["preset"] == "paper" else values
-
-
-def _undiscounted_cem_on_one_learner(values: Identity) -> Identity | None:
-    """Revision 1 never discounted, and recorded its unused default as `gamma`."""
-    if values["settings"]["gamma"] != 1 or values["learners"] != 1:
-        return None
-    return values | {"settings": values["settings"] | {"gamma": 0.9}}
-
-
-def _sac_without_a_next_value(values: Identity) -> Identity | None:
-    return None if values["settings"]["gamma"] else values
-
-
-_UNAFFECTED: dict[tuple[str, int], Callable[[Identity], Identity | None]] = {
-    ("hac", 2): _hac_outside_the_paper_preset,
-    ("cem", 2): _undiscounted_cem_on_one_learner,
-    ("sac", 2): _sac_without_a_next_value,
-}
-"""For an algorithm and a revision, a function that returns a trial's values under the previous
-revision, or None if the revision changes its numbers. An unlisted revision affects every trial."""
 
 
 MAX_TRIALS = 10_000
@@ -138,7 +102,7 @@ class TrialSpec:
 
     @cached_property
     def is_evaluation_only(self) -> bool:
-        """Whether the policy is a heuristic or an external ranker, and so is only evaluated."""
+        """Whether `algorithm` is a finished policy, which is evaluated and not trained."""
         return is_evaluation_only(self.algorithm)
 
     @property
@@ -153,7 +117,11 @@ class TrialSpec:
 
     @property
     def evaluation_options(self) -> dict[str, Any]:
-        return {key: it for key, it in self.evaluation.items() if key != "every" and it is not None}
+        return {
+            key: value
+            for key, value in self.evaluation.items()
+            if key != "every" and value is not None
+        }
 
 
 class PlannedTrial(NamedTuple):
@@ -165,7 +133,7 @@ class PlannedTrial(NamedTuple):
     @property
     def row_label(self) -> str:
         """The label without the env's grid values."""
-        return self.label.replace("".join(f" {it}" for it in describe(self.env_point)), "", 1)
+        return self.label.replace("".join(f" {value}" for value in describe(self.env_point)), "", 1)
 
     @property
     def name(self) -> str:
@@ -174,7 +142,8 @@ class PlannedTrial(NamedTuple):
 
 def grids(experiment: Experiment) -> dict[str, list[Values]]:
     found = {label: grid_points(_grid_of(experiment, label)) for label in experiment.algorithms}
-    if (count := sum(map(len, found.values())) * len(experiment.seeds)) > MAX_TRIALS:
+    count = sum(map(len, found.values())) * len(experiment.seeds)
+    if count > MAX_TRIALS:
         raise InputError(
             f"that makes {count:,} trials, and the limit is {MAX_TRIALS:,}. "
             "Use fewer seeds, algorithms or grid values."
@@ -221,20 +190,25 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
         "learners": max(1, resources.learners) if samples else 1,
         **{name: group.model_dump() for name, group in groups.items()},
     }
-    described["plugin_sources"] = {key: digest_of(it) for key, it in user_code(described).items()}
+    described["plugin_sources"] = {
+        key: digest_of(name) for key, name in user_code(described).items()
+    }
     if simulator.source_notes():  # Its checksum covers only the source with which it was fitted.
         described["plugin_sources"]["env.simulator"] = digest_of(simulator.model_name)
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
     described["execution"] = _execution(algorithm, resources, env.is_indexed(simulator.n_items))
     if data:  # The content identifies it, wherever it is kept.
-        found = {key: it for key, it in described["execution"].items() if key in _OFFLINE_KEYS}
+        found = {
+            key: value for key, value in described["execution"].items() if key in _OFFLINE_KEYS
+        }
         described["execution"] = found | {"data": data_checksum(data)}
         identifying["settings"]["data"] = described["execution"]["data"]
     identifying |= {"execution": described["execution"]} if described["execution"] else {}
-    if isinstance(table := described["env"]["candidates"], str):
-        identifying["env"]["candidates"] = candidates_digest(table)
+    if isinstance(env.candidates, str):
+        identifying["env"]["candidates"] = candidates_digest(env.candidates)
     revisions = revisions_of(algorithm, single.task)
-    identity = identity_of(identifying, revisions)
+    raised = {part: number for part, number in revisions.items() if number != 1}
+    identity = identifying | ({"revisions": raised} if raised else {})
     return [
         TrialSpec(**described, seed=seed, revisions=revisions, identity=identity | {"seed": seed})
         for seed in single.seeds
@@ -250,6 +224,10 @@ def _execution(algorithm: str, resources: Resources, is_indexed: bool) -> dict[s
         return found
     if resources.workers:  # Even one counts, since on a GPU it draws other random numbers.
         found["workers"] = 1 if algorithm_named(algorithm).needs_whole_batch else resources.workers
+    has_own_runner = resources.env_runners or resources.learners
+    if is_plugin(algorithm) and not (has_own_runner or resources.workers or resources.compile):
+        # A plug-in may keep state outside its weights, which a runner's copy of it would not share.
+        found["shared_module"] = True
     return found | {name: True for name in ("compile", "overlap") if getattr(resources, name)}
 
 

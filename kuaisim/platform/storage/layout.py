@@ -18,7 +18,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.envs.metrics import Metrics
 from kuaisim.platform.storage.provenance import CODE_TAG
-from kuaisim.policies.trained import FORMAT as POLICY_FORMAT
+from kuaisim.policies.saved import FORMAT as POLICY_FORMAT
 
 ATTEMPT_TAG = "kuaisim.attempt"
 """A random id that ties a trial's folder to the MLflow run of the same attempt."""

@@ -22,7 +22,7 @@ import yaml
 import kuaisim
 from kuaisim.core.errors import InputError
 from kuaisim.data.files.sources import plain_names
-from kuaisim.policies.trained import Policy, load_policy
+from kuaisim.policies.saved import SavedPolicy, load_policy
 
 ENVIRONMENTS = {"virtualenv": "python_env.yaml", "conda": "conda.yaml"}
 _PARAMS = [{"name": "k", "type": "long", "default": 0, "shape": None}]
@@ -40,10 +40,10 @@ def model_files() -> dict[str, bytes]:
 
 
 class PolicyModel:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: SavedPolicy) -> None:
         self._policy = policy
 
-    def get_raw_model(self) -> Policy:
+    def get_raw_model(self) -> SavedPolicy:
         return self._policy
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:

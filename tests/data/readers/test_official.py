@@ -16,7 +16,7 @@ from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.platform.execution.simulator_cache import fingerprint
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.fidelity.held_out import on_unbiased_rows
 from kuaisim.simulator.response import select
 from tests.data.official import kuairand, kuairec, movielens, pack, tables
@@ -60,7 +60,7 @@ def test_an_archive_gives_a_policy_that_beats_random(small, tmp_path, name):
 
     trained = train_without_ray(CF, kuaisim.make("listwise", sim, users=64), 8000, warmup=0)
     origin = {"task": "listwise", "env": {}, "evaluation": {"users": 256}}
-    Policy.assemble("cf", trained, trained.state_dict(), origin).save(tmp_path / "policy")
+    SavedPolicy.assemble("cf", trained, trained.state_dict(), origin).save(tmp_path / "policy")
     policy = kuaisim.load_policy(tmp_path / "policy")
     for task, metric in {"listwise": "request/avg_l_reward", "session": "session/depth"}.items():
         runs = [

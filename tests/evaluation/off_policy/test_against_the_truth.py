@@ -13,10 +13,12 @@ from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
 from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value
 from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
+from kuaisim.policies.resolve import resolve
 
 
 def setting(simulator, logger, target, logging, targeting, **env):
     """Return the target's true reward per item, and a function from a seed to a weighted log."""
+    logger, target = (resolve(policy, simulator, "listwise") for policy in (logger, target))
     run = LoggingRun(logger, simulator, "listwise", env, logging)
     played = LoggingRun(target, simulator, "listwise", env, targeting).play(100_000, 10_000)
     settings = run.built_env(2, 0).conditions["env"]

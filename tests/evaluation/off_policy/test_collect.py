@@ -11,7 +11,7 @@ from kuaisim.algorithms.training.collected import Collected
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.features import Features
 from kuaisim.evaluation.off_policy.convert import convert
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from tests.helpers import untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
@@ -64,7 +64,7 @@ def test_a_low_temperature_mostly_shows_the_policys_own_first_item(simulator, tm
     if name in ALGORITHMS:
         algorithm = untrained(ALGORITHMS[name], simulator, "session")
         origin = {"task": "session", "env": {}, "evaluation": {}}
-        policy = Policy.assemble(name, algorithm, algorithm.state_dict(), origin)
+        policy = SavedPolicy.assemble(name, algorithm, algorithm.state_dict(), origin)
     elif name == "table":
         pairs = pd.MultiIndex.from_product([simulator.user_ids, simulator.item_ids[:20]])
         policy = pairs.to_frame(False, ["user_id", "item_id"]).assign(

@@ -38,7 +38,7 @@ RELEASED = {
     ("retention", "uniform"): "e32ff64d2821a1b3",
 }
 """The ids that release 0.1.0 gave. If a new setting changes one, mark that setting `Neutral`."""
-REVISED = {("retention", "sac"), ("retention", "rlur"), ("session", "a2c")}
+REVISED = {"a2c", "cem", "hac", "rlur", "sac"}
 RELEASED_DEFAULTS = {
     ("listwise", "cf"): {"lr": 1.88e-3, "noise": 0.07},
     ("listwise", "listcvae"): {"lr": 1.02e-3, "beta": 0.694},
@@ -116,7 +116,7 @@ def spec(task="session", algorithm="ddpg", preset="calibrated", settings=None, *
 @pytest.mark.parametrize(("task", "algorithm"), RELEASED)
 def test_a_released_id_holds_unless_its_algorithm_was_revised(task, algorithm):
     holds = spec(task, algorithm).id == RELEASED[task, algorithm]
-    assert holds == ((task, algorithm) not in REVISED)
+    assert holds == (algorithm not in REVISED)
 
 
 def test_the_released_id_of_a_plugins_trial_holds(own):
@@ -131,17 +131,12 @@ def test_a_new_version_of_the_package_refits_nothing(monkeypatch):
     } == RELEASED_FITS
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "given"),
-    [
-        ("hac", {"preset": "paper"}),
-        ("sac", {"settings": {"gamma": 0.5}}),
-        ("cem", {"task": "retention", "settings": {"gamma": 0.9}}),
-        ("cem", {"task": "retention", "resources": {"learners": 2}}),
-    ],
-)
-def test_a_revision_counts_for_the_trials_that_it_affects(algorithm, given):
-    assert spec(algorithm=algorithm, **given).identity["revisions"] == {"algorithm": 2}
+def test_a_plugin_that_shares_its_module_is_another_trial_than_one_with_a_runner(own):
+    def trial(**resources):
+        return spec(algorithm="pinned_learner:Learner", resources=resources)
+
+    assert trial().id != trial(env_runners=1).id
+    assert "execution" not in trial(env_runners=1).identity
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """One condition of the study: collect many logs, and estimate each target policy from each."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +15,8 @@ from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value
 from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
 from kuaisim.extras.studies.results import kendall_tau
-from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.topk import first_unseen
+from kuaisim.policies.base import Policy
+from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.simulator.simulator import Simulator
 
 TARGET_EPSILON = 0.2
@@ -49,10 +47,12 @@ def measure(condition: Condition, simulator: Simulator) -> dict[str, Any]:
         "candidates": pd.DataFrame({"item_id": simulator.item_ids[items]}),
     }
     logging = Randomness(epsilon=condition.epsilon, independent=True)
-    logger = LoggingRun("popular", simulator, "listwise", env, logging)
+    logger = LoggingRun(
+        resolve("popular", simulator, "listwise"), simulator, "listwise", env, logging
+    )
     built = logger.built_env(2, 0)
     randomness = Randomness(epsilon=TARGET_EPSILON, independent=True)
-    policies = _targets(simulator, built.env.reward_weights, built.env.candidates, condition)
+    policies = _targets(simulator, built.env.reward_weights)
 
     truth = {}
     targets = {}
@@ -80,16 +80,15 @@ def measure(condition: Condition, simulator: Simulator) -> dict[str, Any]:
     return {"truth": truth, "scores": scores}
 
 
-def _targets(
-    simulator: Simulator, weights: Tensor, candidates: Candidates | None, condition: Condition
-) -> dict[str, str | Callable[[Tensor], Tensor]]:
+def _targets(simulator: Simulator, weights: Tensor) -> dict[str, Policy]:
     rates = simulator.catalogue.item_rates @ weights
     noise = rates.std() * torch.randn(len(_NOISES), len(rates), generator=generator(0, "targets"))
-    scores = {name: rates + _NOISES[name] * noise[row] for row, name in enumerate(_NOISES)}
+    scores = {name: rates + size * noise[n] for n, (name, size) in enumerate(_NOISES.items())}
     scores["worst rate"] = -rates
-    rank = partial(first_unseen, size=condition.slate_size, candidates=candidates)
-    rankers = {name: partial(rank, item_scores) for name, item_scores in scores.items()}
-    return {**{name: name for name in ("popular", "best_rate", "best_fixed")}, **rankers}
+    given: dict[str, PolicyLike] = {name: name for name in ("popular", "best_rate", "best_fixed")}
+    for name, values in scores.items():
+        given[name] = pd.DataFrame({"item_id": simulator.item_ids, "score": values.double()})
+    return {name: resolve(policy, simulator, "listwise") for name, policy in given.items()}
 
 
 def _scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float | None]:

@@ -6,7 +6,7 @@ import torch
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.policies.trained import Policy
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.observation import USER
 from tests.helpers import BASELINES, altered, train_without_ray, untrained
 
@@ -28,7 +28,7 @@ def ddpg(renamed):
 @pytest.fixture(scope="module")
 def folder(ddpg, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policy")
-    Policy.assemble("ddpg", ddpg, ddpg.state_dict(), ORIGIN).save(folder)
+    SavedPolicy.assemble("ddpg", ddpg, ddpg.state_dict(), ORIGIN).save(folder)
     return folder
 
 
@@ -102,7 +102,7 @@ def test_every_baseline_trains_saves_and_recommends(renamed, tmp_path, name, tas
     steps = 32 if kind.learns_from in ("sessions", "episodes") else 10
     trained = train_without_ray(kind, env, 7 * steps, batch_size=9, **eager)
     origin = {"task": task, "env": {"slate_size": size}, "evaluation": {}}
-    Policy.assemble(name, trained, trained.state_dict(), origin).save(tmp_path)
+    SavedPolicy.assemble(name, trained, trained.state_dict(), origin).save(tmp_path)
 
     policy, observation = kuaisim.load_policy(tmp_path), env.reset()
     assert not all(map(torch.equal, trained.parameters(), fresh.parameters()))
@@ -115,6 +115,6 @@ def test_every_baseline_trains_saves_and_recommends(renamed, tmp_path, name, tas
 
 def test_fusion_weights_are_refused_where_there_is_nothing_to_fuse(renamed):
     cem = untrained(ALGORITHMS["cem"], renamed, "retention")
-    policy = Policy.assemble("cem", cem, cem.state_dict(), ORIGIN | {"task": "retention"})
+    policy = SavedPolicy.assemble("cem", cem, cem.state_dict(), ORIGIN | {"task": "retention"})
     with pytest.raises(kuaisim.InputError, match="Evaluate it on the retention task"):
         kuaisim.evaluate(policy, renamed, "session")

@@ -1,9 +1,8 @@
-"""A trained policy: stored without pickle, and usable without Ray or the simulator."""
+"""A trained or exported policy, which is stored without pickle and needs no Ray or simulator."""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
-from copy import copy
 from pathlib import PurePosixPath
 from typing import Any, Self, cast
 from urllib.parse import unquote
@@ -20,43 +19,24 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.serialization import Format
 from kuaisim.core.settings import Settings
-from kuaisim.policies.serving import Items, ServingRequests, rank
+from kuaisim.envs.registry import task_named
+from kuaisim.policies.agents import Agent
+from kuaisim.policies.base import Situation
+from kuaisim.policies.serving import Items, Recipients, rank
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.simulator import Simulator
 
+FORMAT = Format("policy", version=2, remake="kuaisim run")
+"""Version 2 adds the baselines, RLlib's policies, `indexed`, amounts and item ages."""
 _CANDIDATES = re.compile(r"/(candidates/[0-9a-f]+/[^/?]+)(\?.*)?$")
 _POLICY = re.compile(r"/(trials/\w+|artifacts/\w+/artifacts)/policy$")
 
 
-def with_present_paths(about: dict[str, Any], folder: Location) -> dict[str, Any]:
-    """Return the manifest's `about` for the policy in this folder.
-
-    A trial's policy names its experiment's copy of the candidates by an absolute path. If storage
-    has been moved or copied, it gets the copy that came with it. Credentials, which earlier
-    releases stored in URIs, are removed.
-    """
-    about = about | {key: without_credentials(about[key]) for key in ("settings", "origin")}
-    env = about["origin"].get("env", {})
-    stored = str(env.get("candidates"))
-    copy = _CANDIDATES.search(stored)
-    experiment, is_in_storage = _POLICY.subn("", str(PurePosixPath(folder.resolve().path)))
-    if copy and is_in_storage:
-        name = unquote(copy[1]) if "://" in stored else copy[1]
-        beside = Location(experiment, folder.uri) / name
-        if beside.is_file():
-            env["candidates"] = str(beside)
-    return about
-
-
-FORMAT = Format("policy", version=2, remake="kuaisim run")
-"""Version 2 adds the heuristic baselines, RLlib's policies, `indexed`, amounts and item ages."""
-
-
-class Policy:
+class SavedPolicy(Agent):
     """A trained policy, as `load_policy` returns it. It needs neither Ray nor the simulator.
 
     Example:
@@ -70,7 +50,9 @@ class Policy:
     def __init__(
         self, about: dict[str, Any], catalogue: Catalogue, weights: Mapping[str, Tensor]
     ) -> None:
-        self._about, self.catalogue, self._weights = about, catalogue, weights
+        super().__init__(about["algorithm"], catalogue)
+        self._about, self._weights = about, weights
+        self.catalogue: Catalogue = catalogue
         """The `Catalogue` of the users and items that it was trained on."""
         self.origin: dict[str, Any] = about["origin"]
         """The simulator's checksum, and the task, env and evaluation settings of its run."""
@@ -80,6 +62,7 @@ class Policy:
         """What `act` returns: `slate`, `hyper` or `fusion`."""
         self.indexed: bool = about.get("indexed", False)
         self._algorithm = self._build(candidates=None)
+        self._last_restricted = self._algorithm
 
     def _build(self, candidates: Candidates | None) -> Algorithm:
         about = self._about
@@ -108,20 +91,69 @@ class Policy:
         return algorithm
 
     @property
-    def candidates(self) -> Candidates | None:
-        return self._algorithm.problem.candidates
-
-    @property
     def plugins(self) -> list[str]:
         return list(self._about.get("plugin_sources", {}))
 
-    def restricted(self, candidates: Candidates | None) -> Self:
-        """Return the same policy with these as its algorithm's `problem.candidates`."""
-        if candidates is self.candidates:
-            return self
-        policy = copy(self)
-        policy._algorithm = self._build(candidates)
-        return policy
+    def actions(self, situation: Situation) -> Tensor:
+        return self.act_within(situation.batch, situation.candidates)
+
+    def scores(self, situation: Situation) -> Tensor | None:
+        return self.item_scores(situation.observation)
+
+    def env_settings(
+        self, simulator: Simulator, task: str, given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The defaults are its run's settings, if that had this task and this preset."""
+        env_type = task_named(task)
+        trained = env_type.settings_type.neutral_values() | self.origin["env"]
+        if (self.origin["task"], trained.get("preset", "calibrated")) != (task, simulator.preset):
+            trained = {}
+        if "candidates" not in given:
+            _check_candidates_exist(trained.get("candidates"))
+        settings = trained | {"slate_size": self.slate_size} | dict(given)
+        self._check_compatible(simulator, task, settings["slate_size"])
+        notes = self.source_notes(settings)
+        held_out = env_type.settings_on(simulator, settings).held_out_users
+        held_out_in_training = self.origin["env"].get("held_out_users", 0)
+        if held_out > held_out_in_training:
+            notes.append(
+                f"The policy was trained with held_out_users={held_out_in_training:g}, so training "
+                f"could meet users that held_out_users={held_out:g} evaluates on. Train it with "
+                "that setting too."
+            )
+        return settings, notes
+
+    def _check_compatible(self, simulator: Simulator, task: str, slate_size: object) -> None:
+        if self.action_kind not in task_named(task).action_kinds:
+            raise InputError(
+                f"the policy gives {self.action_kind} actions, which the {task} task does not "
+                f"take. Evaluate it on the {self.origin['task']} task."
+            )
+        if self.action_kind == "slate" and slate_size != self.slate_size:
+            raise InputError(
+                f"the policy gives slates of {self.slate_size} items. Leave slate_size unset."
+            )
+        trained, given = self.catalogue, simulator.catalogue
+        if not (
+            trained.behaviours == given.behaviours
+            and trained.user_ids.equals(given.user_ids)
+            and trained.item_ids.equals(given.item_ids)
+        ):
+            raise InputError(
+                "the policy was trained on other users or items than this simulator's. "
+                "Use a simulator fitted to the same log with the same --min-interactions."
+            )
+
+    def _catalogue_in(self, situation: Situation) -> Catalogue:
+        """Another fit of the same log may have other item vectors than the policy has learned."""
+        return self.catalogue
+
+    def _searches_index(self, situation: Situation) -> bool:
+        """Unless the env insists, it ranks as it did in training."""
+        if situation.env is None or situation.env.settings.retrieval == "auto":
+            is_large = situation.env is None or super()._searches_index(situation)
+            return self.indexed and is_large and situation.candidates is None
+        return super()._searches_index(situation)
 
     @classmethod
     def assemble(
@@ -141,7 +173,8 @@ class Policy:
             "indexed": algorithm.problem.indexed,
             "origin": origin,
         }
-        if plugins := plugins_in([name, about["settings"], origin.get("env")]).values():
+        plugins = plugins_in([name, about["settings"], origin.get("env")]).values()
+        if plugins:
             about["plugin_sources"] = {plugin: source_digest(plugin) for plugin in plugins}
         acting = algorithm.acting_weights(weights).items()
         weights = {key: tensor.detach().cpu().clone() for key, tensor in acting}
@@ -182,9 +215,16 @@ class Policy:
         """Return the (B, N) scores by which it ranks, or None if it has no single ranking."""
         if self.action_kind == "hyper":
             return self.act(observation) @ self.catalogue.item_vectors.T
-        # The base class has no such method, which would hide a plug-in's submodule of that name.
-        method = getattr(type(self._algorithm), "item_scores", None)
-        return method(self._algorithm, observation) if callable(method) else None
+        return self._algorithm.item_scores(observation)
+
+    @torch.no_grad()
+    def act_within(self, observation: Tensor, candidates: Candidates | None) -> Tensor:
+        # An algorithm is built for its candidates, so other ones need another build.
+        if candidates is None:
+            return self.act(observation)
+        if candidates is not self._last_restricted.problem.candidates:
+            self._last_restricted = self._build(candidates)
+        return self._last_restricted.act(observation).action
 
     def recommend(
         self,
@@ -203,8 +243,7 @@ class Policy:
             user_id: One of the log's user ids, or a list of them.
             history: A table with `item_id` and behaviour columns, oldest first, and with `user_id`
                 for a list of users. The primary behaviour is required, and another that is absent
-                counts as 0. Its items come back only if too few others are left, or if your own
-                algorithm puts them in its slate.
+                counts as 0. Its items come back only if too few others are left.
             k: How many items to return. By default, a slate.
             candidates: The only items that may be returned. Give a list of ids, a dict of such
                 lists by user id, or a DataFrame with `item_id` and optionally `user_id`.
@@ -219,13 +258,10 @@ class Policy:
             raise InputError("user_id must be one id or a list of ids, such as a table's column.")
         is_batch = pd.api.types.is_list_like(user_id)
         ids = list(cast(Iterable[Any], user_id)) if is_batch else [user_id]
-        requests = ServingRequests.parse(
-            self.catalogue, ids, history, candidates, exclude, is_batch
-        )
-        # A plug-in that chooses the items also decides whether they may repeat.
-        may_repeat = self.action_kind == "slate" and is_plugin(self._about["algorithm"])
-        ranked = rank(self, requests, size, may_repeat)
-        lists = [self.catalogue.item_ids[it.numpy()].tolist() for it in ranked]
+        recipients = Recipients.parse(self.catalogue, ids, history, candidates, exclude, is_batch)
+        lists = [
+            self.catalogue.item_ids[ids.numpy()].tolist() for ids in rank(self, recipients, size)
+        ]
         return lists if is_batch else lists[0]
 
 
@@ -233,16 +269,16 @@ class _Size(Settings):
     k: int = Field(ge=1, le=10_000)
 
 
-def load_policy(path: PathLike) -> Policy:
+def load_policy(path: PathLike) -> SavedPolicy:
     """Open a stored policy, and verify its checksums.
 
     It warns if the policy is a plug-in's, and that plug-in has been edited since.
 
     Args:
-        path: A folder or URI that `kuaisim run`, `kuaisim export` or `Policy.save` wrote.
+        path: A folder or URI that `kuaisim run`, `kuaisim export` or `SavedPolicy.save` wrote.
 
     Returns:
-        The `Policy`.
+        The `SavedPolicy`.
 
     Example:
         ```python
@@ -252,8 +288,36 @@ def load_policy(path: PathLike) -> Policy:
         ```
     """
     bundle = FORMAT.read(path)
-    about = with_present_paths(bundle.about, Location.of(path))
-    policy = Policy(about, Catalogue.from_stored(bundle), bundle.tensors("weights"))
+    about = _with_present_paths(bundle.about, Location.of(path))
+    policy = SavedPolicy(about, Catalogue.from_stored(bundle), bundle.tensors("weights"))
     for note in policy.source_notes():
         warn(note, ResultWarning, stacklevel=2)
     return policy
+
+
+def _check_candidates_exist(name: object) -> None:
+    if isinstance(name, str) and not Location.of(name).is_file():
+        raise InputError(
+            f"the policy was trained with the candidates in {name}, which is not there. Give "
+            "env.candidates=PATH, or env.candidates=null to allow every item."
+        )
+
+
+def _with_present_paths(about: dict[str, Any], folder: Location) -> dict[str, Any]:
+    """Return the manifest's `about` for the policy in this folder.
+
+    A trial's policy names its experiment's copy of the candidates by an absolute path. If storage
+    has been moved or copied, it gets the copy that came with it. Credentials, which earlier
+    releases stored in URIs, are removed.
+    """
+    about = about | {key: without_credentials(about[key]) for key in ("settings", "origin")}
+    env = about["origin"].get("env", {})
+    stored = str(env.get("candidates"))
+    copy = _CANDIDATES.search(stored)
+    experiment, is_in_storage = _POLICY.subn("", str(PurePosixPath(folder.resolve().path)))
+    if copy and is_in_storage:
+        name = unquote(copy[1]) if "://" in stored else copy[1]
+        beside = Location(experiment, folder.uri) / name
+        if beside.is_file():
+            env["candidates"] = str(beside)
+    return about

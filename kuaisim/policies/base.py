@@ -1,0 +1,156 @@
+"""The protocol of a policy. Evaluation, comparison and off-policy estimation use nothing else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from kuaisim.core.errors import InputError
+from kuaisim.envs.base import TaskEnv
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.simulator.catalogue import LogIndex
+from kuaisim.simulator.observation import USER
+from kuaisim.simulator.simulator import Simulator
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a policy is asked about: some users of a batch, and the limits on their slates."""
+
+    batch: Tensor
+    """(B, WIDTH) the observations of the whole batch, those of users who have left included."""
+    asked: Tensor
+    """(R,) the places in the batch of the users who need an answer."""
+    slate_size: int
+    candidates: Candidates | None = None
+    env: TaskEnv | None = None
+    """The env that the users are in. A log's users have none, or one that only holds settings."""
+
+    @classmethod
+    def in_env(cls, env: TaskEnv, batch: Tensor) -> Self:
+        """Ask about the users who are still in the env."""
+        return cls(batch, env.active.nonzero()[:, 0], env.settings.slate_size, env.candidates, env)
+
+    def only(self, asked: Tensor) -> Self:
+        return replace(self, asked=asked)
+
+    @property
+    def observation(self) -> Tensor:
+        """(R, WIDTH) the observations of the users who are asked about."""
+        return self.batch[self.asked]
+
+    @property
+    def users(self) -> Tensor:
+        return self.batch[self.asked, USER].long()
+
+    def for_ranking(self, observation: Tensor) -> Tensor:
+        """Keep only the history that a ranking should skip."""
+        return observation if self.env is None else self.env.for_ranking(observation)
+
+
+class Constant(NamedTuple):
+    """A policy that is the same for every user, in the form in which it can be saved."""
+
+    algorithm: str
+    """Its name in `algorithms.fixed.EXPORTED`."""
+    values: Tensor
+    """(N,) scores or (F,) fusion weights."""
+    settings: dict[str, Any]
+
+
+class Policy(ABC):
+    """Chooses slates. A subclass defines `slates`, and overrides whatever else it can offer."""
+
+    action_kind: str = "slate"
+    """What it gives before that is made into a slate: `slate`, `hyper` or `fusion`."""
+    slate_size: int | None = None
+    """The size of the slates that it was trained for, if it was."""
+    origin: Mapping[str, Any] = {}
+    """The `task`, `env` and `evaluation` settings of the run that made it, if a run did."""
+    needs_user_ids = False
+    """Whether it has nothing to show to a user without an id."""
+    is_repeatable = True
+    """Whether equal observations are known to get equal slates, so that one may stand for all."""
+    reads_hidden_state: ClassVar[bool] = False
+    """Whether it reads the simulated users' true state, which no log holds."""
+    draws: ClassVar[bool] = False
+    """Whether it draws its slates from a softmax, of which `scores` gives the logits."""
+
+    def __init__(self, name: str, catalogue: LogIndex) -> None:
+        self.name = name
+        self.catalogue = catalogue
+        """The users and items whose indices its observations and its slates hold."""
+
+    @abstractmethod
+    def slates(self, situation: Situation) -> Tensor:
+        """Return the (R, K) slates of the users who are asked about."""
+
+    def scores(self, situation: Situation) -> Tensor | None:
+        """Return the (R, N) scores by which it ranks, or None if it has no single ranking."""
+        return None
+
+    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
+        """Return float64 numbers that put each user's given items in the policy's order.
+
+        `items[p]` belongs to the user at `places[p]` of the batch. An item that the policy never
+        lists gets -inf. By default the env is restricted to those items, and the policy is asked
+        again with the ones that it has not yet listed, until it lists no more.
+        """
+        env = situation.env
+        assert env is not None
+        users = situation.batch[places, USER]
+        sizes = self.catalogue.n_users, self.catalogue.n_items
+        values = torch.full((len(items),), -torch.inf, dtype=torch.float64)
+        listed = 0
+        while values.isinf().any():
+            left = values.isinf()
+            env.restrict(Candidates.of_pairs(users[left], items[left], *sizes))
+            slates = self.slates(Situation.in_env(env, situation.batch))
+            found, position = (slates[places] == items[:, None]).max(1)
+            found &= left
+            if not found.any():
+                break
+            values[found] = -(listed + position[found]).double()
+            listed += slates.shape[1]
+        return values
+
+    def acting_in(self, env: TaskEnv) -> Callable[[Tensor], Tensor]:
+        """Return the function from the env's observations to the (B, K) slates that it takes."""
+
+        def act(observation: Tensor) -> Tensor:
+            situation = Situation.in_env(env, observation)
+            slates = torch.zeros(env.users, situation.slate_size, dtype=torch.int64)
+            slates[situation.asked] = self.slates(situation)
+            return slates
+
+        return act
+
+    def env_settings(
+        self, simulator: Simulator, task: str, given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Add its own defaults to an env's settings, and warn of what may spoil a result there."""
+        return dict(given), []
+
+    def constant(self, env: TaskEnv) -> Constant:
+        """Return it in the form that `export` saves."""
+        raise InputError(
+            f"{self.name} cannot be exported, because it needs the simulator or your own code to "
+            "act. These can: popular, best_rate, best_fixed, uniform, click_only, and a table of "
+            "only item_id and score."
+        )
+
+    def notes(self) -> list[str]:
+        """Describe how the slates so far have differed from what the policy asked for."""
+        return []
+
+    def failures(self) -> list[str]:
+        """Describe the requests on which the user's code has failed. `notes` has these too."""
+        return []
+
+    @property
+    def plugins(self) -> list[str]:
+        """The plug-ins that another process needs in order to run it."""
+        return []
