@@ -9,7 +9,8 @@ from kuaisim.extend import Requests
 def second_chance(requests: Requests) -> list[list[object]]:
     """Show again what each user clicked, newest first, and fill up from the catalogue.
 
-    Whether that helps depends entirely on the assumption about repeats, and `compare` says so.
+    By default a repeat gets no feedback, and kuaisim skips it. With `repeats=allowed` it is shown
+    and pays, so the lift depends on that assumption, and `compare` says so.
     """
     history = requests.history
     clicked = history[history["is_click"] == 1].groupby(level=0)["item_id"].agg(list)

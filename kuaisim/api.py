@@ -185,9 +185,9 @@ def report(
         ylim: The lower and the upper limit of a figure's vertical axis.
 
     Returns:
-        The table of `kuaisim report --format csv`, with a row for each label on each leaderboard. It has
-        each metric's mean over seeds, with `_low` and `_high` for its 95% interval. `real` says
-        whether the difference from the baseline, or else from the leader, is significant. A
+        The table of `kuaisim report --format csv`, with a row for each label on each leaderboard.
+        It has each metric's mean over seeds, with `_low` and `_high` for its 95% interval. `real`
+        says whether the difference from the baseline, or else from the leader, is significant. A
         baseline adds `baseline`, `vs_baseline`, `p_value` and `p_holm`. `attrs["aggregate"]` lists
         the scores across scenarios.
 

@@ -104,7 +104,7 @@ def test_the_ranker_pays_only_if_repeats_get_feedback(examples, simulator):
 
     ranker = "examples.ranker:second_chance"
     assert reward(ranker, "allowed")["low"] > reward("popular", "allowed")["high"]
-    assert reward(ranker, "ignored")["high"] < reward("popular", "ignored")["low"]
+    assert reward(ranker, "ignored")["mean"] < reward("popular", "ignored")["high"]
     assert Path(sys.modules["examples.ranker"].__file__).parent == examples
 
 

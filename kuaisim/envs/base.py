@@ -148,7 +148,7 @@ class TaskEnv(ABC):
     def notes(self) -> list[str]:
         """Return warnings about settings under which one of the env's assumptions fails."""
         notes = self._table_notes + self.simulator.context_notes(self.settings.context)
-        notes += self.simulator.source_notes() + fit_notes(self.simulator.fit_report, self.settings)
+        notes += self.simulator.source_notes() + fit_notes(self.simulator, self.settings)
         notes += unused_effect_notes(self.scenarios, self._scenario_effects())
         if self.settings.repeats != "ignored":
             return notes

@@ -1,14 +1,14 @@
 """Warnings about settings under which one of an env's assumptions fails."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 
 from kuaisim.envs.scenarios.active import ActiveScenarios
-from kuaisim.simulator.fidelity.log_checks import leak_notes, stale_item_notes
 from kuaisim.simulator.leaving import ROWS_PER_REQUEST
 from kuaisim.simulator.observation import HISTORY
+from kuaisim.simulator.simulator import Simulator
 
 _REWARD_SCALE_RATIO = 2
 """Reward weights get a warning if their scale differs from the default's by this factor."""
@@ -19,26 +19,27 @@ _NEEDS = {
 }
 
 
-def fit_notes(report: Mapping[str, Any], settings: Any) -> list[str]:
+def fit_notes(simulator: Simulator, settings: Any) -> list[str]:
     """Warn where what the fit found in the log contradicts these env settings."""
-    notes = leak_notes(report) + stale_item_notes(report) * (settings.candidates is None)
-    choices, leaving = report.get("choices"), report.get("leaving")
-    if choices and not choices["rate_is_stated"]:
+    report = simulator.report
+    if report is None:
+        return []
+    notes = report.leak_notes()
+    if settings.candidates is None:
+        notes += report.stale_item_notes()
+    choices = report.choices
+    if choices and not choices.rate_is_stated:
         notes.append(
             f"The log has only positives, so its rate on random items is assumed to be "
-            f"{choices['rate']:g}. Compare policies by their order, not by their level."
+            f"{choices.rate:g}. Compare policies by their order, not by their level."
         )
-    if choices and choices["repeat_share"] > 0.1 and settings.repeats == "ignored":
+    if choices and choices.repeat_share > 0.1 and settings.repeats == "ignored":
         notes.append(
-            f"{choices['repeat_share']:.0%} of the log's later choices are repeats, and here an "
+            f"{choices.repeat_share:.0%} of the log's later choices are repeats, and here an "
             f"item among a user's last {HISTORY} gets no feedback. Consider env.repeats=fitted."
         )
-    is_fitted = leaving and getattr(settings, "leave", None) == "fitted"
-    if (
-        is_fitted
-        and not report["leaving"]["logged_requests"]
-        and settings.slate_size != ROWS_PER_REQUEST
-    ):
+    leaving = simulator.leave_model if getattr(settings, "leave", None) == "fitted" else None
+    if leaving and not leaving.logged_requests and settings.slate_size != ROWS_PER_REQUEST:
         notes.append(
             f"The log has no requests, so the fitted leave rule is for slates of "
             f"{ROWS_PER_REQUEST}. With {settings.slate_size}, sessions have other numbers of items."

@@ -1,8 +1,7 @@
 """The return model: after a session, the hazard of coming back on each of the next ten days."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -88,10 +87,6 @@ def draw_day(hazards: Tensor, luck: Tensor | None = None, *, noise: Tensor | Non
 
 def after_gap(activity: Tensor, days: Tensor) -> Tensor:
     return torch.stack([activity[:, 0] + 1, activity[:, 1] + days, days.float()], 1)
-
-
-def unobserved_days_notes(report: Mapping[str, Any] | None) -> list[str]:
-    return extrapolation_notes(ReturnReport(**report) if report else None)
 
 
 def extrapolation_notes(report: ReturnReport | None) -> list[str]:

@@ -1,7 +1,7 @@
 """The models of how a response depends on the item's position, and on its being a repeat."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from kuaisim.simulator.models.training import predict
 from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.solvers import minimise
 
-KINDS = ("after_no_response", "after_response")
 MIN_ROWS = 100
 """A kind of repeat needs this many logged rows to be fitted."""
 _MAX_ROWS = 500_000
@@ -91,15 +90,6 @@ def fit_repeats(dataset: Dataset, split: Split, model: FittedModel) -> RepeatMod
         after_no_response=RepeatEffect.of(counts[0], effects[0], dataset.behaviours.names),
         after_response=RepeatEffect.of(counts[1], effects[1], dataset.behaviours.names),
     )
-
-
-def repeat_report(
-    counts: list[int], shifts: list[list[float]], names: tuple[str, ...]
-) -> dict[str, Any]:
-    return {
-        kind: vars(RepeatEffect.of(rows, effect, names))
-        for kind, rows, effect in zip(KINDS, counts, shifts, strict=True)
-    }
 
 
 def fit_positions(dataset: Dataset, model: FittedModel) -> PositionModel | None:

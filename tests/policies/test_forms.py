@@ -105,6 +105,9 @@ def test_collect_estimate_and_watch_take_every_form(
     personalised, personalised_log, forms, tmp_path
 ):
     personalised_log.write(tmp_path / "log")
+    # The log also has the users that the fit left out.
+    everyone = pd.DataFrame({"user_id": range(personalised_log.users)})
+    forms["users"] = everyone.merge(forms["items"], how="cross")
     answers = {}
     for form in ("items", "users", "lambda"):
         policy, folder = forms[form], tmp_path / form

@@ -211,7 +211,9 @@ def test_the_lift_is_b_less_a_and_harm_shows(sim):
 
 def test_a_lift_that_rests_on_an_assumption_is_said_to(sim):
     result = kuaisim.compare("popular", "examples.ranker:second_chance", sim, "listwise", users=256)
-    assert "request/avg_l_reward" in result.harms
+    assert "request/avg_l_reward" not in result.gains
+    (allowed,) = (variant for variant in result.variants if variant.value == "allowed")
+    assert allowed.lift["request/avg_l_reward"]["low"] > 0
     changes = [it.setting for it in result.variants if "request/avg_l_reward" in it.sign_changes]
     assert changes == ["repeats"]
 

@@ -31,7 +31,7 @@ def fitted(dataset, simulator, truth):
     known = {
         "recurrent": simulator,
         "truth": truth,
-        "matrix": Simulator.assemble("", truth.catalogue, dataset.rows, matrix, truth.returns, {}),
+        "matrix": Simulator.assemble("", truth.catalogue, dataset.rows, matrix, truth.returns),
     }
     return cache(
         lambda name: known.get(name) or unreported(dataset, model=name, settings={"epochs": 2})
