@@ -14,7 +14,7 @@ from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.synthetic import SyntheticLog
-from kuaisim.simulator.fit import fit
+from kuaisim.simulator.fit import fit_dataset
 
 PURE = SyntheticLog(users=25_000, items=7_500, days=28)
 TENFOLD = SyntheticLog(users=250_000, items=100_000, days=28)
@@ -40,7 +40,9 @@ def read_and_fit(folder):
     dataset = read(folder, SizeLimits())
     ends = []
     start = time.perf_counter()
-    fit(dataset, on_epoch=lambda *_: ends.append(time.perf_counter())).save(f"{folder}-simulator")
+    fit_dataset(dataset, on_epoch=lambda *_: ends.append(time.perf_counter())).save(
+        f"{folder}-simulator"
+    )
     epoch = (ends[-1] - ends[0]) / (len(ends) - 1)
     print(f"  an epoch takes {epoch:.1f} s; the fit {time.perf_counter() - start:.0f} s, {peak()}")
 

@@ -30,7 +30,7 @@ from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.verdict import SimulatedLift, judge
 from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
 from kuaisim.policies.resolve import resolve
-from kuaisim.simulator.fit import fit, true_simulator
+from kuaisim.simulator.fit import fit_dataset, true_simulator
 from kuaisim.simulator.models.known_truth import GroundTruthModel
 
 PLATFORMS = ("random", "promotes", "personalises_wrongly", "personalises")
@@ -43,7 +43,7 @@ def fitted(log: SyntheticLog):
     with TemporaryDirectory() as folder:
         log.write(Path(folder))
         dataset = LoadSettings().dataset(folder)
-    return dataset, fit(dataset)
+    return dataset, fit_dataset(dataset)
 
 
 def rankers(log: SyntheticLog, simulator) -> dict:

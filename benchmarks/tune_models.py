@@ -14,8 +14,7 @@ import torch
 
 from kuaisim.data.dataset import split_rows
 from kuaisim.simulator.fidelity.held_out import on_validation_rows
-from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
-from kuaisim.simulator.fit_log import FitSettings
+from kuaisim.simulator.fit import FitConfig, FitSettings, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED
 
 TRIALS = 16

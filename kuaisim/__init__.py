@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kuaisim.evaluation.off_policy.estimate import estimate
     from kuaisim.platform.collection import collect
     from kuaisim.policies.saved import load_policy
-    from kuaisim.simulator.fit_log import fit
+    from kuaisim.simulator.fit import fit
     from kuaisim.simulator.simulator import load_simulator
 
 __version__ = "0.2.0"
@@ -50,7 +50,7 @@ _MODULES = {
     "estimate": "kuaisim.evaluation.off_policy.estimate",
     "evaluate": "kuaisim.evaluation.evaluate",
     "export": "kuaisim.evaluation.export",
-    "fit": "kuaisim.simulator.fit_log",
+    "fit": "kuaisim.simulator.fit",
     "load_policy": "kuaisim.policies.saved",
     "load_simulator": "kuaisim.simulator.simulator",
     "make": "kuaisim.envs.registry",

@@ -74,9 +74,9 @@ def dataset(log_folder):
 
 @pytest.fixture(scope="session")
 def simulator(dataset):
-    from kuaisim.simulator.fit import fit
+    from kuaisim.simulator.fit import fit_dataset
 
-    return fit(dataset)
+    return fit_dataset(dataset)
 
 
 @pytest.fixture(scope="session")
@@ -105,9 +105,9 @@ def personalised_dataset(personalised_log, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def personalised(personalised_dataset):
-    from kuaisim.simulator.fit import fit
+    from kuaisim.simulator.fit import fit_dataset
 
-    return fit(personalised_dataset)
+    return fit_dataset(personalised_dataset)
 
 
 @pytest.fixture(params=["simulator", "truth"])

@@ -10,7 +10,7 @@ import kuaisim
 from kuaisim.data.prepare import prepare
 from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
-from kuaisim.simulator.fit import FitConfig, fit
+from kuaisim.simulator.fit import FitConfig, fit_dataset
 from tests.helpers import generator, kuaisim_json, scramble_test_days
 
 pytestmark = [
@@ -29,7 +29,7 @@ def log():
 
 @pytest.fixture(scope="module")
 def real(log):
-    return fit(prepare(log))
+    return fit_dataset(prepare(log))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_on_coat_the_correction_ranks_random_ratings_better():
 
 
 def test_scrambled_test_labels_cannot_be_predicted(log):
-    auc = fit(scramble_test_days(prepare(log))).fit_report["auc"]
+    auc = fit_dataset(scramble_test_days(prepare(log))).fit_report["auc"]
     assert [auc["is_click"], auc["long_view"]] == pytest.approx([0.5, 0.5], abs=0.01)
     assert auc["is_like"] == pytest.approx(0.5, abs=0.04)
 
@@ -156,7 +156,7 @@ def test_the_shipped_experiment_trains_a2c_past_best_fixed(real, tmp_path):
 
 
 def test_under_the_paper_preset_ddpg_and_td3_come_within_a_tenth_of_the_published(log, tmp_path):
-    fit(prepare(log), FitConfig(preset="paper")).save(tmp_path / "sim")
+    fit_dataset(prepare(log), FitConfig(preset="paper")).save(tmp_path / "sim")
     file = Path(__file__).parents[1] / "experiments/session.yaml"
     changes = "simulator=sim", "seeds=[0]", "user_steps=500000", "algorithms={ddpg: , td3: }"
     rows = kuaisim_json("run", file, *changes, cwd=tmp_path)["leaderboard"]

@@ -27,7 +27,7 @@ from kuaisim.evaluation.metrics import METRICS
 from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.policies.baselines import HEURISTICS
-from kuaisim.simulator.fit_log import FitSettings
+from kuaisim.simulator.fit import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 
 _LAST_KEYS = ("resources", "storage", "tracking", "user")

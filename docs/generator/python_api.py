@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from kuaisim.policies.trained import Policy
 from pydantic import BaseModel
 
 import kuaisim
@@ -23,7 +24,6 @@ from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.evaluation.off_policy.estimate import Estimates
 from kuaisim.platform.collection import Collection
-from kuaisim.policies.trained import Policy
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import WIDTH
 from kuaisim.simulator.simulator import Simulator

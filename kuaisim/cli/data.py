@@ -103,9 +103,9 @@ def fit(
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
     from kuaisim.platform.config.experiment import as_mapping
-    from kuaisim.reporting.fidelity.page import fidelity_text
+    from kuaisim.reporting.fidelity.layout import fidelity_text
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
-    from kuaisim.simulator.fit_log import FitSettings
+    from kuaisim.simulator.fit import FitSettings
     from kuaisim.simulator.simulator import FORMAT
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}

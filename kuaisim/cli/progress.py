@@ -32,8 +32,8 @@ def fit_with_progress(
     from kuaisim.core.devices import resolve_device
     from kuaisim.core.serialization import PAGE
     from kuaisim.reporting.fidelity.evidence import Evidence
-    from kuaisim.reporting.fidelity.page import fidelity_page
-    from kuaisim.simulator.fit import fit
+    from kuaisim.reporting.fidelity.layout import fidelity_page
+    from kuaisim.simulator.fit import fit_dataset
 
     def on_epoch(epoch: int, loss: float) -> None:
         stderr.print(f"  epoch {epoch}/{config.model_settings.epochs}: validation loss {loss:.4f}")
@@ -42,7 +42,7 @@ def fit_with_progress(
         stderr.print(note, soft_wrap=True)
     model = "the choice model" if dataset.positives_only else config.model
     stderr.print(f"Fitting {model} to {len(dataset.rows):,} rows of {dataset.name}")
-    simulator = fit(dataset, config, on_epoch, resolve_device(device))
+    simulator = fit_dataset(dataset, config, on_epoch, resolve_device(device))
     simulator.save(folder)
     evidence = Evidence.of(simulator)
     page = fidelity_page(evidence)

@@ -34,7 +34,7 @@ def fidelity(
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
     from kuaisim.reporting.fidelity.evidence import Evidence
-    from kuaisim.reporting.fidelity.page import fidelity_page
+    from kuaisim.reporting.fidelity.layout import fidelity_page
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.simulator import load_simulator
 

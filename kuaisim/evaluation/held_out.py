@@ -17,7 +17,7 @@ from kuaisim.evaluation.row_scores import first_slates, policy_scores, row_rewar
 from kuaisim.policies.base import Policy
 from kuaisim.policies.baselines import MyopicOracle
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.simulator.correction_fitting import split_randomised
+from kuaisim.simulator.correction import split_randomised
 from kuaisim.simulator.fidelity.metrics import group_aucs
 from kuaisim.simulator.simulator import Simulator
 

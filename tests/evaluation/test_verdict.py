@@ -13,8 +13,8 @@ from kuaisim.evaluation.held_out import HeldOut, RowCheck
 from kuaisim.evaluation.row_scores import policy_scores
 from kuaisim.evaluation.verdict import SimulatedLift, judge
 from kuaisim.policies.saved import SavedPolicy
-from kuaisim.simulator.correction_fitting import split_randomised
-from kuaisim.simulator.fit import fit
+from kuaisim.simulator.correction import split_randomised
+from kuaisim.simulator.fit import fit_dataset
 from kuaisim.simulator.models.known_truth import GroundTruthModel
 from tests.helpers import altered, generator, untrained
 
@@ -142,7 +142,7 @@ def test_a_lift_that_the_correction_makes_cannot_be_judged(personalised_dataset)
     data, rows = personalised_dataset, personalised_dataset.rows
     feedback = rows.feedback[torch.randperm(len(rows), generator=generator())]
     rows = replace(rows, feedback=feedback)
-    simulator = fit(replace(data, rows=rows, unbiased=None, randomised=False))
+    simulator = fit_dataset(replace(data, rows=rows, unbiased=None, randomised=False))
     result = kuaisim.compare("random", "logging_policy", simulator, "listwise", rho=0, **QUICK)
     assert result.lift[METRIC]["low"] > 0
     assert result.verdict == "cannot_judge"

@@ -5,7 +5,7 @@ import pytest
 
 import kuaisim
 from kuaisim.reporting.fidelity.evidence import Evidence
-from kuaisim.reporting.fidelity.page import fidelity_page, fidelity_text
+from kuaisim.reporting.fidelity.layout import fidelity_page, fidelity_text
 from kuaisim.reporting.fidelity.weaknesses import weaknesses
 from kuaisim.reporting.tables import Table
 from kuaisim.simulator.report import FitReport

@@ -3,7 +3,7 @@
 import pytest
 
 from kuaisim.reporting.fidelity.evidence import Evidence
-from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.fidelity.layout import fidelity_page
 from kuaisim.reporting.page import Bullets, Chart, Charts, Heading, Series, render
 from kuaisim.reporting.tables import Table
 

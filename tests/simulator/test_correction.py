@@ -8,9 +8,13 @@ import torch
 import kuaisim
 from kuaisim.core.seeding import seeded
 from kuaisim.data.history import Histories
-from kuaisim.simulator.correction import CorrectedResponses, Correction
-from kuaisim.simulator.correction_fitting import fit_correction, split_randomised
-from kuaisim.simulator.fit import FitConfig, fit, refit
+from kuaisim.simulator.correction import (
+    CorrectedResponses,
+    Correction,
+    fit_correction,
+    split_randomised,
+)
+from kuaisim.simulator.fit import FitConfig, fit_dataset, refit
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.response import select
 from tests.helpers import generator, random_slates
@@ -25,7 +29,7 @@ def without_random_log(personalised_dataset):
 
 @pytest.fixture(scope="module")
 def stated(without_random_log):
-    return fit(replace(without_random_log, random_rates=RATES))
+    return fit_dataset(replace(without_random_log, random_rates=RATES))
 
 
 def random_rates(simulator, **settings):
@@ -149,7 +153,7 @@ def test_every_model_is_corrected_and_no_policy_can_change_a_user_through_it(
     data = replace(without_random_log, random_rates=RATES)
     data = data.select(data.rows.users < 150)
     settings = {"epochs": 1} | ({"rounds": 1} if model == "virtual_taobao" else {})
-    simulator = fit(data, FitConfig(model=model, settings=settings))
+    simulator = fit_dataset(data, FitConfig(model=model, settings=settings))
     envs = [
         kuaisim.make("listwise", simulator, rho=0, selection_correction=share) for share in (0, 1)
     ]
@@ -165,7 +169,7 @@ def test_every_model_is_corrected_and_no_policy_can_change_a_user_through_it(
 
 
 def test_a_known_truth_and_the_paper_preset_are_not_corrected(truth, personalised_dataset):
-    paper = fit(personalised_dataset, FitConfig(preset="paper", settings={"epochs": 1}))
+    paper = fit_dataset(personalised_dataset, FitConfig(preset="paper", settings={"epochs": 1}))
     for simulator in (truth, paper):
         assert simulator.correction is None
         assert random_rates(simulator, users=64) == random_rates(

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import kuaisim
 from kuaisim.data.dataset import split_rows
-from kuaisim.simulator.fit import FitConfig, fit
+from kuaisim.simulator.fit import FitConfig, fit_dataset
 from tests.helpers import generator, scramble_test_days
 
 
@@ -39,7 +39,7 @@ def test_it_is_calibrated_and_keeps_dependence(simulator):
 
 
 def test_nothing_is_learned_from_the_test_days(simulator, dataset):
-    scrambled = fit(scramble_test_days(dataset))
+    scrambled = fit_dataset(scramble_test_days(dataset))
     assert scrambled.fit_report["auc"]["is_click"] == pytest.approx(0.5, abs=0.03)
     torch.testing.assert_close(
         scrambled.model.state_dict(), simulator.model.state_dict(), atol=0, rtol=0
@@ -54,7 +54,7 @@ def small(dataset):
 
 def test_the_seed_decides_the_fit_and_nothing_else(small):
     before = torch.get_rng_state()
-    first, again, other = (fit(small, FitConfig(seed=seed)).checksum for seed in (1, 1, 2))
+    first, again, other = (fit_dataset(small, FitConfig(seed=seed)).checksum for seed in (1, 1, 2))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -62,14 +62,14 @@ def test_the_seed_decides_the_fit_and_nothing_else(small):
 def test_a_behaviour_that_never_happens_has_no_auc(small):
     feedback = small.rows.feedback.clone()
     feedback[:, -1] = False
-    report = fit(replace(small, rows=replace(small.rows, feedback=feedback))).fit_report
+    report = fit_dataset(replace(small, rows=replace(small.rows, feedback=feedback))).fit_report
     assert report["auc"]["is_hate"] is None
     assert report["simulated_rate"]["is_hate"] < 0.02
 
 
 def test_a_log_of_positives_only_is_refused(small):
     with pytest.raises(kuaisim.InputError, match="is_click is 1 in every training row"):
-        fit(small.select(small.rows.feedback[:, 0]))
+        fit_dataset(small.select(small.rows.feedback[:, 0]))
 
 
 def test_a_saved_simulator_is_the_same_simulator(any_simulator, dataset, tmp_path):

@@ -9,7 +9,7 @@ import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.policies.oracles import expected_rewards
 from kuaisim.reporting.fidelity.evidence import Evidence
-from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.fidelity.layout import fidelity_page
 from kuaisim.reporting.fidelity.weaknesses import weaknesses
 from kuaisim.simulator.observation import USER
 from tests.helpers import BASELINES, generator, random_slates, train_without_ray, untrained

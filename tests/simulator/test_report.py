@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kuaisim.reporting.fidelity.evidence import Evidence
-from kuaisim.reporting.fidelity.page import fidelity_page
+from kuaisim.reporting.fidelity.layout import fidelity_page
 from kuaisim.simulator.report import FitReport
 
 SMALL_MODELS = {"leaving", "positions", "repeats"}

@@ -26,7 +26,7 @@ from kuaisim.evaluation.off_policy.weighted_log import Array, Target, WeightedLo
 from kuaisim.evaluation.row_scores import first_slates, row_rewards
 from kuaisim.policies.base import Policy
 from kuaisim.policies.baselines import Random
-from kuaisim.simulator.correction_fitting import split_randomised
+from kuaisim.simulator.correction import split_randomised
 from kuaisim.simulator.simulator import Simulator
 
 _MAX_SCORES, _MIN_USERS = 2**28, 1024

@@ -19,7 +19,7 @@ from kuaisim.envs.registry import make
 from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.extras.speed.bench import env_rate, training_rate
 from kuaisim.policies.saved import SavedPolicy
-from kuaisim.simulator.fit import FitConfig, fit
+from kuaisim.simulator.fit import FitConfig, fit_dataset
 from kuaisim.simulator.simulator import Simulator
 
 _LEARNERS = ("ddpg", "a2c")
@@ -33,7 +33,7 @@ that user's whole session differs."""
 def synthetic_simulator() -> Simulator:
     with temporary_folder() as folder:
         SyntheticLog().write(folder)
-        return fit(prepare(read_log(folder)), FitConfig(settings={"epochs": 3}))
+        return fit_dataset(prepare(read_log(folder)), FitConfig(settings={"epochs": 3}))
 
 
 @one_thread()

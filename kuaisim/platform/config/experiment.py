@@ -28,7 +28,7 @@ from kuaisim.platform.config.search_spaces import (
 )
 from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import is_evaluation_only
-from kuaisim.simulator.fit_log import FitSettings
+from kuaisim.simulator.fit import FitSettings
 
 MAX_CURVE_POINTS = 1000
 

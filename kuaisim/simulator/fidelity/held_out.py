@@ -8,8 +8,7 @@ from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.amounts import AmountModel, amount_report
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
-from kuaisim.simulator.correction_fitting import split_randomised
+from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses, split_randomised
 from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.fidelity.metrics import (
     accuracy,

@@ -41,8 +41,7 @@ from kuaisim.platform.execution.simulator_cache import copy_for_workers, fingerp
 from kuaisim.platform.execution.trial_spec import PlannedTrial, plan
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.reporting.fidelity.record import fit_record
-from kuaisim.simulator.fit import FitConfig, fit
-from kuaisim.simulator.fit_log import FitSettings
+from kuaisim.simulator.fit import FitConfig, FitSettings, fit_dataset
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.simulator import Simulator, load_simulator
 
@@ -244,7 +243,7 @@ class _Stages:
 
 def _fit(world: str, config: FitConfig, storage: Storage, datasets: Mapping[str, Dataset]) -> Any:
     began = time.process_time()
-    simulator = fit(datasets[world], config)
+    simulator = fit_dataset(datasets[world], config)
     result = {"checksum": simulator.checksum, "seconds": time.process_time() - began}
     copy_for_workers(simulator, storage)
     return result | {"env_steps_per_s": env_rate(simulator, "session", _BENCH_SECONDS)}
