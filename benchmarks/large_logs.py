@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from kuaisim.data.readers.rows import SizeLimits
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.simulator.fit import fit_dataset

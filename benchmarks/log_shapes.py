@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 from large_logs import alone, peak
 
-from kuaisim.data.readers.registry import LoadSettings
+from kuaisim.data.load import LoadSettings
 
 _USER = "'u' || hash(n, 1) % (total // 50)"
 _ITEM = "'sku-' || hash(n, 2) % 50000"

@@ -24,7 +24,7 @@ from scipy.special import expit
 
 import kuaisim
 from kuaisim.core.statistics import is_significant
-from kuaisim.data.readers.registry import LoadSettings
+from kuaisim.data.load import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.verdict import SimulatedLift, judge

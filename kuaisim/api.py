@@ -12,7 +12,7 @@ import pandas as pd
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.core.errors import ResultWarning
 from kuaisim.core.paths import PathLike
-from kuaisim.core.plugins.choices import as_data
+from kuaisim.core.plugins.loading import as_data
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.leaderboard import row_notes
 from kuaisim.platform.config.experiment import Experiment, changed_experiment

@@ -66,8 +66,8 @@ def log_folder(synthetic, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def dataset(log_folder):
+    from kuaisim.data.load import read_log
     from kuaisim.data.prepare import prepare
-    from kuaisim.data.readers.registry import read_log
 
     return prepare(read_log(log_folder))
 
@@ -97,7 +97,7 @@ def personalised_log():
 
 @pytest.fixture(scope="session")
 def personalised_dataset(personalised_log, tmp_path_factory):
-    from kuaisim.data.readers.registry import LoadSettings
+    from kuaisim.data.load import LoadSettings
 
     personalised_log.write(folder := tmp_path_factory.mktemp("logs") / "personalised")
     return LoadSettings().dataset(folder)

@@ -12,8 +12,8 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.training.collector import Collector
 from kuaisim.core.devices import CPU, moved, on, resolve_device
 from kuaisim.data.dataset import split_rows
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kuaisim
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
 from kuaisim.simulator.fit import FitConfig, fit_dataset
 from tests.helpers import generator, kuaisim_json, scramble_test_days

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding, pad
 
 from kuaisim.algorithms.common.layers import mlp, transformer
 from kuaisim.algorithms.problem import Problem
-from kuaisim.core.plugins.choices import Choice, Configurable, PluginKind
+from kuaisim.core.plugins.loading import Choice, Configurable, PluginKind
 from kuaisim.envs.features import Features, TopicFeatures
 from kuaisim.envs.plugins import checked
 from kuaisim.simulator.catalogue import VECTOR_WIDTH

@@ -24,8 +24,7 @@ from kuaisim.algorithms.sqn import SQN
 from kuaisim.algorithms.td3 import TD3
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.core.plugins.choices import PluginKind
-from kuaisim.core.plugins.loading import is_plugin
+from kuaisim.core.plugins.loading import PluginKind, is_plugin
 from kuaisim.envs.registry import TASKS
 
 ALGORITHMS: dict[str, type[Algorithm]] = {

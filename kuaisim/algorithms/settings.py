@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from kuaisim.algorithms.encoders import ENCODERS
-from kuaisim.core.plugins.choices import Choice
+from kuaisim.core.plugins.loading import Choice
 from kuaisim.core.settings import Neutral, RewardWeights, Settings
 from kuaisim.envs.settings import MAX_USERS
 

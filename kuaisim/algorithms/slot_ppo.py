@@ -14,7 +14,7 @@ from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
-from kuaisim.core.plugins.choices import Choice
+from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.topk import TopKRanker, preference

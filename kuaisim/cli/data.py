@@ -47,7 +47,7 @@ def inspect(
 ) -> None:
     """Show what is read from a log, what is dropped and what is kept."""
     from kuaisim.data.guessing.draft import DescriptionNeeded
-    from kuaisim.data.readers.registry import LoadSettings
+    from kuaisim.data.load import LoadSettings
     from kuaisim.data.summary import summarise
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}

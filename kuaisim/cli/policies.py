@@ -160,9 +160,9 @@ def watch(
     """Write a page that shows what two policies do with the same users, request by request."""
     from kuaisim.core.paths import Location
     from kuaisim.extras.watch.episodes import watch
+    from kuaisim.extras.watch.page import render
     from kuaisim.platform.config.experiment import env_overrides
     from kuaisim.policies.resolve import default_task
-    from kuaisim.reporting.watch import render
 
     if not out.lower().endswith((".html", ".htm")):
         raise InputError(f"--out must name an .html file, not {out!r}.")

@@ -94,7 +94,7 @@ class TrialProgress:
         if not self._progress.disable:  # Stopping a disabled one prints an empty line.
             self._progress.stop()
 
-    def say(self, text: str) -> None:
+    def notify(self, text: str) -> None:
         stderr.print(text, soft_wrap=True)
 
     def count(self, name: str, done: int, total: int) -> None:
@@ -102,7 +102,7 @@ class TrialProgress:
             self._bars[name] = self._progress.add_task(name, total=total, score="")
         self._progress.update(self._bars[name], completed=done, score=f"{done} of {total}")
         if self._progress.disable and (done == total or done % max(1, total // 20) == 0):
-            self.say(f"  {done} of {total} {name}")
+            self.notify(f"  {done} of {total} {name}")
 
     def show(
         self, name: str, spec: "TrialSpec", user_steps: int, points: Sequence["CurvePoint"]
@@ -117,4 +117,4 @@ class TrialProgress:
             if progress.disable:
                 if not spec.is_evaluation_only:
                     name += f" at {points[-1]['user_steps']:,} user-steps"
-                self.say(f"  {name}: {score}")
+                self.notify(f"  {name}: {score}")

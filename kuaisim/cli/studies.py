@@ -56,7 +56,7 @@ def simulators(
     json: Json = False,
 ) -> None:
     """Compare the response models, and test whether each ranks policies as the truth does."""
-    from kuaisim.extras.studies.simulators.results import REWARD
+    from kuaisim.extras.studies.simulators.findings import REWARD
     from kuaisim.extras.studies.simulators.study import SimulatorsStudy, run_study
 
     study = SimulatorsStudy.parse(_parse_settings(settings, out))

@@ -19,7 +19,7 @@ from kuaisim.data.contexts import Contexts
 from kuaisim.data.empty_days import DayRanges, date_of
 from kuaisim.data.history import Histories
 
-SplitRule = Literal["days", "last_rows", "last_share"]
+SplitKind = Literal["days", "last_rows", "last_share"]
 Shape = Literal["impressions", "events", "slates", "positives"]
 
 
@@ -63,7 +63,7 @@ class RawLog:
     item_features: pd.DataFrame
     session_rule: str
     """What a session is, in words."""
-    split: SplitRule = "days"
+    split: SplitKind = "days"
     unbiased: Rows | None = None
     """Rows whose items no recommender chose. The response model is never trained on them."""
     randomised: bool = False
@@ -104,7 +104,7 @@ class Dataset:
     """(R,) keys that are equal for the rows of one session of a user."""
     timed: bool
     """Whether the log has timestamps. If not, all days are 0 and `times` is an arbitrary order."""
-    split: SplitRule
+    split: SplitKind
     contexts: Contexts = field(default_factory=Contexts)
     unbiased: "Dataset | None" = None
     """The `RawLog`'s unbiased rows of these users and items. It also defines the next three."""

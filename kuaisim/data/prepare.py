@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kuaisim.core.errors import InputError
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.contexts import Contexts
-from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitRule
+from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitKind
 from kuaisim.data.empty_days import DayRanges, empty_day_notes
 from kuaisim.data.files.table import hide_progress_bar
 from kuaisim.data.history import Histories
@@ -29,7 +29,7 @@ _IN_FILE_ORDER = _UNTIMED.replace("an arbitrary order", "the order of the files"
 
 
 def prepare(
-    log: RawLog, min_interactions: int = MIN_INTERACTIONS, split: SplitRule | None = None
+    log: RawLog, min_interactions: int = MIN_INTERACTIONS, split: SplitKind | None = None
 ) -> Dataset:
     """Keep the k-core: the users and items with at least `min_interactions` rows among them."""
     table = log.rows.table

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.envs.plugins import Plugin, check_step
 
 INITIAL_TEMPER, REQUESTS = 20, 5

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import Configurable
+from kuaisim.core.plugins.loading import Configurable
 from kuaisim.simulator.simulator import Simulator
 
 

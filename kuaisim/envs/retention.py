@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import Subset
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import Choice
+from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
 from kuaisim.envs.leave_rules import LEAVE_RULES, REQUESTS
 from kuaisim.envs.paper import GeometricReturn

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.envs.plugins import Plugin, check_step
 from kuaisim.simulator.returns import CHURN, after_gap, draw_day
 

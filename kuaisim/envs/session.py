@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.core.plugins.choices import Choice
+from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.leave_rules import INITIAL_TEMPER, LEAVE_RULES
 from kuaisim.envs.rng import Purpose

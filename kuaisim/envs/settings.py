@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from kuaisim.core.plugins.choices import Choices
+from kuaisim.core.plugins.loading import Choices
 from kuaisim.core.settings import Neutral, RewardWeights, Seed, Settings
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.users import CohortSettings

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
-from kuaisim.core.plugins.choices import Choices
+from kuaisim.core.plugins.loading import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.core.statistics import point_estimate

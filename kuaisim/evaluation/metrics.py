@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.envs.plugins import Plugin, checked
 from kuaisim.envs.trajectories import Trajectories
 

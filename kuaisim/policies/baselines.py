@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kuaisim.algorithms.common.networks import add_gumbel
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import Choices
+from kuaisim.core.plugins.loading import Choices
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.envs.leave_rules import LEAVE_RULES
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.return_rules import RETURN_RULES

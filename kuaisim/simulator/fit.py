@@ -11,15 +11,15 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on, resolve_device
 from kuaisim.core.errors import InputError, ResultWarning
-from kuaisim.core.plugins.choices import as_data
+from kuaisim.core.plugins.loading import as_data
 from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.seeding import derive_seed, one_thread, seeded
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.contexts import Contexts
-from kuaisim.data.dataset import Dataset, Split, SplitRule, split_rows
+from kuaisim.data.dataset import Dataset, Split, SplitKind, split_rows
+from kuaisim.data.load import Data, LoadSettings
 from kuaisim.data.prepare import MIN_INTERACTIONS, check_learnable
-from kuaisim.data.readers.registry import Data, LoadSettings
 from kuaisim.simulator.amounts import fit_amounts
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import fit_correction
@@ -86,7 +86,7 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     preset: Preset = "calibrated",
     min_interactions: int = MIN_INTERACTIONS,
-    split: SplitRule | None = None,
+    split: SplitKind | None = None,
     max_users: int | None = None,
     max_items: int | None = None,
     seed: int = 0,

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from kuaisim.data.dataset import SplitRule
+from kuaisim.data.dataset import SplitKind
 
 _LEAK_AUC, _LEAK_POSITIVES = 0.98, 30
 """An AUC above this suggests a leak, if the behaviour has at least this many positives."""
@@ -201,7 +201,7 @@ class FitReport:
     model: str
     preset: str
     seed: int
-    split: SplitRule
+    split: SplitKind
     rows: dict[str, int]
     """The number of rows in `train`, `valid` and `test`."""
     days: dict[str, tuple[str, str] | None]

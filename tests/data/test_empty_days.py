@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from kuaisim.cli.data_output import inspection
-from kuaisim.data.readers.registry import LoadSettings
+from kuaisim.data.load import LoadSettings
 from kuaisim.data.summary import summarise
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim import InputError
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from tests.data.official import pack
 
 ROWS = 240

@@ -10,8 +10,8 @@ import torch
 import kuaisim
 from kuaisim.extend import LeaveRule, Scenario
 from kuaisim.extras.watch.episodes import watch
+from kuaisim.extras.watch.page import render
 from kuaisim.extras.watch.states import MAX_COLUMNS
-from kuaisim.reporting.watch import render
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
 

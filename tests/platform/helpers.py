@@ -17,7 +17,7 @@ REWARD = "session/total_reward"
 class ProgressReporter:
     def __init__(self, show=None):
         self.show, self.said = show or (lambda *report: None), []
-        self.say, self.fit = self.said.append, None
+        self.notify, self.fit = self.said.append, None
         self.count = lambda *progress: None
 
 

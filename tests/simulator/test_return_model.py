@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 import torch
 
-from kuaisim.data.readers.registry import LoadSettings
+from kuaisim.data.load import LoadSettings
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.returns import Sessions, draw_day, fit_returns
 from tests.helpers import generator

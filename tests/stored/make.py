@@ -11,8 +11,8 @@ from pathlib import Path
 
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.models.registry import FITTED

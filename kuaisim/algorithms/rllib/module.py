@@ -12,8 +12,8 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.settings import AlgorithmSettings
 from kuaisim.algorithms.training.trainer import problem_on
-from kuaisim.core.plugins.choices import as_data
 from kuaisim.core.plugins.interactive import is_interactive, name_of
+from kuaisim.core.plugins.loading import as_data
 from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send
 from kuaisim.simulator.simulator import Simulator
 

@@ -1,6 +1,6 @@
 """The built-in scenarios, by name."""
 
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.envs.scenarios.base import Scenario
 from kuaisim.envs.scenarios.boredom import Boredom
 from kuaisim.envs.scenarios.clickbait import Clickbait

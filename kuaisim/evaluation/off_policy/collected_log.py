@@ -10,7 +10,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import evaluation_env
-from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, distributions
+from kuaisim.evaluation.off_policy.distributions import Randomness, distributions
 from kuaisim.evaluation.off_policy.weighted_log import Target, WeightedLog
 from kuaisim.policies.base import Policy, Situation
 from kuaisim.simulator.observation import USER

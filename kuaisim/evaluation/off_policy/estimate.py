@@ -17,8 +17,9 @@ from kuaisim.core.paths import Location
 from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.core.statistics import Estimate
-from kuaisim.data.readers.registry import Data, read_log
+from kuaisim.data.load import Data, read_log
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, bias_notes
+from kuaisim.evaluation.off_policy.distributions import Randomness
 from kuaisim.evaluation.off_policy.estimators import (
     ESTIMATORS,
     ips,
@@ -30,7 +31,6 @@ from kuaisim.evaluation.off_policy.estimators import (
 from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sample_size
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
 from kuaisim.evaluation.off_policy.real_log import weigh_real_log
-from kuaisim.evaluation.off_policy.stochastic_policy import Randomness
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
 from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.simulator.observation import HISTORY

@@ -11,7 +11,7 @@ from torch import Tensor
 from kuaisim.core.seeding import generator, one_thread
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.evaluate import EvaluationEnv, evaluation_env
-from kuaisim.evaluation.off_policy.stochastic_policy import Randomness, distributions
+from kuaisim.evaluation.off_policy.distributions import Randomness, distributions
 from kuaisim.policies.base import Policy, Situation
 from kuaisim.simulator.simulator import Simulator
 

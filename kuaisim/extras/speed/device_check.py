@@ -12,8 +12,8 @@ from kuaisim.algorithms.training.trainer import Trainer, make_trainer, problem_o
 from kuaisim.core.devices import synchronising
 from kuaisim.core.seeding import generator, one_thread
 from kuaisim.core.temporary import temporary_folder
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.registry import make
 from kuaisim.evaluation.evaluate import evaluate

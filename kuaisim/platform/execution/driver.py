@@ -39,7 +39,7 @@ class ProgressReporter(Protocol):
     def fit(self, dataset: Dataset, config: FitConfig, folder: Location) -> object:
         """Fit a simulator and save it in the folder, showing the fit's progress."""
 
-    def say(self, text: str) -> None:
+    def notify(self, text: str) -> None:
         """Print a line of text."""
 
     def show(
@@ -120,14 +120,14 @@ class Driver:
         from kuaisim.platform.execution.ray_backend import RayBackend
 
         folder = self.storage.experiment(self.run_config.name)
-        return RayBackend(self.run_config.resources, folder, self._exit_stack, self.reporter.say)
+        return RayBackend(self.run_config.resources, folder, self._exit_stack, self.reporter.notify)
 
     def note(self, notes: Iterable[str]) -> None:
         """Print the notes that are new, and keep them for the command's result."""
         for note in notes:
             if note not in self.notes:
                 self.notes.append(note)
-                self.reporter.say(note)
+                self.reporter.notify(note)
 
     def note_reused(self, what: str, specs: Iterable[TrialSpec]) -> None:
         """Tell the user if any of these finished trials came from other code."""
@@ -224,7 +224,7 @@ def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[D
     with (
         pinned(),
         lock_experiment(storage.experiment(name), name),
-        Tracker(uri, storage, name, reporter.say) as tracker,
+        Tracker(uri, storage, name, reporter.notify) as tracker,
         ExitStack() as exit_stack,
     ):
         yield Driver(run_config, storage, tracker, reporter, exit_stack)
@@ -244,7 +244,7 @@ def load_or_fit_simulator(experiment: Experiment, reporter: ProgressReporter) ->
     source = source_of(experiment, storage, fit)
     source.notes.extend(check_against(source.simulator, experiment))
     for note in source.notes:
-        reporter.say(note)
+        reporter.notify(note)
     return source
 
 

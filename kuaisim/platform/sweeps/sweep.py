@@ -46,7 +46,7 @@ def run_sweep(
     for label, sampler in samplers.items():
         if sampler.limit < sampler.grid_size:
             points = f"{sampler.grid_size} grid points"
-            reporter.say(f"sweep.trials covers only {sampler.limit} of {label}'s {points}.")
+            reporter.notify(f"sweep.trials covers only {sampler.limit} of {label}'s {points}.")
     source = load_or_fit_simulator(experiment, reporter)
     with open_driver(experiment, reporter) as driver:
         driver.register_simulator(source.simulator)

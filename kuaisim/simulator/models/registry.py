@@ -1,9 +1,8 @@
 """The response models, by name."""
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.choices import PluginKind
 from kuaisim.core.plugins.interactive import name_of
-from kuaisim.core.plugins.loading import is_plugin
+from kuaisim.core.plugins.loading import PluginKind, is_plugin
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.known_truth import GroundTruthModel, LabelMatrixModel

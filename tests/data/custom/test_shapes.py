@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kuaisim import InputError
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from tests.helpers import as_frame
 
 CLICK = {"behaviours": {"click": "event == click"}}

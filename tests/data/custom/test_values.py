@@ -6,7 +6,7 @@ import pytest
 
 from kuaisim import InputError
 from kuaisim.data.files.id_tables import id_columns, open_id_table
-from kuaisim.data.readers.registry import read_log
+from kuaisim.data.load import read_log
 from kuaisim.simulator.catalogue import as_text
 
 TIMES = pd.date_range("2024-04-13 00:11:58", periods=20, freq="37h")

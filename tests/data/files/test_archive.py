@@ -4,7 +4,7 @@ import pytest
 
 from kuaisim import InputError
 from kuaisim.data.files.archive import unpack
-from kuaisim.data.readers.registry import read_log
+from kuaisim.data.load import read_log
 from tests.data.official import pack
 
 LOG = "user_id,item_id,timestamp,click\n" + "".join(f"{n},{n},{n},1\n" for n in range(5000))

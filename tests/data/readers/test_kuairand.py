@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from kuaisim import InputError
+from kuaisim.data.load import read_log
 from kuaisim.data.readers.kuairand import USER_FEATURES
-from kuaisim.data.readers.registry import read_log
 from tests.helpers import as_frame
 
 LOG = """\

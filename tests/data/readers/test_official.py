@@ -10,8 +10,8 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.cf import CF
+from kuaisim.data.load import read_log
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.registry import read_log
 from kuaisim.data.summary import summarise
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift

@@ -8,7 +8,7 @@ import pytest
 
 from kuaisim import InputError
 from kuaisim.cli.data_output import inspection
-from kuaisim.data.readers.registry import LoadSettings
+from kuaisim.data.load import LoadSettings
 from kuaisim.data.summary import summarise
 from kuaisim.reporting.tables import Table
 

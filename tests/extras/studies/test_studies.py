@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from kuaisim.extras.studies.kuairec.dialogue import Method
-from kuaisim.extras.studies.simulators.results import RankAgreement
+from kuaisim.extras.studies.simulators.findings import RankAgreement
 from tests.extras.studies.labels import write
 from tests.platform.helpers import runs_of
 

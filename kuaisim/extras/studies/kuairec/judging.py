@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError, with_source_line
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.core.seeding import derive_seed, generator, one_thread, seeded
 from kuaisim.data.readers.kuairec_labels import Labels, Training
 from kuaisim.extras.studies.kuairec.dialogue import (

@@ -67,7 +67,7 @@ def run_study(
 ) -> StudyResult:
     labels = read_labels(data)
     for note in labels.notes:
-        reporter.say(note)
+        reporter.notify(note)
     fingerprint = labels.fingerprint
 
     def shared(waiting: list[CachedTask]) -> list[object]:
@@ -76,7 +76,7 @@ def run_study(
         names = dict.fromkeys(name for task in waiting for name in task.key["names"])
         # Custom methods are trained first, because they are the likeliest to fail.
         for name in sorted(names, key=lambda name: not is_plugin(name)):
-            reporter.say(f"Training {name}")
+            reporter.notify(f"Training {name}")
             methods[name] = train_method(name, labels.training, study.seed)
         return [labels, methods]
 

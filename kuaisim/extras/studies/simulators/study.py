@@ -21,7 +21,7 @@ from kuaisim.evaluation.leaderboard import over_seeds
 from kuaisim.extras.speed.bench import env_rate
 from kuaisim.extras.studies.results import StudyResult, publish
 from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
-from kuaisim.extras.studies.simulators.results import (
+from kuaisim.extras.studies.simulators.findings import (
     DDPG_PREFIX,
     REWARD,
     TRUTH,

@@ -15,7 +15,7 @@ from kuaisim.core.paths import PathLike, local_path
 from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.custom.description import Description
 from kuaisim.data.custom.reader import read_custom
-from kuaisim.data.dataset import Dataset, RawLog, SplitRule
+from kuaisim.data.dataset import Dataset, RawLog, SplitKind
 from kuaisim.data.files.archive import is_archive, unpack
 from kuaisim.data.files.download import ARCHIVES, download
 from kuaisim.data.files.folders import is_hidden
@@ -44,7 +44,7 @@ _NEVER_READ = ("video_features_statistic", "item_daily_features")
 class LoadSettings(SizeLimits):
     min_interactions: int = Field(MIN_INTERACTIONS, ge=1)
     """Users and items with fewer rows are dropped, repeatedly, until none is left to drop."""
-    split: SplitRule | None = None
+    split: SplitKind | None = None
     """Which rows are held out for testing: the last 15% of the `days`, each user's 5 `last_rows`,
     or each user's `last_share` of 15%. As many before them are for validation. By default, the
     reader chooses the split that suits its data set."""
