@@ -1,9 +1,13 @@
-"""Writes the reference pages, and the notebook. Run it as `python docs/generate.py`."""
+"""Writes the reference pages and the first tutorial's notebook: `python docs/generate.py`.
 
+The pages are committed as plain Markdown, so that they can be read without building the site.
+"""
+
+import re
 from pathlib import Path
 
+import jupytext
 from generator import commands, keys, python_api
-from generator.notebook import notebook
 
 FOLDER = Path(__file__).parent / "reference"
 NOTEBOOK = Path(__file__).parent / "tutorials" / "paper.ipynb"
@@ -25,7 +29,15 @@ def text_of(name: str) -> str:
 
 
 def notebook_text() -> str:
-    return notebook(NOTEBOOK.with_suffix(".md").read_text(encoding="utf-8"))
+    page = NOTEBOOK.with_suffix(".md").read_text(encoding="utf-8")
+    # Running the notebook gives its own output and its own figure, so the page's are left out.
+    page = re.sub(r"^```text\n.*?^```\n\n?", "", page, flags=re.DOTALL | re.MULTILINE)
+    notebook = jupytext.reads(page.replace("(paper.png)", "(curves.png)"), fmt="md")
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebook.metadata = {"kernelspec": kernel}
+    for number, cell in enumerate(notebook.cells):
+        cell.id = str(number)  # A random id would change the file each time.
+    return jupytext.writes(notebook, fmt="ipynb") + "\n"
 
 
 if __name__ == "__main__":

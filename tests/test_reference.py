@@ -1,6 +1,5 @@
 """The reference pages are current, every public name is documented, and the examples run."""
 
-import inspect
 import re
 import sys
 from importlib import import_module
@@ -15,21 +14,24 @@ from kuaisim import extend
 
 DOCS = Path(__file__).parents[1] / "docs"
 sys.path.append(str(DOCS))
-generate, python_api = import_module("generate"), import_module("generator.python_api")
-Docstring = python_api.Docstring
+generate = import_module("generate")
+python_api = import_module("generator.python_api")
+docstrings = import_module("generator.docstrings")
 
+SHOWN = python_api.shown()
 PUBLIC = {
     name: value
-    for module in (kuaisim, extend)
-    for name in module.__all__
-    if not python_api.is_constant(value := getattr(module, name))
+    for name, (value, _) in SHOWN.items()
+    if name in [*kuaisim.__all__, *extend.__all__] and not python_api.is_constant(value)
 }
 EXAMPLES = {
-    name: example
+    name: "\n".join(re.findall(r"```python\n(.*?)```", docstrings.of(value).example, re.DOTALL))
     for name, value in (PUBLIC | python_api.RETURNED).items()
-    if (example := Docstring.of(value).example)
+    if docstrings.of(value).example
 }
-ON_RAY = [name for name, it in EXAMPLES.items() if re.search(r"kuaisim\.(run|sweep|report)\(", it)]
+ON_RAY = [
+    name for name, code in EXAMPLES.items() if re.search(r"kuaisim\.(run|sweep|report)\(", code)
+]
 
 
 @pytest.mark.parametrize("page", generate.PAGES)
@@ -53,13 +55,19 @@ def test_every_key_argument_and_constant_has_a_description(page):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_its_arguments_and_an_example(name):
-    docstring = Docstring.of(PUBLIC[name])
-    described = [it.strip(" *") for names in docstring.arguments for it in names.split(",")]
-    assert described == [it.name for it in python_api.parameters(PUBLIC[name])]
+    value, members = SHOWN[name]
+    docstring = docstrings.of(value)
+    described = [argument.lstrip("*") for argument in docstring.arguments]
+    assert described == [parameter.name for parameter in python_api.parameters(value)]
     assert docstring.text
-    assert docstring.example
-    if inspect.isclass(PUBLIC[name]):
-        assert python_api.undocumented_members(PUBLIC[name]) == []
+    assert EXAMPLES[name]
+    assert [member for member in members if not docstrings.of_member(value, member).text] == []
+
+
+def test_a_member_that_its_class_lacks_stops_the_page(monkeypatch):
+    monkeypatch.setitem(python_api.MEMBERS, "Simulator", "name removed")
+    with pytest.raises(ValueError, match="Simulator has no member removed"):
+        generate.text_of("python.md")
 
 
 def test_every_constant_is_listed():
@@ -82,12 +90,12 @@ def run_example(simulator, log_folder, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", [it for it in EXAMPLES if it not in ON_RAY])
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in ON_RAY])
 def test_the_example_runs(name, run_example):
     run_example(name)
 
 
-def test_the_functions_that_examples_only_define_work(run_example, simulator, monkeypatch):
+def test_the_functions_that_examples_only_define_work(run_example, simulator):
     width = len(simulator.catalogue.item_attribute("tag").values)
 
     class Parts(extend.Scenario):
@@ -99,9 +107,7 @@ def test_the_functions_that_examples_only_define_work(run_example, simulator, mo
         def start(self, users):
             return {"clicks": torch.zeros(len(users), width)}
 
-    monkeypatch.setitem(sys.modules, "example", run_example("Requests"))
-    for policy in ("planner", "example:unseen_first"):
-        kuaisim.evaluate(policy, simulator, "listwise", users=4, scenario=Parts)
+    kuaisim.evaluate("planner", simulator, "listwise", users=4, scenario=Parts)
 
     layers = SimpleNamespace(actor=torch.tanh, encoder=torch.sin)
     exploration = extend.Exploration(torch.Generator(), torch.ones(4, dtype=torch.bool))
@@ -120,5 +126,5 @@ def test_the_functions_that_examples_only_define_work(run_example, simulator, mo
 
 @pytest.mark.integration
 def test_the_examples_that_start_ray_run(run_example, shared_ray):
-    for name in sorted(ON_RAY, key=lambda it: it == "report"):  # That one reads a finished run.
+    for name in sorted(ON_RAY, key=lambda name: name == "report"):  # It reads a finished run.
         run_example(name)

@@ -2,62 +2,74 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from typer.main import get_command
 
 from generator.markdown import prose, table
-from kuaisim.cli.app import app
+from kuaisim.cli.app import COMMANDS, app
 
 
 def page() -> Iterator[str]:
-    commands = dict(_commands(get_command(app)))
     yield "# Commands"
     yield (
         "`kuaisim COMMAND --help` prints the same text. The keys that a command takes as "
         "`KEY=VALUE` are listed in [Experiment keys](experiment-keys.md)."
     )
-    rows = (
-        [f"[`{name}`](#kuaisim-{name.replace(' ', '-')})", _help(it).partition("\n\n")[0]]
-        for name, it in commands.items()
-    )
-    yield table(["Command", "What it does"], rows)
-    for name, command in commands.items():
-        shown = [it for it in command.params if not getattr(it, "hidden", False)]
-        usage = [_usage(it) for it in shown if it.required or not _is_option(it)]
-        yield f"## kuaisim {name}"
-        yield prose(_help(command))
-        yield f"```text\n{' '.join(['kuaisim', name, *usage, '[OPTIONS]'])}\n```"
-        rows = ([f"`{_name(it)}`", _default(it), it.help or ""] for it in shown)
-        yield table(["Argument or option", "Default", "Meaning"], rows)
+    yield table(["Group", "Command", "What it is for"], _contents())
+    built = get_command(app).commands
+    for heading, commands in COMMANDS.items():
+        yield f"## {heading}"
+        for name, _, _ in commands:
+            yield from _command(f"kuaisim {name}", built[name])
 
 
-def _commands(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from _commands(command, f"{prefix}{name} ")
-        elif not command.hidden:
-            yield f"{prefix}{name}", command
+def _contents() -> Iterator[list[str]]:
+    for heading, commands in COMMANDS.items():
+        for position, (name, _, line) in enumerate(commands):
+            yield [heading if position == 0 else "", f"[`{name}`](#kuaisim-{name})", line]
 
 
-def _help(command: Any) -> str:
-    return inspect.cleandoc(command.help or "")
+def _command(name: str, command: Any) -> Iterator[str]:
+    yield f"### {name}"
+    yield prose(inspect.cleandoc(command.help))
+    if hasattr(command, "commands"):
+        for word, subcommand in command.commands.items():
+            yield from _command(f"{name} {word}", subcommand)
+        return
+    types = get_type_hints(inspect.unwrap(command.callback))
+    usage, rows = [name], []
+    for parameter in command.params:
+        if parameter.hidden:
+            continue
+        spelling = _spelling(parameter, types[parameter.name])
+        rows.append([f"`{spelling}`", _default(parameter), parameter.help or ""])
+        if parameter.required:
+            usage.append(spelling)
+        elif not _is_option(parameter):
+            usage.append(spelling if spelling.startswith("[") else f"[{spelling}]")
+    yield f"```text\n{' '.join(usage)} [OPTIONS]\n```"
+    yield table(["Argument or option", "Default", "Meaning"], rows)
 
 
 def _is_option(parameter: Any) -> bool:
     return bool(parameter.opts[0].startswith("-"))
 
 
-def _name(parameter: Any) -> str:
-    if _is_option(parameter):
-        value = "" if parameter.is_flag else f" {parameter.metavar or parameter.name.upper()}"
-        return " / ".join([*parameter.opts, *parameter.secondary_opts]) + value
-    return str(parameter.metavar or parameter.name.upper() + "..." * (parameter.nargs == -1))
-
-
-def _usage(parameter: Any) -> str:
-    name = _name(parameter)
-    return name if parameter.required or name.startswith("[") else f"[{name}]"
+def _spelling(parameter: Any, annotation: Any) -> str:
+    """Show how a parameter is typed, as in `FILE`, `--out OUT` or `--band se|range|bootstrap`."""
+    if parameter.metavar:
+        value = parameter.metavar
+    elif get_origin(annotation) is Literal:
+        value = "|".join(get_args(annotation))
+    elif parameter.nargs == -1:
+        value = f"{parameter.name.upper()}..."
+    else:
+        value = parameter.name.upper()
+    if not _is_option(parameter):
+        return value
+    flags = " / ".join([*parameter.opts, *parameter.secondary_opts])
+    return flags if parameter.is_flag else f"{flags} {value}"
 
 
 def _default(parameter: Any) -> str:

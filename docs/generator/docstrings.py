@@ -1,98 +1,101 @@
-"""Reads docstrings from the source, where Python also keeps those under fields and constants."""
+"""Reads docstrings with griffe, which also finds those under fields, attributes and constants.
 
-import ast
-import inspect
-import re
-import sys
-import textwrap
-from collections.abc import Iterator
-from dataclasses import dataclass
+Griffe does not see a tuple assignment, so each documented name needs an assignment of its own.
+"""
+
+from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+import kuaisim
 
 
-@dataclass(frozen=True)
+@dataclass
 class Docstring:
-    """A docstring in Google's style."""
+    """The parts of a docstring in Google's style. The example is Python in a Markdown fence."""
 
-    text: str
-    sections: dict[str, str]
-
-    @classmethod
-    def parse(cls, docstring: str) -> Self:
-        text, *parts = re.split(r"^(Args|Returns|Raises|Example):\n", docstring, flags=re.MULTILINE)
-        bodies = (textwrap.dedent(it).strip() for it in parts[1::2])
-        return cls(text.strip(), dict(zip(parts[::2], bodies, strict=True)))
-
-    @classmethod
-    def of(cls, value: Any) -> Self:
-        """A class does not inherit a docstring here, and a dataclass gets no automatic one."""
-        return cls.parse(ast.get_docstring(_definition(value)) or "")
-
-    @property
-    def arguments(self) -> dict[str, str]:
-        """Each argument's description. A line may describe several, as in `a, b: ...`."""
-        parts = re.split(r"^([*\w][*\w, ]*): ", self.sections.get("Args", ""), flags=re.MULTILINE)
-        return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-    @property
-    def example(self) -> str:
-        fences = re.findall(r"```python\n(.*?)```", self.sections.get("Example", ""), re.DOTALL)
-        return "\n".join(fences)
+    text: str = ""
+    arguments: dict[str, str] = field(default_factory=dict)
+    returns: str = ""
+    raises: str = ""
+    example: str = ""
 
 
-def module_docstring(value: Any) -> str:
-    return ast.get_docstring(_tree(value.__module__)) or ""
+def of(value: Any) -> Docstring:
+    """Return the docstring of a function or a class. A class does not inherit one."""
+    return _parse(_definition(value))
 
 
-def assigned_in_module(module: str) -> dict[tuple[str, ...], str]:
-    """Return the string under each of a module's assignments, by the names that it assigns."""
-    return dict(_assignments(_tree(module).body))
+def of_module(name: str) -> Docstring:
+    return _parse(_find(name))
 
 
-def imported_from(module: str) -> dict[str, str]:
-    """Return the module from which this one imports each name."""
-    imports = (it for it in _tree(module).body if isinstance(it, ast.ImportFrom))
-    return {alias.name: it.module or "" for it in imports for alias in it.names}
+def of_constants(module: str, names: list[str]) -> dict[str, Docstring]:
+    """Return the docstrings of constants that a module imports, in the order of their source."""
+    found = [_find(module)[name] for name in names]
+    files = [constant.filepath for constant in found]
+    found.sort(key=lambda constant: (files.index(constant.filepath), constant.lineno))
+    return {constant.name: _parse(constant) for constant in found}
 
 
-def own_members(cls: type) -> dict[str, str]:
-    """Return the docstring of each public attribute and method that a class itself defines."""
-    body, members = _definition(cls).body, {}
-    methods = [it for it in body if isinstance(it, ast.FunctionDef)]
-    in_init = [line for it in methods if it.name == "__init__" for line in it.body]
-    for names, text in [*_assignments(body), *_assignments(in_init)]:
-        members |= {name: text or members.get(name, "") for name in names}
-    for method in methods:
-        members.setdefault(method.name, ast.get_docstring(method) or "")
-    return {name: text for name, text in members.items() if not name.startswith("_")}
-
-
-def member(cls: type, name: str) -> str:
+def of_member(cls: type, name: str) -> Docstring:
     """Return a member's docstring from the nearest of kuaisim's classes that has one."""
-    owners = (it for it in cls.__mro__ if it.__module__.startswith("kuaisim."))
-    return next(filter(None, (own_members(it).get(name) for it in owners)), "")
+    owners = [owner for owner in cls.__mro__ if owner.__module__.startswith("kuaisim.")]
+    definitions = [_definition(owner).members.get(name) for owner in owners]
+    if not any(definition is not None for definition in definitions):
+        raise ValueError(f"{cls.__name__} has no member {name}, or assigns it in a tuple.")
+    for definition in definitions:
+        if definition is not None and definition.docstring:
+            return _parse(definition)
+    return Docstring()
+
+
+def documented_members(cls: type) -> list[str]:
+    """List the public attributes and methods that a class itself defines with a docstring."""
+    return [
+        name
+        for name, member in _definition(cls).members.items()
+        if member.docstring and not member.is_class and not name.startswith("_")
+    ]
 
 
 @cache
-def _tree(module: str) -> ast.Module:
-    return ast.parse(inspect.getsource(sys.modules[module]))
+def _package() -> Any:
+    return griffe.load(Path(kuaisim.__file__).parent)
+
+
+def _find(path: str) -> Any:
+    return _package().modules_collection[path]
 
 
 def _definition(value: Any) -> Any:
-    node: Any = _tree(value.__module__)
-    for name in value.__qualname__.split("."):
-        node = next(it for it in node.body if getattr(it, "name", None) == name)
-    return node
+    return _find(f"{value.__module__}.{value.__qualname__}")
 
 
-def _assignments(body: list[ast.stmt]) -> Iterator[tuple[tuple[str, ...], str]]:
-    for line, following in pairwise([*body, ast.Pass()]):
-        if isinstance(line, ast.Assign | ast.AnnAssign):
-            target = line.targets[0] if isinstance(line, ast.Assign) else line.target
-            targets = target.elts if isinstance(target, ast.Tuple) else [target]
-            value = following.value if isinstance(following, ast.Expr) else None
-            text = value.value if isinstance(value, ast.Constant) else ""
-            names = tuple(ast.unparse(it).removeprefix("self.") for it in targets)
-            yield names, inspect.cleandoc(str(text))
+def _parse(definition: Any) -> Docstring:
+    result = Docstring()
+    if not definition.docstring:
+        return result
+    options = {"returns_multiple_items": False, "returns_named_value": False, "warnings": False}
+    for section in definition.docstring.parse("google", **options):
+        kind = section.kind.value
+        if kind == "text":
+            result.text = f"{result.text}\n\n{section.value}".strip()
+        elif kind == "parameters":
+            result.arguments = {argument.name: argument.description for argument in section.value}
+        elif kind == "returns":
+            result.returns = section.value[0].description
+        elif kind == "raises":
+            errors = [f"{error.annotation}: {error.description}" for error in section.value]
+            result.raises = " ".join(errors)
+        elif section.title == "Example":
+            result.example = section.value.description
+        else:
+            raise ValueError(
+                f"The docstring of {definition.path} has a section that the reference cannot show. "
+                "Use only Args, Returns, Raises and Example."
+            )
+    return result

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from generator.docstrings import Docstring, module_docstring
+from generator import docstrings
 from generator.markdown import listed, prose, table
 from generator.settings_tables import own_keys, settings_table
 from kuaisim.algorithms.base import Algorithm
@@ -16,7 +16,7 @@ from kuaisim.algorithms.settings import (
     NetworkSettings,
     ReplaySettings,
 )
-from kuaisim.core.plugins.choices import PluginKind
+from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.data.custom.description import Columns, Description, FeatureTable
 from kuaisim.envs.leave_rules import LEAVE_RULES
 from kuaisim.envs.registry import TASKS
@@ -26,7 +26,7 @@ from kuaisim.envs.settings import TaskSettings
 from kuaisim.evaluation.metrics import METRICS
 from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
 from kuaisim.platform.config.run_config import Resources
-from kuaisim.policies.baselines import HEURISTICS
+from kuaisim.policies.baselines import BASELINES
 from kuaisim.simulator.fit import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 
@@ -112,9 +112,9 @@ def algorithms_page() -> Iterator[str]:
     yield f"{listed(RLLIB_ALGORITHMS)} train RLlib's own implementations."
     yield settings_table(RLlibSettings, own_keys(RLlibSettings, AlgorithmSettings))
     yield settings_table(ModelConfig, prefix="config.model_config.")
-    yield "## Heuristic baselines"
+    yield "## Baselines"
     yield "These policies do not learn, and have no settings."
-    yield table(["Name", "Tasks", "What it does"], _heuristics())
+    yield table(["Name", "Tasks", "What it does"], _baselines())
     yield "## Encoders"
     yield (
         "An encoder turns an observation into the state that an algorithm's networks take. Choose "
@@ -144,9 +144,13 @@ def scenarios_page() -> Iterator[str]:
 
 def _algorithm(algorithm: type[Algorithm]) -> Iterator[str]:
     settings = algorithm.settings_type
-    by_task = {it: algorithm.task_defaults.get(it, {}) for it in TASKS if algorithm.fits(it)}
+    by_task = {
+        task: algorithm.task_defaults.get(task, {}) for task in TASKS if algorithm.fits(task)
+    }
     bases = AlgorithmSettings, NetworkSettings, ReplaySettings
-    differing = {*own_keys(settings, *bases), *(key for it in by_task.values() for key in it)}
+    differing = set(own_keys(settings, *bases))
+    for defaults in by_task.values():
+        differing.update(defaults)
     shared = _without(settings, *differing)
     experience = _EXPERIENCE[algorithm.learns_from]
     if issubclass(settings, DataSettings) and settings.model_fields["data"].default:
@@ -159,25 +163,25 @@ def _algorithm(algorithm: type[Algorithm]) -> Iterator[str]:
     yield settings_table(settings, _without(settings, *shared), by_task=by_task)
 
 
-def _heuristics() -> Iterator[list[str]]:
+def _baselines() -> Iterator[list[str]]:
     tasks: dict[tuple[str, Any], list[str]] = {}
-    for task, heuristics in HEURISTICS.items():
-        for named in heuristics.policies.items():
+    for task, baselines in BASELINES.items():
+        for named in baselines.policies.items():
             tasks.setdefault(named, []).append(task)
-    for (name, function), its_tasks in tasks.items():
-        yield [f"`{name}`", ", ".join(its_tasks), Docstring.of(function).text]
+    for (name, cls), its_tasks in tasks.items():
+        yield [f"`{name}`", ", ".join(its_tasks), docstrings.of(cls).text]
 
 
 def _plugins(kind: PluginKind) -> Iterator[str]:
     for name, cls in kind.built_in.items():
         yield f"### {name}"
-        yield prose(Docstring.of(cls).text)
+        yield prose(docstrings.of(cls).text)
         yield settings_table(cls.Options) or "It has no options."
 
 
 def _first_paragraph(cls: type) -> str:
     """An algorithm or a model has a module of its own, whose docstring introduces it."""
-    return prose(module_docstring(cls).partition("\n\n")[0])
+    return prose(docstrings.of_module(cls.__module__).text.partition("\n\n")[0])
 
 
 def _without(cls: Any, *names: str) -> list[str]:

@@ -1,11 +1,14 @@
-"""The pages of `kuaisim` and `kuaisim.extend`."""
+"""The pages of `kuaisim` and `kuaisim.extend`.
+
+What these pages show is the public interface, which tests/stored holds later releases to. A new
+public name joins a group in `PYTHON` or `EXTEND`.
+"""
 
 import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from kuaisim.policies.trained import Policy
 from pydantic import BaseModel
 
 import kuaisim
@@ -24,6 +27,7 @@ from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.evaluation.off_policy.estimate import Estimates
 from kuaisim.platform.collection import Collection
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import WIDTH
 from kuaisim.simulator.simulator import Simulator
@@ -33,7 +37,7 @@ PYTHON = {
     "Envs": "make TaskEnv Step register_rllib",
     "Experiments": "run sweep report Results SweepResults",
     "Evaluation": "evaluate Evaluation compare Comparison Variant HeldOut",
-    "Policies": "load_policy export Policy",
+    "Policies": "load_policy export SavedPolicy",
     "Offline data": "collect Collection estimate Estimates",
     "Errors": "InputError TrialError",
 }
@@ -52,10 +56,23 @@ EXTEND = {
     "Conversational methods": "Method Dialogues Training",
 }
 RETURNED = {
-    it.__name__: it
-    for it in (
-        *(Simulator, Catalogue, Behaviours, TaskEnv, Step, Policy, TrialError),
-        *(Results, SweepResults, Evaluation, Comparison, Variant, HeldOut, Collection, Estimates),
+    cls.__name__: cls
+    for cls in (
+        Simulator,
+        Catalogue,
+        Behaviours,
+        TaskEnv,
+        Step,
+        SavedPolicy,
+        TrialError,
+        Results,
+        SweepResults,
+        Evaluation,
+        Comparison,
+        Variant,
+        HeldOut,
+        Collection,
+        Estimates,
     )
 }
 """The classes that a user is given, and never builds or imports."""
@@ -63,8 +80,8 @@ MEMBERS = {
     "Simulator": "name preset checksum fit_report catalogue histories behaviours amounts n_items "
     "item_ids user_ids training_rows save",
     "TaskEnv": "name primary_metric simulator settings users autoreset reward_weights active "
-    "candidates reset step discount snapshot restore restrict notes",
-    "Policy": "catalogue origin slate_size action_kind recommend act item_scores save",
+    "candidates draws_amounts reset step discount snapshot restore restrict notes",
+    "SavedPolicy": "catalogue origin slate_size action_kind recommend act item_scores save",
     "Catalogue": "n_users n_items user_ids item_ids behaviours user_attributes item_attributes "
     "item_vectors item_counts item_rates base_rates user_sessions amounts item_amounts item_ages "
     "item_attribute user_indices item_indices",
@@ -132,16 +149,9 @@ def shown() -> dict[str, tuple[Any, list[str]]]:
     return {name: (value, _shown_members(value)) for name, value in (values | RETURNED).items()}
 
 
-def _shown_members(value: Any) -> list[str]:
-    if is_constant(value) or not inspect.isclass(value):
-        return []
-    if issubclass(value, BaseModel) and value.__name__ not in MEMBERS:
-        return list(value.model_fields)
-    return _member_names(value)
-
-
 def is_constant(value: object) -> bool:
-    return not callable(value) or hasattr(value, "__origin__")  # The latter is a type alias.
+    is_type_alias = hasattr(value, "__origin__")
+    return is_type_alias or not callable(value)
 
 
 def parameters(value: Any) -> list[inspect.Parameter]:
@@ -152,16 +162,13 @@ def parameters(value: Any) -> list[inspect.Parameter]:
         if takes_options or has_fields or value in RETURNED.values():
             return []
         value = value.__init__
-    return [it for it in inspect.signature(value).parameters.values() if it.name != "self"]
-
-
-def undocumented_members(cls: type) -> list[str]:
-    return [name for name in _member_names(cls) if not docstrings.member(cls, name)]
+    declared = inspect.signature(value).parameters
+    return [parameter for name, parameter in declared.items() if name != "self"]
 
 
 def _contents(groups: dict[str, str]) -> str:
     return "\n".join(
-        f"- {title}: " + ", ".join(f"[`{it}`](#{it.lower()})" for it in names.split())
+        f"- {title}: " + ", ".join(f"[`{name}`](#{name.lower()})" for name in names.split())
         for title, names in groups.items()
     )
 
@@ -171,89 +178,115 @@ def _groups(module: Any, groups: dict[str, str]) -> Iterator[str]:
     for name in module.__all__:
         if name not in grouped and not is_constant(getattr(module, name)):
             raise ValueError(f"{name} is public. Add it to a group in {__file__}.")
+    prefix = "kuaisim." if module is kuaisim else ""
     for title, names in groups.items():
         yield f"## {title}"
         for name in names.split():
-            value = RETURNED.get(name) or getattr(module, name)
             yield f"### {name}"
-            if parameters(value) or not inspect.isclass(value):
-                prefix = "kuaisim." * (module is kuaisim)
-                yield f"```text\n{_signature(prefix + name, value)}\n```"
-            docstring = Docstring.of(value)
-            yield from _description(docstring)
-            if inspect.isclass(value):
-                yield from _attributes(value)
-            yield docstring.sections.get("Example", "")
-            if inspect.isclass(value):
-                yield from _methods(value)
+            yield from _entry(prefix + name, RETURNED.get(name) or getattr(module, name))
 
 
-def _description(docstring: Docstring) -> Iterator[str]:
+def _entry(name: str, value: Any) -> Iterator[str]:
+    docstring = docstrings.of(value)
+    if parameters(value) or not inspect.isclass(value):
+        yield f"```text\n{_signature(name, value)}\n```"
+    yield from _explanation(docstring)
+    if inspect.isclass(value):
+        yield from _settings(value)
+        yield from _attributes(value)
+    yield docstring.example
+    if inspect.isclass(value):
+        yield from _methods(value)
+
+
+def _explanation(docstring: Docstring) -> Iterator[str]:
     yield prose(docstring.text)
-    yield table(["Argument", "Meaning"], ([f"`{k}`", it] for k, it in docstring.arguments.items()))
-    for title in ("Returns", "Raises"):
-        if text := docstring.sections.get(title):
+    rows = [[f"`{name}`", meaning] for name, meaning in docstring.arguments.items()]
+    yield table(["Argument", "Meaning"], rows)
+    for title, text in (("Returns", docstring.returns), ("Raises", docstring.raises)):
+        if text:
             yield f"**{title}:** {prose(' '.join(text.split()))}"
 
 
 def _signature(name: str, value: Any) -> str:
     """Annotations are left out. They name internal aliases, and print differently by version."""
-    bare = [it.replace(annotation=it.empty) for it in parameters(value)]
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters(value)]
     return name + str(inspect.Signature(bare))
 
 
-def _member_names(cls: type) -> list[str]:
+def _is_settings(cls: type) -> bool:
+    return issubclass(cls, BaseModel) and cls.__name__ not in MEMBERS
+
+
+def _shown_members(value: Any) -> list[str]:
+    if is_constant(value) or not inspect.isclass(value):
+        return []
+    return list(value.model_fields) if _is_settings(value) else _attributes_and_methods(value)
+
+
+def _attributes_and_methods(cls: type) -> list[str]:
+    """List those in `MEMBERS`, or else the fields and the documented members that a class adds."""
     if cls.__name__ in MEMBERS:
         return MEMBERS[cls.__name__].split()
-    if issubclass(cls, BaseModel):
+    if _is_settings(cls):
         return []
-    fields = [it.name for it in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    own = [name for name, text in docstrings.own_members(cls).items() if text]
-    inherited = {name for it in cls.__mro__[1:] for name in MEMBERS.get(it.__name__, "").split()}
-    return [name for name in dict.fromkeys(fields + own) if name not in inherited]
+    names = docstrings.documented_members(cls)
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)] + names
+    inherited = " ".join(MEMBERS.get(base.__name__, "") for base in cls.__mro__[1:]).split()
+    return [name for name in dict.fromkeys(names) if name not in inherited]
 
 
 def _is_method(cls: type, name: str) -> bool:
-    return inspect.isfunction(found := getattr(cls, name, None)) or inspect.ismethod(found)
+    member = getattr(cls, name, None)
+    return inspect.isfunction(member) or inspect.ismethod(member)
 
 
-def _attributes(cls: Any) -> Iterator[str]:
-    parent = next((it for it in cls.__mro__[1:] if it.__name__ in extend.__all__), None)
-    if issubclass(cls, BaseModel) and cls.__name__ not in MEMBERS:
-        yield f"It adds these keys to those of `{parent.__name__}`." if parent else ""
-        yield settings_table(cls, own_keys(cls, parent) if parent else None)
+def _settings(cls: Any) -> Iterator[str]:
+    """Yield the table of a settings class's keys, or of a plug-in's options."""
+    if _is_settings(cls):
+        public_bases = [base for base in cls.__mro__[1:] if base.__name__ in extend.__all__]
+        if public_bases:
+            yield f"It adds these keys to those of `{public_bases[0].__name__}`."
+            yield settings_table(cls, own_keys(cls, public_bases[0]))
+        else:
+            yield settings_table(cls)
     elif hasattr(cls, "Options") and cls.Options.model_fields:
         yield "Its options are keyword arguments in Python, and keys beside its `name` in a file."
         yield settings_table(cls.Options)
-    # Attributes that one statement assigns share their docstring, and so their row.
-    rows: dict[str, list[str]] = {}
-    for name in _member_names(cls):
-        if not _is_method(cls, name):
-            rows.setdefault(docstrings.member(cls, name), []).append(name)
-    plain = rows.pop("", None)
-    yield table(["Attribute", "Meaning"], ([listed(names), text] for text, names in rows.items()))
-    yield f"It also has {listed(plain)}." if plain else ""
+
+
+def _attributes(cls: type) -> Iterator[str]:
+    rows, undocumented = [], []
+    for name in _attributes_and_methods(cls):
+        if _is_method(cls, name):
+            continue
+        text = docstrings.of_member(cls, name).text
+        if text:
+            rows.append([f"`{name}`", text])
+        else:
+            undocumented.append(name)
+    yield table(["Attribute", "Meaning"], rows)
+    if undocumented:
+        yield f"It also has {listed(undocumented)}."
 
 
 def _methods(cls: type) -> Iterator[str]:
-    for name in _member_names(cls):
-        if _is_method(cls, name):
-            if not (text := docstrings.member(cls, name)):
-                raise ValueError(f"{cls.__name__}.{name} has no docstring. Write one.")
-            docstring = Docstring.parse(text)
-            yield f"#### `{_signature(f'{cls.__name__}.{name}', getattr(cls, name))}`"
-            yield from _description(docstring)
-            yield docstring.sections.get("Example", "")
+    for name in _attributes_and_methods(cls):
+        if not _is_method(cls, name):
+            continue
+        docstring = docstrings.of_member(cls, name)
+        if not docstring.text:
+            raise ValueError(f"{cls.__name__}.{name} has no docstring. Write one.")
+        yield f"#### `{_signature(f'{cls.__name__}.{name}', getattr(cls, name))}`"
+        yield from _explanation(docstring)
+        yield docstring.example
 
 
 def _constants() -> Iterator[list[str]]:
-    origins = docstrings.imported_from(extend.__name__)
-    constants = [name for name in extend.__all__ if is_constant(getattr(extend, name))]
-    for module in dict.fromkeys(origins[name] for name in constants):
-        for names, text in docstrings.assigned_in_module(module).items():
-            if {*names} <= {*constants}:
-                values = (_constant_text(getattr(extend, name)) for name in names)
-                yield [listed(names), ", ".join(values), text]
+    names = [name for name in extend.__all__ if is_constant(getattr(extend, name))]
+    for name, docstring in docstrings.of_constants(extend.__name__, names).items():
+        yield [f"`{name}`", _constant_text(getattr(extend, name)), docstring.text]
 
 
 def _constant_text(value: object) -> str:
