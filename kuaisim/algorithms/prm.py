@@ -14,9 +14,7 @@ from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import transformer
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders import make_encoder
-from kuaisim.ranking.item_lists import within
-from kuaisim.ranking.topk import preference
-from kuaisim.simulator.observation import ITEMS
+from kuaisim.ranking.topk import top_of_shortlist
 
 _GROUP = 256
 """The re-ranker takes this many users at once, which bounds the memory of its attention."""
@@ -87,20 +85,12 @@ class PRM(Algorithm):
         )
         groups = zip(shortlist.split(_GROUP), queries.split(_GROUP), strict=True)
         reranked = [self.reranker(self.scorer.items(items), query) for items, query in groups]
-        positions = self._best_positions(observation, shortlist, torch.cat(reranked) + added_noise)
+        scores, problem = torch.cat(reranked) + added_noise, self.problem
+        positions = top_of_shortlist(
+            shortlist, scores, observation, problem.slate_size, problem.candidates
+        )
         extras = {"shortlist": shortlist, "positions": positions}
         return Decision(shortlist.gather(1, positions), extras)
-
-    def _best_positions(self, observation: Tensor, items: Tensor, scores: Tensor) -> Tensor:
-        """Return the slate's positions in the shortlist. Any seen or disallowed items come last."""
-        size = self.problem.slate_size
-        allowed = self.problem.candidates
-        if allowed is None:
-            seen = within(items, observation[:, ITEMS])
-            return scores.masked_fill(seen, -torch.inf).topk(size).indices
-        order = scores.argsort(descending=True, stable=True)
-        grades = preference(items.gather(1, order), observation, allowed)
-        return order.gather(1, grades.argsort(stable=True)[:, :size])
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         state = self.encoder(batch.observation)

@@ -1,7 +1,7 @@
 """Choosing the K best items that a user has not just seen.
 
-Every slate that kuaisim ranks comes from `top_unseen`, which takes scores, or from `first_unseen`,
-which takes lists that are already in order. Both prefer unseen candidates, then seen ones, and
+`top_unseen` takes a score for every item, `top_of_shortlist` a score for each of a few, and
+`first_unseen` lists that are already in order. All prefer unseen candidates, then seen ones, and
 then any other item.
 """
 
@@ -92,6 +92,22 @@ def first_unseen(
         unusable |= within(ranked, excluded)
     order = preference(ranked, observation, candidates).masked_fill(unusable, _UNUSABLE)
     return ranked.gather(1, order.argsort(stable=True)[:, :size])
+
+
+def top_of_shortlist(
+    items: Tensor,
+    scores: Tensor,
+    observation: Tensor,
+    size: int,
+    candidates: Candidates | None = None,
+) -> Tensor:
+    """Return the (B, size) positions of the best among (B, C) distinct items with these scores."""
+    if candidates is None:
+        seen = within(items, observation[:, ITEMS])
+        return scores.masked_fill(seen, -torch.inf).topk(size).indices
+    order = scores.argsort(descending=True, stable=True)
+    grades = preference(items.gather(1, order), observation, candidates)
+    return order.gather(1, grades.argsort(stable=True)[:, :size])
 
 
 def preference(items: Tensor, observation: Tensor, candidates: Candidates | None) -> Tensor:

@@ -8,10 +8,9 @@ from kuaisim.algorithms.encoders import STATE
 from kuaisim.algorithms.problem import Problem
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import ItemIndex
-from kuaisim.ranking.item_lists import within
-from kuaisim.ranking.topk import TopKRanker
+from kuaisim.ranking.topk import TopKRanker, top_of_shortlist
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
-from kuaisim.simulator.observation import HISTORY, ITEMS
+from kuaisim.simulator.observation import HISTORY
 
 _OWN_OFFSETS = 4096
 _SPARE = 72
@@ -148,8 +147,8 @@ class ItemScorer(nn.Module):
         if generator is not None:
             added = noise * torch.randn(items.shape, generator=generator)
         scores = self.scores(queries, items) + added
-        places = scores.masked_fill_(within(items, observation[:, ITEMS]), -torch.inf).topk(size)
-        return items.gather(1, places.indices), added.gather(1, places.indices)
+        positions = top_of_shortlist(items, scores, observation, size)
+        return items.gather(1, positions), added.gather(1, positions)
 
 
 def _offset_rows(catalogue: Catalogue) -> dict[str, Tensor]:
