@@ -15,7 +15,7 @@ from ray import cloudpickle
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.rllib.env_runner import from_rllib, to_rllib
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import AlgorithmSpec
 from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.platform.cluster import connect

@@ -28,7 +28,7 @@ from kuaisim.data.load import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.evaluation.verdict import SimulatedLift, judge
-from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
+from kuaisim.extras.studies.simulators.study import baselines_to_rank
 from kuaisim.policies.resolve import resolve
 from kuaisim.simulator.fit import fit_dataset, true_simulator
 from kuaisim.simulator.models.known_truth import GroundTruthModel

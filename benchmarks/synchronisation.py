@@ -13,8 +13,7 @@ import kuaisim
 from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
-from kuaisim.algorithms.rllib.learner import _average_gradients
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import AlgorithmSpec, _average_gradients
 from kuaisim.platform.cluster.connect import connected
 
 

@@ -20,7 +20,7 @@ import yaml
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import AlgorithmSpec
 from kuaisim.platform.cluster.connect import connected, environment
 
 SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75, 1)

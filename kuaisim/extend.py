@@ -15,10 +15,16 @@ from kuaisim.algorithms.settings import (
 )
 from kuaisim.data.attributes import Attribute
 from kuaisim.data.history import Histories
-from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.data.readers.kuairec import Training
 from kuaisim.envs.features import Features, TopicFeatures
-from kuaisim.envs.leave_rules import FixedLength, LeaveRule, Probabilistic, Temper
-from kuaisim.envs.return_rules import FittedReturn, ReturnRule
+from kuaisim.envs.rules import (
+    FittedReturn,
+    FixedLength,
+    LeaveRule,
+    Probabilistic,
+    ReturnRule,
+    Temper,
+)
 from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario, TopicScenario
 from kuaisim.envs.scenarios.boredom import Boredom
 from kuaisim.envs.scenarios.clickbait import Clickbait

@@ -12,7 +12,7 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.cf import CF
-from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.data.readers.kuairec import read_labels
 from kuaisim.extend import FEEDBACK
 from kuaisim.extras.studies.kuairec.judging import evaluate_methods, train_method
 from kuaisim.platform.config.experiment import load_experiment

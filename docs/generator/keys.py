@@ -18,9 +18,8 @@ from kuaisim.algorithms.settings import (
 )
 from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.data.custom.description import Columns, Description, FeatureTable
-from kuaisim.envs.leave_rules import LEAVE_RULES
 from kuaisim.envs.registry import TASKS
-from kuaisim.envs.return_rules import RETURN_RULES
+from kuaisim.envs.rules import LEAVE_RULES, RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.evaluation.metrics import METRICS

@@ -159,8 +159,7 @@ def watch(
 ) -> None:
     """Write a page that shows what two policies do with the same users, request by request."""
     from kuaisim.core.paths import Location
-    from kuaisim.extras.watch.episodes import watch
-    from kuaisim.extras.watch.page import render
+    from kuaisim.extras.watch.episodes import render, watch
     from kuaisim.platform.config.experiment import env_overrides
     from kuaisim.policies.resolve import default_task
 

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from kuaisim.core.errors import InputError
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.contexts import Contexts
-from kuaisim.data.dataset import Dataset, RawLog, Rows, SplitKind
-from kuaisim.data.empty_days import DayRanges, empty_day_notes
+from kuaisim.data.dataset import Dataset, DayRanges, RawLog, Rows, SplitKind, empty_day_notes
 from kuaisim.data.files.table import hide_progress_bar
 from kuaisim.data.history import Histories
 

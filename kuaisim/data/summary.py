@@ -5,8 +5,7 @@ from typing import Any
 import pandas as pd
 
 from kuaisim.data.custom.description import description_text
-from kuaisim.data.dataset import Dataset, RawLog, Rows
-from kuaisim.data.empty_days import date_of
+from kuaisim.data.dataset import Dataset, RawLog, Rows, date_of
 from kuaisim.data.guessing.draft import DescriptionNeeded
 from kuaisim.data.prepare import passing_filter
 

@@ -13,9 +13,9 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions, SlateActions
 from kuaisim.envs.compiled_step import CompiledStep
-from kuaisim.envs.leave_rules import LeaveRule, step_leave_rule
 from kuaisim.envs.notes import fit_notes, repeat_rule_notes, reward_scale_notes, unused_effect_notes
 from kuaisim.envs.rng import Purpose
+from kuaisim.envs.rules import LeaveRule, step_leave_rule
 from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import CohortSize, TaskSettings

@@ -10,10 +10,9 @@ from kuaisim.core.devices import Subset
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
-from kuaisim.envs.leave_rules import LEAVE_RULES, REQUESTS
 from kuaisim.envs.paper import GeometricReturn
-from kuaisim.envs.return_rules import RETURN_RULES, FittedReturn, step_return_rule
 from kuaisim.envs.rng import Purpose
+from kuaisim.envs.rules import LEAVE_RULES, REQUESTS, RETURN_RULES, FittedReturn, step_return_rule
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome, Step
 from kuaisim.simulator.observation import GAP, REQUEST, SESSION, USER

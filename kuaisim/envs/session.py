@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.leave_rules import INITIAL_TEMPER, LEAVE_RULES
 from kuaisim.envs.rng import Purpose
+from kuaisim.envs.rules import INITIAL_TEMPER, LEAVE_RULES
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome
 from kuaisim.simulator.catalogue import Catalogue

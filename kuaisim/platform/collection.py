@@ -21,8 +21,8 @@ from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.evaluate import resolve_all
+from kuaisim.evaluation.off_policy.collected_log import LoggingRun
 from kuaisim.evaluation.off_policy.distributions import Randomness
-from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.policies.resolve import PolicyLike
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 

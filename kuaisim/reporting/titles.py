@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kuaisim.core.plugins.loading import PluginKind
-from kuaisim.envs.leave_rules import LEAVE_RULES
 from kuaisim.envs.registry import TASKS
-from kuaisim.envs.return_rules import RETURN_RULES
+from kuaisim.envs.rules import LEAVE_RULES, RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.evaluation.evaluate import EvaluationSettings
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun

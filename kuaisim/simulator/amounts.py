@@ -16,7 +16,7 @@ from torch.nn.functional import one_hot, pad
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
-from kuaisim.simulator.exclusions import find_exclusions
+from kuaisim.simulator.models.link import find_exclusions
 from kuaisim.simulator.report import AmountReport, AmountSummary
 
 

@@ -25,7 +25,7 @@ from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
 from kuaisim.simulator.fidelity import held_out
-from kuaisim.simulator.fidelity.drift import drift
+from kuaisim.simulator.fidelity.held_out import drift
 from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings

@@ -22,11 +22,11 @@ from kuaisim.data.history import Histories
 from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
-from kuaisim.simulator.exclusions import Exclusion
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.leaving import LeaveModel
 from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.link import Exclusion
 from kuaisim.simulator.models.registry import model_name, stored_model
 from kuaisim.simulator.report import FitReport
 from kuaisim.simulator.response import Preset, ResponseModel

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.envs.leave_rules import Temper
+from kuaisim.envs.rules import Temper
 from kuaisim.envs.session import SessionSettings
 from kuaisim.simulator.observation import ITEMS, REQUEST, USER
 from tests.envs.plain import PlainUser

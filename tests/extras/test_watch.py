@@ -9,8 +9,7 @@ import torch
 
 import kuaisim
 from kuaisim.extend import LeaveRule, Scenario
-from kuaisim.extras.watch.episodes import watch
-from kuaisim.extras.watch.page import render
+from kuaisim.extras.watch.episodes import render, watch
 from kuaisim.extras.watch.states import MAX_COLUMNS
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")

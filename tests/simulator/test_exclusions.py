@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import kuaisim
 from kuaisim.data.behaviours import pack, unpack
-from kuaisim.simulator.exclusions import Exclusion, find_exclusions
-from kuaisim.simulator.models.link import JointBehaviours
+from kuaisim.simulator.models.link import Exclusion, JointBehaviours, find_exclusions
 from kuaisim.simulator.models.registry import FITTED
 from tests.helpers import generator, random_slates
 

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.rllib.env_runner import ColumnarRunner
-from kuaisim.algorithms.rllib.learner import ColumnarLearner
-from kuaisim.algorithms.rllib.module import AlgorithmModule, AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import AlgorithmModule, AlgorithmSpec, ColumnarLearner
 
 _MIN_CPU: Any = 0.001
 """It is typed `Any` because RLlib's annotations ask for whole CPUs, though Ray takes fractions."""

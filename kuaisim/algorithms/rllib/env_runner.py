@@ -16,7 +16,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED
 
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.common.batch import Columns
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import AlgorithmSpec
 from kuaisim.algorithms.training.collector import Collector
 from kuaisim.algorithms.training.offline import OfflineReader
 from kuaisim.algorithms.training.trainer import collector_for, experience_source, sampling_seed

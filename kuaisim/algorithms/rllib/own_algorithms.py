@@ -16,8 +16,7 @@ from ray.tune.registry import get_trainable_cls
 from torch import Tensor
 
 from kuaisim.algorithms.rllib.algorithm import node_name
-from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib_policy import RLlibSettings
 from kuaisim.algorithms.training.trainer import WeightAverage
 from kuaisim.core.errors import InputError, first_line, unknown

@@ -30,10 +30,11 @@ from kuaisim.core.plugins.data_files import (
     has_read_changed_file,
     watch_reads,
 )
-from kuaisim.core.plugins.source_text import files_named, global_names
 from kuaisim.core.plugins.user_modules import (
     Source,
     current_pin,
+    files_named,
+    global_names,
     is_known_library,
     is_users,
     read_source,

@@ -14,8 +14,7 @@ from kuaisim.data.files.folders import csv_files, single_file
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, InputTable, Value, open_table
 from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
-from kuaisim.data.readers.random_log import read_random_rows
-from kuaisim.data.readers.rows import RowSchema, SizeLimits, amount_of, read_rows
+from kuaisim.data.readers.rows import RowSchema, SizeLimits, amount_of, read_random_rows, read_rows
 
 BEHAVIOURS = Behaviours(
     names=("is_click", "long_view", "is_like", "is_comment", "is_forward", "is_follow", "is_hate"),

@@ -9,8 +9,7 @@ import pandas as pd
 import torch
 
 from kuaisim.core.errors import InputError, unknown
-from kuaisim.data.dataset import RawLog, Rows
-from kuaisim.data.empty_days import date_of
+from kuaisim.data.dataset import RawLog, Rows, date_of
 from kuaisim.evaluation.off_policy.weighted_log import Array
 from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.simulator import Simulator

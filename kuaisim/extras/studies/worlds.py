@@ -12,7 +12,7 @@ from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.dataset import Dataset, RawLog, Rows
 from kuaisim.data.load import LoadSettings
 from kuaisim.data.prepare import prepare
-from kuaisim.data.readers.kuairec_labels import Labels
+from kuaisim.data.readers.kuairec import Labels
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.extras.studies.kuairec.sparse_data import draw_entries, item_weights
 from kuaisim.simulator.fit import true_simulator

@@ -1,8 +1,9 @@
 """Two policies' episodes with the same users, request by request, as plain data for a page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jinja2
 import torch
 from pydantic import Field
 
@@ -146,3 +147,11 @@ def _topic_attributes(env: TaskEnv) -> list[str]:
             if isinstance(scenario, TopicScenario)
         }
     )
+
+
+def render(recorded: Mapping[str, Any]) -> str:
+    """`recorded` is the result of `episodes.watch`, with the names under `policies`."""
+    loader = jinja2.PackageLoader(__package__, "")
+    templates = jinja2.Environment(loader=loader, autoescape=True)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return templates.get_template("page.html").render(data=recorded)

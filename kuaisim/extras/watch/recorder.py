@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import Subset
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.leave_rules import LeaveRule, step_leave_rule
+from kuaisim.envs.rules import LeaveRule, step_leave_rule
 from kuaisim.envs.scenarios.active import ActiveScenarios, States
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.simulator.observation import ITEMS

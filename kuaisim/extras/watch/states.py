@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kuaisim.data.attributes import Attribute
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.leave_rules import FittedLeave, FixedLength, Probabilistic, Temper
+from kuaisim.envs.rules import FittedLeave, FixedLength, Probabilistic, Temper
 from kuaisim.envs.scenarios.base import TopicScenario
 from kuaisim.extras.watch.recorder import Recording
 

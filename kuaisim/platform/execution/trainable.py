@@ -13,8 +13,7 @@ from ray.rllib.utils.metrics import LEARNER_RESULTS
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
-from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
 from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibSettings

@@ -9,8 +9,7 @@ from ray import cloudpickle
 
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
-from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.algorithms.training.trainer import make_trainer
 from tests.helpers import ONLINE_BASELINES

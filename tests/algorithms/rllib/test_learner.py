@@ -7,8 +7,7 @@ from gymnasium import spaces
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.rllib.env_runner import to_rllib
-from kuaisim.algorithms.rllib.learner import REPORTED
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.algorithms.training.collector import Collector
 from tests.helpers import unreported

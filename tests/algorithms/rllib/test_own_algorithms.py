@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kuaisim
-from kuaisim.algorithms.rllib.module import AlgorithmSpec
+from kuaisim.algorithms.rllib.learner import AlgorithmSpec
 from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibPolicy
 from kuaisim.platform.config.experiment import Experiment

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from kuaisim import InputError
-from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.data.readers.kuairec import read_labels
 from tests.extras.studies import labels
 
 

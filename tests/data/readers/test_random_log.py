@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from kuaisim import InputError
-from kuaisim.cli.data_output import inspection
+from kuaisim.cli.data import inspection
 from kuaisim.data.load import LoadSettings
 from kuaisim.data.summary import summarise
 from kuaisim.reporting.tables import Table

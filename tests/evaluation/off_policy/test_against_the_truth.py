@@ -9,10 +9,9 @@ import torch
 
 from kuaisim.algorithms.training.collected import LoggedRequests
 from kuaisim.core.statistics import mean_interval
-from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
+from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, LoggingRun
 from kuaisim.evaluation.off_policy.distributions import Randomness
 from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value
-from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.policies.resolve import resolve
 
 

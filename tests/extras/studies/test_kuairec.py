@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kuaisim import InputError
 from kuaisim.core.seeding import seeded
-from kuaisim.data.readers.kuairec_labels import Labels, Training, read_labels
+from kuaisim.data.readers.kuairec import Labels, Training, read_labels
 from kuaisim.extras.studies.kuairec.findings import rankings
 from kuaisim.extras.studies.kuairec.judging import METHODS, evaluate_methods, train_method
 from kuaisim.extras.studies.kuairec.methods import Random

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from kuaisim.algorithms.training.collected import LoggedRequests
 from kuaisim.core.seeding import derive_seed, generator
-from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
+from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, LoggingRun
 from kuaisim.evaluation.off_policy.distributions import Randomness
 from kuaisim.evaluation.off_policy.estimators import ESTIMATORS, refusal, value
-from kuaisim.evaluation.off_policy.logging_run import LoggingRun
 from kuaisim.extras.studies.results import kendall_tau
 from kuaisim.policies.base import Policy
 from kuaisim.policies.resolve import PolicyLike, resolve

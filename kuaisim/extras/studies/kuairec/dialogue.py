@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.data.readers.kuairec import Training
 
 MAX_TURNS = 15
 SLATE = 10

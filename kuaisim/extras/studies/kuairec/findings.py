@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kuaisim.core.statistics import Estimate, mean_interval
-from kuaisim.data.readers.kuairec_labels import Labels
+from kuaisim.data.readers.kuairec import Labels
 from kuaisim.extras.studies.kuairec.dialogue import SETTINGS
 from kuaisim.extras.studies.kuairec.judging import METRICS
 from kuaisim.extras.studies.results import Findings, in_words, kendall_tau

@@ -11,7 +11,7 @@ from torch import Tensor
 from kuaisim.core.errors import InputError, with_source_line
 from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.core.seeding import derive_seed, generator, one_thread, seeded
-from kuaisim.data.readers.kuairec_labels import Labels, Training
+from kuaisim.data.readers.kuairec import Labels, Training
 from kuaisim.extras.studies.kuairec.dialogue import (
     MAX_TURNS,
     SETTINGS,

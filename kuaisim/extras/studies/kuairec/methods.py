@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding
 
-from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.data.readers.kuairec import Training
 from kuaisim.extras.studies.kuairec.dialogue import RECOMMEND, SLATE, Dialogues, Method
 
 # These six were chosen on a held-out tenth of the training positives.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.readers.kuairec_labels import Training
+from kuaisim.data.readers.kuairec import Training
 from kuaisim.extras.studies.kuairec.dialogue import (
     MAX_TURNS,
     RECOMMEND,

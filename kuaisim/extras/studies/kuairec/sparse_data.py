@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kuaisim.data.readers.kuairec_labels import Labels
+from kuaisim.data.readers.kuairec import Labels
 
 Exposure = Literal["uniform", "popularity", "positivity"]
 EXPOSURES: tuple[Exposure, ...] = get_args(Exposure)

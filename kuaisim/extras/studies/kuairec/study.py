@@ -12,7 +12,7 @@ from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.core.plugins.sources import running_digest
 from kuaisim.core.seeding import digest
 from kuaisim.core.settings import Seed
-from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.data.readers.kuairec import read_labels
 from kuaisim.extras.studies.kuairec.findings import KuaiRecFindings, means, rankings
 from kuaisim.extras.studies.kuairec.judging import (
     METHODS,

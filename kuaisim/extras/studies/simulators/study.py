@@ -2,25 +2,27 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain, product
 from typing import Any
 
+import torch
 from pydantic import Field, field_validator
+from torch import Tensor
 
 from kuaisim.core.paths import Location
-from kuaisim.core.seeding import digest
+from kuaisim.core.seeding import digest, generator
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.core.settings import Seeds
 from kuaisim.data.dataset import Dataset
-from kuaisim.data.readers.kuairec_labels import read_labels
+from kuaisim.data.readers.kuairec import read_labels
 from kuaisim.data.synthetic import SyntheticLog
+from kuaisim.envs.users import CohortSettings
 from kuaisim.evaluation.evaluate import EvaluationSettings, evaluate
 from kuaisim.evaluation.leaderboard import over_seeds
 from kuaisim.extras.speed.bench import env_rate
 from kuaisim.extras.studies.results import StudyResult, publish
-from kuaisim.extras.studies.simulators.baselines import baselines_to_rank
 from kuaisim.extras.studies.simulators.findings import (
     DDPG_PREFIX,
     REWARD,
@@ -40,10 +42,43 @@ from kuaisim.platform.execution.pending_trials import run_pending
 from kuaisim.platform.execution.simulator_cache import copy_for_workers, fingerprint, fit_key
 from kuaisim.platform.execution.trial_spec import PlannedTrial, plan
 from kuaisim.platform.storage.layout import Storage
+from kuaisim.ranking.topk import TopKRanker
 from kuaisim.reporting.fidelity.record import fit_record
+from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.fit import FitConfig, FitSettings, fit_dataset
 from kuaisim.simulator.models.registry import FITTED
+from kuaisim.simulator.observation import FEEDBACK, ITEMS
 from kuaisim.simulator.simulator import Simulator, load_simulator
+
+
+def baselines_to_rank(catalogue: Catalogue) -> dict[str, str | Callable[[Tensor], Tensor]]:
+    """Return eight policies by name, in forms that `evaluate` takes."""
+    ranker = catalogue.ranker
+    primary = catalogue.behaviours.primary_index
+    quality = ranker.item_scores[:, primary]
+    size = CohortSettings().slate_size
+
+    def rank_by(item_scores: Tensor, taste_weight: float = 0) -> Callable[[Tensor], Tensor]:
+        vectors = torch.column_stack([taste_weight * ranker.content, item_scores])
+        return partial(slates, TopKRanker(vectors))
+
+    def slates(top: TopKRanker, observation: Tensor) -> Tensor:
+        labels = (observation[:, FEEDBACK] >> primary & 1).float()
+        taste = ranker.taste(observation[:, ITEMS], labels)
+        return top.forward(torch.column_stack([taste, torch.ones(len(taste))]), observation, size)
+
+    noise = quality.std() * torch.randn(len(quality), generator=generator(0, "rules"))
+    return {
+        "worst_rate": rank_by(-catalogue.item_rates[:, primary]),
+        "random": "random",
+        "popular": "popular",
+        "noisy_rate": rank_by(quality + 2 * noise),
+        "taste_only": rank_by(1e-4 * noise, 1),  # Noise breaks ties between like items.
+        "best_rate": "best_rate",
+        "ranker": rank_by(quality, float(ranker.match_weights[primary])),
+        "keen_ranker": rank_by(quality, 4 * float(ranker.match_weights[primary])),
+    }
+
 
 _DDPG = {
     "gamma": 0.5,
