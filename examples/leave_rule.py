@@ -1,6 +1,6 @@
 """A custom leave rule: each dull request in a row makes leaving likelier.
 
-Score two heuristics under it:  python examples/leave_rule.py sims/kuairand
+Score two baselines under it:  python examples/leave_rule.py sims/kuairand
 Train against it:               kuaisim run examples/leave_rule.yaml
 """
 

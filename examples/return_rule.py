@@ -1,6 +1,6 @@
 """A custom return rule: users remember, so a poor session also delays the later returns.
 
-Score two heuristics under it:  python examples/return_rule.py sims/kuairand
+Score two baselines under it:  python examples/return_rule.py sims/kuairand
 Train against it:               kuaisim run examples/return_rule.yaml
 """
 

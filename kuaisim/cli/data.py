@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from kuaisim.cli import data as data_output
 from kuaisim.cli.output import Json, quiet_stdout, show, stderr
 from kuaisim.cli.progress import fit_with_progress
 from kuaisim.core.errors import InputError
@@ -63,7 +62,7 @@ def inspect(
             cause = error.reason if isinstance(error, DescriptionNeeded) else str(error)
             reason = f"{needed.reason}\nEven with the description below, {cause}"
             raise DescriptionNeeded(reason, needed.keys) from None
-    show(summary, json, data_output.inspection(summary))
+    show(summary, json, _inspection(summary))
 
 
 def fit(
@@ -184,7 +183,7 @@ def synthesize(
     show(report, json, [f"Wrote {written} to {out}"])
 
 
-def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
+def _inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     """Lay out the summary of a log, which `inspect --json` prints as it is."""
     yield from _description(summary)
     yield from _sizes(summary)

@@ -6,6 +6,5 @@ A trial trains in one of three ways, among which `platform/execution/trainable.p
 - `runners_and_learners.py` samples in some processes, and learns in others.
 - `own_algorithms.py` trains RLlib's own algorithms, such as `rllib:APPO`.
 
-The first two extend `algorithm.py`, and give RLlib the classes in `module.py`, `learner.py` and
-`env_runner.py`.
+The first two extend `algorithm.py`, and give RLlib the classes in `learner.py` and `env_runner.py`.
 """
