@@ -190,7 +190,7 @@ class Algorithm(nn.Module, ABC):
             slate_size,
             action=env_type.vector_action if cls.action_kind == "vector" else cls.action_kind,
             reward_weights=weights,
-            skips_history=env_settings.preset != "paper",
+            skips_history=env_settings.skips_history,
             candidates=read_candidates(env_settings.candidates, catalogue, slate_size).candidates,
             indexed=env_settings.is_indexed(catalogue.n_items),
         )

@@ -62,7 +62,7 @@ def inspect(
             cause = error.reason if isinstance(error, DescriptionNeeded) else str(error)
             reason = f"{needed.reason}\nEven with the description below, {cause}"
             raise DescriptionNeeded(reason, needed.keys) from None
-    show(summary, json, _inspection(summary))
+    show(summary, json, inspection(summary))
 
 
 def fit(
@@ -183,7 +183,7 @@ def synthesize(
     show(report, json, [f"Wrote {written} to {out}"])
 
 
-def _inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
+def inspection(summary: Mapping[str, Any]) -> Iterator[Table | str]:
     """Lay out the summary of a log, which `inspect --json` prints as it is."""
     yield from _description(summary)
     yield from _sizes(summary)

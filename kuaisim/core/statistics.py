@@ -1,4 +1,4 @@
-"""Every formula for a 95% confidence interval, a p-value or its correction."""
+"""The 95% confidence intervals of means, ratios and differences, and their p-values."""
 
 import math
 from collections.abc import Sequence

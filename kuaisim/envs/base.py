@@ -20,7 +20,7 @@ from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import CohortSize, TaskSettings
 from kuaisim.envs.step import Outcome, Step
-from kuaisim.envs.users import Cohort, user_pool, with_candidates
+from kuaisim.envs.users import Cohort, eligible_users, with_candidates
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import Catalogue
@@ -105,8 +105,8 @@ class TaskEnv(ABC):
         self.replaced_items = 0
         """How many items of slate actions have been replaced for not being candidates."""
         is_given = isinstance(users, Tensor)
-        pool = users if isinstance(users, Tensor) else self._pool(evaluating)
-        self.cohort = Cohort(simulator, settings, self.users, pool, in_order=is_given)
+        eligible = users if isinstance(users, Tensor) else self._eligible_users(evaluating)
+        self.cohort = Cohort(simulator, settings, self.users, eligible, in_order=is_given)
         self.draws_amounts = not autoreset
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
@@ -199,12 +199,14 @@ class TaskEnv(ABC):
         visible = self.for_ranking(self.cohort.observation)
         return actions.slates(action, visible, partial(self.cohort.noise, Purpose.POOL))
 
-    def _pool(self, evaluating: bool) -> Tensor:
+    def _eligible_users(self, evaluating: bool) -> Tensor:
         """Return the users that episodes are drawn from."""
         n_users = self.simulator.catalogue.n_users
-        pool = user_pool(n_users, self.settings.held_out_users, evaluating)
+        eligible = eligible_users(n_users, self.settings.held_out_users, evaluating)
         counts = self._candidate_counts()
-        return pool if counts is None else with_candidates(pool, counts.cpu() > 0, evaluating)
+        return (
+            eligible if counts is None else with_candidates(eligible, counts.cpu() > 0, evaluating)
+        )
 
     def _candidate_counts(self) -> Tensor | None:
         if self.candidates is None:
@@ -338,9 +340,8 @@ class TaskEnv(ABC):
         return self._active.clone()
 
     def for_ranking(self, observation: Tensor) -> Tensor:
-        """Keep only the history that a ranking should skip. The paper preset skips none."""
-        is_paper = self.settings.preset == "paper"
-        return paper.without_history(observation) if is_paper else observation
+        """Keep only the history that a ranking should skip."""
+        return observation if self.settings.skips_history else paper.without_history(observation)
 
     def discount(self, step: Step, gamma: float) -> Tensor:
         """Return the (B,) discount on `final_observation`'s value. A termination makes it zero."""

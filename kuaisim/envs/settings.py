@@ -27,6 +27,11 @@ class TaskSettings(CohortSettings):
 
     _scenario = SCENARIOS.several("scenario")
 
+    @property
+    def skips_history(self) -> bool:
+        """Whether rankings leave out what a user has just seen. The original's do not."""
+        return self.preset != "paper"
+
     def is_indexed(self, n_items: int) -> bool:
         return is_indexed(self.retrieval, n_items, self.candidates is not None)
 

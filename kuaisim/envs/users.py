@@ -107,12 +107,12 @@ class Cohort:
         simulator: Simulator,
         settings: CohortSettings,
         size: int,
-        pool: Tensor,
+        eligible: Tensor,
         in_order: bool,
     ) -> None:
-        """Episodes draw from the users in `pool`. With `in_order`, row b always has `pool[b]`."""
+        """Episodes draw from the `eligible` users. With `in_order`, row b always has `eligible[b]`."""
         self._simulator, self._settings, self._size = simulator, settings, size
-        self.pool, self._in_order = pool, in_order
+        self.eligible, self._in_order = eligible, in_order
         self._first_observations = first_observations(simulator.histories)
         self._behaviours = len(simulator.behaviours)
         self.responses = simulator.responses(settings.selection_correction, settings.context)
@@ -133,11 +133,11 @@ class Cohort:
 
     def begin(self, seed: int, episode: int = 0) -> None:
         """Start every row on its episode with this number."""
-        shuffled, device = _shuffled(len(self.pool), seed), self._first_observations.device
-        self._order = self.pool[shuffled].to(device)
+        shuffled, device = _shuffled(len(self.eligible), seed), self._first_observations.device
+        self._order = self.eligible[shuffled].to(device)
         # A tensor, so that another seed needs no other compiled graph.
         self._seed_key = torch.tensor(derive_seed(seed, "noise"))
-        # To keep the pool's order, each row takes the episode that the shuffle gave its user.
+        # To keep their order, each row takes the episode that the shuffle gave its user.
         first = shuffled.argsort().to(device) if self._in_order else torch.arange(self._size)
         self.episodes = episode * self._size + first
         users = self._users(self.episodes)
@@ -152,12 +152,12 @@ class Cohort:
 
     def jump(self, rows: Subset, seeds: Tensor, episodes: Tensor) -> None:
         """Move each of these rows to the episode with its number among those of its own seed."""
-        places, seed_keys = episodes % len(self.pool), torch.empty_like(seeds)
+        places, seed_keys = episodes % len(self.eligible), torch.empty_like(seeds)
         for seed in seeds.unique().tolist():
             has_seed = seeds == seed
-            places[has_seed] = _shuffled(len(self.pool), seed)[places[has_seed]]
+            places[has_seed] = _shuffled(len(self.eligible), seed)[places[has_seed]]
             seed_keys[has_seed] = derive_seed(seed, "noise")
-        self._start(rows, episodes, self.pool[places], seed_keys)
+        self._start(rows, episodes, self.eligible[places], seed_keys)
 
     def _start(self, rows: Subset, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
         self.episodes = rows.put(self.episodes, episodes)
@@ -249,7 +249,7 @@ def _shuffled(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=generator(seed, "users"), device="cpu")
 
 
-def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
+def eligible_users(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
     """Return the users to draw from. The split ignores the seed, and held-out sets are nested."""
     if not held_out_share:
         return torch.arange(n_users, device="cpu")
@@ -263,14 +263,14 @@ def user_pool(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
     return order[:count] if evaluating else order[count:]
 
 
-def with_candidates(pool: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
-    """Keep the users of the pool whom the (U,) booleans `listed` mark as having candidates."""
-    if not listed[pool].any():
+def with_candidates(eligible: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
+    """Keep the eligible users whom the (U,) booleans `listed` mark as having candidates."""
+    if not listed[eligible].any():
         raise InputError(
             f"held_out_users leaves none of the {int(listed.sum()):,} users who have candidates "
             f"for {'evaluation' if evaluating else 'training'}. List more users, or change it."
         )
-    return pool[listed[pool]]
+    return eligible[listed[eligible]]
 
 
 def slate_similarity(slates: Tensor, simulator: Simulator) -> Tensor:

@@ -49,7 +49,7 @@ def export(
     kind = EXPORTED[constant.algorithm]
     fixed = kind.settings_type.parse(constant.settings)
     problem = kind.problem_for(fixed, loaded.catalogue, task, conditions["env"])
-    origin = {"simulator": loaded.checksum, "task": task, "env": conditions["env"]}
+    origin = {"simulator_checksum": loaded.checksum, "task": task, "env": conditions["env"]}
     origin["evaluation"] = {key: conditions[key] for key in ("users", "seed")}
     weights = {"values": constant.values}
     return SavedPolicy.assemble(constant.algorithm, kind(fixed, problem), weights, origin)

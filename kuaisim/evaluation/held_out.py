@@ -42,7 +42,8 @@ class RowCheck:
     above_simulator: dict[str, Estimate]
     """`a` and `b`, each minus the simulator."""
     listed: dict[str, float]
-    """The share of the scored rows that `a` and `b` list. The others tie for the last place."""
+    """The share of the scored rows that `a` and `b` list. The others tie for the last place. For
+    randomised rows, only those of each user's best slate count."""
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def _unfit_simulator(simulator: Simulator) -> list[str]:
 
 
 def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list[str]:
-    """A lift that is not significant has no known sign, so it cannot confirm an assumed match."""
+    """Doubt a lift that depends on the selection correction for its sign or its significance."""
     uncorrected = simulated.uncorrected
     if uncorrected is None:
         return []

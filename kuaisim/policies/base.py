@@ -1,4 +1,4 @@
-"""The protocol of a policy. Evaluation, comparison and off-policy estimation use nothing else."""
+"""The protocol through which every command asks a policy for slates."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping

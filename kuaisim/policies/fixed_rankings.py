@@ -31,7 +31,7 @@ class Ranking(NamedTuple):
 
 
 def most_shown(env: TaskEnv) -> Ranking:
-    return Ranking(env.simulator.catalogue.item_counts, env.settings.preset != "paper")
+    return Ranking(env.simulator.catalogue.item_counts, env.settings.skips_history)
 
 
 def best_logged(env: TaskEnv) -> Ranking:
@@ -39,7 +39,7 @@ def best_logged(env: TaskEnv) -> Ranking:
     rewards = catalogue.item_rates @ env.reward_weights
     if catalogue.item_amounts is not None:
         rewards = rewards + catalogue.item_amounts @ env.amount_weights
-    return Ranking(rewards, env.settings.preset != "paper")
+    return Ranking(rewards, env.settings.skips_history)
 
 
 @torch.no_grad()
@@ -105,8 +105,8 @@ class _Search:
 
     def _mean_rewards(self) -> Tensor:
         """Return the (N,) expected rewards as an episode starts, averaged over the users."""
-        env, simulator, pool = self._env, self._env.simulator, self._env.cohort.pool
-        users = pool[torch.randperm(len(pool), generator=self._generator)]
+        env, simulator, eligible = self._env, self._env.simulator, self._env.cohort.eligible
+        users = eligible[torch.randperm(len(eligible), generator=self._generator)]
         users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
         total = torch.zeros(simulator.n_items)
         for group in users.split(users_at_once(simulator.n_items)):
@@ -118,7 +118,9 @@ class _Search:
         """Return the best items that are among somebody's candidates, best first."""
         items, candidates = torch.arange(len(scores)), self._env.candidates
         if candidates is not None:
-            items = candidates.best(self._env.cohort.pool[:_SEARCH_USERS], scores, count).unique()
+            items = candidates.best(
+                self._env.cohort.eligible[:_SEARCH_USERS], scores, count
+            ).unique()
             items = items[items >= 0]
         return items[scores[items].argsort(descending=True, stable=True)[:count]]
 
@@ -183,7 +185,7 @@ def _spread_out(scores: Tensor, vectors: Tensor, spread: float) -> Tensor:
 
 
 def _with_head(scores: Tensor, head: Tensor) -> Tensor:
-    """Deal out the (N,) scores again, so that `head` comes first and the rest keep their order."""
+    """Return (N,) scores that rank `head` first, and keep the other items in their order."""
     values, order = _standardised(scores).sort(descending=True, stable=True)
     values[: len(head)] += 1e-4 * torch.arange(len(head), 0, -1)  # This breaks ties.
     order = torch.cat([head, order[~torch.isin(order, head)]])

@@ -4,6 +4,7 @@ from abc import abstractmethod
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kuaisim.envs.paper import without_history
 from kuaisim.policies.base import Policy, Situation
@@ -15,7 +16,7 @@ from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING
 
 
 class Ranker(Policy):
-    """Lists items in the log's own ids. A user is shown the first that they have not just seen.
+    """Lists items for each user, who is shown the first candidates that they have not just seen.
 
     In a simulator, an unknown item is skipped, and popular items fill a slate whose list has run
     out. On a real log neither happens, because an estimate must value the ranker's own choices. An
@@ -32,9 +33,10 @@ class Ranker(Policy):
 
     @abstractmethod
     def lists(self, situation: Situation) -> Tensor:
-        """Return the users' (R, H + K) first candidates, which are distinct and padded at the end.
+        """Return (R, L) distinct item indices for each user, best first, and padded with -1.
 
-        No slate reaches further, since it skips at most the H items of a history.
+        Any that are not among the user's candidates are skipped. A list need not go past its first
+        H + K candidates, since a slate skips at most the H items of a history.
         """
 
     def skipped(self, situation: Situation) -> Tensor:
@@ -43,6 +45,9 @@ class Ranker(Policy):
 
     def slates(self, situation: Situation) -> Tensor:
         own, size = self.lists(situation), situation.slate_size
+        own = pad(own, (0, max(0, size - own.shape[1])), value=PADDING)
+        if situation.candidates is not None:
+            own = own.where(situation.candidates.allows(situation.users, own), PADDING)
         observation = self.skipped(situation)
         slates = first_unseen(own, observation, size)
         if not self._is_simulated:
@@ -54,6 +59,15 @@ class Ranker(Policy):
         self._filled += int((~within(slates, own)).sum())
         self._shown += slates.numel()
         return slates
+
+    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
+        """An item gets minus its position in its user's list."""
+        lists = self.lists(situation.only(torch.arange(len(situation.batch))))
+        values = torch.full((len(items),), -torch.inf, dtype=torch.float64)
+        for pairs in torch.arange(len(items)).split(users_at_once(lists.shape[1])):
+            found, position = (lists[places[pairs]] == items[pairs, None]).max(1)
+            values[pairs[found]] = (-position[found]).double()
+        return values
 
     def notes(self) -> list[str]:
         if not self._filled:

@@ -94,7 +94,7 @@ class RankerFunction(Ranker):
         """The shortest long list for which the function has failed, and how it failed."""
 
     def skipped(self, situation: Situation) -> Tensor:
-        """Where a repeat can get feedback, a function that reads the history means its repeats."""
+        """A function that reads the history may repeat items on purpose, if repeats can pay."""
         repeats_pay = situation.env is None or situation.env.settings.repeats != "ignored"
         if repeats_pay and self._reads_history:
             return without_history(situation.observation)

@@ -61,8 +61,9 @@ class Form(NamedTuple):
 
     matches: Callable[[Any], bool]
     load: Callable[[Any, Use], Policy]
-    digest: Callable[[str], str] | None = None
-    """Hashes what a name stands for, so that an edit gives an experiment's trial a new id."""
+    digest: Callable[[str], str] = lambda name: "none"
+    """Hashes what a name stands for. Every `run` evaluates the policy afresh, and a new digest
+    gives it a new trial, so that the earlier result is kept."""
 
 
 def resolve(
@@ -97,7 +98,7 @@ def is_built_in(name: str) -> bool:
 def digest_of(name: str) -> str:
     """Hash the code, the table or the saved policy that a name of the user's stands for."""
     form = _form_of(name)
-    if form is None or form.digest is None:
+    if form is None:
         raise InputError(f"there is no {name} any more.")
     return form.digest(name)
 
@@ -230,7 +231,6 @@ FORMS = [
     Form(
         lambda given: isinstance(given, str) and given in _OBJECTS,
         lambda name, use: _resolved(_OBJECTS[name], use),
-        lambda name: "object",  # Every run evaluates it afresh, so its content needs no digest.
     ),
     Form(
         _is_table,
@@ -242,4 +242,4 @@ FORMS = [
     _FUNCTION,
     _SAVED,
 ]
-"""The first that matches is used. A new form needs a `Policy` and an entry here, and no more."""
+"""The first that matches is used. Every command takes a form that has an entry here."""

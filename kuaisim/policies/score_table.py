@@ -31,8 +31,10 @@ _SCORE = Kind(
 class ScoreTable(Ranker):
     """Lists items by their scores. A score of -inf masks an item, which is then never shown."""
 
-    def __init__(self, given: str | pd.DataFrame, catalogue: LogIndex) -> None:
-        super().__init__(table_name(given), catalogue)
+    def __init__(
+        self, given: str | pd.DataFrame, catalogue: LogIndex, name: str | None = None
+    ) -> None:
+        super().__init__(name or table_name(given), catalogue)
         rows = _read(given)
         self.needs_user_ids = "user" in rows
         items = _looked_up(rows["item"], catalogue.item_indices)
@@ -88,8 +90,9 @@ class ScoreTable(Ranker):
         # Ranks keep the order exactly, which 32-bit scores would not. Unlisted items follow.
         popular = self.catalogue.item_counts.argsort(descending=True, stable=True)
         order = torch.cat([self._items, popular[~torch.isin(popular, self._items)]])
-        skips_history = env.settings.preset != "paper"
-        return Constant("score_table", -order.argsort().float(), {"skips_history": skips_history})
+        return Constant(
+            "score_table", -order.argsort().float(), {"skips_history": env.settings.skips_history}
+        )
 
     def notes(self) -> list[str]:
         if not self._unused_rows:
@@ -103,7 +106,7 @@ class ScoreTable(Ranker):
         return [unused, *super().notes()]
 
     def _lists_within(self, candidates: Candidates | None) -> ItemLists:
-        """Return each user's scored candidates, best first. The last ones are kept."""
+        """Return each user's scored candidates, best first, cached for the latest candidates."""
         if candidates is not self._listed_within:
             owners, items = self._owners, self._items
             if candidates is not None:

@@ -13,7 +13,7 @@ from kuaisim.algorithms.training.trainer import Trainer
 from kuaisim.data.history import Histories
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.session import SessionEnv
-from kuaisim.envs.users import user_pool
+from kuaisim.envs.users import eligible_users
 from kuaisim.simulator.observation import ITEMS, USER
 from tests.helpers import OFFLINE, untrained
 
@@ -69,7 +69,7 @@ def test_workers_that_read_whole_episodes_update_only_if_all_agree(folder, simul
 def test_the_log_gives_only_the_training_rows_of_the_training_users(simulator):
     requests = opened("log", simulator, held_out_users=0.3).part(0)
     rows = simulator.histories.select(simulator.log.split.train)
-    rows = rows.select(torch.isin(rows.users, user_pool(rows.n_users, 0.3, evaluating=False)))
+    rows = rows.select(torch.isin(rows.users, eligible_users(rows.n_users, 0.3, evaluating=False)))
     assert torch.equal(requests.slate[:, 0], rows.items)
     assert torch.equal(requests.observation[:, USER].long(), rows.users)
 

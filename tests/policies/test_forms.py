@@ -15,6 +15,7 @@ import kuaisim
 from kuaisim.extras.watch.episodes import watch
 from kuaisim.policies import resolve as resolving
 from kuaisim.policies.base import Policy, Situation
+from kuaisim.policies.ranker import Ranker
 from kuaisim.policies.resolve import Form, resolve
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.observation import ITEMS, PADDING, USER
@@ -182,7 +183,6 @@ def test_a_new_form_needs_only_a_policy_and_an_entry(lab, simulator, monkeypatch
     form = Form(
         matches=lambda given: isinstance(given, str) and given == "first-items",
         load=lambda name, use: FirstItems(name, use.ids),
-        digest=lambda name: "1",
     )
     monkeypatch.setattr(resolving, "FORMS", [form, *resolving.FORMS])
     found = kuaisim.compare("random", "first-items", simulator, "listwise", users=8, refits=0)
@@ -190,6 +190,22 @@ def test_a_new_form_needs_only_a_policy_and_an_entry(lab, simulator, monkeypatch
     runs = lab.run("algorithms={first-items: null}")["runs"]
     (run,) = (run for run in runs if run["label"] == "first-items")
     assert run["metrics"]["request/coverage"]["mean"] == 6
+
+
+def test_a_ranker_that_only_lists_items_is_judged_as_their_table_is(personalised, forms):
+    items = personalised.catalogue.item_indices(forms["items"]["item_id"])
+
+    class Listed(Ranker):
+        def lists(self, situation):
+            return items.expand(len(situation.asked), -1)
+
+    listed = Listed("listed", personalised.catalogue)
+    candidates = candidate_table(personalised, random_mask(personalised, 0))
+    found = kuaisim.compare(
+        forms["items"], listed, personalised, "listwise", users=8, refits=0, candidates=candidates
+    )
+    assert found.a == found.b
+    assert found.held_out.logged.a == found.held_out.logged.b
 
 
 @given(st.data())

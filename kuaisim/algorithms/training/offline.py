@@ -16,7 +16,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.settings import TaskSettings
-from kuaisim.envs.users import user_pool
+from kuaisim.envs.users import eligible_users
 from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
@@ -53,10 +53,12 @@ def stored_requests(
     settings: TaskSettings,
     device: torch.device = CPU,
 ) -> StoredRequests:
-    pool = user_pool(simulator.catalogue.n_users, settings.held_out_users, evaluating=False)
+    eligible = eligible_users(
+        simulator.catalogue.n_users, settings.held_out_users, evaluating=False
+    )
     is_discounted = task.tier != "request"
     if data == LOG:
-        parts, part, notes = _of_log(simulator, settings, pool)
+        parts, part, notes = _of_log(simulator, settings, eligible)
         return StoredRequests(parts, part, settings.slate_size, is_discounted, device, notes)
     collected = Collected(data)
     if collected.about["log"] != log_digest(simulator):
@@ -67,14 +69,14 @@ def stored_requests(
 
     def collected_part(number: int) -> LoggedRequests:
         requests = collected.part(number, simulator)
-        return requests.select(torch.isin(requests.observation[:, USER].long(), pool))
+        return requests.select(torch.isin(requests.observation[:, USER].long(), eligible))
 
     notes = _difference_notes(data, collected, task, settings)
     return StoredRequests(len(collected), collected_part, 1, is_discounted, device, notes)
 
 
 def _of_log(
-    simulator: Simulator, settings: TaskSettings, pool: torch.Tensor
+    simulator: Simulator, settings: TaskSettings, eligible: torch.Tensor
 ) -> tuple[int, Callable[[int], LoggedRequests], list[str]]:
     if simulator.log is None:
         raise InputError(
@@ -86,7 +88,7 @@ def _of_log(
     past_lengths = train.past_lengths()
     count = max(1, len(rows) // _PART_ROWS)
     part_of = torch.full((rows.n_users,), -1)
-    part_of[pool] = torch.randperm(len(pool), generator=generator(0, "parts")) % count
+    part_of[eligible] = torch.randperm(len(eligible), generator=generator(0, "parts")) % count
 
     def part(number: int) -> LoggedRequests:
         chosen = (part_of[rows.users] == number).nonzero()[:, 0]

@@ -62,7 +62,7 @@ NO_INTERVAL = 30
 """Below this effective sample size, the interval is the whole range of the rewards."""
 FEW_REWARDS = 10
 _FEWEST_USERS = 10
-"""It is so too where the weights rest on fewer users than this."""
+"""If the weights rest on fewer users than this, the interval is also that whole range."""
 _COMMON_STEP = 0.02
 """`pdis` is judged by its worst step, among those that this share of the episodes reach."""
 

@@ -131,10 +131,10 @@ class Experiment(RunConfig):
         values = {key: value for key, value in given.items() if key != "algorithm"}
         try:
             if name in BASELINE_NAMES:
-                fixed = name in BASELINES[self.task].policies
+                is_policy = name in BASELINES[self.task].policies
             else:
-                fixed = is_evaluation_only(name)
-            learner_type = None if fixed else self._learner_type(name)
+                is_policy = is_evaluation_only(name)
+            learner_type = None if is_policy else self._learner_type(name)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if learner_type is None:
@@ -228,7 +228,7 @@ def as_yaml(document: dict[str, Any]) -> str:
 
 def env_overrides(task: str, overrides: Sequence[str]) -> dict[str, Any]:
     """The env settings that overrides such as `env.rho=0` give."""
-    prefixed = [f"env.{override.removeprefix('env.')}" for override in overrides]
+    preis_policy = [f"env.{override.removeprefix('env.')}" for override in overrides]
     given = as_mapping(prefixed).get("env", {})
     return task_named(task).settings_type.parse(given, "env").model_dump(exclude_unset=True)
 

@@ -57,7 +57,7 @@ class PendingTrials(TrialQueue):
                 driver.folder(spec).clear()
 
     def run(self) -> None:
-        self._evaluate_fixed()
+        self._evaluate_policies()
         if self._queue:
             self._driver.backend.run(self)
 
@@ -102,7 +102,7 @@ class PendingTrials(TrialQueue):
                 outdated.add(spec.id)
         return outdated
 
-    def _evaluate_fixed(self) -> None:
+    def _evaluate_policies(self) -> None:
         """Evaluate the policies that do not learn. That takes less time than starting Ray."""
         latest: dict[str, Evaluation] = {}  # A label's seeds are adjacent, and all score the same.
         for spec in (each for each in self.missing.values() if each.is_evaluation_only):

@@ -46,7 +46,7 @@ class Run:
     run_id: str | None
     """None if MLflow could not be reached."""
     policy: str
-    """What `evaluate` takes: the exported policy's folder or URI, or a baseline's name."""
+    """What `evaluate` takes: the exported policy's folder or URI, or else its given name."""
     metrics: Metrics
     lift: dict[str, Metrics]
     """The paired difference from each of the task's baselines, with an interval over users."""
