@@ -13,7 +13,7 @@ import optuna
 import torch
 
 from kuaisim.data.dataset import split_rows
-from kuaisim.simulator.fidelity.held_out import on_validation_rows
+from kuaisim.simulator.fidelity.responses import on_validation_rows
 from kuaisim.simulator.fit import FitConfig, FitSettings, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED
 

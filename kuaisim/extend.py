@@ -32,7 +32,7 @@ from kuaisim.envs.scenarios.filter_bubble import FilterBubble
 from kuaisim.envs.scenarios.habit import Habit
 from kuaisim.envs.scenarios.interest_growth import InterestGrowth
 from kuaisim.envs.trajectories import Trajectories
-from kuaisim.evaluation.metrics import Metric
+from kuaisim.evaluation.added_metrics import Metric
 from kuaisim.extras.studies.kuairec.dialogue import Dialogues, Method
 from kuaisim.policies.ranker_function import Requests
 from kuaisim.ranking.candidates import Candidates

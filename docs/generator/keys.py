@@ -22,7 +22,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.envs.rules import LEAVE_RULES, RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import TaskSettings
-from kuaisim.evaluation.metrics import METRICS
+from kuaisim.evaluation.added_metrics import METRICS
 from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.policies.baselines import BASELINES

@@ -110,7 +110,7 @@ class Cohort:
         eligible: Tensor,
         in_order: bool,
     ) -> None:
-        """Episodes draw from the `eligible` users. With `in_order`, row b always has `eligible[b]`."""
+        """Episodes draw from the `eligible` users. With `in_order`, each row keeps its own."""
         self._simulator, self._settings, self._size = simulator, settings, size
         self.eligible, self._in_order = eligible, in_order
         self._first_observations = first_observations(simulator.histories)

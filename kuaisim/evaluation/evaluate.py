@@ -24,7 +24,7 @@ from kuaisim.envs.metrics import Metrics, compute_metrics, per_user_totals, with
 from kuaisim.envs.registry import task_named
 from kuaisim.envs.settings import MAX_USERS
 from kuaisim.envs.trajectories import Trajectories
-from kuaisim.evaluation.metrics import METRICS, measure
+from kuaisim.evaluation.added_metrics import METRICS, measure
 from kuaisim.policies.base import Policy
 from kuaisim.policies.resolve import (
     PolicyLike,
@@ -156,29 +156,29 @@ def evaluation_env(
     simulator: Simulator,
     task: str,
     purpose: Literal["evaluation", "collection"] = "evaluation",
+    played: Tensor | None = None,
     /,
     *,
-    users: int | Tensor | None = None,
+    users: int | None = None,
     seed: int | None = None,
     metrics: object = None,
     **settings: Any,
 ) -> EvaluationEnv:
     """Build the env in which this policy plays. It takes slates, and has not been reset yet.
 
-    `users` is how many to draw, or the indices of given ones. Only an evaluation draws from the
-    held-out users.
+    It has the users with the indices `played`, or else draws `users` of them. Only an evaluation
+    draws from the held-out users.
     """
     env_type = task_named(task)
     settings, notes = policy.env_settings(simulator, task, settings)
-    count = len(users) if isinstance(users, Tensor) else users
-    given = {"users": count, "seed": seed, "metrics": metrics}
+    given = {"users": users, "seed": seed, "metrics": metrics}
     given = {name: value for name, value in given.items() if value is not None}
     cohort = EvaluationSettings.parse({**policy.origin.get("evaluation", {}), **given})
     parsed = env_type.settings_on(simulator, settings)
     env = env_type(
         simulator,
         parsed,
-        users=users if isinstance(users, Tensor) else cohort.users,
+        users=cohort.users if played is None else played,
         # This differs from every training seed, even one that a user passes to `make`.
         seed=derive_seed(cohort.seed, purpose),
         action="slate",

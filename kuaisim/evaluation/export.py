@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kuaisim.algorithms.fixed import EXPORTED
+from kuaisim.algorithms.exported import EXPORTED
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import one_thread

@@ -125,7 +125,7 @@ def _later_choices(
     settings = settings | {"scenario": None, "rho": 0}
     by_user = []
     for policy in (*policies, MyopicOracle("the simulator", earlier.catalogue)):
-        env = evaluation_env(policy, earlier, task, users=users, **settings).env
+        env = evaluation_env(policy, earlier, task, "evaluation", users, **settings).env
         allowed = is_new if env.candidates is None else is_new & env.candidates.mask(users)
         places, items = allowed.nonzero().T
         env.restrict(Candidates.of_pairs(users[places], items, rows.n_users, n_items))

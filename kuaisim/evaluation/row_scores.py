@@ -22,7 +22,7 @@ def policy_scores(
     """Return (R,) scores at the start of an episode. An item that is never listed gets -inf."""
     users, places = rows.users.unique(return_inverse=True)
     settings = settings | {"candidates": None}
-    env = evaluation_env(policy, simulator, task, users=users, **settings).env
+    env = evaluation_env(policy, simulator, task, "evaluation", users, **settings).env
     return policy.order(Situation.in_env(env, env.reset()), places, rows.items)
 
 

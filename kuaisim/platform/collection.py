@@ -135,7 +135,6 @@ def collect(
     about = {"policy": name, "task": task, "env": conditions["env"], "episodes": episodes}
     about |= {"seed": seed, **run.randomness.model_dump(), "deterministic": deterministic}
     named = [value for key, value in conditions["env"].items() if key != "candidates"]
-    named += resolved.plugins
     totals = np.zeros(3)
 
     def contents() -> Iterator[bytes]:
@@ -165,7 +164,7 @@ def _files(
 ) -> Iterator[_File]:
     """Yield the files in order. The first is played here, which shows how long the rest take.
 
-    `named` holds the names of the plug-ins that the workers need.
+    `named` holds the env's settings, which name any plug-ins that the workers need.
     """
     start = time.monotonic()
     yield _play(run, *jobs[0])
@@ -177,9 +176,16 @@ def _files(
 
     from kuaisim.platform.cluster.connect import connected
 
-    plugins = plugins_to_send(named)
+    plugins = plugins_to_send([named, run.policy.plugins()])
     with connected():
-        shared, pending = ray.put(run), deque[Any]()
+        try:
+            shared = ray.put(run)
+        except TypeError as error:
+            raise InputError(
+                f"{run.policy.name} holds something that cannot be sent to a worker "
+                f"({error.__cause__}). Give workers=1."
+            ) from None
+        pending = deque[Any]()
         task: Callable[..., Any] = ray.remote(_play_remotely).remote
         try:
             for job in jobs[1:]:

@@ -70,7 +70,8 @@ class ObservationFunction(Agent):
         self, name: str, catalogue: Catalogue, function: Callable[[Any], object], action_kind: str
     ) -> None:
         super().__init__(name, catalogue)
-        self._function, self.action_kind = function, action_kind
+        self.code = self._function = function
+        self.action_kind = action_kind
 
     def actions(self, situation: Situation) -> object:
         return self._function(situation.batch)
@@ -98,7 +99,9 @@ class GymnasiumAgent(Agent):
     ) -> None:
         """`observation` is the adapters' setting: `features` or `ids`."""
         super().__init__(name, catalogue)
-        self._model, self.action_kind, self._observation = model, action_kind, observation
+        self.code = self._model = model
+        self.action_kind = action_kind
+        self._observation = observation
         self._features: tuple[Catalogue, int, Features] | None = None
 
     def actions(self, situation: Situation) -> object:

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.plugins.interactive import name_of
 from kuaisim.envs.base import TaskEnv
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import LogIndex
@@ -55,7 +58,7 @@ class Constant(NamedTuple):
     """A policy that is the same for every user, in the form in which it can be saved."""
 
     algorithm: str
-    """Its name in `algorithms.fixed.EXPORTED`."""
+    """Its name in `algorithms.exported.EXPORTED`."""
     values: Tensor
     """(N,) scores or (F,) fusion weights."""
     settings: dict[str, Any]
@@ -74,6 +77,8 @@ class Policy(ABC):
     """Whether it has nothing to show to a user without an id."""
     is_repeatable = True
     """Whether equal observations are known to get equal slates, so that one may stand for all."""
+    code: object = None
+    """The user's function or model that it calls, if any."""
     reads_hidden_state: ClassVar[bool] = False
     """Whether it reads the simulated users' true state, which no log holds."""
     draws: ClassVar[bool] = False
@@ -150,7 +155,19 @@ class Policy(ABC):
         """Describe the requests on which the user's code has failed. `notes` has these too."""
         return []
 
-    @property
     def plugins(self) -> list[str]:
-        """The plug-ins that another process needs in order to run it."""
-        return []
+        """Name the user's code that another process needs in order to run it."""
+        if self.code is None:
+            return []
+        try:
+            return [name_of(_definition(self.code))]
+        except InputError:  # A closure that has no digest is still sent, by value, with the policy.
+            return []
+
+
+def _definition(code: Any) -> Any:
+    """Return the function or the class whose source decides what a callable or a model does."""
+    while isinstance(code, partial):
+        code = code.func
+    owner = getattr(code, "__self__", code)  # A method belongs to its object's class.
+    return owner if isinstance(owner, FunctionType | type) else type(owner)

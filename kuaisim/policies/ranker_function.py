@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.data.behaviours import unpack
 from kuaisim.envs.paper import without_history
 from kuaisim.policies.base import Situation
@@ -27,7 +26,7 @@ from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PADDING, USE
 _LONGEST_LIST = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Requests:
     """The argument of a ranker function, which returns item ids for each user, best first.
 
@@ -57,6 +56,11 @@ class Requests:
     candidates: Sequence[NDArray[Any]] | None = None
     """The ids that each user may be shown, in the order of `user_ids`, or None if any may be."""
 
+    def __repr__(self) -> str:
+        """Printing the requests does not count as reading the history."""
+        shown = (f"{field.name}={vars(self)[field.name]!r}" for field in fields(self))
+        return f"Requests({', '.join(shown)})"
+
     def __getattribute__(self, name: str) -> Any:
         if name == "history":  # `RankerFunction.skipped` needs to know whether it is read.
             object.__setattr__(self, "_history_was_read", True)
@@ -83,11 +87,11 @@ class RankerFunction(Ranker):
 
     def __init__(self, name: str, catalogue: LogIndex, function: Callable[[Requests], Any]) -> None:
         super().__init__(name, catalogue)
-        self._function = function
+        self.code = self._function = function
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
         self._unknown = self._returned = 0
-        self._reads_history = False
+        self._reads_history = self._has_repeated = False
         self._needed_length = 0
         """The longest lists that a slate has needed so far. Later requests start with those."""
         self._failure: tuple[int, str] | None = None
@@ -100,6 +104,14 @@ class RankerFunction(Ranker):
             return without_history(situation.observation)
         return super().skipped(situation)
 
+    def slates(self, situation: Situation) -> Tensor:
+        slates = super().slates(situation)
+        usually_skipped = super().skipped(situation)
+        if not self.skipped(situation).equal(usually_skipped):
+            is_seen = within(slates, usually_skipped[:, ITEMS]) & (slates != PADDING)
+            self._has_repeated |= bool(is_seen.any())
+        return slates
+
     def lists(self, situation: Situation) -> Tensor:
         size, candidates = situation.slate_size, situation.candidates
         lists = torch.full((len(situation.asked), HISTORY + size), PADDING)
@@ -108,8 +120,9 @@ class RankerFunction(Ranker):
         )
         short = torch.arange(len(lists))
         lengths = self._lengths(size)
-        shortest = min(self._needed_length, lengths[-1])
-        for length in [length for length in lengths if length >= shortest]:
+        shortest = next((each for each in lengths if each >= self._needed_length), lengths[-1])
+        length: int | None = shortest
+        while length is not None:
             listed = self._ask(situation.only(situation.asked[short]), length)
             if listed is None:
                 if length == shortest:  # Start again, with the lengths that still work.
@@ -123,6 +136,8 @@ class RankerFunction(Ranker):
             short = ((unseen.sum(1) < size) & (present.sum(1) < allowed)).nonzero()[:, 0]
             if not len(short):
                 break
+            # Unknown ids in this answer may have made longer lists worth asking for.
+            length = next((each for each in self._lengths(size) if each > length), None)
         if self._unknown == self._returned > 0:
             raise InputError(
                 f"{self.name} gave no item of {self._source}. Return the log's own ids, such as "
@@ -135,10 +150,12 @@ class RankerFunction(Ranker):
         users, catalogue = situation.batch[:, USER], self.catalogue
         wanted = Candidates.of_pairs(users[places], items, catalogue.n_users, catalogue.n_items)
         situation = Situation(situation.batch, places.unique(), situation.slate_size, wanted)
-        for length in reversed(self._lengths(situation.slate_size)):
-            listed = self._ask(situation, length)
-            if listed is not None:
-                break
+        listed = None
+        lengths: list[int] = []
+        # A failure rules its length out, and the first unknown id adds longer ones.
+        while lengths != self._lengths(situation.slate_size):
+            lengths = self._lengths(situation.slate_size)
+            listed = self._ask(situation, lengths[-1])
         assert listed is not None  # A failure at the ordinary length raises.
         values = torch.full((len(wanted),), -torch.inf, dtype=torch.float64)
         found = wanted.find(situation.users[listed.owners], listed.items[:, None])[:, 0]
@@ -153,6 +170,11 @@ class RankerFunction(Ranker):
                 f"{self._unknown / self._returned:.1%} of the ids from {self.name} are not in "
                 f"{self._source}, {fate}."
             )
+        if self._has_repeated:
+            notes.append(
+                f"{self.name} reads the history and lists items from it. Repeats can get feedback "
+                "here, so they were shown. If that is not meant, have it leave them out."
+            )
         return notes + self.failures() + super().notes()
 
     def failures(self) -> list[str]:
@@ -164,10 +186,6 @@ class RankerFunction(Ranker):
             f"{length:,} items: {cause}"
         ]
 
-    @property
-    def plugins(self) -> list[str]:
-        return [self.name] if is_plugin(self.name) else []
-
     def _lengths(self, size: int) -> list[int]:
         """Return the lengths of list to ask for, from the ordinary `size` up."""
         n_items = self.catalogue.n_items
@@ -175,7 +193,9 @@ class RankerFunction(Ranker):
         # A function that skips the history may be unable to list the whole catalogue.
         wanted = (16 * size, 256 * size, n_items - HISTORY - 1, n_items)
         longer = {min(length, longest) for length in wanted}
-        limit = self._failure[0] if self._failure else longest + 1
+        if self._unknown:  # They use up places, so a list may need to be longer than the catalogue.
+            longer |= {min(4 * n_items, _LONGEST_LIST), _LONGEST_LIST}
+        limit = self._failure[0] if self._failure else _LONGEST_LIST + 1
         return [size, *sorted(length for length in longer if size < length < limit)]
 
     def _ask(self, situation: Situation, length: int) -> _Listed | None:

@@ -5,8 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any, NamedTuple
+from uuid import uuid4
 
+import joblib
 import pandas as pd
 
 from kuaisim.algorithms.registry import ALGORITHMS
@@ -109,7 +112,11 @@ def name_for(policy: object, label: str) -> object:
         return policy
     if inspect.isfunction(policy) and declared_argument(policy) == "requests":
         return name_of(policy)
-    _OBJECTS[f"<{label}>"] = policy
+    try:
+        digest = joblib.hash(policy)
+    except (PicklingError, TypeError, AttributeError):  # It then counts as a new policy each time.
+        digest = uuid4().hex
+    _OBJECTS[f"<{label}>"] = policy, digest[:16]
     return f"<{label}>"
 
 
@@ -178,6 +185,13 @@ def _named_code(name: str, use: Use) -> Policy:
     return _resolved(member, use)
 
 
+def _is_model(given: object) -> bool:
+    """A callable ranker may have a `predict` too, but not one with Stable-Baselines3's options."""
+    if inspect.isclass(given) or not isinstance(given, Predictor):
+        return False
+    return not callable(given) or "deterministic" in inspect.signature(given.predict).parameters
+
+
 def _model(model: Any, use: Use) -> Policy:
     name, action = _own_name(model), use.action or task_named(use.task).vector_action
     return GymnasiumAgent(name, use.catalogue(name), model, action, use.observation or "features")
@@ -219,8 +233,8 @@ _CHOICES = (
     "A policy can also be a saved policy's folder, a ranker as package.module:function, or a CSV "
     "or Parquet table of scores."
 )
-_OBJECTS: dict[str, object] = {}
-"""The policies that `name_for` has named."""
+_OBJECTS: dict[str, tuple[object, str]] = {}
+"""The policies that `name_for` has named, each with its digest."""
 _FUNCTION = Form(lambda given: callable(given) and not inspect.isclass(given), _function)
 _SAVED = Form(
     _is_folder, lambda path, use: load_policy(path), lambda path: FORMAT.read(path).checksum[:16]
@@ -230,7 +244,8 @@ FORMS = [
     Form(lambda given: isinstance(given, str) and given in BASELINE_NAMES, _baseline),
     Form(
         lambda given: isinstance(given, str) and given in _OBJECTS,
-        lambda name, use: _resolved(_OBJECTS[name], use),
+        lambda name, use: _resolved(_OBJECTS[name][0], use),
+        lambda name: _OBJECTS[name][1],
     ),
     Form(
         _is_table,
@@ -238,7 +253,7 @@ FORMS = [
         lambda path: content_digest(table_content(path, "scores")),
     ),
     Form(_is_code, _named_code, running_digest),
-    Form(lambda given: isinstance(given, Predictor) and not inspect.isclass(given), _model),
+    Form(_is_model, _model),
     _FUNCTION,
     _SAVED,
 ]

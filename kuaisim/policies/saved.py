@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Problem
-from kuaisim.algorithms.fixed import EXPORTED
+from kuaisim.algorithms.exported import EXPORTED
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, ResultWarning
@@ -90,7 +90,6 @@ class SavedPolicy(Agent):
             ) from None
         return algorithm
 
-    @property
     def plugins(self) -> list[str]:
         return list(self._about.get("plugin_sources", {}))
 
@@ -131,7 +130,7 @@ class SavedPolicy(Agent):
             )
         if self.action_kind == "slate" and slate_size != self.slate_size:
             raise InputError(
-                f"the policy gives slates of {self.slate_size} items. Leave slate_size unset."
+                f"the policy gives slates of {self.slate_size} items. Set env.slate_size to that."
             )
         trained, given = self.catalogue, simulator.catalogue
         if not (

@@ -40,6 +40,7 @@ class UndeclaredFunction(Policy):
     def __init__(self, agent: ObservationFunction, ranker: RankerFunction) -> None:
         super().__init__(agent.name, agent.catalogue)
         self.action_kind = agent.action_kind
+        self.code = agent.code
         self._policy: Policy = agent
         self._ranker = ranker
 

@@ -24,8 +24,7 @@ from kuaisim.simulator.amounts import fit_amounts
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
-from kuaisim.simulator.fidelity import held_out
-from kuaisim.simulator.fidelity.held_out import drift
+from kuaisim.simulator.fidelity import responses
 from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
@@ -165,7 +164,7 @@ def fit_dataset(
             model = choice.fit_choices(dataset, split, catalogue, exposure)
         repeat_model = choice.fit_choice_repeats(model, dataset, split)
         choice_report = choice.choice_report(model, dataset, split)
-        amount_reports = held_out.amounts_of_choices(amount_model, log, seed)
+        amount_reports = responses.amounts_of_choices(amount_model, log, seed)
     else:
         model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
         correction_report = None
@@ -174,16 +173,16 @@ def fit_dataset(
                 correction, correction_report = fit_correction(dataset, model, exposure)
         position_model = fit_positions(dataset, model)
         repeat_model = fit_repeats(dataset, split, model)
-        test_report, amount_reports = held_out.on_test_rows(
+        test_report, amount_reports = responses.on_test_rows(
             model, log, catalogue, amount_model, seed
         )
         response_report = ResponseReport(
             epoch=epoch,
-            validation=held_out.on_validation_rows(model, dataset, split),
+            validation=responses.on_validation_rows(model, dataset, split),
             test=test_report,
-            unbiased=held_out.on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
-            drift=drift(model, dataset, seed),
-            session_lengths=held_out.session_lengths(dataset),
+            unbiased=responses.on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
+            drift=responses.drift(model, dataset, seed),
+            session_lengths=responses.session_lengths(dataset),
             correction=correction_report,
         )
 
@@ -205,7 +204,7 @@ def fit_dataset(
         exposure=exposure_report,
         context=dataset.contexts.commonest,
         partial=dataset.partial,
-        known_item_share=held_out.known_item_share(dataset, split),
+        known_item_share=responses.known_item_share(dataset, split),
     )
     return Simulator.assemble(
         dataset.name,

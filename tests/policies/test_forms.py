@@ -208,6 +208,68 @@ def test_a_ranker_that_only_lists_items_is_judged_as_their_table_is(personalised
     assert found.held_out.logged.a == found.held_out.logged.b
 
 
+def test_a_function_is_asked_past_the_catalogue_if_unknown_ids_use_up_places(personalised, forms):
+    order = [each for item in forms["items"]["item_id"] for each in (-1 - item, "a", "b", item)]
+    order = [
+        f"{each}{place}" if isinstance(each, str) else each for place, each in enumerate(order)
+    ]
+
+    def rank(requests):
+        return [order[: requests.slate_size]] * len(requests.user_ids)
+
+    found = kuaisim.compare(table_of(order), rank, personalised, "session", users=8, refits=0)
+    assert found.a == found.b
+    assert found.held_out.logged.listed == {"a": 1, "b": 1}
+
+
+def test_printing_the_requests_changes_no_score(personalised, forms):
+    def printing(requests):
+        assert "history=" in str(requests)
+        return forms["function"](requests)
+
+    ours, expected = (
+        kuaisim.evaluate(policy, personalised, "listwise", users=8, repeats="allowed")
+        for policy in (printing, forms["items"])
+    )
+    assert (ours.metrics, ours.notes) == (expected.metrics, [])
+
+
+def test_a_callable_ranker_may_have_a_predict_of_its_own(personalised, forms):
+    class Recommender:
+        def __call__(self, requests):
+            return forms["function"](requests)
+
+        def predict(self, user_id, count):
+            raise NotImplementedError
+
+    ours, expected = (
+        kuaisim.evaluate(policy, personalised, "listwise", users=8).metrics
+        for policy in (Recommender(), forms["items"])
+    )
+    assert ours == expected
+
+
+def test_an_estimate_says_that_it_valued_popular_items(personalised, forms, tmp_path):
+    kuaisim.collect("random", personalised, "listwise", tmp_path / "log", episodes=8)
+    found = kuaisim.estimate(forms["items"].head(2), tmp_path / "log")
+    assert any("are popular ones" in warning for warning in found.warnings)
+
+
+def test_another_object_under_one_label_is_another_trial(lab, simulator):
+    def trial(ids):
+        runs = kuaisim.run("e.yaml", algorithms={"mine": {"algorithm": table_of(ids)}}).runs
+        return runs.set_index("label").loc["mine", "trial"]
+
+    assert trial(simulator.item_ids) == trial(simulator.item_ids) != trial(simulator.item_ids[::-1])
+
+
+def test_a_dry_run_tries_a_saved_policy_in_the_experiments_env(lab, simulator):
+    kuaisim.export("popular", simulator, slate_size=4).save("policies/four")
+    arguments = "run", "e.yaml", "algorithms={four: {algorithm: policies/four}}", "--dry-run"
+    assert "gives slates of 4 items. Set env.slate_size" in " ".join(lab.cli(*arguments)[2].split())
+    assert lab.cli(*arguments, "env.slate_size=4")[0] == 0
+
+
 @given(st.data())
 def test_a_function_and_a_table_agree_on_any_lists_histories_and_candidates(truth, data):
     n_items, size = truth.n_items, data.draw(st.integers(1, 8))
@@ -279,6 +341,7 @@ def test_a_function_of_observations_is_called_once_for_each_request(truth):
 @pytest.mark.parametrize(
     ("policy", "settings", "message"),
     [
+        ("popular", {"users": torch.tensor([4, 8])}, "users"),
         (3, {}, "int is not a policy"),
         ("populr", {}, "Did you mean 'popular'"),
         ("popular", {"action": "hyper"}, "which no policy here gives"),

@@ -18,7 +18,7 @@ from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import RewardWeights, Settings
 from kuaisim.core.statistics import Estimate
 from kuaisim.data.load import Data, read_log
-from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, bias_notes
+from kuaisim.evaluation.off_policy.collected_log import CollectedTarget, bias_notes, check_estimable
 from kuaisim.evaluation.off_policy.distributions import Randomness
 from kuaisim.evaluation.off_policy.estimators import (
     ESTIMATORS,
@@ -32,6 +32,7 @@ from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sa
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
 from kuaisim.evaluation.off_policy.real_log import weigh_real_log
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
+from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
@@ -186,13 +187,17 @@ def _of_collected(
     task = "session" if about["task"] == "retention" else about["task"]
     if task != about["task"]:
         env["reward_weights"] = env["reward_weights"] or simulator.catalogue.behaviours.positives
-    target = CollectedTarget(resolve(policy, simulator, task), simulator, task, env, randomness)
+    if isinstance(policy, str) and policy in BASELINE_NAMES - {*BASELINES[task].policies}:
+        check_estimable(resolve(policy, simulator, "retention"))
+    resolved = resolve(policy, simulator, task)
+    target = CollectedTarget(resolved, simulator, task, env, randomness)
     if about["deterministic"]:
         warnings.append(
             "The logging policy was deterministic, so the log can value only that same policy."
         )
     log = WeightedLog.concatenate([target.weigh(part) for part in collected.parts(simulator)])
     assert log.first is not None
+    warnings += resolved.notes()
     notes = list(bias_notes(env))
     if not log.first.all():
         notes.append(_STATE_NOTE)

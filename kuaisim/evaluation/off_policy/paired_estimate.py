@@ -147,7 +147,7 @@ def _target(
     slots: Array | None,
 ) -> Target:
     users, places = rows.users.unique(return_inverse=True)
-    env = evaluation_env(policy, simulator, task, users=users, **settings).env
+    env = evaluation_env(policy, simulator, task, "evaluation", users, **settings).env
     if isinstance(policy, Random) and env.candidates is None:
         return Target.uniform(np.full(len(rows), 1 / simulator.n_items))
     slates = first_slates(policy, env)

@@ -228,7 +228,7 @@ def as_yaml(document: dict[str, Any]) -> str:
 
 def env_overrides(task: str, overrides: Sequence[str]) -> dict[str, Any]:
     """The env settings that overrides such as `env.rho=0` give."""
-    preis_policy = [f"env.{override.removeprefix('env.')}" for override in overrides]
+    prefixed = [f"env.{override.removeprefix('env.')}" for override in overrides]
     given = as_mapping(prefixed).get("env", {})
     return task_named(task).settings_type.parse(given, "env").model_dump(exclude_unset=True)
 

@@ -43,7 +43,9 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                 if (is_users or name == "logging_policy") and name not in checked_policies:
                     # Its notes are left to its trial, which measures them on all the users.
                     with catch_warnings(action="ignore", category=ResultWarning):
-                        evaluate(name, simulator, single.task, users=128, **env)
+                        # As in its trial, a saved policy's own defaults do not apply.
+                        whole = task_named(single.task).settings_on(simulator, env).model_dump()
+                        evaluate(name, simulator, single.task, users=128, metrics=[], **whole)
                     checked_policies.add(name)
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)

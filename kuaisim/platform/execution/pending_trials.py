@@ -137,7 +137,10 @@ class PendingTrials(TrialQueue):
             self._driver.store_traceback(spec, fault)
 
     def _evaluate(self, spec: TrialSpec) -> Evaluation:
-        conditions: dict[str, Any] = spec.evaluation_options | self._driver.env(spec)
+        # A saved policy would otherwise bring the metrics of its own run.
+        conditions: dict[str, Any] = (
+            {"metrics": []} | spec.evaluation_options | self._driver.env(spec)
+        )
         name = spec.algorithm
         evaluation = evaluate(name, self._driver.simulator(spec), spec.task, **conditions)
         # Code is pinned for the whole command, but a table or a saved policy is read only now.

@@ -1,5 +1,5 @@
 """The checks whose results go into a fit's report.
 
-Start with `held_out`, which scores the validation, test and unbiased rows with `metrics`, and
+Start with `responses`, which scores the validation, test and unbiased rows with `metrics`, and
 measures how users change over a long rollout.
 """

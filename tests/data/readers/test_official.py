@@ -17,7 +17,7 @@ from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
 from kuaisim.platform.execution.simulator_cache import fingerprint
 from kuaisim.policies.saved import SavedPolicy
-from kuaisim.simulator.fidelity.held_out import on_unbiased_rows
+from kuaisim.simulator.fidelity.responses import on_unbiased_rows
 from kuaisim.simulator.response import select
 from tests.data.official import kuairand, kuairec, movielens, pack, tables
 from tests.helpers import as_frame, train_without_ray

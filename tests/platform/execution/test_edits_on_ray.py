@@ -125,3 +125,15 @@ def test_an_edit_during_training_reaches_neither_the_trial_nor_its_baselines(pro
     results = kuaisim.run("e.yaml", env=ENV, algorithms=learner, user_steps=1024)
     assert Path("kept_helper.py").read_text() == "EXTRA = 5"
     assert set(results.leaderboard["session/depth"]) == {2}
+
+
+def test_workers_collect_with_the_present_source_of_a_function_object(project, simulator):
+    source = "def rank(r):\n    return [r.item_ids[{}:][:80] for _ in r.user_ids]\n"
+    options = {"episodes": 2100, "workers": 2, "epsilon": 0, "requests": 1}
+    for first in (0, 100):
+        Path("kept_ranker.py").write_text(source.format(first))
+        importlib.invalidate_caches()
+        rank = importlib.reload(importlib.import_module("kept_ranker")).rank
+        kuaisim.collect(rank, simulator, "listwise", f"log{first}", **options)
+        shown = pd.read_parquet(f"log{first}")["item_id"]
+        assert shown.isin(simulator.item_ids[first : first + 80]).all()
