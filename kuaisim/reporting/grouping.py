@@ -239,6 +239,8 @@ def _describe_changes(earlier: LoggedRun, latest: LoggedRun) -> str:
     then = first_revision | earlier.params
     now = first_revision | latest.params
     keys = [key for key in earlier.variant | latest.variant if then.get(key) != now.get(key)]
+    if not keys:
+        return "another release"
     if "algorithm" in keys:  # Two algorithms' settings do not compare, so show a digest.
         return f"{then['algorithm']} {digest(earlier.variant)[:6]}"
     words = {"revisions.algorithm": "revision", "plugin_sources.algorithm": "source"}

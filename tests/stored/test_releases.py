@@ -8,8 +8,8 @@ import mlflow
 import pytest
 
 import kuaisim
+from kuaisim.algorithms.cem import CEM
 from kuaisim.core.paths import Location
-from tests.helpers import kuaisim_json
 from tests.platform.helpers import runs_of
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
 from tests.stored.interface import interface
@@ -70,15 +70,27 @@ def test_runs_are_reported_and_deleted_far_from_where_they_were_logged(expected,
     assert (code, json.loads(out)["notes"], (tmp_path / "runs/stored").exists()) == (0, [], False)
 
 
+def test_a_revised_algorithms_stored_trials_are_explained(expected, cli):
+    default_then = f"algorithms.cem.least_spread={expected.get('least_spread', 0.216)}"
+    code, out, err = cli("run", "runs/stored/best.yaml", default_then, "--dry-run")
+    assert code == 0, err
+    assert "`kuaisim report --all` still shows them" in " ".join((out + err).split())
+
+
 @pytest.mark.integration
 @pytest.mark.every_commit
-def test_a_finished_sweep_is_read_and_not_done_again(expected, tmp_path):
+def test_a_finished_sweep_is_read_and_not_done_again(expected, cli, tmp_path, monkeypatch):
     def results():
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}
 
     before = results()
-    default_then = f"algorithms.cem.least_spread={expected.get('least_spread', 0.216)}"
-    assert sweep_answers(kuaisim_json(*SWEEP, default_then, cwd=tmp_path)) == expected["sweep"]
+    # The stored trials have the ids of CEM's first revision, so this stands for one not revised.
+    monkeypatch.setattr(CEM, "revision", 1)
+    then = {"gamma": 0.9, "least_spread": expected.get("least_spread", 0.216)}
+    overrides = [f"algorithms.cem.{key}={value}" for key, value in then.items()]
+    code, out, err = cli(*SWEEP, *overrides, "--json")
+    assert code == 0, err
+    assert sweep_answers(json.loads(out)) == expected["sweep"]
     assert results() == before
     runs = runs_of(f"sqlite:///{tmp_path}/runs/mlflow.db", "stored")
     assert len(runs) == len(before)

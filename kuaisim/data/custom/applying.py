@@ -35,9 +35,8 @@ _LIST_HINT = (
 
 def drop_unwanted_rows(table: InputTable, description: Description) -> None:
     apply_filter(table, description)
-    if (
-        description.rows == "positives"
-    ):  # If its one behaviour has a condition, that picks the rows.
+    if description.rows == "positives":
+        # If its one behaviour has a condition, that picks the rows.
         for condition in (description.behaviours or {}).values():
             _keep(table, condition)
     drop_missing_ids(table, description)

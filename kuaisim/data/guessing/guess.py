@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kuaisim.core.errors import InputError
-from kuaisim.data.custom.applying import apply_filter
+from kuaisim.data.custom.applying import apply_filter, drop_unwanted_rows
 from kuaisim.data.custom.description import Description
 from kuaisim.data.files.sources import Source, first_two_rows, plain_names
 from kuaisim.data.files.table import InputTable, MissingColumns, open_table
@@ -29,11 +29,13 @@ def guess(table: InputTable, stated: Description, doubts: Sequence[str] = ()) ->
         shapes.find_slates(table, draft)
     columns.find_by_values(table, draft)
     columns.find_missing_ids(table, draft)
-    columns.find_time(table, draft)
-
     if stated.rows == "positives":
         behaviours.name_the_positive(table, draft)
-    elif not draft.description.behaviours:
+    if not draft.doubts:  # The times of rows that will be dropped say nothing of the others'.
+        drop_unwanted_rows(table, draft.description)
+    columns.find_time(table, draft)
+
+    if stated.rows != "positives" and not draft.description.behaviours:
         behaviours.find_behaviours(table, draft)
     if draft.description.behaviours and draft.description.rows != "positives":
         behaviours.find_negatives(draft, stated)

@@ -1,5 +1,6 @@
 """Which stored results are reused, and what the user is told about those from other code."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ FILE_TAG = "kuaisim.file."
 """A run has a tag with this prefix for each data file that it read. Its value is the digest."""
 _SAME_TRIAL = ("simulator_checksum", "task", "algorithm", "seed")
 """A stored trial that shares these with a pending one counts as its earlier version."""
+_SAME_WORK = ("env", "settings", "user_steps", "evaluation", "plugin_sources", "revisions")
 
 
 def is_reusable(spec: TrialSpec, folder: TrialFolder) -> bool:
@@ -114,3 +116,9 @@ def _change_notes(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
         changed = old["plugin_sources"].get(key) != spec.plugin_sources[key]
         if changed and before_names.get(key) == name:
             yield f"{name} has changed, so its earlier results are not reused. {hint}"
+    record = json.loads(json.dumps(spec.record))
+    if all(old.get(key) == record[key] for key in _SAME_WORK):
+        yield (
+            f"This release, or these resources, run or identify {spec.algorithm} in another way, "
+            f"so its earlier results are not reused. {hint}"
+        )

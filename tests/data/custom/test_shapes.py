@@ -299,3 +299,12 @@ def test_without_user_ids_each_row_is_a_user_and_only_items_are_filtered():
     table = pd.DataFrame({"item_id": [*"aaab"], "click": [0, 1, 0, 1]})
     data = prepare(read_log(table, described={"columns": {"user_id": None, "timestamp": None}}), 2)
     assert (len(data.user_ids), data.item_ids.tolist(), data.anonymous) == (3, ["a"], True)
+
+
+@pytest.mark.parametrize("others", ["2024-03-01 10:00:00", "unknown"])
+def test_the_times_of_a_log_of_positives_are_guessed_from_its_positives(others):
+    times = [others] * 30 + [f"{day}/03/2024 02:39" for day in range(1, 31)]
+    log = pd.DataFrame({"user_id": range(60), "item_id": range(60), "timestamp": times})
+    log["event"] = ["view"] * 30 + ["buy"] * 30
+    read = read_log(log, described={"rows": "positives", "behaviours": {"buy": "event == buy"}})
+    assert read.rows.table["day"].nunique() == len(read.rows) == 30
