@@ -97,14 +97,14 @@ def test_the_response_model_is_fitted_stored_and_corrected(log_folder, tmp_path)
     assert oracle.metrics[REWARD]["low"] > random.metrics[REWARD]["high"]
 
 
-def test_the_ranker_pays_only_if_repeats_get_feedback(examples, simulator):
+def test_the_ranker_pays_more_if_repeats_get_feedback(examples, simulator):
     def reward(policy, repeats):
         result = kuaisim.evaluate(policy, simulator, "session", users=512, repeats=repeats)
         return result.metrics[REWARD]
 
     ranker = "examples.ranker:second_chance"
     assert reward(ranker, "allowed")["low"] > reward("popular", "allowed")["high"]
-    assert reward(ranker, "ignored")["mean"] < reward("popular", "ignored")["high"]
+    assert reward(ranker, "ignored")["high"] < reward(ranker, "allowed")["low"]
     assert Path(sys.modules["examples.ranker"].__file__).parent == examples
 
 

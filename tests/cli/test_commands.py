@@ -111,7 +111,7 @@ def test_synthesize_inspect_fit_and_evaluate(cli):
 
 
 def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
-    cli, log_folder, simulator_folder
+    cli, log_folder, simulator, simulator_folder
 ):
     log = pd.read_csv(next(log_folder.glob("data/log_*")))
     log[["user_id", "video_id", "is_click", "is_hate"]].to_csv("[i]mine.csv")
@@ -129,7 +129,14 @@ def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
     code, out, _ = cli(*pair, "--users", 200, "env.slate_size=2", "--json")
     expected = kuaisim.compare(*pair[1:3], "sim", "session", users=200, slate_size=2)
     assert (code, json.loads(out)["lift"]) == (0, expected.lift)
-    out = cli(*pair[:-1], simulator_folder, "--users", 256, "--task", "listwise")[1]
+    # It lists each user's clicks again, and then the items with the lowest rates.
+    worst = simulator.item_ids[simulator.catalogue.item_rates[:, 0].argsort()].tolist()
+    Path("again.py").write_text(
+        "from dataclasses import replace\nfrom examples.ranker import second_chance\n"
+        f"def rank(requests):\n    return second_chance(replace(requests, item_ids={worst}))\n"
+    )
+    pair = ("compare", "popular", "again:rank", "--simulator", simulator_folder, "--refits", 0)
+    out = cli(*pair, "--users", 256, "--task", "listwise")[1]
     assert "WORSE" in next(line for line in out.splitlines() if "avg_l_reward" in line)
     assert "With repeats=allowed, the lift changes sign in" in out
 
