@@ -208,7 +208,7 @@ def test_prms_reranker_finds_what_a_frozen_first_stage_cannot(planted):
     with torch.no_grad():
         prm.scorer.head.weight[0] = 0  # So the first stage is blind to the planted coordinate.
     decision = prm.act(observation)
-    assert is_even(decision.extras["candidates"]).float().mean() < 0.7
+    assert is_even(decision.extras["shortlist"]).float().mean() < 0.7
     assert is_even(decision.action).float().mean() > 0.95
 
 
