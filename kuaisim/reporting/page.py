@@ -19,6 +19,10 @@ COLOURS = (
 )  # fmt: skip
 LOG_AXIS = {"type": "log", "dtick": "D2"}
 
+_TOOLS = ["toImage", "zoom2d", "pan2d", "resetScale2d"]
+"""More buttons than these would wrap, in a narrow chart, onto its title."""
+_UNDER_THE_TOOLBAR = {"y": 1, "yanchor": "top", "pad": {"t": 34}}
+
 
 @dataclass(frozen=True)
 class Series:
@@ -59,11 +63,11 @@ class Chart:
         axis = {"gridcolor": "#e8ebee", "zeroline": False, "automargin": True}
         axis |= {"exponentformat": "none", "separatethousands": True, "minorloglabels": "complete"}
         layout = {
-            "title": {"text": _escaped(self.title), "font": {"size": 14}},
+            "title": {"text": _escaped(self.title), "font": {"size": 14}, **_UNDER_THE_TOOLBAR},
             "xaxis": {"title": {"text": _escaped(self.x)}, **axis, **self.x_axis},
             "yaxis": {"title": {"text": _escaped(self.y)}, **axis, **self.y_axis},
             "font": {"family": "system-ui, sans-serif", "size": 11},
-            "margin": {"l": 55, "r": 15, "t": 45, "b": 45},
+            "margin": {"l": 55, "r": 15, "t": 60, "b": 45},
             "hoverlabel": {"namelength": -1},
             "showlegend": False,
         }
@@ -72,7 +76,7 @@ class Chart:
         return str(
             plotly.io.to_html(
                 {"data": data, "layout": layout},
-                config={"displaylogo": False},
+                config={"displaylogo": False, "modeBarButtons": [_TOOLS]},
                 include_plotlyjs=False,
                 full_html=False,
                 default_height=f"{grid.height_px}px",

@@ -40,3 +40,16 @@ def test_the_fidelity_page_draws_every_plot_offline(browser, tmp_path, simulator
     assert f"{simulator.fit_report['auc']['is_click']:.3f} / " in " ".join(
         page.locator("table").all_inner_texts()
     )
+
+
+@pytest.mark.parametrize("width", [400, 760, 1400])
+def test_no_toolbar_covers_a_charts_title(browser, tmp_path, simulator, width):
+    page = opened(browser, tmp_path, fidelity_page(Evidence.of(simulator)))
+    page.set_viewport_size({"width": width, "height": 900})
+    page.reload()
+    page.wait_for_selector(".main-svg")
+    charts = page.locator(".js-plotly-plot").all()
+    assert charts
+    for chart in charts:
+        toolbar, title = (chart.locator(part).bounding_box() for part in (".modebar", ".gtitle"))
+        assert toolbar["y"] + toolbar["height"] <= title["y"]
