@@ -16,7 +16,15 @@ from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import paper, rng
 from kuaisim.envs.rng import Purpose
 from kuaisim.ranking.item_lists import repeated
-from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, USER, append, first_observations
+from kuaisim.simulator.observation import (
+    FEEDBACK,
+    HISTORY,
+    ITEMS,
+    PADDING,
+    USER,
+    append,
+    first_observations,
+)
 from kuaisim.simulator.response import KAPPA, Preset, select, shifted_noise
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.slate_effects import MIN_ROWS
@@ -80,6 +88,9 @@ class CohortSettings(Settings):
     repeats: Literal["ignored", "allowed", "fitted"] = "ignored"
     """What an item gets if it is among the user's last 50: no feedback (`ignored`), the feedback of
     a new item (`allowed`), or that of a repeat in the log (`fitted`)."""
+    history: Annotated[Literal["logged", "none"], Neutral("logged")] = "logged"
+    """What a policy sees of a user as an episode starts: their last 50 `logged` items, or `none`,
+    which is a cold start. The simulated user's taste is the same either way."""
     positions: Annotated[Literal["ignored", "fitted"], Neutral("ignored")] = "ignored"
     """Whether all of a slate's slots are alike (`ignored`), or each has the effect that its
     position had in the log (`fitted`)."""
@@ -114,6 +125,9 @@ class Cohort:
         self._simulator, self._settings, self._size = simulator, settings, size
         self.eligible, self._in_order = eligible, in_order
         self._first_observations = first_observations(simulator.histories)
+        if settings.history == "none":
+            self._first_observations[:, ITEMS] = PADDING
+            self._first_observations[:, FEEDBACK] = 0
         self._behaviours = len(simulator.behaviours)
         self.responses = simulator.responses(settings.selection_correction, settings.context)
         codes = simulator.catalogue.contexts.codes_of(settings.context or {})

@@ -17,6 +17,7 @@ _PHRASES = {
     "rho": "similarity penalty {}",
     "kappa": "state persistence {}",
     "repeats": "{} repeats",
+    "history": "{} of the users' logged history",
     "positions": "{} position effects",
     "held_out_users": "a share of {} of the users held out",
     "candidates": "candidates from {}",
