@@ -36,7 +36,7 @@ from kuaisim.simulator.stored_log import StoredLog
 
 FORMAT = Format("simulator", version=3, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
-Version 3 adds the exclusions between behaviours."""
+Version 3 adds the exclusions between behaviours, and the logged rows' times."""
 _FEW_CONTEXT_ROWS = 100
 
 T = TypeVar("T")
@@ -186,17 +186,30 @@ class Simulator:
     def training_rows(self) -> pd.DataFrame:
         """Return the logged rows that `compare` does not test on, to train a ranker with.
 
-        The columns are `user_id`, `item_id`, the behaviours and the amounts. Each user's rows are
-        in order.
+        The columns are `user_id`, `item_id`, the behaviours, the amounts and, if the log has times,
+        `timestamp` in UTC. Each user's rows are in order.
         """
+        return self._logged_rows(is_test=False)
+
+    def test_rows(self) -> pd.DataFrame:
+        """Return the other logged rows, in the same columns, to measure a ranker on."""
+        return self._logged_rows(is_test=True)
+
+    def _logged_rows(self, is_test: bool) -> pd.DataFrame:
         if self.log is None:
             raise InputError("this simulator does not record its held-out rows. Fit a new one.")
-        rows = moved(self.histories, CPU).select(~self.log.split.test)
-        labels = pd.DataFrame(rows.feedback.long().numpy(), columns=list(self.behaviours))
+        kept = (self.log.split.test == is_test).cpu()
+        rows = moved(self.histories, CPU).select(kept)
+        table = pd.DataFrame(
+            {"user_id": self.user_ids[rows.users], "item_id": self.item_ids[rows.items]}
+        )
+        table[list(self.behaviours)] = rows.feedback.long().numpy()
         if rows.amounts is not None:
-            labels[list(self.amounts)] = rows.amounts.numpy()
-        ids = {"user_id": self.user_ids[rows.users], "item_id": self.item_ids[rows.items]}
-        return pd.concat([pd.DataFrame(ids), labels], axis=1)
+            table[list(self.amounts)] = rows.amounts.numpy()
+        if self.log.times is not None:
+            times = self.log.times.cpu()[kept].numpy()
+            table["timestamp"] = pd.to_datetime(times, unit="ms", utc=True)
+        return table
 
     def responses(self, share: float, context: Mapping[str, object] | None) -> Responses:
         """Return the responses to a policy's items, with this share of the correction."""

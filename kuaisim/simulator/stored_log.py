@@ -17,15 +17,21 @@ from kuaisim.simulator.report import FitReport
 @dataclass(frozen=True)
 class StoredLog:
     dataset: Dataset
-    """Once stored, it has the order of each user's rows, but not their times."""
+    """Once stored, it has no days and no sessions, and counts as a log without times."""
     split: Split
     block: Block
+    times: Tensor | None = None
+    """(R,) Unix milliseconds. Release 0.2.0 kept only the order of each user's rows."""
 
     def stored(self) -> dict[str, Part]:
         """Return the files. The logged rows themselves are the simulator's `histories`."""
         dataset = self.dataset
         block = {"block_users": self.block.users, "block_items": self.block.items}
-        tensors = {"order": dataset.past_lengths().int(), **vars(self.split), **block}
+        tensors = {**vars(self.split), **block}
+        if dataset.timed:
+            tensors["times"] = dataset.times
+        else:
+            tensors["order"] = dataset.past_lengths().int()
         if dataset.propensities is not None:
             tensors["propensities"] = dataset.propensities
         parts: dict[str, Part] = {"log": tensors}
@@ -38,6 +44,7 @@ class StoredLog:
         cls, bundle: Bundle, catalogue: Catalogue, rows: Histories, report: FitReport
     ) -> Self:
         tensors = bundle.tensors("log")
+        times = tensors.get("times")
         if report.choices is not None:
             rates = {catalogue.behaviours.primary: report.choices.rate}
         else:
@@ -57,14 +64,14 @@ class StoredLog:
             amounts=tuple(catalogue.amounts),
             positives_only=report.choices is not None,
             propensities=tensors.get("propensities"),
-            **_untimed(rows, tensors["order"]),
+            **_untimed(rows, tensors["order"] if times is None else times),
         )
         if "randomised" in bundle.parts:
             random = Histories(rows.n_users, **bundle.tensors("randomised"))
             unbiased = replace(dataset, propensities=None, **_untimed(random, random.positions))
             dataset = replace(dataset, unbiased=unbiased, randomised=True)
         split = Split(tensors["train"], tensors["valid"], tensors["test"])
-        return cls(dataset, split, Block(tensors["block_users"], tensors["block_items"]))
+        return cls(dataset, split, Block(tensors["block_users"], tensors["block_items"]), times)
 
 
 def _untimed(rows: Histories, order: Tensor) -> dict[str, Any]:
