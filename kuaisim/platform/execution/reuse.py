@@ -117,8 +117,15 @@ def _change_notes(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
         if changed and before_names.get(key) == name:
             yield f"{name} has changed, so its earlier results are not reused. {hint}"
     record = json.loads(json.dumps(spec.record))
-    if all(old.get(key) == record[key] for key in _SAME_WORK):
+    if all(_agrees(old.get(key), record[key]) for key in _SAME_WORK):
         yield (
             f"This release, or these resources, run or identify {spec.algorithm} in another way, "
             f"so its earlier results are not reused. {hint}"
         )
+
+
+def _agrees(old: object, new: object) -> bool:
+    """Compare what a stored record has, since it lacks the settings that were added later."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(key in new and _agrees(value, new[key]) for key, value in old.items())
+    return old == new
