@@ -189,7 +189,12 @@ def _is_model(given: object) -> bool:
     """A callable ranker may have a `predict` too, but not one with Stable-Baselines3's options."""
     if inspect.isclass(given) or not isinstance(given, Predictor):
         return False
-    return not callable(given) or "deterministic" in inspect.signature(given.predict).parameters
+    if not callable(given):
+        return True
+    if declared_argument(given) == "requests":
+        return False
+    parameters = inspect.signature(given.predict).parameters.values()
+    return any(each.name == "deterministic" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _model(model: Any, use: Use) -> Policy:

@@ -249,6 +249,21 @@ def test_a_callable_ranker_may_have_a_predict_of_its_own(personalised, forms):
     assert ours == expected
 
 
+def test_a_callable_model_whose_predict_takes_any_option_is_asked_through_it(personalised):
+    class Model:
+        def __call__(self, features):
+            raise NotImplementedError
+
+        def predict(self, features, **options):
+            return np.ones((len(features), 32)), None
+
+    ours = kuaisim.evaluate(Model(), personalised, "listwise", users=8)
+    expected = kuaisim.evaluate(
+        lambda observation: torch.ones(8, 32), personalised, "listwise", users=8, action="hyper"
+    )
+    assert ours.metrics == expected.metrics
+
+
 def test_an_estimate_says_that_it_valued_popular_items(personalised, forms, tmp_path):
     kuaisim.collect("random", personalised, "listwise", tmp_path / "log", episodes=8)
     found = kuaisim.estimate(forms["items"].head(2), tmp_path / "log")
