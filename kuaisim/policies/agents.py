@@ -70,11 +70,11 @@ class ObservationFunction(Agent):
         self, name: str, catalogue: Catalogue, function: Callable[[Any], object], action_kind: str
     ) -> None:
         super().__init__(name, catalogue)
-        self.code = self._function = function
+        self.code = function
         self.action_kind = action_kind
 
     def actions(self, situation: Situation) -> object:
-        return self._function(situation.batch)
+        return self.code(situation.batch)
 
 
 @runtime_checkable
@@ -99,7 +99,7 @@ class GymnasiumAgent(Agent):
     ) -> None:
         """`observation` is the adapters' setting: `features` or `ids`."""
         super().__init__(name, catalogue)
-        self.code = self._model = model
+        self.code = model
         self.action_kind = action_kind
         self._observation = observation
         self._features: tuple[Catalogue, int, Features] | None = None
@@ -109,9 +109,9 @@ class GymnasiumAgent(Agent):
         array = (
             situation.batch if self._observation == "ids" else features(situation.batch)
         ).numpy()
-        if isinstance(self._model, Predictor):
-            return self._model.predict(array, deterministic=True)[0]
-        return self._model(array)
+        if isinstance(self.code, Predictor):
+            return self.code.predict(array, deterministic=True)[0]
+        return self.code(array)
 
     def _features_for(self, situation: Situation) -> Features:
         catalogue, size = self._catalogue_in(situation), situation.slate_size
@@ -125,7 +125,7 @@ class GymnasiumAgent(Agent):
         return last[2]
 
     def _check_space(self, name: str, shape: tuple[int, ...]) -> None:
-        space = getattr(self._model, f"{name}_space", None)
+        space = getattr(self.code, f"{name}_space", None)
         if space is not None and space.shape != shape:
             raise InputError(
                 f"the model's {name}s have shape {space.shape}, and this env's have {shape}. "

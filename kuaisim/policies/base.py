@@ -77,7 +77,7 @@ class Policy(ABC):
     """Whether it has nothing to show to a user without an id."""
     is_repeatable = True
     """Whether equal observations are known to get equal slates, so that one may stand for all."""
-    code: object = None
+    code: Any = None
     """The user's function or model that it calls, if any."""
     reads_hidden_state: ClassVar[bool] = False
     """Whether it reads the simulated users' true state, which no log holds."""

@@ -62,7 +62,7 @@ class Requests:
         return f"Requests({', '.join(shown)})"
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "history":  # `RankerFunction.skipped` needs to know whether it is read.
+        if name == "history":  # `RankerFunction` needs to know whether it is read.
             object.__setattr__(self, "_history_was_read", True)
         return object.__getattribute__(self, name)
 
@@ -87,7 +87,7 @@ class RankerFunction(Ranker):
 
     def __init__(self, name: str, catalogue: LogIndex, function: Callable[[Requests], Any]) -> None:
         super().__init__(name, catalogue)
-        self.code = self._function = function
+        self.code = function
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
         self._unknown = self._returned = 0
@@ -98,19 +98,21 @@ class RankerFunction(Ranker):
         """The shortest long list for which the function has failed, and how it failed."""
 
     def skipped(self, situation: Situation) -> Tensor:
-        """A function that reads the history may repeat items on purpose, if repeats can pay."""
-        repeats_pay = situation.env is None or situation.env.settings.repeats != "ignored"
-        if repeats_pay and self._reads_history:
+        if self._may_repeat(situation):
             return without_history(situation.observation)
         return super().skipped(situation)
 
     def slates(self, situation: Situation) -> Tensor:
         slates = super().slates(situation)
-        usually_skipped = super().skipped(situation)
-        if not self.skipped(situation).equal(usually_skipped):
-            is_seen = within(slates, usually_skipped[:, ITEMS]) & (slates != PADDING)
+        if self._may_repeat(situation):
+            is_seen = within(slates, super().skipped(situation)[:, ITEMS]) & (slates != PADDING)
             self._has_repeated |= bool(is_seen.any())
         return slates
+
+    def _may_repeat(self, situation: Situation) -> bool:
+        """A function that reads the history may repeat items on purpose, if repeats can pay."""
+        repeats_pay = situation.env is None or situation.env.settings.repeats != "ignored"
+        return repeats_pay and self._reads_history
 
     def lists(self, situation: Situation) -> Tensor:
         size, candidates = situation.slate_size, situation.candidates
@@ -241,7 +243,7 @@ class RankerFunction(Ranker):
     def _call(self, requests: Requests) -> Any:
         """Return the function's lists of ids, of which there is one for each user."""
         try:
-            given = self._function(requests)
+            given = self.code(requests)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)[1:]
             where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""

@@ -149,10 +149,10 @@ class SavedPolicy(Agent):
 
     def _searches_index(self, situation: Situation) -> bool:
         """Unless the env insists, it ranks as it did in training."""
-        if situation.env is None or situation.env.settings.retrieval == "auto":
-            is_large = situation.env is None or super()._searches_index(situation)
-            return self.indexed and is_large and situation.candidates is None
-        return super()._searches_index(situation)
+        if situation.env is None:
+            return self.indexed and situation.candidates is None
+        insists = situation.env.settings.retrieval == "indexed"
+        return (self.indexed or insists) and super()._searches_index(situation)
 
     @classmethod
     def assemble(
