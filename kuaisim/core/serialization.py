@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import safetensors.torch
@@ -31,7 +31,15 @@ _OUR_FILE = re.compile(
     rf"\w+-[0-9a-f]{{12}}\.(safetensors|parquet)|\.[\w.-]+\.partial|{re.escape(PAGE)}"
 )
 
-Part = pd.DataFrame | Mapping[str, Tensor]
+
+class Encoded(NamedTuple):
+    """A part as it is stored."""
+
+    content: bytes
+    suffix: str
+
+
+Part = pd.DataFrame | Mapping[str, Tensor] | Encoded
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,10 @@ class Bundle:
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         return safetensors.torch.load(self.parts[name])
+
+    def encoded(self, name: str) -> Encoded:
+        """Return a part that another bundle can share, without decoding or copying it."""
+        return Encoded(self.parts[name], self.manifest["files"][name]["file"].rpartition(".")[2])
 
 
 @dataclass(frozen=True)
@@ -169,6 +181,8 @@ class Format:
 
 
 def _encode(part: Part) -> tuple[bytes, str]:
+    if isinstance(part, Encoded):
+        return part
     if isinstance(part, pd.DataFrame):
         return part.to_parquet(index=False), "parquet"
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in part.items()}

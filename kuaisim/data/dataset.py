@@ -20,6 +20,7 @@ from kuaisim.data.history import Histories
 
 DayRanges = tuple[tuple[int, int], ...]
 """The first and last day of each run of days, in order. Days count from 1970."""
+DAY_MS = 86_400_000
 _NAMED_RANGES = 10
 
 

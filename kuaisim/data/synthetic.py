@@ -23,8 +23,9 @@ from kuaisim.core.paths import DiskFullError
 from kuaisim.core.seeding import derive_seed
 from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.core.temporary import temporary_folder
+from kuaisim.data.dataset import DAY_MS
 from kuaisim.data.readers.kuairand import BEHAVIOURS, USER_FEATURES
-from kuaisim.data.readers.rows import DAY_MS, MAX_ROWS
+from kuaisim.data.readers.rows import MAX_ROWS
 
 LoggingPolicy = Literal["promotes", "random", "personalises", "personalises_wrongly"]
 

@@ -86,7 +86,7 @@ def score_held_out(
     rows = _with_varied_groups(test, test.feedback[:, primary])
     if rows is not None:
         # The users start from before their test rows, so that nobody sees the answers.
-        earlier = simulator.as_of(~log.split.test)
+        earlier = simulator.before_test()
         scores = [policy_scores(policy, earlier, task, settings, rows) for policy in policies]
         listed = [float(own.isfinite().double().mean()) for own in scores]
         uncorrected = env_of(earlier, selection_correction=0, context=None)
@@ -119,7 +119,7 @@ def _later_choices(
     if len(users) < 2:
         return None
     rows = rows.select(torch.isin(rows.users, users))
-    earlier = simulator.as_of(~split.test)
+    earlier = simulator.before_test()
     past = earlier.histories
     is_new = ~Candidates.of_pairs(past.users, past.items, rows.n_users, n_items).mask(users)
     settings = settings | {"scenario": None, "rho": 0}

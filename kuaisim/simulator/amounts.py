@@ -6,6 +6,7 @@ class's logged residuals. `fit_amounts` finds them all.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -102,24 +103,43 @@ class _Factor(NamedTuple):
     std: float
 
 
-def fit_amounts(dataset: Dataset, split: Split) -> AmountModel | None:
-    """Fit on the training and validation rows. Return None if the log has no amounts."""
+class _Priors(NamedTuple):
+    """The standard deviations of the users' and the items' log factors."""
+
+    user: float
+    item: float
+
+
+def fit_amounts(dataset: Dataset, split: Split) -> tuple[AmountModel | None, AmountModel | None]:
+    """Return the model of the whole log, and the checked one, which never saw the test rows.
+
+    Both are None if the log has no amounts.
+    """
     if dataset.rows.amounts is None:
-        return None
-    is_used = ~split.test
+        return None, None
+    is_used = torch.ones_like(split.test)
     if dataset.positives_only:
         # The choice model is of first choices, and a regular order is often far larger.
-        is_used &= dataset.rows.first_showings()
-    known = is_used.nonzero()[:, 0]
-    known = known[torch.randperm(len(known), generator=generator(0, "amounts"))[:_MAX_ROWS]]
-    rows, valid = dataset.rows.select(known), split.valid[known]
-    assert rows.amounts is not None
-    parts = [_fit_one(dataset, rows, values.double(), valid) for values in rows.amounts.T]
-    tables = {}
-    for name in parts[0]:
-        amount_axis = 0 if name in ("residuals", "class_shares") else 1
-        tables[name] = torch.stack([part[name] for part in parts], amount_axis).float()
-    return AmountModel(**tables)
+        is_used = dataset.rows.first_showings()
+
+    def sample(mask: Tensor) -> Tensor:
+        index = mask.nonzero()[:, 0]
+        return index[torch.randperm(len(index), generator=generator(0, "amounts"))[:_MAX_ROWS]]
+
+    amounts = range(dataset.rows.amounts.shape[1])
+    known = sample(is_used & ~split.test)
+    rows = dataset.rows.select(known)
+    priors = [_Regression(dataset, rows, amount).choose(split.valid[known]) for amount in amounts]
+
+    def fitted_on(rows: Histories) -> AmountModel:
+        parts = [_Regression(dataset, rows, amount).tables(priors[amount]) for amount in amounts]
+        tables = {}
+        for name in parts[0]:
+            amount_axis = 0 if name in ("residuals", "class_shares") else 1
+            tables[name] = torch.stack([part[name] for part in parts], amount_axis).float()
+        return AmountModel(**tables)
+
+    return fitted_on(dataset.rows.select(sample(is_used))), fitted_on(rows)
 
 
 def amount_report(
@@ -142,61 +162,81 @@ def amount_report(
     }
 
 
-def _fit_one(dataset: Dataset, rows: Histories, values: Tensor, valid: Tensor) -> dict[str, Tensor]:
-    """Fit one amount's (R,) `values`, and return its slice of each table of `AmountModel`."""
-    feedback = rows.feedback.double()
-    gates = _gates(rows.feedback, values)
-    bits = feedback.new_ones(1) if dataset.positives_only else _class_bits(feedback, values, gates)
-    classes = (feedback @ bits).long()
-    features = dataset.item_attributes.codes.T.long()
-    contexts = [] if rows.contexts is None else list(rows.contexts.T.long())
-    shared = [_Factor(codes, dataset.contexts.n_codes, 2 * _SHARED_STD) for codes in contexts]
-    shared += [_Factor(codes[rows.items], int(codes.max()) + 1, _SHARED_STD) for codes in features]
+class _Regression:
+    """The fit of one amount to some rows."""
 
-    def factors(user_std: float, item_std: float) -> list[_Factor]:
-        users = _Factor(rows.users, rows.n_users, user_std)
-        return [*shared, users, _Factor(rows.items, len(dataset.item_ids), item_std)]
+    def __init__(self, dataset: Dataset, rows: Histories, amount: int) -> None:
+        assert rows.amounts is not None
+        self._dataset, self._rows = dataset, rows
+        self._values = rows.amounts[:, amount].double()
+        self._gates = _gates(rows.feedback, self._values)
+        feedback = rows.feedback.double()
+        if dataset.positives_only:
+            self._bits = feedback.new_ones(1)
+        else:
+            self._bits = _class_bits(feedback, self._values, self._gates)
+        self._classes = (feedback @ self._bits).long()
+        self._features = dataset.item_attributes.codes.T.long()
+        self._contexts = [] if rows.contexts is None else list(rows.contexts.T.long())
 
-    def validation_loss(user_std: float, item_std: float) -> float:
-        means = _regress(values, classes, factors(user_std, item_std), ~valid)[0]
-        return float((values / means).clamp_max(_LARGEST_RATIO).add(means.log())[valid].sum())
+    def choose(self, valid: Tensor) -> _Priors:
+        """Return the priors under which the other rows best predict those in the (R,) mask."""
 
-    # The items' prior is chosen first, with the users' at its middle value.
-    item_std = min(_STDS, key=lambda std: validation_loss(_STDS[1], std))
-    user_std = min(_STDS, key=lambda std: validation_loss(std, item_std))
-    means, effects = _regress(values, classes, factors(user_std, item_std), torch.ones_like(valid))
-    *shared_effects, user_effects, item_effects = effects
-    context_effects = shared_effects[: len(contexts)]
-    feature_effects = shared_effects[len(contexts) :]
+        @cache
+        def loss(priors: _Priors) -> float:
+            means = self._regress(priors, ~valid)[0]
+            ratios = (self._values / means).clamp_max(_LARGEST_RATIO)
+            return float(ratios.add(means.log())[valid].sum())
 
-    # An item's factor takes in those of its features and of the commonest context.
-    items = item_effects + sum(
-        effect[codes] for effect, codes in zip(feature_effects, features, strict=True)
-    )
-    of_contexts = torch.zeros(dataset.contexts.n_codes, _CLASSES, dtype=torch.float64)
-    for effect, codes in zip(context_effects, contexts, strict=True):
-        present = codes.unique()
-        of_contexts[present] = effect[present] - effect[0]
-        items = items + effect[0]
-    users, items, of_contexts = user_effects.exp(), items.exp(), of_contexts.exp()
+        # The items' prior is chosen first, with the users' at its middle value.
+        item_std = min((_Priors(_STDS[1], std) for std in _STDS), key=loss).item
+        return min((_Priors(std, item_std) for std in _STDS), key=loss)
 
-    # Each class is scaled so that its rows' total is the logged one.
-    fitted = users[rows.users, classes] * items[rows.items, classes]
-    for codes in contexts:
-        fitted *= of_contexts[codes, classes]
-    logged, modelled = classes.bincount(values, _CLASSES), classes.bincount(fitted, _CLASSES)
-    items *= logged / modelled.clamp_min(1e-30)
-    ratios = values / means
-    residuals = torch.stack([_bin_means(ratios[classes == number]) for number in range(_CLASSES)])
-    stand_ins = _stand_ins(classes, bits, gates)
-    return {
-        "bits": bits,
-        "users": users[:, stand_ins],
-        "items": items[:, stand_ins],
-        "contexts": of_contexts[:, stand_ins],
-        "residuals": residuals[stand_ins],
-        "class_shares": _class_shares(bits, feedback, classes, gates),
-    }
+    def tables(self, priors: _Priors) -> dict[str, Tensor]:
+        """Fit all the rows, and return the amount's slice of each table of `AmountModel`."""
+        rows, values, classes, contexts = self._rows, self._values, self._classes, self._contexts
+        means, effects = self._regress(priors, torch.ones(len(rows), dtype=torch.bool))
+        *shared_effects, user_effects, item_effects = effects
+        context_effects = shared_effects[: len(contexts)]
+        feature_effects = shared_effects[len(contexts) :]
+
+        # An item's factor takes in those of its features and of the commonest context.
+        items = item_effects + sum(
+            effect[codes] for effect, codes in zip(feature_effects, self._features, strict=True)
+        )
+        of_contexts = torch.zeros(self._dataset.contexts.n_codes, _CLASSES, dtype=torch.float64)
+        for effect, codes in zip(context_effects, contexts, strict=True):
+            present = codes.unique()
+            of_contexts[present] = effect[present] - effect[0]
+            items = items + effect[0]
+        users, items, of_contexts = user_effects.exp(), items.exp(), of_contexts.exp()
+
+        # Each class is scaled so that its rows' total is the logged one.
+        fitted = users[rows.users, classes] * items[rows.items, classes]
+        for codes in contexts:
+            fitted *= of_contexts[codes, classes]
+        logged, modelled = classes.bincount(values, _CLASSES), classes.bincount(fitted, _CLASSES)
+        items *= logged / modelled.clamp_min(1e-30)
+        ratios = values / means
+        residuals = torch.stack([_bin_means(ratios[classes == own]) for own in range(_CLASSES)])
+        stand_ins = _stand_ins(classes, self._bits, self._gates)
+        return {
+            "bits": self._bits,
+            "users": users[:, stand_ins],
+            "items": items[:, stand_ins],
+            "contexts": of_contexts[:, stand_ins],
+            "residuals": residuals[stand_ins],
+            "class_shares": _class_shares(self._bits, rows.feedback.double(), classes, self._gates),
+        }
+
+    def _regress(self, priors: _Priors, used: Tensor) -> tuple[Tensor, list[Tensor]]:
+        rows, n_codes = self._rows, self._dataset.contexts.n_codes
+        factors = [_Factor(codes, n_codes, 2 * _SHARED_STD) for codes in self._contexts]
+        for codes in self._features:
+            factors.append(_Factor(codes[rows.items], int(codes.max()) + 1, _SHARED_STD))
+        factors.append(_Factor(rows.users, rows.n_users, priors.user))
+        factors.append(_Factor(rows.items, len(self._dataset.item_ids), priors.item))
+        return _regress(self._values, self._classes, factors, used)
 
 
 def _gates(feedback: Tensor, values: Tensor) -> _Gates:

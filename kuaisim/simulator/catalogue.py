@@ -236,6 +236,13 @@ _STATISTICS = (
 )
 
 
+def item_ages(items: Tensor, days: Tensor, n_items: int) -> Tensor:
+    """Return `Catalogue.item_ages`, given (R,) rows. An item without a row is older than all."""
+    ages = (days.max() - days).int()
+    youngest = ages.new_full((n_items,), torch.iinfo(ages.dtype).max)
+    return youngest.scatter_reduce_(0, items, ages, "amin")
+
+
 def _amount_statistics(train: Dataset, counts: Tensor) -> dict[str, Any]:
     values = train.rows.amounts
     if values is None:

@@ -156,6 +156,29 @@ class ExposureModel(nn.Module):
         """Turn a (B, N) match into log p(i | u)."""
         return match + (self.log_shares - self.item_offsets)
 
+    def tabulate(self, rows: Histories, block: Block) -> None:
+        """Fill the tables from the logged rows that an episode starts from."""
+        counts = rows.items.bincount(minlength=len(self.log_shares)).float()
+        counts = counts * block.log_boosts(rows).exp() + 0.5
+        self.log_shares = (counts / counts.sum()).log()
+        self.popularity = self.log_shares - self.log_shares[rows.items].mean()
+        if not self.sharpness:
+            return
+        queries, vectors = self.sharpness * self.towers.queries(rows), self.towers.vectors()
+        items, log_weights = weighted_sample(counts)
+        sampled = vectors[items].T
+        totals = [log_weights.addmm(part, sampled).logsumexp(1) for part in queries.split(64)]
+        self.user_offsets = -torch.cat(totals)
+        # The model's distribution of an item's users is far less noisy than its few logged users.
+        users, log_weights = weighted_sample(rows.lengths.float())
+        sampled = queries[users].T
+        offsets = self.user_offsets[users]
+        centres = []
+        for part in vectors.split(64):
+            log_ratios = offsets.addmm(part, sampled)
+            centres.append(((log_ratios + log_weights).softmax(1) * log_ratios).sum(1))
+        self.item_offsets = -torch.cat(centres)
+
 
 def weighted_sample(counts: Tensor) -> tuple[Tensor, Tensor]:
     """Return indices and their log weights, which stand for a distribution with these counts."""
@@ -207,7 +230,7 @@ def fit_exposure(
             is_significant = gain > 2 * standard_error
             model.sharpness = sharpnesses[best] if is_significant else torch.zeros(())
     towers.load_state_dict(best_weights)
-    _tabulate(model.requires_grad_(False), rows, block)
+    model.requires_grad_(False).tabulate(rows, block)
 
     personal = bool(model.sharpness)
     scores = test.scores(towers, rows.select(~split.test))
@@ -302,27 +325,3 @@ class _HeldOut:
 def _scores(queries: Tensor, vectors: Tensor, others: Tensor) -> Tensor:
     """Return (R, 1 + M) scores: of each row's own item, and then of M other items."""
     return torch.cat([(queries * vectors).sum(1, keepdim=True), queries @ others.T], 1)
-
-
-def _tabulate(model: ExposureModel, rows: Histories, block: Block) -> None:
-    """Fill the model's tables from all the logged rows, which is what an episode starts from."""
-    counts = rows.items.bincount(minlength=len(model.log_shares)).float()
-    counts = counts * block.log_boosts(rows).exp() + 0.5
-    model.log_shares = (counts / counts.sum()).log()
-    model.popularity = model.log_shares - model.log_shares[rows.items].mean()
-    if not model.sharpness:
-        return
-    queries, vectors = model.sharpness * model.towers.queries(rows), model.towers.vectors()
-    items, log_weights = weighted_sample(counts)
-    sampled = vectors[items].T
-    totals = [log_weights.addmm(part, sampled).logsumexp(1) for part in queries.split(64)]
-    model.user_offsets = -torch.cat(totals)
-    # The model's own distribution of an item's users is far less noisy than its few logged users.
-    users, log_weights = weighted_sample(rows.lengths.float())
-    sampled = queries[users].T
-    offsets = model.user_offsets[users]
-    centres = []
-    for part in vectors.split(64):
-        log_ratios = offsets.addmm(part, sampled)
-        centres.append(((log_ratios + log_weights).softmax(1) * log_ratios).sum(1))
-    model.item_offsets = -torch.cat(centres)

@@ -21,7 +21,7 @@ from kuaisim.data.dataset import Dataset, Split, SplitKind, split_rows
 from kuaisim.data.load import Data, LoadSettings
 from kuaisim.data.prepare import MIN_INTERACTIONS, check_learnable
 from kuaisim.simulator.amounts import fit_amounts
-from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.catalogue import Catalogue, item_ages
 from kuaisim.simulator.correction import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
 from kuaisim.simulator.fidelity import responses
@@ -140,7 +140,7 @@ def fit_dataset(
 ) -> Simulator:
     """Fit the response model on `device`, and everything else on the CPU.
 
-    Only the return model is trained on the test rows, and it uses only their dates.
+    The report's checks on the test rows are of models that never saw their responses.
     """
     is_paper = config.preset == "paper"
     if dataset.positives_only and (is_paper or config.settings or config.model != _DEFAULT.model):
@@ -155,7 +155,7 @@ def fit_dataset(
     log = StoredLog(dataset, split, Block.of(dataset))
     catalogue = catalogue_of(dataset, split, config.preset)
     exposure, exposure_report = _fit_exposure(log, seed)
-    amount_model = fit_amounts(dataset, split)
+    amount_model, checked_amounts = fit_amounts(dataset, split)
 
     model: ResponseModel
     correction = position_model = response_report = choice_report = None
@@ -164,7 +164,7 @@ def fit_dataset(
             model = choice.fit_choices(dataset, split, catalogue, exposure)
         repeat_model = choice.fit_choice_repeats(model, dataset, split)
         choice_report = choice.choice_report(model, dataset, split)
-        amount_reports = responses.amounts_of_choices(amount_model, log, seed)
+        amount_reports = responses.amounts_of_choices(checked_amounts, log, seed)
     else:
         model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
         correction_report = None
@@ -174,7 +174,7 @@ def fit_dataset(
         position_model = fit_positions(dataset, model)
         repeat_model = fit_repeats(dataset, split, model)
         test_report, amount_reports = responses.on_test_rows(
-            model, log, catalogue, amount_model, seed
+            model, log, catalogue, checked_amounts, seed
         )
         response_report = ResponseReport(
             epoch=epoch,
@@ -220,6 +220,7 @@ def fit_dataset(
         position_model=position_model,
         repeat_model=repeat_model,
         log=None if is_paper else log,
+        checked_amount_model=checked_amounts,
     )
 
 
@@ -272,10 +273,8 @@ def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") 
     check_learnable(training, "training row")
     catalogue = Catalogue.from_training(training, collaborative=preset != "paper")
     if dataset.timed:
-        ages = (dataset.days.max() - dataset.days).int()
-        youngest = ages.new_zeros(catalogue.n_items)
-        youngest.scatter_reduce_(0, dataset.rows.items, ages, "amin", include_self=False)
-        catalogue = replace(catalogue, item_ages=youngest)
+        ages = item_ages(dataset.rows.items, dataset.days, catalogue.n_items)
+        catalogue = replace(catalogue, item_ages=ages)
     if dataset.positives_only:
         return choice.with_choice_rates(catalogue, choice.stated_rate(dataset))
     return catalogue

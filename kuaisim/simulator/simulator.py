@@ -17,10 +17,11 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugins.sources import SentPlugins, plugins_in, plugins_to_send, source_digest
 from kuaisim.core.seeding import one_thread, seeded
-from kuaisim.core.serialization import Bundle, Format
+from kuaisim.core.serialization import Bundle, Format, Part
+from kuaisim.data.dataset import DAY_MS
 from kuaisim.data.history import Histories
 from kuaisim.simulator.amounts import AmountModel
-from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.catalogue import Catalogue, item_ages
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
@@ -36,7 +37,9 @@ from kuaisim.simulator.stored_log import StoredLog
 
 FORMAT = Format("simulator", version=3, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
-Version 3 adds the exclusions between behaviours, and the logged rows' times."""
+Version 3 adds the exclusions between behaviours, the logged rows' times, and the checked models."""
+_CHECKED = "checked_"
+"""A part with this prefix holds the tensors that differ in a fit that never saw the test rows."""
 _FEW_CONTEXT_ROWS = 100
 
 T = TypeVar("T")
@@ -133,8 +136,14 @@ class Simulator:
         position_model: PositionModel | None = None,
         repeat_model: RepeatModel | None = None,
         log: StoredLog | None = None,
+        checked_model: ResponseModel | None = None,
+        checked_amount_model: AmountModel | None = None,
     ) -> Self:
-        """Put fitted parts in their stored form, and build a simulator from that."""
+        """Put fitted parts in their stored form, and build a simulator from that.
+
+        A model that learned from the test rows comes with a checked model, of the same class and
+        settings, that did not. `before_test` uses that one.
+        """
         about, parts = catalogue.stored()
         about |= {
             "name": name,
@@ -163,6 +172,12 @@ class Simulator:
             parts["amounts"] = vars(amount_model)
         if log is not None:
             parts |= log.stored()
+        if checked_model is not None:
+            parts[_CHECKED + "model"] = _differing(checked_model.state_dict(), model.state_dict())
+            if isinstance(checked_model, FittedModel):
+                about[_CHECKED + "exclusions"] = checked_model.link.exclusions
+        if checked_amount_model is not None:
+            parts[_CHECKED + "amounts"] = _differing(vars(checked_amount_model), vars(amount_model))
         return cls(FORMAT.pack(about, parts))
 
     @cached_property
@@ -175,6 +190,13 @@ class Simulator:
         if self.report is None or "log" not in bundle.parts:
             return None
         return StoredLog.from_stored(bundle, self.catalogue, self.histories, self.report)
+
+    @cached_property
+    def now(self) -> pd.Timestamp | None:
+        """The time of the log's last row in UTC, or None if this simulator keeps no times."""
+        if self.log is None or self.log.times is None:
+            return None
+        return pd.Timestamp(int(self.log.times.max()), unit="ms", tz="UTC")
 
     @cached_property
     def match_factors(self) -> tuple[Tensor, Tensor]:
@@ -248,13 +270,34 @@ class Simulator:
             if source_digest(name) != saved
         ]
 
-    def as_of(self, rows: Tensor) -> Self:
-        """Return a simulator whose users start from only the logged rows in this (R,) mask."""
-        earlier = type(self)(self._bundle)
-        earlier.log = self.log
-        earlier.histories = self.histories.select(rows)
-        earlier.start_states = self.model.start(earlier.histories)
-        return earlier
+    @one_thread()
+    def before_test(self) -> Self:
+        """Return the simulator of the log without its test rows, for checks on those rows.
+
+        Its users start from their earlier rows, and its models never saw a test response. It shares
+        the few coefficients of the selection correction, the positions and the return model.
+        """
+        assert self.log is not None
+        bundle, log = self._bundle, self.log.before_test()
+        about, rows = bundle.about, log.dataset.rows
+        if _CHECKED + "exclusions" in about:
+            about["exclusions"] = about.pop(_CHECKED + "exclusions")
+        parts: dict[str, Part] = {}
+        for name in bundle.parts:
+            if _CHECKED + name in bundle.parts:
+                parts[name] = bundle.tensors(name) | bundle.tensors(_CHECKED + name)
+            elif not name.startswith(_CHECKED):
+                parts[name] = bundle.encoded(name)
+        parts |= log.stored() | {"histories": rows.tensors()}
+        exposure = _exposure(bundle, moved(self.catalogue, CPU))
+        if exposure is not None:
+            exposure.tabulate(rows, log.block)
+            parts["exposure"] = exposure.state_dict()
+        if log.dataset.positives_only and log.times is not None:
+            # There, an item's having a recent row is itself a response.
+            ages = item_ages(rows.items, log.times // DAY_MS, self.n_items)
+            parts["statistics"] = bundle.tensors("statistics") | {"item_ages": ages}
+        return type(self)(FORMAT.pack(about, parts))
 
     @property
     def n_items(self) -> int:
@@ -318,6 +361,10 @@ def drop_stored_form(simulator: Simulator, folder: Location) -> None:
     """Free the memory of a simulator's stored form. `folder` has a copy that does not change."""
     _ = simulator.log  # It is decoded now, so that using it does not read the folder again.
     simulator._stored = folder
+
+
+def _differing(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not tensor.equal(others[name])}
 
 
 def _unpickled(stored: Bundle | Location, plugins: SentPlugins) -> Simulator:

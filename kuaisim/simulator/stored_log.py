@@ -23,12 +23,19 @@ class StoredLog:
     times: Tensor | None = None
     """(R,) Unix milliseconds. Release 0.2.0 kept only the order of each user's rows."""
 
+    def before_test(self) -> Self:
+        """Return the log without its test rows."""
+        kept = ~self.split.test
+        split = Split(*(mask[kept] for mask in vars(self.split).values()))
+        times = None if self.times is None else self.times[kept]
+        return replace(self, dataset=self.dataset.select(kept), split=split, times=times)
+
     def stored(self) -> dict[str, Part]:
         """Return the files. The logged rows themselves are the simulator's `histories`."""
         dataset = self.dataset
         block = {"block_users": self.block.users, "block_items": self.block.items}
         tensors = {**vars(self.split), **block}
-        if dataset.timed:
+        if dataset.timed or self.times is not None:
             tensors["times"] = dataset.times
         else:
             tensors["order"] = dataset.past_lengths().int()

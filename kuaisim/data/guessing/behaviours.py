@@ -11,6 +11,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.data.behaviours import MAX_BEHAVIOURS, check_count
 from kuaisim.data.custom.conditions import equals, parse_amount, parse_condition
 from kuaisim.data.custom.description import Description
+from kuaisim.data.dataset import DAY_MS
 from kuaisim.data.files.kinds import LABEL, NUMBER, is_missing_value
 from kuaisim.data.files.sources import plain_name
 from kuaisim.data.files.table import Column, InputTable
@@ -27,7 +28,6 @@ from kuaisim.data.guessing.vocabulary import (
     meaning_of,
     mentioned_words,
 )
-from kuaisim.data.readers.rows import DAY_MS
 
 _FEW_VALUES = 20
 _BY_CHANCE = {"a user": 5, "an item": 10, "a user's day": 20}

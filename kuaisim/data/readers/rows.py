@@ -12,14 +12,13 @@ from pydantic import Field
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.settings import Settings
-from kuaisim.data.dataset import DayRanges, Rows, empty_ranges
+from kuaisim.data.dataset import DAY_MS, DayRanges, Rows, empty_ranges
 from kuaisim.data.files.sources import Source
 from kuaisim.data.files.table import Column, Expression, InputTable, Value
 
 MAX_ROWS = 100_000_000
 MAX_WHOLE_BYTES = 10 * 10**9
 _SIZE_HINT = "Cut it to size with --max-users, and --max-items if need be."
-DAY_MS = 86_400_000
 _QUARTER_HOUR_MS = 900_000
 _LONGEST_PAUSE_MINUTES = 24 * 60
 """Systems reuse session ids, so the same id after a longer pause begins another session."""

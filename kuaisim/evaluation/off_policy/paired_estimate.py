@@ -61,7 +61,7 @@ def paired_estimate(
     randomised = split_randomised(dataset)[1]
     if dataset.propensities is not None:
         source, rows, logged = "propensities", dataset.rows.select(test), dataset.propensities[test]
-        simulator = simulator.as_of(~test)
+        simulator = simulator.before_test()
     elif randomised is not None and dataset.unbiased:
         source, rows, n_items = "randomised", randomised, len(dataset.unbiased.rows.items.unique())
         logged = torch.full((len(rows),), 1 / n_items, dtype=torch.float64)
