@@ -1,6 +1,7 @@
 """Commands on logs: download, inspect, fit and synthesize."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -104,6 +105,7 @@ def fit(
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
     from kuaisim.platform.config.experiment import as_mapping
+    from kuaisim.reporting.fidelity.judgement import judge
     from kuaisim.reporting.fidelity.layout import fidelity_text
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.fit import FitSettings
@@ -123,6 +125,7 @@ def fit(
         "checksum": simulator.checksum,
         "primary": evidence.primary,
         "page": str(folder / PAGE),
+        "judgement": asdict(judge(evidence)),
         "weaknesses": weaknesses(evidence),
         "session_length_distance": evidence.depth_distance,
         "run_id": _track(simulator, page, storage, tracking),

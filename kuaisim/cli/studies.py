@@ -25,7 +25,7 @@ Settings = Annotated[
 ]
 
 
-@app.command(short_help="Write the page that says where a simulator is poor.")
+@app.command(short_help="Write the page that says what a simulator is good for.")
 def fidelity(
     simulator: Annotated[str, typer.Argument(help="A simulator's folder or URI.")],
     json: Json = False,
@@ -34,16 +34,20 @@ def fidelity(
     from kuaisim.core.paths import Location
     from kuaisim.core.serialization import PAGE
     from kuaisim.reporting.fidelity.evidence import Evidence
-    from kuaisim.reporting.fidelity.layout import fidelity_page
+    from kuaisim.reporting.fidelity.judgement import judge
+    from kuaisim.reporting.fidelity.layout import fidelity_page, fidelity_text
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.simulator import load_simulator
 
     evidence = Evidence.of(load_simulator(simulator))
     file = Location.of(simulator) / PAGE
     file.write(fidelity_page(evidence).encode())
-    found = weaknesses(evidence)
-    parts = [*(f"- {weakness}" for weakness in found), f"The fidelity report is {file}"]
-    show({"page": str(file), "weaknesses": found}, json, parts)
+    document = {
+        "page": str(file),
+        "judgement": asdict(judge(evidence)),
+        "weaknesses": weaknesses(evidence),
+    }
+    show(document, json, [*fidelity_text(evidence), f"\nThe fidelity report is {file}"])
 
 
 @app.command(short_help="Test whether simulators rank policies correctly.")

@@ -121,6 +121,13 @@ class Heading:
 class Bullets:
     items: Sequence[str]
     warn: bool = False
+    leads: Sequence[str] = ()
+    """If given, the words that open each item. A page has them in bold."""
+
+    def lines(self) -> list[str]:
+        """Return the items as plain text."""
+        openings = [f"- {lead}" for lead in self.leads] or ["-"] * len(self.items)
+        return [f"{opening} {item}" for opening, item in zip(openings, self.items, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from kuaisim.simulator.amounts import fit_amounts
 from kuaisim.simulator.catalogue import Catalogue, item_ages
 from kuaisim.simulator.correction import fit_correction
 from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
-from kuaisim.simulator.fidelity import responses
+from kuaisim.simulator.fidelity import ranking, responses
 from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
@@ -164,6 +164,7 @@ def fit_dataset(
             model = choice.fit_choices(dataset, split, catalogue, exposure)
         repeat_model = choice.fit_choice_repeats(model, dataset, split)
         choice_report = choice.choice_report(model, dataset, split)
+        ranking_report = ranking.of_choices(dataset, split, model)
         amount_reports = responses.amounts_of_choices(checked_amounts, log, seed)
     else:
         model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
@@ -173,7 +174,7 @@ def fit_dataset(
                 correction, correction_report = fit_correction(dataset, model, exposure)
         position_model = fit_positions(dataset, model)
         repeat_model = fit_repeats(dataset, split, model)
-        test_report, amount_reports = responses.on_test_rows(
+        test_report, ranking_report, amount_reports = responses.on_test_rows(
             model, log, catalogue, checked_amounts, seed
         )
         response_report = ResponseReport(
@@ -205,6 +206,7 @@ def fit_dataset(
         context=dataset.contexts.commonest,
         partial=dataset.partial,
         known_item_share=responses.known_item_share(dataset, split),
+        ranking=ranking_report,
     )
     return Simulator.assemble(
         dataset.name,

@@ -122,17 +122,41 @@ class SessionLengths:
 
 
 @dataclass(frozen=True)
+class TasteReport:
+    """What a model with a posterior over users found, in logits of the primary behaviour."""
+
+    factors: int
+    """The number of latent factors that were kept."""
+    factor_std: float
+    features: dict[str, float]
+    """The standard deviation of users' taste for an item feature's values, where any was found."""
+    contexts: dict[str, float]
+    """The same for the context columns."""
+    user_std: float
+    item_std: float
+    trend_std: float
+    """How far items' effects move with time. It is 0 if they do not."""
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether users differ in which items they prefer."""
+        return bool(self.factors or self.features)
+
+
+@dataclass(frozen=True)
 class ResponseReport:
     """The checks of a response model that was fitted to the items that users were shown."""
 
-    epoch: int
-    """The epoch whose weights were kept."""
     validation: ValidationReport
     test: dict[str, BehaviourReport]
     unbiased: UnbiasedReport | None
-    drift: DriftReport
     session_lengths: SessionLengths | None
     correction: CorrectionReport | None = None
+    epoch: int | None = None
+    """The epoch whose weights were kept, if the model is trained in epochs."""
+    drift: DriftReport | None = None
+    """None if the model's users do not change in an episode."""
+    taste: TasteReport | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +173,33 @@ class ChoiceReport:
     popularity_precision: float
     repeat_share: float
     """The share of the choices on the test rows that the user had made before."""
+
+
+@dataclass(frozen=True)
+class OrdinaryReport:
+    """An ordinary model's score, and the paired 95% interval of the simulator's lead over it."""
+
+    score: float
+    lead_low: float
+    lead_high: float
+
+
+@dataclass(frozen=True)
+class RankingReport:
+    """How well the simulator and some ordinary models rank each user's test rows.
+
+    A score is the primary behaviour's per-user AUC. For a log of positives, it is the precision of
+    a user's top new items. With too few `users` to compare on, there are no scores.
+    """
+
+    users: int
+    score: float | None = None
+    margin: float | None = None
+    """The half-width of the 95% interval of the simulator's `score`."""
+    ordinary: dict[str, OrdinaryReport] = field(default_factory=dict)
+    """The first model is the same for every user, and the others are personalised."""
+    sampled_users: int | None = None
+    """How many users the personalised models learned from, if the log was too large for all."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +270,8 @@ class FitReport:
     """Whether the log holds only some of the items that its users were shown."""
     known_item_share: float | None = None
     """The share of the test days' primary responses that go to the training days' items."""
+    ranking: RankingReport | None = None
+    """None if the simulator was fitted by release 0.2.0 or earlier."""
 
     @property
     def correction(self) -> CorrectionReport | None:

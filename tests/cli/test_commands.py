@@ -90,7 +90,9 @@ def test_synthesize_inspect_fit_and_evaluate(cli):
     assert page == Path("sim/fidelity.html").read_text()
     kuaisim.load_simulator("sim").save("sim")
     assert not Path("sim/fidelity.html").exists()
-    assert Path(document("study", "fidelity", "sim")["page"]).read_text() == page
+    written = document("study", "fidelity", "sim")
+    assert Path(written["page"]).read_text() == page
+    assert out.split(":\n", 1)[1].startswith(written["judgement"]["summary"])
 
     scored = document(
         "evaluate",

@@ -24,8 +24,9 @@ def test_the_typed_report_holds_all_of_the_dict(request, name):
 
 def test_a_report_from_the_first_release_is_read_and_laid_out(personalised):
     stored = personalised.report.as_dict()
-    for key in ("correction", "exposure", "context", "partial", "known_item_share"):
+    for key in ("correction", "exposure", "context", "partial", "known_item_share", "ranking"):
         del stored[key]
+    del stored["taste"]
     del stored["returns"]["observed_days"]
     stored["unbiased"] = {
         key: part
@@ -35,6 +36,7 @@ def test_a_report_from_the_first_release_is_read_and_laid_out(personalised):
     report = FitReport.from_dict(stored)
     assert report.responses.test == personalised.report.responses.test
     page = fidelity_page(replace(Evidence.of(personalised), report=report))
+    assert "An earlier release fitted this simulator" in page
     assert "No recommender chose the items" in page
     assert "has no selection correction" in page
     assert "leave=fitted" not in page

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from kuaisim.envs.retention import RetentionSettings
 from kuaisim.envs.session import SessionSettings
 from kuaisim.reporting.fidelity.evidence import Evidence, mean_length
-from kuaisim.reporting.fidelity.weaknesses import MIN_POSITIVES, PARTIAL_LOG, weaknesses
+from kuaisim.reporting.fidelity.judgement import MODEL_NAMES, judge
+from kuaisim.reporting.fidelity.weaknesses import MIN_POSITIVES, weaknesses
 from kuaisim.reporting.page import LOG_AXIS, Bullets, Chart, Charts, Heading, Part, Series, render
 from kuaisim.reporting.tables import Table, number
 from kuaisim.simulator.report import (
     Accuracy,
     BehaviourReport,
-    ChoiceReport,
     CorrectionReport,
     FitReport,
     ResponseReport,
@@ -39,7 +39,6 @@ Entry = str | Table | Bullets | PageOnly
 @dataclass(frozen=True)
 class Section:
     title: str
-    """The heading. The first section has none."""
     entries: Iterable[Entry]
     is_conclusion: bool = False
     """The terminal prints such a section last, because that is what stays on the screen."""
@@ -48,13 +47,13 @@ class Section:
 def sections(evidence: Evidence) -> Iterator[Section]:
     """Yield the report's sections in the page's order. One without entries is not shown."""
     report, responses = evidence.report, evidence.report.responses
-    yield Section("", _overview(evidence))
-    if report.choices is not None:
-        yield Section("Checks on the test rows", _choices(report.choices))
-    if responses is not None:
-        yield Section("Checks on randomised rows", _randomised_checks(responses))
+    yield Section("What it can be used for", _judgement(evidence))
+    yield Section("Beside ordinary models", _ranking(report, evidence.primary))
     yield Section("Where it is poor", _weaknesses(evidence), is_conclusion=True)
+    yield Section("The fit", _overview(evidence))
     if responses is not None:
+        yield Section("What differs among users and items", _taste(responses, evidence.primary))
+        yield Section("Checks on randomised rows", _randomised_checks(responses))
         yield Section("The selection correction", _correction(report))
         yield Section("Responses on the test rows", _test_responses(responses))
         yield Section("Responses on the unbiased rows", _unbiased_responses(responses.unbiased))
@@ -69,7 +68,7 @@ def fidelity_page(evidence: Evidence) -> str:
     parts: list[Part] = []
     for section in sections(evidence):
         shown = [entry.part if isinstance(entry, PageOnly) else entry for entry in section.entries]
-        if shown and section.title:
+        if shown:
             parts.append(Heading(section.title))
         parts += shown
     return render(f"How far to trust the simulator of {evidence.simulator.name}", parts)
@@ -79,13 +78,49 @@ def fidelity_text(evidence: Evidence) -> Iterator[Table | str]:
     """Yield the report as lines and tables for a terminal."""
     for section in sorted(sections(evidence), key=lambda section: section.is_conclusion):
         shown = [entry for entry in section.entries if not isinstance(entry, PageOnly)]
-        if shown and section.title:
+        if shown:
             yield f"\n{section.title}:"
         for entry in shown:
             if isinstance(entry, Bullets):
-                yield from (f"- {item}" for item in entry.items)
+                yield from entry.lines()
             else:
                 yield entry
+
+
+def _judgement(evidence: Evidence) -> Iterator[Entry]:
+    judgement = judge(evidence)
+    yield judgement.summary
+    if judgement.uses:
+        leads = [f"{use.job}: {use.answer}." for use in judgement.uses]
+        yield Bullets([use.reason for use in judgement.uses], leads=leads)
+
+
+def _ranking(report: FitReport, primary: str) -> Iterator[Entry]:
+    ranking, choices = report.ranking, report.choices
+    metric = f"precision@{choices.top}" if choices else "per-user AUC"
+    subject = "Items that are new to a user" if choices else f"The ranking for {primary}"
+    if ranking is None and choices is not None:
+        scores = {"simulator": choices.precision, "recent popularity": choices.popularity_precision}
+        rows = [[name, number(score)] for name, score in scores.items()]
+        caption = f"{subject}, on the test rows of {choices.users:,} users"
+        yield Table(["ranked by", metric], rows, caption)
+    if ranking is None or ranking.score is None:
+        return
+    rows = [["simulator", number(ranking.score), ""]]
+    for name, model in ranking.ordinary.items():
+        lead = f"{ranking.score - model.score:+.4f} ± {(model.lead_high - model.lead_low) / 2:.4f}"
+        rows.append([MODEL_NAMES[name], number(model.score), lead])
+    caption = f"{subject}, on the test rows of {ranking.users:,} users"
+    yield Table(["ranked by", metric, "simulator's lead"], rows, caption)
+    yield PageOnly(
+        "The ordinary models learn from every row but the test rows, and the validation rows "
+        "choose their settings. Each lead has a 95% interval, paired over the users."
+    )
+    if ranking.sampled_users is not None:
+        yield (
+            f"The personalised models learned from a sample of {ranking.sampled_users:,} users, so "
+            "they would do somewhat better with the whole log."
+        )
 
 
 _TEST_ROWS = {
@@ -108,6 +143,22 @@ def _overview(evidence: Evidence) -> Iterator[Entry]:
     headers = ["", "rows", "from", "to"] if report.days["train"] else ["", "rows"]
     rows = [[part, f"{count:,}", *(report.days[part] or ())] for part, count in report.rows.items()]
     yield Table(headers, rows)
+    if report.responses is not None and report.responses.taste is not None:
+        yield (
+            "The saved simulator knows the whole log. The checks are of a fit that never saw the "
+            "test rows."
+        )
+    if report.choices is not None:
+        choices = report.choices
+        source = "as stated." if choices.rate_is_stated else "assumed. State one as `random_rates`."
+        yield (
+            "The log has only positives, so the simulator is a model of which items each user "
+            f"chooses. Its rate on random items is {choices.rate:g}, which is {source}"
+        )
+        yield PageOnly(
+            "Such a log cannot show the effect of position, or when users leave. An item that the "
+            "logging policy promoted looks like one that users want."
+        )
     yield from map(PageOnly, report.notes)  # The terminal showed them before the fit began.
 
 
@@ -116,29 +167,26 @@ def _weaknesses(evidence: Evidence) -> Iterator[Entry]:
     yield Bullets(found, warn=True) if found else "No check found a weakness."
 
 
-def _choices(choices: ChoiceReport) -> Iterator[Entry]:
-    source = "as stated." if choices.rate_is_stated else "assumed. State one as `random_rates`."
-    yield (
-        "The log has only positives, so the simulator is a model of which items each user chooses. "
-        f"Its rate on random items is {choices.rate:g}, which is {source}"
-    )
-    rows = [
-        ["simulator", number(choices.precision)],
-        ["recent popularity", number(choices.popularity_precision)],
-    ]
-    caption = f"Items that are new to a user, among the test rows of {choices.users:,} users"
-    yield Table(["ranked by", f"precision@{choices.top}"], rows, caption)
+def _taste(responses: ResponseReport, primary: str) -> Iterator[Entry]:
+    taste = responses.taste
+    if taste is None:
+        return
+    effects = {"item": taste.item_std, "user": taste.user_std}
+    if taste.trend_std:
+        effects["item, over time"] = taste.trend_std
+    effects |= {f"user x {name}": std for name, std in taste.features.items()}
+    if taste.factors:
+        effects[f"user x item, {taste.factors} latent factor(s)"] = taste.factor_std
+    effects |= {f"user x {name} (context)": std for name, std in taste.contexts.items()}
+    rows = [[name, f"{std:.2f}"] for name, std in effects.items()]
+    caption = f"The effects that the fit found, in logits of {primary}"
+    yield Table(["effect of", "standard deviation"], rows, caption)
 
 
 def _randomised_checks(responses: ResponseReport) -> Iterator[Entry]:
-    """Compare the simulator with the rows that no recommender chose, or say that there are none."""
+    """Compare the simulator with the rows that no recommender chose, if there are any."""
     unbiased = responses.unbiased
     if unbiased is None:
-        yield (
-            "There are no randomised rows. So nothing checks the response to items that the "
-            "logging policy would not have shown, which is what a new policy shows. Accuracy on "
-            "logged rows cannot check it."
-        )
         return
     count = f"{unbiased.rows:,}"
     if responses.correction is None:
@@ -239,7 +287,7 @@ def _test_responses(responses: ResponseReport) -> Iterator[Entry]:
 
 def _unbiased_responses(unbiased: UnbiasedReport | None) -> Iterator[Entry]:
     if unbiased is not None:
-        yield PageOnly("These are the rows of the first check, predicted as an env predicts them.")
+        yield PageOnly("These are the unbiased rows above, predicted as an env predicts them.")
         yield PageOnly(_response_summary(unbiased.behaviours))
         yield from map(PageOnly, _response_details(unbiased.behaviours))
 
@@ -309,6 +357,8 @@ def _co_occurrence(behaviours: Mapping[str, BehaviourReport]) -> Table:
 
 def _drift(responses: ResponseReport, primary: str) -> Iterator[Entry]:
     drift = responses.drift
+    if drift is None:
+        return
     yield (
         f"Over {drift.items} items drawn from the log, the users' mean probability of {primary} "
         f"goes from {drift.propensity_before:.3f} to {drift.propensity_after:.3f}. Across users, "
@@ -351,7 +401,10 @@ def _sessions_and_returns(evidence: Evidence) -> Iterator[Entry]:
     charts = []
     if evidence.logged_lengths is not None:
         if evidence.report.partial:
-            yield PARTIAL_LOG
+            yield (
+                "The logged sessions and return gaps are of a partial log. They measure when one "
+                "of its items was shown, not when the user came."
+            )
         yield (
             f"A logged session has {mean_length(evidence.logged_lengths):.1f} items on average. In "
             "the session task, with items drawn from the log, one has "
@@ -461,10 +514,11 @@ def _assumptions(report: FitReport) -> Iterator[str]:
             "similarity to the rest of its slate."
         )
         yield f"repeats: {session.repeats}. An item among the last 50 shown gets no feedback."
-        yield (
-            f"kappa: {session.kappa}. After a request, a user keeps this share of their distance "
-            "from where the episode began."
-        )
+        if report.responses is not None and report.responses.drift is not None:
+            yield (
+                f"kappa: {session.kappa}. After a request, a user keeps this share of their "
+                "distance from where the episode began."
+            )
         fitted = ""
         if report.returns is not None:
             fitted = f" The log puts it at {report.returns.fitted_lambda:.3f}."

@@ -46,7 +46,12 @@ def _metrics(report: FitReport) -> dict[str, float | None]:
             metrics |= _behaviour_metrics(report.responses.unbiased.behaviours, prefix="unbiased_")
         for name, auc in report.responses.validation.auc.items():
             metrics[f"validation_auc/{name}"] = auc
-        metrics["drift/correlation"] = report.responses.drift.correlation
+        if report.responses.drift is not None:
+            metrics["drift/correlation"] = report.responses.drift.correlation
+    if report.ranking is not None:
+        metrics["ranking/simulator"] = report.ranking.score
+        for name, model in report.ranking.ordinary.items():
+            metrics[f"ranking/{name}"] = model.score
     if report.choices is not None:
         metrics["choices/precision"] = report.choices.precision
         metrics["choices/popularity_precision"] = report.choices.popularity_precision

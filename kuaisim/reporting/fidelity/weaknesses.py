@@ -1,10 +1,13 @@
-"""Checks a simulator against fixed thresholds, and describes each weakness in a sentence."""
+"""Checks a simulator against fixed thresholds, and describes each weakness in a sentence.
+
+What the `judgement` already says is left out.
+"""
 
 from collections.abc import Iterator, Mapping
 from math import sqrt
 
 from kuaisim.envs.notes import repeat_rule_notes
-from kuaisim.reporting.fidelity.evidence import Evidence, mean_length
+from kuaisim.reporting.fidelity.evidence import Evidence
 from kuaisim.simulator.report import (
     AmountReport,
     BehaviourReport,
@@ -17,13 +20,9 @@ from kuaisim.simulator.returns import extrapolation_notes
 
 MIN_POSITIVES = 100
 """With fewer held-out positives than this, a behaviour's metrics are mostly noise."""
-PARTIAL_LOG = (
-    "The logged sessions and return gaps are of a partial log. They measure when one of its items "
-    "was shown, not when the user came."
-)
 
 # The largest relative errors that are not reported.
-_RATE_ERROR = 0.1
+RATE_ERROR = 0.1
 _LOSS_ERROR = 0.02
 _DRIFT_ERROR = 0.1
 _MEAN_AMOUNT_ERROR = 0.1
@@ -34,7 +33,6 @@ _SHARE_ERROR = 0.1
 _NESTED_SHARE = 0.95
 """A behaviour depends on the primary one if it comes with it more often than this."""
 _MAX_TOTAL_VARIATION = 0.05
-_MAX_LENGTH_RATIO = 1.5
 _MAX_REPEAT_SHARE = 0.1
 _MIN_CORRELATION = 0.8
 _MIN_USER_AUC_GAIN = 0.01
@@ -45,20 +43,16 @@ def weaknesses(evidence: Evidence) -> list[str]:
     found: list[str] = []
     if report.choices is not None:
         found += _check_choices(report.choices)
-    if report.preset == "paper":
-        found.append(
-            "This is the paper preset. It restores the original KuaiSim's defects on purpose, so "
-            "that figures can be related to published ones. It does not describe real users."
-        )
-    else:
+    if report.preset != "paper":
         found += repeat_rule_notes(evidence.simulator.n_items)
     found += report.leak_notes()
     found += report.stale_item_notes()
     found += _check_amounts(report.amounts or {})
     if report.responses is not None:
         found += _check_selection(report.responses, primary)
-        found += _check_responses(report.responses.test, primary, "the test rows")
-        found += _check_drift(report.responses.drift, primary)
+        found += _check_responses(report.responses.test, "the test rows")
+        if report.responses.drift is not None:
+            found += _check_drift(report.responses.drift, primary)
         found += _check_sessions(evidence)
         if report.returns is not None:
             found += _check_returns(report.returns)
@@ -66,13 +60,6 @@ def weaknesses(evidence: Evidence) -> list[str]:
 
 
 def _check_choices(choices: ChoiceReport) -> Iterator[str]:
-    yield (
-        "A log of positives cannot show what users saw and passed over. So it cannot show the true "
-        "rates, the effect of position, when users leave, or whether recommending an item makes "
-        "anyone choose it. An item that the logging policy promoted looks like one that users want."
-    )
-    if choices.precision <= choices.popularity_precision:
-        yield "On the test rows, it ranks a user's new items no better than popularity does."
     if choices.repeat_share > _MAX_REPEAT_SHARE:
         yield (
             f"{choices.repeat_share:.0%} of the choices on the test rows are repeats, and by "
@@ -96,20 +83,17 @@ def _check_amounts(amounts: Mapping[str, AmountReport]) -> Iterator[str]:
 
 def _check_selection(responses: ResponseReport, primary: str) -> Iterator[str]:
     unbiased, correction = responses.unbiased, responses.correction
-    if unbiased is None:
-        yield (
-            "There is no random-exposure log. Nothing here checks the response to items that the "
-            "logging policy would not have shown, which is what a new policy shows."
-        )
-    else:
-        yield from _check_responses(unbiased.behaviours, primary, "the unbiased rows")
+    if unbiased is not None:
+        yield from _check_responses(unbiased.behaviours, "the unbiased rows")
+        behaviour = unbiased.behaviours[primary]
+        auc, baseline = behaviour.simulator.user_auc, behaviour.item_mean.user_auc
+        if auc is not None and baseline is not None and auc < baseline + _MIN_USER_AUC_GAIN:
+            yield (
+                f"On the unbiased rows, it shows little personal taste. It ranks one user's items "
+                f"for {primary} with an AUC of {auc:.3f}, and the items' means give {baseline:.3f}."
+            )
     if correction is None:
         return
-    if correction.source == "default":
-        yield (
-            "Absolute rates are probably too high: with no `random_rates` and no usable "
-            "`random_log`, random items are taken to do nearly as well as the logged ones."
-        )
     is_primary_corrected = any(correction.terms[primary].values())
     for name in correction.exempt:
         with_primary = responses.test[name].logged_given[primary]
@@ -129,9 +113,7 @@ def _check_selection(responses: ResponseReport, primary: str) -> Iterator[str]:
             )
 
 
-def _check_responses(
-    behaviours: Mapping[str, BehaviourReport], primary: str, rows: str
-) -> Iterator[str]:
+def _check_responses(behaviours: Mapping[str, BehaviourReport], rows: str) -> Iterator[str]:
     rare = [name for name, behaviour in behaviours.items() if behaviour.positives < MIN_POSITIVES]
     if rare:
         yield (
@@ -140,12 +122,6 @@ def _check_responses(
         )
     for name, behaviour in behaviours.items():
         yield from _check_behaviour(name, behaviour, rows)
-    auc, baseline = behaviours[primary].simulator.user_auc, behaviours[primary].item_mean.user_auc
-    if auc is not None and baseline is not None and auc < baseline + _MIN_USER_AUC_GAIN:
-        yield (
-            f"On {rows}, it shows little personal taste. It ranks one user's items for {primary} "
-            f"with an AUC of {auc:.3f}, and the items' means alone give {baseline:.3f}."
-        )
 
 
 def _check_behaviour(name: str, behaviour: BehaviourReport, rows: str) -> Iterator[str]:
@@ -167,12 +143,12 @@ def _check_behaviour(name: str, behaviour: BehaviourReport, rows: str) -> Iterat
     rate = behaviour.logged_rate
     noise = 2 / sqrt(behaviour.positives)
     noise_of_bins = noise * sqrt(len(simulator.calibration))
-    if abs(behaviour.simulated_rate / rate - 1) > max(_RATE_ERROR, noise):
+    if abs(behaviour.simulated_rate / rate - 1) > max(RATE_ERROR, noise):
         yield (
             f"On {rows}, the simulated rate of {name} is {behaviour.simulated_rate:.4f}, and the "
             f"logged one {rate:.4f}."
         )
-    elif simulator.calibration_error / rate > max(_RATE_ERROR, noise_of_bins):
+    elif simulator.calibration_error / rate > max(RATE_ERROR, noise_of_bins):
         yield (
             f"On {rows}, {name} has the right rate but is not calibrated: its probabilities "
             f"are off by {simulator.calibration_error:.4f} on average, at a rate of {rate:.4f}."
@@ -201,23 +177,11 @@ def _check_drift(drift: DriftReport, primary: str) -> Iterator[str]:
 
 
 def _check_sessions(evidence: Evidence) -> Iterator[str]:
-    if evidence.logged_lengths is None:
-        yield "The log has no timestamps or no users, so sessions and returns cannot be checked."
-        return
-    logged = mean_length(evidence.logged_lengths)
-    simulated = mean_length(evidence.simulated_lengths)
-    if evidence.report.partial:
-        yield f"{PARTIAL_LOG} So session lengths are unchecked, and returns are too slow."
-    elif evidence.depth_distance is not None:
-        if evidence.depth_distance > _MAX_TOTAL_VARIATION:
-            yield (
-                "Under the fitted leave rule, simulated session lengths are "
-                f"{evidence.depth_distance:.3f} in total variation from the held-out ones."
-            )
-    elif not 1 / _MAX_LENGTH_RATIO < simulated / logged < _MAX_LENGTH_RATIO:
+    distance = evidence.depth_distance
+    if not evidence.report.partial and distance is not None and distance > _MAX_TOTAL_VARIATION:
         yield (
-            f"A simulated session has {simulated:.1f} items on average, and a logged one "
-            f"{logged:.1f}. Leaving is a rule, not a fit: do not read depth as a forecast."
+            f"Under the fitted leave rule, simulated session lengths are {distance:.3f} in total "
+            "variation from the held-out ones."
         )
 
 
@@ -235,8 +199,3 @@ def _check_returns(returns: ReturnReport) -> Iterator[str]:
         )
     if returns.log_likelihood <= returns.constant_log_likelihood:
         yield "The return model is no better than one hazard for everyone on each day."
-    if not 0.5 < returns.fitted_lambda < 2:
-        yield (
-            "The retention task assumes that a good session brings a user back, with λ = 1. The "
-            f"log puts λ at {returns.fitted_lambda:.3f}."
-        )

@@ -49,6 +49,12 @@ def group_aucs(labels: Tensor, predictions: Tensor, groups: Tensor) -> Tensor:
     return (won / pairs)[pairs > 0]
 
 
+def precisions(lists: Tensor, users: Tensor, chosen: Histories) -> Tensor:
+    """Return the share of each user's (B, K) listed items that are among their `chosen` rows."""
+    keys = lists * chosen.n_users + users[:, None]
+    return torch.isin(keys, chosen.items * chosen.n_users + chosen.users).double().mean(1)
+
+
 def calibration(labels: Tensor, predictions: Tensor) -> list[CalibrationBin]:
     """Group the rows by prediction into up to 10 equal bins. A rare behaviour gets fewer bins."""
     count = min(_BINS, max(1, int(labels.sum()) // _POSITIVES_PER_BIN))

@@ -10,6 +10,7 @@ from kuaisim.simulator.amounts import AmountModel, amount_report
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses, split_randomised
 from kuaisim.simulator.exposure import ExposureModel
+from kuaisim.simulator.fidelity import ranking
 from kuaisim.simulator.fidelity.metrics import (
     accuracy,
     auc,
@@ -22,6 +23,7 @@ from kuaisim.simulator.report import (
     AmountReport,
     BehaviourReport,
     DriftReport,
+    RankingReport,
     SessionLengths,
     UnbiasedReport,
     ValidationReport,
@@ -47,8 +49,8 @@ def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> Va
 
 def on_test_rows(
     model: FittedModel, log: StoredLog, catalogue: Catalogue, amounts: AmountModel | None, seed: int
-) -> tuple[dict[str, BehaviourReport], dict[str, AmountReport] | None]:
-    """Return the reports of the behaviours, and of the amounts that come with their draws."""
+) -> tuple[dict[str, BehaviourReport], RankingReport, dict[str, AmountReport] | None]:
+    """Return the reports of the behaviours, of the ranking, and of the amounts that are drawn."""
     dataset, test = log.dataset, log.split.test
     rows, past_lengths = dataset.rows, dataset.past_lengths()
 
@@ -69,10 +71,12 @@ def on_test_rows(
     drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
     tested = rows.select(test)
     behaviours = _behaviour_reports(tested, predictions, from_first, drawn, catalogue)
+    primary = from_first["simulator"][:, dataset.behaviours.primary_index]
+    ranked = ranking.of_responses(dataset, log.split, primary)
     if amounts is None:
-        return behaviours, None
+        return behaviours, ranked, None
     feedback = drawn.view(-1, *tested.feedback.shape).transpose(0, 1)
-    return behaviours, amount_report(amounts, dataset.amounts, tested, feedback, seed)
+    return behaviours, ranked, amount_report(amounts, dataset.amounts, tested, feedback, seed)
 
 
 def amounts_of_choices(

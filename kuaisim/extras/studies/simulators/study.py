@@ -266,7 +266,7 @@ class _Stages:
             user_auc=accuracy.user_auc,
             log_loss=accuracy.log_loss,
             calibration_error=accuracy.calibration_error,
-            drift_correlation=responses.drift.correlation,
+            drift_correlation=responses.drift.correlation if responses.drift else None,
             fit_seconds=fitted["seconds"],
             env_steps_per_s=fitted["env_steps_per_s"],
             ddpg=over_seeds([result.metrics for result in results if result]),
