@@ -1,7 +1,8 @@
-"""Prints the host waits of training on the emulated device. Run by test_devices.py."""
+"""Prints the host waits of training on a device. Run by test_devices.py."""
 
 import json
 import sys
+from contextlib import contextmanager
 
 import pandas as pd
 import torch
@@ -9,7 +10,9 @@ import torch
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.training.trainer import Trainer
+from kuaisim.core.devices import resolve_device
 from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.extras.speed.device_check import cuda_waits
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.simulator import Simulator
 from tests.helpers import ONLINE_BASELINES, untrained
@@ -35,14 +38,25 @@ def unfitted(kind, simulator):
     )
 
 
-def main(folder):
+@contextmanager
+def emulated_waits():
+    from tests.second_device import WAITS
+
+    WAITS.clear()
+    yield WAITS
+
+
+def main(folder, device_name):
     torch.set_num_threads(1)
     simulator = kuaisim.load_simulator(folder)
-    from tests.second_device import DEVICE, WAITS, Factories
-
+    is_emulated = device_name == "emulated"
+    if is_emulated:
+        from tests.second_device import Factories
     others = {name: unfitted(kind, simulator) for name, kind in FITTED.items()}
-    Factories().__enter__()
-    there, found = simulator.to(DEVICE), {}
+    if is_emulated:
+        Factories().__enter__()
+    device = resolve_device(device_name)
+    there, found = simulator.to(device), {}
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     cases = [(*it, {}) for it in ONLINE_BASELINES] + [("ppo", "retention", scenarios)]
     cases += [(name, "session", {"retrieval": "indexed"}) for name in ("a2c", "ddpg", "slateq")]
@@ -50,20 +64,20 @@ def main(folder):
     cases += [(name, "listwise", listed) for name in ("listcvae", "prm")]
     cases += [(name, "session", listed) for name in ("a2c", "slot_ppo")]
     trainers = {
-        " ".join([name, task, *env]): trainer_on(DEVICE, simulator, there, name, task, env)
+        " ".join([name, task, *env]): trainer_on(device, simulator, there, name, task, env)
         for name, task, env in cases
     }
     ddpg = "ddpg", "session", {}
     trainers["transformer encoder"] = trainer_on(
-        DEVICE, simulator, there, *ddpg, encoder="transformer"
+        device, simulator, there, *ddpg, encoder="transformer"
     )
     for name, other in others.items():
-        trainers[f"{name} users"] = trainer_on(DEVICE, other, other.to(DEVICE), *ddpg)
+        trainers[f"{name} users"] = trainer_on(device, other, other.to(device), *ddpg)
     for label, trainer in trainers.items():
         trainer.train(1)
-        WAITS.clear()
-        reports = trainer.train(2)
-        found[label] = {"waits": sorted({*WAITS}), "learned": bool(reports)}
+        with emulated_waits() if is_emulated else cuda_waits() as waits:
+            reports = trainer.train(2)
+        found[label] = {"waits": sorted({*waits}), "learned": bool(reports)}
         trainer.restore(trainer.snapshot())
     print(json.dumps(found))
 

@@ -33,9 +33,10 @@ def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance):
     assert {name: gap for name, gap in gaps.items() if not gap < tolerance} == {}
 
 
+@pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=NO_GPU)])
 @pytest.mark.learning
-def test_training_on_a_device_makes_no_host_waits(simulator_folder):
-    done = python("-m", "tests.resident", simulator_folder)
+def test_training_on_a_device_makes_no_host_waits(simulator_folder, device):
+    done = python("-m", "tests.resident", simulator_folder, device)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     # These two learn from whole sessions or episodes, whose sizes depend on the values.

@@ -53,7 +53,7 @@ def check_device(
         gain = reward["mean"] - random["mean"]
         checks[f"{name}'s gain over random"] = _check(gain, reward["low"] > random["high"])
         if device.type == "cuda":
-            with _cuda_waits() as waits:
+            with cuda_waits() as waits:
                 trainer.train(2)
             checks[f"{name}'s host waits"] = _check(len(waits), not waits)
     return {
@@ -116,14 +116,18 @@ def _rates(
 
 
 @contextmanager
-def _cuda_waits() -> Iterator[list[warnings.WarningMessage]]:
-    """Yield a list that gets torch's warning about each wait for the GPU."""
-    waits: list[warnings.WarningMessage] = []
+def cuda_waits() -> Iterator[list[str]]:
+    """Yield a list that gets the file and line of each wait for the GPU, when the block ends."""
+    waits: list[str] = []
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             yield waits
         # torch gives these warnings no category of their own, so only their text tells them apart.
-        waits += [warning for warning in caught if "synchronizing" in str(warning.message)]
+        waits += [
+            f"{warning.filename}:{warning.lineno}"
+            for warning in caught
+            if "synchronizing" in str(warning.message)
+        ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
