@@ -196,6 +196,9 @@ class Dataset:
 
 HELD_OUT_SHARE = 0.15
 HELD_OUT_ROWS = 5
+_MIN_DAYS = 3
+_KNOWN_SHARE = 0.5
+"""Users, or items, turn over if those of the training days have less than this of the test rows."""
 
 
 @dataclass(frozen=True)
@@ -214,27 +217,83 @@ def split_rows(dataset: Dataset) -> Split:
     """Hold out the last days, or else each user's last rows, as `dataset.split` says."""
     if dataset.split == "days":
         return _by_days(dataset)
-    rows = dataset.rows
-    if dataset.split == "last_rows":
-        held_out = (rows.lengths // 3).clamp_max(HELD_OUT_ROWS)
-    else:
-        held_out = (HELD_OUT_SHARE * rows.lengths + 0.5).long()
-    train = rows.ages >= 2 * held_out[rows.users]
-    test = rows.ages < held_out[rows.users]
-    if not test.any():
+    users = dataset.rows.users
+    held_out = _held_out_rows(dataset.rows, dataset.split)
+    if not held_out.any():
         raise InputError(
             f"no user of {dataset.name} has enough rows to hold any out. Give longer histories."
         )
+    ages = _ages_with_ties_shuffled(dataset)
+    train = ages >= 2 * held_out[users]
+    test = ages < held_out[users]
     return Split(train, ~train & ~test, test)
+
+
+def with_default_split(dataset: Dataset) -> Dataset:
+    """Keep the split by days, unless it cannot show what users like and `last_share` can.
+
+    Days are preferred because no training row is then later than a test row. `last_share` leaks
+    what other users did later, which passes for taste if items go stale.
+    """
+    rows = dataset.rows
+    own_rows = int(_held_out_rows(rows, "last_share").sum())
+    n_days = len(dataset.days.unique())
+    if dataset.anonymous or not own_rows:
+        return dataset
+    if n_days < _MIN_DAYS:
+        cause = f"the log has rows on only {n_days} day(s)"
+    else:
+        split = _by_days(dataset)
+        known_users, known_items = (
+            column[split.train].bincount(minlength=size)[column[split.test]] > 0
+            for column, size in ((rows.users, rows.n_users), (rows.items, len(dataset.item_ids)))
+        )
+        share = float(known_users.float().mean())
+        if share >= _KNOWN_SHARE or known_users.sum() >= own_rows:
+            return dataset
+        cause = f"only {share:.0%} of the test days' rows are of users who have training rows"
+        if known_items.float().mean() < _KNOWN_SHARE:
+            note = (
+                f"The last days are held out, although {cause}, so the fit may find little taste. "
+                "The items go stale, and --split last_share would mistake the time of a user's "
+                "visit for their taste."
+            )
+            return replace(dataset, notes=(*dataset.notes, note))
+    note = (
+        f"The last {HELD_OUT_SHARE:.0%} of each user's rows are held out (--split last_share), and "
+        f"not the last days, because {cause}. So some training rows are later than other users' "
+        "test rows."
+    )
+    return replace(dataset, split="last_share", notes=(*dataset.notes, note))
+
+
+def _held_out_rows(rows: Histories, kind: SplitKind) -> Tensor:
+    """Return how many test rows each of the U users has."""
+    if kind == "last_rows":
+        return (rows.lengths // 3).clamp_max(HELD_OUT_ROWS)
+    return (HELD_OUT_SHARE * rows.lengths + 0.5).long()
+
+
+def _ages_with_ties_shuffled(dataset: Dataset) -> Tensor:
+    """Return `Histories.ages`, with a user's rows of one time in an arbitrary order.
+
+    Those rows are sorted by item, so that the same items would be held out of every basket.
+    """
+    rows = dataset.rows
+    pairs = rows.users * len(dataset.item_ids) + rows.items
+    hashes = torch.from_numpy((pd.util.hash_array(pairs.numpy()) >> 40).astype(np.int64))
+    moments = rows.starts[rows.users] + dataset.past_lengths()
+    order = (moments * 2**24 + hashes).argsort(stable=True)
+    return torch.empty_like(order).scatter_(0, order, rows.ages)
 
 
 def _by_days(dataset: Dataset) -> Split:
     """Test on the last 15% of the days that have rows, and validate on as many before them."""
     days = dataset.days.unique()
-    if len(days) < 3:
+    if len(days) < _MIN_DAYS:
         raise InputError(
             f"{dataset.name} has rows on {len(days)} day(s), and training, validation and test "
-            "need one each. Give a log of 3 days or more, or use --split last_share."
+            f"need one each. Give a log of {_MIN_DAYS} days or more, or use --split last_share."
         )
     held_out = max(1, int(HELD_OUT_SHARE * len(days) + 0.5))
     train = dataset.days < days[-2 * held_out]

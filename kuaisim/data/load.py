@@ -46,8 +46,8 @@ class LoadSettings(SizeLimits):
     """Users and items with fewer rows are dropped, repeatedly, until none is left to drop."""
     split: SplitKind | None = None
     """Which rows are held out for testing: the last 15% of the `days`, each user's 5 `last_rows`,
-    or each user's `last_share` of 15%. As many before them are for validation. By default, the
-    reader chooses the split that suits its data set."""
+    or each user's `last_share` of 15%. As many before them are for validation. By default, it
+    is `days`, unless the log has no times or most of the last days' users are new."""
 
     def load(self, data: Data, keys: Mapping[str, Any] | None = None) -> tuple[RawLog, Dataset]:
         """Return the log as it was read, and prepared. `keys` are those of its description."""

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 from kuaisim.core.errors import InputError
 from kuaisim.data.attributes import Attributes
 from kuaisim.data.contexts import Contexts
-from kuaisim.data.dataset import Dataset, DayRanges, RawLog, Rows, SplitKind, empty_day_notes
+from kuaisim.data.dataset import (
+    Dataset,
+    DayRanges,
+    RawLog,
+    Rows,
+    SplitKind,
+    empty_day_notes,
+    with_default_split,
+)
 from kuaisim.data.files.table import hide_progress_bar
 from kuaisim.data.history import Histories
 
@@ -71,6 +79,8 @@ def prepare(
         **_sorted(log.rows, user_ids, item_ids, contexts),
     )
     check_learnable(dataset, "row")
+    if split is None and dataset.split == "days":
+        dataset = with_default_split(dataset)
     if log.unbiased is None:
         return dataset
     rows = _sorted(log.unbiased, user_ids, item_ids, contexts)

@@ -87,8 +87,65 @@ def test_each_users_last_rows_are_held_out(rows, rule):
     split = split_rows(data)
     for user, count in enumerate(data.rows.lengths.tolist()):
         held = min(5, count // 3) if rule == "last_rows" else int(0.15 * count + 0.5)
-        parts = (split.valid + 2 * split.test)[data.rows.users == user]
-        assert parts.tolist() == [0] * (count - 2 * held) + [1] * held + [2] * held
+        is_own = data.rows.users == user
+        parts = (split.valid + 2 * split.test)[is_own]
+        by_time = [part for _, part in sorted(zip(data.times[is_own], parts.tolist(), strict=True))]
+        assert by_time == [0] * (count - 2 * held) + [1] * held + [2] * held
+
+
+def visits(days, items, users=200, **fields):
+    """Each user has 20 rows. `days` and `items` are functions of the user and the row's number."""
+    user, number = np.divmod(np.arange(20 * users), 20)
+    day = days(user, number)
+    table = pd.DataFrame({"user": user, "item": items(user, number), "time": day, "day": day})
+    ids = pd.RangeIndex(users), pd.RangeIndex(table["item"].max() + 1)
+    rows = Rows(*ids, table, number[:, None] % 2 == 0, {}, {}, 0)
+    return replace(raw([]), rows=rows, **fields)
+
+
+def every_day(user, number):
+    return number
+
+
+def one_day(user, number):
+    return user % 20
+
+
+def lasting(user, number):
+    return (user + number) % 30
+
+
+def of_that_day(user, number):
+    return 20 * one_day(user, number) + number
+
+
+@pytest.mark.parametrize(
+    ("log", "split", "note"),
+    [
+        (visits(every_day, lasting), "days", None),
+        (visits(every_day, every_day), "days", None),
+        (visits(one_day, lasting), "last_share", "only 0% of the test days' rows are of users"),
+        (visits(one_day, lasting, anonymous=True), "days", None),
+        (visits(one_day, of_that_day), "days", "The items go stale"),
+        (visits(lambda user, number: number // 10, lasting), "last_share", "only 2 day(s)"),
+    ],
+)
+def test_the_default_split_is_by_days_unless_another_shows_more_taste(log, split, note):
+    data = prepare(log)
+    assert data.split == split
+    assert [note in text for text in data.notes] == ([True] if note else [])
+    assert (prepare(log, split="days").split, prepare(log, split="days").notes) == ("days", ())
+
+
+def test_users_with_one_row_each_are_split_by_days():
+    assert prepare(raw([(day, 0, day, day, day == 0) for day in range(5)]), 1).split == "days"
+
+
+@pytest.mark.parametrize("rule", ["last_rows", "last_share"])
+def test_any_item_of_a_basket_may_be_held_out(rule):
+    data = prepare(visits(one_day, every_day), split=rule)
+    counts = data.rows.items[split_rows(data).test].bincount(minlength=20)
+    assert counts.min() > counts.float().mean() / 2
 
 
 def test_a_catalogue_past_the_limit_is_refused(monkeypatch):

@@ -32,16 +32,30 @@ def test_random_items_get_the_stated_rate_and_a_users_own_get_more(choices, tmp_
     assert rows["revenue"].sum() / rows["purchase"].sum() == pytest.approx(6, rel=0.05)
 
 
-@pytest.mark.parametrize("reward", ["purchase", "revenue"])
-def test_compare_finds_the_personal_ranker_better(choices, reward):
-    pairs = pd.MultiIndex.from_product([choices.user_ids, choices.item_ids]).to_frame(
+def own_group_first(simulator):
+    pairs = pd.MultiIndex.from_product([simulator.user_ids, simulator.item_ids]).to_frame(
         False, ["user_id", "item_id"]
     )
-    scores = pairs.assign(score=(pairs["user_id"] % 4 == pairs["item_id"] % 4) * 1.0)
+    return pairs.assign(score=(pairs["user_id"] % 4 == pairs["item_id"] % 4) * 1.0)
+
+
+@pytest.mark.parametrize("reward", ["purchase", "revenue"])
+def test_compare_finds_the_personal_ranker_better(choices, reward):
+    scores = own_group_first(choices)
     settings = {"users": 400, "refits": 2, "reward_weights": {reward: 1}}
     result = kuaisim.compare("popular", scores, choices, "listwise", **settings)
     assert (result.verdict, result.held_out.logged.lift["low"] > 0) == ("better", True)
     assert "cannot show that recommending" in result.reasons[-1]
+
+
+def test_taste_is_found_where_each_user_comes_on_one_day_only():
+    log = purchases()
+    log["timestamp"] = 1.7e9 + 86_400 * (log["user_id"] // 20)
+    simulator = kuaisim.fit(log, random_rates={"purchase": 0.05}, **KEYS)
+    assert simulator.report.exposure.personal
+    personal = own_group_first(simulator)
+    result = kuaisim.compare("popular", personal, simulator, "listwise", users=400, refits=0)
+    assert (result.verdict, result.held_out.logged.lift["low"] > 0) == ("better", True)
 
 
 def test_the_report_says_what_such_a_log_cannot_show(cli, tmp_path):
