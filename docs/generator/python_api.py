@@ -80,7 +80,7 @@ MEMBERS = {
     "Simulator": "name preset checksum fit_report catalogue histories behaviours amounts n_items "
     "item_ids user_ids training_rows test_rows save",
     "TaskEnv": "name primary_metric simulator settings users autoreset reward_weights active "
-    "candidates draws_amounts reset step discount snapshot restore restrict notes",
+    "candidates draws_amounts reset step with_session discount snapshot restore restrict notes",
     "SavedPolicy": "catalogue origin slate_size action_kind recommend act item_scores save",
     "Catalogue": "n_users n_items user_ids item_ids behaviours user_attributes item_attributes "
     "item_vectors item_counts item_rates base_rates user_sessions amounts item_amounts item_ages "

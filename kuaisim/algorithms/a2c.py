@@ -16,7 +16,7 @@ from kuaisim.algorithms.common.softmax import EXCLUDED, ItemSoftmax
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import NetworkSettings
 from kuaisim.ranking.item_lists import within
-from kuaisim.simulator.observation import ITEMS
+from kuaisim.ranking.seen import seen_items
 
 _NEGATIVES = 16
 """This many unshown items are drawn with each slate, to estimate the gradient of all the rest."""
@@ -111,7 +111,7 @@ class A2C(Algorithm):
         sampled = scores[:, slates.shape[1] :].mean(1)
         rest = log_rest + (sampled - sampled.detach())
         # A seen item is drawn only when no other is left, and then whatever its score.
-        is_seen = within(slates, observation[:, ITEMS])
+        is_seen = within(slates, seen_items(observation))
         shown = shown.masked_fill(is_seen, EXCLUDED)
         # Draw k is from the slate's items k to K and the rest of the catalogue.
         totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]

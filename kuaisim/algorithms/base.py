@@ -254,7 +254,11 @@ class Algorithm(nn.Module, ABC):
 
     @abstractmethod
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        """Act on (B, WIDTH) observations, under `no_grad`. Only `exploration` may add noise."""
+        """Act on (B, WIDTH) observations, under `no_grad`. Only `exploration` may add noise.
+
+        If the actions are slates, further columns may follow, here and in a `Batch`. They hold the
+        session's items before the last 50, which `top_unseen` skips too.
+        """
 
     @abstractmethod
     def update(self, batch: Batch) -> Mapping[str, Tensor | float]:

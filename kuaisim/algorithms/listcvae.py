@@ -15,9 +15,10 @@ from kuaisim.algorithms.settings import ReplaySettings
 from kuaisim.envs import rng
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import catalogue_ranker
+from kuaisim.ranking.seen import most_seen, seen_items
 from kuaisim.ranking.topk import first_unseen
 from kuaisim.simulator.catalogue import VECTOR_WIDTH
-from kuaisim.simulator.observation import HISTORY, ITEMS, USER
+from kuaisim.simulator.observation import USER
 
 LATENT = 32
 """The width of the latent vector."""
@@ -101,7 +102,7 @@ class ListCVAE(Algorithm):
         self, queries: Tensor, observation: Tensor, allowed: Candidates, generator: torch.Generator
     ) -> Tensor:
         """Draw a ranking from one slot's softmax over a random set of each user's allowed items."""
-        needed = HISTORY + self.problem.slate_size
+        needed = most_seen(observation) + self.problem.slate_size
         count = max(self.settings.candidates, needed)
         noise = torch.rand(len(queries), 1 + count, generator=generator)
         items = allowed.sample(observation[:, USER], noise)
@@ -166,9 +167,9 @@ class ListCVAE(Algorithm):
 
 
 def _seen(items: Tensor, observation: Tensor) -> Tensor:
-    """Return whether each of these (K, C) distinct items is in a user's history, as (B, K, C)."""
+    """Return whether each user has seen each of these (K, C) distinct items, as (B, K, C)."""
     ordered, order = items.flatten().sort()
-    history = observation[:, ITEMS].long()
+    history = seen_items(observation).long()
     places = torch.searchsorted(ordered, history).clamp_max(len(order) - 1)
     places = order[places].where(ordered[places] == history, len(order))
     seen = torch.zeros(len(history), len(order) + 1, dtype=torch.bool).scatter_(1, places, True)

@@ -17,9 +17,9 @@ from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
 from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import TopKRanker, preference
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
-from kuaisim.simulator.observation import ITEMS
 
 _HIDDEN = 16
 _ITEM_STEP = 2
@@ -231,7 +231,7 @@ class _Shortlist:
         candidates = owner.problem.candidates
         # This is 0 for an unseen candidate, 1 for a seen one, and 2 for any other item.
         if candidates is None:
-            penalties = within(items, observation[:, ITEMS])
+            penalties = within(items, seen_items(observation))
         else:
             penalties = preference(items, observation, candidates)
         self.logits = (

@@ -13,9 +13,15 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions, SlateActions
 from kuaisim.envs.compiled_step import CompiledStep
-from kuaisim.envs.notes import fit_notes, repeat_rule_notes, reward_scale_notes, unused_effect_notes
+from kuaisim.envs.notes import (
+    fit_notes,
+    repeat_rule_notes,
+    reward_scale_notes,
+    short_catalogue_notes,
+    unused_effect_notes,
+)
 from kuaisim.envs.rng import Purpose
-from kuaisim.envs.rules import LeaveRule, step_leave_rule
+from kuaisim.envs.rules import LeaveRule, most_requests, step_leave_rule
 from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import CohortSize, TaskSettings
@@ -23,8 +29,9 @@ from kuaisim.envs.step import Outcome, Step
 from kuaisim.envs.users import Cohort, eligible_users, with_candidates
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.substitutes import Substitutes
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import REQUEST, USER
+from kuaisim.simulator.observation import HISTORY, REQUEST, USER
 from kuaisim.simulator.response import State
 from kuaisim.simulator.simulator import Simulator
 
@@ -63,7 +70,7 @@ class TaskEnv(ABC):
     primary_metric: ClassVar[str]
     """The metric by which policies are ranked."""
     lower_is_better: ClassVar[bool] = False
-    revision: ClassVar[int] = 1
+    revision: ClassVar[int] = 2
     """Raise it when a change to the code alters the results. Finished trials are then run again."""
 
     def __init__(
@@ -104,15 +111,18 @@ class TaskEnv(ABC):
         )
         self.replaced_items = 0
         """How many items of slate actions have been replaced for not being candidates."""
+        self.replaces_repeats = action == "slate" and settings.skips_history
+        self._substitutes = Substitutes(catalogue)
         is_given = isinstance(users, Tensor)
         eligible = users if isinstance(users, Tensor) else self._eligible_users(evaluating)
-        self.cohort = Cohort(simulator, settings, self.users, eligible, in_order=is_given)
+        self._rules = self._build_rules()
+        longest = min(self._request_limit() or MAX_REQUESTS, MAX_REQUESTS)
+        self.cohort = Cohort(simulator, settings, self.users, eligible, is_given, longest)
         self.draws_amounts = not autoreset
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
         self._task_state: State = {}
         self._compiled: CompiledStep | None = None
-        self._rules = self._build_rules()
         scenarios = SCENARIOS.build_all(settings.scenario, simulator, settings)
         behaviours = simulator.catalogue.behaviours
         primary = behaviours.weights({behaviours.primary: 1})
@@ -152,8 +162,11 @@ class TaskEnv(ABC):
         notes += unused_effect_notes(self.scenarios, self._scenario_effects())
         if self.settings.repeats != "ignored":
             return notes
-        shown = self._most_requests() * self.settings.slate_size
-        return notes + repeat_rule_notes(self.simulator.n_items, self._candidate_counts(), shown)
+        n_items, limit = self.simulator.n_items, self._request_limit()
+        shown = min(limit or 0, MAX_REQUESTS) * self.settings.slate_size
+        in_episode = shown if self.tier == "request" else HISTORY
+        of_few_items = repeat_rule_notes(n_items, self._candidate_counts(), in_episode)
+        return notes + (of_few_items or short_catalogue_notes(n_items, shown))
 
     @property
     def candidates(self) -> Candidates | None:
@@ -195,9 +208,28 @@ class TaskEnv(ABC):
 
     def _slates(self, actions: Actions, action: Tensor) -> Tensor:
         assert self._active is not None
+        if isinstance(actions, SlateActions) and actions.candidates is None:
+            return action  # Nothing is ranked, so the seen items are not needed.
         actions.absent = None if self.autoreset else ~self._active
-        visible = self.for_ranking(self.cohort.observation)
+        visible = self.for_ranking(self.with_session(self.cohort.observation))
         return actions.slates(action, visible, partial(self.cohort.noise, Purpose.POOL))
+
+    def _under_repeat_rule(self, slates: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the slates to show and, if only new items get feedback, which of them are new."""
+        if self.settings.repeats != "ignored":
+            return slates, None
+        cohort = self.cohort
+        is_new, is_hidden = cohort.find_repeats(slates)
+        if is_hidden is None or not self.replaces_repeats:
+            return slates, is_new
+        rows = Subset(is_hidden.any(1))
+        if rows.is_empty:
+            return slates, is_new
+        observation = cohort.with_session(rows.of(cohort.observation), rows)
+        own, is_hidden = rows.of(slates), rows.of(is_hidden)
+        replaced = self._substitutes.replace(own, is_hidden, observation, self.candidates)
+        shown = rows.put(slates, replaced)
+        return shown, is_new | (shown != slates)
 
     def _eligible_users(self, evaluating: bool) -> Tensor:
         """Return the users that episodes are drawn from."""
@@ -214,9 +246,10 @@ class TaskEnv(ABC):
         everyone = torch.arange(self.simulator.catalogue.n_users, device=self.device)
         return self.candidates.counts(everyone)
 
-    def _most_requests(self) -> int:
-        """Return the most requests that a session can have."""
-        return MAX_REQUESTS
+    def _request_limit(self) -> int | None:
+        """Return the most requests that the task's rules let a session have, if that is known."""
+        largest_reward = float(self._dynamics_weights.clamp_min(0).sum())
+        return most_requests(self._rules["leave"], largest_reward)
 
     def _reward_scale_notes(self, too_large: str, too_small: str) -> list[str]:
         catalogue = self.simulator.catalogue
@@ -285,11 +318,11 @@ class TaskEnv(ABC):
         assert self._active is not None
         cohort, present, before = self.cohort, self._active, self.cohort.observation
         scenarios = self.scenarios
-        slates = self._slates(self.actions, action)
+        slates, is_new = self._under_repeat_rule(self._slates(self.actions, action))
         if isinstance(self.actions, SlateActions) and self.actions.replaced is not None:
             self.replaced_items += int(self.actions.replaced[present].sum())
         shifts = scenarios.logit_shifts(scenarios.states, before[:, USER], slates)
-        feedback, amounts = cohort.show(slates, shifts), cohort.amounts
+        feedback, amounts = cohort.show(slates, is_new, shifts), cohort.amounts
         if not self.autoreset:
             slates, feedback = slates * present[:, None], feedback * present[:, None, None]
             amounts = amounts * present[:, None, None]
@@ -338,6 +371,14 @@ class TaskEnv(ABC):
         if self._active is None:
             raise InputError("no episode is under way. Call reset() first.")
         return self._active.clone()
+
+    def with_session(self, observation: Tensor) -> Tensor:
+        """Add columns for the session's items before the last 50, so that `top_unseen` skips them.
+
+        Args:
+            observation: (B, WIDTH) what the latest `reset` or `step` returned.
+        """
+        return self.cohort.with_session(observation)
 
     def for_ranking(self, observation: Tensor) -> Tensor:
         """Keep only the history that a ranking should skip."""

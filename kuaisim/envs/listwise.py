@@ -37,7 +37,7 @@ class ListwiseEnv(TaskEnv):
     def discount(self, step: Step, gamma: float) -> Tensor:
         return torch.zeros_like(step.reward)
 
-    def _most_requests(self) -> int:
+    def _request_limit(self) -> int:
         return self.settings.requests
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:

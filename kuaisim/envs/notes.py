@@ -36,7 +36,7 @@ def fit_notes(simulator: Simulator, settings: Any) -> list[str]:
     if choices and choices.repeat_share > 0.1 and settings.repeats == "ignored":
         notes.append(
             f"{choices.repeat_share:.0%} of the log's later choices are repeats, and here an "
-            f"item among a user's last {HISTORY} gets no feedback. Consider env.repeats=fitted."
+            "item that a user has seen lately gets no feedback. Consider env.repeats=fitted."
         )
     leaving = simulator.leave_model if getattr(settings, "leave", None) == "fitted" else None
     if leaving and not leaving.logged_requests and settings.slate_size != ROWS_PER_REQUEST:
@@ -55,17 +55,28 @@ def repeat_rule_notes(
         typical = int(candidate_counts[candidate_counts > 0].median())
         if typical <= 2 * min(HISTORY, most_shown):
             return [
-                f"The median user has only {typical} candidates, and an item among the last "
-                f"{HISTORY} that a user saw gets no feedback. That can matter more than the "
-                "policy does. List more candidates, or set env.repeats=allowed if users do respond "
-                "to an item again."
+                f"The median user has only {typical} candidates, and an item gets no feedback if "
+                f"it is among a user's last {HISTORY}, or the session has shown it. That can "
+                "matter more than the policy does. List more candidates, or set "
+                "env.repeats=allowed if users do respond to an item again."
             ]
     if n_items > 2 * HISTORY:
         return []
     return [
-        f"The catalogue has only {n_items} items, and an item among the last {HISTORY} that a "
-        "user saw gets no feedback. Simulated rates can therefore fall far below the log's. "
-        "Set env.repeats=allowed if users do respond to an item again."
+        f"The catalogue has only {n_items} items, and an item gets no feedback if it is among a "
+        f"user's last {HISTORY}, or the session has shown it. Simulated rates can therefore fall "
+        "far below the log's. Set env.repeats=allowed if users do respond to an item again."
+    ]
+
+
+def short_catalogue_notes(n_items: int, most_shown: int) -> list[str]:
+    """Warn if a session can show more items than there are."""
+    if n_items >= most_shown:
+        return []
+    return [
+        f"The catalogue has only {n_items} items, and a session can show {most_shown}. It pays for "
+        "each only once, so late requests may earn nothing. Shorten the sessions, or set "
+        "env.repeats=allowed if users do respond to an item again."
     ]
 
 

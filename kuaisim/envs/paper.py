@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kuaisim.core.seeding import generator
 from kuaisim.envs.plugins import Plugin
-from kuaisim.simulator.observation import ITEMS, PADDING
+from kuaisim.simulator.observation import ITEMS, PADDING, WIDTH
 from kuaisim.simulator.response import State
 from kuaisim.simulator.returns import HORIZON
 
@@ -22,8 +22,8 @@ def similarity(cosines: Tensor) -> Tensor:
 
 
 def without_history(observation: Tensor) -> Tensor:
-    """Blank the history's items, because the original's rankings do not skip them."""
-    blank = observation.clone()
+    """Leave no item for a ranking to skip, as the original's rankings skip none."""
+    blank = observation[:, :WIDTH].clone()
     blank[:, ITEMS] = PADDING
     return blank
 

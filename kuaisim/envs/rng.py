@@ -11,6 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from kuaisim.simulator.observation import WIDTH
+
 
 def _int64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
@@ -57,8 +59,9 @@ def uniform(keys: Tensor, use: Purpose, count: int) -> Tensor:
 
 def from_observation(observation: Tensor, count: int) -> Tensor:
     """Hash each observation to `count` uniform numbers, so that a stochastic policy repeats."""
-    columns = _offsets(Purpose.POLICY, observation.shape[1], observation.device)
-    return uniform((observation * (columns ^ columns >> 31)).sum(1), Purpose.POLICY, count)
+    columns = _offsets(Purpose.POLICY, WIDTH, observation.device)
+    keys = (observation[:, :WIDTH] * (columns ^ columns >> 31)).sum(1)
+    return uniform(keys, Purpose.POLICY, count)
 
 
 def _offsets(use: Purpose, count: int, device: torch.device) -> Tensor:

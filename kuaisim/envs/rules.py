@@ -175,6 +175,20 @@ LEAVE_RULES = PluginKind(
 )
 
 
+def most_requests(rule: LeaveRule, largest_reward: float) -> int | None:
+    """Return the most requests that a session has under a built-in rule, if it sets a limit.
+
+    No request's L-reward is above `largest_reward`. A subclass may leave in any other way.
+    """
+    if type(rule) is FixedLength:
+        return getattr(rule.settings, "requests", REQUESTS)
+    if type(rule) is Temper and largest_reward < 2:
+        temper = getattr(rule.settings, "initial_temper", INITIAL_TEMPER)
+        # The margin is wider than the one that `Temper.step` leaves for rounding.
+        return int(min((temper - 1 + 1e-3) / (2 - largest_reward), 1e9)) + 1
+    return None
+
+
 def step_leave_rule(
     rule: LeaveRule, state: Tensor, l_reward: Tensor, feedback: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -9,18 +9,20 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
-from kuaisim.core.devices import Subset
+from kuaisim.core.devices import Subset, can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import paper, rng
 from kuaisim.envs.rng import Purpose
 from kuaisim.ranking.item_lists import repeated
+from kuaisim.ranking.seen import of_session, pushed_out, with_earlier
 from kuaisim.simulator.observation import (
     FEEDBACK,
     HISTORY,
     ITEMS,
     PADDING,
+    REQUEST,
     USER,
     append,
     first_observations,
@@ -87,7 +89,8 @@ class CohortSettings(Settings):
     """The share of a user's distance from their starting state that remains after a request."""
     repeats: Literal["ignored", "allowed", "fitted"] = "ignored"
     """What an item gets if it is among the user's last 50: no feedback (`ignored`), the feedback of
-    a new item (`allowed`), or that of a repeat in the log (`fitted`)."""
+    a new item (`allowed`), or that of a repeat in the log (`fitted`). With `ignored`, an item also
+    gets none if the session has shown it at all."""
     history: Annotated[Literal["logged", "none"], Neutral("logged")] = "logged"
     """What a policy sees of a user as an episode starts: their last 50 `logged` items, or `none`,
     which is a cold start. The simulated user's taste is the same either way."""
@@ -120,8 +123,12 @@ class Cohort:
         size: int,
         eligible: Tensor,
         in_order: bool,
+        most_requests: int,
     ) -> None:
-        """Episodes draw from the `eligible` users. With `in_order`, each row keeps its own."""
+        """Episodes draw from the `eligible` users. With `in_order`, each row keeps its own.
+
+        No session has more than `most_requests`.
+        """
         self._simulator, self._settings, self._size = simulator, settings, size
         self.eligible, self._in_order = eligible, in_order
         self._first_observations = first_observations(simulator.histories)
@@ -139,10 +146,15 @@ class Cohort:
         self.draws_amounts = False
         self.amounts = torch.zeros(size, settings.slate_size, 0)
         """The last request's (B, K, A) amounts, if `draws_amounts` is set."""
+        before_last = (most_requests - 1) * settings.slate_size
+        remembered = max(0, before_last - HISTORY) if settings.repeats == "ignored" else 0
+        self.earlier = torch.full((size, remembered), PADDING, dtype=torch.int32)
+        """(B, E) the items that last left each row's history, of whichever session or episode."""
         # This mask compares slot i only with the history and with the slots before i.
         slots = torch.arange(settings.slate_size)
         not_earlier = torch.arange(-HISTORY, settings.slate_size)[:, None] >= slots
-        self._not_earlier = not_earlier[..., None].int()
+        self._item_type = torch.int16 if simulator.n_items < 2**15 else torch.int32
+        self._not_earlier = not_earlier[..., None].to(self._item_type)
         self.begin(seed=0)
 
     def begin(self, seed: int, episode: int = 0) -> None:
@@ -183,15 +195,42 @@ class Cohort:
         }
         self._keys = rows.put(self._keys, rng.episode_keys(seed_keys, episodes))
 
-    def show(self, slates: Tensor, shifts: Tensor | None = None) -> Tensor:
+    def with_session(self, observation: Tensor, rows: Subset | None = None) -> Tensor:
+        """Add each session's earlier items to the present observations, of all or of these rows."""
+        earlier = self.earlier if rows is None else rows.of(self.earlier)
+        return with_earlier(observation, earlier, self._settings.slate_size)
+
+    def find_repeats(self, slates: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return whether each of (B, K) items is new, and whether it is a hidden repeat.
+
+        An item is new unless it is in the history, the session or an earlier slot. The second
+        result is that of `hidden_repeats`, or None if no session has outgrown its history.
+        """
+        size, count = slates.shape[1], self.earlier.shape[1]
+        if count and can_synchronise():
+            count = min(count, max(0, int(self.observation[:, REQUEST].max()) * size - HISTORY))
+        parts = [self.observation[:, ITEMS].T, slates.int().T]
+        if count:
+            parts.insert(0, of_session(self.earlier[:, -count:], self.observation, size).T)
+        # On a CPU, integer minima vectorise far better than `==` and `any` do.
+        shown = torch.cat(parts).to(self._item_type).bitwise_and_(torch.iinfo(self._item_type).max)
+        differences = shown[-size:] ^ shown.unsqueeze(1)
+        looks_new = differences[count:].bitwise_or_(self._not_earlier).amin(0).T > 0
+        if not count:
+            return looks_new, None
+        is_hidden = looks_new & (differences[:count].amin(0).T == 0)
+        return looks_new ^ is_hidden, is_hidden
+
+    def show(self, slates: Tensor, is_new: Tensor | None, shifts: Tensor | None = None) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request.
 
-        Any (B, K, F) `shifts` are added to the behaviours' logits.
+        With `is_new`, only those items get feedback. (B, K, F) `shifts` are added to the logits.
         """
         model = self._simulator.model
-        feedback, as_logged = self._respond(slates, shifts)
+        feedback, as_logged = self._respond(slates, is_new, shifts)
         drift = partial(self.noise, Purpose.DRIFT)
         self.state = model.advance(self.state, slates, as_logged, self._settings.kappa, drift)
+        self.earlier = pushed_out(self.earlier, self.observation, slates.shape[1])
         self.observation = append(self.observation, slates, feedback)
         self._keys = rng.next_request(self._keys)
         return feedback
@@ -219,7 +258,9 @@ class Cohort:
     def _users(self, episodes: Tensor) -> Tensor:
         return self._order.index_select(0, episodes % len(self._order))
 
-    def _respond(self, slates: Tensor, shifts: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _respond(
+        self, slates: Tensor, is_new: Tensor | None, shifts: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         noise, simulator = self.feedback_noise(), self._simulator
         of_repeats, responds = (
             self._repeats(self.observation, slates) if self._repeats else (None, None)
@@ -233,8 +274,8 @@ class Cohort:
             noise = noise + penalty[..., None]
         else:
             noticed = noise[..., 0] >= penalty
-        if self._settings.repeats == "ignored":
-            noticed &= self._is_new(slates.int())
+        if is_new is not None:
+            noticed &= is_new
         elif responds is not None:
             noticed &= responds
         users = self.observation[:, USER]
@@ -247,14 +288,8 @@ class Cohort:
             self.amounts = drawn * noticed[..., None]
         return feedback
 
-    def _is_new(self, slates: Tensor) -> Tensor:
-        """Return (B, K) booleans, false for an item in the history or earlier in its slate."""
-        # On a CPU, integer minima vectorise far better than `==` and `any` do.
-        shown = torch.cat([self.observation[:, ITEMS].T, slates.T]).bitwise_and_(2**31 - 1)
-        return (shown[HISTORY:] ^ shown[:, None]).bitwise_or_(self._not_earlier).amin(0).T > 0
 
-
-_STATE_ATTRIBUTES = ("episodes", "observation", "state", "_order", "_seed_key", "_keys")
+_STATE_ATTRIBUTES = ("episodes", "observation", "earlier", "state", "_order", "_seed_key", "_keys")
 
 
 @lru_cache(maxsize=2)

@@ -185,6 +185,8 @@ def evaluation_env(
         autoreset=False,
         evaluating=purpose == "evaluation",
     )
+    # A `Policy` avoids hidden repeats itself, and a logged slate must stay the one that was drawn.
+    env.replaces_repeats = False
     conditions = {"users": cohort.users, "seed": cohort.seed, "env": parsed.model_dump()}
     if cohort.metrics:
         conditions["added_metrics"] = cohort.metrics

@@ -12,8 +12,10 @@ from kuaisim.envs.actions import ACTIONS, Actions
 from kuaisim.envs.features import Features
 from kuaisim.policies.base import Policy, Situation
 from kuaisim.ranking.index import is_indexed
+from kuaisim.ranking.seen import hidden_repeats
+from kuaisim.ranking.substitutes import Substitutes
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import WIDTH
+from kuaisim.simulator.observation import HISTORY, WIDTH
 
 
 class Agent(Policy):
@@ -24,6 +26,7 @@ class Agent(Policy):
 
     catalogue: Catalogue
     _converter: tuple[Catalogue, tuple[int, bool], Actions] | None = None
+    _replaced = _shown = 0
 
     @abstractmethod
     def actions(self, situation: Situation) -> object:
@@ -36,10 +39,29 @@ class Agent(Policy):
             return situation.env.fusion_slates(action)[situation.asked]
         converter = self._converter_for(situation)
         slates = converter.checked(action, len(batch), CPU)
+        converter.candidates, batch = situation.candidates, situation.for_ranking(batch)
         if self.action_kind == "hyper":
-            converter.candidates = situation.candidates
-            slates = converter.slates(slates, situation.for_ranking(batch), None)
-        return slates[situation.asked, : situation.slate_size]
+            return converter.slates(slates, batch, None)[situation.asked]
+        own = slates[situation.asked, : situation.slate_size]
+        slates, observation = own.clone(), batch[situation.asked]
+        is_hidden = hidden_repeats(own, observation)
+        rows = is_hidden.any(1)
+        if rows.any():
+            slates[rows] = Substitutes(self._catalogue_in(situation)).replace(
+                own[rows], is_hidden[rows], observation[rows], situation.candidates
+            )
+        self._replaced += int((slates != own).sum())
+        self._shown += slates.numel()
+        return slates
+
+    def notes(self) -> list[str]:
+        if not self._replaced:
+            return []
+        return [
+            f"{self._replaced / self._shown:.1%} of the items that {self.name} chose had been "
+            f"shown in the session, before the last {HISTORY}. Unseen items with the next best "
+            "logged rates were shown in their place."
+        ]
 
     def _catalogue_in(self, situation: Situation) -> Catalogue:
         """Return the catalogue whose item vectors and features its actions refer to."""
@@ -74,7 +96,7 @@ class ObservationFunction(Agent):
         self.action_kind = action_kind
 
     def actions(self, situation: Situation) -> object:
-        return self.code(situation.batch)
+        return self.code(situation.visible)
 
 
 @runtime_checkable
@@ -105,10 +127,8 @@ class GymnasiumAgent(Agent):
         self._features: tuple[Catalogue, int, Features] | None = None
 
     def actions(self, situation: Situation) -> object:
-        features = self._features_for(situation)
-        array = (
-            situation.batch if self._observation == "ids" else features(situation.batch)
-        ).numpy()
+        features, visible = self._features_for(situation), situation.visible
+        array = (visible if self._observation == "ids" else features(visible)).numpy()
         if isinstance(self.code, Predictor):
             return self.code.predict(array, deterministic=True)[0]
         return self.code(array)

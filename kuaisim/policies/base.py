@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, Self
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,8 +15,9 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.interactive import name_of
 from kuaisim.envs.base import TaskEnv
 from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.seen import most_seen
 from kuaisim.simulator.catalogue import LogIndex
-from kuaisim.simulator.observation import USER
+from kuaisim.simulator.observation import USER, WIDTH
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -24,21 +26,30 @@ class Situation:
     """What a policy is asked about: some users of a batch, and the limits on their slates."""
 
     batch: Tensor
-    """(B, WIDTH) the observations of the whole batch, those of users who have left included."""
+    """(B, WIDTH) the observations of the whole batch, those of users who have left included. Any
+    further columns hold the sessions' earlier items, as `ranking.seen` explains."""
     asked: Tensor
     """(R,) the places in the batch of the users who need an answer."""
     slate_size: int
     candidates: Candidates | None = None
     env: TaskEnv | None = None
     """The env that the users are in. A log's users have none, or one that only holds settings."""
+    log_start: pd.Timestamp | None = None
+    """For a real log's users, the time of the first row that is to be valued, if it has times."""
 
     @classmethod
     def in_env(cls, env: TaskEnv, batch: Tensor) -> Self:
         """Ask about the users who are still in the env."""
-        return cls(batch, env.active.nonzero()[:, 0], env.settings.slate_size, env.candidates, env)
+        asked, size = env.active.nonzero()[:, 0], env.settings.slate_size
+        return cls(env.with_session(batch), asked, size, env.candidates, env)
 
     def only(self, asked: Tensor) -> Self:
         return replace(self, asked=asked)
+
+    @cached_property
+    def visible(self) -> Tensor:
+        """(B, WIDTH) the whole batch as an env gives it, without the sessions' earlier items."""
+        return self.batch[:, :WIDTH].contiguous()
 
     @property
     def observation(self) -> Tensor:
@@ -48,6 +59,11 @@ class Situation:
     @property
     def users(self) -> Tensor:
         return self.batch[self.asked, USER].long()
+
+    @property
+    def depth(self) -> int:
+        """A list of this many items fills a slate, however many of them the user has seen."""
+        return most_seen(self.batch) + self.slate_size
 
     def for_ranking(self, observation: Tensor) -> Tensor:
         """Keep only the history that a ranking should skip."""

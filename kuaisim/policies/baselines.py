@@ -21,9 +21,10 @@ from kuaisim.policies.base import Constant, Policy, Situation
 from kuaisim.policies.fixed_rankings import Ranking, best_logged, best_simulated, most_shown
 from kuaisim.policies.oracles import current_rewards, oracle_slates
 from kuaisim.ranking.item_lists import draw_distinct
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import first_unseen, top_unseen, users_at_once
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import ITEMS, PADDING, USER
+from kuaisim.simulator.observation import PADDING, USER
 
 REVISIONS: dict[str, int] = {"best_fixed": 2, "myopic_oracle": 2, "planner": 2}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
@@ -47,7 +48,7 @@ class Random(Baseline):
     def slates(self, situation: Situation) -> Tensor:
         env, size, candidates = self._env(situation), situation.slate_size, situation.candidates
         observation = situation.for_ranking(situation.observation)
-        users, seen = situation.users, observation[:, ITEMS].long()
+        users, seen = situation.users, seen_items(observation).long()
         if candidates is None:
             n_items = self.catalogue.n_items
             noise = env.cohort.noise(Purpose.POLICY, size)[situation.asked].double()

@@ -11,15 +11,17 @@ from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
 from kuaisim.policies.oracles import expected_rewards
-from kuaisim.ranking.topk import first_unseen, users_at_once
-from kuaisim.simulator.observation import HISTORY, USER
+from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.seen import most_seen
+from kuaisim.ranking.topk import best_items, first_unseen, users_at_once
+from kuaisim.simulator.observation import PADDING, USER
 from kuaisim.simulator.response import select
 
 _AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
 """Expected rewards are averaged over a sample of users of about this many user-item pairs."""
 _SEARCH_USERS = 512
 _HEAD = 128
-"""The search orders this many items. A slate never reaches past the history and its own size."""
+"""The search orders this many items, which is more than a default session can reach."""
 _SPREADS = (0.0, 0.3, 1.0, 4.0)
 _ROUNDS, _STEPS_PER_ROUND, _PATIENCE, _STEP_SIZE = 8, 2, 2, 0.3
 
@@ -150,19 +152,19 @@ class _Search:
     def _play(self, heads: Tensor, scores: Tensor, skips_history: bool, seed: int) -> Tensor:
         """Return each episode's (B,) result, where its user gets their row of (B, L) `heads`."""
         env, size = self._env, self._env.settings.slate_size
-        observation = env.reset(seed=seed % 2**31)
-        if env.candidates is None:
-            lists = heads[:, : HISTORY + size]
-        else:
-            rest = env.candidates.best(observation[:, USER], scores, HISTORY + size)
-            lists = torch.cat([heads, rest], 1)
+        observation = env.with_session(env.reset(seed=seed % 2**31))
+        depth = most_seen(observation) + size
+        lists = heads[:, :depth]
+        if env.candidates is not None or depth > heads.shape[1]:
+            rest = best_items(scores, observation[:, USER], depth, env.candidates)
+            lists = torch.cat([heads, rest.masked_fill(within(rest, heads), PADDING)], 1)
         rewards, requests = torch.zeros(env.users), torch.zeros(env.users)
         while env.active.any():
             active, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
             visible = observation[active] if skips_history else without_history(observation[active])
             slates[active] = first_unseen(lists[active], visible, size, env.candidates)
             step = env.step(slates)
-            observation = step.observation
+            observation = env.with_session(step.observation)
             rewards += step.reward
             requests += active
         return rewards / requests if env.tier == "request" else rewards

@@ -10,8 +10,9 @@ from kuaisim.envs.scenarios.active import States
 from kuaisim.envs.scenarios.base import Plan
 from kuaisim.envs.users import FittedRepeats, position_shifts
 from kuaisim.ranking.item_lists import repeated
+from kuaisim.ranking.seen import seen_items, with_earlier
 from kuaisim.ranking.topk import top_unseen, users_at_once
-from kuaisim.simulator.observation import ITEMS, USER
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.response import State, select
 
 _SHORTLIST = 32
@@ -49,13 +50,13 @@ def expected_rewards(
 
 def current_rewards(env: TaskEnv, places: Tensor) -> tuple[Tensor, Tensor]:
     """Return `expected_rewards` of all N items at these places of the batch, with repeats."""
-    observation, rule = env.cohort.observation[places], env.settings.repeats
+    observation, rule = _observations(env, places), env.settings.repeats
     now = (
         observation[:, USER].long(),
         select(env.cohort.state, places),
         env.scenarios.select(places),
     )
-    as_new, seen = expected_rewards(env, *now), observation[:, ITEMS].long()
+    as_new, seen = expected_rewards(env, *now), seen_items(observation).long()
     if rule == "allowed":
         return as_new
     again = [torch.zeros(seen.shape)] * 2
@@ -81,8 +82,13 @@ def oracle_slates(env: TaskEnv, places: Tensor, plans: bool) -> Tensor:
     return _in_best_slots(env, slates) if env.settings.positions == "fitted" else slates
 
 
+def _observations(env: TaskEnv, places: Tensor) -> Tensor:
+    cohort = env.cohort
+    return with_earlier(cohort.observation[places], cohort.earlier[places], env.settings.slate_size)
+
+
 def _planned_slates(env: TaskEnv, places: Tensor) -> Tensor:
-    observation, states = env.cohort.observation[places], env.scenarios.select(places)
+    observation, states = _observations(env, places), env.scenarios.select(places)
     users, (rewards, clicks) = observation[:, USER].long(), current_rewards(env, places)
     if env.settings.repeats != "ignored":
         observation = without_history(observation)

@@ -10,13 +10,14 @@ from kuaisim.envs.paper import without_history
 from kuaisim.policies.base import Policy, Situation
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import best_items, first_unseen, users_at_once
 from kuaisim.simulator.catalogue import Catalogue, LogIndex
-from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING
+from kuaisim.simulator.observation import PADDING
 
 
 class Ranker(Policy):
-    """Lists items for each user, who is shown the first candidates that they have not just seen.
+    """Lists items for each user, who is shown the first candidates that they have not seen lately.
 
     In a simulator, an unknown item is skipped, and popular items fill a slate whose list has run
     out. On a real log neither happens, because an estimate must value the ranker's own choices. An
@@ -36,7 +37,7 @@ class Ranker(Policy):
         """Return (R, L) distinct item indices for each user, best first, and padded with -1.
 
         Any that are not among the user's candidates are skipped. A list need not go past its first
-        H + K candidates, since a slate skips at most the H items of a history.
+        `situation.depth` candidates.
         """
 
     def skipped(self, situation: Situation) -> Tensor:
@@ -52,7 +53,7 @@ class Ranker(Policy):
         slates = first_unseen(own, observation, size)
         if not self._is_simulated:
             return slates
-        is_short = (within(slates, observation[:, ITEMS]) | (slates == PADDING)).any(1)
+        is_short = (within(slates, seen_items(observation)) | (slates == PADDING)).any(1)
         if is_short.any():
             short = situation.only(situation.asked[is_short])
             slates[is_short] = self._filled_slates(short, own[is_short], observation[is_short])
@@ -90,7 +91,7 @@ class Ranker(Policy):
 
     def _popular(self, situation: Situation) -> Tensor:
         """Return enough of each user's most popular candidates for a slate, masked ones last."""
-        count = HISTORY + 2 * situation.slate_size
+        count = situation.depth + situation.slate_size
         depth = count + int(self._masked.counts(situation.users).max())
         parts = []
         for users in situation.users.split(users_at_once(depth)):

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from kuaisim.policies.base import Situation
 from kuaisim.policies.ranker import Ranker
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import ItemLists, within
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import users_at_once
 from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PADDING, USER
@@ -55,6 +56,9 @@ class Requests:
     that are unseen and among the candidates."""
     candidates: Sequence[NDArray[Any]] | None = None
     """The ids that each user may be shown, in the order of `user_ids`, or None if any may be."""
+    now: pd.Timestamp | None = None
+    """The time in UTC at which the simulator stands, which is that of its last logged row. For a
+    real log, it is that of the first row that is valued. It is None if there are no times."""
 
     def __repr__(self) -> str:
         """Printing the requests does not count as reading the history."""
@@ -116,12 +120,12 @@ class RankerFunction(Ranker):
 
     def lists(self, situation: Situation) -> Tensor:
         size, candidates = situation.slate_size, situation.candidates
-        lists = torch.full((len(situation.asked), HISTORY + size), PADDING)
+        lists = torch.full((len(situation.asked), situation.depth), PADDING)
         allowed = (
             self.catalogue.n_items if candidates is None else candidates.counts(situation.users)
         )
         short = torch.arange(len(lists))
-        lengths = self._lengths(size)
+        lengths = self._lengths(situation)
         shortest = next((each for each in lengths if each >= self._needed_length), lengths[-1])
         length: int | None = shortest
         while length is not None:
@@ -134,12 +138,12 @@ class RankerFunction(Ranker):
             found = ItemLists(listed.owners, listed.items, len(short))
             lists[short] = found.first(torch.arange(len(short)), lists.shape[1])
             present = lists != PADDING
-            unseen = present & ~within(lists, self.skipped(situation)[:, ITEMS])
+            unseen = present & ~within(lists, seen_items(self.skipped(situation)))
             short = ((unseen.sum(1) < size) & (present.sum(1) < allowed)).nonzero()[:, 0]
             if not len(short):
                 break
             # Unknown ids in this answer may have made longer lists worth asking for.
-            length = next((each for each in self._lengths(size) if each > length), None)
+            length = next((each for each in self._lengths(situation) if each > length), None)
         if self._unknown == self._returned > 0:
             raise InputError(
                 f"{self.name} gave no item of {self._source}. Return the log's own ids, such as "
@@ -151,12 +155,12 @@ class RankerFunction(Ranker):
         """An item gets minus its position in the longest list that the function gives."""
         users, catalogue = situation.batch[:, USER], self.catalogue
         wanted = Candidates.of_pairs(users[places], items, catalogue.n_users, catalogue.n_items)
-        situation = Situation(situation.batch, places.unique(), situation.slate_size, wanted)
+        situation = replace(situation, asked=places.unique(), candidates=wanted)
         listed = None
         lengths: list[int] = []
         # A failure rules its length out, and the first unknown id adds longer ones.
-        while lengths != self._lengths(situation.slate_size):
-            lengths = self._lengths(situation.slate_size)
+        while lengths != self._lengths(situation):
+            lengths = self._lengths(situation)
             listed = self._ask(situation, lengths[-1])
         assert listed is not None  # A failure at the ordinary length raises.
         values = torch.full((len(wanted),), -torch.inf, dtype=torch.float64)
@@ -188,12 +192,18 @@ class RankerFunction(Ranker):
             f"{length:,} items: {cause}"
         ]
 
-    def _lengths(self, size: int) -> list[int]:
-        """Return the lengths of list to ask for, from the ordinary `size` up."""
-        n_items = self.catalogue.n_items
+    def _lengths(self, situation: Situation) -> list[int]:
+        """Return the lengths of list to ask for, from a slate's size up."""
+        size, n_items = situation.slate_size, self.catalogue.n_items
         longest = min(n_items, _LONGEST_LIST)
         # A function that skips the history may be unable to list the whole catalogue.
-        wanted = (16 * size, 256 * size, n_items - HISTORY - 1, n_items)
+        wanted = (
+            16 * size,
+            max(16 * size, situation.depth),
+            256 * size,
+            n_items - HISTORY - 1,
+            n_items,
+        )
         longer = {min(length, longest) for length in wanted}
         if self._unknown:  # They use up places, so a list may need to be longer than the catalogue.
             longer |= {min(4 * n_items, _LONGEST_LIST), _LONGEST_LIST}
@@ -227,7 +237,10 @@ class RankerFunction(Ranker):
         history.insert(0, "item_id", self._item_ids[observation[:, ITEMS][known].numpy()])
         user_ids = self._user_ids[situation.users.numpy()]
         allowed = self._allowed_ids(situation.candidates, situation.users)
-        return Requests(user_ids, history, self._item_ids, length, allowed)
+        now = situation.log_start
+        if self._is_simulated and situation.env is not None:
+            now = situation.env.simulator.now
+        return Requests(user_ids, history, self._item_ids, length, allowed, now)
 
     def _allowed_ids(
         self, candidates: Candidates | None, users: Tensor

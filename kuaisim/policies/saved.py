@@ -28,6 +28,7 @@ from kuaisim.policies.base import Situation
 from kuaisim.policies.serving import Items, Recipients, rank
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.simulator.catalogue import Catalogue
+from kuaisim.simulator.observation import WIDTH
 from kuaisim.simulator.simulator import Simulator
 
 FORMAT = Format("policy", version=2, remake="kuaisim run")
@@ -94,10 +95,14 @@ class SavedPolicy(Agent):
         return list(self._about.get("plugin_sources", {}))
 
     def actions(self, situation: Situation) -> Tensor:
-        return self.act_within(situation.batch, situation.candidates)
+        batch = situation.batch if self.action_kind == "slate" else situation.visible
+        return self.act_within(batch, situation.candidates)
 
     def scores(self, situation: Situation) -> Tensor | None:
-        return self.item_scores(situation.observation)
+        observation = situation.observation
+        return self.item_scores(
+            observation if self.action_kind == "slate" else observation[:, :WIDTH]
+        )
 
     def env_settings(
         self, simulator: Simulator, task: str, given: Mapping[str, Any]
@@ -206,7 +211,10 @@ class SavedPolicy(Agent):
 
     @torch.no_grad()
     def act(self, observation: Tensor) -> Tensor:
-        """Return the actions, of kind `action_kind`, for a batched env's observation."""
+        """Return the actions, of kind `action_kind`, for a batched env's observation.
+
+        Slates skip all of a session's items if the observation is from `env.with_session`.
+        """
         return self._algorithm.act(observation).action
 
     @torch.no_grad()

@@ -19,7 +19,7 @@ from kuaisim.policies.ranker import Ranker
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import ItemLists
 from kuaisim.simulator.catalogue import LogIndex
-from kuaisim.simulator.observation import HISTORY, PADDING, USER
+from kuaisim.simulator.observation import PADDING, USER
 
 _INFINITY = "CASE WHEN isinf(try_cast({} AS DOUBLE)) THEN try_cast({} AS DOUBLE) END"
 _SCORE = Kind(
@@ -61,7 +61,7 @@ class ScoreTable(Ranker):
 
     def lists(self, situation: Situation) -> Tensor:
         candidates, users = situation.candidates, situation.users
-        length = HISTORY + situation.slate_size
+        length = situation.depth
         if self.needs_user_ids:
             return self._lists_within(candidates).first(users, length)
         if candidates is None:

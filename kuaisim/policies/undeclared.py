@@ -60,10 +60,11 @@ class UndeclaredFunction(Policy):
         """Decide now, by a trial call, and return the agent or the ranker."""
         assert isinstance(self._policy, ObservationFunction)
         batch = first_observations(simulator.histories)[:2]
+        situation = Situation(batch, torch.arange(len(batch)), slate_size=1)
         try:
-            self._policy.actions(Situation(batch, torch.arange(len(batch)), slate_size=1))
+            self._policy.actions(situation)
         except AttributeError as error:
-            if not _asks_for_requests(error, batch):
+            if not _asks_for_requests(error, situation.visible):
                 raise
             return self._ranker
         return self._policy
@@ -72,7 +73,7 @@ class UndeclaredFunction(Policy):
         try:
             return ask(self._policy)
         except AttributeError as error:
-            if not _asks_for_requests(error, situation.batch):
+            if not _asks_for_requests(error, situation.visible):
                 raise
         self._policy, self.action_kind = self._ranker, "slate"
         return ask(self._ranker)

@@ -1,5 +1,6 @@
 """Choosing the best K items that a user may be shown.
 
-Start with `topk`. `candidates` holds the items that each user may be shown, `index` searches a
-large catalogue, and `pools` ranks the retention task's pools.
+Start with `topk`. `seen` has the items that a ranking skips, `candidates` those that each user may
+be shown, `index` searches a large catalogue, `pools` ranks the retention task's pools, and
+`substitutes` fills the slots that a plain slate would waste.
 """

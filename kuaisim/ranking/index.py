@@ -12,9 +12,9 @@ from torch.nn.functional import embedding_bag, normalize, pad
 from kuaisim.core.devices import CPU, moved
 from kuaisim.core.errors import InputError
 from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import TopKRanker, first_unseen, top_by_blocks
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import HISTORY
 
 Retrieval = Literal["auto", "exact", "indexed"]
 
@@ -69,7 +69,8 @@ class ItemIndex(nn.Module):
     ) -> Tensor:
         """Do what `TopKRanker` does, without candidates."""
         assert candidates is None
-        depth = HISTORY + size + (0 if excluded is None else excluded.shape[1])
+        skipped = seen_items(observation).shape[1] + (0 if excluded is None else excluded.shape[1])
+        depth = skipped + size
         return first_unseen(self.search(queries, depth), observation, size, excluded=excluded)
 
     def _search(self, queries: Tensor, count: int) -> Tensor:

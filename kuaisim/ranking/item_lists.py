@@ -41,8 +41,10 @@ def within(items: Tensor, others: Tensor) -> Tensor:
     # On a CPU, integer minima vectorise far better than `==` and `any` do.
     pairs = CACHED_PAIRS if items.device.type == "cpu" else GPU_PAIRS
     group = max(1, pairs // max(1, items.shape[1] * others.shape[1]))
+    if len(items) <= group:
+        return (items.int().unsqueeze(2) ^ others.int().unsqueeze(1)).abs_().amin(2) == 0
     groups = zip(items.int().split(group), others.int().split(group), strict=True)
-    return torch.cat([(a[:, :, None] ^ b[:, None]).abs_().amin(2) for a, b in groups]) == 0
+    return torch.cat([within(*parts) for parts in groups])
 
 
 def repeated(items: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import first_unseen
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, USER
+from kuaisim.simulator.observation import FEEDBACK, ITEMS, USER
 from kuaisim.simulator.response import State
 
 POOL_SIZE = 256
@@ -62,11 +63,11 @@ class Pools:
     ) -> Tensor:
         """Return (B, size) items, best first. Seen items are used only if too few others remain."""
         fused = pad((weights[:, None] @ pools["scores"])[:, 0], (0, 1), value=-torch.inf)
+        seen = seen_items(observation).long()
         if candidates is not None:
             fused = fused[:, :-1].masked_fill(pools["items"] < 0, -torch.inf)
-            best = fused.topk(min(HISTORY + size, self.size)).indices
+            best = fused.topk(min(seen.shape[1] + size, self.size)).indices
             return first_unseen(pools["items"].gather(1, best), observation, size, candidates)
-        seen = observation[:, ITEMS].long()
         positions = self._strata.take(seen - pools["offsets"])  # A negative index wraps round.
         positions = positions.where(pools["items"].gather(1, positions) == seen, self.size)
         fused.scatter_(1, positions, torch.finfo(fused.dtype).min)

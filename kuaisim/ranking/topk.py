@@ -1,4 +1,4 @@
-"""Choosing the K best items that a user has not just seen.
+"""Choosing the K best items that a user has not seen lately.
 
 `top_unseen` takes a score for every item, `top_of_shortlist` a score for each of a few, and
 `first_unseen` lists that are already in order. All prefer unseen candidates, then seen ones, and
@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import CACHED_PAIRS, GPU_PAIRS, repeated, within
-from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, USER
+from kuaisim.ranking.seen import most_seen, seen_items
+from kuaisim.simulator.observation import PADDING, USER
 
 _UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
 _BLOCK = 32
@@ -25,14 +26,15 @@ def top_unseen(
     candidates: Candidates | None = None,
     excluded: Tensor | None = None,
 ) -> Tensor:
-    """Choose each user's best items, skipping their history.
+    """Choose each user's best items, skipping their history and the rest of their session.
 
     Seen items are used only where too few others are left, and items outside `candidates` only
     after those.
 
     Args:
         scores: (B, N) a score for every item, or (N,) if all the users have the same scores.
-        observation: (B, WIDTH) the observations, which hold the histories.
+        observation: The observations, which hold the histories. An algorithm's also hold the
+            session's earlier items, which `env.with_session` adds to any others.
         size: How many items to choose.
         candidates: The items that each user may be shown, such as `problem.candidates`.
         excluded: (B, E) further items to skip, such as a slate's earlier slots.
@@ -46,11 +48,13 @@ def top_unseen(
 
         env = kuaisim.make("session", "sims/kuairand", users=4)
         scores = env.simulator.catalogue.item_counts.expand(4, -1)
-        print(env.step(top_unseen(scores, env.reset(), 6)).reward)
+        observation = env.with_session(env.reset())
+        print(env.step(top_unseen(scores, observation, 6)).reward)
         ```
     """
+    seen = seen_items(observation)
     # However many items are skipped, the choice is among this many of the best.
-    depth = HISTORY + size + (0 if excluded is None else excluded.shape[1])
+    depth = seen.shape[1] + size + (0 if excluded is None else excluded.shape[1])
     if scores.dim() == 1:
         ranked = best_items(scores, observation[:, USER], depth, candidates)
         return first_unseen(ranked, observation, size, candidates, excluded)
@@ -62,8 +66,7 @@ def top_unseen(
         return first_unseen(ranked, observation, size, candidates, excluded)
     n_items = scores.shape[1]
     scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
-    seen = _as_columns(observation[:, ITEMS].long(), n_items)
-    return _top(scores.contiguous(), seen, size, n_items, excluded)
+    return _top(scores.contiguous(), _as_columns(seen.long(), n_items), size, n_items, excluded)
 
 
 def first_unseen(
@@ -103,7 +106,7 @@ def top_of_shortlist(
 ) -> Tensor:
     """Return the (B, size) positions of the best among (B, C) distinct items with these scores."""
     if candidates is None:
-        seen = within(items, observation[:, ITEMS])
+        seen = within(items, seen_items(observation))
         return scores.masked_fill(seen, -torch.inf).topk(size).indices
     order = scores.argsort(descending=True, stable=True)
     grades = preference(items.gather(1, order), observation, candidates)
@@ -112,7 +115,7 @@ def top_of_shortlist(
 
 def preference(items: Tensor, observation: Tensor, candidates: Candidates | None) -> Tensor:
     """Grade (B, L) items: 0 for an unseen candidate, 1 for a seen one, and 2 for any other."""
-    grades = torch.where(within(items, observation[:, ITEMS]), _SEEN, _UNSEEN)
+    grades = torch.where(within(items, seen_items(observation)), _SEEN, _UNSEEN)
     if candidates is None:
         return grades
     return grades.where(candidates.allows(observation[:, USER], items), _DISALLOWED)
@@ -132,8 +135,8 @@ def only_candidates(
     allowed = candidates.allows(observation[:, USER], slates)
     if allowed.all():
         return slates
+    ranked = candidates.best(observation[:, USER], scores, most_seen(observation) + slates.shape[1])
     kept = slates.where(allowed, PADDING)
-    ranked = candidates.best(observation[:, USER], scores, HISTORY + slates.shape[1])
     spare = first_unseen(ranked, observation, slates.shape[1], candidates, excluded=kept)
     return slates.where(allowed, spare.gather(1, ((~allowed).cumsum(1) - 1).clamp_min(0)))
 
@@ -176,7 +179,7 @@ class TopKRanker(nn.Module):
                 skipped = None if excluded is None else excluded[rows]
                 tops.append(top_unseen(scores, observation[rows], size, candidates, skipped))
             return torch.cat(tops)
-        seen = observation[:, ITEMS].long()
+        seen = seen_items(observation).long()
         seen = seen if excluded is None else torch.cat([seen, excluded], 1)
         seen = _as_columns(seen, self._n_items)
         groups = zip(queries.split(self._group), seen.split(self._group), strict=True)

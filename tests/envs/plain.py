@@ -31,6 +31,7 @@ class PlainUser:
         self.usual = usual / (self.mass + self.prior)
         self.origin = self.means = trace / (self.mass + self.prior)
         self.temper, self.requests = Fraction(settings.initial_temper), 0
+        self.session = []
 
     def item(self, item):
         codes = self.catalogue.item_attributes.codes[item].tolist()
@@ -70,7 +71,9 @@ class PlainUser:
             others = slate[:slot] + slate[slot + 1 :]
             cosines = [self.similarity[item] @ self.similarity[other] for other in others]
             bored = noise[slot][0] < settings.rho * max(np.mean(cosines or [0]), 0)
-            repeated = settings.repeats == "ignored" and item in visible + slate[:slot]
+            repeated = (
+                settings.repeats == "ignored" and item in visible + self.session + slate[:slot]
+            )
             feedback.append([0] * 7 if bored or repeated else self.respond(item, noise[slot][1:]))
 
         shown = list(zip(slate, feedback, strict=True))
@@ -80,6 +83,7 @@ class PlainUser:
             trace, self.mass = self.decay * trace + evidence, self.decay * self.mass + 1
         self.means = self.origin + settings.kappa * (trace / (self.mass + self.prior) - self.origin)
         self.history += shown
+        self.session += slate
         self.requests += 1
 
         weights = settings.reward_weights or {"is_click": 1}

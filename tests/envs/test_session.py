@@ -28,6 +28,7 @@ def same(first, second):
 )
 def test_the_fast_step_agrees_with_a_plain_one(simulator, settings):
     env = kuaisim.make("session", simulator, users=9, seed=3, **settings)
+    env.replaces_repeats = False  # tests/policies/test_repeats.py has the account of that.
     observation, randomness = env.reset(), generator()
     users = [PlainUser(simulator, user, env.settings) for user in observation[:, USER].tolist()]
     left = 0
@@ -62,6 +63,7 @@ def test_a_temper_of_exactly_one_stays_whatever_the_rounding():
         assert rule.step(state, torch.tensor([1.0]), None, None)[1]
 
 
+@pytest.mark.filterwarnings("ignore:The catalogue has only")
 def test_only_the_safety_limit_truncates(simulator):
     env = kuaisim.make("session", simulator, users=3, initial_temper=1000)
     env.reset()
@@ -141,13 +143,14 @@ def test_changing_what_a_step_returned_does_not_reach_the_env(simulator):
 def test_a_hyper_action_shows_the_best_unseen_items(simulator):
     env = kuaisim.make("session", simulator, users=7, action="hyper")
     observation, action = env.reset(), torch.rand(7, 32, generator=generator()) * 2 - 1
+    session = torch.zeros(7, 0, dtype=torch.int64)
     for _ in range(10):
         step = env.step(action)
         for row, scores in enumerate(action @ simulator.catalogue.item_vectors.T):
-            seen = observation[row, ITEMS].tolist()
+            seen = observation[row, ITEMS].tolist() + session[row].tolist()
             unseen = [item for item in scores.argsort(descending=True).tolist() if item not in seen]
             assert step.slate[row].tolist() == unseen[:6]
-        observation = step.observation
+        observation, session = step.observation, torch.cat([session, step.slate], 1)
 
 
 @pytest.mark.parametrize(

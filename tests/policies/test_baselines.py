@@ -18,9 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarni
 REWARD = "request/avg_l_reward"
 
 
-def gain(ours, theirs, simulator, task="listwise", metric=REWARD, **settings):
+def gain(ours, theirs, simulator, task="listwise", metric=REWARD, users=512, **settings):
     first, second = (
-        kuaisim.evaluate(policy, simulator, task, users=512, **settings).per_user
+        kuaisim.evaluate(policy, simulator, task, users=users, **settings).per_user
         for policy in (ours, theirs)
     )
     return lift(first, second)[metric]
@@ -68,7 +68,8 @@ def test_the_oracles_slate_is_near_the_best_of_all_under_a_strong_penalty(simula
 
 def test_best_fixed_beats_best_rate_where_slates_change_the_user(simulator):
     given = {"task": "session", "metric": "session/total_reward", "leave": "probabilistic"}
-    assert gain("best_fixed", "best_rate", simulator, scenario="filter_bubble", **given)["low"] > 0
+    given |= {"scenario": "filter_bubble", "users": 2048}
+    assert gain("best_fixed", "best_rate", simulator, **given)["low"] > 0
 
 
 @pytest.mark.parametrize("name", ["popular", "best_fixed"])

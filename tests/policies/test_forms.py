@@ -159,6 +159,7 @@ def test_run_takes_every_form(personalised, forms, tmp_path, empty_database):
         task="session",
         storage=tmp_path / "runs",
         evaluation={"users": 8},
+        env={"initial_temper": 9},  # So the agent's observation holds its whole session.
         algorithms={label: {"algorithm": policy} for label, policy in policies.items()},
     ).leaderboard.set_index("label")
     assert rows.loc[list(policies), REWARD].tolist() == [rows.loc["best_rate", REWARD]] * 10

@@ -8,6 +8,7 @@ import torch
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.core.errors import ResultWarning
+from kuaisim.evaluation.held_out import score_held_out
 from kuaisim.policies.resolve import resolve
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.observation import ITEMS, USER
@@ -21,7 +22,7 @@ def by_order(requests):
     given.append(requests)
     seen = requests.history["item_id"].groupby(level=0).agg(set)
     return [
-        ["withdrawn", *[item for item in order if item not in seen[place]][:6]]
+        ["withdrawn", *[item for item in order if item not in seen[place]][:70]]
         for place in range(len(requests.user_ids))
     ]
 
@@ -55,7 +56,7 @@ def module(sim, tmp_path, monkeypatch):
 
     my_rankers.given.clear()
     popular = sim.catalogue.item_counts.argsort(descending=True, stable=True)
-    my_rankers.order[:] = sim.item_ids[popular[:60]]
+    my_rankers.order[:] = sim.item_ids[popular[:160]]
     return my_rankers
 
 
@@ -68,7 +69,7 @@ def scores(sim, by_item):
 def test_a_function_in_the_logs_own_ids_scores_as_the_reference_that_it_copies(sim, module, task):
     ours = kuaisim.evaluate("my_rankers:by_order", sim, task, users=50)
     assert ours.metrics == kuaisim.evaluate("popular", sim, task, users=50).metrics
-    assert ours.notes[0].startswith("14.3% of the ids")
+    assert ours.notes[0].startswith(f"{1 / 71:.1%} of the ids")
     assert sum(len(it.user_ids) for it in module.given) == ours.per_user["requests"].sum()
 
     first = module.given[0]
@@ -194,14 +195,14 @@ def test_a_policy_has_no_lift_over_itself(sim, task, name, last):
 
 def test_the_lift_is_b_less_a_and_harm_shows(sim):
     hated = scores(sim, sim.catalogue.item_rates[:, -1].numpy())
-    result = kuaisim.compare("best_rate", hated, sim, "session", users=1024, rho=0.1)
+    result = kuaisim.compare("best_rate", hated, sim, "session", users=2048, rho=0.1)
     for name, lift in result.lift.items():
         assert lift["mean"] == pytest.approx(result.b[name]["mean"] - result.a[name]["mean"])
     assert result.lift["behaviour/is_hate_rate"]["low"] > 0
     assert {"behaviour/is_hate_rate", REWARD} <= set(result.harms)
     varied = result.variants[1]
     a, b = (
-        kuaisim.evaluate(it, sim, "session", users=1024, rho=0.2) for it in ("best_rate", hated)
+        kuaisim.evaluate(it, sim, "session", users=2048, rho=0.2) for it in ("best_rate", hated)
     )
     assert (varied.setting, varied.value) == ("rho", 0.2)
     assert varied.lift[REWARD]["mean"] == pytest.approx(
@@ -224,3 +225,20 @@ def test_both_meet_the_conditions_of_the_trained_one(sim):
     policy = SavedPolicy.assemble("ddpg", ddpg, ddpg.state_dict(), origin)
     expected = kuaisim.evaluate("random", sim, "session", users=20, seed=3, rho=0.5, slate_size=4)
     assert kuaisim.compare("random", policy, sim, "session").a == expected.metrics
+
+
+def test_a_function_is_told_the_time_at_which_the_simulator_stands(simulator, sim):
+    told = set()
+
+    def ranker(requests):
+        told.add(requests.now)
+        return [requests.item_ids for _ in requests.user_ids]
+
+    kuaisim.evaluate(ranker, sim, "listwise", users=2)
+    assert told.pop() is None
+    training, test = simulator.training_rows()["timestamp"], simulator.test_rows()["timestamp"]
+    kuaisim.evaluate(ranker, simulator, "listwise", users=2)
+    assert told == {test.max()}
+    score_held_out([resolve(ranker, simulator, "listwise")] * 2, simulator, "listwise", {})
+    assert told == {test.max(), training.max()}
+    assert training.max() <= test.min()

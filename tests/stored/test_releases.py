@@ -10,6 +10,7 @@ import pytest
 import kuaisim
 from kuaisim.algorithms.cem import CEM
 from kuaisim.core.paths import Location
+from kuaisim.envs.base import TaskEnv
 from tests.platform.helpers import runs_of
 from tests.stored.answers import SWEEP, answers_of, sweep_answers
 from tests.stored.interface import interface
@@ -84,7 +85,8 @@ def test_a_finished_sweep_is_read_and_not_done_again(expected, cli, tmp_path, mo
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}
 
     before = results()
-    # The stored trials have the ids of CEM's first revision, so this stands for one not revised.
+    # The stored trials have the ids of the first revisions, so this stands for code not revised.
+    monkeypatch.setattr(TaskEnv, "revision", 1)
     monkeypatch.setattr(CEM, "revision", 1)
     then = {"gamma": 0.9, "least_spread": expected.get("least_spread", 0.216)}
     overrides = [f"algorithms.cem.{key}={value}" for key, value in then.items()]

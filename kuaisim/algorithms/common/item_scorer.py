@@ -8,13 +8,13 @@ from kuaisim.algorithms.encoders import STATE
 from kuaisim.algorithms.problem import Problem
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import ItemIndex
+from kuaisim.ranking.seen import most_seen
 from kuaisim.ranking.topk import TopKRanker, top_of_shortlist
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
-from kuaisim.simulator.observation import HISTORY
 
 _OWN_OFFSETS = 4096
 _SPARE = 72
-"""A shortlist has room for a history, the wanted items, and this many more to explore among."""
+"""A shortlist has room for the seen items, the wanted ones, and this many more to explore among."""
 
 
 class ItemScorer(nn.Module):
@@ -98,10 +98,10 @@ class ItemScorer(nn.Module):
         return self.index is not None and candidates is None
 
     @torch.no_grad()
-    def shortlist(self, queries: Tensor, size: int) -> Tensor:
+    def shortlist(self, queries: Tensor, observation: Tensor, size: int) -> Tensor:
         """Return the (B, C) best items by the index, among which are `size` unseen ones."""
         assert self.index is not None
-        count = min(HISTORY + size + _SPARE, len(self.vectors))
+        count = min(most_seen(observation) + size + _SPARE, len(self.vectors))
         scores = queries @ self.items(self.items_with_offsets).T
         best, places = scores.topk(min(count, len(self.items_with_offsets)))
         # The index knows no offsets, so it stands in only for the items that share one.
@@ -142,7 +142,7 @@ class ItemScorer(nn.Module):
             table = self.items() if generator is None else self.noisy_items(noise, generator)
             items = TopKRanker(table).forward(queries, observation, size, candidates=candidates)
             return items, table[items, -1] - self.own[self.rows(items), -1]
-        items = self.shortlist(queries, size)
+        items = self.shortlist(queries, observation, size)
         added = torch.zeros_like(items, dtype=queries.dtype)
         if generator is not None:
             added = noise * torch.randn(items.shape, generator=generator)

@@ -11,8 +11,9 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.problem import Problem
 from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import top_unseen
-from kuaisim.simulator.observation import ITEMS, USER
+from kuaisim.simulator.observation import USER
 
 EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
@@ -60,7 +61,7 @@ class ItemSoftmax:
         """Retrieve the shortlists for these queries, if the catalogue is indexed."""
         if not scorer.searches(problem.candidates):
             return cls(scorer, observation, problem, {})
-        shortlist = scorer.shortlist(queries, problem.slate_size)
+        shortlist = scorer.shortlist(queries, observation, problem.slate_size)
         return cls(scorer, observation, problem, {"shortlist": shortlist})
 
     def top(self, queries: Tensor, size: int, chosen: Tensor | None = None) -> Tensor:
@@ -97,7 +98,7 @@ class ItemSoftmax:
         """Return the (B,) logsumexp of the scores of the items other than the (B, k) `chosen`."""
         if self._shortlist is not None:
             return self._shortlist_logits(queries, self._shortlist, chosen).logsumexp(1)
-        seen = self._observation[:, ITEMS].long()
+        seen = seen_items(self._observation).long()
         excluded = torch.cat([seen.where(seen >= 0, chosen[:, :1]), chosen], 1)
         allowed = self._allowed(self._observation)
         total: Tensor = _LogSumExp.apply(queries, self._items, excluded, allowed)  # type: ignore[no-untyped-call]
@@ -121,7 +122,7 @@ class ItemSoftmax:
 
     def _shortlist_logits(self, queries: Tensor, items: Tensor, chosen: Tensor | None) -> Tensor:
         logits = self._items.bmm(queries[..., None])[..., 0]
-        logits = logits.masked_fill(within(items, self._observation[:, ITEMS]), EXCLUDED)
+        logits = logits.masked_fill(within(items, seen_items(self._observation)), EXCLUDED)
         if chosen is None or not chosen.shape[1]:
             return logits
         return logits.masked_fill(within(items, chosen), 2 * EXCLUDED)
@@ -132,7 +133,7 @@ class ItemSoftmax:
         width = self._width
         observation = self._observation[rows]
         spare = _BLOCK - width % _BLOCK  # One of the spare columns takes the history's padding.
-        seen = observation[:, ITEMS].long() % (width + 1)
+        seen = seen_items(observation).long() % (width + 1)
         taken = seen[:, :0] if chosen is None else chosen[rows]
         logits = queries[rows] @ pad(self._items, (0, 0, 0, spare)).T
         logits.scatter_(1, torch.cat([seen, taken], 1), EXCLUDED)[:, width:].fill_(2 * EXCLUDED)

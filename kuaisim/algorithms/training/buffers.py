@@ -11,6 +11,7 @@ from kuaisim.algorithms.common.batch import Columns, concatenate, split, take
 from kuaisim.algorithms.settings import AlgorithmSettings, ReplaySettings
 from kuaisim.core.devices import CPU, moved
 from kuaisim.core.seeding import generator
+from kuaisim.ranking.seen import EARLIER, carried_over
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import FEEDBACK, ITEMS, append
 
@@ -37,17 +38,19 @@ class RowPacking:
             "next_counters": following[:, _COUNTERS],
             "items": observation[:, ITEMS].to(self._item_type),
             "codes": observation[:, FEEDBACK].to(self._code_type),
+            "earlier": observation[:, EARLIER].to(self._item_type),
             "slate": columns["slate"].to(self._item_type),
         }
 
     def unpack(self, packed: Columns) -> Columns:
         columns = dict(packed)
-        parts = [columns.pop(name).int() for name in ("counters", "items", "codes")]
+        parts = [columns.pop(name).int() for name in ("counters", "items", "codes", "earlier")]
         observation = torch.cat(parts, 1)
         feedback = columns["feedback"][..., : self._behaviours]
         following = append(observation, columns["slate"], feedback)
         following[:, _COUNTERS] = columns.pop("next_counters")
         slate = columns["slate"].long()
+        following = carried_over(observation, following, slate.shape[1])
         return columns | {"observation": observation, "next_observation": following, "slate": slate}
 
 

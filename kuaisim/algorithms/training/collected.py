@@ -8,7 +8,7 @@ import hashlib
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from typing import Any, Self
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location, PathLike
@@ -23,8 +24,11 @@ from kuaisim.core.seeding import digest, tensor_digest
 from kuaisim.core.serialization import MANIFEST, Format
 from kuaisim.data.files.id_tables import table_content
 from kuaisim.data.history import Histories
+from kuaisim.envs.base import TaskEnv
+from kuaisim.ranking.seen import carried_over, with_earlier
 from kuaisim.simulator.observation import (
     GAP,
+    HISTORY,
     REQUEST,
     SESSION,
     WIDTH,
@@ -72,8 +76,26 @@ class LoggedRequests:
         columns = {name: column[rows] for name, column in vars(self).items() if column is not None}
         return type(self)(**columns)
 
+    def with_sessions(self, env: TaskEnv) -> Self:
+        """Add each session's earlier items to the observations, as `env.with_session` would."""
+        count, size = env.cohort.earlier.shape[1], self.slate.shape[1]
+        if not (count and len(self)):
+            return self
+        # Row r is the `count` items that end H items before request r's.
+        shown = pad(self.slate.int().flatten(), (HISTORY + count, 0))
+        earlier = shown.unfold(0, count, size)[: len(self)]
+        before = with_earlier(self.observation, earlier, size)
+        after = carried_over(before, self.final_observation, size)
+        return replace(self, observation=before, final_observation=after)
+
     @classmethod
-    def of_frame(cls, frame: pd.DataFrame, outcomes: Sequence[str], simulator: Simulator) -> Self:
+    def of_frame(
+        cls,
+        frame: pd.DataFrame,
+        outcomes: Sequence[str],
+        simulator: Simulator,
+        is_cold_start: bool = False,
+    ) -> Self:
         """Read what `collect` writes. `outcomes` names the behaviours' and the amounts' columns."""
         size = int(frame["position"].max()) + 1
         catalogue = simulator.catalogue
@@ -89,7 +111,8 @@ class LoggedRequests:
         histories = simulator.histories
         users = catalogue.user_indices(heads["user_id"].iloc[(steps == 0).numpy()])
         before, after = torch.zeros(2, len(slate), WIDTH, dtype=torch.int32)
-        before[steps == 0] = observations_before(histories, users, histories.lengths[users])
+        lengths = torch.zeros_like(users) if is_cold_start else histories.lengths[users]
+        before[steps == 0] = observations_before(histories, users, lengths)
         returns = (of_request["return_day"] > 0) & ~of_request["terminated"]
         for step in range(int(steps.max()) + 1):
             rows = (steps == step).nonzero()[:, 0]
@@ -181,7 +204,8 @@ class Collected:
         if hashlib.sha256(content).hexdigest() != self.about["files"][number]:
             raise InputError(f"{file} is missing or has changed. Copy it again, or collect anew.")
         frame = pd.read_parquet(io.BytesIO(content))
-        return LoggedRequests.of_frame(frame, self.about["outcomes"], simulator)
+        is_cold_start = self.about["env"].get("history") == "none"
+        return LoggedRequests.of_frame(frame, self.about["outcomes"], simulator, is_cold_start)
 
     def parts(self, simulator: Simulator) -> Iterator[LoggedRequests]:
         return (self.part(number, simulator) for number in range(len(self)))

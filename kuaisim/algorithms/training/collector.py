@@ -9,6 +9,7 @@ from kuaisim.algorithms.base import Algorithm, Exploration
 from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate, take
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
+from kuaisim.ranking.seen import carried_over
 
 _LARGEST_AMOUNT = 10
 """A learner sees at most this many times an amount's scale, so that one huge order is no shock."""
@@ -108,6 +109,8 @@ class Collector:
     @torch.inference_mode()
     def _step(self) -> Columns:
         observation = self._observation
+        if self._algorithm.problem.action == "slate":  # Otherwise it is the env that ranks.
+            observation = self.env.with_session(observation)
         decision = self._algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
         gamma = self._algorithm.settings.gamma
@@ -126,7 +129,9 @@ class Collector:
             "slate": step.slate,
             **self._signal(step.feedback, step.amounts, step.reward, step.immediate_reward),
             "discount": discount,
-            "next_observation": step.final_observation,
+            "next_observation": carried_over(
+                observation, step.final_observation, step.slate.shape[1]
+            ),
             "terminated": step.terminated,
             "truncated": step.truncated,
             "session_end": step.session_end,

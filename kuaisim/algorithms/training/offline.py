@@ -67,8 +67,10 @@ def stored_requests(
             "Collect on this experiment's simulator."
         )
 
+    env = task(simulator, settings, users=1, seed=0, action="slate", autoreset=False)
+
     def collected_part(number: int) -> LoggedRequests:
-        requests = collected.part(number, simulator)
+        requests = collected.part(number, simulator).with_sessions(env)
         return requests.select(torch.isin(requests.observation[:, USER].long(), eligible))
 
     notes = _difference_notes(data, collected, task, settings)

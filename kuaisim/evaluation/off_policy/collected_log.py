@@ -43,11 +43,12 @@ class CollectedTarget:
 
     def weigh(self, requests: LoggedRequests) -> WeightedLog:
         env, slates = self._env, requests.slate
+        observations = requests.with_sessions(env).observation
         assert requests.propensities is not None
         size = slates.shape[1]
         target, drawn = torch.zeros_like(requests.propensities), torch.zeros_like(slates)
         for start in range(0, len(requests), _GROUP):
-            batch = requests.observation[start : start + _GROUP]
+            batch = observations[start : start + _GROUP]
             situation = Situation(batch, torch.arange(len(batch)), size, env.candidates, env)
             for places, distribution in distributions(self._policy, situation, self._randomness):
                 target[start + places] = distribution.propensities(slates[start + places])

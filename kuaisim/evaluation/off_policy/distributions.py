@@ -17,8 +17,9 @@ from kuaisim.core.settings import Settings
 from kuaisim.policies.base import Policy, Situation
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import draw_distinct, repeated
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import only_candidates, users_at_once
-from kuaisim.simulator.observation import ITEMS, PADDING
+from kuaisim.simulator.observation import PADDING
 
 _LOWEST_LOGIT = -600
 """Below about this, a float64 weight would be 0, and too few items might be left to draw."""
@@ -113,7 +114,7 @@ class PlackettLuce(SlateDistribution):
 
 
 _SEEN_PENALTY = 30
-"""Policies skip a user's history. In a softmax, such an item's logit falls by at least this."""
+"""Policies skip a user's seen items. In a softmax, such an item's logit falls by at least this."""
 
 
 class Randomness(Settings):
@@ -158,7 +159,7 @@ def _logits(policy: Policy, situation: Situation, allowed: Tensor, temperature: 
             "Give an epsilon instead."
         )
     logits = (scores if policy.draws else _standardised(scores, allowed)) / temperature
-    seen = situation.for_ranking(situation.observation)[:, ITEMS].long()
+    seen = seen_items(situation.for_ranking(situation.observation)).long()
     penalties = _SEEN_PENALTY / min(1, temperature) * (seen >= 0)
     lowered = logits.gather(1, seen.clamp_min(0)) - penalties
     return logits.scatter_reduce(1, seen.clamp_min(0), lowered, "amin")

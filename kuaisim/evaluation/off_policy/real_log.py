@@ -69,11 +69,16 @@ def lists_of(policy: Policy, rows: LoggedRows, size: int, env: TaskEnv | None) -
     of_row, distinct = pd.factorize(users * (len(histories) + 1) + lengths)
     distinct_users, distinct_lengths = map(torch.tensor, np.divmod(distinct, len(histories) + 1))
     groups = zip(distinct_users.split(_GROUP), distinct_lengths.split(_GROUP), strict=True)
+    start = None
+    if "time" in rows.table:
+        start = pd.Timestamp(int(rows.table["time"].min()), unit="ms", tz="UTC")
     lists = []
     for group, their_lengths in groups:
         batch = observations_before(histories, group, their_lengths)
         batch[:, USER] = translation.users[group]
-        slates = policy.slates(Situation(batch, torch.arange(len(batch)), size, candidates, env))
+        slates = policy.slates(
+            Situation(batch, torch.arange(len(batch)), size, candidates, env, start)
+        )
         lists.append(translation.items_back[slates].int())
     return Lists(torch.cat(lists).numpy(), of_row)
 

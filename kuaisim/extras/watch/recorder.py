@@ -11,7 +11,7 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.rules import LeaveRule, step_leave_rule
 from kuaisim.envs.scenarios.active import ActiveScenarios, States
 from kuaisim.envs.trajectories import Trajectories
-from kuaisim.simulator.observation import ITEMS
+from kuaisim.ranking.seen import seen_items
 
 _BISECTIONS = 16
 
@@ -81,7 +81,8 @@ def record(env: TaskEnv, act: Callable[[Tensor], object]) -> Recording:
     steps: list[HiddenStep] = []
 
     def recording_act(observation: Tensor) -> object:
-        history, leave = observation[:, ITEMS].clone(), env.snapshot()["_task_state"].get("leave")
+        history = seen_items(env.with_session(observation)).clone()
+        leave = env.snapshot()["_task_state"].get("leave")
         recorded.current = HiddenStep(history, recorded.states, leave, recorded.states)
         steps.append(recorded.current)
         return act(observation)

@@ -11,12 +11,26 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.envs.users import CohortSettings
 from kuaisim.evaluation.evaluate import evaluate
+from kuaisim.policies.base import Policy, Situation
 from kuaisim.simulator.report import FitReport
 from kuaisim.simulator.simulator import Simulator
 
 _USERS = 512
 _USERS_FOR_DEPTHS = 8192
 """A whole distribution of session depths needs more users than a mean length does."""
+
+
+class _LoggedItems(Policy):
+    """Shows items as often as the log did, whether or not the user has seen them."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__("logged items", simulator.catalogue)
+        self._items, self._generator = simulator.histories.items, generator(0, "fidelity")
+
+    def slates(self, situation: Situation) -> Tensor:
+        shape = len(situation.batch), situation.slate_size
+        rows = torch.randint(len(self._items), shape, generator=self._generator)
+        return self._items[rows[situation.asked]]
 
 
 @dataclass(frozen=True)
@@ -33,12 +47,8 @@ class Evidence:
     def of(cls, simulator: Simulator) -> Self:
         if simulator.report is None:
             raise InputError(f"{simulator.name} was not fitted. Give one from `kuaisim fit`.")
-        items = simulator.histories.items
-        rng = generator(0, "fidelity")
+        logged_items = _LoggedItems(simulator)
         size = min(CohortSettings().slate_size, simulator.n_items)
-
-        def logged_items(observation: Tensor) -> Tensor:
-            return items[torch.randint(len(items), (len(observation), size), generator=rng)]
 
         def play(**settings: Any) -> pd.DataFrame:
             result = evaluate(logged_items, simulator, "session", slate_size=size, **settings)

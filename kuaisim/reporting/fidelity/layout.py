@@ -513,7 +513,7 @@ def _assumptions(report: FitReport) -> Iterator[str]:
             f"rho: {session.rho}. An item is passed over with this probability, times its mean "
             "similarity to the rest of its slate."
         )
-        yield f"repeats: {session.repeats}. An item among the last 50 shown gets no feedback."
+        yield f"repeats: {session.repeats}. A recently seen item gets no feedback."
         if report.responses is not None and report.responses.drift is not None:
             yield (
                 f"kappa: {session.kappa}. After a request, a user keeps this share of their "

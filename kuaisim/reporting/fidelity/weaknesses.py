@@ -63,7 +63,7 @@ def _check_choices(choices: ChoiceReport) -> Iterator[str]:
     if choices.repeat_share > _MAX_REPEAT_SHARE:
         yield (
             f"{choices.repeat_share:.0%} of the choices on the test rows are repeats, and by "
-            "default an item among a user's last 50 gets no feedback."
+            "default an item of the session, or among a user's last 50, gets no feedback."
         )
 
 

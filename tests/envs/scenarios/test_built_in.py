@@ -78,10 +78,14 @@ def test_long_views_satisfy_an_occasional_user_and_not_a_regular_one(truth, days
 
 
 @pytest.mark.parametrize(
-    "scenario", [Boredom(), Clickbait(), FilterBubble(), InterestGrowth(common=0, gain=3)], ids=type
+    "scenario",
+    # This catalogue has few items of a topic, so an interest must grow early to pay.
+    [Boredom(), Clickbait(), FilterBubble(), InterestGrowth(common=0, gain=3, clicks=2)],
+    ids=type,
 )
 def test_a_planner_beats_the_myopic_oracle(truth, scenario):
-    settings = {"users": 200, "leave": "probabilistic", "scenario": scenario}
+    users = 800 if isinstance(scenario, InterestGrowth) else 200
+    settings = {"users": users, "leave": "probabilistic", "scenario": scenario}
     planner, oracle = (
         kuaisim.evaluate(name, truth, "session", trajectories=True, **settings)
         for name in ("planner", "myopic_oracle")

@@ -251,6 +251,18 @@ def test_a_policy_is_not_suspected_of_seeing_rows_that_it_is_said_not_to_have_se
     assert (verdict, "trained again" in reasons[0]) == ("cannot_judge", False)
 
 
+def test_a_ranker_is_told_the_time_of_the_first_row_that_is_valued(log):
+    told = set()
+
+    def ranker(requests):
+        told.add(requests.now)
+        return [[0, 1]] * len(requests.user_ids)
+
+    kuaisim.estimate(ranker, log, since="2023-11-20", columns=COLUMNS)
+    times = pd.to_datetime(log["timestamp"], unit="s", utc=True)
+    assert told == {times[times >= "2023-11-20"].min()}
+
+
 def test_since_values_only_the_later_rows(log):
     later = log[log["timestamp"] >= pd.Timestamp("2023-11-20").timestamp()]
     found = kuaisim.estimate(BEST, log, since="2023-11-20", columns=COLUMNS, history="none")

@@ -10,6 +10,7 @@ from kuaisim.algorithms.ddpg import DDPG, DDPGSettings
 from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.settings import Neutral, Settings
 from kuaisim.envs import metrics
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.session import SessionEnv
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.simulator_cache import fit_key
@@ -89,6 +90,12 @@ FILES = {
     "pinned_package/inner/lazy.py": "from . import sibling\n",
     "pinned_package/inner/sibling.py": "raise SystemExit('A digest must not import this.')\n",
 }
+
+
+@pytest.fixture(autouse=True)
+def _tasks_as_released(monkeypatch):
+    """Every task has been revised since, which alone would change all the released ids."""
+    monkeypatch.setattr(TaskEnv, "revision", 1)
 
 
 @pytest.fixture

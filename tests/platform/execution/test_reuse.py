@@ -55,6 +55,7 @@ def test_a_fit_from_other_code_is_reused_and_said_to_be(lab):
 def test_a_raised_revision_is_announced_and_the_old_result_kept(
     lab, monkeypatch, owner, attribute, value, subject
 ):
+    monkeypatch.setattr(SessionEnv, "revision", 1)
     lab.run()
     monkeypatch.setattr(owner, attribute, value)
     assert f"results from revision 1 of {subject}" in lab.json("report", "e")["notes"][0]
@@ -83,7 +84,8 @@ def test_results_stay_reportable_after_a_default_changes(lab, monkeypatch):
     assert old["metrics"] == before["metrics"] != new["metrics"]
 
 
-def test_runs_logged_before_a_setting_existed_share_a_board_with_later_ones(lab):
+def test_runs_logged_before_a_setting_existed_share_a_board_with_later_ones(lab, monkeypatch):
+    monkeypatch.setattr(SessionEnv, "revision", 1)
     lab.run()
     with sqlite3.connect("runs/mlflow.db") as database:  # As release 0.1.0 logged it.
         of_env = (f"env.{it}" for it in SessionSettings.neutral_values())
@@ -152,4 +154,4 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(lab):
 def test_a_stored_result_describes_every_setting(lab):
     lab.run()
     trial = json.loads(next(Path("runs").rglob("result.json")).read_text())["trial"]
-    assert (trial["env"]["held_out_users"], trial["revisions"]["task"]) == (0, 1)
+    assert (trial["env"]["held_out_users"], trial["revisions"]["task"]) == (0, SessionEnv.revision)
