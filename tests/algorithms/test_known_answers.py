@@ -13,6 +13,7 @@ from kuaisim.envs.retention import RetentionEnv, RetentionSettings
 from kuaisim.envs.rng import Purpose
 from kuaisim.envs.session import SessionEnv, SessionSettings
 from kuaisim.envs.step import Outcome
+from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.fit import catalogue_of
 from kuaisim.simulator.observation import FEEDBACK, REQUEST, USER
 from tests.helpers import altered, train_without_ray
@@ -154,9 +155,9 @@ def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
     def over_limit(gamma):
         env = kuaisim.make("session", truth, users=128, **settings)
         learned = train_without_ray(ALGORITHMS["slot_ppo"], env, 40_000, gamma=gamma)
-        scored = kuaisim.evaluate(
-            lambda seen: learned.act(seen).action, truth, "session", users=128, **settings
-        )
+        origin = {"task": "session", "env": {}}
+        saved = SavedPolicy.assemble("slot_ppo", learned, learned.state_dict(), origin)
+        scored = kuaisim.evaluate(saved, truth, "session", users=128, **settings)
         return scored.metrics["scenario/filter_bubble/over_limit"]["mean"]
 
     assert over_limit(0.9) < 0.05 < 0.2 < over_limit(0)
@@ -172,10 +173,10 @@ class TwoTastes(ListwiseEnv):
         self.kinds = simulator.catalogue.user_attributes.one_hot()[:, 0] > 0
         show = self.cohort.show
 
-        def planted(slates, shifts):
+        def planted(slates, *others):
             liked = self.liked(self.cohort.observation, slates)
             clicked = liked & (self.cohort.noise(Purpose.DRIFT, 6) < 0.9)
-            return torch.zeros_like(show(slates)) + clicked[..., None] * torch.eye(7)[0]
+            return torch.zeros_like(show(slates, *others)) + clicked[..., None] * torch.eye(7)[0]
 
         self.cohort.show = planted
 
