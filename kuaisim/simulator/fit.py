@@ -158,13 +158,14 @@ def fit_dataset(
     amount_model, checked_amounts = fit_amounts(dataset, split)
 
     model: ResponseModel
+    checked: ResponseModel | None = None
     correction = position_model = response_report = choice_report = None
     if dataset.positives_only:
         with seeded(seed, "choices"):
-            model = choice.fit_choices(dataset, split, catalogue, exposure)
-        repeat_model = choice.fit_choice_repeats(model, dataset, split)
-        choice_report = choice.choice_report(model, dataset, split)
-        ranking_report = ranking.of_choices(dataset, split, model)
+            model, checked = choice.fit_choices(dataset, split, catalogue, exposure)
+        repeat_model = choice.fit_choice_repeats(checked, dataset, split)
+        choice_report = choice.choice_report(checked, dataset, split)
+        ranking_report = ranking.of_choices(dataset, split, checked)
         amount_reports = responses.amounts_of_choices(checked_amounts, log, seed)
     else:
         model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
@@ -222,6 +223,7 @@ def fit_dataset(
         position_model=position_model,
         repeat_model=repeat_model,
         log=None if is_paper else log,
+        checked_model=checked,
         checked_amount_model=checked_amounts,
     )
 
@@ -247,8 +249,8 @@ def refit(simulator: Simulator, number: int) -> Simulator:
         weights = torch.empty(len(log.dataset.rows)).exponential_()
         exposure, _ = _fit_exposure(log, seed, weights)
         if isinstance(simulator.model, ChoiceModel):
-            model = choice.fit_choices(
-                log.dataset, log.split, catalogue, exposure, original=simulator.model
+            model = choice.refit_choices(
+                simulator.model, log.dataset, log.split, catalogue, exposure
             )
         else:
             settings = simulator.model.settings.model_dump()

@@ -45,6 +45,15 @@ def shop_log(users=300, days=10):
     return pd.concat(parts, ignore_index=True)
 
 
+def reads(days=11, users=400):
+    """Positives only. An article appears each hour, and loses half its readers every six hours."""
+    rng = np.random.default_rng(0)
+    hours = rng.uniform(0, 24 * days, 2000 * days)
+    ages = rng.exponential(6 / np.log(2), len(hours))
+    columns = {"user_id": rng.integers(users, size=len(hours)), "item_id": np.floor(hours - ages)}
+    return pd.DataFrame(columns | {"timestamp": 86_400 * 20_000 + 3600 * hours}).astype(int)
+
+
 def purchases(users=400, groups=4):
     """Positives only. Each user buys mostly among the items of their own group."""
     rng = np.random.default_rng(0)

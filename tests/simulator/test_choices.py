@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import kuaisim
-from tests.simulator.shop import purchases
+from kuaisim.simulator.fit import refit
+from kuaisim.simulator.models.choice import ChoiceModel
+from tests.simulator.shop import purchases, reads
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
 KEYS = {"rows": "positives", "primary": "purchase", "amounts": {"revenue": "paid"}}
@@ -56,6 +58,62 @@ def test_taste_is_found_where_each_user_comes_on_one_day_only():
     personal = own_group_first(simulator)
     result = kuaisim.compare("popular", personal, simulator, "listwise", users=400, refits=0)
     assert (result.verdict, result.held_out.logged.lift["low"] > 0) == ("better", True)
+
+
+def mean_rates(simulator):
+    return simulator.model.probabilities(simulator.start_states, None, 1).mean((0, 2))
+
+
+def fit_news(log):
+    return kuaisim.fit(log, rows="positives", primary="read", min_interactions=1)
+
+
+@pytest.mark.parametrize(("days", "hours_before"), [(10, 48), (2, 24)])
+def test_what_is_trending_at_the_end_beats_what_was_trending_before(days, hours_before):
+    log = reads(days + 1)
+    end = 86_400 * (20_000 + days)
+    news, next_day = fit_news(log[log["timestamp"] < end]), log[log["timestamp"] >= end]
+
+    def trending(moment):
+        counts = log[log["timestamp"].between(moment - 6 * 3600, moment, "left")].value_counts(
+            "item_id"
+        )
+        return counts.head(6).index
+
+    latest, earlier = trending(end), trending(end - 3600 * hours_before)
+    assert next_day["item_id"].isin(latest).sum() > 5 * next_day["item_id"].isin(earlier).sum()
+    for simulator in (news, refit(news, 0)):
+        rates = pd.Series(mean_rates(simulator), simulator.item_ids)
+        assert rates[latest].mean() > 5 * rates[earlier].mean()
+
+
+def test_popularity_that_never_changes_is_learned_from_the_whole_log(choices):
+    assert choices.model.trend[0] >= 10
+
+
+def test_the_checks_of_choices_know_nothing_of_the_test_rows():
+    log = reads(6, users=200)
+    # The articles of the last day, which is the test day, change places.
+    swapped = log["item_id"].where(log["item_id"] < 24 * 5, 24 * 11 - 1 - log["item_id"])
+    plain, other = fit_news(log), fit_news(log.assign(item_id=swapped))
+    assert not mean_rates(plain).allclose(mean_rates(other), rtol=0.1)
+    earlier = plain.before_test()
+    assert mean_rates(earlier).equal(mean_rates(other.before_test()))
+
+    is_new = torch.tensor(earlier.item_ids >= 24 * 5)
+    assert earlier.model.log_shares[is_new].max() <= earlier.model.log_shares[~is_new].min()
+    assert earlier.catalogue.item_ages[is_new].min() > 5
+
+
+def test_a_choice_model_of_release_0_2_0_responds_as_it_did(choices):
+    stored = dict(choices.model.state_dict())
+    stored["svd_outputs"] = stored["svd_inputs"] * stored.pop("svd_scales")[:, None]
+    del stored["trend"]
+    model = ChoiceModel(choices.catalogue, choices.model.settings, "calibrated")
+    model.load_state_dict(stored)
+    state = choices.start_states
+    excess = (state["means"] @ stored["svd_outputs"].T).relu().log1p()
+    torch.testing.assert_close(model.eval().scores(state, None)[..., 1], excess, atol=1e-4, rtol=0)
 
 
 def test_the_report_says_what_such_a_log_cannot_show(cli, tmp_path):

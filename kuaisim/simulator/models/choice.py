@@ -1,6 +1,8 @@
 """The response model of a log of positives, and its fit: which items each user chooses."""
 
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +12,11 @@ from kuaisim.core.seeding import generator
 from kuaisim.core.settings import Settings
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
+from kuaisim.data.prepare import MIN_INTERACTIONS
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers, weighted_sample
 from kuaisim.simulator.observation import HISTORY
+from kuaisim.simulator.popularity import Decay, Timeline, best_decay
 from kuaisim.simulator.report import ChoiceReport
 from kuaisim.simulator.response import Preset, ResponseModel, State, select
 from kuaisim.simulator.slate_effects import MIN_ROWS, RepeatEffect, RepeatModel
@@ -35,19 +39,25 @@ class ChoiceModel(ResponseModel):
     weights: Tensor
     """(2,) those of the towers' score and of the SVD's."""
     log_shares: Tensor
+    trend: Tensor
+    """(4,) what gave `log_shares`: a `Decay`, and the powers of the recent and the all-time counts.
+    It is zero if release 0.2.0 fitted the model, which then never saw the test rows."""
     level: Tensor
     svd_inputs: Tensor
     """(N, RANK) vectors, whose mean over a user's items is that user's."""
-    svd_outputs: Tensor
+    svd_scales: Tensor
+    """(N,) what turns an item's product with a user's mean into x."""
 
     def __init__(self, catalogue: Catalogue, settings: Settings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
         self.towers = TwoTowers(catalogue.user_attributes, catalogue.item_attributes, primary=0)
         self.register_buffer("weights", torch.zeros(2))
         self.register_buffer("log_shares", torch.zeros(catalogue.n_items))
+        self.register_buffer("trend", torch.zeros(4))
         self.register_buffer("level", torch.zeros(()))
         self.register_buffer("svd_inputs", torch.zeros(catalogue.n_items, RANK))
-        self.register_buffer("svd_outputs", torch.zeros(catalogue.n_items, RANK))
+        self.register_buffer("svd_scales", torch.zeros(catalogue.n_items))
+        self.register_load_state_dict_pre_hook(_read_earlier_format)
 
     def train(self, mode: bool = True) -> "ChoiceModel":
         self._vectors = self.towers.vectors().detach()
@@ -74,7 +84,8 @@ class ChoiceModel(ResponseModel):
                 return users @ (table if items is None else table[items]).T
             return embedding(items, table).bmm(users[..., None])[..., 0]
 
-        excess = products(state["means"], self.svd_outputs).relu_().log1p_()
+        scales = self.svd_scales if items is None else self.svd_scales[items]
+        excess = products(state["means"], self.svd_inputs).mul_(scales).relu_().log1p_()
         return torch.stack([products(state["queries"], self._vectors), excess], 2)
 
     def log_choices(self, state: State, slates: Tensor | None) -> Tensor:
@@ -89,10 +100,18 @@ class ChoiceModel(ResponseModel):
         return (noise < self.probabilities(state, slates, 1)).float()
 
 
+def _read_earlier_format(model: ChoiceModel, tensors: dict[str, Tensor], *_: Any) -> None:
+    """Release 0.2.0 stored each item's scaled vector in place of its scale, and no trend."""
+    if "svd_outputs" in tensors:
+        scales = tensors.pop("svd_outputs").abs().sum(1) / tensors["svd_inputs"].abs().sum(1)
+        tensors |= {"svd_scales": scales.nan_to_num(0, 0), "trend": model.trend}
+
+
 DEFAULT_RATE = 0.01
 """The rate on uniformly drawn items that is assumed where the description states none."""
 TOP = 30
-_HALF_LIVES = (torch.inf, 365, 90, 30, 10, 3, 1)  # Days
+_PERIODS = 8
+"""The saved model learns to predict this many spans of the validation rows, each from its start."""
 _WEIGHT_STD = 0.3
 _MAX_SCORES = 2**24
 """Users are sampled so that at most about this many of their scores are in memory."""
@@ -113,31 +132,68 @@ def with_choice_rates(catalogue: Catalogue, rate: float) -> Catalogue:
 
 
 def fit_choices(
+    dataset: Dataset, split: Split, catalogue: Catalogue, exposure: ExposureModel
+) -> tuple[ChoiceModel, ChoiceModel]:
+    """Return the model of the whole log, and the checked one, which never saw the test rows.
+
+    The first is calibrated to predict what is chosen next, and the second to predict as far ahead
+    as the test rows lie. Both use the exposure model's towers. Call this under `seeded`.
+    """
+    first, everyone = dataset.rows.first_showings(), torch.ones(catalogue.n_users)
+    checked, model = _around(exposure, catalogue), _around(exposure, catalogue)
+    _fit_svd(checked, dataset.rows.select(split.train), everyone)
+    at_once = [_Period(first & split.train, first & split.valid)]
+    checked.weights, checked.trend = _calibrate(checked, dataset, split, at_once)
+    in_turn = _periods(dataset, split, first) or at_once
+    model.weights, model.trend = _calibrate(checked, dataset, split, in_turn)
+    for fitted, known in ((checked, dataset.select(~split.test)), (model, dataset)):
+        _fit_popularity(fitted, known)
+        _fit_svd(fitted, known.rows, everyone)
+        _fit_level(fitted, known)
+    return model, checked
+
+
+def refit_choices(
+    original: ChoiceModel,
     dataset: Dataset,
     split: Split,
     catalogue: Catalogue,
     exposure: ExposureModel,
-    original: ChoiceModel | None = None,
 ) -> ChoiceModel:
-    """Fit the model around the exposure model's towers. Call this under `seeded`.
-
-    A refit takes its weights from the `original`, and fits the SVD to a bootstrap of the users.
-    """
-    model = ChoiceModel(catalogue, Settings(), "calibrated").requires_grad_(False)
-    model.towers.load_state_dict(exposure.towers.state_dict())
-    user_weights = torch.ones(catalogue.n_users)
-    if original is None:
-        _fit_svd(model.eval(), dataset.rows.select(split.train), user_weights)
-        _calibrate(model, dataset, split)
+    """Keep the calibration, and fit the rest to a bootstrap of the users. Call under `seeded`."""
+    model = _around(exposure, catalogue)
+    model.weights, model.trend = original.weights, original.trend
+    user_weights = torch.empty(catalogue.n_users).exponential_()
+    if original.trend.any():
+        _fit_popularity(model, dataset, user_weights[dataset.rows.users])
+        _fit_svd(model, dataset.rows, user_weights)
     else:
-        model.weights, model.log_shares = original.weights, original.log_shares
-        user_weights.exponential_()
-    _fit_svd(model.eval(), dataset.rows.select(~split.test), user_weights)
-    users = torch.randint(catalogue.n_users, _RANDOM_PAIRS[:1])
-    items = torch.randint(catalogue.n_items, _RANDOM_PAIRS)
+        model.log_shares = original.log_shares
+        _fit_svd(model, dataset.rows.select(~split.test), user_weights)
+    _fit_level(model, dataset)
+    return model
+
+
+def _around(exposure: ExposureModel, catalogue: Catalogue) -> ChoiceModel:
+    model = ChoiceModel(catalogue, Settings(), "calibrated")
+    model.towers = exposure.towers
+    return model.eval()
+
+
+def _fit_popularity(model: ChoiceModel, dataset: Dataset, weights: Tensor | None = None) -> None:
+    timeline = Timeline.of(dataset, dataset.rows.first_showings(), weights)
+    decay, powers = model.trend.split(2)
+    logits = powers @ timeline.log_counts(Decay(*decay.tolist()))
+    # A negative power would favour the items without a row, which only later rows show to exist.
+    known = timeline.counts() > 0
+    model.log_shares = logits.where(known, logits.minimum(logits[known].min())).log_softmax(0)
+
+
+def _fit_level(model: ChoiceModel, dataset: Dataset) -> None:
+    users = torch.randint(len(dataset.user_ids), _RANDOM_PAIRS[:1])
+    items = torch.randint(len(dataset.item_ids), _RANDOM_PAIRS)
     logits = model.log_choices(select(model.start(dataset.rows), users), items)
     model.level = torch.tensor(_level(logits, stated_rate(dataset)))
-    return model
 
 
 def _fit_svd(model: ChoiceModel, rows: Histories, user_weights: Tensor) -> None:
@@ -155,47 +211,69 @@ def _fit_svd(model: ChoiceModel, rows: Histories, user_weights: Tensor) -> None:
     axes = torch.svd_lowrank(matrix, min(rank + 8, *shape), niter=3)[2][:, :rank]
     axes = pad(axes, (0, RANK - rank))
     model.svd_inputs = axes / scales
-    model.svd_outputs = axes * scales * (counts.sum() / counts)[:, None]
+    model.svd_scales = counts.sum() / counts.sqrt()
 
 
-def _calibrate(model: ChoiceModel, dataset: Dataset, split: Split) -> None:
-    """Find the weights, and the popularities before the test rows.
+class _Period(NamedTuple):
+    """(R,) masks of first choices: those that a forecast counts, and those that it predicts."""
 
-    Popularity is a product of powers of an item's recent and all-time counts of first choices. The
-    half-life, the powers and the weights are those that best predict the validation rows.
+    earlier: Tensor
+    later: Tensor
+
+
+def _periods(dataset: Dataset, split: Split, first: Tensor) -> list[_Period]:
+    """Cut the validation rows into spans of time. Return none if the log has no times."""
+    times, valid = dataset.times, first & split.valid
+    if not (dataset.timed and valid.any()):
+        return []
+    ordered = times[valid].sort().values
+    starts = ordered[torch.arange(_PERIODS) * len(ordered) // _PERIODS].unique().tolist()
+    periods = [
+        _Period(first & ~split.test & (times < start), valid & (times >= start) & (times < end))
+        for start, end in pairwise([*starts, int(ordered[-1]) + 1])
+    ]
+    return [period for period in periods if period.earlier.any()]
+
+
+def _calibrate(
+    model: ChoiceModel, dataset: Dataset, split: Split, periods: list[_Period]
+) -> tuple[Tensor, Tensor]:
+    """Return the `weights` and the `trend` that best predict each period from the rows before it.
+
+    `model` has been fitted to the training rows.
     """
-    first = dataset.rows.first_showings()
-    items, days = dataset.rows.items, dataset.days
-    n_items = len(dataset.item_ids)
-    past = dataset.rows.select(split.train)
-
-    def log_counts(rows: Tensor, half_life: float) -> Tensor:
-        weights = 0.5 ** ((days[rows & first].max() - days[rows & first]) / half_life)
-        return (items[rows & first].bincount(weights, n_items).float() + 0.5).log()
-
-    def likelihood(half_life: float) -> float:
-        return float(log_counts(split.train, half_life).log_softmax(0)[later.items].sum())
-
-    known = past.items.bincount(minlength=n_items) > 0
-    later = dataset.rows.select(split.valid & first & known[items])
-    half_lives = (max(_HALF_LIVES, key=likelihood), torch.inf)
-    users = _sample(later, 8 * n_items)
-    chose = _marks(later, users, n_items)
-    closed = _marks(past, users, n_items) | ~known
-    scores = model.scores(select(model.start(past), users), None)
-    counts = torch.stack([log_counts(split.train, half_life) for half_life in half_lives])
+    rows, n_items = dataset.rows, len(dataset.item_ids)
+    state = model.start(rows.select(split.train))
+    # An item with fewer rows than the filter asks for is here only because it is chosen later.
+    least = rows.items.bincount().min().clamp(1, MIN_INTERACTIONS)
+    knowns = [rows.items[earlier].bincount(minlength=n_items) >= least for earlier, _ in periods]
+    decay = Decay()
+    if dataset.timed:
+        decay = best_decay(
+            (Timeline.of(dataset, earlier), known, rows.items[later])
+            for (earlier, later), known in zip(periods, knowns, strict=True)
+        )
+    tables = []
+    for (earlier, later), known in zip(periods, knowns, strict=True):
+        timeline = Timeline.of(dataset, earlier)
+        chosen = rows.select(later & known[rows.items])
+        users = _sample(chosen, 8 * len(periods) * n_items)
+        closed = _marks(rows.select(earlier | split.train), users, n_items) | ~known
+        scores = model.scores(select(state, users), None)
+        tables.append((scores, timeline.log_counts(decay), closed, _marks(chosen, users, n_items)))
     prior = torch.tensor([0.0, 0, 1, 0])
     weights = prior.clone().requires_grad_()
 
     def loss() -> Tensor:
-        logits = (scores @ weights[:2] + weights[2:] @ counts).masked_fill(closed, -1e9)
-        penalty = (weights - prior).square().sum() / (2 * _WEIGHT_STD**2)
-        return penalty - logits.log_softmax(1)[chose].sum()
+        total = (weights - prior).square().sum() / (2 * _WEIGHT_STD**2)
+        for scores, counts, closed, chose in tables:
+            logits = (scores @ weights[:2] + weights[2:] @ counts).masked_fill(closed, -1e9)
+            total = total - logits.log_softmax(1)[chose].sum()
+        return total
 
     minimise([weights], loss, tolerance=1e-2)
-    counts = torch.stack([log_counts(~split.test, half_life) for half_life in half_lives])
-    model.weights, powers = weights.detach().split(2)
-    model.log_shares = (powers @ counts).log_softmax(0)
+    of_scores, powers = weights.detach().split(2)
+    return of_scores, torch.cat([torch.tensor(decay), powers])
 
 
 def choice_report(model: ChoiceModel, dataset: Dataset, split: Split) -> ChoiceReport:
