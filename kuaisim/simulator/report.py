@@ -277,6 +277,13 @@ class FitReport:
     def correction(self) -> CorrectionReport | None:
         return self.responses.correction if self.responses else None
 
+    @property
+    def knows_test_rows(self) -> bool:
+        """Whether the saved model learned from the whole log, and stands at its end."""
+        if self.responses is None:
+            return self.ranking is not None  # Release 0.2.0's choice models have neither.
+        return self.responses.taste is not None
+
     def leak_notes(self) -> list[str]:
         """Warn of each behaviour that is more predictable than real responses ever are."""
         if self.responses is None:
@@ -294,14 +301,23 @@ class FitReport:
         return notes
 
     def stale_item_notes(self) -> list[str]:
-        """Warn if most of the test days' responses go to items that the fit never saw."""
+        """Warn if most of the test days' responses go to items without a training row."""
         if self.known_item_share is None or self.known_item_share >= _STALE_SHARE:
             return []
+        if self.knows_test_rows:
+            effect = (
+                "The simulator stands at the log's end, but `popular`, `best_rate` and the item "
+                "vectors come from the training days, and the test rows check little of it."
+            )
+        else:
+            effect = (
+                "The simulator knows the newer items only by their features, and treats old ones "
+                "as if they were still new."
+            )
         return [
             f"Items go stale fast: those of the training days get only {self.known_item_share:.1%} "
-            "of the responses on the test days. The simulator knows the newer items only by their "
-            "features, and treats old ones as if they were still new. Set "
-            "env.candidates={last_days: 2} to show only recent items."
+            f"of the responses on the test days. {effect} Set env.candidates={{last_days: 2}} to "
+            "show only recent items."
         ]
 
     def as_dict(self) -> dict[str, Any]:

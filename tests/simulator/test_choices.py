@@ -103,6 +103,7 @@ def test_the_checks_of_choices_know_nothing_of_the_test_rows():
     is_new = torch.tensor(earlier.item_ids >= 24 * 5)
     assert earlier.model.log_shares[is_new].max() <= earlier.model.log_shares[~is_new].min()
     assert earlier.catalogue.item_ages[is_new].min() > 5
+    assert "stands at the log's end" in plain.report.stale_item_notes()[0]
 
 
 def test_a_choice_model_of_release_0_2_0_responds_as_it_did(choices):

@@ -165,7 +165,7 @@ def estimate(
             notes.append(_SLOT_NOTE)
         warnings += rows.uniformity_warnings()
         if loaded and isinstance(policy, str) and policy in ("best_rate", "best_fixed"):
-            warnings += rows.training_warnings(loaded)
+            warnings += rows.training_warnings(loaded, uses_model=policy == "best_fixed")
         del rows
     found = _estimates(weighted, options, warnings, notes)
     for text in found.warnings:

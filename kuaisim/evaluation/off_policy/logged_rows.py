@@ -79,14 +79,20 @@ class LoggedRows:
             f"to {counts.max():,} times. Without its true propensities, every estimate is biased."
         ]
 
-    def training_warnings(self, simulator: Simulator) -> list[str]:
-        """Warn if these seem to include the training rows of the simulator that made the policy."""
+    def training_warnings(self, simulator: Simulator, uses_model: bool) -> list[str]:
+        """Warn if these seem to include the rows from which the simulator made the policy.
+
+        One that `uses_model` has learned from all the rows that the response model has.
+        """
         if self.is_random_log or (simulator.catalogue.user_indices(self.index.user_ids) < 0).all():
             return []
         overlaps, remedy = simulator.name == self.log.name, "a log of other rows"
-        days = simulator.report.days["train"] if simulator.report else None
-        if days and "day" in self.table:
-            first, last = np.array(days, "datetime64[D]").astype(int).tolist()
+        report, dates = simulator.report, list[str]()
+        if report is not None:
+            parts = report.days if uses_model and report.knows_test_rows else ["train"]
+            dates = [day for part in parts for day in report.days[part] or ()]
+        if dates and "day" in self.table:
+            first, last = np.array([min(dates), max(dates)], "datetime64[D]").astype(int).tolist()
             overlaps = bool(self.table["day"].between(first, last).any())
             remedy = f"--since {date_of(last + 1)}"
         if not overlaps:

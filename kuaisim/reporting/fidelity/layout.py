@@ -143,7 +143,7 @@ def _overview(evidence: Evidence) -> Iterator[Entry]:
     headers = ["", "rows", "from", "to"] if report.days["train"] else ["", "rows"]
     rows = [[part, f"{count:,}", *(report.days[part] or ())] for part, count in report.rows.items()]
     yield Table(headers, rows)
-    if report.responses is not None and report.responses.taste is not None:
+    if report.knows_test_rows:
         yield (
             "The saved simulator knows the whole log. The checks are of a fit that never saw the "
             "test rows."
