@@ -38,13 +38,9 @@ def read_a_part(folder):
 
 def read_and_fit(folder):
     dataset = read(folder, SizeLimits())
-    ends = []
     start = time.perf_counter()
-    fit_dataset(dataset, on_epoch=lambda *_: ends.append(time.perf_counter())).save(
-        f"{folder}-simulator"
-    )
-    epoch = (ends[-1] - ends[0]) / (len(ends) - 1)
-    print(f"  an epoch takes {epoch:.1f} s; the fit {time.perf_counter() - start:.0f} s, {peak()}")
+    fit_dataset(dataset).save(f"{folder}-simulator")
+    print(f"  the fit takes {time.perf_counter() - start:.0f} s, {peak()}")
 
 
 def alone(work, *arguments):

@@ -29,7 +29,7 @@ def recall(exact, found):
 def main(folder):
     if not (folder / "simulator").exists():
         LOG.write(folder / "log")
-        fitted = kuaisim.fit(folder / "log", min_interactions=1, settings={"epochs": 3})
+        fitted = kuaisim.fit(folder / "log", min_interactions=1)
         fitted.save(folder / "simulator")
     torch.set_num_threads(1)
     simulator = kuaisim.load_simulator(folder / "simulator")

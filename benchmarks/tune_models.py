@@ -42,7 +42,7 @@ def main(data: str, *models: str) -> None:
     dataset = FitSettings().dataset(data)
     split = split_rows(dataset)
     catalogue = catalogue_of(dataset, split)
-    for name in models or FITTED:
+    for name in models or [name for name in FITTED if name != "posterior"]:  # It has no tuning.
         defaults = FITTED[name].settings_type().model_dump()
         sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=SEED)
         study = optuna.create_study(sampler=sampler)
@@ -56,15 +56,15 @@ def main(data: str, *models: str) -> None:
                 elif key in LOG_RANGES:
                     trial.suggest_float(key, *LOG_RANGES[key], log=True)
             recipe = FitConfig(model=name, settings=trial.params, seed=SEED)
-            model, epoch = fit_responses(dataset, split, catalogue, recipe)
-            found = on_validation_rows(model, dataset, split)
+            fit = fit_responses(dataset, split, catalogue, None, recipe)
+            found = on_validation_rows(fit.validation, dataset, split)
             study.tell(trial, found.loss)
             line = {
                 "model": name,
                 "loss": found.loss,
                 "auc": found.auc[dataset.behaviours.primary],
             }
-            line |= {"epoch": epoch, "seconds": time.process_time() - began, **trial.params}
+            line |= {"epoch": fit.epoch, "seconds": time.process_time() - began, **trial.params}
             print(json.dumps(line), flush=True)
 
 

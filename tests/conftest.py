@@ -80,6 +80,14 @@ def simulator(dataset):
 
 
 @pytest.fixture(scope="session")
+def recurrent(dataset):
+    """A simulator whose users change in an episode, and which has no worlds."""
+    from kuaisim.simulator.fit import FitConfig, fit_dataset
+
+    return fit_dataset(dataset, FitConfig(model="recurrent"))
+
+
+@pytest.fixture(scope="session")
 def truth(dataset, synthetic):
     from kuaisim.simulator.fit import true_simulator
     from kuaisim.simulator.models.known_truth import GroundTruthModel

@@ -92,7 +92,7 @@ def unreported(dataset, **config):
     """Fit a simulator without its fidelity report, which would take longer than the fit."""
     split = split_rows(dataset)
     catalogue = catalogue_of(dataset, split)
-    model, _ = fit_responses(dataset, split, catalogue, FitConfig(**config))
+    model = fit_responses(dataset, split, catalogue, None, FitConfig(**config)).model
     returns, _ = fit_returns(dataset, catalogue, seed=0)
     return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns)
 

@@ -71,7 +71,13 @@ def update_gap(simulator, name, task, encoder, device, **settings):
 def fit_gap(dataset, model, device):
     """The relative difference in validation loss after an epoch."""
     split, losses = split_rows(dataset), []
-    given = dataset, split, catalogue_of(dataset, split), FitConfig(model=model, settings=SHORT)
+    given = (
+        dataset,
+        split,
+        catalogue_of(dataset, split),
+        None,
+        FitConfig(model=model, settings=SHORT),
+    )
     for place in (CPU, device):
         fit_responses(*given, lambda _, loss: losses.append(loss), place)
     return abs(losses[1] / losses[0] - 1)
@@ -84,7 +90,7 @@ def main(log, device_name):
         from tests.second_device import Factories
     simulator = unreported(dataset)
     others = {
-        it: unreported(dataset, model=it, settings=SHORT) for it in FITTED.keys() - {"recurrent"}
+        it: unreported(dataset, model=it, settings=SHORT) for it in FITTED.keys() - {"posterior"}
     }
     table = candidate_table(simulator, random_mask(simulator, 0))
     if device_name == "emulated":
@@ -115,7 +121,7 @@ def main(log, device_name):
             simulator, name, "session", "pooled", device, candidates=table
         )
     # The emulated device is slow, and lacks the fused kernel that trains a GRU.
-    fitted = ["recurrent"] if device_name == "emulated" else FITTED
+    fitted = ["posterior", "recurrent"] if device_name == "emulated" else FITTED
     gaps |= {f"fit {model}": fit_gap(dataset, model, device) for model in fitted}
     print(json.dumps(gaps))
 

@@ -74,12 +74,13 @@ def fit(
         typer.Argument(metavar="[KEY=VALUE]...", help="The model's settings, as in epochs=4."),
     ] = None,
     model: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="recurrent, transformer, rl4rs, recsim, recogym, virtual_taobao, or your own as "
-            "package.module:Class."
+            help="posterior, recurrent, transformer, rl4rs, recsim, recogym, virtual_taobao, or "
+            "your own as package.module:Class. The default is posterior, or under the paper "
+            "preset recurrent."
         ),
-    ] = "recurrent",
+    ] = None,
     preset: Annotated[
         Literal["calibrated", "paper"],
         typer.Option(help="paper restores the original KuaiSim's objective and dynamics."),

@@ -97,7 +97,8 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             "name": "demo",
             "data": str(log),
             "task": "session",
-            "env": {"scenario": "clickbait", "leave": "probabilistic"},
+            # The oracle knows each user's taste. Only a strong effect lets planning outweigh that.
+            "env": {"scenario": {"clickbait": {"gain": 2}}, "leave": "probabilistic"},
             "algorithms": {
                 "a2c": {"gamma": 0.9},
                 "myopic_a2c": {"algorithm": "a2c", "gamma": 0},

@@ -90,8 +90,12 @@ def compare(
     users: Users = None,
     seed: Seed = None,
     refits: Annotated[
-        int, typer.Option(help="How often to fit the simulator again, to find the fit's own error.")
-    ] = 4,
+        int | None,
+        typer.Option(
+            help="In how many worlds to repeat it, to find the fit's own error. The default is 8, "
+            "or 4 refits for a model without a posterior."
+        ),
+    ] = None,
     test_rows_unseen: Annotated[
         bool,
         typer.Option(
@@ -111,8 +115,8 @@ def compare(
         task = task or default_task(a, b)
         env = env_overrides(task, settings or [])
         loaded = load_simulator(simulator)
-        if loaded.log and refits > 1 and stderr.is_terminal:
-            stderr.print(f"Comparing on the simulator, and on {refits} refits of it")
+        if loaded.log and not loaded.model.has_worlds and refits != 0 and stderr.is_terminal:
+            stderr.print("Comparing on the simulator, and on refits of it")
         env |= {"refits": refits, "test_rows_unseen": test_rows_unseen}
         result = compare(a, b, loaded, task, users=users, seed=seed, **env)
     document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}

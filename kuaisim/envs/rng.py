@@ -37,6 +37,7 @@ class Purpose(IntEnum):
     POOL = 4
     SCENARIO = 5
     AMOUNTS = 6
+    USER = 7
 
 
 def episode_keys(seed: int | Tensor, episodes: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding, embedding_bag
 from kuaisim.core.devices import Subset, can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed, generator
-from kuaisim.core.settings import Neutral, Settings
+from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.envs import paper, rng
 from kuaisim.envs.rng import Purpose
 from kuaisim.ranking.item_lists import repeated
@@ -27,7 +27,7 @@ from kuaisim.simulator.observation import (
     append,
     first_observations,
 )
-from kuaisim.simulator.response import KAPPA, Preset, select, shifted_noise
+from kuaisim.simulator.response import KAPPA, Preset, State, shifted_noise
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.slate_effects import MIN_ROWS
 
@@ -86,7 +86,8 @@ class CohortSettings(Settings):
     """The penalty on similar items. A user skips an item with probability rho times its mean
     similarity to the slate's other items."""
     kappa: float = Field(KAPPA, ge=0, le=1)
-    """The share of a user's distance from their starting state that remains after a request."""
+    """The share of a user's distance from their starting state that remains after a request.
+    It has no effect on users who do not change, such as those of the default model."""
     repeats: Literal["ignored", "allowed", "fitted"] = "ignored"
     """What an item gets if it is among the user's last 50: no feedback (`ignored`), the feedback of
     a new item (`allowed`), or that of a repeat in the log (`fitted`). With `ignored`, an item also
@@ -105,6 +106,9 @@ class CohortSettings(Settings):
     """The share of the simulator's selection correction that is applied."""
     context: Annotated[dict[str, Any] | None, Neutral(None)] = None
     """The value of each context column. One that is left out has its commonest value."""
+    world: Annotated[Seed | None, Neutral(None)] = None
+    """The number of a world: a repeatable draw of what all users share and the log leaves
+    uncertain, such as the items' effects. By default, each of those has its average value."""
 
     @model_validator(mode="before")
     @classmethod
@@ -136,7 +140,9 @@ class Cohort:
             self._first_observations[:, ITEMS] = PADDING
             self._first_observations[:, FEEDBACK] = 0
         self._behaviours = len(simulator.behaviours)
-        self.responses = simulator.responses(settings.selection_correction, settings.context)
+        self.responses = simulator.responses(
+            settings.selection_correction, settings.context, settings.world
+        )
         codes = simulator.catalogue.contexts.codes_of(settings.context or {})
         self.context = codes.long().to(simulator.similarity.device)
         self._repeats = FittedRepeats(simulator) if settings.repeats == "fitted" else None
@@ -168,8 +174,8 @@ class Cohort:
         self.episodes = episode * self._size + first
         users = self._users(self.episodes)
         self.observation = self._first_observations[users]
-        self.state = select(self._simulator.start_states, users)
         self._keys = rng.episode_keys(self._seed_key, self.episodes)
+        self.state = self._first_states(users, self._keys)
 
     def replace(self, rows: Subset) -> None:
         """Move these rows on to their next episodes."""
@@ -189,11 +195,15 @@ class Cohort:
         self.episodes = rows.put(self.episodes, episodes)
         first = self._first_observations.index_select(0, users)
         self.observation = rows.put(self.observation, first)
-        self.state = {
-            name: rows.put(self.state[name], start.index_select(0, users))
-            for name, start in self._simulator.start_states.items()
-        }
-        self._keys = rows.put(self._keys, rng.episode_keys(seed_keys, episodes))
+        keys = rng.episode_keys(seed_keys, episodes)
+        self._keys = rows.put(self._keys, keys)
+        self.state = rows.put_state(self.state, self._first_states(users, keys))
+
+    def _first_states(self, users: Tensor, keys: Tensor) -> State:
+        """Draw each episode's user with the episode's own numbers, so every policy meets them."""
+        logged = self._simulator.start_states
+        states = {name: values.index_select(0, users) for name, values in logged.items()}
+        return self._simulator.model.draw_users(states, partial(rng.uniform, keys, Purpose.USER))
 
     def with_session(self, observation: Tensor, rows: Subset | None = None) -> Tensor:
         """Add each session's earlier items to the present observations, of all or of these rows."""

@@ -24,17 +24,18 @@ from kuaisim.policies.resolve import PolicyLike
 from kuaisim.simulator.fit import refit
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
-REFITS = 4
+_WORLDS, _REFITS = 8, 4
+"""How many worlds a lift is repeated in by default, or how many refits if the model has none."""
 _LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
 _NO_CORRECTION = {"selection_correction": 0.0}
 
 
 class _Options(Settings):
-    refits: int = Field(ge=0, le=32)
+    refits: int | None = Field(ge=0, le=32)
 
     @field_validator("refits")
     @classmethod
-    def _enough(cls, refits: int) -> int:
+    def _enough(cls, refits: int | None) -> int | None:
         if refits == 1:
             raise InputError("one refit says too little. Give 2 or more, or 0 for none.")
         return refits
@@ -63,7 +64,7 @@ class Comparison:
     b: Metrics
     """The second policy's metrics."""
     lift: Metrics
-    """B minus A. Its 95% intervals cover the sampling of users and the variation between refits."""
+    """B minus A. Its 95% intervals cover the sampling of users and the variation between worlds."""
     gains: list[str]
     """The metrics on which B is significantly better in the simulator."""
     harms: list[str]
@@ -91,7 +92,7 @@ def compare(
     *,
     users: int | None = None,
     seed: int | None = None,
-    refits: int = REFITS,
+    refits: int | None = None,
     test_rows_unseen: bool = False,
     **settings: Any,
 ) -> Comparison:
@@ -106,8 +107,9 @@ def compare(
         task: `listwise`, `session` or `retention`.
         users: How many episodes each policy plays.
         seed: The seed of the users and of their random numbers.
-        refits: How many times the simulator is fitted again, to find how much the lift depends on
-            the fit. Give 2 or more, or 0. Later comparisons in this process reuse those fits.
+        refits: In how many worlds the comparison is repeated, to find how much the lift depends on
+            the fit. Give 2 or more, or 0. The default is 8. A model without a posterior is fitted
+            again in place of each world, by default 4 times.
         test_rows_unseen: Whether neither policy was trained on the log's test rows. Otherwise those
             rows cannot confirm a winner that ranks them better than the simulator does.
         **settings: The env's settings.
@@ -137,17 +139,23 @@ def compare(
         return _lifts(evaluate_both(on, change), by_user=loaded.log is not None)
 
     first, second = evaluate_both(loaded, {})
-    others = _refits(loaded, refits) if loaded.log else []
+    others = _other_worlds(loaded, refits)
     main = _lifts([first, second], by_user=loaded.log is not None)
-    fits = [main, *(lifts_on(other, {}) for other in others)]
+
+    def in_worlds(lifts: Metrics, change: Mapping[str, Any]) -> list[Metrics]:
+        found = [lifts_on(other, {**change, **world}) for other, world in others]
+        # A fit is one more draw like its refits, whereas the average world is no draw at all.
+        return found if loaded.model.has_worlds else [lifts, *found]
+
+    fits = in_worlds(main, {})
     lifts = _across_fits(main, fits)
 
     metric, variants, uncorrected = env_type.primary_metric, [], None
     for setting, value in _variations(env, loaded):
         change = {setting: value}
         varied = lifts_on(loaded, change)
-        if change == _NO_CORRECTION:  # The verdict depends on it, so it gets refits of its own.
-            varied = _across_fits(varied, [varied, *(lifts_on(other, change) for other in others)])
+        if change == _NO_CORRECTION:  # The verdict depends on it, so it gets worlds of its own.
+            varied = _across_fits(varied, in_worlds(varied, change))
             uncorrected = varied[metric]
         else:
             varied = _across_fits(varied, fits)
@@ -158,7 +166,7 @@ def compare(
     simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
     verdict, reasons = judge(simulated, held_out, loaded, test_rows_unseen)
     reasons += _caveats(variants, metric, env)
-    if loaded.log and not refits:
+    if loaded.log and not others:
         reasons.append("With no refits, the simulated lift's interval ignores the fit's own error.")
 
     # The failures are read only now, since a ranker may first fail on the held-out rows.
@@ -200,11 +208,20 @@ def _caveats(variants: list[Variant], metric: str, env: Mapping[str, Any]) -> It
         )
 
 
-def _refits(simulator: Simulator, count: int) -> list[Simulator]:
+def _other_worlds(
+    simulator: Simulator, count: int | None
+) -> list[tuple[Simulator, dict[str, int]]]:
+    """Return simulators that the log supports as well as this one, each with its env settings."""
+    if simulator.model.has_worlds:
+        worlds = range(_WORLDS if count is None else count)
+        return [(simulator, {"world": world}) for world in worlds]
+    if simulator.log is None:
+        return []
+    count = _REFITS if count is None else count
     sources = map(source_digest, plugins_in(simulator.model_name).values())
     fitted = _refits_so_far(simulator.checksum, *sources)
     fitted += (refit(simulator, number) for number in range(len(fitted), count))
-    return fitted[:count]
+    return [(other, {}) for other in fitted[:count]]
 
 
 @lru_cache(maxsize=1)
@@ -239,13 +256,14 @@ def _variations(env: Mapping[str, Any], simulator: Simulator) -> Iterator[tuple[
     rho, kappa = env["rho"], env["kappa"]
     values: dict[str, list[Any]] = {
         "rho": [0.0, min(1.0, 2 * rho) or 0.2],
-        "kappa": [1.0, kappa / 2],  # A lower kappa pulls users back harder, so it assumes more.
+        # A lower kappa pulls users back harder, so it assumes more.
+        "kappa": [1.0, kappa / 2] if simulator.model.users_change else [],
         "repeats": ["allowed", "ignored"],
     }
     if "initial_temper" in env and not env["leave"]:
         values["initial_temper"] = [2 * env["initial_temper"], max(1.0, env["initial_temper"] / 2)]
     if "lambda_" in env and not env["returns"] and env["preset"] != "paper":
         values["lambda_"] = [env["lambda_"] / 4, max(-100.0, min(100.0, 2 * env["lambda_"])) or 1.0]
-    if simulator.correction is not None:
+    if simulator.correction is not None and simulator.correction.terms.any():
         values["selection_correction"] = [0.0, min(2.0, 2 * env["selection_correction"]) or 1.0]
     return ((key, value) for key in values for value in values[key] if value != env[key])

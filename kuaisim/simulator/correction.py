@@ -11,18 +11,17 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, embedding, pad
+from torch.nn.functional import binary_cross_entropy, embedding, pad
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import generator
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.history import Histories
 from kuaisim.simulator.exposure import ExposureModel
-from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.link import JointBehaviours
-from kuaisim.simulator.models.training import start_scores
+from kuaisim.simulator.models.base import ScoredModel
+from kuaisim.simulator.models.link import JointBehaviours, expected_sigmoid
 from kuaisim.simulator.report import CorrectionReport
-from kuaisim.simulator.response import ResponseModel, State
+from kuaisim.simulator.response import ResponseModel, State, select
 from kuaisim.simulator.solvers import minimise
 
 TERMS = ("level", "match", "popularity")
@@ -35,9 +34,17 @@ class Correction:
     exempt: Tensor
     """(F,) true for the behaviours that are drawn as if the others were not corrected. A negative
     behaviour often follows a click, and must not become rarer merely because clicks do."""
+    errors: Tensor | None = None
+    """(3, 3, F) how the terms differ between worlds: each behaviour's covariance is E E'."""
 
     def scaled(self, share: float) -> "Correction":
         return Correction(share * self.terms, self.exempt)
+
+    def in_world(self, world: int) -> "Correction":
+        """Draw the terms. A world in which the match matters more does so for every behaviour."""
+        assert self.errors is not None
+        normals = torch.randn(len(TERMS), generator=generator(world, "correction"), device="cpu")
+        return Correction(self.terms + normals.to(self.terms.device) @ self.errors, self.exempt)
 
 
 class Responses:
@@ -81,18 +88,18 @@ class CorrectedResponses(Responses):
     make every user less keen, and well-matched items would make them keener.
     """
 
-    _model: FittedModel
+    _model: ScoredModel
 
     def __init__(
         self,
-        model: FittedModel,
+        model: ScoredModel,
         correction: Correction,
         factors: tuple[Tensor, Tensor],
         popularity: Tensor,
         context: Tensor,
     ) -> None:
         """`factors` are those of the match, and `context` holds the context's (C,) codes."""
-        super().__init__(model)
+        super().__init__(model.in_context(context))
         assert isinstance(model.link, JointBehaviours)
         self._link = model.link
         self._exempt = correction.exempt
@@ -130,17 +137,20 @@ class CorrectedResponses(Responses):
         scores = self._model.scores(state, slates, behaviours)
         if shifts is not None:
             scores = scores + shifts / self._link.scale[:behaviours]
-        return self.marginals(scores, users, slates)
+        variances = self._model.score_variances(state, slates, behaviours)
+        return self.marginals(scores, variances, users, slates)
 
-    def marginals(self, scores: Tensor, users: Tensor, slates: Tensor | None) -> Tensor:
+    def marginals(
+        self, scores: Tensor, variances: Tensor | None, users: Tensor, slates: Tensor | None
+    ) -> Tensor:
         """Turn the model's (B, K, F) scores into probabilities. They may be of the first few."""
         count = scores.shape[-1]
         covariates = self.covariates(users, slates).flatten(1)
         shifts = self._levels[:count, None].addmm(self._slopes[:count], covariates)
-        corrected = self._link.marginals(scores, shifts.T.view(scores.shape))
+        corrected = self._link.marginals(scores, shifts.T.view(scores.shape), variances=variances)
         if not self._exempt_columns or self._exempt_columns[0] >= count:
             return corrected
-        exempt = self._link.marginals(scores, self._exempt_levels[:count])
+        exempt = self._link.marginals(scores, self._exempt_levels[:count], variances=variances)
         return exempt.where(self._exempt[:count], corrected)
 
     def covariates(self, users: Tensor, slates: Tensor | None) -> Tensor:
@@ -163,6 +173,7 @@ _MIN_POSITIVES = 30
 """With fewer than this in the randomised rows, a negative behaviour is left uncorrected."""
 _RANDOM_PAIRS = 65_536
 _MAX_LEVEL = 20
+_ROWS_AT_ONCE = 4096
 
 
 def split_randomised(dataset: Dataset) -> tuple[Histories | None, Histories | None]:
@@ -183,7 +194,7 @@ def split_randomised(dataset: Dataset) -> tuple[Histories | None, Histories | No
 
 
 def fit_correction(
-    dataset: Dataset, model: FittedModel, exposure: ExposureModel, bootstrap: bool = False
+    dataset: Dataset, model: ScoredModel, exposure: ExposureModel, bootstrap: bool = False
 ) -> tuple[Correction, CorrectionReport]:
     """Return the correction and its report. Call this under `seeded`."""
     names = dataset.behaviours.names
@@ -197,7 +208,7 @@ def fit_correction(
     tied = {index for exclusion in exclusions for index in (exclusion.earlier, exclusion.later)}
     untied = torch.tensor([index not in tied for index in range(len(names))])
     correction = Correction(terms, negative & untied)
-    source: Literal["randomised_rows", "random_rates", "default"] = "default"
+    source: Literal["randomised_rows", "random_rates", "default"]
     errors = None
     rows, _ = split_randomised(dataset)
     if rows is not None:
@@ -205,13 +216,21 @@ def fit_correction(
         weights = torch.ones(rows.n_users)
         if bootstrap:
             weights.exponential_()
-        terms, errors = fitter.on_rows(terms, rows, weights[rows.users])
+        terms, roots = fitter.on_rows(terms, rows, weights[rows.users])
+        errors = roots.norm(dim=1)
         unfitted = negative & (rows.feedback.sum(0) < _MIN_POSITIVES)
-        correction = Correction(terms * ~unfitted, unfitted & untied)
-    elif dataset.random_rates:
-        source = "random_rates"
+        correction = Correction(terms * ~unfitted, unfitted & untied, roots * ~unfitted)
+    else:
+        source = "random_rates" if dataset.random_rates else "default"
         rates = {names.index(name): rate for name, rate in dataset.random_rates.items()}
         correction = fitter.to_rates(correction, rates, names)
+        if model.has_worlds:
+            # The assumed weight is as uncertain as its prior, and the stated rates hold whatever
+            # it is. So each world's level follows its weight.
+            roots = torch.zeros(len(TERMS), *terms.shape)
+            stronger = replace(correction, terms=terms * (1 + _PRIOR_STDS[1] / DEFAULT_MATCH))
+            roots[:, 1] = fitter.to_rates(stronger, rates, names).terms - correction.terms
+            correction = replace(correction, errors=roots)
 
     def by_name(table: Tensor) -> dict[str, dict[str, float]]:
         columns = zip(names, table.T.tolist(), strict=True)
@@ -232,7 +251,7 @@ def fit_correction(
 class _Fitter:
     """Fits the terms to users as they are when an episode begins, as a policy meets them."""
 
-    def __init__(self, logged: Histories, model: FittedModel, exposure: ExposureModel) -> None:
+    def __init__(self, logged: Histories, model: ScoredModel, exposure: ExposureModel) -> None:
         assert isinstance(model.link, JointBehaviours)
         self._model = model
         self._link = model.link
@@ -247,15 +266,27 @@ class _Fitter:
         self._users = torch.randperm(max(logged.n_users, _RANDOM_PAIRS))[:_RANDOM_PAIRS]
         self._users %= logged.n_users
         self._items = torch.randint(len(exposure.popularity), (_RANDOM_PAIRS, 1))
-        self._scores = start_scores(model, self._state, self._users, self._items[:, 0])[:, None]
+        self._scores, self._variances = self._scores_of(self._users, self._items)
+
+    def _scores_of(self, users: Tensor, items: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the (R, 1, F) scores of (R,) users and (R, 1) items, and any variances."""
+        scores, variances = [], []
+        for part in torch.arange(len(users)).split(_ROWS_AT_ONCE):
+            asked = select(self._state, users[part]), items[part], self._model.behaviours
+            scores.append(self._model.scores(*asked))
+            own = self._model.score_variances(*asked)
+            if own is not None:
+                variances.append(own)
+        return torch.cat(scores), torch.cat(variances) if variances else None
 
     def random_rates(self, correction: Correction, behaviours: int | None = None) -> Tensor:
         """Return the first behaviours' mean probabilities over uniformly drawn users and items."""
         scores = self._scores[..., :behaviours]
-        return self._responses(correction).marginals(scores, self._users, self._items).mean((0, 1))
+        responses = self._responses(correction)
+        return responses.marginals(scores, self._variances, self._users, self._items).mean((0, 1))
 
     def uncorrected_rates(self) -> Tensor:
-        return self._link.marginals(self._scores).mean((0, 1))
+        return self._link.marginals(self._scores, variances=self._variances).mean((0, 1))
 
     def to_rates(
         self, correction: Correction, rates: dict[int, float], names: tuple[str, ...]
@@ -282,40 +313,51 @@ class _Fitter:
     def on_rows(self, defaults: Tensor, rows: Histories, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Fit a logistic regression for each behaviour, with a prior centred on the defaults.
 
-        Return the (3, F) terms, and standard errors that allow for one user's rows being alike.
+        Return the (3, F) terms, and (3, 3, F) roots of covariances that allow for one user's rows
+        being alike.
         """
         none = torch.zeros(defaults.shape[1], dtype=torch.bool)
-        scores = start_scores(self._model, self._state, rows.users, rows.items)
-        scores += self._model.context_scores(rows.contexts)
+        scores, variances = self._scores_of(rows.users, rows.items[:, None])
+        scores = scores[:, 0] + self._model.context_scores(rows.contexts)
+        variances = torch.zeros_like(scores) if variances is None else variances[:, 0]
         offsets = self._link.conditional_logits(scores, rows.feedback.float())
         responses = self._responses(Correction(defaults, none))
         parts = zip(rows.users.split(2**16), rows.items[:, None].split(2**16), strict=True)
         table = torch.cat([responses.covariates(*part)[..., 0].T for part in parts])
         table = pad(table, (1, 0), value=1).double()
-        columns = zip(defaults.T, offsets.T, rows.feedback.T, strict=True)
+        inputs = (values.T.double() for values in (defaults, offsets, variances, rows.feedback))
         fits = [
-            _regress(table, default.double(), offset, labels.double(), weights, rows.users)
-            for default, offset, labels in columns
+            _regress(table, default, offset, variance, labels, weights, rows.users)
+            for default, offset, variance, labels in zip(*inputs, strict=True)
         ]
-        terms, errors = (torch.stack(columns, 1).float() for columns in zip(*fits, strict=True))
-        return terms, errors * table.any(0)[:, None]
+        terms, roots = (torch.stack(parts, -1).float() for parts in zip(*fits, strict=True))
+        return terms, roots * table.any(0)[:, None, None]
 
 
 def _regress(
-    table: Tensor, default: Tensor, offsets: Tensor, labels: Tensor, weights: Tensor, users: Tensor
+    table: Tensor,
+    default: Tensor,
+    offsets: Tensor,
+    variances: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    users: Tensor,
 ) -> tuple[Tensor, Tensor]:
     precision = torch.tensor(_PRIOR_STDS).double() ** -2
     terms = default.clone().requires_grad_()
 
+    def rates() -> Tensor:
+        uncertain = variances if variances.any() else None
+        return expected_sigmoid(offsets + table @ terms, uncertain).clamp(1e-12, 1 - 1e-12)
+
     def loss() -> Tensor:
-        logits = offsets + table @ terms
-        total = binary_cross_entropy_with_logits(logits, labels, weights.double(), reduction="sum")
+        total = binary_cross_entropy(rates(), labels, weights.double(), reduction="sum")
         return total + precision @ (terms - default).square() / 2
 
     minimise([terms], loss, tolerance=1e-4)
-    fitted = (offsets + table @ terms.detach()).sigmoid()
+    fitted = rates().detach()
     inverse = (table.T @ (table * (fitted * (1 - fitted))[:, None]) + precision.diag()).inverse()
     by_user = table.new_zeros(int(users.max()) + 1, len(TERMS))
     by_user.index_add_(0, users, table * (labels - fitted)[:, None])
     covariance = inverse @ (by_user.T @ by_user + precision.diag()) @ inverse
-    return terms.detach(), covariance.diag().sqrt()
+    return terms.detach(), torch.linalg.cholesky(covariance)

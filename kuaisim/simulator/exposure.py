@@ -214,6 +214,7 @@ def fit_exposure(
     )
     model = ExposureModel(towers)
     past = rows.select(split.train)
+    is_past = valid.competitors_among(training)
     sharpnesses = torch.arange(9) / 5
     weights = None if weights is None else weights[first & split.train]
 
@@ -221,13 +222,15 @@ def fit_exposure(
     epochs = 3 * _EPOCHS if dataset.positives_only else _EPOCHS
     best_gain, best_weights = 0.0, towers.state_dict()
     for _ in train_towers(towers, training, block, weights, epochs):
-        gains = valid.gains(valid.scores(towers, past), sharpnesses)
+        scores = valid.scores(towers, past)
+        gains = valid.gains(scores, sharpnesses)
         gain, best = gains.mean(1).max(0)
         if gain > best_gain:
             best_gain = float(gain)
             best_weights = copy.deepcopy(towers.state_dict())
-            standard_error = valid.rows.users.bincount(gains[best] - gain).norm() / gains.shape[1]
-            is_significant = gain > 2 * standard_error
+            # The rows are first showings, so merely knowing what a user has had is a gain too.
+            among_new = valid.gains(scores, sharpnesses[best, None], excluded=is_past)
+            is_significant = valid.is_positive(gains[best]) and valid.is_positive(among_new[0])
             model.sharpness = sharpnesses[best] if is_significant else torch.zeros(())
     towers.load_state_dict(best_weights)
     model.requires_grad_(False).tabulate(rows, block)
@@ -309,13 +312,30 @@ class _HeldOut:
             scores[part] = _scores(queries[part], vectors[self.rows.items[part]], vectors[others])
         return scores
 
-    def gains(self, scores: Tensor, sharpnesses: Tensor) -> Tensor:
+    def competitors_among(self, past: Histories) -> Tensor:
+        """Mark the entries of `scores` whose items the user has in these rows."""
+        keys = (past.items * past.n_users + past.users).sort().values
+        marks = torch.zeros(self._offsets.shape, dtype=torch.bool)
+        for part, others in self._groups:
+            pairs = others * past.n_users + self.rows.users[part, None]
+            marks[part, 1:] = (
+                keys[torch.searchsorted(keys, pairs).clamp_max(len(keys) - 1)] == pairs
+            )
+        return marks
+
+    def gains(self, scores: Tensor, sharpnesses: Tensor, excluded: Tensor | None = None) -> Tensor:
         """Return each row's (S, R) gain in log-likelihood over popularity, at S sharpnesses."""
+        offsets = self._offsets if excluded is None else self._offsets.where(~excluded, -torch.inf)
         found = [
-            self._offsets.add(scores, alpha=sharpness).log_softmax(1)[:, 0]
+            offsets.add(scores, alpha=sharpness).log_softmax(1)[:, 0]
             for sharpness in sharpnesses.tolist()
         ]
-        return torch.stack(found) - self._offsets.log_softmax(1)[:, 0]
+        return torch.stack(found) - offsets.log_softmax(1)[:, 0]
+
+    def is_positive(self, gains: Tensor) -> bool:
+        """Whether the mean of (R,) gains is two standard errors, over users, above zero."""
+        standard_error = self.rows.users.bincount(gains - gains.mean()).norm() / len(gains)
+        return bool(gains.mean() > 2 * standard_error)
 
     def auc(self, scores: Tensor) -> float:
         wins = (1 + (scores[:, :1] - scores[:, 1:]).sign()) / 2

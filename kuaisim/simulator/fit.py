@@ -9,7 +9,7 @@ import torch
 from pydantic import field_validator, model_validator
 from torch import Tensor
 
-from kuaisim.core.devices import CPU, moved, on, resolve_device
+from kuaisim.core.devices import CPU, resolve_device
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.plugins.loading import as_data
 from kuaisim.core.plugins.sources import plugins_in, source_digest
@@ -29,13 +29,17 @@ from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
+from kuaisim.simulator.models.posterior.inference import fit_posterior
+from kuaisim.simulator.models.posterior.model import PosteriorModel, PosteriorSettings
+from kuaisim.simulator.models.recurrent import RecurrentModel
 from kuaisim.simulator.models.registry import fitted_model
-from kuaisim.simulator.models.training import OnEpoch, train
+from kuaisim.simulator.models.results import OnEpoch, ResponseFit
+from kuaisim.simulator.models.training import train_on_split, trained_fit
 from kuaisim.simulator.report import ExposureReport, FitReport, ResponseReport
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator
-from kuaisim.simulator.slate_effects import fit_positions, fit_repeats
+from kuaisim.simulator.slate_effects import fit_positions
 from kuaisim.simulator.stored_log import StoredLog
 
 REVISION = "0.3.0"
@@ -45,8 +49,9 @@ REVISION = "0.3.0"
 class FitConfig(Settings):
     """The settings for fitting a data set. `FitSettings` adds those for reading the log."""
 
-    model: str = "recurrent"
-    """The response model: a built-in name, or `package.module:Class`."""
+    model: str = PosteriorModel.name
+    """The response model: a built-in name, or `package.module:Class`. Under the paper preset, the
+    default is `recurrent`."""
     settings: dict[str, Any] | None = None
     """Overrides of the response model's default settings."""
     preset: Preset = "calibrated"
@@ -55,7 +60,7 @@ class FitConfig(Settings):
     """The seed of the fit."""
 
     @property
-    def model_settings(self) -> FittedSettings:
+    def model_settings(self) -> PosteriorSettings | FittedSettings:
         return fitted_model(self.model).settings_type.parse(self.settings, "settings")
 
     @property
@@ -65,8 +70,21 @@ class FitConfig(Settings):
 
     _model_by_name = field_validator("model", mode="before")(as_data)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_model(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("model") is not None:
+            return values
+        is_paper = values.get("preset") == "paper"
+        return values | {"model": RecurrentModel.name if is_paper else PosteriorModel.name}
+
     @model_validator(mode="after")
     def _known(self) -> Self:
+        if self.preset == "paper" and self.model == PosteriorModel.name:
+            raise InputError(
+                "the paper preset's objective has no posterior. Leave out the model, or name "
+                "another."
+            )
         _ = self.model_settings
         return self
 
@@ -81,7 +99,7 @@ class FitSettings(LoadSettings, FitConfig):
 def fit(
     data: Data,
     *,
-    model: str | type[FittedModel] = "recurrent",
+    model: str | type[FittedModel] | None = None,
     settings: Mapping[str, Any] | None = None,
     preset: Preset = "calibrated",
     min_interactions: int = MIN_INTERACTIONS,
@@ -97,7 +115,8 @@ def fit(
     Args:
         data: A DataFrame, the path of a log or of its YAML description, or an official data set's
             name.
-        model: The response model's name, or a subclass of `QueryModel`.
+        model: The response model's name, or a subclass of `QueryModel`. The default is `posterior`,
+            or under the paper preset `recurrent`.
         settings: Overrides of the response model's default settings.
         preset: `calibrated`, or `paper` for the original KuaiSim's objective and dynamics.
         min_interactions: Users and items with fewer rows than this are dropped.
@@ -115,7 +134,7 @@ def fit(
 
     Example:
         ```python
-        simulator = kuaisim.fit("KuaiRand-Pure", max_users=500, settings={"epochs": 2})
+        simulator = kuaisim.fit("KuaiRand-Pure", max_users=500)
         simulator.save("sims/small")
         ```
     """
@@ -168,22 +187,23 @@ def fit_dataset(
         ranking_report = ranking.of_choices(dataset, split, checked)
         amount_reports = responses.amounts_of_choices(checked_amounts, log, seed)
     else:
-        model, epoch = fit_responses(dataset, split, catalogue, config, on_epoch, device)
+        fitted = fit_responses(dataset, split, catalogue, exposure, config, on_epoch, device)
+        model, checked, repeat_model = fitted.model, fitted.checked_model, fitted.repeats
         correction_report = None
         if not is_paper:
             with seeded(seed, "correction"):
                 correction, correction_report = fit_correction(dataset, model, exposure)
         position_model = fit_positions(dataset, model)
-        repeat_model = fit_repeats(dataset, split, model)
         test_report, ranking_report, amount_reports = responses.on_test_rows(
-            model, log, catalogue, checked_amounts, seed
+            fitted, log, catalogue, checked_amounts, seed
         )
         response_report = ResponseReport(
-            epoch=epoch,
-            validation=responses.on_validation_rows(model, dataset, split),
+            epoch=fitted.epoch,
+            taste=fitted.taste,
+            validation=responses.on_validation_rows(fitted.validation, dataset, split),
             test=test_report,
             unbiased=responses.on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
-            drift=responses.drift(model, dataset, seed),
+            drift=responses.drift(model, dataset, seed) if model.users_change else None,
             session_lengths=responses.session_lengths(dataset),
             correction=correction_report,
         )
@@ -235,7 +255,8 @@ def fit_dataset(
 def refit(simulator: Simulator, number: int) -> Simulator:
     """Fit the same users again, with another seed and a Bayesian bootstrap of the rows.
 
-    Such refits vary about as much as fits to other logs of these users would. They share the
+    Such refits vary about as much as fits to other logs of these users would, and so stand in for
+    the worlds of a model that has no posterior. They share the
     catalogue, so that every policy runs on each of them, and all that is fitted beside the
     responses, such as the return model.
     """
@@ -253,9 +274,10 @@ def refit(simulator: Simulator, number: int) -> Simulator:
                 simulator.model, log.dataset, log.split, catalogue, exposure
             )
         else:
-            settings = simulator.model.settings.model_dump()
-            config = FitConfig(model=report.model, settings=settings, seed=seed)
-            model, _ = fit_responses(log.dataset, log.split, catalogue, config, weights=weights)
+            assert isinstance(simulator.model, FittedModel)
+            with seeded(seed, "fit"):
+                model = type(simulator.model)(catalogue, simulator.model.settings, "calibrated")
+                train_on_split(model, log.dataset, log.split, weights=weights)
             correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
     return Simulator.assemble(
         simulator.name,
@@ -288,20 +310,21 @@ def fit_responses(
     dataset: Dataset,
     split: Split,
     catalogue: Catalogue,
+    exposure: ExposureModel | None,
     config: FitConfig,
     on_epoch: OnEpoch = lambda epoch, loss: None,
     device: torch.device = CPU,
-    weights: Tensor | None = None,
-) -> tuple[FittedModel, int]:
-    """Return the trained response model, and the epoch whose weights were kept."""
-    known, valid = dataset.select(~split.test), split.valid[~split.test]
-    weights = None if weights is None else weights[split.train].to(device)
-    kind = fitted_model(config.model)
+) -> ResponseFit:
+    """Fit the response model of a log that has the items which users were shown."""
+    kind, settings = fitted_model(config.model), config.model_settings
     with seeded(config.seed, "fit", device=device):
-        model = kind(catalogue, config.model_settings, config.preset).to(device)
-        with on(device):
-            epoch = train(model, moved(known, device), valid.to(device), on_epoch, weights)
-    return model.to(CPU).eval(), epoch
+        if isinstance(settings, PosteriorSettings):
+            audiences = exposure.towers.vectors() if exposure and exposure.sharpness > 0 else None
+            return fit_posterior(dataset, split, catalogue, settings, audiences, on_epoch, device)
+        assert issubclass(kind, FittedModel)
+        model = kind(catalogue, settings, config.preset)
+        epoch = train_on_split(model, dataset, split, on_epoch, device)
+    return trained_fit(model, epoch, dataset, split)
 
 
 @one_thread()

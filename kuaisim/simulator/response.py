@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from torch import Tensor, nn
 
@@ -32,6 +32,10 @@ class ResponseModel(nn.Module, ABC):
 
     name: ClassVar[str]
     settings_type: ClassVar[type[Settings]] = Settings
+    users_change: ClassVar[bool] = False
+    """Whether `advance` changes a state, and so whether `kappa` has any effect."""
+    has_worlds: ClassVar[bool] = False
+    """Whether the model knows how uncertain it is, and so defines `in_world`."""
 
     def __init__(self, catalogue: Catalogue, settings: Settings, preset: Preset) -> None:
         super().__init__()
@@ -40,6 +44,17 @@ class ResponseModel(nn.Module, ABC):
     @abstractmethod
     def start(self, histories: Histories) -> State:
         """Return the state of each of the catalogue's U users after their logged rows."""
+
+    def draw_users(self, state: State, noise: Noise) -> State:
+        """Return the state in which these rows of `start` begin an episode.
+
+        By default it is the same. A model with a posterior draws each user from it.
+        """
+        return state
+
+    def in_world(self, world: int) -> Self:
+        """Return the model with this numbered draw of what all users share."""
+        raise NotImplementedError
 
     @abstractmethod
     def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from kuaisim.simulator.correction import CorrectedResponses, Correction, Respons
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.leaving import LeaveModel
-from kuaisim.simulator.models.base import FittedModel
+from kuaisim.simulator.models.base import ScoredModel
 from kuaisim.simulator.models.link import Exclusion
 from kuaisim.simulator.models.registry import model_name, stored_model
 from kuaisim.simulator.report import FitReport
@@ -37,7 +37,8 @@ from kuaisim.simulator.stored_log import StoredLog
 
 FORMAT = Format("simulator", version=3, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
-Version 3 adds the exclusions between behaviours, the logged rows' times, and the checked models."""
+Version 3 adds the exclusions between behaviours, the logged rows' times, the checked models,
+and the posterior model with the errors of its correction."""
 _CHECKED = "checked_"
 """A part with this prefix holds the tensors that differ in a fit that never saw the test rows."""
 _FEW_CONTEXT_ROWS = 100
@@ -152,7 +153,7 @@ class Simulator:
             "preset": model.preset,
             "fit": _fit_report(report, leave_model, position_model, repeat_model),
         }
-        if isinstance(model, FittedModel):
+        if isinstance(model, ScoredModel):
             about["exclusions"] = model.link.exclusions
         plugins = plugins_in(about["model"]).values()
         if plugins:
@@ -167,14 +168,15 @@ class Simulator:
         if exposure is not None:
             parts["exposure"] = exposure.state_dict()
         if correction is not None:
-            parts["correction"] = vars(correction)
+            tensors = vars(correction).items()
+            parts["correction"] = {name: value for name, value in tensors if value is not None}
         if amount_model is not None:
             parts["amounts"] = vars(amount_model)
         if log is not None:
             parts |= log.stored()
         if checked_model is not None:
             parts[_CHECKED + "model"] = _differing(checked_model.state_dict(), model.state_dict())
-            if isinstance(checked_model, FittedModel):
+            if isinstance(checked_model, ScoredModel):
                 about[_CHECKED + "exclusions"] = checked_model.link.exclusions
         if checked_amount_model is not None:
             parts[_CHECKED + "amounts"] = _differing(vars(checked_amount_model), vars(amount_model))
@@ -233,18 +235,29 @@ class Simulator:
             table["timestamp"] = pd.to_datetime(times, unit="ms", utc=True)
         return table
 
-    def responses(self, share: float, context: Mapping[str, object] | None) -> Responses:
+    def responses(
+        self, share: float, context: Mapping[str, object] | None, world: int | None = None
+    ) -> Responses:
         """Return the responses to a policy's items, with this share of the correction."""
         if context and self.preset == "paper":
             raise InputError("context: the paper preset ignores contexts. Remove the key.")
+        model, correction = self.model, self.correction
+        if world is not None:
+            if not model.has_worlds:
+                raise InputError(
+                    f"world: this simulator's model, {self.model_name}, has no posterior to draw "
+                    "a world from. Remove the key, or fit a log of impressions with the default "
+                    "model."
+                )
+            model = model.in_world(world)
+            correction = correction and correction.in_world(world)
         codes = self.catalogue.contexts.codes_of(context or {}).to(self.similarity.device)
-        if self.correction is None or not (share or codes.any()):
-            return Responses(self.model)
-        assert isinstance(self.model, FittedModel)
+        if correction is None or not (share or codes.any()):
+            return Responses(model)
+        assert isinstance(model, ScoredModel)
         assert self.exposure is not None
-        scaled = self.correction.scaled(share)
-        popularity = self.exposure.popularity
-        return CorrectedResponses(self.model, scaled, self.match_factors, popularity, codes)
+        scaled, popularity = correction.scaled(share), self.exposure.popularity
+        return CorrectedResponses(model, scaled, self.match_factors, popularity, codes)
 
     def context_notes(self, context: Mapping[str, object] | None) -> list[str]:
         """Warn of each value in this context whose effect was fitted on few rows, or none."""
@@ -384,7 +397,7 @@ def _response_model(bundle: Bundle, catalogue: Catalogue) -> ResponseModel:
             f"the layers of {about['model']} have changed since this simulator was fitted. "
             "Restore that version of its source, or fit again."
         ) from None
-    if isinstance(model, FittedModel):
+    if isinstance(model, ScoredModel):
         model.link.exclusions = [Exclusion(*values) for values in about.get("exclusions", [])]
     return model.requires_grad_(False).eval()
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.data.dataset import Dataset, Split
-from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.link import JointBehaviours
-from kuaisim.simulator.models.training import predict
+from kuaisim.data.dataset import Dataset
+from kuaisim.simulator.models.base import ScoredModel
+from kuaisim.simulator.models.link import JointBehaviours, Link
 from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.solvers import minimise
 
@@ -51,8 +50,16 @@ class RepeatModel:
     after_no_response: RepeatEffect
     after_response: RepeatEffect
 
+    @classmethod
+    def of(cls, kinds: Tensor, shifts: Tensor, names: tuple[str, ...]) -> Self | None:
+        """Take the rows' `repeat_kinds` and (2, F) shifts. Return None if repeats are too few."""
+        counts = [int((kinds == kind).sum()) for kind in (0, 1)]
+        if max(counts) < MIN_ROWS:
+            return None
+        return cls(*map(RepeatEffect.of, counts, shifts.tolist(), (names, names)))
 
-def _repeat_kinds(dataset: Dataset) -> Tensor:
+
+def repeat_kinds(dataset: Dataset) -> Tensor:
     """Return (R,) kinds: 0 for a repeat after no response, 1 after one, and -1 for no repeat.
 
     A row is not a repeat of another with the same time, since that is often a duplicate.
@@ -67,32 +74,27 @@ def _repeat_kinds(dataset: Dataset) -> Tensor:
     return kinds
 
 
-def fit_repeats(dataset: Dataset, split: Split, model: FittedModel) -> RepeatModel | None:
-    """Fit what each kind of repeat adds to the logits, compared with a new item in its place."""
-    known = dataset.select(~split.test)
-    kinds = _repeat_kinds(known)
-    counts = (kinds + 1).bincount(minlength=3)[1:].tolist()
-    if max(counts) < MIN_ROWS or not isinstance(model.link, JointBehaviours):
+def fit_repeats(dataset: Dataset, used: Tensor, link: Link, scores: Tensor) -> RepeatModel | None:
+    """Fit what each kind of repeat adds to the (R, F) `scores` of the rows in the mask `used`."""
+    kinds = repeat_kinds(dataset)[used]
+    if (kinds >= 0).sum() < MIN_ROWS or not isinstance(link, JointBehaviours):
         return None
     sample = slice(None, None, 1 + len(kinds) // _MAX_ROWS)
-    labels = known.rows.feedback[sample].float()
+    rows = used.nonzero()[sample, 0]
+    labels = dataset.rows.feedback[rows].float()
     groups = kinds[sample] + 1
-    offsets = model.link.conditional_logits(predict(model, known)[sample], labels)
-    shifts = torch.zeros(3, model.behaviours, requires_grad=True)
+    offsets = link.conditional_logits(scores[rows], labels)
+    shifts = torch.zeros(3, labels.shape[1], requires_grad=True)
 
     def loss() -> Tensor:
         total = binary_cross_entropy_with_logits(offsets + shifts[groups], labels, reduction="sum")
         return total + shifts.square().sum() / 2
 
     minimise([shifts], loss, tolerance=1e-2)
-    effects = (shifts[1:] - shifts[0]).tolist()
-    return RepeatModel(
-        after_no_response=RepeatEffect.of(counts[0], effects[0], dataset.behaviours.names),
-        after_response=RepeatEffect.of(counts[1], effects[1], dataset.behaviours.names),
-    )
+    return RepeatModel.of(kinds, shifts[1:] - shifts[0], dataset.behaviours.names)
 
 
-def fit_positions(dataset: Dataset, model: FittedModel) -> PositionModel | None:
+def fit_positions(dataset: Dataset, model: ScoredModel) -> PositionModel | None:
     """Read the positions' effects off the response model, which fitted them as contexts."""
     contexts = dataset.contexts
     values = contexts.values.get("position", [])

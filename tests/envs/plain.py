@@ -6,6 +6,7 @@ It takes the fitted weights and the random numbers, and shares no code with the 
 from fractions import Fraction
 
 import numpy as np
+from scipy.special import ndtri
 
 
 def sigmoid(x):
@@ -13,48 +14,31 @@ def sigmoid(x):
 
 
 class PlainUser:
-    def __init__(self, simulator, user, settings):
+    def __init__(self, simulator, user, settings, uniform):
+        """`uniform` has a number for each of the user's traits."""
         self.settings, self.exclusions = settings, simulator.model.link.exclusions
         self.w = w = {name: t.double().numpy() for name, t in simulator.model.state_dict().items()}
         self.catalogue, self.similarity = simulator.catalogue, simulator.similarity.double().numpy()
-        self.decay, self.prior = sigmoid(w["decay_logits"]), np.exp(w["log_prior_mass"])
-        codes = self.catalogue.user_attributes.codes[user].tolist()
-        self.profile = sum(w["user_features"][code] for code in codes if code)
+        self.traits = w["user_means"][user] + w["user_stds"][user] * ndtri(uniform)
+        self.tastes = len(self.traits) - 7
+        self.mean_squares = (w["user_means"] ** 2 + w["user_stds"] ** 2).mean(0)
 
         log = simulator.histories.select(simulator.histories.users == user)
         self.history = list(zip(log.items.tolist(), log.feedback.int().tolist(), strict=True))
-        usual = trace = self.mass = 0
-        for item, feedback in self.history:
-            usual = self.decay * usual + self.evidence(item, w["usual_rates"][item])
-            trace = self.decay * trace + self.surprise(item, feedback)
-            self.mass = self.decay * self.mass + 1
-        self.usual = usual / (self.mass + self.prior)
-        self.origin = self.means = trace / (self.mass + self.prior)
         self.temper, self.requests = Fraction(settings.initial_temper), 0
         self.session = []
 
-    def item(self, item):
-        codes = self.catalogue.item_attributes.codes[item].tolist()
-        return self.w["item_own"][item] + sum(self.w["item_features"][c] for c in codes if c)
-
-    def evidence(self, item, feedback):
-        w, rates = self.w, self.catalogue.base_rates.double().numpy()
-        scaled = (feedback - rates) / np.maximum(np.sqrt(rates * (1 - rates)), 0.1)
-        added, gated = np.split(w["item_evidence.weight"] @ self.item(item), 2)
-        of_feedback = w["feedback_evidence.weight"] @ scaled + w["feedback_evidence.bias"]
-        return added + of_feedback + gated * (w["feedback_gate.weight"] @ scaled)
-
-    def surprise(self, item, feedback):
-        return self.evidence(item, feedback) - self.evidence(item, self.w["usual_rates"][item])
-
     def respond(self, item, noise):
-        w, vector, means = self.w, self.item(item), self.usual + self.means
-        hidden = w["hidden.weight"] @ means + w["hidden.bias"] + self.profile
-        user = w["output.weight"] @ (hidden * sigmoid(hidden)) + w["shortcut.weight"] @ means
-        feedback = []
+        w, feedback = self.w, []
+        means, stds = w["item_means"][item], w["item_stds"][item]
         for f, number in enumerate(noise):
-            score = (w["gates"][f] * user[:32]) @ vector[:32] + user[32 + f] + vector[32 + f]
-            logit = w["link.scale"][f] * score + w["link.bias"][f]
+            logit = w["link.bias"][f] + self.traits[self.tastes + f] + means[self.tastes + f]
+            variance = stds[self.tastes + f] ** 2
+            for taste in range(self.tastes):
+                loading = w["loadings"][taste, f]
+                logit += self.traits[taste] * means[taste] * loading
+                variance += self.mean_squares[taste] * (stds[taste] * loading) ** 2
+            logit += variance * w["skews"][f] / 2  # This keeps the item's mean rate over worlds.
             logit += sum(w["link.links"][g, f] for g, fired in enumerate(feedback) if fired)
             occurs = number < sigmoid(logit)
             for earlier, earlier_occurs, later, later_occurs in self.exclusions:
@@ -77,11 +61,6 @@ class PlainUser:
             feedback.append([0] * 7 if bored or repeated else self.respond(item, noise[slot][1:]))
 
         shown = list(zip(slate, feedback, strict=True))
-        evidence = np.mean([self.surprise(*pair) for pair in shown], axis=0)
-        trace = self.means * (self.mass + self.prior)
-        for _ in slate:
-            trace, self.mass = self.decay * trace + evidence, self.decay * self.mass + 1
-        self.means = self.origin + settings.kappa * (trace / (self.mass + self.prior) - self.origin)
         self.history += shown
         self.session += slate
         self.requests += 1

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kuaisim
+from kuaisim.envs.rng import Purpose
 from kuaisim.envs.rules import Temper
 from kuaisim.envs.session import SessionSettings
 from kuaisim.simulator.observation import ITEMS, REQUEST, USER
@@ -21,8 +22,8 @@ def same(first, second):
     "settings",
     [
         {},
-        {"slate_size": 1, "kappa": 1, "initial_temper": 8},
-        {"slate_size": 10, "rho": 1, "repeats": "allowed", "kappa": 0.3},
+        {"slate_size": 1, "initial_temper": 8},
+        {"slate_size": 10, "rho": 1, "repeats": "allowed"},
         {"reward_weights": {"is_click": 2, "long_view": 1.5, "is_hate": -3}},
     ],
 )
@@ -30,7 +31,13 @@ def test_the_fast_step_agrees_with_a_plain_one(simulator, settings):
     env = kuaisim.make("session", simulator, users=9, seed=3, **settings)
     env.replaces_repeats = False  # tests/policies/test_repeats.py has the account of that.
     observation, randomness = env.reset(), generator()
-    users = [PlainUser(simulator, user, env.settings) for user in observation[:, USER].tolist()]
+
+    def new_user(row):
+        uniform = env.cohort.noise(Purpose.USER, len(simulator.model.loadings))[row].double()
+        user = int(env.cohort.observation[row, USER])
+        return PlainUser(simulator, user, env.settings, uniform.numpy())
+
+    users = [new_user(row) for row in range(9)]
     left = 0
     for _ in range(30):
         slates = random_slates(env, randomness) % 120  # Few items, so that repeats are common.
@@ -43,7 +50,7 @@ def test_the_fast_step_agrees_with_a_plain_one(simulator, settings):
             assert step.terminated[row] == step.session_end[row] == leaves
             assert step.final_observation[row].tolist() == user.observation(observation[row, USER])
             if leaves:
-                users[row] = PlainUser(simulator, int(step.observation[row, USER]), env.settings)
+                users[row] = new_user(row)
                 left += 1
             assert step.observation[row].tolist() == users[row].observation(
                 step.observation[row, USER]

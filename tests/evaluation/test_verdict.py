@@ -80,14 +80,14 @@ def test_an_earlier_return_is_better(simulator):
 
 
 def test_a_simulator_that_keeps_no_held_out_rows_cannot_judge_unless_it_is_the_truth(
-    simulator, truth
+    recurrent, truth
 ):
-    old = kuaisim.compare("random", "best_rate", altered(simulator), "listwise", **QUICK)
+    old = kuaisim.compare("random", "best_rate", altered(recurrent), "listwise", **QUICK)
     assert (old.verdict, old.held_out) == ("cannot_judge", HeldOut())
     assert "Fit it again" in old.reasons[0]
     assert kuaisim.compare("random", "best_rate", truth, "listwise", **QUICK).verdict == "better"
     with pytest.raises(kuaisim.InputError, match="needs an exposure model"):
-        kuaisim.evaluate("logging_policy", altered(simulator), "listwise")
+        kuaisim.evaluate("logging_policy", altered(recurrent), "listwise")
 
 
 def test_a_ranker_that_knows_more_than_the_simulator_cannot_be_judged(simulator, synthetic):

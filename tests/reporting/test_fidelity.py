@@ -15,8 +15,8 @@ from kuaisim.simulator.report import FitReport, TasteReport
 
 
 @pytest.fixture(scope="module")
-def evidence(simulator):
-    return Evidence.of(simulator)
+def evidence(recurrent):
+    return Evidence.of(recurrent)
 
 
 def test_logged_sessions_are_counted_and_simulated_ones_are_far_longer(evidence, dataset):

@@ -24,7 +24,7 @@ from tests.reporting.test_figures import texts
 REWARD = "session/total_reward"
 REWARDS = {"myopic_oracle": [10], "ddpg": [7, 8, 9], "cql": [5.5, 6, 6.2], "random": [2]}
 ENDS = {"": 0, "_low": -0.001, "_high": 0.001}
-TAGS = {"simulator": "log", "model": "recurrent", "stage": "run", TRIAL_TAG: "0"}
+TAGS = {"simulator": "log", "model": "posterior", "stage": "run", TRIAL_TAG: "0"}
 PARAMS = {f"env.{key}": str(it) for key, it in SessionSettings().model_dump().items()}
 PARAMS |= {"task": "session", "user_steps": "100", "evaluation.users": "2048"}
 

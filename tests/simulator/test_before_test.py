@@ -50,7 +50,7 @@ def test_other_test_responses_change_the_saved_amounts_and_nothing_before_them(
 
 def test_the_checked_model_is_stored_and_takes_the_saved_ones_place(simulator, tmp_path):
     checked = copy.deepcopy(simulator.model)
-    checked.item_own += 1
+    checked.item_means += 1
     checked.link.exclusions = []
     fitted = simulator.catalogue, simulator.histories, simulator.model, None, simulator.report
     Simulator.assemble("two", *fitted, log=simulator.log, checked_model=checked).save(tmp_path)

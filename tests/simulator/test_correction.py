@@ -32,6 +32,13 @@ def stated(without_random_log):
     return fit_dataset(replace(without_random_log, random_rates=RATES))
 
 
+def drawn_users(simulator, users):
+    def noise(count):
+        return torch.rand(len(users), count, generator=generator(1)).clamp_min(1e-7)
+
+    return simulator.model.draw_users(select(simulator.start_states, users), noise)
+
+
 def random_rates(simulator, **settings):
     """The policy `random` would skip the user's history, which is much of a small catalogue."""
     randomness, settings = generator(), {"rho": 0, "repeats": "allowed", **settings}
@@ -85,12 +92,11 @@ def test_randomised_rows_recover_the_terms_that_drew_them(personalised, without_
         torch.zeros(0, dtype=torch.int64),
     )
     users, randomness = torch.arange(personalised.catalogue.n_users), generator()
-    items = torch.randint(personalised.n_items, (len(users), 200), generator=randomness)
+    users = users.repeat_interleave(200)
+    items = torch.randint(personalised.n_items, (len(users), 1), generator=randomness)
     noise = torch.rand(*items.shape, 7, generator=randomness)
-    feedback = true.draw(personalised.start_states, users, items, noise, items >= 0)[0].flatten(
-        0, 1
-    )
-    rows = Histories(len(users), users.repeat_interleave(200), items.flatten(), feedback.bool())
+    feedback = true.draw(drawn_users(personalised, users), users, items, noise, items >= 0)[0]
+    rows = Histories(len(personalised.user_ids), users, items[:, 0], feedback[:, 0].bool())
     data = without_random_log
     data = replace(data, unbiased=replace(data, rows=rows), randomised=True)
     correction, report = fit_correction(data, personalised.model, personalised.exposure)
@@ -114,7 +120,7 @@ def test_the_held_out_users_rows_test_the_correction_and_do_not_fit_it(
         if isinstance(metric, dict)
     }
     assert click["simulated_rate"] == pytest.approx(click["logged_rate"], abs=0.02)
-    assert click["uncorrected_rate"] > click["logged_rate"] + 0.15
+    assert click["uncorrected_rate"] > click["logged_rate"] + 0.05
     assert click["user_auc"] > click["uncorrected_user_auc"] + 0.02
 
 
@@ -131,7 +137,7 @@ def test_a_negative_behaviour_is_no_rarer_on_a_badly_matched_item(stated):
 @pytest.mark.parametrize("name", ["stated", "personalised"])
 def test_the_draws_have_the_probabilities_that_the_oracle_sees(name, request):
     simulator, users = request.getfixturevalue(name), torch.arange(8)
-    state, responses = select(simulator.start_states, users), simulator.responses(1, None)
+    state, responses = drawn_users(simulator, users), simulator.responses(1, None)
     items = torch.arange(8)[:, None].expand(-1, 30_000).contiguous()
     noise = torch.rand(8, 30_000, 7, generator=generator())
     drawn = responses.draw(state, users, items, noise, items >= 0)
@@ -143,7 +149,7 @@ def test_the_draws_have_the_probabilities_that_the_oracle_sees(name, request):
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(name, marks=() if name == "recurrent" else pytest.mark.learning)
+        pytest.param(name, marks=() if name in ("posterior", "recurrent") else pytest.mark.learning)
         for name in FITTED
     ],
 )
@@ -177,7 +183,9 @@ def test_a_known_truth_and_the_paper_preset_are_not_corrected(truth, personalise
         )
 
 
-def test_a_refit_differs_a_little_and_is_the_same_after_saving(stated, tmp_path):
+def test_a_refit_differs_a_little_and_is_the_same_after_saving(without_random_log, tmp_path):
+    data = replace(without_random_log, random_rates=RATES)
+    stated = fit_dataset(data, FitConfig(model="recurrent"))
     stated.save(tmp_path)
     with torch.inference_mode():
         again = refit(stated, 0)

@@ -1,5 +1,7 @@
 """Measuring a fitted model: on held-out rows, logged or randomised, and over a long rollout."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -17,8 +19,8 @@ from kuaisim.simulator.fidelity.metrics import (
     finite_or_none,
     two_means,
 )
-from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.models.training import predict, predict_rows
+from kuaisim.simulator.models.base import ScoredModel
+from kuaisim.simulator.models.results import Predictions, ResponseFit, lengths_before_test
 from kuaisim.simulator.report import (
     AmountReport,
     BehaviourReport,
@@ -36,39 +38,31 @@ _DRAWS, _DRAWS_PER_ROW = 500_000, 20
 _CHUNK_ROWS = 8192
 
 
-def on_validation_rows(model: FittedModel, dataset: Dataset, split: Split) -> ValidationReport:
-    known, valid = dataset.select(~split.test), split.valid[~split.test]
-    logged = known.rows.feedback[valid].float()
-    scores = predict(model, known)[valid]
-    aucs = map(auc, logged.T, _marginals(model, scores).T)
+def on_validation_rows(predicted: Predictions, dataset: Dataset, split: Split) -> ValidationReport:
+    logged = dataset.rows.feedback[split.valid].float()
+    aucs = map(auc, logged.T, predicted.marginals().T)
     return ValidationReport(
-        loss=model.link.loss_per_row(scores, logged),
-        auc=dict(zip(dataset.behaviours.names, aucs, strict=True)),
+        loss=predicted.loss(logged), auc=dict(zip(dataset.behaviours.names, aucs, strict=True))
     )
 
 
 def on_test_rows(
-    model: FittedModel, log: StoredLog, catalogue: Catalogue, amounts: AmountModel | None, seed: int
+    fit: ResponseFit, log: StoredLog, catalogue: Catalogue, amounts: AmountModel | None, seed: int
 ) -> tuple[dict[str, BehaviourReport], RankingReport, dict[str, AmountReport] | None]:
     """Return the reports of the behaviours, of the ranking, and of the amounts that are drawn."""
     dataset, test = log.dataset, log.split.test
-    rows, past_lengths = dataset.rows, dataset.past_lengths()
+    rows = dataset.rows
 
-    def predicted(seen: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = predict_rows(model, rows, seen)[test]
-        return scores, {
-            "simulator": _marginals(model, scores),
+    def with_baselines(predicted: Predictions, seen: Tensor) -> dict[str, Tensor]:
+        return {
+            "simulator": predicted.marginals(),
             "two_means": two_means(rows, seen, log.split.valid, test, catalogue),
             "item_mean": catalogue.item_rates[rows.items[test]],
         }
 
-    scores, predictions = predicted(past_lengths)
-    # For the per-user AUC, all of a user's test rows are predicted from the history before the
-    # first. Otherwise a click would raise the predictions of later rows, and so rank below them.
-    firsts = rows.lengths.scatter_reduce(0, rows.users[test], past_lengths[test], "amin")
-    _, from_first = predicted(firsts[rows.users].where(test, past_lengths))
-    scores = scores.repeat(_draws_per_row(len(scores)), 1)
-    drawn = model.link.draw(scores, torch.rand(scores.shape, generator=generator(seed, "draws")))
+    predictions = with_baselines(fit.test, dataset.past_lengths())
+    from_first = with_baselines(fit.test_for_ranking, lengths_before_test(dataset, test))
+    drawn = fit.test.draw(_draws_per_row(len(fit.test.scores)), generator(seed, "draws"))
     tested = rows.select(test)
     behaviours = _behaviour_reports(tested, predictions, from_first, drawn, catalogue)
     primary = from_first["simulator"][:, dataset.behaviours.primary_index]
@@ -110,7 +104,7 @@ def session_lengths(dataset: Dataset) -> SessionLengths | None:
 
 
 def on_unbiased_rows(
-    model: FittedModel,
+    model: ScoredModel,
     log: StoredLog,
     catalogue: Catalogue,
     exposure: ExposureModel,
@@ -146,7 +140,8 @@ def on_unbiased_rows(
             corrected[part] = served.probabilities(*given, items, model.behaviours)[:, 0]
             noise = torch.rand(len(part), repeats, model.behaviours, generator=rng)
             slates = items.repeat(1, repeats)
-            feedback = served.draw(*given, slates, noise, slates >= 0)
+            one_each = model.draw_users(given[0], partial(_uniform, rng, len(part)))
+            feedback = served.draw(one_each, users, slates, noise, slates >= 0)
             drawn.append(feedback[0].flatten(0, 1))
     predictions = {
         "simulator": corrected,
@@ -203,8 +198,8 @@ def _draws_per_row(rows: int) -> int:
     return min(max(1, _DRAWS // rows), _DRAWS_PER_ROW)
 
 
-def _marginals(model: FittedModel, scores: Tensor) -> Tensor:
-    return torch.cat([model.link.marginals(part) for part in scores.split(16_384)])
+def _uniform(rng: torch.Generator, *shape: int) -> Tensor:
+    return torch.rand(shape, generator=rng).clamp_min(1e-7)
 
 
 def _by_context(rows: Histories) -> list[tuple[Tensor, Tensor]]:
@@ -279,9 +274,7 @@ def _propensities(
     def logged_items(count: int) -> Tensor:
         return rows.items[torch.randint(len(rows), (len(users), count), generator=rng)]
 
-    def noise(*shape: int) -> Tensor:
-        return torch.rand(len(users), *shape, generator=rng).clamp_min(1e-7)
-
+    noise = partial(_uniform, rng, len(users))
     state = select(start, users)
     probes = logged_items(_PROBES)[:1]
     found = []

@@ -62,24 +62,73 @@ _ITEM_BIAS_STD, _CONTEXT_STD = 0.4, 2.0
 _CONTEXT_ROWS = 100_000
 
 
-class FittedModel(ResponseModel):
-    """Embeds items and user profiles, and scores each behaviour. A `Link` draws the feedback."""
+class ScoredModel(ResponseModel):
+    """Scores each behaviour of a user and an item. A `Link` turns the scores into feedback."""
+
+    centre: Tensor  # The base rates.
+
+    def __init__(self, catalogue: Catalogue, settings: Settings, preset: Preset) -> None:
+        super().__init__(catalogue, settings, preset)
+        self.behaviours = len(catalogue.behaviours)
+        link_type = {"calibrated": JointBehaviours, "paper": DoubledSigmoid}[preset]
+        self.link = link_type(self.behaviours)
+        self.context_biases: nn.Parameter | None = None
+        """It has a row for each code of `Contexts`. Row 0, the commonest context's, stays zero."""
+        codes = catalogue.contexts.n_codes
+        if codes > 1:
+            self.context_biases = nn.Parameter(torch.zeros(codes, self.behaviours))
+        self.register_buffer("centre", catalogue.base_rates, persistent=False)
+
+    @abstractmethod
+    def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
+        """Return the scores that the link takes, in the shape that `probabilities` returns."""
+
+    def score_variances(
+        self, state: State, slates: Tensor | None, behaviours: int
+    ) -> Tensor | None:
+        """Return how the `scores` vary over `draw_users`, or None if these users are certain."""
+        return None
+
+    def context_scores(self, codes: Tensor | None) -> Tensor:
+        """Return what contexts with these (R, C) codes add to the scores, as (R or 1, F)."""
+        if codes is None or self.context_biases is None:
+            return self.centre.new_zeros(1, self.behaviours)
+        return embedding(codes, self.context_biases, padding_idx=0).sum(1)
+
+    def in_context(self, codes: Tensor) -> Self:
+        """Return the model whose scores have each user's own effect of this (C,) context."""
+        return self
+
+    def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:
+        return self.link.draw(self.scores(state, slates, noise.shape[-1]), noise)
+
+    def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
+        variances = self.score_variances(state, slates, behaviours)
+        return self.link.marginals(self.scores(state, slates, behaviours), variances=variances)
+
+    def shifted_probabilities(self, state: State, slates: Tensor | None, shifts: Tensor) -> Tensor:
+        if not isinstance(self.link, JointBehaviours):
+            return super().shifted_probabilities(state, slates, shifts)
+        asked = state, slates, shifts.shape[-1]
+        variances = self.score_variances(*asked)
+        return self.link.marginals(self.scores(*asked), shifts, variances=variances)
+
+
+class FittedModel(ScoredModel):
+    """Embeds items and user profiles, and is trained by gradient descent."""
 
     settings_type: ClassVar[type[FittedSettings]] = FittedSettings
     """The class of its settings, which is `FittedSettings` or a subclass."""
+    users_change: ClassVar[bool] = True
 
     settings: FittedSettings
     user_codes: Tensor
     item_codes: Tensor
-    centre: Tensor  # Feedback is standardised with this mean, and `spread` as standard deviation.
-    spread: Tensor
+    spread: Tensor  # Feedback is standardised with this standard deviation.
 
     def __init__(self, catalogue: Catalogue, settings: FittedSettings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
-        self.width, self.behaviours = settings.width, len(catalogue.behaviours)
-        link_type = {"calibrated": JointBehaviours, "paper": DoubledSigmoid}[preset]
-        self.link = link_type(self.behaviours)
-
+        self.width = settings.width
         self.item_width = self.width + self.behaviours
         """An item's embedding is a vector, followed by a bias for each behaviour."""
         features = 0.05 * torch.randn(len(catalogue.item_attributes.names) + 1, self.item_width)
@@ -88,24 +137,14 @@ class FittedModel(ResponseModel):
         self.item_features, self.item_own = nn.Parameter(features), nn.Parameter(id_embeddings)
         profiles = 0.02 * torch.randn(len(catalogue.user_attributes.names) + 1, settings.hidden)
         self.user_features = nn.Parameter(profiles)
-        self.context_biases: nn.Parameter | None = None
-        """It has a row for each code of `Contexts`. Row 0, the commonest context's, stays zero."""
-        codes = catalogue.contexts.n_codes
-        if codes > 1:
-            self.context_biases = nn.Parameter(torch.zeros(codes, self.behaviours))
 
         rates = catalogue.base_rates
         for name, tensor in {
             "user_codes": catalogue.user_attributes.codes,
             "item_codes": catalogue.item_attributes.codes,
-            "centre": rates,
             "spread": (rates * (1 - rates)).sqrt().clamp_min(0.1),
         }.items():
             self.register_buffer(name, tensor, persistent=False)
-
-    @abstractmethod
-    def scores(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
-        """Return the scores that the link takes, in the shape that `probabilities` returns."""
 
     @abstractmethod
     def row_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
@@ -114,12 +153,6 @@ class FittedModel(ResponseModel):
     def logged_scores(self, rows: Histories, past_lengths: Tensor) -> Tensor:
         """Return `row_scores`, which are of the commonest context, in each row's own context."""
         return self.row_scores(rows, past_lengths) + self.context_scores(rows.contexts)
-
-    def context_scores(self, codes: Tensor | None) -> Tensor:
-        """Return what contexts with these (R, C) codes add to the scores, as (R or 1, F)."""
-        if codes is None or self.context_biases is None:
-            return self.centre.new_zeros(1, self.behaviours)
-        return embedding(codes, self.context_biases, padding_idx=0).sum(1)
 
     def initialise_contexts(self, rows: Histories) -> None:
         """Fit the contexts' biases and the link before anything else is trained.
@@ -161,17 +194,6 @@ class FittedModel(ResponseModel):
             + self.item_features.square().sum() / self.settings.feature_spread**2
             + contexts / _CONTEXT_STD**2
         )
-
-    def draw(self, state: State, slates: Tensor, noise: Tensor) -> Tensor:
-        return self.link.draw(self.scores(state, slates, noise.shape[-1]), noise)
-
-    def probabilities(self, state: State, slates: Tensor | None, behaviours: int) -> Tensor:
-        return self.link.marginals(self.scores(state, slates, behaviours))
-
-    def shifted_probabilities(self, state: State, slates: Tensor | None, shifts: Tensor) -> Tensor:
-        if not isinstance(self.link, JointBehaviours):
-            return super().shifted_probabilities(state, slates, shifts)
-        return self.link.marginals(self.scores(state, slates, shifts.shape[-1]), shifts)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Leaving training mode fills the tables that rollouts look up."""

@@ -15,6 +15,17 @@ _MIN_ROWS, _MAX_CHANCE = 20, 1e-6
 """A pair that no row has is ruled out if each of the two has this many rows, and if independent
 outcomes would miss each other this rarely. Otherwise a pair would be ruled out for being rare."""
 _ROWS_AT_ONCE = 2**18
+QUADRATURE = ((0.0, 2 / 3), (3**0.5, 1 / 6), (-(3**0.5), 1 / 6))
+"""The Gauss-Hermite points and weights by which a mean is taken over a normal logit."""
+
+
+def expected_sigmoid(logits: Tensor, variances: Tensor | None) -> Tensor:
+    """Return the mean probability of normal logits. None stands for logits that are certain."""
+    if variances is None:
+        return logits.sigmoid()
+    stds = variances.sqrt()
+    first, *others = (weight * (logits + point * stds).sigmoid() for point, weight in QUADRATURE)
+    return sum(others, first)
 
 
 class Exclusion(NamedTuple):
@@ -62,16 +73,17 @@ class Link(nn.Module, ABC):
     def losses(self, scores: Tensor, feedback: Tensor) -> Tensor:
         """Return the (R, F) training losses of (R, F) feedback."""
 
-    def loss_per_row(self, scores: Tensor, feedback: Tensor) -> float:
-        return self.losses(scores, feedback).sum().item() / len(scores)
-
     @abstractmethod
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         """Draw zeros and ones, using one uniform number for each."""
 
     @abstractmethod
-    def marginals(self, scores: Tensor) -> Tensor:
-        """Return each behaviour's exact probability. `scores` may hold only the first few."""
+    def marginals(self, scores: Tensor, *, variances: Tensor | None = None) -> Tensor:
+        """Return each behaviour's probability. `scores` may hold only the first few.
+
+        Scores that are uncertain have `variances`, and count as independent. Only the posterior
+        model has those, and its link's scale is 1.
+        """
 
     @abstractmethod
     def initialise(self, feedback: Tensor) -> None:
@@ -106,7 +118,7 @@ class DoubledSigmoid(Link):
     def draw(self, scores: Tensor, noise: Tensor) -> Tensor:
         return (noise < self.marginals(scores)).float()
 
-    def marginals(self, scores: Tensor) -> Tensor:
+    def marginals(self, scores: Tensor, *, variances: Tensor | None = None) -> Tensor:
         return scores.sigmoid().sigmoid()
 
     def initialise(self, feedback: Tensor) -> None:
@@ -177,8 +189,10 @@ class JointBehaviours(Link):
                 margins.addr_(offsets[behaviour], margin.sign().relu_())
         return margins.sign_().relu_()
 
-    def marginals(self, scores: Tensor, shifts: Tensor | None = None) -> Tensor:
-        """Return the exact probabilities, after adding any `shifts` to the logits."""
+    def marginals(
+        self, scores: Tensor, shifts: Tensor | None = None, *, variances: Tensor | None = None
+    ) -> Tensor:
+        """Return the probabilities, after adding any `shifts` to the logits."""
         count = scores.shape[-1]
         logits = self._logits(scores)
         logits = logits if shifts is None else logits + shifts
@@ -187,7 +201,10 @@ class JointBehaviours(Link):
         # and that the other earlier behaviours fix the values in its key. Usually there is one.
         branches: dict[_Fixed, Tensor] = {frozenset(): torch.ones_like(logits[None, ..., 0])}
         for behaviour in range(count):
-            free = self._given_causes(logits[..., behaviour], behaviour)
+            free = expected_sigmoid(
+                self._given_causes(logits[..., behaviour], behaviour),
+                None if variances is None else variances[..., behaviour],
+            )
             outcomes = []
             total = torch.zeros_like(free[0])
             for fixed, probabilities in branches.items():
@@ -200,7 +217,7 @@ class JointBehaviours(Link):
         return torch.stack(marginals, -1)
 
     def _given_causes(self, logits: Tensor, behaviour: int) -> Tensor:
-        """Return a behaviour's probabilities, with a first dimension for the causes' patterns."""
+        """Return a behaviour's logits, with a first dimension for the causes' patterns."""
         causes = min(behaviour, self.causes)
         shape = (-1, *[1] * logits.dim())
         patterns = unpack(torch.arange(2**causes, device=logits.device), causes)
@@ -209,7 +226,7 @@ class JointBehaviours(Link):
             if exclusion.earlier < causes:
                 applies = patterns[:, exclusion.earlier] == exclusion.earlier_occurs
                 shifted.masked_fill_(applies.view(shape), _logit_under(exclusion) * torch.inf)
-        return shifted.sigmoid()
+        return shifted
 
     def _next_branches(
         self, outcomes: list[tuple[_Fixed, Tensor, Tensor]], behaviour: int

@@ -6,6 +6,7 @@ from kuaisim.core.plugins.loading import PluginKind, is_plugin
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
 from kuaisim.simulator.models.known_truth import GroundTruthModel, LabelMatrixModel
+from kuaisim.simulator.models.posterior.model import PosteriorModel
 from kuaisim.simulator.models.recogym import RecoGymModel
 from kuaisim.simulator.models.recsim import RecSimModel
 from kuaisim.simulator.models.recurrent import RecurrentModel
@@ -14,9 +15,10 @@ from kuaisim.simulator.models.transformer import TransformerModel
 from kuaisim.simulator.models.virtual_taobao import VirtualTaobaoModel
 from kuaisim.simulator.response import ResponseModel
 
-FITTED: dict[str, type[FittedModel]] = {
+FITTED: dict[str, type[PosteriorModel | FittedModel]] = {
     kind.name: kind
     for kind in (
+        PosteriorModel,
         RecurrentModel,
         TransformerModel,
         RL4RSModel,
@@ -38,10 +40,10 @@ MODELS: dict[str, type[ResponseModel]] = {
 _LOOKUP = PluginKind("model", FittedModel, FITTED)
 
 
-def fitted_model(name: str) -> type[FittedModel]:
+def fitted_model(name: str) -> type[PosteriorModel | FittedModel]:
     """Find a built-in model that can be fitted, or a plug-in."""
-    kind: type[FittedModel] = _LOOKUP.class_of(name)
-    if not issubclass(kind.settings_type, FittedSettings):
+    kind: type[PosteriorModel | FittedModel] = _LOOKUP.class_of(name)
+    if is_plugin(name) and not issubclass(kind.settings_type, FittedSettings):
         raise InputError(f"{name} must set settings_type to FittedSettings or a subclass of it.")
     return kind
 

@@ -1,23 +1,57 @@
-"""Training a response model by cross-entropy, with early stopping and recalibration."""
+"""Training a `FittedModel` by cross-entropy, with early stopping and recalibration."""
 
 import copy
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from kuaisim.core.devices import CPU, moved, on
 from kuaisim.core.errors import InputError
-from kuaisim.data.dataset import Dataset
+from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.response import State, select
+from kuaisim.simulator.models.results import OnEpoch, Predictions, ResponseFit, lengths_before_test
+from kuaisim.simulator.slate_effects import fit_repeats
 from kuaisim.simulator.solvers import batches_per_epoch
 
 _BATCH_ROWS = 4096
 
-OnEpoch = Callable[[int, float], None]
-"""A callback that gets each finished epoch's number, from 1, and its validation loss per row."""
+
+def train_on_split(
+    model: FittedModel,
+    dataset: Dataset,
+    split: Split,
+    on_epoch: OnEpoch = lambda epoch, loss: None,
+    device: torch.device = CPU,
+    weights: Tensor | None = None,
+) -> int:
+    """Train on `device` without the test rows, and return the best epoch.
+
+    The model ends on the CPU. `weights` are the (R,) weights of the rows' losses.
+    """
+    known, valid = dataset.select(~split.test), split.valid[~split.test]
+    weights = None if weights is None else weights[split.train].to(device)
+    model.to(device)
+    with on(device):
+        epoch = train(model, moved(known, device), valid.to(device), on_epoch, weights)
+    model.to(CPU).eval()
+    return epoch
+
+
+def trained_fit(model: FittedModel, epoch: int, dataset: Dataset, split: Split) -> ResponseFit:
+    """Predict the held-out rows, each from its user's rows with an earlier timestamp."""
+    test = split.test
+    scores = predict(model, dataset)
+    from_first = predict_rows(model, dataset.rows, lengths_before_test(dataset, test))[test]
+    return ResponseFit(
+        model=model,
+        epoch=epoch,
+        validation=Predictions(model.link, scores[split.valid]),
+        test=Predictions(model.link, scores[test]),
+        test_for_ranking=Predictions(model.link, from_first),
+        repeats=fit_repeats(dataset, ~test, model.link, scores),
+    )
 
 
 def train(
@@ -64,7 +98,7 @@ def train(
             (loss - model.log_prior() / len(rows)).backward()
             optimizer.step()
             schedule.step()
-        valid_loss = model.link.loss_per_row(predict(model, known)[valid], valid_feedback)
+        valid_loss = Predictions(model.link, predict(model, known)[valid]).loss(valid_feedback)
         on_epoch(epoch, valid_loss)
         if valid_loss < best_loss:
             best_loss, best_epoch = valid_loss, epoch
@@ -93,10 +127,3 @@ def predict_rows(model: FittedModel, rows: Histories, past_lengths: Tensor) -> T
     for part in rows.by_group(rows.lengths.cumsum(0) // _BATCH_ROWS):
         scores[part] = model.logged_scores(rows.select(part), past_lengths[part])
     return scores
-
-
-def start_scores(model: FittedModel, state: State, users: Tensor, items: Tensor) -> Tensor:
-    """Return the (R, F) scores of (R,) users and items, given every user's `state`."""
-    parts = zip(users.split(_BATCH_ROWS), items[:, None].split(_BATCH_ROWS), strict=True)
-    scores = [model.scores(select(state, rows), slates, model.behaviours) for rows, slates in parts]
-    return torch.cat(scores)[:, 0]

@@ -21,15 +21,17 @@ from kuaisim.simulator.simulator import Simulator
 from tests.helpers import generator, unreported
 
 B, K = 11, 5
+TRAINED = [name for name in FITTED if name != "posterior"]
 SEQUENTIAL = ["recurrent", "transformer", "rl4rs", "recsim"]
 
 
 @pytest.fixture(scope="module")
-def fitted(dataset, simulator, truth):
+def fitted(dataset, simulator, recurrent, truth):
     labels = torch.rand(len(truth.user_ids), truth.n_items, 7, generator=generator()) < 0.3
     matrix = LabelMatrixModel.of(labels, truth.catalogue)
     known = {
-        "recurrent": simulator,
+        "posterior": simulator,
+        "recurrent": recurrent,
         "truth": truth,
         "matrix": Simulator.assemble("", truth.catalogue, dataset.rows, matrix, truth.returns),
     }
@@ -45,7 +47,8 @@ def any_simulator(request, fitted):
 
 def some(simulator):
     slates = torch.randint(simulator.n_items, (B, K), generator=generator())
-    return simulator.model, select(simulator.start_states, slice(B)), slates
+    state = simulator.model.draw_users(select(simulator.start_states, slice(B)), noise)
+    return simulator.model, state, slates
 
 
 def noise(count):
@@ -88,7 +91,7 @@ def test_it_serves_every_task_and_is_the_same_once_stored(any_simulator, task):
     assert 0.2 < ours["behaviour/is_click_rate"]["mean"] < 0.7
 
 
-@pytest.mark.parametrize("name", FITTED)
+@pytest.mark.parametrize("name", TRAINED)
 def test_it_learns_more_than_the_items_means_and_is_calibrated(fitted, dataset, name):
     simulator, test = fitted(name), split_rows(dataset).test
     rows = dataset.rows.select(test)
@@ -164,8 +167,8 @@ def test_imitation_alone_trains_virtual_taobao(dataset, simulator):
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0])
-def test_the_state_settles_however_long_and_odd_the_rollout(simulator, value):
-    model, state, slates = some(simulator)
+def test_the_state_settles_however_long_and_odd_the_rollout(recurrent, value):
+    model, state, slates = some(recurrent)
     for _ in range(1500):
         before, state = (
             state,
@@ -174,7 +177,7 @@ def test_the_state_settles_however_long_and_odd_the_rollout(simulator, value):
     torch.testing.assert_close(state["means"], before["means"], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", FITTED)
+@pytest.mark.parametrize("name", TRAINED)
 def test_a_row_sees_no_row_of_the_same_or_a_later_time(fitted, name):
     items = torch.arange(6)
     past_lengths = torch.tensor([0, 1, 1, 3, 0, 1])  # The second and third share a timestamp.
