@@ -1,0 +1,187 @@
+"""Check the simulated users' taste where the truth is known. Each line of output is JSON.
+
+    python benchmarks/taste.py values JESTER [SEED]...
+    python benchmarks/taste.py intervals [SEED]...
+    python benchmarks/taste.py adaptive JESTER [SEED]...
+    python benchmarks/taste.py stale [LOG]
+
+JESTER is a folder with ratings.csv (user_id, item_id, rating). LOG is the description of a log
+with times, which by default is a made-up one. Every simulator is fitted with the default settings.
+"""
+
+import json
+import sys
+import warnings
+from itertools import combinations, product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from known_worlds import (
+    World,
+    fit_untimed,
+    jester,
+    jester_ratings,
+    log_of,
+    low_rank,
+    made_up,
+    rankers,
+)
+
+import kuaisim
+from kuaisim.core.statistics import mean_interval
+
+SLATE = 6
+METRIC = "request/avg_l_reward"
+ENV = {"requests": 1, "rho": 0, "repeats": "allowed"}
+"""The truths know no penalty on similar or repeated items, so the env has none either."""
+
+
+def report(**found) -> None:
+    print(json.dumps(found, default=float), flush=True)
+
+
+def slates_of(scores: np.ndarray, world: World) -> tuple[pd.DataFrame, float]:
+    """Return each user's best items as a table of scores, and their true mean rate."""
+    is_allowed = ~np.isnan(world.truth)
+    users = is_allowed.any(1).nonzero()[0]
+    best = np.argsort(-np.where(is_allowed, scores, -np.inf)[users], 1)[:, :SLATE]
+    pairs = {"user_id": users.repeat(SLATE), "item_id": best.ravel()}
+    return pd.DataFrame(pairs).assign(score=1.0), world.truth[users[:, None], best].mean()
+
+
+def own_scores(simulator, world: World) -> np.ndarray:
+    """A winner's curse would show most in the items that the simulator itself rates highest."""
+    users = torch.arange(len(simulator.user_ids))
+    rates = simulator.responses(1, None).probabilities(simulator.start_states, users, None, 1)
+    scores = np.zeros(world.truth.shape)
+    scores[np.ix_(simulator.user_ids, simulator.item_ids)] = rates[..., 0]
+    return scores
+
+
+def values(folder: str, *seeds: str) -> None:
+    for seed, biased in product(map(int, seeds or range(5)), (False, True)):
+        for kind in ("shop", "latent", "jester"):
+            is_real = kind == "jester"
+            world = jester(Path(folder), seed, biased) if is_real else made_up(kind, seed, biased)
+            simulator = world.fit(seed=seed)
+            scores = rankers(simulator.training_rows(), world, seed)
+            scores["the simulator's best"] = own_scores(simulator, world)
+            true, simulated = {}, {}
+            for name, own in scores.items():
+                table, true[name] = slates_of(own, world)
+                env = ENV | {"candidates": table[["user_id", "item_id"]]}
+                found = kuaisim.evaluate(table, simulator, "listwise", users=40_000, **env)
+                simulated[name] = found.metrics[METRIC]["mean"]
+            clear = [(a, b) for a, b in product(true, true) if true[b] > 1.05 * true[a]]
+            report(
+                log=kind,
+                biased=biased,
+                seed=seed,
+                user_auc=simulator.fit_report["user_auc"]["click"],
+                mean_error=np.mean([abs(simulated[name] - true[name]) for name in true]),
+                clear_lifts=len(clear),
+                wrong_signs=[(a, b) for a, b in clear if simulated[b] <= simulated[a]],
+                true=true,
+                simulated=simulated,
+            )
+
+
+def intervals(*seeds: str) -> None:
+    """Compare 7 random pairs of rankers in each of three worlds for each seed."""
+    for seed, kind in product(map(int, seeds or range(10)), ("shop", "latent", "none")):
+        world = made_up(kind, seed)
+        simulator = world.fit(seed=seed)
+        scores = rankers(simulator.training_rows(), world, seed)
+        slates = {name: slates_of(own, world) for name, own in scores.items()}
+        pairs = np.random.default_rng([seed, len(kind), 2]).permutation([*combinations(slates, 2)])
+        lifts = []
+        for a, b in pairs[:7].tolist():
+            (first, true_a), (second, true_b) = slates[a], slates[b]
+            result = kuaisim.compare(first, second, simulator, "listwise", seed=seed, **ENV)
+            lifts.append({"a": a, "b": b, "true": true_b - true_a, **result.lift[METRIC]})
+        covered = sum(lift["low"] <= lift["true"] <= lift["high"] for lift in lifts)
+        found_taste = simulator.report.responses.taste.is_personal
+        report(log=kind, seed=seed, found_taste=found_taste, covered=covered, lifts=lifts)
+
+
+REQUESTS, JOKES, UNSEEN = 8, 3, 573
+
+
+def play(respond, users: int, rows: pd.DataFrame, adapts: bool) -> np.ndarray:
+    """Return each user's like rate. The belief is a normal one, with the rows' covariances."""
+    likes = rows.pivot(index="user_id", columns="item_id", values="click")
+    beliefs = np.tile(likes.mean().to_numpy(), (users, 1))
+    covariance = low_rank(likes.cov().to_numpy(), rank=10)
+    noises = np.maximum(likes.var().to_numpy() - covariance.diagonal(), 0.05)
+    covariances, everyone, total = np.tile(covariance, (users, 1, 1)), np.arange(users), 0
+    for _ in range(REQUESTS):
+        slates = np.argsort(-beliefs, 1)[:, :JOKES]
+        feedback = respond(slates)
+        total += feedback.mean(1) / REQUESTS
+        for jokes, liked in zip(slates.T, feedback.T, strict=True) if adapts else ():
+            shared = covariances[everyone, jokes]
+            gains = shared / (shared[everyone, jokes] + noises[jokes])[:, None]
+            beliefs += gains * (liked - beliefs[everyone, jokes])[:, None]
+            covariances -= gains[:, :, None] * shared[:, None]
+        beliefs[everyone[:, None], slates] = -np.inf
+    return total
+
+
+def adaptive_gain(ratings: np.ndarray, seed: int) -> None:
+    """The simulator's cold start has the other people who rated every joke, 10 times each."""
+    rng = np.random.default_rng(seed)
+    complete = rng.permutation((~np.isnan(ratings).any(1)).nonzero()[0])
+    unseen, seen = complete[:UNSEEN], complete[UNSEEN:].repeat(10)
+    log = log_of(ratings, rng)
+    simulator = fit_untimed(log[~log["user_id"].isin(unseen)], seed=seed)
+    rows, indices = simulator.training_rows(), np.argsort(simulator.item_ids)
+    settings = {"slate_size": JOKES, "requests": REQUESTS, "rho": 0, "history": "none"}
+    env = kuaisim.make("listwise", simulator, users=seen, autoreset=False, **settings)
+
+    def real(slates: np.ndarray) -> np.ndarray:
+        return ratings[unseen[:, None], slates] >= 4
+
+    def simulated(slates: np.ndarray) -> np.ndarray:
+        return env.step(indices[slates]).feedback[..., 0].numpy()
+
+    found = {}
+    for respond, users in ((real, unseen), (simulated, seen)):
+        rates = []
+        for adapts in (False, True):
+            env.reset(seed)
+            rates.append(play(respond, len(users), rows, adapts))
+        gains = pd.Series(rates[1] - rates[0]).groupby(users).mean()
+        found[respond.__name__] = {"playlist": rates[0].mean(), "gain": mean_interval(gains)}
+    report(seed=seed, **found)
+
+
+def adaptive(folder: str, *seeds: str) -> None:
+    for seed in map(int, seeds or range(5)):
+        adaptive_gain(jester_ratings(Path(folder)), seed)
+
+
+def stale(log: str | None = None) -> None:
+    """Stand before the test days, and show the items with the most responses on one day."""
+    simulator = kuaisim.fit(log) if log else made_up("stale", seed=0).fit()
+    earlier, primary = simulator.before_test(), simulator.catalogue.behaviours.primary
+    rows, later, day = simulator.training_rows(), simulator.test_rows(), pd.Timedelta(days=1)
+    later = later[later["timestamp"] <= earlier.now + day]
+    for days_ago in (0, 2):
+        end = earlier.now - days_ago * day
+        recent = rows[rows["timestamp"].between(end - day, end)]
+        best = recent.groupby("item_id")[primary].sum().nlargest(SLATE).rename("score")
+        found = kuaisim.evaluate(best.reset_index(), earlier, "listwise", users=20_000, **ENV)
+        real = later.loc[later["item_id"].isin(best.index), primary]
+        report(
+            days_ago=days_ago,
+            simulated=found.metrics[f"behaviour/{primary}_rate"]["mean"],
+            next_day={"rows": len(real), "responses": int(real.sum()), "rate": real.mean()},
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    checks = {check.__name__: check for check in (values, intervals, adaptive, stale)}
+    checks[sys.argv[1]](*sys.argv[2:])
