@@ -290,6 +290,9 @@ class Simulator:
         Its users start from their earlier rows, and its models never saw a test response. It shares
         the few coefficients of the selection correction, the positions and the return model.
         """
+        return type(self)(self._bundle_before_test())
+
+    def _bundle_before_test(self) -> Bundle:
         assert self.log is not None
         bundle, log = self._bundle, self.log.before_test()
         about, rows = bundle.about, log.dataset.rows
@@ -310,7 +313,7 @@ class Simulator:
             # There, an item's having a recent row is itself a response.
             ages = item_ages(rows.items, log.times // DAY_MS, self.n_items)
             parts["statistics"] = bundle.tensors("statistics") | {"item_ages": ages}
-        return type(self)(FORMAT.pack(about, parts))
+        return FORMAT.pack(about, parts)
 
     @property
     def n_items(self) -> int:

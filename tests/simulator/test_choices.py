@@ -87,6 +87,16 @@ def test_what_is_trending_at_the_end_beats_what_was_trending_before(days, hours_
         assert rates[latest].mean() > 5 * rates[earlier].mean()
 
 
+@pytest.mark.parametrize(("baseline", "is_warned"), [("best_rate", False), ("best_fixed", True)])
+def test_an_estimate_on_the_test_days_doubts_a_policy_made_from_the_saved_model(
+    choices, baseline, is_warned, tmp_path
+):
+    shown = choices.test_rows()[["user_id", "item_id", "timestamp"]]
+    shown.assign(purchase=shown.index % 2).to_csv(tmp_path / "log.csv", index=False)
+    found = kuaisim.estimate(baseline, tmp_path / "log.csv", simulator=choices, uniform=True)
+    assert any("this log seems to hold" in text for text in found.warnings) == is_warned
+
+
 def test_popularity_that_never_changes_is_learned_from_the_whole_log(choices):
     assert choices.model.trend[0] >= 10
 

@@ -57,7 +57,7 @@ class ChoiceModel(ResponseModel):
         self.register_buffer("level", torch.zeros(()))
         self.register_buffer("svd_inputs", torch.zeros(catalogue.n_items, RANK))
         self.register_buffer("svd_scales", torch.zeros(catalogue.n_items))
-        self.register_load_state_dict_pre_hook(_read_earlier_format)
+        self.register_load_state_dict_pre_hook(_read_earlier_format)  # type: ignore[no-untyped-call]
 
     def train(self, mode: bool = True) -> "ChoiceModel":
         self._vectors = self.towers.vectors().detach()
