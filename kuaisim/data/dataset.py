@@ -50,6 +50,11 @@ def empty_day_notes(ranges: DayRanges) -> list[str]:
     ]
 
 
+def end_time(times: Tensor) -> Tensor:
+    """Return the time at which these rows end. A few stray late ones do not move it."""
+    return times.kthvalue(len(times) - len(times) // 1000).values
+
+
 SplitKind = Literal["days", "last_rows", "last_share"]
 Shape = Literal["impressions", "events", "slates", "positives"]
 

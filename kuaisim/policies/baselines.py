@@ -137,8 +137,12 @@ class BestFixed(SharedRanking):
     _found: tuple[tuple[object, ...], Ranking] | None = None
 
     def ranking(self, env: TaskEnv) -> Ranking:
-        """The search takes seconds, so it is repeated only for another simulator or settings."""
-        conditions = (env.simulator, env.name, *vars(env.settings).values())
+        """The search takes seconds, so it is repeated only for another simulator or settings.
+
+        It is not repeated for another world, so that a comparison's worlds test one ranking.
+        """
+        settings = vars(env.settings) | {"world": None}
+        conditions = (env.simulator, env.name, *settings.values())
         if self._found is None or not all(map(_same, self._found[0], conditions)):
             self._found = conditions, best_simulated(env)
         return self._found[1]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from kuaisim.data.dataset import DAY_MS, Dataset
+from kuaisim.data.dataset import DAY_MS, Dataset, end_time
 
 _HALF_LIVES = (math.inf, 365, 90, 30, 10, 3, 1, 1 / 3, 1 / 8, 1 / 24)  # Days
 _FLOORS = (0.5, 0.05, 0.005)
@@ -41,7 +41,7 @@ class Timeline:
         return cls(items, dataset.times[rows], weights, len(dataset.item_ids))
 
     def counts(self, half_life: float = math.inf) -> Tensor:
-        """Return the (N,) counts as they stand at the last row's time."""
+        """Return the (N,) counts as they stand when the rows end."""
         weights = self.weights * (self._ages / -half_life).exp2()
         return self.items.bincount(weights, self.n_items)
 
@@ -52,7 +52,7 @@ class Timeline:
 
     @cached_property
     def _ages(self) -> Tensor:
-        return (self.times.max() - self.times) / DAY_MS
+        return (end_time(self.times) - self.times).clamp_min(0) / DAY_MS
 
 
 def best_decay(forecasts: Iterable[tuple[Timeline, Tensor, Tensor]]) -> Decay:

@@ -75,6 +75,48 @@ def test_a_taste_is_found_from_two_rows_of_each_user_and_category():
     assert fit.taste.features == {"category": pytest.approx(0.8, abs=0.2)}
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_strong_taste_in_a_rare_primary_behaviour_is_found_and_keeps_its_rate(seed):
+    rng = np.random.default_rng(seed)
+    is_favourite = (rng.random((300, 20)) < 1 / 6)[:, np.arange(ITEMS) % 20]
+    log = logged(-3 + 2.5 * is_favourite, rng, rows=30_000)
+    log["view"] = rng.random(len(log)) < 0.5
+    log["click"] &= log["view"]
+    features = FEATURES.assign(category=[f"c{item % 20}" for item in range(ITEMS)])
+    described = {"behaviours": ["view", "click"], "primary": "click", "item_features": features}
+    dataset = dataset_of(log, **described)
+    model = fitted(dataset).model
+    rates = model.probabilities(model.start(None), None, 2)[..., dataset.behaviours.primary_index]
+    assert rates.mean() == pytest.approx(log["click"].mean(), rel=0.1)
+    assert rates[is_favourite].mean() > 2 * rates[~is_favourite].mean()
+
+
+def test_showings_on_one_date_are_not_taken_for_duplicates():
+    rng = np.random.default_rng(0)
+    pairs = logged(np.zeros((USERS, ITEMS)), rng, rows=4000)
+    showings = rng.geometric(0.2, len(pairs))  # An item is shown until it is clicked.
+    log = pairs.loc[pairs.index.repeat(showings)].assign(click=False).reset_index(drop=True)
+    log.loc[showings.cumsum() - 1, "click"] = True
+    assert rates_of(fitted(dataset_of(log)).model).mean() == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_rise_in_every_rate_reaches_old_and_new_items_alike():
+    rng = np.random.default_rng(0)
+    log = logged(lambda _, items, days: -2.5 + 1.0 * (days > DAYS - 2), rng)
+    is_early = log["timestamp"] < log["timestamp"].max() - 2 * 86_400
+    rates = rates_of(fitted(dataset_of(log[~(is_early & (log["item_id"] < 20))])).model)
+    assert [rates[:, :20].mean(), rates[:, 20:].mean()] == pytest.approx([0.182] * 2, abs=0.02)
+
+
+def test_what_items_share_through_a_feature_is_drawn_once_in_a_world():
+    rng = np.random.default_rng(0)
+    log = logged(-1.5 + 0.4 * CATEGORIES + np.zeros((USERS, 1)), rng, rows=4000)
+    model = fitted(dataset_of(log)).model
+    worlds = np.stack([rates_of(model.in_world(world)).mean(0) for world in range(60)])
+    binomial = log.loc[CATEGORIES[log["item_id"]] == 3, "click"].sem()
+    assert worlds[:, CATEGORIES == 3].mean(1).std() == pytest.approx(binomial, rel=0.3)
+
+
 def test_latent_factors_are_counted_and_valued():
     rng = np.random.default_rng(0)
     logits = without_taste(rng) + 0.7 * rng.normal(size=(USERS, 2)) @ rng.normal(size=(2, ITEMS))
@@ -120,7 +162,8 @@ def test_what_is_trending_at_the_end_beats_what_was_two_days_before():
     assert rate(fit.checked_model, DAYS - 2) > 2 * rate(fit.checked_model, DAYS)
 
 
-def test_new_items_beat_old_ones_that_are_no_longer_shown():
+@pytest.mark.parametrize("stray_days", [0, 30, -365])
+def test_new_items_beat_old_ones_that_are_no_longer_shown(stray_days):
     rng = np.random.default_rng(0)
     births, ages = np.linspace(0, DAYS - 0.2, ITEMS), rng.exponential(0.7, ROWS)
     log = logged(np.zeros((USERS, ITEMS)), rng)
@@ -128,7 +171,9 @@ def test_new_items_beat_old_ones_that_are_no_longer_shown():
     log = log.assign(
         timestamp=1_700_006_400 + 86_400 * days, click=rng.random(ROWS) < 0.4**ages / 2
     )
-    rates = rates_of(fitted(dataset_of(log[days < DAYS])).model).mean(0)
+    log = log[days < DAYS].reset_index(drop=True)
+    log.loc[0, "timestamp"] += 86_400 * stray_days
+    rates = rates_of(fitted(dataset_of(log)).model).mean(0)
     assert rates[-3:].mean() > 3 * rates[births < DAYS - 3].max()
 
 

@@ -103,8 +103,13 @@ class NormalEffects:
         self._typical_variance = None if may_vanish else std**2
         self.means = torch.zeros(covariates.n_entities, columns)
         self.variances = torch.zeros_like(self.means)
+        self.shrinkage = torch.ones_like(self.means)
+        """The share of a change in an entity's regression that its effect follows."""
+        self.uncertainties = torch.zeros(len(covariates.groups), columns)
+        """(P, C) the variances of the coefficients."""
         self._coefficients = torch.zeros(len(covariates.groups), columns)
         self.own_variances = torch.full((columns,), std**2)
+        self.learns_own_variances = True
         n_groups = int(covariates.groups.max()) + 1
         self._group_variances = torch.full((n_groups, columns), (std / 4) ** 2)
 
@@ -122,6 +127,7 @@ class NormalEffects:
         wanted = centres + self.own_variances * surprises
         self.means = self.means + (wanted - self.means).clamp(-MAX_STEP, MAX_STEP)
         of_centres = covariates.times(uncertainties, squared=True)
+        self.shrinkage, self.uncertainties = shrinkage, uncertainties
         self.variances = shrinkage * (self.own_variances + shrinkage * of_centres)
 
         def by_group(values: Tensor) -> Tensor:
@@ -131,7 +137,8 @@ class NormalEffects:
         if self._typical_variance is not None:  # The standard deviation's prior is a Rayleigh.
             observed += 1 / self.own_variances
             expected += 1 / self._typical_variance
-        self.own_variances = _rescaled(self.own_variances, observed, expected)
+        if self.learns_own_variances:
+            self.own_variances = _rescaled(self.own_variances, observed, expected)
         self._group_variances = _rescaled(
             self._group_variances,
             by_group(self._coefficients.square() / prior_variances),
@@ -193,8 +200,7 @@ class SkewedEffects:
         self.prior_variance = _rescaled(
             self.prior_variance, surprises.square().sum(), curvature @ shrinkage
         )
-        points = self._grid - self._weights @ self._grid
-        points *= (self.prior_variance / (self._weights @ points.square())).sqrt()
+        points = self._grid * self.prior_variance.sqrt()
 
         def likelihoods(effects: Tensor) -> Tensor:
             rates = ((1 - skew[effects] / curvature[effects]) / 2).clamp(0.01, 0.99)
@@ -213,7 +219,7 @@ class SkewedEffects:
         for _ in range(10):  # These are steps of EM.
             counts = self._weights * ((1 / (sample @ self._weights)) @ sample)
             counts += _PRIOR_EFFECTS * self._normal_weights
-            self._weights = counts / counts.sum()
+            self._weights = _standardised(counts, self._grid)
         powers = torch.stack([torch.ones(_POINTS), points, points.square()], 1)
         moments = (self._weights @ powers).repeat(len(self.means), 1)
         for effects in seen.split(_EFFECTS_AT_ONCE):
@@ -223,6 +229,21 @@ class SkewedEffects:
         prior_precision = 1 / self.prior_variance.clamp_min(1e-4)
         share = (curvature + prior_precision) / (damping + prior_precision)
         self.means = self.means + (share * (moments[:, 1] - self.means)).clamp(-MAX_STEP, MAX_STEP)
+
+
+def _standardised(counts: Tensor, grid: Tensor) -> Tensor:
+    """Tilt the grid's counts to the nearest weights that have a mean of 0 and a variance of 1.
+
+    Otherwise the shape would fight the intercept and the learned variance, and could diverge.
+    """
+    moments = torch.stack([grid, grid.square() - 1], 1)
+    weights = counts / counts.sum()
+    for _ in range(4):  # These are Newton's steps.
+        errors = weights @ moments
+        covariance = (moments - errors).T * weights @ (moments - errors)
+        tilt = moments @ torch.linalg.solve(covariance + 1e-4 * torch.eye(2), errors)
+        weights = (weights.log() - tilt / (tilt.abs().max() / 3).clamp_min(1)).softmax(0)
+    return weights
 
 
 _MEMORIES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)

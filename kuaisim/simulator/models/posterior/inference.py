@@ -10,10 +10,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
 from kuaisim.core.devices import CPU, moved, on
-from kuaisim.data.dataset import Dataset, Split
+from kuaisim.core.errors import InputError
+from kuaisim.data.dataset import Dataset, Split, end_time
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.models.link import QUADRATURE, JointBehaviours, find_exclusions
 from kuaisim.simulator.models.posterior.covariates import commonest_codes, covariates_of
@@ -34,14 +35,16 @@ from kuaisim.simulator.report import TasteReport
 from kuaisim.simulator.slate_effects import RepeatModel, repeat_kinds
 
 _PERIODS = 16
-"""The log's time is cut into this many equal periods, between which an item's effect may move."""
+"""The log is cut into this many periods of equally many rows, between which effects may move."""
 _HOUR_MS = 3_600_000
 _MAX_TASTES = 2**24
 """A feature or a context has tastes for only as many of its commonest values as keep a table of
 users, or of items, within this size."""
 _CONTEXT_STD, _REPEAT_STD, _LINK_STD, _INTERCEPT_STD = 2.0, 1.0, 3.0, 10.0
+_MAX_DIFFERING = 0.1
+"""Tied rows are duplicates if at most this share of the pairs that have a response differ."""
 _WARM_UP, _SETTLING = 5, 2
-_AGE = "age"
+_SITE, _AGE, _ITEM = "site", "age", "item"
 
 T = TypeVar("T", bound=SharedTerm)
 
@@ -61,7 +64,8 @@ def fit_posterior(
     """
     split = moved(split, device)
     with on(device), torch.no_grad():
-        inference = _Inference(moved(dataset, device), moved(audiences, device), settings)
+        audiences = moved(audiences, device)
+        inference = _Inference(moved(dataset, device), split.test, audiences, settings)
         for epoch in inference.learn(split.train):
             on_epoch(epoch, inference.loss(split.valid))
         validation = inference.predictions(split.valid)
@@ -86,27 +90,30 @@ def fit_posterior(
 
 class _Inference:
     def __init__(
-        self, dataset: Dataset, audiences: Tensor | None, settings: PosteriorSettings
+        self, dataset: Dataset, test: Tensor, audiences: Tensor | None, settings: PosteriorSettings
     ) -> None:
         self._dataset, self._audiences, self._settings = dataset, audiences, settings
         self._rows = rows = dataset.rows
         self._behaviours = len(dataset.behaviours)
         self._link = JointBehaviours(self._behaviours)
         self._kinds = repeat_kinds(dataset).to(torch.int8)
-        self._weights = _row_weights(dataset)
+        self._is_first = rows.first_showings()
+        self._weights = _row_weights(dataset, test)
         self._basic: list[Term] = []
         """The fixed effects, and then the users' and the items' main effects."""
         self._found: list[SharedTerm] = []
         """The terms that are there only because the rows show them."""
-        self._first_times = dataset.times.new_zeros(len(dataset.item_ids))
-        self._first_times.scatter_reduce_(0, rows.items, dataset.times, "amin", include_self=False)
+        sample = dataset.times[:: 1 + len(rows) // 2**18].sort().values
+        self._period_ends = sample[torch.arange(1, _PERIODS) * len(sample) // _PERIODS]
+        self._first_times = _first_times(dataset)
 
     def learn(self, known: Tensor) -> Iterator[int]:
         """Go on from the present posterior to that of the rows in this mask. Yield each epoch."""
         rows = self._rows
         self._known = known
         self._link.exclusions = find_exclusions(rows.feedback[known])
-        users, items = covariates_of(self._dataset, known, self._audiences)
+        # Whether an item is shown again often depends on the response, so only firsts count.
+        users, items = covariates_of(self._dataset, known & self._is_first, self._audiences)
         if not self._basic:
             self._fixed = self._fixed_effects()
             self._users = MainEffects(rows.users, users, self._behaviours)
@@ -123,7 +130,7 @@ class _Inference:
             self._sweep()
         self._add_tastes_and_trends()
         for _ in range(self._settings.width - len(self._of_kind(Factor))):
-            factor = Factor("factor", self._first_loadings(), self._users, self._items)
+            factor = Factor("factor", self._users, self._items)
             if not self._add(factor, self._sweep()):
                 break
         for epoch in range(1, self._settings.epochs + 1):
@@ -197,18 +204,17 @@ class _Inference:
         intercepts = ((positives + 0.5) / (self._known.sum() + 1)).logit()
         return FixedEffects(torch.column_stack(columns), torch.cat(prior_stds), intercepts)
 
-    def _first_loadings(self) -> Tensor:
-        behaviours = self._dataset.behaviours
-        loadings = [0.0 if name in behaviours.negative else 0.5 for name in behaviours.names]
-        loadings[behaviours.primary_index] = 1.0
-        return torch.tensor(loadings)
-
     def _add(self, term: SharedTerm, derivatives: Derivatives) -> bool:
         """Keep a further term if the rows show it, and return whether they do."""
-        if not term.try_out(derivatives):
+        most_informative = int(derivatives.curvature.sum(1).argmax())
+        leads = dict.fromkeys([most_informative, self._dataset.behaviours.primary_index])
+        if not any(term.try_out(derivatives, lead) for lead in leads):
             return False
         term.update(derivatives)
         self._found.append(term)
+        if isinstance(term, Trend) and term.name == _ITEM:
+            # Each takes the other as known, so the trends would take all of the items' variance.
+            self._items.effects.learns_own_variances = False
         return True
 
     def _add_tastes_and_trends(self) -> None:
@@ -222,26 +228,27 @@ class _Inference:
                     derivatives = self._sweep()
 
     def _possible_terms(self) -> Iterator[SharedTerm]:
-        dataset, rows, loadings = self._dataset, self._rows, self._first_loadings()
+        dataset, rows = self._dataset, self._rows
         n_items = len(dataset.item_ids)
         if dataset.timed:
+            # A change in every item's rate comes first, or else it would be put down to their age.
+            yield Trend(_SITE, self._period(dataset.times), (_PERIODS, 1))
             ages = _age_steps(dataset.times - self._first_times[rows.items]).int()
-            yield Trend(_AGE, loadings, ages, (int(ages.max()) + 1, 1))
-            cells = (self._period(dataset.times) * n_items + rows.items).int()
-            yield Trend("item", loadings, cells, (_PERIODS, n_items))
+            yield Trend(_AGE, ages, (int(ages.max()) + 1, 1))
+            cells = self._period(dataset.times).mul_(n_items).add_(rows.items)
+            yield Trend(_ITEM, cells, (_PERIODS, n_items))
         limit = max(8, _MAX_TASTES // max(rows.n_users, n_items))
         if rows.contexts is not None:
             for name, contexts in zip(dataset.contexts.values, rows.contexts.T, strict=True):
                 codes = commonest_codes(contexts[self._known], limit)
                 if len(codes):
-                    yield ContextTaste(name, loadings, self._users, contexts, codes)
+                    yield ContextTaste(name, self._users, contexts, codes)
         for name in dataset.item_attributes.columns:
             marks = dataset.item_attributes.column(name).multi_hot[:, :limit]
-            yield Taste(name, loadings, self._users, rows.items, marks)
+            yield Taste(name, self._users, rows.items, marks)
 
     def _period(self, times: Tensor) -> Tensor:
-        first, last = self._dataset.times.aminmax()
-        return (times - first) * _PERIODS // (last - first + 1)
+        return torch.bucketize(times, self._period_ends, out_int32=True)
 
     # The results
 
@@ -273,6 +280,8 @@ class _Inference:
     def model(self, catalogue: Catalogue) -> PosteriorModel:
         """Return the model as it stands at the time of the last row that it knows."""
         posterior = Posterior(*moved(list(self._posterior()), CPU))
+        if not all(table.isfinite().all() for table in posterior):
+            raise InputError("the fit diverged on this log. Fit it with --model recurrent.")
         link = self._fitted_link()
         tensors = posterior._asdict() | link.state_dict(prefix="link.")
         n_codes = self._dataset.contexts.n_codes
@@ -329,22 +338,32 @@ class _Inference:
             terms=terms,
             term_errors=torch.tensor(errors)[terms],
             skews=self._skews,
+            feature_stds=self._of_features().sqrt(),
+            item_shrinkage=self._items.effects.shrinkage,
         )
+
+    def _of_features(self) -> Tensor:
+        """Return the variances of the item features' coefficients, by their codes."""
+        effects = self._items.effects
+        return pad(effects.uncertainties[1 : effects.covariates.n_codes], (0, 0, 1, 0))
 
     def _item_biases(self) -> tuple[Tensor, Tensor]:
         """Return the (N, F) means and variances of the items' effects at the last known time."""
-        means, variances = self._items.effects.means, self._items.effects.variances
+        effects, codes = self._items.effects, self._dataset.item_attributes.codes
+        # A world draws the features' part once, for all the items that have a feature.
+        shared = embedding_bag(codes, self._of_features(), mode="sum") * effects.shrinkage.square()
+        means, variances = effects.means, effects.variances - shared
         times, items = self._dataset.times[self._known], self._rows.items[self._known]
-        now = times.max()
+        now = end_time(times)
         for trend in self._of_kind(Trend):
             place: tuple[Tensor, int | slice]
             if trend.name == _AGE:  # An item that is older than any row's counts as that old.
-                oldest = (times - self._first_times[items]).max()
-                place = _age_steps((now - self._first_times).clamp(0, int(oldest))), 0
+                oldest = (times.minimum(now) - self._first_times[items]).max()
+                place = _age_steps((now - self._first_times).minimum(oldest)), 0
             else:
                 place = self._period(now), slice(None)
-            means = means.addr(trend.effects.means[place], trend.loadings)
-            variances = variances.addr(trend.effects.variances[place], trend.loadings.square())
+            means = means + trend.effects.means[place].outer(trend.loadings)
+            variances = variances + trend.effects.variances[place].outer(trend.loadings.square())
         return means, variances
 
     def repeats(self) -> RepeatModel | None:
@@ -373,22 +392,37 @@ class _Inference:
             contexts={taste.name: std(taste) for taste in self._of_kind(ContextTaste)},
             user_std=of_main(self._users),
             item_std=of_main(self._items),
-            trend_std=math.hypot(*map(std, self._of_kind(Trend))),
+            trend_std=math.hypot(*(std(own) for own in self._of_kind(Trend) if own.name != _SITE)),
         )
+
+
+def _first_times(dataset: Dataset) -> Tensor:
+    """Return when each item was first shown, ignoring a few stray rows before the log's start."""
+    start = -end_time(-dataset.times)
+    counts = dataset.times >= start
+    items, times = dataset.rows.items[counts], dataset.times[counts]
+    firsts = start.repeat(len(dataset.item_ids))
+    return firsts.scatter_reduce_(0, items, times, "amin", include_self=False)
 
 
 def _age_steps(milliseconds: Tensor) -> Tensor:
     """Cut ages into steps, two for each doubling of their hours."""
-    return (2 * (1 + milliseconds / _HOUR_MS).log2()).long()
+    return (2 * (1 + milliseconds.clamp_min(0) / _HOUR_MS).log2()).long()
 
 
-def _row_weights(dataset: Dataset) -> Tensor:
-    """Let the rows of one user, item and time count as one, since they are mostly duplicates.
+def _row_weights(dataset: Dataset, test: Tensor) -> Tensor:
+    """Let the rows of one user, item and time count as one, if this log's are duplicates.
 
-    Otherwise a response that was logged twice would look like a strong taste.
+    Otherwise a response that was logged twice would look like a strong taste. But where times are
+    mere dates, such rows are separate showings, which is seen in their differing responses.
     """
     rows = dataset.rows
     keys, order = (rows.users * len(dataset.item_ids) + rows.items).sort(stable=True)
-    is_first = (keys.diff() != 0) | (dataset.times[order].diff() != 0)
-    groups = pad(is_first.cumsum(0), (1, 0))
+    is_tied = (keys.diff() == 0) & (dataset.times[order].diff() == 0)
+    del keys
+    pairs = torch.stack([order[:-1][is_tied], order[1:][is_tied]])
+    first, second = rows.feedback[pairs[:, ~test[pairs].any(0)]]
+    if (first != second).any(1).sum() > _MAX_DIFFERING * (first | second).any(1).sum():
+        return torch.ones(len(rows))
+    groups = pad((~is_tied).cumsum(0), (1, 0))
     return torch.empty(len(rows)).scatter_(0, order, 1 / groups.bincount()[groups])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import embedding, embedding_bag, pad
 
 from kuaisim.core.seeding import generator
 from kuaisim.core.settings import Settings
@@ -44,6 +44,10 @@ class Posterior(NamedTuple):
     """(T,) the standard error of the size of each trait's term, as a share of that size."""
     skews: Tensor
     """(F,) 1 - 2p for a typical row of each behaviour."""
+    feature_stds: Tensor
+    """(codes, F) the uncertainty that items share through a feature. `item_stds` leaves it out."""
+    item_shrinkage: Tensor
+    """(N, F) the share of that which reaches each item's biases. Many rows make it small."""
 
 
 class PosteriorModel(ScoredModel):
@@ -58,9 +62,11 @@ class PosteriorModel(ScoredModel):
     has_worlds = True
 
     settings: PosteriorSettings
+    item_codes: Tensor
 
     def __init__(self, catalogue: Catalogue, settings: PosteriorSettings, preset: Preset) -> None:
         super().__init__(catalogue, settings, preset)
+        self.register_buffer("item_codes", catalogue.item_attributes.codes, persistent=False)
         for name in Posterior._fields:
             self.register_buffer(name, torch.zeros(0))
 
@@ -109,6 +115,9 @@ class PosteriorModel(ScoredModel):
 
         sizes = 1 + posterior.term_errors * normals(len(posterior.terms))[posterior.terms]
         items = normals(*posterior.item_means.shape).mul_(posterior.item_stds)
+        features = normals(*posterior.feature_stds.shape) * posterior.feature_stds
+        shared = embedding_bag(self.item_codes, features, mode="sum")
+        items[:, self._width :] += shared * posterior.item_shrinkage
         drawn = copy.copy(self)
         drawn._items = items.add_(posterior.item_means)
         drawn._loadings = posterior.loadings * sizes[:, None]

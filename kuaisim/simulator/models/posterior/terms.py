@@ -129,7 +129,7 @@ class MainEffects(_ByBehaviour):
         self.effects.update(evidence)
 
 
-_MAX_LOADING = 1.5
+_MAX_LOADING = 1.0
 """With a larger loading, one step of a term could make a rare behaviour common, and diverge."""
 
 
@@ -139,14 +139,25 @@ class SharedTerm(Term):
     So the common behaviours inform the rare ones.
     """
 
-    def __init__(self, name: str, loadings: Tensor) -> None:
-        self.name, self.loadings = name, loadings
+    loadings: Tensor
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.relative_error = 0.0
         """The standard error of a factor by which the whole term could be multiplied."""
 
+    def try_out(self, derivatives: Derivatives, lead: int) -> bool:
+        """Start the term on what the others leave unexplained. Return whether the rows show it.
+
+        Only the `lead` behaviour is asked, and its loading stays 1. A user's biases of several
+        behaviours are correlated, which together would look like a taste.
+        """
+        self._lead = lead
+        self.loadings = torch.eye(len(derivatives.gradient))[lead]
+        return self._is_shown(derivatives)
+
     @abstractmethod
-    def try_out(self, derivatives: Derivatives) -> bool:
-        """Start the term on what the others leave unexplained. Return whether the rows show it."""
+    def _is_shown(self, derivatives: Derivatives) -> bool: ...
 
     @property
     @abstractmethod
@@ -178,11 +189,8 @@ class SharedTerm(Term):
         if len(self.loadings) > 1:  # This is a ridge regression of each behaviour on the number.
             linear = gradient @ means + self.loadings * (curvature @ (means * before))
             loadings = linear / (explained + curvature @ variances + 1)
-            # The table has the scale. The loadings of the common behaviours stay near 1.
-            weights = curvature.sum(1)
-            size = (loadings.square() @ weights / weights.sum()).sqrt()
-            loadings = (loadings / size).clamp(-_MAX_LOADING, _MAX_LOADING)
-            self.loadings = loadings.where(size > 1e-6, earlier_loadings)
+            self.loadings = loadings.clamp(-_MAX_LOADING, _MAX_LOADING)
+            self.loadings[self._lead] = 1
         self.relative_error = float(explained @ self.loadings.square() + 4) ** -0.5
         for behaviour, values in enumerate(gradient):
             change = before * earlier_loadings[behaviour]
@@ -194,11 +202,9 @@ class Taste(SharedTerm):
 
     effects: SkewedEffects
 
-    def __init__(
-        self, name: str, loadings: Tensor, users: MainEffects, owners: Tensor, marks: Tensor
-    ) -> None:
+    def __init__(self, name: str, users: MainEffects, owners: Tensor, marks: Tensor) -> None:
         """Row r has the values that `marks[owners[r]]` marks, among (E, V) booleans."""
-        super().__init__(name, loadings)
+        super().__init__(name)
         self._main_effects, self._users, self._owners = users.effects, users.index, owners
         self.shape = (len(users.means), marks.shape[1])
         counts = marks.sum(1, keepdim=True)
@@ -211,15 +217,10 @@ class Taste(SharedTerm):
         empty = torch.zeros(len(self._values), self.shape[1])
         return empty.scatter_(1, self._values, self._weights)
 
-    def try_out(self, derivatives: Derivatives) -> bool:
-        """Only the most informative behaviour is asked.
-
-        A user's biases of several are correlated, which together would look like a taste.
-        """
-        behaviour = int(derivatives.curvature.sum(1).argmax())
-        gradient, curvature = derivatives.gradient[behaviour], derivatives.curvature[behaviour]
+    def _is_shown(self, derivatives: Derivatives) -> bool:
+        gradient, curvature = self._projected(derivatives)
         precision = self._totals(curvature, power=2)
-        bias_variance = self._main_effects.own_variances[behaviour]
+        bias_variance = self._main_effects.own_variances[self._lead]
         precision *= self._own_shares(precision, curvature, bias_variance, torch.zeros(()))
         evidence = Evidence(precision, self._totals(gradient, power=1))
         effects = SkewedEffects.if_supported(evidence)
@@ -285,12 +286,10 @@ class Taste(SharedTerm):
 class ContextTaste(Taste):
     """Each user's effect of some values of a context, beside their bias in the commonest one."""
 
-    def __init__(
-        self, name: str, loadings: Tensor, users: MainEffects, contexts: Tensor, codes: Tensor
-    ) -> None:
+    def __init__(self, name: str, users: MainEffects, contexts: Tensor, codes: Tensor) -> None:
         """`contexts` are the (R,) rows' codes of one column, and `codes` those with an effect."""
         marks = torch.arange(int(contexts.max()) + 1)[:, None] == codes
-        super().__init__(name, loadings, users, contexts.contiguous(), marks)
+        super().__init__(name, users, contexts.contiguous(), marks)
         self.codes = codes
 
 
@@ -299,12 +298,12 @@ class Trend(SharedTerm):
 
     effects: MovingEffects
 
-    def __init__(self, name: str, loadings: Tensor, cells: Tensor, shape: tuple[int, int]) -> None:
+    def __init__(self, name: str, cells: Tensor, shape: tuple[int, int]) -> None:
         """A row of period t and entity e has the cell t * E + e."""
-        super().__init__(name, loadings)
+        super().__init__(name)
         self._cells, self._shape = cells, shape
 
-    def try_out(self, derivatives: Derivatives) -> bool:
+    def _is_shown(self, derivatives: Derivatives) -> bool:
         gradient, curvature = self._projected(derivatives)
         evidence = Evidence(self._totals(curvature), self._totals(gradient))
         effects = MovingEffects.if_supported(evidence)
@@ -341,14 +340,14 @@ class Factor(SharedTerm):
     2021). One that the rows do not support collapses to zero, so there is no rank to choose.
     """
 
-    def __init__(self, name: str, loadings: Tensor, users: MainEffects, items: MainEffects) -> None:
+    def __init__(self, name: str, users: MainEffects, items: MainEffects) -> None:
         """It has the rows and the covariates of these main effects."""
-        super().__init__(name, loadings)
+        super().__init__(name)
         self._indices = users.index, items.index
         self.users = NormalEffects(users.effects.covariates, 1, std=1.0, may_vanish=True)
         self.items = NormalEffects(items.effects.covariates, 1, std=0.4, may_vanish=True)
 
-    def try_out(self, derivatives: Derivatives) -> bool:
+    def _is_shown(self, derivatives: Derivatives) -> bool:
         """Start from the residuals' leading singular vector, and see whether it survives."""
         gradient, curvature = self._projected(derivatives)
         users, items = self._indices
