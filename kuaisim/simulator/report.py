@@ -200,6 +200,8 @@ class RankingReport:
     """The first model is the same for every user, and the others are personalised."""
     sampled_users: int | None = None
     """How many users the personalised models learned from, if the log was too large for all."""
+    chance: float = 0.5
+    """The expected score of a random ranking."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from kuaisim.simulator.report import ChoiceReport, OrdinaryReport, RankingReport
 
 NO_TASTE = TasteReport(0, 0, {}, {"tab": 0.3}, user_std=1, item_std=1, trend_std=0)
 TASTE = replace(NO_TASTE, features={"tag": 0.5})
+FAINT = replace(NO_TASTE, factors=1, factor_std=0.05)
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,10 @@ def test_as_well_as_needs_a_narrow_interval(evidence, score, margin, outcome):
     [
         (ranked(0.7, item_rates=0.6, factorisation=0.7), None, ["yes", "yes"], "who likes what"),
         (ranked(0.7, item_rates=0.6, factorisation=0.7), TASTE, ["yes", "yes"], "who likes what"),
+        (ranked(0.62, item_rates=0.6, factorisation=0.6), TASTE, ["yes", "yes"], "who likes what"),
+        (ranked(0.62, item_rates=0.6, factorisation=0.6), None, ["yes", "with care"], "to matter"),
+        (ranked(0.62, item_rates=0.6, factorisation=0.6), FAINT, ["yes", "with care"], "to matter"),
+        (ranked(0.6, item_rates=0.6, factorisation=0.6), NO_TASTE, ["yes", "no"], "cannot credit"),
         (ranked(0.61, item_rates=0.6, factorisation=0.7), TASTE, ["yes", "no"], "only 10%"),
         (ranked(0.68, item_rates=0.6, factorisation=0.7), None, ["yes", "with care"], "only 80%"),
         (ranked(0.55, item_rates=0.6, factorisation=0.6), None, ["no", "no"], "no better than"),
@@ -123,11 +128,19 @@ def test_a_stated_rate_is_no_check(evidence, stated, answer):
 
 def test_a_log_of_positives_is_never_enough_and_its_gaps_are_relative(evidence):
     choices = ChoiceReport(0.01, False, 1000, 30, 0.012, 0.01, 0)
-    ranking = ranked(0.012, 0.001, popularity=0.01, factorisation=0.012)
+    ranking = replace(ranked(0.012, 0.001, popularity=0.01, factorisation=0.012), chance=0.005)
     report = replace(evidence.report, responses=None, choices=choices, ranking=ranking)
     assert outcomes(report) == {"popularity": "better", "factorisation": "as well"}
     answers = [use.answer for use in judge(replace(evidence, report=report)).uses]
     assert answers == ["with care", "with care", "no", "with care"]
+    report = replace(report, ranking=replace(ranking, chance=0.0115))
+    assert judge(replace(evidence, report=report)).uses[0].answer == "unknown"
+
+
+def test_stale_items_are_named_where_they_call_for_care(evidence):
+    stale = replace(evidence, report=replace(evidence.report, known_item_share=0.1))
+    for use in judged(stale, ranked(0.7, item_rates=0.6, factorisation=0.7), TASTE).uses[:2]:
+        assert (use.answer, "stale" in use.reason) == ("with care", True)
 
 
 def test_a_leak_or_the_paper_preset_rules_out_every_use(evidence):

@@ -1,7 +1,7 @@
 """Turns a fit's checks into a judgement: which jobs the simulator can be used for, and why."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import hypot, sqrt
 from typing import Literal
 
 from kuaisim.envs.retention import RetentionSettings
@@ -27,6 +27,9 @@ _OUTCOME_WORDS: dict[Outcome, str] = {
 _AUC_GAPS, _PRECISION_GAPS = (0.005, 0.02), (0.05, 0.2)
 """A gap under the first is too small to matter. To rank as well as a model, the simulator must
 surely be within the second. For precision, they are shares of that model's score."""
+_SMALL_TASTE = 0.2
+"""A standard deviation of tastes under this, in logits, moves the odds by less than a quarter."""
+_STALE = "Items go stale fast, so limit the candidates to recent ones."
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,7 @@ def outcomes(report: FitReport) -> dict[str, Outcome]:
         return {}
     found: dict[str, Outcome] = {}
     for name, model in ranking.ordinary.items():
-        small, large = _AUC_GAPS
-        if report.choices is not None:
-            small, large = (share * model.score for share in _PRECISION_GAPS)
+        small, large = _gaps(report, model.score)
         lead = ranking.score - model.score
         if model.lead_low > 0 and lead > small:
             found[name] = "better"
@@ -84,6 +85,14 @@ def outcomes(report: FitReport) -> dict[str, Outcome]:
         else:
             found[name] = "as well" if model.lead_low > -large else "unclear"
     return found
+
+
+def _gaps(report: FitReport, score: float) -> tuple[float, float]:
+    """Return the small and the large gap from a model that has this score."""
+    if report.choices is None:
+        return _AUC_GAPS
+    small, large = _PRECISION_GAPS
+    return small * score, large * score
 
 
 def _summary(report: FitReport) -> str:
@@ -120,7 +129,7 @@ def _common_rankers(report: FitReport) -> tuple[Answer, str]:
     if not _beats_chance(report):
         return "unknown", "It does not rank the test rows clearly better than chance."
     if report.stale_item_notes():
-        return "with care", "Items go stale fast, so limit the candidates to recent ones."
+        return "with care", _STALE
     if report.responses is None:
         return "with care", "It knows what users choose, but not what recommending an item changes."
     return "yes", "It knows which items do well, among those that the logging policy showed."
@@ -130,7 +139,7 @@ def _beats_chance(report: FitReport) -> bool:
     ranking = report.ranking
     if ranking is None or ranking.score is None or ranking.margin is None:
         return False
-    return ranking.score - ranking.margin > (0 if report.choices else 0.5)
+    return ranking.score - ranking.margin > ranking.chance
 
 
 def _personalised_rankers(report: FitReport) -> tuple[Answer, str]:
@@ -149,14 +158,20 @@ def _personalised_rankers(report: FitReport) -> tuple[Answer, str]:
             answer, reason = "no", f"To its model, the responses show no personal taste. {reason}"
     elif shows_none:
         answer = "with care" if assumption else "no"
-        reason = f"The responses show {'no' if has_none else 'little or no'} personal taste."
+        reason = f"This log's responses show {'no' if has_none else 'little or no'} personal taste."
         if not assumption:
-            reason += " So personalising has nothing to gain here."
+            reason += " Real users may still differ, but it cannot credit a ranker for knowing how."
     elif not is_clear:
         answer, reason = "unknown", "No check shows whether it has learned who likes what."
     elif gains_nothing:
         answer = "with care"
         reason = "It finds some personal taste, but too little for the test rows to confirm."
+    elif not _has_taste(report):
+        answer = "with care"
+        reason = (
+            f"It beats {MODEL_NAMES[next(iter(found))]}, but knowing the items better can do that. "
+            "No check shows that it has learned enough personal taste to matter."
+        )
     elif report.choices is not None:
         answer = "with care"
         reason = (
@@ -166,7 +181,22 @@ def _personalised_rankers(report: FitReport) -> tuple[Answer, str]:
         is_assumed = assumption and report.correction and not report.correction.rows
         answer = "with care" if is_assumed or report.stale_item_notes() else "yes"
         reason = "It has learned as much of who likes what as the ordinary models have."
+        if report.stale_item_notes():
+            reason += f" {_STALE}"
     return answer, f"{reason} {assumption}".strip()
+
+
+def _has_taste(report: FitReport) -> bool:
+    """Say whether a simulator that no ordinary model beats has personal taste that matters.
+
+    If its model does not measure tastes, the sign is that personalising helps an ordinary model.
+    """
+    taste = report.responses.taste if report.responses else None
+    if taste is not None:
+        return hypot(taste.factor_std, *taste.features.values()) >= _SMALL_TASTE
+    assert report.ranking is not None
+    common, *personalised = (model.score for model in report.ranking.ordinary.values())
+    return any(score - common > _gaps(report, common)[0] for score in personalised)
 
 
 def _missed_taste(ranking: RankingReport) -> tuple[Answer, str]:

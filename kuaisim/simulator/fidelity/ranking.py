@@ -1,6 +1,7 @@
 """Whether a simulator ranks the test rows as well as the `ordinary` models, user by user."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -72,7 +73,10 @@ def of_choices(dataset: Dataset, split: Split, model: ChoiceModel) -> RankingRep
         lists.append(scores.topk(top).indices)
     others = ordinary.choice_lists(dataset, split, sample, users, top)
     others = {name: precisions(listed, users, new) for name, listed in others.items()}
-    return _report(precisions(torch.cat(lists), users, new), others, torch.ones(len(users)), sample)
+    own = precisions(torch.cat(lists), users, new)
+    known = rows.select(~split.test & rows.first_showings()).lengths[users]
+    chance = (new.lengths[users] / (n_items - known).clamp_min(top)).mean().item()
+    return replace(_report(own, others, torch.ones(len(users)), sample), chance=chance)
 
 
 def _sample(dataset: Dataset, preferred: Tensor) -> Tensor:

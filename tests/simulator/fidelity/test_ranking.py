@@ -170,3 +170,17 @@ def test_the_lists_of_choices_skip_a_users_items_and_ignore_the_test_rows():
     for name, lists in first.items():
         assert lists.equal(second[name])
         assert not precisions(lists, users, dataset.rows.select(~split.test)).any()
+
+
+def test_random_choices_are_ranked_as_well_as_chance_would():
+    random, rows = np.random.default_rng(0), 12_000
+    log = pd.DataFrame(
+        {
+            "user_id": random.integers(400, size=rows),
+            "item_id": random.integers(100, size=rows),
+            "timestamp": pd.to_datetime(1.7e9 + random.integers(14 * 86400, size=rows), unit="s"),
+        }
+    )
+    report = kuaisim.fit(log, rows="positives").report.ranking
+    assert report.chance == pytest.approx(report.score, abs=2 * report.margin)
+    assert report.chance > 5 * report.margin
