@@ -94,7 +94,8 @@ MEMBERS = {
     "LeaveRule": "uses_noise setup start step",
     "ReturnRule": "setup start step",
     "Algorithm": "action_kind learns_from tasks settings_type task_defaults reads_feedback "
-    "one_discount needs_whole_batch learning_only revision optimizers generator make_optimizers "
+    "one_discount needs_whole_batch reads_session learning_only revision optimizers generator "
+    "make_optimizers "
     "act update scaled_rewards noise",
     "ItemScorer": "forward of_all_items queries items best",
     "QueryModel": "settings_type row_queries start advance log_prior",

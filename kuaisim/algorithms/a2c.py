@@ -37,6 +37,7 @@ class A2CSettings(NetworkSettings):
 
 class A2C(Algorithm):
     action_kind = "slate"
+    reads_session = True
     learns_from = "steps"
     tasks = ("session",)
     settings_type = A2CSettings

@@ -140,6 +140,9 @@ class Algorithm(nn.Module, ABC):
     """True to discount by `gamma` at every request, in place of the task's discounts."""
     needs_whole_batch: ClassVar[bool] = False
     """True to give every learner the whole batch, for an update that is not a mean over rows."""
+    reads_session: ClassVar[bool] = False
+    """True to get further columns in every observation, those of a `Batch` included. They hold the
+    session's items before the last 50, which `update` needs in order to rank as `act` did."""
     learning_only: ClassVar[tuple[str, ...]] = ()
     """The submodules that `act` does not use. Runners and exported policies leave them out."""
     revision: ClassVar[int] = 1
@@ -254,11 +257,7 @@ class Algorithm(nn.Module, ABC):
 
     @abstractmethod
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
-        """Act on (B, WIDTH) observations, under `no_grad`. Only `exploration` may add noise.
-
-        If the actions are slates, further columns may follow, here and in a `Batch`. They hold the
-        session's items before the last 50, which `top_unseen` skips too.
-        """
+        """Act on (B, WIDTH) observations, under `no_grad`. Only `exploration` may add noise."""
 
     @abstractmethod
     def update(self, batch: Batch) -> Mapping[str, Tensor | float]:

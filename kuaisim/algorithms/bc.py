@@ -22,6 +22,7 @@ class BCSettings(OfflineSettings):
 
 class BC(Algorithm):
     action_kind = "slate"
+    reads_session = True
     learns_from = "replay"
     tasks = ("listwise", "session")
     settings_type = BCSettings

@@ -22,6 +22,7 @@ class CFSettings(ReplaySettings):
 
 class CF(Algorithm):
     action_kind = "slate"
+    reads_session = True
     learns_from = "replay"
     tasks = ("listwise",)
     settings_type = CFSettings

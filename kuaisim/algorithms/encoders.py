@@ -61,6 +61,11 @@ class Encoder(Configurable, nn.Module, ABC):
             self.problem = problem
             self.setup()
 
+    def __call__(self, observation: Tensor) -> Tensor:
+        """Leave out any columns of the session's earlier items, which only rankings read."""
+        state: Tensor = super().__call__(observation[..., :WIDTH].contiguous())
+        return state
+
     @abstractmethod
     def setup(self) -> None:
         """Build the layers. Keep any table in a buffer, so that it moves to a GPU with them."""

@@ -40,6 +40,7 @@ class FixedRankingSettings(AlgorithmSettings):
 
 class FixedRanking(Fixed):
     action_kind = "slate"
+    reads_session = True
     settings_type = FixedRankingSettings
 
     settings: FixedRankingSettings

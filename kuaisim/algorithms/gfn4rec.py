@@ -36,6 +36,7 @@ class GFN4RecSettings(ReplaySettings):
 
 class GFN4Rec(Algorithm):
     action_kind = "slate"
+    reads_session = True
     learns_from = "replay"
     tasks = ("listwise",)
     settings_type = GFN4RecSettings

@@ -44,6 +44,7 @@ class ListCVAESettings(ReplaySettings):
 
 class ListCVAE(Algorithm):
     action_kind = "slate"
+    reads_session = True
     learns_from = "replay"
     tasks = ("listwise",)
     settings_type = ListCVAESettings

@@ -52,6 +52,7 @@ class Reranker(nn.Module):
 
 class PRM(Algorithm):
     action_kind = "slate"
+    reads_session = True
     learns_from = "replay"
     tasks = ("listwise",)
     settings_type = PRMSettings

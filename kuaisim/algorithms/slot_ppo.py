@@ -55,6 +55,7 @@ class SlotPPO(Algorithm):
     """
 
     action_kind = "slate"
+    reads_session = True
     learns_from = "steps"
     tasks = ("session",)
     settings_type = SlotPPOSettings

@@ -35,6 +35,7 @@ class TopKReinforce(Algorithm):
     """
 
     action_kind = "slate"
+    reads_session = True
     learns_from = "sessions"
     tasks = ("session",)
     settings_type = TopKReinforceSettings

@@ -83,8 +83,12 @@ class TaskEnv(ABC):
         action: str,
         autoreset: bool,
         evaluating: bool = False,
+        replaces_repeats: bool = True,
     ) -> None:
-        """`users` is how many users to draw, or else the (B,) indices of the users to play."""
+        """`users` is how many users to draw, or else the (B,) indices of the users to play.
+
+        Without `replaces_repeats`, a slate's hidden repeats are shown, and get no feedback.
+        """
         if action not in self.action_kinds:
             raise unknown("action", action, self.action_kinds)
         size = CohortSize.parse(
@@ -111,8 +115,8 @@ class TaskEnv(ABC):
         )
         self.replaced_items = 0
         """How many items of slate actions have been replaced for not being candidates."""
-        self.replaces_repeats = action == "slate" and settings.skips_history
-        self._substitutes = Substitutes(catalogue)
+        is_replacing = replaces_repeats and action == "slate" and settings.skips_history
+        self._substitutes = Substitutes(catalogue) if is_replacing else None
         is_given = isinstance(users, Tensor)
         eligible = users if isinstance(users, Tensor) else self._eligible_users(evaluating)
         self._rules = self._build_rules()
@@ -220,7 +224,7 @@ class TaskEnv(ABC):
             return slates, None
         cohort = self.cohort
         is_new, is_hidden = cohort.find_repeats(slates)
-        if is_hidden is None or not self.replaces_repeats:
+        if is_hidden is None or self._substitutes is None:
             return slates, is_new
         rows = Subset(is_hidden.any(1))
         if rows.is_empty:

@@ -184,9 +184,9 @@ def evaluation_env(
         action="slate",
         autoreset=False,
         evaluating=purpose == "evaluation",
+        # A `Policy` avoids them itself, and a logged slate must stay the one that was drawn.
+        replaces_repeats=False,
     )
-    # A `Policy` avoids hidden repeats itself, and a logged slate must stay the one that was drawn.
-    env.replaces_repeats = False
     conditions = {"users": cohort.users, "seed": cohort.seed, "env": parsed.model_dump()}
     if cohort.metrics:
         conditions["added_metrics"] = cohort.metrics

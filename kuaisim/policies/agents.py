@@ -21,7 +21,8 @@ from kuaisim.simulator.observation import HISTORY, WIDTH
 class Agent(Policy):
     """Gives actions of its `action_kind`, which become slates here just as they do in an env.
 
-    It acts on the whole batch, so that an agent may keep a state for each place in it.
+    It acts on the whole batch, so that an agent may keep a state for each place in it. For that
+    reason it is asked only once, and `Substitutes` replace any hidden repeats in its slates.
     """
 
     catalogue: Catalogue
@@ -60,7 +61,8 @@ class Agent(Policy):
         return [
             f"{self._replaced / self._shown:.1%} of the items that {self.name} chose had been "
             f"shown in the session, before the last {HISTORY}. Unseen items with the next best "
-            "logged rates were shown in their place."
+            "logged rates were shown in their place, which understates a personalised policy. "
+            "To show its own next choices, give `top_unseen` the observation as it was received."
         ]
 
     def _catalogue_in(self, situation: Situation) -> Catalogue:

@@ -15,9 +15,9 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.interactive import name_of
 from kuaisim.envs.base import TaskEnv
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.seen import most_seen
+from kuaisim.ranking.seen import most_seen, narrowed
 from kuaisim.simulator.catalogue import LogIndex
-from kuaisim.simulator.observation import USER, WIDTH
+from kuaisim.simulator.observation import USER
 from kuaisim.simulator.simulator import Simulator
 
 
@@ -48,8 +48,8 @@ class Situation:
 
     @cached_property
     def visible(self) -> Tensor:
-        """(B, WIDTH) the whole batch as an env gives it, without the sessions' earlier items."""
-        return self.batch[:, :WIDTH].contiguous()
+        """(B, WIDTH) the whole batch for a user's code, in which `top_unseen` finds the rest."""
+        return narrowed(self.batch)
 
     @property
     def observation(self) -> Tensor:

@@ -27,8 +27,8 @@ from kuaisim.policies.agents import Agent
 from kuaisim.policies.base import Situation
 from kuaisim.policies.serving import Items, Recipients, rank
 from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.seen import narrowed, widened
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import WIDTH
 from kuaisim.simulator.simulator import Simulator
 
 FORMAT = Format("policy", version=2, remake="kuaisim run")
@@ -95,14 +95,10 @@ class SavedPolicy(Agent):
         return list(self._about.get("plugin_sources", {}))
 
     def actions(self, situation: Situation) -> Tensor:
-        batch = situation.batch if self.action_kind == "slate" else situation.visible
-        return self.act_within(batch, situation.candidates)
+        return self.act_within(situation.batch, situation.candidates)
 
     def scores(self, situation: Situation) -> Tensor | None:
-        observation = situation.observation
-        return self.item_scores(
-            observation if self.action_kind == "slate" else observation[:, :WIDTH]
-        )
+        return self.item_scores(situation.observation)
 
     def env_settings(
         self, simulator: Simulator, task: str, given: Mapping[str, Any]
@@ -215,14 +211,14 @@ class SavedPolicy(Agent):
 
         Slates skip all of a session's items if the observation is from `env.with_session`.
         """
-        return self._algorithm.act(observation).action
+        return self._algorithm.act(self._as_read(observation)).action
 
     @torch.no_grad()
     def item_scores(self, observation: Tensor) -> Tensor | None:
         """Return the (B, N) scores by which it ranks, or None if it has no single ranking."""
         if self.action_kind == "hyper":
             return self.act(observation) @ self.catalogue.item_vectors.T
-        return self._algorithm.item_scores(observation)
+        return self._algorithm.item_scores(self._as_read(observation))
 
     @torch.no_grad()
     def act_within(self, observation: Tensor, candidates: Candidates | None) -> Tensor:
@@ -231,7 +227,10 @@ class SavedPolicy(Agent):
             return self.act(observation)
         if candidates is not self._last_restricted.problem.candidates:
             self._last_restricted = self._build(candidates)
-        return self._last_restricted.act(observation).action
+        return self._last_restricted.act(self._as_read(observation)).action
+
+    def _as_read(self, observation: Tensor) -> Tensor:
+        return widened(observation) if self._algorithm.reads_session else narrowed(observation)
 
     def recommend(
         self,

@@ -3,6 +3,9 @@
 An observation holds only the last H. Whatever ranks is given one with E more columns, which hold
 the session's items before those, oldest first, and padded on the left. E is fixed for an env, and
 is 0 where a session cannot outgrow the history, or where a repeat can get feedback.
+
+A user's code expects exactly WIDTH columns. It gets a `narrowed` observation, which carries the
+others as an attribute, so that the rankings that it calls can skip them all the same.
 """
 
 import torch
@@ -14,6 +17,22 @@ from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, REQUEST, WIDT
 
 EARLIER = slice(WIDTH, None)
 """The columns of the session's earlier items. An env's own observation has none."""
+_CARRIED = "_earlier_items"
+
+
+def narrowed(observation: Tensor) -> Tensor:
+    """Return the first WIDTH columns. That tensor carries the others, but no copy of it does."""
+    if observation.shape[1] == WIDTH:
+        return observation
+    visible = observation[:, :WIDTH].contiguous()
+    setattr(visible, _CARRIED, observation[:, EARLIER])
+    return visible
+
+
+def widened(observation: Tensor) -> Tensor:
+    """Undo `narrowed`. Any other observation is returned as it is."""
+    earlier = getattr(observation, _CARRIED, None)
+    return observation if earlier is None else torch.cat([observation, earlier], 1)
 
 
 def seen_items(observation: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import CACHED_PAIRS, GPU_PAIRS, repeated, within
-from kuaisim.ranking.seen import most_seen, seen_items
+from kuaisim.ranking.seen import most_seen, seen_items, widened
 from kuaisim.simulator.observation import PADDING, USER
 
 _UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
@@ -33,8 +33,9 @@ def top_unseen(
 
     Args:
         scores: (B, N) a score for every item, or (N,) if all the users have the same scores.
-        observation: The observations, which hold the histories. An algorithm's also hold the
-            session's earlier items, which `env.with_session` adds to any others.
+        observation: The observations, which hold the histories. The very tensor that kuaisim gave
+            to your function or to `act` also carries the session's earlier items. In your own
+            loop, `env.with_session` adds them.
         size: How many items to choose.
         candidates: The items that each user may be shown, such as `problem.candidates`.
         excluded: (B, E) further items to skip, such as a slate's earlier slots.
@@ -52,6 +53,7 @@ def top_unseen(
         print(env.step(top_unseen(scores, observation, 6)).reward)
         ```
     """
+    observation = widened(observation)
     seen = seen_items(observation)
     # However many items are skipped, the choice is among this many of the best.
     depth = seen.shape[1] + size + (0 if excluded is None else excluded.shape[1])

@@ -1,5 +1,6 @@
 """By default a session pays for an item once, and no policy loses a slot to that rule."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pandas as pd
@@ -11,15 +12,29 @@ from hypothesis import strategies as st
 import kuaisim
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.training import collected
 from kuaisim.algorithms.training.collected import Collected
 from kuaisim.algorithms.training.collector import Collector
+from kuaisim.algorithms.training.offline import OfflineReader, stored_requests
 from kuaisim.core.errors import ResultWarning
+from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.off_policy.collected_log import CollectedTarget
 from kuaisim.evaluation.off_policy.distributions import Randomness
-from kuaisim.extend import HISTORY, ITEMS, REQUEST, top_unseen
+from kuaisim.extend import (
+    HISTORY,
+    ITEMS,
+    REQUEST,
+    STATE,
+    USER,
+    Algorithm,
+    Decision,
+    Encoder,
+    top_unseen,
+)
 from kuaisim.policies.resolve import resolve
 from kuaisim.policies.saved import SavedPolicy
+from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.seen import seen_items
 from tests.helpers import BASELINES, generator, untrained
 
@@ -163,7 +178,8 @@ def test_an_update_finds_the_probabilities_with_which_the_items_were_drawn(simul
 def test_an_agent_that_sees_only_its_history_loses_nothing_to_hidden_repeats(simulator, as_model):
     def act(observation):
         assert observation.shape[1] == 104
-        return top_unseen(simulator.catalogue.item_rates[:, 0], torch.as_tensor(observation), 6)
+        copy = torch.as_tensor(observation).clone()  # This carries nothing of the session.
+        return top_unseen(simulator.catalogue.item_rates[:, 0], copy, 6)
 
     policy, options = act, {"action": "slate"}
     if as_model:
@@ -178,6 +194,104 @@ def test_an_agent_that_sees_only_its_history_loses_nothing_to_hidden_repeats(sim
     )
     assert ours.equals(theirs)
     assert any("before the last 50" in note for note in result.notes)
+
+
+def personal_scores(catalogue):
+    return torch.rand(catalogue.n_users, catalogue.n_items, generator=generator(0))
+
+
+@pytest.mark.parametrize("limit", ["none", "candidates"])
+def test_a_personalised_function_is_asked_once_and_shows_its_own_next_choices(simulator, limit):
+    scores, calls = personal_scores(simulator.catalogue), []
+    if limit == "candidates":
+        scores[:, :20] = -1
+
+    def act(observation):
+        calls.append(observation.shape[1])
+        return top_unseen(scores[observation[:, USER]], observation, 6)
+
+    given = {"history": "none", "action": "slate"} | limits(simulator, limit)
+    result = shown_by(act, simulator, "listwise", **given)
+    assert calls == [104] * 14
+    assert_long_and_distinct(result)
+    for (_, user), items in result.trajectories.groupby(["episode", "user_id"])["item_id"]:
+        best = scores[simulator.user_ids.tolist().index(user)].topk(len(items)).indices
+        assert items.tolist() == simulator.item_ids[best.numpy()].tolist()
+
+
+class Flat(Encoder):
+    def setup(self):
+        self.layer = torch.nn.Linear(104, STATE)
+
+    def forward(self, observation):
+        return self.layer(observation.float())
+
+
+class OfFixedWidth(Algorithm):
+    action_kind, learns_from = "slate", "steps"
+
+    def make_optimizers(self):
+        return {}
+
+    def item_scores(self, observation):
+        return personal_scores(self.problem.catalogue)[observation.view(-1, 104)[:, USER]]
+
+    def act(self, observation, exploration=None):
+        return Decision(top_unseen(self.item_scores(observation), observation, 6))
+
+    def update(self, batch):
+        return {}
+
+
+def test_an_encoder_gets_104_columns(simulator):
+    algorithm = untrained(ALGORITHMS["slateq"], simulator, "session", encoder=Flat).for_learning(0)
+    env = kuaisim.make("session", simulator, users=2)
+    batch = Batch.of(Collector(env, algorithm, 0).collect(1))
+    assert batch.observation.shape[1] > 104
+    assert algorithm.update(batch)
+
+
+def test_a_plugin_gets_104_columns_and_still_shows_its_own_next_choices(simulator):
+    algorithm = untrained(OfFixedWidth, simulator, "listwise", env=LONG["listwise"])
+    env = kuaisim.make("listwise", simulator, users=2, **LONG["listwise"])
+    batch = Batch.of(Collector(env, algorithm, 0).collect(14))
+    assert batch.observation.shape[1] == batch.next_observation.shape[1] == 104
+    assert torch.equal(batch.action, batch.slate)
+    name, origin = f"{__name__}:OfFixedWidth", {"task": "listwise", "env": {}}
+    saved = SavedPolicy.assemble(name, algorithm, algorithm.state_dict(), origin)
+    assert_long_and_distinct(shown_by(saved, simulator, "listwise"))
+
+
+def test_every_built_in_learner_of_slates_reads_the_session():
+    assert all(kind.reads_session == (kind.action_kind == "slate") for kind in ALGORITHMS.values())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_sessions_keep_the_rule_of_their_version(simulator, tmp_path, monkeypatch, version):
+    given = LONG["listwise"]
+    with monkeypatch.context() as earlier:
+        if version == 1:  # Policies then skipped only the visible history.
+            earlier.setattr(collected, "FORMAT", replace(collected.FORMAT, version=1))
+            earlier.setattr(TaskEnv, "with_session", lambda _, observation: observation)
+        kuaisim.collect(
+            "best_rate", simulator, "listwise", tmp_path, episodes=8, epsilon=0, **given
+        )
+    requests, env = (
+        Collected(tmp_path).part(0, simulator),
+        kuaisim.make("listwise", simulator, **given),
+    )
+    rewards = requests.feedback @ env.reward_weights
+    found = kuaisim.estimate("best_rate", tmp_path, estimators=["ips"]).estimates["ips"]
+    assert found["mean"] == pytest.approx(rewards.mean().item())
+
+    data = stored_requests(str(tmp_path), simulator, type(env), env.settings)
+    assert len(data.notes) == (version == 1)
+    learner = untrained(ALGORITHMS["bc"], simulator, "listwise", env=given, data=str(tmp_path))
+    batch = Batch.of(OfflineReader(data, learner, 0).collect(1))
+    assert not within(batch.slate, seen_items(batch.observation)).any()
+    plugin = untrained(OfFixedWidth, simulator, "listwise", env=given)
+    batch = Batch.of(OfflineReader(data, plugin, 0).collect(1))
+    assert batch.observation.shape[1] == batch.next_observation.shape[1] == 104
 
 
 def test_a_masked_item_never_replaces_a_repeat(simulator):

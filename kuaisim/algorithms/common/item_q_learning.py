@@ -26,6 +26,7 @@ class ItemQLearning(Algorithm, ABC):
     """The value of a slate is the mean of its items' values q(s, i), so the best is the top K."""
 
     action_kind = "slate"
+    reads_session = True
     learns_from = "replay"
     learning_only: ClassVar[tuple[str, ...]] = ("targets",)
 

@@ -8,7 +8,7 @@ from kuaisim.algorithms.encoders import STATE
 from kuaisim.algorithms.problem import Problem
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import ItemIndex
-from kuaisim.ranking.seen import most_seen
+from kuaisim.ranking.seen import most_seen, widened
 from kuaisim.ranking.topk import TopKRanker, top_of_shortlist
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
@@ -138,6 +138,7 @@ class ItemScorer(nn.Module):
 
         There is noise only with a `generator`, and `noise` is its standard deviation.
         """
+        observation = widened(observation)
         if not self.searches(candidates):
             table = self.items() if generator is None else self.noisy_items(noise, generator)
             items = TopKRanker(table).forward(queries, observation, size, candidates=candidates)

@@ -162,7 +162,8 @@ class LoggedRequests:
         )
 
 
-FORMAT = Format("trajectories", version=1, remake="kuaisim collect")
+FORMAT = Format("trajectories", version=2, remake="kuaisim collect")
+"""In version 1, an item was new again once it had left the last 50, even in the same session."""
 _ABOUT = "_about"
 _SIMULATOR = "_simulator"
 _UNFINISHED = "_unfinished"
@@ -182,6 +183,10 @@ class Collected:
         bundle = FORMAT.read(self.folder / _ABOUT)
         self.about = bundle.about
         self.checksum = bundle.checksum[:16]
+        self.pays_once: bool = (
+            bundle.manifest["version"] > 1 and self.about["env"]["repeats"] == "ignored"
+        )
+        """Whether its sessions paid for an item only once, so that policies skipped them all."""
 
     def __len__(self) -> int:
         """Count the files."""

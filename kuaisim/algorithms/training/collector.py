@@ -9,7 +9,7 @@ from kuaisim.algorithms.base import Algorithm, Exploration
 from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate, take
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
-from kuaisim.ranking.seen import carried_over
+from kuaisim.ranking.seen import carried_over, narrowed
 
 _LARGEST_AMOUNT = 10
 """A learner sees at most this many times an amount's scale, so that one huge order is no shock."""
@@ -111,6 +111,8 @@ class Collector:
         observation = self._observation
         if self._algorithm.problem.action == "slate":  # Otherwise it is the env that ranks.
             observation = self.env.with_session(observation)
+        if not self._algorithm.reads_session:
+            observation = narrowed(observation)
         decision = self._algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
         gamma = self._algorithm.settings.gamma

@@ -17,7 +17,7 @@ from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.users import eligible_users
-from kuaisim.simulator.observation import USER
+from kuaisim.simulator.observation import USER, WIDTH
 from kuaisim.simulator.simulator import Simulator
 
 _PART_ROWS = 32_768
@@ -70,10 +70,17 @@ def stored_requests(
     env = task(simulator, settings, users=1, seed=0, action="slate", autoreset=False)
 
     def collected_part(number: int) -> LoggedRequests:
-        requests = collected.part(number, simulator).with_sessions(env)
+        requests = collected.part(number, simulator)
+        if collected.pays_once:  # Otherwise a learner would rule out items that were shown.
+            requests = requests.with_sessions(env)
         return requests.select(torch.isin(requests.observation[:, USER].long(), eligible))
 
     notes = _difference_notes(data, collected, task, settings)
+    if not notes and not collected.pays_once and env.cohort.earlier.shape[1]:
+        notes.append(
+            f"{data} was collected by an earlier release, whose sessions could pay for an item "
+            "twice, unlike this env's. Collect again to train under the present rule."
+        )
     return StoredRequests(len(collected), collected_part, 1, is_discounted, device, notes)
 
 
@@ -191,14 +198,16 @@ class OfflineReader:
         gamma = 0.0
         if data.is_discounted:
             gamma = self._algorithm.settings.gamma ** (1 / data.steps_per_request)
-        names = ("observation", "slate", "terminated", "truncated", "session_end", "return_day")
+        names = ("slate", "terminated", "truncated", "session_end", "return_day")
         columns = {name: getattr(requests, name) for name in names}
+        width = None if self._algorithm.reads_session else WIDTH
         if requests.propensities is not None:
             columns[EXTRA + "log_mu"] = requests.propensities.log().float()
         return columns | {
             **self._signal(requests.feedback, requests.amounts),
+            "observation": requests.observation[:, :width].contiguous(),
             "action": requests.slate,
             "discount": gamma * ~requests.terminated,
-            "next_observation": requests.final_observation,
+            "next_observation": requests.final_observation[:, :width].contiguous(),
             "first": requests.first,
         }

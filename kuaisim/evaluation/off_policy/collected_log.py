@@ -41,9 +41,10 @@ class CollectedTarget:
         self._policy, self._randomness = policy, randomness
         self._generator = generator(0, "target")
 
-    def weigh(self, requests: LoggedRequests) -> WeightedLog:
+    def weigh(self, requests: LoggedRequests, pays_once: bool = True) -> WeightedLog:
+        """`pays_once` is that of `Collected`, so that the target follows the log's rule."""
         env, slates = self._env, requests.slate
-        observations = requests.with_sessions(env).observation
+        observations = (requests.with_sessions(env) if pays_once else requests).observation
         assert requests.propensities is not None
         size = slates.shape[1]
         target, drawn = torch.zeros_like(requests.propensities), torch.zeros_like(slates)

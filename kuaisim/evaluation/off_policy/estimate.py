@@ -195,7 +195,8 @@ def _of_collected(
         warnings.append(
             "The logging policy was deterministic, so the log can value only that same policy."
         )
-    log = WeightedLog.concatenate([target.weigh(part) for part in collected.parts(simulator)])
+    parts = collected.parts(simulator)
+    log = WeightedLog.concatenate([target.weigh(part, collected.pays_once) for part in parts])
     assert log.first is not None
     warnings += resolved.notes()
     notes = list(bias_notes(env))
