@@ -13,7 +13,6 @@ import optuna
 import torch
 
 from kuaisim.data.dataset import split_rows
-from kuaisim.simulator.fidelity.responses import on_validation_rows
 from kuaisim.simulator.fit import FitConfig, FitSettings, catalogue_of, fit_responses
 from kuaisim.simulator.models.registry import FITTED
 
@@ -57,7 +56,7 @@ def main(data: str, *models: str) -> None:
                     trial.suggest_float(key, *LOG_RANGES[key], log=True)
             recipe = FitConfig(model=name, settings=trial.params, seed=SEED)
             fit = fit_responses(dataset, split, catalogue, None, recipe)
-            found = on_validation_rows(fit.validation, dataset, split)
+            found = fit.validation
             study.tell(trial, found.loss)
             line = {
                 "model": name,

@@ -200,7 +200,7 @@ def fit_dataset(
         response_report = ResponseReport(
             epoch=fitted.epoch,
             taste=fitted.taste,
-            validation=responses.on_validation_rows(fitted.validation, dataset, split),
+            validation=fitted.validation,
             test=test_report,
             unbiased=responses.on_unbiased_rows(model, log, catalogue, exposure, correction, seed),
             drift=responses.drift(model, dataset, seed) if model.users_change else None,

@@ -15,7 +15,6 @@ from kuaisim.simulator.exposure import ExposureModel
 from kuaisim.simulator.fidelity import ranking
 from kuaisim.simulator.fidelity.metrics import (
     accuracy,
-    auc,
     finite_or_none,
     two_means,
 )
@@ -28,7 +27,6 @@ from kuaisim.simulator.report import (
     RankingReport,
     SessionLengths,
     UnbiasedReport,
-    ValidationReport,
 )
 from kuaisim.simulator.response import KAPPA, ResponseModel, State, select
 from kuaisim.simulator.stored_log import StoredLog
@@ -36,14 +34,6 @@ from kuaisim.simulator.stored_log import StoredLog
 _DRAWS, _DRAWS_PER_ROW = 500_000, 20
 """Feedback is drawn repeatedly, up to either limit, so that rare behaviours occur together."""
 _CHUNK_ROWS = 8192
-
-
-def on_validation_rows(predicted: Predictions, dataset: Dataset, split: Split) -> ValidationReport:
-    logged = dataset.rows.feedback[split.valid].float()
-    aucs = map(auc, logged.T, predicted.marginals().T)
-    return ValidationReport(
-        loss=predicted.loss(logged), auc=dict(zip(dataset.behaviours.names, aucs, strict=True))
-    )
 
 
 def on_test_rows(

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy
 
 from kuaisim.data.dataset import Dataset
+from kuaisim.simulator.fidelity.metrics import auc
 from kuaisim.simulator.models.base import ScoredModel
 from kuaisim.simulator.models.link import JointBehaviours, Link, expected_sigmoid
-from kuaisim.simulator.report import TasteReport
+from kuaisim.simulator.report import TasteReport, ValidationReport
 from kuaisim.simulator.slate_effects import RepeatModel
 
 _ROWS_AT_ONCE = 16_384
@@ -46,6 +47,11 @@ class Predictions:
         total = binary_cross_entropy(rates.clamp(0, 1), feedback, reduction="sum")
         return total.item() / len(feedback)
 
+    def report(self, feedback: Tensor, names: tuple[str, ...]) -> ValidationReport:
+        """Score the predictions of the validation rows, which had this (R, F) feedback."""
+        aucs = map(auc, feedback.float().T, self.marginals().T)
+        return ValidationReport(self.loss(feedback.float()), dict(zip(names, aucs, strict=True)))
+
     def draw(self, repeats: int, rng: torch.Generator) -> Tensor:
         """Draw every row's feedback this many times over, as (repeats * R, F)."""
         scores = self.scores.repeat(repeats, 1)
@@ -58,7 +64,7 @@ class Predictions:
 @dataclass(frozen=True)
 class ResponseFit:
     model: ScoredModel
-    validation: Predictions
+    validation: ValidationReport
     test: Predictions
     test_for_ranking: Predictions
     """These know nothing of the user's other test rows, so that they can be compared."""

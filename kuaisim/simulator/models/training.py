@@ -44,10 +44,11 @@ def trained_fit(model: FittedModel, epoch: int, dataset: Dataset, split: Split) 
     test = split.test
     scores = predict(model, dataset)
     from_first = predict_rows(model, dataset.rows, lengths_before_test(dataset, test))[test]
+    validation = Predictions(model.link, scores[split.valid])
     return ResponseFit(
         model=model,
         epoch=epoch,
-        validation=Predictions(model.link, scores[split.valid]),
+        validation=validation.report(dataset.rows.feedback[split.valid], dataset.behaviours.names),
         test=Predictions(model.link, scores[test]),
         test_for_ranking=Predictions(model.link, from_first),
         repeats=fit_repeats(dataset, ~test, model.link, scores),

@@ -6,6 +6,7 @@ each part before it learns from it. The last posterior is the one that is saved.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -43,6 +44,7 @@ users, or of items, within this size."""
 _CONTEXT_STD, _REPEAT_STD, _LINK_STD, _INTERCEPT_STD = 2.0, 1.0, 3.0, 10.0
 _MAX_DIFFERING = 0.1
 """Tied rows are duplicates if at most this share of the pairs that have a response differ."""
+_LATER_ROWS = 20_000_000
 _WARM_UP, _SETTLING = 5, 2
 _SITE, _AGE, _ITEM = "site", "age", "item"
 
@@ -62,20 +64,23 @@ def fit_posterior(
 
     `audiences` are the exposure model's (N, D) item vectors, if the logging policy personalised.
     """
+    logged = dataset.rows.feedback[split.valid]
     split = moved(split, device)
     with on(device), torch.no_grad():
         audiences = moved(audiences, device)
         inference = _Inference(moved(dataset, device), split.test, audiences, settings)
-        for epoch in inference.learn(split.train):
-            on_epoch(epoch, inference.loss(split.valid))
-        validation = inference.predictions(split.valid)
-        for _ in inference.learn(~split.test):
+        for epoch in inference.learn(split.train, settings.epochs):
+            on_epoch(epoch, inference.predictions(split.valid).loss(logged.float()))
+        validation = inference.predictions(split.valid).report(logged, dataset.behaviours.names)
+        # The later parts start from a good posterior, so a very large log can do with less.
+        epochs = min(settings.epochs, max(3, _LATER_ROWS // len(dataset.rows)))
+        for _ in inference.learn(~split.test, epochs):
             pass
-        test = inference.predictions(split.test)
         # That a row repeats an item which got a response would give that response away.
         for_ranking = inference.predictions(split.test, knows_repeats=False)
+        test = replace(for_ranking, scores=inference.predictions(split.test).scores)
         checked = inference.model(catalogue)
-        for _ in inference.learn(torch.ones_like(split.test)):
+        for _ in inference.learn(torch.ones_like(split.test), epochs):
             pass
         return ResponseFit(
             model=inference.model(catalogue),
@@ -107,7 +112,7 @@ class _Inference:
         self._period_ends = sample[torch.arange(1, _PERIODS) * len(sample) // _PERIODS]
         self._first_times = _first_times(dataset)
 
-    def learn(self, known: Tensor) -> Iterator[int]:
+    def learn(self, known: Tensor, epochs: int) -> Iterator[int]:
         """Go on from the present posterior to that of the rows in this mask. Yield each epoch."""
         rows = self._rows
         self._known = known
@@ -133,7 +138,7 @@ class _Inference:
             factor = Factor("factor", self._users, self._items)
             if not self._add(factor, self._sweep()):
                 break
-        for epoch in range(1, self._settings.epochs + 1):
+        for epoch in range(1, epochs + 1):
             self._sweep()
             yield epoch
 
@@ -251,9 +256,6 @@ class _Inference:
         return torch.bucketize(times, self._period_ends, out_int32=True)
 
     # The results
-
-    def loss(self, held_out: Tensor) -> float:
-        return self.predictions(held_out).loss(self._rows.feedback[held_out].cpu().float())
 
     def predictions(self, held_out: Tensor, knows_repeats: bool = True) -> Predictions:
         """Predict the rows in this mask, each at its own time and in its own context."""

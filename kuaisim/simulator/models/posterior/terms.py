@@ -87,7 +87,7 @@ class FixedEffects(_ByBehaviour):
         index = torch.zeros(len(codes), dtype=torch.int64)
         for column in codes.T:
             index = (index * len(prior_stds) + column).unique(return_inverse=True)[1]
-        super().__init__(index)
+        super().__init__(index.int())
         patterns = codes.new_zeros(int(index.max()) + 1, codes.shape[1])
         patterns[index] = codes
         ones, groups = torch.ones(len(patterns), 1), torch.arange(len(prior_stds))
@@ -208,14 +208,15 @@ class Taste(SharedTerm):
         self._main_effects, self._users, self._owners = users.effects, users.index, owners
         self.shape = (len(users.means), marks.shape[1])
         counts = marks.sum(1, keepdim=True)
-        is_marked, self._values = marks.byte().topk(max(1, int(counts.max())))
+        is_marked, values = marks.byte().topk(max(1, int(counts.max())))
+        self._values = values.int()
         # Whatever the number of an item's values, a user's taste for it has the same variance.
         self._weights = is_marked / counts.clamp_min(1).sqrt()
 
     def design(self) -> Tensor:
         """Return the (E, V) weights with which each owner takes a user's tastes."""
         empty = torch.zeros(len(self._values), self.shape[1])
-        return empty.scatter_(1, self._values, self._weights)
+        return empty.scatter_(1, self._values.long(), self._weights)
 
     def _is_shown(self, derivatives: Derivatives) -> bool:
         gradient, curvature = self._projected(derivatives)
