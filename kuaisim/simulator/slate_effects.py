@@ -81,16 +81,17 @@ def fit_repeats(dataset: Dataset, used: Tensor, link: Link, scores: Tensor) -> R
         return None
     sample = slice(None, None, 1 + len(kinds) // _MAX_ROWS)
     rows = used.nonzero()[sample, 0]
-    labels = dataset.rows.feedback[rows].float()
+    labels = dataset.rows.feedback[rows].double()
     groups = kinds[sample] + 1
-    offsets = link.conditional_logits(scores[rows], labels)
-    shifts = torch.zeros(3, labels.shape[1], requires_grad=True)
+    offsets = link.conditional_logits(scores[rows], labels.float()).double()
+    shifts = torch.zeros(3, labels.shape[1], dtype=torch.float64, requires_grad=True)
 
     def loss() -> Tensor:
         total = binary_cross_entropy_with_logits(offsets + shifts[groups], labels, reduction="sum")
         return total + shifts.square().sum() / 2
 
-    minimise([shifts], loss, tolerance=1e-2)
+    # The many new items make the first steps tiny, and a looser tolerance would stop there.
+    minimise([shifts], loss, tolerance=1e-5)
     return RepeatModel.of(kinds, shifts[1:] - shifts[0], dataset.behaviours.names)
 
 
