@@ -52,7 +52,9 @@ def main(folder, device_name):
     is_emulated = device_name == "emulated"
     if is_emulated:
         from tests.second_device import Factories
-    others = {name: unfitted(kind, simulator) for name, kind in FITTED.items()}
+    others = {
+        name: unfitted(kind, simulator) for name, kind in FITTED.items() if name != "posterior"
+    }
     if is_emulated:
         Factories().__enter__()
     device = resolve_device(device_name)

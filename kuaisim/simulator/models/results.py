@@ -31,7 +31,8 @@ class Predictions:
     def marginals(self) -> Tensor:
         """Return the (R, F) probabilities."""
         parts = []
-        for rows in torch.arange(len(self.scores)).split(_ROWS_AT_ONCE):
+        for first in range(0, len(self.scores), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
             variances = None if self.variances is None else self.variances[rows]
             parts.append(self.link.marginals(self.scores[rows], variances=variances))
         return torch.cat(parts)

@@ -36,11 +36,11 @@ def dataset_of(log, **description):
     return FitSettings(min_interactions=1).dataset(log, description)
 
 
-def fitted(dataset):
+def fitted(dataset, **settings):
     """Fit the responses alone, which is far quicker than a whole simulator."""
     split = split_rows(dataset)
     catalogue = catalogue_of(dataset, split, "paper")
-    return fit_responses(dataset, split, catalogue, None, FitConfig())
+    return fit_responses(dataset, split, catalogue, None, FitConfig(settings=settings))
 
 
 def rates_of(model):
@@ -147,6 +147,14 @@ def test_users_who_are_keen_on_every_behaviour_have_no_taste_and_keep_their_rate
     assert not fit.taste.is_personal
     rates = fit.model.probabilities(fit.model.start(None), None, 3).mean((0, 1))
     assert rates.tolist() == pytest.approx(log[names].mean().tolist(), rel=0.15)
+
+
+def test_the_rate_of_what_only_a_few_users_do_settles():
+    rng = np.random.default_rng(0)
+    dataset = dataset_of(logged(rng.normal(-10, 3.2, (4000, 1)) + np.zeros(ITEMS), rng))
+    rate = dataset.rows.feedback.float().mean().item()
+    for epochs in (6, 7, 8):
+        assert rates_of(fitted(dataset, epochs=epochs).model).mean() == pytest.approx(rate, rel=0.2)
 
 
 def test_what_is_trending_at_the_end_beats_what_was_two_days_before():

@@ -137,6 +137,10 @@ class NormalEffects:
         if self._typical_variance is not None:  # The standard deviation's prior is a Rayleigh.
             observed += 1 / self.own_variances
             expected += 1 / self._typical_variance
+            # A rare behaviour's rate rises steeply with a wide variance, so the two would
+            # oscillate unless that variance takes shorter steps.
+            share = 1 / (2 * self.variances.mean(0)).clamp_min(1)
+            observed = expected * (observed / expected) ** share
         if self.learns_own_variances:
             self.own_variances = _rescaled(self.own_variances, observed, expected)
         self._group_variances = _rescaled(
