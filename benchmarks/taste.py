@@ -90,12 +90,20 @@ def values(folder: str, *seeds: str) -> None:
 
 def intervals(*seeds: str) -> None:
     """Compare 7 random pairs of rankers in each of three worlds for each seed."""
-    for seed, kind in product(map(int, seeds or range(10)), ("shop", "latent", "none")):
+    kinds = ("shop", "latent", "none")
+    for seed, kind in product(map(int, seeds or range(10)), kinds):
         world = made_up(kind, seed)
         simulator = world.fit(seed=seed)
         scores = rankers(simulator.training_rows(), world, seed)
-        slates = {name: slates_of(own, world) for name, own in scores.items()}
-        pairs = np.random.default_rng([seed, len(kind), 2]).permutation([*combinations(slates, 2)])
+        # A table's slate skips the user's history, so the true slates must do so too.
+        is_new = np.ones(world.truth.shape, bool)
+        is_new[world.log["user_id"], world.log["item_id"]] = False
+        slates = {
+            name: slates_of(np.where(is_new, own, -1e9), world) for name, own in scores.items()
+        }
+        pairs = np.random.default_rng([seed, kinds.index(kind), 2]).permutation(
+            [*combinations(slates, 2)]
+        )
         lifts = []
         for a, b in pairs[:7].tolist():
             (first, true_a), (second, true_b) = slates[a], slates[b]
