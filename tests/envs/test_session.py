@@ -8,7 +8,7 @@ import torch
 import kuaisim
 from kuaisim.envs.rng import Purpose
 from kuaisim.envs.rules import Temper
-from kuaisim.envs.session import SessionSettings
+from kuaisim.envs.session import SessionEnv, SessionSettings
 from kuaisim.simulator.observation import ITEMS, REQUEST, USER
 from tests.envs.plain import PlainUser
 from tests.helpers import generator, random_actions, random_slates
@@ -28,8 +28,9 @@ def same(first, second):
     ],
 )
 def test_the_fast_step_agrees_with_a_plain_one(simulator, settings):
-    env = kuaisim.make("session", simulator, users=9, seed=3, **settings)
-    env.replaces_repeats = False  # tests/policies/test_repeats.py has the account of that.
+    # tests/policies/test_repeats.py has the account of replacing hidden repeats.
+    batch = {"users": 9, "seed": 3, "action": "slate", "autoreset": True, "replaces_repeats": False}
+    env = SessionEnv(simulator, SessionEnv.settings_on(simulator, settings), **batch)
     observation, randomness = env.reset(), generator()
 
     def new_user(row):
