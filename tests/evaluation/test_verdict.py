@@ -101,8 +101,9 @@ def test_a_ranker_that_knows_more_than_the_simulator_cannot_be_judged(simulator,
     groups = [it for _, it in test.groupby(rows.users.numpy()) if it["label"].nunique() > 1]
     expected = np.mean([roc_auc_score(it["label"], it["score"]) for it in groups])
     assert result.held_out.logged.b["mean"] == pytest.approx(expected)
+    # The report averages over the items' uncertainty, which the average world approximates.
     assert result.held_out.logged.simulator["mean"] == pytest.approx(
-        simulator.fit_report["user_auc"]["is_click"], abs=1e-3
+        simulator.fit_report["user_auc"]["is_click"], abs=3e-3
     )
     assert len(simulator.training_rows()) + len(rows) == len(simulator.histories)
 

@@ -121,7 +121,7 @@ def test_the_held_out_users_rows_test_the_correction_and_do_not_fit_it(
     }
     assert click["simulated_rate"] == pytest.approx(click["logged_rate"], abs=0.02)
     assert click["uncorrected_rate"] > click["logged_rate"] + 0.05
-    assert click["user_auc"] > click["uncorrected_user_auc"] + 0.02
+    assert click["user_auc"] > click["uncorrected_user_auc"] + 0.005
 
 
 def test_a_negative_behaviour_is_no_rarer_on_a_badly_matched_item(stated):

@@ -10,6 +10,7 @@ from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.training.collected import Collected
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.features import Features
+from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.off_policy.convert import convert
 from kuaisim.policies.saved import SavedPolicy
 from tests.helpers import untrained
@@ -48,7 +49,10 @@ def test_the_observations_that_are_read_back_are_those_of_the_env(
     kuaisim.collect(policy, simulator, task, tmp_path, episodes=9, seed=5)
     requests = Collected(tmp_path).part(0, simulator)
     seed = derive_seed(derive_seed(5, 0), "collection")
-    env = kuaisim.make(task, simulator, users=9, seed=seed, action="slate", autoreset=False)
+    # A collection's exploration may repeat an item, and that is shown as it was drawn.
+    batch = {"users": 9, "seed": seed, "action": "slate", "autoreset": False}
+    settings = TASKS[task].settings_on(simulator, {})
+    env = TASKS[task](simulator, settings, **batch, replaces_repeats=False)
     observation, rows = env.reset(), requests.first.nonzero()[:, 0]
     while (active := env.active).any():
         assert torch.equal(requests.observation[rows][active], observation[active])
