@@ -33,11 +33,12 @@ def test_users_text_stays_text(browser, tmp_path):
 
 
 @pytest.mark.every_commit
-def test_the_fidelity_page_draws_every_plot_offline(browser, tmp_path, simulator):
-    page = opened(browser, tmp_path, fidelity_page(Evidence.of(simulator)))
+def test_the_fidelity_page_draws_every_plot_offline(browser, tmp_path, recurrent):
+    """Only a model whose users change has the plots of drift."""
+    page = opened(browser, tmp_path, fidelity_page(Evidence.of(recurrent)))
     titles = page.locator(".gtitle").all_text_contents()
-    assert titles == [*simulator.behaviours * 2, "Session length", "Return day"]
-    assert f"{simulator.fit_report['auc']['is_click']:.3f} / " in " ".join(
+    assert titles == [*recurrent.behaviours * 2, "Session length", "Return day"]
+    assert f"{recurrent.fit_report['auc']['is_click']:.3f} / " in " ".join(
         page.locator("table").all_inner_texts()
     )
 
