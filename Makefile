@@ -16,7 +16,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo docs quick test test-all test-group test-turn lint wheel
 
+# The second step compiles only if a source of the native library has changed.
 install: .venv/installed
+	@.venv/bin/python -P kuaisim/core/native/build.py
 
 .venv/installed: pyproject.toml setup.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "kuaisim needs Python 3.11 to 3.14, which Ray has wheels for, but this is %d.%d. Name another, as in: make install PYTHON=python3.12" % sys.version_info[:2])'

@@ -1,0 +1,3 @@
+#include "common.h"
+
+EXPORT int vector_width(void) { return LANES; }
