@@ -16,6 +16,7 @@ from packaging.specifiers import SpecifierSet
 pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[1]
+BUILD = "kuaisim/core/native/build.py"
 THIS_PYTHON = platform.python_version()
 # A project that needs only torch, and whose editable wheel is already built.
 PYPROJECT = """
@@ -77,6 +78,8 @@ def project(tmp_path):
     folder = tmp_path / "a project"
     shutil.copytree(ROOT / "cluster", folder / "cluster")
     shutil.copy(ROOT / "Makefile", folder)
+    (folder / BUILD).parent.mkdir(parents=True)
+    (folder / BUILD).write_text("open('builds', 'a').write('.')")
     files = {"pyproject.toml": PYPROJECT, "backend.py": BACKEND, "setup.py": ""}
     for name, text in (files | {"constraints.txt": "torch==2.0"}).items():
         (folder / name).write_text(text)
@@ -139,6 +142,8 @@ def test_make_install_uses_uv_with_pips_settings(run, project, index, tmp_path):
     assert not list(site.glob("__pycache__/torch.*.pyc"))
     assert run("make", "-s", "demo", PYTHONDONTWRITEBYTECODE=1).stdout == "first\n2.0+cpu\n"
     assert list(site.glob("__pycache__/torch.*.pyc"))
+    # Every target brings the native library up to date, and not only the first install.
+    assert (project / "builds").read_text() == ".."
 
 
 def test_make_install_obeys_pips_no_index_and_constraint(run, project, index, tmp_path):

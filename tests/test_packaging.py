@@ -1,4 +1,4 @@
-"""`kuaisim init` finds the experiment files however kuaisim was installed. Nothing is fetched."""
+"""Every way to install kuaisim brings its experiment files and its library. Nothing is fetched."""
 
 import os
 import shutil
@@ -11,8 +11,18 @@ from zipfile import ZipFile
 
 import pytest
 
+from kuaisim.core.native import build
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+
+BUILT = "kuaisim/core/native/built"
+PRINT_LIBRARY = """
+import sys
+sys.modules["ziglang"] = None  # So nothing can be compiled now.
+from kuaisim.core.native.library import library
+print(library()._name)
+"""
 
 
 def git(folder, *arguments):
@@ -21,6 +31,18 @@ def git(folder, *arguments):
 
 def contents(folder):
     return {it.name: it.read_text() for it in folder.glob("*.yaml")}
+
+
+def folder_of_library(python, cwd):
+    """Return the folder from which a process without any compiler loads the native library."""
+    command = [python, "-c", PRINT_LIBRARY]
+    return Path(subprocess.check_output(command, cwd=cwd, env={"PATH": ""}, text=True)).parent
+
+
+def copy_libraries(checkout):
+    """Leave the checkout as `make install` would, without the time that compiling takes."""
+    build.build()
+    shutil.copytree(build.BUILT, checkout / BUILT)
 
 
 @pytest.fixture
@@ -41,14 +63,15 @@ def editable(checkout):
 
 
 def sdist(checkout):
-    build = "from setuptools.build_meta import build_sdist; build_sdist('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=checkout, check=True)
+    command = "from setuptools.build_meta import build_sdist; build_sdist('dist')"
+    subprocess.run([sys.executable, "-c", command], cwd=checkout, check=True)
     return list(checkout.glob("dist/*.tar.gz"))
 
 
 def wheel(checkout):
-    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=checkout, check=True)
+    copy_libraries(checkout)
+    command = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", command], cwd=checkout, check=True)
     return list(checkout.glob("dist/*.whl"))
 
 
@@ -65,18 +88,23 @@ def test_no_symlink_is_tracked():
 
 @pytest.mark.parametrize("route", [editable, wheel, sdist, git_url])
 @pytest.mark.integration
-def test_init_works_after_an_install(route, checkout, tmp_path):
+def test_init_and_the_library_work_after_an_install_without_a_compiler(route, checkout, tmp_path):
     # The new venv borrows this one's libraries. It does not read their .pth files, so it does not
     # see this one's kuaisim.
     venv.create(tmp_path / "venv", symlinks=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": ""}, "check": True}
-    pip = [tmp_path / "venv/bin/python", "-m", "pip", "install", "--ignore-installed"]
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/git").symlink_to(shutil.which("git"))
+    environment = os.environ | {"PYTHONPATH": "", "PATH": str(tmp_path / "bin")}
+    options = {"cwd": tmp_path, "env": environment, "check": True}
+    shutil.copytree(checkout / "kuaisim", tmp_path / "clone/kuaisim")
+    python = tmp_path / "venv/bin/python"
+    pip = [python, "-m", "pip", "install", "--ignore-installed"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
     subprocess.run([*pip, *offline, *route(checkout)], **options)
     if route is not editable:
-        for name in ("*.py", "*.html", "py.typed"):
+        for name in ("*.py", "*.html", "*.[ch]", "py.typed"):
             shipped, written = (
                 {it.relative_to(root) for it in (root / "kuaisim").rglob(name)}
                 for root in (site, checkout)
@@ -85,6 +113,24 @@ def test_init_works_after_an_install(route, checkout, tmp_path):
         shutil.rmtree(checkout)
     subprocess.run([tmp_path / "venv/bin/kuaisim", "init", "mine"], **options)
     assert contents(tmp_path / "mine") == contents(ROOT / "experiments") != {}
+
+    built = (checkout if route is editable else site) / BUILT
+    assert {file.name for file in built.glob("*.so")} == set(map(build.file_name, build.TARGETS))
+    assert folder_of_library(python, tmp_path) == built
+    # A job that was submitted from a fresh clone hides the installed package, and has no library.
+    assert folder_of_library(python, tmp_path / "clone") == built
+
+
+@pytest.mark.parametrize("uploaded", [".", "kuaisim"], ids=["working_dir", "py_modules"])
+def test_ray_uploads_the_libraries_that_git_ignores(uploaded, checkout, tmp_path):
+    from ray._private.runtime_env.packaging import create_package
+
+    copy_libraries(checkout)
+    git(checkout, "init", "--quiet")
+    assert ".so" not in git(checkout, "ls-files", "--others", "--exclude-standard", BUILT)
+    create_package(str(checkout / uploaded), tmp_path / "job.zip", include_gitignore=True)
+    names = {Path(name).name for name in ZipFile(tmp_path / "job.zip").namelist()}
+    assert names >= set(map(build.file_name, build.TARGETS))
 
 
 def test_init_works_in_a_jobs_upload_and_writes_only_experiment_files(checkout, tmp_path):

@@ -18,6 +18,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.rllib.env_runner import ColumnarRunner
 from kuaisim.algorithms.rllib.learner import AlgorithmModule, AlgorithmSpec, ColumnarLearner
+from kuaisim.core.native.library import path_name
 
 _MIN_CPU: Any = 0.001
 """It is typed `Any` because RLlib's annotations ask for whole CPUs, though Ray takes fractions."""
@@ -58,6 +59,11 @@ class BaseAlgorithm(RLlibAlgorithm, ABC):
     @abstractmethod
     def runner_nodes(self) -> list[str]:
         """Return the `node_name` of each process that samples."""
+
+    def paths(self) -> list[str]:
+        """Return the path through the kernels of each runner and each learner."""
+        runners = self.env_runner_group.foreach_env_runner(lambda _: path_name())
+        return [*runners, *self._on_learners(lambda _: path_name())]
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any

@@ -20,6 +20,7 @@ from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib_policy import RLlibSettings
 from kuaisim.algorithms.training.trainer import WeightAverage
 from kuaisim.core.errors import InputError, first_line, unknown
+from kuaisim.core.native.library import path_name
 from kuaisim.core.seeding import derive_seed
 from kuaisim.envs.adapters.rllib import register_rllib
 from kuaisim.envs.registry import task_named
@@ -156,6 +157,9 @@ class RLlibAlgorithm:
         group = self.rllib.env_runner_group
         is_local = not self.rllib.config.num_env_runners
         return list(group.foreach_env_runner(lambda _: node_name(), local_env_runner=is_local))
+
+    def paths(self) -> list[str]:
+        return list(self.rllib.env_runner_group.foreach_env_runner(lambda _: path_name()))
 
     def get_state(self) -> dict[str, Any]:
         ours = {"average": self._average.snapshot(), "user_steps": self.user_steps}

@@ -1,24 +1,32 @@
-"""Choosing between the native library and PyTorch, and loading the library."""
+"""Choosing between the native library and PyTorch, and loading the library.
+
+Each choice is a path, such as `native-avx2` or `torch`. All paths draw the same random numbers, and
+agree up to the rounding of floats. A GPU always uses PyTorch.
+"""
 
 import json
+import logging
 import os
 import platform
 import sys
-import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import CDLL
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import torch
-
-from kuaisim.core.errors import ResultWarning, first_line, unknown
+from kuaisim.core.errors import first_line, unknown
 from kuaisim.core.native import build
 
 VARIABLE = "KUAISIM_KERNELS"
 TORCH = "torch"
+GPU = "torch-gpu"
+"""A result records this beside its CPU's path, if a GPU did some of the work."""
+PATHS = ("native-avx512", "native-avx2", "native-neon", "native-sse2", TORCH)
+"""Every path of a CPU, from the fastest to the slowest."""
 
 _chosen: list[CDLL | None] = []
 """The last one is in use. It is empty until the first call of `library`."""
@@ -27,12 +35,12 @@ _chosen: list[CDLL | None] = []
 def library() -> CDLL | None:
     """Return the native library, or None if PyTorch is to do its work."""
     if not _chosen:
-        _chosen.append(_choose())
+        _chosen.append(_load(_allowed_paths()[0]))
     return _chosen[-1]
 
 
 def path_name() -> str:
-    """Return which kernels compute on the CPU, such as `native-avx2`, or `torch`."""
+    """Return the path that this process takes on its CPU."""
     chosen = library()
     return TORCH if chosen is None else "native-" + Path(chosen._name).stem.split("-")[1]
 
@@ -47,25 +55,80 @@ def using(chosen: CDLL | None) -> Iterator[None]:
         _chosen.pop()
 
 
-def host_targets() -> list[str]:
-    """List the targets that this machine can run, from the fastest to the slowest."""
+def follow(path: str) -> None:
+    """Take another process's path from now on. If this one cannot, take the next slower path."""
+    if not _chosen or path_name() != path:
+        slower = PATHS[PATHS.index(path) :]
+        _chosen[-1:] = [_load(next(name for name in _allowed_paths() if name in slower))]
+
+
+def slowest(paths: Iterable[str]) -> str:
+    return max(paths, key=PATHS.index)
+
+
+def joined(records: Iterable[str]) -> str:
+    """Make one record of the paths that shared some work, such as `native-avx2+torch`."""
+    return "+".join(sorted({path for record in records for path in record.split("+")}))
+
+
+def mixed_notes(what: str, records: Iterable[str]) -> list[str]:
+    """Return a note if the results with these records did not all take one path on the CPU."""
+    counts = Counter(records)
+    if len(set(joined(counts).split("+")) - {GPU}) < 2:
+        return []
+    listed = ", ".join(f"{count} with {record}" for record, count in sorted(counts.items()))
+    return [
+        f"The {what} were computed with different kernels ({listed}). Kernels differ only in "
+        "rounding, but training can make that as large as a change of seed. For one kind "
+        f"throughout, set {VARIABLE} to one that every node has, and run them again with --rerun."
+    ]
+
+
+def host_paths() -> list[str]:
+    """List the paths that this machine's CPU can take, from the fastest to the slowest."""
+    import torch  # Commands that compute nothing import this module too.
+
     machine = platform.machine()
-    sets = ["neon"] if machine in ("aarch64", "arm64") else []
+    paths = ["native-neon"] if machine in ("aarch64", "arm64") else []
     if machine == "x86_64":
-        faster = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
-        sets = [*faster.get(torch.backends.cpu.get_cpu_capability(), []), "sse2"]
-    targets = [f"{sys.platform}-{name}" for name in sets]
-    return [target for target in targets if target in build.TARGETS]
+        wider = {"AVX512": ["native-avx512", "native-avx2"], "AVX2": ["native-avx2"]}
+        paths = [*wider.get(torch.backends.cpu.get_cpu_capability(), []), "native-sse2"]
+    return [*(path for path in paths if target_of(path) in build.TARGETS), TORCH]
 
 
-def load(target: str) -> CDLL:
-    """Load a target's library. If it was never built from these sources, build it first."""
+def target_of(path: str) -> str:
+    return path.replace("native", sys.platform)
+
+
+def _allowed_paths() -> list[str]:
+    paths = host_paths()
+    wanted = os.environ.get(VARIABLE) or "auto"
+    if wanted == "auto":
+        return paths
+    if wanted not in paths:
+        raise unknown(VARIABLE, wanted, ["auto", *paths])
+    return paths[paths.index(wanted) :]
+
+
+@cache
+def _load(path: str) -> CDLL | None:
+    """Load a path's library, after building it if these sources have none. Else say why not."""
+    if path == TORCH:
+        return None
+    target = target_of(path)
     name = build.file_name(target)
-    for folder in _folders():
-        if (folder / name).exists():
-            return CDLL(str(folder / name))
-    build.build([target])
-    return CDLL(str(build.BUILT / name))
+    try:
+        file = next((folder / name for folder in _folders() if (folder / name).exists()), None)
+        if file is None:
+            build.build([target])
+        return CDLL(str(file or build.BUILT / name))
+    except (build.BuildError, OSError) as error:
+        logging.getLogger(__name__).warning(
+            f"kuaisim has no native library that it can load ({first_line(error)}), so PyTorch "
+            "does that work, several times more slowly. To build the library, run `make install` "
+            f"in a checkout, or else install kuaisim again. {VARIABLE}=torch hides this message."
+        )
+        return None
 
 
 def _folders() -> Iterator[Path]:
@@ -77,22 +140,3 @@ def _folders() -> Iterator[Path]:
         origin = json.loads(installed.read_text("direct_url.json") or "{}")
         if origin.get("dir_info", {}).get("editable"):
             yield Path(unquote(urlsplit(origin["url"]).path), inside)
-
-
-def _choose() -> CDLL | None:
-    wanted = os.environ.get(VARIABLE) or "auto"
-    if wanted not in ("auto", TORCH):
-        raise unknown(VARIABLE, wanted, ["auto", TORCH])
-    targets = host_targets()
-    if wanted == TORCH or not targets:
-        return None
-    try:
-        return load(targets[0])
-    except (build.BuildError, OSError) as error:
-        warnings.warn(
-            f"the native library cannot be used ({first_line(error)}), so PyTorch does its work, "
-            "several times more slowly. Install kuaisim again.",
-            ResultWarning,
-            stacklevel=1,
-        )
-        return None

@@ -8,6 +8,7 @@ from socket import gethostname
 from typing import Any
 
 from kuaisim.core.errors import InputError
+from kuaisim.core.native.library import follow, path_name
 from kuaisim.core.plugins import interactive
 from kuaisim.core.plugins.data_files import files_read
 from kuaisim.core.plugins.loading import NAME
@@ -79,7 +80,7 @@ def plugins_to_send(value: object) -> "SentPlugins":
     }
     digests = {module: module_digest(module) for module in _modules_of(names)}
     pin = current_pin()
-    return SentPlugins(pickles, digests, pin.key if pin else None)
+    return SentPlugins(pickles, digests, pin.key if pin else None, path_name())
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,12 @@ class SentPlugins:
     modules: Mapping[str, str]
     """The digest of each module that holds a plug-in, or that an interactive one uses."""
     pin_key: str | None
+    kernels: str
+    """The sender's path through the kernels, which decides the numbers as its plug-ins do."""
 
     def install(self) -> None:
-        """Make this process run the sender's version of the plug-ins, or raise an InputError."""
+        """Make this process run the sender's plug-ins and kernels, or raise an InputError."""
+        follow(self.kernels)
         self._refresh()
         for module, expected in self.modules.items():
             if module_digest(module) != expected:
