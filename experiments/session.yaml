@@ -1,4 +1,4 @@
-# Every baseline of the session task.
+# The session task's baselines and RL learners, with cf as the supervised learner to beat.
 #   kuaisim fit kuairand-pure --out sims/kuairand
 #   kuaisim run experiments/session.yaml
 name: session
@@ -11,6 +11,7 @@ algorithms:
   best_fixed: {}
   logging_policy: {}
   myopic_oracle: {}
+  cf: {}
   ddpg: {}
   td3: {}
   a2c: {}

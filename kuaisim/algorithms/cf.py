@@ -5,9 +5,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
@@ -20,11 +21,7 @@ class CFSettings(ReplaySettings):
     """The standard deviation of exploration, on each item's logit."""
 
 
-class CF(Algorithm):
-    action_kind = "slate"
-    reads_session = True
-    learns_from = "replay"
-    tasks = ("listwise",)
+class CF(MyopicLearner):
     settings_type = CFSettings
 
     settings: CFSettings

@@ -7,10 +7,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.algorithms.encoders import STATE, make_encoder
@@ -34,11 +35,7 @@ class GFN4RecSettings(ReplaySettings):
     """How the trained policy fills a slot. Training always samples."""
 
 
-class GFN4Rec(Algorithm):
-    action_kind = "slate"
-    reads_session = True
-    learns_from = "replay"
-    tasks = ("listwise",)
+class GFN4Rec(MyopicLearner):
     settings_type = GFN4RecSettings
     learning_only = ("log_flow",)
 

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import embedding
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
@@ -42,11 +43,7 @@ class ListCVAESettings(ReplaySettings):
     """`act` conditions on this quantile of the L-rewards seen."""
 
 
-class ListCVAE(Algorithm):
-    action_kind = "slate"
-    reads_session = True
-    learns_from = "replay"
-    tasks = ("listwise",)
+class ListCVAE(MyopicLearner):
     settings_type = ListCVAESettings
     learning_only = ("posterior",)
 

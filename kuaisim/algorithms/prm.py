@@ -1,17 +1,16 @@
 """PRM (Pei et al., 2019): a transformer re-ranks a first stage's shortlist."""
 
-from typing import ClassVar
-
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.cf import CFSettings
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import transformer
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders import make_encoder
 from kuaisim.ranking.topk import top_of_shortlist
@@ -21,6 +20,8 @@ _GROUP = 256
 
 
 class PRMSettings(CFSettings):
+    lr: float = Field(1.5e-3, gt=0)
+    noise: float = Field(0.0847, ge=0)
     candidates: int = Field(50, ge=1, le=1000)
     """How many items the first stage passes on: at least a slate, and at most the catalogue."""
     width: int = Field(16, ge=4, le=1024, multiple_of=4)
@@ -50,13 +51,8 @@ class Reranker(nn.Module):
         return scores
 
 
-class PRM(Algorithm):
-    action_kind = "slate"
-    reads_session = True
-    learns_from = "replay"
-    tasks = ("listwise",)
+class PRM(MyopicLearner):
     settings_type = PRMSettings
-    task_defaults: ClassVar = {"listwise": {"lr": 1.5e-3, "noise": 0.0847}}
 
     settings: PRMSettings
 

@@ -163,7 +163,7 @@ def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
     assert over_limit(0.9) < 0.05 < 0.2 < over_limit(0)
 
 
-class TwoTastes(ListwiseEnv):
+class PlantedTastes:
     """Users of one kind click only even items, and the others only odd ones."""
 
     def __init__(self, simulator, action="slate"):
@@ -184,21 +184,48 @@ class TwoTastes(ListwiseEnv):
         return is_even(slates) == self.kinds[observation[:, USER], None]
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("cf", {}),
-        ("prm", {"candidates": 12}),
-        ("listcvae", {"updates_per_step": 2.5}),
-        ("gfn4rec", {}),
-    ],
-)
+class TwoTastes(PlantedTastes, ListwiseEnv):
+    pass
+
+
+class TwoTastesInSessions(PlantedTastes, SessionEnv):
+    pass
+
+
+LISTWISE_LEARNERS = [
+    ("cf", {}),
+    ("prm", {"candidates": 12}),
+    ("listcvae", {"updates_per_step": 2.5}),
+    ("gfn4rec", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings"), LISTWISE_LEARNERS)
 def test_a_listwise_learner_finds_each_users_planted_preference(planted, name, settings):
     env = TwoTastes(planted)
     assert 0.2 < env.kinds.float().mean() < 0.8
     algorithm = train_without_ray(ALGORITHMS[name], env, 40_000, batch_size=128, **settings)
     observation = env.reset()
     assert env.liked(observation, algorithm.act(observation).action).float().mean() > 0.95
+
+
+@pytest.mark.parametrize(("name", "settings"), LISTWISE_LEARNERS)
+def test_a_listwise_learner_fills_a_long_session_with_new_items_that_the_user_likes(
+    planted, name, settings
+):
+    env = TwoTastesInSessions(planted)
+    steps = 40_000 if name == "listcvae" else 20_000
+    algorithm = train_without_ray(ALGORITHMS[name], env, steps, batch_size=128, **settings)
+    first = observation = env.reset()
+    slates = []
+    for _ in range(12):  # These 72 items are more than the history holds.
+        slates.append(algorithm.act(env.with_session(observation)).action)
+        step = env.step(slates[-1])
+        observation = step.observation
+        assert not step.terminated.any()  # A user who clicked nothing would leave after 10.
+    shown = torch.cat(slates, 1)
+    assert env.liked(first, shown).float().mean() > 0.95
+    assert {len(items.unique()) for items in shown} == {72}
 
 
 def test_prms_reranker_finds_what_a_frozen_first_stage_cannot(planted):

@@ -143,9 +143,8 @@ def test_every_form_of_one_ranking_goes_on_down_its_list(simulator, limit):
 
 
 @pytest.mark.parametrize("limit", ["none", "candidates", "index"])
-@pytest.mark.parametrize("name", dict(BASELINES))
-def test_no_learner_repeats_an_item_in_training_or_when_saved(simulator, name, limit):
-    task = dict(BASELINES)[name]
+@pytest.mark.parametrize(("name", "task"), [*dict(BASELINES).items(), ("cf", "listwise")])
+def test_no_learner_repeats_an_item_in_training_or_when_saved(simulator, name, task, limit):
     given = LONG[task] | limits(simulator, limit)
     algorithm = untrained(ALGORITHMS[name], simulator, task, env=given).for_learning(0)
     env = kuaisim.make(task, simulator, users=2, action=algorithm.problem.action, **given)

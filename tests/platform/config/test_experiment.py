@@ -48,16 +48,28 @@ def test_labels_defaults_and_the_grid(load):
 def test_the_shipped_files_hold_every_baseline(task):
     experiment = load_experiment(Path(__file__).parents[3] / "experiments" / f"{task}.yaml")
     assert experiment.name == experiment.task == task
-    assert {name for name, its_task in ONLINE_BASELINES if its_task == task} < set(
-        experiment.entries
-    )
+    learners = {name for name, its_task in ONLINE_BASELINES if its_task == task}
+    if task == "session":  # There cf stands for the listwise learners.
+        learners -= {"listcvae", "prm", "gfn4rec"}
+    assert learners < set(experiment.entries)
+
+
+@pytest.mark.parametrize("name", ["cf", "listcvae", "prm", "gfn4rec"])
+def test_a_listwise_learner_keeps_its_settings_on_the_session_task_and_is_myopic(load, name):
+    def settings(task, given="{}"):
+        return load(f"task={task}", f"algorithms={{{name}: {given}}}").entries[name].settings
+
+    assert settings("session") == settings("listwise", "{gamma: 0}")
+    with pytest.raises(InputError, match=rf"algorithms\.{name}\.gamma: .* would change nothing"):
+        settings("session", "{gamma: 0.9}")
 
 
 @pytest.mark.parametrize(
     ("task", "algorithms", "message"),
     [
         ("listwise", "{ddpg: }", "it is for session. These do fit: cf, listcvae, prm, .*random"),
-        ("session", "{rlur: }", "These do fit: ddpg, td3, a2c, hac, .*ppo, sac, .*random"),
+        ("session", "{rlur: }", "These do fit: cf, .*ddpg, td3, a2c, .*ppo, sac, .*random"),
+        ("retention", "{cf: }", "it is for listwise and session. These do fit: td3"),
         ("retention", "{best_rate: }", "for listwise and session. .*: td3, cem, rlur, .*ppo, sac"),
         ("retention", "{cem: {reward: {is_like: 1}}}", "would change nothing"),
     ],
