@@ -57,12 +57,10 @@ def copied(tensors: T) -> T:
     return cast(T, tree_map_only(Tensor, Tensor.clone, tensors))
 
 
-def compiled(function: Callable[..., T], device: torch.device) -> Callable[..., T]:
-    """Compile a function of tensors whose shapes never change. On a GPU it is a CUDA graph."""
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Compile a function of tensors whose shapes never change, as a CUDA graph."""
     # Every env of a process compiles the same code, and torch would give up silently after 8.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    if device.type != "cuda":
-        return torch.compile(function, dynamic=False, options={"cpp_wrapper": True})
     graph = torch.compile(function, dynamic=False, mode="reduce-overhead")
 
     def replay(*arguments: object) -> T:

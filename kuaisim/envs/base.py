@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from kuaisim.core.devices import Subset, on, synchronising
+from kuaisim.core.devices import CPU, Subset, on, synchronising
 from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.native.calls import can_use
 from kuaisim.envs import paper
 from kuaisim.envs.actions import ACTIONS, Actions, FusionActions, SlateActions
 from kuaisim.envs.compiled_step import CompiledStep
+from kuaisim.envs.native_step import NativeStep
 from kuaisim.envs.notes import (
     fit_notes,
     repeat_rule_notes,
@@ -29,7 +31,7 @@ from kuaisim.envs.step import Outcome, Step
 from kuaisim.envs.users import Cohort, eligible_users, with_candidates
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.substitutes import Substitutes
+from kuaisim.ranking.repeats import RepeatRule
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import HISTORY, REQUEST, USER
 from kuaisim.simulator.response import State
@@ -116,7 +118,8 @@ class TaskEnv(ABC):
         self.replaced_items = 0
         """How many items of slate actions have been replaced for not being candidates."""
         is_replacing = replaces_repeats and action == "slate" and settings.skips_history
-        self._substitutes = Substitutes(catalogue) if is_replacing else None
+        ignores_repeats = settings.repeats == "ignored"
+        self._repeat_rule = RepeatRule(catalogue, is_replacing) if ignores_repeats else None
         is_given = isinstance(users, Tensor)
         eligible = users if isinstance(users, Tensor) else self._eligible_users(evaluating)
         self._rules = self._build_rules()
@@ -132,6 +135,9 @@ class TaskEnv(ABC):
         primary = behaviours.weights({behaviours.primary: 1})
         self.scenarios = ActiveScenarios(scenarios, self.cohort, primary)
         self._begin_episodes()
+        self._native: NativeStep | None = None
+        if autoreset and not scenarios and self.cohort.is_native_alone:
+            self._native = self._native_step()
 
     @classmethod
     def settings_on(cls, simulator: Simulator, given: Mapping[str, Any] | None) -> TaskSettings:
@@ -220,20 +226,10 @@ class TaskEnv(ABC):
 
     def _under_repeat_rule(self, slates: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the slates to show and, if only new items get feedback, which of them are new."""
-        if self.settings.repeats != "ignored":
+        if self._repeat_rule is None:
             return slates, None
-        cohort = self.cohort
-        is_new, is_hidden = cohort.find_repeats(slates)
-        if is_hidden is None or self._substitutes is None:
-            return slates, is_new
-        rows = Subset(is_hidden.any(1))
-        if rows.is_empty:
-            return slates, is_new
-        observation = cohort.with_session(rows.of(cohort.observation), rows)
-        own, is_hidden = rows.of(slates), rows.of(is_hidden)
-        replaced = self._substitutes.replace(own, is_hidden, observation, self.candidates)
-        shown = rows.put(slates, replaced)
-        return shown, is_new | (shown != slates)
+        observation = self.with_session(self.cohort.observation)
+        return self._repeat_rule(slates, observation, self.candidates)
 
     def _eligible_users(self, evaluating: bool) -> Tensor:
         """Return the users that episodes are drawn from."""
@@ -301,6 +297,9 @@ class TaskEnv(ABC):
         """
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
+        is_plain = self.actions.candidates is None and not self.cohort.draws_amounts
+        if self._native and is_plain and can_use(self._active):
+            return self._step_natively(self._native, action)
         # The step is many small operations, and inference mode makes each cheaper.
         with on(self.device), torch.inference_mode():
             tensor = self.actions.checked(action, self.users, self.device)
@@ -309,14 +308,30 @@ class TaskEnv(ABC):
         return Step(*(values.clone() for values in vars(step).values()))
 
     def compile(self) -> None:
-        """Step through `torch.compile` from now on. `make(..., compile=True)` calls this."""
+        """On a GPU, step through a CUDA graph from now on. `make(..., compile=True)` calls this."""
         if not self.autoreset or self.candidates is not None:
             raise InputError(
                 "compile needs shapes that never change: autoreset, and no candidates."
             )
-        self._compiled = CompiledStep(
-            self, self._step, self._tensors, self._restore_tensors, self.device
-        )
+        if self.device != CPU:
+            self._compiled = CompiledStep(self, self._step, self._tensors, self._restore_tensors)
+
+    def _native_step(self) -> NativeStep | None:
+        """Return the kernel that does all that `_step` does, if it knows this task's rules."""
+        return None
+
+    def _step_natively(self, native: NativeStep, action: object) -> Step:
+        if native.observation is not self.cohort.observation:
+            self._restore_tensors(native.adopt(self._tensors()))
+        actions = self.actions
+        if actions.kind == "slate" and type(action) is Tensor and native.takes(action):
+            try:
+                return native(action)
+            except IndexError:
+                pass  # The check below says which item is wrong.
+        with torch.inference_mode():
+            slates = self._slates(actions, actions.checked(action, self.users, CPU))
+        return native(slates)
 
     def _step(self, action: Tensor) -> Step:
         assert self._active is not None
@@ -394,6 +409,8 @@ class TaskEnv(ABC):
 
     def snapshot(self) -> dict[str, Any]:
         """Return the env's whole state, which `restore` takes."""
+        if self._native:
+            self._native.observation = None  # It must not change what the snapshot holds.
         return self._tensors() | {"_seed": self._seed, "_episode": self._episode}
 
     def restore(self, snapshot: dict[str, Any]) -> None:

@@ -22,13 +22,12 @@ class CompiledStep:
         step: Callable[[Tensor], Step],
         get_state: Callable[[], EnvState],
         set_state: Callable[[EnvState], None],
-        device: torch.device,
     ) -> None:
         self._env = env
         self._step = step
         self._get_state = get_state
         self._set_state = set_state
-        self._graph = compiled(self._transition, device)
+        self._graph = compiled(self._transition)
         self._is_checked = False
 
     def __call__(self, action: Tensor) -> Step:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag, pad
 
+from kuaisim.core.native.calls import array, call, can_use, empty
 from kuaisim.data.behaviours import unpack
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
-from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PROGRESS, REQUEST, USER
+from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PROGRESS, REQUEST, USER, WIDTH
 
 LIMIT = 10.0
 _PRIOR_ITEMS = 3
@@ -47,6 +48,7 @@ class Features(nn.Module):
         behaviours = len(catalogue.behaviours)
         rates = catalogue.base_rates
         self._primary = catalogue.behaviours.primary_index
+        self._slate_size = slate_size
         self._profile_width = len(catalogue.user_attributes.names)
         items = catalogue.derived(_item_rows)
         scales = [  # They bring the columns to similar sizes, in the order of the docstring.
@@ -74,12 +76,15 @@ class Features(nn.Module):
         """The slice of the columns that do not summarise the whole history."""
 
     def forward(self, observation: Tensor) -> Tensor:
+        if self.items.dtype is torch.float32 and can_use(observation):
+            return self._natively(observation)
         items = observation[:, ITEMS] + 1  # The history's padding becomes 0.
         codes = observation[:, FEEDBACK].contiguous()  # Each bit of a code is one behaviour.
         residual = (codes >> self._primary & 1) - embedding(items, self.primary_rates)[..., 0]
         totals = embedding_bag(items, self.items, mode="sum")
         weighted = embedding_bag(items, self.items, mode="sum", per_sample_weights=residual)
-        residuals = embedding_bag(codes, self.patterns, mode="sum") - totals[:, VECTOR_WIDTH:-1]
+        counts = embedding_bag(codes, self.patterns, mode="sum")
+        residuals = counts - totals[:, VECTOR_WIDTH : VECTOR_WIDTH + counts.shape[1]]
         this_session = codes * (self.requests_ago < observation[:, REQUEST, None])
         length = totals[:, -1:]
         sums = torch.cat([totals[:, :VECTOR_WIDTH], weighted[:, :VECTOR_WIDTH], residuals], 1)
@@ -94,14 +99,36 @@ class Features(nn.Module):
         ]
         return torch.cat(parts, 1).mul_(self.scales).clamp_(-LIMIT, LIMIT)
 
+    def _natively(self, observation: Tensor) -> Tensor:
+        rows, items, codes = len(observation), self.items, self.user_codes
+        features = empty(torch.float32, rows, self.width)
+        arrays = (
+            _kernel_input(observation),
+            array(items, torch.float32, *items.shape),
+            array(codes, torch.int64, *codes.shape),
+            array(self.scales, torch.float32, self.width),
+            features,
+        )
+        of_items = len(items) - 1, items.shape[1], self.patterns.shape[1], self._primary
+        of_users = len(codes) - 1, codes.shape[1]
+        call("history_features", arrays, rows, *of_items, self._slate_size, *of_users, self.width)
+        return features
+
+
+def _kernel_input(observation: Tensor) -> Tensor:
+    return array(observation[..., :WIDTH], torch.int32, len(observation), WIDTH)
+
 
 def _item_rows(catalogue: Catalogue) -> Tensor:
-    """An item's row holds its vector, its rates and a 1 that counts it. Row 0 is for padding."""
-    rows = catalogue.item_rates.new_zeros(
-        1 + catalogue.n_items, 1 + VECTOR_WIDTH + len(catalogue.behaviours)
-    )
+    """An item's row holds its vector, its rates and a 1 that counts it. Row 0 is for padding.
+
+    Zeros before the 1 fill a row to a multiple of 8, which the kernel reads at once.
+    """
+    behaviours = len(catalogue.behaviours)
+    width = VECTOR_WIDTH + 8 * (behaviours // 8 + 1)
+    rows = catalogue.item_rates.new_zeros(1 + catalogue.n_items, width)
     rows[1:, :VECTOR_WIDTH] = catalogue.item_vectors
-    rows[1:, VECTOR_WIDTH:-1] = catalogue.item_rates
+    rows[1:, VECTOR_WIDTH : VECTOR_WIDTH + behaviours] = catalogue.item_rates
     rows[1:, -1] = 1
     return rows
 
@@ -140,6 +167,7 @@ class TopicFeatures(nn.Module):
         super().__init__()
         found = catalogue.item_attribute(attribute)
         self._primary = catalogue.behaviours.primary_index
+        self._slate_size = slate_size
         self.count = len(found.values) + 1
         """The number of topics, including the one for items with no value."""
         # The last entry is for the history's padding, which has the index -1.
@@ -148,6 +176,12 @@ class TopicFeatures(nn.Module):
         self.register_buffer("requests_ago", requests_ago, persistent=False)
 
     def forward(self, observation: Tensor) -> Tensor:
+        if can_use(observation):
+            rows, topics = len(observation), array(self.topics, torch.int64, len(self.topics))
+            totals = empty(torch.float32, rows, self.count, TopicFeatures.width)
+            sizes = rows, len(topics) - 1, self.count, self._primary, self._slate_size
+            call("topic_features", (_kernel_input(observation), topics, totals), *sizes)
+            return totals
         items = observation[:, ITEMS].long()
         clicks = (observation[:, FEEDBACK] >> self._primary & 1).float()
         in_session = (self.requests_ago < observation[:, REQUEST, None]).float()

@@ -5,6 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
+from kuaisim.envs.native_step import NativeStep
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome, Step
 from kuaisim.simulator.observation import REQUEST
@@ -39,6 +40,12 @@ class ListwiseEnv(TaskEnv):
 
     def _request_limit(self) -> int:
         return self.settings.requests
+
+    def _native_step(self) -> NativeStep | None:
+        if type(self) is not ListwiseEnv:
+            return None
+        weights = self._dynamics_weights
+        return NativeStep(self.cohort, self._repeat_rule, weights, self.settings.requests)
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         last = self.cohort.observation[:, REQUEST] + 1 >= self.settings.requests

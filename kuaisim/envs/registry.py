@@ -54,8 +54,8 @@ def make(
             and `slate` in the other tasks.
         autoreset: Whether a user who finishes is replaced by a new one in the same step.
         device: The device on which the env computes and returns its tensors.
-        compile: Whether to step through `torch.compile`. The first step then takes about a minute,
-            and the later ones are faster.
+        compile: Whether a GPU takes the step through `torch.compile`, as a CUDA graph. The first
+            step then takes about a minute. It changes nothing on a CPU.
         **settings: The env's settings, which are the keys under `env:` in an experiment file.
 
     Returns:

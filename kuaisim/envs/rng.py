@@ -11,6 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from kuaisim.core.native.calls import array, call, can_use, empty
 from kuaisim.simulator.observation import WIDTH
 
 
@@ -51,6 +52,10 @@ def next_request(keys: Tensor) -> Tensor:
 
 def uniform(keys: Tensor, use: Purpose, count: int) -> Tensor:
     """Return (B, count) floats strictly between 0 and 1. Column i is the same for any count."""
+    if can_use(keys):
+        users, numbers = len(keys), empty(torch.float32, len(keys), count)
+        call("uniform", (array(keys, torch.int64, users), numbers), users, use, count)
+        return numbers
     bits = keys[:, None] + _offsets(use, count, keys.device)
     bits.bitwise_xor_(bits >> 30).mul_(_FIRST)
     bits.bitwise_xor_(bits >> 27).mul_(_SECOND)

@@ -8,9 +8,10 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.core.plugins.loading import Choice
-from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.base import MAX_REQUESTS, TaskEnv
+from kuaisim.envs.native_step import NativeStep
 from kuaisim.envs.rng import Purpose
-from kuaisim.envs.rules import INITIAL_TEMPER, LEAVE_RULES
+from kuaisim.envs.rules import INITIAL_TEMPER, LEAVE_RULES, Temper
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.envs.step import Outcome
 from kuaisim.simulator.catalogue import Catalogue
@@ -60,6 +61,12 @@ class SessionEnv(TaskEnv):
     def _build_rules(self) -> dict[str, Any]:
         choice = self.settings.leave or "temper"
         return {"leave": LEAVE_RULES.build(choice, self.simulator, self.settings)}
+
+    def _native_step(self) -> NativeStep | None:
+        if type(self) is not SessionEnv or type(self.leave_rule) is not Temper:
+            return None
+        weights, temper = self._dynamics_weights, self.settings.initial_temper
+        return NativeStep(self.cohort, self._repeat_rule, weights, MAX_REQUESTS, temper)
 
     def _outcome(self, l_reward: Tensor, feedback: Tensor) -> Outcome:
         noise = self.cohort.noise(Purpose.ENDINGS, 1)[:, 0]

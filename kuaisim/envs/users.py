@@ -9,20 +9,21 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
-from kuaisim.core.devices import Subset, can_synchronise
+from kuaisim.core.devices import Subset
 from kuaisim.core.errors import InputError
+from kuaisim.core.native.calls import can_use
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.core.settings import Neutral, Seed, Settings
 from kuaisim.envs import paper, rng
+from kuaisim.envs.native_users import NativeUsers
 from kuaisim.envs.rng import Purpose
 from kuaisim.ranking.item_lists import repeated
-from kuaisim.ranking.seen import of_session, pushed_out, with_earlier
+from kuaisim.ranking.seen import pushed_out, with_earlier
 from kuaisim.simulator.observation import (
     FEEDBACK,
     HISTORY,
     ITEMS,
     PADDING,
-    REQUEST,
     USER,
     append,
     first_observations,
@@ -135,10 +136,10 @@ class Cohort:
         """
         self._simulator, self._settings, self._size = simulator, settings, size
         self.eligible, self._in_order = eligible, in_order
-        self._first_observations = first_observations(simulator.histories)
+        self.first_observations = first_observations(simulator.histories)
         if settings.history == "none":
-            self._first_observations[:, ITEMS] = PADDING
-            self._first_observations[:, FEEDBACK] = 0
+            self.first_observations[:, ITEMS] = PADDING
+            self.first_observations[:, FEEDBACK] = 0
         self._behaviours = len(simulator.behaviours)
         self.responses = simulator.responses(
             settings.selection_correction, settings.context, settings.world
@@ -156,16 +157,20 @@ class Cohort:
         remembered = max(0, before_last - HISTORY) if settings.repeats == "ignored" else 0
         self.earlier = torch.full((size, remembered), PADDING, dtype=torch.int32)
         """(B, E) the items that last left each row's history, of whichever session or episode."""
-        # This mask compares slot i only with the history and with the slots before i.
-        slots = torch.arange(settings.slate_size)
-        not_earlier = torch.arange(-HISTORY, settings.slate_size)[:, None] >= slots
-        self._item_type = torch.int16 if simulator.n_items < 2**15 else torch.int32
-        self._not_earlier = not_earlier[..., None].to(self._item_type)
+        self.native = NativeUsers.of(
+            simulator, self.responses, settings.rho, settings.slate_size, remembered
+        )
+        """The kernels for these users, if their model has any."""
         self.begin(seed=0)
+
+    @property
+    def is_native_alone(self) -> bool:
+        """Whether a kernel can show these users a slate with no help from PyTorch."""
+        return self.native is not None and self._repeats is None and self._positions is None
 
     def begin(self, seed: int, episode: int = 0) -> None:
         """Start every row on its episode with this number."""
-        shuffled, device = _shuffled(len(self.eligible), seed), self._first_observations.device
+        shuffled, device = _shuffled(len(self.eligible), seed), self.first_observations.device
         self._order = self.eligible[shuffled].to(device)
         # A tensor, so that another seed needs no other compiled graph.
         self._seed_key = torch.tensor(derive_seed(seed, "noise"))
@@ -173,7 +178,7 @@ class Cohort:
         first = shuffled.argsort().to(device) if self._in_order else torch.arange(self._size)
         self.episodes = episode * self._size + first
         users = self._users(self.episodes)
-        self.observation = self._first_observations[users]
+        self.observation = self.first_observations[users]
         self._keys = rng.episode_keys(self._seed_key, self.episodes)
         self.state = self._first_states(users, self._keys)
 
@@ -193,7 +198,7 @@ class Cohort:
 
     def _start(self, rows: Subset, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
         self.episodes = rows.put(self.episodes, episodes)
-        first = self._first_observations.index_select(0, users)
+        first = self.first_observations.index_select(0, users)
         self.observation = rows.put(self.observation, first)
         keys = rng.episode_keys(seed_keys, episodes)
         self._keys = rows.put(self._keys, keys)
@@ -201,47 +206,36 @@ class Cohort:
 
     def _first_states(self, users: Tensor, keys: Tensor) -> State:
         """Draw each episode's user with the episode's own numbers, so every policy meets them."""
+        if self.native and can_use(users):
+            return {"traits": self.native.draw(users, keys)}
         logged = self._simulator.start_states
         states = {name: values.index_select(0, users) for name, values in logged.items()}
         return self._simulator.model.draw_users(states, partial(rng.uniform, keys, Purpose.USER))
 
-    def with_session(self, observation: Tensor, rows: Subset | None = None) -> Tensor:
-        """Add each session's earlier items to the present observations, of all or of these rows."""
-        earlier = self.earlier if rows is None else rows.of(self.earlier)
-        return with_earlier(observation, earlier, self._settings.slate_size)
-
-    def find_repeats(self, slates: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return whether each of (B, K) items is new, and whether it is a hidden repeat.
-
-        An item is new unless it is in the history, the session or an earlier slot. The second
-        result is that of `hidden_repeats`, or None if no session has outgrown its history.
-        """
-        size, count = slates.shape[1], self.earlier.shape[1]
-        if count and can_synchronise():
-            count = min(count, max(0, int(self.observation[:, REQUEST].max()) * size - HISTORY))
-        parts = [self.observation[:, ITEMS].T, slates.int().T]
-        if count:
-            parts.insert(0, of_session(self.earlier[:, -count:], self.observation, size).T)
-        # On a CPU, integer minima vectorise far better than `==` and `any` do.
-        shown = torch.cat(parts).to(self._item_type).bitwise_and_(torch.iinfo(self._item_type).max)
-        differences = shown[-size:] ^ shown.unsqueeze(1)
-        looks_new = differences[count:].bitwise_or_(self._not_earlier).amin(0).T > 0
-        if not count:
-            return looks_new, None
-        is_hidden = looks_new & (differences[:count].amin(0).T == 0)
-        return looks_new ^ is_hidden, is_hidden
+    def with_session(self, observation: Tensor) -> Tensor:
+        """Add each session's earlier items to the present observations."""
+        return with_earlier(observation, self.earlier, self._settings.slate_size)
 
     def show(self, slates: Tensor, is_new: Tensor | None, shifts: Tensor | None = None) -> Tensor:
         """Draw the (B, K, F) feedback to (B, K) slates, and move the users on by one request.
 
         With `is_new`, only those items get feedback. (B, K, F) `shifts` are added to the logits.
         """
-        model = self._simulator.model
-        feedback, as_logged = self._respond(slates, is_new, shifts)
-        drift = partial(self.noise, Purpose.DRIFT)
-        self.state = model.advance(self.state, slates, as_logged, self._settings.kappa, drift)
-        self.earlier = pushed_out(self.earlier, self.observation, slates.shape[1])
-        self.observation = append(self.observation, slates, feedback)
+        of_repeats, responds = (
+            self._repeats(self.observation, slates) if self._repeats else (None, is_new)
+        )
+        parts = [part for part in (shifts, self._positions, of_repeats) if part is not None]
+        if self.native and can_use(slates):
+            now = self.observation, self.state["traits"], self._keys, self.earlier
+            feedback, noticed, after, self.earlier = self.native.show(*now, slates, responds, parts)
+        else:
+            feedback, as_logged, noticed = self._respond(slates, responds, parts)
+            model, drift = self._simulator.model, partial(self.noise, Purpose.DRIFT)
+            self.state = model.advance(self.state, slates, as_logged, self._settings.kappa, drift)
+            self.earlier = pushed_out(self.earlier, self.observation, slates.shape[1])
+            after = append(self.observation, slates, feedback)
+        self._draw_amounts(slates, feedback, noticed)
+        self.observation = after
         self._keys = rng.next_request(self._keys)
         return feedback
 
@@ -258,7 +252,6 @@ class Cohort:
         return rng.uniform(self._keys + stream if stream else self._keys, use, count)
 
     def snapshot(self) -> dict[str, object]:
-        """Nothing here is ever changed in place, so no copy is needed."""
         return {name: getattr(self, name) for name in _STATE_ATTRIBUTES}
 
     def restore(self, snapshot: dict[str, object]) -> None:
@@ -269,34 +262,31 @@ class Cohort:
         return self._order.index_select(0, episodes % len(self._order))
 
     def _respond(
-        self, slates: Tensor, is_new: Tensor | None, shifts: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        self, slates: Tensor, responds: Tensor | None, shifts: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what `Responses.draw` does, and which items could get feedback."""
         noise, simulator = self.feedback_noise(), self._simulator
-        of_repeats, responds = (
-            self._repeats(self.observation, slates) if self._repeats else (None, None)
-        )
-        for shift in (shifts, self._positions, of_repeats):
-            if shift is not None:
-                noise[..., 1:] = shifted_noise(noise[..., 1:], shift)
+        for shift in shifts:
+            noise[..., 1:] = shifted_noise(noise[..., 1:], shift)
         penalty = self._settings.rho * slate_similarity(slates, simulator)
         if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
             noticed = torch.ones_like(slates, dtype=torch.bool)
             noise = noise + penalty[..., None]
         else:
             noticed = noise[..., 0] >= penalty
-        if is_new is not None:
-            noticed &= is_new
-        elif responds is not None:
+        if responds is not None:
             noticed &= responds
         users = self.observation[:, USER]
-        feedback = self.responses.draw(self.state, users, slates, noise[..., 1:], noticed)
-        model = simulator.amount_model
+        return *self.responses.draw(self.state, users, slates, noise[..., 1:], noticed), noticed
+
+    def _draw_amounts(self, slates: Tensor, feedback: Tensor, noticed: Tensor) -> None:
+        model = self._simulator.amount_model
         if self.draws_amounts and model is not None:
-            shape = (*slates.shape, len(simulator.amounts))
+            shape = (*slates.shape, len(self._simulator.amounts))
             uniform = self.noise(Purpose.AMOUNTS, shape[1] * shape[2]).view(shape)
-            drawn = model.draw(users.long(), slates, feedback[0], uniform, self.context[None])
+            users = self.observation[:, USER].long()
+            drawn = model.draw(users, slates, feedback, uniform, self.context[None])
             self.amounts = drawn * noticed[..., None]
-        return feedback
 
 
 _STATE_ATTRIBUTES = ("episodes", "observation", "earlier", "state", "_order", "_seed_key", "_keys")

@@ -12,8 +12,7 @@ from kuaisim.envs.actions import ACTIONS, Actions
 from kuaisim.envs.features import Features
 from kuaisim.policies.base import Policy, Situation
 from kuaisim.ranking.index import is_indexed
-from kuaisim.ranking.seen import hidden_repeats
-from kuaisim.ranking.substitutes import Substitutes
+from kuaisim.ranking.repeats import RepeatRule
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import HISTORY, WIDTH
 
@@ -22,7 +21,7 @@ class Agent(Policy):
     """Gives actions of its `action_kind`, which become slates here just as they do in an env.
 
     It acts on the whole batch, so that an agent may keep a state for each place in it. For that
-    reason it is asked only once, and `Substitutes` replace any hidden repeats in its slates.
+    reason it is asked only once, and `RepeatRule` replaces any hidden repeats in its slates.
     """
 
     catalogue: Catalogue
@@ -44,13 +43,8 @@ class Agent(Policy):
         if self.action_kind == "hyper":
             return converter.slates(slates, batch, None)[situation.asked]
         own = slates[situation.asked, : situation.slate_size]
-        slates, observation = own.clone(), batch[situation.asked]
-        is_hidden = hidden_repeats(own, observation)
-        rows = is_hidden.any(1)
-        if rows.any():
-            slates[rows] = Substitutes(self._catalogue_in(situation)).replace(
-                own[rows], is_hidden[rows], observation[rows], situation.candidates
-            )
+        rule = RepeatRule(self._catalogue_in(situation))
+        slates = rule(own, batch[situation.asked], situation.candidates)[0]
         self._replaced += int((slates != own).sum())
         self._shown += slates.numel()
         return slates

@@ -13,7 +13,7 @@ from kuaisim.core.devices import CPU, moved
 from kuaisim.core.errors import InputError
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.seen import seen_items
-from kuaisim.ranking.topk import TopKRanker, first_unseen, top_by_blocks
+from kuaisim.ranking.topk import TopKRanker, first_unseen, top_scores
 from kuaisim.simulator.catalogue import Catalogue
 
 Retrieval = Literal["auto", "exact", "indexed"]
@@ -26,7 +26,6 @@ _PROBED_SHARE, _LEAST_PROBES, _REACH = 1 / 40, 96, 3
 """A search scores the cells whose mean score, plus `_REACH` standard deviations, is highest."""
 _SPLITS_BY_LENGTH = 3
 """The first splits are by the vectors' lengths, since the best items are mostly long ones."""
-_BLOCK = 16
 _GROUP = 16
 """Users are searched in groups of this many, whose scores stay in the CPU's cache."""
 
@@ -76,21 +75,17 @@ class ItemIndex(nn.Module):
     def _search(self, queries: Tensor, count: int) -> Tensor:
         (cells, size), users = self.items.shape, len(queries)
         wanted = max(_LEAST_PROBES, int(cells * _PROBED_SHARE), 2 * count // size + 1)
-        probes = min(cells, -(-wanted // _BLOCK) * _BLOCK)
+        probes = min(cells, wanted)
         deviations = (queries.square() @ self.variances.T).sqrt_()
         reach = deviations.addmm_(queries, self.means.T, beta=_REACH)
-        probed = reach.topk(probes, sorted=False).indices
+        probed = top_scores(reach, probes)
         # A weighted sum of a cell's columns gives its scores without copying its vectors.
         weights = pad(queries, (0, 1), value=1).repeat_interleave(probes, 0)
         rows = probed.view(-1, 1) * weights.shape[1] + torch.arange(
             weights.shape[1], device=probed.device
         )
         scores = embedding_bag(rows, self.columns, mode="sum", per_sample_weights=weights)
-        scores = scores.view(users, -1)
-        if probes % _BLOCK or scores.shape[1] // _BLOCK <= count:
-            places = scores.topk(count).indices
-        else:
-            places = top_by_blocks(scores, count, _BLOCK)
+        places = top_scores(scores.view(users, -1), count)
         return self.items.take(probed.gather(1, places // size) * size + places % size)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kuaisim.core.native.calls import array, call, can_use, empty
 from kuaisim.simulator.observation import PADDING
 
 CACHED_PAIRS, GPU_PAIRS = 2**18, 2**26
@@ -38,6 +39,12 @@ class ItemLists:
 
 def within(items: Tensor, others: Tensor) -> Tensor:
     """Return whether each of (B, L) items is in the same row of (B, M) others."""
+    if can_use(items) and len(items) == len(others):
+        (users, length), count = items.shape, others.shape[-1]
+        found = empty(torch.bool, users, length)
+        lists = array(items, torch.int32, users, length), array(others, torch.int32, users, count)
+        call("within", (*lists, found), users, length, count)
+        return found
     # On a CPU, integer minima vectorise far better than `==` and `any` do.
     pairs = CACHED_PAIRS if items.device.type == "cpu" else GPU_PAIRS
     group = max(1, pairs // max(1, items.shape[1] * others.shape[1]))

@@ -2,13 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.seen import seen_items
-from kuaisim.ranking.topk import first_unseen
+from kuaisim.ranking.topk import first_unseen, top_scores
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import FEEDBACK, ITEMS, USER
+from kuaisim.simulator.observation import FEEDBACK, ITEMS, PADDING, USER
 from kuaisim.simulator.response import State
 
 POOL_SIZE = 256
@@ -62,16 +61,15 @@ class Pools:
         candidates: Candidates | None = None,
     ) -> Tensor:
         """Return (B, size) items, best first. Seen items are used only if too few others remain."""
-        fused = pad((weights[:, None] @ pools["scores"])[:, 0], (0, 1), value=-torch.inf)
+        fused = (weights[:, None] @ pools["scores"])[:, 0]
         seen = seen_items(observation).long()
         if candidates is not None:
-            fused = fused[:, :-1].masked_fill(pools["items"] < 0, -torch.inf)
-            best = fused.topk(min(seen.shape[1] + size, self.size)).indices
+            fused = fused.masked_fill(pools["items"] < 0, -torch.inf)
+            best = top_scores(fused, min(seen.shape[1] + size, self.size))
             return first_unseen(pools["items"].gather(1, best), observation, size, candidates)
         positions = self._strata.take(seen - pools["offsets"])  # A negative index wraps round.
-        positions = positions.where(pools["items"].gather(1, positions) == seen, self.size)
-        fused.scatter_(1, positions, torch.finfo(fused.dtype).min)
-        return pools["items"].gather(1, fused[:, :-1].topk(size).indices)
+        positions = positions.where(pools["items"].gather(1, positions) == seen, PADDING)
+        return pools["items"].gather(1, top_scores(fused, size, positions))
 
     def _standardised_scores(self, observation: Tensor, items: Tensor) -> Tensor:
         return torch.layer_norm(self._scores(observation, items), [self.size], eps=1e-8)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from kuaisim.core.devices import can_synchronise
-from kuaisim.ranking.item_lists import repeated, within
 from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, REQUEST, WIDTH
 
 EARLIER = slice(WIDTH, None)
@@ -48,14 +47,6 @@ def seen_items(observation: Tensor) -> Tensor:
 def most_seen(observation: Tensor) -> int:
     """Return H + E, the most items that a ranking can have to skip."""
     return HISTORY + observation[:, EARLIER].shape[1]
-
-
-def hidden_repeats(slates: Tensor, observation: Tensor) -> Tensor:
-    """Mark the (B, K) repeats of a session's items that neither the history nor the slate shows."""
-    if most_seen(observation) == HISTORY:
-        return torch.zeros_like(slates, dtype=torch.bool)
-    is_visible = within(slates, observation[:, ITEMS]) | repeated(slates)
-    return within(slates, observation[:, EARLIER]) & ~is_visible
 
 
 def pushed_out(earlier: Tensor, observation: Tensor, size: int) -> Tensor:

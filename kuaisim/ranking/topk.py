@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from kuaisim.core.errors import InputError
+from kuaisim.core.native.calls import NONE, array, call, can_use, empty, panels, score_rows
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import CACHED_PAIRS, GPU_PAIRS, repeated, within
 from kuaisim.ranking.seen import most_seen, seen_items, widened
 from kuaisim.simulator.observation import PADDING, USER
 
 _UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
-_BLOCK = 32
 _PAIRS_AT_ONCE = 2**19
 
 
@@ -64,11 +65,9 @@ def top_unseen(
         candidates = candidates.to(scores.device)
         allowed = candidates.mask(observation[:, USER])
         scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(allowed, -torch.inf)
-        ranked = scores.topk(min(depth, scores.shape[1])).indices
+        ranked = top_scores(scores, min(depth, scores.shape[1]))
         return first_unseen(ranked, observation, size, candidates, excluded)
-    n_items = scores.shape[1]
-    scores = pad(scores, (0, _padding(n_items)), value=-torch.inf)
-    return _top(scores.contiguous(), _as_columns(seen.long(), n_items), size, n_items, excluded)
+    return top_scores(scores, size, seen, excluded)
 
 
 def first_unseen(
@@ -109,7 +108,7 @@ def top_of_shortlist(
     """Return the (B, size) positions of the best among (B, C) distinct items with these scores."""
     if candidates is None:
         seen = within(items, seen_items(observation))
-        return scores.masked_fill(seen, -torch.inf).topk(size).indices
+        return top_scores(scores.masked_fill(seen, -torch.inf), size)
     order = scores.argsort(descending=True, stable=True)
     grades = preference(items.gather(1, order), observation, candidates)
     return order.gather(1, grades.argsort(stable=True)[:, :size])
@@ -155,14 +154,13 @@ class TopKRanker(nn.Module):
 
     def __init__(self, item_vectors: Tensor) -> None:
         super().__init__()
-        self._n_items = len(item_vectors)
-        vectors = pad(item_vectors, (0, 0, 0, _padding(self._n_items))).T.contiguous()
-        self.register_buffer("vectors", vectors, persistent=False)
+        self.register_buffer("vectors", item_vectors.detach(), persistent=False)
+        self._panels: Tensor | None = None
 
     @property
     def _group(self) -> int:
         at_once = CACHED_PAIRS if self.vectors.device.type == "cpu" else GPU_PAIRS
-        return 32 * max(1, round(at_once / self.vectors.shape[1] / 32))
+        return 32 * max(1, round(at_once / len(self.vectors) / 32))
 
     def forward(
         self,
@@ -173,52 +171,68 @@ class TopKRanker(nn.Module):
         candidates: Candidates | None = None,
     ) -> Tensor:
         """`excluded` holds further items for each user to skip."""
-        if candidates is not None:
-            tops, vectors = [], self.vectors[:, : self._n_items]
-            for first in range(0, len(queries), self._group):
-                rows = slice(first, first + self._group)
-                scores = queries[rows] @ vectors
-                skipped = None if excluded is None else excluded[rows]
-                tops.append(top_unseen(scores, observation[rows], size, candidates, skipped))
-            return torch.cat(tops)
-        seen = seen_items(observation).long()
-        seen = seen if excluded is None else torch.cat([seen, excluded], 1)
-        seen = _as_columns(seen, self._n_items)
-        groups = zip(queries.split(self._group), seen.split(self._group), strict=True)
-        tops = [_top(part @ self.vectors, items, size, self._n_items) for part, items in groups]
-        return tops[0] if len(tops) == 1 else torch.cat(tops)
+        if candidates is None and _is_native(queries):
+            if self._panels is None:
+                self._panels = panels(self.vectors)
+            queries = array(queries, torch.float32, len(queries), self.vectors.shape[1])
+            seen = seen_items(observation)
+            return _native_top(queries, self._panels, len(self.vectors), size, seen, excluded)
+        tops = []
+        for first in range(0, max(1, len(queries)), self._group):
+            rows = slice(first, first + self._group)
+            scores = queries[rows] @ self.vectors.T
+            skipped = None if excluded is None else excluded[rows]
+            tops.append(top_unseen(scores, observation[rows], size, candidates, skipped))
+        return torch.cat(tops)
 
 
-def _padding(n_items: int) -> int:
-    """Count the columns that fill the last block. At least one is spare, for history padding."""
-    return _BLOCK - n_items % _BLOCK
-
-
-def _as_columns(seen: Tensor, n_items: int) -> Tensor:
-    """Map a history's empty positions to the spare column."""
-    return seen.where(seen >= 0, n_items)
-
-
-def _top(
-    scores: Tensor, seen: Tensor, size: int, n_items: int, excluded: Tensor | None = None
+def top_scores(
+    scores: Tensor, size: int, seen: Tensor | None = None, excluded: Tensor | None = None
 ) -> Tensor:
-    """Find the exact top K faster than `topk` does. It overwrites the padded `scores`."""
-    scores.scatter_(1, seen, torch.finfo(scores.dtype).min)
-    scores[:, n_items:] = -torch.inf
-    if excluded is not None:
-        scores.scatter_(1, excluded, -torch.inf)
-    if scores.shape[1] // _BLOCK <= size:
-        return scores.topk(size).indices
-    return top_by_blocks(scores, size, _BLOCK)
+    """Return the columns of the (B, size) highest of (B, N) scores, best first. NaN is the highest.
+
+    The (B, S) `seen` columns get the lowest finite score, and the (B, E) `excluded` ones minus
+    infinity. Both may hold `PADDING`. Equal scores come in any order.
+    """
+    n_items = scores.shape[1]
+    if _is_native(scores):
+        return _native_top(scores.contiguous(), NONE, n_items, size, seen, excluded)
+    _check_size(size, n_items)
+    if seen is not None or excluded is not None:
+        scores = pad(scores.detach(), (0, 1))  # This column takes the padding.
+    for columns, value in ((seen, torch.finfo(scores.dtype).min), (excluded, -torch.inf)):
+        if columns is not None:
+            scores.scatter_(1, columns.long().where(columns != PADDING, n_items), value)
+    return scores[:, :n_items].topk(size).indices
 
 
-def top_by_blocks(scores: Tensor, size: int, block: int) -> Tensor:
-    """Return `scores.topk(size).indices`, for rows that are a whole number of blocks."""
-    users, width = scores.shape
-    blocks = width // block
-    # The K best items lie in the K blocks with the highest maxima.
-    # Block j is the items j, j + blocks, j + 2 blocks..., so that the maximum is taken row by row.
-    best_blocks = scores.view(users, block, blocks).amax(1).topk(size, sorted=False).indices
-    members = torch.arange(0, width, blocks, device=scores.device)
-    shortlist = (best_blocks[:, :, None] + members).flatten(1)
-    return shortlist.gather(1, scores.gather(1, shortlist).topk(size).indices)
+def _is_native(scores: Tensor) -> bool:
+    return scores.dtype is torch.float32 and can_use(scores)
+
+
+def _native_top(
+    rows: Tensor,
+    packed: Tensor,
+    n_items: int,
+    size: int,
+    seen: Tensor | None,
+    excluded: Tensor | None,
+) -> Tensor:
+    """The (B, D) `rows` are queries for the `packed` vectors, or without those they are scores."""
+    _check_size(size, n_items)
+    users, width = rows.shape
+    lists = [
+        NONE if items is None else array(items, torch.int32, users, items.shape[-1])
+        for items in (seen, excluded)
+    ]
+    top = empty(torch.int64, users, size)
+    if size:
+        lengths = (items.shape[-1] for items in lists)
+        arrays = rows, packed, *lists, score_rows(n_items), top
+        call("top_items", arrays, users, n_items, width, *lengths, size)
+    return top
+
+
+def _check_size(size: int, n_items: int) -> None:
+    if not 0 <= size <= n_items:
+        raise InputError(f"the best {size} items were asked for, and there are {n_items}.")

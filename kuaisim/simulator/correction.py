@@ -51,7 +51,7 @@ class Responses:
     """How users respond to a policy's items. This base class applies no correction."""
 
     def __init__(self, model: ResponseModel) -> None:
-        self._model = model
+        self.model = model
 
     def draw(
         self, state: State, users: Tensor, slates: Tensor, noise: Tensor, noticed: Tensor
@@ -60,7 +60,7 @@ class Responses:
 
         Items outside the (B, K) booleans `noticed` get none.
         """
-        feedback = self._model.draw(state, slates, noise) * noticed[..., None]
+        feedback = self.model.draw(state, slates, noise) * noticed[..., None]
         return feedback, feedback
 
     def probabilities(
@@ -76,8 +76,8 @@ class Responses:
         Any `shifts`, of the result's shape, are added to the logits.
         """
         if shifts is not None:
-            return self._model.shifted_probabilities(state, slates, shifts)
-        return self._model.probabilities(state, slates, behaviours)
+            return self.model.shifted_probabilities(state, slates, shifts)
+        return self.model.probabilities(state, slates, behaviours)
 
 
 class CorrectedResponses(Responses):
@@ -88,7 +88,7 @@ class CorrectedResponses(Responses):
     make every user less keen, and well-matched items would make them keener.
     """
 
-    _model: ScoredModel
+    model: ScoredModel
 
     def __init__(
         self,
@@ -102,27 +102,27 @@ class CorrectedResponses(Responses):
         super().__init__(model.in_context(context))
         assert isinstance(model.link, JointBehaviours)
         self._link = model.link
-        self._exempt = correction.exempt
-        self._user_factors, self._item_factors = factors
-        self._popularity = popularity
-        self._slopes = correction.terms[1:].T.contiguous()
-        self._levels = (
+        self.exempt = correction.exempt
+        self.user_factors, self.item_factors = factors
+        self.popularity = popularity
+        self.slopes = correction.terms[1:].T.contiguous()
+        self.levels = (
             correction.terms[0] + model.context_scores(context[None])[0] * self._link.scale
         )
-        self._exempt_levels = self._levels * self._exempt
-        self._both_levels = torch.stack([self._levels, self._exempt_levels], 1)[..., None]
-        self._exempt_columns: list[int] = self._exempt.nonzero()[:, 0].tolist()
+        self.exempt_levels = self.levels * self.exempt
+        self._both_levels = torch.stack([self.levels, self.exempt_levels], 1)[..., None]
+        self.exempt_columns: list[int] = self.exempt.nonzero()[:, 0].tolist()
 
     def draw(
         self, state: State, users: Tensor, slates: Tensor, noise: Tensor, noticed: Tensor
     ) -> tuple[Tensor, Tensor]:
         count = noise.shape[-1]
-        margins = self._link.margins(self._model.scores(state, slates, count), noise)
+        margins = self._link.margins(self.model.scores(state, slates, count), noise)
         both = margins[:, None] + self._both_levels
-        both[:, 0].addmm_(self._slopes, self.covariates(users, slates).view(2, -1))
+        both[:, 0].addmm_(self.slopes, self.covariates(users, slates).view(2, -1))
         self._link.decide(both.view(count, -1))
         corrected, plain = both.mul_(noticed.flatten().float()).unbind(1)
-        for column in self._exempt_columns:
+        for column in self.exempt_columns:
             corrected[column] = plain[column]
         return corrected.T.contiguous().view(noise.shape), plain.T.view(noise.shape)
 
@@ -134,10 +134,10 @@ class CorrectedResponses(Responses):
         behaviours: int,
         shifts: Tensor | None = None,
     ) -> Tensor:
-        scores = self._model.scores(state, slates, behaviours)
+        scores = self.model.scores(state, slates, behaviours)
         if shifts is not None:
             scores = scores + shifts / self._link.scale[:behaviours]
-        variances = self._model.score_variances(state, slates, behaviours)
+        variances = self.model.score_variances(state, slates, behaviours)
         return self.marginals(scores, variances, users, slates)
 
     def marginals(
@@ -146,21 +146,21 @@ class CorrectedResponses(Responses):
         """Turn the model's (B, K, F) scores into probabilities. They may be of the first few."""
         count = scores.shape[-1]
         covariates = self.covariates(users, slates).flatten(1)
-        shifts = self._levels[:count, None].addmm(self._slopes[:count], covariates)
+        shifts = self.levels[:count, None].addmm(self.slopes[:count], covariates)
         corrected = self._link.marginals(scores, shifts.T.view(scores.shape), variances=variances)
-        if not self._exempt_columns or self._exempt_columns[0] >= count:
+        if not self.exempt_columns or self.exempt_columns[0] >= count:
             return corrected
-        exempt = self._link.marginals(scores, self._exempt_levels[:count], variances=variances)
-        return exempt.where(self._exempt[:count], corrected)
+        exempt = self._link.marginals(scores, self.exempt_levels[:count], variances=variances)
+        return exempt.where(self.exempt[:count], corrected)
 
     def covariates(self, users: Tensor, slates: Tensor | None) -> Tensor:
         """Return the (2, B, K) match and popularity, or (2, B, N) for all items."""
-        queries = self._user_factors.index_select(0, users)
+        queries = self.user_factors.index_select(0, users)
         if slates is None:
-            match = queries @ self._item_factors.T
-            return torch.stack([match, self._popularity.expand_as(match)])
-        match = embedding(slates, self._item_factors).bmm(queries[..., None])[..., 0]
-        return torch.stack([match, self._popularity.take(slates)])
+            match = queries @ self.item_factors.T
+            return torch.stack([match, self.popularity.expand_as(match)])
+        match = embedding(slates, self.item_factors).bmm(queries[..., None])[..., 0]
+        return torch.stack([match, self.popularity.take(slates)])
 
 
 DEFAULT_MATCH = 0.25

@@ -12,6 +12,8 @@ from kuaisim.simulator.catalogue import Catalogue
 
 KAPPA = 0.8
 """By default, each request keeps this share of a state's distance from its starting value."""
+MAX_SHIFT = 30
+"""A larger shift of a logit would decide nothing more, and could overflow."""
 
 Preset = Literal["calibrated", "paper"]
 """`paper` restores the original KuaiSim's objective and dynamics, defects included."""
@@ -84,7 +86,7 @@ class ResponseModel(nn.Module, ABC):
 
 def shifted_noise(noise: Tensor, shifts: Tensor) -> Tensor:
     """Change uniform noise so that the logit of any event `noise < p` rises by `shifts`."""
-    return noise / (noise + (1 - noise) * shifts.clamp(-30, 30).exp())
+    return noise / (noise + (1 - noise) * shifts.clamp(-MAX_SHIFT, MAX_SHIFT).exp())
 
 
 def select(state: State, rows: Tensor | slice) -> State:

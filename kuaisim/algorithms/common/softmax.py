@@ -1,6 +1,7 @@
 """A softmax over the items that each user may be shown: all of them, or a shortlist."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,9 +11,10 @@ from torch.nn.functional import pad
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.problem import Problem
+from kuaisim.core.native.calls import NONE, array, call, can_use, empty, panels, score_rows
 from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.seen import seen_items
-from kuaisim.ranking.topk import top_unseen
+from kuaisim.ranking.topk import TopKRanker, top_scores
 from kuaisim.simulator.observation import USER
 
 EXCLUDED = -1e4
@@ -68,25 +70,20 @@ class ItemSoftmax:
         """Return the (B, size) likeliest items, other than the (B, k) `chosen`."""
         if self._shortlist is not None:
             logits = self._shortlist_logits(queries, self._shortlist, chosen)
-            return self._shortlist.gather(1, logits.topk(size).indices)
-        tops = []
-        for rows in self._groups():
-            scores = queries[rows] @ self._items.T
-            skipped = None if chosen is None else chosen[rows]
-            tops.append(
-                top_unseen(scores, self._observation[rows], size, self._candidates, skipped)
-            )
-        return torch.cat(tops)
+            return self._shortlist.gather(1, top_scores(logits, size))
+        ranker = TopKRanker(self._items)
+        return ranker.forward(queries, self._observation, size, chosen, self._candidates)
 
+    @torch.no_grad()
     def draw(
         self, queries: Tensor, noise: Tensor, size: int, chosen: Tensor | None = None
     ) -> Draws:
         """Turn (B, 2, size + M) uniform numbers into draws of items other than `chosen`."""
         if self._shortlist is None:
-            parts = [
-                self._draw_from_all(queries, noise, size, chosen, users) for users in self._groups()
-            ]
-            return Draws(*map(torch.cat, zip(*parts, strict=True)))
+            is_native = queries.dtype is torch.float32 and can_use(queries)
+            draw = self._draw_natively if is_native else self._draw_from_all
+            parts = [draw(queries, noise, size, chosen, users) for users in self._groups()]
+            return Draws(*map(torch.cat, zip(*parts, strict=True))) if parts[1:] else parts[0]
         logits = self._shortlist_logits(queries, self._shortlist, chosen)
         weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR)
         weights.masked_fill_(logits == EXCLUDED, _SEEN_WEIGHT).mul_(logits >= EXCLUDED)
@@ -145,6 +142,36 @@ class ItemSoftmax:
         if allowed is not None:
             weights[:, :width] *= allowed
         return _inverse_cdf_draws(logits, weights, noise[rows], size, width)
+
+    def _draw_natively(
+        self, queries: Tensor, noise: Tensor, size: int, chosen: Tensor | None, rows: slice
+    ) -> Draws:
+        observation, (n_items, width) = self._observation[rows], self._items.shape
+        users, negatives = len(observation), noise.shape[-1] - size
+        seen, allowed = seen_items(observation), self._allowed(observation)
+        taken = seen[:, :0] if chosen is None else chosen[rows]
+        draws = Draws(
+            empty(torch.int64, users, size),
+            empty(torch.float32, users),
+            empty(torch.int64, users, negatives),
+        )
+        arrays = (
+            array(queries[rows], torch.float32, users, width),
+            self._panels,
+            array(seen, torch.int32, users, seen.shape[-1]),
+            array(taken, torch.int32, users, taken.shape[-1]),
+            NONE if allowed is None else array(allowed, torch.bool, users, n_items),
+            array(noise[rows], torch.float32, users, 2, size + negatives),
+            score_rows(n_items),
+            *draws,
+        )
+        skipped = seen.shape[-1], taken.shape[-1]
+        call("softmax_draws", arrays, users, n_items, width, *skipped, size, negatives)
+        return draws
+
+    @cached_property
+    def _panels(self) -> Tensor:
+        return panels(self._items)
 
 
 def log_shares(shown: Tensor, log_rest: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from tempfile import TemporaryDirectory
 
 SOURCES = Path(__file__).absolute().parent
 BUILT = SOURCES / "built"
-FLAGS = ("-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
-"""These let the compiler change no rounding, so a kernel's numbers follow from its source."""
+FLAGS = ("-std=c11", "-O3", "-ffp-contract=on", "-fno-math-errno", "-fvisibility=hidden")
+"""The compiler may fuse a product and a sum within one expression, and change no other rounding."""
 # The kernels need only memcpy and memset, which Python's process has. Linking no C library makes
 # one file work with any of them, and spares Zig from building its own for each target.
 _LINKING = ("-shared", "-fPIC", "-s", "-nostdlib", "-ffreestanding", "-fbuiltin")

@@ -130,6 +130,10 @@ class PosteriorModel(ScoredModel):
         served._split_loadings()
         return served
 
+    def score_tables(self) -> tuple[Tensor, Tensor]:
+        """Return the (N, D + F) items and the (T, F) loadings of this world and this context."""
+        return self._items, torch.cat([self._taste_loadings, self._bias_loadings])
+
     def start(self, histories: Histories) -> State:
         """The posterior already holds what the logged rows say."""
         return {"traits": self.posterior.user_means, "stds": self.posterior.user_stds}

@@ -1,29 +1,61 @@
-"""The items that take the slots of hidden repeats, for a policy that gives only a slate.
+"""The rule for repeats: which of a slate's items are new, and what replaces a hidden repeat.
 
-Its next choices are unknown, so they are guessed: they are the next unseen items by the logged rate
-of the primary behaviour. Popular items would punish a good policy, and the best would help a poor
-one.
+A repeat is hidden if the session has shown the item, and neither the history nor the slate says so.
+A policy that gives only a slate cannot be asked for its next choices, so they are guessed: they are
+the next unseen items by the logged rate of the primary behaviour. Popular items would punish a good
+policy, and the best would help a poor one.
 """
 
 import torch
 from torch import Tensor
 
+from kuaisim.core.devices import Subset
+from kuaisim.core.native.calls import NONE, array, call, can_use, empty
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.item_lists import repeated, within
 from kuaisim.ranking.seen import EARLIER, seen_items
 from kuaisim.ranking.topk import top_unseen, users_at_once
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import ITEMS, PADDING, USER
+from kuaisim.simulator.observation import HISTORY, ITEMS, PADDING, USER, WIDTH
 
 
-class Substitutes:
+class RepeatRule:
     """Each user's queue goes down from the mean rank of their hidden repeats, and then back up."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._n_items = catalogue.n_items
-        self._items, self._ranks = catalogue.derived(_by_rate)
+    def __init__(self, catalogue: Catalogue, replaces: bool = True) -> None:
+        self._n_items, self._replaces = catalogue.n_items, replaces
+        self.queue = catalogue.derived(_by_rate) if replaces else (NONE, NONE)
+        self._items, self._ranks = self.queue
 
-    def replace(
+    def __call__(
+        self, slates: Tensor, observation: Tensor, candidates: Candidates | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the (B, K) slates to show, and which of their items are new.
+
+        An item is new unless it is in the history, the session or an earlier slot. `observation`
+        has the columns of the session's earlier items.
+        """
+        if candidates is None and slates.shape[1] <= HISTORY and can_use(slates):
+            return self._natively(slates, observation)
+        looks_new = ~(within(slates, observation[:, ITEMS]) | repeated(slates))
+        if observation.shape[1] == WIDTH:
+            return slates, looks_new
+        is_hidden = looks_new & within(slates, observation[:, EARLIER])
+        shown, rows = slates, Subset(is_hidden.any(1))
+        if self._replaces and not rows.is_empty:
+            own = rows.of(slates), rows.of(is_hidden), rows.of(observation)
+            shown = rows.put(slates, self._replace(*own, candidates))
+        return shown, looks_new & ~is_hidden | (shown != slates)
+
+    def _natively(self, slates: Tensor, observation: Tensor) -> tuple[Tensor, Tensor]:
+        (users, size), earlier = slates.shape, max(0, observation.shape[-1] - WIDTH)
+        results = empty(torch.int64, users, size), empty(torch.bool, users, size)
+        observation = array(observation, torch.int32, users, WIDTH + earlier)
+        arrays = *self.queue, observation, array(slates, torch.int64, users, size), *results
+        call("repeats", arrays, users, self._n_items, earlier, size)
+        return results
+
+    def _replace(
         self, slates: Tensor, is_hidden: Tensor, observation: Tensor, candidates: Candidates | None
     ) -> Tensor:
         """Replace the marked items of (B, K) slates. One stays if its user has no unseen item."""

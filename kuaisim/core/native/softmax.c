@@ -1,0 +1,119 @@
+/* Draws from each user's softmax over the items. algorithms/common/softmax.py has the definition. */
+#include "products.h"
+
+typedef struct {
+    const float *queries; /* (B, D) */
+    const float *panels;
+    const int32_t *seen;  /* (B, S) items that are drawn only when no other is left. */
+    const int32_t *taken; /* (B, E) items that are never drawn. */
+    const bool *allowed;  /* (B, N), or NULL if every item is. */
+    const float *noise;   /* (B, 2, K + M) */
+    float *scratch;       /* (GROUP + 2, columns) */
+    int64_t *items;       /* (B, K) draws without replacement. */
+    float *log_rest;      /* (B,) */
+    int64_t *negatives;   /* (B, M) independent draws from the rest. */
+} Arrays;
+
+typedef struct {
+    int64_t users, n_items, width, n_seen, n_taken, size, n_negatives;
+} Sizes;
+
+#define EXCLUDED -1e4f
+#define UNSEEN_FLOOR 1e-20f
+#define SEEN_WEIGHT 1e-30f
+
+INLINE float block_sum(const float *weights) {
+    floats total = {0};
+    for (int i = 0; i < BLOCK; i += LANES) total += FLOATS(weights + i);
+    return sum(total);
+}
+
+/* Return the first place where the running total reaches the target, and so never a weight of 0. */
+INLINE int64_t search(const float *weights, int64_t count, float target) {
+    float total = 0;
+    int64_t last = count - 1;
+    for (int64_t place = 0; place < count; place++) {
+        total += weights[place];
+        if (total >= target && total > 0) return place;
+    }
+    while (last && weights[last] == 0) last--;  /* Rounding left the total below the target. */
+    return last;
+}
+
+INLINE float total_of(const float *sums, int64_t blocks) {
+    floats totals = {0};
+    for (int64_t i = 0; i < blocks; i += LANES) totals += FLOATS(sums + i);
+    return sum(totals);
+}
+
+static void softmax(const float *logits, int64_t columns, float *weights) {
+    floats best[4] = {FLOATS(logits), FLOATS(logits), FLOATS(logits), FLOATS(logits)};
+    for (int64_t i = 0; i < columns; i += 4 * LANES)
+        for (int part = 0; part < 4; part++) {
+            floats next = FLOATS(logits + i + part * LANES);
+            best[part] = where(next > best[part], next, best[part]);
+        }
+    float highest = logits[0];
+    for (int i = 0; i < 4 * LANES; i++)
+        highest = best[i / LANES][i % LANES] > highest ? best[i / LANES][i % LANES] : highest;
+    floats totals = {0};
+    for (int64_t i = 0; i < columns; i += LANES)  /* Below -60, a weight could be denormal. */
+        totals += FLOATS(weights + i) = exponential(at_least(FLOATS(logits + i) - highest, -60));
+    float scale = 1 / sum(totals);
+    for (int64_t i = 0; i < columns; i += LANES)
+        FLOATS(weights + i) = at_least(FLOATS(weights + i) * scale, UNSEEN_FLOOR);
+}
+
+static int draw_for(const Arrays *a, const Sizes *n, int64_t user, float *logits) {
+    int64_t columns = rounded_up(n->n_items, BLOCK), blocks = columns / BLOCK;
+    float *weights = a->scratch + GROUP * columns, *sums = weights + columns;
+    const int32_t *seen = a->seen + user * n->n_seen, *taken = a->taken + user * n->n_taken;
+    const bool *allowed = a->allowed ? a->allowed + user * n->n_items : NULL;
+
+    FILL_LISTED(logits, n->n_items, seen, n->n_seen, EXCLUDED)
+    FILL_LISTED(logits, n->n_items, taken, n->n_taken, EXCLUDED)
+    for (int64_t i = 0; allowed && i < n->n_items; i++)
+        logits[i] = allowed[i] ? logits[i] : 2 * EXCLUDED;
+    for (int64_t i = n->n_items; i < columns; i++) logits[i] = 2 * EXCLUDED;
+    softmax(logits, columns, weights);
+    FILL_LISTED(weights, n->n_items, seen, n->n_seen, SEEN_WEIGHT)
+    FILL_LISTED(weights, n->n_items, taken, n->n_taken, 0)
+    for (int64_t i = 0; allowed && i < n->n_items; i++) weights[i] = allowed[i] ? weights[i] : 0;
+    for (int64_t i = n->n_items; i < columns; i++) weights[i] = 0;
+    for (int64_t block = 0; block < rounded_up(blocks, LANES); block++)
+        sums[block] = block < blocks ? block_sum(weights + block * BLOCK) : 0;
+
+    int64_t draws = n->size + n->n_negatives;
+    const float *noise = a->noise + user * 2 * draws;
+    float total = total_of(sums, blocks), log_total = 0;
+    for (int64_t draw = 0; draw < draws; draw++) {
+        int64_t block = search(sums, blocks, (1 - noise[draw]) * total);
+        float *members = weights + block * BLOCK;
+        int64_t column = block * BLOCK + search(members, BLOCK, (1 - noise[draws + draw]) * sums[block]);
+        if (draw >= n->size) {
+            a->negatives[user * n->n_negatives + draw - n->size] = smaller(column, n->n_items - 1);
+            continue;
+        }
+        a->items[user * n->size + draw] = smaller(column, n->n_items - 1);
+        if (!draw) log_total = logits[column] - logarithm(all(weights[column]))[0];
+        weights[column] = 0;
+        sums[block] = block_sum(members);
+        total = total_of(sums, blocks);
+    }
+    float log_share = logarithm(at_least(all(total), SEEN_WEIGHT))[0];
+    a->log_rest[user] = total == total ? log_total + log_share : total;
+    return DONE;
+}
+
+EXPORT int softmax_draws(const Arrays *a, const Sizes *n) {
+    int64_t columns = rounded_up(n->n_items, BLOCK);
+    if (n->n_items < 1) return BAD_INDEX;
+    for (int64_t user = 0; user < n->users; user++) {
+        if (user % GROUP == 0) {
+            int64_t users = smaller(GROUP, n->users - user);
+            multiply(a->queries + user * n->width, users, a->panels, n->width, columns, a->scratch);
+        }
+        if (draw_for(a, n, user, a->scratch + user % GROUP * columns)) return BAD_INDEX;
+    }
+    return DONE;
+}
