@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
 from kuaisim.core.native.calls import NONE, array, call, can_use, empty, panels, score_rows
 from kuaisim.ranking.candidates import Candidates
@@ -192,7 +193,7 @@ def top_scores(
     """Return the columns of the (B, size) highest of (B, N) scores, best first. NaN is the highest.
 
     The (B, S) `seen` columns get the lowest finite score, and the (B, E) `excluded` ones minus
-    infinity. Both may hold `PADDING`. Equal scores come in any order.
+    infinity. Both may hold `PADDING`. In a tie the earlier column comes first, except on a GPU.
     """
     n_items = scores.shape[1]
     if _is_native(scores):
@@ -203,7 +204,12 @@ def top_scores(
     for columns, value in ((seen, torch.finfo(scores.dtype).min), (excluded, -torch.inf)):
         if columns is not None:
             scores.scatter_(1, columns.long().where(columns != PADDING, n_items), value)
-    return scores[:, :n_items].topk(size).indices
+    scores = scores[:, :n_items]
+    best, top = scores.topk(min(size + 1, n_items))
+    if scores.is_cpu and can_synchronise():
+        is_tied = ~(best[:, :-1] > best[:, 1:]).all(1)
+        top[is_tied] = scores[is_tied].argsort(descending=True, stable=True)[:, : top.shape[1]]
+    return top[:, :size].contiguous()
 
 
 def _is_native(scores: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 import kuaisim
 from kuaisim.core.devices import synchronising
-from kuaisim.envs import compiled_step
+from kuaisim.envs import base, compiled_step
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from tests.helpers import generator, random_actions
 
@@ -32,11 +32,30 @@ def test_it_gives_the_same_steps(simulator, task, settings):
     assert ended
 
 
-@pytest.mark.compiler
-def test_a_compiled_env_follows_the_plain_one_and_compiles_once(simulator):
-    plain, fast = (
+def compiled_here(env, monkeypatch, **options):
+    """Compile the step that a GPU would, which a CPU otherwise never does."""
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled_step, "compiled", partial(torch.compile, dynamic=False, **options))
+        patch.setattr(base, "CPU", None)
+        env.compile()
+    env._native = None
+    return env
+
+
+def test_compile_changes_nothing_on_a_cpu(simulator, monkeypatch):
+    monkeypatch.delattr(torch, "compile")
+    plain, asked = (
         kuaisim.make("session", simulator, users=16, compile=flag) for flag in (False, True)
     )
+    plain.reset(), asked.reset()
+    actions = random_actions(plain, generator())
+    torch.testing.assert_close(vars(asked.step(actions)), vars(plain.step(actions)))
+
+
+@pytest.mark.compiler
+def test_a_compiled_env_follows_the_plain_one_and_compiles_once(simulator, monkeypatch):
+    plain = kuaisim.make("session", simulator, users=16)
+    fast = compiled_here(kuaisim.make("session", simulator, users=16), monkeypatch, fullgraph=True)
     randomness = generator()
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed in (0, 1):
@@ -63,14 +82,13 @@ def test_a_cuda_graph_would_copy_only_the_state_and_the_action(
             is_static[node._dynamo_source.name] = bool(mark)
         return graph
 
-    compile_only = partial(torch.compile, backend=record_inputs, fullgraph=True, dynamic=False)
-    monkeypatch.setattr(compiled_step, "compiled", lambda function, _: compile_only(function))
-    env = kuaisim.make(task, simulator, users=4, compile=True, **settings)
+    env = kuaisim.make(task, simulator, users=4, **settings)
+    compiled_here(env, monkeypatch, backend=record_inputs, fullgraph=True)
     env.reset()
     env.step(random_actions(env, generator()))
     arguments = {name for name in is_static if name.startswith(("L['state']", "L['action']"))}
     assert {name for name, static in is_static.items() if not static} == arguments
-    assert any("_first_observations" in name for name in is_static)
+    assert any("first_observations" in name for name in is_static)
 
 
 @pytest.mark.parametrize("settings", [{"autoreset": False}, {"candidates": {"last_days": 3}}])

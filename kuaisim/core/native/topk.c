@@ -21,7 +21,7 @@ typedef int32_t __attribute__((may_alias)) Key;
 enum { MAX_STRIDES = 4 * BLOCK };
 
 INLINE ints keys_of(floats scores) {
-    ints bits = (ints)scores;
+    ints bits = (ints)(scores + 0.f);  /* The sum turns -0 into 0. */
     return where_ints(scores != scores, (ints){0} + INT32_MAX, bits ^ (bits >> 31 & INT32_MAX));
 }
 
