@@ -364,10 +364,12 @@ class Factor(SharedTerm):
             of_items /= item_weights
             of_items /= (of_items.square() @ item_weights / item_weights.sum()).sqrt() + 1e-20
         self.items.means = 0.4 * of_items[:, None].clamp(-3, 3)
+        # In a large, sparse log that vector is mostly noise. The factor then shrinks to almost
+        # nothing before the covariates find its direction, so it is judged only at the end.
         for _ in range(_TRIAL_STEPS):
             self._learn(gradient, curvature, derivatives)
-            if self.has_collapsed:
-                return False
+        if self.has_collapsed:
+            return False
         # `_learn` changed only a copy of the gradient.
         change = self.of_rows()[0]
         for values, own, loading in zip(
