@@ -19,6 +19,7 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.data.dataset import Dataset, Split
 from kuaisim.data.history import Histories
 from kuaisim.simulator.fidelity.metrics import precisions, user_auc
+from kuaisim.simulator.popularity import Decay, Timeline, best_decay
 
 Floats = NDArray[np.floating]
 Indices = NDArray[np.integer]
@@ -157,19 +158,20 @@ def choice_lists(
     """
     first = dataset.rows.first_showings()
     sampled = sample[dataset.rows.users] & first
-    items, days = dataset.rows.items, dataset.days
+    items, n_items = dataset.rows.items, len(dataset.item_ids)
 
-    def shares(known: Tensor, half_life: float) -> Floats:
-        ages = days[known].max() - days[known & first]
-        counts = items[known & first].bincount(0.5 ** (ages / half_life), len(dataset.item_ids))
-        return np.asarray((counts + 0.5) / (counts + 0.5).sum())
+    def timeline_of(known: Tensor) -> Timeline:
+        ages = dataset.days[known].max() - dataset.days[known & first]  # In whole days.
+        return Timeline(items[known & first], ages, torch.ones(len(ages)), n_items)
 
-    later = items[split.valid & first].numpy()
-    half_life = max(_HALF_LIVES, key=lambda days: np.log(shares(split.train, days))[later].sum())
+    every_item = torch.ones(n_items, dtype=torch.bool)
+    forecast = timeline_of(split.train), every_item, items[split.valid & first]
+    decay = best_decay([forecast], _HALF_LIVES, floors=[Decay().floor])
 
     def fitted(known: Tensor) -> _Choices:
-        rows = dataset.rows.select(known & sampled)
-        return _Choices(rows, shares(known, half_life), shares(known, np.inf), top)
+        counts = timeline_of(known).floored_counts(decay)
+        recent, overall = (np.asarray(each / each.sum()) for each in counts)
+        return _Choices(dataset.rows.select(known & sampled), recent, overall, top)
 
     early, valid = fitted(split.train), dataset.rows.select(split.valid & sampled)
     judges = valid.users.unique()
