@@ -55,11 +55,19 @@ class Histories:
             keys = (keys * (codes.max() + 1) + codes).unique(return_inverse=True)[1]
         return keys
 
+    def by_pair(self) -> tuple[Tensor, Tensor]:
+        """Sort the rows by user, item and time.
+
+        Return the (R,) order, and (R - 1,) booleans that say whether each row in that order has the
+        same user and item as the next.
+        """
+        keys, order = (self.users * (self.items.max() + 1) + self.items).sort(stable=True)
+        return order, keys[:-1] == keys[1:]
+
     def first_showings(self) -> Tensor:
         """Return (R,) booleans that mark each user's first row of each item."""
-        keys, order = (self.users * (self.items.max() + 1) + self.items).sort(stable=True)
-        is_first = keys.diff(prepend=keys[:1] - 1) > 0
-        return torch.empty_like(is_first).scatter_(0, order, is_first)
+        order, is_same_pair = self.by_pair()
+        return is_same_pair.new_ones(len(self)).scatter_(0, order[1:], ~is_same_pair)
 
     def by_group(self, groups: Tensor) -> Iterator[Tensor]:
         """Yield the indices of each group's rows, given the (U,) group of each user."""

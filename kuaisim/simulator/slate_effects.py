@@ -65,9 +65,9 @@ def repeat_kinds(dataset: Dataset) -> Tensor:
     A row is not a repeat of another with the same time, since that is often a duplicate.
     """
     rows = dataset.rows
-    keys, order = (rows.users * len(dataset.item_ids) + rows.items).sort(stable=True)
+    order, is_same_pair = rows.by_pair()
     later, earlier = order[1:], order[:-1]
-    again = (keys.diff() == 0) & (later - earlier <= HISTORY)
+    again = is_same_pair & (later - earlier <= HISTORY)
     again &= dataset.times[later] > dataset.times[earlier]
     kinds = torch.full((len(rows),), -1)
     kinds[later[again]] = rows.feedback[earlier[again], dataset.behaviours.primary_index].long()

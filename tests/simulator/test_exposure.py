@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -71,6 +72,19 @@ def test_a_rows_query_leaves_that_row_out(personalised_dataset):
 def test_only_a_users_first_row_of_an_item_counts():
     rows = Histories(2, torch.tensor([0, 0, 0, 1]), torch.tensor([3, 1, 3, 3]), torch.zeros(4, 1))
     assert rows.first_showings().tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize("count", [1, 2, 200])
+def test_rows_are_sorted_by_user_and_item_and_keep_their_order_in_time(count):
+    users, items = torch.randint(5, (2, count), generator=generator(count))
+    rows = Histories(5, users.sort().values, items, torch.zeros(count, 1))
+    pairs = list(zip(rows.users.tolist(), items.tolist(), strict=True))
+    order, is_same_pair = rows.by_pair()
+    assert order.tolist() == sorted(range(count), key=pairs.__getitem__)
+    assert is_same_pair.tolist() == [left == right for left, right in pairwise(sorted(pairs))]
+    assert rows.first_showings().tolist() == [
+        pairs.index(pairs[row]) == row for row in range(count)
+    ]
 
 
 def test_the_public_vectors_learn_the_audience_without_features(
