@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import FunctionType
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import pandas as pd
 import torch
@@ -99,6 +99,9 @@ class Policy(ABC):
     """Whether it reads the simulated users' true state, which no log holds."""
     draws: ClassVar[bool] = False
     """Whether it draws its slates from a softmax, of which `scores` gives the logits."""
+    made_from: ClassVar[Literal["training_rewards", "response_model"] | None] = None
+    """The part of its simulator through which a baseline knows some of the log's rewards. An
+    estimate on those same rows is too high."""
 
     def __init__(self, name: str, catalogue: LogIndex) -> None:
         self.name = name

@@ -124,6 +124,8 @@ class Popular(SharedRanking):
 class BestRate(SharedRanking):
     """Show the items with the highest smoothed reward in the training days."""
 
+    made_from = "training_rewards"
+
     def ranking(self, env: TaskEnv) -> Ranking:
         return best_logged(env)
 
@@ -134,6 +136,7 @@ class BestFixed(SharedRanking):
     To beat it, a policy must personalise, vary its order or react to the feedback.
     """
 
+    made_from = "response_model"
     _found: tuple[tuple[object, ...], Ranking] | None = None
 
     def ranking(self, env: TaskEnv) -> Ranking:
@@ -158,10 +161,10 @@ class MyopicOracle(Baseline):
     reads_hidden_state = True
 
     def slates(self, situation: Situation) -> Tensor:
-        return oracle_slates(self._env(situation), situation.asked, plans=False)
+        return oracle_slates(self._env(situation), situation, plans=False)
 
     def scores(self, situation: Situation) -> Tensor:
-        return current_rewards(self._env(situation), situation.asked)[0]
+        return current_rewards(self._env(situation), situation)[0]
 
 
 class Planner(Baseline):
@@ -171,7 +174,7 @@ class Planner(Baseline):
 
     def slates(self, situation: Situation) -> Tensor:
         _check_has_planner(self._env(situation))
-        return oracle_slates(self._env(situation), situation.asked, plans=True)
+        return oracle_slates(self._env(situation), situation, plans=True)
 
 
 class FusionBaseline(Baseline, Agent):

@@ -9,8 +9,9 @@ from kuaisim.envs.paper import without_history
 from kuaisim.envs.scenarios.active import States
 from kuaisim.envs.scenarios.base import Plan
 from kuaisim.envs.users import FittedRepeats, position_shifts
+from kuaisim.policies.base import Situation
 from kuaisim.ranking.item_lists import repeated
-from kuaisim.ranking.seen import seen_items, with_earlier
+from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import top_unseen, users_at_once
 from kuaisim.simulator.observation import USER
 from kuaisim.simulator.response import State, select
@@ -48,9 +49,9 @@ def expected_rewards(
     return rewards, probabilities[..., primary]
 
 
-def current_rewards(env: TaskEnv, places: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `expected_rewards` of all N items at these places of the batch, with repeats."""
-    observation, rule = _observations(env, places), env.settings.repeats
+def current_rewards(env: TaskEnv, situation: Situation) -> tuple[Tensor, Tensor]:
+    """Return `expected_rewards` of all N items for the users asked about, with repeats."""
+    observation, places, rule = situation.observation, situation.asked, env.settings.repeats
     now = (
         observation[:, USER].long(),
         select(env.cohort.state, places),
@@ -71,37 +72,29 @@ def current_rewards(env: TaskEnv, places: Tensor) -> tuple[Tensor, Tensor]:
     return rewards, clicks
 
 
-def oracle_slates(env: TaskEnv, places: Tensor, plans: bool) -> Tensor:
-    """Return the slates of highest expected reward, or those that the planners choose.
-
-    They are those of the users at these (R,) places of the env's batch.
-    """
+def oracle_slates(env: TaskEnv, situation: Situation, plans: bool) -> Tensor:
+    """Return the slates of highest expected reward, or those that the planners choose."""
     choose = _planned_slates if plans and any(env.scenarios.defining("planner")) else _best_slates
-    groups = places.split(users_at_once(env.simulator.n_items))
-    slates = torch.cat([choose(env, group) for group in groups])
+    groups = situation.asked.split(users_at_once(env.simulator.n_items))
+    slates = torch.cat([choose(env, situation.only(group)) for group in groups])
     return _in_best_slots(env, slates) if env.settings.positions == "fitted" else slates
 
 
-def _observations(env: TaskEnv, places: Tensor) -> Tensor:
-    cohort = env.cohort
-    return with_earlier(cohort.observation[places], cohort.earlier[places], env.settings.slate_size)
-
-
-def _planned_slates(env: TaskEnv, places: Tensor) -> Tensor:
-    observation, states = _observations(env, places), env.scenarios.select(places)
-    users, (rewards, clicks) = observation[:, USER].long(), current_rewards(env, places)
+def _planned_slates(env: TaskEnv, situation: Situation) -> Tensor:
+    observation, states = situation.observation, env.scenarios.select(situation.asked)
+    users, (rewards, clicks) = observation[:, USER].long(), current_rewards(env, situation)
     if env.settings.repeats != "ignored":
         observation = without_history(observation)
-    chosen = torch.zeros(len(places), 0, dtype=torch.int64)
+    chosen = torch.zeros(len(users), 0, dtype=torch.int64)
     for _ in range(env.settings.slate_size):
         values = env.scenarios.planned_values(states, Plan(users, clicks, rewards, chosen))
         chosen = torch.cat([chosen, top_unseen(values, observation, 1, env.candidates, chosen)], 1)
     return chosen
 
 
-def _best_slates(env: TaskEnv, places: Tensor) -> Tensor:
+def _best_slates(env: TaskEnv, situation: Situation) -> Tensor:
     size, rho, candidates = env.settings.slate_size, env.settings.rho, env.candidates
-    observation, rewards = env.cohort.observation[places], current_rewards(env, places)[0]
+    observation, rewards = situation.observation, current_rewards(env, situation)[0]
     # Under the paper preset, the penalty on similar items is too small to change a choice.
     if not rho or size == 1 or env.settings.preset == "paper":
         return top_unseen(rewards, without_history(observation), size, candidates)

@@ -9,6 +9,7 @@ import torch
 import kuaisim
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.users import mean_similarity
+from kuaisim.policies.base import Situation
 from kuaisim.policies.oracles import current_rewards, oracle_slates
 from kuaisim.simulator.slate_effects import RepeatEffect, RepeatModel
 from tests.helpers import altered
@@ -52,8 +53,8 @@ def test_the_oracles_slate_is_near_the_best_of_all_under_a_strong_penalty(simula
     items = kuaisim.export("best_rate", simulator).recommend(simulator.user_ids[0], k=12)
     candidates = pd.DataFrame({"item_id": items})
     env = kuaisim.make("session", simulator, users=32, rho=1, slate_size=3, candidates=candidates)
-    env.reset()
-    rewards = current_rewards(env, torch.arange(32))[0]
+    situation = Situation.in_env(env, env.reset())
+    rewards = current_rewards(env, situation)[0]
 
     def value(slates):
         kept = 1 - mean_similarity(slates, simulator.similarity).clamp_min(0)
@@ -63,7 +64,7 @@ def test_the_oracles_slate_is_near_the_best_of_all_under_a_strong_penalty(simula
     best = torch.stack([value(slate.expand(32, -1)) for slate in every]).amax(0).mean()
     unaware = rewards.where(env.candidates.mask(torch.arange(32)), -1).topk(3).indices
     assert value(unaware).mean() < 0.98 * best
-    assert value(oracle_slates(env, torch.arange(32), plans=False)).mean() > 0.995 * best
+    assert value(oracle_slates(env, situation, plans=False)).mean() > 0.995 * best
 
 
 def test_best_fixed_beats_best_rate_where_slates_change_the_user(simulator):

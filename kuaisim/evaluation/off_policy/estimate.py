@@ -30,7 +30,7 @@ from kuaisim.evaluation.off_policy.estimators import (
 )
 from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sample_size
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
-from kuaisim.evaluation.off_policy.real_log import weigh_real_log
+from kuaisim.evaluation.off_policy.real_log import target_policy, weigh_real_log
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
 from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import PolicyLike, resolve
@@ -157,16 +157,17 @@ def estimate(
         rows = rows.since(options.since) if options.since else rows
         rows = replace(rows, shows_history=options.history == "logged")
         loaded = None if simulator is None else as_simulator(simulator).to(CPU)
+        target = target_policy(policy, rows, loaded, options.reward_weights)
         weighted, notes = weigh_real_log(
-            policy, rows, loaded, options.reward_weights, options.slate_size, options.slots
+            target, rows, loaded, options.reward_weights, options.slate_size, options.slots
         )
         notes = [*rows.log.notes, *notes]
         if slots is None:
             notes.append(_SLOT_NOTE)
         warnings += rows.uniformity_warnings()
-        if loaded and isinstance(policy, str) and policy in ("best_rate", "best_fixed"):
-            warnings += rows.training_warnings(loaded, uses_model=policy == "best_fixed")
-        del rows
+        if loaded and target and target.made_from:
+            warnings += rows.training_warnings(loaded, target.made_from == "response_model")
+        del rows, target
     found = _estimates(weighted, options, warnings, notes)
     for text in found.warnings:
         warn(text, ResultWarning, stacklevel=4)  # This skips the two decorators.

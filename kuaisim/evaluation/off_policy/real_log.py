@@ -147,15 +147,14 @@ _RANKINGS = [
 
 
 def weigh_real_log(
-    given: PolicyLike,
+    policy: Policy | None,
     rows: LoggedRows,
     simulator: Simulator | None,
     reward_weights: dict[str, float] | None,
     slate_size: int | None,
     slots: Slots | None,
 ) -> tuple[WeightedLog, list[str]]:
-    """Return the weighted rows, and notes on how they were chosen."""
-    policy = _policy(given, rows, simulator, reward_weights)
+    """Return the rows weighted for the `target_policy`, and notes on how they were chosen."""
     size = _slate_size(policy, rows, slate_size)
     has_slots = "slot" in rows.table
     if has_slots:
@@ -205,7 +204,7 @@ def weigh_real_log(
     return log, notes
 
 
-def _policy(
+def target_policy(
     given: PolicyLike,
     rows: LoggedRows,
     simulator: Simulator | None,
