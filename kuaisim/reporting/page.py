@@ -141,6 +141,16 @@ class Details:
 Part = str | Heading | Bullets | Details | Table | Charts
 
 
+@dataclass(frozen=True)
+class PageOnly:
+    """A chart, an explanation or a detail, which the terminal leaves out."""
+
+    part: Part
+
+
+Entry = str | Table | Bullets | PageOnly
+
+
 def render(title: str, parts: Iterable[Part]) -> str:
     loader = jinja2.PackageLoader(__package__, "")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)

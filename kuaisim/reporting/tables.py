@@ -1,6 +1,6 @@
 """Tables and number formats, for a terminal or a page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,10 @@ def heading(metric: str) -> str:
 
 def number(value: float | None, spec: str = ".4f") -> str:
     return "-" if value is None else format(value, spec)
+
+
+def side_by_side(values: Iterable[float | None], spec: str = ".4f") -> str:
+    return " / ".join(number(value, spec) for value in values)
 
 
 def interval(estimate: Mapping[str, Any], spec: str = ".3f") -> str:
