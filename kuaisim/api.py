@@ -46,6 +46,8 @@ class Results:
     runs: pd.DataFrame
     """A row for each run: `label`, `algorithm`, `seed`, each metric's mean, `policy`, `trial`,
     `run_id` and `seconds`."""
+    backend: str | None
+    """Where it trained: `local` for this process, `ray`, or None if nothing had to train."""
 
     def __repr__(self) -> str:
         return self._summary().to_string()
@@ -71,7 +73,7 @@ class SweepResults(Results):
 
 
 def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> Results:
-    """Train every algorithm on every seed, as `kuaisim run` does. It starts Ray if none is running.
+    """Train every algorithm on every seed, as `kuaisim run` does. It starts Ray if it needs to.
 
     Args:
         experiment: An experiment file, or a dict of its content. It may be left out.
@@ -105,7 +107,7 @@ def run(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> Re
         result = run_experiment(parsed, reporter, rerun)
     _raise_failures(result)
     _warn_of_notes(result)
-    return Results(_leaderboard(result), _runs(result))
+    return Results(_leaderboard(result), _runs(result), result.backend)
 
 
 def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> SweepResults:
@@ -145,7 +147,9 @@ def sweep(experiment: Source = None, /, *, rerun: bool = False, **keys: Any) -> 
         | {"best": trial == result.best.get(trial.label)}
         for trial in result.trials
     )
-    return SweepResults(_leaderboard(result), _runs(result), trials, result.experiment_file)
+    return SweepResults(
+        _leaderboard(result), _runs(result), result.backend, trials, result.experiment_file
+    )
 
 
 def report(

@@ -17,6 +17,7 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 (_home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
 os.environ.update(
     HOME=str(_home),
+    KUAISIM_CACHE=str(_home / "cache"),
     RAY_ADDRESS="local",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

@@ -12,6 +12,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import Critic, TargetNetworks, adam, optimizer_step
+from kuaisim.algorithms.common.optimizers import FusedAdam
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import ReplaySettings
 
@@ -72,7 +73,7 @@ class SAC(Algorithm):
         return {
             "critic": adam([self.encoder, self.critics], settings.critic_lr),
             "policy": adam([self.actor], settings.actor_lr),
-            "alpha": torch.optim.Adam([self.log_alpha], settings.alpha_lr, fused=True),
+            "alpha": FusedAdam([self.log_alpha], settings.alpha_lr),
         }
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:

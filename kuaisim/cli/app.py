@@ -1,11 +1,13 @@
 """The `kuaisim` command: its list of commands, and how it ends after an error."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,8 @@ COMMANDS: dict[str, list[tuple[str, Callable[..., None] | typer.Typer, str]]] = 
     ],
 }
 """The headings of `--help`. Under each are its commands' names, functions and one-line helps."""
+_OBJECTS_PER_COLLECTION = 20_000
+"""How many more objects there may be before garbage is collected. Python's default is 700."""
 
 
 class _GroupWithHeadings(TyperGroup):
@@ -100,6 +104,7 @@ def main() -> None:
     try:
         refuse_credentials(sys.argv[1:])  # Usage errors echo arguments, and Ray records them.
         with (
+            _fewer_collections(),
             exiting_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
             # The commands print these warnings themselves, as notes.
             warnings.catch_warnings(action="ignore", category=ResultWarning),
@@ -117,6 +122,18 @@ def main() -> None:
         _drop_unwritable_output()
         target = error.filename or "the output"
         _exit_with_error(f"cannot write {target} ({error.strerror}). Free some space there.")
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Python's collector would scan torch's and MLflow's modules again and again as they load."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # It would also scan them several times at exit.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _drop_unwritable_output() -> None:

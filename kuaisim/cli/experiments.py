@@ -108,6 +108,7 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             },
             "user_steps": 300_000,
             "evaluation": {"every": 50_000, "users": 1024},
+            "resources": {"backend": "ray"},
             "storage": storage,
         }
     )

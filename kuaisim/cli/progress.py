@@ -75,46 +75,69 @@ class TrialProgress:
 
     def __init__(self, primary_metric: str) -> None:
         self._primary_metric = primary_metric
+        self._has_bars = stderr.is_terminal
+        self._progress: Progress | None = None
         self._bars: dict[str, TaskID] = {}
-        self._progress = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=20),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.fields[score]}", markup=False),
-            console=stderr,
-            disable=not stderr.is_terminal,
-        )
 
     def __enter__(self) -> Self:
-        self._progress.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self._progress.disable:  # Stopping a disabled one prints an empty line.
-            self._progress.stop()
+        self._stop_bars()
+
+    @contextmanager
+    def plain_lines(self) -> Iterator[None]:
+        """Redrawing the bars would erase a debugger's prompt, so they stop for the block."""
+        had_bars = self._has_bars
+        self._stop_bars()
+        self._has_bars = False
+        try:
+            yield
+        finally:
+            self._has_bars = had_bars
 
     def notify(self, text: str) -> None:
         stderr.print(text, soft_wrap=True)
 
     def count(self, name: str, done: int, total: int) -> None:
-        if name not in self._bars:
-            self._bars[name] = self._progress.add_task(name, total=total, score="")
-        self._progress.update(self._bars[name], completed=done, score=f"{done} of {total}")
-        if self._progress.disable and (done == total or done % max(1, total // 20) == 0):
+        if self._has_bars:
+            self._draw(name, name, done, total, f"{done} of {total}")
+        elif done == total or done % max(1, total // 20) == 0:
             self.notify(f"  {done} of {total} {name}")
 
     def show(
         self, name: str, spec: "TrialSpec", user_steps: int, points: Sequence["CurvePoint"]
     ) -> None:
-        progress = self._progress
-        if spec.id not in self._bars:
-            self._bars[spec.id] = progress.add_task(name, total=spec.user_steps, score="")
-        progress.update(self._bars[spec.id], completed=user_steps)
+        score = None
         if points:
             score = f"{self._primary_metric} {points[-1]['values'][self._primary_metric]:.3f}"
-            progress.update(self._bars[spec.id], score=score)
-            if progress.disable:
-                if not spec.is_evaluation_only:
-                    name += f" at {points[-1]['user_steps']:,} user-steps"
-                self.notify(f"  {name}: {score}")
+        if self._has_bars:
+            self._draw(spec.id, name, user_steps, spec.user_steps, score)
+        elif points:
+            if not spec.is_evaluation_only:
+                name += f" at {points[-1]['user_steps']:,} user-steps"
+            self.notify(f"  {name}: {score}")
+
+    def _draw(self, key: str, name: str, done: int, total: int, score: str | None) -> None:
+        """Nothing is redrawn before the first bar, while a plug-in is still being checked."""
+        if self._progress is None:
+            self._progress = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(bar_width=20),
+                TaskProgressColumn(),
+                TimeElapsedColumn(),
+                TextColumn("{task.fields[score]}", markup=False),
+                console=stderr,
+            )
+            self._progress.start()
+        if key not in self._bars:
+            self._bars[key] = self._progress.add_task(name, total=total, score="")
+        self._progress.update(self._bars[key], completed=done)
+        if score:
+            self._progress.update(self._bars[key], score=score)
+
+    def _stop_bars(self) -> None:
+        if self._progress is not None:
+            self._progress.stop()
+        self._progress = None
+        self._bars = {}

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from kuaisim.platform.sweeps.sweep import SweepResult
     from kuaisim.platform.tracking.server import Addresses
 
+_TRAINED = {"local": "Trained in this process, without Ray.", "ray": "Trained on Ray."}
+
 
 def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterator[Table | str]:
     from kuaisim.evaluation.leaderboard import row_notes
@@ -43,6 +45,8 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
     if result.task == "retention":
         yield "A lower return day is better."
     yield ""
+    if result.backend:
+        yield _TRAINED[result.backend]
     reused = sum(run.reused for run in result.runs)
     if reused:
         line = f"{reused} of {len(result.runs)} runs were already finished."

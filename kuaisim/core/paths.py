@@ -14,6 +14,7 @@ from typing import Self, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 from uuid import uuid4
 
+from platformdirs import user_cache_dir
 from pyarrow import ArrowInvalid, NativeFile, fs
 
 from kuaisim.core.errors import InputError, first_line, refuse_credentials
@@ -157,6 +158,10 @@ def local_path(path: PathLike) -> Path:
     if "://" in str(path):
         raise InputError(f"{path} is a URI, and a local path is needed here. Give a folder.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on ~nobody.
+
+
+def cache_folder() -> Path:
+    return local_path(os.environ.get("KUAISIM_CACHE") or user_cache_dir("kuaisim")).absolute()
 
 
 def _type(filesystem: fs.FileSystem, path: str) -> fs.FileType:

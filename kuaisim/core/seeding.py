@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
@@ -38,6 +41,29 @@ def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -
         for rng in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
             rng.manual_seed(derive_seed(seed, *purpose))
         yield
+
+
+class GlobalGenerators(NamedTuple):
+    """The states of the generators that a user's code draws from when it names none."""
+
+    of_python: Any
+    of_numpy: Any
+    of_torch: torch.Tensor
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())  # noqa: NPY002
+
+    @staticmethod
+    def seed(seed: int) -> None:
+        random.seed(derive_seed(seed, "python"))
+        np.random.seed(derive_seed(seed, "numpy") % 2**32)  # noqa: NPY002
+        torch.default_generator.manual_seed(derive_seed(seed, "torch"))
+
+    def restore(self) -> None:
+        random.setstate(self.of_python)
+        np.random.set_state(self.of_numpy)  # noqa: NPY002
+        torch.set_rng_state(self.of_torch)
 
 
 @contextmanager

@@ -61,8 +61,6 @@ def margin_of_error(samples: Sequence[ArrayLike], level: float = LEVEL) -> float
 
 def p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
     """Find the level at which `interval_around` just reaches zero, if there is an interval."""
-    from scipy.optimize import brentq  # Every evaluation imports this module, and few get here.
-
     if not margin_of_error(samples):
         return None
 
@@ -74,7 +72,14 @@ def p_value(mean: float, samples: Sequence[ArrayLike]) -> float | None:
         return _SMALLEST_P
     if overshoot(0) >= 0:
         return 1.0
-    return float(np.exp(brentq(overshoot, lowest, 0)))
+    highest = 0.0
+    while highest - lowest > 1e-12:  # Importing SciPy's solvers would take far longer than this.
+        middle = (lowest + highest) / 2
+        if overshoot(middle) > 0:
+            lowest = middle
+        else:
+            highest = middle
+    return float(np.exp(highest))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""Runs experiments on Ray, stores their results, and logs them to MLflow.
+"""Runs experiments here or on Ray, stores their results, and logs them to MLflow.
 
 Start with `execution/run.py`. It takes an experiment from `config`, trains on a `cluster`, writes
 to `storage` and logs through `tracking`. `sweeps` and `housekeeping` build on those.

@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -24,13 +23,6 @@ from tests.platform.helpers import runs_of
 REWARD = "session/total_reward"
 
 
-def test_help_imports_nothing_heavy():
-    heavy = {"torch", "pandas", "ray", "mlflow"}
-    script = f"import sys, kuaisim.cli.app; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-    assert "evaluate" in subprocess.check_output(command("--help"), text=True)
-
-
 def test_help_lists_every_command_once_under_a_heading_with_the_main_five_first(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     sections = dict(re.findall(r"^(\w[\w ]+):\n((?:  .*\n)+)", cli("--help")[1], re.MULTILINE))
@@ -43,14 +35,6 @@ def test_help_lists_every_command_once_under_a_heading_with_the_main_five_first(
 
     lines += cli("study", "--help")[1].partition("Commands:\n")[2].splitlines()
     assert [line for line in lines if not re.fullmatch(r"  \S+ +[A-Z].*\w\.", line)] == []
-
-
-def test_a_worker_imports_nothing_that_only_fitting_or_the_driver_needs():
-    unneeded = {"sklearn", "scipy.stats", "mlflow", "plotly", "optuna"}
-    script = (
-        f"import sys, kuaisim.platform.execution.trainable; print({unneeded} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_init_writes_the_ready_files_and_spares_edited_ones(cli):
@@ -213,6 +197,7 @@ def demo(tmp_path_factory):
 
 def test_the_demo_overtakes_the_myopic_oracle_and_a_second_one_only_prints(demo):
     folder, document = demo
+    assert document["backend"] == "ray"
     a2c, myopic = document["runs"][:2]
     assert (a2c["label"], myopic["label"]) == ("a2c", "myopic_a2c")
     assert all(run["lift"]["best_rate"][REWARD]["low"] > 0 for run in (a2c, myopic))

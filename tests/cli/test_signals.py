@@ -84,10 +84,12 @@ def test_no_copy_of_a_log_is_left(log_folder, tmp_path, tmpdir_variable, name, c
 
 
 @pytest.mark.fault
-def test_a_run_stops_and_continues(simulator_folder, tmp_path, tmpdir_variable):
+@pytest.mark.parametrize("kind", ["local", "ray"])
+def test_a_run_stops_and_continues(simulator_folder, tmp_path, tmpdir_variable, kind):
     values = {"name": "e", "simulator": str(simulator_folder), "storage": str(tmp_path / "runs")}
     values |= {"task": "session", "algorithms": {"ddpg": {"replay_size": 5000}}}
     values |= {"user_steps": 60_000, "evaluation": {"every": 10_000, "users": 32}}
+    values |= {"resources": {"backend": kind}}
     (tmp_path / "e.yaml").write_text(yaml.safe_dump(values))
     arguments = command("run", tmp_path / "e.yaml", "resources.checkpoint_seconds=0", "--json")
     uri = Storage(values["storage"]).database_uri
@@ -108,7 +110,8 @@ def test_a_run_stops_and_continues(simulator_folder, tmp_path, tmpdir_variable):
         wait_until(lambda daemons=daemons: not any(map(is_alive, daemons)))
 
     done = subprocess.run(arguments, check=True, **PIPES)
-    assert len(json.loads(done.stdout)["runs"]) == 1
+    result = json.loads(done.stdout)
+    assert (len(result["runs"]), result["backend"]) == (1, kind)
     assert "at 0 user-steps" not in done.stderr
     assert [found.info.status for found in runs_of(uri, "e")] == ["FINISHED"]
 

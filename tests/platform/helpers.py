@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from mlflow import MlflowClient
 
@@ -19,6 +19,7 @@ class ProgressReporter:
         self.show, self.said = show or (lambda *report: None), []
         self.notify, self.fit = self.said.append, None
         self.count = lambda *progress: None
+        self.plain_lines = nullcontext
 
 
 def free_port():

@@ -10,6 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from kuaisim.algorithms.base import Exploration
 from kuaisim.algorithms.common.layers import mlp
+from kuaisim.algorithms.common.optimizers import FusedAdam
 from kuaisim.algorithms.encoders import STATE
 
 
@@ -107,7 +108,7 @@ class Counter(nn.Module):
 
 def adam(networks: Iterable[nn.Module], learning_rate: float) -> torch.optim.Optimizer:
     parameters = [parameter for network in networks for parameter in network.parameters()]
-    return torch.optim.Adam(parameters, learning_rate, fused=True)
+    return FusedAdam(parameters, learning_rate)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

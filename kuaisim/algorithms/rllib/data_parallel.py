@@ -87,6 +87,11 @@ class DataParallelAlgorithm(BaseAlgorithm):
         workers = max(1, self.config.num_learners)
         self._iteration_steps = workers * settings.users * settings.steps_per_sync
         self._iterations = 1
+        self._iterations_done = 0
+
+    @property
+    def user_steps(self) -> int:
+        return int(self._iterations_done * self._iteration_steps)
 
     @property
     def policy_weights(self) -> dict[str, Tensor]:
@@ -103,15 +108,24 @@ class DataParallelAlgorithm(BaseAlgorithm):
         start = time.monotonic()
         results = self._on_learners(partial(Worker.iterate, iterations=iterations))
         self._iterations = int(iterations * _STEP_SECONDS / (time.monotonic() - start))
+        self._iterations_done += iterations
         for reported in results:
             self.metrics.log_dict({LEARNER_RESULTS: {REPORTED: reported}}, reduce="mean")
         key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
         self.metrics.log_value(key, iterations * self._iteration_steps, reduce="lifetime_sum")
 
     def _snapshot(self) -> Any:
-        return self._on_learners(lambda worker: worker.trainer.snapshot())
+        return self.trainer_snapshots()
 
     def _restore(self, snapshot: Any) -> None:
+        self.restore_trainers(snapshot)
+
+    def trainer_snapshots(self) -> list[Any]:
+        """Return each worker's whole state. Continuing from it needs none of RLlib's own."""
+        return self._on_learners(lambda worker: worker.trainer.snapshot())
+
+    def restore_trainers(self, snapshot: list[Any]) -> None:
+        self._iterations_done = snapshot[0]["iterations"]
         if not self.learner_group.is_remote:
             self._on_learners(lambda worker: worker.trainer.restore(snapshot[0]))
             return

@@ -1,7 +1,7 @@
 """The training loop: take some steps, store them, update the networks, and average the weights.
 
 `Trainer` does all that in one process, on one device, without Ray. A trial holds one on each of
-its workers. `make_trainer` builds one for a dry run or a benchmark.
+its workers. `make_trainer` builds one for the local backend, a dry run or a benchmark.
 """
 
 import math
@@ -118,8 +118,11 @@ class Trainer:
         return self._all_agree(is_ready)
 
     def snapshot(self) -> dict[str, Any]:
-        """Return all but the weights and optimizers, on the CPU. Store it before training on."""
+        """Return the whole state, on the CPU. Store it before training on."""
+        optimizers = self.algorithm.optimizers
         parts = {
+            "weights": self.algorithm.state_dict(),
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
             "iterations": self.iterations,
             "average": self.average.snapshot(),
             "collector": self.collector.snapshot(),
@@ -129,6 +132,9 @@ class Trainer:
         return moved(parts, CPU)
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        self.algorithm.load_state_dict(snapshot["weights"])
+        for name, optimizer in self.algorithm.optimizers.items():
+            optimizer.load_state_dict(snapshot["optimizers"][name])
         self.iterations = snapshot["iterations"]
         self.average.restore(moved(snapshot["average"], self.device))
         self.collector.restore(moved(snapshot["collector"], self.device))

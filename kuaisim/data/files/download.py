@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import requests
 from filelock import FileLock
-from platformdirs import user_cache_dir
 from tqdm import tqdm
 
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, first_line, unknown
-from kuaisim.core.paths import DiskFullError, local_path
+from kuaisim.core.paths import DiskFullError, cache_folder
 from kuaisim.core.temporary import reporting_full_disk
 
 
@@ -48,7 +47,7 @@ def download(name: str) -> Path:
         raise unknown("data set", name, ARCHIVES)
     site, file, md5 = ARCHIVES[name.lower()]
     url = f"{(os.environ.get('KUAISIM_MIRROR') or site).rstrip('/')}/{file}"
-    cache = local_path(os.environ.get("KUAISIM_CACHE") or user_cache_dir("kuaisim")).absolute()
+    cache = cache_folder()
     archive = cache / file
     partial = cache / f"{file}.partial"
     if _is_whole(archive, md5):

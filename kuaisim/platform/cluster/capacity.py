@@ -19,6 +19,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
 from kuaisim.platform.cluster.connect import BOOTSTRAP
 from kuaisim.platform.config.run_config import Resources
+from kuaisim.platform.storage.layout import not_shared
 
 JOIN_SECONDS = 180
 """How long to wait for a node that should be there. `ray up` returns before its workers join."""
@@ -174,14 +175,6 @@ def check_shared(folder: Location) -> None:
                 raise not_shared(folder, _host(node))
     finally:
         marker.delete()
-
-
-def not_shared(folder: Location, host: str) -> InputError:
-    return InputError(
-        f"node {host} cannot see {folder}, and a run on several nodes needs shared storage. Set "
-        "`storage` or KUAISIM_STORAGE to a URI such as s3://bucket/runs, or to a folder that every "
-        "node mounts."
-    )
 
 
 def _call_on_nodes(

@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 from ray._common.utils import get_default_ray_temp_dir
-from ray._private import ray_constants, services
+from ray._private import ray_constants
 from ray._private import utils as ray_utils
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
@@ -22,6 +22,7 @@ from ray.exceptions import RayError
 from kuaisim.core.errors import InputError, first_line
 from kuaisim.core.signals import exiting_on
 from kuaisim.core.temporary import temporary_folder
+from kuaisim.platform.cluster.presence import cluster_exists
 from kuaisim.platform.storage.provenance import JOB_VARIABLE
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
@@ -46,7 +47,7 @@ def connected() -> Iterator[bool]:
         _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         _replaced(ray_utils, "set_sigterm_handler", lambda handler: None),
     ):
-        exists = _cluster_exists()
+        exists = cluster_exists()
         with _join_cluster() if exists else _start_local_ray():
             yield exists
 
@@ -90,14 +91,6 @@ def _runtime_env() -> dict[str, Any] | None:
             os.chdir(folder)
 
     return {"worker_process_setup_hook": enter}
-
-
-def _cluster_exists() -> bool:
-    address = os.environ.get("RAY_ADDRESS")
-    if address:
-        return address != "local"
-    # Ray has no public way to ask. `ray start` leaves an address file, which can outlive it.
-    return services.find_bootstrap_address(None) in services.find_gcs_addresses()
 
 
 @contextmanager

@@ -10,7 +10,18 @@ from kuaisim.core.errors import InputError, refuse_credentials
 from kuaisim.core.settings import Settings
 
 
+def needs_ray(what: str) -> InputError:
+    """Return the error for something that the local backend cannot do."""
+    return InputError(
+        f"{what} needs Ray, and the local backend trains in one process, on the CPU. "
+        "Set resources.backend to auto."
+    )
+
+
 class Resources(Settings):
+    backend: Literal["auto", "local", "ray"] = "auto"
+    """Where trials train: in the command's own process, one after another, or on Ray. The results
+    are the same. `auto` chooses `local` only where Ray has nothing to add."""
     workers: int = Field(0, ge=0, le=10_000)
     """Each trial's data-parallel workers, which both sample and learn, on a GPU if they get one."""
     compile: bool = False
@@ -33,6 +44,19 @@ class Resources(Settings):
     def learning_processes(self) -> int:
         return max(1, self.workers, self.learners)
 
+    @property
+    def needing_ray(self) -> list[str]:
+        """The names of the settings that ask for more than one CPU process can do."""
+        asked = {
+            "workers": self.workers,
+            "compile": self.compile,
+            "env_runners": self.env_runners,
+            "learners": self.learners,
+            "gpus_per_learner": self.gpus_per_learner not in ("auto", 0),
+            "max_concurrent": (self.max_concurrent or 1) > 1,
+        }
+        return [name for name, is_asked in asked.items() if is_asked]
+
     @field_validator("gpus_per_learner", mode="before")
     @classmethod
     def _check_fraction_or_integer(cls, value: object) -> object:
@@ -49,6 +73,8 @@ class Resources(Settings):
                 "`workers` and `compile` are for processes that both sample and learn. Remove "
                 "them, or remove env_runners and learners."
             )
+        if self.backend == "local" and self.needing_ray:
+            raise needs_ray(f"`{self.needing_ray[0]}`")
         if self.overlap and not self.env_runners:
             raise InputError("overlap needs a runner in another process. Set env_runners.")
         share = self.gpus_per_learner

@@ -14,6 +14,8 @@ from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.run_config import needs_ray
+from kuaisim.platform.execution.local_backend import check_backend
 from kuaisim.policies.baselines import BASELINES
 from kuaisim.policies.resolve import is_built_in, is_evaluation_only, resolve
 from kuaisim.simulator.simulator import Simulator
@@ -25,6 +27,7 @@ has the wrong shape."""
 
 def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
     """Check what depends on the simulator, such as the behaviours' names. Return warnings."""
+    check_backend(experiment.resources)
     notes = []
     checked_envs = []
     checked_policies = set()
@@ -119,6 +122,8 @@ def _resource_notes(single: Experiment, label: str) -> list[str]:
     name, settings = single.entries[label]
     resources = single.resources
     if isinstance(settings, RLlibSettings):
+        if resources.backend == "local":
+            raise needs_ray(name)
         from kuaisim.algorithms.rllib.own_algorithms import rllib_config  # Importing RLlib is slow.
 
         rllib_config(name, settings, resources.env_runners, resources.learners, 0)

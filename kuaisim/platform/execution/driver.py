@@ -1,12 +1,12 @@
 """What `run`, `sweep` and the studies share: the storage, simulators, tracker and cluster."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.paths import Location, StorageError
@@ -14,10 +14,13 @@ from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.data.dataset import Dataset
 from kuaisim.data.files.id_tables import content_digest, table_content
+from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.platform.config.experiment import Experiment
-from kuaisim.platform.config.run_config import RunConfig
+from kuaisim.platform.config.run_config import RunConfig, needs_ray
+from kuaisim.platform.execution import baseline_cache
 from kuaisim.platform.execution.checks import check_against
-from kuaisim.platform.execution.job import Job
+from kuaisim.platform.execution.job import Backend, BackendName, Job
+from kuaisim.platform.execution.local_backend import LocalBackend, suits
 from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for_workers, source_of
 from kuaisim.platform.execution.trial_spec import TrialSpec
@@ -28,9 +31,6 @@ from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG, Status, Su
 from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import FitConfig
 from kuaisim.simulator.simulator import Simulator, drop_stored_form
-
-if TYPE_CHECKING:
-    from kuaisim.platform.execution.ray_backend import RayBackend
 
 
 class ProgressReporter(Protocol):
@@ -50,6 +50,9 @@ class ProgressReporter(Protocol):
     def count(self, name: str, done: int, total: int) -> None:
         """Show how many of a study's tasks are done."""
 
+    def plain_lines(self) -> AbstractContextManager[None]:
+        """Redraw nothing inside the block, where a user's code may print or ask for input."""
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -66,7 +69,7 @@ class Failure:
 
 
 class Driver:
-    """Get one from `open_driver`. It joins or starts Ray only when there is something to train."""
+    """Get one from `open_driver`. It joins or starts Ray only when there is work for Ray."""
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class Driver:
         tracker: Tracker,
         reporter: ProgressReporter,
         exit_stack: ExitStack,
+        may_train_locally: bool,
     ) -> None:
         self.run_config = run_config
         self.storage = storage
@@ -83,6 +87,10 @@ class Driver:
         self.origin = origin_tags(run_config.user)
         self.notes: list[str] = []
         """What the user has been told about the results."""
+        self.used_backend: BackendName | None = None
+        """Where trials were last trained, or None if nothing has had to train."""
+        self._may_train_locally = may_train_locally
+        self._local: LocalBackend | None = None
         self._exit_stack = exit_stack
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
@@ -115,12 +123,40 @@ class Driver:
             )
         return spec.env | {"candidates": str(self._candidate_copies[digest])}
 
+    def choose_backend(self, specs: Sequence[TrialSpec]) -> None:
+        """Train these trials in this process if that suits them. Any others train on Ray."""
+        resources = self.run_config.resources
+        if self._may_train_locally and suits(resources, specs):
+            self._local = LocalBackend(self.reporter.notify, self.reporter.plain_lines)
+        else:
+            self._local = None
+
+    @property
+    def backend(self) -> Backend:
+        """Where to train. The first use of Ray joins or starts it."""
+        backend = self._local or self._ray
+        self.used_backend = backend.name
+        return backend
+
     @cached_property
-    def backend(self) -> "RayBackend":
+    def _ray(self) -> Backend:
         from kuaisim.platform.execution.ray_backend import RayBackend
 
         folder = self.storage.experiment(self.run_config.name)
         return RayBackend(self.run_config.resources, folder, self._exit_stack, self.reporter.notify)
+
+    def evaluate(self, policy: str, spec: TrialSpec, rerun: bool) -> Evaluation:
+        """Evaluate a policy that does not learn, in this process, under a trial's conditions."""
+
+        def work() -> Evaluation:
+            # A saved policy would otherwise bring the metrics of its own run.
+            conditions: dict[str, Any] = {"metrics": []} | spec.evaluation_options | self.env(spec)
+            return evaluate(policy, self.simulator(spec), spec.task, **conditions)
+
+        if baseline_cache.can_keep(policy, spec):
+            return baseline_cache.cached(policy, spec, work, rerun)
+        with self.reporter.plain_lines():
+            return work()
 
     def note(self, notes: Iterable[str]) -> None:
         """Print the notes that are new, and keep them for the command's result."""
@@ -216,8 +252,12 @@ class Driver:
 
 
 @contextmanager
-def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[Driver]:
+def open_driver(
+    run_config: RunConfig, reporter: ProgressReporter, may_train_locally: bool = False
+) -> Iterator[Driver]:
     """Lock the experiment's folder and yield a driver. Logging to MLflow is flushed on exit."""
+    if run_config.resources.backend == "local" and not may_train_locally:
+        raise needs_ray("this command")
     name = run_config.name
     storage = Storage(run_config.storage)
     uri = tracking_uri(run_config.tracking, storage)
@@ -227,7 +267,7 @@ def open_driver(run_config: RunConfig, reporter: ProgressReporter) -> Iterator[D
         Tracker(uri, storage, name, reporter.notify) as tracker,
         ExitStack() as exit_stack,
     ):
-        yield Driver(run_config, storage, tracker, reporter, exit_stack)
+        yield Driver(run_config, storage, tracker, reporter, exit_stack, may_train_locally)
 
 
 @pinned()

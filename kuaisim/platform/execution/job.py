@@ -3,15 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Protocol, Required, TypedDict
 
 from kuaisim.core.errors import Fault
-from kuaisim.core.paths import Location
+from kuaisim.core.paths import DiskFullError, Location
 from kuaisim.core.plugins.sources import SentPlugins
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.execution.trial_spec import TrialSpec
-from kuaisim.platform.storage.layout import CurvePoint, TrialFolder
+from kuaisim.platform.storage.layout import CurvePoint, TrialFolder, not_shared
+
+MAX_RESTARTS = 5
+"""How often one command restarts a trial that has lost a process, a node or its storage."""
+
+BackendName = Literal["local", "ray"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,19 @@ class Job:
     """The GPUs of each worker or learner. If `resources` has `auto`, this is what was chosen."""
     plugins: SentPlugins
     """The trial's plug-ins, in the version that its id describes."""
+
+
+class StepResult(TypedDict, total=False):
+    """What a trial tells the driver: its `user_steps` and new `points`, or why it cannot go on."""
+
+    done: Required[bool]
+    user_steps: int
+    points: list[CurvePoint]
+    error: Fault
+    disk_full: str
+    """The message of the error."""
+    storage_missing_on: str
+    """The host that cannot see the trial's folder."""
 
 
 class TrialQueue(ABC):
@@ -51,6 +69,44 @@ class TrialQueue(ABC):
 
     def out_of_time(self) -> bool:
         return False
+
+    def receive(self, job: Job, result: StepResult) -> bool:
+        """Return whether the job should continue, or raise an error that ends the command."""
+        if "storage_missing_on" in result:  # That node joined after the driver's checks.
+            raise not_shared(job.folder.path, result["storage_missing_on"])
+        if "disk_full" in result:
+            raise DiskFullError(f"{result['disk_full']} The same command then continues.")
+        if "error" in result:
+            self.failed(job.spec, result["error"])
+            return False
+        continues = self.progressed(job.spec, result["user_steps"], result["points"])
+        if continues and not result["done"]:
+            return True
+        self.ended(job.spec)
+        return False
+
+
+class Backend(Protocol):
+    """Runs jobs: in this process, or on Ray."""
+
+    @property
+    def name(self) -> BackendName: ...
+
+    @property
+    def gpus_per_learner(self) -> float: ...
+
+    def check_capacity(self, job: Job) -> None:
+        """Raise an InputError if the job could never start."""
+
+    def run(self, queue: TrialQueue) -> None:
+        """Run every job in the queue. One job's failure does not stop the others."""
+
+
+def restart_note(job: Job, failures: int, fault: Fault) -> str:
+    return (
+        f"Restarting {job.spec.algorithm} seed {job.spec.seed} from its checkpoint "
+        f"({failures} of {MAX_RESTARTS}): {fault.summary}"
+    )
 
 
 def points_of(

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.plugins.sources import files_read_by, plugins_in
 from kuaisim.core.seeding import digest
-from kuaisim.evaluation.evaluate import Evaluation, evaluate
+from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.config.search_spaces import describe
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue, points_of
@@ -46,11 +45,13 @@ class PendingTrials(TrialQueue):
         self._errors: dict[str, str] = {}
         self._queue = [spec for spec in self.missing.values() if not spec.is_evaluation_only][::-1]
         if self._queue:  # Check before any result is deleted.
+            driver.choose_backend(self._queue)
             driver.check_capacity(self._queue[0])
         reused = [spec for spec in specs if spec.id not in self.missing]
         driver.note_reused("trials", reused)
         for spec in reused:
             self._track(spec.id, "FINISHED")
+        self._rerun = rerun
         self._outdated = set(self.missing) if rerun else self._note_changes()
         for spec in self._queue:
             if spec.id in self._outdated:
@@ -103,7 +104,7 @@ class PendingTrials(TrialQueue):
         return outdated
 
     def _evaluate_policies(self) -> None:
-        """Evaluate the policies that do not learn. That takes less time than starting Ray."""
+        """Evaluate the policies that do not learn. That needs no backend."""
         latest: dict[str, Evaluation] = {}  # A label's seeds are adjacent, and all score the same.
         for spec in (each for each in self.missing.values() if each.is_evaluation_only):
             key, started_at = digest(spec.identity | {"seed": None}), time.monotonic()
@@ -137,12 +138,8 @@ class PendingTrials(TrialQueue):
             self._driver.store_traceback(spec, fault)
 
     def _evaluate(self, spec: TrialSpec) -> Evaluation:
-        # A saved policy would otherwise bring the metrics of its own run.
-        conditions: dict[str, Any] = (
-            {"metrics": []} | spec.evaluation_options | self._driver.env(spec)
-        )
         name = spec.algorithm
-        evaluation = evaluate(name, self._driver.simulator(spec), spec.task, **conditions)
+        evaluation = self._driver.evaluate(name, spec, self._rerun)
         # Code is pinned for the whole command, but a table or a saved policy is read only now.
         is_file = "algorithm" in spec.plugin_sources and not plugins_in(name)
         if is_file and digest_of(name) != spec.plugin_sources["algorithm"]:

@@ -8,13 +8,13 @@ from contextlib import ExitStack, chdir
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ray import tune
 from ray.tune.search import Searcher
 
 from kuaisim.core.errors import Fault, InputError
-from kuaisim.core.paths import DiskFullError, Location
+from kuaisim.core.paths import Location
 from kuaisim.core.temporary import temporary_folder
 from kuaisim.platform.cluster import connect
 from kuaisim.platform.cluster.capacity import (
@@ -23,15 +23,19 @@ from kuaisim.platform.cluster.capacity import (
     check_shared,
     gpu_nodes,
     gpus_per_learner,
-    not_shared,
 )
 from kuaisim.platform.cluster.connect import environment
 from kuaisim.platform.config.run_config import Resources
-from kuaisim.platform.execution.job import Job, TrialQueue
+from kuaisim.platform.execution.job import (
+    MAX_RESTARTS,
+    BackendName,
+    Job,
+    StepResult,
+    TrialQueue,
+    restart_note,
+)
 from kuaisim.platform.execution.trainable import TrialTrainable, resources_of
 
-_MAX_RESTARTS = 5
-"""How often one command restarts a trial that has lost a process, a node or its storage."""
 _TUNE_VARIABLES = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Or a plug-in's relative paths would start somewhere else.
     "RAY_AIR_NEW_OUTPUT": "0",  # The newer output prints tables even at verbose=0.
@@ -65,7 +69,7 @@ def run_jobs(
                 verbose=0,
                 stop=stopper,
                 callbacks=[_FailureCallback(queue, running, notify)],
-                failure_config=tune.FailureConfig(max_failures=_MAX_RESTARTS),
+                failure_config=tune.FailureConfig(max_failures=MAX_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
@@ -115,25 +119,16 @@ class _ResultStopper(_TuneComponent, tune.Stopper):
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         try:
-            return self._should_stop(trial_id, result)
+            return self._should_stop(trial_id, cast(StepResult, result))
         except InputError as error:
             self.fatal_error = error
             return True
 
-    def _should_stop(self, trial_id: str, result: dict[str, Any]) -> bool:
+    def _should_stop(self, trial_id: str, result: StepResult) -> bool:
         job = self._running[trial_id]
         self._last_result_at = time.monotonic()
-        if "storage_missing_on" in result:  # That node joined after the driver's checks.
-            raise not_shared(job.folder.path, result["storage_missing_on"])
-        if "disk_full" in result:
-            raise DiskFullError(f"{result['disk_full']} The same command then continues.")
-        if "error" in result:
-            self._queue.failed(job.spec, result["error"])
-        else:
-            continues = self._queue.progressed(job.spec, result["user_steps"], result["points"])
-            if continues and not result["done"]:
-                return False
-            self._queue.ended(job.spec)
+        if self._queue.receive(job, result):
+            return False
         del self._running[trial_id]
         return True
 
@@ -163,10 +158,7 @@ class _FailureCallback(_TuneComponent, tune.Callback):
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         job = self._running.get(trial.trial_id)
         if job is not None:
-            self._notify(
-                f"Restarting {job.spec.algorithm} seed {job.spec.seed} from its checkpoint "
-                f"({trial.num_failures} of {_MAX_RESTARTS}): {_fault_of(trial).summary}"
-            )
+            self._notify(restart_note(job, trial.num_failures, _fault_of(trial)))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """Tune calls this when a trial has used up its restarts."""
@@ -185,6 +177,8 @@ def _fault_of(trial: Any) -> Fault:
 
 class RayBackend:
     """Connects to Ray until `exit_stack` closes. Every node must see the experiment's `folder`."""
+
+    name: BackendName = "ray"
 
     def __init__(
         self,

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
-from kuaisim.evaluation.evaluate import evaluate
 from kuaisim.evaluation.leaderboard import (
     LeaderboardRow,
     Score,
@@ -24,10 +23,11 @@ from kuaisim.platform.execution.driver import (
     load_or_fit_simulator,
     open_driver,
 )
+from kuaisim.platform.execution.job import BackendName
 from kuaisim.platform.execution.pending_trials import PendingTrials, run_pending
 from kuaisim.platform.execution.reuse import is_other_code
 from kuaisim.platform.execution.simulator_cache import SimulatorSource
-from kuaisim.platform.execution.trial_spec import PlannedTrial, grids, plan
+from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec, grids, plan
 from kuaisim.platform.tracking.mlflow_reader import baseline_files
 from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
@@ -73,6 +73,8 @@ class ExperimentResult:
     """The warnings that were also printed as the command ran."""
     scenarios: list[str] = field(default_factory=list)
     """The labels of the scenarios that were on."""
+    backend: BackendName | None = None
+    """Where the command trained, or None if nothing had to train."""
 
     @staticmethod
     def empty(experiment: Experiment, source: SimulatorSource) -> "ExperimentResult":
@@ -94,7 +96,7 @@ class ExperimentResult:
         return asdict(self) | {"leaderboard": leaderboard}
 
     def with_mlflow(self, driver: Driver) -> Self:
-        """Add the MLflow run ids and links, which are known once the driver has closed."""
+        """Add what is known once the driver has closed, such as the MLflow run ids and links."""
         runs = [replace(run, run_id=driver.tracker.run_id(run.trial)) for run in self.runs]
         addresses = addresses_if_up(driver.tracker.uri, self.name) if driver.tracker.is_up else None
         failures = list(self.failures)
@@ -107,7 +109,8 @@ class ExperimentResult:
                 label = entry.tags["label"]
                 failures.append(Failure(entry.name, label, entry.spec.seed, entry.id, error))
         notes = self.notes + driver.notes
-        return replace(self, runs=runs, addresses=addresses, failures=failures, notes=notes)
+        known = replace(self, runs=runs, addresses=addresses, failures=failures, notes=notes)
+        return replace(known, backend=driver.used_backend)
 
 
 def run_experiment(
@@ -119,7 +122,7 @@ def run_experiment(
     sources = [load_or_fit_simulator(single, reporter) for _, single in fits]
     result = ExperimentResult.empty(experiment, sources[0])
     result.notes[:] = dict.fromkeys(note for source in sources for note in source.notes)
-    with open_driver(experiment, reporter) as driver:
+    with open_driver(experiment, reporter, may_train_locally=True) as driver:
         for (fit_point, single), source in zip(fits, sources, strict=True):
             trials = plan(single, source.simulator, fit_point)
             run_trials(result, driver, trials, source.simulator, rerun)
@@ -142,15 +145,15 @@ def run_trials(
     scenarios = (label for trial in trials for label in trial.spec.env["scenario"] or ())
     result.scenarios[:] = sorted({*result.scenarios, *scenarios})
     for group in by_env.values():
-        _add_results(result, driver, simulator, group, queue)
+        _add_results(result, driver, group, queue, rerun)
 
 
 def _add_results(
     result: ExperimentResult,
     driver: Driver,
-    simulator: Simulator,
     trials: Sequence[PlannedTrial],
     queue: PendingTrials,
+    rerun: bool,
 ) -> None:
     """Add the runs, failures and leaderboard of trials that share their env settings."""
     finished = []
@@ -168,7 +171,7 @@ def _add_results(
             Score(trial.label, spec.algorithm, stored.metrics, per_user, offline, stored.notes)
         )
 
-    baselines = _baseline_scores(driver, simulator, trials[0], scores)
+    baselines = _baseline_scores(driver, trials[0].spec, scores, rerun)
     files = baseline_files(baselines)
     by_label: dict[str, dict[int, Score]] = defaultdict(dict)
     for (spec, stored), score in zip(finished, scores, strict=True):
@@ -205,17 +208,15 @@ def _lifts(scores: Scores, baselines: Mapping[str, Score], task: str) -> dict[st
 
 
 def _baseline_scores(
-    driver: Driver, simulator: Simulator, trial: PlannedTrial, scores: Sequence[Score]
+    driver: Driver, spec: TrialSpec, scores: Sequence[Score], rerun: bool
 ) -> dict[str, Score]:
     """Score the task's baselines under this trial's conditions, except those in `scores`."""
-    spec = trial.spec
     known = {score.algorithm: score for score in scores}
-    conditions: dict[str, Any] = spec.evaluation_options | driver.env(spec)
     baselines = {}
     always_shown = BASELINES[spec.task].always_shown(spec.env["scenario"])
     for name in BASELINES[spec.task].policies:
         if name not in always_shown and name not in known:
             continue
-        found = known.get(name) or evaluate(name, simulator, spec.task, **conditions)
+        found = known.get(name) or driver.evaluate(name, spec, rerun)
         baselines[name] = Score(name, name, found.metrics, found.per_user, notes=found.notes)
     return baselines

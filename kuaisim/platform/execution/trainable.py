@@ -1,15 +1,15 @@
-"""One trial as a Tune Trainable: train to each evaluation point, evaluate, and store."""
+"""A trial on Ray: a Tune Trainable, which trains in one of RLlib's algorithms."""
 
 import gc
 import math
-import time
-from socket import gethostname
 from typing import Any
 
 from ray import tune
 from ray.exceptions import RayError, RayTaskError
 from ray.rllib.utils.metrics import LEARNER_RESULTS
+from torch import Tensor
 
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib.algorithm import BaseAlgorithm
 from kuaisim.algorithms.rllib.data_parallel import DataParallelAlgorithm
@@ -17,22 +17,11 @@ from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
 from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibSettings
-from kuaisim.algorithms.training.offline import data_checksum
-from kuaisim.core.devices import resolve_device
-from kuaisim.core.errors import Fault, InputError
-from kuaisim.core.paths import DiskFullError, StorageError
-from kuaisim.evaluation.evaluate import Evaluation, evaluate
-from kuaisim.platform.execution.job import Job, points_of
-from kuaisim.platform.execution.reuse import record_files
-from kuaisim.platform.storage import checkpoint
-from kuaisim.platform.storage.layout import CurvePoint, TrialResult
-from kuaisim.policies.saved import SavedPolicy
+from kuaisim.platform.execution.job import Job
+from kuaisim.platform.execution.trial import TRAINER_SNAPSHOTS, Training, Trial
 from kuaisim.simulator.simulator import Simulator
 
 RLlibTrainer = BaseAlgorithm | RLlibAlgorithm
-
-_REPORT_SECONDS = 2
-"""A trial reports its progress to the driver about this often."""
 
 
 def resources_of(job: Job) -> tune.PlacementGroupFactory:
@@ -86,24 +75,78 @@ def _samples_apart_from_learning(job: Job) -> bool:
     return job.gpus_per_learner > 0
 
 
-class TrialTrainable(tune.Trainable):
-    """Each `step` reports `user_steps` and the curve's new `points`, or why it cannot.
+class _RLlibTraining:
+    """A trial's `Training`, in one of RLlib's algorithms."""
 
-    It continues from its folder's checkpoint, so Tune can restart it without a Tune checkpoint.
-    """
+    def __init__(self, rllib: RLlibTrainer) -> None:
+        self._rllib = rllib
+
+    @property
+    def layout(self) -> str:
+        if isinstance(self._rllib, DataParallelAlgorithm):
+            return TRAINER_SNAPSHOTS
+        return type(self._rllib).__name__
+
+    @property
+    def user_steps(self) -> int:
+        return self._rllib.user_steps
+
+    @property
+    def acting(self) -> Algorithm:
+        return self._rllib.acting
+
+    @property
+    def policy_weights(self) -> dict[str, Tensor]:
+        return self._rllib.policy_weights
+
+    def train(self, until: int) -> dict[str, float]:
+        self._rllib.stop_at = until
+        reported = self._rllib.train().get(LEARNER_RESULTS, {}).get(REPORTED, {})
+        # NaN means that the iteration had no update.
+        return {name: float(value) for name, value in reported.items() if not math.isnan(value)}
+
+    def runner_nodes(self) -> list[str]:
+        return self._rllib.runner_nodes()
+
+    def get_state(self) -> Any:
+        if isinstance(self._rllib, DataParallelAlgorithm):
+            return self._rllib.trainer_snapshots()
+        return self._rllib.get_state()
+
+    def set_state(self, state: Any) -> None:
+        if isinstance(self._rllib, DataParallelAlgorithm):
+            self._rllib.restore_trainers(state)
+        else:
+            self._rllib.set_state(state)
+
+    def stop(self) -> None:
+        self._rllib.stop()
+        del self._rllib
+        gc.collect()  # RLlib's objects refer to each other, and hold the replay buffer.
+
+
+class _RayTrial(Trial):
+    def build(self, simulator: Simulator) -> Training:
+        return _RLlibTraining(build_trainer(self.job, simulator))
+
+    def is_transient(self, error: Exception) -> bool:
+        """On Ray, a restart also cures the loss of a process or a node."""
+        if isinstance(error, RayTaskError):
+            # When one learner dies, the others' all-reduce fails with a RuntimeError.
+            has_several_learners = self.job.resources.learning_processes > 1
+            return has_several_learners and isinstance(error.cause, RuntimeError)
+        return isinstance(error, RayError) or super().is_transient(error)
+
+
+class TrialTrainable(tune.Trainable):
+    """Tune restarts one whose `step` raises, and needs no checkpoint of its own for that."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         return resources_of(config["job"])
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Store the job. Building waits for `step`, whose errors Tune reports more clearly."""
-        self._job: Job = config["job"]
-        self._rllib: RLlibTrainer | None = None
-        self._curve: list[CurvePoint] = []
-        self._train_metrics: dict[str, float] = {}
-        self._started_at = time.monotonic()
-        self._saved_at = self._started_at
+        self._trial = _RayTrial(config["job"])
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Reuse this actor for another trial, which spares it importing torch and RLlib."""
@@ -112,154 +155,7 @@ class TrialTrainable(tune.Trainable):
         return True
 
     def cleanup(self) -> None:
-        if self._rllib is not None:
-            self._rllib.stop()
-            self._rllib = None
-            del self._simulator
-            gc.collect()  # RLlib's objects refer to each other, and hold the replay buffer.
+        self._trial.close()
 
     def step(self) -> dict[str, Any]:
-        """Tune restarts a trial that raises, so only a transient error is raised."""
-        try:
-            return self._step()
-        except DiskFullError as error:
-            return {"done": True, "disk_full": str(error)}
-        except Exception as error:
-            if self._is_transient(error):
-                raise
-            return {"done": True, "error": Fault.of(error)}
-
-    def _is_transient(self, error: Exception) -> bool:
-        """Return whether a restart may cure the error, as when a process or a node was lost."""
-        if isinstance(error, RayTaskError):
-            # When one learner dies, the others' all-reduce fails with a RuntimeError.
-            has_several_learners = self._job.resources.learning_processes > 1
-            return has_several_learners and isinstance(error.cause, RuntimeError)
-        return isinstance(error, RayError | StorageError)
-
-    def _step(self) -> dict[str, Any]:
-        if self._rllib is None:
-            if not self._job.folder.tags():
-                return {"done": True, "storage_missing_on": gethostname()}
-            self._begin()
-            reported_points = 0  # After a restart, the driver gets the checkpoint's points again.
-        else:
-            reported_points = len(self._curve)
-        remaining = self._job.spec.evaluation_steps[len(self._curve) :]
-        user_steps = self._train(until=remaining[0])
-        reached = [point for point in remaining if point <= user_steps]
-        is_done = reached == remaining
-        if reached:
-            policy = self._policy()
-            evaluation = self._evaluate(policy, reached)
-            if is_done:
-                self._finish(policy, evaluation)
-        is_save_due = time.monotonic() - self._saved_at >= self._job.resources.checkpoint_seconds
-        if is_save_due and not is_done:
-            self._save_checkpoint()
-        return {"user_steps": user_steps, "points": self._curve[reported_points:], "done": is_done}
-
-    @property
-    def _trainer(self) -> RLlibTrainer:
-        assert self._rllib is not None
-        return self._rllib
-
-    @property
-    def _seconds(self) -> float:
-        return time.monotonic() - self._started_at
-
-    def _begin(self) -> None:
-        job = self._job
-        job.plugins.install()
-        self._check_node()
-        self._simulator = Simulator.by_reference(job.simulator)
-        self._rllib = build_trainer(job, self._simulator)
-        self._saved_at = time.monotonic()
-        # A checkpoint suits only the kind of trainer and of device that wrote it.
-        self._layout = (type(self._rllib).__name__, bool(job.gpus_per_learner))
-        state = checkpoint.load(job.folder.checkpoint)
-        if state and state["layout"] == self._layout:
-            self._rllib.set_state(state["rllib"])
-            self._curve = state["curve"]
-            self._train_metrics = state["reported"]
-            self._started_at -= state["seconds"]
-
-    def _check_node(self) -> None:
-        """Check the GPU and the data again, since this node or the data may be newer than the
-        driver's checks."""
-        job = self._job
-        spec = job.spec
-        learns_here = not job.resources.learners and job.resources.workers < 2
-        if job.gpus_per_learner and learns_here:
-            resolve_device("cuda")
-        if spec.data and data_checksum(spec.settings["data"]) != spec.data:
-            raise InputError(
-                f"{spec.settings['data']} on {gethostname()} is not what the command began with. "
-                "Keep it in storage that every node shares, and run the command again."
-            )
-
-    def _train(self, until: int) -> int:
-        """Train up to that many user-steps, or until it is time to report. Return the count."""
-        rllib = self._trainer
-        deadline = time.monotonic() + _REPORT_SECONDS
-        rllib.stop_at = until
-        while rllib.user_steps < until and time.monotonic() < deadline:
-            reported = rllib.train().get(LEARNER_RESULTS, {}).get(REPORTED, {})
-            self._train_metrics |= {
-                f"train/{name}": float(value)
-                for name, value in reported.items()
-                if not math.isnan(value)  # NaN means that the iteration had no update.
-            }
-        return rllib.user_steps
-
-    def _policy(self) -> SavedPolicy:
-        spec = self._job.spec
-        weights = self._trainer.policy_weights
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise FloatingPointError(
-                "training diverged: a weight is not finite. Lower the learning rates."
-            )
-        origin = {
-            "simulator_checksum": spec.simulator_checksum,
-            "task": spec.task,
-            "env": self._job.env,
-            "evaluation": spec.evaluation_options,
-        }
-        return SavedPolicy.assemble(spec.algorithm, self._trainer.acting, weights, origin)
-
-    def _evaluate(self, policy: SavedPolicy, points: list[int]) -> Evaluation:
-        spec = self._job.spec
-        evaluation = evaluate(
-            policy, self._simulator, spec.task, **spec.evaluation_options, **self._job.env
-        )
-        self._curve += points_of(evaluation, points, self._train_metrics)
-        record_files(self._job.folder, self._job.plugins.files_read())
-        self._job.folder.record(self._curve, evaluation.per_user)
-        return evaluation
-
-    def _finish(self, policy: SavedPolicy, evaluation: Evaluation) -> None:
-        runners = self._trainer.runner_nodes()
-        self.cleanup()  # Saving copies the catalogue, so free the memory first.
-        policy.save(self._job.folder.policy)
-        result = TrialResult(
-            self._job.spec.record,
-            self._curve,
-            evaluation.metrics,
-            self._seconds,
-            runners,
-            evaluation.notes,
-        )
-        self._job.folder.finish(result)
-
-    def _save_checkpoint(self) -> None:
-        job = self._job
-        record_files(job.folder, job.plugins.files_read())
-        state = {
-            "curve": self._curve,
-            "reported": self._train_metrics,
-            "seconds": self._seconds,
-            "layout": self._layout,
-            "rllib": self._trainer.get_state(),
-        }
-        checkpoint.save(job.folder.checkpoint, state)
-        self._saved_at = time.monotonic()
+        return dict(self._trial.step())

@@ -4,7 +4,7 @@ from pickle import UnpicklingError
 from types import SimpleNamespace
 from typing import Any
 
-from ray import cloudpickle
+import cloudpickle
 
 from kuaisim.core.paths import Location
 from kuaisim.platform.storage.provenance import code_version

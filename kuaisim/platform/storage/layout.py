@@ -181,6 +181,14 @@ def is_name(name: str) -> bool:
     return bool(name) and not name.startswith(".") and not {*name} & {"/", "\\", "\0"}
 
 
+def not_shared(folder: Location, host: str) -> InputError:
+    return InputError(
+        f"node {host} cannot see {folder}, and a run on several nodes needs shared storage. Set "
+        "`storage` or KUAISIM_STORAGE to a URI such as s3://bucket/runs, or to a folder that every "
+        "node mounts."
+    )
+
+
 class Storage:
     """The root folder of all experiments. A relative path is under KUAISIM_STORAGE, if set."""
 

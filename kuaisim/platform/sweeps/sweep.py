@@ -5,6 +5,7 @@ from typing import Any
 
 from kuaisim.core.errors import InputError
 from kuaisim.platform.config.experiment import Experiment, as_yaml
+from kuaisim.platform.config.run_config import needs_ray
 from kuaisim.platform.config.search_spaces import Values, filled
 from kuaisim.platform.execution.driver import (
     Failure,
@@ -36,6 +37,8 @@ def run_sweep(
     experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
 ) -> SweepResult:
     """Search each label's settings, and then run the best ones as an ordinary experiment."""
+    if experiment.resources.backend == "local":  # Refuse it before anything is fitted.
+        raise needs_ray("a sweep")
     fit_point, _ = experiment.by_fit()[0]
     if fit_point:
         raise InputError(

@@ -9,12 +9,15 @@ one. So this module changes them in SQL. A server keeps its own artifacts, and n
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from socket import gethostname
 from urllib.parse import quote, unquote
 
+import mlflow
+import sqlalchemy
 from mlflow import MlflowClient
 from sqlalchemy import Connection, NullPool, create_engine, text
 from sqlalchemy.exc import DBAPIError
@@ -23,6 +26,7 @@ from kuaisim.core.errors import InputError, first_line
 from kuaisim.core.paths import Location
 from kuaisim.core.seeding import digest
 from kuaisim.core.temporary import temporary_folder
+from kuaisim.platform.storage.cache import CacheEntry
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, Storage
 from kuaisim.platform.storage.lock import wait_for_lock
 
@@ -76,10 +80,31 @@ def _is_ready(file: Path) -> bool:
 def _create(file: Path) -> None:
     with temporary_folder() as scratch:
         new = scratch / "mlflow.db"
-        MlflowClient(sqlite_uri(new)).search_experiments()
+        _write_empty_database(new)
         if file.exists():
             file.replace(file.with_name(f"{file.name}.unfinished"))
         Location(str(file)).write(new.read_bytes())
+
+
+def _write_empty_database(file: Path) -> None:
+    """MLflow makes one by replaying all its migrations, which takes seconds. So we keep a copy."""
+    versions = [mlflow.__version__, sqlalchemy.__version__, sqlite3.sqlite_version]
+    entry = CacheEntry("mlflow", versions)
+    content = entry.read()
+    if content is None:
+        MlflowClient(sqlite_uri(file)).search_experiments()
+        entry.write(file.read_bytes())
+        return
+    file.write_bytes(content)
+    # MLflow's default experiment, the only row, says where and when its database was created.
+    with _transaction(sqlite_uri(file)) as database:
+        database.execute(
+            text(
+                "UPDATE experiments "
+                "SET artifact_location = :path, creation_time = :now, last_update_time = :now"
+            ),
+            {"path": str(Path.cwd() / "mlruns" / "0"), "now": int(time.time() * 1000)},
+        )
 
 
 def is_database_full(error: BaseException | None) -> bool:

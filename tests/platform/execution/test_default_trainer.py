@@ -30,7 +30,7 @@ def test_a_copy_of_a_built_in_gives_its_numbers_and_shares_one_module(no_ray, la
     names = {"built_in": "ddpg", "copy": "copied:DDPG", "counting": "copied:Counting"}
     entries = [f"{label}: {{algorithm: '{name}', {small}}}" for label, name in names.items()]
     algorithms = f"algorithms={{{', '.join(entries)}}}"
-    report = lab.run(algorithms, "user_steps=320", "resources.max_concurrent=1")
+    report = lab.run(algorithms, "user_steps=320", "resources={backend: ray, max_concurrent: 1}")
     runs = {run["label"]: run for run in report["runs"]}
 
     observation = kuaisim.make("session", simulator, users=8).reset()

@@ -30,7 +30,7 @@ def values(simulator_folder, tmp_path_factory):
         "algorithms": {"ddpg": {"replay_size": 5000}},
         "user_steps": STEPS[-1],
         "evaluation": {"every": STEPS.step, "users": 128},
-        "resources": {"checkpoint_seconds": 0},
+        "resources": {"backend": "ray", "checkpoint_seconds": 0},
         "storage": str(tmp_path_factory.mktemp("runs")),
     }
 
@@ -57,11 +57,13 @@ def assert_same(run, unbroken):
     }
 
 
-def test_ctrl_c_then_kill_9_then_the_same_command(values, unbroken, tmp_path):
-    """Each driver starts a Ray of its own, as on a laptop."""
+@pytest.mark.parametrize("kind", ["local", "ray"])
+def test_ctrl_c_then_kill_9_then_the_same_command(values, unbroken, tmp_path, kind):
+    """On Ray, each driver starts one of its own, as on a laptop."""
+    values = values | {"storage": str(tmp_path / "runs")}
     (tmp_path / "e.yaml").write_text(yaml.safe_dump(values | {"name": "stopped"}))
     arguments, uri = (
-        command("run", tmp_path / "e.yaml", "--json"),
+        command("run", tmp_path / "e.yaml", f"resources.backend={kind}", "--json"),
         Storage(values["storage"]).database_uri,
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

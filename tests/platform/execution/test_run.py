@@ -66,6 +66,7 @@ def live_runs(client, name=NAME):
 
 @pytest.mark.every_commit
 def test_each_trial_is_one_complete_mlflow_run(report, client, simulator, tmp_path):
+    assert report.backend == "ray"
     assert [(run.label, run.seed) for run in report.runs] == [
         ("mine", 0),
         ("mine", 1),
