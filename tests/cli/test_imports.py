@@ -7,7 +7,7 @@ import pytest
 
 HEAVY = {
     *("torch", "torch._dynamo", "pandas", "ray", "mlflow", "sklearn", "optuna"),
-    *("scipy.stats", "scipy.optimize", "matplotlib", "plotly"),
+    *("scipy.stats", "scipy.optimize", "matplotlib"),
 }
 SCRIPT = f"""
 import atexit, sys

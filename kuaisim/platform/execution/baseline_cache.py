@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 
 from kuaisim.core.errors import ResultWarning
+from kuaisim.core.native.library import path_name
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.execution.trial_spec import TrialSpec, revisions_of
 from kuaisim.platform.storage.cache import CacheEntry
@@ -32,7 +33,7 @@ def cached(
     content = None if rerun else entry.read()
     if content is None:
         found = evaluate()
-        about = {"metrics": found.metrics, "conditions": found.conditions, "notes": found.notes}
+        about = {name: value for name, value in vars(found).items() if name != "per_user"}
         entry.write(json.dumps(about).encode() + b"\n" + found.per_user.to_parquet())
         return found
     text, _, table = content.partition(b"\n")
@@ -52,5 +53,5 @@ def _key(baseline: str, spec: TrialSpec) -> object:
         "evaluation": spec.evaluation_options,
         "revisions": revisions_of(baseline, spec.task),
         "code": [code_version(), torch.__version__, np.__version__, pd.__version__],
-        "cpu": [platform.machine(), torch.backends.cpu.get_cpu_capability()],
+        "cpu": [platform.machine(), torch.backends.cpu.get_cpu_capability(), path_name()],
     }

@@ -102,15 +102,17 @@ def test_a_failed_evaluation_keeps_the_earlier_result_and_does_not_show_it(
         runs = [(run.info.run_id, run.info.status) for run in runs_of(lab.uri, "e")]
         return runs, {file: file.read_text() for file in Path("runs/e").rglob("result.json")}
 
-    def fail(*_, **__):
-        raise ConnectionError("the service is down")
+    def fail(policy, *arguments, **options):
+        if policy == name:
+            raise ConnectionError("the service is down")
+        return kuaisim.evaluate(policy, *arguments, **options)
 
     name = "edited_ranker:at_call"
     reward, before = reward_of(name), stored()
     if cause == "data":
         project(-1)
     with monkeypatch.context() as patch:  # The ranker passes the first check, and fails later.
-        patch.setattr("kuaisim.platform.execution.pending_trials.evaluate", fail)
+        patch.setattr("kuaisim.platform.execution.driver.evaluate", fail)
         with pytest.raises(RuntimeError, match=r"service is down.*earlier result is kept"):
             reward_of(name, rerun=cause == "rerun")
     assert (stored(), reported()) == (before, reward)
