@@ -7,12 +7,15 @@ from hypothesis import strategies as st
 from kuaisim.algorithms.common.optimizers import FusedAdam
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(0, 99))
+@given(st.lists(st.integers(1, 9), min_size=3, max_size=6), st.integers(0, 99))
 def test_it_gives_the_numbers_and_the_state_of_torchs_adam(sizes, seed):
     generator = torch.Generator().manual_seed(seed)
     ours = [torch.randn(size, generator=generator).requires_grad_() for size in sizes]
     theirs = [parameter.detach().clone().requires_grad_() for parameter in ours]
-    optimizers = FusedAdam(ours, 0.1), torch.optim.Adam(theirs, 0.1, fused=True)
+    optimizers = FusedAdam(ours[:1], 0.1), torch.optim.Adam(theirs[:1], 0.1, fused=True)
+    for optimizer, parameters in zip(optimizers, (ours, theirs), strict=True):
+        optimizer.add_param_group({"params": parameters[1], "weight_decay": 0.1})
+        optimizer.add_param_group({"params": iter(parameters[2:]), "lr": 0.3})
     for _ in range(5):
         for pair in zip(ours, theirs, strict=True):
             is_used = torch.rand((), generator=generator) < 0.7

@@ -19,7 +19,9 @@ class FusedAdam(torch.optim.Adam):
         super().__init__(parameters, learning_rate, fused=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.param_groups.append(self.defaults | param_group)
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        self.param_groups.append(self.defaults | param_group | {"params": parameters})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
