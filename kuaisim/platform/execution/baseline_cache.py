@@ -54,4 +54,5 @@ def _key(baseline: str, spec: TrialSpec) -> object:
         "revisions": revisions_of(baseline, spec.task),
         "code": [code_version(), torch.__version__, np.__version__, pd.__version__],
         "cpu": [platform.machine(), torch.backends.cpu.get_cpu_capability(), path_name()],
+        "precision": [str(torch.get_default_dtype()), torch.is_autocast_enabled("cpu")],
     }
