@@ -12,6 +12,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.reporting.tables import Table
 
 if TYPE_CHECKING:
+    from kuaisim.core.native.library import path_name
     from kuaisim.evaluation.off_policy.estimate import Estimates
 
 Temperature = Annotated[
@@ -130,7 +131,8 @@ def estimate(
     options |= {"simulator": simulator, "epsilon": epsilon, "temperature": temperature}
     with quiet_stdout():
         found = estimate(policy, log, since=since, **options)
-    show({"policy": policy, "log": log, **asdict(found)}, json, _printed(policy, log, found))
+    document = {"policy": policy, "log": log, **asdict(found), "kernels": path_name()}
+    show(document, json, _printed(policy, log, found))
 
 
 def _printed(policy: str, log: str, found: "Estimates") -> Iterator[Table | str]:

@@ -78,7 +78,8 @@ def evaluate(
     title = _conditions(policy, task, result.conditions)
     table = Table(["metric", "mean ± 95%"], rows)
     document = {"policy": policy, "task": task, **result.conditions, "metrics": result.metrics}
-    show(document | {"notes": result.notes}, json, [title, table, *result.notes])
+    document |= {"notes": result.notes, "kernels": result.kernels}
+    show(document, json, [title, table, *result.notes])
 
 
 def compare(

@@ -17,6 +17,7 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure the speed of the envs and of training, on one thread. Use a quiet machine."""
+    from kuaisim.core.native.library import path_name
     from kuaisim.extras.speed.bench import bench
     from kuaisim.simulator.simulator import load_simulator
 
@@ -32,7 +33,8 @@ def bench(
     }
     rows = [["1024 x 1024 float32 product", f"{speeds['sgemm_gflops']:,.0f}", "GFLOP"]]
     rows += ([name, f"{speeds[key]:,.0f}", "user-steps"] for key, name in work.items())
-    show(speeds, json, [Table(["work", "per CPU-second", ""], rows)])
+    table = Table(["work", "per CPU-second", ""], rows)
+    show({**speeds, "kernels": path_name()}, json, [table, f"The kernels are {path_name()}."])
 
 
 def check_device(

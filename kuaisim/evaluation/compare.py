@@ -81,6 +81,8 @@ class Comparison:
     """Whether B is `better`, `worse` or a `tie` on the primary metric, or else `cannot_judge`."""
     reasons: list[str]
     """The sentences that explain the verdict."""
+    kernels: str
+    """Which kernels computed it, as in `Evaluation.kernels`."""
 
 
 @pinned()
@@ -193,6 +195,7 @@ def compare(
         held_out=held_out,
         verdict=verdict,
         reasons=reasons,
+        kernels=first.kernels,
     )
 
 

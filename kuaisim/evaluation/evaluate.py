@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
+from kuaisim.core.native.library import path_name
 from kuaisim.core.plugins.loading import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Neutral, Seed, Settings
@@ -58,6 +59,8 @@ class Evaluation:
     """Warnings about the env and the policy, and about changes made to a ranker's slates."""
     trajectories: pd.DataFrame | None = field(default=None, repr=False)
     """A row for each item shown in the episodes behind `metrics`, if they were asked for."""
+    kernels: str = field(default_factory=path_name)
+    """Which kernels computed it: the native library's, such as `native-avx2`, or `torch`."""
 
 
 class EvaluationEnv(NamedTuple):

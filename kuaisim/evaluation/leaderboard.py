@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from kuaisim.core.native.library import TORCH, joined, mixed_notes
 from kuaisim.core.statistics import (
     LEVEL,
     Estimate,
@@ -47,6 +48,8 @@ class Score:
     offline: bool = False
     notes: Sequence[str] = ()
     """The evaluation's warnings, which change what its numbers mean."""
+    kernels: str = TORCH
+    """The paths that trained and evaluated it."""
 
     @cached_property
     def episodes(self) -> dict[str, NDArray[np.float64]]:
@@ -96,6 +99,8 @@ class LeaderboardRow:
     """Whether it learned from stored requests, and took no step in the simulator."""
     notes: list[str]
     """The warnings of its evaluations."""
+    kernels: str
+    """Which kernels computed its runs, such as `native-avx2`. Several are joined by `+`."""
     own_tier: str
     """The tier of the task's primary metric, which sets the order of the rows."""
     lift: dict[str, Metrics] = field(default_factory=dict)
@@ -117,6 +122,7 @@ class LeaderboardRow:
             "tiers": {tier: result.as_json() for tier, result in self.tiers.items()},
             "offline": self.offline,
             "notes": self.notes,
+            "kernels": self.kernels,
         }
 
 
@@ -136,6 +142,7 @@ def standings(
             tiers={},
             offline=runs[0].offline,
             notes=list(dict.fromkeys(note for score in runs for note in score.notes)),
+            kernels=joined(score.kernels for score in runs),
             own_tier=own_tier,
         )
         rows.append(row)
@@ -158,6 +165,12 @@ def row_notes(rows: Sequence[LeaderboardRow]) -> list[str]:
         note if len(named) == noted > 1 else f"{', '.join(named)}: {note}"
         for note, named in labels.items()
     ]
+
+
+def kernel_notes(by_label: Mapping[str, Scores]) -> list[str]:
+    """Return a note if a leaderboard's scores came from more than one kind of kernels."""
+    records = (score.kernels for scores in by_label.values() for score in scores.values())
+    return mixed_notes("results", records)
 
 
 def with_baselines(

@@ -14,6 +14,7 @@ from pydantic import Field
 from kuaisim.algorithms.training.collected import check_free, write_collected
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
+from kuaisim.core.native.library import joined, mixed_notes, path_name
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send
 from kuaisim.core.plugins.user_modules import pinned
@@ -58,6 +59,8 @@ class Collection:
     """The temperature of the softmax, if one was given."""
     notes: list[str]
     """Warnings about the env and the policy."""
+    kernels: str
+    """Which kernels played the episodes, such as `native-avx2`. Several are joined by `+`."""
 
 
 class _File(NamedTuple):
@@ -66,6 +69,7 @@ class _File(NamedTuple):
     requests: int
     reward: float
     outcomes: list[str]
+    kernels: str
 
 
 @pinned()
@@ -136,19 +140,23 @@ def collect(
     about |= {"seed": seed, **run.randomness.model_dump(), "deterministic": deterministic}
     named = [value for key, value in conditions["env"].items() if key != "candidates"]
     totals = np.zeros(3)
+    kernels: list[str] = []
 
     def contents() -> Iterator[bytes]:
         for file in _files(run, jobs, options.workers, named):
             totals[:] += file.rows, file.requests, file.reward
             about["outcomes"] = file.outcomes
+            kernels.append(file.kernels)
             yield file.content
 
     write_collected(folder, loaded, about, contents())
-    for note in resolved.notes():
+    for note in [*resolved.notes(), *mixed_notes("files", kernels)]:
         notes.append(note)
         warn(note, ResultWarning, stacklevel=3)
     rows, requests, mean = int(totals[0]), int(totals[1]), totals[2] / episodes
-    return Collection(str(folder), rows, episodes, requests, mean, epsilon, temperature, notes)
+    return Collection(
+        str(folder), rows, episodes, requests, mean, epsilon, temperature, notes, joined(kernels)
+    )
 
 
 def _play(run: LoggingRun, first_episode: int, episodes: int, seed: int) -> _File:
@@ -156,7 +164,9 @@ def _play(run: LoggingRun, first_episode: int, episodes: int, seed: int) -> _Fil
     frame["episode"] += first_episode
     rewards = frame["reward"][frame["position"] == 0]
     content = frame.to_parquet(index=False, compression="zstd")
-    return _File(content, len(frame), len(rewards), float(rewards.sum()), run.outcomes(frame))
+    return _File(
+        content, len(frame), len(rewards), float(rewards.sum()), run.outcomes(frame), path_name()
+    )
 
 
 def _files(

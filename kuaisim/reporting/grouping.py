@@ -10,6 +10,7 @@ from kuaisim.evaluation.leaderboard import (
     LeaderboardRow,
     Score,
     Scores,
+    kernel_notes,
     row_notes,
     standings,
     with_baselines,
@@ -99,6 +100,7 @@ def read_report(
     for leaderboard in leaderboards:
         where = f"{leaderboard.title}. " if len(leaderboards) > 1 else ""
         notes += [where + note for note in row_notes(leaderboard.rows)]
+        notes += [where + note for note in kernel_notes(leaderboard.scores)]
     notes += _shared_label_notes(leaderboards)
     if options.baseline is not None:
         notes += _baseline_notes(leaderboards, options.baseline)

@@ -17,6 +17,7 @@ from typer.main import get_command
 
 import kuaisim
 from kuaisim.cli.app import app
+from kuaisim.core.native.library import path_name
 from tests.helpers import command, kuaisim_json
 from tests.platform.helpers import runs_of
 
@@ -273,6 +274,7 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
 @pytest.mark.integration
 def test_bench_reports_its_figures(simulator_folder):
     speeds = kuaisim_json("bench", "--simulator", simulator_folder, "--seconds", 0.2)
+    assert speeds.pop("kernels") == path_name()
     assert set(speeds) == {
         "sgemm_gflops",
         "env_steps_per_s",

@@ -7,6 +7,7 @@ file before anything else is installed, so it imports only the standard library.
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -60,8 +61,7 @@ def _compile(target: str) -> None:
     system, cpu = TARGETS[target]
     name = file_name(target)
     BUILT.mkdir(exist_ok=True)
-    # Processes may build at once, so each works in a folder of its own.
-    with TemporaryDirectory(prefix=".", dir=BUILT) as scratch:
+    with TemporaryDirectory() as scratch:
         compiler = [str(Path(package.origin).with_name("zig")), "cc", "-target", system]
         sources = sorted(source.name for source in SOURCES.glob("*.c"))
         done = subprocess.run(
@@ -73,7 +73,10 @@ def _compile(target: str) -> None:
         )
         if done.returncode:
             raise BuildError(f"it could not be compiled for {target}:\n{done.stderr}")
-        Path(scratch, name).replace(BUILT / name)
+        # Other processes may build or load it meanwhile, so it gets its name only when whole.
+        unfinished = BUILT / f".{Path(scratch).name}"
+        shutil.copy(Path(scratch, name), unfinished)
+        unfinished.replace(BUILT / name)
     for outdated in set(BUILT.glob(f"{target}-*")) - {BUILT / name}:
         outdated.unlink(missing_ok=True)
 

@@ -80,7 +80,7 @@ def mixed_notes(what: str, records: Iterable[str]) -> list[str]:
     return [
         f"The {what} were computed with different kernels ({listed}). Kernels differ only in "
         "rounding, but training can make that as large as a change of seed. For one kind "
-        f"throughout, set {VARIABLE} to one that every node has, and run them again with --rerun."
+        f"throughout, compute them again, with {VARIABLE} set to a kind that every node has."
     ]
 
 

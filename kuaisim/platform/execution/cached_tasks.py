@@ -10,11 +10,13 @@ import ray
 from ray.exceptions import RayError
 
 from kuaisim.core.errors import Fault, InputError, with_source_line
+from kuaisim.core.native.library import TORCH, path_name
 from kuaisim.core.plugins.data_files import changed_files
 from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send
 from kuaisim.core.seeding import digest, one_thread
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes
+from kuaisim.platform.storage.provenance import KERNELS_TAG
 
 _MAX_SUBMITTED = 200
 """The most tasks that are under way or queued, unless `max_concurrent` is set."""
@@ -47,6 +49,7 @@ class _Outcome(NamedTuple):
     result: Any
     files_read: dict[str, str]
     fault: Fault | None
+    kernels: str = TORCH
 
 
 _SharedInputs = Callable[[list[CachedTask]], Sequence[object]]
@@ -70,16 +73,18 @@ def run_cached(
     if rerun:
         for task_id in by_id:
             storage.task_result(study, task_id).file.delete()
-    results = _stored_results(driver, title, list(by_id))
+    results, kernels = _stored_results(driver, title, list(by_id))
     reused = len(results)
     failures = []
     waiting = [task for task in by_id.values() if task.id not in results]
     with closing(_run_on_ray(driver, waiting, shared)) as outcomes:
-        for task, (result, files_read, fault) in outcomes:
+        for task, (result, files_read, fault, path) in outcomes:
             traceback = storage.task_traceback(study, task.id)
             if fault is None:
+                kernels.append(path)
+                origin = driver.origin | {KERNELS_TAG: path}
                 storage.task_result(study, task.id).write(
-                    key=task.key, result=result, origin=driver.origin, files=files_read
+                    key=task.key, result=result, origin=origin, files=files_read
                 )
                 traceback.delete()
                 results[task.id] = result
@@ -88,11 +93,14 @@ def run_cached(
                 failure = Failure(task.name, title, 0, task.id, fault.summary, str(traceback))
                 failures.append(failure)
             driver.reporter.count(title, len(results) + len(failures), len(by_id))
+    driver.note_task_kernels(kernels)
     return CachedResults([results.get(task.id) for task in tasks], failures, reused)
 
 
-def _stored_results(driver: Driver, title: str, task_ids: Sequence[str]) -> dict[str, Any]:
-    """Read the results that can be reused, and tell the user of changed files and code."""
+def _stored_results(
+    driver: Driver, title: str, task_ids: Sequence[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Read the reusable results and their kernels, and tell the user of changed files and code."""
     results = {}
     origins = []
     for task_id in task_ids:
@@ -106,7 +114,7 @@ def _stored_results(driver: Driver, title: str, task_ids: Sequence[str]) -> dict
             results[task_id] = stored["result"]
             origins.append(stored["origin"])
     driver.note(other_code_notes(title, origins, "add --rerun"))
-    return results
+    return results, [origin.get(KERNELS_TAG, TORCH) for origin in origins]
 
 
 def _run_on_ray(
@@ -148,7 +156,7 @@ def _attempt(plugins: SentPlugins, work: Callable[..., Any], *inputs: object) ->
         plugins.install()
         with one_thread():
             result = work(*inputs)
-        return _Outcome(result, plugins.files_read(), None)
+        return _Outcome(result, plugins.files_read(), None, path_name())
     except Exception as error:  # noqa: BLE001 - a user's method can raise anything.
         summary = str(error) if isinstance(error, InputError) else with_source_line(error)
         return _Outcome(None, {}, replace(Fault.of(error), summary=summary))

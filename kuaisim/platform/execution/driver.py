@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.native.library import joined, mixed_notes
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.core.plugins.user_modules import pinned
@@ -26,7 +27,7 @@ from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import SIMULATOR_TAG, CurvePoint, Storage, TrialFolder
 from kuaisim.platform.storage.lock import lock_experiment
-from kuaisim.platform.storage.provenance import origin_tags
+from kuaisim.platform.storage.provenance import KERNELS_TAG, origin_tags
 from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG, Status, SummaryRun, TrialRun
 from kuaisim.platform.tracking.tracker import Tracker, tracking_uri
 from kuaisim.simulator.fit import FitConfig
@@ -91,6 +92,7 @@ class Driver:
         """Where trials were last trained, or None if nothing has had to train."""
         self._may_train_locally = may_train_locally
         self._local: LocalBackend | None = None
+        self._task_kernels: list[str] = []
         self._exit_stack = exit_stack
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
@@ -170,13 +172,19 @@ class Driver:
         origins = [self.folder(spec).tags() for spec in specs]
         self.note(other_code_notes(what, origins, "add --rerun"))
 
+    def note_task_kernels(self, records: Iterable[str]) -> None:
+        """Keep the kernels of a study's tasks for its summary, and tell the user if they differ."""
+        self._task_kernels += records
+        self.note(mixed_notes("study's tasks", self._task_kernels))
+
     def note_superseded(self, pending: Sequence[TrialSpec]) -> None:
         """Tell the user if any of these trials has to run only because its code has changed."""
         self.note(superseded_notes(self.storage.finished_trials(self.run_config.name), pending))
 
     def record(self, record: SummaryRun) -> None:
         """Log a study's summary to MLflow."""
-        self.tracker.update(replace(record, tags={**self.origin, **record.tags}))
+        kernels = {KERNELS_TAG: joined(self._task_kernels)} if self._task_kernels else {}
+        self.tracker.update(replace(record, tags={**self.origin, **kernels, **record.tags}))
 
     def folder(self, spec: TrialSpec) -> TrialFolder:
         return self.storage.trial(self.run_config.name, spec.id)

@@ -18,6 +18,7 @@ from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS
 from kuaisim.algorithms.training.trainer import Trainer, make_trainer, means
 from kuaisim.core.errors import Fault, InputError, ResultWarning
+from kuaisim.core.native.library import library, path_name, using
 from kuaisim.core.paths import StorageError
 from kuaisim.core.seeding import GlobalGenerators, one_thread
 from kuaisim.core.signals import exiting_on
@@ -154,6 +155,9 @@ class _OneTrainer:
     def runner_nodes(self) -> list[str]:
         return [gethostname()]
 
+    def paths(self) -> list[str]:
+        return [path_name()]
+
     def get_state(self) -> Any:
         return [self._trainer.snapshot()]
 
@@ -173,6 +177,7 @@ def _as_in_a_new_process() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         for context in (
             one_thread(),
+            using(library()),  # A trial may change to the path of its checkpoint.
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),

@@ -121,9 +121,11 @@ class PendingTrials(TrialQueue):
             self._driver.folder(spec).traceback.delete()
             if not self._is_stored(spec, found):  # An equal result keeps its MLflow run.
                 folder = self._driver.begin_attempt(spec)
-                folder.record(curve, found.per_user)
+                folder.record(curve, found.per_user, found.kernels)
                 folder.finish(
-                    TrialResult(spec.record, curve, found.metrics, seconds, [], found.notes)
+                    TrialResult(
+                        spec.record, curve, found.metrics, seconds, [], found.notes, found.kernels
+                    )
                 )
             record_files(self._driver.folder(spec), files_read_by(spec.record))
             self._driver.reporter.show(self._trials[spec.id].name, spec, spec.user_steps, curve)
@@ -150,6 +152,8 @@ class PendingTrials(TrialQueue):
         folder = self._driver.folder(spec)
         stored = folder.result()
         if stored is None or is_other_code(folder.tags()):
+            return False
+        if stored.kernels != evaluation.kernels:
             return False
         if (stored.metrics, stored.notes) != (evaluation.metrics, evaluation.notes):
             return False

@@ -12,6 +12,7 @@ from kuaisim.evaluation.leaderboard import (
     Score,
     Scores,
     differences,
+    kernel_notes,
     standings,
     with_baselines,
 )
@@ -55,6 +56,8 @@ class Run:
     reused: bool
     other_code: bool
     """Whether it is a reused result that other code produced."""
+    kernels: str
+    """Which kernels computed it, such as `native-avx2`. Several are joined by `+`."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,15 @@ def _add_results(
         offline = bool(spec.data)
         finished.append((spec, stored))
         scores.append(
-            Score(trial.label, spec.algorithm, stored.metrics, per_user, offline, stored.notes)
+            Score(
+                trial.label,
+                spec.algorithm,
+                stored.metrics,
+                per_user,
+                offline,
+                stored.notes,
+                stored.kernels,
+            )
         )
 
     baselines = _baseline_scores(driver, trials[0].spec, scores, rerun)
@@ -190,6 +201,7 @@ def _add_results(
             runners=stored.runners,
             reused=spec.id not in queue.missing,
             other_code=is_other_code(driver.folder(spec).tags()),
+            kernels=stored.kernels,
         )
         result.runs.append(run)
         # A policy that does not learn scores the same on every seed, so only its first counts.
@@ -197,6 +209,7 @@ def _add_results(
             by_label[score.label][spec.seed] = score
 
     all_scores = with_baselines(by_label, baselines)
+    driver.note(kernel_notes(all_scores))
     for row in standings(result.task, all_scores):
         lift = _lifts(all_scores[row.label], baselines, result.task)
         result.leaderboard.append(replace(row, lift=lift, env_point=trials[0].env_point))
@@ -218,5 +231,7 @@ def _baseline_scores(
         if name not in always_shown and name not in known:
             continue
         found = known.get(name) or driver.evaluate(name, spec, rerun)
-        baselines[name] = Score(name, name, found.metrics, found.per_user, notes=found.notes)
+        baselines[name] = Score(
+            name, name, found.metrics, found.per_user, notes=found.notes, kernels=found.kernels
+        )
     return baselines

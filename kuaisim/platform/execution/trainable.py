@@ -108,6 +108,9 @@ class _RLlibTraining:
     def runner_nodes(self) -> list[str]:
         return self._rllib.runner_nodes()
 
+    def paths(self) -> list[str]:
+        return self._rllib.paths()
+
     def get_state(self) -> Any:
         if isinstance(self._rllib, DataParallelAlgorithm):
             return self._rllib.trainer_snapshots()

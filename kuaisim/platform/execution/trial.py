@@ -11,6 +11,7 @@ from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
+from kuaisim.core.native.library import GPU, follow, joined, path_name, slowest
 from kuaisim.core.paths import DiskFullError, StorageError
 from kuaisim.core.seeding import GlobalGenerators
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
@@ -50,6 +51,9 @@ class Training(Protocol):
 
     def runner_nodes(self) -> list[str]: ...
 
+    def paths(self) -> list[str]:
+        """Return the path through the kernels that each process takes."""
+
     def get_state(self) -> Any: ...
 
     def set_state(self, state: Any) -> None: ...
@@ -68,6 +72,7 @@ class Trial(ABC):
         self.job = job
         self._built: Training | None = None
         self._curve: list[CurvePoint] = []
+        self._paths: set[str] = {GPU} if job.gpus_per_learner else set()
         self._train_metrics: dict[str, float] = {}
         self._started_at = time.monotonic()
         self._saved_at = self._started_at
@@ -132,19 +137,34 @@ class Trial(ABC):
         job.plugins.install()
         self._check_node()
         self._simulator = Simulator.by_reference(job.simulator)
-        self._built = self.build(self._simulator)
+        state = checkpoint.load(job.folder.checkpoint)
+        if state:  # On the same path, a trial continues with the numbers of an unbroken one.
+            follow(slowest([path_name(), state["path"]]))
+        self._built = self._build_on_one_path()
+        self._paths.add(path_name())
         # A plug-in may draw from these, as dropout does. It then repeats on any backend.
         GlobalGenerators.seed(job.spec.seed)
         self._saved_at = time.monotonic()
         # A checkpoint suits only the kind of trainer and of device that wrote it.
         self._layout = (self._built.layout, bool(job.gpus_per_learner))
-        state = checkpoint.load(job.folder.checkpoint)
         if state and state["layout"] == self._layout:
             self._built.set_state(state["training"])
             state["generators"].restore()
             self._curve = state["curve"]
+            self._paths |= state["paths"]
             self._train_metrics = state["reported"]
             self._started_at -= state["seconds"]
+
+    def _build_on_one_path(self) -> Training:
+        """If a node cannot take this process's path, start again on a slower one."""
+        while True:
+            built = self._built = self.build(self._simulator)
+            paths = {path_name(), *built.paths()}
+            if len(paths) == 1:
+                return built
+            self._built = None
+            built.stop()
+            follow(slowest(paths))
 
     def _check_node(self) -> None:
         """Check the GPU and the data again, since this node or the data may be newer than the
@@ -191,7 +211,7 @@ class Trial(ABC):
         )
         self._curve += points_of(evaluation, points, self._train_metrics)
         record_files(self.job.folder, self.job.plugins.files_read())
-        self.job.folder.record(self._curve, evaluation.per_user)
+        self.job.folder.record(self._curve, evaluation.per_user, joined(self._paths))
         return evaluation
 
     def _finish(self, policy: SavedPolicy, evaluation: Evaluation) -> None:
@@ -205,6 +225,7 @@ class Trial(ABC):
             self._seconds,
             runners,
             evaluation.notes,
+            joined(self._paths),
         )
         self.job.folder.finish(result)
 
@@ -216,6 +237,8 @@ class Trial(ABC):
             "reported": self._train_metrics,
             "seconds": self._seconds,
             "layout": self._layout,
+            "path": path_name(),
+            "paths": self._paths,
             "training": self._training.get_state(),
             "generators": GlobalGenerators.now(),
         }

@@ -15,6 +15,7 @@ import pandas as pd
 
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError
+from kuaisim.core.native.library import TORCH
 from kuaisim.core.paths import Location, StorageError
 from kuaisim.envs.metrics import Metrics
 from kuaisim.platform.storage.provenance import CODE_TAG
@@ -40,6 +41,8 @@ class TrialResult:
     """The node on which each env runner was at the end of the trial."""
     notes: list[str] = field(default_factory=list)
     """What the final evaluation said about the meaning of its numbers."""
+    kernels: str = TORCH
+    """The paths that trained and evaluated it. Releases that recorded none had only PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -117,14 +120,22 @@ class TrialFolder:
         self._document("result").file.delete()
         self.path.delete()
 
-    def record(self, curve: list[CurvePoint], per_user: pd.DataFrame) -> None:
-        """Store the curve so far, and the per-user evaluation of its last point."""
+    def record(self, curve: list[CurvePoint], per_user: pd.DataFrame, kernels: str) -> None:
+        """Store the curve so far, its kernels, and the per-user evaluation of its last point."""
         self._per_user(curve[-1]["user_steps"]).write(per_user.to_parquet())
-        self._document("progress").write(curve=curve)
+        self._document("progress").write(curve=curve, kernels=kernels)
 
     def curve(self) -> list[CurvePoint]:
         stored = self._document("progress").read("curve") or self._document("result").read("curve")
         return stored["curve"] if stored else []
+
+    def kernels(self) -> str | None:
+        """The paths that computed the curve, or None if there is no curve yet."""
+        for kind in ("progress", "result"):
+            stored = self._document(kind).read(kernels=TORCH)
+            if stored:
+                return str(stored["kernels"])
+        return None
 
     def finish(self, result: TrialResult) -> None:
         self._document("result").write(**asdict(result))
@@ -138,7 +149,8 @@ class TrialFolder:
             folder.delete_partials()
 
     def result(self) -> TrialResult | None:
-        stored = self._document("result").read(*TrialResult.__dataclass_fields__, notes=[])
+        fields = TrialResult.__dataclass_fields__
+        stored = self._document("result").read(*fields, notes=[], kernels=TORCH)
         return TrialResult(**without_credentials(stored)) if stored else None
 
     def checked_policy(self) -> Location:

@@ -10,9 +10,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import kuaisim
+from kuaisim.core.native.library import path_name
 from kuaisim.core.seeding import digest
 
 CODE_TAG = "kuaisim.code"
+KERNELS_TAG = "kuaisim.kernels"
 VERSION_TAG = "kuaisim.version"
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 """Ray sets it for a command that `ray job submit` started."""
@@ -20,13 +22,14 @@ _PACKAGE = Path(kuaisim.__file__).parent
 
 
 def origin_tags(user: str | None) -> dict[str, str]:
-    """The user, commit, code version and Ray job of this command, as MLflow tags."""
+    """The user, commit, code version, kernels and Ray job of this command, as MLflow tags."""
     job = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("metadata", {})
     tags = {
         "mlflow.user": user or _login(),
         "mlflow.source.git.commit": _commit(),
         VERSION_TAG: kuaisim.__version__,
         CODE_TAG: code_version(),
+        KERNELS_TAG: path_name(),
         "ray.job": job.get("job_submission_id"),
     }
     return {name: value for name, value in tags.items() if value}
@@ -37,7 +40,8 @@ def code_version() -> str:
     """A checksum of the source. Unlike a commit, it shows edits and exists in a Ray job."""
     files = {
         path.relative_to(_PACKAGE).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in _PACKAGE.rglob("*.py")
+        for pattern in ("*.py", "*.[ch]")
+        for path in _PACKAGE.rglob(pattern)
     }
     libraries = (f"{name} {version(name).partition('+')[0]}" for name in ("ray", "torch"))
     return f"source {digest(files)[:16]}, {', '.join(libraries)}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from kuaisim.core.errors import Fault
+from kuaisim.core.native.library import mixed_notes
 from kuaisim.core.seeding import derive_seed, digest
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.config.experiment import Experiment
@@ -91,6 +92,8 @@ class SweepController(TrialQueue):
                 self._end(trial, "paused")
         self._save()
         self._driver.note_reused("trials of the search", self._reused)
+        kernels = (self._driver.folder(spec).kernels() for spec in self._specs.values())
+        self._driver.note(mixed_notes("trials of the search", filter(None, kernels)))
 
     def failures(self) -> list[Failure]:
         return [

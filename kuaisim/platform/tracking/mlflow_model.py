@@ -21,6 +21,7 @@ import yaml
 
 import kuaisim
 from kuaisim.core.errors import InputError
+from kuaisim.core.native.library import library
 from kuaisim.data.files.sources import plain_names
 from kuaisim.policies.saved import SavedPolicy, load_policy
 
@@ -99,11 +100,12 @@ def _libraries() -> list[str]:
 
 def _wheel() -> tuple[str, bytes]:
     """Pack the running code. Its version has a digest, since MLflow caches environments by name."""
+    library()  # After an edit to the kernels, this builds them.
     package = Path(kuaisim.__file__).parent
     files = {
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for path in sorted(package.rglob("*"))
-        if path.suffix in (".py", ".html") and path.is_file()
+        if path.suffix in (".py", ".html", ".c", ".h", ".so") and path.is_file()
     }
     number = f"{kuaisim.__version__}+s{hashlib.sha256(b''.join(files.values())).hexdigest()[:12]}"
     info = f"kuaisim-{number}.dist-info"

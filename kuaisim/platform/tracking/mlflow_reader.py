@@ -14,12 +14,14 @@ from mlflow.exceptions import MlflowException
 
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, first_line, unknown
+from kuaisim.core.native.library import TORCH
 from kuaisim.core.paths import Location
 from kuaisim.core.statistics import Estimate
 from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.metrics import Metrics
 from kuaisim.evaluation.leaderboard import Score
 from kuaisim.platform.storage.layout import Storage
+from kuaisim.platform.storage.provenance import KERNELS_TAG
 from kuaisim.platform.tracking.database import TRIAL_TAG, sqlite_file
 from kuaisim.platform.tracking.mlflow_writer import (
     ATTACHED_TAG,
@@ -207,7 +209,8 @@ class MlflowReader:
         algorithm = run.params["algorithm"]
         offline = "execution.data" in run.params
         table = pd.read_parquet(per_user)
-        return Score(run.row_label, algorithm, run.metrics, table, offline, notes=run.notes)
+        kernels = run.tags.get(KERNELS_TAG, TORCH)
+        return Score(run.row_label, algorithm, run.metrics, table, offline, run.notes, kernels)
 
     def baseline_scores(self, run: LoggedRun) -> dict[str, Score]:
         """The task's baselines under this run's conditions. An interrupted command logs none."""
@@ -218,8 +221,11 @@ class MlflowReader:
             for name, found in json.load(self._artifact(run, "references.json")).items()
         }
         per_user = pd.read_parquet(self._artifact(run, "references.parquet"))
+        kernels = per_user.attrs.get("kernels", dict.fromkeys(metrics, TORCH))
         return {
-            name: Score(name, name, metrics[name], pd.DataFrame(per_user.xs(name)))
+            name: Score(
+                name, name, metrics[name], pd.DataFrame(per_user.xs(name)), kernels=kernels[name]
+            )
             for name in metrics
         }
 
@@ -278,6 +284,7 @@ def baseline_files(baselines: Mapping[str, Score]) -> dict[str, bytes]:
     """The baselines' scores as artifacts for each run, so that a report needs only MLflow."""
     metrics = {name: score.metrics for name, score in baselines.items()}
     per_user = pd.concat({name: score.per_user for name, score in baselines.items()})
+    per_user.attrs["kernels"] = {name: score.kernels for name, score in baselines.items()}
     return {
         "references.json": json.dumps(metrics).encode(),
         "references.parquet": per_user.to_parquet(),

@@ -24,6 +24,7 @@ from kuaisim.core.temporary import temporary_folder
 from kuaisim.envs.registry import task_named
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import ATTEMPT_TAG, CurvePoint, TrialFolder, TrialResult
+from kuaisim.platform.storage.provenance import KERNELS_TAG
 from kuaisim.platform.tracking.database import (
     FOLDER_TAG,
     TRIAL_TAG,
@@ -154,6 +155,9 @@ class MlflowWriter:
     def _sync_tags_and_params(self, run: Run, entry: TrialRun) -> None:
         tags = {"mlflow.runName": entry.name, FOLDER_TAG: folder_key(entry.folder.path)}
         tags |= {REVISIONS_TAG: json.dumps(entry.spec.revisions), **entry.tags}
+        kernels = entry.folder.kernels()
+        if kernels:  # Until then, the run has those of the command.
+            tags[KERNELS_TAG] = kernels
         params = []
         if not run.data.params:
             params = _params(entry.spec.record)

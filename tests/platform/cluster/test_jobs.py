@@ -14,7 +14,9 @@ from ray.cluster_utils import Cluster
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import kuaisim
+from kuaisim.core.native.library import host_paths, path_name, using
 from kuaisim.core.paths import Location
+from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.platform.cluster.capacity import check_shared
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.run import run_experiment
@@ -24,6 +26,8 @@ from tests.platform.helpers import ProgressReporter, assert_whole, free_port, ru
 pytestmark = pytest.mark.cluster
 
 RAY = Path(sys.executable).with_name("ray")
+OLDEST = host_paths()[-2]
+"""The second node stands in for one whose CPU has only these kernels."""
 STEPS = range(0, 40_001, 10_000)
 VALUES = {
     "task": "session",
@@ -49,7 +53,9 @@ def cluster(no_ray, storage):
         patch.setenv("RAY_AUTH_MODE", "token")
         cluster = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": True, **ports})
     try:
-        cluster.add_node(num_cpus=2)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("KUAISIM_KERNELS", OLDEST)
+            cluster.add_node(num_cpus=2)
         ray.init(cluster.address, log_to_driver=False)
         yield cluster
     finally:
@@ -62,6 +68,9 @@ def submit(cluster, simulator_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     shutil.copytree(simulator_folder, folder / "sim")
     shutil.copytree(Path(__file__).parents[3] / "examples", folder / "examples")
+    # The upload hides the installed package, as that of a checkout does.
+    skipped = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(kuaisim.__file__).parent, folder / "kuaisim", ignore=skipped)
     (folder / "e.yaml").write_text(yaml.safe_dump(VALUES | {"name": "job", "simulator": "sim"}))
 
     def submit(*arguments, options=()):
@@ -83,7 +92,7 @@ def result(submit, storage):
     done = submit("user=ada", options=["--submission-id", "first"])
     assert done.returncode == 0, done.stdout + done.stderr
     (file,) = storage.glob("runs/job/trials/*/result.json")
-    return json.loads(file.read_text()) | {"id": file.parent.name}
+    return json.loads(file.read_text()) | {"id": file.parent.name, "output": done.stdout}
 
 
 def test_a_job_trains_on_both_nodes_and_records_who_ran_it(result, storage):
@@ -93,6 +102,19 @@ def test_a_job_trains_on_both_nodes_and_records_who_ran_it(result, storage):
     tags = runs_of(uri, "job")[0].data.tags
     assert (tags["mlflow.user"], tags["ray.job"]) == ("ada", "first")
     assert tags["kuaisim.version"] == kuaisim.__version__
+
+
+def test_a_job_takes_the_fastest_kernels_that_its_nodes_share(result, storage):
+    (run,) = runs_of(Storage(str(storage / "runs")).database_uri, "job")
+    assert result["kernels"] == run.data.tags["kuaisim.kernels"] == OLDEST
+    # The head scored the baselines with its own.
+    assert ("different kernels" in result["output"]) == (path_name() != OLDEST)
+
+
+def test_the_commands_choice_of_pytorch_reaches_a_worker_that_was_already_there(cluster):
+    with using(None):
+        sent = plugins_to_send([])
+    assert ray.get(ray.remote(lambda: sent.install() or path_name()).remote()) == "torch"
 
 
 def test_a_job_whose_results_would_be_lost_is_refused(submit):
@@ -154,5 +176,5 @@ def test_a_lost_node_changes_no_number(cluster, result, simulator_folder, storag
         Experiment.parse(VALUES | where), ProgressReporter(lose_the_worker)
     ).runs
     assert len(set(run.runners)) == 1
-    assert run.metrics == result["metrics"]
+    assert (run.metrics, run.kernels) == (result["metrics"], OLDEST)
     assert_whole(Storage(where["storage"]).database_uri, "lost", [run.trial], STEPS)

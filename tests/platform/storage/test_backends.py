@@ -181,7 +181,7 @@ def test_a_trial_folder_is_opened_finished_and_cleared(bucket):
     folder = Storage(bucket()).trial("e", "t")
     curve, per_user = [{"user_steps": 0, "values": {}}], pd.DataFrame({"reward": [1.0]})
     folder.open({"kuaisim.code": "1"})
-    folder.record(curve, per_user)
+    folder.record(curve, per_user, "torch")
     folder.checkpoint.write(b"state")
     assert (folder.curve(), folder.result()) == (curve, None)
 

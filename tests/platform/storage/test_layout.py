@@ -50,7 +50,7 @@ def test_an_attempt_is_continued_only_by_the_code_that_began_it(tmp_path):
     folder = Storage(str(tmp_path)).trial("e", "t")
     folder.open({"kuaisim.code": "old", "mlflow.user": "queued it"})
     folder.open({"kuaisim.code": "old", "mlflow.user": "began it"})
-    folder.record([{"user_steps": 0, "values": {}}], pd.DataFrame())
+    folder.record([{"user_steps": 0, "values": {}}], pd.DataFrame(), "torch")
     folder.open({"kuaisim.code": "old", "mlflow.user": "continued it"})
     assert (folder.tags()["mlflow.user"], len(folder.curve())) == ("began it", 1)
     folder.open({"kuaisim.code": "new", "mlflow.user": "redid it"})

@@ -7,12 +7,15 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from zipfile import ZipFile
 
 import pandas as pd
 import pytest
 import yaml
 
 import kuaisim
+from kuaisim.core.native import build
+from kuaisim.core.native.library import path_name, target_of
 from kuaisim.platform.tracking.mlflow_model import model_files
 from tests.platform.helpers import answers, free_port, wait_until
 
@@ -32,6 +35,13 @@ def test_kuaisim_is_required_only_as_a_file_of_the_model(model):
     assert [line for line in required if "kuaisim" in line or "==" not in line] == [
         f"./{wheel.name}"
     ]
+
+
+def test_the_models_wheel_has_the_native_library_and_the_sources_that_name_it(model):
+    (wheel,) = model.glob("*.whl")
+    packed = {Path(name).name for name in ZipFile(wheel).namelist() if "/native/" in name}
+    assert packed >= {source.name for source in build.SOURCES.glob("*.[ch]")}
+    assert build.file_name(target_of(path_name())) in packed
 
 
 @pytest.mark.integration
