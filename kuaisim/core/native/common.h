@@ -11,6 +11,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#define MINUS_INFINITY (-__builtin_inff())
 
 enum { DONE, BAD_INDEX };
 
@@ -49,14 +50,26 @@ INLINE floats where(ints mask, floats yes, floats no) {
     return (floats)where_ints(mask, (ints)yes, (ints)no);
 }
 
-INLINE bool any(ints mask) {
+/* Return the bits that are set in any lane. */
+INLINE int32_t joined(ints values) {
 #if __has_builtin(__builtin_reduce_or)
-    return __builtin_reduce_or(mask) < 0;
+    return __builtin_reduce_or(values);
 #else
-    int32_t found = 0;
-    for (int lane = 0; lane < LANES; lane++) found |= mask[lane];
-    return found;
+    int32_t bits = 0;
+    for (int lane = 0; lane < LANES; lane++) bits |= values[lane];
+    return bits;
 #endif
+}
+
+INLINE bool any(ints mask) { return joined(mask) < 0; }
+
+/* It ignores a NaN in `next`. */
+INLINE floats higher(floats next, floats best) { return where(next > best, next, best); }
+
+INLINE float highest(floats values) {
+    float best = values[0];
+    for (int lane = 1; lane < LANES; lane++) best = values[lane] > best ? values[lane] : best;
+    return best;
 }
 
 /* As in PyTorch, a NaN stays a NaN. */

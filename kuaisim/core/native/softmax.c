@@ -31,8 +31,13 @@ INLINE float block_sum(const float *weights) {
 /* Return the first place where the running total reaches the target, and so never a weight of 0. */
 INLINE int64_t search(const float *weights, int64_t count, float target) {
     float total = 0;
-    int64_t last = count - 1;
-    for (int64_t place = 0; place < count; place++) {
+    int64_t place = 0, last = count - 1;
+    for (; place + LANES < count; place += LANES) {
+        float next = total + sum(FLOATS(weights + place));
+        if (next >= target && next > 0) break;
+        total = next;
+    }
+    for (; place < count; place++) {
         total += weights[place];
         if (total >= target && total > 0) return place;
     }
@@ -49,16 +54,17 @@ INLINE float total_of(const float *sums, int64_t blocks) {
 static void softmax(const float *logits, int64_t columns, float *weights) {
     floats best[4] = {FLOATS(logits), FLOATS(logits), FLOATS(logits), FLOATS(logits)};
     for (int64_t i = 0; i < columns; i += 4 * LANES)
-        for (int part = 0; part < 4; part++) {
-            floats next = FLOATS(logits + i + part * LANES);
-            best[part] = where(next > best[part], next, best[part]);
-        }
-    float highest = logits[0];
-    for (int i = 0; i < 4 * LANES; i++)
-        highest = best[i / LANES][i % LANES] > highest ? best[i / LANES][i % LANES] : highest;
+        for (int part = 0; part < 4; part++)
+            best[part] = higher(FLOATS(logits + i + part * LANES), best[part]);
+    float top = highest(higher(higher(best[0], best[1]), higher(best[2], best[3])));
     floats totals = {0};
-    for (int64_t i = 0; i < columns; i += LANES)  /* Below -60, a weight could be denormal. */
-        totals += FLOATS(weights + i) = exponential(at_least(FLOATS(logits + i) - highest, -60));
+    for (int64_t first = 0; first < columns; first += 4 * LANES) {
+        floats parts[4];
+        for (int part = 0; part < 4; part++)  /* Below -60, a weight could be denormal. */
+            parts[part] = exponential(at_least(FLOATS(logits + first + part * LANES) - top, -60));
+        for (int part = 0; part < 4; part++) FLOATS(weights + first + part * LANES) = parts[part];
+        totals += (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    }
     float scale = 1 / sum(totals);
     for (int64_t i = 0; i < columns; i += LANES)
         FLOATS(weights + i) = at_least(FLOATS(weights + i) * scale, UNSEEN_FLOOR);

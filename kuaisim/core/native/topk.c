@@ -16,67 +16,74 @@ typedef struct {
     int64_t users, n_items, width, n_seen, n_excluded, size;
 } Sizes;
 
-/* A key is an integer that sorts as its float does, with NaN first. It overwrites that float. */
+/* A key is an integer that sorts as its float does, with NaN highest. */
 typedef int32_t __attribute__((may_alias)) Key;
-enum { MAX_STRIDES = 4 * BLOCK };
+typedef union { float score; int32_t bits; } Number;
+enum { AT_ONCE = 4 * LANES, MAX_STRIDES = 256 };
 
-INLINE ints keys_of(floats scores) {
-    ints bits = (ints)(scores + 0.f);  /* The sum turns -0 into 0. */
-    return where_ints(scores != scores, (ints){0} + INT32_MAX, bits ^ (bits >> 31 & INT32_MAX));
+INLINE int32_t flipped(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+INLINE int32_t key_of(float score) {  /* The sum turns -0 into 0. */
+    return score != score ? INT32_MAX : flipped((Number){.score = score + 0.f}.bits);
 }
 
-/* Return a key that at least `size` of the keys reach, and few more.
+/* Return a score that at least `size` of the scores reach, and few more.
 
    The columns are dealt into strides, and this is the `size`-th largest of the strides' maxima. */
-static int32_t floor_of(const Key *keys, int64_t columns, int64_t size) {
-    int64_t strides = rounded_up(2 * size, BLOCK);
-    if (strides > MAX_STRIDES || strides > columns) return INT32_MIN;
-    int32_t maxima[MAX_STRIDES];
-    for (int64_t first = 0; first < strides; first += 4 * LANES) {
-        ints best[4];
-        for (int part = 0; part < 4; part++) best[part] = INTS(keys + first + part * LANES);
-        for (int64_t column = first + strides; column < columns; column += strides)
-            for (int part = 0; part < 4; part++) {
-                ints next = INTS(keys + column + part * LANES);
-                best[part] = where_ints(next > best[part], next, best[part]);
-            }
-        for (int part = 0; part < 4; part++) INTS(maxima + first + part * LANES) = best[part];
+static float floor_of(const float *scores, int64_t columns, int64_t size) {
+    int64_t strides = rounded_up(2 * size, AT_ONCE);
+    if (strides > MAX_STRIDES) return MINUS_INFINITY;
+    float maxima[MAX_STRIDES];
+    for (int64_t first = 0; first < strides; first += AT_ONCE) {
+        floats best[4];
+        for (int part = 0; part < 4; part++) best[part] = all(MINUS_INFINITY);
+        for (int64_t column = first; column < columns; column += strides)
+            for (int part = 0; part < 4; part++)
+                best[part] = higher(FLOATS(scores + column + part * LANES), best[part]);
+        for (int part = 0; part < 4; part++) FLOATS(maxima + first + part * LANES) = best[part];
     }
-    int32_t floor = INT32_MIN;
-    for (int64_t first = 0; first < strides; first += LANES) {
-        ints own = INTS(maxima + first), below = {0};
-        for (int64_t other = 0; other < strides; other++) below -= own > maxima[other];
-        own = where_ints(below <= (int32_t)(strides - size), own, (ints){0} + INT32_MIN);
-        for (int lane = 0; lane < LANES; lane++) floor = own[lane] > floor ? own[lane] : floor;
+    floats floors = all(MINUS_INFINITY);
+    for (int64_t first = 0; first < strides; first += AT_ONCE) {
+        ints reaching[4] = {0};
+        for (int64_t other = 0; other < strides; other++)
+            for (int part = 0; part < 4; part++)
+                reaching[part] -= maxima[other] >= FLOATS(maxima + first + part * LANES);
+        for (int part = 0; part < 4; part++) {
+            floats raised = higher(FLOATS(maxima + first + part * LANES), floors);
+            floors = where(reaching[part] >= (int32_t)size, raised, floors);
+        }
     }
-    return floor;
+    return highest(floors);
 }
 
-/* Write the columns of the `size` largest keys, the earlier one first in a tie. */
-static void select_top(const Key *keys, int64_t columns, int64_t size, Key *best, int64_t *top) {
-    int32_t floor = floor_of(keys, columns, size);
-    int32_t bar = floor == INT32_MIN ? floor : floor - 1;
+/* Write the columns of the `size` highest scores, the earlier one first in a tie. */
+static void select_top(const float *scores, int64_t columns, int64_t size, Key *best, int64_t *top) {
+    float floor = floor_of(scores, columns, size);
     int64_t count = 0;
-    for (int64_t first = 0; first < columns; first += 4 * LANES) {
-        ints passes = {0};
-        for (int part = 0; part < 4; part++) passes |= INTS(keys + first + part * LANES) > bar;
-        if (!any(passes)) continue;
-        int32_t found[4 * LANES], n_found = 0;
-        for (int32_t i = 0; i < 4 * LANES; i++) {
-            found[n_found] = i;
-            n_found += keys[first + i] > bar;
-        }
-        for (int32_t i = 0; i < n_found; i++) {
-            int32_t key = keys[first + found[i]];
-            if (key <= bar) continue;
+    ints bits;
+    for (int lane = 0; lane < LANES; lane++) bits[lane] = 1 << lane;
+    for (int64_t first = 0; first < columns; first += AT_ONCE) {
+        ints passes[4];  /* A NaN is below nothing, so it passes. */
+        for (int part = 0; part < 4; part++)
+            passes[part] = ~(FLOATS(scores + first + part * LANES) < floor);
+        if (!any(passes[0] | passes[1] | passes[2] | passes[3])) continue;
+        uint64_t found = 0;
+        for (int part = 0; part < 4; part++) found |= (uint64_t)joined(passes[part] & bits) << part * LANES;
+        for (; found; found &= found - 1) {
+            int64_t column = first + __builtin_ctzll(found);
+            int32_t key = key_of(scores[column]);
+            if (count == size && key <= best[size - 1]) continue;
             int64_t place = count < size ? count++ : size - 1;
             for (; place && best[place - 1] < key; place--) {
                 best[place] = best[place - 1];
                 top[place] = top[place - 1];
             }
             best[place] = key;
-            top[place] = first + found[i];
-            if (count == size) bar = best[size - 1];
+            top[place] = column;
+        }
+        /* From now on only a higher score matters, however many are tied. */
+        if (count == size && best[size - 1] < key_of(FLT_MAX)) {
+            float next = (Number){.bits = flipped(best[size - 1] + 1)}.score;
+            floor = next > floor ? next : floor;
         }
     }
 }
@@ -95,13 +102,10 @@ EXPORT int top_items(const Arrays *a, const Sizes *n) {
             multiply(a->scores + user * n->width, users, a->panels, n->width, columns, row);
         }
         FILL_LISTED(row, n->n_items, a->seen + user * n->n_seen, n->n_seen, -FLT_MAX)
-        FILL_LISTED(row, n->n_items, a->excluded + user * n->n_excluded, n->n_excluded,
-                    -__builtin_inff())
-        Key *keys = (Key *)row;
-        for (int64_t i = 0; i < n->n_items; i += LANES) INTS(keys + i) = keys_of(FLOATS(row + i));
-        for (int64_t i = n->n_items; i < columns; i++) keys[i] = INT32_MIN;
+        FILL_LISTED(row, n->n_items, a->excluded + user * n->n_excluded, n->n_excluded, MINUS_INFINITY)
+        for (int64_t i = n->n_items; i < columns; i++) row[i] = MINUS_INFINITY;
         Key *best = (Key *)a->scratch + GROUP * columns;
-        select_top(keys, columns, n->size, best, a->top + user * n->size);
+        select_top(row, columns, n->size, best, a->top + user * n->size);
     }
     return DONE;
 }

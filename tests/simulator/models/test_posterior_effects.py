@@ -13,6 +13,7 @@ from kuaisim.simulator.models.posterior.effects import (
     NormalEffects,
     SkewedEffects,
 )
+from kuaisim.simulator.models.posterior.terms import Derivatives, Factor, MainEffects
 from tests.helpers import generator
 
 
@@ -81,3 +82,20 @@ def test_noise_supports_no_effects(kind):
     shape = (2000,) if kind is SkewedEffects else (8, 250)
     noises = (observed(torch.zeros(shape), torch.full(shape, 2.0), rng) for _ in range(30))
     assert all(kind.if_supported(evidence) is None for evidence in noises)
+
+
+@pytest.mark.parametrize("strength", [0, 0.2, 0.4])
+def test_a_factor_that_only_the_features_show_is_found_in_a_sparse_log(strength):
+    """With five rows for each user and item, the residuals' leading singular vector is noise."""
+    codes, indices = torch.randint(1, 9, (2, 20_000)), torch.randint(20_000, (2, 100_000))
+    signs = (2.0 * (codes % 2) - 1).gather(1, indices)
+    residuals = (strength * signs.prod(0, keepdim=True)).sigmoid().bernoulli() - 0.5
+    groups, ones = torch.tensor([0] * 9 + [1]), torch.ones(20_000, 1)
+    sides = [
+        MainEffects(index, Covariates(own[:, None], ones, groups), behaviours=1)
+        for index, own in zip(indices, codes, strict=True)
+    ]
+    factor = Factor("factor", *sides)
+    derivatives = Derivatives(residuals, torch.full_like(residuals, 0.25), 0 * residuals[0])
+    assert factor.try_out(derivatives, lead=0) == (strength > 0)
+    assert float(factor.of_rows()[0].std()) == pytest.approx(strength, abs=0.03)
