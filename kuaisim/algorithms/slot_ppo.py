@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
@@ -17,6 +17,7 @@ from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
 from kuaisim.core.plugins.loading import Choice
 from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.scores import item_scores
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import TopKRanker, preference
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
@@ -89,20 +90,17 @@ class SlotPPO(Algorithm):
         state = self.encoder(observation)
         shortlist = self._shortlist(state, observation, exploration)
         items = _Shortlist(self, state, observation, shortlist)
-        picked = torch.zeros(len(state), 1, shortlist.shape[1])
         picks = []
         log_prob = torch.zeros(len(state))
-        same_topic = torch.zeros(*picked.shape, 2)
         for _ in range(self.problem.slate_size):
-            logits = self._logits(items, picked, same_topic)[:, 0].log_softmax(1)
+            logits = self._logits(items).log_softmax(1)
             noisy = logits.clone()
             if exploration is not None:
                 add_gumbel(noisy, exploration.generator)
             pick = noisy.argmax(1, keepdim=True)
             picks.append(pick)
             log_prob += logits.gather(1, pick)[:, 0]
-            picked += one_hot(pick, shortlist.shape[1])
-            same_topic += items.topic_counts(pick)
+            items.add(pick)
         extras = {"shortlist": shortlist, "picks": torch.cat(picks, 1), "log_prob": log_prob}
         return Decision(shortlist.gather(1, extras["picks"]), extras)
 
@@ -112,8 +110,10 @@ class SlotPPO(Algorithm):
         extras = batch.extras
         with torch.no_grad():
             values = self.value(batch.observation)[:, 0]
-            next_values = self.value(batch.next_observation)[:, 0]
-        advantages = batch.advantages(values, next_values, settings.gae_lambda)
+            advantages = batch.reward - values
+            if settings.gamma:
+                next_values = self.value(batch.next_observation)[:, 0]
+                advantages = batch.advantages(values, next_values, settings.gae_lambda)
         returns = values + advantages
         rewards = self.scaled_rewards(batch.feedback)
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
@@ -123,12 +123,15 @@ class SlotPPO(Algorithm):
             picks = extras["picks"][rows]
             state = self.encoder(observation)
             items = _Shortlist(self, state, observation, extras["shortlist"][rows])
-            picked = one_hot(picks, items.logits.shape[1])
-            counts = items.topic_counts(picks)
-            earlier = picked.cumsum(1) - picked, counts.cumsum(1) - counts
-            log_probs = self._logits(items, *earlier).log_softmax(2)
+            logits = []
+            for pick in picks.split(1, 1):
+                logits.append(self._logits(items))
+                items.add(pick)
+            log_probs = torch.stack(logits, 1).log_softmax(2)
             log_ratio = log_probs.gather(2, picks[..., None]).sum((1, 2)) - extras["log_prob"][rows]
-            entropy = -(log_probs.exp() * log_probs).sum(2).mean()
+            with torch.set_grad_enabled(settings.entropy > 0):
+                # Lower values would give denormal floats, which are very slow.
+                entropy = -(log_probs.clamp_min(-60).exp() * log_probs).sum(2).mean()
             policy_loss = clipped_loss(log_ratio, advantages[rows], settings.clip).mean()
 
             predicted = self.rewards(state, batch.slate[rows])
@@ -148,9 +151,9 @@ class SlotPPO(Algorithm):
 
     def bonus(self, state: Tensor, items: Tensor) -> Tensor:
         """Return what the policy adds to the predicted reward's logit, for (B, C) items."""
-        vectors = self.rewards.vectors[items]
-        personal = vectors.bmm(self._bonus_queries(state)[..., None])[..., 0]
-        return self._item_bonuses()[self.rewards.rows(items)] + personal
+        personal = item_scores(self._bonus_queries(state), self.rewards.vectors, items)
+        rows = self.rewards.rows(items)
+        return self._item_bonuses().index_select(0, rows.flatten()).view_as(personal) + personal
 
     def _item_bonuses(self) -> Tensor:
         return self.item_bonus + self.behaviours.of_items().detach() @ self.behaviour_weights
@@ -181,11 +184,11 @@ class SlotPPO(Algorithm):
         queries = torch.cat([queries, of_bonus], 1)
         return ranker.forward(queries, observation, size, candidates=problem.candidates)
 
-    def _logits(self, items: "_Shortlist", picked: Tensor, same_topic: Tensor) -> Tensor:
-        """Return (B, slots, C) logits, given each slot's earlier picks and their `topic_counts`."""
-        hidden = (items.hidden[:, None] + self.of_slate(same_topic)).relu()
-        logits: Tensor = items.logits[:, None] + self.settings.sharpness * self.head(hidden)[..., 0]
-        return logits - 3 * _EXCLUDED * picked  # A repeat is worse than any other item.
+    def _logits(self, items: "_Shortlist") -> Tensor:
+        """Return the (B, C) logits of the next slot."""
+        hidden = items.hidden.addmm(self.of_slate.weight, items.same_topic.flatten(1)).relu_()
+        adjustments = (self.head.weight @ hidden).view_as(items.logits)
+        return items.logits.add(adjustments, alpha=self.settings.sharpness)
 
 
 class _OtherBehaviours(nn.Module):
@@ -219,16 +222,22 @@ class _OtherBehaviours(nn.Module):
 
 
 class _Shortlist:
-    """What the policy knows of B users' C shortlisted items, before it fills any slot."""
+    """What the policy knows of B users' C shortlisted items, as it fills the slots.
+
+    The small network's tensors have a column for each of the B x C items, which vectorises best.
+    """
 
     def __init__(self, owner: SlotPPO, state: Tensor, observation: Tensor, items: Tensor) -> None:
         with torch.no_grad():
             predicted = owner.rewards(state, items)
         self.rewards = predicted.sigmoid()
-        self.topics = owner.topics.topics[items]
-        history = owner.topics(observation)
-        history = history.gather(1, self.topics[..., None].expand(-1, -1, history.shape[2]))
-        self.hidden = owner.of_item(torch.cat([history, self.rewards[..., None]], 2))
+        self.topics = owner.topics.topics.take(items)
+        history = owner.topics(observation).permute(2, 0, 1)
+        history = history.gather(2, self.topics.expand(len(history), -1, -1))
+        inputs = torch.cat([history, self.rewards[None]]).flatten(1)
+        self.hidden = torch.addmm(owner.of_item.bias[:, None], owner.of_item.weight, inputs)
+        self.same_topic = torch.zeros(2, *items.shape)
+        """Half the count, and the predicted reward, of the picks that have each item's topic."""
         candidates = owner.problem.candidates
         # This is 0 for an unseen candidate, 1 for a seen one, and 2 for any other item.
         if candidates is None:
@@ -240,7 +249,11 @@ class _Shortlist:
             - _EXCLUDED * penalties
         )
 
-    def topic_counts(self, picks: Tensor) -> Tensor:
-        """Return the (B, k, C, 2) count and reward that (B, k) picks add to each item's topic."""
-        same = (self.topics.gather(1, picks)[..., None] == self.topics[:, None]).float()
-        return torch.stack([same / 2, same * self.rewards.gather(1, picks)[..., None]], 3)
+    def add(self, pick: Tensor) -> None:
+        """Fill the next slot with the items at these (B, 1) places."""
+        is_same = (self.topics == self.topics.gather(1, pick)).float()
+        reward = self.rewards.gather(1, pick)
+        added = torch.stack([torch.full_like(reward, 0.5), reward])
+        self.same_topic = self.same_topic.addcmul(is_same, added)
+        # A repeat is worse than any other item.
+        self.logits = self.logits.scatter_add(1, pick, torch.full_like(reward, -3 * _EXCLUDED))

@@ -178,10 +178,10 @@ class TopicFeatures(nn.Module):
     def forward(self, observation: Tensor) -> Tensor:
         if can_use(observation):
             rows, topics = len(observation), array(self.topics, torch.int64, len(self.topics))
-            totals = empty(torch.float32, rows, self.count, TopicFeatures.width)
+            totals = empty(torch.float32, TopicFeatures.width, rows, self.count)
             sizes = rows, len(topics) - 1, self.count, self._primary, self._slate_size
             call("topic_features", (_kernel_input(observation), topics, totals), *sizes)
-            return totals
+            return totals.permute(1, 2, 0)
         items = observation[:, ITEMS].long()
         clicks = (observation[:, FEEDBACK] >> self._primary & 1).float()
         in_session = (self.requests_ago < observation[:, REQUEST, None]).float()

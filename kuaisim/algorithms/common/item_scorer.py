@@ -8,6 +8,7 @@ from kuaisim.algorithms.encoders import STATE
 from kuaisim.algorithms.problem import Problem
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import ItemIndex
+from kuaisim.ranking.scores import item_scores
 from kuaisim.ranking.seen import most_seen, widened
 from kuaisim.ranking.topk import TopKRanker, top_of_shortlist
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
@@ -85,7 +86,9 @@ class ItemScorer(nn.Module):
         return self.queries(state) @ self.items().T
 
     def scores(self, queries: Tensor, items: Tensor) -> Tensor:
-        return (self.items(items) * queries[:, None]).sum(2)
+        of_vectors = item_scores(queries[:, :VECTOR_WIDTH], self.vectors, items)
+        of_offsets = item_scores(queries, self.own, self.rows(items))
+        return of_vectors + queries[:, VECTOR_WIDTH, None] + of_offsets
 
     def noisy_items(self, noise: float, generator: torch.Generator) -> Tensor:
         """Return `items()` with Gaussian noise on the biases. All of a step's users share it."""

@@ -19,9 +19,9 @@ from kuaisim.simulator.observation import USER
 
 EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
-_UNSEEN_FLOOR = 1e-20
+_LOWEST_LOGIT = -46
 _SEEN_WEIGHT = 1e-30
-"""With these weights, a seen item is drawn only when no unseen one is left."""
+"""An unseen item's weight is at least 1e-20 of the largest. So a seen item is drawn only when no unseen one is left."""
 _SCORES_AT_ONCE = 2**24
 _BLOCK = 64
 """`_inverse_cdf_draws` groups the columns into blocks of this many."""
@@ -85,7 +85,7 @@ class ItemSoftmax:
             parts = [draw(queries, noise, size, chosen, users) for users in self._groups()]
             return Draws(*map(torch.cat, zip(*parts, strict=True))) if parts[1:] else parts[0]
         logits = self._shortlist_logits(queries, self._shortlist, chosen)
-        weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR)
+        weights = _weights(logits)
         weights.masked_fill_(logits == EXCLUDED, _SEEN_WEIGHT).mul_(logits >= EXCLUDED)
         padded = pad(weights, (0, -self._width % _BLOCK))
         places, log_rest, others = _inverse_cdf_draws(logits, padded, noise, size, self._width)
@@ -137,7 +137,7 @@ class ItemSoftmax:
         allowed = self._allowed(observation)
         if allowed is not None:
             logits[:, :width].masked_fill_(~allowed, 2 * EXCLUDED)
-        weights = logits.softmax(1).clamp_min_(_UNSEEN_FLOOR).scatter_(1, seen, _SEEN_WEIGHT)
+        weights = _weights(logits).scatter_(1, seen, _SEEN_WEIGHT)
         weights.scatter_(1, taken, 0)[:, width:].zero_()
         if allowed is not None:
             weights[:, :width] *= allowed
@@ -188,10 +188,14 @@ def cross_entropies(
     return -softmax.log_shares(queries, batch.slate)
 
 
+def _weights(logits: Tensor) -> Tensor:
+    return (logits - logits.amax(1, keepdim=True)).clamp_min_(_LOWEST_LOGIT).exp_()
+
+
 def _inverse_cdf_draws(
     logits: Tensor, weights: Tensor, noise: Tensor, size: int, width: int
 ) -> Draws:
-    """Draw from the first `width` columns by the logits' softmax `weights`, overwriting those.
+    """Draw from the first `width` columns by the logits' `weights`, overwriting those.
 
     A draw picks a block of columns, and then one of them. Only that block is summed again, so this
     costs far less than Gumbel noise on every column, and it stays exact for a peaked softmax.
@@ -216,12 +220,12 @@ def _inverse_cdf_draws(
         block, place, members = pick(*noise[..., slot, None].unbind(1))
         column = block * _BLOCK + place
         columns.append(column)
-        if slot == 0:  # A weight is exp(logit) over the total, so any one column gives the total.
-            log_total = logits.gather(1, column) - members.gather(1, place).log()
+        if slot == 0:  # A weight is exp(logit) over a constant, which any one column gives.
+            log_unit = logits.gather(1, column) - members.gather(1, place).log()
         weights.scatter_(1, column, 0)
         sums.scatter_(1, block, members.scatter_(1, place, 0).sum(1, keepdim=True))
     block, place, _ = pick(*noise[..., size:].unbind(1))
-    log_rest = log_total[:, 0] + sums.sum(1).clamp_min(_SEEN_WEIGHT).log()
+    log_rest = log_unit[:, 0] + sums.sum(1).clamp_min(_SEEN_WEIGHT).log()
     others = block * _BLOCK + place.view(block.shape)
     return Draws(
         torch.cat(columns, 1).clamp_max_(width - 1), log_rest, others.clamp_max_(width - 1)

@@ -19,9 +19,16 @@ _PANEL, _GROUP, _BLOCK = 32, 12, 64
 def can_use(tensor: Tensor) -> bool:
     """Return whether a kernel may take this tensor, and so those that are computed with it.
 
-    Where the host may not wait, the work is meant to be that of a GPU, which PyTorch does.
+    Where the host may not wait, the work is meant to be that of a GPU, which PyTorch does. And
+    tracing and `torch.func` can follow only PyTorch's own operations.
     """
-    return can_synchronise() and type(tensor) is Tensor and tensor.is_cpu and bool(library())
+    return (
+        can_synchronise()
+        and type(tensor) is Tensor
+        and tensor.is_cpu
+        and library() is not None
+        and not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    )
 
 
 def array(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:

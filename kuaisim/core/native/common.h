@@ -73,7 +73,7 @@ INLINE float highest(floats values) {
 }
 
 /* As in PyTorch, a NaN stays a NaN. */
-INLINE floats at_least(floats values, float low) { return where(values < low, all(low), values); }
+INLINE floats at_least(floats values, float low) { return higher(all(low), values); }
 
 INLINE float sum(floats values) {
     typedef float four __attribute__((vector_size(16)));
@@ -113,12 +113,11 @@ INLINE floats logarithm(floats values) {
     return s * series + __builtin_convertvector(bits >> 23, floats) * 0.69314718f;
 }
 
-/* The exponential of floats between -80 and 80, by Taylor's series around a power of two. */
+/* The exponential of floats between -80 and 80: a whole power of two, times a fitted polynomial. */
 INLINE floats exponential(floats values) {
     typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
-    const float rounder = 0x1.8p23f + 127;  /* A sum with it has a biased exponent in its last bits. */
-    floats shifted = values * 1.44269504f + rounder, power = shifted - rounder;
-    floats r = values - power * 0.693359375f + power * 2.12194440e-4f;
-    floats tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
-    return (1 + r * (1 + r * (0.5f + r * tail))) * (floats)((bits)shifted << 23);
+    const float rounder = 0x1.8p23f, log2e = 1.44269504f;  /* A sum with the first is a whole number. */
+    floats shifted = values * log2e + rounder, r = values * log2e - (shifted - rounder);
+    floats tail = 5.55035706e-02f + r * (9.66638334e-03f + r * 1.33908865e-03f);
+    return (floats)((bits)(1 + r * (6.93147188e-01f + r * (2.40223488e-01f + r * tail))) + ((bits)shifted << 23));
 }

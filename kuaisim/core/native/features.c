@@ -90,7 +90,7 @@ EXPORT int history_features(const Arrays *a, const Sizes *n) {
 typedef struct {
     const int32_t *observations; /* (B, WIDTH) */
     const int64_t *topics;       /* (N + 1,) the last is that of PADDING. */
-    float *features;             /* (B, n_topics, TOPIC_COLUMNS) */
+    float *features;             /* (TOPIC_COLUMNS, B, n_topics) */
 } TopicArrays;
 
 typedef struct {
@@ -98,29 +98,29 @@ typedef struct {
 } TopicSizes;
 
 EXPORT int topic_features(const TopicArrays *a, const TopicSizes *n) {
-    const int64_t width = n->n_topics * TOPIC_COLUMNS;
+    const int64_t stride = n->rows * n->n_topics;
+    for (int64_t i = 0; i < TOPIC_COLUMNS * stride; i++) a->features[i] = 0;
     for (int64_t row = 0; row < n->rows; row++) {
         const int32_t *observation = a->observations + row * WIDTH;
-        float *out = a->features + row * width, fading = 0.5f;
+        float *out = a->features + row * n->n_topics, fading = 0.5f;
         int64_t start = session_start(observation, n->slate_size), left_in_slate = n->slate_size;
-        for (int64_t i = 0; i < width; i++) out[i] = 0;
         for (int place = HISTORY - 1; place >= 0; place--) {
             int64_t item = observation[ITEMS + place];
             item = item == PADDING ? n->n_items : item;
             if (!is_index(item, n->n_items + 1) || !is_index(a->topics[item], n->n_topics))
                 return BAD_INDEX;
-            float *columns = out + a->topics[item] * TOPIC_COLUMNS;
+            float *columns = out + a->topics[item];
             float click = observation[FEEDBACK + place] >> n->primary & 1;
             if (place < start) {
-                columns[5] += click / 4;
+                columns[5 * stride] += click / 4;
                 continue;
             }
             float in_last_slate = fading == 0.5f ? 0.5f : 0;
             columns[0] += in_last_slate;
-            columns[1] += fading;
-            columns[2] += in_last_slate * click;
-            columns[3] += fading * click;
-            columns[4] += click / 4;
+            columns[stride] += fading;
+            columns[2 * stride] += in_last_slate * click;
+            columns[3 * stride] += fading * click;
+            columns[4 * stride] += click / 4;
             if (!--left_in_slate) {
                 left_in_slate = n->slate_size;
                 fading /= 2;

@@ -19,7 +19,7 @@ typedef struct {
 } Sizes;
 
 #define EXCLUDED -1e4f
-#define UNSEEN_FLOOR 1e-20f
+#define LOWEST_LOGIT -46.f
 #define SEEN_WEIGHT 1e-30f
 
 INLINE float block_sum(const float *weights) {
@@ -51,23 +51,45 @@ INLINE float total_of(const float *sums, int64_t blocks) {
     return sum(totals);
 }
 
-static void softmax(const float *logits, int64_t columns, float *weights) {
+static void weigh(const float *logits, int64_t columns, float *weights) {
     floats best[4] = {FLOATS(logits), FLOATS(logits), FLOATS(logits), FLOATS(logits)};
     for (int64_t i = 0; i < columns; i += 4 * LANES)
         for (int part = 0; part < 4; part++)
             best[part] = higher(FLOATS(logits + i + part * LANES), best[part]);
     float top = highest(higher(higher(best[0], best[1]), higher(best[2], best[3])));
-    floats totals = {0};
-    for (int64_t first = 0; first < columns; first += 4 * LANES) {
-        floats parts[4];
-        for (int part = 0; part < 4; part++)  /* Below -60, a weight could be denormal. */
-            parts[part] = exponential(at_least(FLOATS(logits + first + part * LANES) - top, -60));
-        for (int part = 0; part < 4; part++) FLOATS(weights + first + part * LANES) = parts[part];
-        totals += (parts[0] + parts[1]) + (parts[2] + parts[3]);
-    }
-    float scale = 1 / sum(totals);
     for (int64_t i = 0; i < columns; i += LANES)
-        FLOATS(weights + i) = at_least(FLOATS(weights + i) * scale, UNSEEN_FLOOR);
+        FLOATS(weights + i) = exponential(at_least(FLOATS(logits + i) - top, LOWEST_LOGIT));
+}
+
+/* Draw with replacement. These draws do not depend on each other, so each lane makes one. */
+static void draw_negatives(const float *weights, const float *sums, int64_t blocks,
+                           const float *of_blocks, const float *of_columns, int64_t count,
+                           int64_t n_items, int64_t *negatives) {
+    float total = total_of(sums, blocks);
+    for (int64_t first = 0; first < count; first += LANES) {
+        floats targets, totals = {0};
+        ints chosen = {0}, places = {0};
+        for (int lane = 0; lane < LANES; lane++)
+            targets[lane] = (1 - of_blocks[smaller(first + lane, count - 1)]) * total;
+        for (int32_t block = 0; block < blocks; block++) {
+            chosen = where_ints((totals < targets) & (all(sums[block]) > 0), (ints){0} + block, chosen);
+            totals += sums[block];
+        }
+        const float *members[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            members[lane] = weights + chosen[lane] * BLOCK;
+            targets[lane] = (1 - of_columns[smaller(first + lane, count - 1)]) * sums[chosen[lane]];
+        }
+        totals = (floats){0};
+        for (int32_t place = 0; place < BLOCK; place++) {
+            floats own;
+            for (int lane = 0; lane < LANES; lane++) own[lane] = members[lane][place];
+            places = where_ints((totals < targets) & (own > 0), (ints){0} + place, places);
+            totals += own;
+        }
+        for (int lane = 0; lane < smaller(LANES, count - first); lane++)
+            negatives[first + lane] = smaller(chosen[lane] * BLOCK + places[lane], n_items - 1);
+    }
 }
 
 static int draw_for(const Arrays *a, const Sizes *n, int64_t user, float *logits) {
@@ -81,7 +103,7 @@ static int draw_for(const Arrays *a, const Sizes *n, int64_t user, float *logits
     for (int64_t i = 0; allowed && i < n->n_items; i++)
         logits[i] = allowed[i] ? logits[i] : 2 * EXCLUDED;
     for (int64_t i = n->n_items; i < columns; i++) logits[i] = 2 * EXCLUDED;
-    softmax(logits, columns, weights);
+    weigh(logits, columns, weights);
     FILL_LISTED(weights, n->n_items, seen, n->n_seen, SEEN_WEIGHT)
     FILL_LISTED(weights, n->n_items, taken, n->n_taken, 0)
     for (int64_t i = 0; allowed && i < n->n_items; i++) weights[i] = allowed[i] ? weights[i] : 0;
@@ -91,23 +113,21 @@ static int draw_for(const Arrays *a, const Sizes *n, int64_t user, float *logits
 
     int64_t draws = n->size + n->n_negatives;
     const float *noise = a->noise + user * 2 * draws;
-    float total = total_of(sums, blocks), log_total = 0;
-    for (int64_t draw = 0; draw < draws; draw++) {
+    float total = total_of(sums, blocks), log_unit = 0;
+    for (int64_t draw = 0; draw < n->size; draw++) {
         int64_t block = search(sums, blocks, (1 - noise[draw]) * total);
         float *members = weights + block * BLOCK;
         int64_t column = block * BLOCK + search(members, BLOCK, (1 - noise[draws + draw]) * sums[block]);
-        if (draw >= n->size) {
-            a->negatives[user * n->n_negatives + draw - n->size] = smaller(column, n->n_items - 1);
-            continue;
-        }
         a->items[user * n->size + draw] = smaller(column, n->n_items - 1);
-        if (!draw) log_total = logits[column] - logarithm(all(weights[column]))[0];
+        if (!draw) log_unit = logits[column] - logarithm(all(weights[column]))[0];
         weights[column] = 0;
         sums[block] = block_sum(members);
         total = total_of(sums, blocks);
     }
-    float log_share = logarithm(at_least(all(total), SEEN_WEIGHT))[0];
-    a->log_rest[user] = total == total ? log_total + log_share : total;
+    draw_negatives(weights, sums, blocks, noise + n->size, noise + draws + n->size, n->n_negatives,
+                   n->n_items, a->negatives + user * n->n_negatives);
+    float log_left = logarithm(at_least(all(total), SEEN_WEIGHT))[0];
+    a->log_rest[user] = total == total ? log_unit + log_left : total;
     return DONE;
 }
 

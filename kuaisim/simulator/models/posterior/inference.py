@@ -419,9 +419,8 @@ def _row_weights(dataset: Dataset, test: Tensor) -> Tensor:
     mere dates, such rows are separate showings, which is seen in their differing responses.
     """
     rows = dataset.rows
-    keys, order = (rows.users * len(dataset.item_ids) + rows.items).sort(stable=True)
-    is_tied = (keys.diff() == 0) & (dataset.times[order].diff() == 0)
-    del keys
+    order, is_same_pair = rows.by_pair()
+    is_tied = is_same_pair & (dataset.times[order].diff() == 0)
     pairs = torch.stack([order[:-1][is_tied], order[1:][is_tied]])
     first, second = rows.feedback[pairs[:, ~test[pairs].any(0)]]
     if (first != second).any(1).sum() > _MAX_DIFFERING * (first | second).any(1).sum():
