@@ -11,7 +11,7 @@ from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
-from kuaisim.algorithms.common.networks import adam, add_gumbel, optimizer_step
+from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
 from kuaisim.core.plugins.loading import Choice
@@ -62,6 +62,7 @@ class SlotPPO(Algorithm):
     settings_type = SlotPPOSettings
     task_defaults: ClassVar = {"session": {"gamma": 0}}
     learning_only = ("value",)
+    revision = 2
 
     settings: SlotPPOSettings
 
@@ -93,13 +94,10 @@ class SlotPPO(Algorithm):
         picks = []
         log_prob = torch.zeros(len(state))
         for _ in range(self.problem.slate_size):
-            logits = self._logits(items).log_softmax(1)
-            noisy = logits.clone()
-            if exploration is not None:
-                add_gumbel(noisy, exploration.generator)
-            pick = noisy.argmax(1, keepdim=True)
+            shares = self._logits(items).softmax(1)
+            pick = _pick(shares, exploration)
             picks.append(pick)
-            log_prob += logits.gather(1, pick)[:, 0]
+            log_prob += shares.gather(1, pick)[:, 0].log()
             items.add(pick)
         extras = {"shortlist": shortlist, "picks": torch.cat(picks, 1), "log_prob": log_prob}
         return Decision(shortlist.gather(1, extras["picks"]), extras)
@@ -189,6 +187,15 @@ class SlotPPO(Algorithm):
         hidden = items.hidden.addmm(self.of_slate.weight, items.same_topic.flatten(1)).relu_()
         adjustments = (self.head.weight @ hidden).view_as(items.logits)
         return items.logits.add(adjustments, alpha=self.settings.sharpness)
+
+
+def _pick(shares: Tensor, exploration: Exploration | None) -> Tensor:
+    """Return the (B, 1) likeliest of (B, C) places, or when exploring, drawn ones."""
+    if exploration is None:
+        return shares.argmax(1, keepdim=True)
+    totals = shares.cumsum(1)
+    targets = (1 - torch.rand(len(shares), 1, generator=exploration.generator)) * totals[:, -1:]
+    return torch.searchsorted(totals, targets).clamp_max_(shares.shape[1] - 1)
 
 
 class _OtherBehaviours(nn.Module):

@@ -14,6 +14,7 @@ from kuaisim.envs.features import Features, TopicFeatures
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.repeats import RepeatRule
+from kuaisim.ranking.scores import item_scores
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import TopKRanker, top_scores, top_unseen
 from kuaisim.simulator.observation import FEEDBACK, ITEMS, PADDING, USER, WIDTH
@@ -80,6 +81,33 @@ def test_both_refuse_a_catalogue_that_is_smaller_than_the_slate():
             TopKRanker(torch.eye(5))(torch.zeros(2, 5), observation, 6)
 
     both(check)
+
+
+@given(ROWS, N_ITEMS, st.integers(1, 70), st.integers(0, 20), st.booleans(), SEEDS)
+def test_item_scores_and_two_derivatives(rows, n_items, width, size, learns_vectors, seed):
+    randomness = generator(seed)
+    queries = torch.randn(width, rows, generator=randomness).T.requires_grad_()
+    vectors = torch.randn(n_items, width, generator=randomness).requires_grad_(learns_vectors)
+    items = torch.randint(n_items, (rows, size), generator=randomness)
+    learned = [queries, vectors][: 1 + learns_vectors]
+
+    def results():
+        scores = item_scores(queries, vectors, items)
+        first = torch.autograd.grad(scores.sin().sum(), learned, retain_graph=True)
+        again = torch.autograd.grad(scores.sin().sum(), queries, create_graph=True)[0]
+        return scores, first, torch.autograd.grad(again.mean(1).sum(), learned)
+
+    torch.testing.assert_close(*both(results), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_vmap_follow_pytorch():
+    features = Features(small_fit(3, 70).catalogue, 6)
+    first, second = (random_observations(4, 70, generator(seed)) for seed in (0, 1))
+    torch.testing.assert_close(torch.jit.trace(features, first)(second), features(second))
+    queries, vectors, items = torch.randn(2, 3, 4), torch.randn(9, 4), torch.randint(9, (3, 5))
+    mapped = torch.vmap(item_scores, (0, None, None))(queries, vectors, items)
+    torch.testing.assert_close(mapped[1], item_scores(queries[1], vectors, items))
 
 
 def draws(vectors, queries, observation, noise, size, chosen=None, candidates=None):
@@ -161,6 +189,7 @@ def test_a_bad_index_is_an_error(item):
         lambda: TopKRanker(vectors)(queries, bad, 6),
         lambda: draws(vectors, queries, bad, noise, 1),
         lambda: draws(vectors, queries, good, noise, 1, items),
+        lambda: item_scores(queries, vectors, items),
         lambda: Features(catalogue, 6)(bad),
         lambda: Features(catalogue, 6)(good.index_fill(1, torch.tensor(USER), item)),
         lambda: Features(catalogue, 6)(good.index_fill(1, torch.tensor(FEEDBACK.start), item)),
@@ -184,6 +213,7 @@ def test_a_bad_shape_is_an_error():
         lambda: draws(vectors, torch.ones(3, 5), observation, torch.rand(3, 2, 6), 6),
         lambda: draws(vectors, torch.ones(3, 4), observation, torch.rand(2, 2, 6), 6),
         lambda: draws(vectors, torch.ones(3, 4), observation, torch.rand(3, 2, 5), 6),
+        lambda: item_scores(torch.ones(3, 5), vectors, torch.zeros(3, 6).long()),
         lambda: Features(catalogue, 6)(observation[:, : WIDTH - 1]),
         lambda: TopicFeatures(catalogue, 6, "tag")(observation[0]),
         lambda: RepeatRule(catalogue)(torch.zeros(4, 6).long(), observation, None),
