@@ -186,7 +186,7 @@ class SlotPPO(Algorithm):
         """Return the (B, C) logits of the next slot."""
         hidden = items.hidden.addmm(self.of_slate.weight, items.same_topic.flatten(1)).relu_()
         adjustments = (self.head.weight @ hidden).view_as(items.logits)
-        return items.logits.add(adjustments, alpha=self.settings.sharpness)
+        return torch.add(items.logits, adjustments, alpha=self.settings.sharpness)
 
 
 def _pick(shares: Tensor, exploration: Exploration | None) -> Tensor:

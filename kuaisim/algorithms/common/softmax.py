@@ -21,7 +21,7 @@ EXCLUDED = -1e4
 """The logit of an item that cannot be drawn. It is finite, in case too few others are left."""
 _LOWEST_LOGIT = -46
 _SEEN_WEIGHT = 1e-30
-"""An unseen item's weight is at least 1e-20 of the largest. So a seen item is drawn only when no unseen one is left."""
+"""An unseen item weighs at least 1e-20 of the likeliest, so a seen one is drawn only after all."""
 _SCORES_AT_ONCE = 2**24
 _BLOCK = 64
 """`_inverse_cdf_draws` groups the columns into blocks of this many."""

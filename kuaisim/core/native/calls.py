@@ -27,7 +27,7 @@ def can_use(tensor: Tensor) -> bool:
         and type(tensor) is Tensor
         and tensor.is_cpu
         and library() is not None
-        and not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+        and not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
     )
 
 
@@ -59,7 +59,7 @@ def panels(vectors: Tensor) -> Tensor:
     padded = pad(
         array(vectors.detach(), torch.float32, *vectors.shape), (0, 0, 0, -len(vectors) % _BLOCK)
     )
-    return padded.unflatten(0, (-1, _PANEL)).mT.contiguous()
+    return padded.view(len(padded) // _PANEL, _PANEL, vectors.shape[1]).mT.contiguous()
 
 
 def score_rows(n_items: int) -> Tensor:

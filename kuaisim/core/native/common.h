@@ -1,8 +1,8 @@
 /* What every kernel shares. The sources are compiled once for each instruction set.
 
    A kernel takes a struct of arrays and a struct of sizes, whose fields are in the order in which
-   `call` is given them. Arrays are contiguous, and an empty one is NULL. Python checks their shapes,
-   and the kernel checks every index that it reads from them. */
+   `call` is given them. Arrays are contiguous, and an empty one is NULL. Python checks their
+   shapes, and the kernel checks every index that it reads from them. */
 #pragma once
 
 #include <stdbool.h>
@@ -77,7 +77,10 @@ INLINE floats at_least(floats values, float low) { return higher(all(low), value
 
 INLINE float sum(floats values) {
     typedef float four __attribute__((vector_size(16)));
-    union { floats whole; four parts[LANES / 4]; } split = {values};
+    union {
+        floats whole;
+        four parts[LANES / 4];
+    } split = {values};
     four total = split.parts[0];
     for (int part = 1; part < LANES / 4; part++) total += split.parts[part];
     return (total[0] + total[2]) + (total[1] + total[3]);
@@ -116,8 +119,10 @@ INLINE floats logarithm(floats values) {
 /* The exponential of floats between -80 and 80: a whole power of two, times a fitted polynomial. */
 INLINE floats exponential(floats values) {
     typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
-    const float rounder = 0x1.8p23f, log2e = 1.44269504f;  /* A sum with the first is a whole number. */
+    const float rounder = 0x1.8p23f,
+                log2e = 1.44269504f; /* A sum with the first is a whole number. */
     floats shifted = values * log2e + rounder, r = values * log2e - (shifted - rounder);
     floats tail = 5.55035706e-02f + r * (9.66638334e-03f + r * 1.33908865e-03f);
-    return (floats)((bits)(1 + r * (6.93147188e-01f + r * (2.40223488e-01f + r * tail))) + ((bits)shifted << 23));
+    return (floats)((bits)(1 + r * (6.93147188e-01f + r * (2.40223488e-01f + r * tail))) +
+                    ((bits)shifted << 23));
 }

@@ -11,7 +11,8 @@ enum { PANEL = 32, TILE = 6, GROUP = 12 };
 INLINE void multiply(const float *queries, int64_t users, const float *panels, int64_t width,
                      int64_t columns, float *scores) {
     const float *rows[GROUP];
-    for (int user = 0; user < GROUP; user++) rows[user] = queries + smaller(user, users - 1) * width;
+    for (int user = 0; user < GROUP; user++)
+        rows[user] = queries + smaller(user, users - 1) * width;
     for (int64_t column = 0; column < columns; column += 2 * LANES) {
         const float *items = panels + column / PANEL * PANEL * width + column % PANEL;
         for (int64_t first = 0; first < users; first += TILE) {
@@ -36,8 +37,10 @@ INLINE void multiply(const float *queries, int64_t users, const float *panels, i
 enum { BLOCK = 64 };
 
 /* Put a value in the columns that a list names, other than PADDING. */
-#define FILL_LISTED(row, n_items, list, length, value)            \
-    for (int64_t i = 0; i < (length); i++) {                      \
-        if (is_index((list)[i], n_items)) (row)[(list)[i]] = (value); \
-        else if ((list)[i] != PADDING) return BAD_INDEX;          \
+#define FILL_LISTED(row, n_items, list, length, value) \
+    for (int64_t i = 0; i < (length); i++) {           \
+        if (is_index((list)[i], n_items))              \
+            (row)[(list)[i]] = (value);                \
+        else if ((list)[i] != PADDING)                 \
+            return BAD_INDEX;                          \
     }

@@ -3,7 +3,8 @@
 
 #include "common.h"
 
-/* The catalogue by the logged rate of the primary behaviour. Both are NULL if nothing is replaced. */
+/* The catalogue by the logged rate of the primary behaviour. Both are NULL if nothing is replaced.
+ */
 typedef struct {
     const int64_t *items; /* (N,) best first. */
     const int64_t *ranks; /* (N,) */

@@ -31,12 +31,12 @@ INLINE floats uniforms(uint64_t key, uint64_t use, uint64_t first) {
 
 /* The normal distribution's quantiles, by the polynomials for erfinv of Giles (2010). */
 INLINE floats normal_quantiles(floats shares) {
-    static const float middle[] = {2.81022636e-08f, 3.43273939e-07f, -3.5233877e-06f,
-                                   -4.39150654e-06f, 0.00021858087f, -0.00125372503f,
-                                   -0.00417768164f, 0.246640727f, 1.50140941f};
+    static const float middle[] = {2.81022636e-08f,  3.43273939e-07f, -3.5233877e-06f,
+                                   -4.39150654e-06f, 0.00021858087f,  -0.00125372503f,
+                                   -0.00417768164f,  0.246640727f,    1.50140941f};
     static const float tails[] = {-0.000200214257f, 0.000100950558f, 0.00134934322f,
-                                  -0.00367342844f, 0.00573950773f, -0.0076224613f,
-                                  0.00943887047f, 1.00167406f, 2.83297682f};
+                                  -0.00367342844f,  0.00573950773f,  -0.0076224613f,
+                                  0.00943887047f,   1.00167406f,     2.83297682f};
     floats w = at_least(-logarithm(4 * shares * (1 - shares)), 0), roots, near = {0}, far = {0};
     for (int lane = 0; lane < LANES; lane++) roots[lane] = __builtin_sqrtf(w[lane]);
     for (int i = 0; i < 9; i++) {

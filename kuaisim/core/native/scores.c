@@ -19,7 +19,8 @@ EXPORT int item_scores(const Arrays *a, const Sizes *n) {
     for (int64_t user = 0, i = 0; user < n->users; user++)
         for (; i < (user + 1) * n->size; i++) {
             if (!is_index(a->items[i], n->n_items)) return BAD_INDEX;
-            a->scores[i] = dot(a->queries + user * n->width, a->vectors + a->items[i] * n->width, n->width);
+            a->scores[i] =
+                dot(a->queries + user * n->width, a->vectors + a->items[i] * n->width, n->width);
         }
     return DONE;
 }
@@ -36,9 +37,11 @@ EXPORT int item_score_gradients(const Arrays *a, const Sizes *n) {
             if (!is_index(a->items[i], n->n_items)) return BAD_INDEX;
             int64_t query = user * n->width, vector = a->items[i] * n->width;
             if (a->query_gradient)
-                add_multiple(a->query_gradient + query, a->scores[i], a->vectors + vector, n->width);
+                add_multiple(a->query_gradient + query, a->scores[i], a->vectors + vector,
+                             n->width);
             if (a->vector_gradient)
-                add_multiple(a->vector_gradient + vector, a->scores[i], a->queries + query, n->width);
+                add_multiple(a->vector_gradient + vector, a->scores[i], a->queries + query,
+                             n->width);
         }
     return DONE;
 }

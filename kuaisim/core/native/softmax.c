@@ -1,4 +1,5 @@
-/* Draws from each user's softmax over the items. algorithms/common/softmax.py has the definition. */
+/* Draws from each user's softmax over the items. algorithms/common/softmax.py has the definition.
+ */
 #include "products.h"
 
 typedef struct {
@@ -41,7 +42,7 @@ INLINE int64_t search(const float *weights, int64_t count, float target) {
         total += weights[place];
         if (total >= target && total > 0) return place;
     }
-    while (last && weights[last] == 0) last--;  /* Rounding left the total below the target. */
+    while (last && weights[last] == 0) last--; /* Rounding left the total below the target. */
     return last;
 }
 
@@ -72,7 +73,8 @@ static void draw_negatives(const float *weights, const float *sums, int64_t bloc
         for (int lane = 0; lane < LANES; lane++)
             targets[lane] = (1 - of_blocks[smaller(first + lane, count - 1)]) * total;
         for (int32_t block = 0; block < blocks; block++) {
-            chosen = where_ints((totals < targets) & (all(sums[block]) > 0), (ints){0} + block, chosen);
+            chosen =
+                where_ints((totals < targets) & (all(sums[block]) > 0), (ints){0} + block, chosen);
             totals += sums[block];
         }
         const float *members[LANES];
@@ -117,7 +119,8 @@ static int draw_for(const Arrays *a, const Sizes *n, int64_t user, float *logits
     for (int64_t draw = 0; draw < n->size; draw++) {
         int64_t block = search(sums, blocks, (1 - noise[draw]) * total);
         float *members = weights + block * BLOCK;
-        int64_t column = block * BLOCK + search(members, BLOCK, (1 - noise[draws + draw]) * sums[block]);
+        int64_t column =
+            block * BLOCK + search(members, BLOCK, (1 - noise[draws + draw]) * sums[block]);
         a->items[user * n->size + draw] = smaller(column, n->n_items - 1);
         if (!draw) log_unit = logits[column] - logarithm(all(weights[column]))[0];
         weights[column] = 0;

@@ -4,7 +4,7 @@
 #include "products.h"
 
 typedef struct {
-    const float *scores;   /* (B, N), or the (B, D) queries if there are panels. */
+    const float *scores; /* (B, N), or the (B, D) queries if there are panels. */
     const float *panels;
     const int32_t *seen;     /* (B, S) items that get the lowest finite score. */
     const int32_t *excluded; /* (B, E) items that get minus infinity. */
@@ -18,11 +18,14 @@ typedef struct {
 
 /* A key is an integer that sorts as its float does, with NaN highest. */
 typedef int32_t __attribute__((may_alias)) Key;
-typedef union { float score; int32_t bits; } Number;
+typedef union {
+    float score;
+    int32_t bits;
+} Number;
 enum { AT_ONCE = 4 * LANES, MAX_STRIDES = 256 };
 
 INLINE int32_t flipped(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
-INLINE int32_t key_of(float score) {  /* The sum turns -0 into 0. */
+INLINE int32_t key_of(float score) { /* The sum turns -0 into 0. */
     return score != score ? INT32_MAX : flipped((Number){.score = score + 0.f}.bits);
 }
 
@@ -56,18 +59,20 @@ static float floor_of(const float *scores, int64_t columns, int64_t size) {
 }
 
 /* Write the columns of the `size` highest scores, the earlier one first in a tie. */
-static void select_top(const float *scores, int64_t columns, int64_t size, Key *best, int64_t *top) {
+static void select_top(const float *scores, int64_t columns, int64_t size, Key *best,
+                       int64_t *top) {
     float floor = floor_of(scores, columns, size);
     int64_t count = 0;
     ints bits;
     for (int lane = 0; lane < LANES; lane++) bits[lane] = 1 << lane;
     for (int64_t first = 0; first < columns; first += AT_ONCE) {
-        ints passes[4];  /* A NaN is below nothing, so it passes. */
+        ints passes[4]; /* A NaN is below nothing, so it passes. */
         for (int part = 0; part < 4; part++)
             passes[part] = ~(FLOATS(scores + first + part * LANES) < floor);
         if (!any(passes[0] | passes[1] | passes[2] | passes[3])) continue;
         uint64_t found = 0;
-        for (int part = 0; part < 4; part++) found |= (uint64_t)joined(passes[part] & bits) << part * LANES;
+        for (int part = 0; part < 4; part++)
+            found |= (uint64_t)joined(passes[part] & bits) << part * LANES;
         for (; found; found &= found - 1) {
             int64_t column = first + __builtin_ctzll(found);
             int32_t key = key_of(scores[column]);
@@ -102,7 +107,8 @@ EXPORT int top_items(const Arrays *a, const Sizes *n) {
             multiply(a->scores + user * n->width, users, a->panels, n->width, columns, row);
         }
         FILL_LISTED(row, n->n_items, a->seen + user * n->n_seen, n->n_seen, -FLT_MAX)
-        FILL_LISTED(row, n->n_items, a->excluded + user * n->n_excluded, n->n_excluded, MINUS_INFINITY)
+        FILL_LISTED(row, n->n_items, a->excluded + user * n->n_excluded, n->n_excluded,
+                    MINUS_INFINITY)
         for (int64_t i = n->n_items; i < columns; i++) row[i] = MINUS_INFINITY;
         Key *best = (Key *)a->scratch + GROUP * columns;
         select_top(row, columns, n->size, best, a->top + user * n->size);
@@ -124,6 +130,7 @@ typedef struct {
 EXPORT int within(const Lists *a, const Lengths *n) {
     for (int64_t user = 0; user < n->users; user++)
         for (int64_t i = user * n->n_items; i < (user + 1) * n->n_items; i++)
-            a->found[i] = n->n_others && contains(a->others + user * n->n_others, n->n_others, a->items[i]);
+            a->found[i] =
+                n->n_others && contains(a->others + user * n->n_others, n->n_others, a->items[i]);
     return DONE;
 }

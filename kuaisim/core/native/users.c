@@ -83,7 +83,8 @@ INLINE void similarities(const Model *m, const Shape *n, const int64_t *slate, f
             totals[slot] += (together - own) * own;
         }
     }
-    for (int64_t slot = 0; slot < size; slot++) means[slot] = sum(totals[slot]) / larger(1, size - 1);
+    for (int64_t slot = 0; slot < size; slot++)
+        means[slot] = sum(totals[slot]) / larger(1, size - 1);
 }
 
 /* Draw a user's feedback codes, and clear the flag of each item that they skip.
@@ -102,7 +103,8 @@ static void respond(const Model *m, const Shape *n, int64_t user, const float *t
         float match[LANES] = {0}, popularity[LANES] = {0};
         int32_t noise[1 + ROW][LANES];
         for (int64_t lane = 0; lane < LANES; lane++)
-            items[lane] = m->items + slate[first + smaller(lane, lanes - 1)] * (n->n_tastes + behaviours);
+            items[lane] =
+                m->items + slate[first + smaller(lane, lanes - 1)] * (n->n_tastes + behaviours);
         score(m, n, traits, items, scores);
         for (int64_t f = 0; f < behaviours; f++) {
             FLOATS(logits[f]) = FLOATS(moves[f]) = (floats){0};
@@ -113,10 +115,12 @@ static void respond(const Model *m, const Shape *n, int64_t user, const float *t
             int64_t slot = first + lane;
             noise[0][lane] = random_bits(key, FOR_FEEDBACK, slot * (1 + behaviours));
             for (int64_t f = 0; f < behaviours; f++) {
-                noise[1 + f][lane] = random_bits(key, FOR_FEEDBACK, slot * (1 + behaviours) + 1 + f);
+                noise[1 + f][lane] =
+                    random_bits(key, FOR_FEEDBACK, slot * (1 + behaviours) + 1 + f);
                 logits[f][lane] = scores[lane][f] + items[lane][n->n_tastes + f];
             }
-            for (int64_t f = 0; shifts && f < behaviours; f++) moves[f][lane] = shifts[slot * behaviours + f];
+            for (int64_t f = 0; shifts && f < behaviours; f++)
+                moves[f][lane] = shifts[slot * behaviours + f];
             if (m->popularity) popularity[lane] = m->popularity[slate[slot]];
             if (n->n_factors)
                 match[lane] = dot(m->user_factors + user * n->n_factors,
@@ -134,7 +138,8 @@ static void respond(const Model *m, const Shape *n, int64_t user, const float *t
                            FLOATS(popularity) * link[POPULARITY_SLOPES * ROW + f];
         }
         ints drawn = decide(m, n, corrected);
-        if (n->exempt) drawn = where_ints((ints){0} + (int32_t)n->exempt, decide(m, n, plain), drawn);
+        if (n->exempt)
+            drawn = where_ints((ints){0} + (int32_t)n->exempt, decide(m, n, plain), drawn);
         floats skipping = scaled(INTS(noise[0]));
         for (int64_t lane = 0; lane < lanes; lane++) {
             noticed[first + lane] &= skipping[lane] >= link[RHO * ROW] * cosines[first + lane];
@@ -149,8 +154,8 @@ INLINE void unpack(const Shape *n, const int32_t *codes, float *feedback) {
 }
 
 /* Move a history on by a slate. The items that it pushes out join the `earlier` ones, in place. */
-INLINE void append(const Shape *n, const int32_t *before, const int64_t *slate, const int32_t *codes,
-                   int32_t *after, int32_t *earlier) {
+INLINE void append(const Shape *n, const int32_t *before, const int64_t *slate,
+                   const int32_t *codes, int32_t *after, int32_t *earlier) {
     const int64_t size = n->size, leaving = smaller(size, n->n_earlier);
     if (leaving) {
         __builtin_memmove(earlier, earlier + leaving, 4 * (n->n_earlier - leaving));
@@ -226,7 +231,7 @@ typedef struct {
     Queue queue;
     const int32_t *first_observations; /* (U, WIDTH) */
     const float *weights;              /* (F,) */
-    const double *initial_temper;      /* One number, or NULL if only `last_request` ends an episode. */
+    const double *initial_temper; /* One number, or NULL if only `last_request` ends an episode. */
     /* The state, which changes in place. */
     const int64_t *order; /* (eligible,) */
     const uint64_t *seed_key;
@@ -258,24 +263,27 @@ EXPORT int step(const Stepping *a, const Task *task) {
     const Shape *n = &task->shape;
     if (!are_indices(a->slates, task->rows * n->size, n->n_items)) return BAD_INDEX;
     for (int64_t row = 0, slot = 0; row < task->rows; row++, slot += n->size) {
-        int32_t *observation = a->observations + row * WIDTH, *earlier = a->earlier + row * n->n_earlier;
+        int32_t *observation = a->observations + row * WIDTH,
+                *earlier = a->earlier + row * n->n_earlier;
         int32_t *final = a->final_observations + row * WIDTH, codes[HISTORY];
-        float *traits = a->traits + row * n->n_traits, *feedback = a->feedback + slot * n->behaviours;
+        float *traits = a->traits + row * n->n_traits,
+              *feedback = a->feedback + slot * n->behaviours;
         int64_t *shown = a->shown + slot;
         int64_t count = smaller(n->n_earlier, larger(0, observation[REQUEST] * n->size - HISTORY));
         bool is_new[HISTORY];
         if (!is_index(observation[USER], n->n_users)) return BAD_INDEX;
         if (!task->ignores_repeats) {
             for (int64_t i = 0; i < n->size; i++) shown[i] = a->slates[slot + i], is_new[i] = true;
-        } else if (apply_repeat_rule(a->queue, n->n_items, observation, earlier + n->n_earlier - count,
-                                     count, a->slates + slot, n->size, shown, is_new)) {
+        } else if (apply_repeat_rule(a->queue, n->n_items, observation,
+                                     earlier + n->n_earlier - count, count, a->slates + slot,
+                                     n->size, shown, is_new)) {
             return BAD_INDEX;
         }
         respond(&a->model, n, observation[USER], traits, a->keys[row], shown, NULL, is_new, codes);
         unpack(n, codes, feedback);
         append(n, observation, shown, codes, final, earlier);
         a->keys[row] += PER_REQUEST;
-        final[REQUEST] = (uint32_t)final[REQUEST] + 1;
+        final[REQUEST] = (uint32_t) final[REQUEST] + 1;
 
         float reward = 0;
         for (int64_t f = 0; f < n->behaviours; f++) {
