@@ -27,7 +27,7 @@ from kuaisim.policies.agents import Agent
 from kuaisim.policies.base import Situation
 from kuaisim.policies.serving import Items, Recipients, rank
 from kuaisim.ranking.candidates import Candidates
-from kuaisim.ranking.seen import narrowed, widened
+from kuaisim.ranking.seen import narrowed, with_carried
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.simulator import Simulator
 
@@ -230,7 +230,7 @@ class SavedPolicy(Agent):
         return self._last_restricted.act(self._as_read(observation)).action
 
     def _as_read(self, observation: Tensor) -> Tensor:
-        return widened(observation) if self._algorithm.reads_session else narrowed(observation)
+        return with_carried(observation) if self._algorithm.reads_session else narrowed(observation)
 
     def recommend(
         self,

@@ -28,7 +28,7 @@ def narrowed(observation: Tensor) -> Tensor:
     return visible
 
 
-def widened(observation: Tensor) -> Tensor:
+def with_carried(observation: Tensor) -> Tensor:
     """Undo `narrowed`. Any other observation is returned as it is."""
     earlier = getattr(observation, _CARRIED, None)
     return observation if earlier is None else torch.cat([observation, earlier], 1)

@@ -14,7 +14,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.native.calls import NONE, array, call, can_use, empty, panels, score_rows
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import CACHED_PAIRS, GPU_PAIRS, repeated, within
-from kuaisim.ranking.seen import most_seen, seen_items, widened
+from kuaisim.ranking.seen import most_seen, seen_items, with_carried
 from kuaisim.simulator.observation import PADDING, USER
 
 _UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
@@ -55,7 +55,7 @@ def top_unseen(
         print(env.step(top_unseen(scores, observation, 6)).reward)
         ```
     """
-    observation = widened(observation)
+    observation = with_carried(observation)
     seen = seen_items(observation)
     # However many items are skipped, the choice is among this many of the best.
     depth = seen.shape[1] + size + (0 if excluded is None else excluded.shape[1])

@@ -29,7 +29,7 @@ from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
 from kuaisim.simulator.models.choice import ChoiceModel
-from kuaisim.simulator.models.posterior.inference import fit_posterior
+from kuaisim.simulator.models.posterior.fit import fit_posterior
 from kuaisim.simulator.models.posterior.model import PosteriorModel, PosteriorSettings
 from kuaisim.simulator.models.recurrent import RecurrentModel
 from kuaisim.simulator.models.registry import fitted_model

@@ -9,7 +9,7 @@ from kuaisim.algorithms.problem import Problem
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.index import ItemIndex
 from kuaisim.ranking.scores import item_scores
-from kuaisim.ranking.seen import most_seen, widened
+from kuaisim.ranking.seen import most_seen, with_carried
 from kuaisim.ranking.topk import TopKRanker, top_of_shortlist
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
 
@@ -141,7 +141,7 @@ class ItemScorer(nn.Module):
 
         There is noise only with a `generator`, and `noise` is its standard deviation.
         """
-        observation = widened(observation)
+        observation = with_carried(observation)
         if not self.searches(candidates):
             table = self.items() if generator is None else self.noisy_items(noise, generator)
             items = TopKRanker(table).forward(queries, observation, size, candidates=candidates)
