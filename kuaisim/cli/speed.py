@@ -48,7 +48,7 @@ def check_device(
             min=1, max=100_000, help="How many users to step together. You can repeat this option."
         ),
     ] = None,
-    compile: Annotated[bool, typer.Option("--compile", help="Compile the env's step.")] = False,
+    compile: Annotated[bool, typer.Option("--compile", help="Compile the step on a GPU.")] = False,
     seconds: Annotated[
         float, typer.Option(min=0, max=3600, help="The time to spend on each figure.")
     ] = 2,

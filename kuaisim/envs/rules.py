@@ -236,8 +236,8 @@ class ReturnRule(Plugin, ABC):
         """Return the new state, and (B,) return days from 1 to 11, where 11 is churn.
 
         It is given only the users whose sessions just ended: their indices, their sessions' mean
-        L-rewards, and a uniform number each. On a GPU or when compiled, it is given everyone, and
-        the other users' results are dropped.
+        L-rewards, and a uniform number each. On a GPU, it is given everyone, and the other
+        users' results are dropped.
         """
 
 

@@ -25,7 +25,7 @@ class Resources(Settings):
     workers: int = Field(0, ge=0, le=10_000)
     """Each trial's data-parallel workers, which both sample and learn, on a GPU if they get one."""
     compile: bool = False
-    """Whether the env's step goes through `torch.compile` in training."""
+    """Whether a GPU takes the env's step through `torch.compile` in training."""
     env_runners: int = Field(0, ge=0, le=10_000)
     """The number of processes that sample for each trial. With 0, the trial's own process does."""
     learners: int = Field(0, ge=0, le=10_000)
