@@ -136,7 +136,7 @@ class TaskEnv(ABC):
         self.scenarios = ActiveScenarios(scenarios, self.cohort, primary)
         self._begin_episodes()
         self._native: NativeStep | None = None
-        if autoreset and not scenarios and self.cohort.is_native_alone:
+        if not scenarios and self.cohort.is_native_alone:
             self._native = self._native_step()
 
     @classmethod
@@ -297,7 +297,7 @@ class TaskEnv(ABC):
         """
         if self._active is None or not (self.autoreset or self._active.any()):
             raise InputError("no episode is under way. Call reset() before step().")
-        is_plain = self.actions.candidates is None and not self.cohort.draws_amounts
+        is_plain = self.autoreset and self.candidates is None and not self.cohort.draws_amounts
         if self._native and is_plain and can_use(self._active):
             return self._step_natively(self._native, action)
         # The step is many small operations, and inference mode makes each cheaper.
@@ -328,7 +328,8 @@ class TaskEnv(ABC):
             try:
                 return native(action)
             except IndexError:
-                pass  # The check below says which item is wrong.
+                actions.checked(action, self.users, CPU)  # This says which item is wrong.
+                raise
         with torch.inference_mode():
             slates = self._slates(actions, actions.checked(action, self.users, CPU))
         return native(slates)

@@ -55,6 +55,11 @@ class NativeStep:
         self.observation: Tensor | None = None
         """The cohort's, for as long as the state is the kernel's own. Any change replaces it."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch shares a tensor's memory with the process that it is sent to."""
+        self.observation = None
+        return vars(self)
+
     def adopt(self, state: dict[str, Any]) -> dict[str, Any]:
         """Copy what the kernel changes of an env's state, and return the state with the copies."""
         cohort, rows, users = state["cohort"], self._rows, self._users

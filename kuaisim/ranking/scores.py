@@ -29,16 +29,24 @@ class _ItemScores(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, queries: Tensor, vectors: Tensor, items: Tensor) -> Tensor:
         context.save_for_backward(queries, vectors, items)
+        context.save_for_forward(queries, vectors, items)
         scores = empty(torch.float32, *items.shape)
         arrays = queries, vectors, items, scores, NONE, NONE
         call("item_scores", arrays, len(items), *vectors.shape, items.shape[1])
         return scores
 
     @staticmethod
+    def jvp(context: Any, *tangents: Tensor) -> Tensor:
+        queries, vectors, items = context.saved_tensors
+        return item_scores(tangents[0], vectors, items) + item_scores(queries, tangents[1], items)
+
+    @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         queries, vectors, items = context.saved_tensors
         if torch.is_grad_enabled() or not can_use(gradient):  # As for a second derivative.
-            products = (gradient[..., None] * queries[:, None]).flatten(0, 1)
+            products = (gradient[..., None] * queries[:, None]).reshape(
+                items.numel(), vectors.shape[1]
+            )
             of_vectors = torch.zeros_like(vectors).index_add(0, items.flatten(), products)
             return (gradient[..., None] * vectors[items]).sum(1), of_vectors, None
         pairs = zip((queries, vectors), context.needs_input_grad, strict=False)

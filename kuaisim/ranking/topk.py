@@ -11,7 +11,16 @@ from torch.nn.functional import pad
 
 from kuaisim.core.devices import can_synchronise
 from kuaisim.core.errors import InputError
-from kuaisim.core.native.calls import NONE, array, call, can_use, empty, panels, score_rows
+from kuaisim.core.native.calls import (
+    NONE,
+    are_indices,
+    array,
+    call,
+    can_use,
+    empty,
+    panels,
+    score_rows,
+)
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import CACHED_PAIRS, GPU_PAIRS, repeated, within
 from kuaisim.ranking.seen import most_seen, seen_items, with_carried
@@ -19,6 +28,8 @@ from kuaisim.simulator.observation import PADDING, USER
 
 _UNSEEN, _SEEN, _DISALLOWED, _UNUSABLE = range(4)
 _PAIRS_AT_ONCE = 2**19
+_LONGEST = 200
+"""The kernel sorts by insertion, so PyTorch is faster for a longer list than this."""
 
 
 def top_unseen(
@@ -55,6 +66,8 @@ def top_unseen(
         print(env.step(top_unseen(scores, observation, 6)).reward)
         ```
     """
+    if excluded is not None and not are_indices(excluded):
+        raise InputError(f"excluded must hold items' indices, and not {excluded.dtype} values.")
     observation = with_carried(observation)
     seen = seen_items(observation)
     # However many items are skipped, the choice is among this many of the best.
@@ -172,7 +185,7 @@ class TopKRanker(nn.Module):
         candidates: Candidates | None = None,
     ) -> Tensor:
         """`excluded` holds further items for each user to skip."""
-        if candidates is None and _is_native(queries):
+        if candidates is None and _is_native(queries, size):
             if self._panels is None:
                 self._panels = panels(self.vectors)
             queries = array(queries, torch.float32, len(queries), self.vectors.shape[1])
@@ -196,8 +209,9 @@ def top_scores(
     infinity. Both may hold `PADDING`. In a tie the earlier column comes first, except on a GPU.
     """
     n_items = scores.shape[1]
-    if _is_native(scores):
-        return _native_top(scores.contiguous(), NONE, n_items, size, seen, excluded)
+    if _is_native(scores, size):
+        scores = array(scores, torch.float32, len(scores), n_items)
+        return _native_top(scores, NONE, n_items, size, seen, excluded)
     _check_size(size, n_items)
     if seen is not None or excluded is not None:
         scores = pad(scores.detach(), (0, 1))  # This column takes the padding.
@@ -212,8 +226,8 @@ def top_scores(
     return top[:, :size].contiguous()
 
 
-def _is_native(scores: Tensor) -> bool:
-    return scores.dtype is torch.float32 and can_use(scores)
+def _is_native(rows: Tensor, size: int) -> bool:
+    return size <= _LONGEST and rows.dtype is torch.float32 and rows.numel() > 0 and can_use(rows)
 
 
 def _native_top(
@@ -228,8 +242,8 @@ def _native_top(
     _check_size(size, n_items)
     users, width = rows.shape
     lists = [
-        NONE if items is None else array(items, torch.int32, users, items.shape[-1])
-        for items in (seen, excluded)
+        NONE if items is None else array(items, dtype, users, items.shape[-1])
+        for items, dtype in ((seen, torch.int32), (excluded, torch.int64))
     ]
     top = empty(torch.int64, users, size)
     if size:

@@ -86,6 +86,8 @@ class ItemScorer(nn.Module):
         return self.queries(state) @ self.items().T
 
     def scores(self, queries: Tensor, items: Tensor) -> Tensor:
+        if type(self).items is not ItemScorer.items:  # A subclass may embed its items in any way.
+            return (self.items(items) * queries[:, None]).sum(2)
         of_vectors = item_scores(queries[:, :VECTOR_WIDTH], self.vectors, items)
         of_offsets = item_scores(queries, self.own, self.rows(items))
         return of_vectors + queries[:, VECTOR_WIDTH, None] + of_offsets

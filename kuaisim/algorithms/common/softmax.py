@@ -159,7 +159,7 @@ class ItemSoftmax:
             array(queries[rows], torch.float32, users, width),
             self._panels,
             array(seen, torch.int32, users, seen.shape[-1]),
-            array(taken, torch.int32, users, taken.shape[-1]),
+            array(taken, torch.int64, users, taken.shape[-1]),
             NONE if allowed is None else array(allowed, torch.bool, users, n_items),
             array(noise[rows], torch.float32, users, 2, size + negatives),
             score_rows(n_items),

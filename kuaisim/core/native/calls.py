@@ -26,6 +26,7 @@ def can_use(tensor: Tensor) -> bool:
         can_synchronise()
         and type(tensor) is Tensor
         and tensor.is_cpu
+        and torch._C._has_storage(tensor)
         and library() is not None
         and not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
     )
@@ -36,7 +37,18 @@ def array(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
     if tensor.shape != shape or not tensor.is_cpu:
         found = f"one of shape {tuple(tensor.shape)} on {tensor.device}"
         raise ValueError(f"expected a tensor of shape {shape} on the CPU, and got {found}.")
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+    if tensor.dtype is not dtype:
+        if not dtype.is_floating_point and not are_indices(tensor):
+            raise TypeError(f"expected a tensor of {dtype}, and got one of {tensor.dtype}.")
+        tensor = tensor.to(dtype)
+    # Autograd makes zeros that have no memory, and a negated view holds the opposite values.
+    if tensor._is_zerotensor() or tensor.is_neg():
+        tensor = tensor.clone()
+    return tensor.contiguous()
+
+
+def are_indices(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.dtype is torch.bool)
 
 
 def empty(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -6,7 +6,7 @@ typedef struct {
     const float *queries; /* (B, D) */
     const float *panels;
     const int32_t *seen;  /* (B, S) items that are drawn only when no other is left. */
-    const int32_t *taken; /* (B, E) items that are never drawn. */
+    const int64_t *taken; /* (B, E) items that are never drawn. */
     const bool *allowed;  /* (B, N), or NULL if every item is. */
     const float *noise;   /* (B, 2, K + M) */
     float *scratch;       /* (GROUP + 2, columns) */
@@ -97,7 +97,8 @@ static void draw_negatives(const float *weights, const float *sums, int64_t bloc
 static int draw_for(const Arrays *a, const Sizes *n, int64_t user, float *logits) {
     int64_t columns = rounded_up(n->n_items, BLOCK), blocks = columns / BLOCK;
     float *weights = a->scratch + GROUP * columns, *sums = weights + columns;
-    const int32_t *seen = a->seen + user * n->n_seen, *taken = a->taken + user * n->n_taken;
+    const int32_t *seen = a->seen + user * n->n_seen;
+    const int64_t *taken = a->taken + user * n->n_taken;
     const bool *allowed = a->allowed ? a->allowed + user * n->n_items : NULL;
 
     FILL_LISTED(logits, n->n_items, seen, n->n_seen, EXCLUDED)

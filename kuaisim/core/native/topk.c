@@ -7,7 +7,7 @@ typedef struct {
     const float *scores; /* (B, N), or the (B, D) queries if there are panels. */
     const float *panels;
     const int32_t *seen;     /* (B, S) items that get the lowest finite score. */
-    const int32_t *excluded; /* (B, E) items that get minus infinity. */
+    const int64_t *excluded; /* (B, E) items that get minus infinity. */
     float *scratch;          /* (GROUP + 1, columns) */
     int64_t *top;            /* (B, K) */
 } Arrays;

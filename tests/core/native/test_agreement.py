@@ -6,9 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
+from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.softmax import ItemSoftmax
 from kuaisim.core.errors import InputError
+from kuaisim.core.native.library import using
 from kuaisim.envs import rng
 from kuaisim.envs.features import Features, TopicFeatures
 from kuaisim.ranking.candidates import Candidates
@@ -48,7 +51,7 @@ def test_top_scores_with_ties_and_special_values(rows, n_items, size, levels, is
     torch.testing.assert_close(scores, before, rtol=0, atol=0, equal_nan=True)
 
 
-@given(ROWS, N_ITEMS, st.integers(1, 70), st.integers(1, 60), st.booleans(), SEEDS)
+@given(ROWS, N_ITEMS, st.integers(0, 70), st.integers(1, 60), st.booleans(), SEEDS)
 def test_top_products_of_any_width(rows, n_items, width, size, has_nan, seed):
     randomness = generator(seed)
     # Products of small whole numbers are exact, and often tied.
@@ -110,6 +113,49 @@ def test_tracing_and_vmap_follow_pytorch():
     torch.testing.assert_close(mapped[1], item_scores(queries[1], vectors, items))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_rarer_parts_of_autograd():
+    queries, vectors, items = torch.randn(3, 4), torch.randn(9, 4), torch.randint(9, (3, 5))
+
+    def results():
+        def scores(*given):
+            return item_scores(*given, items)
+
+        learned = queries.clone().requires_grad_()
+        scores(learned, vectors).sgn().sum().backward()  # Its gradient has no memory.
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(
+                scores(forward_ad.make_dual(queries, -queries), vectors)
+            )
+        jacobians = torch.autograd.functional.jacobian(scores, (queries, vectors), vectorize=True)
+        return learned.grad, tuple(tangent), jacobians, top_scores(torch._neg_view(queries), 2)
+
+    torch.testing.assert_close(*both(results))
+
+
+def test_a_scorer_with_its_own_items_scores_by_them():
+    class Doubled(ItemScorer):
+        def items(self, items=None):
+            return 2 * super().items(items)
+
+    scorer, state = Doubled(small_fit(3, 70).catalogue), torch.randn(2, 64)
+    torch.testing.assert_close(
+        scorer(state, torch.arange(70).expand(2, -1)), scorer.of_all_items(state)
+    )
+
+
+def test_a_mask_or_a_float_is_no_index():
+    observation, scores = random_observations(3, 70, generator()), torch.ones(3, 70)
+    with pytest.raises(InputError, match="indices"):
+        top_unseen(scores, observation, 6, excluded=scores > 0)
+    with pytest.raises(IndexError):
+        top_unseen(scores, observation, 6, excluded=torch.full((3, 1), 2**32))
+    with pytest.raises(TypeError):
+        item_scores(torch.ones(3, 3), scores.T, scores)
+    with pytest.raises(TypeError):
+        Features(small_fit(3, 70).catalogue, 6)(observation.float())
+
+
 def draws(vectors, queries, observation, noise, size, chosen=None, candidates=None):
     scorer = SimpleNamespace(items=lambda _: vectors)
     softmax = ItemSoftmax(scorer, observation, SimpleNamespace(candidates=candidates), {})
@@ -125,14 +171,23 @@ def test_softmax_draws(n_items, width, size, sharpness, seed):
     noise = torch.rand(rows, 2, size + negatives, generator=randomness)
     chosen = torch.randint(n_items, (rows, seed % 3), generator=randomness)
     candidates = random_candidates(n_items, randomness) if seed % 2 else None
-    native, defined = both(draws, vectors, queries, observation, noise, size, chosen, candidates)
-    items, expected = (torch.cat([own.items, own.negatives], 1) for own in (native, defined))
+
+    def drawn(shift):
+        moved = (noise + shift).clamp(0, 1 - 1e-7)
+        return draws(vectors, queries, observation, moved, size, chosen, candidates)
+
+    native, defined = both(drawn, 0)
+    with using(None):
+        nearby = drawn(-1e-5), drawn(1e-5)
+    items, expected, *others = (
+        torch.cat([own.items, own.negatives], 1) for own in (native, defined, *nearby)
+    )
     assert items.min() >= 0
     assert items.max() < n_items
     # Rounding can move a draw that falls on the edge between two items.
-    is_same = (items == expected).all(1)
-    assert (~is_same).sum() <= 1
-    assert rows == 1 or is_same.any()
+    is_same = (torch.stack(others) == expected).all(2).all(0)
+    assert (~is_same).sum() <= 3
+    assert torch.equal(items[is_same], expected[is_same])
     is_same &= defined.log_rest.isfinite()  # Otherwise there was nothing to draw.
     torch.testing.assert_close(
         native.log_rest[is_same], defined.log_rest[is_same], atol=1e-3, rtol=1e-4

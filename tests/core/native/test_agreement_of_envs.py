@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -124,6 +126,49 @@ def test_an_env_goes_on_after_its_memory_has_moved_and_on_the_other_path(env):
     with using(None):
         torch.testing.assert_close(steps(twins[1], 20), expected)
     torch.testing.assert_close(steps(twins[1], 20), steps(env, 20))
+
+
+def test_an_env_that_is_sent_to_a_process_shares_no_state_with_it(env):
+    twin = copy.deepcopy(env)
+    steps(env, 1), steps(twin, 1)
+    sent = pickle.loads(ForkingPickler.dumps(env))
+    torch.testing.assert_close([steps(sent, 5), steps(env, 5)], [steps(twin, 5)] * 2)
+
+
+def test_autoreset_can_be_switched_off(env):
+    env.autoreset = False
+    assert len(steps(env, 30)) < 30
+
+
+@pytest.mark.parametrize(
+    ("task", "users"), [("session", 7), ("retention", 7), ("session", [3, 1, 3])]
+)
+def test_a_fitted_simulator_with_contexts_positions_and_amounts(fitted, task, users):
+    for settings in ({}, {"positions": "fitted"}, {"context": {"device": "phone"}, "world": 1}):
+        for autoreset in (True, False):
+            given = settings | {"users": users, "autoreset": autoreset}
+            native, defined = both(played, task, fitted, 14, given)
+            torch.testing.assert_close(native, defined, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    rng, rows = np.random.default_rng(0), np.arange(6000)
+    log = pd.DataFrame({"user_id": rows % 40, "item_id": rng.integers(300, size=6000)})
+    log["timestamp"] = pd.date_range("2024-01-01", periods=len(rows), freq="4min")
+    log["position"], log["device"] = (
+        rng.integers(4, size=6000),
+        rng.choice(["tv", "tv", "phone"], 6000),
+    )
+    logits = 3 * (log["device"] == "phone") * (rows % 2 - 0.5) - log["position"] / 2
+    log["click"] = (rng.logistic(size=6000) < logits).astype(int)
+    log["purchase"] = log["click"] * (rng.random(6000) < 0.3)
+    log["revenue"] = log["purchase"] * rng.exponential(size=6000)
+    described = {"behaviours": ["click", "purchase"], "amounts": ["revenue"], "context": ["device"]}
+    fitted = kuaisim.fit(log, columns={"position": "position"}, min_interactions=1, **described)
+    assert len(fitted.model.posterior.context_codes)
+    assert fitted.model.link.exclusions
+    return fitted
 
 
 @pytest.mark.parametrize("item", [-1, 70, 2**32, -(2**63)])
