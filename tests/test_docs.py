@@ -116,7 +116,7 @@ def test_each_file_that_a_page_names_is_there(page):
 def test_each_page_that_the_code_names_is_there():
     folders = ("kuaisim", "cluster", "examples", "experiments", "benchmarks")
     files = (path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file())
-    texts = (file.read_text() for file in files if file.suffix != ".pyc")
+    texts = (file.read_text() for file in files if file.suffix not in (".pyc", ".so"))
     named = {path for text in texts for path in re.findall(r"\bdocs/[\w/-]+\.md", text)}
     assert [path for path in named if not (ROOT / path).exists()] == []
 

@@ -12,7 +12,6 @@ from kuaisim.core.errors import InputError
 from kuaisim.reporting.tables import Table
 
 if TYPE_CHECKING:
-    from kuaisim.core.native.library import path_name
     from kuaisim.evaluation.off_policy.estimate import Estimates
 
 Temperature = Annotated[
@@ -117,6 +116,7 @@ def estimate(
     json: Json = False,
 ) -> None:
     """Estimate a policy's value from rows that another policy logged."""
+    from kuaisim.core.native.library import path_name
     from kuaisim.evaluation.off_policy.estimate import estimate
     from kuaisim.platform.config.experiment import as_mapping
 
