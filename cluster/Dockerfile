@@ -5,7 +5,7 @@
 FROM python:3.11-slim-bookworm
 
 # Ray's launcher copies files with rsync, and the head reaches its workers by ssh.
-# torch.compile needs g++, on a GPU too. The base image has Python's headers.
+# On a GPU, torch.compile needs g++. The base image has Python's headers.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends curl g++ openssh-client rsync \
     && rm -rf /var/lib/apt/lists/*

@@ -57,7 +57,7 @@ file_mounts:
 
 initialization_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update
-  # torch.compile needs g++ and Python's headers, on a GPU too.
+  # On a GPU, torch.compile needs g++ and Python's headers.
   - sudo apt-get -o DPkg::Lock::Timeout=300 install -y g++ python3-dev python3-venv
 setup_commands:
   - bash ~/kuaisim/cluster/install.sh google-api-python-client
