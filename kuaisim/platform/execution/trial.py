@@ -140,10 +140,12 @@ class Trial(ABC):
         state = checkpoint.load(job.folder.checkpoint)
         if state:  # On the same path, a trial continues with the numbers of an unbroken one.
             follow(slowest([path_name(), state["path"]]))
-        self._built = self._build_on_one_path()
-        self._paths.add(path_name())
-        # A plug-in may draw from these, as dropout does. It then repeats on any backend.
+        # A plug-in may draw from these, as dropout does. It then repeats on any backend. RLlib
+        # seeds them in its own way as it builds, so they are seeded again afterwards.
         GlobalGenerators.seed(job.spec.seed)
+        self._built = self._build_on_one_path()
+        GlobalGenerators.seed(job.spec.seed)
+        self._paths.add(path_name())
         self._saved_at = time.monotonic()
         # A checkpoint suits only the kind of trainer and of device that wrote it.
         self._layout = (self._built.layout, bool(job.gpus_per_learner))

@@ -19,6 +19,7 @@ import torch
 from mlflow import MlflowClient
 
 import kuaisim
+from kuaisim.core.seeding import GlobalGenerators
 from kuaisim.platform.cluster.presence import address_file
 from kuaisim.platform.config.experiment import load_experiment
 from kuaisim.platform.config.run_config import Resources
@@ -41,6 +42,11 @@ class Mine(DDPG):
         return super().update(batch)
 """
 DRAWING = "batch.reward.add_(torch.rand(()) + np.random.rand() + random.random())"
+DRAWING_AT_BUILD = """
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.offset = np.random.rand()
+"""
 SMALL = "users: 16, batch_size: 16, warmup: 0"
 MINE = f"mine: {{algorithm: 'local_learner:Mine', {SMALL}}}"
 LOCAL = "resources.backend=local"
@@ -186,6 +192,17 @@ def test_the_caller_and_the_trial_do_not_affect_each_other(lab, write_plugin):
     assert results.leaderboard.equals(plain.leaderboard)
     manifests = {Path(each.runs["policy"][0], "manifest.json") for each in (plain, results)}
     assert len({manifest.read_text() for manifest in manifests}) == 1
+
+
+def test_a_learner_that_draws_as_it_is_built_repeats(lab, write_plugin):
+    source = PLUGIN.format(line="batch.reward.add_(self.offset)")
+    lab.write("local_learner", source + DRAWING_AT_BUILD)
+    weights = []
+    for name in ("first", "second"):
+        GlobalGenerators.seed(len(name))
+        (finished,) = run(f"name={name}", f"algorithms={{{MINE}}}", LOCAL).runs[-1:]
+        weights.append(Path(finished.policy, "manifest.json").read_text())
+    assert weights[0] == weights[1]
 
 
 def test_an_edit_to_a_learner_is_followed_in_the_same_process(lab, write_plugin):
