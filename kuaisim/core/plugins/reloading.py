@@ -42,7 +42,7 @@ from kuaisim.core.plugins.user_modules import (
 )
 
 _SET_BY_IMPORT = {"__name__", "__package__", "__loader__", "__spec__", "__file__", "__path__"}
-_STARTED_AT = time.time()
+IMPORTED_AT = time.time()
 
 
 class _Import(NamedTuple):
@@ -299,7 +299,7 @@ def _record_unseen(name: str, source: Source) -> None:
     known_text = None if _differs_from_bytecode(sys.modules[name], source.file, text) else text
     _imports[name, source.file] = _Import(known_text, order=0, is_repeat=False, members=None)
     if source.file in _texts_at_start:
-        assume_read(name, files_named(text), before=_STARTED_AT)
+        assume_read(name, files_named(text), before=IMPORTED_AT)
 
 
 def _differs_from_bytecode(module: ModuleType, file: str, text: bytes) -> bool:

@@ -12,17 +12,23 @@ import torch
 
 from kuaisim.core.errors import ResultWarning
 from kuaisim.core.native.library import path_name
+from kuaisim.core.plugins.loading import is_plugin
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.platform.execution.trial_spec import TrialSpec, revisions_of
 from kuaisim.platform.storage.cache import CacheEntry
-from kuaisim.platform.storage.provenance import code_version
+from kuaisim.platform.storage.provenance import code_version, is_edited_since_import
 from kuaisim.policies.resolve import is_built_in
+from kuaisim.simulator.simulator import Simulator
 
 
-def can_keep(policy: str, spec: TrialSpec) -> bool:
-    """Return whether none of the user's code takes part. That code may read anything."""
+def can_keep(policy: str, spec: TrialSpec, simulator: Simulator) -> bool:
+    """Return whether only the code that `code_version` names takes part.
+
+    The user's code may read anything, so a score that it had a part in is never kept.
+    """
     is_learners = [key == "algorithm" or key.startswith("settings.") for key in spec.plugin_sources]
-    return is_built_in(policy) and all(is_learners)
+    is_ours = is_built_in(policy) and all(is_learners) and not is_plugin(simulator.model_name)
+    return is_ours and not is_edited_since_import()
 
 
 def cached(

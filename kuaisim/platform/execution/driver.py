@@ -155,7 +155,7 @@ class Driver:
             conditions: dict[str, Any] = {"metrics": []} | spec.evaluation_options | self.env(spec)
             return evaluate(policy, self.simulator(spec), spec.task, **conditions)
 
-        if baseline_cache.can_keep(policy, spec):
+        if baseline_cache.can_keep(policy, spec, self.simulator(spec)):
             return baseline_cache.cached(policy, spec, work, rerun)
         with self.reporter.plain_lines():
             return work()

@@ -4,6 +4,7 @@ Nothing depends on it: an entry that is missing, damaged or cannot be written is
 """
 
 import hashlib
+import re
 from contextlib import suppress
 
 from kuaisim.core.errors import InputError
@@ -13,6 +14,8 @@ from kuaisim.core.seeding import digest
 _MAX_BYTES = 64 * 2**20
 """The most that the entries of one kind may take. The oldest make room for a new one."""
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ENTRY_NAME = re.compile("[0-9a-f]{64}")
+"""The folder may be the user's own, so a file with any other name is left alone."""
 
 
 class CacheEntry:
@@ -31,10 +34,13 @@ class CacheEntry:
         return content if hashlib.sha256(content).digest() == checksum else None
 
     def write(self, content: bytes) -> None:
+        if _CHECKSUM_BYTES + len(content) > _MAX_BYTES:
+            return
         with suppress(OSError, InputError):
             folder = cache_folder() / self._kind
             (Location.of(folder) / self._name).write(hashlib.sha256(content).digest(), content)
-            files = {file: file.stat() for file in folder.iterdir()}
+            entries = [file for file in folder.iterdir() if _ENTRY_NAME.fullmatch(file.name)]
+            files = {file: file.stat() for file in entries}
             total = 0
             for file in sorted(files, key=lambda file: -files[file].st_mtime_ns):
                 total += files[file].st_size

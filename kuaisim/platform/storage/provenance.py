@@ -11,6 +11,7 @@ from pathlib import Path
 
 import kuaisim
 from kuaisim.core.native.library import path_name
+from kuaisim.core.plugins.reloading import IMPORTED_AT
 from kuaisim.core.seeding import digest
 
 CODE_TAG = "kuaisim.code"
@@ -40,11 +41,19 @@ def code_version() -> str:
     """A checksum of the source. Unlike a commit, it shows edits and exists in a Ray job."""
     files = {
         path.relative_to(_PACKAGE).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
-        for pattern in ("*.py", "*.[ch]")
-        for path in _PACKAGE.rglob(pattern)
+        for path in _source_files()
     }
     libraries = (f"{name} {version(name).partition('+')[0]}" for name in ("ray", "torch"))
     return f"source {digest(files)[:16]}, {', '.join(libraries)}"
+
+
+def is_edited_since_import() -> bool:
+    """Return whether the files may differ from what runs, as in a notebook after a `git pull`."""
+    return any(path.stat().st_mtime > IMPORTED_AT for path in _source_files())
+
+
+def _source_files() -> list[Path]:
+    return [path for pattern in ("*.py", "*.[ch]") for path in _PACKAGE.rglob(pattern)]
 
 
 def _login() -> str | None:

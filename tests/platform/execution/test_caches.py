@@ -7,13 +7,20 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+import kuaisim
 from kuaisim.platform.execution import baseline_cache
-from kuaisim.platform.storage import cache
+from kuaisim.platform.storage import cache, provenance
 from kuaisim.platform.storage.cache import CacheEntry
 from kuaisim.platform.tracking.database import ensure_database, sqlite_uri
 from tests.platform.lab import RULE
 
 BASELINES = 4
+MODEL = """
+from kuaisim.simulator.models.recogym import RecoGymModel
+
+class Mine(RecoGymModel):
+    pass
+"""
 
 
 @pytest.fixture
@@ -64,6 +71,20 @@ def test_a_score_under_a_plug_in_is_not_kept(lab, folder):
     assert not written(folder)
 
 
+def test_a_score_on_a_plug_in_model_is_not_kept(lab, folder, log_folder, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    lab.write("cached_model", MODEL)
+    kuaisim.fit(log_folder, model="cached_model:Mine", settings={"max_epochs": 1}).save("mine")
+    lab.run("simulator=mine")
+    assert not written(folder)
+
+
+def test_nothing_is_kept_once_the_files_are_newer_than_the_running_code(lab, folder, monkeypatch):
+    monkeypatch.setattr(provenance, "IMPORTED_AT", 0)
+    lab.run()
+    assert not written(folder)
+
+
 def test_a_damaged_or_unwritable_cache_is_ignored(folder, monkeypatch):
     entry = CacheEntry("kind", ["key"])
     entry.write(b"content")
@@ -82,6 +103,18 @@ def test_the_cache_keeps_to_its_size(folder, monkeypatch):
     for key in range(10):
         CacheEntry("kind", key).write(bytes(1000))
     assert len(list(folder.glob("kind/*"))) == 3
+
+    CacheEntry("kind", "too large").write(bytes(4000))
+    assert len(list(folder.glob("kind/*"))) == 3
+
+
+def test_the_cache_deletes_only_its_own_files(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MAX_BYTES", 3500)
+    (folder / "kind").mkdir(parents=True)
+    (folder / "kind/notes.txt").write_bytes(bytes(4000))
+    CacheEntry("kind", "key").write(b"content")
+    assert (folder / "kind/notes.txt").exists()
+    assert CacheEntry("kind", "key").read() == b"content"
 
 
 def test_a_database_from_the_cache_is_the_one_that_mlflow_would_make(
