@@ -74,7 +74,7 @@ def test_a_score_under_a_plug_in_is_not_kept(lab, folder):
 def test_a_score_on_a_plug_in_model_is_not_kept(lab, folder, log_folder, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     lab.write("cached_model", MODEL)
-    kuaisim.fit(log_folder, model="cached_model:Mine", settings={"max_epochs": 1}).save("mine")
+    kuaisim.fit(log_folder, model="cached_model:Mine", settings={"epochs": 1}).save("mine")
     lab.run("simulator=mine")
     assert not written(folder)
 
