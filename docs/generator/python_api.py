@@ -84,7 +84,7 @@ MEMBERS = {
     "SavedPolicy": "catalogue origin slate_size action_kind recommend act item_scores save",
     "Catalogue": "n_users n_items user_ids item_ids behaviours user_attributes item_attributes "
     "item_vectors item_counts item_rates base_rates user_sessions amounts item_amounts item_ages "
-    "item_attribute user_indices item_indices",
+    "item_titles item_labels item_attribute user_indices item_indices",
     "Behaviours": "names primary negative primary_index positives weights",
     "Histories": "n_users users items feedback contexts amounts lengths positions select",
     "Candidates": "of_pairs mask allows counts lists",

@@ -119,6 +119,8 @@ class RawLog:
     """Further messages, which matter only to a simulator that is fitted to the log."""
     guessed_keys: dict[str, Any] | None = None
     """The whole description by which a custom log was read, if its behaviours were guessed."""
+    item_titles: pd.Series | None = None
+    """Text that is indexed by id, if the log has titles. It may lack some items."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,8 @@ class Dataset:
     anonymous: bool = False
     propensities: Tensor | None = None
     """(R,) the probability with which the logging policy chose each row's item, if it is known."""
+    item_titles: pd.Index | None = None
+    """Each item's title or "", if any item has one. No model learns from them."""
 
     def select(self, rows: Tensor) -> Self:
         """Keep the rows marked in the (R,) mask, and all the users and items."""

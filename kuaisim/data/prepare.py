@@ -64,6 +64,7 @@ def prepare(
         item_ids=item_ids,
         user_attributes=Attributes.encode(log.user_features.reindex(user_ids)),
         item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
+        item_titles=_titles(log, item_ids),
         timed=timed,
         split=split or (log.split if timed else "last_share"),
         notes=tuple(notes),
@@ -116,6 +117,13 @@ def k_core(users: NDArray[Any], items: NDArray[Any], k: int) -> NDArray[np.intp]
         if enough.all():
             return rows
         rows, users, items = rows[enough], users[enough], items[enough]
+
+
+def _titles(log: RawLog, item_ids: pd.Index) -> pd.Index | None:
+    if log.item_titles is None:
+        return None
+    titles = log.item_titles.reindex(item_ids).fillna("").tolist()
+    return pd.Index(titles) if any(titles) else None
 
 
 def _absent_behaviour_notes(log: RawLog) -> list[str]:

@@ -118,6 +118,39 @@ class Catalogue(LogIndex):
     """(N, A) each item's smoothed mean amounts, if there are any."""
     item_ages: Tensor | None = None
     """(N,) the days from each item's last row to the log's last day, if the log has times."""
+    item_titles: pd.Index | None = None
+    """Each item's title by item index, or None if the log has no titles. An item without one has
+    the empty text."""
+
+    def item_labels(self, items: Tensor) -> list[str]:
+        """Return a label for each item: its title, or its id as text if it has no title.
+
+        Args:
+            items: A 1-D tensor of item indices, such as one slate.
+
+        Example:
+            ```python
+            catalogue = kuaisim.load_simulator("sims/kuairand").catalogue
+            print(catalogue.item_labels(catalogue.item_counts.topk(3).indices))
+            ```
+        """
+        if items.dim() != 1 or items.is_floating_point() or items.dtype == torch.bool:
+            raise InputError(
+                f"item_labels takes a 1-D tensor of item indices, and was given {items.dtype} "
+                f"of shape {tuple(items.shape)}. Give integers, such as one slate."
+            )
+        indices = items.tolist()
+        for index in indices:
+            if not 0 <= index < self.n_items:
+                raise InputError(
+                    f"no item has the index {index}. Give indices from 0 to {self.n_items - 1}, "
+                    "and not the log's ids."
+                )
+        ids = self._item_texts.take(indices).tolist()
+        if self.item_titles is None:
+            return ids
+        titles = self.item_titles.take(indices)
+        return [title or item_id for title, item_id in zip(titles, ids, strict=True)]
 
     def reward_weights(self, given: Mapping[str, float]) -> tuple[Tensor, Tensor]:
         """Return the (F,) weights of the behaviours, and the (A,) weights of the amounts."""
@@ -184,6 +217,7 @@ class Catalogue(LogIndex):
                 train, content_vectors(train.item_attributes), rates, leave_one_out
             ),
             contexts=train.contexts,
+            item_titles=train.item_titles,
             **_amount_statistics(train, counts),
         )
 
@@ -200,11 +234,14 @@ class Catalogue(LogIndex):
             about["amounts"] = list(self.amounts.items())
         tables = {name: getattr(self, name) for name in _STATISTICS}
         statistics = {name: table for name, table in tables.items() if table is not None}
+        items = _table(self.item_ids, self.item_attributes)
+        if self.item_titles is not None:
+            items["title"] = self.item_titles
         return about, {
             "users": _table(self.user_ids, self.user_attributes).assign(
                 sessions=self.user_sessions.numpy()
             ),
-            "items": _table(self.item_ids, self.item_attributes),
+            "items": items,
             "statistics": statistics,
             "ranker": vars(self.ranker),
         }
@@ -222,6 +259,7 @@ class Catalogue(LogIndex):
             ranker=ProductionRanker(**bundle.tensors("ranker")),
             contexts=Contexts(bundle.about.get("contexts", {})),
             amounts=dict(bundle.about.get("amounts", [])),
+            item_titles=pd.Index(items["title"].tolist()) if "title" in items else None,
             **bundle.tensors("statistics"),
         )
 

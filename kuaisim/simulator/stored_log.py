@@ -64,6 +64,7 @@ class StoredLog:
             item_ids=catalogue.item_ids,
             user_attributes=catalogue.user_attributes,
             item_attributes=catalogue.item_attributes,
+            item_titles=catalogue.item_titles,
             contexts=catalogue.contexts,
             timed=False,
             split=report.split,

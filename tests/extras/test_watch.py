@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ import kuaisim
 from kuaisim.extend import LeaveRule, Scenario
 from kuaisim.extras.watch.episodes import render, watch
 from kuaisim.extras.watch.states import MAX_COLUMNS
+from kuaisim.simulator.fit import fit_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
 
@@ -207,3 +209,29 @@ def test_the_page_steps_through_requests_and_keeps_text_as_text(browser, simulat
     for part in ("h1", "#sides .a .slate", "#sides .a .state"):
         assert MARKUP in page.inner_text(part)
     assert (page.locator("img").count(), errors, addresses) == (0, [], [file.as_uri()])
+
+
+@pytest.mark.every_commit
+def test_the_page_shows_titles_as_text(browser, dataset, tmp_path):
+    titles = {
+        str(item_id): f"{MARKUP} {item_id}" if index % 2 else ""
+        for index, item_id in enumerate(dataset.item_ids)
+    }
+    titled = fit_dataset(replace(dataset, item_titles=pd.Index([*titles.values()])))
+    data = watch("random", "popular", titled, "session", users=1, scenario=Tally)
+    assert data["titles"] == {item: titles[item] for item in data["items"] if titles[item]}
+    file = tmp_path / "session.html"
+    file.write_text(page_of(data), encoding="utf-8")
+    page, errors = browser.new_page(), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(file.as_uri())
+
+    slates = [item for requests in data["episodes"][0]["requests"] for item in requests[0]["items"]]
+    assert {bool(titles[item]) for item in slates} == {True, False}
+    shown = page.locator("#sides .slate td:first-child").all_inner_texts()
+    assert [text.removesuffix(" repeat") for text in shown] == [
+        f"{titles[item]} ({item})" if titles[item] else item for item in slates
+    ]
+    assert re.search(rf"{re.escape(MARKUP)} (\d+) \(item \1\)", page.inner_text("#sides .a .state"))
+    assert (page.locator("img").count(), errors) == (0, [])
+    assert page.title() == "a and b, request by request"

@@ -1,4 +1,4 @@
-"""Reading a custom table of user or item features as categories.
+"""Reading a custom table of user or item features as categories, and the items' titles as text.
 
 A column of numbers is cut into bins, and a column of lists gives several categories at once.
 """
@@ -7,11 +7,14 @@ import pandas as pd
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.custom.description import FeatureTable
-from kuaisim.data.files.kinds import CATEGORY, NUMBER, WORDS_FOR_NULL, Kind
+from kuaisim.data.files.kinds import CATEGORY, NUMBER, WORDS_FOR_NULL, Kind, is_missing_value
 from kuaisim.data.files.table import InputTable, open_table
+from kuaisim.data.guessing.vocabulary import TITLES
 from kuaisim.data.readers.features import BINS, features_of, quantile_bins
 
 MAX_FEATURES = 100
+MAX_TITLE_LENGTH = 200
+"""A longer title is cut, because a description can run to pages and every policy stores it."""
 _MISSING_WORDS = ", ".join(f"'{word.lower()}'" for word in ("", "-", "NA", *WORDS_FOR_NULL))
 _GROUPED = r"-?\d+(\D\d{3})+([.,]\d+)?"
 """Matches a number with thousands separators."""
@@ -30,9 +33,12 @@ _NUMERIC = Kind(
 
 
 def read_custom_features(
-    given: FeatureTable | None, key: str, ids: pd.Index, notes: list[str]
+    given: FeatureTable | None, key: str, ids: pd.Index, notes: list[str], title_column: str = ""
 ) -> pd.DataFrame:
-    """Return the features of the log's `ids`. `key` is the log's name for their column."""
+    """Return the features of the log's `ids`. `key` is the log's name for their column.
+
+    The notes do not call `title_column` unused, even if it is no feature.
+    """
     if given is None:
         return pd.DataFrame()
     key = given.id or key
@@ -72,11 +78,63 @@ def read_custom_features(
         if gaps:
             notes.append(f"{name} has no number in {gaps:,} row(s) of {origin}, and is left empty.")
     unique = [] if given.columns else [name for name in names if _is_mostly_unique(features[name])]
-    if unique:
+    unused = [name for name in unique if _joined(name) != _joined(title_column)]
+    if unused:
         notes.append(
-            f"These differ in most rows of {origin}, and are not used: {', '.join(unique)}."
+            f"These differ in most rows of {origin}, and are not used: {', '.join(unused)}."
         )
     return features.drop(columns=unique).set_axis(features.index.astype(ids.dtype))
+
+
+def read_titles(
+    given: FeatureTable | None, key: str, ids: pd.Index, notes: list[str]
+) -> pd.Series | None:
+    """Return the titles of those `ids` that have one, named after their column, or else None.
+
+    The table is opened apart from the features, so that looking for titles cannot change a fit.
+    """
+    if given is None:
+        return None
+    key = given.id or key
+    try:
+        with open_table([given.file], [key, *(given.columns or ()), *given.lists], TITLES) as table:
+            name = _title_column(table, key)
+            if name is None:
+                return None
+            id_column, text = table.ids(key), table.text(name)
+            where = f"{table.is_among(id_column, ids)} AND NOT {is_missing_value(text)}"
+            cut = f"left({text}, {MAX_TITLE_LENGTH - 1}) || '…'"
+            title = f"CASE WHEN length({text}) > {MAX_TITLE_LENGTH} THEN {cut} ELSE {text} END"
+            found = table.frame({"id": id_column}, where, title=title).drop_duplicates("id")
+    except InputError as error:
+        # A fit needs no titles. If the features have the same fault, reading them reports it.
+        notes.append(f"The items' titles are not read, because {error}")
+        return None
+    if found.empty:
+        return None
+    notes.append(f"The items' titles come from the column {name}.")
+    return found["title"].set_axis(pd.Index(found["id"]).astype(ids.dtype)).rename(name)
+
+
+def _title_column(table: InputTable, key: str) -> str | None:
+    """Return the column whose name most surely means a title, among those that hold words."""
+    names = {_joined(name): name for name in table.names if name not in table.typed_lists}
+    for usual in TITLES:
+        name = names.get(_joined(usual))
+        if name == key:  # The ids are the titles already.
+            return None
+        if name is None:
+            continue
+        text = table.text(name)
+        given = f"NOT {is_missing_value(text)}"
+        if table.count(rf"{given} AND regexp_matches({text}, '\pL')") > table.count(given) / 2:
+            return name
+    return None
+
+
+def _joined(name: str) -> str:
+    """A header's `productName` is read as `productname`, unless `product_name` is asked for."""
+    return name.replace("_", "")
 
 
 def check_no_vectors(table: InputTable, name: str, hint: str) -> None:

@@ -15,7 +15,7 @@ from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.custom.applying import apply_description, drop_unwanted_rows
 from kuaisim.data.custom.conditions import parse_amount
 from kuaisim.data.custom.description import Description, FeatureTable
-from kuaisim.data.custom.features import read_custom_features
+from kuaisim.data.custom.features import read_custom_features, read_titles
 from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.folders import is_hidden, without_gzip_copies
 from kuaisim.data.files.sources import RECBOLE_SUFFIXES, SUFFIXES, Source, is_table, plain_name
@@ -202,7 +202,11 @@ def read_custom(stated: Description, limits: SizeLimits) -> RawLog:
         unit = "session" if columns.session_id else "request" if schema.request else "row"
         notes.append(f"The log has no user ids, so each {unit} counts as a user of its own.")
     users = read_custom_features(files.user_features, schema.user.name, rows.user_ids, notes)
-    items = read_custom_features(files.item_features, columns.item_id, rows.item_ids, notes)
+    titles = read_titles(files.item_features, columns.item_id, rows.item_ids, notes)
+    title_column = "" if titles is None else str(titles.name)
+    items = read_custom_features(
+        files.item_features, columns.item_id, rows.item_ids, notes, title_column
+    )
 
     guessed_keys = None
     if not stated.states_behaviours:
@@ -214,6 +218,7 @@ def read_custom(stated: Description, limits: SizeLimits) -> RawLog:
         rows=rows,
         user_features=users,
         item_features=items,
+        item_titles=titles,
         session_rule=_what_a_session_is(description),
         unbiased=random_rows,
         randomised=random_rows is not None,

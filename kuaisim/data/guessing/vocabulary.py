@@ -58,6 +58,13 @@ TIME_ENDINGS = ("timestamp", "datetime", "date", "at")
 RATINGS = ("rating", "ratings", "stars", "score", "watch_ratio")
 QUANTITIES = ("quantity", "qty")
 PRICES = ("unit_price", "price")
+_TITLED = [word for word in _ITEMS.split() if word != "artist"]  # An artist does not name a song.
+TITLES = (
+    *("title", *(f"{word}_title" for word in _TITLED)),
+    *("name", *(f"{word}_name" for word in _TITLED)),
+    *("headline", "description"),
+)
+"""The names that the column of the items' titles may have, with the most certain first."""
 ORDERS = ("invoice_no", "order_id", *QUANTITIES, *PRICES)
 """The columns which suggest that a log is one of purchases."""
 SPELLINGS = (*(name for names in ROLES.values() for name in names), *ORDERS)

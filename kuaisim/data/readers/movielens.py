@@ -55,6 +55,7 @@ def read_movielens(folder: Path, limits: SizeLimits) -> RawLog:
         rows=rows,
         user_features=features("users.dat", _USER, "gender", "age", "occupation"),
         item_features=pd.DataFrame({"genre": movies["genres"].str.split("|"), "decade": decades}),
+        item_titles=movies["title"],
         session_rule="a user's rows of one UTC day",
         split="last_rows",  # Most ratings fall in the first year, so the last days have few.
     )

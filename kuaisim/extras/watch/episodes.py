@@ -63,6 +63,7 @@ def watch(
         each.trajectories.slates[:, :users][each.trajectories.shown[:, :users]]
         for each in recordings
     ]
+    items, titles = torch.cat(shown).unique().tolist(), catalogue.item_titles
     return {
         "task": task,
         "simulator": loaded.name,
@@ -77,7 +78,12 @@ def watch(
         "topic_attributes": _topic_attributes(env),
         "items": {
             str(catalogue.item_ids[item]): _features(catalogue.item_attributes, item)
-            for item in torch.cat(shown).unique().tolist()
+            for item in items
+        },
+        "titles": {
+            str(catalogue.item_ids[item]): titles[item]
+            for item in items
+            if titles is not None and titles[item]
         },
         "episodes": list(_episodes(recordings, env, users)),
     }

@@ -14,6 +14,7 @@ from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.rules import FittedLeave, FixedLength, Probabilistic, Temper
 from kuaisim.envs.scenarios.base import TopicScenario
 from kuaisim.extras.watch.recorder import Recording
+from kuaisim.simulator.catalogue import Catalogue
 
 MAX_COLUMNS = 64
 """Of a wider tensor, each user keeps the columns that change most."""
@@ -129,11 +130,20 @@ def _labels(state: Tensor, plugin: object, env: TaskEnv) -> list[str] | None:
     matches = [names[:width] for names in named if width in (len(names), len(names) - 1)]
     others: list[tuple[int, Callable[[], list[str]]]] = [
         (len(catalogue.behaviours), lambda: list(catalogue.behaviours.names)),
-        (catalogue.n_items, lambda: [f"item {item_id}" for item_id in catalogue.item_ids]),
+        (catalogue.n_items, lambda: _item_names(catalogue)),
         (env.settings.slate_size, list),
     ]
     matches += [names() for size, names in others if size == width]
     return matches[0] if len(matches) == 1 else None
+
+
+def _item_names(catalogue: Catalogue) -> list[str]:
+    """The id stays beside the title, because two items may share a title."""
+    titles = [""] * catalogue.n_items if catalogue.item_titles is None else catalogue.item_titles
+    return [
+        f"{title} (item {item_id})" if title else f"item {item_id}"
+        for item_id, title in zip(catalogue.item_ids, titles, strict=True)
+    ]
 
 
 def _value_names(attribute: Attribute) -> list[str]:

@@ -61,7 +61,7 @@ def copy_for_workers(simulator: Simulator, storage: Storage) -> Location:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """A digest of everything that a fit learns from or is validated on."""
+    """A digest of everything that a fit learns from, is validated on or stores."""
     features = (dataset.user_attributes, dataset.item_attributes)
     optional = (dataset.request_keys, dataset.propensities)
     tensors = [*dataset.rows.tensors().values(), dataset.times, dataset.days, dataset.session_keys]
@@ -69,6 +69,8 @@ def fingerprint(dataset: Dataset) -> str:
     tensors += [tensor for tensor in optional if tensor is not None]
     names: list[object] = [dataset.user_ids.tolist(), dataset.item_ids.tolist()]
     names += [attributes.names for attributes in features]
+    if dataset.item_titles is not None:
+        names.append(dataset.item_titles.tolist())
     about: list[object] = [dataset.name, dataset.split, dataset.behaviours.identifying_values()]
     about += [dataset.contexts.values, dataset.randomised, dataset.random_rates, dataset.partial]
     about += [dataset.empty_days, dataset.amounts, dataset.whole_sessions, dataset.positives_only]

@@ -322,7 +322,8 @@ def test_feature_tables_become_categories(tmp_path):
     assert found.item_features.loc["031"].to_dict() == last
     assert pd.isna(found.item_features.loc["001", "price"])
     assert found.notes[-2].startswith("price has no number in 1 row")
-    assert "are not used: shop_id, title" in found.notes[-1]
+    assert found.notes[-1].endswith("are not used: shop_id.")
+    assert found.item_titles["031"] == "The 031"
 
     with pytest.raises(InputError, match=r"row 2: price is '1,234\.5'\. It must be a number"):
         read_log(log, described={"item_features": items.replace("unknown", "1,234.5")})

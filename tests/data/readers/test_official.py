@@ -128,6 +128,7 @@ def test_movielens_behaviours_features_and_split(small, tmp_path):
         "1990s",
     )
     assert prepare(log).split == "last_rows"
+    assert {*prepare(log).item_titles} == {'"Café: Two, The (1995)'}
 
     shutil.unpack_archive(tmp_path / "ml-1m.zip", tmp_path)
     ratings = tmp_path / "ml-1m/ratings.dat"
