@@ -65,6 +65,8 @@ class FixedWeights(Fixed):
 
 
 EXPORTED: dict[str, type[Fixed]] = {
-    **dict.fromkeys(("popular", "best_rate", "best_fixed", "score_table"), FixedRanking),
+    **dict.fromkeys(
+        ("popular", "best_rate", "best_fixed", "trending", "score_table"), FixedRanking
+    ),
     **dict.fromkeys(("uniform", "click_only"), FixedWeights),
 }

@@ -22,8 +22,8 @@ def export(
     """Return a baseline or a table of scores as a policy that needs no simulator to recommend.
 
     Args:
-        name: `popular`, `best_rate`, `best_fixed`, `uniform`, `click_only`, or a table of only
-            `item_id` and `score`. A saved policy is returned as it is.
+        name: `popular`, `best_rate`, `best_fixed`, `trending`, `uniform`, `click_only`, or a table
+            of only `item_id` and `score`. A saved policy is returned as it is.
         simulator: A simulator or its folder.
         task: The task that decides the reward. By default it is `session`, if that has the
             baseline, and otherwise `retention`.

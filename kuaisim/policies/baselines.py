@@ -1,8 +1,9 @@
-"""The baselines of the leaderboards. None of them learns."""
+"""The baselines of the leaderboards. None of them learns in an env."""
 
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 import pandas as pd
 import torch
@@ -18,6 +19,7 @@ from kuaisim.envs.rng import Purpose
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.policies.agents import Agent
 from kuaisim.policies.base import Constant, Policy, Situation
+from kuaisim.policies.fitted_rankers import EaseModel, trending_scores
 from kuaisim.policies.fixed_rankings import Ranking, best_logged, best_simulated, most_shown
 from kuaisim.policies.oracles import current_rewards, oracle_slates
 from kuaisim.ranking.item_lists import draw_distinct
@@ -25,6 +27,7 @@ from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import first_unseen, top_unseen, users_at_once
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import PADDING, USER
+from kuaisim.simulator.simulator import Simulator
 
 REVISIONS: dict[str, int] = {"best_fixed": 2, "myopic_oracle": 2, "planner": 2}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
@@ -34,6 +37,10 @@ class Baseline(Policy):
     """A built-in policy that is made from an env's simulator and settings."""
 
     catalogue: Catalogue
+
+    @classmethod
+    def of(cls, name: str, simulator: Simulator) -> Self:
+        return cls(name, simulator.catalogue)
 
     def _env(self, situation: Situation) -> TaskEnv:
         assert situation.env is not None
@@ -151,6 +158,67 @@ class BestFixed(SharedRanking):
         return self._found[1]
 
 
+class FittedBaseline(Baseline):
+    """Is fitted to the rows of `Simulator.training_rows`, which include the validation rows.
+
+    It keeps that fit in any env, because the refits of a comparison have no log.
+    """
+
+    made_from = "training_rewards"
+
+    @classmethod
+    def of(cls, name: str, simulator: Simulator) -> Self:
+        policy = super().of(name, simulator)
+        policy._fit(simulator)
+        return policy
+
+    @abstractmethod
+    def _fit(self, simulator: Simulator) -> None: ...
+
+
+class Trending(FittedBaseline, SharedRanking):
+    """Show the items with the most primary responses lately, as the training rows end.
+
+    A response's weight halves with its age, at the half-life that best predicts the validation
+    rows. The log needs timestamps.
+    """
+
+    def _fit(self, simulator: Simulator) -> None:
+        self._scores = trending_scores(simulator)
+
+    def ranking(self, env: TaskEnv) -> Ranking:
+        return Ranking(self._scores, env.settings.skips_history)
+
+
+class Ease(FittedBaseline):
+    """Rank by EASE (Steck 2019), from the user's primary responses in the training rows.
+
+    It models the 4,096 items to which the most users responded, with a penalty of 500, and the
+    others follow by popularity. Under `env.history=none` it does not know the user, and uses only
+    the responses that the observation shows, so it starts from popularity. So it does for a real
+    log's user whom the simulator lacks.
+    """
+
+    def _fit(self, simulator: Simulator) -> None:
+        self.model = EaseModel.of(simulator)
+
+    def slates(self, situation: Situation) -> Tensor:
+        observation, candidates = situation.observation, situation.candidates
+        knows_users = self._knows_users(situation)
+        lists = self.model.lists(observation, knows_users, situation.depth, candidates)
+        visible = situation.for_ranking(observation)
+        return first_unseen(lists, visible, situation.slate_size, candidates)
+
+    def scores(self, situation: Situation) -> Tensor:
+        return self.model.scores(situation.observation, self._knows_users(situation))
+
+    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
+        return self.model.pair_scores(situation.batch, self._knows_users(situation), places, items)
+
+    def _knows_users(self, situation: Situation) -> bool:
+        return self._env(situation).settings.history == "logged"
+
+
 class MyopicOracle(Baseline):
     """Show the slate of distinct items that has the highest expected reward now.
 
@@ -266,13 +334,15 @@ _FOR_SLATES = TaskBaselines(
         "popular": Popular,
         "best_rate": BestRate,
         "best_fixed": BestFixed,
+        "trending": Trending,
+        "ease": Ease,
         "logging_policy": LoggingPolicy,
         "myopic_oracle": MyopicOracle,
         "planner": Planner,
     },
     compared_with=("best_rate", "best_fixed"),
     planning_method="planner",
-    optional=("best_fixed", "logging_policy"),
+    optional=("best_fixed", "trending", "ease", "logging_policy"),
 )
 _FOR_WEIGHTS = TaskBaselines(
     {

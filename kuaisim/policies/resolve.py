@@ -51,12 +51,15 @@ class Use:
         return self.log or self.catalogue("a ranker")
 
     def catalogue(self, name: str) -> Catalogue:
+        return self.simulator_for(name).catalogue
+
+    def simulator_for(self, name: str) -> Simulator:
         if self.simulator is None:
             raise InputError(
                 f"{name} acts on a simulator's users and items. Give --simulator, fitted to other "
                 "or earlier rows."
             )
-        return self.simulator.catalogue
+        return self.simulator
 
 
 class Form(NamedTuple):
@@ -151,7 +154,7 @@ def _unknown_name(name: str, task: str) -> InputError:
 def _baseline(name: str, use: Use) -> Policy:
     if name not in BASELINES[use.task].policies:
         raise _unknown_name(name, use.task)
-    return BASELINES[use.task].policies[name](name, use.catalogue(name))
+    return BASELINES[use.task].policies[name].of(name, use.simulator_for(name))
 
 
 def _is_table(given: object) -> bool:

@@ -32,7 +32,7 @@ from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sa
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
 from kuaisim.evaluation.off_policy.real_log import target_policy, weigh_real_log
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
+from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, FittedBaseline
 from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
@@ -117,7 +117,7 @@ def estimate(
             Give the day after the policy's last training row, or its estimate will be too high.
         history: What the policy is told of a real log's users: their `logged` earlier rows, whose
             items a ranking skips, or `none`, which values a ranking as it is.
-        simulator: The simulator that `popular`, `best_rate` or `best_fixed` is made from, or whose
+        simulator: The simulator that a baseline such as `ease` is made from, or whose
             observations a function or a model takes.
         epsilon: On collected data, this makes the policy stochastic, as in `collect`.
         temperature: Likewise.
@@ -166,7 +166,9 @@ def estimate(
             notes.append(_SLOT_NOTE)
         warnings += rows.uniformity_warnings()
         if loaded and target and target.made_from:
-            warnings += rows.training_warnings(loaded, target.made_from == "response_model")
+            uses_model = target.made_from == "response_model"
+            uses_validation = isinstance(target, FittedBaseline)
+            warnings += rows.training_warnings(loaded, uses_model, uses_validation)
         del rows, target
     found = _estimates(weighted, options, warnings, notes)
     for text in found.warnings:

@@ -79,7 +79,9 @@ class LoggedRows:
             f"to {counts.max():,} times. Without its true propensities, every estimate is biased."
         ]
 
-    def training_warnings(self, simulator: Simulator, uses_model: bool) -> list[str]:
+    def training_warnings(
+        self, simulator: Simulator, uses_model: bool, uses_validation: bool
+    ) -> list[str]:
         """Warn if these seem to include the rows from which the simulator made the policy.
 
         One that `uses_model` has learned from all the rows that the response model has.
@@ -89,7 +91,9 @@ class LoggedRows:
         overlaps, remedy = simulator.name == self.log.name, "a log of other rows"
         report, dates = simulator.report, list[str]()
         if report is not None:
-            parts = report.days if uses_model and report.knows_test_rows else ["train"]
+            parts = ["train", "valid"] if uses_validation else ["train"]
+            if uses_model and report.knows_test_rows:
+                parts = list(report.days)
             dates = [day for part in parts for day in report.days[part] or ()]
         if dates and "day" in self.table:
             first, last = np.array([min(dates), max(dates)], "datetime64[D]").astype(int).tolist()

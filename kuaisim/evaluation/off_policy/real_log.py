@@ -16,7 +16,7 @@ from kuaisim.evaluation.off_policy.collected_log import check_estimable
 from kuaisim.evaluation.off_policy.logged_rows import MAX_POSITIONS, LoggedRows, rewards_of
 from kuaisim.evaluation.off_policy.weighted_log import Array, Slots, Target, WeightedLog
 from kuaisim.policies.base import Policy, Situation
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, SharedRanking
+from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, FittedBaseline, SharedRanking
 from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.simulator.catalogue import PRIOR_ROWS, Catalogue, LogIndex
@@ -142,7 +142,9 @@ def _times(rows: LoggedRows) -> tuple[Array, Array]:
 
 
 _RANKINGS = [
-    name for name, kind in BASELINES["session"].policies.items() if issubclass(kind, SharedRanking)
+    name
+    for name, kind in BASELINES["session"].policies.items()
+    if issubclass(kind, SharedRanking | FittedBaseline)
 ]
 
 
@@ -176,6 +178,7 @@ def weigh_real_log(
         env = None
         if simulator is not None and policy.catalogue is simulator.catalogue and not policy.origin:
             settings: dict[str, Any] = {"reward_weights": reward_weights, "slate_size": size}
+            settings["history"] = "logged" if rows.shows_history else "none"
             env = evaluation_env(policy, simulator, "session", users=2, **settings).env
         lists = lists_of(policy, rows, size, env)
         reached = lists.reach(column("slot") if has_slots else None)

@@ -50,6 +50,8 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                         whole = task_named(single.task).settings_on(simulator, env).model_dump()
                         evaluate(name, simulator, single.task, users=128, metrics=[], **whole)
                     checked_policies.add(name)
+                if name in ("trending", "ease"):
+                    resolve(name, simulator, single.task)
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)
                 _try_networks(simulator, single, label)
