@@ -30,6 +30,7 @@ nav:
       - how-to/own-data.md
       - how-to/log-shapes.md
       - how-to/rankers.md
+      - how-to/bring-a-ranker.md
       - how-to/offline.md
       - how-to/serving.md
       - how-to/experiments.md

@@ -1,23 +1,33 @@
 """Each example does what it says, as it is now and as each release shipped it."""
 
 import importlib
+import json
+import os
 import re
 import runpy
+import subprocess
 import sys
 import tarfile
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from warnings import catch_warnings
 
+import pandas as pd
 import pytest
 import torch
 
 import kuaisim
 from kuaisim.algorithms.cf import CF
+from kuaisim.core.errors import ResultWarning
 from kuaisim.data.readers.kuairec import read_labels
-from kuaisim.extend import FEEDBACK
+from kuaisim.extend import FEEDBACK, Requests
 from kuaisim.extras.studies.kuairec.judging import evaluate_methods, train_method
 from kuaisim.platform.config.experiment import load_experiment
 from tests.extras.studies.labels import write
 from tests.helpers import train_without_ray, untrained
+from tests.simulator.shop import purchases
 
 ROOT = Path(__file__).parents[1]
 REWARD = "session/total_reward"
@@ -136,3 +146,122 @@ def test_reinforce_learns_to_beat_random(examples, simulator):
 def test_stable_baselines3_learns_to_beat_random(examples, simulator_folder):
     learned, random = importlib.import_module("examples.sb3").main(simulator_folder, steps=6000)
     assert learned > random + 1.5
+
+
+@pytest.fixture(scope="module")
+def shop():
+    """Each user buys mostly in their own group of items. The ids are text that looks numeric."""
+    rows = purchases().drop(columns="paid")
+    rows["item_id"] = rows["item_id"].map("{:04}".format)
+    return kuaisim.fit(rows, rows="positives")
+
+
+def own_group(user, items):
+    return sorted(items, key=lambda item: int(item) % 4 != int(user) % 4)
+
+
+def assert_beats_popular(ranker, simulator):
+    with catch_warnings(action="ignore", category=ResultWarning):
+        result = kuaisim.compare("popular", ranker, simulator, "listwise", users=64, refits=0)
+    assert (result.verdict, result.held_out.logged.lift["low"] > 0) == ("better", True)
+
+
+@pytest.mark.learning
+@pytest.mark.every_commit
+@pytest.mark.parametrize("example", ["implicit_als", "lenskit_knn"])
+def test_a_librarys_model_ranks_what_is_asked_and_beats_popular(shop, example):
+    if example == "lenskit_knn" and sys.version_info < (3, 12):
+        pytest.importorskip("lenskit", reason="LensKit needs Python 3.12 to work with pandas 3")
+    rank = importlib.import_module(f"examples.{example}").train(shop)
+    users, items = shop.user_ids[[0, 1, 1]], shop.item_ids
+    requests = Requests(users, pd.DataFrame(), items, slate_size=5)
+    assert [len(set(found)) for found in rank(requests)] == [5, 5, 5]
+    many, few, none = rank(replace(requests, candidates=[items[:40], items[40:43], items[:0]]))
+    assert (len(many), len(none)) == (5, 0)
+    assert set(many) < set(items[:40])
+    assert set() < set(few) <= set(items[40:43])
+    assert_beats_popular(rank, shop)
+
+
+def exported_rows(simulator, folder, monkeypatch):
+    simulator.save(folder / "sim")
+    monkeypatch.setattr(sys, "argv", ["", str(folder / "sim"), str(folder / "rows.csv")])
+    runpy.run_path(str(ROOT / "examples/export_rows.py"), run_name="__main__")
+    return folder / "rows.csv"
+
+
+def test_the_exported_rows_are_the_training_rows_with_a_response(simulator, tmp_path, monkeypatch):
+    rows = pd.read_csv(exported_rows(simulator, tmp_path, monkeypatch))
+    clicked, pair = simulator.training_rows().query("is_click == 1"), ["user_id", "item_id"]
+    assert rows[pair].to_numpy().tolist() == clicked[pair].to_numpy().tolist()
+
+
+def test_a_table_made_from_the_exported_rows_beats_popular(shop, tmp_path, monkeypatch):
+    rows = pd.read_csv(exported_rows(shop, tmp_path, monkeypatch), dtype=str)
+    bought = pd.crosstab(rows["user_id"], rows["item_id"])
+    scores = (bought @ (bought.T @ bought)).stack().rename("score")
+    scores.to_csv(tmp_path / "scores.csv")
+    assert_beats_popular(tmp_path / "scores.csv", shop)
+
+
+@pytest.mark.integration
+def test_rectools_scores_in_its_own_environment(shop, tmp_path, monkeypatch):
+    python = os.environ.get("KUAISIM_RECTOOLS_PYTHON")
+    if not python:
+        pytest.skip("KUAISIM_RECTOOLS_PYTHON does not name a Python that has RecTools")
+    rows, scores = exported_rows(shop, tmp_path, monkeypatch), tmp_path / "scores.csv"
+    subprocess.run([python, "-I", ROOT / "examples/rectools_scores.py", rows, scores], check=True)
+    assert set(pd.read_csv(scores, dtype=str)["item_id"]) <= set(shop.item_ids)
+    assert_beats_popular(scores, shop)
+
+
+@pytest.fixture
+def service(shop):
+    """A real server that knows the groups. Its path `/broken` fails, and `/silent` hangs."""
+    bodies, released = [], threading.Event()
+    by_group = [own_group(group, shop.item_ids.tolist()) for group in range(4)]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            bodies.append(body)
+            if self.path == "/silent":
+                released.wait(30)
+                return
+            users, candidates = body["user_ids"], body["candidates"]
+            lists = [by_group[int(user) % 4] for user in users]
+            if candidates is not None:
+                lists = list(map(own_group, users, candidates))
+            self.send_response(503 if self.path == "/broken" else 200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps({"items": [own[: body["count"]] for own in lists]}).encode()
+            )
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", bodies
+        released.set()
+        server.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
+def test_the_http_ranker_posts_batches_and_beats_popular(shop, service):
+    url, bodies = service
+    rank = importlib.import_module("examples.http_ranker").endpoint(url, batch_size=50)
+    allowed = shop.item_ids[:30].tolist()
+    settings = {"users": 120, "requests": 1, "candidates": pd.DataFrame({"item_id": allowed})}
+    kuaisim.evaluate(rank, shop, "listwise", **settings)
+    asked = [(len(body["user_ids"]), body["count"]) for body in bodies[:3]]
+    assert asked == [(50, 6), (50, 6), (20, 6)]
+    assert bodies[2]["candidates"] == [allowed] * 20
+    assert_beats_popular(rank, shop)
+
+
+@pytest.mark.parametrize(
+    ("path", "timeout", "cause"), [("/broken", 10, "status 503"), ("/silent", 0.2, "timed out")]
+)
+def test_the_http_ranker_says_why_a_service_failed(shop, service, path, timeout, cause):
+    endpoint = importlib.import_module("examples.http_ranker").endpoint
+    with pytest.raises(kuaisim.InputError, match=cause):
+        kuaisim.evaluate(endpoint(service[0] + path, timeout=timeout), shop, "listwise", users=4)
