@@ -170,8 +170,8 @@ def assert_beats_popular(ranker, simulator):
 @pytest.mark.every_commit
 @pytest.mark.parametrize("example", ["implicit_als", "lenskit_knn"])
 def test_a_librarys_model_ranks_what_is_asked_and_beats_popular(shop, example):
-    if example == "lenskit_knn" and sys.version_info < (3, 12):
-        pytest.importorskip("lenskit", reason="LensKit needs Python 3.12 to work with pandas 3")
+    if example == "lenskit_knn" and sys.version_info < (3, 12, 5):
+        pytest.importorskip("lenskit", reason="LensKit needs Python 3.12.5 for pandas 3")
     rank = importlib.import_module(f"examples.{example}").train(shop)
     users, items = shop.user_ids[[0, 1, 1]], shop.item_ids
     requests = Requests(users, pd.DataFrame(), items, slate_size=5)
