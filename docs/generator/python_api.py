@@ -22,10 +22,12 @@ from kuaisim.data.behaviours import Behaviours
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.plugins import Plugin
 from kuaisim.envs.step import Step
-from kuaisim.evaluation.compare import Comparison, Variant
+from kuaisim.evaluation.compare import Comparison, Example
 from kuaisim.evaluation.evaluate import Evaluation
+from kuaisim.evaluation.gate import Guard, Segment
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.evaluation.off_policy.estimate import Estimates
+from kuaisim.evaluation.simulation import Variant
 from kuaisim.platform.collection import Collection
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.catalogue import Catalogue
@@ -36,7 +38,7 @@ PYTHON = {
     "Simulators": "fit load_simulator Simulator",
     "Envs": "make TaskEnv Step register_rllib",
     "Experiments": "run sweep report Results SweepResults",
-    "Evaluation": "evaluate Evaluation compare Comparison Variant HeldOut",
+    "Evaluation": "evaluate Evaluation compare Comparison Guard Segment Example Variant HeldOut",
     "Policies": "load_policy export SavedPolicy",
     "Offline data": "collect Collection estimate Estimates",
     "Errors": "InputError TrialError",
@@ -69,6 +71,9 @@ RETURNED = {
         SweepResults,
         Evaluation,
         Comparison,
+        Guard,
+        Segment,
+        Example,
         Variant,
         HeldOut,
         Collection,

@@ -1,18 +1,19 @@
 """Commands on policies: evaluate, compare, watch and export."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from kuaisim.cli.output import Json, quiet_stdout, show, stderr
-from kuaisim.core.errors import InputError
-from kuaisim.reporting.tables import Table, interval, number
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.reporting.tables import Table, interval
 
 if TYPE_CHECKING:
-    from kuaisim.evaluation.compare import Comparison
-    from kuaisim.evaluation.held_out import HeldOut
+    from kuaisim.core.paths import Location
 
 
 SimulatorOption = Annotated[str, typer.Option(help="A folder or URI written by `kuaisim fit`.")]
@@ -21,8 +22,8 @@ PolicyName = Annotated[
     typer.Argument(
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
         "of item_id, score and optionally user_id; or a baseline: random, popular, best_rate, "
-        "best_fixed, logging_policy or myopic_oracle, and for retention, random, uniform or "
-        "click_only; or a scenario's planner."
+        "trending, ease, best_fixed, logging_policy or myopic_oracle, and for retention, random, "
+        "uniform or click_only; or a scenario's planner."
     ),
 ]
 EnvSettings = Annotated[
@@ -34,6 +35,15 @@ Task = Annotated[
 ]
 Users = Annotated[int | None, typer.Option(help="By default as in the policy's run, or else 2048.")]
 Seed = Annotated[int | None, typer.Option(help="By default as in the policy's run, or else 0.")]
+AddedMetrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A metric to add: category_entropy, gini, novelty or package.module:Class. You can "
+        "repeat this option."
+    ),
+]
+_SETTING = re.compile(r"\w+(\.\w+)*=")
+"""How an env setting begins. A table's path or URI may have an equals sign further on."""
 
 
 def evaluate(
@@ -47,13 +57,7 @@ def evaluate(
     trajectories: Annotated[
         str | None, typer.Option(help="A Parquet file with a row for each item that was shown.")
     ] = None,
-    metric: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A metric to add: category_entropy, gini, novelty or package.module:Class. You "
-            "can repeat this option."
-        ),
-    ] = None,
+    metric: AddedMetrics = None,
     json: Json = False,
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
@@ -84,10 +88,59 @@ def evaluate(
 
 def compare(
     a: PolicyName,
-    b: Annotated[str, typer.Argument(help="The challenger, in any of the same forms.")],
+    challengers: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="B [C]... [env.KEY=VALUE]...",
+            help="One or more challengers, in any of the same forms, and then any env settings.",
+        ),
+    ],
     simulator: SimulatorOption,
-    settings: EnvSettings = None,
-    task: Task = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="listwise, session or retention. By default a trained policy's, or else listwise."
+        ),
+    ] = None,
+    min_lift: Annotated[
+        str,
+        typer.Option(
+            help="The smallest gain that is worth having: a number, or a share of A's value such "
+            "as 2%."
+        ),
+    ] = "0",
+    guard: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC=LIMIT",
+            help="The most harm that a challenger may do to a metric, as in is_hate=5%. You can "
+            "repeat this option.",
+        ),
+    ] = None,
+    segment: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FEATURE",
+            help="A feature of the users, for each value of which the lift is given too. You can "
+            "repeat this option.",
+        ),
+    ] = None,
+    fail_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="VERDICT",
+            help="Exit with code 3 if a challenger gets this verdict. You can repeat this option.",
+        ),
+    ] = None,
+    out: Annotated[str | None, typer.Option(help="An HTML file for the decision's page.")] = None,
+    test_rows_unseen: Annotated[
+        bool,
+        typer.Option(
+            "--test-rows-unseen",
+            help="No policy was trained on the test rows, so none is suspected of that.",
+        ),
+    ] = False,
+    metric: AddedMetrics = None,
     users: Users = None,
     seed: Seed = None,
     refits: Annotated[
@@ -97,40 +150,78 @@ def compare(
             "or 4 refits for a model without a posterior."
         ),
     ] = None,
-    test_rows_unseen: Annotated[
-        bool,
-        typer.Option(
-            "--test-rows-unseen",
-            help="Neither policy was trained on the test rows, so those may decide the verdict.",
-        ),
-    ] = False,
     json: Json = False,
 ) -> None:
-    """Give a verdict on B against A, from the simulated lift and the log's held-out rows."""
-    from kuaisim.evaluation.compare import compare
-    from kuaisim.platform.config.experiment import env_overrides
-    from kuaisim.policies.resolve import default_task
+    """Give a verdict on each challenger against A: does it deserve an A/B test?"""
+    from kuaisim.evaluation.compare import compare, task_for
+    from kuaisim.evaluation.verdict import Verdict
+    from kuaisim.platform.config.experiment import as_mapping, env_overrides
+    from kuaisim.reporting.comparison import for_terminal, page
     from kuaisim.simulator.simulator import load_simulator
 
+    failing = [verdict.strip() for given in fail_on or [] for verdict in given.split(",")]
+    for verdict in failing:
+        if verdict not in get_args(Verdict):
+            raise unknown("verdict", verdict, get_args(Verdict))
+    target = None if out is None else _page_file(out)
+    settings = [text for text in challengers if _SETTING.match(text) and not Path(text).exists()]
+    names = list(dict.fromkeys(text for text in challengers if text not in settings))
+    options: dict[str, Any] = {"min_lift": min_lift, "guards": _limits(guard or [])}
+    options |= {"segments": segment or [], "test_rows_unseen": test_rows_unseen, "refits": refits}
+    options |= {"users": users, "seed": seed, "metrics": metric or None}
     with quiet_stdout():
-        task = task or default_task(a, b)
-        env = env_overrides(task, settings or [])
+        given = as_mapping([text.removeprefix("env.") for text in settings])
+        task = task or task_for([a, *names], given)
+        env = env_overrides(task, settings)
         loaded = load_simulator(simulator)
         if loaded.log and not loaded.model.has_worlds and refits != 0 and stderr.is_terminal:
             stderr.print("Comparing on the simulator, and on refits of it")
-        env |= {"refits": refits, "test_rows_unseen": test_rows_unseen}
-        result = compare(a, b, loaded, task, users=users, seed=seed, **env)
-    document = {"policies": {"a": a, "b": b}, "task": task, **asdict(result)}
-    document |= document.pop("conditions")
-    show(document, json, _comparison(result, a, b, task))
+        results = dict(
+            zip(names, compare(a, [*names], loaded, task, **options, **env), strict=True)
+        )
+    documents = []
+    for b, result in results.items():
+        document = {"policies": {"a": a, "b": b}, **asdict(result)}
+        document |= document.pop("conditions")
+        documents.append(document)
+    conditions = _conditions("B against A", task, results[names[0]].conditions)
+    parts = list(for_terminal(a, results, conditions))
+    if target is not None:
+        target.write(page(a, results).encode())
+        parts.append(f"Wrote {out}. Open it in a browser.")
+    show(documents[0] if len(documents) == 1 else {"challengers": documents}, json, parts)
+    if any(result.verdict in failing for result in results.values()):
+        raise typer.Exit(3)
+
+
+def _limits(guards: list[str]) -> dict[str, str]:
+    limits = {}
+    for guard in guards:
+        metric, equals, limit = (part.strip() for part in guard.rpartition("="))
+        if not (metric and equals):
+            raise InputError(f"--guard takes METRIC=LIMIT, as in is_hate=5%, and not {guard!r}.")
+        if metric in limits:
+            raise InputError(f"--guard gives {metric} two limits. Keep one.")
+        limits[metric] = limit
+    return limits
+
+
+def _page_file(out: str) -> "Location":
+    from kuaisim.core.paths import Location
+
+    if not out.lower().endswith((".html", ".htm")):
+        raise InputError(f"--out must name an .html file, not {out!r}.")
+    target = Location.of(out)
+    target.check_persistent("Give --out an absolute path or a URI.")
+    return target
 
 
 def export(
     baseline: Annotated[
         str,
         typer.Argument(
-            help="popular, best_rate, best_fixed, uniform, click_only, or a table of item_id and "
-            "score."
+            help="popular, best_rate, trending, best_fixed, uniform, click_only, or a table of "
+            "item_id and score."
         ),
     ],
     simulator: SimulatorOption,
@@ -163,15 +254,11 @@ def watch(
     json: Json = False,
 ) -> None:
     """Write a page that shows what two policies do with the same users, request by request."""
-    from kuaisim.core.paths import Location
     from kuaisim.extras.watch.episodes import render, watch
     from kuaisim.platform.config.experiment import env_overrides
     from kuaisim.policies.resolve import default_task
 
-    if not out.lower().endswith((".html", ".htm")):
-        raise InputError(f"--out must name an .html file, not {out!r}.")
-    target = Location.of(out)
-    target.check_persistent("Give --out an absolute path or a URI.")
+    target = _page_file(out)
     with quiet_stdout():  # A ranker may print.
         task = task or default_task(a, b)
         env = env_overrides(task, settings or [])
@@ -188,60 +275,3 @@ def _conditions(subject: str, task: str, conditions: Mapping[str, Any]) -> str:
         f"{key}={value}" for key, value in conditions["env"].items() if value is not None
     )
     return f"{subject} on {task}: {conditions['users']:,} users, seed {conditions['seed']}\n{env}"
-
-
-def _comparison(result: "Comparison", a: str, b: str, task: str) -> Iterator[Table | str]:
-    from kuaisim.envs.registry import task_named
-
-    yield f"A is {a}\nB is {b}"
-    yield _conditions("B against A", task, result.conditions)
-    verdicts = dict.fromkeys(result.gains, "better") | dict.fromkeys(result.harms, "WORSE")
-    rows = []
-    for name, lift in result.lift.items():
-        means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
-        rows.append([name, *means, interval(lift, "+.4f"), verdicts.get(name, "")])
-    yield Table(["metric", "A", "B", "lift ± 95%", "simulated B is"], rows)
-
-    primary_metric = task_named(task).primary_metric
-    settings = [f"{variant.setting}={variant.value}" for variant in result.variants]
-    lifts = [interval(variant.lift[primary_metric], "+.4f") for variant in result.variants]
-    yield Table(["with", f"lift in {primary_metric}"], list(zip(settings, lifts, strict=True)))
-    changes = [
-        f"With {setting}, the lift changes sign in {', '.join(variant.sign_changes)}."
-        for setting, variant in zip(settings, result.variants, strict=True)
-        if variant.sign_changes
-    ]
-    yield from changes or ["No significant lift changes sign under these assumptions."]
-    yield from _held_out(result.held_out)
-    yield from result.notes
-    yield f"\nVerdict on B: {result.verdict}"
-    yield from (f"- {reason}" for reason in result.reasons)
-
-
-def _held_out(held_out: "HeldOut") -> Iterator[Table]:
-    names = {
-        "user_auc": "logged: per-user AUC",
-        "later_reward": "logged: reward per new item",
-        "avg_l_reward": "randomised: reward",
-    }
-    rows = [
-        [
-            names[check.metric],
-            f"{check.users:,}",
-            *(number(estimate["mean"]) for estimate in (check.a, check.b, check.simulator)),
-            interval(check.lift, "+.4f"),
-        ]
-        for check in (held_out.logged, held_out.randomised)
-        if check
-    ]
-    found = held_out.off_policy
-    if found:
-        means = (number(estimate["mean"] if estimate else None) for estimate in (found.a, found.b))
-        lift = (
-            "too little overlap"
-            if found.warnings or not found.lift
-            else interval(found.lift, "+.4f")
-        )
-        rows.append(["off-policy estimate: reward", f"{found.users:,}", *means, "", lift])
-    if rows:
-        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 LEVEL = 0.05
 _SMALLEST_P = 1e-50
@@ -26,6 +26,22 @@ def point_estimate(value: float) -> Estimate:
 
 def half_width(estimate: Estimate) -> float:
     return (estimate["high"] - estimate["low"]) / 2
+
+
+def standard_error(estimate: Estimate) -> float:
+    """Return that of the normal distribution which has this 95% interval."""
+    return half_width(estimate) / float(ndtri(1 - LEVEL / 2))
+
+
+def normal_interval(mean: float, error: float, level: float = LEVEL) -> Estimate:
+    """Return the interval that misses with probability `level`, given a standard error."""
+    half = error * float(ndtri(1 - level / 2))
+    return Estimate(mean=mean, low=mean - half, high=mean + half)
+
+
+def at_level(estimate: Estimate, level: float) -> Estimate:
+    """Turn a 95% interval into one that misses with probability `level`."""
+    return normal_interval(estimate["mean"], standard_error(estimate), level)
 
 
 def is_significant(estimate: Estimate) -> bool:
@@ -54,8 +70,8 @@ def margin_of_error(samples: Sequence[ArrayLike], level: float = LEVEL) -> float
     margins = []
     for sample in map(np.asarray, samples):
         if np.ptp(sample):
-            standard_error = np.sqrt(sample.var(ddof=1) / len(sample))
-            margins.append(stdtrit(len(sample) - 1, level / 2) * standard_error)
+            error = np.sqrt(sample.var(ddof=1) / len(sample))
+            margins.append(stdtrit(len(sample) - 1, level / 2) * error)
     return math.hypot(*margins)
 
 

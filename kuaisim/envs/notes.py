@@ -24,9 +24,7 @@ def fit_notes(simulator: Simulator, settings: Any) -> list[str]:
     report = simulator.report
     if report is None:
         return []
-    notes = report.leak_notes()
-    if settings.candidates is None:
-        notes += report.stale_item_notes()
+    notes = report.leak_notes() + report.stale_item_notes()
     choices = report.choices
     if choices and not choices.rate_is_stated:
         notes.append(

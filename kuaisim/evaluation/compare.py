@@ -1,37 +1,58 @@
-"""The paired lift of one policy over another, how far it can be trusted, and the verdict."""
+"""`compare`: the lift of each challenger over the current policy, and a verdict on it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
-from warnings import catch_warnings, warn
+from functools import partial
+from typing import Any, NamedTuple, overload
+from warnings import warn
 
-import pandas as pd
+import torch
 from pydantic import Field, field_validator
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
-from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.plugins.user_modules import pinned
+from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import Settings
-from kuaisim.core.statistics import is_significant, point_estimate, widened
-from kuaisim.envs.metrics import Metrics, lift
+from kuaisim.core.statistics import LEVEL, Estimate, at_level, half_width, is_significant
+from kuaisim.envs.listwise import ListwiseSettings
+from kuaisim.envs.metrics import Metrics
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.evaluate import Evaluation, evaluate, paired
-from kuaisim.evaluation.held_out import HeldOut, score_held_out
-from kuaisim.evaluation.verdict import SimulatedLift, Verdict, changes_sign, judge
-from kuaisim.policies.resolve import PolicyLike
-from kuaisim.simulator.fit import refit
+from kuaisim.evaluation import gate
+from kuaisim.evaluation.evaluate import paired
+from kuaisim.evaluation.gate import Guard, Limit, Segment, UserGroup
+from kuaisim.evaluation.held_out import HeldOut, HeldOutRows
+from kuaisim.evaluation.judge import JudgedLift, JudgedRewards
+from kuaisim.evaluation.question import faults, question
+from kuaisim.evaluation.row_scores import Pairs, policy_scores
+from kuaisim.evaluation.simulation import EVERYONE, Episodes, SimulatedPair, Variant, simulate
+from kuaisim.evaluation.verdict import Evidence, Rule, Verdict, decide
+from kuaisim.policies.base import Policy
+from kuaisim.policies.baselines import Baseline
+from kuaisim.policies.resolve import PolicyLike, default_task
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
-_WORLDS, _REFITS = 8, 4
-"""How many worlds a lift is repeated in by default, or how many refits if the model has none."""
-_LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
-_NO_CORRECTION = {"selection_correction": 0.0}
+MAX_CHALLENGERS = 32
+_FITTED_MATCH_ERROR = 0.125
+"""The weight of the match counts as fitted once its standard error is half of the prior's."""
+_ASSUMPTIONS = {
+    ("rho", 0): "the penalty on similar items (env.rho)",
+    ("kappa", 1): "users' return to their starting state (env.kappa)",
+    (
+        "selection_correction",
+        0,
+    ): "the selection correction, which favours the logging policy's taste",
+}
+"""The variants that switch an assumption off."""
+_CLEAR = 2.5
+"""A ranker knows more than the simulator if its weight is this many standard deviations."""
+_EXAMPLE_ITEMS = 5
 
 
 class _Options(Settings):
     refits: int | None = Field(ge=0, le=32)
+    guards: dict[str, float | str]
+    segments: list[str]
 
     @field_validator("refits")
     @classmethod
@@ -42,231 +63,332 @@ class _Options(Settings):
 
 
 @dataclass(frozen=True)
-class Variant:
-    """A repeat of the comparison, with one assumption weakened or strengthened."""
+class Example:
+    """One user's first slates. An item is given by its title, or else by its id."""
 
-    setting: str
-    """The name of the env setting that was changed."""
-    value: Any
-    """The value that the setting had in this repeat."""
-    lift: Metrics
-    """B minus A under that value."""
-    sign_changes: list[str]
-    """The metrics whose lift changes sign, and is significant here or in the main comparison."""
+    user: str
+    """Whether the user is `new`, `regular` or `heavy`."""
+    history: list[str]
+    """The last few items to which they gave the primary behaviour."""
+    a: list[str]
+    """A's slate."""
+    b: list[str]
+    """B's slate."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found."""
+    """What `compare` found about one challenger, B, against the current policy, A."""
 
+    verdict: Verdict
+    """Whether B is `better`, `worse` or a `tie`, or else `cannot_judge`."""
+    question: str
+    """The question that the verdict answers, in one sentence."""
+    reasons: list[str]
+    """The sentences that explain the verdict."""
+    task: str
+    """The task on which they were compared."""
+    judged_lift: Estimate
+    """B minus A in the task's primary metric, for a judge that knows what both rankers know."""
+    confidence: float
+    """The level of its interval and of the guards'. It is 0.95, or more for several challengers."""
+    min_lift: float
+    """The smallest gain that is worth having, in the primary metric's units."""
+    probability_better: float
+    """The probability, by the judged lift, that B gains more than `min_lift`."""
+    sample_size: int | None
+    """The users that each arm of an A/B test needs to find the judged lift, if there is a lift."""
+    guards: list[Guard]
+    """The result of each guardrail."""
+    segments: list[Segment]
+    """The judged lift for new, regular and heavy users, and by each of the given features."""
+    examples: list[Example]
+    """Both policies' first slates for a few users."""
     a: Metrics
     """The first policy's metrics, as in `Evaluation.metrics`."""
     b: Metrics
     """The second policy's metrics."""
     lift: Metrics
-    """B minus A. Its 95% intervals cover the sampling of users and the variation between worlds."""
+    """B minus A in the simulator as it is. Its 95% intervals cover the users and the worlds."""
     gains: list[str]
     """The metrics on which B is significantly better in the simulator."""
     harms: list[str]
     """The metrics on which B is significantly worse, such as more of a negative behaviour."""
     variants: list[Variant]
     """The comparison again, with each assumption weakened and strengthened."""
+    held_out: HeldOut
+    """Both policies and the simulator, scored on the log's held-out rows."""
     conditions: dict[str, Any]
     """The `users`, `seed` and `env` settings that both policies had."""
     notes: list[str]
     """Warnings about the env and the policies."""
-    held_out: HeldOut
-    """Both policies and the simulator, scored on the log's held-out rows."""
-    verdict: Verdict
-    """Whether B is `better`, `worse` or a `tie` on the primary metric, or else `cannot_judge`."""
-    reasons: list[str]
-    """The sentences that explain the verdict."""
     kernels: str
     """Which kernels computed it, as in `Evaluation.kernels`."""
 
 
-@pinned()
+@overload
+def compare(
+    a: PolicyLike, b: PolicyLike, simulator: SimulatorLike, task: str | None = None, **options: Any
+) -> Comparison: ...
+
+
+@overload
 def compare(
     a: PolicyLike,
-    b: PolicyLike,
+    b: list[PolicyLike] | tuple[PolicyLike, ...],
     simulator: SimulatorLike,
-    task: str,
+    task: str | None = None,
+    **options: Any,
+) -> list[Comparison]: ...
+
+
+@pinned()
+@one_thread()
+@torch.no_grad()
+def compare(
+    a: PolicyLike,
+    b: PolicyLike | list[PolicyLike] | tuple[PolicyLike, ...],
+    simulator: SimulatorLike,
+    task: str | None = None,
     *,
     users: int | None = None,
     seed: int | None = None,
     refits: int | None = None,
     test_rows_unseen: bool = False,
+    min_lift: float | str = 0,
+    guards: Mapping[str, float | str] | None = None,
+    segments: str | Sequence[str] = (),
     **settings: Any,
-) -> Comparison:
+) -> Comparison | list[Comparison]:
     """Measure the lift of `b` over `a` on the same simulated users, and give a verdict on `b`.
 
     Arguments that are left out come from the run of the first policy that was trained on this task.
 
     Args:
         a: The current policy. It is anything that `evaluate` takes.
-        b: The challenger, in any of the same forms.
+        b: The challenger, in any of the same forms, or a list of up to 32 challengers.
         simulator: A simulator or its folder.
-        task: `listwise`, `session` or `retention`.
+        task: `listwise`, `session` or `retention`. The default is a trained policy's own, or else
+            `listwise`, unless the settings have a scenario or say how users leave.
         users: How many episodes each policy plays.
         seed: The seed of the users and of their random numbers.
         refits: In how many worlds the comparison is repeated, to find how much the lift depends on
             the fit. Give 2 or more, or 0. The default is 8. A model without a posterior is fitted
             again in place of each world, by default 4 times.
-        test_rows_unseen: Whether neither policy was trained on the log's test rows. Otherwise those
-            rows cannot confirm a winner that ranks them better than the simulator does.
-        **settings: The env's settings.
+        test_rows_unseen: Whether no policy was trained on the log's test rows. Otherwise a ranker
+            that knows more of them than the simulator does may be suspected of that.
+        min_lift: The smallest gain that makes B `better`: a number in the primary metric's units,
+            or a share of A's value, such as `"2%"`.
+        guards: The most harm that B may do to other metrics, as in `{"is_hate": "5%"}`.
+        segments: Features of the users, for each value of which the lift is given too.
+        **settings: The env's settings, and the `metrics` that `evaluate` adds.
 
     Returns:
-        A `Comparison`, which has the lifts, the verdict and the reasons for it.
+        A `Comparison`, which has the verdict, its reasons and the lifts. For a list of challengers,
+        a list with one for each.
 
     Example:
         ```python
-        result = kuaisim.compare("popular", "best_rate", "sims/kuairand", "listwise", refits=0)
-        print(result.verdict, result.reasons)
+        result = kuaisim.compare("popular", "best_rate", "sims/kuairand", min_lift="2%")
+        print(result.verdict, result.probability_better, *result.reasons, sep="\\n")
         ```
     """
-    env_type = task_named(task)
-    refits = _Options.parse({"refits": refits}).refits
+    challengers = list(b) if isinstance(b, list | tuple) else [b]
+    if not 1 <= len(challengers) <= MAX_CHALLENGERS:
+        raise InputError(f"give 1 to {MAX_CHALLENGERS} challengers, and not {len(challengers)}.")
+    features = [segments] if isinstance(segments, str) else list(segments)
+    options = _Options.parse({"refits": refits, "guards": guards or {}, "segments": features})
+    limits = {name: Limit.parse(size, f"guard {name}") for name, size in options.guards.items()}
+    least = Limit.parse(min_lift, "min_lift")
+    if least.sign < 0:
+        raise InputError("min_lift is the size of a gain, so it cannot be negative.")
+    task = task or task_for([a, *challengers], settings)
+    task_named(task)
     loaded = as_simulator(simulator).to(CPU)
-    policies, conditions = paired(a, b, loaded, task, settings | {"users": users, "seed": seed})
-    env = conditions["env"]
-    arguments = env | {key: conditions[key] for key in ("users", "seed")}
-    arguments["metrics"] = conditions.get("added_metrics", [])
+    groups = gate.user_groups(loaded, options.segments)
+    arguments = settings | {"users": users, "seed": seed}
+    (first, *others), conditions = paired([a, *challengers], loaded, task, arguments)
 
-    def evaluate_both(on: Simulator, change: Mapping[str, Any]) -> list[Evaluation]:
-        with catch_warnings(action="ignore", category=ResultWarning):  # They are given once, below.
-            return [evaluate(policy, on, task, **{**arguments, **change}) for policy in policies]
+    current = simulate(first, loaded, task, conditions, options.refits)
+    env = conditions["env"] | {"seed": conditions["seed"]}
+    terms = _Terms(
+        rows=HeldOutRows(loaded, task, env) if loaded.log else None,
+        env=env,
+        level=LEVEL / len(others),
+        min_lift=least,
+        guards=gate.guarded_metrics(limits, current.evaluation.metrics, loaded),
+        groups=groups,
+        test_rows_unseen=test_rows_unseen,
+        chosen={
+            *settings,
+            *(key for each in (first, *others) for key in each.origin.get("env", ())),
+        },
+    )
+    results = [
+        _compared(
+            SimulatedPair(current, simulate(other, loaded, task, conditions, options.refits)), terms
+        )
+        for other in others
+    ]
+    for note in dict.fromkeys(note for result in results for note in result.notes):
+        warn(note, ResultWarning, stacklevel=5)  # This skips the decorators.
+    return results if isinstance(b, list | tuple) else results[0]
 
-    def lifts_on(on: Simulator, change: Mapping[str, Any]) -> Metrics:
-        return _lifts(evaluate_both(on, change), by_user=loaded.log is not None)
 
-    first, second = evaluate_both(loaded, {})
-    others = _other_worlds(loaded, refits)
-    main = _lifts([first, second], by_user=loaded.log is not None)
+def task_for(policies: Sequence[object], settings: Mapping[str, object]) -> str:
+    """Choose the task that assumes no leave rule, unless a policy or a setting needs another."""
+    others = task_named("session").settings_type.model_fields.keys() - ListwiseSettings.model_fields
+    needs_sessions = settings.get("scenario") or others & settings.keys()
+    return default_task(*policies, otherwise="session" if needs_sessions else "listwise")
 
-    def in_worlds(lifts: Metrics, change: Mapping[str, Any]) -> list[Metrics]:
-        found = [lifts_on(other, {**change, **world}) for other, world in others]
-        # A fit is one more draw like its refits, whereas the average world is no draw at all.
-        return found if loaded.model.has_worlds else [lifts, *found]
 
-    fits = in_worlds(main, {})
-    lifts = _across_fits(main, fits)
+class _Terms(NamedTuple):
+    """What all the challengers are judged by."""
 
-    metric, variants, uncorrected = env_type.primary_metric, [], None
-    for setting, value in _variations(env, loaded):
-        change = {setting: value}
-        varied = lifts_on(loaded, change)
-        if change == _NO_CORRECTION:  # The verdict depends on it, so it gets worlds of its own.
-            varied = _across_fits(varied, in_worlds(varied, change))
-            uncorrected = varied[metric]
-        else:
-            varied = _across_fits(varied, fits)
-        changed = [name for name in lifts if changes_sign(lifts[name], varied[name])]
-        variants.append(Variant(setting, value, varied, changed))
+    rows: HeldOutRows | None
+    env: dict[str, Any]
+    level: float
+    min_lift: Limit
+    guards: list[tuple[str, Limit]]
+    groups: list[UserGroup]
+    test_rows_unseen: bool
+    chosen: set[str]
+    """The settings that the user or a policy's run gave."""
 
-    held_out = score_held_out(policies, loaded, task, env | {"seed": conditions["seed"]})
-    simulated = SimulatedLift(metric, env_type.lower_is_better, lifts[metric], uncorrected)
-    verdict, reasons = judge(simulated, held_out, loaded, test_rows_unseen)
-    reasons += _caveats(variants, metric, env)
-    if loaded.log and not others:
-        reasons.append("With no refits, the simulated lift's interval ignores the fit's own error.")
 
-    # The failures are read only now, since a ranker may first fail on the held-out rows.
-    failures = [note for policy in policies for note in policy.failures()]
-    notes = list(dict.fromkeys(first.notes + second.notes + failures))
-    for note in notes:
-        warn(note, ResultWarning, stacklevel=3)  # This skips the decorator.
-
-    negative = [f"behaviour/{name}_rate" for name in loaded.catalogue.behaviours.negative]
-    better = {  # Nothing says in which direction a plug-in's metric is better.
-        name: (estimate["mean"] > 0) != (name in (*negative, *_LOWER_IS_BETTER))
-        for name, estimate in lifts.items()
-        if is_significant(estimate) and not name.startswith(("scenario/", "metric/"))
+def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
+    a, b, metric = pair.a, pair.b, pair.metric
+    simulator, sides = a.env.simulator, {"A": a, "B": b}
+    base = a.evaluation.metrics[metric]["mean"]
+    rule = Rule(terms.level, gate.direction(metric, simulator), terms.min_lift.of(base))
+    judged, trusting, suspects = _judged(pair, terms)
+    lift, variants = judged.among(), pair.variants()
+    evidence = Evidence(
+        metric=metric,
+        base=base,
+        lift=lift,
+        held_out=terms.rows.checks([a.policy, b.policy]) if terms.rows else HeldOut(),
+        faults=faults(a, b),
+        suspects=suspects,
+        trusting_lift=trusting,
+        saw_test_rows=[name for name in sides if _learned_from(sides[name].policy, simulator)],
+        without=_without_assumptions(pair, variants, lift, terms.chosen),
+        noise=half_width(pair.primary_lift(EVERYONE)),
+        filler={name: sides[name].substitutes["filler"] for name in sides},
+        guards=[gate.check_guard(*guard, pair, terms.level) for guard in terms.guards],
+    )
+    verdict, reasons = decide(evidence, rule)
+    changes = {
+        name: gate.direction(name, simulator) * estimate["mean"]
+        for name, estimate in pair.lifts.items()
+        if is_significant(estimate)
     }
+    # The failures are read only now, since a ranker may first fail on the held-out rows.
+    notes = [*a.evaluation.notes, *b.evaluation.notes, *a.policy.failures(), *b.policy.failures()]
     return Comparison(
-        a=first.metrics,
-        b=second.metrics,
-        lift=lifts,
-        gains=[name for name in better if better[name]],
-        harms=[name for name in better if not better[name]],
-        variants=variants,
-        conditions=conditions,
-        notes=notes,
-        held_out=held_out,
         verdict=verdict,
-        reasons=reasons,
-        kernels=first.kernels,
+        question=question(a.env),
+        reasons=reasons + list(_caveats(pair, variants)),
+        task=a.env.name,
+        judged_lift=at_level(lift, terms.level),
+        confidence=1 - terms.level,
+        min_lift=rule.margin,
+        probability_better=rule.probability_better(lift),
+        sample_size=gate.sample_size(pair, lift["mean"]),
+        guards=list(evidence.guards),
+        segments=gate.segment_results(terms.groups, pair, judged.among),
+        examples=list(_examples(a, b, terms.groups)),
+        a=a.evaluation.metrics,
+        b=b.evaluation.metrics,
+        lift=pair.lifts,
+        gains=[name for name in changes if changes[name] > 0],
+        harms=[name for name in changes if changes[name] < 0],
+        variants=variants,
+        held_out=evidence.held_out,
+        conditions=a.evaluation.conditions,
+        notes=list(dict.fromkeys(notes)),
+        kernels=a.evaluation.kernels,
     )
 
 
-def _caveats(variants: list[Variant], metric: str, env: Mapping[str, Any]) -> Iterator[str]:
-    """Name the assumptions on which the simulated lift rests."""
+def _judged(pair: SimulatedPair, terms: _Terms) -> tuple[JudgedLift, Estimate | None, list[str]]:
+    """Return the judged lift, and any suspects of a leak, after the lift if they are trusted."""
+    env, rows, policies = pair.a.env, terms.rows, [pair.a.policy, pair.b.policy]
+    # The weights scale rewards, and the retention task's metric is no sum of those.
+    ranked = rows.ranked(policies) if rows and env.tier != "retention" else None
+    if rows is None or ranked is None:
+        return JudgedLift(pair), None, []
+    may_know = [not _learned_from(policy, env.simulator) for policy in policies]
+
+    def scores(ranker: int, pairs: Pairs) -> torch.Tensor:
+        if not may_know[ranker]:
+            return torch.zeros(len(pairs.users))
+        settings = terms.env | {"scenario": None}
+        return policy_scores(policies[ranker], env.simulator, env.name, settings, pairs)
+
+    rankers = [partial(scores, ranker) for ranker in range(2)]
+    rewards = JudgedRewards(env, [pair.a.rollout, pair.b.rollout], rankers)
+    weights = ranked.weights(may_know)
+    trusting, suspects = JudgedLift(pair, rewards, weights), []
+    # One ranker's leak can raise the other's weight too, so the clearest suspect goes first.
+    for ranker in sorted(range(2), key=weights.clarity, reverse=True):
+        policy = policies[ranker]
+        is_trusted = terms.test_rows_unseen or isinstance(policy, Baseline)
+        if weights.clarity(ranker) > _CLEAR and not (is_trusted or rows.shows_no_leak(policy)):
+            may_know[ranker] = False
+            suspects.append("AB"[ranker])
+            weights = ranked.weights(may_know)
+    if not suspects:
+        return trusting, None, []
+    return JudgedLift(pair, rewards, weights), trusting.among(), sorted(suspects)
+
+
+def _learned_from(policy: Policy, simulator: Simulator) -> bool:
+    """Return whether all that it knows is from the simulator, which has seen the test rows."""
+    is_trained_here = policy.origin.get("simulator_checksum") == simulator.checksum
+    return is_trained_here or policy.reads_hidden_state or policy.made_from == "response_model"
+
+
+def _without_assumptions(
+    pair: SimulatedPair, variants: list[Variant], judged: Estimate, chosen: set[str]
+) -> dict[str, Estimate]:
+    simulator = pair.a.env.simulator
+    correction = simulator.report and simulator.report.correction
+    errors = correction and correction.standard_errors
+    if errors and errors[simulator.catalogue.behaviours.primary]["match"] <= _FITTED_MATCH_ERROR:
+        chosen = chosen | {"selection_correction"}
+    found = {}
     for variant in variants:
-        if metric in variant.sign_changes and {variant.setting: variant.value} != _NO_CORRECTION:
+        assumption = _ASSUMPTIONS.get((variant.setting, variant.value))
+        if assumption and variant.setting not in chosen:
+            shift = variant.lift[pair.metric]["mean"] - pair.lifts[pair.metric]["mean"]
+            ends = judged["low"] + shift, judged["high"] + shift
+            found[assumption] = Estimate(mean=judged["mean"] + shift, low=ends[0], high=ends[1])
+    return found
+
+
+def _caveats(pair: SimulatedPair, variants: list[Variant]) -> Iterator[str]:
+    """Name what else the lift depends on."""
+    env = pair.a.env
+    for variant in variants:
+        if pair.metric in variant.sign_changes:
             yield f"With {variant.setting}={variant.value}, the simulated lift changes sign."
-    if env["scenario"]:
+    if env.settings.scenario:
         yield (
-            f"The simulated lift assumes the scenarios {', '.join(env['scenario'])}. The log's "
-            "held-out rows do not test them."
+            f"The simulated lift assumes the scenarios {', '.join(env.settings.scenario)}. The "
+            "log's held-out rows do not test them."
         )
+    if env.simulator.log and not pair.a.worlds:
+        yield "With no refits, the simulated lift's interval ignores the fit's own error."
 
 
-def _other_worlds(
-    simulator: Simulator, count: int | None
-) -> list[tuple[Simulator, dict[str, int]]]:
-    """Return simulators that the log supports as well as this one, each with its env settings."""
-    if simulator.model.has_worlds:
-        worlds = range(_WORLDS if count is None else count)
-        return [(simulator, {"world": world}) for world in worlds]
-    if simulator.log is None:
-        return []
-    count = _REFITS if count is None else count
-    sources = map(source_digest, plugins_in(simulator.model_name).values())
-    fitted = _refits_so_far(simulator.checksum, *sources)
-    fitted += (refit(simulator, number) for number in range(len(fitted), count))
-    return [(other, {}) for other in fitted[:count]]
-
-
-@lru_cache(maxsize=1)
-def _refits_so_far(checksum: str, *plugin_sources: str) -> list[Simulator]:
-    return []
-
-
-def _lifts(evaluations: list[Evaluation], by_user: bool) -> Metrics:
-    """Coverage and maxima have no per-user values, so their lift has no interval.
-
-    With `by_user`, the episodes of one logged user count as one observation, since more copies of
-    the same users say nothing more about other users.
-    """
-
-    def observations(totals: pd.DataFrame) -> pd.DataFrame:
-        return totals.groupby("user_id", as_index=False, sort=False).sum() if by_user else totals
-
-    a, b = evaluations
-    means = {
-        name: point_estimate(b.metrics[name]["mean"] - a.metrics[name]["mean"])
-        for name in a.metrics
-    }
-    return means | lift(observations(b.per_user), observations(a.per_user))
-
-
-def _across_fits(lifts: Metrics, fits: list[Metrics]) -> Metrics:
-    return {name: widened(lifts[name], [fit[name]["mean"] for fit in fits]) for name in lifts}
-
-
-def _variations(env: Mapping[str, Any], simulator: Simulator) -> Iterator[tuple[str, Any]]:
-    """Yield a weaker and then a stronger value of each assumption that is in force."""
-    rho, kappa = env["rho"], env["kappa"]
-    values: dict[str, list[Any]] = {
-        "rho": [0.0, min(1.0, 2 * rho) or 0.2],
-        # A lower kappa pulls users back harder, so it assumes more.
-        "kappa": [1.0, kappa / 2] if simulator.model.users_change else [],
-        "repeats": ["allowed", "ignored"],
-    }
-    if "initial_temper" in env and not env["leave"]:
-        values["initial_temper"] = [2 * env["initial_temper"], max(1.0, env["initial_temper"] / 2)]
-    if "lambda_" in env and not env["returns"] and env["preset"] != "paper":
-        values["lambda_"] = [env["lambda_"] / 4, max(-100.0, min(100.0, 2 * env["lambda_"])) or 1.0]
-    if simulator.correction is not None and simulator.correction.terms.any():
-        values["selection_correction"] = [0.0, min(2.0, 2 * env["selection_correction"]) or 1.0]
-    return ((key, value) for key in values for value in values[key] if value != env[key])
+def _examples(a: Episodes, b: Episodes, groups: list[UserGroup]) -> Iterator[Example]:
+    """Take the first user at each level of activity, so that none is picked to flatter."""
+    simulator, played = a.env.simulator, a.rollout.users
+    rows, labels = simulator.histories, simulator.catalogue.item_labels
+    liked = rows.select(rows.feedback[:, simulator.catalogue.behaviours.primary_index])
+    for group in groups[:3]:
+        for episode in group.members[played].nonzero()[:1, 0]:
+            history = liked.items[liked.users == played[episode]][-_EXAMPLE_ITEMS:]
+            first, second = (labels(side.rollout.slates[0, episode]) for side in (a, b))
+            yield Example(group.value, labels(history), first, second)

@@ -4,7 +4,7 @@ Training and evaluation draw from the same pool of users, unless the env sets `h
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 from warnings import warn
 
@@ -116,11 +116,21 @@ def evaluate(
     task_named(task)
     simulator = as_simulator(simulator).to(CPU)
     (resolved,), settings = resolve_all([policy], simulator, task, settings)
-    env, conditions, notes = evaluation_env(
+    prepared = evaluation_env(
         resolved, simulator, task, users=users, seed=seed, metrics=metrics, **settings
     )
+    result, rollout = play(resolved, prepared)
+    for note in result.notes:
+        warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
+    return replace(result, trajectories=rollout.to_frame()) if trajectories else result
+
+
+def play(policy: Policy, prepared: EvaluationEnv) -> tuple[Evaluation, Trajectories]:
+    """Play the env's episodes to their end, and measure them."""
+    env, conditions, notes = prepared
+    simulator = env.simulator
     added = METRICS.build_all(conditions.get("added_metrics"), simulator, env.settings)
-    rollout = Trajectories.play(env, resolved.acting_in(env))
+    rollout = Trajectories.play(env, policy.acting_in(env))
     window = conditions["env"].get("retention_window", 1)
     measured = measure(added, rollout)
     totals = with_measurements(per_user_totals(rollout, simulator, env.tier, window), measured)
@@ -128,16 +138,13 @@ def evaluate(
     for name, value in measured.items():
         if not value.dim():
             found[name] = point_estimate(float(value))
-    notes += resolved.notes()
+    notes = notes + policy.notes()
     if env.replaced_items:
         notes.append(
             f"{env.replaced_items / totals['items'].sum():.1%} of the items that the policy chose "
             "were not among the user's candidates, and were replaced by popular ones that are."
         )
-    for note in notes:
-        warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
-    shown = rollout.to_frame() if trajectories else None
-    return Evaluation(dict(sorted(found.items())), totals, conditions, notes, shown)
+    return Evaluation(dict(sorted(found.items())), totals, conditions, notes), rollout
 
 
 def resolve_all(
@@ -197,13 +204,13 @@ def evaluation_env(
 
 
 def paired(
-    a: PolicyLike, b: PolicyLike, simulator: Simulator, task: str, given: Mapping[str, Any]
+    given: Sequence[PolicyLike], simulator: Simulator, task: str, arguments: Mapping[str, Any]
 ) -> tuple[list[Policy], dict[str, Any]]:
-    """Return two policies, and the one set of `Evaluation.conditions` that pairs their episodes.
+    """Return the policies, and the one set of `Evaluation.conditions` that pairs their episodes.
 
-    `given` holds arguments of `evaluate`. The others are the defaults of the first policy that was
+    `arguments` are some of `evaluate`'s. The others are the defaults of the first policy that was
     trained on this task, or else of the first that was trained at all.
     """
-    policies, settings = resolve_all([a, b], simulator, task, given)
+    policies, settings = resolve_all(given, simulator, task, arguments)
     leading = min(policies, key=lambda each: (each.origin.get("task") != task, not each.origin))
     return policies, evaluation_env(leading, simulator, task, **settings).conditions

@@ -1,6 +1,6 @@
 """Scores by which a policy, or the simulator, ranks given rows of each user."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,14 +16,27 @@ from kuaisim.simulator.simulator import Simulator
 _CHUNK_ROWS = 8192
 
 
+class Pairs(NamedTuple):
+    """R users and R items, by index."""
+
+    users: Tensor
+    items: Tensor
+
+    @classmethod
+    def of(cls, *parts: "Pairs | Histories") -> Self:
+        """Put the parts' pairs end to end."""
+        users, items = [part.users for part in parts], [part.items for part in parts]
+        return cls(torch.cat(users).long(), torch.cat(items).long())
+
+
 def policy_scores(
-    policy: Policy, simulator: Simulator, task: str, settings: dict[str, Any], rows: Histories
+    policy: Policy, simulator: Simulator, task: str, settings: dict[str, Any], pairs: Pairs
 ) -> Tensor:
     """Return (R,) scores at the start of an episode. An item that is never listed gets -inf."""
-    users, places = rows.users.unique(return_inverse=True)
+    users, places = pairs.users.unique(return_inverse=True)
     settings = settings | {"candidates": None}
     env = evaluation_env(policy, simulator, task, "evaluation", users, **settings).env
-    return policy.order(Situation.in_env(env, env.reset()), places, rows.items)
+    return policy.order(Situation.in_env(env, env.reset()), places, pairs.items)
 
 
 def first_slates(policy: Policy, env: TaskEnv) -> Tensor:
@@ -31,11 +44,11 @@ def first_slates(policy: Policy, env: TaskEnv) -> Tensor:
     return env.step(policy.acting_in(env)(env.reset())).slate
 
 
-def simulator_scores(env: TaskEnv, rows: Histories) -> tuple[Tensor, Tensor]:
-    """Return the rows' (R,) expected rewards and primary probabilities, as an episode starts."""
+def simulator_scores(env: TaskEnv, pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """Return the (R,) expected rewards and primary probabilities, as an episode starts."""
     found = []
     for users, items in zip(
-        rows.users.split(_CHUNK_ROWS), rows.items.split(_CHUNK_ROWS), strict=True
+        pairs.users.split(_CHUNK_ROWS), pairs.items.split(_CHUNK_ROWS), strict=True
     ):
         states = select(env.simulator.start_states, users), env.scenarios.initial_states(users)
         found.append(torch.cat(expected_rewards(env, users, *states, items[:, None]), 1))

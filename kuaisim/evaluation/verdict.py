@@ -1,220 +1,273 @@
 """The verdict of a comparison: whether B is better than A, and why."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from kuaisim.core.statistics import Estimate, is_significant
-from kuaisim.evaluation.held_out import HeldOut, RowCheck
-from kuaisim.simulator.models.base import FittedModel
-from kuaisim.simulator.simulator import Simulator
+from scipy.special import ndtr
+
+from kuaisim.core.statistics import LEVEL, Estimate, at_level, is_significant, standard_error
+from kuaisim.evaluation.gate import Guard
+from kuaisim.evaluation.held_out import HeldOut
+from kuaisim.evaluation.simulation import changes_sign
+from kuaisim.evaluation.top_k import TopK
 
 Verdict = Literal["better", "worse", "tie", "cannot_judge"]
+Decision = tuple[Verdict, list[str]]
+"""A verdict and its reasons, with the deciding ones first."""
+_WINNERS = ("better", "worse")
 _ENOUGH_LISTED = 0.9
 """A ranker that lists less of the held-out rows is scored on the length of its lists."""
-_FITTED_MATCH_ERROR = 0.125
-"""The weight of the match counts as fitted once its standard error is half of the prior's."""
+_ALONE = 0.2
+"""Real rows are one more chance of a false winner. To decide alone, they get this share of the
+level."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What it takes to name a winner."""
+
+    level: float = LEVEL
+    """The chance that a lift's interval may miss."""
+    direction: int = 1
+    """1 if more of the primary metric is better, and -1 if less is."""
+    margin: float = 0
+    """The smallest gain that is worth having, in the metric's units."""
+
+    def verdict(self, lift: Estimate) -> Verdict:
+        """Judge a lift that has a 95% interval."""
+        interval = at_level(lift, self.level)
+        least, most = sorted(self.direction * interval[end] for end in ("low", "high"))
+        if least == most:
+            return "tie"
+        return "better" if least > self.margin else "worse" if most < 0 else "tie"
+
+    def probability_better(self, lift: Estimate) -> float:
+        excess, error = self.direction * lift["mean"] - self.margin, standard_error(lift)
+        return float(ndtr(excess / error)) if error else float(excess > 0)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a verdict rests on. Every lift is B minus A, with a 95% interval."""
+
+    metric: str
+    base: float
+    """A's value of the metric."""
+    lift: Estimate
+    """The judged lift. It leaves out what the `suspects` know."""
+    held_out: HeldOut = field(default_factory=HeldOut)
+    faults: Sequence[str] = ()
+    """Why the question is not well posed, if it is not."""
+    suspects: Sequence[str] = ()
+    """`A` or `B`, if it knows more of the test rows than the simulator, and may have seen them."""
+    trusting_lift: Estimate | None = None
+    """The judged lift with what the suspects know."""
+    saw_test_rows: Sequence[str] = ()
+    """`A` or `B`, if it has seen the test rows through the simulator."""
+    without: Mapping[str, Estimate] = field(default_factory=dict)
+    """The judged lift without each assumption that neither the log nor the user gave."""
+    noise: float = 0
+    """The half-width of the lift's interval over users alone."""
+    filler: Mapping[str, float] = field(default_factory=dict)
+    """The share of `A`'s and of `B`'s slots that were filled with popular items."""
+    guards: Sequence[Guard] = ()
+
+
+def decide(evidence: Evidence, rule: Rule) -> Decision:
+    if evidence.faults:
+        return "cannot_judge", [*evidence.faults]
+    verdict, reasons = _on_the_lift(evidence, rule)
+    top_k = evidence.held_out.top_k
+    if top_k and is_significant(top_k.ndcg.lift) and verdict != "cannot_judge":
+        reasons += _beside_ndcg(verdict, top_k, evidence)
+    return _with_guards(verdict, reasons, evidence.guards)
+
+
+class _RealCheck(NamedTuple):
+    where: str
+    base: float
+    lift: Estimate
+
+    def verdict(self, evidence: Evidence, rule: Rule, share: float = 1) -> Verdict:
+        """Its reward has another scale than the metric, so a margin is the same share of A's."""
+        margin = rule.margin * abs(self.base / evidence.base) if evidence.base else rule.margin
+        return Rule(share * rule.level, 1, margin).verdict(self.lift)
+
+    def sentence(self, verdict: Verdict) -> str:
+        finding = f"B is {verdict}" if verdict in _WINNERS else "it is not decided"
+        return f"{self.where}, {finding}: the lift in reward per item is {_text(self.lift)}."
+
+
+def _on_the_lift(evidence: Evidence, rule: Rule) -> Decision:
+    """The simulator decides, unless real rows outweigh or contradict it, or a doubt remains."""
+    verdict = rule.verdict(evidence.lift)
+    checks, unusable = _real_checks(evidence)
+    findings = [check.verdict(evidence, rule) for check in checks]
+    real = [check.sentence(found) for check, found in zip(checks, findings, strict=True)]
+    simulated = _simulated_sentence(verdict, evidence, rule)
+    winners = {found for found in findings if found in _WINNERS}
+    if len(winners) > 1:
+        return "cannot_judge", ["The checks on real rows disagree.", *real, simulated]
+    if winners:
+        (winner,) = winners
+        is_strong = winner in [check.verdict(evidence, rule, _ALONE) for check in checks]
+        if is_strong or winner == verdict:
+            real.sort(key=lambda sentence: f"B is {winner}" not in sentence)
+            return winner, [*real, simulated]
+        if verdict != "tie":
+            return "cannot_judge", ["The real rows contradict the simulator.", *real, simulated]
+    doubts = [*_leak_doubts(verdict, evidence, rule), *_assumption_doubts(verdict, evidence)]
+    doubts += _filler_doubts(verdict, evidence)
+    later = evidence.held_out.logged
+    if later and later.metric == "later_reward":
+        check = _RealCheck(
+            f"In the test rows of {later.users:,} users", later.a["mean"], later.lift
+        )
+        found = check.verdict(evidence, rule)
+        if {found, verdict} == {*_WINNERS}:
+            doubts.append("The test rows contradict the simulator.")
+        unusable = [check.sentence(found), _ONLY_POSITIVES]
+    return "cannot_judge" if doubts else verdict, [*doubts, simulated, *real, *unusable]
+
+
 _ONLY_POSITIVES = (
     "A log of positives shows what users chose anyway. It cannot show that recommending an item "
     "makes them choose it, so the size of the lift is no forecast."
 )
-_METRICS = {"user_auc": "per-user AUC", "later_reward": "reward per new item"}
 
 
-@dataclass(frozen=True)
-class SimulatedLift:
-    """The lift of B over A in a task's primary metric."""
-
-    metric: str
-    lower_is_better: bool
-    lift: Estimate
-    uncorrected: Estimate | None
-    """The lift without the selection correction, or None if none was applied."""
-
-    @property
-    def verdict(self) -> Verdict:
-        if not is_significant(self.lift):
-            return "tie"
-        return "better" if (self.lift["mean"] > 0) != self.lower_is_better else "worse"
+def _simulated_sentence(verdict: Verdict, evidence: Evidence, rule: Rule) -> str:
+    lift = at_level(evidence.lift, rule.level)
+    finding = f"is {verdict}"
+    if verdict == "tie":
+        is_small_gain = is_significant(lift)
+        finding = f"may gain under {rule.margin:.4g}" if is_small_gain else "cannot be told from A"
+    return f"In the simulator, B {finding}: the lift in {evidence.metric} is {_text(lift)}."
 
 
-def judge(
-    simulated: SimulatedLift,
-    held_out: HeldOut,
-    simulator: Simulator,
-    test_rows_unseen: bool = False,
-) -> tuple[Verdict, list[str]]:
-    """Return the verdict on B, and its reasons with the deciding ones first."""
-    finding = {"tie": "cannot be told from A"}.get(simulated.verdict, f"is {simulated.verdict}")
-    in_simulator = (
-        f"In the simulator, B {finding}: the lift in {simulated.metric} is {_text(simulated.lift)}."
-    )
-    findings = _real_findings(held_out, test_rows_unseen)
-    if findings:
-        verdicts = {verdict for verdict, _ in findings}
-        reasons = [reason for _, reason in findings]
-        if len(verdicts) > 1:
-            return "cannot_judge", ["The checks on real rows disagree.", *reasons, in_simulator]
-        return verdicts.pop(), [*reasons, in_simulator]
-    doubts = [*_unfit_simulator(simulator), *_rests_on_correction(simulated, simulator)]
-    if simulated.lift["low"] == simulated.lift["high"] != 0:
-        doubts.append("The simulated lift has no interval, since it rests on a single user.")
-    doubts += _better_than_simulator(held_out.logged, test_rows_unseen) if held_out.logged else []
-    doubts += simulator.report.leak_notes() if simulator.report else []
-    later = held_out.logged
-    if later and later.metric == "later_reward":
-        found = (
-            f"In the real test rows of {later.users:,} users, the lift in reward per new item is "
-            f"{_text(later.lift)}."
-        )
-        agrees = (later.lift["mean"] > 0) == (simulated.verdict == "better")
-        if is_significant(later.lift) and (simulated.verdict == "tie" or not agrees):
-            doubts.append("The simulator does not find the difference that the test rows show.")
-        return "cannot_judge" if doubts else simulated.verdict, [
-            *doubts,
-            in_simulator,
-            found,
-            _ONLY_POSITIVES,
+def _real_checks(evidence: Evidence) -> tuple[list[_RealCheck], list[str]]:
+    """Return the sound checks on unbiased rows, and why any others are not sound."""
+    randomised, estimate = evidence.held_out.randomised, evidence.held_out.off_policy
+    checks, unusable = [], []
+    if randomised:
+        listed = randomised.listed.items()
+        short = [
+            f"{name.upper()} lists only {share:.0%}"
+            for name, share in listed
+            if share < _ENOUGH_LISTED
         ]
-    reasons = [*doubts, in_simulator, *_missing_checks(held_out, simulator)]
-    return "cannot_judge" if doubts else simulated.verdict, reasons
-
-
-def _real_findings(held_out: HeldOut, test_rows_unseen: bool) -> list[tuple[Verdict, str]]:
-    """Return what each unbiased check on real rows decides, where it is sound and significant."""
-    checks = []
-    randomised, estimate = held_out.randomised, held_out.off_policy
-    if randomised and not _short_lists(randomised):
-        rows = f"On the held-out randomised rows of {randomised.users:,} real users"
-        checks.append((rows, randomised.lift))
-    if estimate and estimate.lift and not _estimate_doubt(held_out, test_rows_unseen):
-        checks.append(
-            (f"By the off-policy estimate from {estimate.rows:,} real rows", estimate.lift)
-        )
-    findings: list[tuple[Verdict, str]] = []
-    for where, lift in checks:
-        if not is_significant(lift):
-            continue
-        verdict: Verdict = "better" if lift["mean"] > 0 else "worse"
-        reason = (
-            f"{where}, B is {verdict}: the lift in reward per item is {_text(lift)}. Those rows "
-            "show the immediate response to items, and no later effect."
-        )
-        findings.append((verdict, reason))
-    return findings
-
-
-def _estimate_doubt(held_out: HeldOut, test_rows_unseen: bool = False) -> str | None:
-    """Say why the off-policy estimate must not decide the verdict, if it must not."""
-    estimate = held_out.off_policy
-    assert estimate is not None
-    if estimate.warnings or estimate.lift is None:
-        return estimate.warnings[0]
-    may_leak = estimate.source == "propensities" and not test_rows_unseen
-    if may_leak and held_out.logged and is_significant(estimate.lift):
-        winner = "b" if estimate.lift["mean"] > 0 else "a"
-        lead = held_out.logged.above_simulator[winner]
-        if is_significant(lead) and lead["mean"] > 0:
-            return (
-                f"Its lift of {_text(estimate.lift)} holds only if {winner.upper()} was not "
-                "trained on those rows. If neither policy was, add --test-rows-unseen."
+        if short:
+            unusable.append(
+                f"The held-out randomised rows cannot decide it, because {' and '.join(short)} of "
+                "the places in each user's best slate of them. Give a score for every item."
             )
-    return None
-
-
-def changes_sign(first: Estimate, second: Estimate) -> bool:
-    return first["mean"] * second["mean"] < 0 and (is_significant(first) or is_significant(second))
-
-
-def _unfit_simulator(simulator: Simulator) -> list[str]:
-    if simulator.preset == "paper":
-        return ["The paper preset does not describe real users. Fit a simulator without it."]
-    if simulator.log is None and isinstance(simulator.model, FittedModel):
-        return [
-            "This simulator is from release 0.1.0. It has no selection correction, and keeps no "
-            "held-out rows to check it on. Fit it again."
-        ]
-    return []
-
-
-def _rests_on_correction(simulated: SimulatedLift, simulator: Simulator) -> list[str]:
-    """Doubt a lift that depends on the selection correction for its sign or its significance."""
-    uncorrected = simulated.uncorrected
-    if uncorrected is None:
-        return []
-    assert simulator.report is not None
-    assert simulator.report.correction is not None
-    errors = simulator.report.correction.standard_errors
-    primary = simulator.catalogue.behaviours.primary
-    is_assumed = errors is None or errors[primary]["match"] > _FITTED_MATCH_ERROR
-    if changes_sign(simulated.lift, uncorrected):
-        change = "the lift changes sign, to"
-    elif is_assumed and is_significant(simulated.lift) and not is_significant(uncorrected):
-        change = "the lift could have either sign:"
-    else:
-        return []
-    return [
-        f"Without the selection correction, {change} {_text(uncorrected)}. The correction favours "
-        "a ranker that imitates the logging policy, and logged rows cannot show whether that was "
-        "right."
-    ]
-
-
-def _better_than_simulator(check: RowCheck, test_rows_unseen: bool) -> list[str]:
-    cause = (
-        "It was not trained on those rows, so it knows something that the simulator does not."
-        if test_rows_unseen
-        else "Either it knows something that the simulator does not, or it was trained on those "
-        "rows, and should be trained again without them."
-    )
-    return [
-        f"{name.upper()} ranks the held-out logged rows better than the simulator does: its "
-        f"{_METRICS[check.metric]} is higher by {_text(lead)}. {cause}"
-        for name, lead in check.above_simulator.items()
-        if is_significant(lead) and lead["mean"] > 0
-    ]
-
-
-def _missing_checks(held_out: HeldOut, simulator: Simulator) -> list[str]:
-    if simulator.log is None:
-        return []
-    randomised, estimate = held_out.randomised, held_out.off_policy
-    short = _short_lists(randomised) if randomised else ""
-    if short:
-        reasons = [
-            f"The held-out randomised rows cannot decide it, because {short} of the places in "
-            "each user's best slate of them. Give a score for every item."
-        ]
-    elif randomised:
-        reasons = [
-            f"The held-out randomised rows of {randomised.users:,} real users do not decide it: "
-            f"the lift in reward per item is {_text(randomised.lift)}."
-        ]
-    elif estimate is None:
-        reasons = ["There are no held-out randomised rows, so nothing confirms this on real users."]
-    else:
-        reasons = []
-    if estimate:
-        start = f"The off-policy estimate from {estimate.rows:,} real rows"
-        doubt = _estimate_doubt(held_out)
-        if doubt or estimate.lift is None:
-            reasons.append(f"{start} cannot decide it. {doubt}")
         else:
-            lift = _text(estimate.lift)
-            reasons.append(f"{start} does not decide it: the lift in reward per item is {lift}.")
-    if held_out.logged is None:
-        reasons.append("Too few users have held-out logged rows of both kinds to check a ranking.")
-    elif _short_lists(held_out.logged):
-        short = _short_lists(held_out.logged)
-        reasons.append(
-            f"The check on held-out logged rows is weak, because {short} of them. It may miss a "
-            "ranker that knows more than the simulator. Give a score for every item."
+            where = f"On the held-out randomised rows of {randomised.users:,} real users"
+            checks.append(_RealCheck(where, randomised.a["mean"], randomised.lift))
+    if estimate:
+        source = f"off-policy estimate from {estimate.rows:,} real rows"
+        if estimate.warnings or estimate.lift is None or estimate.a is None:
+            unusable.append(f"The {source} cannot decide it. {estimate.warnings[0]}")
+            return checks, unusable
+        winner = "B" if estimate.lift["mean"] > 0 else "A"
+        may_have_seen = winner in (*evidence.suspects, *evidence.saw_test_rows)
+        if estimate.source == "propensities" and may_have_seen:
+            unusable.append(f"The {source} cannot decide it, since {winner} may have seen them.")
+        else:
+            checks.append(_RealCheck(f"By the {source}", estimate.a["mean"], estimate.lift))
+    elif not randomised and evidence.held_out != HeldOut():
+        unusable.append("The log has no unbiased rows, so nothing confirms this on real users.")
+    return checks, unusable
+
+
+def _leak_doubts(verdict: Verdict, evidence: Evidence, rule: Rule) -> Iterator[str]:
+    """The simulator has the whole log, so its own lift is right for a ranker that saw it all."""
+    trusting = evidence.trusting_lift
+    if trusting is not None and rule.verdict(trusting) != verdict:
+        names = " and ".join(evidence.suspects)
+        yield (
+            f"The scores of {names} predict the test rows better than the simulator does. If they "
+            f"were not trained on those rows, the lift is {_text(trusting)}: say so with "
+            "--test-rows-unseen. Otherwise train again on `training_rows()`."
         )
-    return reasons
 
 
-def _short_lists(check: RowCheck) -> str:
-    short = {name: share for name, share in check.listed.items() if share < _ENOUGH_LISTED}
-    return " and ".join(f"{name.upper()} lists only {share:.0%}" for name, share in short.items())
+def _filler_doubts(verdict: Verdict, evidence: Evidence) -> Iterator[str]:
+    """Other items in those slots could move the metric by about their share of it."""
+    lift = evidence.lift["mean"]
+    larger = max(abs(evidence.base), abs(evidence.base + lift))
+    for name, share in evidence.filler.items():
+        if verdict in _WINNERS and abs(lift) < share * larger:
+            yield (
+                f"Popular items filled {share:.1%} of {name}'s slots, which could account for the "
+                "lift. It must list more items, and list them for every user."
+            )
+
+
+def _assumption_doubts(verdict: Verdict, evidence: Evidence) -> Iterator[str]:
+    lift = evidence.lift
+    by_effect = sorted(
+        evidence.without.items(), key=lambda pair: -abs(pair[1]["mean"] - lift["mean"])
+    )
+    for assumption, without in by_effect:
+        hides_a_lift = verdict == "tie" and abs(without["mean"] - lift["mean"]) > evidence.noise
+        if changes_sign(lift, without) or hides_a_lift:
+            yield (
+                f"The answer rests on {assumption}, which the log cannot confirm. Without that, "
+                f"the lift is {_text(without)}."
+            )
+
+
+def _beside_ndcg(verdict: Verdict, top_k: TopK, evidence: Evidence) -> list[str]:
+    """Say why the verdict is not the one that a significant difference in NDCG would give."""
+    ndcg, logged, precision = top_k.ndcg, top_k.logged, top_k.precision
+    if verdict == ("better" if ndcg.lift["mean"] > 0 else "worse"):
+        return []
+    leader, other = ("b", "a") if ndcg.lift["mean"] > 0 else ("a", "b")
+    name = leader.upper()
+    met = {side: getattr(logged, side)["mean"] for side in "ab"}
+    rates = {side: getattr(precision, side)["mean"] / (met[side] or 1) for side in "ab"}
+    start = (
+        f"NDCG@{top_k.k} on the test rows favours {name}, with {getattr(ndcg, leader)['mean']:.4f} "
+        f"against {getattr(ndcg, other)['mean']:.4f}."
+    )
+    if name in (*evidence.suspects, *evidence.saw_test_rows):
+        cause = f"{name} may have seen those rows."
+    elif all(rate == 1 for side, rate in rates.items() if met[side]):
+        cause = "It scores only the first slate, in its order, and on items that are new to a user."
+    elif met[leader] > met[other] and is_significant(logged.lift):
+        cause = (
+            f"It counts only the items that the log happens to hold, and the users met "
+            f"{met[leader]:.2%} of {name}'s items there, against {met[other]:.2%}. They responded "
+            f"to {rates[leader]:.0%} of {name}'s that they met, and to {rates[other]:.0%} of "
+            f"{other.upper()}'s. The verdict is about the response to an item once it is met. If "
+            "users chose the log's items themselves, as with ratings, and you want them to choose "
+            "yours, fit the log as positives."
+        )
+    else:
+        cause = (
+            "It rests on the few logged rows of each first slate, as they were before the test "
+            "rows. The verdict is about all the simulated slates, at the log's end."
+        )
+    return [f"{start} {cause}"]
+
+
+def _with_guards(verdict: Verdict, reasons: list[str], guards: Sequence[Guard]) -> Decision:
+    def sentences(status: str, finding: str) -> list[str]:
+        return [
+            f"The guardrail on {guard.metric} {finding}: its lift is {_text(guard.lift)}, and its "
+            f"limit is {guard.limit:+.4g}."
+            for guard in guards
+            if guard.status == status
+        ]
+
+    failed, uncertain = sentences("failed", "is broken"), sentences("uncertain", "may be broken")
+    if failed:
+        return "worse", [*failed, *reasons, *uncertain]
+    if uncertain and verdict == "better":
+        return "cannot_judge", [*uncertain, *reasons]
+    return verdict, [*reasons, *uncertain]
 
 
 def _text(estimate: Estimate) -> str:

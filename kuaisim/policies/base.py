@@ -162,13 +162,25 @@ class Policy(ABC):
         """Return it in the form that `export` saves."""
         raise InputError(
             f"{self.name} cannot be exported, because it needs the simulator or your own code to "
-            "act. These can: popular, best_rate, best_fixed, uniform, click_only, and a table of "
-            "only item_id and score."
+            "act. These can: popular, best_rate, trending, best_fixed, uniform, click_only, and a "
+            "table of only item_id and score."
         )
 
     def notes(self) -> list[str]:
         """Describe how the slates so far have differed from what the policy asked for."""
         return []
+
+    def filler_share(self) -> float:
+        """Return the share of its slots so far that were filled for it with popular items."""
+        return 0.0
+
+    def unknown_share(self) -> float:
+        """Return the share of the items at the head of its lists that the catalogue lacks."""
+        return 0.0
+
+    def can_repeat(self) -> bool:
+        """Return whether it may show other slates where a repeat can get feedback."""
+        return True
 
     def failures(self) -> list[str]:
         """Describe the requests on which the user's code has failed. `notes` has these too."""

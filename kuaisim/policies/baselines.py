@@ -42,6 +42,18 @@ class Baseline(Policy):
     def of(cls, name: str, simulator: Simulator) -> Self:
         return cls(name, simulator.catalogue)
 
+    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
+        """Where it has scores, items with equal ones tie."""
+        values, at_once = torch.empty(len(items)).double(), users_at_once(self.catalogue.n_items)
+        groups = places // at_once
+        for pairs in groups.argsort().split(groups.unique(return_counts=True)[1].tolist()):
+            asked, rows = places[pairs].unique(return_inverse=True)
+            scores = self.scores(situation.only(asked))
+            if scores is None:
+                return super().order(situation, places, items)
+            values[pairs] = scores[rows, items[pairs]].double()
+        return values
+
     def _env(self, situation: Situation) -> TaskEnv:
         assert situation.env is not None
         return situation.env
@@ -211,9 +223,6 @@ class Ease(FittedBaseline):
 
     def scores(self, situation: Situation) -> Tensor:
         return self.model.scores(situation.observation, self._knows_users(situation))
-
-    def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
-        return self.model.pair_scores(situation.batch, self._knows_users(situation), places, items)
 
     def _knows_users(self, situation: Situation) -> bool:
         return self._env(situation).settings.history == "logged"

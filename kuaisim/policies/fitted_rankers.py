@@ -73,21 +73,6 @@ class EaseModel:
         scores[:, self.items] = modelled
         return scores + _TIE_BREAK * self.popularity
 
-    def pair_scores(
-        self, observation: Tensor, knows_users: bool, places: Tensor, items: Tensor
-    ) -> Tensor:
-        """Return `scores(...)[places, items]`, without scoring the whole catalogue."""
-        values, columns = _TIE_BREAK * self.popularity[items], self.columns[items]
-        at_once = users_at_once(len(self.items))
-        groups = places // at_once
-        for pairs in groups.argsort().split(groups.unique(return_counts=True)[1].tolist()):
-            first = int(groups[pairs[0]]) * at_once
-            modelled = self._modelled_scores(observation[first : first + at_once], knows_users)
-            # The last column is that of the items that are not modelled.
-            modelled = torch.cat([modelled, modelled.amin(1, keepdim=True)], 1)
-            values[pairs] += modelled[places[pairs] - first, columns[pairs]]
-        return values
-
     def lists(
         self, observation: Tensor, knows_users: bool, depth: int, candidates: Candidates | None
     ) -> Tensor:

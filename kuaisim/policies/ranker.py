@@ -70,11 +70,17 @@ class Ranker(Policy):
             values[pairs[found]] = (-position[found]).double()
         return values
 
+    def filler_share(self) -> float:
+        return self._filled / max(1, self._shown)
+
+    def can_repeat(self) -> bool:
+        return False
+
     def notes(self) -> list[str]:
         if not self._filled:
             return []
         return [
-            f"{self._filled / self._shown:.1%} of the items shown are popular ones, where "
+            f"{self.filler_share():.1%} of the items shown are popular ones, where "
             f"{self.name} had no unseen item left for the user."
         ]
 

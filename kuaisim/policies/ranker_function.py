@@ -25,6 +25,10 @@ from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PADDING, USER
 
 _LONGEST_LIST = 4096
+_LONGEST_ORDER = 512
+"""A function that ignores the candidates is asked for this many items, to find them in its list."""
+_MANY_USERS = 0.25
+"""If more than this share of the users needed a longer list, later requests start with it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,9 +99,9 @@ class RankerFunction(Ranker):
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
         self._unknown = self._returned = 0
-        self._reads_history = self._has_repeated = False
+        self._reads_history = self._has_repeated = self._ignores_candidates = False
         self._needed_length = 0
-        """The longest lists that a slate has needed so far. Later requests start with those."""
+        """The longest lists that many users have needed so far. Later requests start with those."""
         self._failure: tuple[int, str] | None = None
         """The shortest long list for which the function has failed, and how it failed."""
 
@@ -134,7 +138,8 @@ class RankerFunction(Ranker):
                 if length == shortest:  # Start again, with the lengths that still work.
                     return self.lists(situation)
                 break
-            self._needed_length = length
+            if len(short) > _MANY_USERS * len(lists):
+                self._needed_length = length
             found = ItemLists(listed.owners, listed.items, len(short))
             lists[short] = found.first(torch.arange(len(short)), lists.shape[1])
             present = lists != PADDING
@@ -152,28 +157,44 @@ class RankerFunction(Ranker):
         return lists
 
     def order(self, situation: Situation, places: Tensor, items: Tensor) -> Tensor:
-        """An item gets minus its position in the longest list that the function gives."""
+        """An item gets minus its position in the list that has the given items as candidates."""
         users, catalogue = situation.batch[:, USER], self.catalogue
         wanted = Candidates.of_pairs(users[places], items, catalogue.n_users, catalogue.n_items)
-        situation = replace(situation, asked=places.unique(), candidates=wanted)
-        listed = None
-        lengths: list[int] = []
-        # A failure rules its length out, and the first unknown id adds longer ones.
-        while lengths != self._lengths(situation):
-            lengths = self._lengths(situation)
-            listed = self._ask(situation, lengths[-1])
-        assert listed is not None  # A failure at the ordinary length raises.
         values = torch.full((len(wanted),), -torch.inf, dtype=torch.float64)
-        found = wanted.find(situation.users[listed.owners], listed.items[:, None])[:, 0]
-        values[found] = (-listed.positions).double()
+        asked = places.unique()
+        asked = asked[wanted.counts(users[asked]).argsort(stable=True)]
+        at_once = users_at_once(_LONGEST_ORDER)
+        for first in range(0, len(asked), at_once):
+            part = replace(situation, asked=asked[first : first + at_once], candidates=wanted)
+            listed = self._ranked_candidates(part, int(wanted.counts(part.users).max()))
+            found = wanted.find(part.users[listed.owners], listed.items[:, None])[:, 0]
+            values[found] = (-listed.positions).double()
         return values[wanted.find(users[places], items[:, None])[:, 0]]
+
+    def _ranked_candidates(self, situation: Situation, count: int) -> _Listed:
+        """Ask for `count` items, or for a long list if the function ignores the candidates."""
+        listed, tried = None, None
+        while True:
+            longest = self._lengths(situation)[-1]
+            # Unknown ids use up places, so the list is longer by their share.
+            needed = _LONGEST_ORDER / max(0.1, 1 - self.unknown_share())
+            length = min(longest, max(count, round(needed)) if self._ignores_candidates else count)
+            if listed is not None and tried is not None and length < 1.25 * tried:
+                return listed
+            listed, tried = self._ask(situation, max(length, situation.slate_size)), length
+
+    def unknown_share(self) -> float:
+        return self._unknown / max(1, self._returned)
+
+    def can_repeat(self) -> bool:
+        return self._reads_history
 
     def notes(self) -> list[str]:
         notes = []
         if self._unknown:
             fate = "and skipped" if self._is_simulated else "so no row can value them"
             notes.append(
-                f"{self._unknown / self._returned:.1%} of the ids from {self.name} are not in "
+                f"{self.unknown_share():.1%} of the ids from {self.name} are not in "
                 f"{self._source}, {fate}."
             )
         if self._has_repeated:
@@ -200,6 +221,7 @@ class RankerFunction(Ranker):
         wanted = (
             16 * size,
             max(16 * size, situation.depth),
+            64 * size,
             256 * size,
             n_items - HISTORY - 1,
             n_items,
@@ -225,7 +247,9 @@ class RankerFunction(Ranker):
                 return None
             if part.candidates is not None:
                 users = part.users[listed.owners]
-                listed = listed.where(part.candidates.allows(users, listed.items[:, None])[:, 0])
+                is_allowed = part.candidates.allows(users, listed.items[:, None])[:, 0]
+                self._ignores_candidates |= not is_allowed.all()
+                listed = listed.where(is_allowed)
             parts.append(torch.stack([listed.owners + first, listed.items, listed.positions]))
         return _Listed(*torch.cat(parts, 1))
 

@@ -123,14 +123,17 @@ def name_for(policy: object, label: str) -> object:
     return f"<{label}>"
 
 
-def default_task(*given: object) -> str:
-    """Pick the first saved policy's task, or else session, unless a baseline needs retention."""
+def default_task(*given: object, otherwise: str = "session") -> str:
+    """Pick the first saved policy's task, or `otherwise`, unless a baseline needs retention."""
+    for policy in given:
+        if isinstance(policy, Policy) and policy.origin:
+            return str(policy.origin["task"])
     names = [os.fspath(name) for name in given if isinstance(name, str | os.PathLike)]
     for name in names:
         if _form_of(name) is _SAVED:
             return str(load_policy(name).origin["task"])
     retention_only = BASELINE_NAMES - {*BASELINES["session"].policies}
-    return "retention" if retention_only & {*names} else "session"
+    return "retention" if retention_only & {*names} else otherwise
 
 
 def _resolved(given: object, use: Use) -> Policy:

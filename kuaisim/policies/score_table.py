@@ -19,7 +19,7 @@ from kuaisim.policies.ranker import Ranker
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.item_lists import ItemLists
 from kuaisim.simulator.catalogue import LogIndex
-from kuaisim.simulator.observation import PADDING, USER
+from kuaisim.simulator.observation import HISTORY, PADDING, USER
 
 _INFINITY = "CASE WHEN isinf(try_cast({} AS DOUBLE)) THEN try_cast({} AS DOUBLE) END"
 _SCORE = Kind(
@@ -48,6 +48,9 @@ class ScoreTable(Ranker):
         used = known if self._is_simulated else owners >= 0
         self._rows, self._unused_rows = len(rows), int((~used).sum())
         scores = torch.tensor(rows["score"].to_numpy(np.float64))
+        by_user = rows["score"].groupby(owners.numpy())
+        is_head = torch.tensor(by_user.rank("first", ascending=False).to_numpy() <= HISTORY)
+        self._unknown_share = float((items[is_head & (owners >= 0)] < 0).double().mean())
 
         is_masked = known & (scores == -torch.inf)
         self._masked = self._pairs(owners[is_masked], items[is_masked])
@@ -93,6 +96,9 @@ class ScoreTable(Ranker):
         return Constant(
             "score_table", -order.argsort().float(), {"skips_history": env.settings.skips_history}
         )
+
+    def unknown_share(self) -> float:
+        return self._unknown_share
 
     def notes(self) -> list[str]:
         if not self._unused_rows:

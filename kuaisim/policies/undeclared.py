@@ -53,6 +53,15 @@ class UndeclaredFunction(Policy):
     def notes(self) -> list[str]:
         return self._policy.notes()
 
+    def filler_share(self) -> float:
+        return self._policy.filler_share()
+
+    def unknown_share(self) -> float:
+        return self._policy.unknown_share()
+
+    def can_repeat(self) -> bool:
+        return self._policy.can_repeat()
+
     def failures(self) -> list[str]:
         return self._policy.failures()
 

@@ -29,7 +29,7 @@ class Series:
     name: str
     x: Sequence[Any]
     y: Sequence[float | None]
-    style: Literal["line", "points", "bars", "dashes"] = "line"
+    style: Literal["line", "curve", "points", "bars", "dashes"] = "line"
     band: tuple[Sequence[float], Sequence[float]] | None = None
     """The lower and the upper edge of a shaded interval."""
 
@@ -42,6 +42,7 @@ class Series:
         line = {"color": colour, "width": 1.8}
         styles: dict[str, dict[str, Any]] = {
             "line": {"mode": "lines+markers", "line": line, "marker": {"size": 4}},
+            "curve": {"mode": "lines", "line": line, "hoverinfo": "x"},
             "dashes": {"mode": "lines", "line": line | {"dash": "dash", "width": 1.2}},
             "points": {"mode": "markers", "marker": {"color": colour, "size": 9, "opacity": 0.85}},
             "bars": {"type": "bar", "marker": {"color": colour}},
@@ -138,7 +139,16 @@ class Details:
     text: str
 
 
-Part = str | Heading | Bullets | Details | Table | Charts
+@dataclass(frozen=True)
+class Decision:
+    """A box whose colour gives its `tone` at a glance: `good`, `bad`, `plain` or `doubt`."""
+
+    headline: str
+    lines: Sequence[str]
+    tone: str
+
+
+Part = str | Decision | Heading | Bullets | Details | Table | Charts
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class Table:
     """The row and the column of each value that LaTeX sets in bold."""
     note: str = ""
     """What a LaTeX caption adds, since a paper shows the table without the report's notes."""
+    is_text: bool = False
+    """Whether every column holds text, which a page then wraps."""
 
 
 def scenario_note(labels: Sequence[str]) -> str:

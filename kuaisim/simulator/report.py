@@ -302,9 +302,13 @@ class FitReport:
                 )
         return notes
 
+    @property
+    def items_turn_over(self) -> bool:
+        """Whether most of the test days' responses go to items without a training row."""
+        return self.known_item_share is not None and self.known_item_share < _STALE_SHARE
+
     def stale_item_notes(self) -> list[str]:
-        """Warn if most of the test days' responses go to items without a training row."""
-        if self.known_item_share is None or self.known_item_share >= _STALE_SHARE:
+        if not self.items_turn_over:
             return []
         if self.knows_test_rows:
             effect = (
@@ -314,12 +318,11 @@ class FitReport:
         else:
             effect = (
                 "The simulator knows the newer items only by their features, and treats old ones "
-                "as if they were still new."
+                "as if they were still new. Fit it again, so that it stands at the log's end."
             )
         return [
             f"Items go stale fast: those of the training days get only {self.known_item_share:.1%} "
-            f"of the responses on the test days. {effect} Set env.candidates={{last_days: 2}} to "
-            "show only recent items."
+            f"of the responses on the test days. {effect}"
         ]
 
     def as_dict(self) -> dict[str, Any]:

@@ -114,7 +114,7 @@ def test_an_own_log_without_times_is_inspected_fitted_and_compared_on(
 
     pair = ("compare", "popular", "examples.ranker:second_chance", "--simulator", "sim")
     code, out, _ = cli(*pair, "--users", 200, "env.slate_size=2", "--json")
-    expected = kuaisim.compare(*pair[1:3], "sim", "session", users=200, slate_size=2)
+    expected = kuaisim.compare(*pair[1:3], "sim", "listwise", users=200, slate_size=2)
     assert (code, json.loads(out)["lift"]) == (0, expected.lift)
     # It lists each user's clicks again, and then the items with the lowest rates.
     worst = simulator.item_ids[simulator.catalogue.item_rates[:, 0].argsort()].tolist()

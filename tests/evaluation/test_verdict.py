@@ -9,9 +9,11 @@ from sklearn.metrics import roc_auc_score
 import kuaisim
 from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.ddpg import DDPG
+from kuaisim.evaluation.gate import Guard
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
-from kuaisim.evaluation.row_scores import policy_scores
-from kuaisim.evaluation.verdict import SimulatedLift, judge
+from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate
+from kuaisim.evaluation.row_scores import Pairs, policy_scores
+from kuaisim.evaluation.verdict import Evidence, Rule, decide
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.correction import split_randomised
 from kuaisim.simulator.fit import fit_dataset
@@ -40,43 +42,105 @@ def around(mean):
     return {"mean": mean, "low": mean - 1, "high": mean + 1}
 
 
-def check(lift=0, a=0, b=0):
-    means = dict.fromkeys(("a", "b", "simulator"), around(0))
-    above = {"a": around(a), "b": around(b)}
+def check(lift=0, listed=1):
+    means = dict.fromkeys(("a", "b", "simulator"), around(10))
+    above = dict.fromkeys("ab", around(0))
     return RowCheck(
-        "user_auc", 9, 3, **means, lift=around(lift), above_simulator=above, listed={"a": 1, "b": 1}
+        "avg_l_reward",
+        9,
+        3,
+        **means,
+        lift=around(lift),
+        above_simulator=above,
+        listed={"a": 1, "b": listed},
     )
 
 
+def estimate(lift, warnings=()):
+    return PairedEstimate(
+        "propensities", 9, 3, around(10), around(10), around(lift), {}, [*warnings]
+    )
+
+
+def guard(status):
+    return [Guard("request/ild", -0.1, around(0), status)]
+
+
+RHO = "the penalty"
+LEAKY = {"suspects": ["B"], "trusting_lift": around(3)}
+
+
 @pytest.mark.parametrize(
-    ("lift", "uncorrected", "held_out", "verdict", "words"),
+    ("lift", "evidence", "verdict", "words"),
     [
-        (2, 2, HeldOut(check()), "better", "In the simulator, B is better"),
-        (-2, None, HeldOut(check(a=-5)), "worse", "In the simulator, B is worse"),
-        (0.5, -0.5, HeldOut(check(), check(0.9)), "tie", "cannot be told from A"),
-        (2, -0.5, HeldOut(check()), "cannot_judge", "Without the selection correction"),
-        (2, 0.5, HeldOut(check()), "cannot_judge", "could have either sign"),
-        (0.5, -2, HeldOut(check()), "cannot_judge", "Without the selection correction"),
-        (2, 2, HeldOut(check(a=2)), "cannot_judge", "A ranks the held-out logged rows better"),
-        (2, 2, HeldOut(check(b=2), check()), "cannot_judge", "B ranks the held-out logged rows"),
-        (2, -2, HeldOut(check(b=2), check(-2)), "worse", "On the held-out randomised rows"),
+        (2, {}, "better", "In the simulator, B is better"),
+        (-2, {}, "worse", "In the simulator, B is worse"),
+        (0.9, {}, "tie", "cannot be told from A"),
+        (2, {"faults": ["Filler."], "held_out": HeldOut(None, check(5))}, "cannot_judge", "Filler"),
+        # Strong real rows outweigh the simulator. Weaker ones confirm or question it.
+        (2, {"held_out": HeldOut(None, check(-2))}, "worse", "On the held-out randomised rows"),
+        (2, {"held_out": HeldOut(None, check(-1.1))}, "cannot_judge", "contradict the simulator"),
+        (0, {"held_out": HeldOut(None, check(1.1))}, "tie", "cannot be told from A"),
+        (2, {"held_out": HeldOut(None, check(-2, listed=0.5))}, "better", "In the simulator"),
+        (2, {"held_out": HeldOut(None, None, estimate(-2))}, "worse", "By the off-policy estimate"),
+        (
+            2,
+            {"held_out": HeldOut(None, None, estimate(-2, ["Few."]))},
+            "better",
+            "In the simulator",
+        ),
+        (2, {"held_out": HeldOut(None, check(2), estimate(-2))}, "cannot_judge", "rows disagree"),
+        # Filler
+        (2, {"filler": {"B": 0.1}}, "better", "In the simulator"),
+        (2, {"filler": {"B": 0.19}}, "cannot_judge", "filled 19.0% of B's slots"),
+        # An assumption
+        (2, {"without": {RHO: around(-0.5)}}, "cannot_judge", "rests on the penalty"),
+        (2, {"without": {RHO: around(0.5)}}, "better", "In the simulator"),
+        (0.5, {"without": {RHO: around(2)}, "noise": 1}, "cannot_judge", "rests on the penalty"),
+        (0.5, {"without": {RHO: around(0.9)}, "noise": 1}, "tie", "cannot be told"),
+        (
+            2,
+            {"without": {RHO: around(-2)}, "held_out": HeldOut(None, check(1.1))},
+            "better",
+            "On the",
+        ),
+        # A ranker that may have seen the test rows
+        (2, LEAKY, "better", "In the simulator"),
+        (-2, LEAKY, "cannot_judge", "--test-rows-unseen"),
+        (0, LEAKY | {"held_out": HeldOut(None, None, estimate(5))}, "cannot_judge", "scores of B"),
+        (0, {"saw_test_rows": ["B"], "held_out": HeldOut(None, None, estimate(5))}, "tie", "told"),
+        # Guardrails
+        (2, {"guards": guard("passed")}, "better", "In the simulator"),
+        (2, {"guards": guard("failed")}, "worse", "request/ild is broken"),
+        (2, {"guards": guard("uncertain")}, "cannot_judge", "request/ild may be broken"),
+        (-2, {"guards": guard("uncertain")}, "worse", "In the simulator"),
     ],
 )
-def test_the_rules_apply_in_order(simulator, lift, uncorrected, held_out, verdict, words):
-    simulated = SimulatedLift(METRIC, False, around(lift), uncorrected and around(uncorrected))
-    found, reasons = judge(simulated, held_out, simulator)
+def test_what_decides(lift, evidence, verdict, words):
+    found, reasons = decide(Evidence(METRIC, 10, around(lift), **evidence), Rule())
     assert found == verdict
     assert words in reasons[0]
 
 
-def test_a_correction_that_randomised_rows_gave_may_decide_a_tie(personalised):
-    simulated = SimulatedLift(METRIC, False, around(2), around(0.5))
-    assert judge(simulated, HeldOut(check(), check()), personalised)[0] == "better"
+@pytest.mark.parametrize(
+    ("rule", "lift", "verdict", "probability"),
+    [
+        (Rule(), 1.01, "better", 0.976),
+        (Rule(level=0.05 / 4), 1.01, "tie", 0.976),
+        (Rule(direction=-1), -2, "better", 1),
+        (Rule(margin=2), 2, "tie", 0.5),
+        (Rule(margin=2), 3.01, "better", 0.976),
+        (Rule(margin=2), -1.01, "worse", 0),
+    ],
+)
+def test_a_winner_must_clear_the_margin_at_the_level(rule, lift, verdict, probability):
+    assert rule.verdict(around(lift)) == verdict
+    assert rule.probability_better(around(lift)) == pytest.approx(probability, abs=1e-3)
 
 
-def test_an_earlier_return_is_better(simulator):
-    simulated = SimulatedLift("retention/return_day", True, around(-2), None)
-    assert judge(simulated, HeldOut(), simulator)[0] == "better"
+def test_real_rows_must_clear_the_same_share_of_as_value():
+    evidence = Evidence(METRIC, 1, around(0), HeldOut(None, check(3)))
+    assert [decide(evidence, Rule(margin=each))[0] for each in (0.1, 0.2)] == ["better", "tie"]
 
 
 def test_a_simulator_that_keeps_no_held_out_rows_cannot_judge_unless_it_is_the_truth(
@@ -90,12 +154,9 @@ def test_a_simulator_that_keeps_no_held_out_rows_cannot_judge_unless_it_is_the_t
         kuaisim.evaluate("logging_policy", altered(recurrent), "listwise")
 
 
-def test_a_ranker_that_knows_more_than_the_simulator_cannot_be_judged(simulator, synthetic):
+def test_the_auc_is_each_users_on_the_test_rows(simulator, synthetic):
     scores = true_clicks(synthetic, simulator)
     result = kuaisim.compare("best_rate", table(simulator, scores), simulator, "listwise", **QUICK)
-    assert result.verdict == "cannot_judge"
-    assert result.reasons[0].startswith("B ranks the held-out logged rows better")
-
     rows = simulator.histories.select(simulator.log.split.test)
     test = pd.DataFrame({"label": rows.feedback[:, 0], "score": scores[rows.users, rows.items]})
     groups = [it for _, it in test.groupby(rows.users.numpy()) if it["label"].nunique() > 1]
@@ -128,8 +189,7 @@ def test_a_ranker_is_not_called_worse_for_listing_only_its_best_items(
     result = kuaisim.compare(whole, best, personalised, "listwise", **QUICK)
     assert result.held_out.randomised.lift["high"] < 0
     assert result.verdict != "worse", (result.reasons, result.held_out.off_policy)
-    for words in ("randomised rows cannot decide it, because B lists only", "logged rows is weak"):
-        assert words in " ".join(result.reasons)
+    assert "randomised rows cannot decide it, because B lists only" in " ".join(result.reasons)
 
 
 def test_one_user_is_too_few_to_judge_by(simulator):
@@ -144,10 +204,11 @@ def test_a_lift_that_the_correction_makes_cannot_be_judged(personalised_dataset)
     feedback = rows.feedback[torch.randperm(len(rows), generator=generator())]
     rows = replace(rows, feedback=feedback)
     simulator = fit_dataset(replace(data, rows=rows, unbiased=None, randomised=False))
-    result = kuaisim.compare("random", "logging_policy", simulator, "listwise", rho=0, **QUICK)
-    assert result.lift[METRIC]["low"] > 0
+    settings = QUICK | {"rho": 0, "refits": None}
+    result = kuaisim.compare("random", "logging_policy", simulator, "listwise", **settings)
+    assert result.lift[METRIC]["mean"] > 0
     assert result.verdict == "cannot_judge"
-    assert result.reasons[0].startswith("Without the selection correction")
+    assert result.reasons[0].startswith("The answer rests on the selection correction")
 
 
 @pytest.mark.learning
@@ -171,7 +232,7 @@ def test_a_trained_policy_ranks_all_of_each_users_rows(kind, personalised):
     policy = SavedPolicy.assemble(kind.__name__.lower(), algorithm, algorithm.state_dict(), origin)
     rows = split_randomised(personalised.log.dataset)[1]
     rows = rows.select(rows.first_showings() & (rows.users < 40) & (rows.positions < 20))
-    scores = policy_scores(policy, personalised, task, {}, rows)
+    scores = policy_scores(policy, personalised, task, {}, Pairs.of(rows))
     for user in rows.users.unique():
         ranks = -scores[rows.users == user]
         assert ranks.sort().values.tolist() == list(range(len(ranks)))

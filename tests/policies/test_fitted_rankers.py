@@ -70,7 +70,8 @@ def test_trending_counts_responses_and_forgets_where_items_go_stale():
     best = news.item_ids[trending_scores(news).topk(6).indices.numpy()]
     assert best.min() > newest - 36
     result = kuaisim.compare("popular", "trending", news, "listwise", users=256, refits=0)
-    assert (result.verdict, result.held_out.logged.lift["low"] > 0) == ("better", True)
+    assert result.lift["request/avg_l_reward"]["low"] > 0
+    assert result.held_out.logged.lift["low"] > 0
 
 
 def test_ease_beats_popular_where_users_have_their_own_items(shop):

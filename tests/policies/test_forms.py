@@ -98,7 +98,8 @@ def test_compare_finds_no_difference_between_two_forms(personalised, forms, form
     lifts = [found.lift, *(variant.lift for variant in found.variants)]
     assert {estimate["mean"] for lift in lifts for estimate in lift.values()} == {0}
     checks = asdict(found.held_out)
-    assert [check["a"] == check["b"] for check in checks.values()] == [True] * 3
+    checks["top_k"] = checks["top_k"]["ndcg"]
+    assert [check["a"] == check["b"] for check in checks.values()] == [True] * 4
     assert found.verdict == "tie"
 
 

@@ -8,7 +8,7 @@ import torch
 import kuaisim
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.core.errors import ResultWarning
-from kuaisim.evaluation.held_out import score_held_out
+from kuaisim.evaluation.held_out import HeldOutRows
 from kuaisim.policies.resolve import resolve
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.observation import ITEMS, USER
@@ -239,6 +239,6 @@ def test_a_function_is_told_the_time_at_which_the_simulator_stands(simulator, si
     training, test = simulator.training_rows()["timestamp"], simulator.test_rows()["timestamp"]
     kuaisim.evaluate(ranker, simulator, "listwise", users=2)
     assert told == {test.max()}
-    score_held_out([resolve(ranker, simulator, "listwise")] * 2, simulator, "listwise", {})
+    HeldOutRows(simulator, "listwise", {}).checks([resolve(ranker, simulator, "listwise")] * 2)
     assert told == {test.max(), training.max()}
     assert training.max() <= test.min()

@@ -47,7 +47,7 @@ def watch(
     env_type, users = task_named(task), _Options.parse({"users": users}).users
     loaded = as_simulator(simulator).to(CPU)
     played = max(users, 2)  # An evaluation has at least two.
-    policies, conditions = paired(a, b, loaded, task, settings | {"users": played, "seed": seed})
+    policies, conditions = paired([a, b], loaded, task, settings | {"users": played, "seed": seed})
     recordings, notes = [], []
     for policy in policies:
         env, _, warnings = evaluation_env(

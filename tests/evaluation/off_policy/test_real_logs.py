@@ -8,10 +8,6 @@ import pandas as pd
 import pytest
 
 import kuaisim
-from kuaisim.evaluation.held_out import HeldOut
-from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate
-from kuaisim.evaluation.verdict import SimulatedLift, judge
-from tests.evaluation.test_verdict import METRIC, around, check
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
 
@@ -222,33 +218,6 @@ def test_compare_weighs_the_paired_estimate_of_the_test_rows(log):
     assert covers(found.lift, (RATES[7] - RATES[0] + (RATES[6] - RATES[1]) / 2) / 2)
     assert result.verdict == "better"
     assert result.reasons[0].startswith("By the off-policy estimate from 3,600 real rows")
-
-
-@pytest.mark.parametrize(
-    ("randomised", "warnings", "verdict"),
-    [(None, [], "worse"), (None, ["Too few."], "better"), (check(2), [], "cannot_judge")],
-)
-def test_only_a_sound_estimate_overrules_the_simulator(simulator, randomised, warnings, verdict):
-    found = PairedEstimate("propensities", 9, 3, around(2), around(0), around(-2), {}, warnings)
-    simulated = SimulatedLift(METRIC, False, around(2), None)
-    assert judge(simulated, HeldOut(check(), randomised, found), simulator)[0] == verdict
-
-
-def test_a_winner_that_may_have_seen_the_test_rows_is_not_confirmed_by_them(simulator):
-    found = PairedEstimate("propensities", 9, 3, around(0), around(2), around(2), {}, [])
-    simulated = SimulatedLift(METRIC, False, around(0), None)
-    held_out = HeldOut(check(b=2), None, found)
-    assert judge(simulated, held_out, simulator, test_rows_unseen=True)[0] == "better"
-    verdict, reasons = judge(simulated, held_out, simulator)
-    assert verdict == "cannot_judge"
-    assert "only if B was not trained on those rows" in reasons[-1]
-
-
-def test_a_policy_is_not_suspected_of_seeing_rows_that_it_is_said_not_to_have_seen(simulator):
-    simulated, held_out = SimulatedLift(METRIC, False, around(0), None), HeldOut(check(b=2), None)
-    assert "trained again" in judge(simulated, held_out, simulator)[1][0]
-    verdict, reasons = judge(simulated, held_out, simulator, test_rows_unseen=True)
-    assert (verdict, "trained again" in reasons[0]) == ("cannot_judge", False)
 
 
 def test_a_ranker_is_told_the_time_of_the_first_row_that_is_valued(log):

@@ -1,0 +1,190 @@
+"""What a gate asks beside the lift: guardrails, segments of users, and an A/B test's size."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from kuaisim.core.errors import InputError, unknown
+from kuaisim.core.statistics import LEVEL, Estimate, at_level
+from kuaisim.envs.metrics import per_episode
+from kuaisim.evaluation.simulation import Mask, SimulatedPair
+from kuaisim.simulator.simulator import Simulator
+
+POWER = 0.8
+"""The chance with which an A/B test of `sample_size` finds the lift."""
+_LOWER_IS_BETTER = ("retention/return_day", "retention/churn")
+_MOST_SEGMENTS = 12
+"""A feature's rarer values share one segment."""
+_ACTIVITY_SHARE = 0.2
+
+
+class Limit(NamedTuple):
+    """A size of change: in a metric's own units, or as a share of A's value."""
+
+    size: float
+    is_relative: bool
+    sign: int
+    """1 or -1 if it was written with a sign, and otherwise 0."""
+
+    @classmethod
+    def parse(cls, given: object, what: str) -> Self:
+        text = str(given).strip().replace("\N{MINUS SIGN}", "-")
+        try:
+            value = float(text.removesuffix("%"))
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise InputError(f"{what}: {given!r} is neither a number nor a percentage such as 2%.")
+        is_relative = text.endswith("%")
+        size = abs(value) / 100 if is_relative else abs(value)
+        return cls(size, is_relative, text.startswith("+") - text.startswith("-"))
+
+    def of(self, value: float) -> float:
+        """Return the size in the units of a metric on which A has this value."""
+        return self.size * abs(value) if self.is_relative else self.size
+
+
+def direction(metric: str, simulator: Simulator) -> int:
+    """Return 1 if more is better, -1 if less is, and 0 if nothing says, as for a plug-in's."""
+    if metric.startswith(("scenario/", "metric/")):
+        return 0
+    negative = [f"behaviour/{name}_rate" for name in simulator.catalogue.behaviours.negative]
+    return -1 if metric in (*negative, *_LOWER_IS_BETTER) else 1
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A metric that B may harm only so far."""
+
+    metric: str
+    """The metric's full name."""
+    limit: float
+    """The most that it may change, in its own units: negative for a fall, positive for a rise."""
+    lift: Estimate
+    """B minus A in the simulator."""
+    status: Literal["passed", "failed", "uncertain"]
+    """Whether the lift's interval is within the limit, beyond it, or on both sides of it."""
+
+
+def guarded_metrics(
+    limits: Mapping[str, Limit], metrics: Collection[str], simulator: Simulator
+) -> list[tuple[str, Limit]]:
+    """Give each guard its metric's full name, and its limit the sign of the harm."""
+    found = []
+    for name, limit in limits.items():
+        matches = [each for each in metrics if name in (each, *_short_names(each))]
+        if len(matches) != 1:
+            raise unknown("metric to guard", name, matches or list(metrics))
+        better = direction(matches[0], simulator)
+        if not (limit.sign or better):
+            raise InputError(
+                f"guard: nothing says whether more of {matches[0]} is better. Write the limit "
+                "with a sign: -5% for the most that it may fall, or +5% for the most it may rise."
+            )
+        if limit.sign == better:
+            harm = "fall" if better > 0 else "rise"
+            raise InputError(
+                f"guard: it is a {harm} in {matches[0]} that does harm. Leave out the limit's sign."
+            )
+        found.append((matches[0], limit._replace(sign=limit.sign or -better)))
+    return found
+
+
+def _short_names(metric: str) -> tuple[str, ...]:
+    name = metric.partition("/")[2]
+    return name, name.removesuffix("_rate")
+
+
+def check_guard(metric: str, limit: Limit, pair: SimulatedPair, level: float) -> Guard:
+    lift = at_level(pair.lifts[metric], level)
+    size = limit.of(pair.a.evaluation.metrics[metric]["mean"])
+    least, most = sorted(limit.sign * end for end in (lift["low"], lift["high"]))
+    status: Literal["passed", "failed", "uncertain"] = "uncertain"
+    if most <= size:
+        status = "passed"
+    elif least > size:
+        status = "failed"
+    return Guard(metric, math.copysign(size, limit.sign), lift, status)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The result for some of the users."""
+
+    feature: str
+    """A feature of the users, or `activity`, which is their number of logged rows."""
+    value: str
+    """The feature's value. For `activity` it is `new`, `regular` or `heavy`."""
+    description: str
+    """Who they are, in words."""
+    users: int
+    """How many of them were simulated."""
+    a: float
+    """A's primary metric for them."""
+    lift: Estimate
+    """The judged lift for them, with a 95% interval that does not allow for the other segments."""
+
+
+class UserGroup(NamedTuple):
+    feature: str
+    value: str
+    description: str
+    members: Tensor
+    """(U,) booleans."""
+
+
+def user_groups(simulator: Simulator, features: Sequence[str]) -> list[UserGroup]:
+    """Split the users by their activity, and by each of these features."""
+    groups, attributes = list(_by_activity(simulator)), simulator.catalogue.user_attributes
+    for feature in dict.fromkeys(features):
+        if feature == "activity" and feature not in attributes.columns:
+            continue
+        if feature not in attributes.columns:
+            raise unknown("user feature", feature, ["activity", *attributes.columns])
+        attribute = attributes.column(feature)
+        values, members = attribute.values[:_MOST_SEGMENTS], attribute.multi_hot.T[:_MOST_SEGMENTS]
+        for value, marks in zip(values, members, strict=True):
+            groups.append(UserGroup(feature, value, f"{feature} is {value}", marks))
+        rest = ~members.any(0)
+        groups.append(UserGroup(feature, "(other)", f"{feature} is another, or unknown", rest))
+    return groups
+
+
+def _by_activity(simulator: Simulator) -> Iterator[UserGroup]:
+    """New users are the fifth with the fewest rows, and heavy ones the fifth with the most."""
+    rows = simulator.histories.lengths
+    ordered, count = rows.sort().values, max(1, int(_ACTIVITY_SHARE * len(rows)))
+    few, many = int(ordered[count - 1]), int(ordered[-count])
+    many = max(many, few + 1)
+    yield UserGroup("activity", "new", f"new users, with up to {few:,} rows", rows <= few)
+    yield UserGroup("activity", "regular", "regular users", (rows > few) & (rows < many))
+    yield UserGroup("activity", "heavy", f"heavy users, with {many:,} rows or more", rows >= many)
+
+
+def segment_results(
+    groups: Sequence[UserGroup], pair: SimulatedPair, lift_among: Callable[[Mask], Estimate]
+) -> list[Segment]:
+    """A group needs two simulated users, since one gives no interval."""
+    played, found = pair.a.rollout.users, []
+    for feature, value, description, members in groups:
+        mask = members[played].numpy()
+        users = len(torch.unique(played[mask]))
+        if users > 1:
+            base = float(per_episode(pair.a.evaluation.per_user[mask])[pair.metric].mean())
+            found.append(Segment(feature, value, description, users, base, lift_among(mask)))
+    return found
+
+
+def sample_size(pair: SimulatedPair, lift: float) -> int | None:
+    """Return the users that each arm needs, if each plays one episode, or None for no lift."""
+    if not lift:
+        return None
+    sides = (side.evaluation.per_user for side in (pair.a, pair.b))
+    variance = sum(np.var(per_episode(totals)[pair.metric], ddof=1) for totals in sides)
+    return max(2, math.ceil((ndtri(1 - LEVEL / 2) + ndtri(POWER)) ** 2 * variance / lift**2))

@@ -1,0 +1,264 @@
+"""What `compare` found, laid out for the terminal and for a page that a manager can read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+
+import numpy as np
+from scipy.special import ndtri
+
+from kuaisim.core.statistics import Estimate, half_width
+from kuaisim.envs.registry import task_named
+from kuaisim.evaluation.compare import Comparison
+from kuaisim.evaluation.gate import POWER
+from kuaisim.evaluation.held_out import HeldOut
+from kuaisim.reporting.page import Bullets, Chart, Charts, Decision, Heading, Part, Series, render
+from kuaisim.reporting.tables import Table, interval, number
+
+Challengers = Mapping[str, Comparison]
+"""Each challenger's comparison, by its name."""
+
+_MEASURES = {
+    "listwise": "reward per item shown",
+    "session": "reward per session",
+    "retention": "days until a user returns",
+}
+_ADVICE = {
+    "better": ("good", "Run the A/B test", "{b} is likely to do better than {a}."),
+    "worse": ("bad", "Do not run the A/B test", "{b} is likely to do worse than {a}."),
+    "tie": (
+        "plain",
+        "No clear gain",
+        "The log shows no gain of {b} over {a} that is worth a test.",
+    ),
+    "cannot_judge": ("doubt", "The log cannot decide", "It cannot tell whether {b} beats {a}."),
+}
+_CHECKS = {
+    "user_auc": "logged: per-user AUC",
+    "later_reward": "logged: reward per new item",
+    "avg_l_reward": "randomised: reward",
+}
+_ASSUMPTIONS = {
+    "rho": "How much users skip items that resemble the rest of a slate",
+    "kappa": "How slowly users return to their starting state",
+    "repeats": "Whether an item that was seen lately gets a response",
+    "initial_temper": "How patient users are",
+    "lambda_": "How much a good session brings users back",
+    "selection_correction": "How much of the logging policy's taste is assumed to be the users'",
+}
+
+
+def for_terminal(a: str, challengers: Challengers, conditions: str) -> Iterator[Table | str]:
+    """Each verdict follows its evidence, so that it is the last thing on the screen."""
+    yield conditions
+    for b, result in challengers.items():
+        yield f"\nA is {a}\nB is {b}"
+        yield _metrics(result)
+        yield _variants(result)
+        yield from _sign_changes(result)
+        yield from (*_held_out(result.held_out), _segments(result), *_guards(result))
+        yield from result.notes
+        yield f"\nQuestion: {result.question}\nVerdict on B: {result.verdict}"
+        yield from (f"- {line}" for line in (*result.reasons, *_figures(result)))
+    if len(challengers) > 1:
+        yield _overview(challengers)
+
+
+def page(a: str, challengers: Challengers) -> str:
+    """Return one HTML file, with the decisions first."""
+    first, *others = challengers.values()
+    parts: list[Part] = [f"The question: {first.question} A is the current ranker, {a}."]
+    if others:
+        parts.append(_overview(challengers))
+    for b, result in challengers.items():
+        if others:
+            parts.append(Heading(f"B is {b}"))
+        parts += _challenger(a, b, result)
+    title = f"Does {next(iter(challengers))} deserve an A/B test?"
+    return render("Which ranker deserves an A/B test?" if others else title, parts)
+
+
+def _challenger(a: str, b: str, result: Comparison) -> Iterator[Part]:
+    tone, advice, finding = _ADVICE[result.verdict]
+    broken = [guard.metric for guard in result.guards if guard.status == "failed"]
+    lines = [
+        f"{b} breaks a guardrail: {', '.join(broken)}." if broken else finding.format(a=a, b=b)
+    ]
+    is_undecided = result.verdict == "cannot_judge"
+    yield Decision(advice, lines + (result.reasons[:1] if is_undecided else _figures(result)), tone)
+    if half_width(result.judged_lift) and not is_undecided:
+        yield _distribution(result)
+    yield Heading("Why")
+    yield Bullets(result.reasons)
+    if result.notes:
+        yield Bullets(result.notes, warn=True)
+    yield Heading("Guardrails and other metrics")
+    if not result.guards:
+        yield "No guardrail was set."
+    yield from _guards(result)
+    yield _metrics(result)
+    yield Heading("Segments")
+    yield "With many segments, one or two will seem to differ by chance."
+    yield _segments(result)
+    if result.held_out != HeldOut():
+        yield Heading("Real rows that were held out")
+        yield from _held_out(result.held_out)
+    yield Heading("Example slates")
+    for example in result.examples:
+        rows = list(zip_longest(example.history, example.a, example.b, fillvalue=""))
+        headers = ["Lately responded to", f"A: {a}", f"B: {b}"]
+        yield Table(headers, rows, f"A {example.user} user", is_text=True)
+    yield Heading("Assumptions")
+    yield (
+        "The users are simulated from the log. Nothing here measures what happens over weeks, such "
+        "as boredom or a lost habit. The table repeats the simulation with one assumption changed."
+    )
+    yield _variants(result, explains=True)
+    yield from _sign_changes(result)
+
+
+def _metric(result: Comparison) -> str:
+    return task_named(result.task).primary_metric
+
+
+def _base(result: Comparison) -> float:
+    return result.a[_metric(result)]["mean"]
+
+
+def _change(lift: Estimate, base: float) -> str:
+    """Give a lift as a share of A's value, where that is positive."""
+    scale, spec = (base, "+.1%") if base > 0 else (1, "+.4f")
+    mean, low, high = (
+        format(end / scale, spec) for end in (lift["mean"], lift["low"], lift["high"])
+    )
+    return f"{mean} ({low} to {high})"
+
+
+def _chance(probability: float) -> str:
+    """No model deserves a claim of certainty."""
+    if probability > 0.99:
+        return "over 99%"
+    return "under 1%" if probability < 0.01 else f"{probability:.0%}"
+
+
+def _figures(result: Comparison) -> list[str]:
+    """A lift that cannot be judged is no forecast, so it gets none of these."""
+    if result.verdict == "cannot_judge":
+        return []
+    gain = f"gains more than {result.min_lift:.4g}" if result.min_lift else "is the better one"
+    lines = [
+        f"The simulated change in {_MEASURES[result.task]} is "
+        f"{_change(result.judged_lift, _base(result))}, with {100 * result.confidence:.3g}% "
+        f"confidence. The chance that B {gain} is {_chance(result.probability_better)}."
+    ]
+    if result.sample_size and result.verdict != "worse":
+        lines.append(
+            f"An A/B test would need about {result.sample_size:,} users in each arm, for an "
+            f"{POWER:.0%} chance of finding a change of that size in one simulated visit each."
+        )
+    return lines
+
+
+def _overview(challengers: Challengers) -> Table:
+    rows = []
+    for name, result in challengers.items():
+        figures = [_change(result.judged_lift, _base(result)), _chance(result.probability_better)]
+        rows.append([name, result.verdict, *(figures if _figures(result) else ["-", "-"])])
+    caption = f"The intervals allow for there being {len(rows)} challengers."
+    return Table(["challenger", "verdict", "change", "chance that it is better"], rows, caption)
+
+
+def _distribution(result: Comparison) -> Charts:
+    base, lift = _base(result), result.judged_lift
+    scale, unit = (100 / base, "%") if base > 0 else (1, "")
+    reach = float(ndtri((1 + result.confidence) / 2))
+
+    def curve(deviations: float) -> tuple[list[float], list[float]]:
+        steps = np.linspace(-deviations, deviations, 81)
+        lifts = (lift["mean"] + steps * half_width(lift) / reach) * scale
+        return lifts.tolist(), np.exp(-(steps**2) / 2).tolist()
+
+    inside = curve(reach)
+    series = [
+        Series("the likely range", *inside, "curve", ([0] * len(inside[1]), inside[1])),
+        Series("the likely range", *curve(reach + 2), "curve"),
+        Series("no change", [0, 0], [0, 1.05], "dashes"),
+    ]
+    if result.min_lift:
+        least = result.min_lift * scale * (-1 if task_named(result.task).lower_is_better else 1)
+        series.append(Series("the smallest gain worth having", [least] * 2, [0, 1.05], "dashes"))
+    title, x = "How likely each change is", f"Change in {_MEASURES[result.task]}"
+    axes = {"ticksuffix": unit}, {"visible": False}
+    return Charts([Chart(title, x, "", series, *axes)], columns=1, height_px=250)
+
+
+def _metrics(result: Comparison) -> Table:
+    verdicts = dict.fromkeys(result.gains, "better") | dict.fromkeys(result.harms, "WORSE")
+    rows = []
+    for name, lift in result.lift.items():
+        means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
+        rows.append([name, *means, interval(lift, "+.4f"), verdicts.get(name, "")])
+    return Table(["metric", "A", "B", "lift ± 95%", "simulated B is"], rows)
+
+
+def _variants(result: Comparison, explains: bool = False) -> Table:
+    metric, rows = _metric(result), []
+    for variant in result.variants:
+        setting = f"{variant.setting}={variant.value}"
+        label = f"{_ASSUMPTIONS[variant.setting]}: {setting}" if explains else setting
+        rows.append([label, interval(variant.lift[metric], "+.4f")])
+    return Table(["with", f"lift in {metric}"], rows)
+
+
+def _sign_changes(result: Comparison) -> list[str]:
+    changes = [
+        f"With {variant.setting}={variant.value}, the lift changes sign in "
+        f"{', '.join(variant.sign_changes)}."
+        for variant in result.variants
+        if variant.sign_changes
+    ]
+    return changes or ["No significant lift changes sign under these assumptions."]
+
+
+def _guards(result: Comparison) -> Sequence[Table]:
+    rows = [
+        [guard.metric, f"{guard.limit:+.4g}", interval(guard.lift, "+.4f"), guard.status]
+        for guard in result.guards
+    ]
+    return [Table(["guardrail", "limit", "lift", "status"], rows)] if rows else []
+
+
+def _segments(result: Comparison) -> Table:
+    rows = [
+        [
+            segment.description,
+            f"{segment.users:,}",
+            number(segment.a),
+            _change(segment.lift, segment.a),
+        ]
+        for segment in result.segments
+    ]
+    return Table(["segment", "users", "A", "change, with its 95% interval"], rows)
+
+
+def _held_out(held_out: HeldOut) -> Iterator[Table]:
+    rows = []
+    top = held_out.top_k
+    if top:
+        for name, found in (("Recall", top.recall), ("NDCG", top.ndcg)):
+            means = number(found.a["mean"]), number(found.b["mean"]), ""
+            lift = interval(found.lift, "+.4f")
+            rows.append([f"logged: {name}@{top.k}", f"{top.users:,}", *means, lift])
+    for check in filter(None, (held_out.logged, held_out.randomised)):
+        scores = [number(estimate["mean"]) for estimate in (check.a, check.b, check.simulator)]
+        rows.append(
+            [_CHECKS[check.metric], f"{check.users:,}", *scores, interval(check.lift, "+.4f")]
+        )
+    estimate = held_out.off_policy
+    if estimate:
+        scores = [number(own["mean"] if own else None) for own in (estimate.a, estimate.b)]
+        lift = "too little overlap"
+        if estimate.lift and not estimate.warnings:
+            lift = interval(estimate.lift, "+.4f")
+        rows.append(["off-policy estimate: reward", f"{estimate.users:,}", *scores, "", lift])
+    if rows:
+        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)
