@@ -1,6 +1,7 @@
 """Logs whose true like rates are known, and ordinary rankers to value in them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,14 @@ class World:
     truth: np.ndarray
     """(users, items) true rates. They are NaN for the pairs that no ranker may choose."""
     categories: np.ndarray | None = None
+    description: dict = field(default_factory=dict)
+    """What the fit is told beside the log."""
+    settings: dict = field(default_factory=dict)
+    """The env's settings, where a user has too few known pairs for the default episode."""
 
     def fit(self, **options):
-        if self.categories is None:
-            return fit_untimed(self.log, **options)
-        items = pd.DataFrame({"item_id": range(ITEMS), "category": self.categories})
-        return kuaisim.fit(self.log, behaviours=["click"], item_features=items, **options)
+        fit = partial(kuaisim.fit, behaviours=["click"]) if "timestamp" in self.log else fit_untimed
+        return fit(self.log, **self.description, **options)
 
 
 def fit_untimed(log: pd.DataFrame, **options):
@@ -62,7 +65,8 @@ def made_up(kind: str, seed: int, biased: bool = False) -> World:
         "timestamp": pd.Timestamp("2024-03-01") + pd.to_timedelta(seconds, "s"),
         "click": rng.random(ROWS) < expit(of_rows),
     }
-    return World(pd.DataFrame(log), expit(logits), categories)
+    features = pd.DataFrame({"item_id": range(ITEMS), "category": categories})
+    return World(pd.DataFrame(log), expit(logits), categories, {"item_features": features})
 
 
 def jester_ratings(folder: Path) -> np.ndarray:
@@ -93,7 +97,37 @@ def jester(folder: Path, seed: int, biased: bool = False) -> World:
         keys = PERSONALISATION * match / match.std() + rng.gumbel(size=shown.shape)
         keys[np.isnan(shown)] = np.nan
         shown = np.where(keys >= np.nanmedian(keys, 1, keepdims=True), shown, np.nan)
-    return World(log_of(shown, rng), np.where(is_hidden, ratings >= 4, np.nan))
+    truth = np.where(is_hidden, ratings >= 4, np.nan)
+    return World(log_of(shown, rng), truth, settings={"requests": 2})
+
+
+def kuairec(folder: Path, seed: int, biased: bool = False) -> World:
+    """Log a tenth of the fully observed matrix, for 800 of its videos. The rest is the truth.
+
+    A personalising platform prefers the videos that a rank-4 SVD of the whole matrix expects a user
+    to like, which are mostly those that everyone likes.
+    """
+    rng, positives = np.random.default_rng(seed), pd.read_csv(folder / "labels/small_positives.csv")
+    videos = rng.choice(pd.read_csv(folder / "labels/small_videos.csv")["video_id"], 800, False)
+    truth = pd.crosstab(positives["user_id"], positives["video_id"])
+    truth = truth.reindex(columns=videos, fill_value=0).to_numpy(float).clip(max=1)
+    keys = rng.gumbel(size=truth.shape)
+    if biased:
+        match = low_rank(truth - truth.mean(1, keepdims=True))
+        keys += PERSONALISATION * match / match.std()
+    is_logged = keys >= np.quantile(keys, 0.9, 1, keepdims=True)
+    return World(log_of(np.where(is_logged, 4 * truth, np.nan), rng), truth)
+
+
+def coat(folder: Path) -> World:
+    """The log has the coats that people chose to rate, and the truth those drawn at random."""
+    log, random = (pd.read_csv(folder / f"{name}.csv") for name in ("self_selected", "random"))
+    truth = np.full((290, 300), np.nan)
+    truth[random["user_id"], random["item_id"]] = random["rating"] >= 4
+    log = log[["user_id", "item_id"]].assign(click=log["rating"] >= 4)
+    features = {"user_features": folder / "users.csv", "item_features": folder / "items.csv"}
+    description = features | {"random_rates": {"click": 0.185}, "min_interactions": 1}
+    return World(log, truth, None, description, {"requests": 1, "slate_size": 4})
 
 
 def low_rank(matrix: np.ndarray, rank: int = 4) -> np.ndarray:

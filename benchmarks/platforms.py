@@ -27,7 +27,6 @@ from kuaisim.core.statistics import is_significant
 from kuaisim.data.load import LoadSettings
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.envs.metrics import lift
-from kuaisim.evaluation.verdict import SimulatedLift, judge
 from kuaisim.extras.studies.simulators.study import baselines_to_rank
 from kuaisim.policies.resolve import resolve
 from kuaisim.simulator.fit import fit_dataset, true_simulator
@@ -78,12 +77,8 @@ def verdicts(log: SyntheticLog) -> dict:
     for a, b in combinations(policies, 2):
         real = lift(true[b], true[a])[METRIC]
         right = "tie" if not is_significant(real) else "better" if real["mean"] > 0 else "worse"
-        result = kuaisim.compare(policies[a], policies[b], simulator, "listwise", **ENV)
-        # This is the verdict with selection_correction=0, without repeating the comparison.
-        plain = next(it for it in result.variants if it.setting == "selection_correction")
-        simulated = SimulatedLift(METRIC, False, plain.lift[METRIC], None)
-        given = result.verdict, judge(simulated, result.held_out, simulator)[0]
-        for verdict, found in zip(given, counts.values(), strict=True):
+        for share, found in zip(({}, {"selection_correction": 0}), counts.values(), strict=True):
+            verdict = kuaisim.compare(policies[a], policies[b], simulator, **ENV, **share).verdict
             undecided = verdict in ("tie", "cannot_judge")
             found["right" if verdict == right else verdict if undecided else "wrong"] += 1
     return counts
