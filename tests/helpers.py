@@ -15,8 +15,9 @@ from kuaisim.algorithms.settings import OfflineSettings
 from kuaisim.algorithms.training.trainer import Trainer
 from kuaisim.core.seeding import one_thread
 from kuaisim.data.dataset import split_rows
-from kuaisim.envs.registry import TASKS
+from kuaisim.envs.registry import TASKS, make
 from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
+from kuaisim.simulator.observation import ITEMS
 from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator
 
@@ -34,6 +35,24 @@ def random_actions(env, generator):
 
 def generator(seed=0):
     return torch.Generator().manual_seed(seed)
+
+
+def assert_reward_agrees(simulator, reward_weights=None, **settings):
+    """Compare `reward` with an env's means, for slates with repeats and similar items."""
+    count, draws, settings = 12, 2500, {"rho": 0.6} | settings
+    users = simulator.user_ids[:count]
+    slates = torch.randint(simulator.n_items, (count, 6), generator=generator())
+    slates[:, 1] = (simulator.similarity[slates[:, 0]] @ simulator.similarity.T).topk(2)[1][:, 1]
+    slates[::2, 4] = slates[::2, 2]
+    slates[::3, 3] = make("listwise", simulator, users=users).reset()[::3, ITEMS.stop - 1]
+    played = users.repeat(draws)
+    env = make("listwise", simulator, users=played, reward_weights=reward_weights, **settings)
+    env.reset()
+    drawn = env.step(slates.repeat_interleave(draws, 0)).reward.view(count, draws)
+    expected = simulator.reward(users, simulator.item_ids[slates], None, reward_weights, **settings)
+    errors = (drawn.mean(1) - torch.tensor(expected)) / (drawn.std(1) / draws**0.5 + 1e-6)
+    assert errors.abs().max() < 4, errors
+    assert errors.mean().abs() < 3.5 / count**0.5, errors
 
 
 def random_mask(simulator, seed):

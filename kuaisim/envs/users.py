@@ -221,10 +221,8 @@ class Cohort:
 
         With `is_new`, only those items get feedback. (B, K, F) `shifts` are added to the logits.
         """
-        of_repeats, responds = (
-            self._repeats(self.observation, slates) if self._repeats else (None, is_new)
-        )
-        parts = [part for part in (shifts, self._positions, of_repeats) if part is not None]
+        responds, parts = self.slate_effects(self.observation, slates, is_new)
+        parts = parts if shifts is None else [shifts, *parts]
         if self.native and can_use(slates):
             now = self.observation, self.state["traits"], self._keys, self.earlier
             feedback, noticed, after, self.earlier = self.native.show(*now, slates, responds, parts)
@@ -238,6 +236,26 @@ class Cohort:
         self.observation = after
         self._keys = rng.next_request(self._keys)
         return feedback
+
+    def slate_effects(
+        self, observation: Tensor, slates: Tensor, is_new: Tensor | None
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """Return which items can get feedback, and what positions and repeats add to the logits."""
+        of_repeats, responds = (
+            self._repeats(observation, slates) if self._repeats else (None, is_new)
+        )
+        positions = None if self._positions is None else self._positions[: slates.shape[1]]
+        return responds, [part for part in (positions, of_repeats) if part is not None]
+
+    def similarity_penalty(self, slates: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return each item's (B, K) chance of being skipped, which counts as 0 if it is negative.
+
+        The paper preset skips none, and takes the second result from each behaviour's probability.
+        """
+        penalty = self._settings.rho * slate_similarity(slates, self._simulator)
+        if self._simulator.preset == "paper":
+            return torch.zeros_like(penalty), penalty[..., None]
+        return penalty, None
 
     def feedback_noise(self) -> Tensor:
         """Return the next request's (B, K, 1 + F) noise: for skipping, then for each behaviour."""
@@ -265,15 +283,13 @@ class Cohort:
         self, slates: Tensor, responds: Tensor | None, shifts: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return what `Responses.draw` does, and which items could get feedback."""
-        noise, simulator = self.feedback_noise(), self._simulator
+        noise = self.feedback_noise()
         for shift in shifts:
             noise[..., 1:] = shifted_noise(noise[..., 1:], shift)
-        penalty = self._settings.rho * slate_similarity(slates, simulator)
-        if simulator.preset == "paper":  # The penalty lowers each behaviour's probability.
-            noticed = torch.ones_like(slates, dtype=torch.bool)
-            noise = noise + penalty[..., None]
-        else:
-            noticed = noise[..., 0] >= penalty
+        skips, lowered = self.similarity_penalty(slates)
+        noticed = noise[..., 0] >= skips
+        if lowered is not None:
+            noise = noise + lowered
         if responds is not None:
             noticed &= responds
         users = self.observation[:, USER]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.rewards import expected_rewards
 from kuaisim.evaluation.evaluate import evaluation_env
 from kuaisim.policies.base import Policy, Situation
-from kuaisim.policies.oracles import expected_rewards
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
 

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
-from kuaisim.policies.oracles import expected_rewards
+from kuaisim.envs.rewards import expected_rewards
 from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.seen import most_seen
 from kuaisim.ranking.topk import best_items, first_unseen, users_at_once

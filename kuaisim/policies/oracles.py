@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
-from kuaisim.envs.scenarios.active import States
+from kuaisim.envs.rewards import expected_rewards
 from kuaisim.envs.scenarios.base import Plan
 from kuaisim.envs.users import FittedRepeats, position_shifts
 from kuaisim.policies.base import Situation
@@ -14,39 +14,10 @@ from kuaisim.ranking.item_lists import repeated
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import top_unseen, users_at_once
 from kuaisim.simulator.observation import USER
-from kuaisim.simulator.response import State, select
+from kuaisim.simulator.response import select
 
 _SHORTLIST = 32
 """The myopic oracle chooses among this many more items than a slate holds."""
-
-
-def expected_rewards(
-    env: TaskEnv,
-    users: Tensor,
-    state: State,
-    scenario_states: States,
-    slates: Tensor | None = None,
-    added_shifts: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Return the (B, K) expected rewards, and the probabilities of the primary behaviour.
-
-    With no `slates`, they are those of all N items. (B, K, F) `added_shifts` raise the logits.
-    """
-    catalogue, amounts = env.simulator.catalogue, env.simulator.amount_model
-    primary = catalogue.behaviours.primary_index
-    needed = max([*env.reward_weights.nonzero()[:, 0].tolist(), primary]) + 1
-    if amounts is not None:
-        needed = max(needed, amounts.behaviours_needed(env.amount_weights))
-    items = torch.arange(catalogue.n_items).expand(len(users), -1) if slates is None else slates
-    shifts = env.scenarios.logit_shifts(scenario_states, users, items, needed)
-    if added_shifts is not None:
-        shifts = added_shifts[..., :needed] + (0 if shifts is None else shifts)
-    probabilities = env.cohort.responses.probabilities(state, users, slates, needed, shifts)
-    rewards = (probabilities * env.reward_weights[:needed]).sum(-1)
-    if amounts is not None and env.amount_weights.any():
-        weights, context = env.amount_weights, env.cohort.context
-        rewards += amounts.expected(weights, users, slates, probabilities, context)
-    return rewards, probabilities[..., primary]
 
 
 def current_rewards(env: TaskEnv, situation: Situation) -> tuple[Tensor, Tensor]:

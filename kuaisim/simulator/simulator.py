@@ -235,6 +235,49 @@ class Simulator:
             table["timestamp"] = pd.to_datetime(times, unit="ms", utc=True)
         return table
 
+    def reward(
+        self,
+        user_ids: Any,
+        slates: Any,
+        histories: Any = None,
+        weights: Mapping[str, float] | None = None,
+        pessimism: float = 0,
+        **settings: Any,
+    ) -> NDArray[np.float64]:
+        """Return the L-rewards that an env gives these slates on average, at the first request.
+
+        It draws nothing and changes nothing, so the same slate always gets the same reward.
+
+        Args:
+            user_ids: B of the log's user ids. They may repeat.
+            slates: B lists of K of the log's item ids, or a (B, K) array.
+            histories: B lists of item ids, oldest first, in place of the users' logged ones. The
+                last 50 decide which items are repeats. They do not change a user's taste.
+            weights: Each behaviour's or amount's weight, as in the env's `reward_weights`.
+            pessimism: How many standard deviations of a slate's reward, over 16 worlds, to
+                subtract from it.
+            **settings: The env's `rho`, `repeats`, `history`, `positions`,
+                `selection_correction`, `context` and `world`.
+
+        Returns:
+            (B,) rewards.
+
+        Example:
+            ```python
+            simulator = kuaisim.load_simulator("sims/kuairand")
+            slates = simulator.item_ids[:12].reshape(2, 6)
+            print(simulator.reward(simulator.user_ids[:2], slates, pessimism=1))
+            ```
+        """
+        from kuaisim.envs.rewards import rewards_in_ids  # The rules are the envs' own.
+
+        return rewards_in_ids(self, user_ids, slates, histories, weights, pessimism, settings)
+
+    @cached_property
+    def kept_rewards(self) -> dict[str, Any]:
+        """What `reward` built for its latest few settings."""
+        return {}
+
     def responses(
         self, share: float, context: Mapping[str, object] | None, world: int | None = None
     ) -> Responses:

@@ -9,7 +9,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.trial_spec import plan
 from kuaisim.simulator.response import select
-from tests.helpers import unreported
+from tests.helpers import assert_reward_agrees, unreported
 
 
 @pytest.fixture(scope="module")
@@ -100,3 +100,7 @@ def test_no_other_ranking_for_everyone_beats_best_fixed_and_an_export_repeats_it
         return found.metrics["session/total_reward"]["mean"]
 
     assert reward("best_fixed") > reward("best_rate") == reward(kuaisim.export("best_rate", paper))
+
+
+def test_reward_is_the_envs_mean(paper):
+    assert_reward_agrees(paper)

@@ -7,6 +7,7 @@ import torch
 import kuaisim
 from kuaisim.simulator.fit import refit
 from kuaisim.simulator.models.choice import ChoiceModel
+from tests.helpers import assert_reward_agrees
 from tests.simulator.shop import purchases, reads
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
@@ -32,6 +33,11 @@ def test_random_items_get_the_stated_rate_and_a_users_own_get_more(choices, tmp_
     assert rows["purchase"].mean() == pytest.approx(0.05, rel=0.1)
     assert rows["purchase"][is_own].mean() > 4 * rows["purchase"][~is_own].mean()
     assert rows["revenue"].sum() / rows["purchase"].sum() == pytest.approx(6, rel=0.05)
+
+
+@pytest.mark.parametrize("weights", [None, {"revenue": 1}])
+def test_reward_is_the_envs_mean(choices, weights):
+    assert_reward_agrees(choices, reward_weights=weights)
 
 
 def own_group_first(simulator):

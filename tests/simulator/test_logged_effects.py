@@ -7,12 +7,19 @@ import torch
 
 import kuaisim
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.policies.oracles import expected_rewards
+from kuaisim.envs.rewards import expected_rewards
 from kuaisim.reporting.fidelity.evidence import Evidence
 from kuaisim.reporting.fidelity.layout import fidelity_page
 from kuaisim.reporting.fidelity.weaknesses import weaknesses
 from kuaisim.simulator.observation import USER
-from tests.helpers import BASELINES, generator, random_slates, train_without_ray, untrained
+from tests.helpers import (
+    BASELINES,
+    assert_reward_agrees,
+    generator,
+    random_slates,
+    train_without_ray,
+    untrained,
+)
 from tests.simulator import shop as known
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
@@ -47,6 +54,22 @@ def test_the_oracles_expected_amounts_are_the_means_of_the_draws(shop):
     step = env.step(slates)
     assert step.reward.mean().item() == pytest.approx(expected.mean().item(), rel=0.04)
     torch.testing.assert_close(step.reward, step.amounts.mean((1, 2)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repeats": "allowed"},
+        {"repeats": "fitted"},
+        {"history": "none", "world": 3},
+        {"positions": "fitted", "selection_correction": 0},
+        {"reward_weights": {"revenue": 1}},
+        {"reward_weights": {"revenue": 0.1, "click": -1}, "repeats": "fitted"},
+    ],
+    ids=str,
+)
+def test_reward_is_the_envs_mean_under_each_setting(shop, settings):
+    assert_reward_agrees(shop, **settings)
 
 
 @pytest.mark.parametrize("task", ["session", "retention"])

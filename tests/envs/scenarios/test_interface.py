@@ -10,9 +10,9 @@ from scipy.special import expit
 import kuaisim
 from kuaisim import InputError, extend
 from kuaisim.core.errors import ResultWarning
+from kuaisim.envs.rewards import expected_rewards
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.extend import USER, Boredom, Metric, Scenario
-from kuaisim.policies.oracles import expected_rewards
 from tests.helpers import generator, random_actions
 
 ALL = sorted(SCENARIOS.built_in)

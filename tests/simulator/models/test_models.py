@@ -18,7 +18,7 @@ from kuaisim.simulator.models.registry import FITTED, MODELS
 from kuaisim.simulator.models.training import predict
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
-from tests.helpers import generator, unreported
+from tests.helpers import assert_reward_agrees, generator, unreported
 
 B, K = 11, 5
 TRAINED = [name for name in FITTED if name != "posterior"]
@@ -43,6 +43,10 @@ def fitted(dataset, simulator, recurrent, truth):
 @pytest.fixture(params=[name for name in MODELS if name != "choice"])  # It needs another log.
 def any_simulator(request, fitted):
     return fitted(request.param)
+
+
+def test_reward_is_the_envs_mean(any_simulator):
+    assert_reward_agrees(any_simulator)
 
 
 def some(simulator):
