@@ -15,6 +15,7 @@ from kuaisim.core.plugins.reloading import record_imports
 
 if TYPE_CHECKING:
     from kuaisim.api import report, run, sweep
+    from kuaisim.envs.adapters.language_models import reward_function
     from kuaisim.envs.adapters.rllib import register_rllib
     from kuaisim.envs.registry import make
     from kuaisim.evaluation.compare import compare
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kuaisim.evaluation.off_policy.estimate import estimate
     from kuaisim.platform.collection import collect
     from kuaisim.policies.saved import load_policy
+    from kuaisim.ranking.id_tokens import semantic_ids
     from kuaisim.simulator.fit import fit
     from kuaisim.simulator.simulator import load_simulator
 
@@ -40,7 +42,9 @@ __all__ = [
     "make",
     "register_rllib",
     "report",
+    "reward_function",
     "run",
+    "semantic_ids",
     "sweep",
 ]
 
@@ -56,7 +60,9 @@ _MODULES = {
     "make": "kuaisim.envs.registry",
     "register_rllib": "kuaisim.envs.adapters.rllib",
     "report": "kuaisim.api",
+    "reward_function": "kuaisim.envs.adapters.language_models",
     "run": "kuaisim.api",
+    "semantic_ids": "kuaisim.ranking.id_tokens",
     "sweep": "kuaisim.api",
 }
 

@@ -19,6 +19,7 @@ from generator.settings_tables import own_keys, settings_table
 from kuaisim import extend
 from kuaisim.api import Results, SweepResults, TrialError
 from kuaisim.data.behaviours import Behaviours
+from kuaisim.envs.adapters.language_models import RewardFunction
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.plugins import Plugin
 from kuaisim.envs.step import Step
@@ -30,6 +31,7 @@ from kuaisim.evaluation.off_policy.estimate import Estimates
 from kuaisim.evaluation.simulation import Variant
 from kuaisim.platform.collection import Collection
 from kuaisim.policies.saved import SavedPolicy
+from kuaisim.ranking.id_tokens import SemanticIds
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import WIDTH
 from kuaisim.simulator.simulator import Simulator
@@ -41,6 +43,7 @@ PYTHON = {
     "Evaluation": "evaluate Evaluation compare Comparison Guard Segment Example Variant HeldOut",
     "Policies": "load_policy export SavedPolicy",
     "Offline data": "collect Collection estimate Estimates",
+    "Generative recommenders": "semantic_ids SemanticIds reward_function RewardFunction",
     "Errors": "InputError TrialError",
 }
 EXTEND = {
@@ -78,6 +81,8 @@ RETURNED = {
         HeldOut,
         Collection,
         Estimates,
+        SemanticIds,
+        RewardFunction,
     )
 }
 """The classes that a user is given, and never builds or imports."""

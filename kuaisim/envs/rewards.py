@@ -112,6 +112,11 @@ class SlateRewards:
         with on(self.env.device), torch.no_grad():
             return torch.cat([self._of_group(*group, pessimism) for group in groups])
 
+    def check_slate_size(self, size: int) -> None:
+        largest = self.env.settings.slate_size
+        if not 1 <= size <= largest:
+            raise InputError(f"a slate cannot have {size} items. Give from 1 to {largest}.")
+
     def _of_group(self, observation: Tensor, slates: Tensor, pessimism: float) -> Tensor:
         env, users = self.env, observation[:, USER].long()
         is_new = None
@@ -159,7 +164,8 @@ def rewards_in_ids(
     settings: Mapping[str, Any],
 ) -> NDArray[np.float64]:
     """Do what `Simulator.reward` says."""
-    check_pessimism(pessimism)
+    if not isinstance(pessimism, Real) or not math.isfinite(pessimism):
+        raise InputError(f"pessimism is {pessimism!r}. Give a number of standard deviations.")
     ids, lengths = _flattened(slates, "slates")
     if not len(lengths) and not len(user_ids):
         return np.zeros(0)
@@ -170,19 +176,10 @@ def rewards_in_ids(
         )
     rewards = kept_rewards(simulator, weights, settings)
     observation = observations_of(rewards, user_ids, histories, len(lengths))
-    if not 1 <= lengths[0] <= rewards.env.settings.slate_size:
-        raise InputError(
-            f"slates: these have {lengths[0]} items. Give from 1 to "
-            f"{rewards.env.settings.slate_size} in each."
-        )
+    rewards.check_slate_size(lengths[0])
     items = _known(simulator.catalogue.item_indices(ids), ids, "slates", "item_ids")
     items = items.view(len(lengths), -1).to(observation.device)
     return rewards(observation, items, pessimism).cpu().double().numpy()
-
-
-def check_pessimism(pessimism: object) -> None:
-    if not isinstance(pessimism, Real) or not math.isfinite(pessimism):
-        raise InputError(f"pessimism is {pessimism!r}. Give a number of standard deviations.")
 
 
 def kept_rewards(

@@ -32,12 +32,13 @@ def content_digest(content: bytes) -> str:
 
 @contextmanager
 def open_id_table(
-    given: str | pd.DataFrame, what: str, required: Collection[str] = ()
+    given: str | pd.DataFrame, what: str, required: Collection[str] = (), every_column: bool = False
 ) -> Iterator[InputTable]:
     """Open a DataFrame, a path or a URI, with the `required` columns and any columns of ids."""
+    ids = ["user_id", "item_id", "user", "item"]
     with (
         _local_source(given, what) as source,
-        open_table([source], required, ["user_id", "item_id", "user", "item"]) as table,
+        open_table([source], required, None if every_column else ids, spellings=ids) as table,
     ):
         yield table
 
