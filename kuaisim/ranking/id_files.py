@@ -25,6 +25,8 @@ TOKEN = re.compile(r"<(\w+)_(\d+)>")
 """Its groups are the level's name and the code."""
 LEVEL_NAMES = ascii_lowercase
 _CODE = re.compile(r"<\w+_\d+>|[^\s,\[\]'\"]+")
+_ROW_NUMBERS = ("Unnamed: 0", "__index_level_0__")
+"""The names under which pandas saves an index."""
 _LAYOUT = "Give item_id, and then only a column for each level, in order."
 
 
@@ -69,8 +71,10 @@ def _file_rows(name: str) -> list[tuple[Any, Any]]:
 def _table_rows(given: str | pd.DataFrame) -> list[tuple[Any, Any]]:
     with open_id_table(given, "semantic ids", every_column=True) as table:
         item = id_columns(table, ["item"], _LAYOUT)["item"]
-        # pandas gives that name to the row numbers of a file that it wrote.
-        levels = [name for name in table.names if name not in (item.name, "Unnamed: 0")]
+        table.check_has_rows()
+        levels = [name for name in table.names if name not in (item.name, *_ROW_NUMBERS)]
+        if {*levels} <= {*LEVEL_NAMES}:  # The columns of `SemanticIds.table` say their own order.
+            levels.sort()
         if not levels:
             raise InputError(f"{table.origin} has no column of codes. {_LAYOUT}")
         columns = {name: Column(name, CATEGORY) for name in levels}

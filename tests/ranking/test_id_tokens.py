@@ -40,7 +40,7 @@ def test_own_ids_are_the_same_in_every_form(ids, simulator, form, tmp_path):
     if form == "csv":
         table.to_csv(file, sep=";", encoding="utf-8-sig")
     elif form == "parquet":
-        table.to_parquet(file, index=False)
+        table.sample(frac=1, random_state=0).iloc[:, ::-1].to_parquet(file)
     elif form == "records":
         table.to_json(file, orient="records")
     elif form == "index":
