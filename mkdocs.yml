@@ -31,6 +31,7 @@ nav:
       - how-to/log-shapes.md
       - how-to/rankers.md
       - how-to/bring-a-ranker.md
+      - how-to/generative.md
       - how-to/offline.md
       - how-to/serving.md
       - how-to/experiments.md

@@ -14,6 +14,7 @@ from kuaisim.core.errors import InputError, first_line
 from kuaisim.core.paths import PathLike
 from kuaisim.data.files.id_tables import id_columns, open_id_table, table_content
 from kuaisim.data.files.kinds import CATEGORY, WORDS_FOR_NULL
+from kuaisim.data.files.sources import plain_name
 from kuaisim.data.files.table import Column
 from kuaisim.simulator.catalogue import as_text
 
@@ -25,7 +26,7 @@ TOKEN = re.compile(r"<(\w+)_(\d+)>")
 """Its groups are the level's name and the code."""
 LEVEL_NAMES = ascii_lowercase
 _CODE = re.compile(r"<\w+_\d+>|[^\s,\[\]'\"]+")
-_ROW_NUMBERS = ("Unnamed: 0", "__index_level_0__")
+_ROW_NUMBERS = tuple(map(plain_name, ["index", "Unnamed: 0", "__index_level_0__"]))
 """The names under which pandas saves an index."""
 _LAYOUT = "Give item_id, and then only a column for each level, in order."
 

@@ -38,7 +38,8 @@ def test_own_ids_are_the_same_in_every_form(ids, simulator, form, tmp_path):
     texts = {item: ids.text([item]) for item in table["item_id"]}
     given = file = file if form in ("csv", "parquet") else tmp_path / "ids.json"
     if form == "csv":
-        table.to_csv(file, sep=";", encoding="utf-8-sig")
+        table.to_csv(file)
+        pd.read_csv(file).reset_index().to_csv(file, sep=";", encoding="utf-8-sig")
     elif form == "parquet":
         table.sample(frac=1, random_state=0).iloc[:, ::-1].to_parquet(file)
     elif form == "records":
