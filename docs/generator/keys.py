@@ -17,7 +17,7 @@ from kuaisim.algorithms.settings import (
     ReplaySettings,
 )
 from kuaisim.core.plugins.loading import PluginKind
-from kuaisim.data.custom.description import Columns, Description, FeatureTable
+from kuaisim.data.custom.description import Columns, Description, FeatureTable, VectorTable
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.rules import LEAVE_RULES, RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
@@ -89,6 +89,8 @@ def description_page() -> Iterator[str]:
     yield settings_table(Columns, prefix="columns.")
     yield "## user_features and item_features"
     yield settings_table(FeatureTable)
+    yield "## item_vectors"
+    yield settings_table(VectorTable)
 
 
 def algorithms_page() -> Iterator[str]:

@@ -1,12 +1,14 @@
 """Categorical features of users or items, as codes into one vocabulary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kuaisim.core.errors import unknown
 
@@ -56,6 +58,8 @@ class Attributes:
 
     codes: Tensor
     names: tuple[str, ...]
+    vectors: Tensor | None = None
+    """(N, up to 64) the principal components of the items' text or vectors, if the log has any."""
 
     @classmethod
     def encode(cls, table: pd.DataFrame) -> Self:
@@ -69,13 +73,31 @@ class Attributes:
             values = values[values.isin(kept)]
             if values.empty:
                 continue
-            positions = values.groupby(level=0).cumcount().to_numpy()
-            block = np.zeros((len(table), positions.max() + 1), np.int32)
-            block[values.index, positions] = len(names) + 1 + kept.get_indexer(pd.Index(values))
-            blocks.append(block)
+            codes = len(names) + 1 + kept.get_indexer(pd.Index(values))
+            blocks.append(_block(pd.Series(codes, values.index), len(table)))
             names += [f"{column}={value}" for value in kept]
-        codes = np.hstack(blocks) if blocks else np.zeros((len(table), 1), np.int32)
-        return cls(torch.from_numpy(codes), tuple(names))
+        return cls(_side_by_side(blocks, len(table)), tuple(names))
+
+    def encode_alike(self, table: pd.DataFrame) -> Self:
+        """Encode another table with these names. Any other value counts as missing."""
+        blocks = []
+        for column, entries in table.reset_index(drop=True).items():
+            labels = f"{column}=" + entries.explode().dropna().astype(str)
+            codes = pd.Series(1 + pd.Index(self.names).get_indexer(pd.Index(labels)), labels.index)
+            if codes.any():
+                blocks.append(_block(codes[codes > 0], len(table)))
+        return type(self)(_side_by_side(blocks, len(table)), self.names)
+
+    def select(self, rows: Tensor | slice) -> Self:
+        vectors = None if self.vectors is None else self.vectors[rows]
+        return replace(self, codes=self.codes[rows], vectors=vectors)
+
+    def joined(self, other: Self) -> Self:
+        """Return these rows, and then those of `other`, which has the same names."""
+        width = max(self.codes.shape[1], other.codes.shape[1])
+        codes = [pad(part.codes, (0, width - part.codes.shape[1])) for part in (self, other)]
+        vectors = [part.vectors for part in (self, other) if part.vectors is not None]
+        return type(self)(torch.cat(codes), self.names, torch.cat(vectors) if vectors else None)
 
     @property
     def columns(self) -> list[str]:
@@ -95,3 +117,15 @@ class Attributes:
     def one_hot(self, rows: slice = _ALL) -> Tensor:
         codes = self.codes[rows].long()
         return torch.zeros(len(codes), len(self.names) + 1).scatter_(1, codes, 1.0)[:, 1:]
+
+
+def _block(codes: pd.Series, size: int) -> NDArray[np.int32]:
+    """Lay out codes, which are indexed by their owners' positions, with a row for each owner."""
+    positions = codes.groupby(level=0).cumcount().to_numpy()
+    block = np.zeros((size, positions.max() + 1), np.int32)
+    block[codes.index, positions] = codes
+    return block
+
+
+def _side_by_side(blocks: list[NDArray[np.int32]], size: int) -> Tensor:
+    return torch.from_numpy(np.hstack(blocks) if blocks else np.zeros((size, 1), np.int32))

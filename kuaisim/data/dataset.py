@@ -17,6 +17,7 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.history import Histories
+from kuaisim.data.items import Content, ItemLayout, NewItems
 
 DayRanges = tuple[tuple[int, int], ...]
 """The first and last day of each run of days, in order. Days count from 1970."""
@@ -121,6 +122,10 @@ class RawLog:
     """The whole description by which a custom log was read, if its behaviours were guessed."""
     item_titles: pd.Series | None = None
     """Text that is indexed by id, if the log has titles. It may lack some items."""
+    item_content: Content | None = None
+    item_layout: ItemLayout = field(default_factory=ItemLayout)
+    new_items: NewItems | None = None
+    """Every item of the item tables, if the description asks for those without rows."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +169,11 @@ class Dataset:
     """(R,) the probability with which the logging policy chose each row's item, if it is known."""
     item_titles: pd.Index | None = None
     """Each item's title or "", if any item has one. No model learns from them."""
+    item_content: Content | None = None
+    """The items' text or vectors. A fit begins by turning them into `item_attributes.vectors`."""
+    item_layout: ItemLayout = field(default_factory=ItemLayout)
+    new_items: NewItems | None = None
+    """The items that are added once the fit is done."""
 
     def select(self, rows: Tensor) -> Self:
         """Keep the rows marked in the (R,) mask, and all the users and items."""

@@ -24,6 +24,7 @@ from kuaisim.data.dataset import (
 )
 from kuaisim.data.files.table import hide_progress_bar
 from kuaisim.data.history import Histories
+from kuaisim.data.items import among
 
 MIN_INTERACTIONS = 5
 MAX_ITEMS = 2_000_000
@@ -57,14 +58,22 @@ def prepare(
     notes += empty_day_notes(empty_days)
     if not timed:
         notes.append(_IN_FILE_ORDER if "order" in table else _UNTIMED)
+    item_attributes = Attributes.encode(log.item_features.reindex(item_ids))
+    new_items = log.new_items and log.new_items.without(item_ids)
+    if new_items is not None:
+        notes.append(f"The simulator gets {len(new_items.ids):,} new item(s), without rows.")
+        notes += new_items.notes(item_attributes)
     dataset = Dataset(
         name=log.name,
         behaviours=log.behaviours,
         user_ids=user_ids,
         item_ids=item_ids,
         user_attributes=Attributes.encode(log.user_features.reindex(user_ids)),
-        item_attributes=Attributes.encode(log.item_features.reindex(item_ids)),
-        item_titles=_titles(log, item_ids),
+        item_attributes=item_attributes,
+        item_titles=titles_of(log, item_ids),
+        item_content=among(log.item_content, item_ids),
+        item_layout=log.item_layout,
+        new_items=new_items,
         timed=timed,
         split=split or (log.split if timed else "last_share"),
         notes=tuple(notes),
@@ -119,7 +128,7 @@ def k_core(users: NDArray[Any], items: NDArray[Any], k: int) -> NDArray[np.intp]
         rows, users, items = rows[enough], users[enough], items[enough]
 
 
-def _titles(log: RawLog, item_ids: pd.Index) -> pd.Index | None:
+def titles_of(log: RawLog, item_ids: pd.Index) -> pd.Index | None:
     if log.item_titles is None:
         return None
     titles = log.item_titles.reindex(item_ids).fillna("").tolist()

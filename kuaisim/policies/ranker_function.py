@@ -63,6 +63,9 @@ class Requests:
     now: pd.Timestamp | None = None
     """The time in UTC at which the simulator stands, which is that of its last logged row. For a
     real log, it is that of the first row that is valued. It is None if there are no times."""
+    item_titles: NDArray[Any] | None = None
+    """The title of each of `item_ids`, or None if the log has no titles. An item without one has
+    the empty text."""
 
     def __repr__(self) -> str:
         """Printing the requests does not count as reading the history."""
@@ -98,6 +101,10 @@ class RankerFunction(Ranker):
         self.code = function
         self._user_ids, self._item_ids = np.array(catalogue.user_ids), np.array(catalogue.item_ids)
         self._item_ids.flags.writeable = False
+        self._titles = None
+        if catalogue.item_titles is not None:
+            self._titles = np.array(catalogue.item_titles, object)
+            self._titles.flags.writeable = False
         self._unknown = self._returned = 0
         self._reads_history = self._has_repeated = self._ignores_candidates = False
         self._needed_length = 0
@@ -264,7 +271,7 @@ class RankerFunction(Ranker):
         now = situation.log_start
         if self._is_simulated and situation.env is not None:
             now = situation.env.simulator.now
-        return Requests(user_ids, history, self._item_ids, length, allowed, now)
+        return Requests(user_ids, history, self._item_ids, length, allowed, now, self._titles)
 
     def _allowed_ids(
         self, candidates: Candidates | None, users: Tensor

@@ -141,7 +141,8 @@ class SavedPolicy(Agent):
         ):
             raise InputError(
                 "the policy was trained on other users or items than this simulator's. "
-                "Use a simulator fitted to the same log with the same --min-interactions."
+                "Use a simulator fitted to the same log with the same --min-interactions, and "
+                "with the same new items."
             )
 
     def _catalogue_in(self, situation: Situation) -> Catalogue:

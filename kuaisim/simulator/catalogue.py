@@ -1,7 +1,7 @@
 """The catalogue, which holds everything that a policy may know about the users and items."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
@@ -34,6 +34,9 @@ class LogIndex:
     """Each item's id in the log, by item index."""
     item_counts: Tensor
     """(N,) how often each item was shown."""
+    item_titles: pd.Index | None = field(default=None, kw_only=True)
+    """Each item's title by item index, or None if the log has no titles. An item without one has
+    the empty text."""
 
     @property
     def n_users(self) -> int:
@@ -101,7 +104,8 @@ class Catalogue(LogIndex):
     user_attributes: Attributes
     """The users' features. `.columns` lists them, and `.column(name)` gives an `Attribute`."""
     item_attributes: Attributes
-    """The items' features. `.columns` lists the names that `item_attribute` takes."""
+    """The items' features. `.columns` lists the names that `item_attribute` takes, and
+    `.vectors` has up to 64 principal components of their text or vectors, or is None."""
     base_rates: Tensor
     """(F,) the share of rows with each behaviour."""
     item_rates: Tensor
@@ -118,9 +122,6 @@ class Catalogue(LogIndex):
     """(N, A) each item's smoothed mean amounts, if there are any."""
     item_ages: Tensor | None = None
     """(N,) the days from each item's last row to the log's last day, if the log has times."""
-    item_titles: pd.Index | None = None
-    """Each item's title by item index, or None if the log has no titles. An item without one has
-    the empty text."""
 
     def item_labels(self, items: Tensor) -> list[str]:
         """Return a label for each item: its title, or its id as text if it has no title.
@@ -234,6 +235,8 @@ class Catalogue(LogIndex):
             about["amounts"] = list(self.amounts.items())
         tables = {name: getattr(self, name) for name in _STATISTICS}
         statistics = {name: table for name, table in tables.items() if table is not None}
+        if self.item_attributes.vectors is not None:
+            statistics["content_vectors"] = self.item_attributes.vectors
         items = _table(self.item_ids, self.item_attributes)
         if self.item_titles is not None:
             items["title"] = self.item_titles
@@ -249,18 +252,21 @@ class Catalogue(LogIndex):
     @classmethod
     def from_stored(cls, bundle: Bundle) -> Self:
         users, items = bundle.table("users"), bundle.table("items")
+        statistics = bundle.tensors("statistics")
+        attributes = _attributes(items, bundle.about["item_features"])
+        attributes = replace(attributes, vectors=statistics.pop("content_vectors", None))
         return cls(
             behaviours=Behaviours.model_validate(bundle.about["behaviours"]),
             user_ids=pd.Index(users["id"], name=None),
             item_ids=pd.Index(items["id"], name=None),
             user_attributes=_attributes(users, bundle.about["user_features"]),
-            item_attributes=_attributes(items, bundle.about["item_features"]),
+            item_attributes=attributes,
             user_sessions=torch.tensor(users["sessions"].to_numpy()),
             ranker=ProductionRanker(**bundle.tensors("ranker")),
             contexts=Contexts(bundle.about.get("contexts", {})),
             amounts=dict(bundle.about.get("amounts", [])),
             item_titles=pd.Index(items["title"].tolist()) if "title" in items else None,
-            **bundle.tensors("statistics"),
+            **statistics,
         )
 
 

@@ -23,8 +23,10 @@ from kuaisim.data.prepare import MIN_INTERACTIONS, check_learnable
 from kuaisim.simulator.amounts import fit_amounts
 from kuaisim.simulator.catalogue import Catalogue, item_ages
 from kuaisim.simulator.correction import fit_correction
+from kuaisim.simulator.embedding import embedded
 from kuaisim.simulator.exposure import Block, ExposureModel, fit_exposure
 from kuaisim.simulator.fidelity import ranking, responses
+from kuaisim.simulator.fidelity.new_items import on_held_out_items
 from kuaisim.simulator.leaving import fit_leaving
 from kuaisim.simulator.models import choice
 from kuaisim.simulator.models.base import FittedModel, FittedSettings
@@ -35,10 +37,11 @@ from kuaisim.simulator.models.recurrent import RecurrentModel
 from kuaisim.simulator.models.registry import fitted_model
 from kuaisim.simulator.models.results import OnEpoch, ResponseFit
 from kuaisim.simulator.models.training import train_on_split, trained_fit
+from kuaisim.simulator.new_items import NEEDS_POSTERIOR
 from kuaisim.simulator.report import ExposureReport, FitReport, ResponseReport
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import fit_returns
-from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.simulator import Simulator, with_new_items
 from kuaisim.simulator.slate_effects import fit_positions
 from kuaisim.simulator.stored_log import StoredLog
 
@@ -126,8 +129,8 @@ def fit(
         max_items: Keep this many of the items that those users were shown most.
         seed: The seed of the fit.
         device: The device on which the response model is trained.
-        **description: The keys of a log's description, such as `behaviours`. A table may be a
-            DataFrame here.
+        **description: The keys of a log's description, such as `behaviours`, `item_text` or
+            `item_vectors`. A table may be a DataFrame here.
 
     Returns:
         The `Simulator`. It is not stored until you call its `save`.
@@ -167,6 +170,9 @@ def fit_dataset(
             "a log of positives is fitted by the choice model, which has no settings. Leave out "
             "the model, its settings and the preset."
         )
+    if dataset.new_items is not None and config.model != PosteriorModel.name:
+        raise InputError(NEEDS_POSTERIOR)
+    dataset, projection = embedded(dataset, device)
     if is_paper:
         dataset = _behaviours_only(dataset)
     seed = config.seed
@@ -208,6 +214,9 @@ def fit_dataset(
             correction=correction_report,
         )
 
+    new_item_report = None
+    if isinstance(checked, PosteriorModel):
+        new_item_report = on_held_out_items(dataset, split, checked.posterior)
     returns = return_report = None
     if dataset.timed and not dataset.anonymous:
         returns, return_report = fit_returns(dataset, catalogue, seed)
@@ -228,8 +237,9 @@ def fit_dataset(
         partial=dataset.partial,
         known_item_share=responses.known_item_share(dataset, split),
         ranking=ranking_report,
+        new_items=new_item_report,
     )
-    return Simulator.assemble(
+    simulator = Simulator.assemble(
         dataset.name,
         catalogue,
         dataset.rows,
@@ -245,7 +255,10 @@ def fit_dataset(
         log=None if is_paper else log,
         checked_model=checked,
         checked_amount_model=checked_amounts,
+        item_layout=dataset.item_layout,
+        projection=projection,
     )
+    return simulator if dataset.new_items is None else with_new_items(simulator, dataset.new_items)
 
 
 @pinned()

@@ -84,27 +84,34 @@ def _standardised(numbers: Tensor) -> Tensor:
     return (numbers - numbers.mean(0)) / numbers.std(0, correction=0).clamp_min(1e-3)
 
 
-def content_vectors(items: Attributes) -> Tensor:
+def content_vectors(items: Attributes, fitted: int | None = None) -> Tensor:
     """Return (N, 32) unit vectors of the items' features. They are zero if there are none."""
-    return normalize(principal_components(torch.zeros(len(items.codes), 0), items))
+    return normalize(principal_components(torch.zeros(len(items.codes), 0), items, fitted))
 
 
-def principal_components(numbers: Tensor, items: Attributes) -> Tensor:
-    """Project (N, C) numbers and the one-hot features to (N, 32), padding with zeros if needed."""
-    parts = [slice(first, first + _CHUNK_ITEMS) for first in range(0, len(numbers), _CHUNK_ITEMS)]
+def principal_components(numbers: Tensor, items: Attributes, fitted: int | None = None) -> Tensor:
+    """Project (N, C) numbers and the features to (N, 32), padding with zeros if needed.
 
-    def tables() -> Iterator[Tensor]:
-        return (torch.cat([numbers[part], items.one_hot(part)], 1) for part in parts)
+    The axes are those of the first `fitted` items, or by default of all.
+    """
+    fitted = fitted or len(numbers)
+    if items.vectors is not None:
+        numbers = torch.cat([numbers, items.vectors], 1)
 
-    mean = torch.stack([table.mean(0) * (len(table) / len(numbers)) for table in tables()]).sum(0)
+    def tables(count: int) -> Iterator[Tensor]:
+        for first in range(0, count, _CHUNK_ITEMS):
+            part = slice(first, min(count, first + _CHUNK_ITEMS))
+            yield torch.cat([numbers[part], items.one_hot(part)], 1)
+
+    mean = torch.stack([table.mean(0) * (len(table) / fitted) for table in tables(fitted)]).sum(0)
     products = torch.zeros(len(mean), len(mean), dtype=torch.float64)
-    for table in tables():
+    for table in tables(fitted):
         centred = (table - mean).double()
         products += centred.T @ centred
     axes = torch.linalg.eigh(products).eigenvectors.flip(1)[:, :VECTOR_WIDTH]
     components = torch.zeros(len(numbers), VECTOR_WIDTH)
     if axes.numel():
         axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-        for part, table in zip(parts, tables(), strict=True):
-            components[part, : axes.shape[1]] = (table - mean).double() @ axes
+        for part, table in zip(components.split(_CHUNK_ITEMS), tables(len(numbers)), strict=True):
+            part[:, : axes.shape[1]] = (table - mean).double() @ axes
     return components

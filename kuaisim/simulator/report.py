@@ -205,6 +205,19 @@ class RankingReport:
 
 
 @dataclass(frozen=True)
+class NewItemReport:
+    """The primary behaviour's per-user AUC on the test rows of `items` that were held out whole."""
+
+    items: int
+    score: float
+    """With each item known only by its features."""
+    margin: float
+    """The half-width of its 95% interval, over five folds of the items."""
+    known_score: float
+    """With each item known by its rows too."""
+
+
+@dataclass(frozen=True)
 class AmountSummary:
     mean: float
     median: float
@@ -274,6 +287,8 @@ class FitReport:
     """The share of the test days' primary responses that go to the training days' items."""
     ranking: RankingReport | None = None
     """None if the simulator was fitted by release 0.2.0 or earlier."""
+    new_items: NewItemReport | None = None
+    """None unless the model has a posterior, and the items have features and enough test rows."""
 
     @property
     def correction(self) -> CorrectionReport | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self, TypeVar
+from warnings import warn
 
 import numpy as np
 import pandas as pd
@@ -13,22 +14,27 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on
-from kuaisim.core.errors import InputError
+from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugins.sources import SentPlugins, plugins_in, plugins_to_send, source_digest
 from kuaisim.core.seeding import one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format, Part
+from kuaisim.data.custom.description import FeatureTable, VectorTable
+from kuaisim.data.custom.item_tables import read_new_items
 from kuaisim.data.dataset import DAY_MS
 from kuaisim.data.history import Histories
+from kuaisim.data.items import ItemLayout, NewItems
 from kuaisim.simulator.amounts import AmountModel
 from kuaisim.simulator.catalogue import Catalogue, item_ages
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
+from kuaisim.simulator.embedding import Projection
 from kuaisim.simulator.exposure import ExposureModel, TwoTowers
 from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.leaving import LeaveModel
 from kuaisim.simulator.models.base import ScoredModel
 from kuaisim.simulator.models.link import Exclusion
 from kuaisim.simulator.models.registry import model_name, stored_model
+from kuaisim.simulator.new_items import CHECKED, NEEDS_POSTERIOR, differing, with_items
 from kuaisim.simulator.report import FitReport
 from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import ReturnModel
@@ -38,9 +44,7 @@ from kuaisim.simulator.stored_log import StoredLog
 FORMAT = Format("simulator", version=3, remake="kuaisim fit")
 """Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
 Version 3 adds the exclusions between behaviours, the logged rows' times, the checked models,
-and the posterior model with the errors of its correction."""
-_CHECKED = "checked_"
-"""A part with this prefix holds the tensors that differ in a fit that never saw the test rows."""
+the posterior model with the errors of its correction, and how the items were read."""
 _FEW_CONTEXT_ROWS = 100
 
 T = TypeVar("T")
@@ -139,6 +143,8 @@ class Simulator:
         log: StoredLog | None = None,
         checked_model: ResponseModel | None = None,
         checked_amount_model: AmountModel | None = None,
+        item_layout: ItemLayout | None = None,
+        projection: Projection | None = None,
     ) -> Self:
         """Put fitted parts in their stored form, and build a simulator from that.
 
@@ -172,14 +178,18 @@ class Simulator:
             parts["correction"] = {name: value for name, value in tensors if value is not None}
         if amount_model is not None:
             parts["amounts"] = vars(amount_model)
+        if item_layout is not None:
+            about["item_layout"] = asdict(item_layout)
+        if projection is not None:
+            parts["projection"] = vars(projection)
         if log is not None:
             parts |= log.stored()
         if checked_model is not None:
-            parts[_CHECKED + "model"] = _differing(checked_model.state_dict(), model.state_dict())
+            parts[CHECKED + "model"] = differing(checked_model.state_dict(), model.state_dict())
             if isinstance(checked_model, ScoredModel):
-                about[_CHECKED + "exclusions"] = checked_model.link.exclusions
+                about[CHECKED + "exclusions"] = checked_model.link.exclusions
         if checked_amount_model is not None:
-            parts[_CHECKED + "amounts"] = _differing(vars(checked_amount_model), vars(amount_model))
+            parts[CHECKED + "amounts"] = differing(vars(checked_amount_model), vars(amount_model))
         return cls(FORMAT.pack(about, parts))
 
     @cached_property
@@ -278,6 +288,41 @@ class Simulator:
         """What `reward` built for its latest few settings."""
         return {}
 
+    def with_items(self, table: pd.DataFrame | PathLike, id: str = "item_id") -> "Simulator":
+        """Return a simulator that also has these new items, which it knows only by their features.
+
+        Each responds as the logged items with such features do, and its uncertainty makes it differ
+        between worlds. The other items keep their indices and their responses.
+
+        Args:
+            table: A DataFrame or a file with a row for each item. It needs the columns that gave
+                the simulator's items their features, and their text or vectors. Items that the
+                simulator already has are left as they are.
+            id: The table's column of ids.
+
+        Returns:
+            The new `Simulator`. This one does not change.
+
+        Example:
+            ```python
+            simulator = kuaisim.load_simulator("sims/kuairand")
+            features = dict.fromkeys(simulator.catalogue.item_attributes.columns) | {"tag": 3}
+            print(simulator.with_items(pd.DataFrame({"item_id": [900_001], **features})))
+            ```
+        """
+        stored = self._bundle.about.get("item_layout")
+        if stored is None or not self.model.has_worlds:
+            raise InputError(NEEDS_POSTERIOR)
+        layout, attributes = ItemLayout(**stored), self.catalogue.item_attributes
+        given = FeatureTable.parse({"file": table, "id": id})
+        vectors = VectorTable(file=given.file, id=given.id) if layout.vectors else None
+        new = read_new_items(given, vectors, id, layout, attributes.columns)
+        new = new.without(self.catalogue.item_ids)
+        no_items = ["The table has no item that the simulator lacks, so none is added."]
+        for note in new.notes(attributes) if len(new.ids) else no_items:
+            warn(note, ResultWarning, stacklevel=2)
+        return with_new_items(self, new)
+
     def responses(
         self, share: float, context: Mapping[str, object] | None, world: int | None = None
     ) -> Responses:
@@ -339,13 +384,13 @@ class Simulator:
         assert self.log is not None
         bundle, log = self._bundle, self.log.before_test()
         about, rows = bundle.about, log.dataset.rows
-        if _CHECKED + "exclusions" in about:
-            about["exclusions"] = about.pop(_CHECKED + "exclusions")
+        if CHECKED + "exclusions" in about:
+            about["exclusions"] = about.pop(CHECKED + "exclusions")
         parts: dict[str, Part] = {}
         for name in bundle.parts:
-            if _CHECKED + name in bundle.parts:
-                parts[name] = bundle.tensors(name) | bundle.tensors(_CHECKED + name)
-            elif not name.startswith(_CHECKED):
+            if CHECKED + name in bundle.parts:
+                parts[name] = bundle.tensors(name) | bundle.tensors(CHECKED + name)
+            elif not name.startswith(CHECKED):
                 parts[name] = bundle.encoded(name)
         parts |= log.stored() | {"histories": rows.tensors()}
         exposure = _exposure(bundle, moved(self.catalogue, CPU))
@@ -422,8 +467,11 @@ def drop_stored_form(simulator: Simulator, folder: Location) -> None:
     simulator._stored = folder
 
 
-def _differing(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if not tensor.equal(others[name])}
+@one_thread()
+def with_new_items(simulator: Simulator, new: NewItems) -> Simulator:
+    if not len(new.ids):
+        return simulator
+    return Simulator(FORMAT.pack(*with_items(simulator._bundle, new)))
 
 
 def _unpickled(stored: Bundle | Location, plugins: SentPlugins) -> Simulator:

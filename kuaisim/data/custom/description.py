@@ -31,6 +31,7 @@ from kuaisim.data.files.kinds import literal
 from kuaisim.data.files.sources import Source, TextLayout, plain_name
 
 MAX_AMOUNTS = 8
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def _parse_rate(given: object) -> float:
@@ -51,6 +52,14 @@ def _source(given: object) -> Source:
     if isinstance(given, str | os.PathLike):
         return local_path(given)
     raise InputError(f"expected a path or a DataFrame, not {given!r:.80}.")
+
+
+def _encoder(given: object) -> str:
+    """A folder's path is made absolute, because a simulator keeps it for `with_items`."""
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        raise InputError(f"expected a model's name or a folder, not {given!r:.80}.")
+    path = Path(given).expanduser()
+    return str(path.absolute()) if path.is_dir() else str(given)
 
 
 def _name(given: str) -> str:
@@ -118,6 +127,16 @@ class FeatureTable(Settings):
     """The separator of each column that holds lists. `a|b` and `[a, b]` need none."""
 
 
+class VectorTable(Settings):
+    file: SourceField
+    """The table's file. In Python it may be a DataFrame."""
+    id: Name | None = None
+    """The table's id column, if its name differs from the log's."""
+    columns: Names | None = None
+    """One column of lists, or several of numbers. By default, the table's only column of lists of
+    numbers, or else all its columns."""
+
+
 class Description(Settings):
     log: SourceField
     """The log's file or folder. A relative path starts from the description's own folder."""
@@ -160,6 +179,16 @@ class Description(Settings):
     """A table with a row of features for each user. Give its file, or the keys of a table."""
     item_features: FeatureTable | None = None
     """The same for the items. Its columns, such as tags, become the item attributes."""
+    item_text: Names = Field(default_factory=list)
+    """Columns of `item_features` whose text says what an item is about. The `text_encoder` embeds
+    it, which needs `kuaisim[text]`."""
+    text_encoder: Annotated[str, PlainValidator(_encoder)] = DEFAULT_ENCODER
+    """A sentence-transformers model: its name on the Hugging Face hub, or a folder."""
+    item_vectors: VectorTable | None = None
+    """A table with an embedding of each item, in place of `item_text`. Give its file, or the keys
+    of a table."""
+    new_items: bool = False
+    """Whether the simulator also gets the items of those tables that the filtered log lacks."""
     time_format: str | None = None
     """A strptime format, for timestamps that are ambiguous. For numbers that count from any start,
     give their unit: `days`, `hours`, `minutes` or `seconds`. Give `spreadsheet` for Excel's day
@@ -184,11 +213,13 @@ class Description(Settings):
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         moved: dict[str, object] = {}
-        for key in ("log", "random_log", "user_features", "item_features"):
+        if (path.parent / given.text_encoder).is_dir():
+            moved["text_encoder"] = _encoder(path.parent / given.text_encoder)
+        for key in ("log", "random_log", "user_features", "item_features", "item_vectors"):
             value = getattr(given, key)
             if isinstance(value, Path):
                 moved[key] = path.parent / value
-            elif isinstance(value, FeatureTable):
+            elif isinstance(value, FeatureTable | VectorTable):
                 moved[key] = value.model_copy(update={"file": path.parent / cast(Path, value.file)})
         return given.model_copy(update=moved)
 
@@ -269,7 +300,7 @@ class Description(Settings):
             return {name: name if text is None else text for name, text in given.items()}
         return {} if given is None else given
 
-    @field_validator("user_features", "item_features", mode="before")
+    @field_validator("user_features", "item_features", "item_vectors", mode="before")
     @classmethod
     def _as_table(cls, given: Any) -> Any:
         return given if given is None or isinstance(given, dict) else {"file": given}
@@ -297,6 +328,10 @@ class Description(Settings):
                 raise InputError(
                     f"placeholder_ids: {name} is not the column of the users or the items."
                 )
+        if self.item_text and self.item_vectors:
+            raise InputError("item_text and item_vectors both give the items' vectors. Keep one.")
+        if "text_encoder" in self.model_fields_set and not self.item_text:
+            raise InputError("text_encoder embeds item_text. Name its columns, or remove the key.")
         if rows == "positives":
             self._check_positives()
         for name in self.amounts:
@@ -314,6 +349,7 @@ class Description(Settings):
             "context": self.context,
             "columns.position": self.columns.position,
             "random_log": self.random_log is not None,
+            "new_items": self.new_items,
         }
         for key, value in unusable.items():
             if value:
@@ -322,12 +358,12 @@ class Description(Settings):
                     "Remove the key."
                 )
 
-    @field_validator("context", "random_rates", mode="before")
+    @field_validator("context", "item_text", "random_rates", mode="before")
     @classmethod
     def _none_as_empty(cls, given: Any, info: ValidationInfo) -> Any:
         if given is not None:
             return given
-        return [] if info.field_name == "context" else {}
+        return {} if info.field_name == "random_rates" else []
 
     @model_validator(mode="after")
     def _context_has_no_other_role(self) -> Self:

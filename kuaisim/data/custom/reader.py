@@ -14,8 +14,9 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.behaviours import Behaviours
 from kuaisim.data.custom.applying import apply_description, drop_unwanted_rows
 from kuaisim.data.custom.conditions import parse_amount
-from kuaisim.data.custom.description import Description, FeatureTable
-from kuaisim.data.custom.features import read_custom_features, read_titles
+from kuaisim.data.custom.description import Description, FeatureTable, VectorTable
+from kuaisim.data.custom.features import read_custom_features
+from kuaisim.data.custom.item_tables import read_logged_items, read_new_items
 from kuaisim.data.dataset import RawLog, Rows
 from kuaisim.data.files.folders import is_hidden, without_gzip_copies
 from kuaisim.data.files.sources import RECBOLE_SUFFIXES, SUFFIXES, Source, is_table, plain_name
@@ -41,12 +42,13 @@ class LogFiles:
     """The same for the random log. The list is empty if there is none."""
     user_features: FeatureTable | None
     item_features: FeatureTable | None
+    item_vectors: VectorTable | None
 
     @property
     def paths(self) -> list[Path]:
         """All the files that are read."""
-        tables = [table.file for table in (self.user_features, self.item_features) if table]
-        sources = [*self.parts, *self.random_parts, *tables]
+        tables = (self.user_features, self.item_features, self.item_vectors)
+        sources = [*self.parts, *self.random_parts, *(table.file for table in tables if table)]
         return [source for source in sources if isinstance(source, Path)]
 
 
@@ -59,12 +61,15 @@ def find_files(description: Description) -> LogFiles:
     random_parts = _random_parts(description)
     features = {"user": description.user_features, "item": description.item_features}
     named = [description.log, *(table.file for table in features.values() if table)]
-    for path in named:
+    vectors = description.item_vectors
+    for path in [*named, vectors and vectors.file]:
         if isinstance(path, Path) and not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
     folder = description.folder
     if folder is None:
-        return LogFiles([description.log], random_parts, features["user"], features["item"])
+        return LogFiles(
+            [description.log], random_parts, features["user"], features["item"], vectors
+        )
 
     taken = {path.resolve() for path in named if isinstance(path, Path)}
     random = {_ungzipped(path) for path in random_parts if isinstance(path, Path)}
@@ -74,7 +79,7 @@ def find_files(description: Description) -> LogFiles:
         entity = _entity(path)
         if entity in features and not features[entity]:
             features[entity] = FeatureTable(file=path)
-        else:
+        elif not (vectors and isinstance(vectors.file, Path) and path.samefile(vectors.file)):
             parts.append(path)
     if not parts and any(_ungzipped(path) in random for path in found):
         raise InputError(SAME_AS_LOG)
@@ -83,7 +88,7 @@ def find_files(description: Description) -> LogFiles:
             f"{folder} holds no log. Give a folder of KuaiRand, KuaiRec or MovieLens-1M, or of "
             "CSV, Parquet or JSON Lines files."
         )
-    return LogFiles(parts, random_parts, features["user"], features["item"])
+    return LogFiles(parts, random_parts, features["user"], features["item"], vectors)
 
 
 def folder_notes(folder: Path, files: LogFiles) -> list[str]:
@@ -202,11 +207,13 @@ def read_custom(stated: Description, limits: SizeLimits) -> RawLog:
         unit = "session" if columns.session_id else "request" if schema.request else "row"
         notes.append(f"The log has no user ids, so each {unit} counts as a user of its own.")
     users = read_custom_features(files.user_features, schema.user.name, rows.user_ids, notes)
-    titles = read_titles(files.item_features, columns.item_id, rows.item_ids, notes)
-    title_column = "" if titles is None else str(titles.name)
-    items = read_custom_features(
-        files.item_features, columns.item_id, rows.item_ids, notes, title_column
-    )
+    items = read_logged_items(description, files.item_features, rows.item_ids, notes)
+    new_items = None
+    if description.new_items:
+        tables = files.item_features, files.item_vectors
+        if not any(tables):
+            raise InputError("new_items come from item_features or item_vectors. Give one.")
+        new_items = read_new_items(*tables, columns.item_id, items.layout, [*items.features])
 
     guessed_keys = None
     if not stated.states_behaviours:
@@ -216,9 +223,12 @@ def read_custom(stated: Description, limits: SizeLimits) -> RawLog:
         files=tuple(path.name for path in files.paths),
         behaviours=behaviours,
         rows=rows,
-        user_features=users,
-        item_features=items,
-        item_titles=titles,
+        user_features=users.table,
+        item_features=items.features,
+        item_titles=items.titles,
+        item_content=items.content,
+        item_layout=items.layout,
+        new_items=new_items,
         session_rule=_what_a_session_is(description),
         unbiased=random_rows,
         randomised=random_rows is not None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pandas as pd
 
 from kuaisim.core.errors import InputError
@@ -30,19 +31,34 @@ def features_of(
     table.check(key)
     where = "true" if among is None else table.is_among(key, among)
     columns = {key.name: key} | {name: Column(name, kind) for name, kind in kinds.items()}
-    features = table.frame(columns, where).drop_duplicates().set_index(key.name)
-    if not features.index.is_unique:
-        twice = features.index[features.index.duplicated()][0]
-        raise InputError(
-            f"{table.origin} has two different rows for {key.name} {twice}. Remove one."
-        )
-    return features
+    return one_row_each(table.frame(columns, where), key.name, table.origin)
+
+
+def one_row_each(rows: pd.DataFrame, key: str, origin: str) -> pd.DataFrame:
+    """Index the rows by their column of ids, and refuse two that differ for one id."""
+    rows = rows.drop_duplicates().set_index(key)
+    if not rows.index.is_unique:
+        twice = rows.index[rows.index.duplicated()][0]
+        raise InputError(f"{origin} has two different rows for {key} {twice}. Remove one.")
+    return rows
 
 
 def quantile_bins(numbers: pd.Series) -> pd.Series:
     """Turn numbers into `BINS` categories of about equal size. Equal numbers share one."""
     share_lower = (numbers.rank(method="min") - 1) / numbers.count()
     return (share_lower * BINS // 1).astype("Int64")
+
+
+def bin_starts(numbers: pd.Series) -> list[float]:
+    """Return the lowest number of each of the `quantile_bins`. An empty bin has the next one's."""
+    lowest = numbers.groupby(quantile_bins(numbers)).min()
+    return [float(start) for start in lowest.reindex(range(BINS)).bfill().dropna()]
+
+
+def in_bins(numbers: pd.Series, starts: list[float]) -> pd.Series:
+    """Put other numbers into the bins that have these `bin_starts`."""
+    bins = np.searchsorted(starts[1:], numbers.to_numpy(float, na_value=np.nan), side="right")
+    return pd.Series(bins, numbers.index, "Int64").where(numbers.notna())
 
 
 def listed_numbers(texts: pd.Series) -> pd.Series:

@@ -13,7 +13,8 @@ from kuaisim.data.dataset import RawLog
 from kuaisim.data.files.folders import csv_files, single_file
 from kuaisim.data.files.kinds import CATEGORY, DAY, INTEGER, LABEL, NUMBER
 from kuaisim.data.files.table import Column, InputTable, Value, open_table
-from kuaisim.data.readers.features import listed_numbers, quantile_bins, read_features
+from kuaisim.data.items import ItemLayout
+from kuaisim.data.readers.features import bin_starts, listed_numbers, quantile_bins, read_features
 from kuaisim.data.readers.rows import RowSchema, SizeLimits, amount_of, read_random_rows, read_rows
 
 BEHAVIOURS = Behaviours(
@@ -75,6 +76,7 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
     is_official = None not in releases
     states_rates = is_official and not random
     partial = releases == {"pure"}
+    videos, layout = _videos(video_file, rows.item_ids if limits.any_set else None)
     return RawLog(
         name=folder.name,
         files=tuple(path.name for path in (*standard, *random, user_file, video_file)),
@@ -82,7 +84,8 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         rows=rows,
         user_features=read_users(user_file),
         # 27K lists 32 million videos, and a subsampled log needs few of them.
-        item_features=_videos(video_file, rows.item_ids if limits.any_set else None),
+        item_features=videos,
+        item_layout=layout,
         session_rule="a user's rows of one date",
         unbiased=unbiased,
         randomised=bool(random),
@@ -120,9 +123,11 @@ def _opened(paths: list[Path]) -> Iterator[tuple[InputTable, RowSchema]]:
         yield table, replace(_SCHEMA, context=context, amounts=watch_time(table, "play_time_ms"))
 
 
-def _videos(path: Path, among: pd.Index | None) -> pd.DataFrame:
+def _videos(path: Path, among: pd.Index | None) -> tuple[pd.DataFrame, ItemLayout]:
     kinds = dict.fromkeys(VIDEO_FEATURES, CATEGORY) | {"video_duration": NUMBER.or_nothing}
     videos = read_features(path, VIDEO, kinds, among)
-    return videos.assign(
-        tag=listed_numbers(videos["tag"]), video_duration=quantile_bins(videos["video_duration"])
+    durations = videos["video_duration"]
+    features = videos.assign(
+        tag=listed_numbers(videos["tag"]), video_duration=quantile_bins(durations)
     )
+    return features, ItemLayout({"tag": ","}, {"video_duration": bin_starts(durations)})

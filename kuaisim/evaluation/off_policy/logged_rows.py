@@ -10,6 +10,7 @@ import torch
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.data.dataset import RawLog, Rows, date_of
+from kuaisim.data.prepare import titles_of
 from kuaisim.evaluation.off_policy.weighted_log import Array
 from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.simulator import Simulator
@@ -65,7 +66,8 @@ class LoggedRows:
             if (counts == 1).sum() > _UNSEEN_ITEMS * len(table):
                 notes.append("Many items show only once, so there were more to draw from.")
         shown = np.bincount(log.rows.table["item"], minlength=len(log.rows.item_ids))
-        index = LogIndex(log.behaviours, log.rows.user_ids, log.rows.item_ids, torch.tensor(shown))
+        ids, titles = (log.rows.user_ids, log.rows.item_ids), titles_of(log, log.rows.item_ids)
+        index = LogIndex(log.behaviours, *ids, torch.tensor(shown), item_titles=titles)
         return cls(log, index, table, is_random_log, is_uniform, n_items, notes)
 
     def uniformity_warnings(self) -> list[str]:

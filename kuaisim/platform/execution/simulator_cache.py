@@ -1,7 +1,11 @@
 """Loading an experiment's simulator, and caching fitted simulators in storage."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import NamedTuple
+
+import pandas as pd
+import torch
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import Location
@@ -71,6 +75,14 @@ def fingerprint(dataset: Dataset) -> str:
     names += [attributes.names for attributes in features]
     if dataset.item_titles is not None:
         names.append(dataset.item_titles.tolist())
+    names.append(asdict(dataset.item_layout))
+    tables = [dataset.item_content]
+    if dataset.new_items is not None:
+        new = dataset.new_items
+        tables += [new.features.astype(str), new.titles, new.content]
+    for table in tables:
+        if table is not None:
+            tensors.append(torch.tensor(pd.util.hash_pandas_object(table).to_numpy("int64")))
     about: list[object] = [dataset.name, dataset.split, dataset.behaviours.identifying_values()]
     about += [dataset.contexts.values, dataset.randomised, dataset.random_rates, dataset.partial]
     about += [dataset.empty_days, dataset.amounts, dataset.whole_sessions, dataset.positives_only]

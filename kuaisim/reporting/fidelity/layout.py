@@ -30,6 +30,7 @@ def sections(evidence: Evidence) -> Iterator[Section]:
     report, responses = evidence.report, evidence.report.responses
     yield Section("What it can be used for", _judgement(evidence))
     yield Section("Beside ordinary models", _ranking(report, evidence.primary))
+    yield Section("New items", _new_items(report, evidence.primary))
     yield Section("Where it is poor", _weaknesses(evidence), is_conclusion=True)
     yield Section("The fit", _overview(evidence))
     if responses is not None:
@@ -110,6 +111,24 @@ def _ranking(report: FitReport, primary: str) -> Iterator[Entry]:
             f"The personalised models learned from a sample of {ranking.sampled_users:,} users, so "
             "they would do somewhat better with the whole log."
         )
+
+
+def _new_items(report: FitReport, primary: str) -> Iterator[Entry]:
+    check = report.new_items
+    if check is None:
+        return
+    rows = [
+        ["only its features, as a new item", f"{check.score:.4f} ± {check.margin:.4f}"],
+        ["its logged rows too", number(check.known_score)],
+    ]
+    caption = f"The ranking for {primary}, with each of {check.items:,} items held out whole"
+    yield Table(["an item is known by", "per-user AUC"], rows, caption)
+    if check.score - check.margin <= 0.5:
+        yield "That is not clearly better than chance, so do not trust its ranking of new items."
+    yield PageOnly(
+        "Each fifth of the items is predicted from the others, and ranked on the test rows. The "
+        "95% interval is over those fifths. The users' tastes were learned from all the items."
+    )
 
 
 _TEST_ROWS = {

@@ -38,7 +38,7 @@ def covariates_of(
         )
         of_users.append(_scaled(sums / (user_counts + _PRIOR_ROWS)))
         of_items.append(_scaled(centred))
-    return _design(dataset.user_attributes, of_users), _design(dataset.item_attributes, of_items)
+    return design(dataset.user_attributes, of_users), design(dataset.item_attributes, of_items)
 
 
 def commonest_codes(codes: Tensor, count: int) -> Tensor:
@@ -66,10 +66,14 @@ def _scaled(vectors: Tensor) -> Tensor:
     return vectors / (2 * vectors.std(correction=0).clamp_min(1e-6))
 
 
-def _design(attributes: Attributes, numbers: list[Tensor]) -> Covariates:
+def design(attributes: Attributes, numbers: list[Tensor]) -> Covariates:
     """Each feature, and each table of `numbers`, is a group with a prior of its own."""
+    if attributes.vectors is not None:
+        numbers = [*numbers, attributes.vectors]
     columns = {name: place for place, name in enumerate(attributes.columns, 1)}
     groups = [0, *(columns[name.partition("=")[0]] for name in attributes.names)]
     for place, table in enumerate(numbers, len(columns) + 1):
         groups += [place] * table.shape[1]
-    return Covariates(attributes.codes.long(), torch.cat(numbers, 1), torch.tensor(groups))
+    covariates = Covariates(attributes.codes.long(), torch.cat(numbers, 1), torch.tensor(groups))
+    covariates.is_wide = attributes.vectors is not None
+    return covariates

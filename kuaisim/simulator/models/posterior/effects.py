@@ -39,6 +39,9 @@ class Covariates:
 
     def __init__(self, codes: Tensor, numbers: Tensor, groups: Tensor) -> None:
         self.groups = groups
+        self.is_wide = False
+        """Whether the coefficients may be many beside the entities. The residuals then understate
+        the entities' own variance, unless the degrees of freedom are counted."""
         self.n_entities = len(codes)
         self.n_codes = len(groups) - numbers.shape[1]
         self._codes = codes
@@ -134,6 +137,9 @@ class NormalEffects:
             return torch.zeros_like(self._group_variances).index_add_(0, groups, values)
 
         observed, expected = surprises.square().sum(0), marginal.precision.sum(0)
+        if covariates.is_wide:
+            taken = (marginal.precision.square() * of_centres).sum(0)
+            expected -= taken.minimum(0.9 * expected)
         if self._typical_variance is not None:  # The standard deviation's prior is a Rayleigh.
             observed += 1 / self.own_variances
             expected += 1 / self._typical_variance

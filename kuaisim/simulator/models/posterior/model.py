@@ -48,6 +48,10 @@ class Posterior(NamedTuple):
     """(codes, F) the uncertainty that items share through a feature. `item_stds` leaves it out."""
     item_shrinkage: Tensor
     """(N, F) the share of that which reaches each item's biases. Many rows make it small."""
+    taste_codes: Tensor
+    """(D,) the code of the item feature's value that each taste is for, or 0 for a factor."""
+    item_ageing: Tensor
+    """(N, F) the part of the items' biases that is due to their being past their first day."""
 
 
 class PosteriorModel(ScoredModel):
@@ -72,6 +76,8 @@ class PosteriorModel(ScoredModel):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: object, **__: object) -> Any:
         """The fit decides the tables' shapes, so they are taken as they are, and not copied."""
+        # Only new items need these two, so a model runs without them.
+        state_dict = {"taste_codes": torch.zeros(0), "item_ageing": torch.zeros(0), **state_dict}
         for name in Posterior._fields:
             setattr(self, name, state_dict[name])
         return super().load_state_dict(state_dict)

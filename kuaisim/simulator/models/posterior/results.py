@@ -8,7 +8,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from kuaisim.core.devices import CPU, moved
 from kuaisim.core.errors import InputError
-from kuaisim.data.dataset import end_time
+from kuaisim.data.dataset import DAY_MS, end_time
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.models.link import JointBehaviours
 from kuaisim.simulator.models.posterior.inference import AGE, SITE, Inference, age_steps
@@ -80,12 +80,17 @@ def _posterior(fitted: Inference) -> Posterior:
     for factor in fitted.of_kind(Factor):
         add_traits(factor.users.means, factor.users.variances, factor)
         items.append((factor.items.means, factor.items.variances))
+    taste_codes = [0] * len(items)
+    names = fitted.dataset.item_attributes.names
     for taste in fitted.of_kind(Taste):
         add_tastes(taste)
+        own = [code for code, name in enumerate(names, 1) if name.startswith(f"{taste.name}=")]
+        taste_codes += own[: taste.shape[1]]
         design = taste.design()
         items.append((design, torch.zeros_like(design)))
     users.append((fitted.users.effects.means, fitted.users.effects.variances))
-    items.append(_item_biases(fitted))
+    bias_means, bias_variances, ageing = _item_biases(fitted)
+    items.append((bias_means, bias_variances))
     loadings.append(torch.eye(fitted.behaviours))
     errors.append(0.0)
     codes = [torch.zeros(0, dtype=torch.int64)]
@@ -108,6 +113,8 @@ def _posterior(fitted: Inference) -> Posterior:
         skews=fitted.skews,
         feature_stds=_of_features(fitted).sqrt(),
         item_shrinkage=fitted.items.effects.shrinkage,
+        taste_codes=torch.tensor(taste_codes, dtype=torch.int64),
+        item_ageing=ageing,
     )
 
 
@@ -117,24 +124,27 @@ def _of_features(fitted: Inference) -> Tensor:
     return pad(effects.uncertainties[1 : effects.covariates.n_codes], (0, 0, 1, 0))
 
 
-def _item_biases(fitted: Inference) -> tuple[Tensor, Tensor]:
-    """Return the (N, F) means and variances of the items' effects at the last known time."""
+def _item_biases(fitted: Inference) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the items' (N, F) means, variances and `item_ageing` at the last known time."""
     effects, codes = fitted.items.effects, fitted.dataset.item_attributes.codes
     # A world draws the features' part once, for all the items that have a feature.
     shared = embedding_bag(codes, _of_features(fitted), mode="sum") * effects.shrinkage.square()
     means, variances = effects.means, effects.variances - shared
     times, items = fitted.dataset.times[fitted.known], fitted.rows.items[fitted.known]
-    now = end_time(times)
+    now, ageing = end_time(times), torch.zeros_like(means)
     for trend in fitted.of_kind(Trend):
         place: tuple[Tensor, int | slice]
         if trend.name == AGE:  # An item that is older than any row's counts as that old.
-            oldest = (times.minimum(now) - fitted.first_times[items]).max()
-            place = age_steps((now - fitted.first_times).minimum(oldest)), 0
+            ages = times.minimum(now) - fitted.first_times[items]
+            place = age_steps((now - fitted.first_times).minimum(ages.max())), 0
+            is_fresh = ages < ages.min().clamp_min(0) + DAY_MS
+            when_fresh = trend.effects.means[age_steps(ages[is_fresh])].mean()
+            ageing = (trend.effects.means[place] - when_fresh).outer(trend.loadings)
         else:
             place = fitted.period(now), slice(None)
         means = means + trend.effects.means[place].outer(trend.loadings)
         variances = variances + trend.effects.variances[place].outer(trend.loadings.square())
-    return means, variances
+    return means, variances, ageing
 
 
 def repeat_model(fitted: Inference) -> RepeatModel | None:
