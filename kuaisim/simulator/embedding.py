@@ -94,6 +94,7 @@ def vectors_of(content: Content, encoder: str, device: torch.device = CPU) -> Te
 def _load(name: str, device: torch.device) -> Any:
     """Load a sentence encoder. The network is used only if there is no copy on this machine."""
     try:
+        from huggingface_hub import file_exists
         from sentence_transformers import SentenceTransformer
     except ImportError:
         raise InputError(
@@ -105,6 +106,9 @@ def _load(name: str, device: torch.device) -> Any:
         with suppress(Exception):
             return SentenceTransformer(name, device=str(device), local_files_only=True)
         try:
+            if not Path(name).is_absolute():
+                # This fails at once without a network, where a download would retry for minutes.
+                file_exists(name, "config.json")
             return SentenceTransformer(name, device=str(device))
         except Exception as error:
             if Path(name).is_absolute():
