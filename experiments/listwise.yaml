@@ -15,6 +15,9 @@ algorithms:
   listcvae: {}
   prm: {}
   gfn4rec: {}
+  sasrec: {}
+  tiger: {}
+  grpo: {init: tiger}
 seeds: [0, 1, 2, 3, 4]
 user_steps: 300_000
 evaluation: {every: 50_000, users: 2048}

@@ -21,6 +21,9 @@ algorithms:
   slateq: {}
   topk_reinforce: {}
   slot_ppo: {}
+  sasrec: {}
+  tiger: {}
+  grpo: {init: tiger}
 seeds: [0, 1, 2, 3, 4]
 user_steps: 1_000_000
 evaluation: {every: 100_000, users: 2048}

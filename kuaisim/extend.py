@@ -6,9 +6,11 @@ from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import TargetNetworks
 from kuaisim.algorithms.encoders import STATE, Encoder, make_encoder
+from kuaisim.algorithms.grpo import GRPO, GRPOSettings
 from kuaisim.algorithms.problem import Problem
 from kuaisim.algorithms.settings import (
     AlgorithmSettings,
+    GroupSettings,
     NetworkSettings,
     OfflineSettings,
     ReplaySettings,
@@ -54,6 +56,7 @@ from kuaisim.simulator.returns import draw_day
 __all__ = [
     "FEEDBACK",
     "GAP",
+    "GRPO",
     "HISTORY",
     "ITEMS",
     "PADDING",
@@ -77,6 +80,8 @@ __all__ = [
     "FittedReturn",
     "FittedSettings",
     "FixedLength",
+    "GRPOSettings",
+    "GroupSettings",
     "Habit",
     "Histories",
     "Interaction",

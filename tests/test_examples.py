@@ -22,7 +22,7 @@ import kuaisim
 from kuaisim.algorithms.cf import CF
 from kuaisim.core.errors import ResultWarning
 from kuaisim.data.readers.kuairec import read_labels
-from kuaisim.extend import FEEDBACK, Requests
+from kuaisim.extend import FEEDBACK, GRPO, Requests
 from kuaisim.extras.studies.kuairec.judging import evaluate_methods, train_method
 from kuaisim.platform.config.experiment import load_experiment
 from tests.extras.studies.labels import write
@@ -125,6 +125,17 @@ def test_the_method_finds_a_liked_item_sooner_than_random_does(examples, tmp_pat
     rows = evaluate_methods(labels, methods, names=names, **design)
     random, own = (sum(row["turns"] for row in rows if row["method"] == name) for name in names)
     assert own < random
+
+
+def test_gspo_replaces_grpos_loss_by_one_that_clips_whole_slates(simulator):
+    def gradient(kind):
+        log_probs = torch.tensor([[0.5, -0.5], [0.5, 0.0]], requires_grad=True)
+        learner = untrained(kind, simulator, "session", kl=0, clip=0.1)
+        learner.loss(log_probs, *torch.zeros(2, 2, 2), torch.ones(2, 2)).backward()
+        return (log_probs.grad != 0).tolist()
+
+    assert gradient(GRPO) == [[False, True], [False, True]]
+    assert gradient(importlib.import_module("examples.gspo").GSPO) == [[True, True], [False, False]]
 
 
 @pytest.mark.learning

@@ -41,6 +41,7 @@ _EXPERIENCE = {
     "steps": "on-policy steps",
     "sessions": "whole sessions",
     "episodes": "whole episodes",
+    "groups": "groups of rollouts of one user",
 }
 
 

@@ -53,7 +53,8 @@ EXTEND = {
     "Metrics": "Metric Trajectories",
     "Encoders": "Encoder make_encoder Features TopicFeatures",
     "Algorithms": "Algorithm Problem Decision Exploration Batch AlgorithmSettings NetworkSettings "
-    "ReplaySettings OfflineSettings ItemScorer TargetNetworks mlp top_unseen",
+    "ReplaySettings OfflineSettings GroupSettings GRPO GRPOSettings ItemScorer TargetNetworks mlp "
+    "top_unseen",
     "Leave and return rules": "LeaveRule Temper FixedLength Probabilistic ReturnRule FittedReturn "
     "draw_day",
     "Rankers": "Requests",
@@ -104,9 +105,9 @@ MEMBERS = {
     "LeaveRule": "uses_noise setup start step",
     "ReturnRule": "setup start step",
     "Algorithm": "action_kind learns_from tasks settings_type task_defaults reads_feedback "
-    "one_discount needs_whole_batch reads_session learning_only revision optimizers generator "
-    "make_optimizers "
-    "act update scaled_rewards noise",
+    "one_discount needs_whole_batch reads_session learning_only network_settings revision "
+    "optimizers generator make_optimizers act update scaled_rewards noise",
+    "GRPO": "advantages loss learn",
     "ItemScorer": "forward of_all_items queries items best",
     "QueryModel": "settings_type row_queries start advance log_prior",
 }

@@ -12,11 +12,9 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, optimizer_step
-from kuaisim.algorithms.common.softmax import EXCLUDED, ItemSoftmax
+from kuaisim.algorithms.common.softmax import ItemSoftmax, log_probs_in_order
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.settings import NetworkSettings
-from kuaisim.ranking.item_lists import within
-from kuaisim.ranking.seen import seen_items
 
 _NEGATIVES = 16
 """This many unshown items are drawn with each slate, to estimate the gradient of all the rest."""
@@ -111,9 +109,4 @@ class A2C(Algorithm):
         shown = scores[:, : slates.shape[1]]
         sampled = scores[:, slates.shape[1] :].mean(1)
         rest = log_rest + (sampled - sampled.detach())
-        # A seen item is drawn only when no other is left, and then whatever its score.
-        is_seen = within(slates, seen_items(observation))
-        shown = shown.masked_fill(is_seen, EXCLUDED)
-        # Draw k is from the slate's items k to K and the rest of the catalogue.
-        totals = torch.cat([shown, rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
-        return torch.sub(shown, totals).masked_fill(is_seen, 0).sum(1)
+        return log_probs_in_order(shown, rest, slates, observation).sum(1)

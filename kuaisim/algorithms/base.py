@@ -17,7 +17,7 @@ from kuaisim.envs.registry import TASKS, task_named
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.simulator.catalogue import Catalogue
 
-Experience = Literal["replay", "steps", "sessions", "episodes"]
+Experience = Literal["replay", "steps", "sessions", "episodes", "groups"]
 
 
 @dataclass
@@ -44,7 +44,8 @@ class Exploration:
     starting: Tensor
     """(B,) true for the users whose episode begins with this observation."""
     state: dict[str, Tensor] = field(default_factory=dict)
-    """Any tensors that `act` keeps from one step to the next, such as correlated noise."""
+    """Any tensors that `act` keeps from one step to the next, such as correlated noise. With
+    `groups`, each must have a row for each user."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class Algorithm(nn.Module, ABC):
     """`slate`, `hyper` or `fusion`, or `vector` for whichever of the last two the task prefers."""
     learns_from: ClassVar[Experience]
     """What a batch holds: `replay` for replayed steps, `steps` for on-policy steps, `sessions` for
-    whole sessions, or `episodes` for whole episodes."""
+    whole sessions, `episodes` for whole episodes, or `groups` for several rollouts of each user."""
     tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
     """The algorithm runs on those of these tasks that accept its kind of action."""
     settings_type: ClassVar[type[AlgorithmSettings]] = NetworkSettings
@@ -145,6 +146,8 @@ class Algorithm(nn.Module, ABC):
     session's items before the last 50, which `update` needs in order to rank as `act` did."""
     learning_only: ClassVar[tuple[str, ...]] = ()
     """The submodules that `act` does not use. Runners and exported policies leave them out."""
+    network_settings: ClassVar[tuple[str, ...]] = ("encoder",)
+    """The settings that shape its networks. With `init`, they default to that policy's values."""
     revision: ClassVar[int] = 1
     """Raise it when a change to the code alters the results. Finished trials are then run again."""
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
-from kuaisim.algorithms.common.layers import mlp, transformer
+from kuaisim.algorithms.common.layers import AttentionBlock, mlp, transformer
 from kuaisim.algorithms.problem import Problem
 from kuaisim.core.plugins.loading import Choice, Configurable, PluginKind
 from kuaisim.envs.features import Features, TopicFeatures
@@ -184,6 +184,54 @@ class GRUEncoder(SequenceEncoder):
         return last[0]
 
 
+class SASRecEncoder(Encoder):
+    """SASRec's causal self-attention, with learned item embeddings, on items and their feedback.
+
+    A last token holds the user's profile and progress, and its output is the state.
+    """
+
+    class Options(Encoder.Options):
+        length: int = Field(HISTORY, ge=1, le=HISTORY)
+        """How many of the last items it reads."""
+        blocks: int = Field(2, ge=1, le=16)
+        """The number of self-attention blocks."""
+        width: int = Field(32, ge=1, le=1024)
+        """The width of a token."""
+
+    options: Options
+
+    def setup(self) -> None:
+        catalogue, width = self.problem.catalogue, self.options.width
+        self.features = Features(catalogue, self.problem.slate_size)
+        self.offsets = None
+        if not self.problem.indexed:  # Otherwise the weights would grow with a huge catalogue.
+            self.offsets = nn.Parameter(torch.zeros(1 + catalogue.n_items, VECTOR_WIDTH))
+        self.row = nn.Linear(2 * VECTOR_WIDTH + len(catalogue.behaviours), width)
+        self.context = nn.Linear(self.features.width - self.features.context.start, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(self.options.length, width))
+        self.blocks = nn.ModuleList(AttentionBlock(width) for _ in range(self.options.blocks))
+        self.head = nn.Sequential(nn.Linear(width, STATE), nn.LayerNorm(STATE))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        features, recent = self.features, slice(-self.options.length, None)
+        rows = observation[:, ITEMS][:, recent] + 1  # The history's padding becomes 0.
+        feedback = embedding(observation[:, FEEDBACK][:, recent], features.patterns)
+        vectors = embedding(rows, features.items)[..., :VECTOR_WIDTH]
+        if self.offsets is not None:
+            vectors = vectors + embedding(rows, self.offsets)
+        # An item that was passed over says the opposite of one that was liked.
+        primary = feedback[..., self.problem.catalogue.behaviours.primary_index, None]
+        signed = vectors * (2 * (primary - embedding(rows, features.primary_rates)))
+        history = self.row(torch.cat([vectors, signed, feedback], 2)) + self.positions
+        context = self.context(features(observation)[:, features.context])
+        tokens = torch.cat([history, context[:, None]], 1)
+        is_present = pad(rows > 0, (0, 1), value=True)
+        for number, block in enumerate(self.blocks, 1):
+            tokens = block(tokens, is_present, only_last=number == len(self.blocks))
+        state: Tensor = self.head(tokens[:, 0])
+        return state
+
+
 ENCODERS = PluginKind(
     "encoder",
     Encoder,
@@ -192,6 +240,7 @@ ENCODERS = PluginKind(
         "topics": TopicEncoder,
         "gru": GRUEncoder,
         "transformer": TransformerEncoder,
+        "sasrec": SASRecEncoder,
     },
 )
 

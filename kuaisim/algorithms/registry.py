@@ -10,6 +10,7 @@ from kuaisim.algorithms.cql import CQL
 from kuaisim.algorithms.ddpg import DDPG
 from kuaisim.algorithms.gfn4rec import GFN4Rec
 from kuaisim.algorithms.gfn4retention import GFN4Retention
+from kuaisim.algorithms.grpo import GRPO
 from kuaisim.algorithms.hac import HAC
 from kuaisim.algorithms.listcvae import ListCVAE
 from kuaisim.algorithms.ppo import PPO
@@ -17,11 +18,13 @@ from kuaisim.algorithms.prm import PRM
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibPolicy
 from kuaisim.algorithms.rlur import RLUR
 from kuaisim.algorithms.sac import SAC
-from kuaisim.algorithms.settings import AlgorithmSettings, ReplaySettings
+from kuaisim.algorithms.sasrec import SASRec
+from kuaisim.algorithms.settings import AlgorithmSettings, GroupSettings, ReplaySettings
 from kuaisim.algorithms.slateq import SlateQ
 from kuaisim.algorithms.slot_ppo import SlotPPO
 from kuaisim.algorithms.sqn import SQN
 from kuaisim.algorithms.td3 import TD3
+from kuaisim.algorithms.tiger import Tiger
 from kuaisim.algorithms.topk_reinforce import TopKReinforce
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.plugins.loading import PluginKind, is_plugin
@@ -48,7 +51,11 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "sqn": SQN,
     "bcq": BCQ,
     "cql": CQL,
+    "sasrec": SASRec,
+    "tiger": Tiger,
+    "grpo": GRPO,
 }
+_NEEDED_SETTINGS = {"replay": ReplaySettings, "groups": GroupSettings}
 _PLUGINS = PluginKind("algorithm", Algorithm, ALGORITHMS)
 
 
@@ -70,12 +77,12 @@ def algorithm_named(name: str) -> type[Algorithm]:
 def _check_class_attributes(name: str, kind: type[Algorithm]) -> None:
     for attribute, choices in {
         "action_kind": ("slate", "hyper", "fusion", "vector"),
-        "learns_from": ("replay", "steps", "sessions", "episodes"),
+        "learns_from": ("replay", "steps", "sessions", "episodes", "groups"),
     }.items():
         if getattr(kind, attribute, None) not in choices:
             raise InputError(f"{name} must set {attribute} to one of: {', '.join(choices)}.")
     if not set(kind.tasks) <= set(TASKS):
         raise InputError(f"{name} must set tasks to a tuple of some of: {', '.join(TASKS)}.")
-    needed = ReplaySettings if kind.learns_from == "replay" else AlgorithmSettings
+    needed = _NEEDED_SETTINGS.get(kind.learns_from, AlgorithmSettings)
     if not issubclass(kind.settings_type, needed):
         raise InputError(f"{name} must set settings_type to {needed.__name__} or a subclass of it.")

@@ -42,6 +42,8 @@ class AlgorithmSettings(Settings):
     Without replay, it is a minimum."""
     weight_averaging: float = Field(0.1, ge=0, le=1)
     """The policy's weights are averaged over about this last share of training. 0 turns it off."""
+    init: Annotated[str | None, Neutral(None), Field(min_length=1)] = None
+    """The policy to start from: another label of the experiment, or a saved policy's folder."""
 
 
 class NetworkSettings(AlgorithmSettings):
@@ -93,6 +95,31 @@ class ReplaySettings(NetworkSettings):
     """The number of user-steps before the first update. Each worker takes this many."""
 
 
+class GroupSettings(NetworkSettings):
+    """Settings for an algorithm whose `learns_from` is `groups`.
+
+    Example:
+        ```python
+        from kuaisim.extend import GroupSettings
+
+
+        class Settings(GroupSettings):
+            lr: float = 1e-3
+
+
+        print(Settings(group_size=16, steps_per_sync=5))
+        ```
+    """
+
+    users: int = Field(256, ge=2, le=MAX_USERS)
+    """The number of rollouts that each runner or worker steps together."""
+    group_size: int = Field(8, ge=2, le=MAX_USERS)
+    """The number of rollouts of each drawn user. If it does not divide `users`, the last group is
+    smaller."""
+    steps_per_sync: int = Field(1, ge=1, le=1000)
+    """The most requests in a rollout. The user then goes on from one of their rollouts."""
+
+
 LOG = "log"
 """As `data`, this names the training rows of the simulator's own log."""
 
@@ -127,3 +154,8 @@ class OfflineSettings(ReplaySettings, DataSettings):
 def data_of(settings: Settings) -> str | None:
     """Return what an offline learner trains on, or None for any other policy."""
     return settings.data if isinstance(settings, DataSettings) else None
+
+
+def init_of(settings: Settings) -> str | None:
+    """Return the label or the folder that a learner starts from, if it has one."""
+    return settings.init if isinstance(settings, AlgorithmSettings) else None

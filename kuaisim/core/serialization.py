@@ -129,7 +129,7 @@ class Format:
 
     def read(self, folder: PathLike | Location) -> Bundle:
         folder = Location.of(folder)
-        manifest = self._manifest(folder)
+        manifest = self.manifest(folder)
         parts = {}
         for name, entry in manifest["files"].items():
             file = Path(entry["file"]).name
@@ -145,7 +145,8 @@ class Format:
     def _name(self) -> str:
         return f"kuaisim-{self.kind}"
 
-    def _manifest(self, folder: Location) -> dict[str, Any]:
+    def manifest(self, folder: Location) -> dict[str, Any]:
+        """Read and verify the manifest alone."""
         if not (folder / MANIFEST).is_file():
             cause = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
             if folder.is_temporary:

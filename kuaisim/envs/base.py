@@ -34,7 +34,7 @@ from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.repeats import RepeatRule
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import HISTORY, REQUEST, USER
-from kuaisim.simulator.response import State
+from kuaisim.simulator.response import State, select
 from kuaisim.simulator.simulator import Simulator
 
 MAX_REQUESTS = 100
@@ -283,6 +283,24 @@ class TaskEnv(ABC):
             rows = Subset(mask)
             self.cohort.jump(rows, seeds, episodes)
             self._begin_episodes_in(rows)
+        return self.cohort.observation.clone()
+
+    def branch(self, sources: Tensor, renewed: Tensor) -> Tensor:
+        """Make each row a copy of the row that (B,) `sources` names, and return the observations.
+
+        A copy has the same hidden traits and random numbers, so only its actions set it apart. The
+        rows that (B,) `renewed` marks first go back to their episodes' starts.
+        """
+        with on(self.device), torch.inference_mode():
+            rows = Subset(renewed)
+            if not rows.is_empty:
+                self.cohort.replace(rows, ahead=0)
+                self._begin_episodes_in(rows)
+            self.cohort.branch(sources)
+            self._task_state = select(self._task_state, sources)
+            self.actions.state = select(self.actions.state, sources)
+            states = self.scenarios.states
+            self.scenarios.states = {label: select(states[label], sources) for label in states}
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:

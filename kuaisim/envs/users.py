@@ -28,7 +28,7 @@ from kuaisim.simulator.observation import (
     append,
     first_observations,
 )
-from kuaisim.simulator.response import KAPPA, Preset, State, shifted_noise
+from kuaisim.simulator.response import KAPPA, Preset, State, select, shifted_noise
 from kuaisim.simulator.simulator import Simulator
 from kuaisim.simulator.slate_effects import MIN_ROWS
 
@@ -182,9 +182,9 @@ class Cohort:
         self._keys = rng.episode_keys(self._seed_key, self.episodes)
         self.state = self._first_states(users, self._keys)
 
-    def replace(self, rows: Subset) -> None:
-        """Move these rows on to their next episodes."""
-        episodes = rows.of(self.episodes) + self._size
+    def replace(self, rows: Subset, ahead: int = 1) -> None:
+        """Move these rows on to their next episodes. With `ahead=0`, begin their own again."""
+        episodes = rows.of(self.episodes) + ahead * self._size
         self._start(rows, episodes, self._users(episodes), self._seed_key)
 
     def jump(self, rows: Subset, seeds: Tensor, episodes: Tensor) -> None:
@@ -195,6 +195,11 @@ class Cohort:
             places[has_seed] = _shuffled(len(self.eligible), seed)[places[has_seed]]
             seed_keys[has_seed] = derive_seed(seed, "noise")
         self._start(rows, episodes, self.eligible[places], seed_keys)
+
+    def branch(self, sources: Tensor) -> None:
+        """Copy these rows' episodes as they stand. Each row's later episodes are still its own."""
+        self.observation, self.earlier = self.observation[sources], self.earlier[sources]
+        self._keys, self.state = self._keys[sources], select(self.state, sources)
 
     def _start(self, rows: Subset, episodes: Tensor, users: Tensor, seed_keys: Tensor) -> None:
         self.episodes = rows.put(self.episodes, episodes)

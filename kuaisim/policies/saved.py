@@ -16,6 +16,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.exported import EXPORTED
 from kuaisim.algorithms.registry import algorithm_named
+from kuaisim.algorithms.start import Start
 from kuaisim.core.credentials import without_credentials
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
@@ -91,6 +92,16 @@ class SavedPolicy(Agent):
             ) from None
         return algorithm
 
+    def as_start(self, catalogue: Catalogue) -> Start:
+        """Return what a learner on this catalogue needs in order to train on from this policy."""
+        self._check_same_log(catalogue)
+        if not torch.allclose(self.catalogue.item_vectors, catalogue.item_vectors, atol=1e-3):
+            raise InputError(
+                "the policy has learned other item vectors than this simulator's, so its weights "
+                "would mean something else here. Use the simulator that it was trained on."
+            )
+        return Start(self._about["algorithm"], self.action_kind, self._weights)
+
     def plugins(self) -> list[str]:
         return list(self._about.get("plugin_sources", {}))
 
@@ -133,7 +144,10 @@ class SavedPolicy(Agent):
             raise InputError(
                 f"the policy gives slates of {self.slate_size} items. Set env.slate_size to that."
             )
-        trained, given = self.catalogue, simulator.catalogue
+        self._check_same_log(simulator.catalogue)
+
+    def _check_same_log(self, given: Catalogue) -> None:
+        trained = self.catalogue
         if not (
             trained.behaviours == given.behaviours
             and trained.user_ids.equals(given.user_ids)
@@ -300,6 +314,11 @@ def load_policy(path: PathLike) -> SavedPolicy:
     for note in policy.source_notes():
         warn(note, ResultWarning, stacklevel=2)
     return policy
+
+
+def policy_checksum(path: PathLike | Location) -> str:
+    """Identify a stored policy by its content, wherever it is kept."""
+    return str(FORMAT.manifest(Location.of(path))["checksum"])[:16]
 
 
 def _check_candidates_exist(name: object) -> None:

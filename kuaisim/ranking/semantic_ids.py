@@ -114,6 +114,14 @@ class PrefixTree(nn.Module):
             counts = counts.scatter_add(2, codes, -is_below.int())
         return counts > 0
 
+    def allowed_among(self, level: int, nodes: Tensor, items: Tensor) -> Tensor:
+        """Return what `allowed` does, where only the items that (B, N) booleans mark count."""
+        rows, marked = items.nonzero().T
+        width = self._first_rows[level + 1] - self._first_rows[level]
+        leads_on = items.new_zeros(len(items), width, self.codebook_size)
+        leads_on[rows, self.paths[marked, level], self.codes[marked, level]] = True
+        return leads_on.gather(1, nodes[..., None].expand(-1, -1, self.codebook_size))
+
     def descend(self, level: int, nodes: Tensor, codes: Tensor) -> Tensor:
         """Return the nodes after these codes. A code that no item has there gives node 0."""
         return self._children[nodes + self._first_rows[level], codes].long()

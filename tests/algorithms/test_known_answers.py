@@ -4,9 +4,15 @@ import pytest
 import torch
 
 import kuaisim
+from examples.gspo import GSPO
 from examples.reinforce import Reinforce
 from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.algorithms.training.collected import LoggedRequests
+from kuaisim.algorithms.training.offline import StoredRequests
+from kuaisim.algorithms.training.trainer import Trainer
+from kuaisim.core.devices import CPU
 from kuaisim.data.dataset import split_rows
+from kuaisim.data.history import Histories
 from kuaisim.envs.listwise import ListwiseEnv
 from kuaisim.envs.metrics import lift
 from kuaisim.envs.retention import RetentionEnv, RetentionSettings
@@ -16,7 +22,7 @@ from kuaisim.envs.step import Outcome
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.fit import catalogue_of
 from kuaisim.simulator.observation import FEEDBACK, REQUEST, USER
-from tests.helpers import altered, train_without_ray
+from tests.helpers import altered, generator, train_without_ray, untrained
 
 QUICK = {"batch_size": 128, "tau": 0.05}
 
@@ -75,6 +81,7 @@ class DelayedReward(SessionEnv):
             },
         ),
         ("reinforce", {}),
+        ("grpo", {"steps_per_sync": 2, "batch_size": 128, "encoder": "pooled"}),
     ],
 )
 @pytest.mark.every_commit
@@ -84,7 +91,7 @@ def test_a_session_learner_waits_for_a_late_reward_unless_it_is_myopic(
     kind = (ALGORITHMS | {"reinforce": Reinforce})[name]
     action = "slate" if kind.action_kind == "slate" else "hyper"
     env = DelayedReward(planted, SessionSettings(), users=64, seed=0, action=action, autoreset=True)
-    if name in ("slateq", "topk_reinforce", "slot_ppo"):
+    if name in ("slateq", "topk_reinforce", "slot_ppo", "grpo"):
         # These credit each item with its own clicks, which have no part in this task's reward.
         show = env.cohort.show
         env.cohort.show = lambda *slates: 0 * show(*slates)
@@ -226,6 +233,40 @@ def test_a_listwise_learner_fills_a_long_session_with_new_items_that_the_user_li
     shown = torch.cat(slates, 1)
     assert env.liked(first, shown).float().mean() > 0.95
     assert {len(items.unique()) for items in shown} == {72}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(ALGORITHMS["grpo"], {}), (ALGORITHMS["grpo"], {"levels": 3}), (GSPO, {})],
+)
+def test_grpo_finds_each_users_planted_preference(planted, kind, settings):
+    env = TwoTastes(planted)
+    algorithm = train_without_ray(kind, env, 20_000, batch_size=64, kl=0.1, **settings)
+    observation = env.reset()
+    assert env.liked(observation, algorithm.act(observation).action).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("name", ["sasrec", "tiger"])
+def test_a_supervised_learner_finds_the_liked_item_that_follows_the_last_liked_one(planted, name):
+    """Each user likes four items in a row of one cycle, and between them passes over others."""
+    randomness, users = generator(), planted.catalogue.n_users
+    cycle = torch.randperm(200, generator=randomness)[:20]
+    liked = cycle[(torch.randint(20, (users, 1), generator=randomness) + torch.arange(4)) % 20]
+    passed = 200 + (torch.randint(8, (users, 1), generator=randomness) + torch.arange(4)) % 8
+    items = torch.stack([liked, passed], 2).flatten()
+    feedback = (items < 200)[:, None] & (torch.arange(7) == 0)
+    log = Histories(users, torch.arange(users).repeat_interleave(8), items, feedback)
+    rows = LoggedRequests.of_log(log, log.positions, torch.arange(len(log)), 6)
+    algorithm = untrained(
+        ALGORITHMS[name], planted, "session", encoder={"name": "sasrec", "length": 8}
+    )
+    data = StoredRequests(1, lambda _: rows, 6, False, CPU, [])
+    Trainer(algorithm.for_learning(0), data, seed=0).train(30)
+
+    later = rows.select((log.positions > 0) & (items < 200))
+    assert (algorithm.act(later.observation).action[:, :1] == later.slate).float().mean() > 0.95
+    before_passed = rows.select(log.positions == 1)
+    assert (algorithm.act(before_passed.observation).action[:, 0] < 200).all()
 
 
 def test_prms_reranker_finds_what_a_frozen_first_stage_cannot(planted):

@@ -118,7 +118,7 @@ def played(trainer, simulator, **env):
 @pytest.mark.learning
 def test_the_offline_learners_beat_the_logging_policy_and_its_clone(folder, simulator):
     results = {}
-    for name in (*OFFLINE, "topk_reinforce"):
+    for name in ("bc", "sqn", "bcq", "cql", "topk_reinforce"):
         trainer = trainer_of(name, folder, simulator)
         trainer.train(60_000 // (256 * trainer.algorithm.settings.steps_per_sync))
         results[name] = played(trainer, simulator).per_user

@@ -14,6 +14,8 @@ Columns = dict[str, Tensor]
 
 EXTRA = "extra/"
 """In `Columns`, the name of each of `Batch.extras` has this prefix."""
+ROWS_BACK = "rows_back"
+"""This extra says how many rows earlier the first row of a row's group is."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,17 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    @property
+    def groups(self) -> Tensor:
+        """(R,) numbers below R, if `learns_from` is `groups`.
+
+        Rows share a number if they are the same request of one user's rollouts. A row that comes
+        after its rollout's episode has ended has a number of its own.
+        """
+        rows = torch.arange(len(self), device=self.reward.device)
+        # Where several learners share a batch, a group may begin in another's rows.
+        return (rows - self.extras[ROWS_BACK]).clamp_min(0)
 
     def sums_ahead(self, values: Tensor, factors: Tensor | float) -> Tensor:
         """Compute `sums[i] = values[i] + factors[i] * sums[i + 1]` along each user's rows.

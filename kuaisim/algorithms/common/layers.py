@@ -2,7 +2,8 @@
 
 from itertools import pairwise
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -31,3 +32,31 @@ def transformer(width: int) -> nn.TransformerEncoder:
     """Build 2 layers with 4 heads each, for (B, length, width) tokens."""
     layer = nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True, norm_first=True)
     return nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), enable_nested_tensor=False)
+
+
+class AttentionBlock(nn.Module):
+    """Causal self-attention with one head, and then a feed-forward layer, as in SASRec.
+
+    Unlike torch's layer, it can compute the last token alone, which halves the time of two blocks.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        # With one head, a projection of the keys would add nothing to that of the queries.
+        self.query = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
+        )
+
+    def forward(self, tokens: Tensor, is_present: Tensor, only_last: bool) -> Tensor:
+        """Map (B, T, D) tokens to as many, or to (B, 1, D). The (B, T) absent ones are unread."""
+        keys, (_, length, width) = self.norm(tokens), tokens.shape
+        wanted = slice(length - 1 if only_last else 0, None)
+        later = torch.ones(length, length, dtype=torch.bool, device=tokens.device).triu(1)[wanted]
+        logits = (self.query(keys[:, wanted]) / width**0.5) @ keys.mT
+        weights = logits.masked_fill(later | ~is_present[:, None], -1e4).softmax(2)
+        tokens = tokens[:, wanted] + self.value(weights @ keys)
+        outputs: Tensor = tokens + self.feed_forward(tokens)
+        return outputs

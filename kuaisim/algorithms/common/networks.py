@@ -76,7 +76,13 @@ class TargetNetworks(nn.ModuleDict):
             list(self.parameters()),
             [parameter for network in networks.values() for parameter in network.parameters()],
         )
+        self._originals = networks
         self._tau = tau
+
+    def copy_networks(self) -> None:
+        """Make each copy equal to its network. A learner with `init` begins with this."""
+        for name, network in self._originals.items():
+            self[name].load_state_dict(network.state_dict())
 
     def polyak_update(self) -> None:
         """Move each copy's weights towards its network's. Call it after an optimizer step."""

@@ -179,6 +179,18 @@ def log_shares(shown: Tensor, log_rest: Tensor) -> Tensor:
     return shown - shown.logsumexp(1).logaddexp(log_rest)[:, None]
 
 
+def log_probs_in_order(
+    shown: Tensor, log_rest: Tensor, slates: Tensor, observation: Tensor
+) -> Tensor:
+    """Turn the (B, K) scores of slates into each draw's log-probability, given the earlier ones."""
+    # A seen item is drawn only when no other is left, and then whatever its score.
+    is_seen = within(slates, seen_items(observation))
+    shown = shown.masked_fill(is_seen, EXCLUDED)
+    # Draw k is from the slate's items k to K and the rest of the catalogue.
+    totals = torch.cat([shown, log_rest[:, None]], 1).flip(1).logcumsumexp(1).flip(1)[:, :-1]
+    return torch.sub(shown, totals).masked_fill(is_seen, 0)
+
+
 def cross_entropies(
     scorer: ItemScorer, state: Tensor, batch: Batch, problem: Problem, temperature: float = 1
 ) -> Tensor:

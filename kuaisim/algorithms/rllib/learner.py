@@ -18,6 +18,7 @@ from torch.nn.utils import parameters_to_vector
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.common.networks import parameters_of
 from kuaisim.algorithms.settings import AlgorithmSettings
+from kuaisim.algorithms.start import Start, build_learner
 from kuaisim.algorithms.training.trainer import means, problem_on, run_updates
 from kuaisim.core.devices import on
 from kuaisim.core.plugins.interactive import is_interactive, name_of
@@ -38,6 +39,7 @@ class AlgorithmSpec:
     seed: int
     plugins: SentPlugins
     """The plug-ins of the env and the settings that a runner or a learner cannot import."""
+    start: Start | None = None
 
     @classmethod
     def of(
@@ -48,10 +50,11 @@ class AlgorithmSpec:
         task: str,
         env: Mapping[str, Any],
         seed: int,
+        start: Start | None = None,
     ) -> Self:
         importable = None if is_interactive(kind) else name_of(kind)
         plugins = plugins_to_send([settings.model_dump(), as_data(env), importable])
-        return cls(kind, settings, simulator, task, env, seed, plugins)
+        return cls(kind, settings, simulator, task, env, seed, plugins, start)
 
     @cached_property
     def problem(self) -> Problem:
@@ -65,7 +68,7 @@ class AlgorithmSpec:
         return {"plugins": self.plugins} | fields
 
     def build(self) -> Algorithm:
-        return self.kind.build(self.settings, self.problem, self.seed)
+        return build_learner(self.kind, self.settings, self.problem, self.seed, self.start)
 
     def __deepcopy__(self, memo: object) -> "AlgorithmSpec":
         """RLlib copies its config often, and an immutable spec needs no copy."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -124,6 +125,8 @@ class RLlibAlgorithm:
         self.acting = spec.build().for_acting()
         self.user_steps = 0
         self.rllib = config.debugging(seed=seed).build_algo()
+        if spec.start is not None:
+            self._take_acting_weights()
         self._average = WeightAverage(spec.settings.weight_averaging)
         self._average.add(self.latest_weights())
 
@@ -133,16 +136,31 @@ class RLlibAlgorithm:
 
     def latest_weights(self) -> dict[str, Tensor]:
         """Return the layers from the observation to the action's mean, under our names."""
-        theirs: Mapping[str, Any] = self.rllib.learner_group.get_weights([_SHARED])[_SHARED]
-        paths = ("encoder.actor_encoder.", "encoder.encoder.", "pi.")
-        layers = [
-            torch.tensor(values)
-            for name, values in theirs.items()
-            if name.startswith(paths) and name.endswith((".weight", ".bias"))
-        ]
+        layers = map(torch.tensor, self._policy_layers().values())
         # The last layer may go on to give the standard deviations.
         pairs = zip(self.acting.state_dict().items(), layers, strict=True)
         return {name: layer[: len(ours)] for (name, ours), layer in pairs}
+
+    def _policy_layers(self) -> dict[str, Any]:
+        theirs: Mapping[str, Any] = self.rllib.learner_group.get_weights([_SHARED])[_SHARED]
+        paths = ("encoder.actor_encoder.", "encoder.encoder.", "pi.")
+        return {
+            name: values.copy()
+            for name, values in theirs.items()
+            if name.startswith(paths) and name.endswith((".weight", ".bias"))
+        }
+
+    def _take_acting_weights(self) -> None:
+        """Copy the other way, from our policy to RLlib's learners and runners."""
+        layers = self._policy_layers()
+        for layer, ours in zip(layers.values(), self.acting.state_dict().values(), strict=True):
+            layer[: len(ours)] = ours.numpy()
+        learners = self.rllib.learner_group
+        learners.set_weights({_SHARED: learners.get_weights([_SHARED])[_SHARED] | layers})
+        learners.foreach_learner(_reset_targets)
+        self.rllib.env_runner_group.sync_weights(
+            from_worker_or_learner_group=learners, inference_only=True
+        )
 
     def train(self) -> dict[str, Any]:
         result = self.rllib.train()
@@ -173,6 +191,14 @@ class RLlibAlgorithm:
     def stop(self) -> None:
         self.rllib.stop()
         torch.use_deterministic_algorithms(False)  # RLlib's seed turned this on for the process.
+
+
+def _reset_targets(learner: Any) -> None:
+    """APPO measures its steps from a copy of the policy, which must begin at the same weights."""
+    module = learner.module[_SHARED].unwrapped()
+    if isinstance(module, TargetNetworkAPI):
+        for network, target in module.get_target_network_pairs():
+            target.load_state_dict(network.state_dict())
 
 
 def _shared(agent: str, episode: object, **others: object) -> str:

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm, Exploration
-from kuaisim.algorithms.common.batch import EXTRA, Columns, concatenate, take
+from kuaisim.algorithms.common.batch import EXTRA, ROWS_BACK, Columns, concatenate, take
+from kuaisim.algorithms.settings import GroupSettings
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.ranking.seen import carried_over, narrowed
+from kuaisim.simulator.response import select
 
 _LARGEST_AMOUNT = 10
 """A learner sees at most this many times an amount's scale, so that one huge order is no shock."""
@@ -67,6 +69,8 @@ class Collector:
             generator(seed, "exploration", device=env.device), starting=everyone
         )
         self._unfinished: list[Columns] = []
+        if algorithm.learns_from == "groups":
+            self._regroup(ended=~everyone)
 
     def collect(self, steps: int) -> Columns:
         """Take `steps` steps. If sessions or episodes must be whole, unfinished ones wait."""
@@ -84,8 +88,43 @@ class Collector:
             self._unfinished = [take(columns, (~whole).nonzero()[:, 0])]
             del self._unfinished[0]["first"]
             columns = take(columns, whole.nonzero()[:, 0])
+        if unit == "groups":
+            ends = ends.view(self.users, steps)
+            columns[EXTRA + ROWS_BACK] = self._rows_back(ends)
+            self._regroup(ended=ends.any(1))
         del columns["slot"]
         return columns
+
+    def _first_slots(self) -> Tensor:
+        """Return the (B,) first slot of each slot's group."""
+        settings = self._algorithm.settings
+        assert isinstance(settings, GroupSettings)
+        return torch.arange(self.users) // settings.group_size * settings.group_size
+
+    def _regroup(self, ended: Tensor) -> None:
+        """Make each group's slots copies of one of them. It is drawn, so that every user is met.
+
+        A slot whose episode has `ended` begins the next one afresh. Otherwise the first requests
+        of episodes would seldom be part of a rollout.
+        """
+        firsts = self._first_slots()
+        sizes = torch.zeros_like(firsts).index_add_(0, firsts, torch.ones_like(firsts))
+        draws = torch.randint(2**31, (self.users,), generator=self._exploration.generator)
+        sources = firsts + draws[firsts] % sizes[firsts]
+        self._observation = self.env.branch(sources, renewed=ended)
+        exploration = self._exploration
+        exploration.starting = (exploration.starting | ended)[sources]
+        exploration.state = select(exploration.state, sources)
+
+    def _rows_back(self, ends: Tensor) -> Tensor:
+        """Given the (B, T) ends of episodes, return `ROWS_BACK` for the B x T rows."""
+        is_over = ends.cumsum(1) > ends.long()
+        slots = torch.arange(self.users)[:, None].expand_as(ends)
+        groups = self._first_slots()[:, None].expand_as(ends)
+        present = slots.masked_fill(is_over, self.users)
+        firsts = torch.full_like(present, self.users).scatter_reduce(0, groups, present, "amin")
+        slots_back = (slots - firsts.gather(0, groups)).masked_fill(is_over, 0)
+        return slots_back.flatten() * ends.shape[1]
 
     def snapshot(self) -> dict[str, Any]:
         exploration = self._exploration

@@ -16,6 +16,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm, Problem
 from kuaisim.algorithms.common.batch import Batch, Columns, split
 from kuaisim.algorithms.settings import AlgorithmSettings, data_of
+from kuaisim.algorithms.start import Start, build_learner
 from kuaisim.algorithms.training.buffers import buffer_for
 from kuaisim.algorithms.training.collector import Collector
 from kuaisim.algorithms.training.offline import OfflineReader, StoredRequests, stored_requests
@@ -113,7 +114,7 @@ class Trainer:
         unit = self.algorithm.learns_from
         is_online = isinstance(self.collector, Collector)
         # Workers have unequally many rows only where sessions or episodes are kept whole.
-        if unit == "replay" or (unit == "steps" and is_online):
+        if unit == "replay" or (unit in ("steps", "groups") and is_online):
             return is_ready
         return self._all_agree(is_ready)
 
@@ -151,10 +152,12 @@ def make_trainer(
     seed: int = 0,
     device: torch.device = CPU,
     compiles: bool = False,
+    start: Start | None = None,
 ) -> Trainer:
     """Return a trainer that gives the same numbers as a trial with this seed on one worker."""
     problem = problem_on(simulator, kind, settings, task, env)
-    algorithm = kind.build(settings, problem, seed).for_learning(seed, device=device)
+    algorithm = build_learner(kind, settings, problem, seed, start)
+    algorithm.for_learning(seed, device=device)
     source = experience_source(
         algorithm, simulator, task, env, sampling_seed(seed), device, compiles
     )

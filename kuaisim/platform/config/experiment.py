@@ -28,6 +28,7 @@ from kuaisim.platform.config.search_spaces import (
 )
 from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import is_evaluation_only
+from kuaisim.policies.saved import FORMAT as POLICY_FORMAT
 from kuaisim.simulator.fit import FitSettings
 
 MAX_CURVE_POINTS = 1000
@@ -110,10 +111,14 @@ class Experiment(RunConfig):
         ]
 
     def only(self, label: str, values: Values, **changes: Any) -> Self:
-        """One label's experiment, with a value in place of each of its search spaces."""
-        document = self.model_dump(exclude={"algorithms"})
-        document["algorithms"] = {label: self.algorithms[label]}
-        return self.parse(filled(document, values) | changes)
+        """One label's experiment, with a value in place of each of its search spaces.
+
+        That label comes first. After it come only the labels that it starts from.
+        """
+        document = filled(self.model_dump(), values)
+        rows = document["algorithms"]
+        document["algorithms"] = {name: rows[name] for name in _lineage(rows, label)}
+        return self.parse(document | changes)
 
     def representatives(self, label: str) -> list[Self]:
         """Experiments that cover a label's search spaces: a base one, then each space varied."""
@@ -124,9 +129,10 @@ class Experiment(RunConfig):
 
     @property
     def entries(self) -> dict[str, AlgorithmEntry]:
-        return {label: self._entry(label, given or {}) for label, given in self.algorithms.items()}
+        return {label: self.entry(label) for label in self.algorithms}
 
-    def _entry(self, label: str, given: dict[str, Any]) -> AlgorithmEntry:
+    def entry(self, label: str) -> AlgorithmEntry:
+        given = self.algorithms[label] or {}
         name, where = str(given.get("algorithm", label)), f"algorithms.{label}"
         values = {key: value for key, value in given.items() if key != "algorithm"}
         try:
@@ -139,6 +145,10 @@ class Experiment(RunConfig):
             raise InputError(f"{where}: {error}") from None
         if learner_type is None:
             return AlgorithmEntry(name, Settings.parse(values, where))
+        if isinstance(values.get("init"), str) and values["init"]:
+            inherited = self._settings_of_start(label, values["init"])
+            keys = {*learner_type.network_settings} & {*learner_type.settings_type.model_fields}
+            values = {key: value for key, value in inherited.items() if key in keys} | values
         settings = learner_type.settings_for(self.task, values, where)
         if settings.reward and self.task == "retention" and not learner_type.reads_feedback:
             raise InputError(
@@ -146,6 +156,26 @@ class Experiment(RunConfig):
                 "so these weights would change nothing. Remove them, or use rlur or gfn4retention."
             )
         return AlgorithmEntry(name, settings)
+
+    def _settings_of_start(self, label: str, init: str) -> dict[str, Any]:
+        where = f"algorithms.{label}.init"
+        if len(_lineage(self.algorithms, label)) > 1:
+            start = self.entry(init)
+            if is_evaluation_only(start.algorithm):
+                raise InputError(
+                    f"{where}: {init} is not trained here. Name a learner's label, or a saved "
+                    "policy's folder."
+                )
+            return start.settings.model_dump()
+        if "/" not in init and not Location.of(init).exists():
+            raise InputError(
+                f"{where}: {init!r} is neither a label of this experiment nor a folder. Add it "
+                "under `algorithms`, or give a saved policy's folder."
+            )
+        try:
+            return dict(POLICY_FORMAT.manifest(Location.of(init))["about"]["settings"])
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
 
     def _learner_type(self, name: str) -> type[Algorithm]:
         suitable = [key for key, kind in ALGORITHMS.items() if kind.fits(self.task)]
@@ -186,6 +216,26 @@ class Experiment(RunConfig):
         else:
             _ = task_named(self.task).settings_type.parse(self.env, "env"), self.entries
         return self
+
+
+def _lineage(rows: Mapping[str, dict[str, Any] | None], label: str) -> list[str]:
+    """Return the label, then the label that it starts from, and so on."""
+    labels = [label]
+    while True:
+        where, init = f"algorithms.{labels[-1]}.init", (rows[labels[-1]] or {}).get("init")
+        if not (isinstance(init, str) and init in rows):
+            return labels
+        if init in labels:
+            raise InputError(
+                f"{where}: {' starts from '.join([*labels[labels.index(init) :], init])}, so none "
+                "can be trained first. Remove an `init`."
+            )
+        if any(spaces_in(rows[init], ("algorithms", init))):
+            raise InputError(
+                f"{where}: {init} has a grid or a search space, so it is not one policy. Give it "
+                "single values, or search it in an experiment of its own."
+            )
+        labels.append(init)
 
 
 _TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user")

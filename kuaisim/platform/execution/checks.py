@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from warnings import catch_warnings
 
+from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.encoders import check_encoder
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.algorithms.rllib_policy import RLlibSettings
-from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, data_of
+from kuaisim.algorithms.settings import NetworkSettings, ReplaySettings, data_of, init_of
+from kuaisim.algorithms.start import Start, build_learner
 from kuaisim.algorithms.training.offline import stored_requests
 from kuaisim.algorithms.training.trainer import problem_on
 from kuaisim.core.errors import InputError, ResultWarning
@@ -18,6 +21,7 @@ from kuaisim.platform.config.run_config import needs_ray
 from kuaisim.platform.execution.local_backend import check_backend
 from kuaisim.policies.baselines import BASELINES
 from kuaisim.policies.resolve import is_built_in, is_evaluation_only, resolve
+from kuaisim.policies.saved import load_policy
 from kuaisim.simulator.simulator import Simulator
 
 TRIED_USERS = 37
@@ -55,6 +59,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                 if name == "planner":
                     evaluate(name, simulator, single.task, users=2, **env)
                 _try_networks(simulator, single, label)
+                _try_start(simulator, single, label)
                 notes += _resource_notes(single, label) + _data_notes(simulator, single, label)
     return list(dict.fromkeys(notes))
 
@@ -104,6 +109,35 @@ def _try_networks(simulator: Simulator, single: Experiment, label: str) -> None:
         check_encoder(settings, problem)
         if name in ALGORITHMS:
             kind.build(settings, problem, seed=0)
+
+
+def _try_start(simulator: Simulator, single: Experiment, label: str) -> None:
+    """Load the policy that a learner starts from. An untrained one stands in for a label's."""
+    name, settings = single.entry(label)
+    init = init_of(settings)
+    if init is None:
+        return
+
+    def built(name: str, settings: Any, start: Start | None) -> Algorithm:
+        kind = algorithm_named(name)
+        problem = problem_on(simulator, kind, settings, single.task, single.env)
+        return build_learner(kind, settings, problem, 0, start)
+
+    with _errors_under("init"):
+        if init in single.algorithms:
+            earlier = single.entry(init)
+            untrained = built(*earlier, start=None)
+            start = Start(earlier.algorithm, untrained.problem.action, untrained.acting_weights())
+        else:
+            policy = load_policy(init)
+            start = policy.as_start(simulator.catalogue)
+            held_out = task_named(single.task).settings_on(simulator, single.env).held_out_users
+            if held_out > policy.origin["env"].get("held_out_users", 0):
+                raise InputError(
+                    f"{init} could train on users that held_out_users={held_out:g} keeps for "
+                    "evaluation. Train it with that setting too."
+                )
+        built(name, settings, start)
 
 
 def _data_notes(simulator: Simulator, single: Experiment, label: str) -> list[str]:

@@ -22,7 +22,7 @@ from kuaisim.platform.execution import baseline_cache
 from kuaisim.platform.execution.checks import check_against
 from kuaisim.platform.execution.job import Backend, BackendName, Job
 from kuaisim.platform.execution.local_backend import LocalBackend, suits
-from kuaisim.platform.execution.reuse import other_code_notes, superseded_notes
+from kuaisim.platform.execution.reuse import has_other_start, other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for_workers, source_of
 from kuaisim.platform.execution.trial_spec import TrialSpec
 from kuaisim.platform.storage.layout import SIMULATOR_TAG, CurvePoint, Storage, TrialFolder
@@ -189,6 +189,12 @@ class Driver:
     def folder(self, spec: TrialSpec) -> TrialFolder:
         return self.storage.trial(self.run_config.name, spec.id)
 
+    def has_other_start(self, spec: TrialSpec) -> bool:
+        """Whether the label that a trial starts from has a new policy since that trial began."""
+        if spec.start is None:
+            return False
+        return has_other_start(self.folder(spec), self.folder(spec.start))
+
     def check_capacity(self, spec: TrialSpec) -> None:
         self.backend.check_capacity(self._job(spec))
 
@@ -252,7 +258,13 @@ class Driver:
             self.run_config.resources,
             self.backend.gpus_per_learner,
             plugins,
+            self._start_of(spec),
         )
+
+    def _start_of(self, spec: TrialSpec) -> Location | None:
+        if spec.start is not None:
+            return self.folder(spec.start).policy
+        return Location.of(spec.settings["init"]).resolve() if spec.settings.get("init") else None
 
     def _mark_interrupted(self) -> None:
         for entry in self._running.values():

@@ -19,6 +19,7 @@ from kuaisim.platform.execution.checks import TRIED_USERS, check_against
 from kuaisim.platform.execution.reuse import (
     changed_file_notes,
     files_changed_since,
+    has_other_start,
     is_reusable,
     other_code_notes,
     superseded_notes,
@@ -89,6 +90,12 @@ def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) 
     specs = [trial.spec for trial in planned]
     folders = {spec.id: storage.trial(experiment.name, spec.id) for spec in specs}
     finished = {spec.id for spec in specs if is_reusable(spec, folders[spec.id])}
+    for spec in sorted(specs, key=lambda spec: spec.depth):
+        if spec.start and (
+            spec.start.id not in finished
+            or has_other_start(folders[spec.id], folders[spec.start.id])
+        ):
+            finished.discard(spec.id)
     if rerun:
         notes.append(f"--rerun would redo the {len(finished)} finished trials too.")
     else:

@@ -31,6 +31,8 @@ class Job:
     """The GPUs of each worker or learner. If `resources` has `auto`, this is what was chosen."""
     plugins: SentPlugins
     """The trial's plug-ins, in the version that its id describes."""
+    start: Location | None = None
+    """The folder of the policy that it starts from."""
 
 
 class StepResult(TypedDict, total=False):

@@ -16,6 +16,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS
+from kuaisim.algorithms.start import Start
 from kuaisim.algorithms.training.trainer import Trainer, make_trainer, means
 from kuaisim.core.errors import Fault, InputError, ResultWarning
 from kuaisim.core.native.library import library, path_name, using
@@ -115,11 +116,13 @@ def _until_it_ends(trial: Trial, queue: TrialQueue) -> Fault | None:
 
 
 class _LocalTrial(Trial):
-    def build(self, simulator: Simulator) -> Training:
+    def build(self, simulator: Simulator, start: Start | None) -> Training:
         spec = self.job.spec
         kind = algorithm_named(spec.algorithm)
         settings = kind.settings_type.parse(spec.settings)
-        trainer = make_trainer(kind, settings, simulator, spec.task, self.job.env, spec.seed)
+        trainer = make_trainer(
+            kind, settings, simulator, spec.task, self.job.env, spec.seed, start=start
+        )
         return _OneTrainer(trainer)
 
     def _step(self) -> StepResult:

@@ -29,21 +29,40 @@ class PendingTrials(TrialQueue):
 
     A learner trains in its folder, so creating this clears the folder of one that is redone. The
     result of a policy that is only evaluated stays until a new one can replace it.
+
+    A trial that starts from another's policy is looked at only once that other has finished.
     """
 
-    def __init__(self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> None:
+    def __init__(
+        self, driver: Driver, trials: Sequence[PlannedTrial], rerun: bool, stage: str = "run"
+    ) -> None:
+        """`stage` is the tag of their MLflow runs. A report ranks only those of `run`."""
         self._driver = driver
+        self._rerun = rerun
+        self._stage = stage
         self._trials: dict[str, PlannedTrial] = {}
         for trial in trials:
             self._trials.setdefault(trial.spec.id, trial)
         specs = [trial.spec for trial in self._trials.values()]
         for spec in specs:  # Copy the candidates now, so that a later edit affects no trial.
             driver.env(spec)
-        self.missing = {
-            spec.id: spec for spec in specs if rerun or not is_reusable(spec, driver.folder(spec))
-        }
+        self.missing: dict[str, TrialSpec] = {}
         self._errors: dict[str, str] = {}
-        self._queue = [spec for spec in self.missing.values() if not spec.is_evaluation_only][::-1]
+        self._outdated: set[str] = set()
+        self._enqueue([spec for spec in specs if spec.start is None])
+
+    def _enqueue(self, specs: Sequence[TrialSpec]) -> None:
+        """Queue those of these trials that have to train, and clear the outdated ones' folders."""
+        driver = self._driver
+        missing = [
+            spec
+            for spec in specs
+            if self._rerun
+            or not is_reusable(spec, driver.folder(spec))
+            or driver.has_other_start(spec)
+        ]
+        self.missing |= {spec.id: spec for spec in missing}
+        self._queue = [spec for spec in missing if not spec.is_evaluation_only][::-1]
         if self._queue:  # Check before any result is deleted.
             driver.choose_backend(self._queue)
             driver.check_capacity(self._queue[0])
@@ -51,16 +70,29 @@ class PendingTrials(TrialQueue):
         driver.note_reused("trials", reused)
         for spec in reused:
             self._track(spec.id, "FINISHED")
-        self._rerun = rerun
-        self._outdated = set(self.missing) if rerun else self._note_changes()
+        self._outdated |= set(self.missing) if self._rerun else self._note_changes(missing)
         for spec in self._queue:
             if spec.id in self._outdated:
                 driver.folder(spec).clear()
 
     def run(self) -> None:
         self._evaluate_policies()
+        self._train()
+        specs = [trial.spec for trial in self._trials.values()]
+        for depth in sorted({spec.depth for spec in specs} - {0}):
+            self._enqueue([spec for spec in specs if spec.depth == depth and self._can_start(spec)])
+            self._train()
+
+    def _train(self) -> None:
         if self._queue:
             self._driver.backend.run(self)
+
+    def _can_start(self, spec: TrialSpec) -> bool:
+        assert spec.start is not None
+        if self.result(spec.start) is not None:
+            return True
+        self._errors[spec.id] = f"it starts from {spec.settings['init']}, which did not finish"
+        return False
 
     def next_job(self) -> Job | None:
         return self._driver.prepare_job(self._queue.pop()) if self._queue else None
@@ -81,7 +113,7 @@ class PendingTrials(TrialQueue):
 
     def result(self, spec: TrialSpec) -> TrialResult | None:
         """Return the trial's result, but not an earlier one that this command failed to repeat."""
-        if spec.is_evaluation_only and spec.id in self._errors:
+        if (spec.is_evaluation_only or spec.start) and spec.id in self._errors:
             return None
         return self._driver.folder(spec).result()
 
@@ -92,14 +124,20 @@ class PendingTrials(TrialQueue):
     def attach(self, spec: TrialSpec, files: Mapping[str, bytes]) -> None:
         self._track(spec.id, "FINISHED", files=files)
 
-    def _note_changes(self) -> set[str]:
-        """Say what has changed, and return the ids of the trials whose data files have."""
-        driver, missing, outdated = self._driver, self.missing.values(), set()
+    def _note_changes(self, missing: Sequence[TrialSpec]) -> set[str]:
+        """Say what has changed, and return the ids of the trials whose data files or start have."""
+        driver, outdated = self._driver, set()
         driver.note_superseded([spec for spec in missing if not driver.folder(spec).result()])
         for spec in missing:
             changed = files_changed_since(driver.folder(spec))
             if changed:
                 driver.note(changed_file_notes(changed))
+                outdated.add(spec.id)
+            if driver.has_other_start(spec):
+                init = spec.settings["init"]
+                driver.note(
+                    [f"{init} has a new policy, so the trials that start from it are redone."]
+                )
                 outdated.add(spec.id)
         return outdated
 
@@ -167,7 +205,7 @@ class PendingTrials(TrialQueue):
         files: Mapping[str, bytes] | None = None,
     ) -> None:
         trial = self._trials[trial_id]
-        tags = {"label": trial.label, "stage": "run", ROW_TAG: trial.row_label}
+        tags = {"label": trial.label, "stage": self._stage, ROW_TAG: trial.row_label}
         fit = {key: value for key, value in trial.env_point.items() if key.startswith("fit.")}
         if fit:
             tags[FIT_TAG] = " ".join(describe(fit))
@@ -176,7 +214,9 @@ class PendingTrials(TrialQueue):
         self._driver.track(trial.name, trial.spec, status, tags, error, files)
 
 
-def run_pending(driver: Driver, trials: Sequence[PlannedTrial], rerun: bool) -> PendingTrials:
-    queue = PendingTrials(driver, trials, rerun)
+def run_pending(
+    driver: Driver, trials: Sequence[PlannedTrial], rerun: bool, stage: str = "run"
+) -> PendingTrials:
+    queue = PendingTrials(driver, trials, rerun, stage)
     queue.run()
     return queue

@@ -9,6 +9,7 @@ from kuaisim.core.seeding import digest
 from kuaisim.platform.execution.trial_spec import TrialSpec, user_code
 from kuaisim.platform.storage.layout import Document, TrialFolder
 from kuaisim.platform.storage.provenance import CODE_TAG, VERSION_TAG, code_version
+from kuaisim.policies.saved import policy_checksum
 
 FILE_TAG = "kuaisim.file."
 """A run has a tag with this prefix for each data file that it read. Its value is the digest."""
@@ -21,6 +22,26 @@ def is_reusable(spec: TrialSpec, folder: TrialFolder) -> bool:
     if spec.is_always_evaluated:
         return False
     return folder.result() is not None and not files_changed_since(folder)
+
+
+def record_start(folder: TrialFolder, checksum: str) -> None:
+    """Store the checksum of the policy that a trial starts from.
+
+    A label's policy cannot be part of the id, because it is known only once that label has trained.
+    """
+    _start_document(folder).write(checksum=checksum)
+
+
+def has_other_start(folder: TrialFolder, start: TrialFolder) -> bool:
+    """Whether the trial began with another policy than the finished trial `start` now has."""
+    stored = _start_document(folder).read("checksum")
+    return stored is not None and stored["checksum"] != policy_checksum(start.checked_policy())
+
+
+def _start_document(folder: TrialFolder) -> Document:
+    return Document(
+        folder.path / "start.json", "start", f"Delete {folder.path} to redo that trial."
+    )
 
 
 def record_files(folder: TrialFolder, files: Mapping[str, str]) -> None:
@@ -117,7 +138,8 @@ def _change_notes(old: Mapping[str, Any], spec: TrialSpec) -> Iterator[str]:
         if changed and before_names.get(key) == name:
             yield f"{name} has changed, so its earlier results are not reused. {hint}"
     record = json.loads(json.dumps(spec.record))
-    if all(_agrees(old.get(key), record[key]) for key in _SAME_WORK):
+    has_same_start = old.get("execution", {}).get("init") == spec.execution.get("init")
+    if has_same_start and all(_agrees(old.get(key), record[key]) for key in _SAME_WORK):
         yield (
             f"This release, or these resources, run or identify {spec.algorithm} in another way, "
             f"so its earlier results are not reused. {hint}"

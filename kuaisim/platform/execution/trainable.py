@@ -17,6 +17,7 @@ from kuaisim.algorithms.rllib.learner import REPORTED, AlgorithmSpec
 from kuaisim.algorithms.rllib.own_algorithms import RLlibAlgorithm, rllib_config
 from kuaisim.algorithms.rllib.runners_and_learners import SeparateRunnersAlgorithm
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS, RLlibSettings
+from kuaisim.algorithms.start import Start
 from kuaisim.platform.execution.job import Job
 from kuaisim.platform.execution.trial import TRAINER_SNAPSHOTS, Training, Trial
 from kuaisim.simulator.simulator import Simulator
@@ -31,11 +32,11 @@ def resources_of(job: Job) -> tune.PlacementGroupFactory:
     return request
 
 
-def build_trainer(job: Job, simulator: Simulator) -> RLlibTrainer:
+def build_trainer(job: Job, simulator: Simulator, start: Start | None = None) -> RLlibTrainer:
     trial = job.spec
     kind = algorithm_named(trial.algorithm)
     settings = kind.settings_type.parse(trial.settings)
-    spec = AlgorithmSpec.of(kind, settings, simulator, trial.task, job.env, trial.seed)
+    spec = AlgorithmSpec.of(kind, settings, simulator, trial.task, job.env, trial.seed, start)
     config = _config(job)
     if trial.algorithm in RLLIB_ALGORITHMS:
         return RLlibAlgorithm(config, spec)
@@ -129,8 +130,8 @@ class _RLlibTraining:
 
 
 class _RayTrial(Trial):
-    def build(self, simulator: Simulator) -> Training:
-        return _RLlibTraining(build_trainer(self.job, simulator))
+    def build(self, simulator: Simulator, start: Start | None) -> Training:
+        return _RLlibTraining(build_trainer(self.job, simulator, start))
 
     def is_transient(self, error: Exception) -> bool:
         """On Ray, a restart also cures the loss of a process or a node."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from kuaisim.algorithms.base import Algorithm
+from kuaisim.algorithms.start import Start
 from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.devices import resolve_device
 from kuaisim.core.errors import Fault, InputError
@@ -16,10 +17,10 @@ from kuaisim.core.paths import DiskFullError, StorageError
 from kuaisim.core.seeding import GlobalGenerators
 from kuaisim.evaluation.evaluate import Evaluation, evaluate
 from kuaisim.platform.execution.job import Job, StepResult, points_of
-from kuaisim.platform.execution.reuse import record_files
+from kuaisim.platform.execution.reuse import record_files, record_start
 from kuaisim.platform.storage import checkpoint
 from kuaisim.platform.storage.layout import CurvePoint, TrialResult
-from kuaisim.policies.saved import SavedPolicy
+from kuaisim.policies.saved import SavedPolicy, load_policy, policy_checksum
 from kuaisim.simulator.simulator import Simulator
 
 TRAINER_SNAPSHOTS = "trainers"
@@ -78,7 +79,7 @@ class Trial(ABC):
         self._saved_at = self._started_at
 
     @abstractmethod
-    def build(self, simulator: Simulator) -> Training: ...
+    def build(self, simulator: Simulator, start: Start | None) -> Training: ...
 
     def is_transient(self, error: Exception) -> bool:
         """Return whether a restart may cure the error."""
@@ -159,14 +160,29 @@ class Trial(ABC):
 
     def _build_on_one_path(self) -> Training:
         """If a node cannot take this process's path, start again on a slower one."""
+        start = self._start()
         while True:
-            built = self._built = self.build(self._simulator)
+            built = self._built = self.build(self._simulator, start)
             paths = {path_name(), *built.paths()}
             if len(paths) == 1:
                 return built
             self._built = None
             built.stop()
             follow(slowest(paths))
+
+    def _start(self) -> Start | None:
+        job = self.job
+        if job.start is None:
+            return None
+        start = load_policy(str(job.start)).as_start(self._simulator.catalogue)
+        checksum = policy_checksum(job.start)
+        if job.spec.start is None and checksum != job.spec.execution["init"]:
+            raise InputError(
+                f"{job.start} on {gethostname()} is not what the command began with. Keep it in "
+                "storage that every node shares, and run the command again."
+            )
+        record_start(job.folder, checksum)
+        return start
 
     def _check_node(self) -> None:
         """Check the GPU and the data again, since this node or the data may be newer than the

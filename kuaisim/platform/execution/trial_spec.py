@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kuaisim.algorithms.registry import algorithm_named
 from kuaisim.algorithms.rllib_policy import RLLIB_ALGORITHMS
-from kuaisim.algorithms.settings import data_of
+from kuaisim.algorithms.settings import data_of, init_of
 from kuaisim.algorithms.training.offline import data_checksum
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.loading import is_plugin
@@ -24,6 +24,7 @@ from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
 from kuaisim.policies import baselines
 from kuaisim.policies.resolve import digest_of, is_built_in, is_evaluation_only
+from kuaisim.policies.saved import policy_checksum
 from kuaisim.ranking.candidate_table import candidates_digest
 from kuaisim.simulator.simulator import Simulator
 
@@ -72,13 +73,16 @@ class TrialSpec:
     learners: int
     execution: dict[str, Any]
     """Whichever of `workers`, `compile`, `overlap` and indexed `retrieval` apply. For an offline
-    learner, `data` is `log` or the checksum of its trajectories."""
+    learner, `data` is `log` or the checksum of its trajectories. `init` is a digest of the policy
+    or the label that it starts from."""
     plugin_sources: dict[str, str]
     """A digest of each of the user's classes, functions and tables, by the key that names it."""
     revisions: dict[str, int]
     """The revisions of the algorithm, the task and the metrics."""
     identity: Identity
     """The other fields, in the form from which the id is made."""
+    start: "TrialSpec | None" = None
+    """The trial whose policy this one starts from, if `init` is a label. It has the same seed."""
 
     @cached_property
     def id(self) -> str:
@@ -87,7 +91,9 @@ class TrialSpec:
     @property
     def record(self) -> dict[str, Any]:
         """The fields that a result and an MLflow run record, with every setting."""
-        left_out = ("identity",) if self.execution else ("identity", "execution")
+        left_out = ["identity", "start"]
+        if not self.execution:
+            left_out.append("execution")
         return {key: getattr(self, key) for key in self.__dataclass_fields__ if key not in left_out}
 
     @property
@@ -99,6 +105,11 @@ class TrialSpec:
     @property
     def data(self) -> str | None:
         return self.execution.get("data")
+
+    @property
+    def depth(self) -> int:
+        """How many trials must finish, one after another, before this one can begin."""
+        return 0 if self.start is None else 1 + self.start.depth
 
     @cached_property
     def is_evaluation_only(self) -> bool:
@@ -159,7 +170,7 @@ def plan(
     for label, grid in grids(experiment).items():
         for point in grid:
             env_point = named({key: value for key, value in point.items() if key[0] == "env"})
-            specs = specs_of(experiment.only(label, point), simulator)
+            specs = specs_of(experiment.only(label, point), label, simulator)
             name = label_of(label, point, fit_point)
             trials += [PlannedTrial(name, spec, (fit_point or {}) | env_point) for spec in specs]
     return trials
@@ -169,9 +180,9 @@ def label_of(label: str, point: Values, fit_point: dict[str, Any] | None = None)
     return " ".join([label, *describe((fit_point or {}) | named(point))])
 
 
-def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
-    """Make a spec for each seed of an experiment that has one label and no search spaces."""
-    ((algorithm, settings),) = single.entries.values()
+def specs_of(single: Experiment, label: str, simulator: Simulator) -> list[TrialSpec]:
+    """Make a label's spec for each seed of an experiment that has no search spaces."""
+    algorithm, settings = single.entry(label)
     resources, task, data = single.resources, task_named(single.task), data_of(settings)
     samples = not (is_evaluation_only(algorithm) or data)
     env = task.settings_on(simulator, single.env)
@@ -203,6 +214,15 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
         }
         described["execution"] = found | {"data": data_checksum(data)}
         identifying["settings"]["data"] = described["execution"]["data"]
+    init, starts = init_of(settings), {}
+    if init:
+        if init in single.algorithms:
+            starts = {spec.seed: spec for spec in specs_of(single, init, simulator)}
+            # All the seeds of a row share its settings, so the digest leaves the seed out.
+            origin = digest(starts[single.seeds[0]].identity | {"seed": None})[:16]
+        else:
+            origin = policy_checksum(init)
+        described["execution"]["init"] = identifying["settings"]["init"] = origin
     identifying |= {"execution": described["execution"]} if described["execution"] else {}
     if isinstance(env.candidates, str):
         identifying["env"]["candidates"] = candidates_digest(env.candidates)
@@ -210,7 +230,13 @@ def specs_of(single: Experiment, simulator: Simulator) -> list[TrialSpec]:
     raised = {part: number for part, number in revisions.items() if number != 1}
     identity = identifying | ({"revisions": raised} if raised else {})
     return [
-        TrialSpec(**described, seed=seed, revisions=revisions, identity=identity | {"seed": seed})
+        TrialSpec(
+            **described,
+            seed=seed,
+            revisions=revisions,
+            identity=identity | {"seed": seed},
+            start=starts.get(seed),
+        )
         for seed in single.seeds
     ]
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from kuaisim.core.errors import Fault
+from kuaisim.core.errors import Fault, InputError
 from kuaisim.core.native.library import mixed_notes
 from kuaisim.core.seeding import derive_seed, digest
 from kuaisim.envs.registry import task_named
@@ -12,8 +12,9 @@ from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.search_spaces import Values, named, short_name
 from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue
+from kuaisim.platform.execution.pending_trials import run_pending
 from kuaisim.platform.execution.reuse import changed_file_notes, files_changed_since
-from kuaisim.platform.execution.trial_spec import TrialSpec, specs_of
+from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec, specs_of
 from kuaisim.platform.storage.layout import CurvePoint
 from kuaisim.platform.sweeps.journal import Journal, State, SweepTrial
 from kuaisim.platform.sweeps.sampler import AshaStopper, Sampler
@@ -52,11 +53,14 @@ class SweepController(TrialQueue):
         every = experiment.evaluation.every
         self._stoppers = {label: AshaStopper(experiment.user_steps, every) for label in samplers}
 
+        self._train_starts()
         folder = driver.storage.experiment(experiment.name) / "sweeps"
         self._journal_file = folder / f"{self._journal_key()}.json"
         stored = None if rerun else Journal.read(self._journal_file)
         if stored and any(self._has_changed_files(trial.trial) for trial in stored.trials):
             stored = None  # The search followed scores that no longer hold.
+        if stored and any(driver.has_other_start(self._spec(trial)) for trial in stored.trials):
+            stored = None
         self._earlier_seconds = stored.seconds if stored else 0.0
         self._started_at: float | None = None
         self._saved_at = 0.0
@@ -167,6 +171,28 @@ class SweepController(TrialQueue):
             return self._earlier_seconds
         return self._earlier_seconds + time.monotonic() - self._started_at
 
+    def _train_starts(self) -> None:
+        """Train the labels that the searched ones start from, once for each search."""
+        starts = []
+        for label in self._samplers:
+            for single in self._experiment.representatives(label):
+                spec = self._spec_of(single)
+                while spec.start is not None:
+                    starts.append(PlannedTrial(spec.settings["init"], spec.start, {}))
+                    spec = spec.start
+        if not starts:
+            return
+        if self._experiment.spaces():
+            raise InputError(
+                f"env: every trial of this search would need its own {starts[0].label} to start "
+                "from. Give the env single values, or give `init` a saved policy's folder."
+            )
+        queue = run_pending(self._driver, starts, self._rerun, stage="start")
+        for trial in starts:
+            if queue.result(trial.spec) is None:
+                error = queue.failure(trial).error
+                raise InputError(f"{trial.label}, which the search starts from, failed: {error}")
+
     def _enqueue(self) -> bool:
         """Propose trials until one has to train, and queue it. Return False if none is left."""
         while not self._waiting:
@@ -181,7 +207,11 @@ class SweepController(TrialQueue):
             if is_duplicate:  # Other values that mean the same, such as 1 and "1".
                 trial.state = "stopped"
                 continue
-            if self._rerun or self._has_changed_files(spec.id):
+            if (
+                self._rerun
+                or self._has_changed_files(spec.id)
+                or self._driver.has_other_start(spec)
+            ):
                 self._driver.folder(spec).clear()
             if self._restore(trial):
                 self._waiting.append(trial)
@@ -269,11 +299,11 @@ class SweepController(TrialQueue):
         return self._spec_of(self._experiment.only(trial.label, self.values(trial)))
 
     def _spec_of(self, single: Experiment) -> TrialSpec:
-        """Make the trial of an experiment that has one label, with the seeds of the search."""
-        (label,) = single.algorithms
+        """Make the trial of an experiment's first label, with the seeds of the search."""
+        label = next(iter(single.algorithms))
         evaluation = single.evaluation.model_copy(update={"seed": self.seed()})
         single = single.model_copy(update={"seeds": [self.seed(label)], "evaluation": evaluation})
-        return specs_of(single, self._simulator)[0]
+        return specs_of(single, label, self._simulator)[0]
 
     def _journal_key(self) -> str:
         """A digest of the search without its limits, so that raising a limit continues it."""
