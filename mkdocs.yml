@@ -63,6 +63,7 @@ nav:
       - explanation/scenarios.md
       - explanation/algorithms.md
       - explanation/benchmark.md
+      - explanation/generative.md
       - explanation/off-policy.md
       - explanation/kuairec.md
       - explanation/performance.md
