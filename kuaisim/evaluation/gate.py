@@ -162,9 +162,11 @@ def _by_activity(simulator: Simulator) -> Iterator[UserGroup]:
     ordered, count = rows.sort().values, max(1, int(_ACTIVITY_SHARE * len(rows)))
     few, many = int(ordered[count - 1]), int(ordered[-count])
     many = max(many, few + 1)
-    yield UserGroup("activity", "new", f"new users, with up to {few:,} rows", rows <= few)
+    yield UserGroup("activity", "new", f"new users, with {few:,} logged rows or fewer", rows <= few)
     yield UserGroup("activity", "regular", "regular users", (rows > few) & (rows < many))
-    yield UserGroup("activity", "heavy", f"heavy users, with {many:,} rows or more", rows >= many)
+    yield UserGroup(
+        "activity", "heavy", f"heavy users, with {many:,} logged rows or more", rows >= many
+    )
 
 
 def segment_results(

@@ -1,12 +1,20 @@
 """The verdict of a comparison: whether B is better than A, and why."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from scipy.special import ndtr
 
-from kuaisim.core.statistics import LEVEL, Estimate, at_level, is_significant, standard_error
+from kuaisim.core.statistics import (
+    LEVEL,
+    Estimate,
+    at_level,
+    half_width,
+    is_significant,
+    standard_error,
+)
 from kuaisim.evaluation.gate import Guard
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.evaluation.simulation import changes_sign
@@ -271,4 +279,7 @@ def _with_guards(verdict: Verdict, reasons: list[str], guards: Sequence[Guard]) 
 
 
 def _text(estimate: Estimate) -> str:
-    return f"{estimate['mean']:+.4f} ± {estimate['high'] - estimate['mean']:.4f}"
+    """A rare behaviour's lift needs more than four decimals."""
+    width = half_width(estimate)
+    decimals = max(4, 1 - math.floor(math.log10(width))) if width else 4
+    return f"{estimate['mean']:+.{decimals}f} ± {width:.{decimals}f}"

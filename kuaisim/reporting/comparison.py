@@ -65,16 +65,14 @@ def for_terminal(a: str, challengers: Challengers, conditions: str) -> Iterator[
 
 def page(a: str, challengers: Challengers) -> str:
     """Return one HTML file, with the decisions first."""
-    first, *others = challengers.values()
-    parts: list[Part] = [f"The question: {first.question} A is the current ranker, {a}."]
-    if others:
-        parts.append(_overview(challengers))
+    if len(challengers) == 1:
+        ((b, result),) = challengers.items()
+        return render(f"Does {b} deserve an A/B test?", [*_challenger(a, b, result)])
+    parts: list[Part] = [f"Each challenger is compared with the current ranker, {a}."]
+    parts.append(_overview(challengers))
     for b, result in challengers.items():
-        if others:
-            parts.append(Heading(f"B is {b}"))
-        parts += _challenger(a, b, result)
-    title = f"Does {next(iter(challengers))} deserve an A/B test?"
-    return render("Which ranker deserves an A/B test?" if others else title, parts)
+        parts += [Heading(f"Does {b} deserve one?"), *_challenger(a, b, result)]
+    return render("Which ranker deserves an A/B test?", parts)
 
 
 def _challenger(a: str, b: str, result: Comparison) -> Iterator[Part]:
@@ -84,7 +82,9 @@ def _challenger(a: str, b: str, result: Comparison) -> Iterator[Part]:
         f"{b} breaks a guardrail: {', '.join(broken)}." if broken else finding.format(a=a, b=b)
     ]
     is_undecided = result.verdict == "cannot_judge"
-    yield Decision(advice, lines + (result.reasons[:1] if is_undecided else _figures(result)), tone)
+    lines += result.reasons[:1] if is_undecided else _figures(result, b)
+    yield Decision(advice, lines, tone)
+    yield f"A is the current ranker, {a}, and B is {b}. The question was: {result.question}"
     if half_width(result.judged_lift) and not is_undecided:
         yield _distribution(result)
     yield Heading("Why")
@@ -124,12 +124,13 @@ def _base(result: Comparison) -> float:
     return result.a[_metric(result)]["mean"]
 
 
+def _share(change: float, base: float) -> str:
+    """Give a change as a share of A's value, where that is positive."""
+    return f"{change / base:+.1%}" if base > 0 else f"{change:+.4g}"
+
+
 def _change(lift: Estimate, base: float) -> str:
-    """Give a lift as a share of A's value, where that is positive."""
-    scale, spec = (base, "+.1%") if base > 0 else (1, "+.4f")
-    mean, low, high = (
-        format(end / scale, spec) for end in (lift["mean"], lift["low"], lift["high"])
-    )
+    mean, low, high = (_share(end, base) for end in (lift["mean"], lift["low"], lift["high"]))
     return f"{mean} ({low} to {high})"
 
 
@@ -140,20 +141,22 @@ def _chance(probability: float) -> str:
     return "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
-def _figures(result: Comparison) -> list[str]:
+def _figures(result: Comparison, b: str = "B") -> list[str]:
     """A lift that cannot be judged is no forecast, so it gets none of these."""
     if result.verdict == "cannot_judge":
         return []
-    gain = f"gains more than {result.min_lift:.4g}" if result.min_lift else "is the better one"
+    least = _share(result.min_lift, _base(result)).removeprefix("+")
+    gain = f"gains more than {least}" if result.min_lift else "is the better one"
     lines = [
         f"The simulated change in {_MEASURES[result.task]} is "
         f"{_change(result.judged_lift, _base(result))}, with {100 * result.confidence:.3g}% "
-        f"confidence. The chance that B {gain} is {_chance(result.probability_better)}."
+        f"confidence. The chance that {b} {gain} is {_chance(result.probability_better)}."
     ]
     if result.sample_size and result.verdict != "worse":
         lines.append(
-            f"An A/B test would need about {result.sample_size:,} users in each arm, for an "
-            f"{POWER:.0%} chance of finding a change of that size in one simulated visit each."
+            f"An A/B test would need at least {result.sample_size:,} users in each arm, for an "
+            f"{POWER:.0%} chance of finding a change of that size. That is for one simulated visit "
+            "each. If real users see fewer items, or differ more, it needs more of them."
         )
     return lines
 
@@ -220,11 +223,12 @@ def _sign_changes(result: Comparison) -> list[str]:
 
 
 def _guards(result: Comparison) -> Sequence[Table]:
-    rows = [
-        [guard.metric, f"{guard.limit:+.4g}", interval(guard.lift, "+.4f"), guard.status]
-        for guard in result.guards
-    ]
-    return [Table(["guardrail", "limit", "lift", "status"], rows)] if rows else []
+    rows = []
+    for guard in result.guards:
+        base = result.a[guard.metric]["mean"]
+        limit, change = _share(guard.limit, base), _change(guard.lift, base)
+        rows.append([guard.metric, f"{base:.4g}", limit, change, guard.status])
+    return [Table(["guardrail", "A", "limit", "change", "status"], rows)] if rows else []
 
 
 def _segments(result: Comparison) -> Table:

@@ -183,7 +183,7 @@ def test_a_gain_must_be_worth_having(shop):
 
 def test_a_guardrail_blocks_a_winner(shop):
     def verdict(**guards):
-        result = compare(shop, "popular", "best_rate", guards=guards, metrics="gini")
+        result = compare(shop, table(-shop.rates()), "best_rate", guards=guards, metrics="gini")
         return result.verdict, result.guards[0].status, result.guards[0]
 
     *found, guard = verdict(dislike="400%")
