@@ -60,6 +60,7 @@ nav:
       - explanation/user-model.md
       - explanation/assumptions.md
       - explanation/fidelity.md
+      - explanation/verdict.md
       - explanation/scenarios.md
       - explanation/algorithms.md
       - explanation/benchmark.md

@@ -1,4 +1,4 @@
-"""Check simulated values and verdicts against Coat's randomised ratings.
+"""Check the simulated values of rankers against Coat's randomised ratings.
 
     python benchmarks/coat.py FOLDER [SEED]...
 
@@ -10,15 +10,12 @@ user's 16 random coats, and the ratings of those coats are used only to find the
 import json
 import sys
 import warnings
-from collections import Counter
-from itertools import combinations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import ttest_rel
 
 import kuaisim
 from kuaisim.simulator.fidelity.metrics import user_auc
@@ -110,38 +107,16 @@ def main(folder: str, *seeds: str) -> None:
             seed=seed,
         )
         aucs = {share: simulated_auc(simulator, random, share) for share in (0, 1)}
-        for trained_on, rows in (("training rows", simulator.training_rows()), ("all rows", log)):
-            scores = rankers(rows, items)
-            pairs = pd.concat([log[["user_id", "item_id"]], candidates]).drop_duplicates()
-            tables = {
-                name: pairs.assign(score=matrix[pairs["user_id"], pairs["item_id"]])
-                for name, matrix in scores.items()
-            }
-            real = {name: real_values(matrix, random) for name, matrix in scores.items()}
-            errors = {}
-            verdicts = Counter()
-            for name, table in tables.items():
-                found = kuaisim.evaluate(table, simulator, "listwise", users=100 * USERS, **env)
-                errors[name] = found.metrics["request/avg_l_reward"]["mean"] - real[name].mean()
-            for a, b in combinations(scores, 2):
-                result = kuaisim.compare(tables[a], tables[b], simulator, "listwise", **env)
-                test = ttest_rel(real[b], real[a])
-                truth = "better" if test.statistic > 0 else "worse"
-                if test.pvalue >= 0.05:
-                    truth = "tie"
-                verdicts[outcome(truth, result.verdict)] += 1
-            found = {"seed": seed, "rankers": trained_on, "user_auc": aucs, **verdicts}
-            found["mean_error"] = np.abs(list(errors.values())).mean()
-            print(json.dumps(found | {"errors": errors}), flush=True)
-
-
-def outcome(truth: str, verdict: str) -> str:
-    decided = verdict in ("better", "worse")
-    if truth == "tie":
-        return f"no real difference: {'a winner' if decided else verdict}"
-    if verdict == truth:
-        return "real difference: right"
-    return f"real difference: {'opposite' if decided else verdict}"
+        pairs = pd.concat([log[["user_id", "item_id"]], candidates]).drop_duplicates()
+        errors = {}
+        for name, matrix in rankers(simulator.training_rows(), items).items():
+            table = pairs.assign(score=matrix[pairs["user_id"], pairs["item_id"]])
+            found = kuaisim.evaluate(table, simulator, "listwise", users=100 * USERS, **env)
+            real = real_values(matrix, random).mean()
+            errors[name] = found.metrics["request/avg_l_reward"]["mean"] - real
+        mean_error = np.abs(list(errors.values())).mean()
+        found = {"seed": seed, "user_auc": aucs, "mean_error": mean_error, "errors": errors}
+        print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":
