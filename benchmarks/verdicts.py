@@ -28,6 +28,9 @@ TWINS = ("random", "rates + noise")
 """With another seed, each of these is as good as before."""
 PAIRS = 12
 """The pairs of honest rankers in each log. Each leaky ranker and each twin has one more."""
+INFORMED = 2
+"""Pairs with a ranker that knows the truth with noise, where every pair has a known truth."""
+KINDS = ("leaky", "informed")
 CLEAR = 0.05
 
 
@@ -54,6 +57,8 @@ class Trial:
         self.honest = [*self.scores]
         self.scores |= {f"twin {name}": twins[name] for name in TWINS}
         self.scores |= {f"leaky {name}": leaky[name] for name in LEAKY}
+        noise = np.random.default_rng([seed, 2]).normal(0, np.std(world.truth), world.truth.shape)
+        self.scores["informed"] = world.truth + noise
         # Only pairs that are new to the user, and whose truth is known, can be shown.
         self.allowed = ~np.isnan(world.truth)
         is_restricted = not self.allowed.all()
@@ -89,9 +94,9 @@ class Trial:
 
     def compared(self, a: str, b: str, seed: int) -> dict:
         true_a, true_b = self.true_values(a), self.true_values(b)
-        result = kuaisim.compare(
-            self.policy(a), self.policy(b), self.simulator, seed=seed, **self.settings
-        )
+        # The informed ranker learned from no rows, so only its owner can clear it of a leak.
+        options = self.settings | {"seed": seed, "test_rows_unseen": "informed" in (a, b)}
+        result = kuaisim.compare(self.policy(a), self.policy(b), self.simulator, **options)
         held_out = result.held_out
         return {
             "a": a,
@@ -102,6 +107,7 @@ class Trial:
             "reason": result.reasons[0],
             "judged": result.judged_lift,
             "simulated": result.lift["request/avg_l_reward"],
+            "without_rho": result.variants[0].lift["request/avg_l_reward"],
             "ndcg": held_out.top_k.ndcg.lift,
             "auc": held_out.logged.lift,
         }
@@ -113,6 +119,8 @@ def run(data: str, *seeds: str) -> None:
             trial, rng = Trial(world, seed), np.random.default_rng([seed, number])
             pairs = rng.permutation([*combinations(trial.honest, 2)])[:PAIRS].tolist()
             pairs += [[rng.choice(trial.honest), f"leaky {name}"] for name in LEAKY]
+            if not np.isnan(world.truth).any():
+                pairs += [[name, "informed"] for name in rng.choice(trial.honest, INFORMED, False)]
             pairs = rng.permuted(pairs, axis=1).tolist()
             pairs += [[name, f"twin {name}"] for name in TWINS]
             for a, b in pairs:
@@ -129,16 +137,19 @@ def outcomes(file: str) -> pd.DataFrame:
     rows = []
     for pair in map(json.loads, Path(file).read_text().splitlines()):
         true, is_twin = pair["true"], pair["b"].startswith("twin")
+        names = pair["a"] + pair["b"]
+        # The truths know no penalty on similar items, so the interval is moved by its effect.
+        moved = true["mean"] + pair["simulated"]["mean"] - pair["without_rho"]["mean"]
         smaller = min(pair["true_a"], pair["true_a"] + true["mean"])
         rows.append(
             {
                 "log": pair["log"] + ", biased" * pair["biased"],
-                "leaky": "leaky" in pair["a"] + pair["b"],
+                "rankers": next((kind for kind in KINDS if kind in names), "honest"),
                 "twin": is_twin,
                 "truth": 0 if is_twin else call(true),
                 "clear": not is_twin and abs(true["mean"]) > CLEAR * smaller and call(true) != 0,
                 "sign": 0 if is_twin else np.sign(true["mean"]),
-                "covered": pair["judged"]["low"] <= true["mean"] <= pair["judged"]["high"],
+                "covered": pair["judged"]["low"] <= moved <= pair["judged"]["high"],
                 "verdict": {"better": 1, "worse": -1}.get(pair["verdict"], 0),
                 "simulator": call(pair["simulated"]),
                 "NDCG": call(pair["ndcg"]),
@@ -150,15 +161,15 @@ def outcomes(file: str) -> pd.DataFrame:
 
 def table(file: str) -> None:
     pairs = outcomes(file)
-    groups = {"all": pairs, "honest": pairs[~pairs["leaky"]], "leaky": pairs[pairs["leaky"]]}
     rows = {}
-    for name, group in (groups | dict(list(pairs.groupby("log")))).items():
+    for name, group in [("all", pairs), *pairs.groupby("rankers"), *pairs.groupby("log")]:
         twins, clear = group[group["twin"]], group[group["clear"]]
         level = group[group["truth"] == 0]
         for judge in ("verdict", "simulator", "NDCG", "AUC"):
             rows[name, judge] = {
                 "pairs": len(group),
                 "right": (group[judge] == group["truth"]).sum(),
+                "covered": f"{group['covered'].mean():.0%}" if judge == "verdict" else "",
                 "truly worse": (group[judge] * group["truth"] < 0).sum(),
                 "wrong sign": (group[judge] * group["sign"] < 0).sum(),
                 "twins named": f"{(twins[judge] != 0).sum()} of {len(twins)}",
@@ -166,7 +177,6 @@ def table(file: str) -> None:
                 "clear decided": f"{(clear[judge] != 0).sum()} of {len(clear)}",
             }
     print(pd.DataFrame(rows).T.to_string())
-    print(f"The judged lift's interval covers the truth in {pairs['covered'].mean():.0%} of pairs.")
 
 
 if __name__ == "__main__":

@@ -19,14 +19,14 @@ from kuaisim.envs.listwise import ListwiseSettings
 from kuaisim.envs.metrics import Metrics
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation import gate
-from kuaisim.evaluation.evaluate import paired
+from kuaisim.evaluation.evaluate import evaluation_env, paired
 from kuaisim.evaluation.gate import Guard, Limit, Segment, UserGroup
 from kuaisim.evaluation.held_out import HeldOut, HeldOutRows
-from kuaisim.evaluation.judge import JudgedLift, JudgedRewards
+from kuaisim.evaluation.judge import JudgedLift, JudgedRewards, with_gains_only
 from kuaisim.evaluation.question import faults, question
 from kuaisim.evaluation.row_scores import Pairs, policy_scores
 from kuaisim.evaluation.simulation import EVERYONE, Episodes, SimulatedPair, Variant, simulate
-from kuaisim.evaluation.verdict import Evidence, Rule, Verdict, decide
+from kuaisim.evaluation.verdict import Evidence, Rule, Verdict, decide, with_guards
 from kuaisim.policies.base import Policy
 from kuaisim.policies.baselines import Baseline
 from kuaisim.policies.resolve import PolicyLike, default_task
@@ -82,6 +82,8 @@ class Comparison:
 
     verdict: Verdict
     """Whether B is `better`, `worse` or a `tie`, or else `cannot_judge`."""
+    lift_verdict: Verdict
+    """What the verdict would be without the guardrails."""
     question: str
     """The question that the verdict answers, in one sentence."""
     reasons: list[str]
@@ -89,7 +91,10 @@ class Comparison:
     task: str
     """The task on which they were compared."""
     judged_lift: Estimate
-    """B minus A in the task's primary metric, for a judge that knows what both rankers know."""
+    """B minus A in the task's primary metric, for a judge that knows what both rankers know.
+
+    Where real rows overrule the judge, it is their lift, as the same share of A's value.
+    """
     confidence: float
     """The level of its interval and of the guards'. It is 0.95, or more for several challengers."""
     min_lift: float
@@ -97,7 +102,7 @@ class Comparison:
     probability_better: float
     """The probability, by the judged lift, that B gains more than `min_lift`."""
     sample_size: int | None
-    """The users that each arm of an A/B test needs to find the judged lift, if there is a lift."""
+    """The users that each arm of an A/B test needs to find the judged lift, if it is a gain."""
     guards: list[Guard]
     """The result of each guardrail."""
     segments: list[Segment]
@@ -260,7 +265,7 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
     a, b, metric = pair.a, pair.b, pair.metric
     simulator, sides = a.env.simulator, {"A": a, "B": b}
     base = a.evaluation.metrics[metric]["mean"]
-    rule = Rule(terms.level, gate.direction(metric, simulator), terms.min_lift.of(base))
+    rule = Rule(terms.level, gate.direction(metric, simulator), terms.min_lift.of(base, "min_lift"))
     judged, trusting, suspects = _judged(pair, terms)
     lift, variants = judged.among(), pair.variants()
     evidence = Evidence(
@@ -272,12 +277,17 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
         suspects=suspects,
         trusting_lift=trusting,
         saw_test_rows=[name for name in sides if _learned_from(sides[name].policy, simulator)],
-        without=_without_assumptions(pair, variants, lift, terms.chosen),
+        shifts=_without_assumptions(pair, variants, terms.chosen),
         noise=half_width(pair.primary_lift(EVERYONE)),
         filler={name: sides[name].substitutes["filler"] for name in sides},
-        guards=[gate.check_guard(*guard, pair, terms.level) for guard in terms.guards],
+        simulated=pair.lifts[metric]["mean"],
+        has_later_effects=a.env.tier == "retention" or bool(a.env.settings.scenario),
     )
-    verdict, reasons = decide(evidence, rule)
+    guards = [gate.check_guard(*guard, pair, terms.level) for guard in terms.guards]
+    lift_verdict, reasons, lift = decide(evidence, rule)
+    verdict = lift_verdict
+    if not evidence.faults:
+        verdict, reasons = with_guards(lift_verdict, reasons, guards)
     changes = {
         name: gate.direction(name, simulator) * estimate["mean"]
         for name, estimate in pair.lifts.items()
@@ -287,6 +297,7 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
     notes = [*a.evaluation.notes, *b.evaluation.notes, *a.policy.failures(), *b.policy.failures()]
     return Comparison(
         verdict=verdict,
+        lift_verdict=lift_verdict,
         question=question(a.env),
         reasons=reasons + list(_caveats(pair, variants)),
         task=a.env.name,
@@ -294,8 +305,8 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
         confidence=1 - terms.level,
         min_lift=rule.margin,
         probability_better=rule.probability_better(lift),
-        sample_size=gate.sample_size(pair, lift["mean"]),
-        guards=list(evidence.guards),
+        sample_size=gate.sample_size(pair, rule.direction * lift["mean"]),
+        guards=guards,
         segments=gate.segment_results(terms.groups, pair, judged.among),
         examples=list(_examples(a, b, terms.groups)),
         a=a.evaluation.metrics,
@@ -316,18 +327,20 @@ def _judged(pair: SimulatedPair, terms: _Terms) -> tuple[JudgedLift, Estimate | 
     env, rows, policies = pair.a.env, terms.rows, [pair.a.policy, pair.b.policy]
     # The weights scale rewards, and the retention task's metric is no sum of those.
     ranked = rows.ranked(policies) if rows and env.tier != "retention" else None
-    if rows is None or ranked is None:
+    settings = terms.env | {"scenario": None}
+    gains_only = with_gains_only(settings)
+    if rows is None or ranked is None or gains_only is None:
         return JudgedLift(pair), None, []
     may_know = [not _learned_from(policy, env.simulator) for policy in policies]
 
     def scores(ranker: int, pairs: Pairs) -> torch.Tensor:
         if not may_know[ranker]:
             return torch.zeros(len(pairs.users))
-        settings = terms.env | {"scenario": None}
         return policy_scores(policies[ranker], env.simulator, env.name, settings, pairs)
 
     rankers = [partial(scores, ranker) for ranker in range(2)]
-    rewards = JudgedRewards(env, [pair.a.rollout, pair.b.rollout], rankers)
+    gains = evaluation_env(policies[0], env.simulator, env.name, users=2, **gains_only).env
+    rewards = JudgedRewards(gains, [pair.a.rollout, pair.b.rollout], rankers)
     weights = ranked.weights(may_know)
     trusting, suspects = JudgedLift(pair, rewards, weights), []
     # One ranker's leak can raise the other's weight too, so the clearest suspect goes first.
@@ -350,8 +363,8 @@ def _learned_from(policy: Policy, simulator: Simulator) -> bool:
 
 
 def _without_assumptions(
-    pair: SimulatedPair, variants: list[Variant], judged: Estimate, chosen: set[str]
-) -> dict[str, Estimate]:
+    pair: SimulatedPair, variants: list[Variant], chosen: set[str]
+) -> dict[str, float]:
     simulator = pair.a.env.simulator
     correction = simulator.report and simulator.report.correction
     errors = correction and correction.standard_errors
@@ -361,9 +374,8 @@ def _without_assumptions(
     for variant in variants:
         assumption = _ASSUMPTIONS.get((variant.setting, variant.value))
         if assumption and variant.setting not in chosen:
-            shift = variant.lift[pair.metric]["mean"] - pair.lifts[pair.metric]["mean"]
-            ends = judged["low"] + shift, judged["high"] + shift
-            found[assumption] = Estimate(mean=judged["mean"] + shift, low=ends[0], high=ends[1])
+            without = variant.lift[pair.metric]["mean"]
+            found[assumption] = without - pair.lifts[pair.metric]["mean"]
     return found
 
 

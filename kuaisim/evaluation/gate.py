@@ -45,9 +45,24 @@ class Limit(NamedTuple):
         size = abs(value) / 100 if is_relative else abs(value)
         return cls(size, is_relative, text.startswith("+") - text.startswith("-"))
 
-    def of(self, value: float) -> float:
+    def of(self, value: float, what: str) -> float:
         """Return the size in the units of a metric on which A has this value."""
+        if not self.is_relative and self.size >= 1 and self.size > abs(value) > 0:
+            raise InputError(
+                f"{what}: {self.size:g} is more than A's whole value, {value:.4g}. Did you mean "
+                f"{self.size:g}%? Write a limit this large as a percentage."
+            )
         return self.size * abs(value) if self.is_relative else self.size
+
+
+def as_share(change: float, base: float) -> str:
+    """Give a change as a share of A's value, where that is positive."""
+    return f"{change / base:+.1%}" if base > 0 else f"{change:+.4g}"
+
+
+def as_shares(lift: Estimate, base: float) -> str:
+    mean, low, high = (as_share(end, base) for end in (lift["mean"], lift["low"], lift["high"]))
+    return f"{mean} ({low} to {high})"
 
 
 def direction(metric: str, simulator: Simulator) -> int:
@@ -64,12 +79,23 @@ class Guard:
 
     metric: str
     """The metric's full name."""
+    a: float
+    """A's value of it."""
     limit: float
     """The most that it may change, in its own units: negative for a fall, positive for a rise."""
     lift: Estimate
     """B minus A in the simulator."""
     status: Literal["passed", "failed", "uncertain"]
     """Whether the lift's interval is within the limit, beyond it, or on both sides of it."""
+
+    def sentence(self) -> str:
+        """Say what is wrong with a guardrail that has not passed."""
+        finding = "is broken" if self.status == "failed" else "may be broken"
+        cure = "" if self.status == "failed" else " More --users, or a wider limit, may settle it."
+        return (
+            f"The guardrail on {self.metric} {finding}: the change is "
+            f"{as_shares(self.lift, self.a)}, and the limit {as_share(self.limit, self.a)}.{cure}"
+        )
 
 
 def guarded_metrics(
@@ -103,14 +129,15 @@ def _short_names(metric: str) -> tuple[str, ...]:
 
 def check_guard(metric: str, limit: Limit, pair: SimulatedPair, level: float) -> Guard:
     lift = at_level(pair.lifts[metric], level)
-    size = limit.of(pair.a.evaluation.metrics[metric]["mean"])
+    base = pair.a.evaluation.metrics[metric]["mean"]
+    size = limit.of(base, f"guard {metric}")
     least, most = sorted(limit.sign * end for end in (lift["low"], lift["high"]))
     status: Literal["passed", "failed", "uncertain"] = "uncertain"
     if most <= size:
         status = "passed"
     elif least > size:
         status = "failed"
-    return Guard(metric, math.copysign(size, limit.sign), lift, status)
+    return Guard(metric, base, math.copysign(size, limit.sign), lift, status)
 
 
 @dataclass(frozen=True)
@@ -183,10 +210,10 @@ def segment_results(
     return found
 
 
-def sample_size(pair: SimulatedPair, lift: float) -> int | None:
-    """Return the users that each arm needs, if each plays one episode, or None for no lift."""
-    if not lift:
+def sample_size(pair: SimulatedPair, gain: float) -> int | None:
+    """Return the users that each arm needs, if each plays one episode, or None for no gain."""
+    if gain <= 0:
         return None
     sides = (side.evaluation.per_user for side in (pair.a, pair.b))
     variance = sum(np.var(per_episode(totals)[pair.metric], ddof=1) for totals in sides)
-    return max(2, math.ceil((ndtri(1 - LEVEL / 2) + ndtri(POWER)) ** 2 * variance / lift**2))
+    return max(2, math.ceil((ndtri(1 - LEVEL / 2) + ndtri(POWER)) ** 2 * variance / gain**2))

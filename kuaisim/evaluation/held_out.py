@@ -14,7 +14,7 @@ from kuaisim.core.statistics import Estimate, mean_interval
 from kuaisim.data.history import Histories
 from kuaisim.envs.base import TaskEnv
 from kuaisim.evaluation.evaluate import evaluation_env
-from kuaisim.evaluation.judge import RankedRows, Reference
+from kuaisim.evaluation.judge import RankedRows, Reference, with_gains_only
 from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate, paired_estimate
 from kuaisim.evaluation.row_scores import Pairs, policy_scores, row_rewards, simulator_scores
 from kuaisim.evaluation.top_k import TopK, found_in, new_slates, top_k
@@ -119,12 +119,12 @@ class HeldOutRows:
     def ranked(self, policies: list[Policy]) -> RankedRows | None:
         """Return the test rows from which the judge's weights are fitted, if there are any."""
         rows, reference = self._test, self._reference
-        if len(reference.users) < 2:
+        if len(reference.users) < 2 or with_gains_only(self._settings) is None:
             return None
         pairs, first = Pairs.of(reference.pairs, rows), reference.items.numel()
         scores = (torch.cat(self._scores(policy)[:2]) for policy in policies)
         ranks = torch.stack([reference.standardised(pairs.users, own) for own in scores], 1)
-        rewards = self._rewards(rows)
+        rewards = self._gains(rows)
         if not self._is_positives:
             return RankedRows(
                 ranks[first:], self._predictions[0], rewards, rows.groups(), rows.users
@@ -159,7 +159,7 @@ class HeldOutRows:
     def _labels(self, rows: Histories) -> Tensor:
         return rows.feedback[:, self._primary].double()
 
-    def _rewards(self, rows: Histories) -> Tensor:
+    def _gains(self, rows: Histories) -> Tensor:
         rewards = row_rewards(rows, self._uncorrected)
         assert rewards is not None  # Only randomised rows can lack an amount.
         return rewards
@@ -169,7 +169,7 @@ class HeldOutRows:
         if not len(rows):
             return rows
         groups = rows.groups()
-        responses = groups.bincount(self._labels(rows) + self._rewards(rows).abs())
+        responses = groups.bincount(self._labels(rows) + self._gains(rows).abs())
         return rows.select(((responses > 0) & (groups.bincount() > 1))[groups])
 
     def _env(self, simulator: Simulator, **changes: Any) -> TaskEnv:
@@ -179,7 +179,8 @@ class HeldOutRows:
 
     @cached_property
     def _uncorrected(self) -> TaskEnv:
-        return self._env(self._earlier, selection_correction=0, context=None, world=None)
+        changes = {"selection_correction": 0, "context": None, "world": None}
+        return self._env(self._earlier, **(with_gains_only(self._settings) or {}) | changes)
 
     @cached_property
     def _predictions(self) -> tuple[Tensor, Tensor]:
@@ -229,7 +230,8 @@ class HeldOutRows:
         """Look for each user's slate of new items in their test rows."""
         users = self._new_users
         rows = self._new.select(torch.isin(self._new.users, users))
-        rewards = self._rewards(rows)
+        rewards = row_rewards(rows, self._env(self._earlier))
+        assert rewards is not None
         oracle = MyopicOracle("the simulator", self._earlier.catalogue)
         slates = [self._slates(policy) for policy in (*policies, oracle)]
         by_user = [found_in(rows, rewards, users, own).mean(1).numpy() for own in slates]

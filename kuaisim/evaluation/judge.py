@@ -1,15 +1,16 @@
 """Letting the simulator know what two rankers know, so that it can judge one that knows more.
 
-An item's expected reward is multiplied by `exp(w . z)`. z holds its standardised rank for the user
-under each ranker. The weights w are fitted on the test rows, against a simulator that never saw
-those rows. A ranker that adds nothing gets a weight near zero.
+An item's expected reward is multiplied by `exp(w . x)`. x holds two terms of its standardised rank
+for the user under each ranker, and the logarithm of that expected reward. The weights w are fitted
+on the test rows, against a simulator that never saw those rows. A ranker that adds nothing gets
+weights near zero.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,8 +25,23 @@ from kuaisim.evaluation.simulation import EVERYONE, Mask, SimulatedPair
 _REFERENCE_ITEMS = 64
 """An item's rank for a user is its place among this many random items."""
 _PRIOR_STD, _PRIOR_CHANCE = 0.2, 0.25
-"""Before the test rows, a weight is other than zero with this chance, and then has this spread."""
+"""Before the test rows, a ranker has weights with this chance, and they then have this spread."""
+_OWN_PRIOR_STD = 0.5
+"""A ranker that knows more also replaces a part of what the simulator believes."""
+_TOP = 0.75
+"""Ranks above this have a slope of their own, since slates come from there."""
+_TOP_SHARE = 0.227
+"""The share of normal ranks that are above `_TOP`."""
 _NEWTON_STEPS = 30
+
+
+def with_gains_only(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Drop the negative reward weights, since a factor suits only gains. None if all are so."""
+    weights = settings["reward_weights"]
+    if weights is None:
+        return settings
+    gains = {name: weight for name, weight in weights.items() if weight > 0}
+    return settings | {"reward_weights": gains} if gains else None
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,16 @@ class Reference:
         return ranks
 
 
+def _logarithms(expected: Tensor) -> Tensor:
+    """The floor keeps an item of which nothing is expected from getting a huge factor."""
+    return expected.clamp_min(1e-3 * float(expected.mean()) + 1e-12).log()
+
+
+def _terms(ranks: Tensor, expected: Tensor) -> Tensor:
+    """Return the (R, 5) x: each ranker's rank, each one's excess over `_TOP`, and the logarithm."""
+    return torch.cat([ranks, (ranks - _TOP).clamp_min(0), _logarithms(expected)[:, None]], 1)
+
+
 class Weights(NamedTuple):
     """The posterior of w."""
 
@@ -71,16 +97,17 @@ class Weights(NamedTuple):
     covariance: Tensor
 
     def clarity(self, ranker: int) -> float:
-        """Return how many standard deviations a ranker's weight is above zero."""
-        variance = self.covariance[ranker, ranker].clamp_min(1e-18)
-        return float(self.mean[ranker] / variance.sqrt())
+        """Return how many standard deviations a ranker's mean slope is above zero."""
+        slope = torch.zeros_like(self.mean)
+        slope[ranker], slope[2 + ranker] = 1, _TOP_SHARE
+        return float(slope @ self.mean / (slope @ self.covariance @ slope).clamp_min(1e-18).sqrt())
 
 
 class RankedRows(NamedTuple):
     """R test rows, from which the weights are fitted."""
 
     ranks: Tensor
-    """(R, 2) z."""
+    """(R, 2) standardised ranks."""
     expected: Tensor
     """What the simulator expects of each row's reward."""
     rewards: Tensor
@@ -89,11 +116,13 @@ class RankedRows(NamedTuple):
     users: Tensor
 
     def weights(self, is_free: Sequence[bool]) -> Weights:
-        """Average over which weights are zero. That of a ranker marked false always is."""
-        shift, precision = self._likelihood(self.ranks * torch.tensor(is_free))
+        """Average over which rankers have weights. One that is marked false never has."""
+        terms = _terms(self.ranks * torch.tensor(is_free), self.expected)
+        shift, precision = self._likelihood(terms)
         means, squares, evidence = [], [], []
         for pattern in product(*({False, own} for own in is_free)):
-            stds = torch.tensor(pattern).double() * _PRIOR_STD
+            of_rankers = [_PRIOR_STD * has_weights for has_weights in pattern]
+            stds = torch.tensor([*of_rankers, *of_rankers, _OWN_PRIOR_STD * any(pattern)]).double()
             scaled = torch.eye(len(stds)) + precision * stds.outer(stds)
             covariance = scaled.inverse() * stds.outer(stds)
             mean = covariance @ shift
@@ -105,22 +134,22 @@ class RankedRows(NamedTuple):
         mean = chances @ torch.stack(means)
         return Weights(mean, torch.tensordot(chances, torch.stack(squares), 1) - mean.outer(mean))
 
-    def _likelihood(self, ranks: Tensor) -> tuple[Tensor, Tensor]:
+    def _likelihood(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Return the b and P of a normal approximation, `exp(b . w - w . P . w / 2)`.
 
         It is of how each group's reward is shared among its rows, so no user's level counts.
         """
         groups, users = (keys.unique(return_inverse=True)[1] for keys in (self.groups, self.users))
-        rewards = self.rewards.clamp_min(0)
+        rewards = self.rewards.clamp_min(0)  # An amount can be negative, as a refund is.
         rewards = rewards * rewards.count_nonzero() / rewards.sum().clamp_min(1e-300)
-        offsets = self.expected.clamp_min(1e-12).log()
-        totals, weights = _sums(groups, rewards)[groups], ranks.new_zeros(ranks.shape[1])
+        offsets = _logarithms(self.expected)
+        totals, weights = _sums(groups, rewards)[groups], terms.new_zeros(terms.shape[1])
         step = torch.zeros_like(weights)
         for _ in range(_NEWTON_STEPS):
             weights = weights + step / max(1, 2 * float(step.norm()))
-            rates = (offsets + ranks @ weights).exp()
+            rates = (offsets + terms @ weights).exp()
             shares = rates / _sums(groups, rates)[groups]
-            centred = ranks - _sums(groups, shares[:, None] * ranks)[groups]
+            centred = terms - _sums(groups, shares[:, None] * terms)[groups]
             information = centred.T @ (centred * (totals * shares)[:, None])
             by_user = _sums(users, centred * (rewards - totals * shares)[:, None])
             # A wide prior keeps the weights of two rankers that are alike from running apart.
@@ -133,7 +162,7 @@ class RankedRows(NamedTuple):
 
 
 class JudgedRewards:
-    """The rewards of episodes that were played, as they would be under some weights.
+    """How the rewards of episodes that were played would change under some weights.
 
     Each reward is scaled where it fell. What a policy would then have shown next, and when its user
     would have left, stay as they were.
@@ -152,20 +181,20 @@ class JudgedRewards:
         parts = [reference.pairs, *(paid.pairs for paid in self._paid)]
         pairs, sizes = Pairs.of(*parts), [len(part.users) for part in parts]
         ranks = [reference.standardised(pairs.users, ranker(pairs)) for ranker in rankers]
-        self._reference_ranks, *self._ranks = torch.stack(ranks, 1).split(sizes)
-        expected = simulator_scores(env, reference.pairs)[0]
-        self._expected = expected.clamp_min(1e-12).view(reference.items.shape)
+        expected = simulator_scores(env, pairs)[0]
+        self._reference_terms, *self._terms = _terms(torch.stack(ranks, 1), expected).split(sizes)
+        self._expected = expected[: sizes[0]].clamp_min(1e-12).view(reference.items.shape)
 
     def __call__(self, weights: Tensor) -> list[Tensor]:
-        """Return each rollout's (B,) sums of L-rewards. Random items keep their mean reward."""
-        factors = (self._reference_ranks @ weights).exp().view_as(self._expected)
+        """Return the (B,) changes in each rollout's sums. Random items keep their mean reward."""
+        factors = (self._reference_terms @ weights).exp().view_as(self._expected)
         levels = (self._expected * factors).sum(1) / self._expected.sum(1)
-        sums = []
-        for paid, ranks in zip(self._paid, self._ranks, strict=True):
-            factors = (ranks @ weights).exp() / levels[self._reference.places(paid.pairs.users)]
+        changes = []
+        for paid, terms in zip(self._paid, self._terms, strict=True):
+            factors = (terms @ weights).exp() / levels[self._reference.places(paid.pairs.users)]
             total = factors.new_zeros(self._episodes)
-            sums.append(total.index_add_(0, paid.episodes, paid.rewards * factors))
-        return sums
+            changes.append(total.index_add_(0, paid.episodes, paid.rewards * (factors - 1)))
+        return changes
 
 
 class _PaidItems(NamedTuple):
@@ -199,24 +228,19 @@ class JudgedLift:
     ) -> None:
         """With no weights, it is the simulator's own lift."""
         self._pair = pair
-        self._rewards: list[Tensor] | None = None
-        self._extremes: list[tuple[list[Tensor], list[Tensor]]] = []
+        self._changes: list[Tensor] | None = None
+        self._deviations: list[list[Tensor]] = []
         if rewards is not None and weights is not None:
-            self._rewards = rewards(weights.mean)
+            self._changes = rewards(weights.mean)
             variances, axes = torch.linalg.eigh(weights.covariance)
             steps = (axes * variances.clamp_min(0).sqrt()).T
-            self._extremes = [
-                (rewards(weights.mean + step), rewards(weights.mean - step)) for step in steps
-            ]
+            self._deviations = [rewards(weights.mean + step) for step in steps]
 
     def among(self, mask: Mask = EVERYONE) -> Estimate:
         """Return the lift in these episodes, with a 95% interval."""
         pair = self._pair
-        lift = widened(pair.primary_lift(mask, self._rewards), pair.primary_lift_by_world(mask))
-        errors = [
-            (pair.primary_lift(mask, up)["mean"] - pair.primary_lift(mask, down)["mean"]) / 2
-            for up, down in self._extremes
-        ]
+        lift = widened(pair.primary_lift(mask, self._changes), pair.primary_lift_by_world(mask))
+        errors = [pair.primary_lift(mask, own)["mean"] - lift["mean"] for own in self._deviations]
         if not standard_error(lift):  # The policies are alike, or there is only one user.
             return lift
         return normal_interval(lift["mean"], math.hypot(standard_error(lift), *errors))

@@ -108,12 +108,12 @@ class SimulatedPair:
             found.append(Variant(*change, varied, changed))
         return found
 
-    def primary_lift(self, mask: Mask, rewards: Sequence[Tensor] | None = None) -> Estimate:
-        """Return the lift with its interval over users, if the episodes had these (B,) rewards."""
+    def primary_lift(self, mask: Mask, changes: Sequence[Tensor] | None = None) -> Estimate:
+        """Return the lift with its interval over users, after these (B,) changes in reward."""
         totals = [side.evaluation.per_user for side in (self.a, self.b)]
-        if rewards is not None:
-            pairs = zip(totals, rewards, strict=True)
-            totals = [own.assign(reward=changed.numpy()) for own, changed in pairs]
+        if changes is not None:
+            pairs = zip(totals, changes, strict=True)
+            totals = [own.assign(reward=own["reward"] + change.numpy()) for own, change in pairs]
         return self._paired(totals[0][mask], totals[1][mask])[self.metric]
 
     def primary_lift_by_world(self, mask: Mask) -> list[float]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from scipy.special import ndtr
@@ -13,6 +13,7 @@ from kuaisim.core.statistics import (
     at_level,
     half_width,
     is_significant,
+    normal_interval,
     standard_error,
 )
 from kuaisim.evaluation.gate import Guard
@@ -21,14 +22,20 @@ from kuaisim.evaluation.simulation import changes_sign
 from kuaisim.evaluation.top_k import TopK
 
 Verdict = Literal["better", "worse", "tie", "cannot_judge"]
-Decision = tuple[Verdict, list[str]]
-"""A verdict and its reasons, with the deciding ones first."""
 _WINNERS = ("better", "worse")
 _ENOUGH_LISTED = 0.9
 """A ranker that lists less of the held-out rows is scored on the length of its lists."""
 _ALONE = 0.2
 """Real rows are one more chance of a false winner. To decide alone, they get this share of the
 level."""
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    reasons: list[str]
+    """The deciding ones come first."""
+    lift: Estimate
+    """The lift that decided, in the metric's units."""
 
 
 @dataclass(frozen=True)
@@ -73,23 +80,29 @@ class Evidence:
     """The judged lift with what the suspects know."""
     saw_test_rows: Sequence[str] = ()
     """`A` or `B`, if it has seen the test rows through the simulator."""
-    without: Mapping[str, Estimate] = field(default_factory=dict)
-    """The judged lift without each assumption that neither the log nor the user gave."""
+    shifts: Mapping[str, float] = field(default_factory=dict)
+    """How the lift changes without each assumption that neither the log nor the user gave."""
     noise: float = 0
     """The half-width of the lift's interval over users alone."""
     filler: Mapping[str, float] = field(default_factory=dict)
     """The share of `A`'s and of `B`'s slots that were filled with popular items."""
-    guards: Sequence[Guard] = ()
+    simulated: float | None = None
+    """The lift in the simulator as it is, without the judge."""
+    has_later_effects: bool = False
+    """Whether the question is about more than the immediate response, which real rows show."""
 
 
 def decide(evidence: Evidence, rule: Rule) -> Decision:
     if evidence.faults:
-        return "cannot_judge", [*evidence.faults]
-    verdict, reasons = _on_the_lift(evidence, rule)
+        return Decision("cannot_judge", [*evidence.faults], evidence.lift)
+    verdict, reasons, lift = decision = _on_the_lift(evidence, rule)
+    doubts = [*_filler_doubts(decision, evidence), *_leak_doubts(verdict, evidence, rule)]
+    if doubts:
+        return Decision("cannot_judge", [*doubts, *reasons], lift)
     top_k = evidence.held_out.top_k
     if top_k and is_significant(top_k.ndcg.lift) and verdict != "cannot_judge":
         reasons += _beside_ndcg(verdict, top_k, evidence)
-    return _with_guards(verdict, reasons, evidence.guards)
+    return Decision(verdict, reasons, lift)
 
 
 class _RealCheck(NamedTuple):
@@ -97,10 +110,13 @@ class _RealCheck(NamedTuple):
     base: float
     lift: Estimate
 
+    def in_units(self, evidence: Evidence) -> Estimate:
+        """Its reward has another scale than the metric, so this is the same share of A's value."""
+        scale = abs(evidence.base / self.base) if evidence.base and self.base else 1
+        return normal_interval(scale * self.lift["mean"], scale * standard_error(self.lift))
+
     def verdict(self, evidence: Evidence, rule: Rule, share: float = 1) -> Verdict:
-        """Its reward has another scale than the metric, so a margin is the same share of A's."""
-        margin = rule.margin * abs(self.base / evidence.base) if evidence.base else rule.margin
-        return Rule(share * rule.level, 1, margin).verdict(self.lift)
+        return Rule(share * rule.level, 1, rule.margin).verdict(self.in_units(evidence))
 
     def sentence(self, verdict: Verdict) -> str:
         finding = f"B is {verdict}" if verdict in _WINNERS else "it is not decided"
@@ -109,24 +125,28 @@ class _RealCheck(NamedTuple):
 
 def _on_the_lift(evidence: Evidence, rule: Rule) -> Decision:
     """The simulator decides, unless real rows outweigh or contradict it, or a doubt remains."""
-    verdict = rule.verdict(evidence.lift)
+    lift, verdict = evidence.lift, rule.verdict(evidence.lift)
+    simulated = _simulated_sentence(verdict, evidence, rule)
+    doubts = [*_judge_doubts(verdict, evidence), *_assumption_doubts(verdict, evidence)]
+    if evidence.has_later_effects:
+        return Decision("cannot_judge" if doubts else verdict, [*doubts, simulated, _LATER], lift)
     checks, unusable = _real_checks(evidence)
     findings = [check.verdict(evidence, rule) for check in checks]
     real = [check.sentence(found) for check, found in zip(checks, findings, strict=True)]
-    simulated = _simulated_sentence(verdict, evidence, rule)
     winners = {found for found in findings if found in _WINNERS}
     if len(winners) > 1:
-        return "cannot_judge", ["The checks on real rows disagree.", *real, simulated]
+        reasons = ["The checks on real rows disagree.", *real, simulated]
+        return Decision("cannot_judge", reasons, lift)
     if winners:
         (winner,) = winners
-        is_strong = winner in [check.verdict(evidence, rule, _ALONE) for check in checks]
-        if is_strong or winner == verdict:
+        strong = [check for check in checks if check.verdict(evidence, rule, _ALONE) == winner]
+        if strong or winner == verdict:
             real.sort(key=lambda sentence: f"B is {winner}" not in sentence)
-            return winner, [*real, simulated]
+            deciding = lift if winner == verdict else strong[0].in_units(evidence)
+            return Decision(winner, [*real, simulated], deciding)
         if verdict != "tie":
-            return "cannot_judge", ["The real rows contradict the simulator.", *real, simulated]
-    doubts = [*_leak_doubts(verdict, evidence, rule), *_assumption_doubts(verdict, evidence)]
-    doubts += _filler_doubts(verdict, evidence)
+            reasons = ["The real rows contradict the simulator.", *real, simulated]
+            return Decision("cannot_judge", reasons, lift)
     later = evidence.held_out.logged
     if later and later.metric == "later_reward":
         check = _RealCheck(
@@ -136,9 +156,11 @@ def _on_the_lift(evidence: Evidence, rule: Rule) -> Decision:
         if {found, verdict} == {*_WINNERS}:
             doubts.append("The test rows contradict the simulator.")
         unusable = [check.sentence(found), _ONLY_POSITIVES]
-    return "cannot_judge" if doubts else verdict, [*doubts, simulated, *real, *unusable]
+    reasons = [*doubts, simulated, *real, *unusable]
+    return Decision("cannot_judge" if doubts else verdict, reasons, lift)
 
 
+_LATER = "The real rows show only the immediate response to items, so they cannot confirm this."
 _ONLY_POSITIVES = (
     "A log of positives shows what users chose anyway. It cannot show that recommending an item "
     "makes them choose it, so the size of the lift is no forecast."
@@ -150,7 +172,7 @@ def _simulated_sentence(verdict: Verdict, evidence: Evidence, rule: Rule) -> str
     finding = f"is {verdict}"
     if verdict == "tie":
         is_small_gain = is_significant(lift)
-        finding = f"may gain under {rule.margin:.4g}" if is_small_gain else "cannot be told from A"
+        finding = "gains, but perhaps too little" if is_small_gain else "cannot be told from A"
     return f"In the simulator, B {finding}: the lift in {evidence.metric} is {_text(lift)}."
 
 
@@ -192,34 +214,45 @@ def _real_checks(evidence: Evidence) -> tuple[list[_RealCheck], list[str]]:
 def _leak_doubts(verdict: Verdict, evidence: Evidence, rule: Rule) -> Iterator[str]:
     """The simulator has the whole log, so its own lift is right for a ranker that saw it all."""
     trusting = evidence.trusting_lift
-    if trusting is not None and rule.verdict(trusting) != verdict:
+    if trusting is None:
+        return
+    trusted = _on_the_lift(replace(evidence, lift=trusting, suspects=()), rule)
+    if trusted.verdict != verdict:
         names = " and ".join(evidence.suspects)
         yield (
             f"The scores of {names} predict the test rows better than the simulator does. If they "
-            f"were not trained on those rows, the lift is {_text(trusting)}: say so with "
+            f"were not trained on those rows, the lift is {_text(trusted.lift)}: say so with "
             "--test-rows-unseen. Otherwise train again on `training_rows()`."
         )
 
 
-def _filler_doubts(verdict: Verdict, evidence: Evidence) -> Iterator[str]:
+def _filler_doubts(decision: Decision, evidence: Evidence) -> Iterator[str]:
     """Other items in those slots could move the metric by about their share of it."""
-    lift = evidence.lift["mean"]
+    lift = decision.lift["mean"]
     larger = max(abs(evidence.base), abs(evidence.base + lift))
     for name, share in evidence.filler.items():
-        if verdict in _WINNERS and abs(lift) < share * larger:
+        if decision.verdict in _WINNERS and abs(lift) < share * larger:
             yield (
                 f"Popular items filled {share:.1%} of {name}'s slots, which could account for the "
                 "lift. It must list more items, and list them for every user."
             )
 
 
+def _judge_doubts(verdict: Verdict, evidence: Evidence) -> Iterator[str]:
+    """The judge's prior holds it back, so it may have found only half of what a loser knows."""
+    lift, simulated = evidence.lift["mean"], evidence.simulated
+    if verdict in _WINNERS and simulated is not None and simulated / lift > 2:
+        yield (
+            f"The simulator undervalues {'A' if lift > 0 else 'B'}. What the test rows show "
+            f"moves the lift from {simulated:+.4f} to {lift:+.4f}, and more rows might reverse it."
+        )
+
+
 def _assumption_doubts(verdict: Verdict, evidence: Evidence) -> Iterator[str]:
     lift = evidence.lift
-    by_effect = sorted(
-        evidence.without.items(), key=lambda pair: -abs(pair[1]["mean"] - lift["mean"])
-    )
-    for assumption, without in by_effect:
-        hides_a_lift = verdict == "tie" and abs(without["mean"] - lift["mean"]) > evidence.noise
+    for assumption, shift in sorted(evidence.shifts.items(), key=lambda pair: -abs(pair[1])):
+        without = normal_interval(lift["mean"] + shift, standard_error(lift))
+        hides_a_lift = verdict == "tie" and abs(shift) > evidence.noise
         if changes_sign(lift, without) or hides_a_lift:
             yield (
                 f"The answer rests on {assumption}, which the log cannot confirm. Without that, "
@@ -242,6 +275,8 @@ def _beside_ndcg(verdict: Verdict, top_k: TopK, evidence: Evidence) -> list[str]
     )
     if name in (*evidence.suspects, *evidence.saw_test_rows):
         cause = f"{name} may have seen those rows."
+    elif evidence.has_later_effects:
+        cause = "It knows nothing of later effects."
     elif all(rate == 1 for side, rate in rates.items() if met[side]):
         cause = "It scores only the first slate, in its order, and on items that are new to a user."
     elif met[leader] > met[other] and is_significant(logged.lift):
@@ -261,16 +296,11 @@ def _beside_ndcg(verdict: Verdict, top_k: TopK, evidence: Evidence) -> list[str]
     return [f"{start} {cause}"]
 
 
-def _with_guards(verdict: Verdict, reasons: list[str], guards: Sequence[Guard]) -> Decision:
-    def sentences(status: str, finding: str) -> list[str]:
-        return [
-            f"The guardrail on {guard.metric} {finding}: its lift is {_text(guard.lift)}, and its "
-            f"limit is {guard.limit:+.4g}."
-            for guard in guards
-            if guard.status == status
-        ]
-
-    failed, uncertain = sentences("failed", "is broken"), sentences("uncertain", "may be broken")
+def with_guards(
+    verdict: Verdict, reasons: list[str], guards: Sequence[Guard]
+) -> tuple[Verdict, list[str]]:
+    failed = [guard.sentence() for guard in guards if guard.status == "failed"]
+    uncertain = [guard.sentence() for guard in guards if guard.status == "uncertain"]
     if failed:
         return "worse", [*failed, *reasons, *uncertain]
     if uncertain and verdict == "better":

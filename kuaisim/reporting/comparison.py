@@ -6,10 +6,10 @@ from itertools import zip_longest
 import numpy as np
 from scipy.special import ndtri
 
-from kuaisim.core.statistics import Estimate, half_width
+from kuaisim.core.statistics import half_width
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation.compare import Comparison
-from kuaisim.evaluation.gate import POWER
+from kuaisim.evaluation.gate import POWER, as_share, as_shares
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.reporting.page import Bullets, Chart, Charts, Decision, Heading, Part, Series, render
 from kuaisim.reporting.tables import Table, interval, number
@@ -77,13 +77,14 @@ def page(a: str, challengers: Challengers) -> str:
 
 def _challenger(a: str, b: str, result: Comparison) -> Iterator[Part]:
     tone, advice, finding = _ADVICE[result.verdict]
-    broken = [guard.metric for guard in result.guards if guard.status == "failed"]
-    lines = [
-        f"{b} breaks a guardrail: {', '.join(broken)}." if broken else finding.format(a=a, b=b)
-    ]
-    is_undecided = result.verdict == "cannot_judge"
-    lines += result.reasons[:1] if is_undecided else _figures(result, b)
-    yield Decision(advice, lines, tone)
+    lines = [finding.format(a=a, b=b)]
+    is_undecided = result.lift_verdict == "cannot_judge"
+    if result.verdict != result.lift_verdict:
+        advice = advice if result.verdict == "worse" else "Check a guardrail first"
+        lines = [guard.sentence() for guard in result.guards if guard.status != "passed"]
+    elif is_undecided:
+        lines += result.reasons[:1]
+    yield Decision(advice, lines + _figures(result, b), tone)
     yield f"A is the current ranker, {a}, and B is {b}. The question was: {result.question}"
     if half_width(result.judged_lift) and not is_undecided:
         yield _distribution(result)
@@ -124,16 +125,6 @@ def _base(result: Comparison) -> float:
     return result.a[_metric(result)]["mean"]
 
 
-def _share(change: float, base: float) -> str:
-    """Give a change as a share of A's value, where that is positive."""
-    return f"{change / base:+.1%}" if base > 0 else f"{change:+.4g}"
-
-
-def _change(lift: Estimate, base: float) -> str:
-    mean, low, high = (_share(end, base) for end in (lift["mean"], lift["low"], lift["high"]))
-    return f"{mean} ({low} to {high})"
-
-
 def _chance(probability: float) -> str:
     """No model deserves a claim of certainty."""
     if probability > 0.99:
@@ -143,13 +134,13 @@ def _chance(probability: float) -> str:
 
 def _figures(result: Comparison, b: str = "B") -> list[str]:
     """A lift that cannot be judged is no forecast, so it gets none of these."""
-    if result.verdict == "cannot_judge":
+    if result.lift_verdict == "cannot_judge":
         return []
-    least = _share(result.min_lift, _base(result)).removeprefix("+")
-    gain = f"gains more than {least}" if result.min_lift else "is the better one"
+    least = as_share(result.min_lift, _base(result)).removeprefix("+")
+    gain = f"gains more than {least}" if result.min_lift else "gains"
     lines = [
-        f"The simulated change in {_MEASURES[result.task]} is "
-        f"{_change(result.judged_lift, _base(result))}, with {100 * result.confidence:.3g}% "
+        f"The expected change in {_MEASURES[result.task]} is "
+        f"{as_shares(result.judged_lift, _base(result))}, with {100 * result.confidence:.3g}% "
         f"confidence. The chance that {b} {gain} is {_chance(result.probability_better)}."
     ]
     if result.sample_size and result.verdict != "worse":
@@ -164,10 +155,13 @@ def _figures(result: Comparison, b: str = "B") -> list[str]:
 def _overview(challengers: Challengers) -> Table:
     rows = []
     for name, result in challengers.items():
-        figures = [_change(result.judged_lift, _base(result)), _chance(result.probability_better)]
-        rows.append([name, result.verdict, *(figures if _figures(result) else ["-", "-"])])
+        figures = [as_shares(result.judged_lift, _base(result)), _chance(result.probability_better)]
+        unmet = [f"{own.metric} {own.status}" for own in result.guards if own.status != "passed"]
+        guards = [", ".join(unmet) or "passed"] if result.guards else []
+        rows.append([name, result.verdict, *(figures if _figures(result) else ["-", "-"]), *guards])
+    headers = ["challenger", "verdict", "change", "chance of a gain", "guardrails"]
     caption = f"The intervals allow for there being {len(rows)} challengers."
-    return Table(["challenger", "verdict", "change", "chance that it is better"], rows, caption)
+    return Table(headers[: len(rows[0])], rows, caption)
 
 
 def _distribution(result: Comparison) -> Charts:
@@ -225,9 +219,8 @@ def _sign_changes(result: Comparison) -> list[str]:
 def _guards(result: Comparison) -> Sequence[Table]:
     rows = []
     for guard in result.guards:
-        base = result.a[guard.metric]["mean"]
-        limit, change = _share(guard.limit, base), _change(guard.lift, base)
-        rows.append([guard.metric, f"{base:.4g}", limit, change, guard.status])
+        limit, change = as_share(guard.limit, guard.a), as_shares(guard.lift, guard.a)
+        rows.append([guard.metric, f"{guard.a:.4g}", limit, change, guard.status])
     return [Table(["guardrail", "A", "limit", "change", "status"], rows)] if rows else []
 
 
@@ -237,7 +230,7 @@ def _segments(result: Comparison) -> Table:
             segment.description,
             f"{segment.users:,}",
             number(segment.a),
-            _change(segment.lift, segment.a),
+            as_shares(segment.lift, segment.a),
         ]
         for segment in result.segments
     ]

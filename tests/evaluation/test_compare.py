@@ -87,10 +87,28 @@ def test_the_judge_learns_what_a_ranker_knows_and_the_simulator_does_not(shop):
     result = compare(shop, table(shop.rates()), table(taste), test_rows_unseen=True)
     assert result.lift[METRIC]["high"] < 0 < true_lift
     assert result.verdict == "better"
-    assert result.judged_lift["mean"] == pytest.approx(true_lift, abs=0.05)
+    assert result.judged_lift["low"] < true_lift < result.judged_lift["high"]
 
     doubted = compare(shop, table(shop.rates()), table(taste))
     assert (doubted.verdict, "--test-rows-unseen" in doubted.reasons[0]) == ("cannot_judge", True)
+
+
+def test_the_judge_finds_knowledge_that_shows_only_among_a_users_best_items():
+    rng, shape = np.random.default_rng(0), (USERS, ITEMS)
+    truth = np.where(rng.random(shape) < 0.1, 0.6, 0.1)
+    log = pd.DataFrame(rng.integers(shape, size=(30_000, 2)), columns=["user_id", "item_id"])
+    log["click"] = rng.random(len(log)) < truth[log["user_id"], log["item_id"]]
+    simulator = kuaisim.fit(log, behaviours=["click"], columns={"timestamp": None})
+    noisy = table(truth + rng.normal(0, 0.15, shape))
+    options = {"users": USERS, "requests": 1, "rho": 0, "test_rows_unseen": True}
+    result = kuaisim.compare("random", noisy, simulator, **options)
+    assert result.lift[METRIC]["mean"] == pytest.approx(0, abs=0.03)
+    assert result.judged_lift["mean"] == pytest.approx(0.44, abs=0.1)
+
+
+def test_a_negative_weight_does_not_widen_the_judges_interval(shop):
+    result = compare(shop, "popular", "best_rate", reward_weights={"click": 1, "dislike": -3})
+    assert width(result.judged_lift) < 1.3 * width(result.lift[METRIC])
 
 
 def test_a_ranker_that_knows_nothing_more_changes_no_lift(shop):
@@ -208,7 +226,7 @@ def test_segments_divide_the_users_and_the_lift(shop):
 
 def test_the_sample_size_gives_a_test_its_power(shop):
     noisy = table(shop.rates() + np.random.default_rng(1).normal(0, 0.1, (USERS, ITEMS)))
-    size = compare(shop, "best_rate", noisy, users=8 * USERS).sample_size
+    size = compare(shop, noisy, "best_rate", users=8 * USERS).sample_size
     rng, means, variances = np.random.default_rng(0), [], []
     for policy in ("best_rate", noisy):
         played = kuaisim.evaluate(policy, shop.simulator, "listwise", users=8 * USERS, requests=2)
@@ -241,6 +259,8 @@ def test_a_service_is_asked_for_no_more_than_is_needed(shop):
         ({"min_lift": "a lot"}, "neither a number nor a percentage"),
         ({"min_lift": float("nan")}, "neither a number nor a percentage"),
         ({"min_lift": -0.1}, "cannot be negative"),
+        ({"min_lift": 2}, "Did you mean 2%"),
+        ({"guards": {"ild": 30}}, "Did you mean 30%"),
         ({"guards": {"dislikes": 1}}, "unknown metric to guard"),
         ({"guards": {"dislike": "-5%"}}, "it is a rise in behaviour/dislike_rate that does harm"),
         ({"guards": {"gini": "5%"}, "metrics": "gini"}, "Write the limit with a sign"),

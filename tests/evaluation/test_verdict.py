@@ -13,7 +13,7 @@ from kuaisim.evaluation.gate import Guard
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
 from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate
 from kuaisim.evaluation.row_scores import Pairs, policy_scores
-from kuaisim.evaluation.verdict import Evidence, Rule, decide
+from kuaisim.evaluation.verdict import Evidence, Rule, decide, with_guards
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.correction import split_randomised
 from kuaisim.simulator.fit import fit_dataset
@@ -63,7 +63,7 @@ def estimate(lift, warnings=()):
 
 
 def guard(status):
-    return [Guard("request/ild", -0.1, around(0), status)]
+    return [Guard("request/ild", 1, -0.1, around(0), status)]
 
 
 RHO = "the penalty"
@@ -93,14 +93,21 @@ LEAKY = {"suspects": ["B"], "trusting_lift": around(3)}
         # Filler
         (2, {"filler": {"B": 0.1}}, "better", "In the simulator"),
         (2, {"filler": {"B": 0.19}}, "cannot_judge", "filled 19.0% of B's slots"),
+        (2, {"filler": {"A": 0.19}, "held_out": HeldOut(None, check(2))}, "cannot_judge", "filled"),
+        # A judge that has moved the lift most of the way to zero
+        (-2, {"simulated": -5}, "cannot_judge", "undervalues B"),
+        (-2, {"simulated": -3}, "worse", "In the simulator"),
+        (2, {"simulated": -5}, "better", "In the simulator"),
+        # Real rows show no later effect.
+        (0, {"has_later_effects": True, "held_out": HeldOut(None, check(5))}, "tie", "be told"),
         # An assumption
-        (2, {"without": {RHO: around(-0.5)}}, "cannot_judge", "rests on the penalty"),
-        (2, {"without": {RHO: around(0.5)}}, "better", "In the simulator"),
-        (0.5, {"without": {RHO: around(2)}, "noise": 1}, "cannot_judge", "rests on the penalty"),
-        (0.5, {"without": {RHO: around(0.9)}, "noise": 1}, "tie", "cannot be told"),
+        (2, {"shifts": {RHO: -2.5}}, "cannot_judge", "rests on the penalty"),
+        (2, {"shifts": {RHO: -1.5}}, "better", "In the simulator"),
+        (0.5, {"shifts": {RHO: 1.5}, "noise": 1}, "cannot_judge", "rests on the penalty"),
+        (0.5, {"shifts": {RHO: 0.4}, "noise": 1}, "tie", "cannot be told"),
         (
             2,
-            {"without": {RHO: around(-2)}, "held_out": HeldOut(None, check(1.1))},
+            {"shifts": {RHO: -4}, "held_out": HeldOut(None, check(1.1))},
             "better",
             "On the",
         ),
@@ -109,6 +116,16 @@ LEAKY = {"suspects": ["B"], "trusting_lift": around(3)}
         (-2, LEAKY, "cannot_judge", "--test-rows-unseen"),
         (0, LEAKY | {"held_out": HeldOut(None, None, estimate(5))}, "cannot_judge", "scores of B"),
         (0, {"saw_test_rows": ["B"], "held_out": HeldOut(None, None, estimate(5))}, "tie", "told"),
+        (
+            -2,
+            {
+                "suspects": ["B"],
+                "trusting_lift": around(-2),
+                "held_out": HeldOut(None, None, estimate(5)),
+            },
+            "cannot_judge",
+            "--test-rows-unseen",
+        ),
         # Guardrails
         (2, {"guards": guard("passed")}, "better", "In the simulator"),
         (2, {"guards": guard("failed")}, "worse", "request/ild is broken"),
@@ -117,9 +134,18 @@ LEAKY = {"suspects": ["B"], "trusting_lift": around(3)}
     ],
 )
 def test_what_decides(lift, evidence, verdict, words):
-    found, reasons = decide(Evidence(METRIC, 10, around(lift), **evidence), Rule())
+    given = dict(evidence)
+    guards = given.pop("guards", [])
+    decision = decide(Evidence(METRIC, 10, around(lift), **given), Rule())
+    found, reasons = with_guards(decision.verdict, decision.reasons, guards)
     assert found == verdict
     assert words in reasons[0]
+
+
+def test_real_rows_that_overrule_the_simulator_give_the_lift_too():
+    evidence = Evidence(METRIC, 5, around(-2), HeldOut(None, check(4)))
+    verdict, _, lift = decide(evidence, Rule())
+    assert (verdict, lift) == ("better", pytest.approx({"mean": 2, "low": 1.5, "high": 2.5}))
 
 
 @pytest.mark.parametrize(
