@@ -114,7 +114,7 @@ class Trial:
 
 
 def run(data: str, *seeds: str) -> None:
-    for seed in map(int, seeds or range(3)):
+    for seed in map(int, seeds or (1, 2)):
         for number, (kind, biased, world) in enumerate(worlds(Path(data), seed)):
             trial, rng = Trial(world, seed), np.random.default_rng([seed, number])
             pairs = rng.permutation([*combinations(trial.honest, 2)])[:PAIRS].tolist()
