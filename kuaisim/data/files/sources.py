@@ -322,13 +322,19 @@ def _separator(path: Path, lines: list[str], width: int) -> str:
 def _spans_rows(width: int, separator: str) -> str:
     """Return SQL for whether a value holds the end of its row and the start of a later row.
 
-    Two stray quotes in one column cause that, and the file is still valid CSV.
+    Two stray quotes in one column cause that, and the file is still valid CSV. Prose has line
+    breaks and commas too, so the later row must begin as this one does, such as with a number.
     """
     text = f"[^{separator[0]}\\n]*"
     value = f"(?:{text}[{separator[0]}])"
+    alike = (
+        "CASE WHEN regexp_full_match(c0, '\\d+') THEN '\\n[ -]*\\d+ *[{0}][^\\n]*$' "
+        "WHEN NOT contains(c0, ' ') THEN '\\n *[^ {0}\\n]* *[{0}][^\\n]*$' ELSE '' END"
+    ).format(separator[0])
     return " OR ".join(
         f"(contains(c{index}, chr(10)) AND regexp_full_match(c{index}, "
-        f"'(?s){value}{{{width - 1 - index}}}{text}\\n(?:.*\\n)?{value}{{{index}}}{text}'))"
+        f"'(?s){value}{{{width - 1 - index}}}{text}\\n(?:.*\\n)?{value}{{{index}}}{text}')"
+        + (f" AND regexp_matches(c{index}, {alike}))" if index else ")")
         for index in range(width)
     )
 

@@ -115,6 +115,17 @@ def test_keys_that_do_not_fit_together_are_refused(keys, cause):
         read(**keys)
 
 
+def test_text_with_line_breaks_in_a_csv_file_is_not_taken_for_a_stray_quote(tmp_path):
+    prose = TEXTS.assign(title=TEXTS["title"] + "\nSmall, and light")
+    prose.to_csv(tmp_path / "prose.csv", index=False)
+    from_file, from_frame = (read(item_features=own) for own in (tmp_path / "prose.csv", prose))
+    assert [*from_file.item_titles] == [*from_frame.item_titles]
+    stray = TEXTS.to_csv(index=False).replace("Film 3", '"Film 3').replace("Film 5", 'Film 5"')
+    (tmp_path / "stray.csv").write_text(stray)
+    with pytest.raises(InputError, match="stray quote"):
+        read(item_features=tmp_path / "stray.csv")
+
+
 def test_a_cached_fit_is_redone_if_the_content_or_the_new_items_change():
     more = pd.concat([TEXTS, TEXTS.assign(item_id=range(20, 40))])
     descriptions = [
