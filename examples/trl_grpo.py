@@ -14,7 +14,8 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import kuaisim
 
-sim, steps = kuaisim.load_simulator(sys.argv[1]), int(sys.argv[2])
+# This simulator has not seen the test rows, so the tuned model can be scored on them.
+sim, steps = kuaisim.load_simulator(sys.argv[1]).before_test(), int(sys.argv[2])
 ids = kuaisim.semantic_ids(sim)
 
 # A pre-trained tokenizer and model can stand here. Resize that model's embeddings afterwards.
@@ -29,7 +30,12 @@ model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), num_hidden_layer
 recent = sim.training_rows().groupby("user_id").tail(5).groupby("user_id")["item_id"].agg(list)
 data = Dataset.from_list(
     [
-        {"user_id": user, "prompt": ids.text(items[:-1]), "completion": ids.text(items[-1:])}
+        {
+            "user_id": user,
+            "history": items[:-1],
+            "prompt": ids.text(items[:-1]),
+            "completion": ids.text(items[-1:]),
+        }
         for user, items in recent.items()
         if len(items) > 1
     ]

@@ -89,7 +89,7 @@ RETURNED = {
 """The classes that a user is given, and never builds or imports."""
 MEMBERS = {
     "Simulator": "name preset checksum fit_report catalogue histories behaviours amounts n_items "
-    "item_ids user_ids training_rows test_rows with_items reward save",
+    "item_ids user_ids training_rows test_rows before_test with_items reward save",
     "TaskEnv": "name primary_metric simulator settings users autoreset reward_weights active "
     "candidates draws_amounts reset step with_session discount snapshot restore restrict notes",
     "SavedPolicy": "catalogue origin slate_size action_kind recommend act item_scores save",

@@ -17,7 +17,7 @@ from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.sasrec import SASRecSettings, rewarded_items
 from kuaisim.ranking.item_lists import repeated
 from kuaisim.ranking.seen import seen_items
-from kuaisim.ranking.semantic_ids import PrefixTree, residual_codes
+from kuaisim.ranking.semantic_ids import PrefixTree, item_codes
 from kuaisim.ranking.topk import first_unseen, top_unseen
 from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import PADDING, USER
@@ -166,7 +166,7 @@ class _Codes:
     codebook_size: int | None
 
     def __call__(self, catalogue: Catalogue) -> Tensor:
-        return residual_codes(catalogue.item_vectors, self.levels, self.codebook_size)
+        return item_codes(catalogue, self.levels, self.codebook_size)
 
 
 def _follow_stored_codes(decoder: Decoder, incompatible_keys: object) -> None:

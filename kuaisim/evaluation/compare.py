@@ -385,6 +385,14 @@ def _caveats(pair: SimulatedPair, variants: list[Variant]) -> Iterator[str]:
     for variant in variants:
         if pair.metric in variant.sign_changes:
             yield f"With {variant.setting}={variant.value}, the simulated lift changes sign."
+    has_rows = env.simulator.histories.items.bincount(minlength=env.simulator.n_items) > 0
+    for name, side in (("A", pair.a), ("B", pair.b)):
+        share = float((~has_rows)[side.rollout.slates[side.rollout.shown]].float().mean())
+        if share:
+            yield (
+                f"{share:.1%} of {name}'s items are new, and are valued by their features alone. "
+                "The fidelity report's section on new items says how well."
+            )
     if env.settings.scenario:
         yield (
             f"The simulated lift assumes the scenarios {', '.join(env.settings.scenario)}. The "

@@ -277,6 +277,8 @@ def _beside_ndcg(verdict: Verdict, top_k: TopK, evidence: Evidence) -> list[str]
         cause = f"{name} may have seen those rows."
     elif evidence.has_later_effects:
         cause = "It knows nothing of later effects."
+    elif not met[other]:
+        cause = f"The test rows hold none of {other.upper()}'s items for their users."
     elif all(rate == 1 for side, rate in rates.items() if met[side]):
         cause = "It scores only the first slate, in its order, and on items that are new to a user."
     elif met[leader] > met[other] and is_significant(logged.lift):

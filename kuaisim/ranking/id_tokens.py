@@ -13,7 +13,7 @@ from torch import Tensor
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.ranking.id_files import LEVEL_NAMES, TOKEN, IdSource, Tokens, read_ids
-from kuaisim.ranking.semantic_ids import residual_codes
+from kuaisim.ranking.semantic_ids import item_codes
 from kuaisim.simulator.catalogue import Catalogue, as_text
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
@@ -136,7 +136,8 @@ def semantic_ids(
 ) -> SemanticIds:
     """Give each item a semantic id, which is a few tokens such as `<a_6><b_0><c_21>`.
 
-    The ids come from residual k-means on the catalogue's `item_vectors`, and no two are equal.
+    The ids come from residual k-means on the items' text or given vectors, or else on the vectors
+    that policies see. No two are equal, and `with_items` changes no earlier item's id.
 
     Args:
         simulator: A simulator or its folder.
@@ -161,7 +162,7 @@ def semantic_ids(
     if ids is not None:
         return _own_ids(catalogue, read_ids(ids))
     given = _Arguments.parse({"levels": levels, "codebook_size": codebook_size, "seed": seed})
-    codes = residual_codes(catalogue.item_vectors, **given.model_dump()).tolist()
+    codes = item_codes(catalogue, **given.model_dump()).tolist()
     tokens = (tuple(map("<{}_{}>".format, LEVEL_NAMES, row)) for row in codes)
     return SemanticIds(catalogue, dict(enumerate(tokens)))
 

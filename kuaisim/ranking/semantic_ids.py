@@ -1,6 +1,7 @@
 """Semantic ids as tensors: a few codes for each item, and the tree that keeps a decoder on them."""
 
 import warnings
+from collections import Counter
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -10,6 +11,7 @@ from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import derive_seed, generator, one_thread
 from kuaisim.ranking.item_lists import repeated
+from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.observation import PADDING
 
 _SPARE_ROOM = 4
@@ -19,34 +21,59 @@ _FITTED_ITEMS = 50_000
 _CHUNK_ITEMS = 8192
 
 
+def item_codes(
+    catalogue: Catalogue, levels: int = 3, codebook_size: int | None = None, seed: int = 0
+) -> Tensor:
+    """Code the items' text or given vectors, or without those, the vectors that policies see."""
+    content = catalogue.item_attributes.vectors
+    vectors = catalogue.item_vectors if content is None else content
+    return residual_codes(vectors, levels, codebook_size, seed, catalogue.item_counts == 0)
+
+
 def residual_codes(
-    vectors: Tensor, levels: int = 3, codebook_size: int | None = None, seed: int = 0
+    vectors: Tensor,
+    levels: int = 3,
+    codebook_size: int | None = None,
+    seed: int = 0,
+    is_late: Tensor | None = None,
 ) -> Tensor:
     """Return (N, levels) codes for (N, D) vectors by residual k-means. No two rows are equal.
 
     Each level clusters what the earlier levels' centres leave over. A prefix takes only as many
     items as the later levels can tell apart. Where more want it, the nearest stay, and the others
     take their next nearest centre. So a collision needs no extra token.
+
+    The items that (N,) `is_late` marks move no centre, and take the free ids in their order. So
+    more of them change no other item's codes, as long as there are ids for all.
     """
     if levels < 1:
         raise InputError(f"levels is {levels}. Give 1 or more.")
-    n_items, size = len(vectors), codebook_size
-    if size is None:
-        size = min(n_items, _root(_SPARE_ROOM * n_items, levels))
-    if size < _root(n_items, levels):
-        raise InputError(
-            f"{levels} levels of {size} codes cannot tell {n_items:,} items apart. Give more "
-            f"levels, or a codebook_size of at least {_root(n_items, levels)}."
-        )
-    size = min(size, n_items)
+    n_items = len(vectors)
     with CPU, one_thread():  # So that every device has the same codes.
+        late = torch.zeros(n_items, dtype=torch.bool) if is_late is None else is_late.cpu()
+        n_early = int((~late).sum())
+        size = min(n_early, codebook_size or _root(_SPARE_ROOM * n_early, levels))
+        if size < _root(n_items, levels):
+            if late.any():
+                return residual_codes(vectors, levels, codebook_size, seed)
+            raise InputError(
+                f"{levels} levels of {size} codes cannot tell {n_items:,} items apart. Give more "
+                f"levels, or a codebook_size of at least {_root(n_items, levels)}."
+            )
         residuals = vectors.detach().cpu().double()
         prefixes = torch.zeros(n_items, dtype=torch.int64)
         columns = []
         for level in range(levels):
-            centres = _centres(residuals, size, derive_seed(seed, "semantic ids", level))
-            room = min(size ** (levels - 1 - level), n_items)
-            codes = _nearest_with_room(residuals, centres, prefixes, room)
+            centres = _centres(residuals[~late], size, derive_seed(seed, "semantic ids", level))
+            room, codes = min(size ** (levels - 1 - level), n_items), torch.zeros_like(prefixes)
+            codes[~late] = _nearest_with_room(residuals[~late], centres, prefixes[~late], room)
+            taken = Counter((prefixes * size + codes)[~late].tolist())
+            for item in late.nonzero()[:, 0].tolist():
+                first = int(prefixes[item]) * size
+                nearest = (centres - residuals[item]).square().sum(1).argsort(stable=True).tolist()
+                code = next(code for code in nearest if taken[first + code] < room)
+                codes[item] = code
+                taken[first + code] += 1
             residuals = residuals - centres[codes]
             prefixes = (prefixes * size + codes).unique(return_inverse=True)[1]
             columns.append(codes)
@@ -60,7 +87,7 @@ class PrefixTree(nn.Module):
 
     Example:
         ```python
-        tree = PrefixTree(residual_codes(catalogue.item_vectors))
+        tree = PrefixTree(item_codes(catalogue))
         nodes = torch.zeros(users, beams, dtype=torch.int64)
         for level in range(tree.levels):
             logits = decoder(...).masked_fill(~tree.allowed(level, nodes, seen), -torch.inf)

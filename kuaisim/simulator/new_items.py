@@ -30,6 +30,7 @@ NEEDS_POSTERIOR = (
     "new items need the default response model, because only it knows how uncertain they are. Fit "
     "a log of all the items shown, and leave out the model and the preset."
 )
+_OTHER_SCALE = 2
 _NEVER_SHOWN = -50.0
 """The logarithm of a new item's share of the log."""
 
@@ -97,7 +98,16 @@ def _attributes(bundle: Bundle, known: Attributes, new: NewItems) -> Attributes:
         return attributes
     vectors = vectors_of(new.content, bundle.about["item_layout"]["encoder"])
     projection = Projection(**bundle.tensors("projection"))
-    return replace(attributes, vectors=projection.of(vectors, new.content.index, new.ids))
+    components = projection.of(vectors, new.content.index, new.ids)
+    assert known.vectors is not None
+    # The regressions are linear, so they must not reach beyond the items that they have seen.
+    excess = components.norm(dim=1, keepdim=True) / known.vectors.norm(dim=1).max()
+    if excess.median() > _OTHER_SCALE:
+        raise InputError(
+            f"the new items' vectors are {float(excess.median()):.0f} times as far from the "
+            "average as any of the simulator's items. Compute and normalise both in the same way."
+        )
+    return replace(attributes, vectors=components / excess.clamp_min(1))
 
 
 def _titles(catalogue: Catalogue, new: NewItems) -> pd.Index | None:

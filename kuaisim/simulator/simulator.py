@@ -377,7 +377,16 @@ class Simulator:
 
         Its users start from their earlier rows, and its models never saw a test response. It shares
         the few coefficients of the selection correction, the positions and the return model.
+        Train against it if you will score the result on `test_rows()`.
+
+        Example:
+            ```python
+            earlier = kuaisim.load_simulator("sims/kuairand").before_test()
+            print(earlier.reward(earlier.user_ids[:1], [earlier.item_ids[:6]]))
+            ```
         """
+        if self.log is None:
+            raise InputError("this simulator keeps no test rows. Fit it to a log again.")
         return type(self)(self._bundle_before_test())
 
     def _bundle_before_test(self) -> Bundle:

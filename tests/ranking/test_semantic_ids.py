@@ -14,7 +14,8 @@ from kuaisim.simulator.observation import PADDING
 def test_no_two_items_share_an_id_even_if_their_vectors_are_equal(levels, size, fill, distinct):
     n_items = max(1, round(size**levels * fill))
     vectors = torch.randn(distinct, 3, generator=generator(0))[torch.arange(n_items) % distinct]
-    codes = residual_codes(vectors, levels, size)
+    is_late = torch.rand(n_items, generator=generator(1)) < distinct % 3 / 2
+    codes = residual_codes(vectors, levels, size, is_late=is_late)
     assert codes.unique(dim=0).shape == (n_items, levels)
     assert 0 <= codes.min() <= codes.max() < size
 

@@ -64,6 +64,30 @@ def rates(simulator, world=None):
     return responses.probabilities(simulator.start_states, users, None, 1)[..., 0].numpy()
 
 
+def test_new_vectors_on_another_scale_are_refused_and_one_stray_vector_is_held_in():
+    new = ITEMS[OLD:]
+    with pytest.raises(InputError, match="normalise both in the same way"):
+        fitted().with_items(new.assign(vector=[*10 * VECTORS[OLD:]]))
+    scales = np.where(np.arange(NEW) < 10, 100, 1)[:, None]
+    means = rates(fitted().with_items(new.assign(vector=[*scales * VECTORS[OLD:]]))).mean(0)
+    assert means[OLD:].max() < means[:OLD].max() + 0.1
+
+
+def test_semantic_ids_follow_the_vectors_and_new_items_change_none():
+    before, after = (kuaisim.semantic_ids(own).table for own in (fitted(), extended()))
+    pd.testing.assert_frame_equal(after[:OLD], before)
+    assert not after.duplicated(["a", "b", "c"]).any()
+    within = pd.DataFrame(TOPICS).groupby(after["a"]).transform("mean")
+    assert (TOPICS - within).var().sum() < 0.3 * TOPICS.var(0).sum()
+
+
+def test_a_comparison_says_how_much_rests_on_new_items():
+    newest = ITEMS[["item_id"]].assign(score=ITEMS["item_id"])
+    result = kuaisim.compare("best_rate", newest, extended(), users=64, requests=1, refits=0)
+    assert any(text.startswith("100.0% of B's items are new") for text in result.reasons)
+    assert not any("0% of B's." in text for text in result.reasons)
+
+
 def correlation(first, second):
     return np.corrcoef(np.ravel(first), np.ravel(second))[0, 1]
 
