@@ -282,7 +282,9 @@ def test_the_http_ranker_says_why_a_service_failed(shop, service, path, timeout,
 def test_trl_learns_to_write_valid_ids_and_better_items(simulator_folder):
     # TRL's imports change how the process pickles, and it would report its use to Hugging Face.
     script = [sys.executable, ROOT / "examples/trl_grpo.py", simulator_folder, "80"]
-    printed = subprocess.check_output(script, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    # On a busy machine, its threads would spend most of their time waiting for each other.
+    variables = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output(script, text=True, env=os.environ | variables)
     first, *_, last = re.findall(r"^\d+ +(\S+) +(\S+) +(\S+)$", printed, re.MULTILINE)
     reward, penalised, of_the_rest = (float(b) - float(a) for a, b in zip(first, last, strict=True))
     assert reward > 0.3
