@@ -2,7 +2,7 @@
 
     python benchmarks/million_items.py FOLDER
 
-If FOLDER has no simulator, one is fitted to a synthetic log, which takes 5 minutes and 5 GB.
+If FOLDER has no simulator, one is fitted to a synthetic log, which takes a few minutes and 7 GB.
 """
 
 import sys
