@@ -37,7 +37,7 @@ _NEWTON_STEPS = 30
 
 def with_gains_only(settings: dict[str, Any]) -> dict[str, Any] | None:
     """Drop the negative reward weights, since a factor suits only gains. None if all are so."""
-    weights = settings["reward_weights"]
+    weights = settings.get("reward_weights")
     if weights is None:
         return settings
     gains = {name: weight for name, weight in weights.items() if weight > 0}
