@@ -143,8 +143,9 @@ def test_a_retention_learner_gives_up_clicks_only_where_they_drive_users_away(
 @pytest.mark.parametrize("sign", [1, -1])
 def test_gfn4retention_follows_the_reward_that_flows_through_a_session(truth, sign):
     env = kuaisim.make("retention", truth, users=128, sessions=1, requests=3)
+    # With the default alpha the reward is a small part of the flow, and the result varies by seed.
     algorithm = train_without_ray(
-        ALGORITHMS["gfn4retention"], env, 100_000, reward={"is_click": sign}
+        ALGORITHMS["gfn4retention"], env, 100_000, alpha=5, reward={"is_click": sign}
     )
 
     def clicks(policy):

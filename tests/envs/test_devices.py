@@ -25,7 +25,9 @@ def python(*arguments):
     ("device", "tolerance"), [("emulated", 1e-5), pytest.param("cuda", 0.02, marks=NO_GPU)]
 )
 @pytest.mark.learning
-def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance):
+def test_a_device_agrees_with_the_cpu(tmp_path, device, tolerance, monkeypatch):
+    # The native kernels round differently, which Adam magnifies. They have their own tests.
+    monkeypatch.setenv("KUAISIM_KERNELS", "torch")
     SyntheticLog(users=400, items=120).write(tmp_path)
     done = python("-m", "tests.on_device", tmp_path, device)
     assert done.returncode == 0, done.stderr

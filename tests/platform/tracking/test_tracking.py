@@ -43,7 +43,8 @@ connect(sys.argv[1])
 
 
 @pytest.mark.fault
-def test_ctrl_c_while_the_database_is_created_breaks_nothing(tmp_path):
+def test_ctrl_c_while_the_database_is_created_breaks_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUAISIM_CACHE", str(tmp_path / "cache"))  # A cached one is only copied.
     uri = Storage(str(tmp_path)).database_uri
     done = subprocess.run([sys.executable, "-c", INTERRUPTED, uri], capture_output=True)
     assert done.returncode == -signal.SIGINT
