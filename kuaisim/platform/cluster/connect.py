@@ -1,5 +1,6 @@
 """Finding or starting Ray."""
 
+import gc
 import logging
 import os
 import signal
@@ -115,7 +116,7 @@ def _join_cluster() -> Iterator[None]:
     try:
         yield
     finally:
-        ray.shutdown()
+        _shut_down()
 
 
 @contextmanager
@@ -137,7 +138,21 @@ def _start_local_ray() -> Iterator[None]:
                 _init_local_ray(folder, logs)
             yield
         finally:
-            ray.shutdown()
+            _shut_down()
+
+
+def _shut_down() -> None:
+    """Ray ends the process if another thread frees one of its references during the shutdown.
+
+    Tune leaves such references in cycles, and any busy thread can start the garbage collector.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

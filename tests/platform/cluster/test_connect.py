@@ -102,3 +102,27 @@ def test_windows_is_sent_to_wsl(cli, monkeypatch):
         code, _, message = cli("demo")
     assert code == 2
     assert "Install it in WSL" in message
+
+
+COLLECTING = """
+import threading, time, ray
+from kuaisim.platform.cluster.connect import connected
+
+def leave_references_in_cycles():
+    while references:
+        cycle = [references.pop()]
+        cycle.append(cycle)
+        del cycle
+        enough_to_start_the_collector = [[] for _ in range(2000)]
+        time.sleep(0.001)
+
+with connected():
+    references = [ray.put(0) for _ in range(3000)]
+    threading.Thread(target=leave_references_in_cycles, daemon=True).start()
+"""
+
+
+@pytest.mark.cluster
+def test_a_thread_that_collects_garbage_while_ray_shuts_down_does_not_end_the_process():
+    done = subprocess.run([sys.executable, "-c", COLLECTING], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
