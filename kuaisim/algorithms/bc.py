@@ -25,7 +25,7 @@ class BC(Algorithm):
     reads_session = True
     learns_from = "replay"
     tasks = ("listwise", "session")
-    settings_type = BCSettings
+    settings_type: ClassVar[type[BCSettings]] = BCSettings
     task_defaults: ClassVar = {task: {"gamma": 0} for task in tasks}
 
     settings: BCSettings
