@@ -325,11 +325,13 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
 def _judged(pair: SimulatedPair, terms: _Terms) -> tuple[JudgedLift, Estimate | None, list[str]]:
     """Return the judged lift, and any suspects of a leak, after the lift if they are trusted."""
     env, rows, policies = pair.a.env, terms.rows, [pair.a.policy, pair.b.policy]
-    # The weights scale rewards, and the retention task's metric is no sum of those.
-    ranked = rows.ranked(policies) if rows and env.tier != "retention" else None
     settings = terms.env | {"scenario": None}
     gains_only = with_gains_only(settings)
-    if rows is None or ranked is None or gains_only is None:
+    # The weights scale gains, and the retention task's metric is no sum of those.
+    if rows is None or gains_only is None or env.tier == "retention":
+        return JudgedLift(pair), None, []
+    ranked = rows.ranked(policies)
+    if ranked is None:
         return JudgedLift(pair), None, []
     may_know = [not _learned_from(policy, env.simulator) for policy in policies]
 

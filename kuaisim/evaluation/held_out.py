@@ -119,7 +119,7 @@ class HeldOutRows:
     def ranked(self, policies: list[Policy]) -> RankedRows | None:
         """Return the test rows from which the judge's weights are fitted, if there are any."""
         rows, reference = self._test, self._reference
-        if len(reference.users) < 2 or with_gains_only(self._settings) is None:
+        if len(reference.users) < 2:
             return None
         pairs, first = Pairs.of(reference.pairs, rows), reference.items.numel()
         scores = (torch.cat(self._scores(policy)[:2]) for policy in policies)
