@@ -25,7 +25,7 @@ from kuaisim.policies.resolve import name_for
 from kuaisim.reporting import formats
 from kuaisim.reporting.grouping import read_report
 from kuaisim.reporting.options import Band, ReportOptions
-from kuaisim.reporting.outputs import check_names, outputs
+from kuaisim.reporting.outputs import Content, check_names, outputs
 from kuaisim.simulator.simulator import Simulator
 
 Source = PathLike | Mapping[str, Any] | None
@@ -167,6 +167,7 @@ def report(
     curves: str | Sequence[str] | None = None,
     width: float | None = None,
     ylim: tuple[float, float] | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
     """Rank the runs of the named experiments, and write tables and figures of them.
 
@@ -187,6 +188,8 @@ def report(
         curves: The labels of the rows that a figure shows. By default it shows every row.
         width: A figure's width in inches. It is 3.25 by default, or 6.75 with over three panels.
         ylim: The lower and the upper limit of a figure's vertical axis.
+        rename: A new name for some labels, as in `{"slot_ppo": "Slot PPO"}`. It replaces the label
+            in every table and figure, and the row keeps its colour.
 
     Returns:
         The table of `kuaisim report --format csv`, with a row for each label on each leaderboard.
@@ -203,7 +206,7 @@ def report(
     """
     options = ReportOptions.parse(
         {"baseline": baseline, "columns": columns, "latex_label": latex_label, "band": band}
-        | {"metric": metric, "curves": curves, "width": width, "ylim": ylim}
+        | {"metric": metric, "curves": curves, "width": width, "ylim": ylim, "rename": rename}
     )
     paths = [out] if isinstance(out, str | os.PathLike) else out or []
     files = outputs([os.fspath(path) for path in paths], options)
@@ -211,7 +214,7 @@ def report(
     found = read_report(reader, [names] if isinstance(names, str) else names, earlier, options)
     check_names(found)
     for file in files:
-        file.write(found)
+        file.write(Content.of(found))
     for note in found.notes:
         warn(note, ResultWarning, stacklevel=2)
     frame = pd.DataFrame(formats.flat_rows(found))

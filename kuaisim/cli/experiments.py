@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from kuaisim.cli.output import Json, Rerun, StorageOption, Tracking, quiet_stdout, show, stderr
+from kuaisim.cli.output import (
+    Json,
+    LatexLabel,
+    Out,
+    Rename,
+    Rerun,
+    StorageOption,
+    Tracking,
+    quiet_stdout,
+    show,
+    stderr,
+)
 from kuaisim.cli.progress import print_failure, reporting_progress
 from kuaisim.cli.run_output import address_lines, leaderboard, planned_trials, search_results
 from kuaisim.reporting.tables import Table
@@ -146,13 +157,7 @@ def report(
         Literal["table", "markdown", "latex", "csv"],
         typer.Option("--format", help="The format of the printed output."),
     ] = "table",
-    out: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A file to write: a figure (.pdf, .svg, .png), tables (.tex, .md, .csv) or a page "
-            "(.html). You can repeat this option."
-        ),
-    ] = None,
+    out: Out = None,
     earlier: Annotated[
         bool, typer.Option("--all", help="Also show the runs of earlier settings and code.")
     ] = False,
@@ -167,9 +172,8 @@ def report(
             "significant and gap_closed."
         ),
     ] = None,
-    latex_label: Annotated[
-        str | None, typer.Option(help="The label of the first LaTeX table, such as tab:main.")
-    ] = None,
+    rename: Rename = None,
+    latex_label: LatexLabel = None,
     band: Annotated[
         Literal["se", "range", "bootstrap"],
         typer.Option(
@@ -207,8 +211,7 @@ def report(
     from kuaisim.reporting import formats
     from kuaisim.reporting.grouping import read_report
     from kuaisim.reporting.options import ReportOptions
-    from kuaisim.reporting.outputs import TEXT_FORMATS, check_names, outputs
-    from kuaisim.reporting.report_tables import parts
+    from kuaisim.reporting.outputs import Content, check_names, outputs
 
     options = ReportOptions.parse(
         {
@@ -220,20 +223,22 @@ def report(
             "curves": curves,
             "width": width,
             "ylim": ylim,
+            "rename": rename,
         }
     )
     files = outputs(out or (), options, printed="json" if json else output_format)
     with quiet_stdout():
         found = read_report(MlflowReader.of(Storage(storage), tracking), names, earlier, options)
     check_names(found)
+    content = Content.of(found)
     for output in files:
-        output.write(found)
+        output.write(content)
         stderr.print(f"Wrote {output.file}", soft_wrap=True)
     if json or output_format == "table":
         document = {"rows": formats.rows(found), "aggregate": formats.aggregate_rows(found)}
-        show(document | {"notes": found.notes}, json, parts(found))
+        show(document | {"notes": found.notes}, json, content.parts)
     else:
-        print(TEXT_FORMATS[output_format](found), end="")
+        print(content.text(output_format), end="")
         if output_format == "csv":  # A CSV file has no place for the notes.
             for note in found.notes:
                 stderr.print(note, soft_wrap=True)

@@ -17,6 +17,23 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 StorageOption = Annotated[str, typer.Option(help="The folder that holds the results.")]
 Tracking = Annotated[str | None, typer.Option(help="The MLflow URI, if the experiment set one.")]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Redo finished work too.")]
+Out = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A file to write: a figure (.pdf, .svg, .png), tables (.tex, .md, .csv) or a page "
+        "(.html). You can repeat this option."
+    ),
+]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="LABEL=NAME",
+        help="Show a row under another name, as in 'ppo=Our PPO'. You can repeat this option.",
+    ),
+]
+LatexLabel = Annotated[
+    str | None, typer.Option(help="The label of the first LaTeX table, such as tab:main.")
+]
 
 # Markup is off, so that a user's `[label]` or `:name:` is shown as typed.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)

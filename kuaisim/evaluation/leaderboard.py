@@ -103,6 +103,8 @@ class LeaderboardRow:
     """Which kernels computed its runs, such as `native-avx2`. Several are joined by `+`."""
     own_tier: str
     """The tier of the task's primary metric, which sets the order of the rows."""
+    scores: Scores = field(repr=False, compare=False)
+    """The evaluations behind the row."""
     lift: dict[str, Metrics] = field(default_factory=dict)
     """The paired difference from each of the task's baselines. Only `run` and `sweep` add it."""
     env_point: dict[str, Any] = field(default_factory=dict)
@@ -144,6 +146,7 @@ def standings(
             notes=list(dict.fromkeys(note for score in runs for note in score.notes)),
             kernels=joined(score.kernels for score in runs),
             own_tier=own_tier,
+            scores=scores,
         )
         rows.append(row)
     for tier, env_type in TIERS.items():

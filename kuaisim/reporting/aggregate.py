@@ -1,7 +1,7 @@
-"""One score for each label across the scenarios of a task: its mean share of the gap closed."""
+"""One score for each label across the leaderboards of a task: its mean share of the gap closed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 
 from kuaisim.core.statistics import Estimate, interval_around, linearised
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import Scores
+from kuaisim.evaluation.leaderboard import LeaderboardRow
+from kuaisim.policies.baselines import gap_ends
 from kuaisim.reporting.current_runs import grouped
 from kuaisim.reporting.grouping import Leaderboard
+
+Ends = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -25,41 +28,60 @@ class Aggregate:
     """Their mean, or None if one is missing. The interval is over the seeds and the users."""
 
 
-def aggregates(leaderboards: Sequence[Leaderboard]) -> Iterator[list[Aggregate]]:
-    """Yield the rows, best first, of each task that has a planner on several leaderboards."""
-    by_task = defaultdict(list)
+def aggregates(leaderboards: Sequence[Leaderboard]) -> Iterator[tuple[Ends, list[Aggregate]]]:
+    """Yield the rows, best first, of each task whose leaderboards have a gap of the same kind.
+
+    A gap that ends at the myopic oracle does not count, since it leaves out what planning earns.
+    """
+    groups = defaultdict(list)
     for leaderboard in _latest_evaluations(leaderboards):
-        by_algorithm = {row.algorithm: row for row in leaderboard.current_rows}
-        if "planner" in by_algorithm and by_algorithm["planner"].gap_closed:
-            by_task[leaderboard.task, leaderboard.preset].append(leaderboard)
-    for (task, _), group in by_task.items():
+        ends = ends_of(leaderboard.current_rows)
+        if ends and ends[1] != "myopic_oracle":
+            groups[leaderboard.task, leaderboard.preset, ends].append(leaderboard)
+    for (task, _, ends), group in groups.items():
         if len(group) > 1:
             labels = {row.label for leaderboard in group for row in leaderboard.current_rows}
-            rows = [_aggregate(task, label, group) for label in sorted(labels)]
-            yield sorted(rows, key=lambda row: -row.score["mean"] if row.score else np.inf)
+            by_name = {leaderboard.name: leaderboard.rows for leaderboard in group}
+            rows = [aggregate(task, label, by_name) for label in sorted(labels)]
+            yield ends, sorted(rows, key=lambda row: -row.score["mean"] if row.score else np.inf)
+
+
+def ends_of(rows: Sequence[LeaderboardRow]) -> Ends | None:
+    """Return the policies at 0% and 100% of a leaderboard's gap closed, if it has a gap."""
+    has_gap = any(row.gap_closed is not None for row in rows)
+    return gap_ends({row.algorithm for row in rows}) if has_gap else None
 
 
 def _latest_evaluations(leaderboards: Sequence[Leaderboard]) -> list[Leaderboard]:
-    """Of leaderboards that differ only in how they were evaluated, keep the one last run."""
+    """Of leaderboards that differ only in how they were evaluated, keep the one last run.
+
+    One that was evaluated in its own simulator comes first, as it does in the benchmark.
+    """
 
     def setting(leaderboard: Leaderboard) -> dict[str, str]:
         return {
             key: text for key, text in leaderboard.conditions.items() if "evaluation." not in key
         }
 
-    def requested_at(leaderboard: Leaderboard) -> str:
-        return max(run.requested_at for runs in leaderboard.runs.values() for run in runs)
+    def preference(leaderboard: Leaderboard) -> tuple[bool, str]:
+        runs = [run for seeds in leaderboard.runs.values() for run in seeds]
+        is_own = "evaluation.simulator" not in leaderboard.conditions
+        return is_own, max(run.requested_at for run in runs)
 
-    return [max(reversed(same), key=requested_at) for same in grouped(leaderboards, setting)]
+    return [max(reversed(same), key=preference) for same in grouped(leaderboards, setting)]
 
 
-def _aggregate(task: str, label: str, leaderboards: Sequence[Leaderboard]) -> Aggregate:
+def aggregate(
+    task: str, label: str, leaderboards: Mapping[str, Sequence[LeaderboardRow]]
+) -> Aggregate:
+    """Average a label's gap closed over these leaderboards, which are given by name."""
     gaps = []
-    means: dict[str, float | None] = {leaderboard.name: None for leaderboard in leaderboards}
-    for leaderboard in leaderboards:
-        if label in leaderboard.scores:
-            gaps.append(_gap_closed(leaderboard, label))
-            means[leaderboard.name] = float(np.mean(list(gaps[-1].by_seed.values())))
+    means: dict[str, float | None] = dict.fromkeys(leaderboards)
+    for name, rows in leaderboards.items():
+        gap = _gap_closed(task, label, rows)
+        if gap:
+            gaps.append(gap)
+            means[name] = float(np.mean(list(gap.by_seed.values())))
     if len(gaps) < len(leaderboards):
         return Aggregate(task, label, means, None)
     # The leaderboards may share their users and seeds, so their errors are not independent.
@@ -83,18 +105,20 @@ class _Gap(NamedTuple):
     """A value for each episode. Their mean has the error that sampling the users gives."""
 
 
-def _gap_closed(leaderboard: Leaderboard, label: str) -> _Gap:
-    metric = TASKS[leaderboard.task].primary_metric
+def _gap_closed(task: str, label: str, rows: Sequence[LeaderboardRow]) -> _Gap | None:
+    own = next((row for row in rows if row.label == label), None)
+    ends = ends_of(rows)
+    if own is None or ends is None:
+        return None
+    metric = TASKS[task].primary_metric
 
-    def episodes(scores: Scores) -> NDArray[np.float64]:
-        return np.array([score.episodes[metric] for score in scores.values()])
+    def episodes(row: LeaderboardRow) -> NDArray[np.float64]:
+        return np.array([score.episodes[metric] for score in row.scores.values()])
 
-    by_algorithm = {row.algorithm: leaderboard.scores[row.label] for row in leaderboard.rows}
-    floor = episodes(by_algorithm["random"]).mean(0)
-    gap = episodes(by_algorithm["planner"]).mean(0) - floor
-    gains = episodes(leaderboard.scores[label]) - floor
-    by_seed = dict(
-        zip(leaderboard.scores[label], (gains.mean(1) / gap.mean()).tolist(), strict=True)
-    )
+    by_algorithm = {row.algorithm: row for row in rows}
+    floor, ceiling = (episodes(by_algorithm[name]).mean(0) for name in ends)
+    gap = ceiling - floor
+    gains = episodes(own) - floor
+    by_seed = dict(zip(own.scores, (gains.mean(1) / gap.mean()).tolist(), strict=True))
     values = linearised(gains.mean(0), gap)
     return _Gap(by_seed, values - values.mean())

@@ -18,6 +18,8 @@ from kuaisim.reporting.options import BANDS, Band
 class Curve:
     """One row's mean over its seeds. A row that does not learn is level from start to end."""
 
+    label: str
+    """The row's label in its experiment, which decides its colour."""
     name: str
     steps: list[int]
     means: list[float]
@@ -41,17 +43,17 @@ def curves(
     last = max(int(run.params["user_steps"]) for run in learners or all_runs)
     found = []
     for row in rows:
-        name = row_name(row.label, row.offline)
-        runs = leaderboard.runs.get(row.label, [])
-        if not runs or not runs[0].learns:
-            found.append(Curve(name, [0, last], [row.metrics[metric]["mean"]] * 2, learns=False))
+        label, name = leaderboard.first_label(row), row_name(row.label, row.offline)
+        if not leaderboard.learns(row):
+            level = [row.metrics[metric]["mean"]] * 2
+            found.append(Curve(label, name, [0, last], level, learns=False))
             continue
+        runs = leaderboard.runs[row.label]
         table = pd.DataFrame([reader.curve(run, metric) for run in runs]).T.dropna().sort_index()
         means = table.mean(axis=1).tolist()
         edges = band_edges(table.to_numpy(), band) if len(runs) > 1 else None
-        found.append(
-            Curve(name, table.index.tolist(), means, learns=True, seeds=len(runs), band=edges)
-        )
+        steps = table.index.tolist()
+        found.append(Curve(label, name, steps, means, learns=True, seeds=len(runs), band=edges))
     return found
 
 

@@ -3,9 +3,8 @@
 import io
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any
 
 import matplotlib
@@ -21,7 +20,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.columns import LOWER_IS_BETTER, metric_named
 from kuaisim.reporting.curves import Curve, band_note, curves
 from kuaisim.reporting.grouping import Report
-from kuaisim.reporting.page import COLOURS
+from kuaisim.reporting.styles import row_styles
 from kuaisim.reporting.tables import heading
 from kuaisim.reporting.titles import contrasts
 
@@ -30,21 +29,6 @@ _MOST_PANELS_IN_A_COLUMN = 3
 _NARROWEST_PANEL_INCHES = 2.2
 _CHARACTERS_PER_INCH = 17
 """About this many fit at 7 points. Longer titles and labels are wrapped."""
-_CURVE_COLOURS = [colour for colour in COLOURS if colour not in ("#222222", "#888888")]
-"""Black and grey are kept for the rows that do not learn."""
-_MARKERS = "osD^vP*X<>hpd"
-_DASHES = (
-    (5, 2),
-    (1, 1.5),
-    (6, 1.5, 1, 1.5),
-    (2.5, 2.5),
-    (11, 2),
-    (4, 1.5, 1, 1.5, 1, 1.5),
-    (1, 4),
-)
-_USUAL_DASHES = {"best_rate": 0, "random": 1, "myopic_oracle": 2, "popular": 3, "planner": 4}
-_USUAL_DASHES |= {"logging_policy": 5, "best_fixed": 6, "click_only": 0, "uniform": 3}
-"""Each baseline's index in `_DASHES`, so that it looks the same in all of a paper's figures."""
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS")
 _STYLE: dict[Any, Any] = {
     # Publishers refuse the Type 3 fonts that matplotlib embeds by default. Type 42 is TrueType.
@@ -102,16 +86,19 @@ def render(
     width: float | None = None,
     ylim: tuple[float, float] | None = None,
 ) -> bytes:
-    """Return the figure's file. The user's matplotlib settings are neither used nor changed."""
     width = width or (COLUMN_INCHES if len(panels) <= _MOST_PANELS_IN_A_COLUMN else PAGE_INCHES)
+    return saved(lambda: _figure(panels, note, width, ylim), kind)
+
+
+def saved(draw: Callable[[], Figure], kind: str) -> bytes:
+    """Return the figure's file. The user's matplotlib settings are neither used nor changed."""
     installed = {font.name for font in fontManager.ttflist}
     fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed), "sans-serif"]
     stream = io.BytesIO()
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE | {"font.family": fonts})
-        figure = _figure(panels, note, width, ylim)
-        figure.savefig(stream, format=kind, metadata=_NO_DATE.get(kind))
+        draw().savefig(stream, format=kind, metadata=_NO_DATE.get(kind))
     return stream.getvalue()
 
 
@@ -140,22 +127,23 @@ def _figure(
 
 def _styles(panels: Sequence[Panel]) -> dict[str, dict[str, Any]]:
     """A name has one style in every panel. Markers and dashes tell the lines apart in grey."""
-    learns = {curve.name: curve.learns for panel in panels for curve in panel.curves}
+    drawn = sorted((curve for panel in panels for curve in panel.curves), key=_legend_order)
+    by_label = row_styles({curve.label: curve.learns for curve in drawn})
     styles: dict[str, dict[str, Any]] = {}
-    # Sorting by name gives a row the same style in every figure of the same rows.
-    for index, name in enumerate(sorted(name for name in learns if learns[name])):
-        colour = _CURVE_COLOURS[index % len(_CURVE_COLOURS)]
-        marker = _MARKERS[index % len(_MARKERS)]
-        styles[name] = {"color": colour, "marker": marker, "markersize": 3, "linewidth": 1.1}
-    taken: set[int] = set()
-    levels = (name for name in learns if not learns[name])
-    for name in sorted(levels, key=lambda name: (name not in _USUAL_DASHES, name)):
-        index = next(index for index in count(_USUAL_DASHES.get(name, 0)) if index not in taken)
-        taken.add(index)
-        grey = "0.55" if index % 2 else "0.1"
-        dashes = _DASHES[index % len(_DASHES)]
-        styles[name] = {"color": grey, "dashes": dashes, "linewidth": 0.8, "zorder": 1.5}
-    return {name: styles[name] for name in sorted(learns, key=lambda name: not learns[name])}
+    for curve in drawn:
+        style = by_label[curve.label]
+        if style.dashes:
+            line: dict[str, Any] = {"dashes": style.dashes, "linewidth": 0.8, "zorder": 1.5}
+        else:
+            line = {"marker": style.marker.matplotlib, "markersize": 3, "linewidth": 1.1}
+        if style.is_hollow:
+            line |= {"markerfacecolor": "white", "markeredgewidth": 0.7, "markersize": 4}
+        styles[curve.name] = line | {"color": style.colour}
+    return styles
+
+
+def _legend_order(curve: Curve) -> tuple[bool, str]:
+    return not curve.learns, curve.name.casefold()
 
 
 def _draw(axes: Axes, panel: Panel, styles: dict[str, dict[str, Any]]) -> None:

@@ -3,14 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import count
 from typing import Any
 
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.grouping import Report
-from kuaisim.reporting.report_tables import parts
 from kuaisim.reporting.tables import Table
 
 _NAMES = ("board", "task", "preset", "label", "algorithm")
@@ -29,7 +28,7 @@ def rows(report: Report) -> list[dict[str, Any]]:
 
 
 def aggregate_rows(report: Report) -> list[dict[str, Any]]:
-    return [asdict(row) for table in aggregates(report.leaderboards) for row in table]
+    return [asdict(row) for _, table in aggregates(report.leaderboards) for row in table]
 
 
 def flat_rows(report: Report) -> list[dict[str, Any]]:
@@ -56,10 +55,10 @@ def flat_estimates(estimates: Mapping[str, Any]) -> dict[str, float | None]:
     }
 
 
-def as_csv(report: Report) -> str:
+def as_csv(flat: Iterable[Mapping[str, Any]]) -> str:
     lines = [
-        line | {key: _csv_text(line[key]) for key in (*_NAMES, "baseline") if line.get(key)}
-        for line in flat_rows(report)
+        {key: _csv_text(value) if isinstance(value, str) else value for key, value in line.items()}
+        for line in flat
     ]
     columns = dict.fromkeys(key for line in lines for key in line)
     stream = io.StringIO()
@@ -75,7 +74,7 @@ def _csv_text(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
-def markdown(report: Report) -> str:
+def markdown(parts: Iterable[Table | str]) -> str:
     def text(value: str) -> str:
         # An underscore inside a word is not markup.
         return re.sub(r"[][\\`*<>|&~$]|\b_+|_+\b", _backslashed, " ".join(value.split()))
@@ -86,7 +85,7 @@ def markdown(report: Report) -> str:
         caption = f"**{text(part.caption)}**\n"
         return "\n".join([caption, *(f"| {' | '.join(line)} |" for line in lines)])
 
-    written = (table(part) if isinstance(part, Table) else text(part) for part in parts(report))
+    written = (table(part) if isinstance(part, Table) else text(part) for part in parts)
     return "\n\n".join(written) + "\n"
 
 
@@ -109,19 +108,16 @@ _ESCAPES = str.maketrans(
 )
 
 
-def latex(report: Report) -> str:
-    name = "-".join(re.findall(r"\w+", " ".join(report.names), re.ASCII)) or "results"
-    return document(parts(report), report.options.latex_label or f"tab:{name}")
-
-
-def document(content: Iterable[Table | str], label: str) -> str:
+def document(content: Sequence[Table | str], label: str) -> str:
     """The first table gets `label`, and the later ones get `label-2`, `label-3` and so on."""
     labels = (label if number == 1 else f"{label}-{number}" for number in count(1))
     written = (
         _table(part, next(labels)) if isinstance(part, Table) else f"% {' '.join(part.split())}"
         for part in content
     )
-    return "\n\n".join([r"% Needs \usepackage{booktabs}.", *written]) + "\n"
+    is_wide = any(isinstance(part, Table) and part.is_wide for part in content)
+    packages = "booktabs,graphicx" if is_wide else "booktabs"
+    return "\n\n".join([rf"% Needs \usepackage{{{packages}}}.", *written]) + "\n"
 
 
 def _table(table: Table, label: str) -> str:
@@ -135,9 +131,13 @@ def _table(table: Table, label: str) -> str:
     bold = "The best values are in bold, oracles aside." if table.best else ""
     caption = _text(f"{table.caption}. {table.note} {bold}")
     columns = "l" + "r" * (len(table.headers) - 1)
-    opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\label{{{label}}}"]
+    kind = "table*" if table.is_wide else "table"
+    opening = [rf"\begin{{{kind}}}", r"\centering", rf"\caption{{{caption}}}"]
     inside = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
-    return "\n".join([*opening, *inside, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
+    inside += [r"\bottomrule", r"\end{tabular}"]
+    if table.is_wide:
+        inside = [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%", *inside, "}"]
+    return "\n".join([*opening, rf"\label{{{label}}}", *inside, rf"\end{{{kind}}}"])
 
 
 def _number(value: str, is_best: bool) -> str:

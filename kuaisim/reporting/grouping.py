@@ -1,15 +1,14 @@
 """Reads experiments' runs from MLflow, and groups the comparable ones into leaderboards."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.seeding import digest
 from kuaisim.evaluation.leaderboard import (
     LeaderboardRow,
     Score,
-    Scores,
     kernel_notes,
     row_notes,
     standings,
@@ -35,14 +34,20 @@ class Leaderboard:
     preset: str
     conditions: dict[str, str]
     rows: list[LeaderboardRow]
-    scores: dict[str, Scores]
-    """The evaluations behind each row."""
     runs: dict[str, list[LoggedRun]]
     """Each label's runs. A baseline that the experiment did not list has none."""
     earlier: set[str]
     """The labels of the rows whose settings or code have since been replaced."""
     baseline: str | None
     """The row that the others are compared with. Without one, that is each tier's leader."""
+    renamed_from: dict[str, str] = field(default_factory=dict)
+    """Each row's label before the user renamed it."""
+
+    def first_label(self, row: LeaderboardRow) -> str:
+        return self.renamed_from.get(row.label, row.label)
+
+    def learns(self, row: LeaderboardRow) -> bool:
+        return row.label in self.runs and self.runs[row.label][0].learns
 
     @property
     def current_rows(self) -> list[LeaderboardRow]:
@@ -97,10 +102,13 @@ def read_report(
         _leaderboard(reader, group, first_runs, current, options.baseline) for group in groups
     ]
     leaderboards = _with_distinct_titles(leaderboards)
+    if options.rename:
+        leaderboards, options = _with_new_names(leaderboards, options)
     for leaderboard in leaderboards:
         where = f"{leaderboard.title}. " if len(leaderboards) > 1 else ""
         notes += [where + note for note in row_notes(leaderboard.rows)]
-        notes += [where + note for note in kernel_notes(leaderboard.scores)]
+        scores = {row.label: row.scores for row in leaderboard.rows}
+        notes += [where + note for note in kernel_notes(scores)]
     notes += _shared_label_notes(leaderboards)
     if options.baseline is not None:
         notes += _baseline_notes(leaderboards, options.baseline)
@@ -113,6 +121,32 @@ def read_report(
     if scenarios:
         notes.append(scenario_note(scenarios))
     return Report(names, reader, leaderboards, searches, list(dict.fromkeys(notes)), options)
+
+
+def _with_new_names(
+    leaderboards: Sequence[Leaderboard], options: ReportOptions
+) -> tuple[list[Leaderboard], ReportOptions]:
+    """Rename the rows. An option may give a row by its label or by its new name."""
+    labels = dict.fromkeys(row.label for leaderboard in leaderboards for row in leaderboard.rows)
+    names = options.new_names(labels)
+    baseline = options.baseline and names.get(options.baseline, options.baseline)
+    curves = [names.get(label, label) for label in options.curves or ()]
+    renamed = [_renamed(leaderboard, names, baseline) for leaderboard in leaderboards]
+    return renamed, options.model_copy(update={"baseline": baseline, "curves": curves})
+
+
+def _renamed(
+    leaderboard: Leaderboard, names: Mapping[str, str], baseline: str | None
+) -> Leaderboard:
+    scores = {names[row.label]: row.scores for row in leaderboard.rows}
+    return replace(
+        leaderboard,
+        rows=standings(leaderboard.task, scores, baseline),
+        runs={names[label]: runs for label, runs in leaderboard.runs.items()},
+        earlier={names[label] for label in leaderboard.earlier},
+        baseline=baseline if baseline in scores else None,
+        renamed_from={name: label for label, name in names.items()},
+    )
 
 
 def _with_distinct_titles(leaderboards: Sequence[Leaderboard]) -> list[Leaderboard]:
@@ -199,7 +233,6 @@ def _leaderboard(
         preset=first.params["env.preset"],
         conditions=first.conditions,
         rows=standings(task, scores, baseline),
-        scores=scores,
         runs=runs_by_label,
         earlier=earlier,
         baseline=baseline if baseline in scores else None,

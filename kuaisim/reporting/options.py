@@ -1,7 +1,7 @@
 """What a user can choose about a report, and the checks that need no runs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -27,6 +27,13 @@ def _listed(value: Any) -> Any:
 _Names = Annotated[Sequence[str] | None, BeforeValidator(_listed)]
 
 
+def _label_and_name(text: str, labels: Collection[str]) -> tuple[str, str]:
+    """Split `LABEL=NAME`. Either may have an = of its own, as a grid's `ddpg gamma=0` does."""
+    known = [label for label in labels if text.startswith(f"{label}=")]
+    label = max(known, key=len, default=text.partition("=")[0])
+    return label, text[len(label) + 1 :]
+
+
 class ReportOptions(Settings):
     """The arguments of `kuaisim.report`, which explains each."""
 
@@ -38,6 +45,26 @@ class ReportOptions(Settings):
     curves: _Names = None
     width: float | None = Field(None, ge=2, le=20)
     ylim: tuple[float, float] | None = None
+    rename: Mapping[str, str] | Sequence[str] | None = None
+
+    def new_names(self, labels: Collection[str]) -> dict[str, str]:
+        """Map each of these labels to the name that `rename` gives it, or else to itself."""
+        names = {label: label for label in labels}
+        if isinstance(self.rename, Mapping):
+            pairs = list(self.rename.items())
+        else:
+            pairs = [_label_and_name(text, labels) for text in self.rename or ()]
+        for label, name in pairs:
+            if label not in labels:
+                raise unknown("row to rename", label, labels)
+            if not name.strip():
+                raise InputError(f"rename: give {label} a name, as in '{label}=My method'.")
+            names[label] = name.strip()
+        for name in names.values():
+            same = [label for label in names if names[label] == name]
+            if len(same) > 1:
+                raise InputError(f"rename: {' and '.join(same)} would both be called {name!r}.")
+        return names
 
     @field_validator("band", mode="before")
     @classmethod

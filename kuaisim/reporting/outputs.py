@@ -1,25 +1,53 @@
 """The files that a report can write, and the checks of its options against them and its runs."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.paths import Location
 from kuaisim.reporting.columns import NOT_METRICS, metric_named
-from kuaisim.reporting.formats import as_csv, latex, markdown
+from kuaisim.reporting.formats import as_csv, document, flat_rows, markdown
 from kuaisim.reporting.grouping import Report
 from kuaisim.reporting.options import FIGURE_OPTIONS, ReportOptions
 from kuaisim.reporting.report_page import html
+from kuaisim.reporting.report_tables import parts
+from kuaisim.reporting.tables import Table
 
-TEXT_FORMATS: dict[str, Callable[[Report], str]] = {
-    "html": html,
-    "markdown": markdown,
-    "latex": latex,
-    "csv": as_csv,
-}
 _FIGURES = {".pdf": "pdf", ".svg": "svg", ".png": "png"}
 _BY_SUFFIX = {".html": "html", ".md": "markdown", ".tex": "latex", ".csv": "csv"} | _FIGURES
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a report or a benchmark has to show, from which each format is made."""
+
+    parts: Sequence[Table | str]
+    flat_rows: Sequence[dict[str, Any]]
+    latex_label: str
+    page: Callable[[], str]
+    figure: Callable[[str], bytes]
+
+    @staticmethod
+    def of(report: Report) -> "Content":
+        def figure(kind: str) -> bytes:
+            # Importing matplotlib is slow, and its first import builds a font cache.
+            from kuaisim.reporting.figures import figure_file
+
+            return figure_file(report, kind)
+
+        name = "-".join(re.findall(r"\w+", " ".join(report.names), re.ASCII)) or "results"
+        label = report.options.latex_label or f"tab:{name}"
+        return Content(list(parts(report)), flat_rows(report), label, lambda: html(report), figure)
+
+    def text(self, kind: str) -> str:
+        if kind == "html":
+            return self.page()
+        if kind == "latex":
+            return document(self.parts, self.latex_label)
+        return as_csv(self.flat_rows) if kind == "csv" else markdown(self.parts)
 
 
 @dataclass(frozen=True)
@@ -27,13 +55,11 @@ class Output:
     file: Location
     kind: str
 
-    def write(self, report: Report) -> None:
-        if self.kind in TEXT_FORMATS:
-            self.file.write(TEXT_FORMATS[self.kind](report).encode())
-        else:  # Importing matplotlib is slow, and its first import builds a font cache.
-            from kuaisim.reporting.figures import figure_file
-
-            self.file.write(figure_file(report, self.kind))
+    def write(self, content: Content) -> None:
+        is_figure = self.kind in _FIGURES.values()
+        self.file.write(
+            content.figure(self.kind) if is_figure else content.text(self.kind).encode()
+        )
 
 
 def outputs(paths: Sequence[str], options: ReportOptions, printed: str = "") -> list[Output]:

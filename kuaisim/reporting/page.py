@@ -10,6 +10,7 @@ import jinja2
 import plotly.io
 from plotly.offline import get_plotlyjs
 
+from kuaisim.reporting.styles import Style
 from kuaisim.reporting.tables import Table
 
 # Okabe and Ito's colours, which readers with a colour deficiency can tell apart, and then others.
@@ -32,6 +33,8 @@ class Series:
     style: Literal["line", "curve", "points", "bars", "dashes"] = "line"
     band: tuple[Sequence[float], Sequence[float]] | None = None
     """The lower and the upper edge of a shaded interval."""
+    row_style: Style | None = None
+    """How it is drawn if it is a leaderboard's row. Any other series takes the next colour."""
 
     def traces(self, colour: str) -> Iterator[dict[str, Any]]:
         x = [_escaped(value) if isinstance(value, str) else value for value in self.x]
@@ -47,7 +50,21 @@ class Series:
             "points": {"mode": "markers", "marker": {"color": colour, "size": 9, "opacity": 0.85}},
             "bars": {"type": "bar", "marker": {"color": colour}},
         }
-        yield {"name": _escaped(self.name), "x": x, "y": list(self.y), **styles[self.style]}
+        style = styles[self.style]
+        if self.row_style:
+            style = _as_row(style, self.row_style)
+        yield {"name": _escaped(self.name), "x": x, "y": list(self.y), **style}
+
+
+def _as_row(trace: dict[str, Any], style: Style) -> dict[str, Any]:
+    """Give a trace its row's marker, or its dashes."""
+    if "marker" not in trace:
+        dash = ",".join(f"{1.5 * length:g}px" for length in style.dashes)
+        return trace | {"line": trace["line"] | {"dash": dash}}
+    marker = {"symbol": style.marker.plotly, "size": max(7, trace["marker"]["size"])}
+    if style.is_hollow:
+        marker |= {"color": "white", "line": {"color": style.colour, "width": 1.5}}
+    return trace | {"marker": trace["marker"] | marker}
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,7 @@ class Chart:
             "hoverlabel": {"namelength": -1},
             "showlegend": False,
         }
-        colours = grid.legend
+        colours = grid.colours
         data = [trace for series in self.series for trace in series.traces(colours[series.name])]
         return str(
             plotly.io.to_html(
@@ -96,9 +113,15 @@ class Charts:
     height_px: int = 300
 
     @property
-    def legend(self) -> dict[str, str]:
-        names = dict.fromkeys(series.name for chart in self.charts for series in chart.series)
-        return dict(zip(names, cycle(COLOURS)))
+    def legend(self) -> dict[str, Series]:
+        return {series.name: series for chart in self.charts for series in chart.series}
+
+    @property
+    def colours(self) -> dict[str, str]:
+        return {
+            name: series.row_style.colour if series.row_style else colour
+            for (name, series), colour in zip(self.legend.items(), cycle(COLOURS))
+        }
 
 
 def axis_range(values: Iterable[float | None]) -> dict[str, Any]:

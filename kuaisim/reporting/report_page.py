@@ -1,6 +1,6 @@
 """A report's HTML page: the leaderboards, the curves, and the effect of each swept setting."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import pandas as pd
@@ -29,6 +29,7 @@ from kuaisim.reporting.report_tables import (
     leaderboard_tables,
     side_by_side,
 )
+from kuaisim.reporting.styles import Style, row_styles
 from kuaisim.reporting.tables import heading
 
 _DIVERSITY = ("request/coverage", "request/ild")
@@ -43,6 +44,13 @@ def _parts(report: Report) -> Iterator[Part]:
     yield Bullets([*report.notes, *explanations(report), zoom])
     yield from across_scenarios(report)
     yield from side_by_side(report)
+    styles = row_styles(
+        {
+            leaderboard.first_label(row): leaderboard.learns(row)
+            for leaderboard in report.leaderboards
+            for row in leaderboard.rows
+        }
+    )
     for leaderboard in report.leaderboards:
         yield Heading(leaderboard.title)
         conditions = (
@@ -53,8 +61,8 @@ def _parts(report: Report) -> Iterator[Part]:
         yield Details("Every setting and checksum", ", ".join(conditions))
         for table in leaderboard_tables(leaderboard, report.options.columns):
             yield replace(table, caption=table.caption.removeprefix(leaderboard.title).lstrip(": "))
-        yield from _learning_curves(report, leaderboard)
-        yield Charts(list(_trade_offs(leaderboard)), columns=2)
+        yield from _learning_curves(report, leaderboard, styles)
+        yield Charts(list(_trade_offs(leaderboard, styles)), columns=2)
     for trials in report.searches:
         charts = list(_setting_effects(trials))
         if charts:
@@ -66,22 +74,29 @@ def _parts(report: Report) -> Iterator[Part]:
             yield Charts(charts, columns=min(4, max(2, len(charts))))
 
 
-def _learning_curves(report: Report, leaderboard: Leaderboard) -> Iterator[Part]:
+def _learning_curves(
+    report: Report, leaderboard: Leaderboard, styles: Mapping[str, Style]
+) -> Iterator[Part]:
     metrics = [TIERS[tier].primary_metric for tier in leaderboard.rows[0].tiers]
     band = report.options.band
     drawn = {metric: curves(report.reader, leaderboard, metric, band) for metric in metrics}
     yield f"Learning curves. {band_note(drawn[metrics[0]], band)}"
     charts = []
     for metric in metrics:
-        chart = _chart(metric, drawn[metric])
+        chart = _chart(metric, drawn[metric], styles)
         charts += [chart, _close_up(chart)]
     yield Charts(charts, columns=2, height_px=400)
 
 
-def _chart(metric: str, drawn: list[Curve]) -> Chart:
+def _chart(metric: str, drawn: list[Curve], styles: Mapping[str, Style]) -> Chart:
     series = [
         Series(
-            curve.name, curve.steps, curve.means, "line" if curve.learns else "dashes", curve.band
+            curve.name,
+            curve.steps,
+            curve.means,
+            "line" if curve.learns else "dashes",
+            curve.band,
+            styles[curve.label],
         )
         for curve in drawn
     ]
@@ -95,15 +110,20 @@ def _close_up(chart: Chart) -> Chart:
     return replace(chart, title=f"{chart.y}, close up", y_axis=axis_range([*learned, best]))
 
 
-def _trade_offs(leaderboard: Leaderboard) -> Iterator[Chart]:
+def _trade_offs(leaderboard: Leaderboard, styles: Mapping[str, Style]) -> Iterator[Chart]:
     """Plot each row's primary metric against each measure of its slates' diversity."""
     reward = TASKS[leaderboard.task].primary_metric
-    rows = {row_name(row.label, row.offline): row.metrics for row in leaderboard.rows}
     for metric in _DIVERSITY:
         if metric in leaderboard.rows[0].metrics:
             series = [
-                Series(name, [metrics[metric]["mean"]], [metrics[reward]["mean"]], "points")
-                for name, metrics in rows.items()
+                Series(
+                    row_name(row.label, row.offline),
+                    [row.metrics[metric]["mean"]],
+                    [row.metrics[reward]["mean"]],
+                    "points",
+                    row_style=styles[leaderboard.first_label(row)],
+                )
+                for row in leaderboard.rows
             ]
             x, y = heading(metric), heading(reward)
             axis = LOG_AXIS if metric == "request/coverage" else {}

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import ORACLES, TIERS, row_notes
-from kuaisim.reporting.aggregate import aggregates
+from kuaisim.reporting.aggregate import aggregates, ends_of
 from kuaisim.reporting.columns import Column, best_of, metric_column, row_name, table_of, tier_table
+from kuaisim.reporting.current_runs import grouped
 from kuaisim.reporting.grouping import Leaderboard, Report
-from kuaisim.reporting.tables import INTERVALS, Table, heading, interval, number
+from kuaisim.reporting.tables import INTERVALS, Table, gap_note, heading, interval, number
 
 _ONE_SEED = "With one seed, this compares two policies, not their algorithms."
 
@@ -50,7 +51,7 @@ def across_scenarios(report: Report) -> Iterator[Table]:
     def best(shares: Mapping[str, float | None], spec: str) -> set[str]:
         return best_of({label: shares[label] for label in shares.keys() - oracles}, spec)
 
-    for ranking in aggregates(report.leaderboards):
+    for (floor, ceiling), ranking in aggregates(report.leaderboards):
         columns = []
         for name in ranking[0].gap_closed:
             shares = {row.label: row.gap_closed[name] for row in ranking}
@@ -61,7 +62,7 @@ def across_scenarios(report: Report) -> Iterator[Table]:
         means = {label: score["mean"] for label, score in scores.items()}
         columns.append(Column("mean", texts, best(means, ".1%")))
         names = {row.label: row_name(row.label, row.label in offline) for row in ranking}
-        caption = f"{ranking[0].task} task: gap closed from random to planner, and its mean"
+        caption = f"{ranking[0].task} task: gap closed from {floor} to {ceiling}, and its mean"
         yield table_of(names, columns, caption, INTERVALS)
 
 
@@ -100,6 +101,11 @@ def explanations(report: Report) -> Iterator[str]:
             "0.05. The p-values are from two-sided t-tests, with Holm's correction for the number "
             f"of rows in the table. The intervals are not corrected. {_ONE_SEED}"
         )
-    yield "Gap closed runs from random (0%) to planner, or without one to myopic_oracle (100%)."
+    for same in grouped(report.leaderboards, lambda leaderboard: ends_of(leaderboard.rows)):
+        ends = ends_of(same[0].rows)
+        if ends and len(same) == len(report.leaderboards):
+            yield gap_note(ends)
+        elif ends:
+            yield f"{'; '.join(leaderboard.title for leaderboard in same)}. {gap_note(ends)}"
     if any(leaderboard.task == "retention" for leaderboard in report.leaderboards):
         yield "A lower return day is better."

@@ -20,10 +20,16 @@ class Table:
     """What a LaTeX caption adds, since a paper shows the table without the report's notes."""
     is_text: bool = False
     """Whether every column holds text, which a page then wraps."""
+    is_wide: bool = False
+    """Whether LaTeX sets it across both columns of a page, and shrinks it to fit."""
 
 
 def scenario_note(labels: Sequence[str]) -> str:
     return f"Scenarios are assumptions, not findings from the log: {', '.join(labels)}."
+
+
+def gap_note(ends: Sequence[str]) -> str:
+    return f"Gap closed runs from {ends[0]} (0%) to {ends[1]} (100%)."
 
 
 def heading(metric: str) -> str:

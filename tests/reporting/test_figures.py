@@ -12,7 +12,7 @@ from kuaisim.reporting.curves import Curve, band_edges, band_note
 from kuaisim.reporting.figures import Panel, render
 
 SVG = "{http://www.w3.org/2000/svg}"
-LEARNER = Curve("ddpg", [0, 1000], [1, 3], True, 2, ([0.5, 2], [1.5, 4]))
+LEARNER = Curve("ddpg", "ddpg", [0, 1000], [1, 3], True, 2, ([0.5, 2], [1.5, 4]))
 
 
 def panel(*curves, title="board"):
@@ -20,7 +20,7 @@ def panel(*curves, title="board"):
 
 
 def level(name, value=2):
-    return Curve(name, [0, 1000], [value] * 2, learns=False)
+    return Curve(name, name, [0, 1000], [value] * 2, learns=False)
 
 
 def texts(svg):
@@ -53,7 +53,7 @@ def test_the_bootstrap_agrees_with_scipys_over_many_seeds_and_repeats():
 
 
 def test_the_note_counts_only_the_learners_seeds():
-    single = Curve("a2c", [0], [1], True)
+    single = Curve("a2c", "a2c", [0], [1], True)
     assert band_note([LEARNER, level("random")], "range") == (
         "Mean of 2 seeds. Bands: minimum to maximum."
     )

@@ -96,7 +96,7 @@ class ExperimentResult:
             | {"gap_closed": row.gap_closed, "lift": row.lift, "env_cell": row.env_point}
             for row in self.leaderboard
         ]
-        return asdict(self) | {"leaderboard": leaderboard}
+        return asdict(replace(self, leaderboard=[])) | {"leaderboard": leaderboard}
 
     def with_mlflow(self, driver: Driver) -> Self:
         """Add what is known once the driver has closed, such as the MLflow run ids and links."""
