@@ -37,6 +37,7 @@ nav:
       - how-to/experiments.md
       - how-to/sweeps.md
       - how-to/reports.md
+      - how-to/benchmark.md
       - how-to/watch.md
       - how-to/own-algorithm.md
       - how-to/own-scenario.md
@@ -55,6 +56,7 @@ nav:
       - reference/description-keys.md
       - reference/algorithms.md
       - reference/scenarios.md
+      - reference/published-rows.md
       - reference/formats.md
   - Explanation and results:
       - explanation/user-model.md

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import jupytext
-from generator import commands, keys, python_api
+from generator import benchmark, commands, keys, python_api
 
 FOLDER = Path(__file__).parent / "reference"
 NOTEBOOK = Path(__file__).parent / "tutorials" / "paper.ipynb"
@@ -20,6 +20,7 @@ PAGES = {
     "description-keys.md": keys.description_page,
     "algorithms.md": keys.algorithms_page,
     "scenarios.md": keys.scenarios_page,
+    "published-rows.md": benchmark.page,
 }
 
 

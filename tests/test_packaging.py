@@ -113,6 +113,10 @@ def test_init_and_the_library_work_after_an_install_without_a_compiler(route, ch
         shutil.rmtree(checkout)
     subprocess.run([tmp_path / "venv/bin/kuaisim", "init", "mine"], **options)
     assert contents(tmp_path / "mine") == contents(ROOT / "experiments") != {}
+    if route is not editable:
+        shipped, written = site / "kuaisim/ready/benchmark", ROOT / "experiments/benchmark"
+        assert contents(shipped) == contents(written)
+        assert (shipped / "published.json").exists() == (written / "published.json").exists()
 
     built = (checkout if route is editable else site) / BUILT
     assert {file.name for file in built.glob("*.so")} == set(map(build.file_name, build.TARGETS))

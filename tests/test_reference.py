@@ -49,7 +49,7 @@ def test_the_notebook_is_the_tutorial():
 def test_every_key_argument_and_constant_has_a_description(page):
     pattern = r"^\| (?:Key|Argument|Name) \|.*\n(?:\|.*\n)+"
     rows = "".join(re.findall(pattern, generate.text_of(page), re.MULTILINE)).splitlines()
-    assert rows or page == "commands.md"
+    assert rows or page in ("commands.md", "published-rows.md")
     assert [row for row in rows if row.endswith("|  |")] == []
 
 

@@ -14,7 +14,16 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from kuaisim.cli import data, experiments, housekeeping, offline, policies, speed, studies
+from kuaisim.cli import (
+    benchmark,
+    data,
+    experiments,
+    housekeeping,
+    offline,
+    policies,
+    speed,
+    studies,
+)
 from kuaisim.core.errors import InputError, ResultWarning, refuse_credentials
 from kuaisim.core.signals import exiting_on
 
@@ -24,6 +33,7 @@ COMMANDS: dict[str, list[tuple[str, Callable[..., None] | typer.Typer, str]]] = 
         ("fit", data.fit, "Fit simulated users to a log of real interactions."),
         ("run", experiments.run, "Train and rank the algorithms of an experiment file."),
         ("report", experiments.report, "Make tables and figures of finished experiments."),
+        ("benchmark", benchmark.benchmark, "Score an algorithm beside the published rows."),
         ("compare", policies.compare, "Judge whether a new ranker beats your current one."),
     ],
     "Logs": [

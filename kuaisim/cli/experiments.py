@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
-from importlib import resources
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -43,10 +42,9 @@ def init(
 ) -> None:
     """Write the example experiment and sweep files. Existing files are left alone."""
     from kuaisim.core.paths import Location
+    from kuaisim.platform.config.experiment import ready_folder
 
-    # A wheel holds the files in the package. A checkout or a job's upload holds them beside it.
-    package = resources.files("kuaisim")
-    ready = package / "ready" if (package / "ready").is_dir() else package / ".." / "experiments"
+    ready = ready_folder()
     written, kept = [], []
     sources = [file for file in ready.iterdir() if file.name.endswith(".yaml")]
     for source in sorted(sources, key=str):

@@ -88,8 +88,12 @@ def _columns_named(name: str, rows: Sequence[LeaderboardRow], tier: str) -> list
     return [metric_column(metric, rows)] if metric else []
 
 
+def format_of(metric: str) -> str:
+    return _FORMATS.get(metric, _OTHER_FORMAT)
+
+
 def metric_column(metric: str, rows: Sequence[LeaderboardRow]) -> Column:
-    spec = _FORMATS.get(metric, _OTHER_FORMAT)
+    spec = format_of(metric)
     texts = {row.label: interval(row.metrics[metric], spec) for row in rows}
     if metric not in _FORMATS:  # No value is marked as best, since more of it may be worse.
         return Column(metric if _is_added(metric) else heading(metric), texts)

@@ -63,7 +63,7 @@ _LEARNERS = {
     "sasrec": "#9a9a00", "tiger": "#e0306a", "hac": "#00d0c0", "sac": "#274e13",
     "topk_reinforce": "#1a1a80", "gfn4rec": "#a01010", "listcvae": "#40c020", "prm": "#c020e0",
     "rlur": "#4060ff", "cem": "#ff8a70", "gfn4retention": "#801060", "bc": "#c8a878",
-    "sqn": "#b0a0ff", "bcq": "#005860", "cql": "#e8d000",
+    "sqn": "#b0a0ff", "bcq": "#005860", "cql": "#d8d830",
 }  # fmt: skip
 _DARK, _LIGHT = "#1a1a1a", "#8c8c8c"
 _REFERENCES = {

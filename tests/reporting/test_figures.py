@@ -6,10 +6,15 @@ import matplotlib
 import numpy as np
 import pytest
 import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
+from kuaisim.algorithms.registry import ALGORITHMS
+from kuaisim.policies.baselines import BASELINE_NAMES
 from kuaisim.reporting.curves import Curve, band_edges, band_note
 from kuaisim.reporting.figures import Panel, render
+from kuaisim.reporting.styles import row_styles
 
 SVG = "{http://www.w3.org/2000/svg}"
 LEARNER = Curve("ddpg", "ddpg", [0, 1000], [1, 3], True, 2, ([0.5, 2], [1.5, 4]))
@@ -92,3 +97,21 @@ def test_nothing_is_cut_off_at_the_edges(boards, width, pixels):
     image = np.array(Image.open(io.BytesIO(render(panels, note, "png", width))).convert("L"))
     assert image.shape[1] == pixels
     assert min(image[[0, -1]].min(), image[:, [0, -1]].min()) == 255
+
+
+@given(st.dictionaries(st.sampled_from([*ALGORITHMS, *BASELINE_NAMES]) | st.text(), st.booleans()))
+def test_a_rows_colour_is_its_own_and_the_rows_of_a_figure_differ(learns):
+    styles = row_styles(learns)
+    for label, style in styles.items():
+        assert style.colour == row_styles({label: learns[label]})[label].colour
+        is_grey = len(set(bytes.fromhex(style.colour[1:]))) == 1
+        assert is_grey == bool(style.dashes) == (not learns[label])
+    markers = [styles[label].marker for label in learns if learns[label]]
+    assert len(set(markers)) == min(len(markers), 13)
+    levels = [(style.colour, style.dashes) for style in styles.values() if style.dashes]
+    assert len(set(levels)) == len(levels)
+
+
+def test_no_two_built_in_learners_have_colours_that_are_alike():
+    styles = row_styles(dict.fromkeys(ALGORITHMS, True))
+    assert [label for label, style in styles.items() if style.is_hollow] == []

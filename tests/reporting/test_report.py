@@ -18,6 +18,7 @@ from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG, TRIAL_TAG
 from kuaisim.platform.tracking.tracker import connect
 from kuaisim.reporting.columns import best_of
+from kuaisim.reporting.styles import row_styles
 from kuaisim.reporting.titles import title
 from tests.reporting.test_figures import texts
 
@@ -224,3 +225,20 @@ def test_an_unknown_name_is_refused_before_any_file_is_written(storage, tmp_path
             "main", storage=storage, out=[tmp_path / "t.md", tmp_path / "c.pdf"], **options
         )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_renamed_row_has_its_new_name_everywhere_and_keeps_its_colour(report, storage):
+    name = "<i>DDPG</i> & co, x=1"
+    files = [f"--out=new.{suffix}" for suffix in ("svg", "html", "tex", "csv")]
+    report("main", "small", f"--rename=ddpg={name}", "--baseline=ddpg", "--curve=ddpg", *files)
+    assert name in texts(Path("new.svg").read_bytes())
+    assert r"vs \textless{}i\textgreater{}DDPG" in Path("new.tex").read_text()
+    table = pd.read_csv("new.csv")
+    assert (name in set(table["label"]), set(table["baseline"])) == (True, {name})
+    page = Path("new.html").read_text()
+    assert "<i>DDPG" not in page
+    report("small", "--out", "other.svg")
+    colour = row_styles({"ddpg": True})["ddpg"].colour
+    assert all(colour in Path(file).read_text() for file in ("new.svg", "other.svg"))
+    assert f'style="color: {colour}"></b>&lt;i&gt;DDPG' in page
+    assert "D" in set(kuaisim.report("main", storage=storage, rename={"ddpg": "D"})["label"])

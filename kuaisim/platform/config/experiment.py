@@ -1,6 +1,7 @@
 """An experiment file: its schema, and how it is read with `key=value` overrides."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import pandas as pd
@@ -117,7 +118,7 @@ class Experiment(RunConfig):
         """
         document = filled(self.model_dump(), values)
         rows = document["algorithms"]
-        document["algorithms"] = {name: rows[name] for name in _lineage(rows, label)}
+        document["algorithms"] = {name: rows[name] for name in lineage(rows, label)}
         return self.parse(document | changes)
 
     def representatives(self, label: str) -> list[Self]:
@@ -159,7 +160,7 @@ class Experiment(RunConfig):
 
     def _settings_of_start(self, label: str, init: str) -> dict[str, Any]:
         where = f"algorithms.{label}.init"
-        if len(_lineage(self.algorithms, label)) > 1:
+        if len(lineage(self.algorithms, label)) > 1:
             start = self.entry(init)
             if is_evaluation_only(start.algorithm):
                 raise InputError(
@@ -218,7 +219,7 @@ class Experiment(RunConfig):
         return self
 
 
-def _lineage(rows: Mapping[str, dict[str, Any] | None], label: str) -> list[str]:
+def lineage(rows: Mapping[str, dict[str, Any] | None], label: str) -> list[str]:
     """Return the label, then the label that it starts from, and so on."""
     labels = [label]
     while True:
@@ -240,6 +241,13 @@ def _lineage(rows: Mapping[str, dict[str, Any] | None], label: str) -> list[str]
 
 _TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user")
 _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}
+
+
+def ready_folder() -> Path:
+    """Return the folder of the experiment files that come with kuaisim."""
+    # A wheel holds the files in the package. A checkout or a job's upload holds them beside it.
+    package = Path(__file__).parents[2]
+    return package / "ready" if (package / "ready").is_dir() else package.parent / "experiments"
 
 
 def load_experiment(path: PathLike, overrides: Sequence[str] = ()) -> Experiment:
@@ -283,8 +291,8 @@ def env_overrides(task: str, overrides: Sequence[str]) -> dict[str, Any]:
     return task_named(task).settings_type.parse(given, "env").model_dump(exclude_unset=True)
 
 
-def as_mapping(overrides: Sequence[str]) -> Any:
-    config = OmegaConf.create()
+def as_mapping(overrides: Sequence[str], start: Mapping[str, Any] | None = None) -> Any:
+    config = OmegaConf.create(dict(start or {}))
     for override in overrides:
         _apply(override, config)
     return OmegaConf.to_container(config)

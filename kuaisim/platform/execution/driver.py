@@ -80,6 +80,7 @@ class Driver:
         reporter: ProgressReporter,
         exit_stack: ExitStack,
         may_train_locally: bool,
+        ray_stack: ExitStack | None = None,
     ) -> None:
         self.run_config = run_config
         self.storage = storage
@@ -94,6 +95,7 @@ class Driver:
         self._local: LocalBackend | None = None
         self._task_kernels: list[str] = []
         self._exit_stack = exit_stack
+        self._ray_stack = ray_stack
         self._simulators: dict[str, Simulator] = {}
         self._copies: dict[str, Location] = {}
         self._candidate_copies: dict[str, Location] = {}
@@ -145,7 +147,10 @@ class Driver:
         from kuaisim.platform.execution.ray_backend import RayBackend
 
         folder = self.storage.experiment(self.run_config.name)
-        return RayBackend(self.run_config.resources, folder, self._exit_stack, self.reporter.notify)
+        stack = self._ray_stack or self._exit_stack
+        if self._ray_stack:  # After an error, the trials must stop before the folder is unlocked.
+            self._exit_stack.push(lambda error, *_: stack.close() if error else None)
+        return RayBackend(self.run_config.resources, folder, stack, self.reporter.notify)
 
     def evaluate(self, policy: str, spec: TrialSpec, rerun: bool) -> Evaluation:
         """Evaluate a policy that does not learn, in this process, under a trial's conditions."""
@@ -273,7 +278,10 @@ class Driver:
 
 @contextmanager
 def open_driver(
-    run_config: RunConfig, reporter: ProgressReporter, may_train_locally: bool = False
+    run_config: RunConfig,
+    reporter: ProgressReporter,
+    may_train_locally: bool = False,
+    ray_stack: ExitStack | None = None,
 ) -> Iterator[Driver]:
     """Lock the experiment's folder and yield a driver. Logging to MLflow is flushed on exit."""
     if run_config.resources.backend == "local" and not may_train_locally:
@@ -287,7 +295,9 @@ def open_driver(
         Tracker(uri, storage, name, reporter.notify) as tracker,
         ExitStack() as exit_stack,
     ):
-        yield Driver(run_config, storage, tracker, reporter, exit_stack, may_train_locally)
+        yield Driver(
+            run_config, storage, tracker, reporter, exit_stack, may_train_locally, ray_stack
+        )
 
 
 @pinned()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -117,15 +118,21 @@ class ExperimentResult:
 
 
 def run_experiment(
-    experiment: Experiment, reporter: ProgressReporter, rerun: bool = False
+    experiment: Experiment,
+    reporter: ProgressReporter,
+    rerun: bool = False,
+    ray_stack: ExitStack | None = None,
 ) -> ExperimentResult:
-    """Run the trials that storage lacks, or with `rerun` all of them, and rank the labels."""
+    """Run the trials that storage lacks, or with `rerun` all of them, and rank the labels.
+
+    With `ray_stack`, a Ray that it starts stays up for later experiments, until that stack closes.
+    """
     grids(experiment)  # This refuses a bad grid before anything is fitted.
     fits = experiment.by_fit()
     sources = [load_or_fit_simulator(single, reporter) for _, single in fits]
     result = ExperimentResult.empty(experiment, sources[0])
     result.notes[:] = dict.fromkeys(note for source in sources for note in source.notes)
-    with open_driver(experiment, reporter, may_train_locally=True) as driver:
+    with open_driver(experiment, reporter, may_train_locally=True, ray_stack=ray_stack) as driver:
         for (fit_point, single), source in zip(fits, sources, strict=True):
             trials = plan(single, source.simulator, fit_point)
             run_trials(result, driver, trials, source.simulator, rerun)

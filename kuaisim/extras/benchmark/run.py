@@ -1,0 +1,158 @@
+"""Runs an algorithm on the benchmark's settings, or all their rows for the published file."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+
+import kuaisim
+from kuaisim.algorithms.settings import init_of
+from kuaisim.core.errors import InputError
+from kuaisim.core.plugins.user_modules import pinned
+from kuaisim.envs.registry import TASKS
+from kuaisim.evaluation.leaderboard import row_notes
+from kuaisim.extras.benchmark.results import Published, PublishedSetting, Row, rows_of
+from kuaisim.extras.benchmark.settings import Setting, conditions
+from kuaisim.platform.config.experiment import Experiment, lineage
+from kuaisim.platform.execution.driver import Failure, ProgressReporter
+from kuaisim.platform.execution.run import ExperimentResult, run_experiment
+from kuaisim.reporting.aggregate import ends_of
+
+Progress = Callable[[str], AbstractContextManager[ProgressReporter]]
+"""Makes the reporter of an experiment that has this primary metric."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The user's results on one task."""
+
+    row: Row
+    references: list[Row]
+    """The rows that do not learn, as they were evaluated here."""
+    gaps: dict[str, tuple[str, str] | None]
+    """The references at the ends of the gap, on each setting that ran."""
+    aggregated: list[str]
+    """The settings that the aggregate needs."""
+    differences: dict[str, list[str]] = field(default_factory=dict)
+    """Each reason why it is not comparable with the published rows, with its settings."""
+    notes: list[str] = field(default_factory=list)
+
+
+def run_all(
+    experiments: Mapping[str, Experiment], progress: Progress, rerun: bool
+) -> dict[str, ExperimentResult]:
+    """Run one experiment after another, on one Ray and with one version of the user's code."""
+    results = {}
+    with pinned(), ExitStack() as ray_stack:
+        for number, (name, experiment) in enumerate(experiments.items(), 1):
+            with progress(TASKS[experiment.task].primary_metric) as reporter:
+                reporter.notify(f"Setting {number} of {len(experiments)}: {name}")
+                results[name] = run_experiment(experiment, reporter, rerun, ray_stack)
+    return results
+
+
+def failures_of(results: Mapping[str, ExperimentResult]) -> list[tuple[str, Failure]]:
+    return [(name, failure) for name, result in results.items() for failure in result.failures]
+
+
+def entries_of(
+    label: str,
+    settings: Sequence[Setting],
+    experiments: Mapping[str, Experiment],
+    results: Mapping[str, ExperimentResult],
+    published: Published | None,
+) -> Iterator[Entry]:
+    """Yield the label's entry on each task. A setting on which a trial failed does not count."""
+    for task in TASKS:
+        of_task = [setting for setting in settings if setting.task == task]
+        done = [each for each in of_task if each.name in results]
+        done = [each for each in done if not results[each.name].failures]
+        if not done:
+            continue
+        finished = {setting.name: results[setting.name] for setting in done}
+        aggregated = [each.name for each in of_task if _is_aggregated(each, finished, published)]
+        rows = rows_of(task, finished, aggregated)
+        entry = Entry(
+            row=next(row for row in rows if row.label == label),
+            references=[row for row in rows if not row.learns and row.label != label],
+            gaps={name: ends_of(result.leaderboard) for name, result in finished.items()},
+            aggregated=aggregated,
+        )
+        for setting in done:
+            experiment, result = experiments[setting.name], results[setting.name]
+            reasons = [
+                *_changes(setting, experiment, label, published),
+                *_other_references(setting, entry.references, published),
+            ]
+            for reason in reasons:
+                entry.differences.setdefault(reason, []).append(setting.name)
+            own = [row for row in result.leaderboard if row.label == label]
+            entry.notes.extend(f"On {setting.name}, {note}" for note in row_notes(own))
+        yield entry
+
+
+def _is_aggregated(
+    setting: Setting, results: Mapping[str, ExperimentResult], published: Published | None
+) -> bool:
+    if published and setting.name in published.settings:
+        return published.settings[setting.name].aggregated
+    if setting.name in results:
+        return not setting.is_transfer and ends_of(results[setting.name].leaderboard) is not None
+    return not setting.is_transfer and setting.gap is not None
+
+
+def _changes(
+    setting: Setting, experiment: Experiment, label: str, published: Published | None
+) -> Iterator[str]:
+    """Say how the experiment differs from the one behind the published rows."""
+    if published and setting.name in published.settings:
+        expected = published.settings[setting.name].conditions
+    else:
+        expected = conditions(setting.defined)
+    found = conditions(experiment)
+    for key in expected | found:
+        if found.get(key) != expected.get(key):
+            yield f"{key} is {found.get(key, 'unset')}, not {expected.get(key, 'unset')}"
+    if experiment.simulator != setting.defined.simulator:
+        yield "the simulator was given, and not fitted as the setting says"
+    first = lineage(experiment.algorithms, label)[-1]
+    if init_of(experiment.entry(first).settings):
+        yield "it starts from a saved policy, whose training is outside the budget"
+
+
+def _other_references(
+    setting: Setting, references: Sequence[Row], published: Published | None
+) -> Iterator[str]:
+    """Name the references whose score here lies outside their published interval."""
+    name = setting.name
+    here = {row.label: row.results[name].mean for row in references if name in row.results}
+    outside = []
+    for row in published.rows if published else ():
+        there = row.results.get(name)
+        if there and row.label in here and not there.covers(here[row.label]):
+            outside.append(f"{row.label} scores {here[row.label]:.3f}, not {there.mean:.3f}")
+    if outside:
+        yield f"the references do not match the published ones ({'; '.join(outside)})"
+
+
+def publish(settings: Sequence[Setting], progress: Progress) -> Published:
+    """Make the published rows from every row of every setting. Only what is missing is run."""
+    for setting in settings:
+        if conditions(setting.experiment) != conditions(setting.defined):
+            raise InputError(f"an override changes {setting.name}. Edit its file instead.")
+    results = run_all({each.name: each.experiment for each in settings}, progress, rerun=False)
+    faults = [f"{name}: {each.name} failed: {each.error}" for name, each in failures_of(results)]
+    if faults:
+        raise InputError("\n".join(["nothing was published.", *faults]))
+    about = {
+        setting.name: PublishedSetting(
+            conditions=conditions(setting.defined),
+            gap=ends_of(results[setting.name].leaderboard),
+            aggregated=_is_aggregated(setting, results, None),
+        )
+        for setting in settings
+    }
+    rows = []
+    for task in TASKS:
+        of_task = {name: result for name, result in results.items() if result.task == task}
+        rows += rows_of(task, of_task, [name for name in of_task if about[name].aggregated])
+    return Published(kuaisim=kuaisim.__version__, settings=about, rows=rows)
