@@ -58,6 +58,12 @@ def evaluate(
         str | None, typer.Option(help="A Parquet file with a row for each item that was shown.")
     ] = None,
     metric: AddedMetrics = None,
+    worlds: Annotated[
+        int | None, typer.Option(help="Among how many drawn worlds the episodes are split.")
+    ] = None,
+    scored_in: Annotated[
+        str | None, typer.Option(help="Another simulator, in which the episodes are played.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Score a policy on whole episodes, with 95% intervals over users."""
@@ -73,6 +79,7 @@ def evaluate(
         task = task or default_task(policy)
         env = env_overrides(task, settings or [])
         asked: dict[str, Any] = {"metrics": metric or None, "trajectories": bool(trajectories)}
+        asked |= {"worlds": worlds, "scored_in": scored_in}
         result = evaluate(policy, simulator, task, users=users, seed=seed, **asked, **env)
     if trajectories and result.trajectories is not None:
         Location.of(trajectories).write(result.trajectories.to_parquet())
@@ -274,4 +281,9 @@ def _conditions(subject: str, task: str, conditions: Mapping[str, Any]) -> str:
     env = ", ".join(
         f"{key}={value}" for key, value in conditions["env"].items() if value is not None
     )
-    return f"{subject} on {task}: {conditions['users']:,} users, seed {conditions['seed']}\n{env}"
+    played = f"{conditions['users']:,} users, seed {conditions['seed']}"
+    if "worlds" in conditions:
+        played += f", {conditions['worlds']} drawn worlds"
+    if "scored_in" in conditions:
+        played += f", scored in the simulator {conditions['scored_in'][:8]}"
+    return f"{subject} on {task}: {played}\n{env}"

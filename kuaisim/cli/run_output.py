@@ -35,6 +35,8 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
         table = tier_table(rows, rows[0].own_tier)
         yield replace(table, headers=[title, *table.headers[1:]])
         yield from row_notes(rows)
+    if result.scored_in:
+        yield f"Every policy was scored in {result.scored_in}, and none trained there."
     yield INTERVALS
     if result.leaderboard[0].gap_closed is not None:
         has_planner = any(row.algorithm == "planner" for row in result.leaderboard)

@@ -1,7 +1,7 @@
 """Playing whole episodes, and the record of what happened in them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Self
 
 import numpy as np
@@ -77,6 +77,26 @@ class Trajectories:
         columns = (torch.stack(column) for column in zip(*requests, strict=True))
         metrics = {name: torch.stack([each[name] for each in measured]) for name in measured[0]}
         return cls(env.simulator.catalogue, metrics, users, *columns)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Put the episodes of several rollouts side by side, as those of one."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        longest = max(len(part.shown) for part in parts)
+
+        def side_by_side(tensors: list[Tensor]) -> Tensor:
+            rests = [each.new_zeros(longest - len(each), *each.shape[1:]) for each in tensors]
+            return torch.cat([torch.cat(pair) for pair in zip(tensors, rests, strict=True)], 1)
+
+        metrics = {
+            name: side_by_side([part.scenario_metrics[name] for part in parts])
+            for name in first.scenario_metrics
+        }
+        names = [each.name for each in fields(cls)[3:] if getattr(first, each.name) is not None]
+        columns = {name: side_by_side([getattr(part, name) for part in parts]) for name in names}
+        return cls(first.catalogue, metrics, torch.cat([part.users for part in parts]), **columns)
 
     def to_frame(self, **more: Tensor) -> pd.DataFrame:
         """Return a row for each shown item, in the log's ids and in order within each episode.

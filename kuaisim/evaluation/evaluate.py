@@ -3,7 +3,7 @@
 Training and evaluation draw from the same pool of users, unless the env sets `held_out_users`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 from warnings import warn
@@ -16,6 +16,7 @@ from torch import Tensor
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.native.library import path_name
+from kuaisim.core.paths import Location
 from kuaisim.core.plugins.loading import Choices
 from kuaisim.core.seeding import derive_seed, one_thread
 from kuaisim.core.settings import Neutral, Seed, Settings
@@ -26,6 +27,7 @@ from kuaisim.envs.registry import task_named
 from kuaisim.envs.settings import MAX_USERS
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.added_metrics import METRICS, measure
+from kuaisim.evaluation.elsewhere import envs_elsewhere
 from kuaisim.policies.base import Policy
 from kuaisim.policies.resolve import (
     PolicyLike,
@@ -45,6 +47,12 @@ class EvaluationSettings(Settings):
     _metrics = METRICS.several("metrics")
 
 
+class ScoringSettings(EvaluationSettings):
+    worlds: Annotated[int, Neutral(0)] = Field(0, ge=0, le=1000)
+    """The episodes are split evenly among this many worlds, which follow from the seed and are
+    never that of training. With 0, they are played in the world of training."""
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """What `evaluate` measured."""
@@ -52,9 +60,11 @@ class Evaluation:
     metrics: Metrics
     """Each metric's `mean`, and the `low` and `high` ends of its 95% interval over users."""
     per_user: pd.DataFrame
-    """Each episode's totals. Row i has the same user and random numbers for every policy."""
+    """Each episode's totals. Row i has the same user and random numbers for every policy. With
+    `worlds`, a column has each episode's `world`."""
     conditions: dict[str, Any]
-    """The `users`, `seed` and `env` settings that were used."""
+    """The `users`, `seed` and `env` settings that were used. If it was scored elsewhere, they
+    include the number of `worlds`, or the checksum of the simulator that it was `scored_in`."""
     notes: list[str]
     """Warnings about the env and the policy, and about changes made to a ranker's slates."""
     trajectories: pd.DataFrame | None = field(default=None, repr=False)
@@ -81,6 +91,8 @@ def evaluate(
     users: int | None = None,
     seed: int | None = None,
     metrics: object = None,
+    worlds: int | None = None,
+    scored_in: SimulatorLike | None = None,
     trajectories: bool = False,
     **settings: Any,
 ) -> Evaluation:
@@ -101,6 +113,10 @@ def evaluate(
         users: How many episodes to play.
         seed: The seed of the users and of their random numbers.
         metrics: The metrics to add to the task's, as in `["gini", MyMetric]`.
+        worlds: Among how many drawn worlds the episodes are split. With 0, they are played in the
+            env's own `world`.
+        scored_in: Another simulator of the same items, or its folder, in which the episodes are
+            played. A baseline is still made from `simulator`, unless it is an oracle.
         trajectories: Whether to keep a row for every item shown.
         **settings: The env's settings.
 
@@ -119,18 +135,49 @@ def evaluate(
     prepared = evaluation_env(
         resolved, simulator, task, users=users, seed=seed, metrics=metrics, **settings
     )
-    result, rollout = play(resolved, prepared)
+    if "world" not in settings and resolved.origin.get("simulator_checksum") == simulator.checksum:
+        worlds = resolved.origin["evaluation"].get("worlds") if worlds is None else worlds
+        scored_in = scored_in or _scoring_simulator_of(resolved)
+    worlds = ScoringSettings.parse({"worlds": worlds or 0}).worlds
+    other = simulator if scored_in is None else as_simulator(scored_in).to(CPU)
+    elsewhere = None
+    if worlds:
+        prepared.conditions["worlds"] = worlds
+    if other.checksum != simulator.checksum:
+        prepared.conditions["scored_in"] = other.checksum
+    if worlds or other.checksum != simulator.checksum:
+        elsewhere = envs_elsewhere(prepared.env, other, worlds, prepared.conditions["seed"])
+    result, rollout = play(resolved, prepared, elsewhere)
     for note in result.notes:
         warn(note, ResultWarning, stacklevel=4)  # This skips the two decorators.
     return replace(result, trajectories=rollout.to_frame()) if trajectories else result
 
 
-def play(policy: Policy, prepared: EvaluationEnv) -> tuple[Evaluation, Trajectories]:
-    """Play the env's episodes to their end, and measure them."""
-    env, conditions, notes = prepared
-    simulator = env.simulator
-    added = METRICS.build_all(conditions.get("added_metrics"), simulator, env.settings)
-    rollout = Trajectories.play(env, policy.acting_in(env))
+def _scoring_simulator_of(policy: Policy) -> str | None:
+    folder: str | None = policy.origin.get("scored_in")
+    if folder and not Location.of(folder).exists():
+        raise InputError(
+            f"the policy's run was scored in the simulator {folder}, which is no longer there. "
+            "Give its folder, or the training simulator's, as `scored_in`."
+        )
+    return folder
+
+
+def play(
+    policy: Policy, prepared: EvaluationEnv, elsewhere: Iterable[TaskEnv] | None = None
+) -> tuple[Evaluation, Trajectories]:
+    """Play the env's episodes to their end, or those of the envs `elsewhere`, and measure them."""
+    home, conditions, notes = prepared
+    parts, worlds, replaced = [], [], 0
+    for env in elsewhere or [home]:
+        parts.append(Trajectories.play(env, policy.acting_in(env, home if elsewhere else None)))
+        worlds += [env.settings.world] * env.users
+        replaced += env.replaced_items
+    simulator, rollout = env.simulator, Trajectories.joined(parts)
+    if "scored_in" in conditions:
+        conditions = conditions | {"users": len(rollout.users)}
+        notes = list(dict.fromkeys(notes + env.notes()))
+    added = METRICS.build_all(conditions.get("added_metrics"), simulator, home.settings)
     window = conditions["env"].get("retention_window", 1)
     measured = measure(added, rollout)
     totals = with_measurements(per_user_totals(rollout, simulator, env.tier, window), measured)
@@ -138,10 +185,12 @@ def play(policy: Policy, prepared: EvaluationEnv) -> tuple[Evaluation, Trajector
     for name, value in measured.items():
         if not value.dim():
             found[name] = point_estimate(float(value))
+    if "worlds" in conditions:
+        totals["world"] = worlds
     notes = notes + policy.notes()
-    if env.replaced_items:
+    if replaced:
         notes.append(
-            f"{env.replaced_items / totals['items'].sum():.1%} of the items that the policy chose "
+            f"{replaced / totals['items'].sum():.1%} of the items that the policy chose "
             "were not among the user's candidates, and were replaced by popular ones that are."
         )
     return Evaluation(dict(sorted(found.items())), totals, conditions, notes), rollout
@@ -183,7 +232,7 @@ def evaluation_env(
     settings, notes = policy.env_settings(simulator, task, settings)
     given = {"users": users, "seed": seed, "metrics": metrics}
     given = {name: value for name, value in given.items() if value is not None}
-    cohort = EvaluationSettings.parse({**policy.origin.get("evaluation", {}), **given})
+    cohort = ScoringSettings.parse({**policy.origin.get("evaluation", {}), **given})
     parsed = env_type.settings_on(simulator, settings)
     env = env_type(
         simulator,

@@ -61,7 +61,8 @@ class Agent(Policy):
 
     def _catalogue_in(self, situation: Situation) -> Catalogue:
         """Return the catalogue whose item vectors and features its actions refer to."""
-        return self.catalogue if situation.env is None else situation.env.simulator.catalogue
+        env = situation.home or situation.env
+        return self.catalogue if env is None else env.simulator.catalogue
 
     def _searches_index(self, situation: Situation) -> bool:
         retrieval = "auto" if situation.env is None else situation.env.settings.retrieval

@@ -36,12 +36,14 @@ class Situation:
     """The env that the users are in. A log's users have none, or one that only holds settings."""
     log_start: pd.Timestamp | None = None
     """For a real log's users, the time of the first row that is to be valued, if it has times."""
+    home: TaskEnv | None = None
+    """The env that training has, if the policy is scored in another. It is never stepped."""
 
     @classmethod
-    def in_env(cls, env: TaskEnv, batch: Tensor) -> Self:
+    def in_env(cls, env: TaskEnv, batch: Tensor, home: TaskEnv | None = None) -> Self:
         """Ask about the users who are still in the env."""
         asked, size = env.active.nonzero()[:, 0], env.settings.slate_size
-        return cls(env.with_session(batch), asked, size, env.candidates, env)
+        return cls(env.with_session(batch), asked, size, env.candidates, env, home=home)
 
     def only(self, asked: Tensor) -> Self:
         return replace(self, asked=asked)
@@ -141,16 +143,36 @@ class Policy(ABC):
             listed += slates.shape[1]
         return values
 
-    def acting_in(self, env: TaskEnv) -> Callable[[Tensor], Tensor]:
-        """Return the function from the env's observations to the (B, K) slates that it takes."""
+    def acting_in(self, env: TaskEnv, home: TaskEnv | None = None) -> Callable[[Tensor], Tensor]:
+        """Return the function from the env's observations to the (B, K) slates that it takes.
+
+        With a `home`, it sees the users by their indices there, and one who is not there as -1.
+        """
+        at_home = None if home is None else self._users_at_home(env.simulator, home.simulator)
 
         def act(observation: Tensor) -> Tensor:
-            situation = Situation.in_env(env, observation)
+            if at_home is not None:
+                observation = observation.clone()
+                observation[:, USER] = at_home[observation[:, USER]]
+            situation = Situation.in_env(env, observation, home)
             slates = torch.zeros(env.users, situation.slate_size, dtype=torch.int64)
             slates[situation.asked] = self.slates(situation)
             return slates
 
         return act
+
+    def _users_at_home(self, simulator: Simulator, home: Simulator) -> Tensor | None:
+        """Return the (U,) indices at home of the simulator's users, or None to keep their own."""
+        if self.reads_hidden_state or self.catalogue.user_ids.equals(simulator.catalogue.user_ids):
+            return None
+        users = home.catalogue.user_indices(simulator.user_ids).int()
+        if self.needs_user_ids and (users < 0).any():
+            raise InputError(
+                f"{self.name} needs to know each user, and the simulator that trains lacks "
+                f"{int((users < 0).sum()):,} of those that score. Use a policy that reads only "
+                "the history, or simulators of the same users."
+            )
+        return users
 
     def env_settings(
         self, simulator: Simulator, task: str, given: Mapping[str, Any]

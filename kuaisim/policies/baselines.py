@@ -54,6 +54,10 @@ class Baseline(Policy):
             values[pairs] = scores[rows, items[pairs]].double()
         return values
 
+    def home(self, situation: Situation) -> TaskEnv:
+        """Return the env to make the policy from: that of training, wherever it is scored."""
+        return situation.home or self._env(situation)
+
     def _env(self, situation: Situation) -> TaskEnv:
         assert situation.env is not None
         return situation.env
@@ -103,12 +107,14 @@ class LoggingPolicy(Baseline):
         return torch.cat(slates)[order.argsort()[situation.asked]]
 
     def scores(self, situation: Situation) -> Tensor:
-        simulator = self._env(situation).simulator
+        simulator = self.home(situation).simulator
         if simulator.exposure is None:
             raise InputError(
                 "logging_policy needs an exposure model, which a simulator from release 0.1.0 does "
                 "not have. Fit the simulator again."
             )
+        if situation.home is not None and (situation.users < 0).any():
+            raise InputError("logging_policy cannot serve users whom the training simulator lacks.")
         user_factors, item_factors = simulator.match_factors
         return simulator.exposure.logits(user_factors[situation.users] @ item_factors.T)
 
@@ -120,13 +126,13 @@ class SharedRanking(Baseline):
     def ranking(self, env: TaskEnv) -> Ranking: ...
 
     def slates(self, situation: Situation) -> Tensor:
-        scores, skips_history = self.ranking(self._env(situation))
+        scores, skips_history = self.ranking(self.home(situation))
         observation = situation.observation
         visible = observation if skips_history else without_history(observation)
         return top_unseen(scores, visible, situation.slate_size, situation.candidates)
 
     def scores(self, situation: Situation) -> Tensor:
-        return self.ranking(self._env(situation)).scores.expand(len(situation.asked), -1)
+        return self.ranking(self.home(situation)).scores.expand(len(situation.asked), -1)
 
     def constant(self, env: TaskEnv) -> Constant:
         scores, skips_history = self.ranking(env)

@@ -267,6 +267,9 @@ class RankerFunction(Ranker):
         history = pd.DataFrame(labels, known.nonzero()[:, 0].numpy(), names)
         history.insert(0, "item_id", self._item_ids[observation[:, ITEMS][known].numpy()])
         user_ids = self._user_ids[situation.users.numpy()]
+        if situation.home is not None and situation.env is not None:  # Some have no index at home.
+            users = situation.env.cohort.observation[situation.asked, USER]
+            user_ids = situation.env.simulator.user_ids[users.numpy()]
         allowed = self._allowed_ids(situation.candidates, situation.users)
         now = situation.log_start
         if self._is_simulated and situation.env is not None:

@@ -332,9 +332,9 @@ def _check_candidates_exist(name: object) -> None:
 def _with_present_paths(about: dict[str, Any], folder: Location) -> dict[str, Any]:
     """Return the manifest's `about` for the policy in this folder.
 
-    A trial's policy names its experiment's copy of the candidates by an absolute path. If storage
-    has been moved or copied, it gets the copy that came with it. Credentials, which earlier
-    releases stored in URIs, are removed.
+    A trial's policy names its experiment's copy of the candidates, and of the simulator that scored
+    it, by an absolute path. If storage has been moved or copied, it gets the copies that came with
+    it. Credentials, which earlier releases stored in URIs, are removed.
     """
     about = about | {key: without_credentials(about[key]) for key in ("settings", "origin")}
     env = about["origin"].get("env", {})
@@ -346,4 +346,10 @@ def _with_present_paths(about: dict[str, Any], folder: Location) -> dict[str, An
         beside = Location(experiment, folder.uri) / name
         if beside.is_file():
             env["candidates"] = str(beside)
+    scored_in = about["origin"].get("scored_in")
+    if scored_in and is_in_storage:
+        name = PurePosixPath(scored_in.partition("?")[0]).name
+        beside = Location(str(PurePosixPath(experiment).parent), folder.uri) / "simulators" / name
+        if beside.exists():
+            about["origin"]["scored_in"] = str(beside)
     return about

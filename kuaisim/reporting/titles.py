@@ -7,6 +7,7 @@ from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.rules import LEAVE_RULES, RETURN_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
+from kuaisim.evaluation.elsewhere import where_scored
 from kuaisim.evaluation.evaluate import EvaluationSettings
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
 from kuaisim.platform.tracking.mlflow_writer import FIT_TAG
@@ -69,6 +70,8 @@ def leaderboard_name(run: LoggedRun, first_runs: Sequence[LoggedRun]) -> str:
         words.append(run.tags[FIT_TAG])
     if run.scenarios:
         words.append(f"with {' and '.join(run.scenarios)}")
+    if _where_scored(run):
+        words.append(f"scored in {_where_scored(run)}")
     # A scenario's options matter only beside peers that have the same scenarios.
     same_scenarios = [peer for peer in peers if peer.scenarios == run.scenarios]
     for key, value in _differences(run, peers).items():
@@ -87,6 +90,11 @@ def _differences(run: LoggedRun, peers: Sequence[LoggedRun]) -> dict[str, str]:
     fitted_alike = [peer for peer in peers if _fit(peer) == _fit(run)]
     if checksum and _differs("simulator_checksum", checksum, fitted_alike):
         found["checksum"] = checksum[:8]
+    found.pop("evaluation.worlds", None)
+    checksum = found.pop("evaluation.simulator", None)
+    scored_alike = [peer for peer in peers if _where_scored(peer) == _where_scored(run)]
+    if checksum and _differs("evaluation.simulator", checksum, scored_alike):
+        found["evaluation.simulator"] = checksum[:8]
     if found.get("env.candidates"):
         table_digest = found["env.candidates"]
         found["env.candidates"] = f"{run.params['env.candidates']} ({table_digest[:8]})"
@@ -152,6 +160,12 @@ def _evaluation(run: LoggedRun) -> Iterator[str]:
         yield f"{int(changed['users']):,} evaluation users"
     if "seed" in changed:
         yield f"evaluation seed {changed['seed']}"
+    if _where_scored(run):
+        yield f"scores from {_where_scored(run)}"
+
+
+def _where_scored(run: LoggedRun) -> str | None:
+    return where_scored(int(run.params.get("evaluation.worlds", 0)), run.tags.get("scored_in"))
 
 
 def _options(kind: PluginKind, key: str, env: Mapping[str, str]) -> str:

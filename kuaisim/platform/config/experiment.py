@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pandas as pd
 import yaml
@@ -14,9 +14,9 @@ from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.registry import ALGORITHMS, algorithm_named
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.settings import Seed, Seeds, Settings, cause, read_yaml
+from kuaisim.core.settings import Neutral, Seed, Seeds, Settings, cause, read_yaml
 from kuaisim.envs.registry import TASKS, task_named
-from kuaisim.evaluation.evaluate import EvaluationSettings
+from kuaisim.evaluation.evaluate import ScoringSettings
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.config.search_spaces import (
     Key,
@@ -35,9 +35,12 @@ from kuaisim.simulator.fit import FitSettings
 MAX_CURVE_POINTS = 1000
 
 
-class Schedule(EvaluationSettings):
+class Schedule(ScoringSettings):
     every: int = Field(100_000, ge=1)
     """The user-steps between the points of the learning curve, which may have up to 1,000."""
+    simulator: Annotated[str | None, Neutral(None)] = None
+    """The folder or URI of another simulator of the same items, in which every policy is scored.
+    Learners train, and baselines are made, in the experiment's own."""
 
 
 class Sweep(Settings):
@@ -239,7 +242,7 @@ def lineage(rows: Mapping[str, dict[str, Any] | None], label: str) -> list[str]:
         labels.append(init)
 
 
-_TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user")
+_TEXT_KEYS = ("name", "simulator", "data", "storage", "tracking", "user", "evaluation.simulator")
 _OTHER_SOURCE = {"simulator": "data", "data": "simulator"}
 
 

@@ -54,6 +54,7 @@ def _key(baseline: str, spec: TrialSpec) -> object:
     return {
         "baseline": baseline,
         "simulator": spec.simulator_checksum,
+        "scored_in": spec.scored_in,
         "task": spec.task,
         "env": spec.identity["env"],
         "evaluation": spec.evaluation_options,

@@ -15,6 +15,7 @@ from kuaisim.algorithms.training.offline import stored_requests
 from kuaisim.algorithms.training.trainer import problem_on
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.envs.registry import make, task_named
+from kuaisim.evaluation.elsewhere import envs_elsewhere
 from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import needs_ray
@@ -29,7 +30,9 @@ TRIED_USERS = 37
 has the wrong shape."""
 
 
-def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
+def check_against(
+    simulator: Simulator, experiment: Experiment, scored_in: Simulator | None = None
+) -> list[str]:
     """Check what depends on the simulator, such as the behaviours' names. Return warnings."""
     check_backend(experiment.resources)
     notes = []
@@ -42,6 +45,8 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
             if env not in checked_envs:
                 with _errors_under("env"):
                     notes += _try_env(simulator, single)
+                with _errors_under("evaluation"):
+                    notes += _try_elsewhere(simulator, single, scored_in)
                 checked_envs.append(env)
             with _errors_under(f"algorithms.{label}.reward"):
                 simulator.catalogue.reward_weights(settings.model_dump().get("reward") or {})
@@ -52,6 +57,7 @@ def check_against(simulator: Simulator, experiment: Experiment) -> list[str]:
                     with catch_warnings(action="ignore", category=ResultWarning):
                         # As in its trial, a saved policy's own defaults do not apply.
                         whole = task_named(single.task).settings_on(simulator, env).model_dump()
+                        whole |= {"worlds": 0, "scored_in": scored_in or simulator}
                         evaluate(name, simulator, single.task, users=128, metrics=[], **whole)
                     checked_policies.add(name)
                 if name in ("trending", "ease"):
@@ -86,6 +92,18 @@ def _try_env(simulator: Simulator, single: Experiment) -> list[str]:
         )
     _try_plugins(simulator, single)
     return notes
+
+
+def _try_elsewhere(
+    simulator: Simulator, single: Experiment, scored_in: Simulator | None
+) -> list[str]:
+    """Build the first env in which policies are scored, if it is another, and return its notes."""
+    evaluation = single.evaluation
+    if not (evaluation.worlds or scored_in):
+        return []
+    home = make(single.task, simulator, users=evaluation.users, **(single.env or {}))
+    envs = envs_elsewhere(home, scored_in or simulator, evaluation.worlds, evaluation.seed)
+    return next(envs).notes()
 
 
 def _try_plugins(simulator: Simulator, single: Experiment) -> None:

@@ -25,7 +25,13 @@ from kuaisim.platform.execution.local_backend import LocalBackend, suits
 from kuaisim.platform.execution.reuse import has_other_start, other_code_notes, superseded_notes
 from kuaisim.platform.execution.simulator_cache import SimulatorSource, copy_for_workers, source_of
 from kuaisim.platform.execution.trial_spec import TrialSpec
-from kuaisim.platform.storage.layout import SIMULATOR_TAG, CurvePoint, Storage, TrialFolder
+from kuaisim.platform.storage.layout import (
+    SCORING_TAG,
+    SIMULATOR_TAG,
+    CurvePoint,
+    Storage,
+    TrialFolder,
+)
 from kuaisim.platform.storage.lock import lock_experiment
 from kuaisim.platform.storage.provenance import KERNELS_TAG, origin_tags
 from kuaisim.platform.tracking.mlflow_writer import REQUESTED_AT_TAG, Status, SummaryRun, TrialRun
@@ -103,12 +109,16 @@ class Driver:
         self._started_at = datetime.now(UTC).isoformat(timespec="milliseconds")
         exit_stack.callback(self._mark_interrupted)
 
-    def register_simulator(self, simulator: Simulator) -> None:
-        """Register a simulator, so that trials can refer to it by its checksum."""
-        self._simulators[simulator.checksum] = simulator
+    def register_simulator(self, simulator: Simulator, scored_in: Simulator | None = None) -> None:
+        """Register an experiment's simulators, so that trials can refer to them by checksum."""
+        for each in (simulator, scored_in or simulator):
+            self._simulators[each.checksum] = each
 
     def simulator(self, spec: TrialSpec) -> Simulator:
         return self._simulators[spec.simulator_checksum]
+
+    def scored_in(self, spec: TrialSpec) -> Simulator:
+        return self._simulators[spec.scored_in or spec.simulator_checksum]
 
     def copy(self, simulator: Simulator) -> Location:
         """Copy the simulator to storage, where every node can read it."""
@@ -158,9 +168,10 @@ class Driver:
         def work() -> Evaluation:
             # A saved policy would otherwise bring the metrics of its own run.
             conditions: dict[str, Any] = {"metrics": []} | spec.evaluation_options | self.env(spec)
-            return evaluate(policy, self.simulator(spec), spec.task, **conditions)
+            return evaluate(policy, simulator, spec.task, scored_in=scored_in, **conditions)
 
-        if baseline_cache.can_keep(policy, spec, self.simulator(spec)):
+        simulator, scored_in = self.simulator(spec), self.scored_in(spec)
+        if all(baseline_cache.can_keep(policy, spec, each) for each in (simulator, scored_in)):
             return baseline_cache.cached(policy, spec, work, rerun)
         with self.reporter.plain_lines():
             return work()
@@ -206,7 +217,8 @@ class Driver:
     def begin_attempt(self, spec: TrialSpec) -> TrialFolder:
         """Begin an attempt at a trial, or continue one."""
         folder = self.folder(spec)
-        folder.open({**self.origin, SIMULATOR_TAG: spec.simulator_checksum})
+        elsewhere = {SCORING_TAG: spec.scored_in} if spec.scored_in else {}
+        folder.open({**self.origin, SIMULATOR_TAG: spec.simulator_checksum, **elsewhere})
         return folder
 
     def prepare_job(self, spec: TrialSpec) -> Job:
@@ -241,6 +253,8 @@ class Driver:
             "seed": str(spec.seed),
             REQUESTED_AT_TAG: self._started_at,
         }
+        if spec.scored_in:
+            tags["scored_in"] = self.scored_in(spec).name
         if simulator.preset == "paper":
             name += " (paper)"
         entry = TrialRun(name, spec, self.folder(spec), status, tags, error, attachments or {})
@@ -254,7 +268,8 @@ class Driver:
         simulator = self.simulator(spec)
         copy = self.copy(simulator)
         drop_stored_form(simulator, copy)
-        plugins = plugins_to_send([spec.record, simulator.model_name])
+        scored_in = self.scored_in(spec)
+        plugins = plugins_to_send([spec.record, simulator.model_name, scored_in.model_name])
         return Job(
             spec,
             copy,
@@ -264,6 +279,7 @@ class Driver:
             self.backend.gpus_per_learner,
             plugins,
             self._start_of(spec),
+            self.copy(scored_in) if spec.scored_in else None,
         )
 
     def _start_of(self, spec: TrialSpec) -> Location | None:
@@ -312,7 +328,7 @@ def load_or_fit_simulator(experiment: Experiment, reporter: ProgressReporter) ->
             reporter.fit(dataset, config, folder)
 
     source = source_of(experiment, storage, fit)
-    source.notes.extend(check_against(source.simulator, experiment))
+    source.notes.extend(check_against(source.simulator, experiment, source.scored_in))
     for note in source.notes:
         reporter.notify(note)
     return source

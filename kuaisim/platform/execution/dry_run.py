@@ -84,9 +84,9 @@ def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) 
         )
         return DryRun(experiment.name, trials, [note])
 
-    notes = source.notes + check_against(source.simulator, experiment)
+    notes = source.notes + check_against(source.simulator, experiment, source.scored_in)
     notes += _try_plugin_algorithms(source.simulator, experiment)
-    planned = plan(experiment, source.simulator, fit_point)
+    planned = plan(experiment, source.simulator, fit_point, source.scored_in)
     specs = [trial.spec for trial in planned]
     folders = {spec.id: storage.trial(experiment.name, spec.id) for spec in specs}
     finished = {spec.id for spec in specs if is_reusable(spec, folders[spec.id])}

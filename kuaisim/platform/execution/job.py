@@ -33,6 +33,8 @@ class Job:
     """The trial's plug-ins, in the version that its id describes."""
     start: Location | None = None
     """The folder of the policy that it starts from."""
+    scored_in: Location | None = None
+    """The folder of the simulator that scores it, if that is another."""
 
 
 class StepResult(TypedDict, total=False):

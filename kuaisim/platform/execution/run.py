@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from kuaisim.core.seeding import digest
 from kuaisim.envs.metrics import Metrics
+from kuaisim.evaluation.elsewhere import where_scored
 from kuaisim.evaluation.leaderboard import (
     LeaderboardRow,
     Score,
@@ -34,7 +35,6 @@ from kuaisim.platform.tracking.mlflow_reader import baseline_files
 from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
 from kuaisim.policies.baselines import BASELINES
-from kuaisim.simulator.simulator import Simulator
 
 
 @dataclass(frozen=True)
@@ -79,15 +79,19 @@ class ExperimentResult:
     """The labels of the scenarios that were on."""
     backend: BackendName | None = None
     """Where the command trained, or None if nothing had to train."""
+    scored_in: str | None = None
+    """Where the policies were scored, if not where they trained, as in "8 drawn worlds"."""
 
     @staticmethod
     def empty(experiment: Experiment, source: SimulatorSource) -> "ExperimentResult":
+        other = source.scored_in.name if source.scored_in else None
         return ExperimentResult(
             experiment.name,
             experiment.task,
             str(source.folder),
             source.simulator.preset,
             notes=source.notes,
+            scored_in=where_scored(experiment.evaluation.worlds, other),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -134,8 +138,8 @@ def run_experiment(
     result.notes[:] = dict.fromkeys(note for source in sources for note in source.notes)
     with open_driver(experiment, reporter, may_train_locally=True, ray_stack=ray_stack) as driver:
         for (fit_point, single), source in zip(fits, sources, strict=True):
-            trials = plan(single, source.simulator, fit_point)
-            run_trials(result, driver, trials, source.simulator, rerun)
+            trials = plan(single, source.simulator, fit_point, source.scored_in)
+            run_trials(result, driver, trials, source, rerun)
     return result.with_mlflow(driver)
 
 
@@ -143,11 +147,11 @@ def run_trials(
     result: ExperimentResult,
     driver: Driver,
     trials: Sequence[PlannedTrial],
-    simulator: Simulator,
+    source: SimulatorSource,
     rerun: bool,
 ) -> None:
     """Run the trials that are missing, and add every trial's outcome to `result`."""
-    driver.register_simulator(simulator)
+    driver.register_simulator(source.simulator, source.scored_in)
     queue = run_pending(driver, trials, rerun)
     by_env = defaultdict(list)
     for trial in trials:

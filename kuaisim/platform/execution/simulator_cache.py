@@ -29,10 +29,22 @@ class SimulatorSource(NamedTuple):
     folder: Location
     simulator: Simulator
     notes: list[str]
+    scored_in: Simulator | None = None
+    """The simulator that `evaluation.simulator` names."""
 
 
 def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> SimulatorSource:
-    """Load the simulator. Fit `data` first, unless storage has a fit of the same content."""
+    """Load the simulators. Fit `data` first, unless storage has a fit of the same content."""
+    scored_in = None
+    if experiment.evaluation.simulator:
+        try:
+            scored_in = load_simulator(experiment.evaluation.simulator)
+        except InputError as error:
+            raise InputError(f"evaluation.simulator: {error}") from None
+    return _training_source(experiment, storage, fit)._replace(scored_in=scored_in)
+
+
+def _training_source(experiment: Experiment, storage: Storage, fit: Fitter) -> SimulatorSource:
     if experiment.simulator:
         folder = Location.of(experiment.simulator).resolve()
         return SimulatorSource(folder, load_simulator(folder), [])

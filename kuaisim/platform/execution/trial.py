@@ -100,7 +100,7 @@ class Trial(ABC):
         if self._built is not None:
             self._built.stop()
             self._built = None
-            del self._simulator
+            del self._simulator, self._scored_in
 
     def _step(self) -> StepResult:
         if self._built is None:
@@ -138,6 +138,9 @@ class Trial(ABC):
         job.plugins.install()
         self._check_node()
         self._simulator = Simulator.by_reference(job.simulator)
+        self._scored_in = (
+            self._simulator if job.scored_in is None else Simulator.by_reference(job.scored_in)
+        )
         state = checkpoint.load(job.folder.checkpoint)
         if state:  # On the same path, a trial continues with the numbers of an unbroken one.
             follow(slowest([path_name(), state["path"]]))
@@ -220,12 +223,15 @@ class Trial(ABC):
             "env": self.job.env,
             "evaluation": spec.evaluation_options,
         }
+        if self.job.scored_in is not None:
+            origin["scored_in"] = str(self.job.scored_in.resolve())
         return SavedPolicy.assemble(spec.algorithm, self._training.acting, weights, origin)
 
     def _evaluate(self, policy: SavedPolicy, points: list[int]) -> Evaluation:
         spec = self.job.spec
+        options = spec.evaluation_options | self.job.env
         evaluation = evaluate(
-            policy, self._simulator, spec.task, **spec.evaluation_options, **self.job.env
+            policy, self._simulator, spec.task, scored_in=self._scored_in, **options
         )
         self._curve += points_of(evaluation, points, self._train_metrics)
         record_files(self.job.folder, self.job.plugins.files_read())

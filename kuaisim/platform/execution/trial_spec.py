@@ -19,6 +19,7 @@ from kuaisim.core.plugins.sources import plugins_in
 from kuaisim.core.seeding import digest
 from kuaisim.envs import metrics
 from kuaisim.envs.registry import task_named
+from kuaisim.evaluation.elsewhere import replays_people
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.platform.config.search_spaces import Key, Space, Values, describe, grid_points, named
@@ -68,6 +69,7 @@ class TrialSpec:
     seed: int
     user_steps: int
     evaluation: dict[str, Any]
+    """Its `simulator`, if it has one, is a checksum."""
     env_runners: int
     """At least 1, since one runner or learner gives the same numbers locally and remotely."""
     learners: int
@@ -127,11 +129,16 @@ class TrialSpec:
         return [*range(0, self.user_steps, self.evaluation["every"]), self.user_steps]
 
     @property
+    def scored_in(self) -> str | None:
+        """The checksum of the simulator that scores it, if that is not the one it trains in."""
+        return self.evaluation.get("simulator")
+
+    @property
     def evaluation_options(self) -> dict[str, Any]:
         return {
             key: value
             for key, value in self.evaluation.items()
-            if key != "every" and value is not None
+            if key not in ("every", "simulator") and value is not None
         }
 
 
@@ -163,14 +170,17 @@ def grids(experiment: Experiment) -> dict[str, list[Values]]:
 
 
 def plan(
-    experiment: Experiment, simulator: Simulator, fit_point: dict[str, Any] | None = None
+    experiment: Experiment,
+    simulator: Simulator,
+    fit_point: dict[str, Any] | None = None,
+    scored_in: Simulator | None = None,
 ) -> list[PlannedTrial]:
     """List a trial for each label, grid point and seed. Equal settings give equal specs."""
     trials = []
     for label, grid in grids(experiment).items():
         for point in grid:
             env_point = named({key: value for key, value in point.items() if key[0] == "env"})
-            specs = specs_of(experiment.only(label, point), label, simulator)
+            specs = specs_of(experiment.only(label, point), label, simulator, scored_in)
             name = label_of(label, point, fit_point)
             trials += [PlannedTrial(name, spec, (fit_point or {}) | env_point) for spec in specs]
     return trials
@@ -180,8 +190,18 @@ def label_of(label: str, point: Values, fit_point: dict[str, Any] | None = None)
     return " ".join([label, *describe((fit_point or {}) | named(point))])
 
 
-def specs_of(single: Experiment, label: str, simulator: Simulator) -> list[TrialSpec]:
+def specs_of(
+    single: Experiment, label: str, simulator: Simulator, scored_in: Simulator | None = None
+) -> list[TrialSpec]:
     """Make a label's spec for each seed of an experiment that has no search spaces."""
+    assert bool(scored_in) == bool(single.evaluation.simulator)
+    evaluation = single.evaluation
+    if scored_in is not None:
+        is_other = scored_in.checksum != simulator.checksum
+        changes: dict[str, Any] = {"simulator": scored_in.checksum if is_other else None}
+        if is_other and replays_people(scored_in):
+            changes["users"] = min(evaluation.users, scored_in.catalogue.n_users)
+        evaluation = evaluation.model_copy(update=changes)
     algorithm, settings = single.entry(label)
     resources, task, data = single.resources, task_named(single.task), data_of(settings)
     samples = not (is_evaluation_only(algorithm) or data)
@@ -189,7 +209,7 @@ def specs_of(single: Experiment, label: str, simulator: Simulator) -> list[Trial
     groups = {
         "env": env,
         "settings": settings,
-        "evaluation": single.evaluation,
+        "evaluation": evaluation,
     }
     described: dict[str, Any] = {
         "simulator_checksum": simulator.checksum,
@@ -206,6 +226,8 @@ def specs_of(single: Experiment, label: str, simulator: Simulator) -> list[Trial
     }
     if simulator.source_notes():  # Its checksum covers only the source with which it was fitted.
         described["plugin_sources"]["env.simulator"] = digest_of(simulator.model_name)
+    if scored_in is not None and scored_in.source_notes():
+        described["plugin_sources"]["evaluation.simulator"] = digest_of(scored_in.model_name)
     identifying = described | {name: group.identifying_values() for name, group in groups.items()}
     described["execution"] = _execution(algorithm, resources, env.is_indexed(simulator.n_items))
     if data:  # The content identifies it, wherever it is kept.
@@ -217,7 +239,7 @@ def specs_of(single: Experiment, label: str, simulator: Simulator) -> list[Trial
     init, starts = init_of(settings), {}
     if init:
         if init in single.algorithms:
-            starts = {spec.seed: spec for spec in specs_of(single, init, simulator)}
+            starts = {spec.seed: spec for spec in specs_of(single, init, simulator, scored_in)}
             # All the seeds of a row share its settings, so the digest leaves the seed out.
             origin = digest(starts[single.seeds[0]].identity | {"seed": None})[:16]
         else:

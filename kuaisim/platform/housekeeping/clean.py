@@ -12,7 +12,7 @@ from kuaisim.core.paths import Location
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.platform.execution.reuse import is_other_code
 from kuaisim.platform.housekeeping.inventory import StoredExperiment, experiments_in
-from kuaisim.platform.storage.layout import SIMULATOR_TAG, Storage, ids_in
+from kuaisim.platform.storage.layout import SCORING_TAG, SIMULATOR_TAG, Storage, ids_in
 from kuaisim.platform.storage.lock import LockedError, is_locked, lock_experiment
 from kuaisim.platform.tracking.mlflow_reader import MlflowReader, is_active
 
@@ -111,7 +111,8 @@ def _shared_leftovers(
     for name in (experiment.name for experiment in experiments):
         used |= {trial["simulator_checksum"] for trial in storage.finished_trials(name)}
         for trial_id in storage.trial_ids(name):
-            used.add(storage.trial(name, trial_id).tags().get(SIMULATOR_TAG))
+            tags = storage.trial(name, trial_id).tags()
+            used |= {tags.get(SIMULATOR_TAG), tags.get(SCORING_TAG)}
     for key in ids_in(storage.root / "simulators"):
         folder = storage.simulator(key)
         origin = storage.fit_origin(key).file

@@ -23,6 +23,7 @@ from kuaisim.policies.saved import FORMAT as POLICY_FORMAT
 
 ATTEMPT_TAG = "kuaisim.attempt"
 """A random id that ties a trial's folder to the MLflow run of the same attempt."""
+SCORING_TAG = "kuaisim.scored_in"
 SIMULATOR_TAG = "kuaisim.simulator"
 
 

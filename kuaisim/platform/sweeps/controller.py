@@ -14,12 +14,12 @@ from kuaisim.platform.execution.driver import Driver, Failure
 from kuaisim.platform.execution.job import Job, TrialQueue
 from kuaisim.platform.execution.pending_trials import run_pending
 from kuaisim.platform.execution.reuse import changed_file_notes, files_changed_since
+from kuaisim.platform.execution.simulator_cache import SimulatorSource
 from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec, specs_of
 from kuaisim.platform.storage.layout import CurvePoint
 from kuaisim.platform.sweeps.journal import Journal, State, SweepTrial
 from kuaisim.platform.sweeps.sampler import AshaStopper, Sampler
 from kuaisim.platform.tracking.mlflow_writer import Status
-from kuaisim.simulator.simulator import Simulator
 
 _STATUS: dict[State, Status] = {"running": "RUNNING", "failed": "FAILED"}
 _SAVE_SECONDS = 10
@@ -35,13 +35,13 @@ class SweepController(TrialQueue):
         self,
         driver: Driver,
         experiment: Experiment,
-        simulator: Simulator,
+        source: SimulatorSource,
         samplers: dict[str, Sampler],
         rerun: bool,
     ) -> None:
         self._driver = driver
         self._experiment = experiment
-        self._simulator = simulator
+        self._source = source
         self._samplers = samplers
         self._rerun = rerun
         self._task = task_named(experiment.task)
@@ -303,7 +303,7 @@ class SweepController(TrialQueue):
         label = next(iter(single.algorithms))
         evaluation = single.evaluation.model_copy(update={"seed": self.seed()})
         single = single.model_copy(update={"seeds": [self.seed(label)], "evaluation": evaluation})
-        return specs_of(single, label, self._simulator)[0]
+        return specs_of(single, label, self._source.simulator, self._source.scored_in)[0]
 
     def _journal_key(self) -> str:
         """A digest of the search without its limits, so that raising a limit continues it."""

@@ -52,8 +52,8 @@ def run_sweep(
             reporter.notify(f"sweep.trials covers only {sampler.limit} of {label}'s {points}.")
     source = load_or_fit_simulator(experiment, reporter)
     with open_driver(experiment, reporter) as driver:
-        driver.register_simulator(source.simulator)
-        controller = SweepController(driver, experiment, source.simulator, samplers, rerun)
+        driver.register_simulator(source.simulator, source.scored_in)
+        controller = SweepController(driver, experiment, source, samplers, rerun)
         controller.run()
         best = {}
         failures = controller.failures()
@@ -70,8 +70,8 @@ def run_sweep(
             document = _best_experiment(experiment, controller, best, samplers)
             file = driver.storage.experiment(experiment.name) / "best.yaml"
             file.write(as_yaml(document).encode())
-            winners = plan(Experiment.parse(document), source.simulator)
-            run_trials(result, driver, winners, source.simulator, rerun)
+            winners = plan(Experiment.parse(document), source.simulator, None, source.scored_in)
+            run_trials(result, driver, winners, source, rerun)
     result = replace(result, failures=failures + result.failures).with_mlflow(driver)
     return SweepResult(
         **vars(result),

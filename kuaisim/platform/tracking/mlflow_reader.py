@@ -49,6 +49,8 @@ _CONDITION_PREFIXES = (
     "evaluation.users",
     "evaluation.seed",
     "evaluation.metrics",
+    "evaluation.worlds",
+    "evaluation.simulator",
     "plugin_sources.leave",
     "plugin_sources.returns",
     "plugin_sources.env.",

@@ -147,3 +147,13 @@ def test_what_a_later_command_takes_up(sweep, report, storage):
     ran = set()
     sweep(name="later", watch=lambda name, *_: ran.add(name))
     assert ran == {"cf trial 2", "cf trial 3"}
+
+
+def test_a_sweep_scores_in_the_evaluations_simulator(sweep, truth, tmp_path):
+    truth.save(tmp_path / "truth")
+    evaluation = {"every": 500, "users": 16, "simulator": str(tmp_path / "truth")}
+    algorithms = {"cf": {"lr": {"grid": [GOOD]}}}
+    result = sweep(name="elsewhere", algorithms=algorithms, user_steps=500, evaluation=evaluation)
+    assert not result.failures
+    assert result.scored_in == truth.name
+    assert len(result.runs) == 1
