@@ -14,7 +14,7 @@ from kuaisim.reporting.tables import Table, number
 if TYPE_CHECKING:
     from kuaisim.simulator.simulator import Simulator
 
-_NAMES = "kuairand-pure, kuairand-1k, kuairand-27k, kuairec or ml-1m"
+_NAMES = "kuairand-pure, kuairand-1k, kuairand-27k, kuairec, ml-1m or jester"
 Data = Annotated[
     str,
     typer.Argument(
@@ -95,6 +95,10 @@ def fit(
             "15% + 15%. By default, what suits the data set."
         ),
     ] = None,
+    subset: Annotated[
+        Literal["kuairand-v1", "jester-v1"] | None,
+        typer.Option(help="Read only the benchmark's rows of an official data set."),
+    ] = None,
     seed: SeedOption = 0,
     device: Annotated[str, typer.Option(help="Where to train: cpu, cuda or cuda:N.")] = "cpu",
     storage: Annotated[str, typer.Option(help="Where MLflow's database is kept.")] = "runs",
@@ -114,7 +118,7 @@ def fit(
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": as_mapping(settings or []), "preset": preset}
-    options = FitSettings.parse(limits | config | {"seed": seed, "split": split})
+    options = FitSettings.parse(limits | config | {"seed": seed, "split": split, "subset": subset})
     folder = Location.of(out)
     resolve_device(device)
     folder.check_persistent("Give --out an absolute path or a URI.")
@@ -132,6 +136,8 @@ def fit(
         "run_id": _track(simulator, page, storage, tracking),
         **simulator.fit_report,
     }
+    for note in options.mismatch_note(simulator):
+        stderr.print(note, soft_wrap=True)
     saved = f"\nSaved to {out} (checksum {simulator.checksum[:12]})."
     show(document, json, [*fidelity_text(evidence), saved])
 

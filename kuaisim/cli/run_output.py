@@ -35,6 +35,10 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
         table = tier_table(rows, rows[0].own_tier)
         yield replace(table, headers=[title, *table.headers[1:]])
         yield from row_notes(rows)
+    if result.mismatches:
+        yield " ".join(
+            ["These results are not comparable with the benchmark's.", *result.mismatches]
+        )
     if result.scored_in:
         yield f"Every policy was scored in {result.scored_in}, and none trained there."
     yield INTERVALS

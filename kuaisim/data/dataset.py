@@ -126,6 +126,8 @@ class RawLog:
     item_layout: ItemLayout = field(default_factory=ItemLayout)
     new_items: NewItems | None = None
     """Every item of the item tables, if the description asks for those without rows."""
+    held_out: pd.DataFrame | None = None
+    """The (users, items) labels, by id, of people who are left out of `rows` to score policies."""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 from pydantic import Field
 
 from kuaisim.core.errors import InputError
 from kuaisim.core.paths import PathLike, local_path
+from kuaisim.core.settings import Neutral
 from kuaisim.core.temporary import temporary_folder
 from kuaisim.data.custom.description import Description
 from kuaisim.data.custom.reader import read_custom
@@ -22,18 +23,20 @@ from kuaisim.data.files.folders import is_hidden
 from kuaisim.data.files.sources import is_table
 from kuaisim.data.guessing.draft import DescriptionNeeded
 from kuaisim.data.prepare import MIN_INTERACTIONS, prepare
+from kuaisim.data.readers.jester import SHEETS, read_jester
 from kuaisim.data.readers.kuairand import read_kuairand
 from kuaisim.data.readers.kuairec import read_kuairec
 from kuaisim.data.readers.movielens import read_movielens
 from kuaisim.data.readers.rows import SizeLimits
+from kuaisim.data.subsets import SUBSETS, Reader, SubsetName
 
 Data = PathLike | pd.DataFrame
-Reader = Callable[[Path, SizeLimits], RawLog]
 
 READERS: dict[Reader, tuple[str, ...]] = {
     read_kuairand: ("log_standard_*.csv*",),
     read_kuairec: ("big_matrix.csv*", "small_matrix.csv*"),
     read_movielens: ("ratings.dat",),
+    read_jester: (SHEETS, "jokes.csv"),
 }
 """Each reader, with the file patterns that identify its data set's folder."""
 _NO_LIMITS = SizeLimits()
@@ -48,10 +51,13 @@ class LoadSettings(SizeLimits):
     """Which rows are held out for testing: the last 15% of the `days`, each user's 5 `last_rows`,
     or each user's `last_share` of 15%. As many before them are for validation. By default, it
     is `days`, unless the log has no times or most of the last days' users are new."""
+    subset: Annotated[SubsetName | None, Neutral(None)] = None
+    """Read only the benchmark's rows of an official data set, and warn if the fit differs from the
+    benchmark's: `kuairand-v1` or `jester-v1`."""
 
     def load(self, data: Data, keys: Mapping[str, Any] | None = None) -> tuple[RawLog, Dataset]:
         """Return the log as it was read, and prepared. `keys` are those of its description."""
-        log = read_log(data, self, keys)
+        log = read_log(data, self, keys, self.subset)
         return log, prepare(log, self.min_interactions, self.split)
 
     def dataset(self, data: Data, keys: Mapping[str, Any] | None = None) -> Dataset:
@@ -59,10 +65,15 @@ class LoadSettings(SizeLimits):
 
 
 def read_log(
-    data: Data, limits: SizeLimits = _NO_LIMITS, described: Mapping[str, Any] | None = None
+    data: Data,
+    limits: SizeLimits = _NO_LIMITS,
+    described: Mapping[str, Any] | None = None,
+    subset: SubsetName | None = None,
 ) -> RawLog:
     """Read an official data set by name, archive or folder, or a custom log or its description."""
     if described or not isinstance(data, str | os.PathLike):
+        if subset:
+            raise InputError(f"subset: {subset} is of an official data set. Give only its path.")
         return _read_described(Description.parse({**(described or {}), "log": data}), limits)
     path = local_path(data)
     if not path.exists():
@@ -72,11 +83,13 @@ def read_log(
                 f"download: {', '.join(ARCHIVES)}."
             )
         path = download(str(data))
+    if is_archive(path):
+        return _read_archive(path, lambda folder: read_log(folder, limits, None, subset))
+    official = _official(path)
+    if subset:
+        return _read_subset(subset, path, official, limits)
     if _is_description(path):
         return _read_described(Description.read(path), limits)
-    if is_archive(path):
-        return _read_archive(path, lambda folder: read_log(folder, limits))
-    official = _official(path)
     if not official:
         return read_custom(Description(log=path), limits)
     (reader, folder), *others = official
@@ -85,6 +98,20 @@ def read_log(
     resolved = folder.resolve()
     name = resolved.parent.name if resolved.name == "data" else resolved.name
     return replace(reader(folder, limits), name=name)
+
+
+def _read_subset(
+    name: SubsetName, path: Path, official: list[tuple[Reader, Path]], limits: SizeLimits
+) -> RawLog:
+    subset = SUBSETS[name]
+    folders = [folder for reader, folder in official if reader is subset.reader]
+    if len(folders) != 1:
+        raise InputError(
+            f"the subset {name} is of {subset.data_set}, and {path} holds {len(folders)} such "
+            "data sets. Give its archive, its unpacked folder, or its name."
+        )
+    # The name is part of a simulator's checksum, which must not depend on where the files are.
+    return replace(subset.read(folders[0], limits), name=subset.data_set)
 
 
 def _official(path: Path) -> list[tuple[Reader, Path]]:
@@ -120,7 +147,7 @@ def _read_archive(archive: Path, read: Callable[[Path], RawLog]) -> RawLog:
     log_key = {"log": str(archive.absolute())}
 
     def wanted(inside: Path) -> bool:
-        readable = is_table(inside) or inside.suffix == ".dat"
+        readable = is_table(inside) or inside.suffix == ".dat" or inside.match(SHEETS)
         return readable and not is_hidden(inside) and not inside.name.startswith(_NEVER_READ)
 
     with temporary_folder() as scratch:

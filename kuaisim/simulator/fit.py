@@ -20,6 +20,7 @@ from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, Split, SplitKind, split_rows
 from kuaisim.data.load import Data, LoadSettings
 from kuaisim.data.prepare import MIN_INTERACTIONS, check_learnable
+from kuaisim.data.subsets import SubsetName
 from kuaisim.simulator.amounts import fit_amounts
 from kuaisim.simulator.catalogue import Catalogue, item_ages
 from kuaisim.simulator.correction import fit_correction
@@ -44,6 +45,7 @@ from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator, with_new_items
 from kuaisim.simulator.slate_effects import fit_positions
 from kuaisim.simulator.stored_log import StoredLog
+from kuaisim.simulator.subsets import mismatches
 
 REVISION = "0.3.0"
 """Change this when a change to the code alters a fit, so that cached fits are redone."""
@@ -98,6 +100,12 @@ _DEFAULT = FitConfig()
 class FitSettings(LoadSettings, FitConfig):
     """The options of `kuaisim fit`: how the log is read, and how it is fitted."""
 
+    def mismatch_note(self, simulator: Simulator, replay: Simulator | None = None) -> list[str]:
+        """Warn if there is a `subset`, and these are not the benchmark's simulators of it."""
+        found = mismatches(self.subset, simulator, replay)
+        start = f"This is not the benchmark's {self.subset}, so its results are not comparable."
+        return [" ".join([start, *found])] if found else []
+
 
 def fit(
     data: Data,
@@ -109,6 +117,7 @@ def fit(
     split: SplitKind | None = None,
     max_users: int | None = None,
     max_items: int | None = None,
+    subset: SubsetName | None = None,
     seed: int = 0,
     device: str | torch.device = "cpu",
     **description: Any,
@@ -127,6 +136,7 @@ def fit(
             that suits the data set.
         max_users: Keep a sample of this many users.
         max_items: Keep this many of the items that those users were shown most.
+        subset: Read only the benchmark's rows: `kuairand-v1` or `jester-v1`.
         seed: The seed of the fit.
         device: The device on which the response model is trained.
         **description: The keys of a log's description, such as `behaviours`, `item_text` or
@@ -143,11 +153,11 @@ def fit(
     """
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": settings, "preset": preset, "seed": seed}
-    options = FitSettings.parse(limits | config | {"split": split})
+    options = FitSettings.parse(limits | config | {"split": split, "subset": subset})
     device = resolve_device(device)
     simulator = fit_dataset(options.dataset(data, description), options, device=device)
     assert simulator.report is not None
-    for note in simulator.report.leak_notes():
+    for note in [*simulator.report.leak_notes(), *options.mismatch_note(simulator)]:
         warn(note, ResultWarning, stacklevel=2)
     return simulator
 

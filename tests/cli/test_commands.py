@@ -44,7 +44,7 @@ def test_init_writes_the_ready_files_and_spares_edited_ones(cli):
     assert "Kept your mine/session.yaml" in cli("init", "mine")[1]
     ready = {
         file.name: file.read_text()
-        for file in (Path(__file__).parents[2] / "experiments").iterdir()
+        for file in (Path(__file__).parents[2] / "experiments").glob("*.yaml")
     }
     assert {file.name: file.read_text() for file in Path("mine").iterdir()} == ready | {
         "session.yaml": "edited"

@@ -27,12 +27,14 @@ class Archive(NamedTuple):
 _KUAIRAND = "https://zenodo.org/records/10439422/files"
 _KUAIREC = "https://zenodo.org/records/18164998/files"
 _MOVIELENS = "https://files.grouplens.org/datasets/movielens"
+_JESTER = "https://eigentaste.berkeley.edu/dataset"
 ARCHIVES = {
     "kuairand-pure": Archive(_KUAIRAND, "KuaiRand-Pure.tar.gz", "0820331067a3784d9691136f772b35a7"),
     "kuairand-1k": Archive(_KUAIRAND, "KuaiRand-1K.tar.gz", "6b0b9c8222d67fcd4c676218edca3f1f"),
     "kuairand-27k": Archive(_KUAIRAND, "KuaiRand-27K.tar.gz", "3e3c799a24e2d23a4d2c757fbf9adf59"),
     "kuairec": Archive(_KUAIREC, "KuaiRec.zip", "261550d472c48eff4990fb13c0e5bcf7"),
     "ml-1m": Archive(_MOVIELENS, "ml-1m.zip", "c4d9eecfca2ab87c1945afe126590906"),
+    "jester": Archive(_JESTER, "jester_dataset_1_1.zip", "54bc8726b59794f5a896a86f559a0aef"),
 }
 # Zenodo has at times blocked the default User-Agent of `requests`. A range counts the bytes as
 # they are sent, so they must not be compressed.

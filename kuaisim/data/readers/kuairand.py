@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import pandas as pd
@@ -38,7 +39,7 @@ VIDEO_FEATURES = ("video_type", "upload_type", "music_type", "tag")
 RANDOM_RATES = {"is_click": 0.176, "long_view": 0.085}
 """The rates in the whole random-exposure log, of 1,186,059 rows over 7,583 videos."""
 _RATES_NOTE = (
-    "The random log is absent, so its published rates stand in for it: "
+    "The random log is {}, so its published rates stand in for it: "
     f"{', '.join(f'{name} {rate}' for name, rate in RANDOM_RATES.items())}. They are of all its "
     "7,583 videos, not only of those kept here. Matching them is calibration, not evidence that "
     "a simulator is right."
@@ -59,14 +60,17 @@ _SCHEMA = RowSchema(
 )
 
 
-def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
-    """Read KuaiRand-Pure, 1K or 27K: the standard log, and the random log if it is there."""
+def read_kuairand(folder: Path, limits: SizeLimits, standard_since: date | None = None) -> RawLog:
+    """Read KuaiRand-Pure, 1K or 27K: the standard log, and the random log if it is there.
+
+    With `standard_since`, read only the standard log, from that date on.
+    """
     standard = csv_files(folder, "log_standard_*")
-    random = csv_files(folder, "log_random_*")
+    random = [] if standard_since else csv_files(folder, "log_random_*")
     user_file = single_file(folder, "user_features_*")
     video_file = single_file(folder, "video_features_basic_*")
     limits.check_size(standard)
-    with _opened(standard) as (table, schema):
+    with _opened(standard, standard_since) as (table, schema):
         rows = read_rows(table, schema, limits)
     unbiased = None
     if random:
@@ -75,6 +79,7 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
     releases = {_release(path) for path in standard}
     is_official = None not in releases
     states_rates = is_official and not random
+    rates_note = _RATES_NOTE.format("left out" if standard_since else "absent")
     partial = releases == {"pure"}
     videos, layout = _videos(video_file, rows.item_ids if limits.any_set else None)
     return RawLog(
@@ -92,7 +97,7 @@ def read_kuairand(folder: Path, limits: SizeLimits) -> RawLog:
         random_rates=dict(RANDOM_RATES) if states_rates else {},
         partial=partial,
         notes=(_PARTIAL_NOTE,) if partial else (),
-        fit_notes=(_RATES_NOTE,) if states_rates else (),
+        fit_notes=(rates_note,) if states_rates else (),
     )
 
 
@@ -116,9 +121,12 @@ def _release(path: Path) -> str | None:
 
 
 @contextmanager
-def _opened(paths: list[Path]) -> Iterator[tuple[InputTable, RowSchema]]:
+def _opened(paths: list[Path], since: date | None = None) -> Iterator[tuple[InputTable, RowSchema]]:
     required = ["user_id", "video_id", "date", "time_ms", *BEHAVIOURS.names]
     with open_table(paths, required, ["tab", "play_time_ms"]) as table:
+        if since:
+            day = table.value(Column("date", DAY))
+            table.drop(f"before {since}", f"{day} < {(since - date(1970, 1, 1)).days}")
         context = {"tab": Column("tab", CATEGORY)} if "tab" in table.names else {}
         yield table, replace(_SCHEMA, context=context, amounts=watch_time(table, "play_time_ms"))
 

@@ -33,6 +33,7 @@ from kuaisim.policies.saved import FORMAT as POLICY_FORMAT
 from kuaisim.simulator.fit import FitSettings
 
 MAX_CURVE_POINTS = 1000
+HELD_OUT = "held_out"
 
 
 class Schedule(ScoringSettings):
@@ -40,7 +41,8 @@ class Schedule(ScoringSettings):
     """The user-steps between the points of the learning curve, which may have up to 1,000."""
     simulator: Annotated[str | None, Neutral(None)] = None
     """The folder or URI of another simulator of the same items, in which every policy is scored.
-    Learners train, and baselines are made, in the experiment's own."""
+    Learners train, and baselines are made, in the experiment's own. With `held_out`, they are
+    scored on the real ratings of the people whom the subset `jester-v1` keeps out of the fit."""
 
 
 class Sweep(Settings):
@@ -215,6 +217,12 @@ class Experiment(RunConfig):
                 f"Raise it to at least {-(-self.user_steps // MAX_CURVE_POINTS)}."
             )
         _ = [single.fit_settings for _, single in self.by_fit()]
+        holds_out = self.data and (self.fit or {}).get("subset") == "jester-v1"
+        if self.evaluation.simulator == HELD_OUT and not holds_out:
+            raise InputError(
+                f"evaluation.simulator: {HELD_OUT} needs `data` with fit.subset=jester-v1. For a "
+                f"folder of that name, write ./{HELD_OUT}."
+            )
         if any(self.spaces(label) for label in self.algorithms):
             _ = [self.representatives(label) for label in self.algorithms]
         else:

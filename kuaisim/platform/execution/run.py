@@ -81,6 +81,8 @@ class ExperimentResult:
     """Where the command trained, or None if nothing had to train."""
     scored_in: str | None = None
     """Where the policies were scored, if not where they trained, as in "8 drawn worlds"."""
+    mismatches: list[str] = field(default_factory=list)
+    """How its rows or its correction differ from the benchmark's, if `fit` names a `subset`."""
 
     @staticmethod
     def empty(experiment: Experiment, source: SimulatorSource) -> "ExperimentResult":
@@ -92,6 +94,7 @@ class ExperimentResult:
             source.simulator.preset,
             notes=source.notes,
             scored_in=where_scored(experiment.evaluation.worlds, other),
+            mismatches=list(source.mismatches),
         )
 
     def as_json(self) -> dict[str, Any]:

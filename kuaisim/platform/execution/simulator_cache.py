@@ -1,6 +1,6 @@
 """Loading an experiment's simulator, and caching fitted simulators in storage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -14,12 +14,13 @@ from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.core.seeding import digest, tensor_digest
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.data.dataset import Dataset
-from kuaisim.platform.config.experiment import Experiment
+from kuaisim.platform.config.experiment import HELD_OUT, Experiment
 from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.simulator.fit import REVISION, FitConfig
 from kuaisim.simulator.simulator import FORMAT, Simulator, load_simulator
+from kuaisim.simulator.subsets import mismatches, replay_simulator
 
 Fitter = Callable[[Dataset, FitConfig, Location], object]
 """Fits a simulator, and saves it at the location."""
@@ -31,24 +32,38 @@ class SimulatorSource(NamedTuple):
     notes: list[str]
     scored_in: Simulator | None = None
     """The simulator that `evaluation.simulator` names."""
+    mismatches: Sequence[str] = ()
+    """How they differ from the benchmark's, in a sentence each, if `fit` names a `subset`."""
 
 
 def source_of(experiment: Experiment, storage: Storage, fit: Fitter) -> SimulatorSource:
     """Load the simulators. Fit `data` first, unless storage has a fit of the same content."""
-    scored_in = None
-    if experiment.evaluation.simulator:
+    name, settings = experiment.evaluation.simulator, experiment.fit_settings
+    scored_in = replay = None
+    if name and name != HELD_OUT:
         try:
-            scored_in = load_simulator(experiment.evaluation.simulator)
+            scored_in = load_simulator(name)
         except InputError as error:
             raise InputError(f"evaluation.simulator: {error}") from None
-    return _training_source(experiment, storage, fit)._replace(scored_in=scored_in)
-
-
-def _training_source(experiment: Experiment, storage: Storage, fit: Fitter) -> SimulatorSource:
     if experiment.simulator:
         folder = Location.of(experiment.simulator).resolve()
-        return SimulatorSource(folder, load_simulator(folder), [])
-    dataset = experiment.fit_settings.dataset(str(experiment.data))
+        source = SimulatorSource(folder, load_simulator(folder), [])
+    else:
+        log, dataset = settings.load(str(experiment.data))
+        labels = log.held_out
+        del log  # The fit needs the memory.
+        source = _fitted(dataset, experiment, storage, fit)
+        if name == HELD_OUT:
+            assert labels is not None
+            scored_in = replay = replay_simulator(source.simulator, labels)
+    source.notes.extend(settings.mismatch_note(source.simulator, replay))
+    found = mismatches(settings.subset, source.simulator, replay)
+    return source._replace(scored_in=scored_in, mismatches=found)
+
+
+def _fitted(
+    dataset: Dataset, experiment: Experiment, storage: Storage, fit: Fitter
+) -> SimulatorSource:
     key = fit_key(fingerprint(dataset), experiment.fit_settings)
     folder = storage.simulator(key)
     origin = storage.fit_origin(key)
