@@ -8,7 +8,6 @@ from kuaisim.extras.benchmark.layout import NO_ROWS, TaskTable, task_tables
 from kuaisim.extras.benchmark.results import Published
 from kuaisim.extras.benchmark.settings import default_folder, load_settings
 from kuaisim.reporting.formats import markdown
-from kuaisim.reporting.options import ReportOptions
 from kuaisim.reporting.tables import INTERVALS, Table, number
 
 
@@ -24,7 +23,7 @@ def page(folder: Path | None = None) -> Iterator[str]:
         "[the benchmark](../explanation/benchmark.md), which `kuaisim benchmark` also prints. "
         "[`kuaisim benchmark LABEL`](../how-to/benchmark.md) runs one row again. " + INTERVALS
     )
-    for table in task_tables(load_settings(folder), published, [], ReportOptions(), TASKS):
+    for table in task_tables(load_settings(folder), published, [], TASKS, {}):
         yield f"## {table.task.capitalize()}"
         parts = [table.table(), *filter(None, [" ".join(table.gaps)])]
         parts += [_each(table, "gap_closed", ".0%", "Gap closed on each setting")]

@@ -75,17 +75,17 @@ def benchmark(
     published = Published.read(folder)
     shown = settings.load_settings(folder, overrides or (), data or ())
     wanted = settings.chosen(shown, only or (), tasks or ())
+    label = settings.label_of(algorithm, shown) if algorithm else None
+    names = options.new_names(layout.row_names(shown, published, label))
     entries, failures = [], []
-    if algorithm:
-        label = settings.label_of(algorithm, shown)
+    if algorithm and label:
         experiments = settings.experiments_of(algorithm, given or (), wanted, shown)
         wanted = [setting for setting in wanted if setting.name in experiments]
-        options.new_names(layout.row_names(shown, published, label))  # Find a typo before training.
         results = run.run_all(experiments, partial(reporting_progress, rerun=rerun), rerun)
         entries = list(run.entries_of(label, shown, experiments, results, published))
         failures = run.failures_of(results)
     wanted_tasks = {setting.task for setting in wanted}
-    tables = layout.task_tables(shown, published, entries, options, wanted_tasks)
+    tables = layout.task_tables(shown, published, entries, wanted_tasks, names)
     content = layout.content_of(tables, published, options)
     failed = [asdict(failure) | {"setting": name} for name, failure in failures]
     show(layout.as_json(tables, published) | {"failures": failed}, json, content.parts)

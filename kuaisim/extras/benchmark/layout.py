@@ -95,14 +95,12 @@ def task_tables(
     settings: Sequence[Setting],
     published: Published | None,
     entries: Sequence[Entry],
-    options: ReportOptions,
     tasks: Collection[str],
+    names: Mapping[str, str],
 ) -> list[TaskTable]:
-    """Lay out these tasks. With no published rows, the local references stand in."""
+    """Lay out these tasks, with new `names` for some rows."""
     by_task = {entry.row.task: entry for entry in entries}
     lines = {task: _lines(task, published, by_task.get(task)) for task in TASKS if task in tasks}
-    label = entries[0].row.label if entries else None
-    names = options.new_names(row_names(settings, published, label))
     tables = []
     for task in filter(lines.get, lines):
         columns = [setting.name for setting in settings if setting.task == task]
@@ -131,7 +129,7 @@ def _lines(task: str, published: Published | None, entry: Entry | None) -> list[
     lines = [Line(row, row.label, is_published=True, is_comparable=True) for row in rows]
     if entry is None:
         return lines
-    if not lines:
+    if not lines:  # The local references stand in for the published rows.
         lines = [Line(row, row.label, False, True) for row in entry.references]
     name = _own_name(entry.row.label, published)
     return [*lines, Line(entry.row, name, False, is_comparable=not entry.differences)]

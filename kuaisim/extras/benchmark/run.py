@@ -137,7 +137,8 @@ def _other_references(
 def publish(settings: Sequence[Setting], progress: Progress) -> Published:
     """Make the published rows from every row of every setting. Only what is missing is run."""
     for setting in settings:
-        if conditions(setting.experiment) != conditions(setting.defined):
+        is_other_fit = setting.experiment.simulator != setting.defined.simulator
+        if is_other_fit or conditions(setting.experiment) != conditions(setting.defined):
             raise InputError(f"an override changes {setting.name}. Edit its file instead.")
     results = run_all({each.name: each.experiment for each in settings}, progress, rerun=False)
     faults = [f"{name}: {each.name} failed: {each.error}" for name, each in failures_of(results)]

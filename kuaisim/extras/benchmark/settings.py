@@ -50,7 +50,7 @@ class Setting:
     @property
     def is_transfer(self) -> bool:
         """Whether it scores in another simulator. It is then left out of the aggregate."""
-        return bool(self.defined.evaluation.model_dump().get("simulator"))
+        return self.defined.evaluation.simulator is not None
 
     @property
     def unlisted_baselines(self) -> list[str]:
