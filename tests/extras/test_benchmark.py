@@ -11,7 +11,10 @@ import pandas as pd
 import pytest
 import yaml
 
+from kuaisim.cli.progress import TrialProgress
+from kuaisim.core.errors import InputError
 from kuaisim.extras.benchmark.results import Published
+from kuaisim.extras.benchmark.run import publish
 from kuaisim.extras.benchmark.settings import conditions, default_folder, load_settings
 from kuaisim.platform.cluster import connect
 from tests.reporting.test_figures import texts
@@ -24,6 +27,7 @@ SETTINGS = {
     "listwise": {"task": "listwise", "algorithms": {"best_rate": {}}},
     "boredom": {"task": "session", "env": {"scenario": "boredom"}, "algorithms": LEARNERS},
     "clickbait": {"task": "session", "env": {"scenario": "clickbait"}, "algorithms": LEARNERS},
+    "elsewhere": {"task": "listwise", "algorithms": {"best_rate": {}}},
     "retention": {"task": "retention", "algorithms": {"uniform": {}}},
 }
 LOCAL = "resources.backend=local"
@@ -32,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarni
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory, simulator_folder, empty_database):
+def home(tmp_path_factory, simulator_folder, recurrent, empty_database):
     """A folder with the settings, their published rows, and the storage of those rows' runs."""
     home = tmp_path_factory.mktemp("benchmark")
     (home / "runs").mkdir()
@@ -40,6 +44,9 @@ def home(tmp_path_factory, simulator_folder, empty_database):
     for name, values in SETTINGS.items():
         shared = {"name": name, "simulator": str(simulator_folder), "seeds": [0, 1]}
         shared |= {"user_steps": 64, "evaluation": {"users": 32}}
+        if name == "elsewhere":
+            recurrent.save(home / "other")
+            shared["evaluation"]["simulator"] = str(home / "other")
         (home / f"{name}.yaml").write_text(yaml.safe_dump(shared | values))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["", "--folder", str(home), f"storage={home / 'runs'}", LOCAL])
@@ -79,6 +86,8 @@ def test_with_no_algorithm_it_prints_the_published_rows_and_runs_nothing(benchma
     assert rows["cf"]["aggregate"]["mean"] == pytest.approx(sum(gaps) / 2)
     assert rows["cf"]["results"]["boredom"]["seconds"] is not None
     assert rows["planner"]["results"]["boredom"]["seconds"] is None
+    assert tasks["listwise"]["settings"] == ["listwise", "elsewhere"]
+    assert tasks["listwise"]["aggregated"] == ["listwise"]
     assert {row["aggregate"] for row in tasks["retention"]["rows"]} == {None}
     assert [path.name for path in Path("runs").iterdir()] == ["mlflow.db"]
 
@@ -156,6 +165,28 @@ def test_an_override_of_a_setting_is_marked_in_every_format(benchmark, override,
 def test_an_override_that_changes_no_score_is_comparable(benchmark):
     tasks = benchmark("popular", "evaluation.every=16", "seeds=[1,0]", "user=me", "--only=listwise")
     assert by_name(tasks["listwise"])["popular (yours)"]["comparable"]
+
+
+def test_an_override_need_suit_only_the_settings_that_run(benchmark):
+    assert list(benchmark("planner", "env.leave=probabilistic")) == ["session"]
+
+
+def test_other_data_is_not_comparable_and_is_not_published(benchmark, log_folder):
+    data = f"kuairand-pure={log_folder}"
+    Path("own").mkdir()
+    values = {
+        "name": "cold",
+        "data": "kuairand-pure",
+        "fit": {"subset": "kuairand-v1"},
+        "task": "listwise",
+    }
+    values |= {"algorithms": {"popular": {}}, "user_steps": 1, "evaluation": {"users": 8}}
+    Path("own/cold.yaml").write_text(yaml.safe_dump(values))
+    task = benchmark("popular", "--data", data, folder="own")["listwise"]
+    assert not by_name(task)["popular"]["comparable"]
+    assert task["notes"][1].startswith("On cold, the simulator has ")
+    with pytest.raises(InputError, match=r"nothing was published\.\ncold: The simulator has"):
+        publish(load_settings(Path("own"), data=[data]), TrialProgress)
 
 
 def test_references_that_score_otherwise_here_are_named(benchmark, copy):

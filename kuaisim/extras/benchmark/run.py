@@ -80,6 +80,7 @@ def entries_of(
         for setting in done:
             experiment, result = experiments[setting.name], results[setting.name]
             reasons = [
+                *(text[0].lower() + text[1:].removesuffix(".") for text in result.mismatches),
                 *_changes(setting, experiment, label, published),
                 *_other_references(setting, entry.references, published),
             ]
@@ -142,6 +143,7 @@ def publish(settings: Sequence[Setting], progress: Progress) -> Published:
             raise InputError(f"an override changes {setting.name}. Edit its file instead.")
     results = run_all({each.name: each.experiment for each in settings}, progress, rerun=False)
     faults = [f"{name}: {each.name} failed: {each.error}" for name, each in failures_of(results)]
+    faults += [f"{name}: {text}" for name in results for text in results[name].mismatches]
     if faults:
         raise InputError("\n".join(["nothing was published.", *faults]))
     about = {

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,19 @@ _FIXED_KEYS = {
 
 @dataclass(frozen=True)
 class Setting:
-    name: str
+    file: Path
     defined: Experiment
     """The experiment as its file has it."""
-    experiment: Experiment
-    """The same, with the user's overrides and data folders."""
+    overrides: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        """The experiment with the user's overrides, which need suit only the settings that run."""
+        return load_experiment(self.file, self.overrides)
 
     @property
     def task(self) -> str:
@@ -44,7 +53,7 @@ class Setting:
 
     @property
     def rows(self) -> Rows:
-        listed = self.experiment.algorithms
+        listed = self.defined.algorithms
         return {label: {"algorithm": label} | (row or {}) for label, row in listed.items()}
 
     @property
@@ -55,7 +64,7 @@ class Setting:
     @property
     def unlisted_baselines(self) -> list[str]:
         """The baselines that its leaderboard has whether or not they are listed."""
-        env = TASKS[self.task].settings_type.parse(self.experiment.env)
+        env = TASKS[self.task].settings_type.parse(self.defined.env)
         return BASELINES[self.task].always_shown(env.scenario)
 
     def supports(self, algorithm: str) -> bool:
@@ -93,7 +102,7 @@ def load_settings(
     settings = []
     for file, experiment in defined.items():
         moved = [f"data={folders[experiment.data]}"] if experiment.data in folders else []
-        settings.append(Setting(file.stem, experiment, load_experiment(file, [*moved, *overrides])))
+        settings.append(Setting(file, experiment, [*moved, *overrides]))
 
     def place(setting: Setting) -> tuple[int, bool]:
         return list(TASKS).index(setting.task), setting.name != setting.task
@@ -150,13 +159,6 @@ def experiments_of(
         names = dict.fromkeys([*all_rows, *ALGORITHMS])
         if algorithm not in names:
             raise unknown("algorithm", algorithm, names)
-    if len({each.experiment.data or each.experiment.simulator for each in wanted}) < len(
-        {each.defined.data or each.defined.simulator for each in wanted}
-    ):
-        raise InputError(
-            "these settings are of different data sets, so one log or simulator cannot serve them "
-            "all. Give each its folder with --data NAME=FOLDER, or choose some with --only."
-        )
     experiments = {}
     for setting in wanted:
         # A label has the same settings throughout a task, even where a file does not list it.
@@ -179,7 +181,18 @@ def experiments_of(
     if not experiments:
         listed = ", ".join(setting.name for setting in wanted)
         raise InputError(f"{algorithm} supports none of these settings: {listed}.")
+    _check_sources([setting for setting in wanted if setting.name in experiments])
     return experiments
+
+
+def _check_sources(settings: Sequence[Setting]) -> None:
+    defined = {setting.defined.data or setting.defined.simulator for setting in settings}
+    used = {setting.experiment.data or setting.experiment.simulator for setting in settings}
+    if len(used) < len(defined):
+        raise InputError(
+            "these settings are of different data sets, so one log or simulator cannot serve them "
+            "all. Give each its folder with --data NAME=FOLDER, or choose some with --only."
+        )
 
 
 def _with_given(row: Mapping[str, Any], given: Sequence[str], task: str) -> dict[str, Any]:
