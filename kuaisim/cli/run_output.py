@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from kuaisim.reporting.tables import INTERVALS, Table, heading, number, scenario_note
+from kuaisim.reporting.tables import INTERVALS, Table, gap_note, heading, number, scenario_note
 
 if TYPE_CHECKING:
     from kuaisim.platform.config.experiment import Experiment
@@ -23,6 +23,7 @@ _TRAINED = {"local": "Trained in this process, without Ray.", "ray": "Trained on
 def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterator[Table | str]:
     from kuaisim.evaluation.leaderboard import row_notes
     from kuaisim.platform.config.search_spaces import describe
+    from kuaisim.reporting.aggregate import ends_of
     from kuaisim.reporting.columns import tier_table
 
     if not result.leaderboard:
@@ -42,10 +43,9 @@ def leaderboard(result: "ExperimentResult", experiment: "Experiment") -> Iterato
     if result.scored_in:
         yield f"Every policy was scored in {result.scored_in}, and none trained there."
     yield INTERVALS
-    if result.leaderboard[0].gap_closed is not None:
-        has_planner = any(row.algorithm == "planner" for row in result.leaderboard)
-        ceiling = "planner" if has_planner else "myopic_oracle"
-        yield f"Gap closed runs from random (0%) to {ceiling} (100%)."
+    ends = ends_of(result.leaderboard)
+    if ends:
+        yield gap_note(ends)
     if result.scenarios:
         yield scenario_note(result.scenarios)
     if result.task == "retention":

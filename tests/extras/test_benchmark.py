@@ -13,6 +13,7 @@ import yaml
 
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.core.errors import InputError
+from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.extras.benchmark.results import Published
 from kuaisim.extras.benchmark.run import publish
 from kuaisim.extras.benchmark.settings import conditions, default_folder, load_settings
@@ -171,8 +172,9 @@ def test_an_override_need_suit_only_the_settings_that_run(benchmark):
     assert list(benchmark("planner", "env.leave=probabilistic")) == ["session"]
 
 
-def test_other_data_is_not_comparable_and_is_not_published(benchmark, log_folder):
-    data = f"kuairand-pure={log_folder}"
+def test_other_data_is_not_comparable_and_is_not_published(benchmark):
+    SyntheticLog(users=400, items=100, days=40).write(Path("log"))
+    data = "kuairand-pure=log"
     Path("own").mkdir()
     values = {
         "name": "cold",
