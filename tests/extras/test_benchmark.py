@@ -168,6 +168,12 @@ def test_an_override_that_changes_no_score_is_comparable(benchmark):
     assert by_name(tasks["listwise"])["popular (yours)"]["comparable"]
 
 
+def test_a_warning_about_the_users_own_policy_is_kept(benchmark):
+    Path("short.csv").write_text("item_id,score\n1,1\n2,0.5\n")
+    notes = benchmark("short.csv", "--only", "listwise")["listwise"]["notes"]
+    assert notes[0].startswith("short.csv on listwise: ")
+
+
 def test_an_override_need_suit_only_the_settings_that_run(benchmark):
     assert list(benchmark("planner", "env.leave=probabilistic")) == ["session"]
 

@@ -1,5 +1,6 @@
 """Sets the user's row among the published ones: a table for each task, with its notes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -171,14 +172,18 @@ def _gap_notes(
 def _warnings(entry: Entry, name: str) -> Iterator[str]:
     if entry.differences:
         yield f"{name} is not comparable with the published rows."
+    by_settings = defaultdict(list)
     for reason, settings in entry.differences.items():
-        yield f"On {', '.join(settings)}, {reason}."
+        by_settings[", ".join(settings)].append(reason)
+    for where, reasons in by_settings.items():
+        yield f"On {where}, {'; '.join(reasons)}."
     missing = [each for each in entry.aggregated if each not in entry.row.results]
     if missing:
         yield f"{name} has no aggregate, because it has no result on {', '.join(missing)}."
     elif entry.aggregated and not entry.row.aggregate:
         yield f"{name} has no aggregate, because the references have no gap on one setting."
-    yield from entry.notes
+    for note, settings in entry.notes.items():
+        yield f"{name} on {', '.join(settings)}: {note}"
 
 
 def as_json(tables: Sequence[TaskTable], published: Published | None) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from kuaisim.algorithms.settings import init_of
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import row_notes
 from kuaisim.extras.benchmark.results import Published, PublishedSetting, Row, rows_of
 from kuaisim.extras.benchmark.settings import Setting, conditions
 from kuaisim.platform.config.experiment import Experiment, lineage
@@ -34,7 +33,8 @@ class Entry:
     """The settings that the aggregate needs."""
     differences: dict[str, list[str]] = field(default_factory=dict)
     """Each reason why it is not comparable with the published rows, with its settings."""
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """Each warning of its evaluations that the other rows lack, with its settings."""
 
 
 def run_all(
@@ -86,8 +86,10 @@ def entries_of(
             ]
             for reason in reasons:
                 entry.differences.setdefault(reason, []).append(setting.name)
-            own = [row for row in result.leaderboard if row.label == label]
-            entry.notes.extend(f"On {setting.name}, {note}" for note in row_notes(own))
+            notes = {row.label: row.notes for row in result.leaderboard}
+            for note in notes.pop(label):
+                if not all(note in others for others in notes.values()):
+                    entry.notes.setdefault(note, []).append(setting.name)
         yield entry
 
 
