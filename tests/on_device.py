@@ -48,6 +48,16 @@ def env_gap(simulator, task, action, device, **env):
     return max(gaps)
 
 
+def reward_gap(simulator, device_name):
+    """The largest difference in what `reward` gives, on a device that is named as text."""
+    slates = simulator.item_ids[:48].reshape(8, 6)
+    given = simulator.user_ids[:8], slates, slates[:, :2]
+    ours, theirs = (
+        one.reward(*given, pessimism=1) for one in (simulator, simulator.to(device_name))
+    )
+    return abs(ours - theirs).max()
+
+
 def update_gap(simulator, name, task, encoder, device, **settings):
     """The largest difference in what four updates report."""
     kind, reports = ALGORITHMS[name], []
@@ -104,6 +114,12 @@ def main(log, device_name):
     gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     gaps["env scenarios"] = env_gap(simulator, "retention", "slate", device, **scenarios)
+    if device.type == "cuda":
+        gaps["env compiled"] = env_gap(simulator, "session", "hyper", device, compile=True)
+        gaps["env compiled scenarios"] = env_gap(
+            simulator, "retention", "fusion", device, compile=True, **scenarios
+        )
+    gaps["reward"] = reward_gap(simulator, device_name)
     shop = kuaisim.fit(shop_log(users=60), **DESCRIPTION | {"settings": SHORT})
     fitted_effects = dict.fromkeys(("leave", "positions", "repeats"), "fitted")
     paid = {"reward_weights": {"revenue": 1}, "candidates": {"last_days": 2}}

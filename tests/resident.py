@@ -18,8 +18,15 @@ from kuaisim.simulator.simulator import Simulator
 from tests.helpers import ONLINE_BASELINES, untrained
 
 
+class WithRAdam(ALGORITHMS["a2c"]):
+    """Torch's RAdam counts its steps on the default device, as its Adam did in version 2.11."""
+
+    def make_optimizers(self):
+        return {"all": torch.optim.RAdam(self.parameters())}
+
+
 def trainer_on(device, simulator, there, name, task, env, **settings):
-    kind = ALGORITHMS[name]
+    kind = {**ALGORITHMS, "radam": WithRAdam}[name]
     small = {"users": 4, "batch_size": 8, "steps_per_sync": 2, **settings}
     small |= {"warmup": 0, "updates_per_step": 0.5} if kind.learns_from == "replay" else {}
     small |= {"minibatches": 1} if "minibatches" in kind.settings_type.model_fields else {}
@@ -62,6 +69,7 @@ def main(folder, device_name):
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     cases = [(*it, {}) for it in ONLINE_BASELINES] + [("ppo", "retention", scenarios)]
     cases += [(name, "session", {"retrieval": "indexed"}) for name in ("a2c", "ddpg", "slateq")]
+    cases += [("radam", "session", {})]
     listed = {"candidates": pd.DataFrame({"item_id": simulator.item_ids[:70]})}
     cases += [(name, "listwise", listed) for name in ("listcvae", "prm")]
     cases += [(name, "session", listed) for name in ("a2c", "slot_ppo")]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.optimizers import count_steps_on_host
 from kuaisim.algorithms.problem import Problem as Problem
 from kuaisim.algorithms.settings import AlgorithmSettings, NetworkSettings
 from kuaisim.core.devices import CPU
@@ -236,6 +237,9 @@ class Algorithm(nn.Module, ABC):
             if vars(module).get("problem") is problem:
                 vars(module)["problem"] = moved_problem
         self.optimizers = self.make_optimizers()
+        if device != CPU:
+            for optimizer in self.optimizers.values():
+                optimizer.register_step_post_hook(count_steps_on_host)
         self.generator = generator(seed, "updates", learner, device=device)
         return self.train()
 

@@ -14,6 +14,7 @@ from kuaisim.algorithms.common.item_q_learning import ItemQLearning, ItemQSettin
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.softmax import cross_entropies
 from kuaisim.algorithms.settings import OfflineSettings
+from kuaisim.ranking.item_lists import GPU_PAIRS
 from kuaisim.ranking.topk import top_unseen
 
 _SCORES_AT_ONCE = 2**22
@@ -52,7 +53,8 @@ class BCQ(ItemQLearning):
     ) -> Tensor:
         problem = self.problem
         slates = []
-        for group in observation.split(max(1, _SCORES_AT_ONCE // problem.catalogue.n_items)):
+        at_once = _SCORES_AT_ONCE if observation.is_cpu else GPU_PAIRS
+        for group in observation.split(max(1, at_once // problem.catalogue.n_items)):
             state = self.encoder(group)
             logits = self.behaviour.of_all_items(state)
             lowest = logits.amax(1, keepdim=True) + math.log(self.settings.threshold)

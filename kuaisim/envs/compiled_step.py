@@ -11,6 +11,7 @@ from kuaisim.core.devices import compiled, copied
 from kuaisim.envs.step import Step
 
 EnvState = dict[str, Any]
+_FIELDS = tuple(Step.__dataclass_fields__)
 
 
 class CompiledStep:
@@ -55,7 +56,9 @@ class CompiledStep:
 
     def _transition(self, state: EnvState, action: Tensor) -> tuple[dict[str, Tensor], EnvState]:
         self._set_state(state)
-        return dict(vars(self._step(action))), self._get_state()
+        step = self._step(action)
+        # Torch 2.11 cannot trace `vars(step)`, and would cut the graph there.
+        return {name: getattr(step, name) for name in _FIELDS}, self._get_state()
 
 
 def _tensors_in(value: object, skipped: set[int]) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from kuaisim.core.devices import CPU, moved, on
+from kuaisim.core.devices import CPU, moved, on, resolve_device
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugins.sources import SentPlugins, plugins_in, plugins_to_send, source_digest
@@ -437,8 +437,9 @@ class Simulator:
         """Each user's id in the log, by user index."""
         return np.asarray(self.catalogue.user_ids)
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: str | torch.device) -> Self:
         """Return the same simulator with its models and catalogue on `device`."""
+        device = resolve_device(device)
         if device == self.similarity.device:
             return self
         copy = type(self)(self._bundle)

@@ -1,4 +1,4 @@
-"""Adam for the built-in learners."""
+"""Adam for the built-in learners, and a hook that any optimizer needs on a GPU."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -54,3 +54,17 @@ class FusedAdam(torch.optim.Adam):
             state["exp_avg"] = torch.zeros_like(parameter)
             state["exp_avg_sq"] = torch.zeros_like(parameter)
         return state
+
+
+def count_steps_on_host(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """After a step, move the counters that the next one reads to the CPU, so that it need not wait.
+
+    Several of torch's optimizers mean to keep them there, but make them on the default device.
+    """
+    for group in optimizer.param_groups:
+        if group.get("fused") or group.get("capturable"):
+            continue
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if isinstance(state.get("step"), Tensor):
+                state["step"] = state["step"].cpu()

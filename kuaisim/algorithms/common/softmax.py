@@ -12,7 +12,7 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.problem import Problem
 from kuaisim.core.native.calls import NONE, array, call, can_use, empty, panels, score_rows
-from kuaisim.ranking.item_lists import within
+from kuaisim.ranking.item_lists import GPU_PAIRS, within
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import TopKRanker, top_scores
 from kuaisim.simulator.observation import USER
@@ -114,7 +114,8 @@ class ItemSoftmax:
 
     def _groups(self) -> list[slice]:
         """Split the users into groups whose scores of the whole catalogue fit in memory."""
-        size = max(1, _SCORES_AT_ONCE // self._width)
+        at_once = _SCORES_AT_ONCE if self._observation.is_cpu else GPU_PAIRS
+        size = max(1, at_once // self._width)
         return [slice(first, first + size) for first in range(0, len(self._observation), size)]
 
     def _shortlist_logits(self, queries: Tensor, items: Tensor, chosen: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Checks and times training on one device, for `kuaisim check-device`. It needs no Ray."""
 
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from kuaisim.policies.saved import SavedPolicy
 from kuaisim.simulator.fit import FitConfig, fit_dataset
 from kuaisim.simulator.simulator import Simulator
 
+_WRAPPERS = (f"{torch.__path__[0]}/", warnings.__file__)
 _LEARNERS = ("ddpg", "a2c")
 _REWARD = "session/total_reward"
 _LEARNING_STEPS = 50_000
@@ -117,17 +119,21 @@ def _rates(
 
 @contextmanager
 def cuda_waits() -> Iterator[list[str]]:
-    """Yield a list that gets the file and line of each wait for the GPU, when the block ends."""
+    """Yield a list that gets the file and line of each wait for the GPU."""
     waits: list[str] = []
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            yield waits
+
+    def record(message: Warning | str, *_: object) -> None:
         # torch gives these warnings no category of their own, so only their text tells them apart.
-        waits += [
-            f"{warning.filename}:{warning.lineno}"
-            for warning in caught
-            if "synchronizing" in str(warning.message)
-        ]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+        if "synchronizing CUDA operation" in str(message):
+            # A warning names one of torch's own wrappers, so the caller is found in the stack.
+            frames = traceback.extract_stack()[:-1]
+            caller = [frame for frame in frames if not frame.filename.startswith(_WRAPPERS)][-1]
+            waits.append(f"{caller.filename}:{caller.lineno}")
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = record  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
