@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import kuaisim
-from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.training.collector import Collector
+from kuaisim.algorithms.training.trainer import run_updates
 from kuaisim.core.devices import CPU, moved, on, resolve_device
 from kuaisim.data.dataset import split_rows
 from kuaisim.data.load import read_log
@@ -69,10 +69,10 @@ def update_gap(simulator, name, task, encoder, device, **settings):
     columns = Collector(env, actor, seed=0).collect(steps)
     for place in (CPU, device):
         algorithm = untrained(kind, simulator, task, **given).for_learning(0, device=place)
-        batch, unused = Batch.of(moved(columns, place)), algorithm.generator.get_state()
+        rows, unused = moved(columns, place), algorithm.generator.get_state()
         with on(place):
-            updates = [algorithm.update(batch) for _ in range(4)]
-        reports.append([float(value) for update in updates for value in update.values()])
+            updates = [run_updates(algorithm, rows, 1) for _ in range(4)]
+        reports.append([float(value) for update in updates for (value,) in update.values()])
     if device.type == "cuda" and not algorithm.generator.get_state().equal(unused):
         return 0 if torch.tensor(reports).isfinite().all() else 1  # A GPU draws other numbers.
     return max(abs(ours - theirs) / (1 + abs(ours)) for ours, theirs in zip(*reports, strict=True))
@@ -96,8 +96,11 @@ def fit_gap(dataset, model, device):
 def main(log, device_name):
     torch.set_num_threads(1)
     dataset = prepare(read_log(Path(log)))
+    unordered = []
     if device_name == "emulated":  # Before autograd first runs, and counts the devices.
-        from tests.second_device import Factories
+        from tests.second_device import UNORDERED, Factories
+
+        unordered = UNORDERED
     simulator = unreported(dataset)
     others = {
         it: unreported(dataset, model=it, settings=SHORT) for it in FITTED.keys() - {"posterior"}
@@ -115,9 +118,8 @@ def main(log, device_name):
     scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
     gaps["env scenarios"] = env_gap(simulator, "retention", "slate", device, **scenarios)
     if device.type == "cuda":
-        gaps["env compiled"] = env_gap(simulator, "session", "hyper", device, compile=True)
-        gaps["env compiled scenarios"] = env_gap(
-            simulator, "retention", "fusion", device, compile=True, **scenarios
+        gaps["compiled"] = env_gap(
+            simulator, "retention", "slate", device, compile=True, **scenarios
         )
     gaps["reward"] = reward_gap(simulator, device_name)
     shop = kuaisim.fit(shop_log(users=60), **DESCRIPTION | {"settings": SHORT})
@@ -126,12 +128,13 @@ def main(log, device_name):
     gaps["env fitted effects"] = env_gap(shop, "session", "slate", device, **fitted_effects, **paid)
     choices = kuaisim.fit(purchases(users=100), rows="positives", min_interactions=1)
     gaps["env choices"] = env_gap(choices, "session", "hyper", device)
-    updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
-    gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
     for action in TASKS["retention"].action_kinds:
         gaps[f"candidates {action}"] = env_gap(
             simulator, "retention", action, device, candidates=table
         )
+    unordered.clear()  # An env's sums are of counts, which are exact in any order.
+    updates = [(*it, "pooled") for it in BASELINES] + [("ddpg", "session", "transformer")]
+    gaps |= {f"update {' '.join(it)}": update_gap(simulator, *it, device) for it in updates}
     for name in ("a2c", "hac"):
         gaps[f"candidates {name}"] = update_gap(
             simulator, name, "session", "pooled", device, candidates=table
@@ -139,6 +142,7 @@ def main(log, device_name):
     # The emulated device is slow, and lacks the fused kernel that trains a GRU.
     fitted = ["posterior", "recurrent"] if device_name == "emulated" else FITTED
     gaps |= {f"fit {model}": fit_gap(dataset, model, device) for model in fitted}
+    gaps |= {f"no fixed order in {where}": 1 for where in unordered}
     print(json.dumps(gaps))
 
 

@@ -1,9 +1,9 @@
 """A device for a machine with no GPU. It computes on the CPU, and refuses what CUDA would refuse.
 
 That is: mixing its tensors with the CPU's, drawing from a CPU generator, and `numpy()`. It also
-lists in `WAITS` each operation for which CUDA would make the host wait. It shows nothing about a
-GPU's kernels. Importing this changes torch
-for the whole process, so only a subprocess may.
+lists in `WAITS` each operation for which CUDA would make the host wait, and in `UNORDERED` each sum
+that CUDA would take in no fixed order. It shows nothing else about a GPU's kernels. Importing this
+changes torch for the whole process, so only a subprocess may.
 """
 
 import traceback
@@ -20,7 +20,8 @@ aten = torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.nonzero}
 READS |= {aten.masked_select, aten.bincount, aten._unique2, aten.unique_dim, aten.multinomial}
-WAITS = []
+SUMS = {aten.index_add, aten.index_add_, aten.scatter_add, aten.scatter_add_}
+WAITS, UNORDERED = [], []
 IS_THERE = {}
 """Whether each generator is the device's, by its address, since dispatch rewraps the object."""
 
@@ -71,6 +72,14 @@ def makes_the_host_wait(function, given, args, stays):
     return packet in READS or (packet is aten.repeat_interleave and len(tensors) > 1)
 
 
+def adds_in_any_order(function, given):
+    if not any(torch.is_tensor(value) and value.is_floating_point() for value in given):
+        return False
+    packet = function.overloadpacket
+    is_fixed = torch.are_deterministic_algorithms_enabled()
+    return packet is aten.bincount or (packet in SUMS and not is_fixed)
+
+
 def caller():
     ours = [it for it in traceback.extract_stack() if "/kuaisim/" in it.filename]
     return f"{ours[-1].filename}:{ours[-1].lineno}" if ours else "a test"
@@ -88,6 +97,8 @@ def dispatch(function, args, kwargs):
         return function(*args, **kwargs)
     if makes_the_host_wait(function, given, args, stays):
         WAITS.append(f"{function} at {caller()}")
+    if adds_in_any_order(function, given):
+        UNORDERED.append(f"{function} at {caller()}")
     checked = given
     if function.overloadpacket in INDEXING and isinstance(args[0], EmulatedTensor):
         checked = args[2:]  # A device's tensor may be indexed from the CPU.

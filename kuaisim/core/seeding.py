@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def digest(value: object) -> str:
@@ -41,6 +42,27 @@ def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -
         for rng in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
             rng.manual_seed(derive_seed(seed, *purpose))
         yield
+
+
+@contextmanager
+def in_fixed_order(device: torch.device) -> Iterator[None]:
+    """Make a GPU add up in a fixed order inside the block, as a CPU does, so that a seed repeats.
+
+    By default, its threads add to a total in whichever order they arrive.
+    """
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    options: Any = torch.utils.deterministic
+    fills, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+    # A plug-in may use an operation that has no such form, which is no reason to stop it.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernels ignore a mere warning.
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        options.fill_uninitialized_memory = fills
 
 
 class GlobalGenerators(NamedTuple):

@@ -14,7 +14,7 @@ from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.plugins.loading import as_data
 from kuaisim.core.plugins.sources import plugins_in, source_digest
 from kuaisim.core.plugins.user_modules import pinned
-from kuaisim.core.seeding import derive_seed, one_thread, seeded
+from kuaisim.core.seeding import derive_seed, in_fixed_order, one_thread, seeded
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.data.contexts import Contexts
 from kuaisim.data.dataset import Dataset, Split, SplitKind, split_rows
@@ -340,7 +340,7 @@ def fit_responses(
 ) -> ResponseFit:
     """Fit the response model of a log that has the items which users were shown."""
     kind, settings = fitted_model(config.model), config.model_settings
-    with seeded(config.seed, "fit", device=device):
+    with seeded(config.seed, "fit", device=device), in_fixed_order(device):
         if isinstance(settings, PosteriorSettings):
             audiences = exposure.towers.vectors() if exposure and exposure.sharpness > 0 else None
             return fit_posterior(dataset, split, catalogue, settings, audiences, on_epoch, device)

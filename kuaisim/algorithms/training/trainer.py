@@ -22,7 +22,7 @@ from kuaisim.algorithms.training.collector import Collector
 from kuaisim.algorithms.training.offline import OfflineReader, StoredRequests, stored_requests
 from kuaisim.core.devices import CPU, moved, on, synchronising
 from kuaisim.core.errors import InputError
-from kuaisim.core.seeding import derive_seed
+from kuaisim.core.seeding import derive_seed, in_fixed_order
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.registry import task_named
 from kuaisim.simulator.simulator import Simulator
@@ -222,10 +222,11 @@ def collector_for(
 def run_updates(algorithm: Algorithm, columns: Columns, updates: int) -> Reports:
     """Cut the rows into `updates` batches, and learn from each in turn."""
     reports: Reports = defaultdict(list)
-    for rows in split(columns, updates):
-        returned = algorithm.update(Batch.of(rows))
-        for name, value in _single_numbers(returned, type(algorithm)).items():
-            reports[name].append(value)
+    with in_fixed_order(columns["reward"].device):
+        for rows in split(columns, updates):
+            returned = algorithm.update(Batch.of(rows))
+            for name, value in _single_numbers(returned, type(algorithm)).items():
+                reports[name].append(value)
     return reports
 
 

@@ -35,6 +35,8 @@ class Derivatives:
 
 def totals(index: Tensor, values: Tensor, size: int) -> Tensor:
     """Sum (R,) values by their index. Single precision would lose a sum of millions."""
+    if not index.is_cpu:  # A GPU's `bincount` cannot add in a fixed order.
+        return values.new_zeros(size).double().index_add_(0, index, values.double()).float()
     return index.bincount(values.double(), size).float()
 
 
