@@ -32,6 +32,7 @@ from kuaisim.envs.scenarios.boredom import Boredom
 from kuaisim.envs.scenarios.clickbait import Clickbait
 from kuaisim.envs.scenarios.filter_bubble import FilterBubble
 from kuaisim.envs.scenarios.habit import Habit
+from kuaisim.envs.scenarios.hidden_interests import HiddenInterests
 from kuaisim.envs.scenarios.interest_growth import InterestGrowth
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.added_metrics import Metric
@@ -50,7 +51,7 @@ from kuaisim.simulator.observation import (
     SESSION,
     USER,
 )
-from kuaisim.simulator.response import State
+from kuaisim.simulator.response import Noise, State
 from kuaisim.simulator.returns import draw_day
 
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "GRPOSettings",
     "GroupSettings",
     "Habit",
+    "HiddenInterests",
     "Histories",
     "Interaction",
     "InterestGrowth",
@@ -91,6 +93,7 @@ __all__ = [
     "Method",
     "Metric",
     "NetworkSettings",
+    "Noise",
     "OfflineSettings",
     "Plan",
     "Probabilistic",

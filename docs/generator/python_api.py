@@ -49,7 +49,7 @@ PYTHON = {
 EXTEND = {
     "Items and users": "Catalogue Attribute Behaviours Histories Candidates",
     "Scenarios": "Scenario TopicScenario Interaction Plan Boredom Clickbait FilterBubble "
-    "InterestGrowth Habit",
+    "InterestGrowth Habit HiddenInterests",
     "Metrics": "Metric Trajectories",
     "Encoders": "Encoder make_encoder Features TopicFeatures",
     "Algorithms": "Algorithm Problem Decision Exploration Batch AlgorithmSettings NetworkSettings "

@@ -17,6 +17,7 @@ from kuaisim.envs.compiled_step import CompiledStep
 from kuaisim.envs.native_step import NativeStep
 from kuaisim.envs.notes import (
     fit_notes,
+    idle_notes,
     repeat_rule_notes,
     reward_scale_notes,
     short_catalogue_notes,
@@ -123,8 +124,10 @@ class TaskEnv(ABC):
         is_given = isinstance(users, Tensor)
         eligible = users if isinstance(users, Tensor) else self._eligible_users(evaluating)
         self._rules = self._build_rules()
-        longest = min(self._request_limit() or MAX_REQUESTS, MAX_REQUESTS)
-        self.cohort = Cohort(simulator, settings, self.users, eligible, is_given, longest)
+        self.most_requests = min(self._request_limit() or MAX_REQUESTS, MAX_REQUESTS)
+        self.cohort = Cohort(
+            simulator, settings, self.users, eligible, is_given, self.most_requests
+        )
         self.draws_amounts = not autoreset
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
@@ -169,6 +172,8 @@ class TaskEnv(ABC):
         """Return warnings about settings under which one of the env's assumptions fails."""
         notes = self._table_notes + self.simulator.context_notes(self.settings.context)
         notes += self.simulator.source_notes() + fit_notes(self.simulator, self.settings)
+        is_one_request = self.most_requests * getattr(self.settings, "sessions", 1) == 1
+        notes += idle_notes(self.scenarios, self.most_requests, is_one_request)
         notes += unused_effect_notes(self.scenarios, self._scenario_effects())
         if self.settings.repeats != "ignored":
             return notes
@@ -176,6 +181,8 @@ class TaskEnv(ABC):
         shown = min(limit or 0, MAX_REQUESTS) * self.settings.slate_size
         in_episode = shown if self.tier == "request" else HISTORY
         of_few_items = repeat_rule_notes(n_items, self._candidate_counts(), in_episode)
+        if self.settings.history == "none" and self.candidates is None and n_items > 2 * in_episode:
+            of_few_items = []  # A cold start's history holds only what the episode has shown.
         return notes + (of_few_items or short_catalogue_notes(n_items, shown))
 
     @property
@@ -485,13 +492,13 @@ class TaskEnv(ABC):
     def _begin_episodes(self) -> None:
         users = self.cohort.observation[:, USER].long()
         self._task_state = self._initial_state(users)
-        self.scenarios.states = self.scenarios.initial_states(users)
+        self.scenarios.begin(users)
 
     def _begin_episodes_in(self, rows: Subset) -> None:
         if self._task_state or self.scenarios.states:
             users = rows.of(self.cohort.observation[:, USER]).long()
             self._task_state = rows.put_state(self._task_state, self._initial_state(users))
-            self.scenarios.restart(rows, users)
+            self.scenarios.begin(users, rows)
 
     def _initial_state(self, users: Tensor) -> State:
         """Return the task's state for new users with these indices, with a row for each."""

@@ -99,6 +99,18 @@ def reward_scale_notes(
     ]
 
 
+def idle_notes(scenarios: ActiveScenarios, most_requests: int, is_one_request: bool) -> list[str]:
+    """Warn of each scenario that leaves nothing to learn or to plan under these settings."""
+    notes = []
+    for label, scenario in scenarios.defining("why_idle"):
+        reason = scenario.why_idle(most_requests)
+        if is_one_request:
+            reason = "An episode has one request, so no slate or feedback can matter later."
+        if reason:
+            notes.append(f"The scenario {label} has little or no effect here. {reason}")
+    return notes
+
+
 def unused_effect_notes(scenarios: ActiveScenarios, used: Collection[str]) -> list[str]:
     """Warn of each scenario's method that has no effect, given the methods that the env uses."""
     return [

@@ -1,6 +1,6 @@
 """Runs an env's scenarios: holds their states, checks their results and combines their effects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -14,7 +14,7 @@ from kuaisim.envs.rng import Purpose
 from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
 from kuaisim.envs.users import Cohort
 from kuaisim.simulator.observation import USER
-from kuaisim.simulator.response import State, select, shifted_noise
+from kuaisim.simulator.response import Noise, State, select, shifted_noise
 
 States = dict[str, State]
 """Each scenario's state, by its label."""
@@ -41,11 +41,18 @@ class ActiveScenarios:
             for label, scenario in self.scenarios.items()
         }
 
-    def restart(self, subset: Subset, users: Tensor) -> None:
-        self.states = {
-            label: subset.put_state(self.states[label], state)
-            for label, state in self.initial_states(users).items()
-        }
+    def begin(self, users: Tensor, subset: Subset | None = None) -> None:
+        """Start and draw the users of every row, or of those in `subset`."""
+        states = {}
+        for label, start in self.initial_states(users).items():
+            scenario = self.scenarios[label]
+            noise = _Noise(self._cohort, Purpose.USER, self._streams[label], subset)
+            state = start
+            if scenario.defines("draw"):
+                drawn = scenario.draw(_copy(start), noise)
+                state = _checked_state(scenario, "draw", drawn, len(users), start)
+            states[label] = state if subset is None else subset.put_state(self.states[label], state)
+        self.states = states
 
     def select(self, indices: Tensor) -> States:
         return {label: select(state, indices) for label, state in self.states.items()}
@@ -75,14 +82,48 @@ class ActiveScenarios:
         if not self.scenarios:
             return
         users = self._cohort.observation[:, USER].long()
-        clicks = feedback @ self._primary
-        states = {}
+
+        def noise_of(label: str) -> Noise:
+            return _Noise(self._cohort, Purpose.SCENARIO, self._streams[label])
+
+        self.states = self._stepped(self.states, users, slates, feedback, l_reward, noise_of)
+
+    def replayed(
+        self,
+        states: States,
+        users: Tensor,
+        slates: Tensor,
+        feedback: Tensor,
+        weights: Tensor,
+        rows: Tensor,
+    ) -> States:
+        """Step the marked rows of any states through a past request. Random numbers are 1/2."""
+
+        def typical(count: int) -> Tensor:
+            return torch.full((len(users), count), 0.5)
+
+        l_reward, marked = feedback.mean(1) @ weights, Subset(rows)
+        after = self._stepped(states, users, slates, feedback, l_reward, lambda _: typical)
+        return {
+            label: marked.put_state(state, marked.of_state(after[label]))
+            for label, state in states.items()
+        }
+
+    def _stepped(
+        self,
+        states: States,
+        users: Tensor,
+        slates: Tensor,
+        feedback: Tensor,
+        l_reward: Tensor,
+        noise_of: Callable[[str], Noise],
+    ) -> States:
+        clicks, after = feedback @ self._primary, {}
         for label, scenario in self.scenarios.items():
-            noise = _StepNoise(self._cohort, self._streams[label])
-            interaction = Interaction(users, slates, feedback, clicks, l_reward, noise)
-            state = scenario.step(_copy(self.states[label]), interaction)
-            states[label] = _checked_state(scenario, "step", state, len(users), self.states[label])
-        self.states = states
+            interaction = Interaction(users, slates, feedback, clicks, l_reward, noise_of(label))
+            state = scenario.step(_copy(states[label]), interaction)
+            after[label] = _checked_state(scenario, "step", state, len(users), states[label])
+        return after
 
     def measure(self) -> None:
         self.metrics = {
@@ -144,18 +185,20 @@ class ActiveScenarios:
         return torch.stack(scaled).mean(0) if scaled else None
 
 
-class _StepNoise:
-    """One scenario's random numbers for one step. Each call takes the next columns."""
+class _Noise:
+    """One scenario's random numbers for one use. Each call takes the next columns."""
 
-    def __init__(self, cohort: Cohort, stream: int) -> None:
-        self._cohort = cohort
-        self._stream = stream
+    def __init__(
+        self, cohort: Cohort, use: Purpose, stream: int, subset: Subset | None = None
+    ) -> None:
+        self._cohort, self._use, self._stream, self._subset = cohort, use, stream, subset
         self._used = 0
 
     def __call__(self, count: int) -> Tensor:
         start = self._used
         self._used += count
-        return self._cohort.noise(Purpose.SCENARIO, self._used, self._stream)[:, start:]
+        numbers = self._cohort.noise(self._use, self._used, self._stream)[:, start:]
+        return numbers if self._subset is None else self._subset.of(numbers)
 
 
 def _copy(state: State) -> State:

@@ -70,6 +70,7 @@ class Scenario(Plugin):
     The state is a dict of tensors with a row for each user, which the env resets and saves. The
     env also multiplies every effect by the option `strength`, so that 0 gives the plain env.
 
+    An episode begins with `start` and `draw`.
     In each request, the env calls `logit_shifts`, draws the feedback, calls `step` and `metrics`,
     and decides who leaves with `leave_shift` and `exit_probability`. When a session of the
     retention task ends, it then calls `satisfaction` and `next_session`.
@@ -108,6 +109,14 @@ class Scenario(Plugin):
     def start(self, users: Tensor) -> State:
         """Return the state of the users with these (B,) indices as they begin an episode."""
         return {}
+
+    def draw(self, state: State, noise: Noise) -> State:
+        """Return what `start` gave, with each user's hidden constants drawn into it.
+
+        `noise(n)` returns (B, n) uniform numbers, which are the same for every policy. The baseline
+        `adaptive` never sees the draw, and plans with the typical constants that `start` gave.
+        """
+        return state
 
     def step(self, state: State, interaction: Interaction) -> State:
         """Return the state after a request, with the same keys and shapes."""
@@ -148,6 +157,10 @@ class Scenario(Plugin):
     def fusion_planner(self, state: State, users: Tensor) -> Tensor:
         """Return the (B, F) fusion weights of the retention task's `planner`."""
         raise NotImplementedError
+
+    def why_idle(self, requests: int) -> str | None:
+        """Return a sentence, if it can have no effect in sessions of at most so many requests."""
+        return None
 
     @classmethod
     def defines(cls, method: str) -> bool:
@@ -192,6 +205,12 @@ class TopicScenario(Scenario):
         attribute = self.simulator.catalogue.item_attribute(self.options.attribute)
         self.topics = attribute.first
         self.n_topics = len(attribute.values) + 1
+
+    def of_items(self, values: Tensor, items: Tensor) -> Tensor:
+        """Look up the (B, topics) values of (B, K) items."""
+        if len(items) > 1 and items.stride(0) == 0:  # The oracles give everyone the same items.
+            return values.index_select(1, self.topics[items[0]])
+        return values.gather(1, self.topics.take(items))
 
     def by_topic(self, items: Tensor, weights: Tensor) -> Tensor:
         """Sum the weights of (B, K) items into (B, topics)."""

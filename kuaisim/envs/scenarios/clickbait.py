@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
-from kuaisim.simulator.response import State
+from kuaisim.simulator.response import Noise, State
 
 
 class Clickbait(Scenario):
@@ -31,6 +31,9 @@ class Clickbait(Scenario):
         """What the slate's mean of click x quality adds to the satisfaction."""
         trace: float = Field(0.5, ge=0)
         """What a unit of quality adds to the logits of the other positive behaviours."""
+        spread: float = Field(0, ge=0, le=10)
+        """How far users disagree on what is poor. Each item has a second trait of variance 1,
+        and each user adds it to the quality with a weight of this standard deviation."""
         seed: int = Field(0, ge=0, lt=2**63)
         """It decides the qualities, which are the same in training and in evaluation."""
 
@@ -43,29 +46,39 @@ class Clickbait(Scenario):
         appeal = catalogue.item_rates[:, behaviours.primary_index].logit()
         appeal = (appeal - appeal.mean()) / appeal.std().clamp_min(1e-6)
         generator = torch.Generator().manual_seed(self.options.seed)
-        drawn = torch.randn(len(appeal), generator=generator, device="cpu").to(appeal.device)
+        drawn, self._disputed = (
+            torch.randn(len(appeal), generator=generator, device="cpu").to(appeal.device)
+            for _ in range(2)
+        )
         self.quality: Tensor = correlation * appeal + (1 - correlation**2) ** 0.5 * drawn
         traced = behaviours.weights(behaviours.positives | {behaviours.primary: 0})
-        self._shifts = self.options.trace * self.quality[:, None] * traced
+        self._traces = self.options.trace * traced
 
     def start(self, users: Tensor) -> State:
-        return {"satisfaction": torch.zeros(len(users))}
+        return {"satisfaction": torch.zeros(len(users)), "view": torch.zeros(len(users))}
+
+    def draw(self, state: State, noise: Noise) -> State:
+        return state | {"view": self.options.spread * torch.special.ndtri(noise(1)[:, 0])}
 
     def step(self, state: State, interaction: Interaction) -> State:
-        consumed = (interaction.clicks * self.quality.take(interaction.slate)).mean(1)
+        consumed = (interaction.clicks * self._quality(state, interaction.slate)).mean(1)
         kept = self.options.decay * state["satisfaction"]
-        return {"satisfaction": kept + self.options.gain * consumed}
+        return state | {"satisfaction": kept + self.options.gain * consumed}
 
     def logit_shifts(self, state: State, users: Tensor, items: Tensor) -> Tensor:
-        return torch.nn.functional.embedding(items, self._shifts)
+        return self._quality(state, items)[..., None] * self._traces
+
+    def _quality(self, state: State, items: Tensor) -> Tensor:
+        return self.quality.take(items).addcmul(state["view"][:, None], self._disputed.take(items))
 
     def leave_shift(self, state: State) -> Tensor:
         return -state["satisfaction"]
 
     def metrics(self, state: State) -> dict[str, Tensor]:
-        return state
+        return {"satisfaction": state["satisfaction"]}
 
     def planner(self, state: State, plan: Plan) -> Tensor:
         """Add the satisfaction that an item is expected to give to its reward."""
         weight = self.options.strength * self.options.gain
-        return plan.values + weight * plan.clicks * self.quality
+        quality = self.quality.addcmul(state["view"][:, None], self._disputed)
+        return plan.values + weight * plan.clicks * quality

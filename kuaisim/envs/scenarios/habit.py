@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kuaisim.envs.scenarios.base import Interaction, Scenario
 from kuaisim.simulator.observation import HISTORY
-from kuaisim.simulator.response import State
+from kuaisim.simulator.response import Noise, State
 
 
 class Habit(Scenario):
@@ -30,6 +30,8 @@ class Habit(Scenario):
         """What a doubling of each behaviour's count adds to an occasional user's satisfaction."""
         regular: dict[str, float] = Field({"long_view": -1, "is_like": 1})
         """The same, for a regular user."""
+        spread: int = Field(0, ge=0, le=9)
+        """Each user's habit outlasts a gap that is longer by a number of days drawn up to this."""
 
     options: Options
 
@@ -46,7 +48,10 @@ class Habit(Scenario):
         self._first_gaps = torch.where(lengths > lengths.median().clamp_max(HISTORY - 1), 1, 2)
 
     def start(self, users: Tensor) -> State:
-        return self.next_session({}, self._first_gaps[users])
+        return self.next_session({"lapse": torch.ones(len(users))}, self._first_gaps[users])
+
+    def draw(self, state: State, noise: Noise) -> State:
+        return state | {"lapse": 1 + ((self.options.spread + 1) * noise(1)[:, 0]).floor()}
 
     def step(self, state: State, interaction: Interaction) -> State:
         counts = state["counts"] + interaction.feedback.sum(1)
@@ -54,7 +59,8 @@ class Habit(Scenario):
 
     def next_session(self, state: State, days: Tensor) -> State:
         counts = torch.zeros(len(days), self._signals.shape[1])
-        return {"regular": (days == 1).long(), "counts": counts, "shown": torch.zeros(len(days))}
+        regular = (days <= state["lapse"]).long()
+        return state | {"regular": regular, "counts": counts, "shown": torch.zeros(len(days))}
 
     def satisfaction(self, state: State, l_reward: Tensor) -> Tensor:
         """A session with the log's rates gives the log's mean reward, and so its return days."""

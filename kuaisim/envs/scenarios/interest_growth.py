@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from kuaisim.envs.scenarios.base import Interaction, Plan, TopicScenario
-from kuaisim.simulator.response import State
+from kuaisim.simulator.response import Noise, State
 
 
 class InterestGrowth(TopicScenario):
@@ -30,6 +30,8 @@ class InterestGrowth(TopicScenario):
         """How far they end above the simulator's."""
         clicks: float = Field(4, gt=0)
         """After this many clicks on a new topic, the interest has fully grown."""
+        share: float = Field(1, ge=0, le=1)
+        """The chance that a new topic can grow on a user at all. It is drawn for each of both."""
 
     options: Options
 
@@ -45,17 +47,21 @@ class InterestGrowth(TopicScenario):
         self._is_new[:, by_clicks[: self.options.common]] = 0
 
     def start(self, users: Tensor) -> State:
-        return {"is_new": self._is_new[users], "growth": torch.zeros(len(users), self.n_topics)}
+        is_new = self._is_new[users]
+        return {"is_new": is_new, "can_grow": self.options.share * is_new, "growth": 0 * is_new}
+
+    def draw(self, state: State, noise: Noise) -> State:
+        return state | {"can_grow": (noise(self.n_topics) < state["can_grow"]).float()}
 
     def step(self, state: State, interaction: Interaction) -> State:
         clicks = self.by_topic(interaction.slate, interaction.clicks) * state["is_new"]
         return state | {"growth": (state["growth"] + clicks / self.options.clicks).clamp_max(1)}
 
     def logit_shifts(self, state: State, users: Tensor, items: Tensor) -> Tensor:
-        return self._shifts(state["growth"], state).gather(1, self.topics.take(items))
+        return self.of_items(self._shifts(state["growth"], state), items)
 
     def metrics(self, state: State) -> dict[str, Tensor]:
-        return {"new_interests": (state["growth"] >= 1).sum(1)}
+        return {"new_interests": (state["growth"] * state["can_grow"] >= 1).sum(1)}
 
     def planner(self, state: State, plan: Plan) -> Tensor:
         """Value each item as if the interest in its topic had mostly grown already."""
@@ -67,4 +73,10 @@ class InterestGrowth(TopicScenario):
 
     def _shifts(self, growth: Tensor, state: State) -> Tensor:
         options = self.options
-        return ((options.wariness + options.gain) * growth - options.wariness) * state["is_new"]
+        grown = (options.wariness + options.gain) * growth * state["can_grow"]
+        return grown - options.wariness * state["is_new"]
+
+    def why_idle(self, requests: int) -> str | None:
+        if not self._is_new.any():
+            return "Every topic is among every user's habits. Lower its option `common`."
+        return None

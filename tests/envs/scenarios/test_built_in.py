@@ -1,12 +1,22 @@
 """Each built-in scenario follows its stated rule, and its planner gains from knowing it."""
 
+import warnings
+
 import gymnasium
 import pytest
 import torch
 
 import kuaisim
 from kuaisim.envs.metrics import lift
-from kuaisim.extend import Boredom, Clickbait, FilterBubble, Habit, Interaction, InterestGrowth
+from kuaisim.extend import (
+    Boredom,
+    Clickbait,
+    FilterBubble,
+    Habit,
+    HiddenInterests,
+    Interaction,
+    InterestGrowth,
+)
 
 USERS = torch.tensor([0])
 
@@ -33,7 +43,9 @@ def test_boredom_sets_in_past_the_threshold_and_lasts_four_requests(truth):
 def test_clickbait_satisfies_by_the_quality_of_what_is_clicked(truth):
     clickbait = Clickbait(truth, correlation=-0.5)
     slate, quality = torch.arange(6), clickbait.quality
-    state = clickbait.step({"satisfaction": torch.ones(1)}, interaction(slate, 2))
+    state = clickbait.step(
+        clickbait.start(USERS) | {"satisfaction": torch.ones(1)}, interaction(slate, 2)
+    )
     assert clickbait.leave_shift(state).item() == pytest.approx(
         -0.7 - quality[:2].sum().item() / 10
     )
@@ -69,7 +81,7 @@ def test_an_interest_grows_only_outside_a_users_habits(truth):
 @pytest.mark.parametrize(("days", "sign"), [(1, -1), (3, 1)])
 def test_long_views_satisfy_an_occasional_user_and_not_a_regular_one(truth, days, sign):
     habit = kuaisim.make("retention", truth, users=1, scenario=Habit).scenarios.scenarios["habit"]
-    state = habit.next_session({}, torch.tensor([days]))
+    state = habit.next_session(habit.start(USERS), torch.tensor([days]))
     few, many = (
         habit.satisfaction(habit.step(state, interaction(torch.arange(6), count, 1)), None)
         for count in (1, 3)
@@ -100,6 +112,85 @@ def test_the_habit_planner_beats_ranking_by_clicks(truth):
         for name in ("planner", "click_only")
     )
     assert lift(planner, clicks)["retention/return_day"]["high"] < 0
+
+
+def drawn(truth, scenario, name):
+    env = kuaisim.make("retention", truth, users=2000, scenario=scenario, leave="probabilistic")
+    env.reset(seed=0)
+    (state,) = env.scenarios.states.values()
+    return state[name]
+
+
+def test_hidden_interests_are_independent_normals_that_shift_their_own_topics(truth):
+    affinity = drawn(truth, HiddenInterests(spread=0.5), "affinity")
+    assert affinity.mean().abs() < 0.02
+    assert torch.allclose(affinity.T.cov(), 0.25 * torch.eye(affinity.shape[1]), atol=0.03)
+    scenario, users = HiddenInterests(truth), torch.arange(3)
+    items = torch.arange(truth.n_items).expand(3, -1)
+    for given in (items, items.clone()):
+        shifts = scenario.logit_shifts({"affinity": affinity[:3]}, users, given)
+        assert torch.equal(shifts, affinity[:3, scenario.topics])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "name", "mean", "std"),
+    [
+        (Boredom(spread=1), "threshold", 3, 3**-0.5),
+        (FilterBubble(spread=1), "limit", 5, (2 / 3) ** 0.5),
+        (FilterBubble(limit=1, spread=2), "limit", 2, (2 / 3) ** 0.5),
+        (Clickbait(spread=0.5), "view", 0, 0.5),
+        (Habit(spread=1), "lapse", 1.5, 0.5),
+        (Boredom(), "threshold", 3, 0),
+        (FilterBubble(), "limit", 5, 0),
+    ],
+)
+def test_each_user_has_constants_of_their_own(truth, scenario, name, mean, std):
+    values = drawn(truth, scenario, name)
+    assert (values.mean().item(), values.std().item()) == pytest.approx((mean, std), abs=0.06)
+
+
+def test_only_a_share_of_the_new_topics_can_grow(truth):
+    growth = InterestGrowth(common=0, share=0.3)
+    can_grow, is_new = (drawn(truth, growth, name) for name in ("can_grow", "is_new"))
+    assert not can_grow[is_new == 0].any()
+    assert can_grow[is_new == 1].mean().item() == pytest.approx(0.3, abs=0.02)
+
+
+def test_a_users_constants_follow_from_the_episode_alone_and_outlast_a_session(truth):
+    scenarios = [Boredom(spread=1), FilterBubble(spread=2), HiddenInterests()]
+    few, many = (
+        kuaisim.make("retention", truth, users=users, scenario=scenarios, sessions=2, requests=2)
+        for users in (4, 400)
+    )
+    few.reset(seed=1)
+    many.reset(seed=1)
+    for _ in range(9):  # Every row begins new episodes, each at its own time.
+        for label, name in (("boredom", "threshold"), ("hidden_interests", "affinity")):
+            expected = many.scenarios.states[label][name][few.cohort.episodes]
+            assert torch.equal(few.scenarios.states[label][name], expected)
+        few.step(torch.ones(4, 7))
+    assert few.cohort.episodes.min() >= 8
+
+
+@pytest.mark.parametrize(
+    ("scenario", "settings"),
+    [
+        (Boredom(), {"slate_size": 1}),
+        (FilterBubble(), {"slate_size": 2}),
+        (FilterBubble(), {"task": "retention", "requests": 1}),
+        (HiddenInterests(), {"task": "listwise", "requests": 1}),
+        (InterestGrowth(common=100), {}),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_scenario_that_can_have_no_effect_says_so(truth, scenario, settings):
+    def is_idle(scenario, task="session", **settings):
+        notes = kuaisim.make(task, truth, users=2, scenario=scenario, **settings).notes()
+        return any("has little or no effect here" in note for note in notes)
+
+    with warnings.catch_warnings(action="ignore"):
+        assert is_idle(scenario, **settings)
+        assert not is_idle(type(scenario)())
 
 
 def test_gymnasium_takes_scenarios(truth):
