@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, Self, cast
 from urllib.parse import unquote
@@ -104,6 +105,13 @@ class SavedPolicy(Agent):
 
     def plugins(self) -> list[str]:
         return list(self._about.get("plugin_sources", {}))
+
+    def slates(self, situation: Situation) -> Tensor:
+        """It keeps no state, so it acts only for the users who are asked about."""
+        if self.action_kind != "fusion":  # The env keeps a pool for each place in the batch.
+            everyone = torch.arange(len(situation.asked))
+            situation = replace(situation, batch=situation.observation, asked=everyone)
+        return super().slates(situation)
 
     def actions(self, situation: Situation) -> Tensor:
         return self.act_within(situation.batch, situation.candidates)
