@@ -164,6 +164,7 @@ def fit(
 
 @pinned()
 @one_thread()
+@torch.enable_grad()
 def fit_dataset(
     dataset: Dataset,
     config: FitConfig = _DEFAULT,
