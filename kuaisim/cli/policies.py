@@ -22,8 +22,9 @@ PolicyName = Annotated[
     typer.Argument(
         help="A saved policy's folder or URI; your ranker, as package.module:function or a table "
         "of item_id, score and optionally user_id; or a baseline: random, popular, best_rate, "
-        "trending, ease, best_fixed, logging_policy or myopic_oracle, and for retention, random, "
-        "uniform or click_only; or a scenario's planner."
+        "trending, ease, best_fixed, playlist, adaptive, myopic_adaptive, logging_policy or "
+        "myopic_oracle, and for retention, random, uniform, click_only or gap_rule; or a "
+        "scenario's planner."
     ),
 ]
 EnvSettings = Annotated[

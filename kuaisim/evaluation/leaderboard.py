@@ -34,7 +34,8 @@ from kuaisim.policies.baselines import gap_ends
 
 TIERS: dict[str, type[TaskEnv]] = {task.tier: task for task in reversed(TASKS.values())}
 """Each tier, the longest first, with the task whose primary metric ranks it."""
-ORACLES = ("myopic_oracle", "planner")
+ORACLES = ("myopic_oracle", "planner", "myopic_adaptive", "adaptive")
+"""These act with the env's own model, so none of them leads a table."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class TierResult:
 
     rank: int
     gap_closed: float | None
-    """The metric, from 0 at `random` to 1 at `planner`, or else at `myopic_oracle`."""
+    """The metric, on a scale from 0 to 1 between the two baselines that `gap_ends` names."""
     vs_leader: Estimate | None
     """The paired difference from the leader (the best row but the oracles). The leader has None."""
     significant: bool | None

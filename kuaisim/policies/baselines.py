@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Generic, Self, TypeVar
 
 import pandas as pd
 import torch
@@ -19,9 +19,12 @@ from kuaisim.envs.rng import Purpose
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.policies.agents import Agent
 from kuaisim.policies.base import Constant, Policy, Situation
+from kuaisim.policies.beliefs import Beliefs
 from kuaisim.policies.fitted_rankers import EaseModel, trending_scores
 from kuaisim.policies.fixed_rankings import Ranking, best_logged, best_simulated, most_shown
+from kuaisim.policies.gap_rules import best_gap_rule, weights_by_gap
 from kuaisim.policies.oracles import current_rewards, oracle_slates
+from kuaisim.policies.playlists import Table, best_playlist
 from kuaisim.ranking.item_lists import draw_distinct
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import first_unseen, top_unseen, users_at_once
@@ -31,6 +34,7 @@ from kuaisim.simulator.simulator import Simulator
 
 REVISIONS: dict[str, int] = {"best_fixed": 2, "myopic_oracle": 2, "planner": 2}
 """The revisions above 1, by name. Raise one when a change to the code alters that policy."""
+Made = TypeVar("Made")
 
 
 class Baseline(Policy):
@@ -155,25 +159,74 @@ class BestRate(SharedRanking):
         return best_logged(env)
 
 
-class BestFixed(SharedRanking):
+class Rehearsed(Baseline, Generic[Made]):
+    """Is made by playing in the env of training, on episodes of its own."""
+
+    made_from = "response_model"
+    _made: tuple[tuple[object, ...], Made] | None = None
+
+    @abstractmethod
+    def _make(self, env: TaskEnv) -> Made: ...
+
+    def made_in(self, env: TaskEnv) -> Made:
+        """Making it takes seconds, so that is repeated only for another simulator or settings.
+
+        It is not repeated for another world, so that a comparison's worlds test one policy.
+        """
+        settings = vars(env.settings) | {"world": None}
+        conditions = (env.simulator, env.name, *settings.values())
+        if self._made is None or not all(map(_same, self._made[0], conditions)):
+            self._made = conditions, self._make(env)
+        return self._made[1]
+
+
+class BestFixed(Rehearsed[Ranking], SharedRanking):
     """Show everyone the one ranking that earned the most when rankings were played in this env.
 
     To beat it, a policy must personalise, vary its order or react to the feedback.
     """
 
-    made_from = "response_model"
-    _found: tuple[tuple[object, ...], Ranking] | None = None
+    def _make(self, env: TaskEnv) -> Ranking:
+        return best_simulated(env)
 
     def ranking(self, env: TaskEnv) -> Ranking:
-        """The search takes seconds, so it is repeated only for another simulator or settings.
+        return self.made_in(env)
 
-        It is not repeated for another world, so that a comparison's worlds test one ranking.
-        """
-        settings = vars(env.settings) | {"world": None}
-        conditions = (env.simulator, env.name, *settings.values())
-        if self._found is None or not all(map(_same, self._found[0], conditions)):
-            self._found = conditions, best_simulated(env)
-        return self._found[1]
+
+class Playlist(Rehearsed[Table]):
+    """Show everyone the best table of slates that a search finds, by the request's number.
+
+    The search knows the model and the scenarios' rules. Like any policy, it skips what a user has
+    just seen. To beat it, a policy must personalise or react to the feedback.
+    """
+
+    def _make(self, env: TaskEnv) -> Table:
+        return best_playlist(env)
+
+    def slates(self, situation: Situation) -> Tensor:
+        return self.made_in(self.home(situation)).slates(situation)
+
+
+class Adaptive(Rehearsed[Beliefs]):
+    """Infer the user from the session's feedback, and plan as `planner` does on that belief.
+
+    It knows the model and the scenarios' rules, and sees only the observation, so a learner can
+    reach it. Under `env.history=none` it does not know who the user is.
+    """
+
+    plans: ClassVar[bool] = True
+
+    def _make(self, env: TaskEnv) -> Beliefs:
+        return Beliefs(env)
+
+    def slates(self, situation: Situation) -> Tensor:
+        return self.made_in(self.home(situation)).slates(situation, self.plans)
+
+
+class MyopicAdaptive(Adaptive):
+    """Infer the user as `adaptive` does, and ignore what a slate does to them later."""
+
+    plans = False
 
 
 class FittedBaseline(Baseline):
@@ -300,6 +353,16 @@ class ClickOnly(ConstantWeights):
         return behaviours.weights({behaviours.primary: 1})
 
 
+class GapRule(Rehearsed[Tensor], FusionBaseline):
+    """Use the best fusion weights that a search finds for the user's last return gap."""
+
+    def _make(self, env: TaskEnv) -> Tensor:
+        return best_gap_rule(env)
+
+    def actions(self, situation: Situation) -> Tensor:
+        return weights_by_gap(self.made_in(self.home(situation)), situation.batch)
+
+
 class PlannedWeights(FusionBaseline):
     """Use the fusion weights that the scenarios' planners give."""
 
@@ -352,31 +415,49 @@ _FOR_SLATES = TaskBaselines(
         "trending": Trending,
         "ease": Ease,
         "logging_policy": LoggingPolicy,
+        "playlist": Playlist,
+        "myopic_adaptive": MyopicAdaptive,
+        "adaptive": Adaptive,
         "myopic_oracle": MyopicOracle,
         "planner": Planner,
     },
-    compared_with=("best_rate", "best_fixed"),
+    compared_with=("best_rate", "best_fixed", "playlist"),
     planning_method="planner",
-    optional=("best_fixed", "trending", "ease", "logging_policy"),
+    optional=(
+        "best_fixed",
+        "trending",
+        "ease",
+        "logging_policy",
+        "playlist",
+        "myopic_adaptive",
+        "adaptive",
+    ),
 )
 _FOR_WEIGHTS = TaskBaselines(
     {
         "random": RandomWeights,
         "uniform": Uniform,
         "click_only": ClickOnly,
+        "gap_rule": GapRule,
         "planner": PlannedWeights,
     },
-    compared_with=("uniform", "click_only"),
+    compared_with=("uniform", "click_only", "gap_rule"),
     planning_method="fusion_planner",
+    optional=("gap_rule",),
 )
 BASELINES = {"listwise": _FOR_SLATES, "session": _FOR_SLATES, "retention": _FOR_WEIGHTS}
 BASELINE_NAMES = frozenset({*_FOR_SLATES.policies, *_FOR_WEIGHTS.policies})
+_GAPS = (
+    ("playlist", "adaptive"),
+    ("gap_rule", "planner"),
+    ("random", "planner"),
+    ("random", "myopic_oracle"),
+)
 
 
 def gap_ends(names: Collection[str]) -> tuple[str, str] | None:
     """Return the policies at 0% and 100% of "gap closed", on a leaderboard that has these."""
-    ceiling = next((name for name in ("planner", "myopic_oracle") if name in names), None)
-    return ("random", ceiling) if ceiling and "random" in names else None
+    return next((ends for ends in _GAPS if {*ends} <= {*names}), None)
 
 
 def _check_has_planner(env: TaskEnv) -> None:

@@ -7,10 +7,12 @@ from torch.nn.functional import pad
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
 from kuaisim.envs.rewards import expected_rewards
+from kuaisim.envs.scenarios.active import States
 from kuaisim.envs.scenarios.base import Plan
 from kuaisim.envs.users import FittedRepeats, position_shifts
 from kuaisim.policies.base import Situation
-from kuaisim.ranking.item_lists import repeated
+from kuaisim.ranking.candidates import Candidates
+from kuaisim.ranking.item_lists import repeated, within
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import top_unseen, users_at_once
 from kuaisim.simulator.observation import USER
@@ -45,39 +47,62 @@ def current_rewards(env: TaskEnv, situation: Situation) -> tuple[Tensor, Tensor]
 
 def oracle_slates(env: TaskEnv, situation: Situation, plans: bool) -> Tensor:
     """Return the slates of highest expected reward, or those that the planners choose."""
-    choose = _planned_slates if plans and any(env.scenarios.defining("planner")) else _best_slates
-    groups = situation.asked.split(users_at_once(env.simulator.n_items))
-    slates = torch.cat([choose(env, situation.only(group)) for group in groups])
-    return _in_best_slots(env, slates) if env.settings.positions == "fitted" else slates
+    slates = []
+    for group in situation.asked.split(users_at_once(env.simulator.n_items)):
+        part = situation.only(group)
+        states = env.scenarios.select(group) if plans else None
+        slates.append(chosen_slates(env, part, *current_rewards(env, part), states))
+    return torch.cat(slates)
 
 
-def _planned_slates(env: TaskEnv, situation: Situation) -> Tensor:
-    observation, states = situation.observation, env.scenarios.select(situation.asked)
-    users, (rewards, clicks) = observation[:, USER].long(), current_rewards(env, situation)
+def chosen_slates(
+    env: TaskEnv, situation: Situation, rewards: Tensor, clicks: Tensor, states: States | None
+) -> Tensor:
+    """Choose by (R, N) expected rewards and clicks. Given the scenarios' states, it plans."""
+    observation, candidates = situation.observation, situation.candidates
     if env.settings.repeats != "ignored":
         observation = without_history(observation)
-    chosen = torch.zeros(len(users), 0, dtype=torch.int64)
-    for _ in range(env.settings.slate_size):
-        values = env.scenarios.planned_values(states, Plan(users, clicks, rewards, chosen))
-        chosen = torch.cat([chosen, top_unseen(values, observation, 1, env.candidates, chosen)], 1)
-    return chosen
+    if states is None or not any(env.scenarios.defining("planner")):
+        slates = _best_slates(env, observation, rewards, candidates)
+    else:
+        slates = torch.zeros(len(rewards), 0, dtype=torch.int64)
+        for _ in range(env.settings.slate_size):
+            plan = Plan(situation.users, clicks, rewards * kept_share(env, slates), slates)
+            values = env.scenarios.planned_values(states, plan)
+            slates = torch.cat([slates, top_unseen(values, observation, 1, candidates, slates)], 1)
+    return in_best_slots(env, slates)
 
 
-def _best_slates(env: TaskEnv, situation: Situation) -> Tensor:
-    size, rho, candidates = env.settings.slate_size, env.settings.rho, env.candidates
-    observation, rewards = situation.observation, current_rewards(env, situation)[0]
+def kept_share(env: TaskEnv, chosen: Tensor) -> Tensor:
+    """Return the (B, N) share of each item's reward that is left beside (B, k) chosen items.
+
+    A similar item is skipped more often, and makes the user skip the others about as much.
+    """
+    settings, vectors = env.settings, env.simulator.similarity
+    if not (settings.rho and chosen.shape[1]) or settings.preset == "paper":
+        return torch.ones(())
+    weight = 2 * settings.rho / (settings.slate_size - 1)
+    return (-weight * vectors[chosen].sum(1) @ vectors.T).clamp_(-1, 0).add_(1)
+
+
+def _best_slates(
+    env: TaskEnv, observation: Tensor, rewards: Tensor, candidates: Candidates | None
+) -> Tensor:
+    size, rho = env.settings.slate_size, env.settings.rho
     # Under the paper preset, the penalty on similar items is too small to change a choice.
     if not rho or size == 1 or env.settings.preset == "paper":
-        return top_unseen(rewards, without_history(observation), size, candidates)
+        return top_unseen(rewards, observation, size, candidates)
     count = min(size + _SHORTLIST, env.simulator.n_items)
-    items = top_unseen(rewards, without_history(observation), count, candidates)
+    items = top_unseen(rewards, observation, count, candidates)
     rewards, vectors = rewards.gather(1, items), env.simulator.similarity[items]
-    allowed = None if candidates is None else candidates.allows(observation[:, USER], items)
+    allowed = ~within(items, seen_items(observation))
+    if candidates is not None:
+        allowed &= candidates.allows(observation[:, USER], items)
     penalties = vectors @ vectors.mT * (rho / (size - 1))
     return items.gather(1, _best_subsets(rewards, penalties, allowed, size))
 
 
-def _best_subsets(rewards: Tensor, penalties: Tensor, allowed: Tensor | None, size: int) -> Tensor:
+def _best_subsets(rewards: Tensor, penalties: Tensor, allowed: Tensor, size: int) -> Tensor:
     """Choose (B, size) of M items, which come best first, for the highest sum of rewards.
 
     An item loses the share of its reward that its (B, M, M) `penalties` with the others add up to,
@@ -92,14 +117,15 @@ def _best_subsets(rewards: Tensor, penalties: Tensor, allowed: Tensor | None, si
         kept = 1 - (among_others[..., None] + with_others).clamp_min(0)
         values = (rewards.gather(1, others)[..., None] * kept).sum(1)
         values += rewards * (1 - with_others.sum(1).clamp_min(0))
-        if allowed is not None:
-            values = values.where(allowed, torch.finfo(values.dtype).min)
+        values = values.where(allowed, torch.finfo(values.dtype).min)
         chosen[:, slot] = values.scatter(1, others, -torch.inf).argmax(1)
     return chosen.sort().values
 
 
-def _in_best_slots(env: TaskEnv, slates: Tensor) -> Tensor:
+def in_best_slots(env: TaskEnv, slates: Tensor) -> Tensor:
     """Move the first item of each slate to the slot that gets the most reward, and so on."""
+    if env.settings.positions != "fitted":
+        return slates
     shifts = position_shifts(env.simulator, env.settings.slate_size, env.settings.context)
     rates = (env.simulator.catalogue.base_rates.logit() + shifts).sigmoid()
     return slates[:, (rates @ env.reward_weights).argsort(descending=True, stable=True).argsort()]

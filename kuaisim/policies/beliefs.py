@@ -1,0 +1,143 @@
+"""What can be known of a user from the observation alone, by someone who knows the env.
+
+What an episode hides, whether the model's traits or a scenario's, moves the items' click logits
+together. A sample of episodes shows how, as a few normal factors. The session's visible feedback
+then gives a posterior over those factors, by Laplace's approximation.
+"""
+
+import torch
+from torch import Tensor
+
+from kuaisim.core.errors import InputError
+from kuaisim.core.seeding import seeded
+from kuaisim.data.behaviours import unpack
+from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.rewards import expected_rewards
+from kuaisim.envs.scenarios.active import States
+from kuaisim.policies.base import Situation
+from kuaisim.policies.oracles import chosen_slates
+from kuaisim.policies.rehearsal import sampled_rewards
+from kuaisim.ranking.topk import users_at_once
+from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, REQUEST
+from kuaisim.simulator.response import select
+
+_MOST_FACTORS, _LEAST_SHARE = 64, 1e-4
+"""A factor is kept if it has this share of the first one's variance."""
+_LANDMARKS = 128
+_NEWTON_STEPS = 3
+_OPTIMISM = 0.5
+"""An item is valued as if its logit were this many standard deviations above its mean."""
+_EPSILON = 1e-6
+
+
+class Beliefs:
+    """Chooses slates for an env from observations alone. It has no memory of its own."""
+
+    def __init__(self, env: TaskEnv) -> None:
+        self._env = env
+        self._knows_users = env.settings.history == "logged"
+        users, rewards, clicks = sampled_rewards(env)
+        count, n_items = clicks.shape
+        self._means = rewards.mean(0), clicks.mean(0)
+        hidden = clicks.logit_(_EPSILON)
+        for rows in self._groups(count):
+            hidden[rows] -= self._known(users[rows])[1].logit(_EPSILON)
+        self._offsets = hidden.mean(0)
+        with seeded(0):
+            _, sizes, axes = torch.pca_lowrank(hidden, min(_MOST_FACTORS, count, n_items), niter=3)
+        is_kept = sizes.square() >= _LEAST_SHARE * sizes[0].square()
+        self._factors = (axes * sizes / count**0.5)[:, is_kept]
+        """(N, R) what each standard normal factor adds to each item's logit."""
+        self._landmarks, self._nearest = _landmarks(self._factors)
+
+    def slates(self, situation: Situation, plans: bool) -> Tensor:
+        """Without `plans`, it ignores what a slate does to the user, and still explores."""
+        env, observation = self._env, situation.observation
+        if self._knows_users and (situation.users < 0).any():
+            raise InputError(
+                "adaptive knows the logged users, and cannot serve others. Set env.history=none."
+            )
+        # A scenario's `start` may read the user's log, so in a cold start all are the first user.
+        users = situation.users * self._knows_users
+        states, means, root = self._posterior(users, observation)
+        spread = torch.linalg.solve_triangular(root, self._landmarks.T, upper=False)
+        variances = spread.square().sum(1)
+        slates, everything = [], torch.arange(env.simulator.n_items)
+        for rows in self._groups(len(users)):
+            own = {label: select(state, rows) for label, state in states.items()}
+            rewards, clicks = self._known(users[rows])
+            logits = clicks.logit(_EPSILON) + self._offsets + means[rows] @ self._factors.T
+            logits += self._changes(own, users[rows], everything.expand(len(rows), -1))
+            scales = (1 + torch.pi / 8 * variances[rows]).rsqrt().index_select(1, self._nearest)
+            bonuses = _OPTIMISM * variances[rows].sqrt().index_select(1, self._nearest)
+            hoped = logits.add_(bonuses).mul_(scales).sigmoid_()
+            rewards = rewards * hoped / clicks.clamp_min(_EPSILON)
+            asked = situation.only(situation.asked[rows])
+            slates.append(chosen_slates(env, asked, rewards, hoped, own if plans else None))
+        return torch.cat(slates)
+
+    def _posterior(self, users: Tensor, observation: Tensor) -> tuple[States, Tensor, Tensor]:
+        """Return the scenarios' states, the factors' (B, R) means, and their precision's root."""
+        env, size = self._env, self._env.settings.slate_size
+        behaviours = env.simulator.catalogue.behaviours
+        requests = min(HISTORY // size, int(observation[:, REQUEST].max()))
+        recent = slice(HISTORY - requests * size, HISTORY)
+        items = observation[:, ITEMS][:, recent].long().clamp_min(0)
+        feedback = unpack(observation[:, FEEDBACK][:, recent], len(behaviours)).float()
+        in_session = torch.arange(requests, 0, -1) <= observation[:, REQUEST, None]
+
+        states, logits = env.scenarios.initial_states(users), torch.zeros(items.shape)
+        if requests:
+            logits += self._known(users, items)[1].logit(_EPSILON) + self._offsets[items]
+        for request in range(requests if states else 0):
+            slots, is_past = slice(request * size, (request + 1) * size), in_session[:, request]
+            logits[:, slots] += self._changes(states, users, items[:, slots])
+            states = env.scenarios.replayed(
+                states, users, items[:, slots], feedback[:, slots], env.reward_weights, is_past
+            )
+
+        factors = self._factors[items] * in_session.repeat_interleave(size, 1)[..., None]
+        clicks = feedback[..., behaviours.primary_index]
+        means, identity = torch.zeros(len(users), factors.shape[2], 1), torch.eye(factors.shape[2])
+        for _ in range(_NEWTON_STEPS):
+            rates = (logits[..., None] + factors @ means).sigmoid()
+            # The floor keeps a step from overshooting where the rates are extreme.
+            curvature = (rates * (1 - rates)).clamp_min(0.1)
+            root = torch.linalg.cholesky(identity + factors.mT @ (curvature * factors))
+            means += torch.cholesky_solve(factors.mT @ (clicks[..., None] - rates) - means, root)
+        return states, means[..., 0], root
+
+    def _known(self, users: Tensor, items: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the rewards and clicks that are expected before any feedback."""
+        env = self._env
+        if self._knows_users:
+            states = select(env.simulator.start_states, users), env.scenarios.initial_states(users)
+            return expected_rewards(env, users, *states, items)
+        rewards, clicks = self._means
+        return (rewards[None], clicks[None]) if items is None else (rewards[items], clicks[items])
+
+    def _changes(self, states: States, users: Tensor, items: Tensor) -> Tensor:
+        """Return what the scenarios have added to the (B, K) click logits since the start."""
+        scenarios = self._env.scenarios
+        index = self._env.simulator.catalogue.behaviours.primary_index
+        now = scenarios.logit_shifts(states, users, items, index + 1)
+        if now is None:
+            return torch.zeros(())
+        before = scenarios.logit_shifts(scenarios.initial_states(users), users, items, index + 1)
+        assert before is not None
+        return now[..., index] - before[..., index]
+
+    def _groups(self, count: int) -> tuple[Tensor, ...]:
+        return tuple(torch.arange(count).split(users_at_once(self._env.simulator.n_items)))
+
+
+def _landmarks(factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a few rows that lie far apart, and each row's nearest, whose variance it takes."""
+    chosen, nearest = [0], torch.zeros(len(factors), dtype=torch.int64)
+    distances = (factors - factors[0]).norm(dim=1)
+    while len(chosen) < _LANDMARKS and distances.max() > 0:
+        chosen.append(int(distances.argmax()))
+        new = (factors - factors[chosen[-1]]).norm(dim=1)
+        nearest[new < distances] = len(chosen) - 1
+        distances = distances.minimum(new)
+    return factors[chosen], nearest
