@@ -1,6 +1,6 @@
 """PPO with a policy that fills a slate slot by slot, knowing the topics that it has chosen."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -12,9 +12,11 @@ from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
 from kuaisim.algorithms.common.layers import mlp
 from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.common.topics import TopicInterests
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
 from kuaisim.core.plugins.loading import Choice
+from kuaisim.core.settings import Neutral
 from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.scores import item_scores
@@ -35,6 +37,9 @@ class SlotPPOSettings(ClippedSettings):
     """The item attribute whose first value is an item's topic."""
     shortlist: int = Field(48, ge=1, le=1000)
     """How many items the first stage passes on. It is at least a slate's size."""
+    per_topic: Annotated[int, Neutral(0)] = Field(4, ge=0, le=50)
+    """The most items of one topic in the shortlist. The first stage also learns what a session's
+    feedback says about each topic. With 0, it ignores topics."""
     noise: float = Field(0.2, ge=0)
     """The standard deviation of exploration, on each item's logit in the first stage."""
     sharpness: float = Field(4, gt=0)
@@ -62,7 +67,7 @@ class SlotPPO(Algorithm):
     settings_type = SlotPPOSettings
     task_defaults: ClassVar = {"session": {"gamma": 0}}
     learning_only = ("value",)
-    revision = 2
+    revision = 3
 
     settings: SlotPPOSettings
 
@@ -78,6 +83,9 @@ class SlotPPO(Algorithm):
         self.behaviour_weights = nn.Parameter(torch.zeros(self.behaviours.count))
         self.bonus_query = nn.Linear(STATE, VECTOR_WIDTH, bias=False)
         self.topics = TopicFeatures(catalogue, problem.slate_size, settings.attribute)
+        self.interests = None
+        if settings.per_topic:
+            self.interests = TopicInterests(catalogue, problem.slate_size, settings.attribute)
         self.of_item = nn.Linear(self.topics.width + 1, _HIDDEN)
         self.of_slate = nn.Linear(2, _HIDDEN, bias=False)
         self.head = nn.Linear(_HIDDEN, 1, bias=False)
@@ -132,7 +140,7 @@ class SlotPPO(Algorithm):
                 entropy = -(log_probs.clamp_min(-60).exp() * log_probs).sum(2).mean()
             policy_loss = clipped_loss(log_ratio, advantages[rows], settings.clip).mean()
 
-            predicted = self.rewards(state, batch.slate[rows])
+            predicted = self.predicted(state, observation, batch.slate[rows])
             reward_loss = binary_cross_entropy_with_logits(predicted, rewards[rows])
             value_loss = (self.value(observation)[:, 0] - returns[rows]).square().mean()
             behaviour_loss = self.behaviours.loss(
@@ -146,6 +154,13 @@ class SlotPPO(Algorithm):
             "vf_loss": value_loss,
             "entropy": entropy,
         }
+
+    def predicted(self, state: Tensor, observation: Tensor, items: Tensor) -> Tensor:
+        """Return the logits of the rewards of (B, C) items."""
+        logits: Tensor = self.rewards(state, items)
+        if self.interests is not None:
+            logits = logits + self.interests(observation).gather(1, self.topics.topics.take(items))
+        return logits
 
     def bonus(self, state: Tensor, items: Tensor) -> Tensor:
         """Return what the policy adds to the predicted reward's logit, for (B, C) items."""
@@ -178,8 +193,11 @@ class SlotPPO(Algorithm):
             scorer.items() if generator is None else scorer.noisy_items(settings.noise, generator)
         )
         items[:, -1] += self._item_bonuses()[scorer.rows(None)]
-        ranker = TopKRanker(torch.cat([items, scorer.vectors], 1))
-        queries = torch.cat([queries, of_bonus], 1)
+        items, queries = torch.cat([items, scorer.vectors], 1), torch.cat([queries, of_bonus], 1)
+        interests = self.interests
+        if interests and problem.candidates is None and interests.fills(size, settings.per_topic):
+            return interests.shortlist(queries, items, observation, size, settings.per_topic)
+        ranker = TopKRanker(items)
         return ranker.forward(queries, observation, size, candidates=problem.candidates)
 
     def _logits(self, items: "_Shortlist") -> Tensor:
@@ -236,7 +254,7 @@ class _Shortlist:
 
     def __init__(self, owner: SlotPPO, state: Tensor, observation: Tensor, items: Tensor) -> None:
         with torch.no_grad():
-            predicted = owner.rewards(state, items)
+            predicted = owner.predicted(state, observation, items)
         self.rewards = predicted.sigmoid()
         self.topics = owner.topics.topics.take(items)
         history = owner.topics(observation).permute(2, 0, 1)
