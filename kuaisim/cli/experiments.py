@@ -92,7 +92,7 @@ def sweep(
 
 
 def demo(storage: StorageOption = "runs", json: Json = False) -> None:
-    """Fit a simulator to a synthetic log, and train a policy that plans ahead, with no network."""
+    """Fit a simulator to a synthetic log, and train a policy past the best playlist, offline."""
     from kuaisim.core.paths import local_path
     from kuaisim.data.synthetic import SyntheticLog
     from kuaisim.platform.config.experiment import Experiment
@@ -106,17 +106,15 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             "name": "demo",
             "data": str(log),
             "task": "session",
-            # The oracle knows each user's taste. Only a strong effect lets planning outweigh that.
-            "env": {"scenario": {"clickbait": {"gain": 2}}, "leave": "probabilistic"},
+            "env": {"scenario": ["hidden_interests", "filter_bubble"], "leave": "probabilistic"},
             "algorithms": {
-                "a2c": {"gamma": 0.9},
-                "myopic_a2c": {"algorithm": "a2c", "gamma": 0},
-                "random": {},
-                "best_rate": {},
-                "myopic_oracle": {},
+                "slot_ppo": {"gamma": 0.7},
+                "myopic_slot_ppo": {"algorithm": "slot_ppo", "gamma": 0},
+                "playlist": {},
+                "adaptive": {},
             },
-            "user_steps": 300_000,
-            "evaluation": {"every": 50_000, "users": 1024},
+            "user_steps": 80_000,
+            "evaluation": {"every": 10_000, "users": 1024},
             "resources": {"backend": "ray"},
             "storage": storage,
         }

@@ -196,21 +196,20 @@ def demo(tmp_path_factory):
     return folder, kuaisim_json("demo", cwd=folder)
 
 
-def test_the_demo_overtakes_the_myopic_oracle_and_a_second_one_only_prints(demo):
+def test_the_demo_overtakes_the_playlist_and_a_second_one_only_prints(demo):
     folder, document = demo
     assert document["backend"] == "ray"
-    a2c, myopic = document["runs"][:2]
-    assert (a2c["label"], myopic["label"]) == ("a2c", "myopic_a2c")
-    assert all(run["lift"]["best_rate"][REWARD]["low"] > 0 for run in (a2c, myopic))
-    assert a2c["lift"]["myopic_oracle"][REWARD]["low"] > 0
-    assert a2c["metrics"][REWARD]["low"] > myopic["metrics"][REWARD]["high"]
+    learner, myopic = document["runs"][:2]
+    assert (learner["label"], myopic["label"]) == ("slot_ppo", "myopic_slot_ppo")
+    assert learner["lift"]["playlist"][REWARD]["low"] > 0
+    assert learner["metrics"][REWARD]["low"] > myopic["metrics"][REWARD]["high"]
     assert [path.name for path in folder.iterdir()] == ["runs"]
 
     again = subprocess.run(command("demo"), cwd=folder, capture_output=True, text=True, check=True)
     assert "Fitting" not in again.stderr
     assert " total reward " in again.stdout
-    assert "5 of 5 runs were already finished" in again.stdout
-    assert f"{a2c['metrics'][REWARD]['mean']:.2f} ±" in again.stdout
+    assert "4 of 4 runs were already finished" in again.stdout
+    assert f"{learner['metrics'][REWARD]['mean']:.2f} ±" in again.stdout
 
 
 def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, browser):
@@ -244,7 +243,7 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
             names = [f"{run['label']} seed 0" for run in document["runs"]]
             page = browser.new_page(viewport={"width": 1800, "height": 1200})
             page.goto(curves)
-            page.get_by_text(f"a2c ({REWARD})", exact=True).wait_for(timeout=60_000)
+            page.get_by_text(f"slot_ppo ({REWARD})", exact=True).wait_for(timeout=60_000)
             text = page.inner_text("body")
             assert all(name in text for name in names)
             sections = re.findall(r"^(\w+)\n\(\d+\)$", text, re.MULTILINE)
@@ -253,7 +252,7 @@ def test_ui_shows_the_runs_and_tiers_and_takes_new_runs(demo, simulator_folder, 
             page.locator(".xtitle", has_text="settings.gamma").wait_for(timeout=60_000)
             assert page.locator(".ytitle").all_text_contents() == [f"final/{REWARD}"]
             assert page.locator(".scatterlayer .point").count() == 2  # No baseline has a gamma.
-            assert "best_rate" not in page.inner_text("body")
+            assert "playlist" not in page.inner_text("body")
             page.close()
 
             wild = "{algorithm: ddpg, critic_lr: 1e30}"
