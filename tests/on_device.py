@@ -30,6 +30,8 @@ from tests.helpers import (
 from tests.simulator.shop import DESCRIPTION, purchases, shop_log
 
 SHORT = {"epochs": 1}
+HIDING = {"spread": 1, "share": 0.5}
+"""With these options, a scenario draws its constants for each user."""
 
 
 def env_gap(simulator, task, action, device, **env):
@@ -115,7 +117,11 @@ def main(log, device_name):
         for action in kind.action_kinds
     }
     gaps |= {f"env {name}": env_gap(it, "session", "slate", device) for name, it in others.items()}
-    scenarios = {"scenario": list(SCENARIOS.built_in), "leave": "probabilistic"}
+    drawn = [
+        {"name": name} | {key: HIDING[key] for key in HIDING.keys() & kind.Options.model_fields}
+        for name, kind in SCENARIOS.built_in.items()
+    ]
+    scenarios = {"scenario": drawn, "leave": "probabilistic"}
     gaps["env scenarios"] = env_gap(simulator, "retention", "slate", device, **scenarios)
     if device.type == "cuda":
         gaps["compiled"] = env_gap(

@@ -8,7 +8,7 @@ from torch import Tensor
 from kuaisim.algorithms.base import Algorithm, Exploration
 from kuaisim.algorithms.common.batch import EXTRA, ROWS_BACK, Columns, concatenate, take
 from kuaisim.algorithms.settings import GroupSettings
-from kuaisim.core.seeding import generator
+from kuaisim.core.seeding import generator, in_fixed_order
 from kuaisim.envs.base import TaskEnv
 from kuaisim.ranking.seen import carried_over, narrowed
 from kuaisim.simulator.response import select
@@ -152,7 +152,8 @@ class Collector:
             observation = self.env.with_session(observation)
         if not self._algorithm.reads_session:
             observation = narrowed(observation)
-        decision = self._algorithm.act(observation, self._exploration)
+        with in_fixed_order(self.env.device):
+            decision = self._algorithm.act(observation, self._exploration)
         step = self.env.step(decision.action)
         gamma = self._algorithm.settings.gamma
         if self._algorithm.one_discount:
