@@ -27,8 +27,9 @@ _HINTS = {
     "CPU": "resources.workers, resources.env_runners or resources.learners",
     "GPU": "resources.gpus_per_learner",
 }
-_TRIAL_BYTES = 2**30
-"""The GPU memory that `auto` allows for a trial. Most is CUDA's overhead for a process."""
+_TRIAL_BYTES = 3 * 2**29
+"""The GPU memory that `auto` allows for a trial. On an H200 one takes a little over 1 GB, most of
+which is CUDA's overhead for a process."""
 
 Amounts = Mapping[str, float]
 Node = dict[str, Any]

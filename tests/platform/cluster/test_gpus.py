@@ -18,7 +18,7 @@ GB = 2**30
     ("nodes", "at_once"),
     [
         ([GpuNode("workstation", cpus=24, gpus=1, memory=48 * GB)], 24),
-        ([GpuNode("small card", cpus=24, gpus=1, memory=6 * GB)], 6),
+        ([GpuNode("small card", cpus=24, gpus=1, memory=6 * GB)], 4),
         ([GpuNode("server", cpus=14, gpus=2, memory=80 * GB)], 7),
         ([GpuNode("no cores", cpus=0, gpus=1, memory=GB // 2)], 1),
     ],
