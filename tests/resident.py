@@ -50,7 +50,6 @@ def emulated_waits():
     from tests.second_device import UNORDERED, WAITS
 
     WAITS.clear()
-    UNORDERED.clear()
     yield WAITS
     # A scenario's sums are of counts, which are exact in any order.
     assert not [where for where in UNORDERED if "/scenarios/" not in where], UNORDERED

@@ -17,7 +17,7 @@ from kuaisim.core.devices import CPU, moved, on, resolve_device
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.plugins.sources import SentPlugins, plugins_in, plugins_to_send, source_digest
-from kuaisim.core.seeding import one_thread, seeded
+from kuaisim.core.seeding import in_fixed_order, one_thread, seeded
 from kuaisim.core.serialization import Bundle, Format, Part
 from kuaisim.data.custom.description import FeatureTable, VectorTable
 from kuaisim.data.custom.item_tables import read_new_items
@@ -214,7 +214,8 @@ class Simulator:
     def match_factors(self) -> tuple[Tensor, Tensor]:
         """The users' and the items' factors under the exposure model."""
         assert self.exposure is not None
-        with one_thread(), on(self.similarity.device):
+        device = self.similarity.device
+        with one_thread(), on(device), in_fixed_order(device):
             return self.exposure.factors(self.histories)
 
     def training_rows(self) -> pd.DataFrame:
