@@ -196,8 +196,8 @@ class BestFixed(Rehearsed[Ranking], SharedRanking):
 class Playlist(Rehearsed[Table]):
     """Show everyone the best table of slates that a search finds, by the request's number.
 
-    The search knows the model and the scenarios' rules. Like any policy, it skips what a user has
-    just seen. To beat it, a policy must personalise or react to the feedback.
+    The search knows the model and the scenarios' rules. It also decides whether to skip what a user
+    has just seen. To beat it, a policy must personalise or react to the feedback.
     """
 
     def _make(self, env: TaskEnv) -> Table:

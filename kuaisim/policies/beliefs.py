@@ -14,12 +14,14 @@ from kuaisim.data.behaviours import unpack
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.rewards import expected_rewards
 from kuaisim.envs.scenarios.active import States
+from kuaisim.envs.users import FittedRepeats
 from kuaisim.policies.base import Situation
 from kuaisim.policies.oracles import chosen_slates
 from kuaisim.policies.rehearsal import sampled_rewards
+from kuaisim.ranking.item_lists import repeated
 from kuaisim.ranking.topk import users_at_once
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, REQUEST
-from kuaisim.simulator.response import select
+from kuaisim.simulator.response import MAX_SHIFT, select
 
 _MOST_FACTORS, _LEAST_SHARE = 64, 1e-4
 """A factor is kept if it has this share of the first one's variance."""
@@ -39,6 +41,11 @@ class Beliefs:
         users, rewards, clicks = sampled_rewards(env)
         count, n_items = clicks.shape
         self._means = rewards.mean(0), clicks.mean(0)
+        self._typical = {
+            label: {name: _typical(values) for name, values in state.items()}
+            for label, state in env.scenarios.initial_states(users).items()
+        }
+        self._repeats = FittedRepeats(env.simulator) if env.settings.repeats == "fitted" else None
         hidden = clicks.logit_(_EPSILON)
         for rows in self._groups(count):
             hidden[rows] -= self._known(users[rows])[1].logit(_EPSILON)
@@ -57,8 +64,7 @@ class Beliefs:
             raise InputError(
                 "adaptive knows the logged users, and cannot serve others. Set env.history=none."
             )
-        # A scenario's `start` may read the user's log, so in a cold start all are the first user.
-        users = situation.users * self._knows_users
+        users = situation.users * self._knows_users  # In a cold start, nothing may depend on them.
         states, means, root = self._posterior(users, observation)
         spread = torch.linalg.solve_triangular(root, self._landmarks.T, upper=False)
         variances = spread.square().sum(1)
@@ -68,6 +74,8 @@ class Beliefs:
             rewards, clicks = self._known(users[rows])
             logits = clicks.logit(_EPSILON) + self._offsets + means[rows] @ self._factors.T
             logits += self._changes(own, users[rows], everything.expand(len(rows), -1))
+            if self._repeats is not None:
+                self._shift_repeats(logits, observation[rows], self._repeats)
             scales = (1 + torch.pi / 8 * variances[rows]).rsqrt().index_select(1, self._nearest)
             bonuses = _OPTIMISM * variances[rows].sqrt().index_select(1, self._nearest)
             hoped = logits.add_(bonuses).mul_(scales).sigmoid_()
@@ -86,7 +94,7 @@ class Beliefs:
         feedback = unpack(observation[:, FEEDBACK][:, recent], len(behaviours)).float()
         in_session = torch.arange(requests, 0, -1) <= observation[:, REQUEST, None]
 
-        states, logits = env.scenarios.initial_states(users), torch.zeros(items.shape)
+        states, logits = self._starts(users), torch.zeros(items.shape)
         if requests:
             logits += self._known(users, items)[1].logit(_EPSILON) + self._offsets[items]
         for request in range(requests if states else 0):
@@ -96,7 +104,10 @@ class Beliefs:
                 states, users, items[:, slots], feedback[:, slots], env.reward_weights, is_past
             )
 
-        factors = self._factors[items] * in_session.repeat_interleave(size, 1)[..., None]
+        is_evidence = in_session.repeat_interleave(size, 1)
+        if self._repeats is not None:  # A repeat's response is mostly that of its last showing.
+            is_evidence &= ~repeated(observation[:, ITEMS])[:, recent]
+        factors = self._factors[items] * is_evidence[..., None]
         clicks = feedback[..., behaviours.primary_index]
         means, identity = torch.zeros(len(users), factors.shape[2], 1), torch.eye(factors.shape[2])
         for _ in range(_NEWTON_STEPS):
@@ -106,6 +117,20 @@ class Beliefs:
             root = torch.linalg.cholesky(identity + factors.mT @ (curvature * factors))
             means += torch.cholesky_solve(factors.mT @ (clicks[..., None] - rates) - means, root)
         return states, means[..., 0], root
+
+    def _shift_repeats(self, logits: Tensor, observation: Tensor, repeats: FittedRepeats) -> None:
+        seen = observation[:, ITEMS].long()
+        shifts, responds = repeats(observation, seen)
+        primary = self._env.simulator.catalogue.behaviours.primary_index
+        shifts = shifts[..., primary].where(responds, -MAX_SHIFT)
+        logits.scatter_add_(1, seen.clamp_min(0), shifts * ((seen >= 0) & ~repeated(seen)))
+
+    def _starts(self, users: Tensor) -> States:
+        """A scenario's `start` may read a user's log, so a cold start has the average state."""
+        if self._knows_users:
+            return self._env.scenarios.initial_states(users)
+        first = torch.zeros_like(users)
+        return {label: select(state, first) for label, state in self._typical.items()}
 
     def _known(self, users: Tensor, items: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the rewards and clicks that are expected before any feedback."""
@@ -123,12 +148,16 @@ class Beliefs:
         now = scenarios.logit_shifts(states, users, items, index + 1)
         if now is None:
             return torch.zeros(())
-        before = scenarios.logit_shifts(scenarios.initial_states(users), users, items, index + 1)
+        before = scenarios.logit_shifts(self._starts(users), users, items, index + 1)
         assert before is not None
         return now[..., index] - before[..., index]
 
     def _groups(self, count: int) -> tuple[Tensor, ...]:
         return tuple(torch.arange(count).split(users_at_once(self._env.simulator.n_items)))
+
+
+def _typical(values: Tensor) -> Tensor:
+    return values.mean(0, keepdim=True) if values.is_floating_point() else values[:1]
 
 
 def _landmarks(factors: Tensor) -> tuple[Tensor, Tensor]:

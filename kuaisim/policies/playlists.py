@@ -21,9 +21,11 @@ from kuaisim.ranking.topk import best_items, first_unseen, preference, users_at_
 from kuaisim.simulator.observation import PADDING, REQUEST, USER
 
 _PLANNED_USERS = 64
-_HEATS, _FINALISTS, _FINAL = 512, 3, 4096
+_HEATS, _FINALISTS, _FINAL = 1024, 4, 8192
 """Every table is played on a few episodes, and the best of them on many."""
 _TOPICS, _PAIRED_TOPICS = 16, 3
+_LIMITS = ((1, 1), (1, 2), (2, 1), (2, 2))
+"""Some tables have at most so many items of a topic in any so many slates in a row."""
 _SPARE_ROWS = 3
 
 
@@ -62,10 +64,13 @@ def best_playlist(env: TaskEnv) -> Table:
 
 
 def candidate_tables(env: TaskEnv) -> Iterator[Table]:
-    """Yield `best_fixed`'s ranking, greedy and planned tables, and those of one or two topics."""
+    """Yield `best_fixed`'s ranking, greedy and planned tables, and tables by topic."""
     scores, skips = best_simulated(env)
     yield _table_of(env, scores, skips)
-    means = sampled_rewards(env)[1].mean(0)
+    users, rewards, _ = sampled_rewards(env)
+    means = rewards.mean(0)
+    if env.candidates is not None:  # An item earns nothing from those who may not be shown it.
+        means *= _allowed_shares(env, users[:_PLANNED_USERS])
     yield _planned_table(env, means, plans=False)
     if any(env.scenarios.defining("planner")):
         planned = _planned_table(env, means, plans=True)
@@ -76,6 +81,8 @@ def candidate_tables(env: TaskEnv) -> Iterator[Table]:
         each.options.attribute: each for each in scenarios if isinstance(each, TopicScenario)
     }
     for scenario in by_topic.values():
+        for most, window in _LIMITS:
+            yield _limited_table(env, means, scenario.topics, most, window)
         is_in = scenario.topics == torch.arange(scenario.n_topics)[:, None]
         # A topic is as good as the items that fill a session's first slates.
         depth = min(4 * env.settings.slate_size, len(means))
@@ -84,6 +91,26 @@ def candidate_tables(env: TaskEnv) -> Iterator[Table]:
         groups = [*order.split(1), *map(torch.stack, combinations(order[:_PAIRED_TOPICS], 2))]
         for topics in groups:
             yield _table_of(env, means + is_in[topics].any(0) * (means.max() - means.min()), True)
+
+
+def _allowed_shares(env: TaskEnv, users: Tensor) -> Tensor:
+    """Return the (N,) shares of these users who may be shown each item."""
+    if env.candidates is None:
+        return torch.ones(env.simulator.n_items)
+    items = torch.arange(env.simulator.n_items).expand(len(users), -1)
+    return env.candidates.allows(users, items).float().mean(0)
+
+
+def _limited_table(env: TaskEnv, means: Tensor, topics: Tensor, most: int, window: int) -> Table:
+    """Fill each slot with the best unused item whose topic is within the limit, if there is one."""
+    size, order, n_topics = env.settings.slate_size, topics[:0], int(topics.max()) + 1
+    penalty = 2 * means.abs().max()
+    for slot in range(size * min(env.most_requests, len(means) // size)):
+        start = slot - slot % size
+        counts = topics[order[max(0, start - (window - 1) * size) :]].bincount(minlength=n_topics)
+        values = means * kept_share(env, order[None, start:]) - penalty * (counts >= most)[topics]
+        order = torch.cat([order, values.flatten().index_fill(0, order, -torch.inf).argmax()[None]])
+    return Table(in_best_slots(env, order.view(-1, size)), means, True)
 
 
 def _table_of(env: TaskEnv, scores: Tensor, skips_history: bool) -> Table:
@@ -107,10 +134,11 @@ def _planned_table(env: TaskEnv, means: Tensor, plans: bool) -> Table:
     sample = rehearsal_env(env, count, ListwiseEnv, settings)
     everyone, skips_history = torch.arange(count), env.settings.repeats != "allowed"
     users = sample.cohort.observation[:, USER].long()
-    errors = means - true_rewards(sample, everyone)[0].mean(0)
+    shares = _allowed_shares(env, users)
+    errors = means - shares * true_rewards(sample, everyone)[0].mean(0)
     is_used, rows = torch.zeros(len(means), dtype=torch.bool), []
     while sample.active.any() and (~is_used).sum() >= settings.slate_size:
-        rewards, clicks = true_rewards(sample, everyone)
+        rewards, clicks = (shares * part for part in true_rewards(sample, everyone))
         slate = torch.zeros(1, 0, dtype=torch.int64)
         for _ in range(settings.slate_size):
             values = (rewards + errors) * kept_share(env, slate)

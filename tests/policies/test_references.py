@@ -9,7 +9,10 @@ from kuaisim.envs.metrics import lift
 from kuaisim.extend import FEEDBACK, GAP, USER, Boredom, HiddenInterests
 from kuaisim.policies.base import Situation
 from kuaisim.policies.baselines import gap_ends
+from kuaisim.policies.oracles import current_rewards
+from kuaisim.policies.playlists import candidate_tables
 from kuaisim.policies.resolve import resolve
+from tests.simulator.shop import DESCRIPTION, shop_log
 
 REWARD = "session/total_reward"
 HIDDEN = {"scenario": HiddenInterests(spread=1.5), "history": "none"}
@@ -73,11 +76,31 @@ def test_in_a_cold_start_adaptive_reads_the_feedback_and_nothing_hidden(simulato
 @pytest.mark.parametrize("name", ["playlist", "adaptive"])
 def test_a_reference_keeps_to_the_candidates_and_shows_none_twice(simulator, name):
     allowed = pd.DataFrame({"item_id": simulator.item_ids[::2]})
-    settings = {"users": 16, "candidates": allowed, "requests": 10, "scenario": "boredom"}
-    result = kuaisim.evaluate(name, simulator, "listwise", trajectories=True, **settings)
+    settings = {"users": 16, "candidates": allowed, "scenario": "boredom"}
+    result = kuaisim.evaluate(name, simulator, "session", trajectories=True, **settings)
     assert result.trajectories["item_id"].isin(allowed["item_id"]).all()
     assert not result.trajectories.duplicated(["episode", "item_id"]).any()
     assert not any("were replaced" in note for note in result.notes)
+
+
+def test_a_playlist_plans_with_the_items_that_it_may_show(simulator):
+    allowed = pd.DataFrame({"item_id": simulator.item_ids[::3]})
+    settings = {"scenario": Boredom(threshold=2), "candidates": allowed, "history": "none"}
+    env = kuaisim.make("session", simulator, users=2, initial_temper=6, **settings)
+    for table in list(candidate_tables(env))[1:8]:
+        assert env.candidates.allows(torch.zeros(3, dtype=torch.int64), table.rows[:3]).all()
+
+
+def test_adaptive_shows_an_item_again_where_a_repeat_pays():
+    shop = kuaisim.fit(shop_log(users=200), **DESCRIPTION)
+    env = kuaisim.make("listwise", shop, users=64, autoreset=False, repeats="fitted")
+    situation = Situation.in_env(env, env.reset())
+    rewards = current_rewards(env, situation)[0]
+    adaptive, oracle = (
+        rewards.gather(1, resolve(name, shop, "listwise").slates(situation)).mean()
+        for name in ("adaptive", "myopic_oracle")
+    )
+    assert adaptive > 0.9 * oracle
 
 
 def test_the_gap_rule_finds_the_habits_if_and_else(truth):

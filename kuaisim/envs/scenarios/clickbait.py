@@ -7,6 +7,9 @@ from torch import Tensor
 from kuaisim.envs.scenarios.base import Interaction, Plan, Scenario
 from kuaisim.simulator.response import Noise, State
 
+_WORTH = 0.75
+"""The planner takes a unit of satisfaction to be worth this many clicks on a whole slate."""
+
 
 class Clickbait(Scenario):
     """Each item has a hidden quality. Clicks on poor items make a user leave sooner.
@@ -79,6 +82,6 @@ class Clickbait(Scenario):
 
     def planner(self, state: State, plan: Plan) -> Tensor:
         """Add the satisfaction that an item is expected to give to its reward."""
-        weight = self.options.strength * self.options.gain
+        weight = _WORTH * self.options.strength * self.options.gain
         quality = self.quality.addcmul(state["view"][:, None], self._disputed)
         return plan.values + weight * plan.clicks * quality
