@@ -1,0 +1,18 @@
+# The listwise task, on KuaiRand-Pure from 25 April to 8 May.
+# To use a copy of the data that you have, add data=FOLDER.
+name: benchmark-listwise
+data: kuairand-pure
+fit: {subset: kuairand-v1}
+task: listwise
+algorithms:
+  playlist: {}
+  adaptive: {}
+  cf: {lr: 0.0005, noise: 0.1}
+  listcvae: {lr: 0.0005, beta: 0.45}
+  prm: {lr: 0.001, noise: 0.1}
+  sasrec: {lr: 0.0005, updates_per_step: 0.5}
+  tiger: {lr: 0.005, levels: 2}
+  grpo: {init: sasrec, lr: 0.001, kl: 0.01}
+seeds: [0, 1, 2]
+user_steps: 200_000
+evaluation: {every: 100_000, users: 2048, worlds: 8}
