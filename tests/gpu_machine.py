@@ -1,4 +1,4 @@
-"""Trains as default settings do on a GPU machine, and prints what failed. Run by test_devices.py.
+"""Trains with only the updates on a GPU, and prints what failed. Run by test_devices.py.
 
 RLlib is told that the learner's GPU is the emulated device. Nothing else is replaced.
 """

@@ -52,7 +52,7 @@ def test_training_on_a_device_makes_no_host_waits(simulator_folder, device):
 
 
 @pytest.mark.integration
-def test_every_learner_trains_with_the_defaults_of_a_gpu_machine(simulator_folder, tmp_path):
+def test_every_learner_trains_with_only_its_updates_on_a_gpu(simulator_folder, tmp_path):
     done = python("-m", "tests.gpu_machine", simulator_folder, tmp_path)
     assert done.returncode == 0, done.stderr
     errors = json.loads(done.stdout.splitlines()[-1])

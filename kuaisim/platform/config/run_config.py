@@ -33,8 +33,8 @@ class Resources(Settings):
     overlap: bool = False
     """Whether the runners sample while the learners update, with weights one iteration old."""
     gpus_per_learner: float | Literal["auto"] = "auto"
-    """The GPUs of each worker or learner: 0, a fraction of one, a whole number, or `auto` to choose
-    by the cluster's GPUs."""
+    """The GPUs of each worker or learner: 0, a fraction of one, a whole number, or `auto`, which
+    uses the cluster's GPUs only with `workers`, `learners` or `compile`."""
     max_concurrent: int | None = Field(None, ge=1)
     """The most trials that run at once. The default is as many as the cluster holds."""
     checkpoint_seconds: float = Field(60, ge=0)
@@ -43,6 +43,13 @@ class Resources(Settings):
     @property
     def learning_processes(self) -> int:
         return max(1, self.workers, self.learners)
+
+    @property
+    def may_use_gpus(self) -> bool:
+        """At the learners' default sizes a GPU is slower than a core, so `auto` must be invited."""
+        if self.gpus_per_learner == "auto":
+            return bool(self.workers or self.learners or self.compile)
+        return self.gpus_per_learner > 0
 
     @property
     def needing_ray(self) -> list[str]:

@@ -60,8 +60,6 @@ def suits(resources: Resources, specs: Sequence[TrialSpec]) -> bool:
         return False
     if min(len(specs), resources.max_concurrent or os.cpu_count() or 1) > 1:
         return False  # Ray would train several at once.
-    if resources.gpus_per_learner == "auto" and torch.cuda.device_count():
-        return False
     return not has_ray()
 
 

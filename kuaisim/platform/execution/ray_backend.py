@@ -199,7 +199,7 @@ class RayBackend:
 
     @cached_property
     def gpus_per_learner(self) -> float:
-        nodes = gpu_nodes() if self._resources.gpus_per_learner else []
+        nodes = gpu_nodes() if self._resources.may_use_gpus else []
         return gpus_per_learner(self._resources, nodes, self._notify)
 
     def check_capacity(self, job: Job) -> None:

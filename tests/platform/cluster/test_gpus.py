@@ -24,8 +24,15 @@ GB = 2**30
     ],
 )
 def test_auto_shares_a_gpu_among_as_many_trials_as_cores_and_memory_allow(nodes, at_once):
-    share = gpus_per_learner(Resources(), nodes, pytest.fail)
+    share = gpus_per_learner(Resources(workers=1), nodes, pytest.fail)
     assert int(1 / share) == at_once
+
+
+def test_auto_takes_a_gpu_only_for_workers_learners_or_compile():
+    assert not any(Resources(**given).may_use_gpus for given in ({}, {"env_runners": 2}))
+    assert not Resources(workers=1, gpus_per_learner=0).may_use_gpus
+    for name in ("workers", "learners", "compile", "gpus_per_learner"):
+        assert Resources(**{name: 1}).may_use_gpus
 
 
 def test_several_learners_get_a_gpu_each_and_one_learner_never_two():
@@ -52,7 +59,7 @@ def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_left_alone(
             run_experiment(
                 Experiment.parse(values | {"resources": {"gpus_per_learner": 1}}), reporter
             )
-        report = run_experiment(Experiment.parse(values), reporter)
+        report = run_experiment(Experiment.parse(values | {"resources": {"workers": 1}}), reporter)
     finally:
         ray.shutdown()
     assert (report.failures, len(report.runs)) == ([], 1)

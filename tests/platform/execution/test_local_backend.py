@@ -253,7 +253,6 @@ def laptop(no_ray, monkeypatch, tmp_path):
     monkeypatch.delenv("RAY_ADDRESS")
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
 def is_local(*algorithms, **resources):
@@ -277,8 +276,7 @@ def test_auto_is_local_only_where_ray_adds_nothing(laptop, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     assert is_local("ddpg", "a2c")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert not is_local("ddpg")
-    assert is_local("ddpg", gpus_per_learner=0)
+    assert is_local("ddpg")
 
 
 @pytest.mark.parametrize("variables", [(), ("TMPDIR",), ("RAY_TMPDIR", "TMPDIR")])
