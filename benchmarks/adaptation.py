@@ -1,0 +1,58 @@
+"""Check that the benchmark's learners beat the playlist, and that they adapt and plan to do so.
+
+    python benchmarks/adaptation.py EXPERIMENT LABEL [KEY=VALUE]...
+
+The experiment lists `playlist`, and finished trials are reused. Each line of output is a paired
+difference in the primary metric, with its 95% interval over the users and the seeds.
+"""
+
+import sys
+import warnings
+from dataclasses import replace
+
+import torch
+
+import kuaisim
+from kuaisim.cli.progress import TrialProgress
+from kuaisim.envs.registry import TASKS
+from kuaisim.evaluation.leaderboard import Score, difference
+from kuaisim.platform.config.experiment import load_experiment
+from kuaisim.platform.execution.run import run_experiment
+from kuaisim.policies.saved import SavedPolicy
+from kuaisim.simulator.observation import FEEDBACK, HISTORY, REQUEST
+
+
+class Misled(SavedPolicy):
+    """Sees each user's own items and logged history, with another user's feedback in the session."""
+
+    def slates(self, situation):
+        batch, asked = situation.batch.clone(), situation.asked
+        shown = batch[asked, REQUEST, None] * situation.slate_size
+        in_session, own = torch.arange(HISTORY, 0, -1) <= shown, batch[asked, FEEDBACK]
+        batch[asked, FEEDBACK] = own.roll(1, 0).where(in_session, own)
+        return super().slates(replace(situation, batch=batch))
+
+
+def main(file: str, label: str, *overrides: str) -> None:
+    experiment = load_experiment(file, overrides)
+    metric = TASKS[experiment.task].primary_metric
+    with TrialProgress(metric) as reporter:
+        result = run_experiment(experiment, reporter)
+    scores = {row.label: row.scores for row in result.leaderboard}
+    simulator, scores["shuffled"] = kuaisim.load_simulator(result.simulator), {}
+    for run in result.runs:
+        if run.label == label:
+            policy = kuaisim.load_policy(run.policy)
+            policy.__class__ = Misled
+            found = kuaisim.evaluate(policy, simulator, experiment.task)
+            scores["shuffled"][run.seed] = Score(label, label, found.metrics, found.per_user)
+    pairs = [("adaptive", "playlist"), ("adaptive", "myopic_adaptive"), (label, "playlist")]
+    for ours, theirs in [*pairs, ("shuffled", "playlist"), (label, f"myopic_{label}")]:
+        if ours in scores and theirs in scores:
+            found, _ = difference(scores[ours], scores[theirs], metric)
+            print(f"{ours} - {theirs}: {found['mean']:+.3f} ± {found['high'] - found['mean']:.3f}")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    main(*sys.argv[1:])
