@@ -33,8 +33,8 @@ COMMANDS: dict[str, list[tuple[str, Callable[..., None] | typer.Typer, str]]] = 
         ("fit", data.fit, "Fit simulated users to a log of real interactions."),
         ("run", experiments.run, "Train and rank the algorithms of an experiment file."),
         ("report", experiments.report, "Make tables and figures of finished experiments."),
-        ("benchmark", benchmark.benchmark, "Score an algorithm beside the published rows."),
         ("compare", policies.compare, "Judge whether a new ranker beats your current one."),
+        ("benchmark", benchmark.benchmark, "Score an algorithm beside the published rows."),
     ],
     "Logs": [
         ("download", data.download, "Download a public data set, such as KuaiRand."),

@@ -39,6 +39,8 @@ READERS: dict[Reader, tuple[str, ...]] = {
     read_jester: (SHEETS, "jokes.csv"),
 }
 """Each reader, with the file patterns that identify its data set's folder."""
+_BESIDE = {"jokes.csv": "ratings.csv"}
+"""These names are common enough to identify a data set only beside another file."""
 _NO_LIMITS = SizeLimits()
 _NEVER_READ = ("video_features_statistic", "item_daily_features")
 """No reader opens these files of the official archives, and they are large, so they stay packed."""
@@ -120,6 +122,8 @@ def _official(path: Path) -> list[tuple[Reader, Path]]:
     for reader, patterns in READERS.items():
         for pattern, above in product(patterns, ("", "*/", "*/*/")):
             for file in sorted(path.glob(above + pattern)):
+                if not file.with_name(_BESIDE.get(file.name, file.name)).exists():
+                    continue
                 if not is_hidden(file.relative_to(path)) and (reader, file.parent) not in found:
                     found.append((reader, file.parent))
     return found

@@ -89,7 +89,8 @@ def test_runs_logged_before_a_setting_existed_share_a_board_with_later_ones(lab,
     lab.run()
     with sqlite3.connect("runs/mlflow.db") as database:  # As release 0.1.0 logged it.
         of_env = (f"env.{it}" for it in SessionSettings.neutral_values())
-        for added in ("revisions.%", "evaluation.metrics", *of_env):
+        of_evaluation = (f"evaluation.{name}" for name in ("metrics", "worlds", "simulator"))
+        for added in ("revisions.%", *of_evaluation, *of_env):
             database.execute("DELETE FROM params WHERE key LIKE ?", [added])
         database.execute("DELETE FROM tags WHERE key IN ('kuaisim.identity', 'kuaisim.revisions')")
     lab.run("algorithms={best_rate: }")
