@@ -23,7 +23,7 @@ from kuaisim.simulator.observation import FEEDBACK, HISTORY, REQUEST
 
 
 class Misled(SavedPolicy):
-    """Sees each user's own items and logged history, with another user's feedback in the session."""
+    """Sees each user's own items and logged history, but another's feedback in the session."""
 
     def slates(self, situation):
         batch, asked = situation.batch.clone(), situation.asked

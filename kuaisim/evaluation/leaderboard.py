@@ -214,7 +214,8 @@ def differences(ours: Scores, theirs: Scores) -> Metrics:
 def gap_closed(task: type[TaskEnv], value: float, floor: float, ceiling: float) -> float | None:
     """Return None if the ceiling is no better than the floor."""
     has_gap = ceiling < floor if task.lower_is_better else ceiling > floor
-    return (value - floor) / (ceiling - floor) if has_gap else None
+    # Adding 0 keeps the floor from printing as -0% where lower is better.
+    return (value - floor) / (ceiling - floor) + 0.0 if has_gap else None
 
 
 def _paired(ours: Scores, theirs: Scores, metric: str) -> tuple[float, list[NDArray[np.float64]]]:
