@@ -60,15 +60,13 @@ nav:
       - reference/formats.md
   - Explanation and results:
       - explanation/user-model.md
-      - explanation/assumptions.md
       - explanation/fidelity.md
       - explanation/verdict.md
       - explanation/scenarios.md
       - explanation/algorithms.md
       - explanation/benchmark.md
-      - explanation/generative.md
       - explanation/off-policy.md
-      - explanation/kuairec.md
+      - explanation/studies.md
       - explanation/performance.md
       - explanation/other-simulators.md
   - CHANGELOG.md
