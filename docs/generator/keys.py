@@ -25,7 +25,7 @@ from kuaisim.envs.settings import TaskSettings
 from kuaisim.evaluation.added_metrics import METRICS
 from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
 from kuaisim.platform.config.run_config import Resources
-from kuaisim.policies.baselines import BASELINES
+from kuaisim.policies.registry import BASELINES
 from kuaisim.simulator.fit import FitSettings
 from kuaisim.simulator.models.registry import FITTED
 

@@ -30,7 +30,7 @@ from kuaisim.core.statistics import (
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.metrics import Metrics, per_episode
 from kuaisim.envs.registry import TASKS
-from kuaisim.policies.baselines import gap_ends
+from kuaisim.policies.registry import gap_ends
 
 TIERS: dict[str, type[TaskEnv]] = {task.tier: task for task in reversed(TASKS.values())}
 """Each tier, the longest first, with the task whose primary metric ranks it."""

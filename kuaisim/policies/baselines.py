@@ -1,8 +1,6 @@
-"""The baselines of the leaderboards. None of them learns in an env."""
+"""The built-in policies that do not learn in an env. `registry.py` gives them their names."""
 
 from abc import abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import ClassVar, Generic, Self, TypeVar
 
 import pandas as pd
@@ -11,12 +9,10 @@ from torch import Tensor
 
 from kuaisim.algorithms.common.networks import add_gumbel
 from kuaisim.core.errors import InputError
-from kuaisim.core.plugins.loading import Choices
 from kuaisim.core.seeding import generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
 from kuaisim.envs.rng import Purpose
-from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.policies.agents import Agent
 from kuaisim.policies.base import Constant, Policy, Situation
 from kuaisim.policies.beliefs import Beliefs
@@ -309,7 +305,7 @@ class Planner(Baseline):
     reads_hidden_state = True
 
     def slates(self, situation: Situation) -> Tensor:
-        _check_has_planner(self._env(situation))
+        _check_has_planner(self._env(situation), "planner")
         return oracle_slates(self._env(situation), situation, plans=True)
 
 
@@ -370,98 +366,15 @@ class PlannedWeights(FusionBaseline):
 
     def actions(self, situation: Situation) -> Tensor:
         env = self._env(situation)
-        _check_has_planner(env)
+        _check_has_planner(env, "fusion_planner")
         weights = env.scenarios.planned_weights(situation.batch[:, USER].long())
         if weights is None:
             return ClickOnly(self.name, self.catalogue).actions(situation)
         return weights
 
 
-@dataclass(frozen=True)
-class TaskBaselines:
-    """A task's baselines, and their parts in its leaderboard."""
-
-    policies: dict[str, type[Baseline]]
-    compared_with: tuple[str, ...]
-    """The policies against which a leaderboard shows paired differences, if it has them."""
-    planning_method: str
-    """The method of a scenario that `planner` calls."""
-    optional: tuple[str, ...] = ()
-    """The policies that a leaderboard has only if its experiment lists them."""
-
-    def has_planner(self, scenarios: Choices | None) -> bool:
-        classes = map(SCENARIOS.class_of, (scenarios or {}).values())
-        return any(scenario.defines(self.planning_method) for scenario in classes)
-
-    def always_shown(self, scenarios: Choices | None) -> list[str]:
-        """List the policies that every leaderboard with these scenarios has."""
-        absent = {*self.optional} | (set() if self.has_planner(scenarios) else {"planner"})
-        return [name for name in self.policies if name not in absent]
-
-    def baselines_among(self, names: Collection[str]) -> list[str]:
-        """Where planning can pay, the difference from the myopic oracle is shown too."""
-        wanted = [*self.compared_with]
-        if "planner" in names:
-            wanted.append("myopic_oracle")
-        return [name for name in wanted if name in names]
-
-
-_FOR_SLATES = TaskBaselines(
-    {
-        "random": Random,
-        "popular": Popular,
-        "best_rate": BestRate,
-        "best_fixed": BestFixed,
-        "trending": Trending,
-        "ease": Ease,
-        "logging_policy": LoggingPolicy,
-        "playlist": Playlist,
-        "myopic_adaptive": MyopicAdaptive,
-        "adaptive": Adaptive,
-        "myopic_oracle": MyopicOracle,
-        "planner": Planner,
-    },
-    compared_with=("best_rate", "best_fixed", "playlist"),
-    planning_method="planner",
-    optional=(
-        "best_fixed",
-        "trending",
-        "ease",
-        "logging_policy",
-        "playlist",
-        "myopic_adaptive",
-        "adaptive",
-    ),
-)
-_FOR_WEIGHTS = TaskBaselines(
-    {
-        "random": RandomWeights,
-        "uniform": Uniform,
-        "click_only": ClickOnly,
-        "gap_rule": GapRule,
-        "planner": PlannedWeights,
-    },
-    compared_with=("uniform", "click_only", "gap_rule"),
-    planning_method="fusion_planner",
-    optional=("gap_rule",),
-)
-BASELINES = {"listwise": _FOR_SLATES, "session": _FOR_SLATES, "retention": _FOR_WEIGHTS}
-BASELINE_NAMES = frozenset({*_FOR_SLATES.policies, *_FOR_WEIGHTS.policies})
-_GAPS = (
-    ("playlist", "adaptive"),
-    ("gap_rule", "planner"),
-    ("random", "planner"),
-    ("random", "myopic_oracle"),
-)
-
-
-def gap_ends(names: Collection[str]) -> tuple[str, str] | None:
-    """Return the policies at 0% and 100% of "gap closed", on a leaderboard that has these."""
-    return next((ends for ends in _GAPS if {*ends} <= {*names}), None)
-
-
-def _check_has_planner(env: TaskEnv) -> None:
-    if not BASELINES[env.name].has_planner(env.settings.scenario):
+def _check_has_planner(env: TaskEnv, method: str) -> None:
+    if not any(scenario.defines(method) for scenario in env.scenarios.scenarios.values()):
         raise InputError(
             f"planner needs a scenario that has a planner for the {env.name} task. Name one in "
             "env.scenario."

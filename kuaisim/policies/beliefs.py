@@ -12,12 +12,11 @@ from kuaisim.core.errors import InputError
 from kuaisim.core.seeding import seeded
 from kuaisim.data.behaviours import unpack
 from kuaisim.envs.base import TaskEnv
-from kuaisim.envs.rewards import expected_rewards
 from kuaisim.envs.scenarios.active import States
 from kuaisim.envs.users import FittedRepeats
 from kuaisim.policies.base import Situation
 from kuaisim.policies.oracles import chosen_slates
-from kuaisim.policies.rehearsal import sampled_rewards
+from kuaisim.policies.rehearsal import prior_rewards, sampled_rewards
 from kuaisim.ranking.item_lists import repeated
 from kuaisim.ranking.topk import users_at_once
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, REQUEST
@@ -65,26 +64,31 @@ class Beliefs:
                 "adaptive knows the logged users, and cannot serve others. Set env.history=none."
             )
         users = situation.users * self._knows_users  # In a cold start, nothing may depend on them.
-        states, means, root = self._posterior(users, observation)
+        starts = self._starts(users)
+        states, means, root = self._posterior(starts, users, observation)
         spread = torch.linalg.solve_triangular(root, self._landmarks.T, upper=False)
         variances = spread.square().sum(1)
         slates, everything = [], torch.arange(env.simulator.n_items)
         for rows in self._groups(len(users)):
-            own = {label: select(state, rows) for label, state in states.items()}
+            own, start = _rows_of(states, rows), _rows_of(starts, rows)
             rewards, clicks = self._known(users[rows])
             logits = clicks.logit(_EPSILON) + self._offsets + means[rows] @ self._factors.T
-            logits += self._changes(own, users[rows], everything.expand(len(rows), -1))
+            if own:
+                pairs = users[rows], everything.expand(len(rows), -1)
+                logits += self._shifts(own, *pairs) - self._shifts(start, *pairs)
             if self._repeats is not None:
                 self._shift_repeats(logits, observation[rows], self._repeats)
             scales = (1 + torch.pi / 8 * variances[rows]).rsqrt().index_select(1, self._nearest)
             bonuses = _OPTIMISM * variances[rows].sqrt().index_select(1, self._nearest)
-            hoped = logits.add_(bonuses).mul_(scales).sigmoid_()
-            rewards = rewards * hoped / clicks.clamp_min(_EPSILON)
+            optimistic = logits.add_(bonuses).mul_(scales).sigmoid_()
+            rewards = rewards * optimistic / clicks.clamp_min(_EPSILON)
             asked = situation.only(situation.asked[rows])
-            slates.append(chosen_slates(env, asked, rewards, hoped, own if plans else None))
+            slates.append(chosen_slates(env, asked, rewards, optimistic, own if plans else None))
         return torch.cat(slates)
 
-    def _posterior(self, users: Tensor, observation: Tensor) -> tuple[States, Tensor, Tensor]:
+    def _posterior(
+        self, starts: States, users: Tensor, observation: Tensor
+    ) -> tuple[States, Tensor, Tensor]:
         """Return the scenarios' states, the factors' (B, R) means, and their precision's root."""
         env, size = self._env, self._env.settings.slate_size
         behaviours = env.simulator.catalogue.behaviours
@@ -94,15 +98,19 @@ class Beliefs:
         feedback = unpack(observation[:, FEEDBACK][:, recent], len(behaviours)).float()
         in_session = torch.arange(requests, 0, -1) <= observation[:, REQUEST, None]
 
-        states, logits = self._starts(users), torch.zeros(items.shape)
+        states, logits = starts, torch.zeros(items.shape)
         if requests:
             logits += self._known(users, items)[1].logit(_EPSILON) + self._offsets[items]
-        for request in range(requests if states else 0):
-            slots, is_past = slice(request * size, (request + 1) * size), in_session[:, request]
-            logits[:, slots] += self._changes(states, users, items[:, slots])
-            states = env.scenarios.replayed(
-                states, users, items[:, slots], feedback[:, slots], env.reward_weights, is_past
-            )
+        if requests and states:
+            at_start = self._shifts(starts, users, items)
+            for request in range(requests):
+                slots, is_past = slice(request * size, (request + 1) * size), in_session[:, request]
+                logits[:, slots] += (
+                    self._shifts(states, users, items[:, slots]) - at_start[:, slots]
+                )
+                states = env.scenarios.replayed(
+                    states, users, items[:, slots], feedback[:, slots], env.reward_weights, is_past
+                )
 
         is_evidence = in_session.repeat_interleave(size, 1)
         if self._repeats is not None:  # A repeat's response is mostly that of its last showing.
@@ -129,31 +137,27 @@ class Beliefs:
         """A scenario's `start` may read a user's log, so a cold start has the average state."""
         if self._knows_users:
             return self._env.scenarios.initial_states(users)
-        first = torch.zeros_like(users)
-        return {label: select(state, first) for label, state in self._typical.items()}
+        return _rows_of(self._typical, torch.zeros_like(users))
 
     def _known(self, users: Tensor, items: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the rewards and clicks that are expected before any feedback."""
-        env = self._env
         if self._knows_users:
-            states = select(env.simulator.start_states, users), env.scenarios.initial_states(users)
-            return expected_rewards(env, users, *states, items)
+            return prior_rewards(self._env, users, items)
         rewards, clicks = self._means
         return (rewards[None], clicks[None]) if items is None else (rewards[items], clicks[items])
 
-    def _changes(self, states: States, users: Tensor, items: Tensor) -> Tensor:
-        """Return what the scenarios have added to the (B, K) click logits since the start."""
-        scenarios = self._env.scenarios
+    def _shifts(self, states: States, users: Tensor, items: Tensor) -> Tensor:
+        """Return what the scenarios add to the (B, K) click logits in these states."""
         index = self._env.simulator.catalogue.behaviours.primary_index
-        now = scenarios.logit_shifts(states, users, items, index + 1)
-        if now is None:
-            return torch.zeros(())
-        before = scenarios.logit_shifts(self._starts(users), users, items, index + 1)
-        assert before is not None
-        return now[..., index] - before[..., index]
+        shifts = self._env.scenarios.logit_shifts(states, users, items, index + 1)
+        return torch.zeros(()).expand(items.shape) if shifts is None else shifts[..., index]
 
     def _groups(self, count: int) -> tuple[Tensor, ...]:
         return tuple(torch.arange(count).split(users_at_once(self._env.simulator.n_items)))
+
+
+def _rows_of(states: States, rows: Tensor) -> States:
+    return {label: select(state, rows) for label, state in states.items()}
 
 
 def _typical(values: Tensor) -> Tensor:

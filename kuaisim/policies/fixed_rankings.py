@@ -10,12 +10,12 @@ from torch.nn.functional import normalize
 from kuaisim.core.seeding import derive_seed, generator
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.paper import without_history
-from kuaisim.envs.rewards import expected_rewards
+from kuaisim.policies.base import Situation
+from kuaisim.policies.rehearsal import play, prior_rewards, rehearsal_env
 from kuaisim.ranking.item_lists import within
 from kuaisim.ranking.seen import most_seen
 from kuaisim.ranking.topk import best_items, first_unseen, users_at_once
 from kuaisim.simulator.observation import PADDING, USER
-from kuaisim.simulator.response import select
 
 _AVERAGED_SCORES, _FEWEST_AVERAGED_USERS = 2**23, 64
 """Expected rewards are averaged over a sample of users of about this many user-item pairs."""
@@ -67,15 +67,7 @@ class _Search:
     """
 
     def __init__(self, env: TaskEnv) -> None:
-        self._env = type(env)(
-            env.simulator,
-            env.settings,
-            users=_SEARCH_USERS,
-            seed=0,
-            action="slate",
-            autoreset=False,
-        )
-        self._env.draws_amounts = False
+        self._env = rehearsal_env(env, _SEARCH_USERS)
         self._generator = generator(0, "best_fixed")
 
     def best(self) -> Ranking:
@@ -112,8 +104,7 @@ class _Search:
         users = users[: max(_FEWEST_AVERAGED_USERS, _AVERAGED_SCORES // simulator.n_items)]
         total = torch.zeros(simulator.n_items)
         for group in users.split(users_at_once(simulator.n_items)):
-            states = select(simulator.start_states, group), env.scenarios.initial_states(group)
-            total += expected_rewards(env, group, *states)[0].sum(0)
+            total += prior_rewards(env, group)[0].sum(0)
         return total / len(users)
 
     def _best_allowed(self, scores: Tensor, count: int) -> Tensor:
@@ -152,22 +143,23 @@ class _Search:
     def _play(self, heads: Tensor, scores: Tensor, skips_history: bool, seed: int) -> Tensor:
         """Return each episode's (B,) result, where its user gets their row of (B, L) `heads`."""
         env, size = self._env, self._env.settings.slate_size
-        observation = env.with_session(env.reset(seed=seed % 2**31))
-        depth = most_seen(observation) + size
+        observation = env.reset(seed % 2**31)
+        depth = most_seen(env.with_session(observation)) + size
         lists = heads[:, :depth]
         if env.candidates is not None or depth > heads.shape[1]:
             rest = best_items(scores, observation[:, USER], depth, env.candidates)
             lists = torch.cat([heads, rest.masked_fill(within(rest, heads), PADDING)], 1)
-        rewards, requests = torch.zeros(env.users), torch.zeros(env.users)
-        while env.active.any():
-            active, slates = env.active, torch.zeros(env.users, size, dtype=torch.int64)
-            visible = observation[active] if skips_history else without_history(observation[active])
-            slates[active] = first_unseen(lists[active], visible, size, env.candidates)
-            step = env.step(slates)
-            observation = env.with_session(step.observation)
-            rewards += step.reward
-            requests += active
-        return rewards / requests if env.tier == "request" else rewards
+
+        def choose(situation: Situation) -> Tensor:
+            seen = situation.observation
+            visible = seen if skips_history else without_history(seen)
+            return first_unseen(lists[situation.asked], visible, size, env.candidates)
+
+        totals, requests = torch.zeros(2, env.users)
+        for rewards, rows in play(env, observation, choose):
+            totals += rewards
+            requests[rows] += 1
+        return totals / requests if env.tier == "request" else totals
 
 
 def _standardised(values: Tensor) -> Tensor:

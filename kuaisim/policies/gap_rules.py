@@ -26,33 +26,34 @@ def best_gap_rule(env: TaskEnv) -> Tensor:
     The search tries every sign of the commonest behaviours, and each other one alone, and then
     changes one weight at a time. Each gap keeps the row after which its users came back soonest.
     """
-    played = rehearsal_env(env, _USERS, action="fusion")
+    rehearsal = rehearsal_env(env, _USERS, action="fusion")
     axes = torch.eye(len(env.simulator.behaviours))
     axes = axes[env.simulator.catalogue.base_rates.argsort(descending=True)]
     common, rare = axes[:_COMMON], axes[_COMMON:]
     signs = [row for row in product((-1.0, 0.0, 1.0), repeat=len(common)) if any(row)]
     starts = torch.cat([torch.tensor(signs) @ common, rare, -rare])
-    rules = starts[:, None].expand(-1, 1 + _LONGEST_GAP, -1)
-    days = torch.stack([_return_days(played, rule) for rule in rules])
-    constant = rules[days[:, -1].argmin()]
-    best = _improved(played, constant, starts[days[:, :-1].argmin(0)])
+    played: dict[tuple[float, ...], Tensor] = {}
+
+    def days_under(rule: Tensor) -> Tensor:
+        key = tuple(rule.flatten().tolist())
+        if key not in played:
+            played[key] = _return_days(rehearsal, rule)
+        return played[key]
+
+    def best_of(rules: Tensor) -> Tensor:
+        """A row also decides which gap comes next, so rows that won apart may lose together."""
+        winners = torch.stack([days_under(rule) for rule in rules]).argmin(0)
+        whole, by_gap = rules[winners[-1]], rules[winners[:-1], torch.arange(1 + _LONGEST_GAP)]
+        return min(whole, by_gap, key=lambda rule: float(days_under(rule)[-1]))
+
+    best = best_of(starts[:, None].expand(-1, 1 + _LONGEST_GAP, -1))
     for axis in axes:
-        changed = [_scaled(best + step * axis) for step in (0, _STEP, -_STEP)]
-        days = torch.stack([_return_days(played, rule) for rule in changed])
-        by_gap = torch.stack(changed)[days[:, :-1].argmin(0), torch.arange(len(best))]
-        best = _improved(played, changed[int(days[:, -1].argmin())], by_gap)
+        best = best_of(torch.stack([_scaled(best + step * axis) for step in (0, _STEP, -_STEP)]))
     return best
 
 
 def _scaled(rule: Tensor) -> Tensor:
     return rule / rule.abs().amax(1, keepdim=True).clamp_min(1e-6)
-
-
-def _improved(env: TaskEnv, rule: Tensor, other: Tensor) -> Tensor:
-    """A row also decides which gap comes next, so rows that won apart may lose together."""
-    if torch.equal(rule, other):
-        return rule
-    return min(rule, other, key=lambda each: float(_return_days(env, each)[-1]))
 
 
 def _return_days(env: TaskEnv, rule: Tensor) -> Tensor:

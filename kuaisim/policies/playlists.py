@@ -68,9 +68,8 @@ def candidate_tables(env: TaskEnv) -> Iterator[Table]:
     scores, skips = best_simulated(env)
     yield _table_of(env, scores, skips)
     users, rewards, _ = sampled_rewards(env)
-    means = rewards.mean(0)
-    if env.candidates is not None:  # An item earns nothing from those who may not be shown it.
-        means *= _allowed_shares(env, users[:_PLANNED_USERS])
+    # An item earns nothing from those who may not be shown it.
+    means = rewards.mean(0) * _allowed_shares(env, users[:_PLANNED_USERS])
     yield _planned_table(env, means, plans=False)
     if any(env.scenarios.defining("planner")):
         planned = _planned_table(env, means, plans=True)

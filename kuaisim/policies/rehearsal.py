@@ -1,6 +1,6 @@
 """Episodes on which a baseline prepares itself. Neither training nor evaluation has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -38,17 +38,33 @@ def restart(env: TaskEnv) -> Tensor:
     return env.reset(_SEED)
 
 
-def mean_return(env: TaskEnv, choose: Callable[[Situation], Tensor]) -> float:
-    """Play the env's episodes, and return the listwise or the session task's primary metric."""
-    observation, rewards, requests = restart(env), 0.0, 0
+def play(
+    env: TaskEnv, observation: Tensor, choose: Callable[[Situation], Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Play on from a reset. Yield each step's (B,) rewards, and the rows that took part in it."""
     while env.active.any():
         situation = Situation.in_env(env, observation)
         slates = torch.zeros(env.users, situation.slate_size, dtype=torch.int64)
         slates[situation.asked] = choose(situation)
         step = env.step(slates)
-        observation, requests = step.observation, requests + len(situation.asked)
-        rewards += float(step.reward.sum())
-    return rewards / (requests if env.tier == "request" else env.users)
+        observation = step.observation
+        yield step.reward, situation.asked
+
+
+def mean_return(env: TaskEnv, choose: Callable[[Situation], Tensor]) -> float:
+    """Play the env's episodes, and return the listwise or the session task's primary metric."""
+    total, requests = 0.0, 0
+    for rewards, rows in play(env, restart(env), choose):
+        total, requests = total + float(rewards.sum()), requests + len(rows)
+    return total / (requests if env.tier == "request" else env.users)
+
+
+def prior_rewards(
+    env: TaskEnv, users: Tensor, items: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return `expected_rewards` for these users, before an episode draws what it hides of them."""
+    states = select(env.simulator.start_states, users), env.scenarios.initial_states(users)
+    return expected_rewards(env, users, *states, items)
 
 
 def true_rewards(env: TaskEnv, rows: Tensor) -> tuple[Tensor, Tensor]:

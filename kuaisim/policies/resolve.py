@@ -22,8 +22,8 @@ from kuaisim.data.files.sources import is_table
 from kuaisim.envs.registry import task_named
 from kuaisim.policies.agents import GymnasiumAgent, ObservationFunction, Predictor
 from kuaisim.policies.base import Policy
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
 from kuaisim.policies.ranker_function import RankerFunction
+from kuaisim.policies.registry import BASELINE_NAMES, BASELINES
 from kuaisim.policies.saved import FORMAT, load_policy
 from kuaisim.policies.score_table import ScoreTable
 from kuaisim.policies.undeclared import UndeclaredFunction, declared_argument

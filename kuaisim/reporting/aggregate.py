@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kuaisim.core.statistics import Estimate, interval_around, linearised
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import LeaderboardRow
-from kuaisim.policies.baselines import gap_ends
+from kuaisim.policies.registry import gap_ends
 from kuaisim.reporting.current_runs import grouped
 from kuaisim.reporting.grouping import Leaderboard
 

@@ -13,7 +13,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.platform.execution.reuse import FILE_TAG
 from kuaisim.platform.execution.trial_spec import revisions_of
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun
-from kuaisim.policies.baselines import BASELINE_NAMES
+from kuaisim.policies.registry import BASELINE_NAMES
 
 T = TypeVar("T")
 _CODE_PREFIXES = ("plugin_sources.", "revisions.")

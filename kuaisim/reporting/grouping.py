@@ -15,7 +15,7 @@ from kuaisim.evaluation.leaderboard import (
     with_baselines,
 )
 from kuaisim.platform.tracking.mlflow_reader import LoggedRun, MlflowReader, of_latest_command
-from kuaisim.policies.baselines import BASELINE_NAMES
+from kuaisim.policies.registry import BASELINE_NAMES
 from kuaisim.reporting.current_runs import CurrentRuns, grouped, with_latest_data
 from kuaisim.reporting.options import ReportOptions
 from kuaisim.reporting.tables import scenario_note

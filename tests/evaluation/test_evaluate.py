@@ -5,7 +5,7 @@ import torch
 
 import kuaisim
 from kuaisim.envs.metrics import lift
-from kuaisim.policies.baselines import BASELINES
+from kuaisim.policies.registry import BASELINES
 from kuaisim.policies.resolve import resolve
 from kuaisim.simulator.observation import ITEMS, USER
 

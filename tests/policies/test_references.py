@@ -8,9 +8,9 @@ import kuaisim
 from kuaisim.envs.metrics import lift
 from kuaisim.extend import FEEDBACK, GAP, USER, Boredom, HiddenInterests
 from kuaisim.policies.base import Situation
-from kuaisim.policies.baselines import gap_ends
 from kuaisim.policies.oracles import current_rewards
 from kuaisim.policies.playlists import candidate_tables
+from kuaisim.policies.registry import gap_ends
 from kuaisim.policies.resolve import resolve
 from tests.simulator.shop import DESCRIPTION, shop_log
 

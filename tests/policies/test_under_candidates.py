@@ -20,7 +20,7 @@ from kuaisim.envs.registry import TASKS
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.evaluate import evaluation_env
 from kuaisim.policies.base import Situation
-from kuaisim.policies.baselines import BASELINES as BASELINES_OF
+from kuaisim.policies.registry import BASELINES as BASELINES_OF
 from kuaisim.policies.resolve import resolve
 from kuaisim.policies.saved import SavedPolicy
 from kuaisim.ranking.candidates import Candidates

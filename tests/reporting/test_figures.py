@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from kuaisim.algorithms.registry import ALGORITHMS
-from kuaisim.policies.baselines import BASELINE_NAMES
+from kuaisim.policies.registry import BASELINE_NAMES
 from kuaisim.reporting.curves import Curve, band_edges, band_note
 from kuaisim.reporting.figures import Panel, render
 from kuaisim.reporting.styles import row_styles

@@ -45,12 +45,12 @@ class Boredom(TopicScenario):
             "load": torch.zeros(len(users), self.n_topics),
             "bored": zeros,
             "threshold": zeros + options.threshold,
-            "doubt": zeros + options.spread,
+            "spread": zeros + options.spread,  # It is zero once the threshold has been drawn.
         }
 
     def draw(self, state: State, noise: Noise) -> State:
-        threshold = state["threshold"] + state["doubt"] * (2 * noise(1)[:, 0] - 1)
-        return state | {"threshold": threshold.clamp_min(0), "doubt": 0 * state["doubt"]}
+        threshold = state["threshold"] + state["spread"] * (2 * noise(1)[:, 0] - 1)
+        return state | {"threshold": threshold.clamp_min(0), "spread": 0 * state["spread"]}
 
     def step(self, state: State, interaction: Interaction) -> State:
         load = self.by_topic(interaction.slate, interaction.clicks)
@@ -78,8 +78,8 @@ class Boredom(TopicScenario):
             click = self.by_topic(item, plan.clicks.gather(1, item))[..., None]
             chances = chances.lerp(chances.roll(1, 2), click)
         loads = self.options.decay * state["load"][..., None] + torch.arange(slots + 2)
-        threshold, doubt = (state[name][:, None, None] for name in ("threshold", "doubt"))
-        is_over = ((loads - threshold + doubt) / (2 * doubt + 1e-6)).clamp(0, 1)
+        threshold, spread = (state[name][:, None, None] for name in ("threshold", "spread"))
+        is_over = ((loads - threshold + spread) / (2 * spread + 1e-6)).clamp(0, 1)
         # Once the user would be bored anyway, more load still makes that last longer.
         risk = (chances * is_over[..., 1:]).sum(2)
         cost: Tensor = (

@@ -49,7 +49,7 @@ class Clickbait(Scenario):
         appeal = catalogue.item_rates[:, behaviours.primary_index].logit()
         appeal = (appeal - appeal.mean()) / appeal.std().clamp_min(1e-6)
         generator = torch.Generator().manual_seed(self.options.seed)
-        drawn, self._disputed = (
+        drawn, self._second_trait = (
             torch.randn(len(appeal), generator=generator, device="cpu").to(appeal.device)
             for _ in range(2)
         )
@@ -58,10 +58,10 @@ class Clickbait(Scenario):
         self._traces = self.options.trace * traced
 
     def start(self, users: Tensor) -> State:
-        return {"satisfaction": torch.zeros(len(users)), "view": torch.zeros(len(users))}
+        return {"satisfaction": torch.zeros(len(users)), "trait_weight": torch.zeros(len(users))}
 
     def draw(self, state: State, noise: Noise) -> State:
-        return state | {"view": self.options.spread * torch.special.ndtri(noise(1)[:, 0])}
+        return state | {"trait_weight": self.options.spread * torch.special.ndtri(noise(1)[:, 0])}
 
     def step(self, state: State, interaction: Interaction) -> State:
         consumed = (interaction.clicks * self._quality(state, interaction.slate)).mean(1)
@@ -72,7 +72,8 @@ class Clickbait(Scenario):
         return self._quality(state, items)[..., None] * self._traces
 
     def _quality(self, state: State, items: Tensor) -> Tensor:
-        return self.quality.take(items).addcmul(state["view"][:, None], self._disputed.take(items))
+        weights = state["trait_weight"][:, None]
+        return self.quality.take(items).addcmul(weights, self._second_trait.take(items))
 
     def leave_shift(self, state: State) -> Tensor:
         return -state["satisfaction"]
@@ -83,5 +84,5 @@ class Clickbait(Scenario):
     def planner(self, state: State, plan: Plan) -> Tensor:
         """Add the satisfaction that an item is expected to give to its reward."""
         weight = _WORTH * self.options.strength * self.options.gain
-        quality = self.quality.addcmul(state["view"][:, None], self._disputed)
+        quality = self.quality.addcmul(state["trait_weight"][:, None], self._second_trait)
         return plan.values + weight * plan.clicks * quality

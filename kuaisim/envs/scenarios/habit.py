@@ -48,10 +48,11 @@ class Habit(Scenario):
         self._first_gaps = torch.where(lengths > lengths.median().clamp_max(HISTORY - 1), 1, 2)
 
     def start(self, users: Tensor) -> State:
-        return self.next_session({"lapse": torch.ones(len(users))}, self._first_gaps[users])
+        state = {"longest_gap": torch.ones(len(users))}  # The days away that a habit outlasts.
+        return self.next_session(state, self._first_gaps[users])
 
     def draw(self, state: State, noise: Noise) -> State:
-        return state | {"lapse": 1 + ((self.options.spread + 1) * noise(1)[:, 0]).floor()}
+        return state | {"longest_gap": 1 + ((self.options.spread + 1) * noise(1)[:, 0]).floor()}
 
     def step(self, state: State, interaction: Interaction) -> State:
         counts = state["counts"] + interaction.feedback.sum(1)
@@ -59,7 +60,7 @@ class Habit(Scenario):
 
     def next_session(self, state: State, days: Tensor) -> State:
         counts = torch.zeros(len(days), self._signals.shape[1])
-        regular = (days <= state["lapse"]).long()
+        regular = (days <= state["longest_gap"]).long()
         return state | {"regular": regular, "counts": counts, "shown": torch.zeros(len(days))}
 
     def satisfaction(self, state: State, l_reward: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ class InterestGrowth(TopicScenario):
         clicks: float = Field(4, gt=0)
         """After this many clicks on a new topic, the interest has fully grown."""
         share: float = Field(1, ge=0, le=1)
-        """The chance that a new topic can grow on a user at all. It is drawn for each of both."""
+        """The chance that a new topic can become an interest at all. As an episode begins, that is
+        drawn for each of the user's new topics separately."""
 
     options: Options
 

@@ -32,7 +32,8 @@ from kuaisim.evaluation.off_policy.estimators import effective_sample_size as sa
 from kuaisim.evaluation.off_policy.logged_rows import LoggedRows
 from kuaisim.evaluation.off_policy.real_log import target_policy, weigh_real_log
 from kuaisim.evaluation.off_policy.weighted_log import Slots, WeightedLog
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, FittedBaseline
+from kuaisim.policies.baselines import FittedBaseline
+from kuaisim.policies.registry import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.simulator.observation import HISTORY
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator

@@ -16,7 +16,8 @@ from kuaisim.evaluation.off_policy.collected_log import check_estimable
 from kuaisim.evaluation.off_policy.logged_rows import MAX_POSITIONS, LoggedRows, rewards_of
 from kuaisim.evaluation.off_policy.weighted_log import Array, Slots, Target, WeightedLog
 from kuaisim.policies.base import Policy, Situation
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, FittedBaseline, SharedRanking
+from kuaisim.policies.baselines import FittedBaseline, SharedRanking
+from kuaisim.policies.registry import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import PolicyLike, resolve
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.simulator.catalogue import PRIOR_ROWS, Catalogue, LogIndex

@@ -18,7 +18,7 @@ from kuaisim.platform.config.experiment import (
     load_experiment,
     ready_folder,
 )
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES, gap_ends
+from kuaisim.policies.registry import BASELINE_NAMES, BASELINES, gap_ends
 from kuaisim.policies.resolve import is_evaluation_only
 
 Rows = dict[str, dict[str, Any]]

@@ -27,7 +27,7 @@ from kuaisim.platform.config.search_spaces import (
     named,
     spaces_in,
 )
-from kuaisim.policies.baselines import BASELINE_NAMES, BASELINES
+from kuaisim.policies.registry import BASELINE_NAMES, BASELINES
 from kuaisim.policies.resolve import is_evaluation_only
 from kuaisim.policies.saved import FORMAT as POLICY_FORMAT
 from kuaisim.simulator.fit import FitSettings

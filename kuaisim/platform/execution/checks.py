@@ -20,7 +20,7 @@ from kuaisim.evaluation.evaluate import evaluate, evaluation_env
 from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.config.run_config import needs_ray
 from kuaisim.platform.execution.local_backend import check_backend
-from kuaisim.policies.baselines import BASELINES
+from kuaisim.policies.registry import BASELINES
 from kuaisim.policies.resolve import is_built_in, is_evaluation_only, resolve
 from kuaisim.policies.saved import load_policy
 from kuaisim.simulator.simulator import Simulator

@@ -34,7 +34,7 @@ from kuaisim.platform.execution.trial_spec import PlannedTrial, TrialSpec, grids
 from kuaisim.platform.tracking.mlflow_reader import baseline_files
 from kuaisim.platform.tracking.mlflow_writer import TrialRun
 from kuaisim.platform.tracking.server import Addresses, addresses_if_up
-from kuaisim.policies.baselines import BASELINES
+from kuaisim.policies.registry import BASELINES
 
 
 @dataclass(frozen=True)
