@@ -20,6 +20,7 @@ from kuaisim.simulator.fit import FitConfig, catalogue_of, fit_responses
 from kuaisim.simulator.observation import ITEMS
 from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 
 
 def random_slates(env, generator):
@@ -98,7 +99,7 @@ def altered(simulator, histories=None, **catalogue):
     """Copy a simulator, with these parts of its catalogue replaced."""
     catalogue = replace(simulator.catalogue, **catalogue)
     histories = simulator.histories if histories is None else histories
-    return Simulator.assemble("altered", catalogue, histories, simulator.model, simulator.returns)
+    return Simulator(bundle_of("altered", catalogue, histories, simulator.model, simulator.returns))
 
 
 def named(checksum):
@@ -113,7 +114,7 @@ def unreported(dataset, **config):
     catalogue = catalogue_of(dataset, split)
     model = fit_responses(dataset, split, catalogue, None, FitConfig(**config)).model
     returns, _ = fit_returns(dataset, catalogue, seed=0)
-    return Simulator.assemble(dataset.name, catalogue, dataset.rows, model, returns)
+    return Simulator(bundle_of(dataset.name, catalogue, dataset.rows, model, returns))
 
 
 def as_frame(log):

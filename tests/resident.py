@@ -15,6 +15,7 @@ from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.extras.speed.device_check import cuda_waits
 from kuaisim.simulator.models.registry import FITTED
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 from tests.helpers import ONLINE_BASELINES, untrained
 
 
@@ -40,9 +41,8 @@ def trainer_on(device, simulator, there, name, task, env, **settings):
 def unfitted(kind, simulator):
     """Return the same users under another response model, with its initial weights."""
     model = kind(simulator.catalogue, kind.settings_type(), "calibrated")
-    return Simulator.assemble(
-        kind.name, simulator.catalogue, simulator.histories, model, None, None
-    )
+    bundle = bundle_of(kind.name, simulator.catalogue, simulator.histories, model, None, None)
+    return Simulator(bundle)
 
 
 @contextmanager

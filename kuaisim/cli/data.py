@@ -114,7 +114,7 @@ def fit(
     from kuaisim.reporting.fidelity.layout import fidelity_text
     from kuaisim.reporting.fidelity.weaknesses import weaknesses
     from kuaisim.simulator.fit import FitSettings
-    from kuaisim.simulator.simulator import FORMAT
+    from kuaisim.simulator.stored_form import FORMAT
 
     limits = {"max_users": max_users, "max_items": max_items, "min_interactions": min_interactions}
     config = {"model": model, "settings": as_mapping(settings or []), "preset": preset}

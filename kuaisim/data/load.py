@@ -32,15 +32,13 @@ from kuaisim.data.subsets import SUBSETS, Reader, SubsetName
 
 Data = PathLike | pd.DataFrame
 
-READERS: dict[Reader, tuple[str, ...]] = {
-    read_kuairand: ("log_standard_*.csv*",),
-    read_kuairec: ("big_matrix.csv*", "small_matrix.csv*"),
-    read_movielens: ("ratings.dat",),
-    read_jester: (SHEETS, "jokes.csv"),
+READERS: dict[Reader, list[tuple[str, ...]]] = {
+    read_kuairand: [("log_standard_*.csv*",)],
+    read_kuairec: [("big_matrix.csv*",), ("small_matrix.csv*",)],
+    read_movielens: [("ratings.dat",)],
+    read_jester: [(SHEETS,), ("jokes.csv", "ratings.csv")],
 }
-"""Each reader, with the file patterns that identify its data set's folder."""
-_BESIDE = {"jokes.csv": "ratings.csv"}
-"""These names are common enough to identify a data set only beside another file."""
+"""Each reader's layouts. A folder has a layout if it has a file for each of its patterns."""
 _NO_LIMITS = SizeLimits()
 _NEVER_READ = ("video_features_statistic", "item_daily_features")
 """No reader opens these files of the official archives, and they are large, so they stay packed."""
@@ -119,10 +117,10 @@ def _read_subset(
 def _official(path: Path) -> list[tuple[Reader, Path]]:
     """Find the official data sets in a folder, or up to two levels below it."""
     found = []
-    for reader, patterns in READERS.items():
-        for pattern, above in product(patterns, ("", "*/", "*/*/")):
-            for file in sorted(path.glob(above + pattern)):
-                if not file.with_name(_BESIDE.get(file.name, file.name)).exists():
+    for reader, layouts in READERS.items():
+        for (first, *others), above in product(layouts, ("", "*/", "*/*/")):
+            for file in sorted(path.glob(above + first)):
+                if not all(any(file.parent.glob(pattern)) for pattern in others):
                     continue
                 if not is_hidden(file.relative_to(path)) and (reader, file.parent) not in found:
                     found.append((reader, file.parent))

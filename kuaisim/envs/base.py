@@ -16,12 +16,10 @@ from kuaisim.envs.actions import ACTIONS, Actions, FusionActions, SlateActions
 from kuaisim.envs.compiled_step import CompiledStep
 from kuaisim.envs.native_step import NativeStep
 from kuaisim.envs.notes import (
-    fit_notes,
-    idle_notes,
     repeat_rule_notes,
     reward_scale_notes,
-    short_catalogue_notes,
-    unused_effect_notes,
+    scenario_notes,
+    simulator_notes,
 )
 from kuaisim.envs.rng import Purpose
 from kuaisim.envs.rules import LeaveRule, most_requests, step_leave_rule
@@ -29,12 +27,12 @@ from kuaisim.envs.scenarios.active import ActiveScenarios
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import CohortSize, TaskSettings
 from kuaisim.envs.step import Outcome, Step
-from kuaisim.envs.users import Cohort, eligible_users, with_candidates
+from kuaisim.envs.users import Cohort, eligible_users
 from kuaisim.ranking.candidate_table import read_candidates
 from kuaisim.ranking.candidates import Candidates
 from kuaisim.ranking.repeats import RepeatRule
 from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import HISTORY, REQUEST, USER
+from kuaisim.simulator.observation import REQUEST, USER
 from kuaisim.simulator.response import State, select
 from kuaisim.simulator.simulator import Simulator
 
@@ -122,20 +120,19 @@ class TaskEnv(ABC):
         ignores_repeats = settings.repeats == "ignored"
         self._repeat_rule = RepeatRule(catalogue, is_replacing) if ignores_repeats else None
         is_given = isinstance(users, Tensor)
-        eligible = users if isinstance(users, Tensor) else self._eligible_users(evaluating)
+        if not isinstance(users, Tensor):
+            share, counts = settings.held_out_users, self._candidate_counts()
+            users = eligible_users(catalogue.n_users, share, evaluating, counts)
         self._rules = self._build_rules()
         self.most_requests = min(self._request_limit() or MAX_REQUESTS, MAX_REQUESTS)
-        self.cohort = Cohort(
-            simulator, settings, self.users, eligible, is_given, self.most_requests
-        )
+        self.cohort = Cohort(simulator, settings, self.users, users, is_given, self.most_requests)
         self.draws_amounts = not autoreset
         self._seed, self._episode = size.seed, 0
         self._active: Tensor | None = None
         self._task_state: State = {}
         self._compiled: CompiledStep | None = None
         scenarios = SCENARIOS.build_all(settings.scenario, simulator, settings)
-        behaviours = simulator.catalogue.behaviours
-        primary = behaviours.weights({behaviours.primary: 1})
+        primary = catalogue.behaviours.weights({catalogue.behaviours.primary: 1})
         self.scenarios = ActiveScenarios(scenarios, self.cohort, primary)
         self._begin_episodes()
         self._native: NativeStep | None = None
@@ -170,20 +167,19 @@ class TaskEnv(ABC):
 
     def notes(self) -> list[str]:
         """Return warnings about settings under which one of the env's assumptions fails."""
-        notes = self._table_notes + self.simulator.context_notes(self.settings.context)
-        notes += self.simulator.source_notes() + fit_notes(self.simulator, self.settings)
-        is_one_request = self.most_requests * getattr(self.settings, "sessions", 1) == 1
-        notes += idle_notes(self.scenarios, self.most_requests, is_one_request)
-        notes += unused_effect_notes(self.scenarios, self._scenario_effects())
-        if self.settings.repeats != "ignored":
+        settings = self.settings
+        notes = self._table_notes + simulator_notes(self.simulator, settings)
+        notes += scenario_notes(self.scenarios, settings, self._rules, self.most_requests)
+        if settings.repeats != "ignored":
             return notes
-        n_items, limit = self.simulator.n_items, self._request_limit()
-        shown = min(limit or 0, MAX_REQUESTS) * self.settings.slate_size
-        in_episode = shown if self.tier == "request" else HISTORY
-        of_few_items = repeat_rule_notes(n_items, self._candidate_counts(), in_episode)
-        if self.settings.history == "none" and self.candidates is None and n_items > 2 * in_episode:
-            of_few_items = []  # A cold start's history holds only what the episode has shown.
-        return notes + (of_few_items or short_catalogue_notes(n_items, shown))
+        in_session = min(self._request_limit() or 0, MAX_REQUESTS) * settings.slate_size
+        return notes + repeat_rule_notes(
+            self.simulator.n_items,
+            self._candidate_counts(),
+            in_session,
+            is_listwise=self.tier == "request",
+            is_cold_start=settings.history == "none",
+        )
 
     @property
     def candidates(self) -> Candidates | None:
@@ -237,15 +233,6 @@ class TaskEnv(ABC):
             return slates, None
         observation = self.with_session(self.cohort.observation)
         return self._repeat_rule(slates, observation, self.candidates)
-
-    def _eligible_users(self, evaluating: bool) -> Tensor:
-        """Return the users that episodes are drawn from."""
-        n_users = self.simulator.catalogue.n_users
-        eligible = eligible_users(n_users, self.settings.held_out_users, evaluating)
-        counts = self._candidate_counts()
-        return (
-            eligible if counts is None else with_candidates(eligible, counts.cpu() > 0, evaluating)
-        )
 
     def _candidate_counts(self) -> Tensor | None:
         if self.candidates is None:
@@ -306,8 +293,7 @@ class TaskEnv(ABC):
             self.cohort.branch(sources)
             self._task_state = select(self._task_state, sources)
             self.actions.state = select(self.actions.state, sources)
-            states = self.scenarios.states
-            self.scenarios.states = {label: select(states[label], sources) for label in states}
+            self.scenarios.states = self.scenarios.select(sources)
         return self.cohort.observation.clone()
 
     def step(self, action: object) -> Step:
@@ -469,15 +455,6 @@ class TaskEnv(ABC):
     def _build_rules(self) -> dict[str, Any]:
         """Build the task's rules, under the keys that their states have in `_task_state`."""
         return {}
-
-    def _scenario_effects(self) -> list[str]:
-        """List those of the scenarios' `leave_shift` and `satisfaction` that this env heeds."""
-        effects = []
-        if self.leave_rule is not None and self.leave_rule.uses_noise:
-            effects.append("leave_shift")
-        if "returns" in self._rules:
-            effects.append("satisfaction")
-        return effects
 
     def _leaves(self, l_reward: Tensor, feedback: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return the leave rule's new state, and who leaves under it or because of a scenario."""

@@ -1,6 +1,6 @@
 """Warnings about settings under which one of an env's assumptions fails."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from kuaisim.simulator.simulator import Simulator
 
 _REWARD_SCALE_RATIO = 2
 """Reward weights get a warning if their scale differs from the default's by this factor."""
+_FEW_CONTEXT_ROWS = 100
 _NEEDS = {
     "leave_shift": "changes the probability of leaving, which needs the session or retention task "
     "and a leave rule that draws at random, such as env.leave=probabilistic",
@@ -19,7 +20,29 @@ _NEEDS = {
 }
 
 
-def fit_notes(simulator: Simulator, settings: Any) -> list[str]:
+def simulator_notes(simulator: Simulator, settings: Any) -> list[str]:
+    """Warn where the simulator cannot be trusted under these env settings."""
+    notes = _context_notes(simulator, settings.context)
+    return notes + simulator.source_notes() + _fit_notes(simulator, settings)
+
+
+def _context_notes(simulator: Simulator, context: Mapping[str, object] | None) -> list[str]:
+    """Warn of each value in this context whose effect was fitted on few rows, or none."""
+    if simulator.histories.contexts is None or simulator.log is None:
+        return []
+    log, contexts = simulator.log, simulator.catalogue.contexts
+    rows = log.dataset.rows.contexts
+    assert rows is not None
+    counts = (rows[log.split.train] == contexts.codes_of(context or {})).sum(0).tolist()
+    return [
+        f"Only {count} training rows have this context's {name}, so its effect on the "
+        "simulated rates is mostly unknown."
+        for name, count in zip(contexts.values, counts, strict=True)
+        if count < _FEW_CONTEXT_ROWS
+    ]
+
+
+def _fit_notes(simulator: Simulator, settings: Any) -> list[str]:
     """Warn where what the fit found in the log contradicts these env settings."""
     report = simulator.report
     if report is None:
@@ -46,9 +69,17 @@ def fit_notes(simulator: Simulator, settings: Any) -> list[str]:
 
 
 def repeat_rule_notes(
-    n_items: int, candidate_counts: Tensor | None = None, most_shown: int = HISTORY
+    n_items: int,
+    candidate_counts: Tensor | None = None,
+    in_session: int = 0,
+    is_listwise: bool = False,
+    is_cold_start: bool = False,
 ) -> list[str]:
-    """Warn if a user's visible history can cover half of their candidates, or of the catalogue."""
+    """Warn if the items that a user has seen can be half of those that they may be shown.
+
+    `in_session` is the most items that a session shows, or 0 if that is not known.
+    """
+    most_shown = in_session if is_listwise else HISTORY
     if candidate_counts is not None and candidate_counts.any():
         typical = int(candidate_counts[candidate_counts > 0].median())
         if typical <= 2 * min(HISTORY, most_shown):
@@ -58,21 +89,19 @@ def repeat_rule_notes(
                 "matter more than the policy does. List more candidates, or set "
                 "env.repeats=allowed if users do respond to an item again."
             ]
-    if n_items > 2 * HISTORY:
+    # A cold start's history holds only what the episode has shown.
+    has_room = is_cold_start and candidate_counts is None and n_items > 2 * most_shown
+    if n_items <= 2 * HISTORY and not has_room:
+        return [
+            f"The catalogue has only {n_items} items, and an item gets no feedback if it is among "
+            f"a user's last {HISTORY}, or the session has shown it. Simulated rates can therefore "
+            "fall far below the log's. Set env.repeats=allowed if users do respond to an item "
+            "again."
+        ]
+    if n_items >= in_session:
         return []
     return [
-        f"The catalogue has only {n_items} items, and an item gets no feedback if it is among a "
-        f"user's last {HISTORY}, or the session has shown it. Simulated rates can therefore fall "
-        "far below the log's. Set env.repeats=allowed if users do respond to an item again."
-    ]
-
-
-def short_catalogue_notes(n_items: int, most_shown: int) -> list[str]:
-    """Warn if a session can show more items than there are."""
-    if n_items >= most_shown:
-        return []
-    return [
-        f"The catalogue has only {n_items} items, and a session can show {most_shown}. It pays for "
+        f"The catalogue has only {n_items} items, and a session can show {in_session}. It pays for "
         "each only once, so late requests may earn nothing. Shorten the sessions, or set "
         "env.repeats=allowed if users do respond to an item again."
     ]
@@ -99,23 +128,24 @@ def reward_scale_notes(
     ]
 
 
-def idle_notes(scenarios: ActiveScenarios, most_requests: int, is_one_request: bool) -> list[str]:
-    """Warn of each scenario that leaves nothing to learn or to plan under these settings."""
+def scenario_notes(
+    scenarios: ActiveScenarios, settings: Any, rules: Mapping[str, Any], most_requests: int
+) -> list[str]:
+    """Warn of each scenario, or part of one, that has no effect under these settings and rules."""
     notes = []
     for label, scenario in scenarios.defining("why_idle"):
         reason = scenario.why_idle(most_requests)
-        if is_one_request:
+        if most_requests * getattr(settings, "sessions", 1) == 1:
             reason = "An episode has one request, so no slate or feedback can matter later."
         if reason:
             notes.append(f"The scenario {label} has little or no effect here. {reason}")
-    return notes
-
-
-def unused_effect_notes(scenarios: ActiveScenarios, used: Collection[str]) -> list[str]:
-    """Warn of each scenario's method that has no effect, given the methods that the env uses."""
-    return [
+    is_heeded = {
+        "leave_shift": "leave" in rules and rules["leave"].uses_noise,
+        "satisfaction": "returns" in rules,
+    }
+    return notes + [
         f"The scenario {label} {needs}. That part of it has no effect here."
         for method, needs in _NEEDS.items()
-        if method not in used
+        if not is_heeded[method]
         for label, _ in scenarios.defining(method)
     ]

@@ -319,8 +319,8 @@ def _shuffled(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=generator(seed, "users"), device="cpu")
 
 
-def eligible_users(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
-    """Return the users to draw from. The split ignores the seed, and held-out sets are nested."""
+def _side_of_split(n_users: int, held_out_share: float, evaluating: bool) -> Tensor:
+    """The split ignores the seed, and held-out sets are nested."""
     if not held_out_share:
         return torch.arange(n_users, device="cpu")
     count = round(held_out_share * n_users)
@@ -333,8 +333,14 @@ def eligible_users(n_users: int, held_out_share: float, evaluating: bool) -> Ten
     return order[:count] if evaluating else order[count:]
 
 
-def with_candidates(eligible: Tensor, listed: Tensor, evaluating: bool) -> Tensor:
-    """Keep the eligible users whom the (U,) booleans `listed` mark as having candidates."""
+def eligible_users(
+    n_users: int, held_out_share: float, evaluating: bool, candidate_counts: Tensor | None = None
+) -> Tensor:
+    """Return the users to draw from. Given (U,) `candidate_counts`, they must have a candidate."""
+    eligible = _side_of_split(n_users, held_out_share, evaluating)
+    if candidate_counts is None:
+        return eligible
+    listed = candidate_counts.cpu() > 0
     if not listed[eligible].any():
         raise InputError(
             f"held_out_users leaves none of the {int(listed.sum()):,} users who have candidates "

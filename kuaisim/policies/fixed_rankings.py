@@ -155,7 +155,7 @@ class _Search:
             visible = seen if skips_history else without_history(seen)
             return first_unseen(lists[situation.asked], visible, size, env.candidates)
 
-        totals, requests = torch.zeros(2, env.users)
+        totals, requests = torch.zeros(env.users), torch.zeros(env.users)
         for rewards, rows in play(env, observation, choose):
             totals += rewards
             requests[rows] += 1

@@ -10,5 +10,5 @@ step. `fit` builds a simulator from these parts:
   part that is fitted beside the responses;
 - `report`: what the fit measured, much of it with the checks in `fidelity`.
 
-`new_items` adds items without rows to a fitted simulator.
+`stored_form` packs those parts, and `new_items` adds items without rows to a fitted simulator.
 """

@@ -44,6 +44,7 @@ from kuaisim.simulator.response import Preset, ResponseModel
 from kuaisim.simulator.returns import fit_returns
 from kuaisim.simulator.simulator import Simulator, with_new_items
 from kuaisim.simulator.slate_effects import fit_positions
+from kuaisim.simulator.stored_form import bundle_of
 from kuaisim.simulator.stored_log import StoredLog
 from kuaisim.simulator.subsets import mismatches
 
@@ -250,7 +251,7 @@ def fit_dataset(
         ranking=ranking_report,
         new_items=new_item_report,
     )
-    simulator = Simulator.assemble(
+    bundle = bundle_of(
         dataset.name,
         catalogue,
         dataset.rows,
@@ -269,6 +270,7 @@ def fit_dataset(
         item_layout=dataset.item_layout,
         projection=projection,
     )
+    simulator = Simulator(bundle)
     return simulator if dataset.new_items is None else with_new_items(simulator, dataset.new_items)
 
 
@@ -303,7 +305,7 @@ def refit(simulator: Simulator, number: int) -> Simulator:
                 model = type(simulator.model)(catalogue, simulator.model.settings, "calibrated")
                 train_on_split(model, log.dataset, log.split, weights=weights)
             correction, _ = fit_correction(log.dataset, model, exposure, bootstrap=True)
-    return Simulator.assemble(
+    bundle = bundle_of(
         simulator.name,
         catalogue,
         log.dataset.rows,
@@ -316,6 +318,7 @@ def refit(simulator: Simulator, number: int) -> Simulator:
         position_model=simulator.position_model,
         repeat_model=simulator.repeat_model,
     )
+    return Simulator(bundle)
 
 
 def catalogue_of(dataset: Dataset, split: Split, preset: Preset = "calibrated") -> Catalogue:
@@ -360,9 +363,8 @@ def true_simulator(dataset: Dataset, truth: Callable[[Catalogue], ResponseModel]
     returns = fit_returns(dataset, catalogue, seed=0)[0] if dataset.timed else None
     model = truth(catalogue)
     exposure, _ = _fit_exposure(log, seed=0)
-    return Simulator.assemble(
-        dataset.name, catalogue, dataset.rows, model, returns, exposure=exposure
-    )
+    bundle = bundle_of(dataset.name, catalogue, dataset.rows, model, returns, exposure=exposure)
+    return Simulator(bundle)
 
 
 def _fit_exposure(

@@ -1,53 +1,44 @@
 """A simulator: a catalogue, the users' logged histories, and the models that were fitted."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from warnings import warn
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 from torch import Tensor
 
 from kuaisim.core.devices import CPU, moved, on, resolve_device
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.paths import Location, PathLike
-from kuaisim.core.plugins.sources import SentPlugins, plugins_in, plugins_to_send, source_digest
+from kuaisim.core.plugins.sources import SentPlugins, plugins_to_send, source_digest
 from kuaisim.core.seeding import in_fixed_order, one_thread, seeded
-from kuaisim.core.serialization import Bundle, Format, Part
+from kuaisim.core.serialization import Bundle
 from kuaisim.data.custom.description import FeatureTable, VectorTable
 from kuaisim.data.custom.item_tables import read_new_items
-from kuaisim.data.dataset import DAY_MS
 from kuaisim.data.history import Histories
 from kuaisim.data.items import ItemLayout, NewItems
 from kuaisim.simulator.amounts import AmountModel
-from kuaisim.simulator.catalogue import Catalogue, item_ages
+from kuaisim.simulator.catalogue import Catalogue
 from kuaisim.simulator.correction import CorrectedResponses, Correction, Responses
-from kuaisim.simulator.embedding import Projection
-from kuaisim.simulator.exposure import ExposureModel, TwoTowers
-from kuaisim.simulator.item_vectors import content_vectors
 from kuaisim.simulator.leaving import LeaveModel
 from kuaisim.simulator.models.base import ScoredModel
-from kuaisim.simulator.models.link import Exclusion
-from kuaisim.simulator.models.registry import model_name, stored_model
-from kuaisim.simulator.new_items import CHECKED, NEEDS_POSTERIOR, differing, with_items
+from kuaisim.simulator.new_items import NEEDS_POSTERIOR, with_items
 from kuaisim.simulator.report import FitReport
-from kuaisim.simulator.response import Preset, ResponseModel
+from kuaisim.simulator.response import Preset
 from kuaisim.simulator.returns import ReturnModel
 from kuaisim.simulator.slate_effects import PositionModel, RepeatModel
+from kuaisim.simulator.stored_form import (
+    FORMAT,
+    read_exposure,
+    read_response_model,
+    read_small_model,
+    without_test_rows,
+)
 from kuaisim.simulator.stored_log import StoredLog
-
-FORMAT = Format("simulator", version=3, remake="kuaisim fit")
-"""Version 2 adds the exposure model, the selection correction, contexts, amounts and the log.
-Version 3 adds the exclusions between behaviours, the logged rows' times, the checked models,
-the posterior model with the errors of its correction, and how the items were read."""
-_FEW_CONTEXT_ROWS = 100
-
-T = TypeVar("T")
 
 
 class Simulator:
@@ -86,9 +77,9 @@ class Simulator:
         """(N, 32) unit vectors of the items' features. They are zero if there are no features."""
         self.model_name: str = about["model"]
         with one_thread(), seeded(0):
-            self.model = _response_model(bundle, self.catalogue)
+            self.model = read_response_model(bundle, self.catalogue)
             self.start_states = self.model.start(self.histories)
-            self.exposure = _exposure(bundle, self.catalogue)
+            self.exposure = read_exposure(bundle, self.catalogue)
             """The exposure model, or None if release 0.1.0 fitted this simulator."""
         self.correction: Correction | None = None
         """The selection correction, or None if this simulator has none."""
@@ -103,11 +94,11 @@ class Simulator:
         if "returns" in bundle.parts:
             self.returns = ReturnModel(self.catalogue).requires_grad_(False)
             self.returns.load_state_dict(bundle.tensors("returns"))
-        self.leave_model = _small_model(LeaveModel, self.fit_report.get("leaving"))
+        self.leave_model = read_small_model(LeaveModel, self.fit_report.get("leaving"))
         """When users leave, or None if the log does not have enough whole sessions."""
-        self.position_model = _small_model(PositionModel, self.fit_report.get("positions"))
+        self.position_model = read_small_model(PositionModel, self.fit_report.get("positions"))
         """The effect of an item's position, or None if the log has no positions."""
-        self.repeat_model = _small_model(RepeatModel, self.fit_report.get("repeats"))
+        self.repeat_model = read_small_model(RepeatModel, self.fit_report.get("repeats"))
         """The effect of showing an item again, or None if the log has too few repeats."""
 
     @classmethod
@@ -123,74 +114,6 @@ class Simulator:
     @property
     def _bundle(self) -> Bundle:
         return self._stored if isinstance(self._stored, Bundle) else FORMAT.read(self._stored)
-
-    @classmethod
-    def assemble(
-        cls,
-        name: str,
-        catalogue: Catalogue,
-        histories: Histories,
-        model: ResponseModel,
-        returns: ReturnModel | None,
-        report: FitReport | None = None,
-        *,
-        exposure: ExposureModel | None = None,
-        correction: Correction | None = None,
-        amount_model: AmountModel | None = None,
-        leave_model: LeaveModel | None = None,
-        position_model: PositionModel | None = None,
-        repeat_model: RepeatModel | None = None,
-        log: StoredLog | None = None,
-        checked_model: ResponseModel | None = None,
-        checked_amount_model: AmountModel | None = None,
-        item_layout: ItemLayout | None = None,
-        projection: Projection | None = None,
-    ) -> Self:
-        """Put fitted parts in their stored form, and build a simulator from that.
-
-        A model that learned from the test rows comes with a checked model, of the same class and
-        settings, that did not. `before_test` uses that one.
-        """
-        about, parts = catalogue.stored()
-        about |= {
-            "name": name,
-            "model": model_name(type(model)),
-            "model_settings": model.settings.model_dump(),
-            "preset": model.preset,
-            "fit": _fit_report(report, leave_model, position_model, repeat_model),
-        }
-        if isinstance(model, ScoredModel):
-            about["exclusions"] = model.link.exclusions
-        plugins = plugins_in(about["model"]).values()
-        if plugins:
-            about["plugin_sources"] = {plugin: source_digest(plugin) for plugin in plugins}
-        parts |= {
-            "model": model.state_dict(),
-            "similarity": {"vectors": content_vectors(catalogue.item_attributes)},
-            "histories": histories.tensors(),
-        }
-        if returns is not None:
-            parts["returns"] = returns.state_dict()
-        if exposure is not None:
-            parts["exposure"] = exposure.state_dict()
-        if correction is not None:
-            tensors = vars(correction).items()
-            parts["correction"] = {name: value for name, value in tensors if value is not None}
-        if amount_model is not None:
-            parts["amounts"] = vars(amount_model)
-        if item_layout is not None:
-            about["item_layout"] = asdict(item_layout)
-        if projection is not None:
-            parts["projection"] = vars(projection)
-        if log is not None:
-            parts |= log.stored()
-        if checked_model is not None:
-            parts[CHECKED + "model"] = differing(checked_model.state_dict(), model.state_dict())
-            if isinstance(checked_model, ScoredModel):
-                about[CHECKED + "exclusions"] = checked_model.link.exclusions
-        if checked_amount_model is not None:
-            parts[CHECKED + "amounts"] = differing(vars(checked_amount_model), vars(amount_model))
-        return cls(FORMAT.pack(about, parts))
 
     @cached_property
     def log(self) -> StoredLog | None:
@@ -348,21 +271,6 @@ class Simulator:
         scaled, popularity = correction.scaled(share), self.exposure.popularity
         return CorrectedResponses(model, scaled, self.match_factors, popularity, codes)
 
-    def context_notes(self, context: Mapping[str, object] | None) -> list[str]:
-        """Warn of each value in this context whose effect was fitted on few rows, or none."""
-        if self.histories.contexts is None or self.log is None:
-            return []
-        rows = self.log.dataset.rows.contexts
-        contexts = self.catalogue.contexts
-        assert rows is not None
-        counts = (rows[self.log.split.train] == contexts.codes_of(context or {})).sum(0).tolist()
-        return [
-            f"Only {count} training rows have this context's {name}, so its effect on the "
-            "simulated rates is mostly unknown."
-            for name, count in zip(contexts.values, counts, strict=True)
-            if count < _FEW_CONTEXT_ROWS
-        ]
-
     def source_notes(self) -> list[str]:
         """Warn if the response model is a plug-in that has been edited since the fit."""
         return [
@@ -388,30 +296,7 @@ class Simulator:
         """
         if self.log is None:
             raise InputError("this simulator keeps no test rows. Fit it to a log again.")
-        return type(self)(self._bundle_before_test())
-
-    def _bundle_before_test(self) -> Bundle:
-        assert self.log is not None
-        bundle, log = self._bundle, self.log.before_test()
-        about, rows = bundle.about, log.dataset.rows
-        if CHECKED + "exclusions" in about:
-            about["exclusions"] = about.pop(CHECKED + "exclusions")
-        parts: dict[str, Part] = {}
-        for name in bundle.parts:
-            if CHECKED + name in bundle.parts:
-                parts[name] = bundle.tensors(name) | bundle.tensors(CHECKED + name)
-            elif not name.startswith(CHECKED):
-                parts[name] = bundle.encoded(name)
-        parts |= log.stored() | {"histories": rows.tensors()}
-        exposure = _exposure(bundle, moved(self.catalogue, CPU))
-        if exposure is not None:
-            exposure.tabulate(rows, log.block)
-            parts["exposure"] = exposure.state_dict()
-        if log.dataset.positives_only and log.times is not None:
-            # There, an item's having a recent row is itself a response.
-            ages = item_ages(rows.items, log.times // DAY_MS, self.n_items)
-            parts["statistics"] = bundle.tensors("statistics") | {"item_ages": ages}
-        return FORMAT.pack(about, parts)
+        return type(self)(without_test_rows(self._bundle, self.log, self.catalogue))
 
     @property
     def n_items(self) -> int:
@@ -488,52 +373,6 @@ def with_new_items(simulator: Simulator, new: NewItems) -> Simulator:
 def _unpickled(stored: Bundle | Location, plugins: SentPlugins) -> Simulator:
     plugins.install()
     return Simulator(stored) if isinstance(stored, Bundle) else Simulator.by_reference(stored)
-
-
-def _response_model(bundle: Bundle, catalogue: Catalogue) -> ResponseModel:
-    about = bundle.about
-    kind = stored_model(about["model"])
-    settings = kind.settings_type.neutral_values() | about["model_settings"]
-    model = kind(catalogue, kind.settings_type.parse(settings), about["preset"])
-    try:
-        model.load_state_dict(bundle.tensors("model"))
-    except RuntimeError:
-        raise InputError(
-            f"the layers of {about['model']} have changed since this simulator was fitted. "
-            "Restore that version of its source, or fit again."
-        ) from None
-    if isinstance(model, ScoredModel):
-        model.link.exclusions = [Exclusion(*values) for values in about.get("exclusions", [])]
-    return model.requires_grad_(False).eval()
-
-
-def _fit_report(
-    report: FitReport | None,
-    leaving: LeaveModel | None,
-    positions: PositionModel | None,
-    repeats: RepeatModel | None,
-) -> dict[str, Any]:
-    """Return `Simulator.fit_report`. These models are a few numbers each, and are stored in it."""
-    models = {"leaving": leaving, "positions": positions, "repeats": repeats}
-    fitted = {key: asdict(model) for key, model in models.items() if model is not None}
-    if report is None:
-        return fitted
-    if report.choices is not None:
-        del models["positions"]  # The report of a log of positives has no such key.
-    return report.as_dict() | dict.fromkeys(models) | fitted
-
-
-def _small_model(kind: type[T], stored: Mapping[str, Any] | None) -> T | None:
-    return None if stored is None else TypeAdapter(kind).validate_python(stored)
-
-
-def _exposure(bundle: Bundle, catalogue: Catalogue) -> ExposureModel | None:
-    if "exposure" not in bundle.parts:
-        return None
-    attributes = catalogue.user_attributes, catalogue.item_attributes
-    exposure = ExposureModel(TwoTowers(*attributes, catalogue.behaviours.primary_index))
-    exposure.load_state_dict(bundle.tensors("exposure"))
-    return exposure.requires_grad_(False)
 
 
 SimulatorLike = Simulator | PathLike

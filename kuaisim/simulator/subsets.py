@@ -11,6 +11,7 @@ from kuaisim.data.attributes import Attributes
 from kuaisim.data.subsets import SubsetName
 from kuaisim.simulator.models.known_truth import LabelMatrixModel
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 
 TOLERANCE = 0.02
 """How far a term of the correction may be from the pinned one, since CPUs round differently."""
@@ -135,4 +136,5 @@ def replay_simulator(fitted: Simulator, labels: pd.DataFrame) -> Simulator:
     table = torch.tensor(labels[fitted.catalogue.item_ids].to_numpy(bool))
     histories = replace(fitted.histories.select(slice(0)), n_users=len(labels))
     model = LabelMatrixModel.of(table[..., None], catalogue)
-    return Simulator.assemble(f"{fitted.name}'s held-out people", catalogue, histories, model, None)
+    name = f"{fitted.name}'s held-out people"
+    return Simulator(bundle_of(name, catalogue, histories, model, None))

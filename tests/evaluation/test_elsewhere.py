@@ -13,6 +13,7 @@ from kuaisim.core.errors import InputError
 from kuaisim.policies.baselines import Popular
 from kuaisim.simulator.models.known_truth import LabelMatrixModel
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 from tests.helpers import altered, generator
 from tests.platform.helpers import runs_of
 
@@ -33,7 +34,7 @@ def strangers(simulator):
     )
     shape = ours.n_users, ours.n_items, len(ours.behaviours)
     model = LabelMatrixModel.of(torch.rand(shape, generator=generator()) < 0.3, catalogue)
-    return Simulator.assemble("strangers", catalogue, simulator.histories, model, None)
+    return Simulator(bundle_of("strangers", catalogue, simulator.histories, model, None))
 
 
 def test_worlds_split_the_episodes_and_every_policy_meets_the_same(simulator):

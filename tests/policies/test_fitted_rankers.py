@@ -16,6 +16,7 @@ from kuaisim.policies.resolve import resolve
 from kuaisim.ranking.topk import top_unseen
 from kuaisim.simulator.observation import FEEDBACK, ITEMS, USER
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 from tests.helpers import candidate_table, generator, random_mask
 from tests.simulator.shop import purchases, reads
 
@@ -47,7 +48,7 @@ def flipped(simulator, rows):
     histories = simulator.histories
     histories = replace(histories, feedback=histories.feedback ^ rows[:, None])
     parts = simulator.catalogue, histories, simulator.model, None, simulator.report
-    return Simulator.assemble("flipped", *parts, log=simulator.log)
+    return Simulator(bundle_of("flipped", *parts, log=simulator.log))
 
 
 def test_ease_has_the_papers_closed_form_on_the_training_rows(simulator):

@@ -11,6 +11,7 @@ import kuaisim
 from kuaisim.data.dataset import split_rows
 from kuaisim.simulator.fit import fit_dataset
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 from tests.helpers import generator
 
 
@@ -53,7 +54,7 @@ def test_the_checked_model_is_stored_and_takes_the_saved_ones_place(simulator, t
     checked.item_means += 1
     checked.link.exclusions = []
     fitted = simulator.catalogue, simulator.histories, simulator.model, None, simulator.report
-    Simulator.assemble("two", *fitted, log=simulator.log, checked_model=checked).save(tmp_path)
+    Simulator(bundle_of("two", *fitted, log=simulator.log, checked_model=checked)).save(tmp_path)
     loaded = kuaisim.load_simulator(tmp_path)
     earlier = pickle.loads(pickle.dumps(loaded.before_test()))
 

@@ -19,7 +19,8 @@ from kuaisim.platform.execution.reuse import changed_file_notes, other_code_note
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import origin_tags
 from kuaisim.simulator.fit import REVISION, FitConfig
-from kuaisim.simulator.simulator import FORMAT, Simulator, load_simulator
+from kuaisim.simulator.simulator import Simulator, load_simulator
+from kuaisim.simulator.stored_form import FORMAT
 from kuaisim.simulator.subsets import mismatches, replay_simulator
 
 Fitter = Callable[[Dataset, FitConfig, Location], object]

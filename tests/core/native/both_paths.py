@@ -14,6 +14,7 @@ from kuaisim.simulator.models.link import Exclusion
 from kuaisim.simulator.models.posterior.model import PosteriorModel, PosteriorSettings
 from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, PADDING, REQUEST, WIDTH
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 from tests.helpers import generator
 
 needs_library = pytest.mark.skipif(library() is None, reason="PyTorch is doing the kernels' work")
@@ -88,6 +89,6 @@ def random_simulator(behaviours, n_items, tastes, seed):
     correction = Correction(normal(3, behaviours), exempt, normal(3, 3, behaviours) / 4)
     parts = {"exposure": fitted.exposure, "correction": correction}
     model.requires_grad_(False).eval()
-    simulator = Simulator.assemble("random", catalogue, fitted.histories, model, None, **parts)
+    simulator = Simulator(bundle_of("random", catalogue, fitted.histories, model, None, **parts))
     simulator.match_factors = normal(users[0], tastes + 1) / 2, normal(items[0], tastes + 1) / 2
     return simulator

@@ -18,6 +18,7 @@ from kuaisim.simulator.models.registry import FITTED, MODELS
 from kuaisim.simulator.models.training import predict
 from kuaisim.simulator.response import select
 from kuaisim.simulator.simulator import Simulator
+from kuaisim.simulator.stored_form import bundle_of
 from tests.helpers import assert_reward_agrees, generator, unreported
 
 B, K = 11, 5
@@ -33,7 +34,7 @@ def fitted(dataset, simulator, recurrent, truth):
         "posterior": simulator,
         "recurrent": recurrent,
         "truth": truth,
-        "matrix": Simulator.assemble("", truth.catalogue, dataset.rows, matrix, truth.returns),
+        "matrix": Simulator(bundle_of("", truth.catalogue, dataset.rows, matrix, truth.returns)),
     }
     return cache(
         lambda name: known.get(name) or unreported(dataset, model=name, settings={"epochs": 2})
