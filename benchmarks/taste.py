@@ -1,12 +1,13 @@
 """Check the simulated users' taste where the truth is known. Each line of output is JSON.
 
-    python benchmarks/taste.py values JESTER [SEED]...
+    python benchmarks/taste.py values JESTER [SEED]... [picture=FILE]
     python benchmarks/taste.py intervals [SEED]...
     python benchmarks/taste.py adaptive JESTER [SEED]...
     python benchmarks/taste.py stale [LOG]
 
 JESTER is a folder with ratings.csv (user_id, item_id, rating). LOG is the description of a log
 with times, which by default is a made-up one. Every simulator is fitted with the default settings.
+FILE gets the README's picture of the values on Jester.
 """
 
 import json
@@ -28,6 +29,7 @@ from known_worlds import (
     made_up,
     rankers,
 )
+from matplotlib.figure import Figure
 
 import kuaisim
 from kuaisim.core.statistics import mean_interval
@@ -60,7 +62,8 @@ def own_scores(simulator, world: World) -> np.ndarray:
     return scores
 
 
-def values(folder: str, *seeds: str) -> None:
+def values(folder: str, *seeds: str, picture: str | None = None) -> None:
+    points = []
     for seed, biased in product(map(int, seeds or range(5)), (False, True)):
         for kind in ("shop", "latent", "jester"):
             is_real = kind == "jester"
@@ -86,6 +89,55 @@ def values(folder: str, *seeds: str) -> None:
                 true=true,
                 simulated=simulated,
             )
+            if is_real and not biased:
+                points.append(pd.DataFrame({"real": true, "simulated": simulated}))
+    if picture:
+        draw(pd.concat(points), picture)
+
+
+LABELS = {
+    "random": ("Random", "#555555", (48, 2)),
+    "imitation": ("EASE of what was shown", "#8C510A", (30, -10)),
+    "popular": ("Popular", "#7B52AB", (28, 0)),
+    "rates + noise": ("Item rates + noise", "#A67C00", (-32, -2)),
+    "item rates": ("Item rates", "#009E73", (-30, 4)),
+    "EASE": ("EASE of\nthe likes", "#CC3399", (14, -24)),
+    "rates + SVD": ("Item rates + SVD", "#0072B2", (-26, 8)),
+    "the simulator's best": ("The simulator's best", "#D55E00", (-26, 0)),
+}
+"""Each ranker's label in the picture, its colour, and its offset in points."""
+
+
+def draw(points: pd.DataFrame, path: str) -> None:
+    """Draw the `real` and `simulated` rates of `points`, which has a row for each ranker's seed."""
+    figure = Figure(figsize=(4.8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, (label, colour, offset) in LABELS.items():
+        seeds = points.loc[[name]]
+        axes.plot(*seeds.to_numpy().T, "o", color=colour, ms=3.5, alpha=0.6, mew=0)
+        axes.plot(*seeds.mean(), "o", color=colour, ms=7, mec="white", mew=0.7, zorder=3)
+        is_left = offset[0] < 0
+        line = {"arrowstyle": "-", "color": colour, "lw": 0.6, "relpos": (is_left, 0.5)}
+        style = {"color": colour, "ha": "right" if is_left else "left", "va": "center"}
+        axes.annotate(
+            label, tuple(seeds.mean()), offset, textcoords="offset points", arrowprops=line, **style
+        )
+    diagonal = axes.axline((0.5, 0.5), slope=1, color="#999999", lw=0.8, ls="--", zorder=0)
+    seed, mean = (axes.plot([], [], "o", color="#555555", ms=size, mew=0)[0] for size in (3.5, 7))
+    names = ["Simulated = real", "One seed", f"Mean of {len(points) // len(LABELS)} seeds"]
+    axes.legend(
+        [diagonal, seed, mean],
+        names,
+        loc="lower right",
+        bbox_to_anchor=(1, 0.2),
+        frameon=False,
+        fontsize=9,
+    )
+    limits = points.min(axis=None) - 0.015, points.max(axis=None) + 0.015
+    axes.set(xlim=limits, ylim=limits, ylabel="Simulated like rate")
+    axes.set_xlabel("Real like rate, on Jester's hidden ratings")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=200)
 
 
 def intervals(*seeds: str) -> None:
@@ -192,4 +244,6 @@ def stale(log: str | None = None) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     checks = {check.__name__: check for check in (values, intervals, adaptive, stale)}
-    checks[sys.argv[1]](*sys.argv[2:])
+    command, *arguments = (word for word in sys.argv[1:] if not word.startswith("picture="))
+    options = dict(word.split("=", 1) for word in sys.argv if word.startswith("picture="))
+    checks[command](*arguments, **options)
