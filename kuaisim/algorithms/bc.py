@@ -6,9 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import cross_entropies
 from kuaisim.algorithms.encoders import make_encoder
@@ -16,17 +17,14 @@ from kuaisim.algorithms.settings import OfflineSettings
 
 
 class BCSettings(OfflineSettings):
+    gamma: float = Field(0, ge=0, le=1)
+    """It imitates each request alone, so the session task refuses any discount but 0."""
     lr: float = Field(1e-3, gt=0)
     """The learning rate of all the networks."""
 
 
-class BC(Algorithm):
-    action_kind = "slate"
-    reads_session = True
-    learns_from = "replay"
-    tasks = ("listwise", "session")
+class BC(MyopicLearner):
     settings_type: ClassVar[type[BCSettings]] = BCSettings
-    task_defaults: ClassVar = {task: {"gamma": 0} for task in tasks}
 
     settings: BCSettings
 

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
-from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
+from kuaisim.algorithms.base import Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.common.networks import adam, optimizer_step
 from kuaisim.algorithms.common.softmax import EXCLUDED
 from kuaisim.algorithms.encoders import STATE, make_encoder
@@ -35,15 +35,10 @@ class TigerSettings(SASRecSettings):
     """The number of codes at each level. By default, it gives four times as many ids as items."""
 
 
-class Tiger(Algorithm):
+class Tiger(MyopicLearner):
     """Its targets are the semantic ids of the logged items that earned a reward."""
 
-    action_kind = "slate"
-    reads_session = True
-    learns_from = "replay"
-    tasks = ("listwise", "session")
     settings_type = TigerSettings
-    task_defaults: ClassVar = {task: {"gamma": 0} for task in tasks}
     network_settings = ("encoder", "levels", "codebook_size")
 
     settings: TigerSettings

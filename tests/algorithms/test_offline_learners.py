@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kuaisim
+from kuaisim.algorithms.common.myopic import MyopicLearner
 from kuaisim.algorithms.registry import ALGORITHMS
 from kuaisim.algorithms.training.collected import LoggedRequests
 from kuaisim.algorithms.training.offline import OfflineReader, stored_requests
@@ -84,9 +85,11 @@ def test_a_logged_rows_observation_holds_no_row_of_the_same_time():
 @pytest.mark.parametrize("source", ["log", "collected", "indexed"])
 def test_training_takes_no_step_and_resumes_exactly(folder, simulator, monkeypatch, name, source):
     monkeypatch.delattr("kuaisim.envs.base.TaskEnv.step")
-    small = {"users": 8, "batch_size": 16, "gamma": 0.5} | (
-        {"warmup": 0} if name in OFFLINE else {}
-    )
+    small = {"users": 8, "batch_size": 16}
+    if not issubclass(ALGORITHMS[name], MyopicLearner):
+        small["gamma"] = 0.5
+    if name in OFFLINE:
+        small["warmup"] = 0
     data, env = (
         "log" if source == "log" else folder,
         {"retrieval": "indexed"} if source == "indexed" else {},

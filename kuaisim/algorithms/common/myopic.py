@@ -1,4 +1,4 @@
-"""What the listwise learners share."""
+"""What the learners that cannot look ahead share."""
 
 from abc import ABC
 from collections.abc import Mapping

@@ -54,8 +54,8 @@ def test_the_shipped_files_hold_every_baseline(task):
     assert learners < set(experiment.entries)
 
 
-@pytest.mark.parametrize("name", ["cf", "listcvae", "prm", "gfn4rec"])
-def test_a_listwise_learner_keeps_its_settings_on_the_session_task_and_is_myopic(load, name):
+@pytest.mark.parametrize("name", ["cf", "listcvae", "prm", "gfn4rec", "bc", "sasrec", "tiger"])
+def test_a_myopic_learner_keeps_its_settings_on_the_session_task_and_refuses_a_discount(load, name):
     def settings(task, given="{}"):
         return load(f"task={task}", f"algorithms={{{name}: {given}}}").entries[name].settings
 
