@@ -58,6 +58,11 @@ def faults(a: Episodes, b: Episodes) -> list[str]:
 
 def _of_ranker(name: str, episodes: Episodes) -> Iterator[str]:
     shares, simulator = episodes.substitutes, episodes.env.simulator
+    if episodes.policy.is_unranked():
+        yield (
+            f"{name}'s table gives each user the same score for every item, so it would be judged "
+            "on an arbitrary order. Check its column `score`."
+        )
     if shares["filler"] > _MOST_FILLER:
         needed = int(episodes.rollout.shown.sum(0).max()) * episodes.env.settings.slate_size
         yield (
@@ -92,6 +97,7 @@ def _of_simulator(simulator: Simulator) -> list[str]:
     if simulator.preset == "paper":
         return ["The paper preset does not describe real users. Fit a simulator without it."]
     if simulator.log is None and isinstance(simulator.model, FittedModel):
+        # Stored simulators of format 1 still open, and their verdict could not be checked.
         return [
             "This simulator is from release 0.1.0. It has no selection correction, and keeps no "
             "held-out rows to check it on. Fit it again."

@@ -200,6 +200,10 @@ class Policy(ABC):
         """Return the share of the items at the head of its lists that the catalogue lacks."""
         return 0.0
 
+    def is_unranked(self) -> bool:
+        """Return whether it has had to choose slates by scores that are all equal."""
+        return False
+
     def can_repeat(self) -> bool:
         """Return whether it may show other slates where a repeat can get feedback."""
         return True

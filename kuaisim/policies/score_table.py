@@ -61,10 +61,16 @@ class ScoreTable(Ranker):
         self._n_lists = catalogue.n_users if self.needs_user_ids else 1
         self._lists = ItemLists(self._owners, self._items, self._n_lists)
         self._listed_within: Candidates | None = None
+        scores_differ = ((self._owners.diff() == 0) & (self._scores.diff() != 0)).any()
+        self._longest_tie = 0 if scores_differ else int(self._owners.bincount(minlength=1).max())
+        """The length of the longest list, if no list has two different scores."""
+        self._is_unranked = False
 
     def lists(self, situation: Situation) -> Tensor:
         candidates, users = situation.candidates, situation.users
         length = situation.depth
+        # Equal scores are a fair way to give one slate for each user, so only longer lists count.
+        self._is_unranked |= self._longest_tie > situation.slate_size
         if self.needs_user_ids:
             return self._lists_within(candidates).first(users, length)
         if candidates is None:
@@ -100,16 +106,26 @@ class ScoreTable(Ranker):
     def unknown_share(self) -> float:
         return self._unknown_share
 
+    def is_unranked(self) -> bool:
+        return self._is_unranked
+
     def notes(self) -> list[str]:
+        notes = super().notes()
+        if self._is_unranked:
+            whose = "of a user's" if self.needs_user_ids else "its"
+            notes.append(
+                f"{self.name} gives all {whose} items the same score, so the order of the "
+                "catalogue chose which were shown."
+            )
         if not self._unused_rows:
-            return super().notes()
+            return notes
         what = "a user or an item" if self.needs_user_ids else "an item"
         unused = (
             f"{self._unused_rows:,} of the {self._rows:,} rows of {self.name} have "
             f"{what if self._is_simulated else 'a user'} that is not in {self._source}, and are "
             "not used."
         )
-        return [unused, *super().notes()]
+        return [unused, *notes]
 
     def _lists_within(self, candidates: Candidates | None) -> ItemLists:
         """Return each user's scored candidates, best first, cached for the latest candidates."""

@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 import kuaisim
 from kuaisim.algorithms.cf import CF
 from kuaisim.algorithms.ddpg import DDPG
+from kuaisim.core.errors import ResultWarning
 from kuaisim.evaluation.gate import Guard
 from kuaisim.evaluation.held_out import HeldOut, RowCheck
 from kuaisim.evaluation.off_policy.paired_estimate import PairedEstimate
@@ -169,6 +170,26 @@ def test_real_rows_must_clear_the_same_share_of_as_value():
     assert [decide(evidence, Rule(margin=each))[0] for each in (0.1, 0.2)] == ["better", "tie"]
 
 
+@pytest.mark.parametrize("kind", ["for everyone", "for each user", "one number for each user"])
+def test_a_table_of_equal_scores_is_not_judged(truth, kind):
+    scores = {
+        "for everyone": pd.DataFrame({"item_id": truth.item_ids, "score": 0.5}),
+        "for each user": table(truth, 0.5),
+        "one number for each user": table(truth, np.arange(truth.catalogue.n_users)[:, None]),
+    }[kind]
+    with pytest.warns(ResultWarning, match="items the same score"):
+        result = kuaisim.compare("best_rate", scores, truth, **QUICK)
+    assert result.verdict == "cannot_judge"
+    assert result.reasons[0].startswith("B's table gives each user the same score")
+
+
+def test_equal_scores_may_give_one_slate_or_some_of_a_ranking(truth):
+    one_slate = pd.DataFrame({"item_id": truth.item_ids[:6], "score": 1})
+    two_levels = pd.DataFrame({"item_id": truth.item_ids, "score": np.arange(truth.n_items) % 2})
+    result = kuaisim.compare(one_slate, two_levels, truth, history="none", **QUICK)
+    assert "same score" not in " ".join([*result.reasons, *result.notes])
+
+
 def test_a_simulator_that_keeps_no_held_out_rows_cannot_judge_unless_it_is_the_truth(
     recurrent, truth
 ):
@@ -198,6 +219,7 @@ def test_the_auc_is_each_users_on_the_test_rows(simulator, synthetic):
 def test_randomised_rows_decide_and_equal_scores_share_their_places(personalised, personalised_log):
     scores = true_clicks(personalised_log, personalised)
     silent = table(personalised, 0)
+    silent.loc[0, "score"] = -1  # With no difference at all, it would not be judged.
     result = kuaisim.compare(table(personalised, scores), silent, personalised, "listwise", **QUICK)
     assert result.verdict == "worse"
     assert result.reasons[0].startswith("On the held-out randomised rows")

@@ -51,7 +51,9 @@ def test_a_simulator_of_0_1_0_gives_the_clicks_that_it_gave_then(model, clicks, 
     # Another CPU rounds differently, which can flip a close draw.
     totals = [per_user["behaviour/is_click"].sum() for per_user in found]
     assert totals == pytest.approx(clicks, abs=3)
-    assert kuaisim.compare("random", "popular", simulator, "listwise").verdict == "cannot_judge"
+    comparison = kuaisim.compare("random", "popular", simulator, "listwise")
+    assert comparison.verdict == "cannot_judge"
+    assert ("from release 0.1.0" in " ".join(comparison.reasons)) == (simulator.log is None)
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
