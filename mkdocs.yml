@@ -28,9 +28,7 @@ nav:
       - how-to/install.md
       - how-to/data-sets.md
       - how-to/own-data.md
-      - how-to/log-shapes.md
       - how-to/rankers.md
-      - how-to/bring-a-ranker.md
       - how-to/generative.md
       - how-to/offline.md
       - how-to/serving.md

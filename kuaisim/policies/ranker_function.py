@@ -61,7 +61,8 @@ class Requests:
     candidates: Sequence[NDArray[Any]] | None = None
     """The ids that each user may be shown, in the order of `user_ids`, or None if any may be."""
     now: pd.Timestamp | None = None
-    """The time in UTC at which the simulator stands, which is that of its last logged row. For a
+    """The time in UTC at which the simulator stands, which is that of its last logged row, or of
+    the last before the test rows when `compare` checks those. It does not move in an episode. For a
     real log, it is that of the first row that is valued. It is None if there are no times."""
     item_titles: NDArray[Any] | None = None
     """The title of each of `item_ids`, or None if the log has no titles. An item without one has

@@ -161,7 +161,8 @@ class Description(Settings):
     ordered_lists: bool = False
     """Among slates, whether each list is in the order in which its items were displayed."""
     file_order: bool = False
-    """Whether the rows of a log without times are in the order in which they happened."""
+    """Whether the rows of a log without times are in the order in which they happened. A
+    folder's files are then taken in alphabetical order."""
     empty_as_zero: bool = False
     """Whether an empty label or amount means 0. Otherwise it is refused."""
     drop_missing_users: bool = False

@@ -28,6 +28,8 @@ _KUAIRAND = "https://zenodo.org/records/10439422/files"
 _KUAIREC = "https://zenodo.org/records/18164998/files"
 _MOVIELENS = "https://files.grouplens.org/datasets/movielens"
 _JESTER = "https://eigentaste.berkeley.edu/dataset"
+# KuaiRec's MD5 is the one that several of its users record. Jester's is that of the file in its
+# site's repository, BerkeleyAutomation/Jester-Frontend.
 ARCHIVES = {
     "kuairand-pure": Archive(_KUAIRAND, "KuaiRand-Pure.tar.gz", "0820331067a3784d9691136f772b35a7"),
     "kuairand-1k": Archive(_KUAIRAND, "KuaiRand-1K.tar.gz", "6b0b9c8222d67fcd4c676218edca3f1f"),
