@@ -1,6 +1,6 @@
 # A KubeRay RayJob that starts a cluster, runs one experiment, and removes the cluster.
 # It has NEVER BEEN RUN. It is only validated against the schema of KubeRay 1.7.0.
-# See docs/how-to/slurm-and-kubernetes.md. Fill in each <...>. Then, from the repository's root:
+# See docs/how-to/clusters.md. Fill in each <...>. Then, from the repository's root:
 #   kubectl create configmap kuaisim-experiments --from-file=experiments
 #   kubectl create secret generic kuaisim-storage --from-env-file=<file of credentials>
 #   kubectl apply --filename cluster/kuberay.yaml

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run a kuaisim command on a Ray cluster that fills a Slurm allocation, and continue it after the
-# time limit. See docs/how-to/slurm-and-kubernetes.md. With kuaisim's venv active:
+# time limit. See docs/how-to/clusters.md. With kuaisim's venv active:
 #   sbatch --nodes=2 --mem=32G cluster/slurm.sh run experiments/session.yaml
 # Options given to sbatch replace the ones below. Memory is not among them, because sbatch refuses
 # a job that asks for it in two ways.

@@ -21,7 +21,8 @@ def page(folder: Path | None = None) -> Iterator[str]:
     yield (
         f"These are the results of kuaisim {published.kuaisim} on "
         "[the benchmark](../explanation/benchmark.md), which `kuaisim benchmark` also prints. "
-        "[`kuaisim benchmark LABEL`](../how-to/benchmark.md) runs one row again. " + INTERVALS
+        "[`kuaisim benchmark LABEL`](../how-to/own-algorithm.md#4-score-it-on-the-benchmark) runs "
+        f"one row again. {INTERVALS}"
     )
     for table in task_tables(load_settings(folder), published, [], TASKS, {}):
         yield f"## {table.task.capitalize()}"

@@ -140,7 +140,7 @@ def extend_page() -> Iterator[str]:
     yield (
         "Import these names from `kuaisim.extend`, except for `Catalogue` and `Behaviours`, which "
         "a plug-in is given. The guides show how to write "
-        "[an algorithm](../how-to/own-algorithm.md), [a scenario](../how-to/own-scenario.md) and "
+        "[an algorithm](../how-to/own-algorithm.md), [a scenario](../how-to/other-plugins.md) and "
         "[the other plug-ins](../how-to/other-plugins.md)."
     )
     yield from (_SETUP, _SHAPES, _contents(EXTEND))

@@ -144,7 +144,7 @@ def test_an_install_warns_of_an_old_driver(tmp_path, monkeypatch, printed, argum
     assert ("this machine has 570" in warning) if warns else warning is None
 
 
-@pytest.mark.parametrize("file", ["cluster/kuberay.yaml", "docs/how-to/slurm-and-kubernetes.md"])
+@pytest.mark.parametrize("file", ["cluster/kuberay.yaml", "docs/how-to/clusters.md"])
 def test_the_advised_hosts_let_the_ray_job_reach_mlflow(file):
     def filled(path):
         return (FOLDER.parent / path).read_text().replace("<MLflow host>", "mlflow.team.svc")

@@ -1,4 +1,4 @@
-"""cluster/slurm.sh and kuberay.yaml. docs/how-to/slurm-and-kubernetes.md says how to run all."""
+"""cluster/slurm.sh and kuberay.yaml. docs/how-to/clusters.md says how to run all."""
 
 import json
 import os
