@@ -1,6 +1,7 @@
 """Writes the reference pages and the first tutorial's notebook: `python docs/generate.py`.
 
 The pages are committed as plain Markdown, so that they can be read without building the site.
+That rules out mkdocstrings, which also leaves out inherited options.
 """
 
 import re

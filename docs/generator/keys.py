@@ -5,7 +5,7 @@ from typing import Any
 
 from generator import docstrings
 from generator.markdown import listed, prose, table
-from generator.settings_tables import own_keys, settings_table
+from generator.settings_tables import defaults_sentence, own_keys, settings_table
 from kuaisim.algorithms.base import Algorithm
 from kuaisim.algorithms.encoders import ENCODERS
 from kuaisim.algorithms.registry import ALGORITHMS
@@ -20,9 +20,11 @@ from kuaisim.core.plugins.loading import PluginKind
 from kuaisim.data.custom.description import Columns, Description, FeatureTable, VectorTable
 from kuaisim.envs.registry import TASKS
 from kuaisim.envs.rules import LEAVE_RULES, RETURN_RULES
+from kuaisim.envs.scenarios.base import Scenario
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.settings import TaskSettings
 from kuaisim.evaluation.added_metrics import METRICS
+from kuaisim.extend import FittedSettings
 from kuaisim.platform.config.experiment import Experiment, Schedule, Sweep
 from kuaisim.platform.config.run_config import Resources
 from kuaisim.policies.registry import BASELINES
@@ -74,7 +76,14 @@ def experiment_page() -> Iterator[str]:
     for name, model in FITTED.items():
         yield f"### The {name} model"
         yield _first_paragraph(model)
-        yield settings_table(model.settings_type, prefix="fit.settings.")
+        settings = model.settings_type
+        shared = _inherited(settings, FittedSettings)
+        if shared:
+            yield (
+                "It takes the keys of [`FittedSettings`](extend.md#fittedsettings). "
+                + defaults_sentence(settings, shared, {})
+            ).strip()
+        yield settings_table(settings, _without(settings, *shared), "fit.settings.")
 
 
 def description_page() -> Iterator[str]:
@@ -102,10 +111,7 @@ def algorithms_page() -> Iterator[str]:
         "explains the methods, and the [glossary](glossary.md) defines the terms."
     )
     yield "## Shared settings"
-    yield (
-        "An algorithm's own table repeats one of these only where its default or its meaning "
-        "differs."
-    )
+    yield "Each algorithm takes these, unless its section says otherwise."
     yield settings_table(ReplaySettings)
     for name, algorithm in ALGORITHMS.items():
         yield f"## {name}"
@@ -141,6 +147,9 @@ def scenarios_page() -> Iterator[str]:
     ]:
         yield f"## {title}"
         yield f"These are the built-in choices of `{key}`."
+        if kind is SCENARIOS:
+            yield "Each also has this option."
+            yield settings_table(Scenario.Options)
         yield from _plugins(kind)
 
 
@@ -150,18 +159,20 @@ def _algorithm(algorithm: type[Algorithm]) -> Iterator[str]:
         task: algorithm.task_defaults.get(task, {}) for task in TASKS if algorithm.fits(task)
     }
     bases = AlgorithmSettings, NetworkSettings, ReplaySettings
-    differing = set(own_keys(settings, *bases))
-    for defaults in by_task.values():
-        differing.update(defaults)
-    shared = _without(settings, *differing)
+    shared = _inherited(settings, *bases)
+    differing = set(own_keys(settings, *bases)).union(*by_task.values())
+    lacking = _without(ReplaySettings, *settings.model_fields)
     experience = _EXPERIENCE[algorithm.learns_from]
     if issubclass(settings, DataSettings) and settings.model_fields["data"].default:
         experience = "stored requests, offline"
     yield _first_paragraph(algorithm)
-    yield (
-        f"It runs on {listed(by_task)}. Its actions are {_ACTIONS[algorithm.action_kind]}. It "
-        f"learns from {experience}. It also takes the shared settings {listed(shared)}."
-    )
+    sentences = [
+        f"It runs on {listed(by_task)}. Its actions are {_ACTIONS[algorithm.action_kind]}.",
+        f"It learns from {experience}.",
+        f"It has no {listed(lacking, 'or')}." if lacking else "",
+        defaults_sentence(settings, [name for name in shared if name in differing], by_task),
+    ]
+    yield " ".join(filter(None, sentences))
     yield settings_table(settings, _without(settings, *shared), by_task=by_task)
 
 
@@ -178,12 +189,28 @@ def _plugins(kind: PluginKind) -> Iterator[str]:
     for name, cls in kind.built_in.items():
         yield f"### {name}"
         yield prose(docstrings.of(cls).text)
-        yield settings_table(cls.Options) or "It has no options."
+        yield settings_table(cls.Options, own_keys(cls.Options, Scenario.Options))
 
 
 def _first_paragraph(cls: type) -> str:
     """An algorithm or a model has a module of its own, whose docstring introduces it."""
     return prose(docstrings.of_module(cls.__module__).text.partition("\n\n")[0])
+
+
+def _inherited(cls: Any, *bases: Any) -> list[str]:
+    """List the keys that have the same meaning and limits as in a base, whatever their defaults."""
+
+    def entry(owner: Any, name: str) -> tuple[str, object]:
+        return docstrings.of_member(owner, name).text, owner.model_fields[name].metadata
+
+    owners = [base for base in bases if issubclass(cls, base)]
+    return [
+        name
+        for name in cls.model_fields
+        if any(
+            name in base.model_fields and entry(base, name) == entry(cls, name) for base in owners
+        )
+    ]
 
 
 def _without(cls: Any, *names: str) -> list[str]:

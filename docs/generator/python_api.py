@@ -22,6 +22,8 @@ from kuaisim.data.behaviours import Behaviours
 from kuaisim.envs.adapters.language_models import RewardFunction
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.plugins import Plugin
+from kuaisim.envs.rules import LEAVE_RULES
+from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.step import Step
 from kuaisim.evaluation.compare import Comparison, Example
 from kuaisim.evaluation.evaluate import Evaluation
@@ -99,20 +101,21 @@ MEMBERS = {
     "Behaviours": "names primary negative primary_index positives weights",
     "Histories": "n_users users items feedback contexts amounts lengths positions select",
     "Candidates": "of_pairs mask allows counts lists",
-    "Scenario": "setup start step logit_shifts leave_shift exit_probability satisfaction "
-    "next_session metrics planner fusion_planner",
+    "Scenario": "setup start draw step logit_shifts leave_shift exit_probability satisfaction "
+    "next_session metrics planner fusion_planner why_idle",
     "Metric": "setup measure",
     "LeaveRule": "uses_noise setup start step",
     "ReturnRule": "setup start step",
     "Algorithm": "action_kind learns_from tasks settings_type task_defaults reads_feedback "
     "one_discount needs_whole_batch reads_session learning_only network_settings revision "
-    "optimizers generator make_optimizers act update scaled_rewards noise",
+    "optimizers generator make_optimizers act update item_scores scaled_rewards noise",
     "GRPO": "advantages loss learn",
     "ItemScorer": "forward of_all_items queries items best",
     "QueryModel": "settings_type row_queries start advance log_prior",
 }
 """The public members of the classes that also have members for kuaisim's own use."""
 
+_BUILT_IN = {cls: name for kind in (SCENARIOS, LEAVE_RULES) for name, cls in kind.built_in.items()}
 _SHAPES = (
     "Shapes use B for the users of a batch, U for all users, K for the slate size, N for items, H "
     "for the history's length, F for behaviours, A for amounts, D for a vector's width and R for "
@@ -140,7 +143,11 @@ def extend_page() -> Iterator[str]:
     yield (
         "Import these names from `kuaisim.extend`, except for `Catalogue` and `Behaviours`, which "
         "a plug-in is given. The guides show how to write "
+<<<<<<< HEAD
         "[an algorithm](../how-to/own-algorithm.md), [a scenario](../how-to/other-plugins.md) and "
+=======
+        "[an algorithm](../how-to/own-algorithm.md) and "
+>>>>>>> 200fe66 (Explain each shared setting and argument once in the reference)
         "[the other plug-ins](../how-to/other-plugins.md)."
     )
     yield from (_SETUP, _SHAPES, _contents(EXTEND))
@@ -263,6 +270,8 @@ def _settings(cls: Any) -> Iterator[str]:
             yield settings_table(cls, own_keys(cls, public_bases[0]))
         else:
             yield settings_table(cls)
+    elif cls in _BUILT_IN and cls.Options.model_fields:
+        yield f"It takes [its options](scenarios.md#{_BUILT_IN[cls]}) as keyword arguments."
     elif hasattr(cls, "Options") and cls.Options.model_fields:
         yield "Its options are keyword arguments in Python, and keys beside its `name` in a file."
         yield settings_table(cls.Options)

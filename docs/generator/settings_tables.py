@@ -26,6 +26,17 @@ def settings_table(
     return table(["Key", "Default", "Allowed", "Meaning"], rows)
 
 
+def defaults_sentence(
+    cls: type[BaseModel], names: Iterable[str], by_task: Mapping[str, Mapping[str, Any]]
+) -> str:
+    """Give only the defaults of keys that another table explains."""
+    defaults = [
+        f"`{name}` is {_default_text(cls.model_fields[name], by_task, name).replace(';', ' and')}"
+        for name in names
+    ]
+    return f"By default, {'; '.join(defaults)}." if defaults else ""
+
+
 def own_keys(cls: type[BaseModel], *shared: type[BaseModel]) -> list[str]:
     """List the keys that no `shared` base class has with the same default and meaning."""
 

@@ -80,7 +80,7 @@ class ResponseModel(nn.Module, ABC):
     def advance(
         self, state: State, slates: Tensor, feedback: Tensor, kappa: float, noise: Noise
     ) -> State:
-        """Return the state after a request (see `KAPPA`). By default, users never change."""
+        """Return the state after a request, under the env's `kappa`. By default it is unchanged."""
         return state
 
 

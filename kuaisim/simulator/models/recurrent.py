@@ -1,4 +1,4 @@
-"""The default response model, whose user state is a set of exponential moving averages."""
+"""A response model whose user state is a set of exponential moving averages."""
 
 from functools import reduce
 from typing import NamedTuple
