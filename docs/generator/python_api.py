@@ -143,11 +143,7 @@ def extend_page() -> Iterator[str]:
     yield (
         "Import these names from `kuaisim.extend`, except for `Catalogue` and `Behaviours`, which "
         "a plug-in is given. The guides show how to write "
-<<<<<<< HEAD
-        "[an algorithm](../how-to/own-algorithm.md), [a scenario](../how-to/other-plugins.md) and "
-=======
         "[an algorithm](../how-to/own-algorithm.md) and "
->>>>>>> 200fe66 (Explain each shared setting and argument once in the reference)
         "[the other plug-ins](../how-to/other-plugins.md)."
     )
     yield from (_SETUP, _SHAPES, _contents(EXTEND))
