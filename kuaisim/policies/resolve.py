@@ -101,6 +101,10 @@ def is_built_in(name: str) -> bool:
     return name in ALGORITHMS or name in BASELINE_NAMES or name.startswith("rllib:")
 
 
+def is_saved(name: str) -> bool:
+    return not is_built_in(name) and _form_of(name) is _SAVED
+
+
 def digest_of(name: str) -> str:
     """Hash the code, the table or the saved policy that a name of the user's stands for."""
     form = _form_of(name)

@@ -11,12 +11,18 @@ import pandas as pd
 import pytest
 import yaml
 
+import kuaisim
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.core.errors import InputError
 from kuaisim.data.synthetic import SyntheticLog
 from kuaisim.extras.benchmark.results import Published
 from kuaisim.extras.benchmark.run import publish
-from kuaisim.extras.benchmark.settings import conditions, default_folder, load_settings
+from kuaisim.extras.benchmark.settings import (
+    conditions,
+    default_folder,
+    experiments_of,
+    load_settings,
+)
 from kuaisim.platform.cluster import connect
 from tests.reporting.test_figures import texts
 from tests.test_reference import generate
@@ -159,6 +165,7 @@ def test_an_override_of_a_setting_is_marked_in_every_format(benchmark, override,
         text = file.read_text().replace("\\", "").replace("{", "").replace("}", "")
         assert "popular (yours) (not comparable)" in text
         assert f"On listwise, {reason}" in text
+        assert "the references do not match" not in text
     table = pd.read_csv("out.csv")
     assert table.loc[~table["comparable"], "name"].tolist() == ["popular (yours)"]
 
@@ -166,6 +173,25 @@ def test_an_override_of_a_setting_is_marked_in_every_format(benchmark, override,
 def test_an_override_that_changes_no_score_is_comparable(benchmark):
     tasks = benchmark("popular", "evaluation.every=16", "seeds=[1,0]", "user=me", "--only=listwise")
     assert by_name(tasks["listwise"])["popular (yours)"]["comparable"]
+
+
+def test_training_outside_the_budget_is_not_comparable(benchmark, lab, simulator):
+    def warnings(*arguments):
+        notes = benchmark(*arguments, LOCAL, "--only=boredom")["session"]["notes"]
+        assert notes[0].endswith("is not comparable with the published rows.")
+        return notes[1]
+
+    lab.write("agent", "from kuaisim.algorithms.cf import CF\nclass Mine(CF): pass")
+    assert "starts from cf, whose user-steps" in warnings("agent:Mine", "--set=init=cf")
+    kuaisim.export("best_rate", simulator, "session").save("saved")
+    assert "it is a saved policy" in warnings("saved")
+    kuaisim.collect("best_rate", simulator, "session", "collected", episodes=32, epsilon=0.5)
+    assert "collected trajectories" in warnings("bc", "--set=data=collected", "--set=batch_size=16")
+
+
+def test_a_figure_keeps_the_users_row_when_it_has_no_aggregate(benchmark):
+    benchmark("popular", "--only=boredom", "--out=out.svg")
+    assert {"popular (yours)", "no aggregate"} <= {*texts(Path("out.svg").read_bytes())}
 
 
 def test_a_warning_about_the_users_own_policy_is_kept(benchmark):
@@ -267,6 +293,15 @@ def test_a_data_set_is_read_from_the_given_folder(tmp_path, log_folder):
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(values))
     settings = load_settings(tmp_path, data=[f"kuairand-pure={log_folder}"])
     assert [setting.experiment.data for setting in settings] == [str(log_folder), "ml-1m"]
+
+
+def test_one_folder_may_hold_both_data_sets_if_each_is_said_to_be_there(tmp_path):
+    data = [f"{name}={tmp_path}" for name in ("kuairand-pure", "jester")]
+    settings = load_settings(default_folder(), data=data)
+    assert {"listwise", "cold_start"} <= experiments_of("cf", (), settings, settings).keys()
+    settings = load_settings(default_folder(), [f"data={tmp_path}"])
+    with pytest.raises(InputError, match="--data NAME=FOLDER"):
+        experiments_of("cf", (), settings, settings)
 
 
 def test_the_docs_page_has_the_published_numbers(home):

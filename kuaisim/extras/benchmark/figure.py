@@ -13,8 +13,11 @@ from kuaisim.reporting.styles import row_styles
 
 
 def figure_file(tables: Sequence[TaskTable], kind: str) -> bytes:
-    scored = {table.task: [line for line in table.lines if line.row.aggregate] for table in tables}
-    panels = {task: lines for task, lines in scored.items() if lines}
+    panels = {
+        table.task: [line for line in table.lines if line.row.aggregate or not line.is_published]
+        for table in tables
+        if any(line.row.aggregate for line in table.lines)
+    }
     if not panels:
         raise InputError("a figure shows the aggregates, and no row has one. Run every setting.")
     return saved(lambda: _figure(panels), kind)
@@ -30,18 +33,21 @@ def _figure(panels: dict[str, list[Line]]) -> Figure:
     )
     for place, (task, lines) in enumerate(panels.items()):
         axes = figure.add_subplot(grid[place])
+        beside_names = axes.get_yaxis_transform()
         for end in (0, 1):
             axes.axvline(end, color="0.85", linewidth=0.6, zorder=0)
         for height, line in enumerate(lines):
             style, score = styles[line.row.label], line.row.aggregate
-            assert score is not None
+            if score is None:
+                axes.text(0.02, height, "no aggregate", va="center", transform=beside_names)
+                continue
             axes.plot([score["low"], score["high"]], [height] * 2, color=style.colour, lw=1.1)
             axes.plot(score["mean"], height, style.marker.matplotlib, color=style.colour, ms=4)
         names = [textwrap.fill(line.marked_name, 34) for line in lines]
         axes.set_yticks(range(len(lines)), names, linespacing=0.8)
         axes.set_ylim(len(lines) - 0.4, -0.6)
         axes.set_title(f"{task.capitalize()} task", loc="left")
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.tick_params(length=2.5, width=0.6)
     figure.supxlabel("Gap closed, with its 95% interval", fontsize=8)

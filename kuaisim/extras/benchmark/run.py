@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 
 import kuaisim
-from kuaisim.algorithms.settings import init_of
+from kuaisim.algorithms.settings import LOG, data_of, init_of
 from kuaisim.core.errors import InputError
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.envs.registry import TASKS
@@ -14,6 +14,7 @@ from kuaisim.extras.benchmark.settings import Setting, conditions
 from kuaisim.platform.config.experiment import Experiment, lineage
 from kuaisim.platform.execution.driver import Failure, ProgressReporter
 from kuaisim.platform.execution.run import ExperimentResult, run_experiment
+from kuaisim.policies.resolve import is_saved
 from kuaisim.reporting.aggregate import ends_of
 
 Progress = Callable[[str], AbstractContextManager[ProgressReporter]]
@@ -81,9 +82,11 @@ def entries_of(
             experiment, result = experiments[setting.name], results[setting.name]
             reasons = [
                 *(text[0].lower() + text[1:].removesuffix(".") for text in result.mismatches),
-                *_changes(setting, experiment, label, published),
-                *_other_references(setting, entry.references, published),
+                *_changes(setting, experiment, published),
+                *_outside_budget(setting, experiment, label),
             ]
+            # Other data or overrides may move the references too, which would tell nothing new.
+            reasons = reasons or [*_other_references(setting, entry.references, published)]
             for reason in reasons:
                 entry.differences.setdefault(reason, []).append(setting.name)
             notes = {row.label: row.notes for row in result.leaderboard}
@@ -104,7 +107,7 @@ def _is_aggregated(
 
 
 def _changes(
-    setting: Setting, experiment: Experiment, label: str, published: Published | None
+    setting: Setting, experiment: Experiment, published: Published | None
 ) -> Iterator[str]:
     """Say how the experiment differs from the one behind the published rows."""
     if published and setting.name in published.settings:
@@ -117,9 +120,24 @@ def _changes(
             yield f"{key} is {found.get(key, 'unset')}, not {expected.get(key, 'unset')}"
     if experiment.simulator != setting.defined.simulator:
         yield "the simulator was given, and not fitted as the setting says"
-    first = lineage(experiment.algorithms, label)[-1]
-    if init_of(experiment.entry(first).settings):
+
+
+def _outside_budget(setting: Setting, experiment: Experiment, label: str) -> Iterator[str]:
+    """Say what the row has learned from, besides the log and its own user-steps."""
+    labels = lineage(experiment.algorithms, label)
+    entries = {name: experiment.entry(name) for name in labels}
+    first = entries[labels[-1]]
+    if is_saved(first.algorithm):
+        yield "it is a saved policy, whose training is outside the budget"
+    if init_of(first.settings):
         yield "it starts from a saved policy, whose training is outside the budget"
+    defined = lineage(setting.rows, label) if label in setting.rows else [label]
+    for name, entry in entries.items():
+        data = data_of(entry.settings)
+        if data not in (None, LOG):
+            yield "it learns from collected trajectories, which are outside the budget"
+        elif data is None and name not in defined:
+            yield f"it starts from {name}, whose user-steps are outside the budget"
 
 
 def _other_references(

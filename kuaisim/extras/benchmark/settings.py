@@ -37,6 +37,8 @@ class Setting:
     defined: Experiment
     """The experiment as its file has it."""
     overrides: Sequence[str]
+    source: str | None
+    """Its log or its simulator, after `--data` and before any override."""
 
     @property
     def name(self) -> str:
@@ -102,7 +104,8 @@ def load_settings(
     settings = []
     for file, experiment in defined.items():
         moved = [f"data={folders[experiment.data]}"] if experiment.data in folders else []
-        settings.append(Setting(file, experiment, [*moved, *overrides]))
+        source = folders.get(experiment.data, experiment.data or experiment.simulator)
+        settings.append(Setting(file, experiment, [*moved, *overrides], source))
 
     def place(setting: Setting) -> tuple[int, bool]:
         return list(TASKS).index(setting.task), setting.name != setting.task
@@ -186,9 +189,8 @@ def experiments_of(
 
 
 def _check_sources(settings: Sequence[Setting]) -> None:
-    defined = {setting.defined.data or setting.defined.simulator for setting in settings}
     used = {setting.experiment.data or setting.experiment.simulator for setting in settings}
-    if len(used) < len(defined):
+    if len(used) < len({setting.source for setting in settings}):
         raise InputError(
             "these settings are of different data sets, so one log or simulator cannot serve them "
             "all. Give each its folder with --data NAME=FOLDER, or choose some with --only."
