@@ -5,13 +5,14 @@ from typing import Annotated, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding
 
 from kuaisim.algorithms.base import Algorithm, Decision, Exploration, Problem
 from kuaisim.algorithms.common.batch import Batch
 from kuaisim.algorithms.common.item_scorer import ItemScorer
-from kuaisim.algorithms.common.layers import mlp
-from kuaisim.algorithms.common.networks import adam, optimizer_step
+from kuaisim.algorithms.common.networks import optimizer_step
+from kuaisim.algorithms.common.optimizers import FusedAdam
+from kuaisim.algorithms.common.session_critic import SessionCritic
 from kuaisim.algorithms.common.topics import TopicInterests
 from kuaisim.algorithms.encoders import STATE, make_encoder
 from kuaisim.algorithms.ppo import ClippedSettings, clipped_loss, minibatches
@@ -23,10 +24,14 @@ from kuaisim.ranking.scores import item_scores
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import TopKRanker, preference
 from kuaisim.simulator.catalogue import VECTOR_WIDTH, Catalogue
+from kuaisim.simulator.observation import ITEMS
 
 _HIDDEN = 16
 _ITEM_STEP = 2
 """An item is in few minibatches, so its effects on the behaviours move this many times as fast."""
+_STEPS = {"value": 3, "behaviour_weights": 8}
+"""These learn this many times as fast. The policy follows the critic, and the few weights on the
+behaviours must reach about 1 in a trial of some thousand steps."""
 _EXCLUDED = 1e3
 """This is subtracted from the logit of an item that should be shown only if no other is left."""
 
@@ -47,7 +52,7 @@ class SlotPPOSettings(ClippedSettings):
     lr: float = Field(2e-3, gt=0)
     """The networks' learning rate."""
     epochs: int = Field(1, ge=1, le=100)
-    minibatches: int = Field(8, ge=1, le=1000)
+    steps_per_sync: int = Field(4, ge=1, le=1000)
 
 
 class SlotPPO(Algorithm):
@@ -67,7 +72,7 @@ class SlotPPO(Algorithm):
     settings_type = SlotPPOSettings
     task_defaults: ClassVar = {"session": {"gamma": 0}}
     learning_only = ("value",)
-    revision = 3
+    revision = 4
 
     settings: SlotPPOSettings
 
@@ -75,8 +80,6 @@ class SlotPPO(Algorithm):
         super().__init__(settings, problem)
         catalogue = problem.catalogue
         self.encoder = make_encoder(settings, problem)
-        # Returns vary far more than rewards do, and would dominate a shared encoder.
-        self.value = nn.Sequential(make_encoder(settings, problem), mlp(STATE, 64, 1))
         self.rewards = ItemScorer(catalogue, problem.indexed)
         self.item_bonus = nn.Parameter(torch.zeros(len(self.rewards.own)))
         self.behaviours = _OtherBehaviours(catalogue, len(self.rewards.own))
@@ -85,7 +88,10 @@ class SlotPPO(Algorithm):
         self.topics = TopicFeatures(catalogue, problem.slate_size, settings.attribute)
         self.interests = None
         if settings.per_topic:
-            self.interests = TopicInterests(catalogue, problem.slate_size, settings.attribute)
+            self.interests = TopicInterests(self.topics, catalogue.behaviours.primary_index)
+        # Returns vary far more than rewards do, and would dominate a shared encoder.
+        encoder, primary = make_encoder(settings, problem), catalogue.behaviours.primary_index
+        self.value = SessionCritic(encoder, self.topics, primary, self.behaviours.count)
         self.of_item = nn.Linear(self.topics.width + 1, _HIDDEN)
         self.of_slate = nn.Linear(2, _HIDDEN, bias=False)
         self.head = nn.Linear(_HIDDEN, 1, bias=False)
@@ -93,7 +99,13 @@ class SlotPPO(Algorithm):
         nn.init.zeros_(self.bonus_query.weight)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return {"all": adam([self], self.settings.lr)}
+        groups: dict[float, list[Tensor]] = {}
+        for name, parameter in self.named_parameters():
+            groups.setdefault(_STEPS.get(name.split(".")[0], 1), []).append(parameter)
+        optimizer = FusedAdam(groups.pop(1), self.settings.lr)
+        for factor, parameters in groups.items():
+            optimizer.add_param_group({"params": parameters, "lr": factor * self.settings.lr})
+        return {"all": optimizer}
 
     def act(self, observation: Tensor, exploration: Exploration | None = None) -> Decision:
         state = self.encoder(observation)
@@ -115,11 +127,13 @@ class SlotPPO(Algorithm):
         settings = self.settings
         extras = batch.extras
         with torch.no_grad():
-            values = self.value(batch.observation)[:, 0]
+            values, _ = self._critic(batch.observation)
             advantages = batch.reward - values
             if settings.gamma:
-                next_values = self.value(batch.next_observation)[:, 0]
-                advantages = batch.advantages(values, next_values, settings.gae_lambda)
+                # Whether a user left is mostly luck, so the chance of it stands in for the event.
+                next_values, leaving = self._critic(batch.next_observation)
+                errors = advantages + settings.gamma * (-leaving).sigmoid() * next_values
+                advantages = batch.sums_ahead(errors, settings.gae_lambda * batch.discount)
         returns = values + advantages
         rewards = self.scaled_rewards(batch.feedback)
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
@@ -142,7 +156,11 @@ class SlotPPO(Algorithm):
 
             predicted = self.predicted(state, observation, batch.slate[rows])
             reward_loss = binary_cross_entropy_with_logits(predicted, rewards[rows])
-            value_loss = (self.value(observation)[:, 0] - returns[rows]).square().mean()
+            value_loss = (self._critic(observation)[0] - returns[rows]).square().mean()
+            if settings.gamma:
+                _, leaving = self._critic(batch.next_observation[rows])
+                left = batch.terminated[rows].float()
+                value_loss = value_loss + binary_cross_entropy_with_logits(leaving, left)
             behaviour_loss = self.behaviours.loss(
                 state, self.rewards.rows(batch.slate[rows]), batch.feedback[rows]
             )
@@ -167,6 +185,17 @@ class SlotPPO(Algorithm):
         personal = item_scores(self._bonus_queries(state), self.rewards.vectors, items)
         rows = self.rewards.rows(items)
         return self._item_bonuses().index_select(0, rows.flatten()).view_as(personal) + personal
+
+    def _critic(self, observation: Tensor) -> Tensor:
+        with torch.no_grad():
+            rows = self.rewards.rows(observation[:, ITEMS].clamp_min(0))
+            traits = embedding(rows, self.behaviours.of_items())
+            if self.interests is None:
+                interests = torch.zeros(len(observation), self.topics.count)
+            else:
+                interests = self.interests(observation)
+        outputs: Tensor = self.value(observation, interests, traits)
+        return outputs
 
     def _item_bonuses(self) -> Tensor:
         return self.item_bonus + self.behaviours.of_items().detach() @ self.behaviour_weights

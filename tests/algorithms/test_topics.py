@@ -7,7 +7,7 @@ import kuaisim
 from kuaisim.algorithms.common.topics import TopicInterests
 from kuaisim.algorithms.slot_ppo import SlotPPO
 from kuaisim.envs.metrics import lift
-from kuaisim.extend import FEEDBACK, HiddenInterests
+from kuaisim.extend import FEEDBACK, HiddenInterests, TopicFeatures
 from kuaisim.ranking.seen import seen_items
 from tests.helpers import generator, random_slates, train_without_ray
 
@@ -17,12 +17,12 @@ def test_the_shortlist_has_the_best_unseen_items_of_each_topic(simulator, seed):
     randomness, env = generator(seed), kuaisim.make("session", simulator, users=8)
     env.reset(seed=seed)
     observation = env.step(random_slates(env, randomness)).observation
-    interests = TopicInterests(simulator.catalogue, 6, "tag")
+    interests = TopicInterests(TopicFeatures(simulator.catalogue, 6, "tag"), primary=0)
     interests.weights.data.normal_(generator=randomness)
     queries, vectors = (torch.randn(n, 4, generator=randomness) for n in (8, simulator.n_items))
     found = interests.shortlist(queries, vectors, observation, 12, 2)
 
-    topics = interests.topics[:-1]
+    topics = interests.features.topics[:-1]
     scores = queries @ vectors.T + interests(observation)[:, topics]
     for row, seen, items in zip(scores, seen_items(observation), found, strict=True):
         expected, room = [], [2] * (int(topics.max()) + 1)

@@ -16,7 +16,7 @@ algorithms:
   a2c: {encoder: topics, gamma: {grid: [0, 0.5, 0.8]}, lr: {grid: [0.0009, 0.002]}}
   hac: {encoder: topics, gamma: {grid: [0, 0.5, 0.8]}, supervision: {grid: [5, 55]}}
   slateq: {encoder: topics, gamma: {grid: [0.3, 0.6, 0.8]}, lr: {grid: [0.001, 0.002]}}
-  slot_ppo: {gamma: {grid: [0.5, 0.7, 0.85]}, lr: {grid: [0.0012, 0.002]}}
+  slot_ppo: {gamma: {grid: [0.8, 0.9, 0.97]}, lr: {grid: [0.0012, 0.002]}}
   sasrec: {lr: {grid: [0.0005, 0.002, 0.005]}, updates_per_step: {grid: [0.5, 1]}}
   tiger: {lr: {grid: [0.0005, 0.002, 0.005]}, levels: {grid: [2, 3]}}
   grpo: {init: start, lr: {grid: [0.0005, 0.001, 0.003]}, kl: {grid: [0.01, 0.1]}}

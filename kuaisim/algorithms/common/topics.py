@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from kuaisim.envs.features import TopicFeatures
 from kuaisim.ranking.seen import seen_items
 from kuaisim.ranking.topk import top_scores
-from kuaisim.simulator.catalogue import Catalogue
-from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, REQUEST
+from kuaisim.simulator.observation import FEEDBACK, ITEMS, REQUEST
 
 _PRIORS = (3.0, 12.0)
 """A topic's counts are shrunk as if it had had this many more items."""
@@ -22,27 +22,22 @@ _MOST_TOPICS = 256
 class TopicInterests(nn.Module):
     """Maps observations to what each topic adds to a logit. All topics share its few weights."""
 
-    topics: Tensor
-    requests_ago: Tensor
     same_request: Tensor
     order: Tensor
     places: Tensor
     priors: Tensor
 
-    def __init__(self, catalogue: Catalogue, slate_size: int, attribute: str) -> None:
+    def __init__(self, features: TopicFeatures, primary: int) -> None:
         super().__init__()
-        found = catalogue.item_attribute(attribute)
-        self._primary, self._count = catalogue.behaviours.primary_index, len(found.values) + 1
-        order, sizes = found.first.argsort(stable=True), found.first.bincount()
+        self.features, self._primary = features, primary
+        topics, requests_ago = features.topics[:-1], features.requests_ago
+        order, sizes = topics.argsort(stable=True), topics.bincount()
         self._spans = list(pairwise(accumulate(sizes[sizes > 0].tolist(), initial=0)))
-        requests_ago = torch.arange(HISTORY).flip(0) // slate_size
         same_request = (requests_ago == requests_ago[:, None]).float()
         buffers = {
-            # The last entries are for the history's padding, which has the index -1.
-            "topics": pad(found.first, (0, 1)),
+            # The last entry is for the history's padding, which has the index -1.
             "places": pad(order.argsort(), (0, 1), value=len(order)),
             "order": order,
-            "requests_ago": requests_ago,
             "same_request": same_request / same_request.sum(0),
             "priors": torch.tensor(_PRIORS),
         }
@@ -52,13 +47,15 @@ class TopicInterests(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         """Return the (B, topics) logits."""
-        shown = (self.requests_ago < observation[:, REQUEST, None]).float()
+        shown = (self.features.requests_ago < observation[:, REQUEST, None]).float()
         clicks = shown * (observation[:, FEEDBACK] >> self._primary & 1)
         # A request at which nothing is clicked says less about any one topic.
         of_request = clicks @ self.same_request
         values = torch.stack([shown, 2 * clicks - shown, 2 * (clicks - of_request)])
-        topics = self.topics[observation[:, ITEMS]].expand_as(values)
-        counts = shown.new_zeros(*values.shape[:2], self._count).scatter_add_(2, topics, values)
+        topics = self.features.topics[observation[:, ITEMS]].expand_as(values)
+        counts = shown.new_zeros(*values.shape[:2], self.features.count).scatter_add_(
+            2, topics, values
+        )
         rates = counts[:, None] / (counts[0] + self.priors[:, None, None])
         logits: Tensor = _STEP * torch.tensordot(self.weights, rates, 2)
         return logits
@@ -84,5 +81,5 @@ class TopicInterests(nn.Module):
         ]
         places = torch.cat(best, 1)
         items = self.order[places]
-        values = scores.gather(1, places) + self(observation).gather(1, self.topics[items])
+        values = scores.gather(1, places) + self(observation).gather(1, self.features.topics[items])
         return items.gather(1, top_scores(values, size))
