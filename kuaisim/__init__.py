@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from kuaisim.simulator.fit import fit
     from kuaisim.simulator.simulator import load_simulator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "InputError",
     "collect",
