@@ -16,10 +16,12 @@ import kuaisim
 from kuaisim.cli.progress import TrialProgress
 from kuaisim.envs.registry import TASKS
 from kuaisim.evaluation.leaderboard import Score, difference
+from kuaisim.extend import top_unseen
 from kuaisim.platform.config.experiment import load_experiment
 from kuaisim.platform.execution.run import run_experiment
+from kuaisim.policies.rehearsal import sampled_rewards
 from kuaisim.policies.saved import SavedPolicy
-from kuaisim.simulator.observation import FEEDBACK, HISTORY, REQUEST
+from kuaisim.simulator.observation import FEEDBACK, HISTORY, ITEMS, REQUEST
 
 
 class Misled(SavedPolicy):
@@ -31,6 +33,24 @@ class Misled(SavedPolicy):
         in_session, own = torch.arange(HISTORY, 0, -1) <= shown, batch[asked, FEEDBACK]
         batch[asked, FEEDBACK] = own.roll(1, 0).where(in_session, own)
         return super().slates(replace(situation, batch=batch))
+
+
+def topic_rule(env):
+    """The simplest rule that adapts: show more of the topics whose clicks have been a surprise."""
+    rates = sampled_rewards(env)[2].mean(0)
+    catalogue, size = env.simulator.catalogue, env.settings.slate_size
+    topics, click = catalogue.item_attribute("tag").first, catalogue.behaviours.primary_index
+
+    def slates(observation):
+        items = observation[:, ITEMS].long()
+        shown = torch.arange(HISTORY, 0, -1) <= observation[:, REQUEST, None] * size
+        surprises = shown * ((observation[:, FEEDBACK] >> click & 1) - rates[items])
+        zeros = torch.zeros(len(items), int(topics.max()) + 1)
+        counts = zeros.scatter_add(1, topics[items], shown.float())
+        interests = 3 * zeros.scatter_add(1, topics[items], surprises) / (counts + 4)
+        return top_unseen(rates.logit() + interests[:, topics], observation, size)
+
+    return slates
 
 
 def main(file: str, label: str, *overrides: str) -> None:
@@ -46,8 +66,15 @@ def main(file: str, label: str, *overrides: str) -> None:
             policy.__class__ = Misled
             found = kuaisim.evaluate(policy, simulator, experiment.task)
             scores["shuffled"][run.seed] = Score(label, label, found.metrics, found.per_user)
+    if experiment.task == "session":
+        settings, scoring = policy.origin["env"], experiment.evaluation
+        rule = topic_rule(kuaisim.make("session", simulator, **settings))
+        settings = settings | {"users": scoring.users, "seed": scoring.seed}
+        found = kuaisim.evaluate(rule, simulator, "session", worlds=scoring.worlds, **settings)
+        scores["topic_rule"] = {0: Score("topic_rule", "topic_rule", found.metrics, found.per_user)}
     pairs = [("adaptive", "playlist"), ("adaptive", "myopic_adaptive"), (label, "playlist")]
-    for ours, theirs in [*pairs, ("shuffled", "playlist"), (label, f"myopic_{label}")]:
+    pairs += [("shuffled", "playlist"), (label, f"myopic_{label}"), ("topic_rule", "playlist")]
+    for ours, theirs in pairs:
         if ours in scores and theirs in scores:
             found, _ = difference(scores[ours], scores[theirs], metric)
             print(f"{ours} - {theirs}: {found['mean']:+.3f} ± {found['high'] - found['mean']:.3f}")

@@ -10,7 +10,7 @@ env:
 algorithms:
   best_fixed: {}
   slateq: {gamma: 0.9, encoder: topics}
-  slot_ppo: {gamma: 0.9, gae_lambda: 0.8}
+  slot_ppo: {gamma: 0.97}
   myopic_slot_ppo: {algorithm: slot_ppo, gamma: 0}
 seeds: [0, 1, 2]
 user_steps: 400_000

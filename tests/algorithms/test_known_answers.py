@@ -78,6 +78,7 @@ class DelayedReward(SessionEnv):
                 "steps_per_sync": 2,
                 "minibatches": 2,
                 "noise": 1,
+                "lr": 1e-3,
             },
         ),
         ("reinforce", {}),
@@ -169,6 +170,21 @@ def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
         return scored.metrics["scenario/filter_bubble/over_limit"]["mean"]
 
     assert over_limit(0.9) < 0.05 < 0.2 < over_limit(0)
+
+
+def test_slot_ppo_avoids_clickbait_only_if_it_looks_ahead(simulator):
+    settings = {"leave": "probabilistic", "scenario": {"clickbait": {"gain": 1.5, "trace": 1}}}
+
+    def scores(gamma):
+        env = kuaisim.make("session", simulator, users=128, **settings)
+        learned = train_without_ray(ALGORITHMS["slot_ppo"], env, 60_000, gamma=gamma)
+        origin = {"task": "session", "env": {}}
+        saved = SavedPolicy.assemble("slot_ppo", learned, learned.state_dict(), origin)
+        return kuaisim.evaluate(saved, simulator, "session", users=512, **settings).per_user
+
+    lifts = lift(scores(0.97), scores(0))
+    assert lifts["scenario/clickbait/satisfaction"]["low"] > 0
+    assert lifts["session/total_reward"]["low"] > 0
 
 
 class PlantedTastes:
