@@ -23,7 +23,7 @@ from kuaisim.evaluation.evaluate import evaluation_env, paired
 from kuaisim.evaluation.gate import Guard, Limit, Segment, UserGroup
 from kuaisim.evaluation.held_out import HeldOut, HeldOutRows
 from kuaisim.evaluation.judge import JudgedLift, JudgedRewards, with_gains_only
-from kuaisim.evaluation.question import faults, question
+from kuaisim.evaluation.question import faults, old_share, question
 from kuaisim.evaluation.row_scores import Pairs, policy_scores
 from kuaisim.evaluation.simulation import EVERYONE, Episodes, SimulatedPair, Variant, simulate
 from kuaisim.evaluation.verdict import Evidence, Rule, Verdict, decide, with_guards
@@ -280,6 +280,7 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
         shifts=_without_assumptions(pair, variants, terms.chosen),
         noise=half_width(pair.primary_lift(EVERYONE)),
         filler={name: sides[name].substitutes["filler"] for name in sides},
+        old=(0, 0) if a.env.tier == "retention" else (old_share(a), old_share(b)),
         simulated=pair.lifts[metric]["mean"],
         has_later_effects=a.env.tier == "retention" or bool(a.env.settings.scenario),
     )

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from kuaisim.envs.base import TaskEnv
 from kuaisim.evaluation.simulation import Episodes
 from kuaisim.simulator.models.base import FittedModel
@@ -9,6 +11,7 @@ from kuaisim.simulator.simulator import Simulator
 
 _MOST_FILLER = 0.2
 _MOSTLY = 0.5
+_FEW_REPEATS = 0.01
 
 
 def reward_words(env: TaskEnv) -> str:
@@ -54,6 +57,25 @@ def faults(a: Episodes, b: Episodes) -> list[str]:
     if len(a.rollout.users.unique()) < 2:
         found.append("The lift has no interval, since it rests on a single user.")
     return found
+
+
+def old_share(episodes: Episodes) -> float:
+    """Return the share of the primary responses that the log gives no ground for.
+
+    They go to a user's logged items, which an env takes for new once they have left the history.
+    That is doubtful if the log hardly ever shows an item twice, as one of ratings does not.
+    """
+    settings, simulator, played = episodes.env.settings, episodes.env.simulator, episodes.rollout
+    rows = simulator.histories
+    if settings.repeats != "ignored" or settings.history != "logged" or not len(rows):
+        return 0
+    if rows.first_showings().float().mean() < 1 - _FEW_REPEATS:
+        return 0
+    responded = played.feedback[..., simulator.catalogue.behaviours.primary_index]
+    pairs = played.users[:, None] * simulator.n_items + played.slates
+    pairs = pairs[responded & played.shown[..., None]]
+    is_old = torch.isin(pairs, rows.users * simulator.n_items + rows.items)
+    return int(is_old.sum()) / max(len(pairs), 1)
 
 
 def _of_ranker(name: str, episodes: Episodes) -> Iterator[str]:

@@ -20,6 +20,7 @@ from kuaisim.evaluation.gate import Guard
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.evaluation.simulation import changes_sign
 from kuaisim.evaluation.top_k import TopK
+from kuaisim.simulator.observation import HISTORY
 
 Verdict = Literal["better", "worse", "tie", "cannot_judge"]
 _WINNERS = ("better", "worse")
@@ -86,6 +87,8 @@ class Evidence:
     """The half-width of the lift's interval over users alone."""
     filler: Mapping[str, float] = field(default_factory=dict)
     """The share of `A`'s and of `B`'s slots that were filled with popular items."""
+    old: tuple[float, float] = (0, 0)
+    """The shares of A's and of B's responses that went to items which users had long before."""
     simulated: float | None = None
     """The lift in the simulator as it is, without the judge."""
     has_later_effects: bool = False
@@ -97,6 +100,7 @@ def decide(evidence: Evidence, rule: Rule) -> Decision:
         return Decision("cannot_judge", [*evidence.faults], evidence.lift)
     verdict, reasons, lift = decision = _on_the_lift(evidence, rule)
     doubts = [*_filler_doubts(decision, evidence), *_leak_doubts(verdict, evidence, rule)]
+    doubts += _old_item_doubts(decision, evidence)
     if doubts:
         return Decision("cannot_judge", [*doubts, *reasons], lift)
     top_k = evidence.held_out.top_k
@@ -236,6 +240,18 @@ def _filler_doubts(decision: Decision, evidence: Evidence) -> Iterator[str]:
                 f"Popular items filled {share:.1%} of {name}'s slots, which could account for the "
                 "lift. It must list more items, and list them for every user."
             )
+
+
+def _old_item_doubts(decision: Decision, evidence: Evidence) -> Iterator[str]:
+    lift, (of_a, of_b) = decision.lift["mean"], evidence.old
+    without = (1 - of_b) * (evidence.base + lift) - (1 - of_a) * evidence.base
+    if decision.verdict in _WINNERS and without * lift < 0:
+        yield (
+            f"{of_a:.1%} of A's responses and {of_b:.1%} of B's are to items that the user had "
+            "in the log, and without those the lift changes sign. The simulator takes an item for "
+            f"new after {HISTORY} others, but this log hardly ever shows one twice. Let both "
+            "rankers skip each user's logged items, or set env.history=none for new users."
+        )
 
 
 def _judge_doubts(verdict: Verdict, evidence: Evidence) -> Iterator[str]:

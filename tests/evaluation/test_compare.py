@@ -68,6 +68,28 @@ def test_a_ranker_of_unknown_items_or_of_repeats_is_not_judged(shop):
     assert result.reasons[0].startswith("80.0% of B's items are repeats")
 
 
+def test_a_ranker_does_not_win_by_showing_what_users_rated_long_ago():
+    rng = np.random.default_rng(0)
+    rates = np.linspace(0.05, 0.7, 120)
+    rated = rng.random((150, 120)).argsort(1)[:, :110]
+    users, order = np.indices(rated.shape).reshape(2, -1)
+    log = pd.DataFrame({"user_id": users, "item_id": rated.ravel(), "timestamp": 1.7e9 + order})
+    log["click"] = rng.random(len(log)) < rates[log["item_id"]]
+    simulator = kuaisim.fit(log)
+    users, items = np.indices((150, 120)).reshape(2, -1)
+    best = pd.DataFrame({"user_id": users, "item_id": items, "score": rates[items]})
+    unrated = best.assign(score=best["score"] - (rated[users] == items[:, None]).any(1))
+
+    def verdict(a, b):
+        return kuaisim.compare(a, b, simulator, requests=1, refits=0, test_rows_unseen=True)
+
+    result = verdict(unrated, best)
+    assert result.lift[METRIC]["low"] > 0
+    assert result.verdict == "cannot_judge"
+    assert "hardly ever shows one twice" in result.reasons[0]
+    assert verdict("random", unrated).verdict == "better"
+
+
 def test_random_is_rejected_against_a_ranker_that_beats_the_simulator(shop):
     result = compare(shop, table(shop.truth), "random")
     assert result.held_out.logged.above_simulator["a"]["low"] > 0
