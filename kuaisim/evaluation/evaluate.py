@@ -35,6 +35,9 @@ from kuaisim.policies.resolve import (
 )
 from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
 
+HELD_OUT = "held_out"
+"""An experiment's name for the people whom a subset keeps out of the fit."""
+
 
 class EvaluationSettings(Settings):
     users: int = Field(2048, ge=2, le=MAX_USERS)
@@ -130,6 +133,12 @@ def evaluate(
         ```
     """
     task_named(task)
+    if scored_in == HELD_OUT:
+        raise InputError(
+            "scored_in: a simulator does not keep the held-out people's ratings. Run an experiment "
+            f"with `data`, fit.subset=jester-v1 and evaluation.simulator={HELD_OUT}. For a folder "
+            f"of that name, write ./{HELD_OUT}."
+        )
     simulator = as_simulator(simulator).to(CPU)
     (resolved,), settings = resolve_all([policy], simulator, task, settings)
     prepared = evaluation_env(

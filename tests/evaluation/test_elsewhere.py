@@ -133,6 +133,8 @@ def test_what_cannot_be_scored_is_refused(simulator, truth, personalised):
         kuaisim.evaluate("popular", simulator, "session", worlds=3, users=2)
     with pytest.raises(InputError, match="needs the same items"):
         kuaisim.evaluate("popular", simulator, "session", scored_in=personalised)
+    with pytest.raises(InputError, match=r"Run an experiment .* evaluation\.simulator=held_out"):
+        kuaisim.evaluate("popular", simulator, "session", scored_in="held_out")
 
 
 @pytest.mark.integration

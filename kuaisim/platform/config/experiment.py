@@ -16,7 +16,7 @@ from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.paths import Location, PathLike
 from kuaisim.core.settings import Neutral, Seed, Seeds, Settings, cause, read_yaml
 from kuaisim.envs.registry import TASKS, task_named
-from kuaisim.evaluation.evaluate import ScoringSettings
+from kuaisim.evaluation.evaluate import HELD_OUT, ScoringSettings
 from kuaisim.platform.config.run_config import RunConfig
 from kuaisim.platform.config.search_spaces import (
     Key,
@@ -33,7 +33,6 @@ from kuaisim.policies.saved import FORMAT as POLICY_FORMAT
 from kuaisim.simulator.fit import FitSettings
 
 MAX_CURVE_POINTS = 1000
-HELD_OUT = "held_out"
 
 
 class Schedule(ScoringSettings):

@@ -14,7 +14,8 @@ from kuaisim.core.plugins.sources import plugins_to_send
 from kuaisim.core.seeding import digest, tensor_digest
 from kuaisim.core.serialization import MANIFEST
 from kuaisim.data.dataset import Dataset
-from kuaisim.platform.config.experiment import HELD_OUT, Experiment
+from kuaisim.evaluation.evaluate import HELD_OUT
+from kuaisim.platform.config.experiment import Experiment
 from kuaisim.platform.execution.reuse import changed_file_notes, other_code_notes
 from kuaisim.platform.storage.layout import Storage
 from kuaisim.platform.storage.provenance import origin_tags
