@@ -59,6 +59,9 @@ def test_the_python_runs_and_the_experiments_load(page, simulator, tmp_path, mon
             document = yaml.safe_load(text)
             if file and "task" in document:
                 assert load_experiment(file).algorithms
+    if page.name == "generative.md":  # Its loop learns, and writes only valid ids.
+        assert min(module.means[-10:]) > max(module.means[:3]) + 0.1
+        assert None not in module.ids.parse(module.codes)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from pandas.api.extensions import ExtensionArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kuaisim.core.devices import on
 from kuaisim.core.errors import InputError, ResultWarning, unknown
@@ -175,11 +176,12 @@ def rewards_in_ids(
             "size in each call."
         )
     rewards = kept_rewards(simulator, weights, settings)
-    observation = observations_of(rewards, user_ids, histories, len(lengths))
+    users = users_of(simulator, user_ids, len(lengths))
     rewards.check_slate_size(lengths[0])
     items = _known(simulator.catalogue.item_indices(ids), ids, "slates", "item_ids")
-    items = items.view(len(lengths), -1).to(observation.device)
-    return rewards(observation, items, pessimism).cpu().double().numpy()
+    items = items.view(len(lengths), -1)
+    observation = observations_of(rewards, users, histories, items)
+    return rewards(observation, items.to(observation.device), pessimism).cpu().double().numpy()
 
 
 def kept_rewards(
@@ -189,6 +191,11 @@ def kept_rewards(
     for name in settings:
         if name not in SETTINGS:
             raise unknown("setting", name, SETTINGS)
+    if not isinstance(settings.get("history", ""), str):
+        raise InputError(
+            "history: this setting is logged or none. Give lists of item ids to `Simulator.reward` "
+            "as `histories`, or to each call of a reward function as `history`."
+        )
     given = {"reward_weights": weights, **settings}
     key = repr(ListwiseEnv.settings_on(simulator, given))
     with _KEEPING:
@@ -206,13 +213,17 @@ def _with_notes(rewards: SlateRewards) -> SlateRewards:
     return rewards
 
 
-def observations_of(rewards: SlateRewards, user_ids: Any, histories: Any, count: int) -> Tensor:
-    """Return the observations of `count` users, with any `histories` in place of the logged."""
-    catalogue = rewards.env.simulator.catalogue
+def users_of(simulator: Simulator, user_ids: Any, count: int) -> Tensor:
+    """Return the indices of the users of `count` slates."""
     user_ids = user_ids.cpu().numpy() if isinstance(user_ids, Tensor) else user_ids
     if not _is_sequence(user_ids) or len(user_ids) != count or np.ndim(user_ids[:1]) != 1:
         raise InputError(f"user_ids: give a list of one id for each of the {count:,} slates.")
-    users = _known(catalogue.user_indices(user_ids), user_ids, "user_ids", "user_ids")
+    return _known(simulator.catalogue.user_indices(user_ids), user_ids, "user_ids", "user_ids")
+
+
+def observations_of(rewards: SlateRewards, users: Tensor, histories: Any, slates: Tensor) -> Tensor:
+    """Return the observations for (B, K) slates, with any `histories` in place of the logged."""
+    catalogue, count = rewards.env.simulator.catalogue, len(users)
     observation = rewards.first_observations[users]
     if histories is None:
         return observation
@@ -223,12 +234,13 @@ def observations_of(rewards: SlateRewards, user_ids: Any, histories: Any, count:
     if len(items) and items.max() == PADDING:
         # Some are expected, since a fit leaves out the items that have few rows.
         warn("The simulator knows none of the histories' item ids.", ResultWarning, stacklevel=4)
-    rows = torch.repeat_interleave(torch.tensor(lengths))
-    columns = torch.arange(len(rows)) - torch.tensor(lengths.cumsum())[rows] + HISTORY
-    visible = torch.full((count, HISTORY), PADDING, dtype=torch.int32)
-    is_recent = columns >= 0
-    visible[rows[is_recent], columns[is_recent]] = items[is_recent].int()
-    observation[:, ITEMS], observation[:, FEEDBACK] = visible, 0
+    # A history may be longer than an observation's. It only decides which of the slate's items are
+    # repeats, so the observation holds just those.
+    starts = torch.arange(count) * (catalogue.n_items + 1)
+    pairs = starts.repeat_interleave(torch.tensor(lengths)) + items
+    seen = slates.where(torch.isin(starts[:, None] + slates, pairs), PADDING)
+    observation[:, ITEMS] = pad(seen, (HISTORY - seen.shape[1], 0), value=PADDING)
+    observation[:, FEEDBACK] = 0
     return observation
 
 
@@ -246,7 +258,14 @@ def _flattened(lists: Any, name: str) -> tuple[Any, NDArray[np.int64]]:
     if _is_sequence(lists):
         lists = [row.tolist() if isinstance(row, Tensor | np.ndarray) else row for row in lists]
         if all(map(_is_sequence, lists)):
-            return list(chain.from_iterable(lists)), np.array([*map(len, lists)], dtype=np.int64)
+            ids = list(chain.from_iterable(lists))
+            if ids and (_is_sequence(ids[0]) or np.ndim(ids[0]) > 0):
+                raise InputError(
+                    f"{name}: the shape has more than two dimensions. Give one list of item ids a "
+                    "row. For G lists a user, reshape (B, G, K) to (B * G, K), and repeat each "
+                    "user id G times."
+                )
+            return ids, np.array([*map(len, lists)], dtype=np.int64)
     raise InputError(f"{name}: give a list of item ids for each user, such as [[7, 3], [9, 4]].")
 
 

@@ -2,19 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 from warnings import warn
 
+import numpy as np
 import pandas as pd
+import torch
 from pandas.api.types import is_list_like
 from pydantic import Field
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.settings import Seed, Settings
 from kuaisim.ranking.id_files import LEVEL_NAMES, TOKEN, IdSource, Tokens, read_ids
-from kuaisim.ranking.semantic_ids import item_codes
+from kuaisim.ranking.semantic_ids import PrefixTree, item_codes
 from kuaisim.simulator.catalogue import Catalogue, as_text
+from kuaisim.simulator.observation import PADDING
 from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 
@@ -44,7 +49,11 @@ class SemanticIds:
             parts, key=lambda token: (parts[token][0], int(parts[token][1]), token)
         )
         """Every token that an id has, to add to a tokenizer."""
-        codes = ([int(parts[token][1]) for token in tokens[item]] for item in items)
+        self._codes = {own: tuple(int(parts[token][1]) for token in own) for own in self._items}
+        self._items_of_codes = {self._codes[own]: item for own, item in self._items.items()}
+        self.codebook_size: int = max(map(max, self._items_of_codes)) + 1
+        """C, which is one more than the largest code."""
+        codes = (self._codes[tokens[item]] for item in items)
         self.table = pd.DataFrame([dict(zip(LEVEL_NAMES, own, strict=False)) for own in codes])
         """A DataFrame of `item_id`, and of each level's code in the columns `a`, `b` and so on."""
         self.table = self.table.astype("Int64" if self.table.isna().any(axis=None) else "int64")
@@ -60,11 +69,65 @@ class SemanticIds:
         """Return the tokens of a list of the log's item ids, joined as one text."""
         return "".join(token for tokens in self._of_items(item_ids) for token in tokens)
 
-    def parse(self, text: str) -> list[Any]:
-        """Return the item ids that a text names, in order, with None for each invalid id.
+    def parse(self, written: Any) -> list[Any]:
+        """Return the item ids that a text or codes name, in order, with None for each invalid id.
 
-        An id runs from a token of the first level to the next such token. Other text is ignored.
+        In a text or a list of tokens, an id runs from a token of the first level to the next such
+        token, and other text is ignored. Codes are a tensor or lists of integers, with one for each
+        level of each id, as in `table`. An id with fewer levels is padded with -1.
         """
+        if isinstance(written, str):
+            return self._parse_text(written)
+        written = written.tolist() if isinstance(written, Tensor | np.ndarray) else written
+        if isinstance(written, list | tuple) and all(isinstance(token, str) for token in written):
+            return self._parse_text("".join(written))
+        codes, levels = _integers(written), len(self._levels)
+        if codes is None or not codes.dim() or codes.shape[-1] % levels:
+            raise InputError(
+                f"cannot read {written!r:.60} as semantic ids. Give a text of tokens such as "
+                f"{self.tokens[0]}, or {levels} integer codes for each item."
+            )
+        rows = codes.reshape(-1, levels).tolist()
+        unpadded = (tuple(code for code in row if code != PADDING) for row in rows)
+        return [self._items_of_codes.get(own) for own in unpadded]
+
+    def allowed_codes(
+        self, prefixes: Tensor, excluded: Sequence[Iterable[object]] | None = None
+    ) -> Tensor:
+        """Return (B, C) booleans on the prefixes' device: which next codes lead to an item.
+
+        Args:
+            prefixes: A row for each of B ids, with its codes so far. At first it has no columns.
+            excluded: For each row, the ids of items not to lead to, such as its history.
+        """
+        tree, given = self._tree, _integers(prefixes)
+        if given is None or given.dim() != 2 or given.shape[1] >= tree.levels:
+            raise InputError(f"prefixes: give a row of 0 to {tree.levels - 1} codes for each id.")
+        skipped = None
+        if excluded is not None:
+            if len(excluded) != len(given):
+                raise InputError(f"excluded: give a list of ids for each of {len(given):,} rows.")
+            lists = (map(self._leaves.get, self._of_items(own, strict=False)) for own in excluded)
+            skipped = pad_sequence([torch.tensor([*own, PADDING]) for own in lists], True, PADDING)
+        nodes, exists = given.new_zeros(len(given), 1), given.new_ones(len(given), 1).bool()
+        for level, codes in enumerate(given.T[..., None]):
+            known = codes.clamp(0, self.codebook_size - 1)
+            exists &= (codes == known) & tree.allowed(level, nodes)[:, 0].gather(1, known)
+            nodes = tree.descend(level, nodes, known)
+        allowed = tree.allowed(given.shape[1], nodes, skipped)[:, 0] & exists
+        return allowed.to(getattr(prefixes, "device", "cpu"))
+
+    @cached_property
+    def _tree(self) -> PrefixTree:
+        if self.table.isna().any(axis=None):
+            raise InputError("these ids differ in length. Give every item a code at each level.")
+        return PrefixTree(torch.tensor(list(self._codes.values())))
+
+    @cached_property
+    def _leaves(self) -> dict[Tokens, int]:
+        return {own: leaf for leaf, own in enumerate(self._codes)}
+
+    def _parse_text(self, text: str) -> list[Any]:
         groups: list[list[str]] = []
         for match in TOKEN.finditer(text):
             if match[1] in self._levels:
@@ -195,6 +258,16 @@ def _own_ids(catalogue: Catalogue, given: dict[str, Tokens]) -> SemanticIds:
     for note in notes:
         warn(note, ResultWarning, stacklevel=3)
     return ids
+
+
+def _integers(values: Any) -> Tensor | None:
+    """Return integers as a tensor on the CPU, or None if they are anything else, or ragged."""
+    try:
+        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    is_whole = array.dtype.kind in "iu" or not array.size
+    return torch.from_numpy(array.astype(np.int64)) if is_whole else None
 
 
 def _token_number(tokenizer: Any, token: str) -> int:

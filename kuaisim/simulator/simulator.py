@@ -185,8 +185,9 @@ class Simulator:
         Args:
             user_ids: B of the log's user ids. They may repeat.
             slates: B lists of K of the log's item ids, or a (B, K) array.
-            histories: B lists of item ids, oldest first, in place of the users' logged ones. The
-                last 50 decide which items are repeats. They do not change a user's taste.
+            histories: B lists of item ids, of any length, in place of each user's last 50 logged
+                items. All of them count as seen, and under `repeats="fitted"` as seen with no
+                response. They do not change a user's taste.
             weights: Each behaviour's or amount's weight, as in the env's `reward_weights`.
             pessimism: How many standard deviations of a slate's reward, over 16 worlds, to
                 subtract from it.

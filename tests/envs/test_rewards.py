@@ -27,7 +27,7 @@ def test_it_agrees_with_the_env_under_a_fitted_correction(personalised, settings
     assert_reward_agrees(personalised, **settings)
 
 
-def test_given_histories_replace_the_logged_and_their_last_50_count(simulator):
+def test_given_histories_replace_the_logged_and_count_in_full(simulator):
     users, slates = some(simulator)
     logged = kuaisim.make("listwise", simulator, users=users).reset()[:, ITEMS]
     histories = [simulator.item_ids[row[row >= 0]].tolist() for row in logged]
@@ -36,7 +36,9 @@ def test_given_histories_replace_the_logged_and_their_last_50_count(simulator):
     given = [[], [first], [first, *others[1:]], [first, *others], [first, "left out"]]
     rewards = simulator.reward([users[0]] * 5, [[first]] * 5, given)
     assert rewards[0] > 0
-    assert rewards == pytest.approx([rewards[0], 0, 0, rewards[0], 0])
+    assert rewards == pytest.approx([rewards[0], 0, 0, 0, 0])
+    unknown_next = simulator.reward(users[:2], [simulator.item_ids[-1:]] * 2, [[], ["left out"]])
+    assert unknown_next.all()
     with pytest.warns(ResultWarning, match="none of the histories"):
         simulator.reward(users[:1], slates[:1], [["<a_1><b_2>"]])
 
@@ -79,6 +81,10 @@ def test_a_slates_reward_depends_on_neither_its_batch_nor_the_form_of_its_ids(si
         ({"slates": ["12"] * SLATES}, "a list of item ids for each user"),
         ({"slates": [[1], [1, 2]] * 6}, "from 1 to 2 items"),
         ({"slates": [[]] * SLATES}, "from 1 to 50"),
+        ({"slates": torch.ones(SLATES, 2, 6).long()}, r"slates: the shape .* \(B \* G, K\)"),
+        ({"slates": [[torch.ones(6)] * 2] * SLATES}, "slates: the shape"),
+        ({"histories": [[[1, 2]]] * SLATES}, "histories: the shape"),
+        ({"history": [[1]] * SLATES}, "as `histories`"),
         ({"histories": [[1]]}, "histories: .* each of the 12"),
         ({"weights": {"clicks": 1}}, "unknown behaviour"),
         ({"pessimism": float("nan")}, "number of standard deviations"),

@@ -93,6 +93,37 @@ def test_bad_ids_get_a_clear_error(simulator, tmp_path, name, content, message):
         kuaisim.semantic_ids(simulator, tmp_path / name)
 
 
+def test_codes_are_parsed_as_their_tokens_are(ids, simulator):
+    codes = ids.table[["a", "b", "c"]]
+    for given in (codes, torch.tensor(codes.to_numpy()), codes.to_numpy().ravel().tolist()):
+        assert ids.parse(given) == simulator.item_ids.tolist()
+    first, second = simulator.item_ids[:2]
+    mixed = kuaisim.semantic_ids(simulator, {first: [0], second: [0, 1]})
+    assert mixed.parse([[0, -1], [0, 1], [0, 7]]) == [first, second, None]
+    with pytest.raises(kuaisim.InputError, match="differ in length"):
+        mixed.allowed_codes(torch.zeros(1, 0))
+    for bad in (3, None, [1, 2], [0.5, 1, 2], [[1, 2, 3], [1]]):
+        with pytest.raises(kuaisim.InputError, match="3 integer codes"):
+            ids.parse(bad)
+
+
+@pytest.mark.parametrize("length", [0, 1, 2])
+def test_the_allowed_codes_are_those_that_lead_to_an_item(simulator, length):
+    seeded, items = torch.Generator().manual_seed(0), simulator.item_ids[:30].tolist()
+    codes = dict(zip(items, torch.randint(4, (30, 3), generator=seeded).tolist(), strict=True))
+    own = kuaisim.semantic_ids(simulator, codes)
+    prefixes = torch.randint(-1, 5, (90, length), generator=seeded)
+    excluded = [[*items[: row % 31], "left out"] for row in range(90)]
+    masks = own.allowed_codes(prefixes, excluded)
+    for prefix, skipped, mask in zip(prefixes.tolist(), excluded, masks, strict=True):
+        left = [row for row in codes.values() if row not in map(codes.get, skipped)]
+        expected = {row[length] for row in left if row[:length] == prefix}
+        assert set(mask.nonzero()[:, 0].tolist()) == expected
+    assert own.allowed_codes(prefixes).equal(own.allowed_codes(prefixes, [[]] * 90))
+    with pytest.raises(kuaisim.InputError, match="0 to 2 codes"):
+        own.allowed_codes(torch.zeros(1, 3).long())
+
+
 def new_tokenizer():
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast

@@ -1,19 +1,21 @@
 """The simulator as a reward function of TRL and of verl. It imports neither."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
 from threading import Lock
 from typing import Any
 from warnings import warn
 
 import torch
+from pandas.api.types import is_list_like
 from pydantic import Field
 from torch import Tensor
 
 from kuaisim.core.devices import CPU
 from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.settings import Settings
-from kuaisim.envs.rewards import SlateRewards, kept_rewards, observations_of
+from kuaisim.envs.rewards import SlateRewards, kept_rewards, observations_of, users_of
 from kuaisim.ranking.id_files import IdSource
 from kuaisim.ranking.id_tokens import SemanticIds, semantic_ids
 from kuaisim.ranking.item_lists import repeated, within
@@ -30,7 +32,10 @@ class _Arguments(Settings):
 
 
 class RewardFunction:
-    """Scores texts of semantic ids. Give it to TRL as it is, and give verl its `compute_score`.
+    """Scores semantic ids. Call it or give it to TRL, and give verl its `compute_score`.
+
+    A call is `reward(completions, user_id, history=None)`, with a row of each for every slate. A
+    completion is a chat, or a text or codes as `SemanticIds.parse` takes them.
 
     Example:
         ```python
@@ -66,31 +71,33 @@ class RewardFunction:
 
     def __call__(
         self,
-        prompts: object = None,
-        completions: Sequence[Any] = (),
-        *,
+        completions: Any = None,
         user_id: Any = None,
         history: Any = None,
+        *,
         log_metric: Callable[[str, float], None] | None = None,
         **columns: object,
     ) -> list[float]:
         """Return a reward for each completion. TRL gives each column of its data set by name."""
-        if user_id is None:
-            raise InputError("the data set has no column user_id. Add each prompt's user.")
+        if not is_list_like(completions) or user_id is None:
+            raise InputError(
+                "give a list of `completions`, and each one's `user_id`, as in "
+                "`reward(completions, user_id)`. With TRL, the data set needs a column user_id."
+            )
+        if history is None:
+            _refuse_misnamed_history(columns)
         if not len(completions):
             return []
-        texts = [
-            completion if isinstance(completion, str) else completion[-1].get("content") or ""
-            for completion in completions
-        ]
-        if not any(map(self._ids.parse, texts)):
+        rows = completions.tolist() if isinstance(completions, Tensor) else completions
+        answers = [self._items(completion) for completion in rows]
+        if not any(answers):
             warn(
                 f"No completion of a batch has a token such as {self._ids.tokens[0]}. TRL removes "
                 "special tokens, so add the ids' tokens with `tokenizer.add_tokens`.",
                 ResultWarning,
                 stacklevel=2,
             )
-        scores, shares = self._scores(texts, user_id, history)
+        scores, shares = self._scores(answers, user_id, history)
         if log_metric is not None:
             for name, share in shares.items():
                 log_metric(f"kuaisim/{name}", share)
@@ -110,20 +117,31 @@ class RewardFunction:
         """
         if extra_info is None or extra_info.get("user_id") is None:
             raise InputError("extra_info has no user_id. Add each prompt's user to the data set.")
-        history = extra_info.get("history")
+        if "history" not in extra_info:
+            _refuse_misnamed_history(extra_info)
+        history, items = extra_info.get("history"), self._items(solution_str)
         histories = None if history is None else [history]
-        (score,), shares = self._scores([solution_str], [extra_info["user_id"]], histories)
+        (score,), shares = self._scores([items], [extra_info["user_id"]], histories)
         return {"score": score, **shares}
 
     def _rewards(self) -> SlateRewards:
         """The simulator keeps them, so that a pickle of this object need not."""
         return kept_rewards(self._simulator, self._weights, self._settings)
 
+    def _items(self, completion: Any) -> list[Any]:
+        if isinstance(completion, list) and completion and isinstance(completion[-1], Mapping):
+            completion = completion[-1].get("content") or ""
+        if isinstance(completion, str):
+            # A model that reasons first may name items there, such as those of the history.
+            completion = completion.rpartition("</think>")[2]
+        return self._ids.parse(completion)
+
     def _scores(
-        self, texts: list[str], user_ids: Any, histories: Any
+        self, answers: list[list[Any]], user_ids: Any, histories: Any
     ) -> tuple[list[float], dict[str, float]]:
-        rewards, slates = self._rewards(), self._slates(texts)
-        observation = observations_of(rewards, user_ids, histories, len(texts))
+        rewards, slates = self._rewards(), self._slates(answers)
+        users = users_of(self._simulator, user_ids, len(slates))
+        observation = observations_of(rewards, users, histories, slates)
         faults = {"invalid": slates == PADDING}
         faults["repeated"] = repeated(slates) & ~faults["invalid"]
         is_good = ~(faults["invalid"] | faults["repeated"])
@@ -144,10 +162,8 @@ class RewardFunction:
         shares = {name: count / slates.numel() for name, count in counts.items()}
         return (totals / self._size).tolist(), shares
 
-    def _slates(self, texts: list[str]) -> Tensor:
-        """Return each text's first K items, with `PADDING` for an invalid or a missing one."""
-        # A model that reasons first may name items there, such as those of the history.
-        answers = (self._ids.parse(text.rpartition("</think>")[2]) for text in texts)
+    def _slates(self, answers: list[list[Any]]) -> Tensor:
+        """Return each answer's first K items, with `PADDING` for an invalid or a missing one."""
         ids = [item for items in answers for item in (items + [None] * self._size)[: self._size]]
         slates = torch.full((len(ids),), PADDING)
         is_valid = torch.tensor([item is not None for item in ids])
@@ -155,6 +171,16 @@ class RewardFunction:
             [item for item in ids if item is not None]
         )
         return slates.view(-1, self._size)
+
+
+def _refuse_misnamed_history(columns: Iterable[str]) -> None:
+    """A trainer passes every column of its data set, so not every unknown name can be refused."""
+    for name in columns:
+        if "hist" in name.lower() or get_close_matches(name.lower(), ["history"], cutoff=0.85):
+            raise InputError(
+                f"{name} would be ignored. Name it `history` if it holds the ids of the items that "
+                "each user has seen, and otherwise give it a name unlike that."
+            )
 
 
 def _default_penalty(rewards: SlateRewards) -> float:
@@ -185,8 +211,8 @@ def reward_function(
         ids: The result of `semantic_ids`, or your own ids in any form that it takes.
         slate_size: K, the number of items that a completion should have.
         penalty: A slot scores minus this if its id is invalid or missing, repeats an earlier slot,
-            or is among the user's last 50 under `repeats="ignored"`. It is 1 with the default
-            weights, and by default follows their scale.
+            or under `repeats="ignored"` is in the `history`, which defaults to the user's last 50
+            items. It is 1 with the default weights, and by default follows their scale.
         weights: Each behaviour's or amount's weight, as in the env's `reward_weights`.
         pessimism: How many standard deviations over the worlds to subtract.
         **settings: The env's settings that `Simulator.reward` takes.

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import kuaisim
 from kuaisim.core.errors import ResultWarning
@@ -29,6 +30,11 @@ def test_valid_completions_get_the_simulators_reward_in_both_forms(simulator, id
     for completions in (texts, chats):
         columns = {"user_id": users.tolist(), "completion_ids": [[]] * 8, "trainer_state": None}
         assert reward(prompts=[""] * 8, completions=completions, **columns) == expected
+
+    codes = torch.tensor(ids.table[["a", "b", "c"]].to_numpy()[:24]).view(8, 3, 3)
+    tokens = [text.replace("><", "> <").split() for text in texts]
+    for completions in (texts, tokens, codes, codes.flatten(1), codes.numpy(), codes.tolist()):
+        assert reward(completions, users) == expected
 
     compute_score = pickle.loads(pickle.dumps(built.compute_score))
 
@@ -57,9 +63,10 @@ def test_each_bad_slot_gets_the_penalty_and_is_counted(simulator, ids):
         ids.text([first, second, seen]): both,
         f"<think>{ids.text([seen])}</think>{ids.text([first, second])}": both,
     }
+    history = [seen, *simulator.item_ids[3:90]]
     reward, logged = kuaisim.reward_function(simulator, ids, slate_size=2, penalty=0.5), {}
-    columns = {"user_id": [user] * 8, "history": [[seen]] * 8, "log_metric": logged.__setitem__}
-    assert reward(None, list(cases), **columns) == pytest.approx(list(cases.values()))
+    columns = {"user_id": [user] * 8, "history": [history] * 8, "log_metric": logged.__setitem__}
+    assert reward(list(cases), **columns) == pytest.approx(list(cases.values()))
     assert reward.counts == {"slots": 16, "invalid": 4, "repeated": 2, "seen": 2}
     assert logged == {"kuaisim/invalid": 0.25, "kuaisim/repeated": 0.125, "kuaisim/seen": 0.125}
     extra = {"user_id": user, "history": [seen]}
@@ -76,18 +83,32 @@ def test_each_bad_slot_gets_the_penalty_and_is_counted(simulator, ids):
 def test_by_default_an_invalid_id_is_worse_than_any_item(simulator, ids, weights, penalty):
     reward = kuaisim.reward_function(simulator, ids, weights=weights, pessimism=2, history="none")
     texts = ["", *(ids.text([item]) for item in simulator.item_ids)]
-    invalid, *valid = reward(None, texts, user_id=[simulator.user_ids[0]] * len(texts))
+    invalid, *valid = reward(texts, user_id=[simulator.user_ids[0]] * len(texts))
     assert -penalty == invalid < min(valid)
+
+
+@pytest.mark.parametrize("name", ["histories", "History", "hsitory", "hist", "history_item_id"])
+def test_a_misnamed_history_is_refused(simulator, ids, name):
+    reward, user = kuaisim.reward_function(simulator, ids), simulator.user_ids[0]
+    with pytest.raises(kuaisim.InputError, match=f"{name} would be ignored"):
+        reward([""], [user], **{name: [[]]})
+    with pytest.raises(kuaisim.InputError, match=f"{name} would be ignored"):
+        reward.compute_score("log", "", "", {"user_id": user, name: []})
+    assert reward([""], [user], story=[""]) == reward([""], [user], [[]], history_titles=[""])
 
 
 def test_mistakes_are_named(simulator, truth, ids):
     reward = kuaisim.reward_function(simulator, ids)
-    with pytest.raises(kuaisim.InputError, match="no column user_id"):
-        reward([""], [""], user=[1])
+    with pytest.raises(kuaisim.InputError, match="a column user_id"):
+        reward([""], user=[1])
+    with pytest.raises(kuaisim.InputError, match="a list of `completions`"):
+        reward(completion=[""], user_id=[1])
+    with pytest.raises(kuaisim.InputError, match="3 integer codes"):
+        reward(simulator.user_ids[:1], [""])
     with pytest.raises(kuaisim.InputError, match="extra_info has no user_id"):
         reward.compute_score("log", "", "", None)
     with pytest.warns(ResultWarning, match="removes special tokens"):
-        reward([""], [""], user_id=simulator.user_ids[:1])
+        reward([""], user_id=simulator.user_ids[:1])
     with pytest.raises(kuaisim.InputError, match="pessimism"):
         kuaisim.reward_function(truth, ids, pessimism=1)
     with pytest.raises(kuaisim.InputError, match="penalty"):
