@@ -14,7 +14,14 @@ from kuaisim.core.errors import InputError, ResultWarning
 from kuaisim.core.plugins.user_modules import pinned
 from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import Settings
-from kuaisim.core.statistics import LEVEL, Estimate, at_level, half_width, is_significant
+from kuaisim.core.statistics import (
+    LEVEL,
+    Estimate,
+    at_level,
+    half_width,
+    is_significant,
+    standard_error,
+)
 from kuaisim.envs.listwise import ListwiseSettings
 from kuaisim.envs.metrics import Metrics
 from kuaisim.envs.registry import task_named
@@ -23,10 +30,17 @@ from kuaisim.evaluation.evaluate import evaluation_env, paired
 from kuaisim.evaluation.gate import Guard, Limit, Segment, UserGroup
 from kuaisim.evaluation.held_out import HeldOut, HeldOutRows
 from kuaisim.evaluation.judge import JudgedLift, JudgedRewards, with_gains_only
-from kuaisim.evaluation.question import faults, old_share, question
+from kuaisim.evaluation.question import faults, old_share, question, reward_words
 from kuaisim.evaluation.row_scores import Pairs, policy_scores
 from kuaisim.evaluation.simulation import EVERYONE, Episodes, SimulatedPair, Variant, simulate
-from kuaisim.evaluation.verdict import Evidence, Rule, Verdict, decide, with_guards
+from kuaisim.evaluation.verdict import (
+    Evidence,
+    Rule,
+    Verdict,
+    decide,
+    with_guards,
+    without_rounding,
+)
 from kuaisim.policies.base import Policy
 from kuaisim.policies.baselines import Baseline
 from kuaisim.policies.resolve import PolicyLike, default_task
@@ -88,8 +102,14 @@ class Comparison:
     """The question that the verdict answers, in one sentence."""
     reasons: list[str]
     """The sentences that explain the verdict."""
+    warnings: list[str]
+    """Those of the `reasons` and `notes` that call for caution."""
+    suspects: list[str]
+    """`A` or `B`, if it predicts the test rows so well that it may have been trained on them."""
     task: str
     """The task on which they were compared."""
+    reward: str
+    """What an item's reward counts, such as `click + 2 x like`."""
     judged_lift: Estimate
     """B minus A in the task's primary metric, for a judge that knows what both rankers know.
 
@@ -103,6 +123,9 @@ class Comparison:
     """The probability, by the judged lift, that B gains more than `min_lift`."""
     sample_size: int | None
     """The users that each arm of an A/B test needs to find the judged lift, if it is a gain."""
+    items_per_visit: float | None
+    """How many items each of them sees: the mean of the log's sessions. If it is None, each plays
+    one simulated episode."""
     guards: list[Guard]
     """The result of each guardrail."""
     segments: list[Segment]
@@ -286,7 +309,7 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
     )
     guards = [gate.check_guard(*guard, pair, terms.level) for guard in terms.guards]
     lift_verdict, reasons, lift = decide(evidence, rule)
-    verdict = lift_verdict
+    verdict, lift = lift_verdict, without_rounding(lift)
     if not evidence.faults:
         verdict, reasons = with_guards(lift_verdict, reasons, guards)
     changes = {
@@ -296,17 +319,26 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
     }
     # The failures are read only now, since a ranker may first fail on the held-out rows.
     notes = [*a.evaluation.notes, *b.evaluation.notes, *a.policy.failures(), *b.policy.failures()]
+    notes = list(dict.fromkeys(notes))
+    harmless = {*a.policy.harmless_notes(), *b.policy.harmless_notes()}
+    suspects = sorted({*suspects, *_far_above_simulator(sides, evidence.held_out, terms)})
+    caveats = [*map(_leak_warning, suspects), *_caveats(pair, variants)]
+    items = gate.items_per_visit(a)
     return Comparison(
         verdict=verdict,
         lift_verdict=lift_verdict,
         question=question(a.env),
-        reasons=reasons + list(_caveats(pair, variants)),
+        reasons=reasons + caveats,
+        warnings=caveats + [note for note in notes if note not in harmless],
+        suspects=suspects,
         task=a.env.name,
+        reward=reward_words(a.env),
         judged_lift=at_level(lift, terms.level),
         confidence=1 - terms.level,
         min_lift=rule.margin,
         probability_better=rule.probability_better(lift),
-        sample_size=gate.sample_size(pair, rule.direction * lift["mean"]),
+        sample_size=gate.sample_size(pair, rule.direction * lift["mean"], items),
+        items_per_visit=items,
         guards=guards,
         segments=gate.segment_results(terms.groups, pair, judged.among),
         examples=list(_examples(a, b, terms.groups)),
@@ -318,7 +350,7 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
         variants=variants,
         held_out=evidence.held_out,
         conditions=a.evaluation.conditions,
-        notes=list(dict.fromkeys(notes)),
+        notes=notes,
         kernels=a.evaluation.kernels,
     )
 
@@ -348,15 +380,40 @@ def _judged(pair: SimulatedPair, terms: _Terms) -> tuple[JudgedLift, Estimate | 
     trusting, suspects = JudgedLift(pair, rewards, weights), []
     # One ranker's leak can raise the other's weight too, so the clearest suspect goes first.
     for ranker in sorted(range(2), key=weights.clarity, reverse=True):
-        policy = policies[ranker]
-        is_trusted = terms.test_rows_unseen or isinstance(policy, Baseline)
-        if weights.clarity(ranker) > _CLEAR and not (is_trusted or rows.shows_no_leak(policy)):
+        if weights.clarity(ranker) > _CLEAR and not _is_cleared(policies[ranker], terms):
             may_know[ranker] = False
             suspects.append("AB"[ranker])
             weights = ranked.weights(may_know)
     if not suspects:
         return trusting, None, []
     return JudgedLift(pair, rewards, weights), trusting.among(), sorted(suspects)
+
+
+def _is_cleared(policy: Policy, terms: _Terms) -> bool:
+    is_trusted = terms.test_rows_unseen or isinstance(policy, Baseline)
+    return is_trusted or terms.rows is None or terms.rows.shows_no_leak(policy)
+
+
+def _far_above_simulator(
+    sides: Mapping[str, Episodes], held_out: HeldOut, terms: _Terms
+) -> Iterator[str]:
+    """Find the suspects that the judge misses, as it does where it has no weights."""
+    if held_out.logged is None:
+        return
+    for name, side in sides.items():
+        lead = held_out.logged.above_simulator[name.lower()]
+        is_far = lead["mean"] > _CLEAR * standard_error(lead)
+        is_own = not _learned_from(side.policy, side.env.simulator)
+        if is_far and is_own and not _is_cleared(side.policy, terms):
+            yield name
+
+
+def _leak_warning(name: str) -> str:
+    return (
+        f"{name} may have been trained on the test rows: it predicts them better than the "
+        "simulator can explain. So its scores on those rows confirm nothing. Train it on "
+        "`training_rows()`, or give --test-rows-unseen if it never saw them."
+    )
 
 
 def _learned_from(policy: Policy, simulator: Simulator) -> bool:

@@ -1,6 +1,7 @@
 """What a gate asks beside the lift: guardrails, segments of users, and an A/B test's size."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from kuaisim.core.errors import InputError, unknown
 from kuaisim.core.statistics import LEVEL, Estimate, at_level
+from kuaisim.data.files.sources import plain_name
 from kuaisim.envs.metrics import per_episode
-from kuaisim.evaluation.simulation import Mask, SimulatedPair
+from kuaisim.evaluation.simulation import Episodes, Mask, SimulatedPair, item_rewards
 from kuaisim.simulator.simulator import Simulator
 
 POWER = 0.8
@@ -57,7 +59,7 @@ class Limit(NamedTuple):
 
 def as_share(change: float, base: float) -> str:
     """Give a change as a share of A's value, where that is positive."""
-    return f"{change / base:+.1%}" if base > 0 else f"{change:+.4g}"
+    return f"{change / base:+z.1%}" if base > 0 else f"{change:+.4g}"
 
 
 def as_shares(lift: Estimate, base: float) -> str:
@@ -104,7 +106,7 @@ def guarded_metrics(
     """Give each guard its metric's full name, and its limit the sign of the harm."""
     found = []
     for name, limit in limits.items():
-        matches = [each for each in metrics if name in (each, *_short_names(each))]
+        matches = [each for each in metrics if plain_name(name) in _spellings(each)]
         if len(matches) != 1:
             raise unknown("metric to guard", name, matches or list(metrics))
         better = direction(matches[0], simulator)
@@ -122,9 +124,9 @@ def guarded_metrics(
     return found
 
 
-def _short_names(metric: str) -> tuple[str, ...]:
+def _spellings(metric: str) -> set[str]:
     name = metric.partition("/")[2]
-    return name, name.removesuffix("_rate")
+    return {*map(plain_name, (metric, name, re.sub("_(rate|per_item)$", "", name)))}
 
 
 def check_guard(metric: str, limit: Limit, pair: SimulatedPair, level: float) -> Guard:
@@ -169,7 +171,9 @@ class UserGroup(NamedTuple):
 def user_groups(simulator: Simulator, features: Sequence[str]) -> list[UserGroup]:
     """Split the users by their activity, and by each of these features."""
     groups, attributes = list(_by_activity(simulator)), simulator.catalogue.user_attributes
-    for feature in dict.fromkeys(features):
+    plain = {plain_name(name): name for name in ("activity", *attributes.columns)}
+    named = (plain.get(plain_name(name), name) for name in features)
+    for feature in dict.fromkeys(named):
         if feature == "activity" and feature not in attributes.columns:
             continue
         if feature not in attributes.columns:
@@ -210,10 +214,34 @@ def segment_results(
     return found
 
 
-def sample_size(pair: SimulatedPair, gain: float) -> int | None:
-    """Return the users that each arm needs, if each plays one episode, or None for no gain."""
+def items_per_visit(side: Episodes) -> float | None:
+    """Return the mean rows of the log's sessions, if it has any and the metric is per item.
+
+    The other tasks' metrics belong to a whole simulated session, so they suit no other length.
+    """
+    report = side.env.simulator.report
+    lengths = report.responses.session_lengths if report and report.responses else None
+    if side.env.tier != "request" or lengths is None:
+        return None
+    return float(np.average(lengths.rows, weights=lengths.sessions))
+
+
+def sample_size(pair: SimulatedPair, gain: float, items: float | None) -> int | None:
+    """Return the users that each arm needs, or None for no gain.
+
+    Each user sees this many `items`, or else plays one episode.
+    """
     if gain <= 0:
         return None
-    sides = (side.evaluation.per_user for side in (pair.a, pair.b))
-    variance = sum(np.var(per_episode(totals)[pair.metric], ddof=1) for totals in sides)
+    variance = sum(_user_variance(side, pair.metric, items) for side in (pair.a, pair.b))
     return max(2, math.ceil((ndtri(1 - LEVEL / 2) + ndtri(POWER)) ** 2 * variance / gain**2))
+
+
+def _user_variance(side: Episodes, metric: str, items: float | None) -> float:
+    """Users differ however much they see, whereas the noise of single items averages out."""
+    variance = float(np.var(per_episode(side.evaluation.per_user)[metric], ddof=1))
+    rewards = item_rewards(side.rollout, side.env).transpose(0, 1).flatten(1)
+    if items is None or rewards.shape[1] < 2:
+        return variance
+    noise = float(rewards.var(1).mean())
+    return max(0, variance - noise / rewards.shape[1]) + noise / items

@@ -20,7 +20,7 @@ from kuaisim.core.statistics import Estimate, normal_interval, standard_error, w
 from kuaisim.envs.base import TaskEnv
 from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.row_scores import Pairs, simulator_scores
-from kuaisim.evaluation.simulation import EVERYONE, Mask, SimulatedPair
+from kuaisim.evaluation.simulation import EVERYONE, Mask, SimulatedPair, item_rewards
 
 _REFERENCE_ITEMS = 64
 """An item's rank for a user is its place among this many random items."""
@@ -205,9 +205,7 @@ class _PaidItems(NamedTuple):
 
 
 def _paid_items(rollout: Trajectories, env: TaskEnv) -> _PaidItems:
-    rewards = rollout.feedback.float() @ env.reward_weights
-    if rollout.amounts is not None:
-        rewards += rollout.amounts @ env.amount_weights
+    rewards = item_rewards(rollout, env)
     where = (rewards * rollout.shown[..., None]).nonzero(as_tuple=True)
     pairs = Pairs(rollout.users[where[1]], rollout.slates[where])
     return _PaidItems(pairs, where[1], rewards[where].double() / rewards.shape[2])

@@ -142,6 +142,14 @@ class SimulatedPair:
         }
 
 
+def item_rewards(rollout: Trajectories, env: TaskEnv) -> Tensor:
+    """Return the (T, B, K) reward of each item."""
+    rewards = rollout.feedback.float() @ env.reward_weights
+    if rollout.amounts is not None:
+        rewards += rollout.amounts @ env.amount_weights
+    return rewards
+
+
 def changes_sign(first: Estimate, second: Estimate) -> bool:
     return first["mean"] * second["mean"] < 0 and (is_significant(first) or is_significant(second))
 

@@ -14,6 +14,7 @@ from kuaisim.core.statistics import (
     half_width,
     is_significant,
     normal_interval,
+    point_estimate,
     standard_error,
 )
 from kuaisim.evaluation.gate import Guard
@@ -326,8 +327,14 @@ def with_guards(
     return verdict, [*reasons, *uncertain]
 
 
+def without_rounding(lift: Estimate) -> Estimate:
+    """Two identical rankers differ by rounding errors, which are no lift to report."""
+    return point_estimate(0) if max(-lift["low"], lift["high"]) < 1e-10 else lift
+
+
 def _text(estimate: Estimate) -> str:
     """A rare behaviour's lift needs more than four decimals."""
+    estimate = without_rounding(estimate)
     width = half_width(estimate)
     decimals = max(4, 1 - math.floor(math.log10(width))) if width else 4
     return f"{estimate['mean']:+.{decimals}f} ± {width:.{decimals}f}"

@@ -192,6 +192,10 @@ class Policy(ABC):
         """Describe how the slates so far have differed from what the policy asked for."""
         return []
 
+    def harmless_notes(self) -> list[str]:
+        """Return those of the `notes` that cast no doubt on a result."""
+        return []
+
     def filler_share(self) -> float:
         """Return the share of its slots so far that were filled for it with popular items."""
         return 0.0

@@ -21,6 +21,8 @@ from kuaisim.ranking.item_lists import ItemLists
 from kuaisim.simulator.catalogue import LogIndex
 from kuaisim.simulator.observation import HISTORY, PADDING, USER
 
+_FEW_ROWS = 0.1
+"""A table usually has a few users and items that the log's filter dropped."""
 _INFINITY = "CASE WHEN isinf(try_cast({} AS DOUBLE)) THEN try_cast({} AS DOUBLE) END"
 _SCORE = Kind(
     f"coalesce({NUMBER.sql}, {_INFINITY})",
@@ -117,15 +119,21 @@ class ScoreTable(Ranker):
                 f"{self.name} gives all {whose} items the same score, so the order of the "
                 "catalogue chose which were shown."
             )
+        return [*self._unused_note(), *notes]
+
+    def harmless_notes(self) -> list[str]:
+        return self._unused_note() if self._unused_rows < _FEW_ROWS * self._rows else []
+
+    def _unused_note(self) -> list[str]:
         if not self._unused_rows:
-            return notes
+            return []
         what = "a user or an item" if self.needs_user_ids else "an item"
         unused = (
             f"{self._unused_rows:,} of the {self._rows:,} rows of {self.name} have "
             f"{what if self._is_simulated else 'a user'} that is not in {self._source}, and are "
             "not used."
         )
-        return [unused, *notes]
+        return [unused]
 
     def _lists_within(self, candidates: Candidates | None) -> ItemLists:
         """Return each user's scored candidates, best first, cached for the latest candidates."""

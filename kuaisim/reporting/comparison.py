@@ -18,8 +18,8 @@ Challengers = Mapping[str, Comparison]
 """Each challenger's comparison, by its name."""
 
 _MEASURES = {
-    "listwise": "reward per item shown",
-    "session": "reward per session",
+    "listwise": "reward ({}) per item shown",
+    "session": "reward ({}) per session",
     "retention": "days until a user returns",
 }
 _ADVICE = {
@@ -37,6 +37,18 @@ _CHECKS = {
     "later_reward": "logged: reward per new item",
     "avg_l_reward": "randomised: reward",
 }
+_MEANINGS = {
+    "request/avg_l_reward": "the mean reward of a slate's items",
+    "request/max_l_reward": "the mean reward of the best of 128 users' slates",
+    "request/coverage": "the number of different items in 128 users' slates",
+    "request/catalogue_coverage": "the share of all items that were shown",
+    "request/ild": "intra-list diversity, or how unlike each other a slate's items are",
+}
+_AUC_USERS = (
+    "Per-user AUC compares only rows that have the same user, and the same position and context if "
+    "the log names those, since they change the response too. So it counts only the users who "
+    "have such rows both with and without a response."
+)
 _ASSUMPTIONS = {
     "rho": "How much users skip items that resemble the rest of a slate",
     "kappa": "How slowly users return to their starting state",
@@ -55,7 +67,7 @@ def for_terminal(a: str, challengers: Challengers, conditions: str) -> Iterator[
         yield _metrics(result)
         yield _variants(result)
         yield from _sign_changes(result)
-        yield from (*_held_out(result.held_out), _segments(result), *_guards(result))
+        yield from (*_held_out(result), _segments(result), *_guards(result))
         yield from result.notes
         yield f"\nQuestion: {result.question}\nVerdict on B: {result.verdict}"
         yield from (f"- {line}" for line in (*result.reasons, *_figures(result)))
@@ -84,25 +96,35 @@ def _challenger(a: str, b: str, result: Comparison) -> Iterator[Part]:
         lines = [guard.sentence() for guard in result.guards if guard.status != "passed"]
     elif is_undecided:
         lines += result.reasons[:1]
+    lines += [
+        f"Caution: {a if name == 'A' else b} may have been trained on the rows that test it."
+        for name in result.suspects
+    ]
     yield Decision(advice, lines + _figures(result, b), tone)
     yield f"A is the current ranker, {a}, and B is {b}. The question was: {result.question}"
     if half_width(result.judged_lift) and not is_undecided:
         yield _distribution(result)
     yield Heading("Why")
-    yield Bullets(result.reasons)
-    if result.notes:
-        yield Bullets(result.notes, warn=True)
+    yield Bullets([reason for reason in result.reasons if reason not in result.warnings])
+    if result.warnings:
+        yield Bullets(result.warnings, warn=True)
     yield Heading("Guardrails and other metrics")
     if not result.guards:
         yield "No guardrail was set."
     yield from _guards(result)
     yield _metrics(result)
+    yield (
+        f"This table is the simulator's alone. The verdict's lift in {_metric(result)} also allows "
+        "for what the rankers may know and the simulator does not, so it can differ, and its "
+        "interval is usually wider. Go by the verdict's."
+    )
+    yield Bullets([f"{name} is {text}." for name, text in _MEANINGS.items() if name in result.lift])
     yield Heading("Segments")
     yield "With many segments, one or two will seem to differ by chance."
     yield _segments(result)
     if result.held_out != HeldOut():
         yield Heading("Real rows that were held out")
-        yield from _held_out(result.held_out)
+        yield from _held_out(result)
     yield Heading("Example slates")
     for example in result.examples:
         rows = list(zip_longest(example.history, example.a, example.b, fillvalue=""))
@@ -115,6 +137,11 @@ def _challenger(a: str, b: str, result: Comparison) -> Iterator[Part]:
     )
     yield _variants(result, explains=True)
     yield from _sign_changes(result)
+    yield from (note for note in result.notes if note not in result.warnings)
+
+
+def _measure(result: Comparison) -> str:
+    return _MEASURES[result.task].format(result.reward)
 
 
 def _metric(result: Comparison) -> str:
@@ -139,15 +166,20 @@ def _figures(result: Comparison, b: str = "B") -> list[str]:
     least = as_share(result.min_lift, _base(result)).removeprefix("+")
     gain = f"gains more than {least}" if result.min_lift else "gains"
     lines = [
-        f"The expected change in {_MEASURES[result.task]} is "
+        f"The expected change in {_measure(result)} is "
         f"{as_shares(result.judged_lift, _base(result))}, with {100 * result.confidence:.3g}% "
         f"confidence. The chance that {b} {gain} is {_chance(result.probability_better)}."
     ]
     if result.sample_size and result.verdict != "worse":
+        visit = "one simulated visit each. If real users see fewer items, it needs more of them"
+        if result.items_per_visit:
+            visit = (
+                f"one visit each, of {result.items_per_visit:,.1f} items, which is the mean of the "
+                "log's sessions"
+            )
         lines.append(
             f"An A/B test would need at least {result.sample_size:,} users in each arm, for an "
-            f"{POWER:.0%} chance of finding a change of that size. That is for one simulated visit "
-            "each. If real users see fewer items, or differ more, it needs more of them."
+            f"{POWER:.0%} chance of finding a change of that size. That is for {visit}."
         )
     return lines
 
@@ -183,13 +215,16 @@ def _distribution(result: Comparison) -> Charts:
     if result.min_lift:
         least = result.min_lift * scale * (-1 if task_named(result.task).lower_is_better else 1)
         series.append(Series("the smallest gain worth having", [least] * 2, [0, 1.05], "dashes"))
-    title, x = "How likely each change is", f"Change in {_MEASURES[result.task]}"
+    title, x = "How likely each change is", f"Change in {_measure(result)}"
     axes = {"ticksuffix": unit}, {"visible": False}
     return Charts([Chart(title, x, "", series, *axes)], columns=1, height_px=250)
 
 
 def _metrics(result: Comparison) -> Table:
     verdicts = dict.fromkeys(result.gains, "better") | dict.fromkeys(result.harms, "WORSE")
+    for guard in result.guards:
+        if guard.status == "passed" and guard.metric in result.harms:
+            verdicts[guard.metric] = "worse, within its guardrail"
     rows = []
     for name, lift in result.lift.items():
         means = (number(metrics[name]["mean"]) for metrics in (result.a, result.b))
@@ -237,8 +272,8 @@ def _segments(result: Comparison) -> Table:
     return Table(["segment", "users", "A", "change, with its 95% interval"], rows)
 
 
-def _held_out(held_out: HeldOut) -> Iterator[Table]:
-    rows = []
+def _held_out(result: Comparison) -> Iterator[Table | str]:
+    held_out, rows = result.held_out, []
     top = held_out.top_k
     if top:
         for name, found in (("Recall", top.recall), ("NDCG", top.ndcg)):
@@ -258,4 +293,9 @@ def _held_out(held_out: HeldOut) -> Iterator[Table]:
             lift = interval(estimate.lift, "+.4f")
         rows.append(["off-policy estimate: reward", f"{estimate.users:,}", *scores, "", lift])
     if rows:
-        yield Table(["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"], rows)
+        headers = ["real held-out rows", "users", "A", "B", "simulator", "lift ± 95%"]
+        names = " and ".join(result.suspects)
+        caption = names and f"{names} may have seen the test rows, so those confirm nothing."
+        yield Table(headers, rows, caption)
+    if held_out.logged and held_out.logged.metric == "user_auc":
+        yield _AUC_USERS

@@ -274,3 +274,21 @@ def test_a_folder_of_unlike_tables_is_offered_its_largest(tmp_path):
     (tmp_path / "jokes.csv").write_text("item_id,text\n500,a")
     with pytest.raises(InputError, match=r"(?s)not parts of one log.*\n\nlog: .*rows.csv"):
         read_log(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Customer Ref", "visitor_uuid", "Account No."])
+def test_an_id_may_be_called_a_reference_or_the_like(by_the_guess, name):
+    log = by_the_guess(LOG.rename(columns={"user_id": name}).assign(platform="web"), "no column")
+    assert not log.anonymous
+    assert "These columns of the log are not used: platform." in log.notes
+
+
+def test_a_column_that_may_hold_the_users_is_named(by_the_guess):
+    by_the_guess(LOG.rename(columns={"user_id": "patron"}), "If one of patron holds the users")
+
+
+def test_a_folders_other_tables_are_named(tmp_path):
+    LOG.to_csv(tmp_path / "shown.csv", index=False)
+    LOG[["item_id"]].drop_duplicates().to_csv(tmp_path / "catalog.csv", index=False)
+    with pytest.raises(InputError, match=r"Only shown\.csv is read, and not catalog\.csv"):
+        read_log(tmp_path)

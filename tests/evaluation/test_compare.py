@@ -10,6 +10,11 @@ from scipy.stats import norm
 from sklearn.metrics import ndcg_score
 
 import kuaisim
+from kuaisim.evaluation import gate
+from kuaisim.evaluation.evaluate import paired
+from kuaisim.evaluation.simulation import simulate
+from kuaisim.evaluation.verdict import Evidence, Rule, decide
+from kuaisim.reporting import comparison
 from tests.evaluation.shop import ITEMS, USERS, make_shop, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::kuaisim.core.errors.ResultWarning")
@@ -246,17 +251,77 @@ def test_segments_divide_the_users_and_the_lift(shop):
         assert mean == pytest.approx(result.judged_lift["mean"])
 
 
-def test_the_sample_size_gives_a_test_its_power(shop):
+def test_the_sample_size_gives_its_power_to_a_test_with_visits_as_long_as_the_logs(shop, tmp_path):
     noisy = table(shop.rates() + np.random.default_rng(1).normal(0, 0.1, (USERS, ITEMS)))
-    size = compare(shop, noisy, "best_rate", users=8 * USERS).sample_size
+    shop.simulator.save(tmp_path / "sim")
+    result = kuaisim.compare(noisy, "best_rate", tmp_path / "sim", users=8 * USERS, requests=2)
+    visits = shop.log.groupby(["user_id", shop.log["timestamp"] // 86_400]).size()
+    assert result.items_per_visit == pytest.approx(visits.mean())
+    assert f"of {visits.mean():.1f} items" in comparison.page("old", {"new": result})
+    size, items = result.sample_size, round(result.items_per_visit)
+    assert items < 8
     rng, means, variances = np.random.default_rng(0), [], []
-    for policy in ("best_rate", noisy):
-        played = kuaisim.evaluate(policy, shop.simulator, "listwise", users=8 * USERS, requests=2)
-        arms = rng.choice(played.per_user["reward"], (2000, size))
+    for policy in paired(
+        ["best_rate", noisy], shop.simulator, "listwise", {"users": USERS, "seed": 0}
+    )[0]:
+        played = simulate(policy, shop.simulator, "listwise", result.conditions, refits=0)
+        clicks = played.rollout.feedback[..., 0].transpose(0, 1).flatten(1).numpy()
+        seen = [rng.permuted(clicks, axis=1)[:, :items].mean(1) for _ in range(10)]
+        arms = rng.choice(np.concatenate(seen), (2000, size))
         means.append(arms.mean(1))
         variances.append(arms.var(1, ddof=1) / size)
     power = (np.abs(means[1] - means[0]) > 1.96 * np.sqrt(sum(variances))).mean()
     assert power == pytest.approx(0.8, abs=0.08)
+
+
+@pytest.mark.parametrize("task", ["listwise", "retention"])
+def test_a_leak_is_pointed_out_even_if_it_does_not_change_the_verdict(shop, task):
+    leaky = table(shop.rates() + 0.1 * shop.memory(shop.log))
+    result = compare_on(task, shop, "random", leaky)
+    assert result.suspects == ["B"]
+    assert task == "retention" or result.verdict == "better"
+    assert result.warnings[0] in result.reasons
+    assert "Caution: new may have been trained" in comparison.page("old", {"new": result})
+    assert not compare_on(task, shop, "random", table(shop.rates())).suspects
+
+
+def compare_on(task, shop, a, b):
+    return kuaisim.compare(a, b, shop.simulator, task, users=64, refits=0)
+
+
+def test_the_page_explains_its_terms_and_warns_only_of_what_matters(shop):
+    scores = pd.DataFrame({"item_id": range(ITEMS + 1), "score": [*shop.rates(), 0]})
+    options = {"guards": {"Dislike": "400%"}, "segments": "Plan"}
+    result = compare(shop, table(-shop.rates()), scores, **options)
+    assert ("are not used" in result.notes[0], result.warnings) == (True, [])
+    assert result.segments[-1].feature == "plan"
+    page = comparison.page("old", {"new": result})
+    for words in (
+        "reward (click) per item shown",
+        "worse, within its guardrail",
+        "intra-list diversity",
+        "interval is usually wider",
+        "the same position and context",
+        "are not used",
+    ):
+        assert words in page
+
+
+def test_an_amount_is_guarded_by_its_name(shop):
+    metrics = ["amount/revenue_per_item", "amount/revenue_per_session"]
+    limits = {"Revenue": gate.Limit.parse("2%", "guard")}
+    assert gate.guarded_metrics(limits, metrics, shop.simulator)[0][0] == metrics[0]
+
+
+def test_rounding_errors_are_no_lift():
+    noise = {"mean": 2e-14, "low": -4e-13, "high": 4.4e-13}
+    reasons = decide(Evidence(METRIC, 0.2, noise), Rule()).reasons
+    assert reasons[0].endswith("is +0.0000 ± 0.0000.")
+
+
+def test_a_table_with_the_logs_own_names_is_told_what_to_rename(shop):
+    with pytest.raises(kuaisim.InputError, match=r"columns are sku, score\. Rename"):
+        compare(shop, "random", pd.DataFrame({"SKU": [1], "score": [1]}))
 
 
 def test_a_service_is_asked_for_no_more_than_is_needed(shop):

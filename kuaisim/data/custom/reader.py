@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
+from textwrap import shorten
 
 import numpy as np
 import pandas as pd
@@ -182,7 +183,7 @@ def read_custom(stated: Description, limits: SizeLimits) -> RawLog:
             if draft.doubts:
                 raise draft.refusal()
             description = draft.description
-            notes += draft.notes
+            notes += draft.notes + _unused_columns(table, description, files)
             drop_unwanted_rows(table, description)
             schema = apply_description(table, description, draft.time, notes)
             rows = read_rows(table, schema, limits)
@@ -239,6 +240,13 @@ def read_custom(stated: Description, limits: SizeLimits) -> RawLog:
         fit_notes=() if columns.user_id else (_ANONYMOUS_NOTE,),
         guessed_keys=guessed_keys,
     )
+
+
+def _unused_columns(table: InputTable, description: Description, files: LogFiles) -> list[str]:
+    if len({*files.paths}) < len(files.paths):  # The log is its own table of features.
+        return []
+    unused = ", ".join(name for name in table.header if name not in description.possible_columns)
+    return [f"These columns of the log are not used: {shorten(unused, 400)}."] if unused else []
 
 
 def _open(

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
 
 import pandas as pd
 
@@ -51,7 +52,11 @@ def id_columns(table: InputTable, required: Collection[str], hint: str) -> dict[
         if name in table.names:
             columns[key] = table.ids(name)
         elif key in required:
-            raise InputError(f"{table.origin} has no column {key}_id. {hint}")
+            raise InputError(
+                f"{table.origin} has no column {key}_id. {hint} Its columns are "
+                f"{shorten(', '.join(table.header), 400)}. Rename the one with the {key}s' ids to "
+                f"{key}_id."
+            )
     return columns
 
 

@@ -101,6 +101,8 @@ class InputTable:
         self._wanted = wanted
         self._sources: list[_LoadedSource] = []
         self.names: list[str] = []
+        self.header: list[str] = []
+        """The names of all the sources' columns, whether or not they are loaded."""
         self.typed_as_text: set[str] = set()
         self.spaced_lists: set[str] = set()
         self.typed_lists: set[str] = set()
@@ -306,6 +308,7 @@ class InputTable:
     def _load(self, label: str, opened: OpenedSource, names: list[str]) -> None:
         command = "INSERT INTO all_rows" if self._sources else "CREATE TABLE all_rows AS"
         self.names = self.names or names
+        self.header = list(dict.fromkeys([*self.header, *filter(None, opened.names)]))
         self.typed_as_text |= {*opened.typed_as_text}
         self.spaced_lists |= {*opened.spaced_lists}
         self.typed_lists |= {*opened.typed_lists}

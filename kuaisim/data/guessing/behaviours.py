@@ -132,11 +132,6 @@ def find_behaviours(table: InputTable, draft: Draft) -> None:
         for name, cause in constant.items()
         if name not in found
     ]
-    unused = [name for name in values if name not in conditions]
-    if unused:
-        draft.notes.append(
-            f"These columns hold other values, and are not used: {', '.join(unused)}."
-        )
 
 
 def find_negatives(draft: Draft, stated: Description) -> None:

@@ -7,7 +7,13 @@ from kuaisim.data.files.kinds import INTEGER, LABEL, NULL_WORDS, PROPENSITY
 from kuaisim.data.files.table import Column, InputTable
 from kuaisim.data.guessing.draft import Draft
 from kuaisim.data.guessing.times import YEAR_1990, UnclearTime, guess_time_column
-from kuaisim.data.guessing.vocabulary import PLACEHOLDER, ROLES, TIME_ENDINGS, is_nameless
+from kuaisim.data.guessing.vocabulary import (
+    ID_ENDINGS,
+    PLACEHOLDER,
+    ROLES,
+    TIME_ENDINGS,
+    is_nameless,
+)
 
 _MANY_IDS = 10
 """Among fewer ids than this, none stands out."""
@@ -28,6 +34,8 @@ def find_by_name(table: InputTable, draft: Draft) -> None:
         if role == "timestamp":
             endings = list(TIME_ENDINGS)
         longer = [name for ending in endings for name in free if name.endswith(f"_{ending}")]
+        stems = [name.removesuffix("id") for name in endings if name.endswith("_id")]
+        longer += [stem + word for stem in stems for word in ID_ENDINGS if stem + word in free]
         if usual or longer:
             draft.state_columns(**{role: [*usual, *longer][0]})
 
@@ -57,6 +65,12 @@ def find_by_values(table: InputTable, draft: Draft) -> None:
         draft.state_columns(user_id=ids[0])
     if "user_id" in _absent_roles(table, draft):
         draft.state_columns(user_id=None)
+        others = [name for name in ids if name != draft.description.columns.item_id]
+        if others:
+            draft.doubts.append(
+                f"No column is named like a user's id. If one of {', '.join(others[:10])} holds "
+                "the users, give it as `user_id` under `columns`."
+            )
 
 
 def offer_optional_columns(table: InputTable, draft: Draft) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from textwrap import shorten
 
 from kuaisim.core.errors import InputError
 from kuaisim.data.custom.applying import apply_filter, drop_unwanted_rows
@@ -74,7 +75,12 @@ def suggest_description(
         return error
     # The folder's tables differ, and the largest is the likeliest log.
     largest = max(files, key=lambda file: file.stat().st_size)
-    alone = MissingColumns(f"the files of {stated.log} are not parts of one log: {error}")
+    others = shorten(", ".join(file.name for file in files if file != largest), 400)
+    alone = MissingColumns(
+        f"the files of {stated.log} are not parts of one log: {error}\n"
+        f"Only {largest.name} is read, and not {others}. Give a table of the items as "
+        "`item_features`, and one of the users as `user_features`."
+    )
     return suggest_description(alone, stated.model_copy(update={"log": largest}), [largest])
 
 

@@ -53,6 +53,8 @@ ROLES = {
     "propensity": ["propensity", "propensity_score", "pscore"],
 }
 """The names that each of a description's `columns` may have, with the most certain first."""
+ID_ENDINGS = ("ref", "reference", "key", "code", "no", "number", "uuid", "guid", "hash")
+"""The words that can stand for `id`, as in `customer_ref`."""
 TIME_ENDINGS = ("timestamp", "datetime", "date", "at")
 """The last words of longer names for a column of times, as in `created_at`."""
 RATINGS = ("rating", "ratings", "stars", "score", "watch_ratio")

@@ -70,7 +70,7 @@ def test_it_needs_no_settings_and_says_what_it_chose(read):
     assert_clean(log)
     assert log.notes == (
         "The behaviours are the columns of zeros and ones: click, like.",
-        "These columns hold other values, and are not used: seconds.",
+        "These columns of the log are not used: seconds.",
         "The primary behaviour is click, the commonest.",
     )
 
