@@ -53,7 +53,8 @@ def test_compare_finds_the_personal_ranker_better(choices, reward):
     settings = {"users": 400, "refits": 2, "reward_weights": {reward: 1}}
     result = kuaisim.compare("popular", scores, choices, "listwise", **settings)
     assert (result.verdict, result.held_out.logged.lift["low"] > 0) == ("better", True)
-    assert "cannot show that recommending" in result.reasons[-1]
+    assert any("cannot show that recommending" in reason for reason in result.reasons)
+    assert result.suspects == ["B"]  # It knows the truth, which the log cannot tell from a leak.
 
 
 def test_taste_is_found_where_each_user_comes_on_one_day_only():
