@@ -1,6 +1,6 @@
 """The columns of a leaderboard's table, which `run`, `sweep` and `report` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kuaisim.core.errors import InputError
@@ -43,7 +43,13 @@ def tier_table(
     columns = []
     for name in chosen or _default_names(rows[0], tier):
         columns += _columns_named(name, rows, tier)
-    return table_of({row.label: row_name(row.label, row.offline) for row in ranked}, columns)
+    names = {row.label: row_name(row.label, row.offline) for row in ranked}
+    return table_of(names, columns, set_aside=oracles_of(rows))
+
+
+def oracles_of(rows: Iterable[LeaderboardRow]) -> list[str]:
+    """List the labels that can neither lead a table nor have its best value."""
+    return list(dict.fromkeys(row.label for row in rows if row.algorithm in ORACLES))
 
 
 def _default_names(row: LeaderboardRow, tier: str) -> list[str]:
@@ -122,7 +128,11 @@ def best_of(values: Mapping[str, float | None], spec: str, lowest: bool = False)
 
 
 def table_of(
-    names: Mapping[str, str], columns: Sequence[Column], caption: str = "", note: str = ""
+    names: Mapping[str, str],
+    columns: Sequence[Column],
+    caption: str = "",
+    note: str = "",
+    set_aside: Collection[str] = (),
 ) -> Table:
     """`names` maps each row's key in the columns to the name that is shown, in the rows' order."""
     rows = []
@@ -130,7 +140,9 @@ def table_of(
     for row, (key, name) in enumerate(names.items()):
         rows.append([name, *(column.texts.get(key, "-") for column in columns)])
         best |= {(row, place) for place, column in enumerate(columns, 1) if key in column.best}
-    return Table(["", *(column.header for column in columns)], rows, caption, frozenset(best), note)
+    headers = ["", *(column.header for column in columns)]
+    aside = [name for key, name in names.items() if key in set_aside]
+    return Table(headers, rows, caption, frozenset(best), note, set_aside=aside)
 
 
 def row_name(label: str, offline: bool) -> str:

@@ -19,7 +19,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from kuaisim.envs.registry import TASKS
 from kuaisim.reporting.columns import LOWER_IS_BETTER, metric_named
 from kuaisim.reporting.curves import Curve, band_note, curves
-from kuaisim.reporting.grouping import Report
+from kuaisim.reporting.grouping import Report, experiment_names
 from kuaisim.reporting.styles import row_styles
 from kuaisim.reporting.tables import heading
 from kuaisim.reporting.titles import contrasts
@@ -61,7 +61,7 @@ def figure_file(report: Report, kind: str) -> bytes:
     """Draw a panel for each leaderboard that has the chosen metric and rows."""
     options = report.options
     panels = []
-    first_runs = []
+    shown = []
     for leaderboard in report.leaderboards:
         metric = metric_named(
             options.metric or TASKS[leaderboard.task].primary_metric, leaderboard.rows
@@ -71,8 +71,9 @@ def figure_file(report: Report, kind: str) -> bytes:
         drawn = curves(report.reader, leaderboard, metric, options.band, options.curves)
         if drawn:
             panels.append(Panel(leaderboard.title, metric, drawn))
-            first_runs.append(next(iter(leaderboard.runs.values()))[0])
-    titles = contrasts(first_runs)
+            shown.append(leaderboard)
+    first_runs = [next(iter(leaderboard.runs.values()))[0] for leaderboard in shown]
+    titles = experiment_names(shown) or contrasts(first_runs)
     if titles:
         panels = [replace(panel, title=title) for panel, title in zip(panels, titles, strict=True)]
     note = band_note([curve for panel in panels for curve in panel.curves], options.band)
@@ -153,15 +154,17 @@ def _draw(axes: Axes, panel: Panel, styles: dict[str, dict[str, Any]]) -> None:
             axes.fill_between(curve.steps, *curve.band, color=style["color"], alpha=0.18, lw=0)
         every = 1 + len(curve.steps) // 10
         axes.plot(curve.steps, curve.means, markevery=every, **style)
-    name = heading(panel.metric)
-    if panel.metric in LOWER_IS_BETTER:
-        name += " ↓"
-    axes.set_ylabel(name[0].upper() + name[1:])
+    axes.set_ylabel(axis_label(panel.metric))
     axes.set_xlabel("User-steps")
     axes.margins(x=0.02)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.tick_params(length=2.5, width=0.6)
+
+
+def axis_label(metric: str) -> str:
+    name = heading(metric) + (" ↓" if metric in LOWER_IS_BETTER else "")
+    return name[0].upper() + name[1:]
 
 
 def _legend(figure: Figure, styles: dict[str, dict[str, Any]], note: str) -> Legend:

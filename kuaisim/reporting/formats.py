@@ -10,9 +10,11 @@ from typing import Any
 
 from kuaisim.reporting.aggregate import aggregates
 from kuaisim.reporting.grouping import Report
-from kuaisim.reporting.tables import Table
+from kuaisim.reporting.tables import Table, in_words
 
 _NAMES = ("board", "task", "preset", "label", "algorithm")
+_COLUMN_POINTS = 230
+"""The width of a column in a two-column article."""
 
 
 def rows(report: Report) -> list[dict[str, Any]]:
@@ -128,16 +130,23 @@ def _table(table: Table, label: str) -> str:
         )
         lines.append([_text(name), *numbers])
     head, *body = (" & ".join(line) + r" \\" for line in lines)
-    bold = "The best values are in bold, oracles aside." if table.best else ""
+    aside = f", leaving out {in_words(table.set_aside)}" if table.set_aside else ""
+    bold = f"The best values are in bold{aside}." if table.best else ""
     caption = _text(f"{table.caption}. {table.note} {bold}")
     columns = "l" + "r" * (len(table.headers) - 1)
-    kind = "table*" if table.is_wide else "table"
+    kind = "table*" if table.is_wide or _points(table) > _COLUMN_POINTS else "table"
     opening = [rf"\begin{{{kind}}}", r"\centering", rf"\caption{{{caption}}}"]
     inside = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
     inside += [r"\bottomrule", r"\end{tabular}"]
     if table.is_wide:
         inside = [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%", *inside, "}"]
     return "\n".join([*opening, rf"\label{{{label}}}", *inside, rf"\end{{{kind}}}"])
+
+
+def _points(table: Table) -> int:
+    """Estimate its width in 10-point type: 5 points for a character, and 12 around a column."""
+    columns = zip(table.headers, *table.rows, strict=True)
+    return sum(5 * max(map(len, column)) + 12 for column in columns)
 
 
 def _number(value: str, is_best: bool) -> str:

@@ -66,6 +66,15 @@ class Report:
     options: ReportOptions
 
 
+def experiment_names(leaderboards: Sequence[Leaderboard]) -> list[str] | None:
+    """Name each leaderboard by its experiments. Return None if two would have the same name."""
+    names = [
+        ", ".join(sorted({run.experiment for seeds in each.runs.values() for run in seeds}))
+        for each in leaderboards
+    ]
+    return names if len(set(names)) == len(names) else None
+
+
 def read_report(
     reader: MlflowReader, names: Sequence[str], earlier: bool, options: ReportOptions
 ) -> Report:

@@ -5,12 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kuaisim.envs.registry import TASKS
-from kuaisim.evaluation.leaderboard import ORACLES, TIERS, row_notes
+from kuaisim.evaluation.leaderboard import TIERS, row_notes
 from kuaisim.reporting.aggregate import aggregates, ends_of
-from kuaisim.reporting.columns import Column, best_of, metric_column, row_name, table_of, tier_table
+from kuaisim.reporting.columns import (
+    Column,
+    best_of,
+    metric_column,
+    oracles_of,
+    row_name,
+    table_of,
+    tier_table,
+)
 from kuaisim.reporting.current_runs import grouped
-from kuaisim.reporting.grouping import Leaderboard, Report
-from kuaisim.reporting.tables import INTERVALS, Table, gap_note, heading, interval, number
+from kuaisim.reporting.grouping import Leaderboard, Report, experiment_names
+from kuaisim.reporting.tables import INTERVALS, Table, gap_note, heading, in_words, interval, number
 
 _ONE_SEED = "With one seed, this compares two policies, not their algorithms."
 
@@ -46,7 +54,7 @@ def across_scenarios(report: Report) -> Iterator[Table]:
     """Yield a table for each task, of the gap closed on each of its leaderboards and the mean."""
     rows = [row for leaderboard in report.leaderboards for row in leaderboard.rows]
     offline = {row.label for row in rows if row.offline}
-    oracles = {row.label for row in rows if row.algorithm in ORACLES}
+    oracles = oracles_of(rows)
 
     def best(shares: Mapping[str, float | None], spec: str) -> set[str]:
         return best_of({label: shares[label] for label in shares.keys() - oracles}, spec)
@@ -63,7 +71,7 @@ def across_scenarios(report: Report) -> Iterator[Table]:
         columns.append(Column("mean", texts, best(means, ".1%")))
         names = {row.label: row_name(row.label, row.label in offline) for row in ranking}
         caption = f"{ranking[0].task} task: gap closed from {floor} to {ceiling}, and its mean"
-        yield table_of(names, columns, caption, INTERVALS)
+        yield table_of(names, columns, caption, INTERVALS, oracles)
 
 
 def side_by_side(report: Report) -> Iterator[Table]:
@@ -76,24 +84,28 @@ def side_by_side(report: Report) -> Iterator[Table]:
             continue
         metric = TASKS[task].primary_metric
         columns = []
-        for leaderboard in leaderboards:
+        headers = experiment_names(leaderboards) or [each.name for each in leaderboards]
+        for header, leaderboard in zip(headers, leaderboards, strict=True):
             by_label = metric_column(metric, leaderboard.rows)
             names = {row.label: row_name(row.label, row.offline) for row in leaderboard.rows}
             texts = {names[label]: text for label, text in by_label.texts.items()}
             best = {names[label] for label in by_label.best}
-            columns.append(Column(leaderboard.name, texts, best))
+            columns.append(Column(header, texts, best))
         all_names = sorted({name for column in columns for name in column.texts})
         caption = f"{task} task: {heading(metric)}, side by side. Compare within a column"
-        yield table_of({name: name for name in all_names}, columns, caption, INTERVALS)
+        oracles = oracles_of(row for leaderboard in leaderboards for row in leaderboard.rows)
+        yield table_of({name: name for name in all_names}, columns, caption, INTERVALS, oracles)
 
 
 def explanations(report: Report) -> Iterator[str]:
     yield INTERVALS
-    if any(leaderboard.baseline is None for leaderboard in report.leaderboards):
+    with_leader = [each for each in report.leaderboards if each.baseline is None]
+    if with_leader:
+        oracles = oracles_of(row for leaderboard in with_leader for row in leaderboard.rows)
+        aside = f" other than {in_words(oracles)}" if oracles else ""
         yield (
-            "The leader is the best row other than myopic_oracle and planner. A paired difference "
-            "from it is significant if its interval excludes zero, with no correction for the "
-            f"number of rows. {_ONE_SEED}"
+            f"The leader is the best row{aside}. A paired difference from it is significant if its "
+            f"interval excludes zero, with no correction for the number of rows. {_ONE_SEED}"
         )
     if report.options.baseline is not None:
         yield (

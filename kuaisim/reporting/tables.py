@@ -22,6 +22,14 @@ class Table:
     """Whether every column holds text, which a page then wraps."""
     is_wide: bool = False
     """Whether LaTeX sets it across both columns of a page, and shrinks it to fit."""
+    set_aside: Sequence[str] = ()
+    """The names of the rows whose values cannot be the best."""
+
+
+def in_words(names: Iterable[str]) -> str:
+    """Join one or more names, as in "a, b and c"."""
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def scenario_note(labels: Sequence[str]) -> str:

@@ -101,6 +101,7 @@ def test_a_leaderboard_without_the_baseline_keeps_its_leader_and_says_so(report)
     text = report("main", "small", "--baseline", "cql", "--format", "markdown")
     assert (text.count("| vs cql | p (Holm) |"), text.count("| vs leader |")) == (2, 2)
     assert "log, session task, with slates of 4 items has no row cql" in text
+    assert "|  | main | small |" in text
 
 
 def test_latex_has_the_chosen_columns_the_best_in_bold_and_a_label(report):
@@ -115,6 +116,46 @@ def test_latex_has_the_chosen_columns_the_best_in_bold_and_a_label(report):
         r"cql (offline) & 5.90 $\pm$ 0.90 & 14.10 $\pm$ 0.90 & $-$2.10 $\pm$ 1.63 & 0.062",
         r"random & 2.00 $\pm$ 0.00 & \textbf{18.00 $\pm$ 0.00} & $-$6.00 $\pm$ 2.48 & 0.027",
     ]
+
+
+@pytest.fixture
+def two_in_one(tmp_path):
+    """The storage of one experiment with two leaderboards, in which `adaptive` beats `ddpg`."""
+    client = connect(Storage(str(tmp_path)).database_uri)
+    experiment = client.create_experiment("both", (tmp_path / "both").as_uri())
+    for size in ("4", "6"):
+        for label, reward in {"adaptive": 9, "ddpg": 7, "random": 2}.items():
+            changes = {"simulator_checksum": "0123456789", "env.slate_size": size}
+            log_run(client, experiment, tmp_path, label, 0, reward, changes)
+    return tmp_path
+
+
+def test_the_notes_name_the_rows_that_are_set_aside_and_no_others(two_in_one, report):
+    kuaisim.report("both", storage=two_in_one, out=["t.tex"], rename={"adaptive": "Bayes"})
+    text = Path("t.tex").read_text()
+    assert "The leader is the best row other than Bayes." in text
+    assert text.count("in bold, leaving out Bayes.") == text.count("in bold") > 2
+    text = report("small", "--format", "latex")
+    assert ("The leader is the best row." in text, "leaving out" in text) == (True, False)
+
+
+def test_the_panels_of_one_experiment_are_titled_by_what_differs(two_in_one, tmp_path):
+    kuaisim.report("both", storage=two_in_one, out=tmp_path / "c.svg")
+    assert {"base case", "slates of 4 items"} <= {*texts((tmp_path / "c.svg").read_bytes())}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+@pytest.mark.parametrize(
+    ("columns", "kind"),
+    [("total_reward,p", "table"), ("total_reward,difference,p,gap_closed", "table*")],
+)
+def test_a_table_spans_a_two_column_page_only_if_it_must(report, columns, kind):
+    report("main", "--baseline", "random", "--columns", columns, "--out", "t.tex")
+    assert rf"\begin{{{kind}}}" in Path("t.tex").read_text()
+    start = r"\documentclass[twocolumn]{article}\usepackage{booktabs}\begin{document}"
+    Path("paper.tex").write_text(start + r"\input{t}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True)
+    assert (done.returncode, b"Overfull" in done.stdout) == (0, False)
 
 
 def test_the_best_may_be_the_lowest_or_a_tie():
@@ -136,7 +177,7 @@ def test_a_figure_has_a_panel_for_each_leaderboard_and_names_its_rows_and_bands(
     report("main", "small", "--band", "range", "--out", "c.svg", "--out", "c.png")
     assert Path("c.png").read_bytes().startswith(b"\x89PNG")
     assert {
-        *("base case", "slates of 4 items", "Total reward"),
+        *("main", "small", "Total reward"),
         *("cql (offline)", "random", "Mean of 3 seeds. Bands: minimum to maximum."),
     } <= {*texts(Path("c.svg").read_bytes())}
 
