@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from kuaisim.envs.registry import TASKS
 from kuaisim.extras.benchmark.layout import NO_ROWS, TaskTable, task_tables
 from kuaisim.extras.benchmark.results import Published
 from kuaisim.extras.benchmark.settings import default_folder, load_settings
@@ -24,7 +23,8 @@ def page(folder: Path | None = None) -> Iterator[str]:
         "[`kuaisim benchmark LABEL`](../how-to/own-algorithm.md#4-score-it-on-the-benchmark) runs "
         f"one row again. {INTERVALS}"
     )
-    for table in task_tables(load_settings(folder), published, [], TASKS, {}):
+    settings = load_settings(folder)
+    for table in task_tables(settings, published, [], settings, {}):
         yield f"## {table.task.capitalize()}"
         parts = [table.table(), *filter(None, [" ".join(table.gaps)])]
         parts += [_each(table, "gap_closed", ".0%", "Gap closed on each setting")]

@@ -38,7 +38,9 @@ def benchmark(
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help="Run only these settings, as in boredom,clickbait."),
+        typer.Option(
+            metavar="NAMES", help="Run and show only these settings, as in boredom,habit."
+        ),
     ] = None,
     tasks: Annotated[
         list[str] | None,
@@ -84,8 +86,7 @@ def benchmark(
         results = run.run_all(experiments, partial(reporting_progress, rerun=rerun), rerun)
         entries = list(run.entries_of(label, shown, experiments, results, published))
         failures = run.failures_of(results)
-    wanted_tasks = {setting.task for setting in wanted}
-    tables = layout.task_tables(shown, published, entries, wanted_tasks, names)
+    tables = layout.task_tables(shown, published, entries, wanted, names)
     content = layout.content_of(tables, published, options)
     failed = [asdict(failure) | {"setting": name} for name, failure in failures]
     show(layout.as_json(tables, published) | {"failures": failed}, json, content.parts)

@@ -127,9 +127,7 @@ def test_a_plug_in_gets_its_settings_and_no_published_learner_is_trained(benchma
     }
     assert by_name(tasks["listwise"])["Mine"]["aggregate"]
     assert by_name(tasks["session"])["Mine"]["aggregate"] is None
-    assert (
-        "Mine has no aggregate, because it has no result on clickbait." in tasks["session"]["notes"]
-    )
+    assert "The task's aggregate needs clickbait too." in tasks["session"]["notes"][0]
 
 
 def test_a_failed_seed_leaves_no_result_and_no_aggregate(benchmark, lab):
@@ -146,6 +144,7 @@ class Mine(CF):
     tasks = benchmark("agent:Mine", LOCAL, "--task", "session", *given, code=1)
     mine = by_name(tasks["session"])["Mine"]
     assert (list(mine["results"]), mine["aggregate"]) == (["boredom"], None)
+    assert tasks["session"]["settings"] == ["boredom"]
     assert "Failed: clickbait: Mine seed" in lab.err
 
 
@@ -189,9 +188,29 @@ def test_training_outside_the_budget_is_not_comparable(benchmark, lab, simulator
     assert "collected trajectories" in warnings("bc", "--set=data=collected", "--set=batch_size=16")
 
 
-def test_a_figure_keeps_the_users_row_when_it_has_no_aggregate(benchmark):
-    benchmark("popular", "--only=boredom", "--out=out.svg")
-    assert {"popular (yours)", "no aggregate"} <= {*texts(Path("out.svg").read_bytes())}
+def test_part_of_a_task_is_ranked_and_drawn_on_that_part_and_says_so(benchmark):
+    files = [f"--out=out.{suffix}" for suffix in ("svg", "tex", "csv")]
+    rows = benchmark("best_rate", "--only=clickbait", *files)["session"]["rows"]
+    means = [row["results"]["clickbait"]["mean"] for row in rows]
+    assert means == sorted(means, reverse=True)
+    assert rows[-1]["name"] != "best_rate (yours)"
+    drawn = {*texts(Path("out.svg").read_bytes())}
+    assert {"best_rate (yours)", "clickbait", "Session task, on these settings only"} <= drawn
+    assert "no score" not in drawn
+    table = Path("out.tex").read_text()
+    assert "\n & clickbait \\\\\n" in table
+    assert "These results are of clickbait only. The task's aggregate needs boredom too." in table
+    assert r"in bold, leaving out myopic\_oracle and planner." in table
+    assert set(pd.read_csv("out.csv")["setting"]) == {"clickbait"}
+
+
+def test_several_settings_without_the_aggregate_are_ranked_by_their_mean_gap_closed(benchmark):
+    shown = benchmark("--only=cold_start,cold_start_real", folder=default_folder())["listwise"]
+    sums = [
+        sum(row["results"][name]["gap_closed"] for name in shown["settings"])
+        for row in shown["rows"]
+    ]
+    assert (len(shown["settings"]), sums) == (2, sorted(sums, reverse=True))
 
 
 def test_a_warning_about_the_users_own_policy_is_kept(benchmark):

@@ -1,8 +1,9 @@
 """Sets the user's row among the published ones: a table for each task, with its notes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from kuaisim.envs.registry import TASKS
@@ -15,7 +16,7 @@ from kuaisim.reporting.formats import flat_estimates
 from kuaisim.reporting.options import ReportOptions
 from kuaisim.reporting.outputs import Content
 from kuaisim.reporting.page import render
-from kuaisim.reporting.tables import INTERVALS, Table, gap_note, heading, interval
+from kuaisim.reporting.tables import INTERVALS, Table, gap_note, heading, in_words, interval
 
 NO_ROWS = "There are no published rows for this benchmark."
 
@@ -33,17 +34,27 @@ class Line(NamedTuple):
         name = row_name(self.name, self.row.offline)
         return name if self.is_comparable else f"{name} (not comparable)"
 
+    @property
+    def is_set_aside(self) -> bool:
+        return not self.is_comparable or self.row.algorithm in ORACLES
+
 
 @dataclass(frozen=True)
 class TaskTable:
     task: str
     settings: list[str]
+    """The settings that are shown, which may be only some of the task's."""
     aggregated: list[str]
+    """The settings that the aggregate needs."""
     lines: list[Line]
     """The rows, best first."""
     gaps: list[str]
-    """The sentences that say how the aggregate is made."""
+    """The sentences that say how the aggregate is made, or why there is none."""
     warnings: list[str]
+
+    @property
+    def has_aggregate(self) -> bool:
+        return _covers(self.settings, self.aggregated)
 
     def table(self) -> Table:
         metric = TASKS[self.task].primary_metric
@@ -53,7 +64,7 @@ class TaskTable:
             results = {line.name: line.row.results.get(name) for line in self.lines}
             estimates = {key: result.estimate for key, result in results.items() if result}
             columns.append(self._column(name, estimates, format_of(metric), lowest))
-        if self.aggregated:
+        if self.has_aggregate:
             scores = {line.name: line.row.aggregate for line in self.lines if line.row.aggregate}
             columns.append(self._column("gap closed", scores, ".1%", lowest=False))
         caption = f"kuaisim benchmark, version {VERSION}, {self.task} task: {heading(metric)}"
@@ -61,7 +72,8 @@ class TaskTable:
             caption += " (lower is better)"
         names = {line.name: line.marked_name for line in self.lines}
         note = " ".join([*self.warnings, *self.gaps, INTERVALS])
-        return replace(table_of(names, columns, caption, note), is_wide=len(columns) > 2)
+        aside = [line.name for line in self.lines if line.is_set_aside]
+        return replace(table_of(names, columns, caption, note, aside), is_wide=len(columns) > 2)
 
     def _column(
         self, header: str, estimates: Mapping[str, Mapping[str, Any]], spec: str, lowest: bool
@@ -69,7 +81,7 @@ class TaskTable:
         means = {
             line.name: estimates[line.name]["mean"]
             for line in self.lines
-            if line.name in estimates and line.is_comparable and line.row.algorithm not in ORACLES
+            if line.name in estimates and not line.is_set_aside
         }
         texts = {name: interval(estimate, spec) for name, estimate in estimates.items()}
         return Column(header, texts, best_of(means, spec, lowest))
@@ -96,36 +108,45 @@ def task_tables(
     settings: Sequence[Setting],
     published: Published | None,
     entries: Sequence[Entry],
-    tasks: Collection[str],
+    wanted: Sequence[Setting],
     names: Mapping[str, str],
 ) -> list[TaskTable]:
-    """Lay out these tasks, with new `names` for some rows."""
+    """Lay out the wanted settings, or those that the user's row finished, with new `names`."""
     by_task = {entry.row.task: entry for entry in entries}
-    lines = {task: _lines(task, published, by_task.get(task)) for task in TASKS if task in tasks}
+    known = published.settings if published else {}
     tables = []
-    for task in filter(lines.get, lines):
-        columns = [setting.name for setting in settings if setting.task == task]
+    for task in TASKS:
         entry = by_task.get(task)
-        known = published.settings if published else {}
+        of_task = [setting.name for setting in settings if setting.task == task]
+        chosen = entry.row.results if entry else [setting.name for setting in wanted]
+        columns = [name for name in of_task if name in chosen]
+        lines = [
+            line._replace(name=names.get(line.name, line.name))
+            for line in _lines(task, published, entry)
+            if line.row.results.keys() & columns
+        ]
+        if not lines:
+            continue
         gaps = (entry.gaps if entry else {}) | {name: known[name].gap for name in known}
-        aggregated = [name for name in columns if name in known and known[name].aggregated]
+        aggregated = [name for name in of_task if name in known and known[name].aggregated]
         aggregated = entry.aggregated if entry else aggregated
-        renamed = [line._replace(name=names.get(line.name, line.name)) for line in lines[task]]
-        own = next((line for line in renamed if entry and line.row is entry.row), None)
-        tables.append(
-            TaskTable(
-                task,
-                columns,
-                aggregated,
-                sorted(renamed, key=lambda line: _rank(line.row, columns)),
-                list(_gap_notes(columns, aggregated, gaps, names)),
-                list(_warnings(entry, own.name)) if entry and own else [],
-            )
-        )
+        warnings = list(_warnings(entry, lines[-1].name)) if entry else []
+        by_aggregate = _covers(columns, aggregated)
+        lines.sort(key=lambda line: _rank(line.row, columns, by_aggregate))
+        if by_aggregate or not aggregated:
+            notes = list(_gap_notes(columns, aggregated, gaps, names))
+        else:
+            notes = [_partial_note(columns, aggregated, gaps)]
+        tables.append(TaskTable(task, columns, aggregated, lines, notes, warnings))
     return tables
 
 
+def _covers(settings: Sequence[str], aggregated: Sequence[str]) -> bool:
+    return bool(aggregated) and set(aggregated) <= set(settings)
+
+
 def _lines(task: str, published: Published | None, entry: Entry | None) -> list[Line]:
+    """The user's row is the last."""
     rows = [row for row in published.rows if row.task == task] if published else []
     lines = [Line(row, row.label, is_published=True, is_comparable=True) for row in rows]
     if entry is None:
@@ -136,15 +157,29 @@ def _lines(task: str, published: Published | None, entry: Entry | None) -> list[
     return [*lines, Line(entry.row, name, False, is_comparable=not entry.differences)]
 
 
-def _rank(row: Row, settings: Sequence[str]) -> tuple[int, float]:
-    """Rows with no aggregate follow the others, in the order of their first setting's score."""
-    if row.aggregate:
-        return -1, -row.aggregate["mean"]
+def _rank(row: Row, settings: Sequence[str], by_aggregate: bool) -> tuple[int, float]:
+    """Rank by the aggregate, else by the mean gap closed, else by the first setting's score."""
+    if by_aggregate and row.aggregate:
+        return -2, -row.aggregate["mean"]
+    shares = [row.results[name].gap_closed for name in settings if name in row.results]
+    known = [share for share in shares if share is not None]
+    if len(known) == len(settings):
+        return -1, -fmean(known)
     sign = 1 if TASKS[row.task].lower_is_better else -1
-    for place, name in enumerate(settings):
-        if name in row.results:
-            return place, sign * row.results[name].mean
-    return len(settings), 0
+    place = next(place for place, name in enumerate(settings) if name in row.results)
+    return place, sign * row.results[settings[place]].mean
+
+
+def _partial_note(
+    settings: Sequence[str], aggregated: Sequence[str], gaps: Mapping[str, tuple[str, str] | None]
+) -> str:
+    missing = [name for name in aggregated if name not in settings]
+    is_mean = len(settings) > 1 and all(map(gaps.get, settings))
+    order = "mean gap closed on them" if is_mean else f"score on {settings[0]}"
+    return (
+        f"These results are of {in_words(settings)} only. The task's aggregate needs "
+        f"{in_words(missing)} too. Complete rows are in the order of their {order}."
+    )
 
 
 def _gap_notes(
@@ -177,10 +212,7 @@ def _warnings(entry: Entry, name: str) -> Iterator[str]:
         by_settings[", ".join(settings)].append(reason)
     for where, reasons in by_settings.items():
         yield f"On {where}, {'; '.join(reasons)}."
-    missing = [each for each in entry.aggregated if each not in entry.row.results]
-    if missing:
-        yield f"{name} has no aggregate, because it has no result on {', '.join(missing)}."
-    elif entry.aggregated and not entry.row.aggregate:
+    if _covers(list(entry.row.results), entry.aggregated) and not entry.row.aggregate:
         yield f"{name} has no aggregate, because the references have no gap on one setting."
     for note, settings in entry.notes.items():
         yield f"{name} on {', '.join(settings)}: {note}"
@@ -228,11 +260,11 @@ def content_of(
 def _flat_rows(table: TaskTable) -> Iterator[dict[str, Any]]:
     """Make a dict for each row on each setting. Each repeats its row's aggregate."""
     for line in table.lines:
-        for setting, result in line.row.results.items():
+        for setting in filter(line.row.results.get, table.settings):
             yield (
                 {"task": table.task, "setting": setting, "label": line.row.label}
                 | _about(line)
                 | {"metric": TASKS[table.task].primary_metric}
-                | result.model_dump()
+                | line.row.results[setting].model_dump()
                 | flat_estimates({"aggregate": line.row.aggregate})
             )
