@@ -1,7 +1,9 @@
 """The docs' code runs, their experiment files load, and their links lead somewhere."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -62,6 +64,21 @@ def test_the_python_runs_and_the_experiments_load(page, simulator, tmp_path, mon
     if page.name == "generative.md":  # Its loop learns, and writes only valid ids.
         assert min(module.means[-10:]) > max(module.means[:3]) + 0.1
         assert None not in module.ids.parse(module.codes)
+
+
+def test_the_guides_sweep_is_six_trials_of_a_file_that_init_writes(cli, log_folder, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "reward_ranker", raising=False)
+    page = ROOT / "docs/how-to/own-algorithm.md"
+    list(blocks(page))
+    cli("init")
+    file, *overrides = shlex.split(re.search("kuaisim sweep (.*?)```", page.read_text(), re.S)[1])
+    code, out, error = cli(
+        "run", file, *overrides, f"data={log_folder}", "fit=null", "--dry-run", "--json"
+    )
+    assert code == 0, error
+    trials = json.loads(out)["trials"]
+    assert sum(trial["label"].startswith("mine") for trial in trials) == 6
 
 
 @pytest.fixture

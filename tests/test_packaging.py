@@ -30,7 +30,8 @@ def git(folder, *arguments):
 
 
 def contents(folder):
-    return {it.name: it.read_text() for it in folder.glob("*.yaml")}
+    files = [*folder.rglob("*.yaml"), *folder.rglob("*.json")]
+    return {file.relative_to(folder): file.read_text() for file in files}
 
 
 def folder_of_library(python, cwd):
@@ -113,10 +114,6 @@ def test_init_and_the_library_work_after_an_install_without_a_compiler(route, ch
         shutil.rmtree(checkout)
     subprocess.run([tmp_path / "venv/bin/kuaisim", "init", "mine"], **options)
     assert contents(tmp_path / "mine") == contents(ROOT / "experiments") != {}
-    if route is not editable:
-        shipped, written = site / "kuaisim/ready/benchmark", ROOT / "experiments/benchmark"
-        assert contents(shipped) == contents(written)
-        assert (shipped / "published.json").exists() == (written / "published.json").exists()
 
     built = (checkout if route is editable else site) / BUILT
     assert {file.name for file in built.glob("*.so")} == set(map(build.file_name, build.TARGETS))

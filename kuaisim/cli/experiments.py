@@ -40,15 +40,19 @@ def init(
     folder: Annotated[str, typer.Argument(help="The folder to write them in.")] = "experiments",
     json: Json = False,
 ) -> None:
-    """Write the example experiment and sweep files. Existing files are left alone."""
+    """Write the example experiments and the benchmark's files. Existing files are left alone."""
     from kuaisim.core.paths import Location
     from kuaisim.platform.config.experiment import ready_folder
 
     ready = ready_folder()
     written, kept = [], []
-    sources = [file for file in ready.iterdir() if file.name.endswith(".yaml")]
-    for source in sorted(sources, key=str):
-        target = Location.of(folder) / source.name
+    sources = [
+        *ready.glob("*.yaml"),
+        *ready.glob("benchmark/**/*.yaml"),
+        *ready.glob("benchmark/*.json"),
+    ]
+    for source in sorted(sources):
+        target = Location.of(folder) / source.relative_to(ready).as_posix()
         if target.exists():
             kept.append(str(target))
         else:

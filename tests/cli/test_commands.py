@@ -42,13 +42,12 @@ def test_init_writes_the_ready_files_and_spares_edited_ones(cli):
     Path("mine").mkdir()
     Path("mine/session.yaml").write_text("edited")
     assert "Kept your mine/session.yaml" in cli("init", "mine")[1]
-    ready = {
-        file.name: file.read_text()
-        for file in (Path(__file__).parents[2] / "experiments").glob("*.yaml")
-    }
-    assert {file.name: file.read_text() for file in Path("mine").iterdir()} == ready | {
-        "session.yaml": "edited"
-    }
+    ready, written = (
+        {file.relative_to(folder).as_posix(): file.read_text() for file in folder.rglob("*.*")}
+        for folder in (Path(__file__).parents[2] / "experiments", Path("mine"))
+    )
+    assert written == ready | {"session.yaml": "edited"}
+    assert {"benchmark/published.json", "benchmark/tuning/session.yaml"} <= written.keys()
 
 
 def test_synthesize_inspect_fit_and_evaluate(cli):

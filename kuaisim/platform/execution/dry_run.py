@@ -80,7 +80,7 @@ def _of_one_fit(experiment: Experiment, fit_point: dict[str, Any], rerun: bool) 
         ]
         note = (
             f"{experiment.data} would be fitted first. What depends on the simulator, such as the "
-            "behaviours' names, has not been checked."
+            "behaviours' names and a plug-in's methods, has not been checked."
         )
         return DryRun(experiment.name, trials, [note])
 
