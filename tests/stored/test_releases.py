@@ -73,7 +73,8 @@ def test_runs_are_reported_and_deleted_far_from_where_they_were_logged(expected,
     assert (code, json.loads(out)["notes"], (tmp_path / "runs/stored").exists()) == (0, [], False)
 
 
-def test_a_revised_algorithms_stored_trials_are_explained(expected, cli):
+def test_a_revised_algorithms_stored_trials_are_explained(expected, cli, monkeypatch):
+    monkeypatch.setattr(CEM, "revision", CEM.revision + 1)
     default_then = f"algorithms.cem.least_spread={expected.get('least_spread', 0.216)}"
     code, out, err = cli("run", "runs/stored/best.yaml", default_then, "--dry-run")
     assert code == 0, err
@@ -87,10 +88,10 @@ def test_a_finished_sweep_is_read_and_not_done_again(expected, cli, tmp_path, mo
         return {path: path.read_bytes() for path in tmp_path.glob("runs/*/trials/*/result.json")}
 
     before = results()
-    # The stored trials have the ids of the first revisions, so this stands for code not revised.
-    monkeypatch.setattr(TaskEnv, "revision", 1)
-    monkeypatch.setattr(CEM, "revision", 1)
-    then = {"gamma": 0.9, "least_spread": expected.get("least_spread", 0.216)}
+    # The stored trials have the ids of their revisions, so this stands for code not revised since.
+    for kind, revision in zip((TaskEnv, CEM), expected.get("revisions", (1, 1)), strict=True):
+        monkeypatch.setattr(kind, "revision", revision)
+    then = {"gamma": expected.get("gamma", 0.9), "least_spread": expected.get("least_spread", 0.216)}
     overrides = [f"algorithms.cem.{key}={value}" for key, value in then.items()]
     code, out, err = cli(*SWEEP, *overrides, "--json")
     assert code == 0, err
