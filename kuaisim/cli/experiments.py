@@ -112,7 +112,7 @@ def demo(storage: StorageOption = "runs", json: Json = False) -> None:
             "task": "session",
             "env": {"scenario": ["hidden_interests", "filter_bubble"], "leave": "probabilistic"},
             "algorithms": {
-                "slot_ppo": {"gamma": 0.7},
+                "slot_ppo": {"gamma": 0.9},
                 "myopic_slot_ppo": {"algorithm": "slot_ppo", "gamma": 0},
                 "playlist": {},
                 "adaptive": {},
