@@ -91,7 +91,10 @@ def test_a_finished_sweep_is_read_and_not_done_again(expected, cli, tmp_path, mo
     # The stored trials have the ids of their revisions, so this stands for code not revised since.
     for kind, revision in zip((TaskEnv, CEM), expected.get("revisions", (1, 1)), strict=True):
         monkeypatch.setattr(kind, "revision", revision)
-    then = {"gamma": expected.get("gamma", 0.9), "least_spread": expected.get("least_spread", 0.216)}
+    then = {
+        "gamma": expected.get("gamma", 0.9),
+        "least_spread": expected.get("least_spread", 0.216),
+    }
     overrides = [f"algorithms.cem.{key}={value}" for key, value in then.items()]
     code, out, err = cli(*SWEEP, *overrides, "--json")
     assert code == 0, err
