@@ -115,7 +115,7 @@ def _load(name: str, device: torch.device) -> Any:
                 cure = "That folder must hold a model that sentence-transformers saved."
             else:
                 cure = (
-                    "Its first use downloads it from huggingface.co, so check its name and the "
+                    "Its first use downloads it from Hugging Face, so check its name and the "
                     "network. Without a network, give a folder with a copy as text_encoder, or "
                     "vectors of your own as item_vectors."
                 )
