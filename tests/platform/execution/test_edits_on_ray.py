@@ -1,6 +1,7 @@
 """Ray stays up, and keeps its workers, while a plug-in and its data are edited."""
 
 import importlib
+import inspect
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import ray
 
+import examples.method
 import kuaisim
 from kuaisim.platform.execution.driver import Driver
 from tests.extras.studies.labels import write
@@ -20,7 +22,7 @@ FILE_RULE = "from pathlib import Path\nfrom kept_helper import EXTRA\n" + RULE.f
 )
 WEIGHTED = """
 from pathlib import Path
-from examples.method import OneQuestion
+from kept_example import OneQuestion
 
 DATA = int(Path("sign.txt").read_text())
 
@@ -110,6 +112,7 @@ def test_an_own_methods_cells_follow_its_source_and_its_data(project, tmp_path):
         found = project.json("study", "kuairec", folder, *small, "repeats=1", "dialogues=50")
         return found["reused"], found["rows"]
 
+    Path("kept_example.py").write_text(inspect.getsource(examples.method))
     folder = write(tmp_path / "KuaiRec")
     _, best_first = rows("1", "1")
     assert rows("1", "1") == (1, best_first)
