@@ -25,7 +25,7 @@ from kuaisim.envs.plugins import Plugin
 from kuaisim.envs.rules import LEAVE_RULES
 from kuaisim.envs.scenarios.registry import SCENARIOS
 from kuaisim.envs.step import Step
-from kuaisim.evaluation.compare import Comparison, Example
+from kuaisim.evaluation.comparison import Comparison, Example
 from kuaisim.evaluation.evaluate import Evaluation
 from kuaisim.evaluation.gate import Guard, Segment
 from kuaisim.evaluation.held_out import HeldOut

@@ -1,8 +1,6 @@
 """`compare`: the lift of each challenger over the current policy, and a verdict on it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, overload
 from warnings import warn
 
@@ -16,35 +14,29 @@ from kuaisim.core.seeding import one_thread
 from kuaisim.core.settings import Settings
 from kuaisim.core.statistics import (
     LEVEL,
-    Estimate,
     at_level,
     half_width,
     is_significant,
-    standard_error,
 )
 from kuaisim.envs.listwise import ListwiseSettings
-from kuaisim.envs.metrics import Metrics
 from kuaisim.envs.registry import task_named
 from kuaisim.evaluation import gate
-from kuaisim.evaluation.evaluate import evaluation_env, paired
-from kuaisim.evaluation.gate import Guard, Limit, Segment, UserGroup
+from kuaisim.evaluation.comparison import Comparison, Example
+from kuaisim.evaluation.evaluate import paired
+from kuaisim.evaluation.gate import Limit, UserGroup
 from kuaisim.evaluation.held_out import HeldOut, HeldOutRows
-from kuaisim.evaluation.judge import JudgedLift, JudgedRewards, with_gains_only
-from kuaisim.evaluation.question import faults, old_share, question, reward_words
-from kuaisim.evaluation.row_scores import Pairs, policy_scores
+from kuaisim.evaluation.leaks import far_above_simulator, judged_lift, leak_warning, learned_from
+from kuaisim.evaluation.question import already_logged_shares, faults, question, reward_words
 from kuaisim.evaluation.simulation import EVERYONE, Episodes, SimulatedPair, Variant, simulate
 from kuaisim.evaluation.verdict import (
     Evidence,
     Rule,
-    Verdict,
     decide,
     with_guards,
     without_rounding,
 )
-from kuaisim.policies.base import Policy
-from kuaisim.policies.baselines import Baseline
 from kuaisim.policies.resolve import PolicyLike, default_task
-from kuaisim.simulator.simulator import Simulator, SimulatorLike, as_simulator
+from kuaisim.simulator.simulator import SimulatorLike, as_simulator
 
 MAX_CHALLENGERS = 32
 _FITTED_MATCH_ERROR = 0.125
@@ -58,8 +50,6 @@ _ASSUMPTIONS = {
     ): "the selection correction, which favours the logging policy's taste",
 }
 """The variants that switch an assumption off."""
-_CLEAR = 2.5
-"""A ranker knows more than the simulator if its weight is this many standard deviations."""
 _EXAMPLE_ITEMS = 5
 
 
@@ -74,84 +64,6 @@ class _Options(Settings):
         if refits == 1:
             raise InputError("one refit says too little. Give 2 or more, or 0 for none.")
         return refits
-
-
-@dataclass(frozen=True)
-class Example:
-    """One user's first slates. An item is given by its title, or else by its id."""
-
-    user: str
-    """Whether the user is `new`, `regular` or `heavy`."""
-    history: list[str]
-    """The last few items to which they gave the primary behaviour."""
-    a: list[str]
-    """A's slate."""
-    b: list[str]
-    """B's slate."""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """What `compare` found about one challenger, B, against the current policy, A."""
-
-    verdict: Verdict
-    """Whether B is `better`, `worse` or a `tie`, or else `cannot_judge`."""
-    lift_verdict: Verdict
-    """What the verdict would be without the guardrails."""
-    question: str
-    """The question that the verdict answers, in one sentence."""
-    reasons: list[str]
-    """The sentences that explain the verdict."""
-    warnings: list[str]
-    """Those of the `reasons` and `notes` that call for caution."""
-    suspects: list[str]
-    """`A` or `B`, if it predicts the test rows so well that it may have been trained on them."""
-    task: str
-    """The task on which they were compared."""
-    reward: str
-    """What an item's reward counts, such as `click + 2 x like`."""
-    judged_lift: Estimate
-    """B minus A in the task's primary metric, for a judge that knows what both rankers know.
-
-    Where real rows overrule the judge, it is their lift, as the same share of A's value.
-    """
-    confidence: float
-    """The level of its interval and of the guards'. It is 0.95, or more for several challengers."""
-    min_lift: float
-    """The smallest gain that is worth having, in the primary metric's units."""
-    probability_better: float
-    """The probability, by the judged lift, that B gains more than `min_lift`."""
-    sample_size: int | None
-    """The users that each arm of an A/B test needs to find the judged lift, if it is a gain."""
-    items_per_visit: float | None
-    """How many items each of them sees: the mean of the log's sessions. If it is None, each plays
-    one simulated episode."""
-    guards: list[Guard]
-    """The result of each guardrail."""
-    segments: list[Segment]
-    """The judged lift for new, regular and heavy users, and by each of the given features."""
-    examples: list[Example]
-    """Both policies' first slates for a few users."""
-    a: Metrics
-    """The first policy's metrics, as in `Evaluation.metrics`."""
-    b: Metrics
-    """The second policy's metrics."""
-    lift: Metrics
-    """B minus A in the simulator as it is. Its 95% intervals cover the users and the worlds."""
-    gains: list[str]
-    """The metrics on which B is significantly better in the simulator."""
-    harms: list[str]
-    """The metrics on which B is significantly worse, such as more of a negative behaviour."""
-    variants: list[Variant]
-    """The comparison again, with each assumption weakened and strengthened."""
-    held_out: HeldOut
-    """Both policies and the simulator, scored on the log's held-out rows."""
-    conditions: dict[str, Any]
-    """The `users`, `seed` and `env` settings that both policies had."""
-    notes: list[str]
-    """Warnings about the env and the policies."""
-    kernels: str
-    """Which kernels computed it, as in `Evaluation.kernels`."""
 
 
 @overload
@@ -289,7 +201,7 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
     simulator, sides = a.env.simulator, {"A": a, "B": b}
     base = a.evaluation.metrics[metric]["mean"]
     rule = Rule(terms.level, gate.direction(metric, simulator), terms.min_lift.of(base, "min_lift"))
-    judged, trusting, suspects = _judged(pair, terms)
+    judged, trusting, suspects = judged_lift(pair, terms.rows, terms.env, terms.test_rows_unseen)
     lift, variants = judged.among(), pair.variants()
     evidence = Evidence(
         metric=metric,
@@ -299,11 +211,11 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
         faults=faults(a, b),
         suspects=suspects,
         trusting_lift=trusting,
-        saw_test_rows=[name for name in sides if _learned_from(sides[name].policy, simulator)],
+        saw_test_rows=[name for name in sides if learned_from(sides[name].policy, simulator)],
         shifts=_without_assumptions(pair, variants, terms.chosen),
         noise=half_width(pair.primary_lift(EVERYONE)),
         filler={name: sides[name].substitutes["filler"] for name in sides},
-        old=(0, 0) if a.env.tier == "retention" else (old_share(a), old_share(b)),
+        already_logged=already_logged_shares(a, b),
         simulated=pair.lifts[metric]["mean"],
         has_later_effects=a.env.tier == "retention" or bool(a.env.settings.scenario),
     )
@@ -321,8 +233,9 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
     notes = [*a.evaluation.notes, *b.evaluation.notes, *a.policy.failures(), *b.policy.failures()]
     notes = list(dict.fromkeys(notes))
     harmless = {*a.policy.harmless_notes(), *b.policy.harmless_notes()}
-    suspects = sorted({*suspects, *_far_above_simulator(sides, evidence.held_out, terms)})
-    caveats = [*map(_leak_warning, suspects), *_caveats(pair, variants)]
+    far_above = far_above_simulator(sides, evidence.held_out, terms.rows, terms.test_rows_unseen)
+    suspects = sorted({*suspects, *far_above})
+    caveats = [*map(leak_warning, suspects), *_caveats(pair, variants)]
     items = gate.items_per_visit(a)
     return Comparison(
         verdict=verdict,
@@ -353,73 +266,6 @@ def _compared(pair: SimulatedPair, terms: _Terms) -> Comparison:
         notes=notes,
         kernels=a.evaluation.kernels,
     )
-
-
-def _judged(pair: SimulatedPair, terms: _Terms) -> tuple[JudgedLift, Estimate | None, list[str]]:
-    """Return the judged lift, and any suspects of a leak, after the lift if they are trusted."""
-    env, rows, policies = pair.a.env, terms.rows, [pair.a.policy, pair.b.policy]
-    settings = terms.env | {"scenario": None}
-    gains_only = with_gains_only(settings)
-    # The weights scale gains, and the retention task's metric is no sum of those.
-    if rows is None or gains_only is None or env.tier == "retention":
-        return JudgedLift(pair), None, []
-    ranked = rows.ranked(policies)
-    if ranked is None:
-        return JudgedLift(pair), None, []
-    may_know = [not _learned_from(policy, env.simulator) for policy in policies]
-
-    def scores(ranker: int, pairs: Pairs) -> torch.Tensor:
-        if not may_know[ranker]:
-            return torch.zeros(len(pairs.users))
-        return policy_scores(policies[ranker], env.simulator, env.name, settings, pairs)
-
-    rankers = [partial(scores, ranker) for ranker in range(2)]
-    gains = evaluation_env(policies[0], env.simulator, env.name, users=2, **gains_only).env
-    rewards = JudgedRewards(gains, [pair.a.rollout, pair.b.rollout], rankers)
-    weights = ranked.weights(may_know)
-    trusting, suspects = JudgedLift(pair, rewards, weights), []
-    # One ranker's leak can raise the other's weight too, so the clearest suspect goes first.
-    for ranker in sorted(range(2), key=weights.clarity, reverse=True):
-        if weights.clarity(ranker) > _CLEAR and not _is_cleared(policies[ranker], terms):
-            may_know[ranker] = False
-            suspects.append("AB"[ranker])
-            weights = ranked.weights(may_know)
-    if not suspects:
-        return trusting, None, []
-    return JudgedLift(pair, rewards, weights), trusting.among(), sorted(suspects)
-
-
-def _is_cleared(policy: Policy, terms: _Terms) -> bool:
-    is_trusted = terms.test_rows_unseen or isinstance(policy, Baseline)
-    return is_trusted or terms.rows is None or terms.rows.shows_no_leak(policy)
-
-
-def _far_above_simulator(
-    sides: Mapping[str, Episodes], held_out: HeldOut, terms: _Terms
-) -> Iterator[str]:
-    """Find the suspects that the judge misses, as it does where it has no weights."""
-    if held_out.logged is None:
-        return
-    for name, side in sides.items():
-        lead = held_out.logged.above_simulator[name.lower()]
-        is_far = lead["mean"] > _CLEAR * standard_error(lead)
-        is_own = not _learned_from(side.policy, side.env.simulator)
-        if is_far and is_own and not _is_cleared(side.policy, terms):
-            yield name
-
-
-def _leak_warning(name: str) -> str:
-    return (
-        f"{name} may have been trained on the test rows: it predicts them better than the "
-        "simulator can explain. So its scores on those rows confirm nothing. Train it on "
-        "`training_rows()`, or give --test-rows-unseen if it never saw them."
-    )
-
-
-def _learned_from(policy: Policy, simulator: Simulator) -> bool:
-    """Return whether all that it knows is from the simulator, which has seen the test rows."""
-    is_trained_here = policy.origin.get("simulator_checksum") == simulator.checksum
-    return is_trained_here or policy.reads_hidden_state or policy.made_from == "response_model"
 
 
 def _without_assumptions(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from kuaisim.envs.base import TaskEnv
+from kuaisim.envs.trajectories import Trajectories
 from kuaisim.evaluation.simulation import Episodes
 from kuaisim.simulator.models.base import FittedModel
 from kuaisim.simulator.simulator import Simulator
@@ -59,23 +60,26 @@ def faults(a: Episodes, b: Episodes) -> list[str]:
     return found
 
 
-def old_share(episodes: Episodes) -> float:
-    """Return the share of the primary responses that the log gives no ground for.
+def already_logged_shares(a: Episodes, b: Episodes) -> tuple[float, float]:
+    """Return the share of each ranker's primary responses that went to users' logged items.
 
-    They go to a user's logged items, which an env takes for new once they have left the history.
-    That is doubtful if the log hardly ever shows an item twice, as one of ratings does not.
+    An env takes those items for new once they have left the history. That is doubtful only if the
+    log hardly ever shows an item twice, as one of ratings does not. Otherwise both shares are 0.
     """
-    settings, simulator, played = episodes.env.settings, episodes.env.simulator, episodes.rollout
-    rows = simulator.histories
-    if settings.repeats != "ignored" or settings.history != "logged" or not len(rows):
-        return 0
-    if rows.first_showings().float().mean() < 1 - _FEW_REPEATS:
-        return 0
-    responded = played.feedback[..., simulator.catalogue.behaviours.primary_index]
-    pairs = played.users[:, None] * simulator.n_items + played.slates
-    pairs = pairs[responded & played.shown[..., None]]
-    is_old = torch.isin(pairs, rows.users * simulator.n_items + rows.items)
-    return int(is_old.sum()) / max(len(pairs), 1)
+    settings, simulator, rows = a.env.settings, a.env.simulator, a.env.simulator.histories
+    if a.env.tier == "retention" or settings.repeats != "ignored" or settings.history != "logged":
+        return 0, 0
+    if not len(rows) or rows.first_showings().float().mean() < 1 - _FEW_REPEATS:
+        return 0, 0
+    logged = rows.users * simulator.n_items + rows.items
+
+    def share(played: Trajectories) -> float:
+        responded = played.feedback[..., simulator.catalogue.behaviours.primary_index]
+        pairs = played.users[:, None] * simulator.n_items + played.slates
+        pairs = pairs[responded & played.shown[..., None]]
+        return int(torch.isin(pairs, logged).sum()) / max(len(pairs), 1)
+
+    return share(a.rollout), share(b.rollout)
 
 
 def _of_ranker(name: str, episodes: Episodes) -> Iterator[str]:

@@ -88,8 +88,8 @@ class Evidence:
     """The half-width of the lift's interval over users alone."""
     filler: Mapping[str, float] = field(default_factory=dict)
     """The share of `A`'s and of `B`'s slots that were filled with popular items."""
-    old: tuple[float, float] = (0, 0)
-    """The shares of A's and of B's responses that went to items which users had long before."""
+    already_logged: tuple[float, float] = (0, 0)
+    """The shares of A's and of B's responses that went to items which users had in the log."""
     simulated: float | None = None
     """The lift in the simulator as it is, without the judge."""
     has_later_effects: bool = False
@@ -101,7 +101,7 @@ def decide(evidence: Evidence, rule: Rule) -> Decision:
         return Decision("cannot_judge", [*evidence.faults], evidence.lift)
     verdict, reasons, lift = decision = _on_the_lift(evidence, rule)
     doubts = [*_filler_doubts(decision, evidence), *_leak_doubts(verdict, evidence, rule)]
-    doubts += _old_item_doubts(decision, evidence)
+    doubts += _logged_item_doubts(decision, evidence)
     if doubts:
         return Decision("cannot_judge", [*doubts, *reasons], lift)
     top_k = evidence.held_out.top_k
@@ -243,8 +243,8 @@ def _filler_doubts(decision: Decision, evidence: Evidence) -> Iterator[str]:
             )
 
 
-def _old_item_doubts(decision: Decision, evidence: Evidence) -> Iterator[str]:
-    lift, (of_a, of_b) = decision.lift["mean"], evidence.old
+def _logged_item_doubts(decision: Decision, evidence: Evidence) -> Iterator[str]:
+    lift, (of_a, of_b) = decision.lift["mean"], evidence.already_logged
     without = (1 - of_b) * (evidence.base + lift) - (1 - of_a) * evidence.base
     if decision.verdict in _WINNERS and without * lift < 0:
         yield (

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from kuaisim.core.statistics import half_width
 from kuaisim.envs.registry import task_named
-from kuaisim.evaluation.compare import Comparison
+from kuaisim.evaluation.comparison import Comparison
 from kuaisim.evaluation.gate import POWER, as_share, as_shares
 from kuaisim.evaluation.held_out import HeldOut
 from kuaisim.reporting.page import Bullets, Chart, Charts, Decision, Heading, Part, Series, render
