@@ -35,8 +35,8 @@ class Misled(SavedPolicy):
         return super().slates(replace(situation, batch=batch))
 
 
-def topic_rule(env):
-    """The simplest rule that adapts: show more of the topics whose clicks have been a surprise."""
+def topic_rule(env, most):
+    """Show more of the topics whose clicks were a surprise, with at `most` so many in a slate."""
     rates = sampled_rewards(env)[2].mean(0)
     catalogue, size = env.simulator.catalogue, env.settings.slate_size
     topics, click = catalogue.item_attribute("tag").first, catalogue.behaviours.primary_index
@@ -48,7 +48,13 @@ def topic_rule(env):
         zeros = torch.zeros(len(items), int(topics.max()) + 1)
         counts = zeros.scatter_add(1, topics[items], shown.float())
         interests = 3 * zeros.scatter_add(1, topics[items], surprises) / (counts + 4)
-        return top_unseen(rates.logit() + interests[:, topics], observation, size)
+        scores, picks = rates.logit() + interests[:, topics], []
+        for _ in range(size):
+            picks.append(top_unseen(scores, observation, 1))
+            slate = torch.cat(picks, 1)
+            is_full = zeros.scatter_add(1, topics[slate], torch.ones(slate.shape)) >= most
+            scores = scores.masked_fill(is_full[:, topics], -1e3).scatter(1, slate, -1e6)
+        return slate
 
     return slates
 
@@ -66,14 +72,17 @@ def main(file: str, label: str, *overrides: str) -> None:
             policy.__class__ = Misled
             found = kuaisim.evaluate(policy, simulator, experiment.task)
             scores["shuffled"][run.seed] = Score(label, label, found.metrics, found.per_user)
+    pairs = [("adaptive", "playlist"), ("adaptive", "myopic_adaptive"), (label, "playlist")]
+    pairs += [("shuffled", "playlist"), (label, f"myopic_{label}")]
     if experiment.task == "session":
         settings, scoring = policy.origin["env"], experiment.evaluation
-        rule = topic_rule(kuaisim.make("session", simulator, **settings))
+        env = kuaisim.make("session", simulator, **settings)
         settings = settings | {"users": scoring.users, "seed": scoring.seed}
-        found = kuaisim.evaluate(rule, simulator, "session", worlds=scoring.worlds, **settings)
-        scores["topic_rule"] = {0: Score("topic_rule", "topic_rule", found.metrics, found.per_user)}
-    pairs = [("adaptive", "playlist"), ("adaptive", "myopic_adaptive"), (label, "playlist")]
-    pairs += [("shuffled", "playlist"), (label, f"myopic_{label}"), ("topic_rule", "playlist")]
+        for most in (env.settings.slate_size, 2, 1):
+            name, rule = f"topic rule, at most {most}", topic_rule(env, most)
+            found = kuaisim.evaluate(rule, simulator, "session", worlds=scoring.worlds, **settings)
+            scores[name] = {0: Score(name, name, found.metrics, found.per_user)}
+            pairs.append((name, "playlist"))
     for ours, theirs in pairs:
         if ours in scores and theirs in scores:
             found, _ = difference(scores[ours], scores[theirs], metric)
