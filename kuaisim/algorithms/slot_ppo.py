@@ -29,7 +29,7 @@ from kuaisim.simulator.observation import ITEMS
 _HIDDEN = 16
 _ITEM_STEP = 2
 """An item is in few minibatches, so its effects on the behaviours move this many times as fast."""
-_STEPS = {"value": 3, "behaviour_weights": 8}
+_LR_FACTORS = {"value": 3, "behaviour_weights": 8}
 """These learn this many times as fast. The policy follows the critic, and the few weights on the
 behaviours must reach about 1 in a trial of some thousand steps."""
 _EXCLUDED = 1e3
@@ -101,7 +101,7 @@ class SlotPPO(Algorithm):
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         groups: dict[float, list[Tensor]] = {}
         for name, parameter in self.named_parameters():
-            groups.setdefault(_STEPS.get(name.split(".")[0], 1), []).append(parameter)
+            groups.setdefault(_LR_FACTORS.get(name.split(".")[0], 1), []).append(parameter)
         optimizer = FusedAdam(groups.pop(1), self.settings.lr)
         for factor, parameters in groups.items():
             optimizer.add_param_group({"params": parameters, "lr": factor * self.settings.lr})

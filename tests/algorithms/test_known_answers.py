@@ -158,29 +158,28 @@ def test_gfn4retention_follows_the_reward_that_flows_through_a_session(truth, si
     assert (learned - random) / (best - random) > 0.6
 
 
-def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
-    settings = {"leave": "probabilistic", "scenario": {"filter_bubble": {"window": 1, "limit": 2}}}
+def scored_slot_ppo(simulator, scenario, gamma, steps, users):
+    settings = {"leave": "probabilistic", "scenario": scenario}
+    env = kuaisim.make("session", simulator, users=128, **settings)
+    learned = train_without_ray(ALGORITHMS["slot_ppo"], env, steps, gamma=gamma)
+    origin = {"task": "session", "env": {}}
+    saved = SavedPolicy.assemble("slot_ppo", learned, learned.state_dict(), origin)
+    return kuaisim.evaluate(saved, simulator, "session", users=users, **settings)
 
+
+def test_slot_ppo_spreads_topics_only_if_it_looks_ahead(truth):
     def over_limit(gamma):
-        env = kuaisim.make("session", truth, users=128, **settings)
-        learned = train_without_ray(ALGORITHMS["slot_ppo"], env, 40_000, gamma=gamma)
-        origin = {"task": "session", "env": {}}
-        saved = SavedPolicy.assemble("slot_ppo", learned, learned.state_dict(), origin)
-        scored = kuaisim.evaluate(saved, truth, "session", users=128, **settings)
+        scenario = {"filter_bubble": {"window": 1, "limit": 2}}
+        scored = scored_slot_ppo(truth, scenario, gamma, steps=40_000, users=128)
         return scored.metrics["scenario/filter_bubble/over_limit"]["mean"]
 
     assert over_limit(0.9) < 0.05 < 0.2 < over_limit(0)
 
 
 def test_slot_ppo_avoids_clickbait_only_if_it_looks_ahead(simulator):
-    settings = {"leave": "probabilistic", "scenario": {"clickbait": {"gain": 1.5, "trace": 1}}}
-
     def scores(gamma):
-        env = kuaisim.make("session", simulator, users=128, **settings)
-        learned = train_without_ray(ALGORITHMS["slot_ppo"], env, 60_000, gamma=gamma)
-        origin = {"task": "session", "env": {}}
-        saved = SavedPolicy.assemble("slot_ppo", learned, learned.state_dict(), origin)
-        return kuaisim.evaluate(saved, simulator, "session", users=512, **settings).per_user
+        scenario = {"clickbait": {"gain": 1.5, "trace": 1}}
+        return scored_slot_ppo(simulator, scenario, gamma, steps=60_000, users=512).per_user
 
     lifts = lift(scores(0.97), scores(0))
     assert lifts["scenario/clickbait/satisfaction"]["low"] > 0

@@ -7,6 +7,7 @@ from typing import Literal
 from kuaisim.envs.retention import RetentionSettings
 from kuaisim.reporting.fidelity.evidence import Evidence, mean_length
 from kuaisim.reporting.fidelity.weaknesses import MIN_POSITIVES, RATE_ERROR
+from kuaisim.reporting.tables import in_words
 from kuaisim.simulator.report import FitReport, RankingReport
 
 Answer = Literal["yes", "with care", "no", "unknown"]
@@ -113,7 +114,7 @@ def _summary(report: FitReport) -> str:
     for outcome, words in _OUTCOME_WORDS.items():
         names = [MODEL_NAMES[name] for name in found if found[name] == outcome]
         if names:
-            clauses.append(f"{words} {_listed(names)}")
+            clauses.append(f"{words} {in_words(names)}")
     return f"It ranks a user's held-out items {', and '.join(clauses)}."
 
 
@@ -281,8 +282,3 @@ def _sessions_and_returns(evidence: Evidence) -> tuple[Answer, str]:
             f"{report.returns.fitted_lambda:.2f}"
         )
     return "with care", f"Use it to test methods, and not to forecast. {leaving}. {returning}."
-
-
-def _listed(names: list[str]) -> str:
-    *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
